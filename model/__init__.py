@@ -1,0 +1,58 @@
+"""Immutable values shared by every part of Evenhand."""
+
+from evenhand.model.agents import AgentSpec
+from evenhand.model.amounts import format_amounts
+from evenhand.model.constraints import Constraint, ConstraintTest
+from evenhand.model.demand import Demand, DemandStatus
+from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded
+from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.ranges import Ranges
+from evenhand.model.resource_text import parse_amounts
+from evenhand.model.resources import Resources
+from evenhand.model.roles import RoleChange, RolePolicy
+from evenhand.model.status import (
+    AgentState,
+    AgentStatus,
+    ClusterStatus,
+    FrameworkStatus,
+    OfferStatus,
+    RoleDemand,
+    RoleStatus,
+    TaskStatus,
+)
+from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskState, TaskUpdate
+
+__all__ = [
+    "AgentSpec",
+    "AgentState",
+    "AgentStatus",
+    "ClusterStatus",
+    "Constraint",
+    "ConstraintTest",
+    "Demand",
+    "DemandStatus",
+    "DrainNotice",
+    "ErrorCode",
+    "EvenhandError",
+    "FrameworkSpec",
+    "FrameworkStatus",
+    "LaunchResult",
+    "LogStream",
+    "Offer",
+    "OfferStatus",
+    "Ranges",
+    "Rescinded",
+    "Resources",
+    "RoleChange",
+    "RoleDemand",
+    "RolePolicy",
+    "RoleStatus",
+    "TaskReason",
+    "TaskSpec",
+    "TaskState",
+    "TaskStatus",
+    "TaskUpdate",
+    "format_amounts",
+    "parse_amounts",
+]

@@ -1,0 +1,83 @@
+"""What master and agent send each other. The .proto file says when."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evenhand.model.agents import AgentSpec
+from evenhand.model.errors import EvenhandError
+from evenhand.model.events import Closed
+from evenhand.model.resources import Resources
+from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskUpdate
+
+
+@dataclass(slots=True)
+class Launch:
+    """`resources` is what was booked, with the ports picked and reservations named."""
+
+    launch_id: str
+    framework_id: str
+    framework_name: str
+    failover_seconds: float
+    role: str
+    task: TaskSpec
+    resources: Resources
+
+
+@dataclass(slots=True)
+class KillLaunch:
+    launch_id: str
+    grace_seconds: float
+    reason: TaskReason
+
+
+@dataclass(slots=True)
+class Forget:
+    """The framework has acknowledged the launch's last update, so the agent may drop its updates."""
+
+    launch_id: str
+
+
+@dataclass(slots=True)
+class ReadLog:
+    request_id: int
+    launch_id: str
+    stream: LogStream
+    offset: int
+    max_bytes: int
+    wait_seconds: float
+
+
+@dataclass(slots=True)
+class Registered:
+    pass
+
+
+@dataclass(slots=True)
+class ReportedTask:
+    launch: Launch
+    updates: Sequence[TaskUpdate]
+
+
+@dataclass(slots=True)
+class Register:
+    agent: AgentSpec
+    tasks: Sequence[ReportedTask] = ()
+    rejoining: bool = False
+
+
+@dataclass(slots=True)
+class LogChunk:
+    request_id: int
+    data: bytes = b""
+    offset: int = 0
+    complete: bool = False
+    error: EvenhandError | None = None
+
+
+@dataclass(slots=True)
+class Leave:
+    pass
+
+
+FromAgent = Register | TaskUpdate | LogChunk | Leave
+ToAgent = Registered | Launch | KillLaunch | Forget | ReadLog | Closed

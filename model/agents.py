@@ -1,0 +1,66 @@
+"""What an agent says about itself."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from evenhand.model.checks import check_name
+from evenhand.model.constraints import check_attribute_name
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.resources import NOTHING, Resources
+
+MAX_ATTRIBUTES = 128
+
+
+@dataclass(frozen=True, slots=True)
+class AgentSpec:
+    """`hostname` defaults to the id. Attributes are always text, so `rack:01` and `cuda:12.10` stay as written."""
+
+    id: str
+    resources: Resources
+    hostname: str = ""
+    attributes: Mapping[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_name("id", self.id)
+        object.__setattr__(self, "hostname", self.hostname or self.id)
+        check_name("hostname", self.hostname)
+        _check_attributes(self.attributes)
+        if self.resources.reserved:
+            _check_reserved_once(self.resources)
+
+
+def parse_attributes(text: str) -> dict[str, str]:
+    """Reads `rack:a;model:Tesla V100`."""
+    attributes: dict[str, str] = {}
+    for part in filter(str.strip, re.split(r"[;\r\n]", text)):
+        name, colon, value = map(str.strip, part.partition(":"))
+        if not colon or not value:
+            raise invalid("attributes", f"{quoted(part.strip())} is not NAME:VALUE, as in rack:a")
+        if "," in value:
+            raise invalid("attributes", f"{quoted(part.strip())} holds a comma: separate attributes with ';'")
+        if name in attributes:
+            raise invalid("attributes", f"{quoted(name)} is given twice")
+        attributes[name] = value
+    _check_attributes(attributes)
+    return attributes
+
+
+def _check_attributes(attributes: Mapping[str, str]) -> None:
+    if len(attributes) > MAX_ATTRIBUTES:
+        raise invalid("attributes", f"there are {len(attributes)}; the maximum is {MAX_ATTRIBUTES}")
+    for name, value in attributes.items():
+        check_attribute_name("attributes", name)
+        if name in ("id", "hostname"):
+            raise invalid("attributes", f"every agent has its own {name}, so no attribute can take that name")
+        check_name(f"attributes.{name}", value)
+
+
+def _check_reserved_once(resources: Resources) -> None:
+    """A port that stood in two reservations could be handed to two tasks."""
+    seen = NOTHING
+    for part in (resources.unreserved(), *resources.reserved.values()):
+        members = Resources(ranges=part.ranges, sets=part.sets)
+        if twice := members - (members - seen):
+            raise invalid("resources", f"{quoted(str(twice))} is listed under more than one role")
+        seen += members

@@ -1,0 +1,69 @@
+"""What a framework asks for with REQUEST_RESOURCES."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evenhand.model.checks import check_count, check_name
+from evenhand.model.constraints import Constraint, ConstraintTest
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.resources import MAX_PORT, Resources, check_request
+
+MAX_COUNT = 10**9
+MAX_ENTRIES = 10_000
+MAX_CONSTRAINTS = 32
+MAX_PATTERNS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """One entry of a request.
+
+    `shape` and `ports` (a number of any ports) are what one task needs on one agent, and `count` is how many
+    tasks are still to launch. Without a count there is no end; without a shape either, the entry asks for
+    everything free on the agents that pass all its constraints.
+    """
+
+    id: str
+    shape: Resources | None = None
+    count: int | None = None
+    ports: int = 0
+    constraints: Sequence[Constraint] = ()
+
+    def __post_init__(self) -> None:
+        check_name("id", self.id)
+        check_count("ports", self.ports, MAX_PORT)
+        object.__setattr__(self, "constraints", tuple(self.constraints))
+        if len(self.constraints) > MAX_CONSTRAINTS:
+            raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {MAX_CONSTRAINTS}")
+        if self.count is not None:
+            check_count("count", self.count, MAX_COUNT)
+        if self.shape is not None:
+            check_request("shape", self.shape)
+            if not self.shape.scalars:
+                raise invalid("shape", "must hold an amount of something, such as cpus")
+        elif self.count is not None or self.ports:
+            raise invalid("shape", "is needed with a count or a number of ports")
+
+
+@dataclass(frozen=True, slots=True)
+class DemandStatus:
+    """`open` is `count` less the units in outstanding offers; both are None for an entry without a count."""
+
+    id: str
+    count: int | None
+    open: int | None
+    fits_no_agent: bool = False
+
+
+def check_entries(entries: Sequence[Demand]) -> None:
+    if len(entries) > MAX_ENTRIES:
+        raise invalid("entries", f"there are {len(entries)}; the maximum is {MAX_ENTRIES}")
+    ids: set[str] = set()
+    for index, entry in enumerate(entries):
+        if entry.id in ids:
+            raise invalid(f"entries[{index}].id", f"{quoted(entry.id)} is used twice")
+        ids.add(entry.id)
+    # Each new pattern is tried on every agent.
+    patterns = {rule for entry in entries for rule in entry.constraints if rule.test is ConstraintTest.MATCHES}
+    if len(patterns) > MAX_PATTERNS:
+        raise invalid("entries", f"hold {len(patterns)} different patterns; the maximum is {MAX_PATTERNS}")

@@ -1,0 +1,46 @@
+"""The one error type that every part raises, and that crosses the wire."""
+
+import enum
+
+
+class ErrorCode(enum.Enum):
+    INVALID = "invalid"
+    NOT_FOUND = "not_found"
+    CONFLICT = "conflict"
+    NOT_SUBSCRIBED = "not_subscribed"
+    OFFER_GONE = "offer_gone"
+    DOES_NOT_FIT = "does_not_fit"
+    REPLACED = "replaced"
+    REMOVED = "removed"
+    OVERLOADED = "overloaded"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal"
+
+
+class EvenhandError(Exception):
+    """A refusal or failure. `field` is the path of the input at fault, such as `tasks[0].resources.mem`."""
+
+    def __init__(self, code: ErrorCode, message: str, field: str = "") -> None:
+        super().__init__(code, message, field)
+        self.code = code
+        self.message = message
+        self.field = field
+
+    def __str__(self) -> str:
+        return f"{self.field}: {self.message}" if self.field else self.message
+
+    def within(self, parent: str) -> "EvenhandError":
+        """The same error, with its field placed under `parent`."""
+        return EvenhandError(self.code, self.message, f"{parent}.{self.field}" if self.field else parent)
+
+
+def invalid(field: str, message: str) -> EvenhandError:
+    return EvenhandError(ErrorCode.INVALID, message, field)
+
+
+def quoted(value: object) -> str:
+    """Users' text for a message: escaped, and cut so that an error never echoes megabytes."""
+    if isinstance(value, int) and value.bit_length() > 200:
+        return "a number of over 60 digits"
+    text = repr(value)
+    return text if len(text) <= 80 else f"{text[:76]}...{text[-1]}"

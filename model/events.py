@@ -1,0 +1,76 @@
+"""What the master sends on a framework's stream. The .proto file says when."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from evenhand.model.demand import DemandStatus
+from evenhand.model.errors import EvenhandError
+from evenhand.model.resources import Resources
+from evenhand.model.tasks import TaskUpdate
+
+
+# A tuple, because a cycle makes tens of thousands and a frozen dataclass takes four times as long to build.
+class Offer(NamedTuple):
+    """Resources on one agent, held for one framework and role until it answers.
+
+    `resources` is everything on offer, and `reserved` tells which part of that is reserved for which role.
+    `entries` gives the units for each demand entry that a shaped offer serves, and is empty in a classic one.
+    """
+
+    id: str
+    agent_id: str
+    hostname: str
+    role: str
+    resources: Resources
+    reserved: Mapping[str, Resources]
+    attributes: Mapping[str, str]
+    entries: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Rescinded:
+    offer_id: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class DrainNotice:
+    """Tasks still on the agent at `deadline` (Unix time) are killed. None means the drain was called off."""
+
+    agent_id: str
+    deadline: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class LaunchResult:
+    """One task of an ACCEPT: booked under `launch_id` with `resources`, or refused with `error`."""
+
+    task_id: str
+    launch_id: str = ""
+    resources: Resources | None = None
+    error: EvenhandError | None = None
+
+
+@dataclass(slots=True)
+class Reply:
+    call_id: int
+    error: EvenhandError | None = None
+    framework_id: str = ""
+    launches: Sequence[LaunchResult] = ()
+    demand: Sequence[DemandStatus] = ()
+
+
+@dataclass(slots=True)
+class Reconciled:
+    call_id: int
+
+
+@dataclass(slots=True)
+class Closed:
+    """The last message of a framework's or an agent's stream."""
+
+    error: EvenhandError
+
+
+Event = Reply | Offer | Rescinded | TaskUpdate | Reconciled | DrainNotice | Closed

@@ -1,0 +1,52 @@
+"""What a framework says about itself."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from evenhand.model.amounts import checked_amounts
+from evenhand.model.checks import check_name, check_seconds
+from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.roles import DEFAULT_ROLE, check_role
+
+DEFAULT_FAILOVER_SECONDS = 60.0
+MAX_ROLES = 1000
+MAX_ALTERNATIVES = 16
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkSpec:
+    """`min_offer` lists alternatives, in thousandths by name, of which a classic offer must contain one.
+
+    None takes the master's minimum, and an empty list admits anything.
+    """
+
+    name: str
+    roles: Sequence[str] = (DEFAULT_ROLE,)
+    failover_seconds: float = DEFAULT_FAILOVER_SECONDS
+    min_offer: Sequence[Mapping[str, int]] | None = None
+
+    def __post_init__(self) -> None:
+        check_name("name", self.name)
+        object.__setattr__(self, "roles", checked_roles("roles", self.roles))
+        check_seconds("failover_seconds", self.failover_seconds)
+        if self.min_offer is not None:
+            object.__setattr__(self, "min_offer", checked_minimum(self.min_offer))
+
+
+def checked_roles(field: str, roles: Sequence[str]) -> tuple[str, ...]:
+    if isinstance(roles, str):
+        raise invalid(field, f"must be a list of roles, such as [{quoted(roles)}]")
+    if not 1 <= len(roles) <= MAX_ROLES:
+        raise invalid(field, f"must hold from 1 role to the maximum of {MAX_ROLES}, not {len(roles)}")
+    for index, role in enumerate(roles):
+        check_role(f"{field}[{index}]", role)
+    return tuple(dict.fromkeys(roles))
+
+
+def checked_minimum(alternatives: Sequence[Mapping[str, int]]) -> tuple[Mapping[str, int], ...]:
+    if len(alternatives) > MAX_ALTERNATIVES:
+        raise invalid("min_offer", f"has {len(alternatives)} alternatives; the maximum is {MAX_ALTERNATIVES}")
+    try:
+        return tuple(map(checked_amounts, alternatives))
+    except EvenhandError as error:
+        raise error.within("min_offer") from None

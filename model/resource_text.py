@@ -1,0 +1,85 @@
+"""Reads Mesos' resource syntax: `cpus:4;mem:8Gi;ports:[31000-32000];zones:{a,b};cpus(ads):2`."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from evenhand.model.amounts import canonical_name, checked_amounts, parse_amount
+from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.ranges import Ranges
+
+_LABEL = re.compile(r"(?P<name>[^():]*)(?:\((?P<role>.*?)\)\s*)?:(?P<value>.*)")
+_SPAN = re.compile(r"(\d{1,30})(?:\s*-\s*(\d{1,30}))?", re.ASCII)
+
+
+class Item(NamedTuple):
+    name: str
+    role: str | None
+    value: int | Ranges | frozenset[str]
+
+
+def read_items(text: str) -> Iterator[Item]:
+    for part in re.split(r"[;\r\n]", text):
+        if part := part.strip():
+            yield _read_item(part)
+
+
+def parse_amounts(text: str) -> dict[str, int]:
+    """Thousandths by name, for a limit or a guarantee: `cpus:8;gpus:0`. Zeros are kept."""
+    amounts: dict[str, int] = {}
+    for name, role, value in read_items(text):
+        if role is not None:
+            raise invalid(name, "cannot name a reservation here")
+        if not isinstance(value, int):
+            raise invalid(name, "must be an amount here, not a range or a set")
+        if name in amounts:
+            raise invalid(name, "is given twice")
+        amounts[name] = value
+    return checked_amounts(amounts)
+
+
+def _read_item(part: str) -> Item:
+    match = _LABEL.fullmatch(part)
+    if match is None:
+        raise invalid("", f"{quoted(part)} is not NAME:VALUE, as in cpus:4 or cpus(role):4")
+    name = canonical_name(match["name"].strip())
+    role = "*" if match["role"] is None else match["role"].strip()
+    return Item(name, None if role == "*" else role, _read_value(name, match["value"].strip()))
+
+
+def _read_value(name: str, text: str) -> int | Ranges | frozenset[str]:
+    if ":" in text and not text.startswith("{"):
+        raise invalid(name, f"{quoted(text)} is not one value: separate resources with ';'")
+    if text.startswith("[") and text.endswith("]"):
+        return _read_ranges(name, text[1:-1])
+    if text.startswith("{") and text.endswith("}"):
+        return _read_set(name, text[1:-1])
+    if name == "ports":
+        raise invalid(name, f"{quoted(text)} is not a range in brackets, such as [31000-32000]")
+    return parse_amount(name, text)
+
+
+def _read_ranges(name: str, text: str) -> Ranges:
+    spans = []
+    for part in _list_parts(text):
+        match = _SPAN.fullmatch(part)
+        if match is None:
+            raise invalid(name, f"{quoted(part)} is not a number or a range such as 80-90")
+        spans.append((int(match[1]), int(match[2] or match[1])))
+    try:
+        return Ranges(spans)
+    except EvenhandError as error:
+        raise error.within(name) from None
+
+
+def _read_set(name: str, text: str) -> frozenset[str]:
+    members: set[str] = set()
+    for member in _list_parts(text):
+        if member in members:
+            raise invalid(name, f"lists {quoted(member)} twice")
+        members.add(member)
+    return frozenset(members)
+
+
+def _list_parts(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]

@@ -1,0 +1,91 @@
+"""Role names, and what an operator sets on a role."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+
+from evenhand.model.amounts import checked_amounts
+from evenhand.model.checks import check_name
+from evenhand.model.errors import EvenhandError, invalid, quoted
+
+DEFAULT_ROLE = "*"
+MAX_ROLE_DEPTH = 32
+MIN_WEIGHT = 0.001
+MAX_WEIGHT = 1_000_000
+
+
+def check_role(field: str, role: str) -> None:
+    check_name(field, role)
+    if role == DEFAULT_ROLE:
+        return
+    parts = role.split("/")
+    if len(parts) > MAX_ROLE_DEPTH:
+        raise invalid(field, f"{quoted(role)} is {len(parts)} levels deep; the maximum is {MAX_ROLE_DEPTH}")
+    for part in parts:
+        if fault := _fault_in(part):
+            raise invalid(field, f"{quoted(role)} is not a role: {fault}")
+
+
+def parent_role(role: str) -> str:
+    """The role above, or "" for a top-level one."""
+    return role.rpartition("/")[0]
+
+
+def is_within(role: str, ancestor: str) -> bool:
+    return role == ancestor or role.startswith(ancestor + "/")
+
+
+@dataclass(frozen=True, slots=True)
+class RolePolicy:
+    """Amounts are thousandths by name (see `parse_amounts`). A limit of 0 forbids; an absent one is unlimited."""
+
+    weight: float = 1.0
+    guarantee: Mapping[str, int] = field(default_factory=dict)
+    limit: Mapping[str, int] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not MIN_WEIGHT <= self.weight <= MAX_WEIGHT:
+            raise invalid("weight", f"must be from {MIN_WEIGHT} to the maximum of {MAX_WEIGHT}, not {self.weight}")
+        guarantee = {name: amount for name, amount in _checked("guarantee", self.guarantee).items() if amount}
+        object.__setattr__(self, "guarantee", MappingProxyType(guarantee))
+        object.__setattr__(self, "limit", MappingProxyType(_checked("limit", self.limit)))
+
+
+@dataclass(frozen=True, slots=True)
+class RoleChange:
+    """New settings for one role. None keeps the present one; a given limit or guarantee replaces it whole."""
+
+    name: str
+    weight: float | None = None
+    guarantee: Mapping[str, int] | None = None
+    limit: Mapping[str, int] | None = None
+
+    def __post_init__(self) -> None:
+        check_role("name", self.name)
+        self.applied_to(RolePolicy())
+
+    def applied_to(self, policy: RolePolicy) -> RolePolicy:
+        return RolePolicy(
+            policy.weight if self.weight is None else self.weight,
+            policy.guarantee if self.guarantee is None else self.guarantee,
+            policy.limit if self.limit is None else self.limit,
+        )
+
+
+def _checked(field: str, amounts: Mapping[str, int]) -> dict[str, int]:
+    try:
+        return checked_amounts(amounts)
+    except EvenhandError as error:
+        raise error.within(field) from None
+
+
+def _fault_in(part: str) -> str | None:
+    if not part:
+        return "it has an empty part around a '/'"
+    if part in (".", "..", "*"):
+        return f"no part may be {part!r}"
+    if part.startswith("-"):
+        return "no part may start with '-'"
+    if " " in part:
+        return "it holds a space"
+    return None

@@ -1,0 +1,102 @@
+"""What operators are shown. Amounts are thousandths by name, and times are Unix seconds."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from evenhand.model.agents import AgentSpec
+from evenhand.model.demand import Demand, DemandStatus
+from evenhand.model.events import Offer
+from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.resources import Resources
+from evenhand.model.roles import RolePolicy
+from evenhand.model.tasks import TaskUpdate
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterStatus:
+    version: str
+    agents: int
+    frameworks: int
+    tasks: int
+    offers: int
+    total: Mapping[str, int]
+    used: Mapping[str, int]
+    offered: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class RoleStatus:
+    """Figures cover the role's subtree. `waiting` sums the open demand that has a count."""
+
+    name: str
+    policy: RolePolicy
+    configured: bool
+    used: Mapping[str, int]
+    offered: Mapping[str, int]
+    reserved: Mapping[str, int]
+    waiting: Mapping[str, int]
+    waiting_tasks: int
+    share: float
+    entitlement: float
+    frameworks: int
+
+
+class AgentState(enum.Enum):
+    ACTIVE = "active"
+    DRAINING = "draining"
+    DRAINED = "drained"
+
+
+@dataclass(frozen=True, slots=True)
+class AgentStatus:
+    spec: AgentSpec
+    state: AgentState
+    connected: bool
+    used: Mapping[str, int]
+    offered: Mapping[str, int]
+    tasks: int
+    drain_deadline: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class RoleDemand:
+    """A framework's standing in one role. `entries` is None while it has sent no request."""
+
+    role: str
+    suppressed: bool
+    entries: Sequence[tuple[Demand, DemandStatus]] | None
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkStatus:
+    id: str
+    spec: FrameworkSpec
+    connected: bool
+    used: Mapping[str, int]
+    offered: Mapping[str, int]
+    tasks: int
+    demand: Sequence[RoleDemand]
+    failover_deadline: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStatus:
+    """`update` is the newest one, and holds the task's ids and state."""
+
+    update: TaskUpdate
+    framework_id: str
+    framework_name: str
+    role: str
+    command: Sequence[str]
+    resources: Resources
+    launched_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class OfferStatus:
+    offer: Offer
+    framework_id: str
+    framework_name: str
+    made_at: float
+    expires_at: float

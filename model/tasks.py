@@ -1,0 +1,140 @@
+"""Tasks, and the one table of their states that master, agent and client share."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from evenhand.model.checks import check_count, check_name, check_seconds
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.resources import MAX_PORT, NOTHING, Resources, check_request
+
+DEFAULT_GRACE_SECONDS = 5.0
+# Linux refuses to start a program with one argument of 128 KiB.
+MAX_COMMAND_BYTES = 120 * 1024
+
+
+class TaskState(enum.Enum):
+    STAGING = "staging"  # booked by the master; not yet started
+    RUNNING = "running"
+    KILLING = "killing"  # was sent TERM; still holds its resources
+    FINISHED = "finished"  # exited with 0
+    FAILED = "failed"  # exited otherwise, or could not be started
+    KILLED = "killed"
+    ERROR = "error"  # refused as described; the same launch would fail again
+    DROPPED = "dropped"  # never started; safe to launch again
+    GONE = "gone"  # its agent was removed, or no longer has it
+    UNKNOWN = "unknown"  # an answer only: the master has no record of it
+
+    @property
+    def is_terminal(self) -> bool:
+        return not _NEXT_STATES[self._name_]
+
+    def may_become(self, state: "TaskState") -> bool:
+        return state._name_ in _NEXT_STATES[self._name_]
+
+
+_ENDINGS = ("FINISHED", "FAILED", "KILLED", "GONE")
+_NEXT_STATES: dict[str, set[str]] = {
+    "STAGING": {"RUNNING", "KILLING", "ERROR", "DROPPED", *_ENDINGS},
+    "RUNNING": {"KILLING", *_ENDINGS},
+    "KILLING": {*_ENDINGS},
+    "UNKNOWN": {"STAGING", "RUNNING", "KILLING", "ERROR", "DROPPED", *_ENDINGS},
+} | {name: set() for name in ("ERROR", "DROPPED", *_ENDINGS)}
+
+
+class TaskReason(enum.Enum):
+    NONE = "none"
+    EXITED = "exited"
+    SIGNALED = "signaled"
+    START_FAILED = "start_failed"
+    SUPERVISOR_LOST = "supervisor_lost"
+    KILLED_BY_FRAMEWORK = "killed_by_framework"
+    KILLED_BY_OPERATOR = "killed_by_operator"
+    FRAMEWORK_REMOVED = "framework_removed"
+    AGENT_DRAINED = "agent_drained"
+    AGENT_REMOVED = "agent_removed"
+    AGENT_STOPPED = "agent_stopped"
+    AGENT_LOST_TASK = "agent_lost_task"
+    OFFER_GONE = "offer_gone"
+    DOES_NOT_FIT = "does_not_fit"
+
+
+class LogStream(enum.Enum):
+    STDOUT = "stdout"
+    STDERR = "stderr"
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSpec:
+    """What to run. A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments.
+
+    `ports` asks for that many ports beyond any named in `resources`. `demand_id` is the entry whose count
+    the launch lowers; a task without resources takes that entry's shape.
+    """
+
+    id: str
+    command: str | Sequence[str]
+    resources: Resources = NOTHING
+    ports: int = 0
+    env: Mapping[str, str] = field(default_factory=dict)
+    demand_id: str = ""
+    grace_seconds: float = DEFAULT_GRACE_SECONDS
+
+    def __post_init__(self) -> None:
+        check_name("id", self.id)
+        if not isinstance(self.command, str):
+            object.__setattr__(self, "command", tuple(self.command))
+        if not self.command or not self.command[0]:
+            raise invalid("command", "must not be empty")
+        _check_process_text("command", self.argv)
+        check_request("resources", self.resources)
+        check_count("ports", self.ports, MAX_PORT)
+        if self.env:
+            _check_environment(self.env)
+        if self.demand_id:
+            check_name("demand_id", self.demand_id)
+        check_seconds("grace_seconds", self.grace_seconds)
+
+    @property
+    def argv(self) -> Sequence[str]:
+        return ("/bin/sh", "-c", self.command) if isinstance(self.command, str) else self.command
+
+
+@dataclass(frozen=True, slots=True)
+class TaskUpdate:
+    """A task's state.
+
+    `launch_id` is unique in the cluster. `sequence` counts a launch's updates from 1; each is delivered until
+    acknowledged. With sequence 0 the update answers a call (a refused launch, a reconciliation) and is sent once.
+    """
+
+    task_id: str
+    state: TaskState
+    launch_id: str = ""
+    sequence: int = 0
+    agent_id: str = ""
+    time: float = 0.0
+    reason: TaskReason = TaskReason.NONE
+    message: str = ""
+    exit_code: int | None = None
+    signal: int | None = None
+
+
+def _check_environment(env: Mapping[str, str]) -> None:
+    _check_process_text("env", [*env, *env.values()])
+    for name in env:
+        if not name or "=" in name:
+            raise invalid("env", f"{quoted(name)} cannot name an environment variable")
+
+
+def _check_process_text(field: str, texts: Sequence[str]) -> None:
+    try:
+        joined = " ".join(texts).encode()
+    except TypeError:
+        raise invalid(field, "must hold only text") from None
+    except UnicodeEncodeError:
+        raise invalid(field, "holds bytes that are not UTF-8") from None
+    if b"\0" in joined:
+        raise invalid(field, "holds a NUL character")
+    if len(joined) > MAX_COMMAND_BYTES:
+        raise invalid(field, f"is {len(joined)} bytes long; the maximum is {MAX_COMMAND_BYTES}")

@@ -1,0 +1,168 @@
+"""The reports and orders of agent.proto."""
+
+from collections.abc import Callable, Iterable
+
+from evenhand.model.agent_messages import (
+    Forget,
+    FromAgent,
+    KillLaunch,
+    Launch,
+    Leave,
+    LogChunk,
+    ReadLog,
+    Register,
+    Registered,
+    ReportedTask,
+    ToAgent,
+)
+from evenhand.model.errors import invalid
+from evenhand.model.events import Closed
+from evenhand.model.tasks import TaskUpdate
+from evenhand.v1 import agent_pb2 as pb
+from evenhand.wire import values
+from evenhand.wire.fields import read_field, read_list
+
+
+def write_reports(reports: Iterable[FromAgent]) -> pb.AttachRequest:
+    request = pb.AttachRequest()
+    for report in reports:
+        message = request.reports.add()
+        if isinstance(report, TaskUpdate):
+            values.fill_update(message.update, report)
+        elif isinstance(report, Register):
+            _fill_register(message.register, report)
+        elif isinstance(report, LogChunk):
+            _fill_log_chunk(message.log_chunk, report)
+        else:
+            message.leave.SetInParent()
+    return request
+
+
+def read_report(message: pb.AgentReport) -> FromAgent:
+    """Raises EvenhandError, naming the field, if the report is malformed."""
+    read = _REPORT_READERS.get(message.WhichOneof("kind"))
+    if read is None:
+        raise invalid("kind", "the report is empty, or of a kind that this master does not know")
+    return read(message)
+
+
+def fill_order(message: pb.AgentOrder, order: ToAgent) -> None:
+    if isinstance(order, Launch):
+        _fill_launch(message.launch, order)
+    elif isinstance(order, Forget):
+        message.forget.launch_id = order.launch_id
+    elif isinstance(order, KillLaunch):
+        message.kill.launch_id = order.launch_id
+        message.kill.grace_seconds = order.grace_seconds
+        message.kill.reason = values.TASK_REASONS.number(order.reason)
+    elif isinstance(order, ReadLog):
+        _fill_log_query(message.log_query, order)
+    elif isinstance(order, Registered):
+        message.registered.SetInParent()
+    else:
+        values.fill_error(message.closed, order.error)
+
+
+def write_orders(orders: Iterable[ToAgent]) -> pb.AttachResponse:
+    response = pb.AttachResponse()
+    for order in orders:
+        fill_order(response.orders.add(), order)
+    return response
+
+
+def read_orders(response: pb.AttachResponse) -> list[ToAgent]:
+    """Orders of a kind that only a newer master knows are left out."""
+    return [read(order) for order in response.orders if (read := _ORDER_READERS.get(order.WhichOneof("kind")))]
+
+
+def _fill_launch(message: pb.Launch, launch: Launch) -> None:
+    message.launch_id = launch.launch_id
+    message.framework_id = launch.framework_id
+    message.framework_name = launch.framework_name
+    message.failover_seconds = launch.failover_seconds
+    message.role = launch.role
+    values.fill_task_spec(message.task, launch.task)
+    values.fill_resources(message.resources, launch.resources)
+
+
+def _read_launch(message: pb.Launch) -> Launch:
+    return Launch(
+        message.launch_id,
+        message.framework_id,
+        message.framework_name,
+        message.failover_seconds,
+        message.role,
+        read_field("task", values.read_task_spec, message.task),
+        read_field("resources", values.read_resources, message.resources),
+    )
+
+
+def _fill_register(message: pb.Register, register: Register) -> None:
+    values.fill_agent_spec(message.agent, register.agent)
+    message.rejoining = register.rejoining
+    for task in register.tasks:
+        reported = message.tasks.add()
+        _fill_launch(reported.launch, task.launch)
+        for update in task.updates:
+            values.fill_update(reported.updates.add(), update)
+
+
+def _read_register(message: pb.Register) -> Register:
+    agent = read_field("agent", values.read_agent_spec, message.agent)
+    return Register(agent, read_list("tasks", _read_reported_task, message.tasks), message.rejoining)
+
+
+def _read_reported_task(message: pb.ReportedTask) -> ReportedTask:
+    launch = read_field("launch", _read_launch, message.launch)
+    return ReportedTask(launch, read_list("updates", values.read_update, message.updates))
+
+
+def _fill_log_query(message: pb.LogQuery, query: ReadLog) -> None:
+    message.request_id = query.request_id
+    message.launch_id = query.launch_id
+    message.stream = values.LOG_STREAMS.number(query.stream)
+    message.offset = query.offset
+    message.max_bytes = query.max_bytes
+    message.wait_seconds = query.wait_seconds
+
+
+def _read_log_query(message: pb.LogQuery) -> ReadLog:
+    stream = values.LOG_STREAMS.member("stream", message.stream)
+    return ReadLog(
+        message.request_id, message.launch_id, stream, message.offset, message.max_bytes, message.wait_seconds
+    )
+
+
+def _fill_log_chunk(message: pb.LogChunk, chunk: LogChunk) -> None:
+    message.request_id = chunk.request_id
+    message.data = chunk.data
+    message.offset = chunk.offset
+    message.complete = chunk.complete
+    if chunk.error is not None:
+        values.fill_error(message.error, chunk.error)
+
+
+def _read_log_chunk(message: pb.LogChunk) -> LogChunk:
+    error = values.read_error(message.error) if message.HasField("error") else None
+    return LogChunk(message.request_id, message.data, message.offset, message.complete, error)
+
+
+_REPORT_READERS: dict[str | None, Callable[[pb.AgentReport], FromAgent]] = {
+    "register": lambda report: _read_register(report.register),
+    "update": lambda report: values.read_update(report.update),
+    "log_chunk": lambda report: _read_log_chunk(report.log_chunk),
+    "leave": lambda report: Leave(),
+}
+
+_ORDER_READERS: dict[str | None, Callable[[pb.AgentOrder], ToAgent]] = {
+    "registered": lambda order: Registered(),
+    "launch": lambda order: _read_launch(order.launch),
+    "kill": lambda order: KillLaunch(
+        order.kill.launch_id,
+        order.kill.grace_seconds,
+        values.TASK_REASONS.member("reason", order.kill.reason),
+    ),
+    "forget": lambda order: Forget(order.forget.launch_id),
+    "log_query": lambda order: _read_log_query(order.log_query),
+    "closed": lambda order: Closed(values.read_error(order.closed)),
+}

@@ -1,0 +1,60 @@
+"""gRPC options, shared so that both ends agree."""
+
+import re
+
+import grpc
+
+from evenhand.model.errors import invalid, quoted
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 5050
+MAX_MESSAGE_BYTES = 16 * 2**20
+
+_KEEPALIVE_MS = 20_000
+_ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::(?P<port>[0-9]{1,5}))?")
+
+_BOTH_ENDS: list[tuple[str, int]] = [
+    ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
+    ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS),
+    ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+SERVER_OPTIONS: list[tuple[str, int]] = [
+    *_BOTH_ENDS,
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", _KEEPALIVE_MS // 2),
+    # Without this a second master would share the port and get half of the connections.
+    ("grpc.so_reuseport", 0),
+    # The defaults cancel a quarter of the streams when 10,000 agents connect at once.
+    ("grpc.server.max_pending_requests", 200_000),
+    ("grpc.server.max_pending_requests_hard_limit", 200_000),
+    ("grpc.server_max_unrequested_time_in_server", 120),
+]
+
+_CHANNEL_OPTIONS: list[tuple[str, int]] = [
+    *_BOTH_ENDS,
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+    # Each channel gets its own connection, so that one's back-off does not delay another.
+    ("grpc.use_local_subchannel_pool", 1),
+    # A proxy set for the web must not capture traffic inside the cluster.
+    ("grpc.enable_http_proxy", 0),
+]
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
+
+
+def checked_address(address: str) -> str:
+    """`HOST:PORT`, with the default port if none is given."""
+    match = _ADDRESS.fullmatch(address.strip())
+    if match is None or not 0 < int(match["port"] or DEFAULT_PORT) <= 65535:
+        raise invalid("master", f"{quoted(address)} is not HOST:PORT, such as {DEFAULT_HOST}:{DEFAULT_PORT}")
+    return join_address(match["host"], int(match["port"] or DEFAULT_PORT))
+
+
+def open_channel(address: str) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(f"dns:///{checked_address(address)}", options=_CHANNEL_OPTIONS)

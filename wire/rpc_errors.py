@@ -1,0 +1,41 @@
+"""EvenhandError as a gRPC status, and back."""
+
+import grpc
+
+from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.v1 import types_pb2
+from evenhand.wire.values import fill_error, read_error
+
+ERROR_METADATA_KEY = "evenhand-error-bin"
+# gRPC drops a status whose metadata passes 8 KiB, and percent-encodes text at up to 12 bytes a character.
+_MAX_MESSAGE_BYTES = 1500
+
+_STATUS_CODES = {
+    ErrorCode.INVALID: grpc.StatusCode.INVALID_ARGUMENT,
+    ErrorCode.NOT_FOUND: grpc.StatusCode.NOT_FOUND,
+    ErrorCode.OVERLOADED: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    ErrorCode.UNAVAILABLE: grpc.StatusCode.UNAVAILABLE,
+    ErrorCode.INTERNAL: grpc.StatusCode.INTERNAL,
+}
+_UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+
+
+def write_status(error: EvenhandError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
+    """The arguments for a servicer context's `abort`."""
+    text = error.message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
+    short = EvenhandError(error.code, text, error.field)
+    message = types_pb2.Error()
+    fill_error(message, short)
+    code = _STATUS_CODES.get(error.code, grpc.StatusCode.FAILED_PRECONDITION)
+    return code, str(short), ((ERROR_METADATA_KEY, message.SerializeToString()),)
+
+
+def read_status(failure: grpc.aio.AioRpcError, address: str) -> EvenhandError:
+    data = failure.trailing_metadata().get(ERROR_METADATA_KEY) if failure.trailing_metadata() else None
+    if isinstance(data, bytes):
+        return read_error(types_pb2.Error.FromString(data))
+    if failure.code() in _UNREACHABLE:
+        return EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {address}")
+    if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
+        return EvenhandError(ErrorCode.OVERLOADED, f"the master at {address} refused: {failure.details()}")
+    return EvenhandError(ErrorCode.INTERNAL, f"the call to {address} failed: {failure.details()}")

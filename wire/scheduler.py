@@ -1,0 +1,188 @@
+"""The calls and events of scheduler.proto."""
+
+from collections.abc import Callable, Iterable
+
+from evenhand.model import calls
+from evenhand.model.errors import invalid
+from evenhand.model.events import (
+    Closed,
+    DrainNotice,
+    Event,
+    LaunchResult,
+    Offer,
+    Reconciled,
+    Reply,
+    Rescinded,
+)
+from evenhand.model.tasks import TaskUpdate
+from evenhand.v1 import scheduler_pb2 as pb
+from evenhand.wire import values
+from evenhand.wire.fields import read_field, read_list
+
+
+def write_calls(numbered_calls: Iterable[tuple[int, calls.Call]]) -> pb.ScheduleRequest:
+    request = pb.ScheduleRequest()
+    for call_id, call in numbered_calls:
+        _fill_call(request.calls.add(id=call_id), call)
+    return request
+
+
+def read_call(message: pb.Call) -> calls.Call:
+    """Raises EvenhandError, naming the field, if the call is malformed."""
+    read = _CALL_READERS.get(message.WhichOneof("kind"))
+    if read is None:
+        raise invalid("kind", "the call is empty, or of a kind that this master does not know")
+    return read(message)
+
+
+def write_events(events: Iterable[Event]) -> pb.ScheduleResponse:
+    response = pb.ScheduleResponse()
+    add = response.events.add
+    for event in events:
+        fill_event(add(), event)
+    return response
+
+
+def fill_event(message: pb.Event, event: Event) -> None:
+    if isinstance(event, Offer):
+        values.fill_offer(message.offer, event)
+    elif isinstance(event, TaskUpdate):
+        values.fill_update(message.update, event)
+    elif isinstance(event, Reply):
+        _fill_reply(message.reply, event)
+    elif isinstance(event, Rescinded):
+        message.rescinded.offer_id = event.offer_id
+        message.rescinded.message = event.message
+    elif isinstance(event, Reconciled):
+        message.reconciled.call_id = event.call_id
+    elif isinstance(event, DrainNotice):
+        message.drain.CopyFrom(pb.DrainNotice(agent_id=event.agent_id, deadline=event.deadline))
+    else:
+        values.fill_error(message.closed, event.error)
+
+
+def read_events(response: pb.ScheduleResponse) -> list[Event]:
+    """Events of a kind that only a newer master knows are left out."""
+    return [read(event) for event in response.events if (read := _EVENT_READERS.get(event.WhichOneof("kind")))]
+
+
+def _fill_call(message: pb.Call, call: calls.Call) -> None:
+    match call:
+        case calls.Accept():
+            message.accept.CopyFrom(pb.Accept(offer_ids=call.offer_ids, refuse_seconds=call.refuse_seconds))
+            for task in call.tasks:
+                values.fill_task_spec(message.accept.tasks.add(), task)
+        case calls.Decline():
+            message.decline.CopyFrom(pb.Decline(offer_ids=call.offer_ids, refuse_seconds=call.refuse_seconds))
+        case calls.Acknowledge():
+            message.acknowledge.SetInParent()
+            for launch_id, sequence in call.updates:
+                message.acknowledge.updates.add(launch_id=launch_id, sequence=sequence)
+        case calls.RequestResources():
+            message.request_resources.role = call.role
+            for entry in call.entries:
+                values.fill_demand(message.request_resources.entries.add(), entry)
+        case calls.Subscribe():
+            values.fill_framework_spec(message.subscribe.framework, call.framework)
+            message.subscribe.framework_id = call.framework_id
+            message.subscribe.suppressed_roles.extend(call.suppressed_roles)
+        case calls.UpdateFramework():
+            values.fill_framework_spec(message.update_framework.framework, call.framework)
+            message.update_framework.suppressed_roles.extend(call.suppressed_roles)
+        case calls.Suppress():
+            message.suppress.CopyFrom(pb.RoleSelection(roles=call.roles))
+        case calls.Unsuppress():
+            message.unsuppress.CopyFrom(pb.RoleSelection(roles=call.roles))
+        case calls.ClearFilters():
+            message.clear_filters.CopyFrom(pb.RoleSelection(roles=call.roles))
+        case calls.Revive():
+            message.revive.CopyFrom(pb.RoleSelection(roles=call.roles))
+        case calls.Kill():
+            message.kill.CopyFrom(pb.Kill(task_id=call.task_id, grace_seconds=call.grace_seconds))
+        case calls.Reconcile():
+            message.reconcile.CopyFrom(pb.Reconcile(task_ids=call.task_ids))
+        case calls.Teardown():
+            message.teardown.SetInParent()
+
+
+def _refuse_seconds(message: pb.Accept | pb.Decline) -> float | None:
+    return message.refuse_seconds if message.HasField("refuse_seconds") else None
+
+
+_CALL_READERS: dict[str | None, Callable[[pb.Call], calls.Call]] = {
+    "subscribe": lambda call: calls.Subscribe(
+        read_field("framework", values.read_framework_spec, call.subscribe.framework),
+        call.subscribe.framework_id,
+        list(call.subscribe.suppressed_roles),
+    ),
+    "update_framework": lambda call: calls.UpdateFramework(
+        read_field("framework", values.read_framework_spec, call.update_framework.framework),
+        list(call.update_framework.suppressed_roles),
+    ),
+    "accept": lambda call: calls.Accept(
+        list(call.accept.offer_ids),
+        read_list("tasks", values.read_task_spec, call.accept.tasks),
+        _refuse_seconds(call.accept),
+    ),
+    "decline": lambda call: calls.Decline(list(call.decline.offer_ids), _refuse_seconds(call.decline)),
+    "request_resources": lambda call: calls.RequestResources(
+        call.request_resources.role, read_list("entries", values.read_demand, call.request_resources.entries)
+    ),
+    "suppress": lambda call: calls.Suppress(list(call.suppress.roles)),
+    "unsuppress": lambda call: calls.Unsuppress(list(call.unsuppress.roles)),
+    "clear_filters": lambda call: calls.ClearFilters(list(call.clear_filters.roles)),
+    "revive": lambda call: calls.Revive(list(call.revive.roles)),
+    "kill": lambda call: calls.Kill(
+        call.kill.task_id, call.kill.grace_seconds if call.kill.HasField("grace_seconds") else None
+    ),
+    "acknowledge": lambda call: calls.Acknowledge(
+        [(update.launch_id, update.sequence) for update in call.acknowledge.updates]
+    ),
+    "reconcile": lambda call: calls.Reconcile(list(call.reconcile.task_ids)),
+    "teardown": lambda call: calls.Teardown(),
+}
+
+
+def _fill_reply(message: pb.Reply, reply: Reply) -> None:
+    message.call_id = reply.call_id
+    if reply.error is not None:
+        values.fill_error(message.error, reply.error)
+    if reply.framework_id:
+        message.framework_id = reply.framework_id
+    for launch in reply.launches:
+        result = message.launches.add(task_id=launch.task_id, launch_id=launch.launch_id)
+        if launch.resources is not None:
+            values.fill_resources(result.resources, launch.resources)
+        if launch.error is not None:
+            values.fill_error(result.error, launch.error)
+    for status in reply.demand:
+        values.fill_demand_status(message.demand.add(), status)
+
+
+def _read_reply(message: pb.Reply) -> Reply:
+    return Reply(
+        message.call_id,
+        values.read_error(message.error) if message.HasField("error") else None,
+        message.framework_id,
+        [_read_launch_result(result) for result in message.launches],
+        [values.read_demand_status(status) for status in message.demand],
+    )
+
+
+def _read_launch_result(message: pb.LaunchResult) -> LaunchResult:
+    if message.HasField("error"):
+        return LaunchResult(message.task_id, error=values.read_error(message.error))
+    return LaunchResult(message.task_id, message.launch_id, values.read_resources(message.resources))
+
+
+_EVENT_READERS: dict[str | None, Callable[[pb.Event], Event]] = {
+    "reply": lambda event: _read_reply(event.reply),
+    "offer": lambda event: values.read_offer(event.offer),
+    "rescinded": lambda event: Rescinded(event.rescinded.offer_id, event.rescinded.message),
+    "update": lambda event: values.read_update(event.update),
+    "reconciled": lambda event: Reconciled(event.reconciled.call_id),
+    "drain": lambda event: DrainNotice(
+        event.drain.agent_id, event.drain.deadline if event.drain.HasField("deadline") else None
+    ),
+    "closed": lambda event: Closed(values.read_error(event.closed)),
+}
