@@ -1,0 +1,104 @@
+"""Divides one machine between several agents, so that nothing is counted twice."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evenhand.model import AgentSpec, Ranges, Resources
+from evenhand.model.errors import invalid
+from evenhand.model.resource_text import read_items
+
+MAX_GPUS = 4096
+
+_DIVISIBLE = ("cpus", "mem", "disk")
+# An agent detects whatever its text leaves out. Entries add up, so this ending mentions everything and adds nothing.
+_NOTHING_MORE = "cpus:0;mem:0;disk:0;gpus:0;ports:[]"
+
+# An agent's position, and the role that it reserves the ports for, if any.
+_Claimant = tuple[int, str | None]
+
+
+@dataclass(frozen=True, slots=True)
+class Portion:
+    """One agent's part of the machine."""
+
+    resources: Resources
+    gpu_devices: list[str]
+
+    @property
+    def text(self) -> str:
+        return f"{self.resources};{_NOTHING_MORE}"
+
+
+def divide_machine(texts: Sequence[str], machine: Resources, gpu_devices: Sequence[str]) -> list[Portion]:
+    """Each agent gets what its text says and an even part of the rest. Ports that several texts name are split."""
+    asked = [AgentSpec("agent", Resources.parse(text)).resources for text in texts]
+    named = [{item.name for item in read_items(text)} for text in texts]
+    ports = _divide_ports(asked, named, machine.ports)
+    devices = _divide_gpus(asked, named, gpu_devices)
+    portions = []
+    for index, resources in enumerate(asked):
+        detected = {name: machine.scalars.get(name, 0) // len(texts) for name in _DIVISIBLE}
+        detected["gpus"] = len(devices[index]) * 1000
+        unnamed = Resources(scalars={name: amount for name, amount in detected.items() if name not in named[index]})
+        own_ports = [_ports_for(role, spans) for (agent, role), spans in ports.items() if agent == index]
+        portions.append(Portion(sum(own_ports, _without_ports(resources) + unnamed), devices[index]))
+    return portions
+
+
+def _divide_ports(asked: Sequence[Resources], named: Sequence[set[str]], detected: Ranges) -> dict[_Claimant, Ranges]:
+    for resources in asked:
+        detected -= resources.flattened().ports
+    claims: dict[_Claimant, Ranges] = {}
+    for index, resources in enumerate(asked):
+        claims[index, None] = resources.ports if "ports" in named[index] else detected
+        claims |= {(index, role): part.ports for role, part in resources.reserved.items()}
+    granted = dict.fromkeys(claims, Ranges())
+    for claimants, ports in _group_by_claimants(claims).items():
+        for claimant, count in zip(claimants, _even_counts(ports.size, len(claimants)), strict=True):
+            taken = ports.lowest(count)
+            granted[claimant] |= taken
+            ports -= taken
+    return granted
+
+
+def _group_by_claimants(claims: dict[_Claimant, Ranges]) -> dict[tuple[_Claimant, ...], Ranges]:
+    groups: dict[tuple[_Claimant, ...], Ranges] = {}
+    for claimant, wanted in claims.items():
+        refined = {}
+        for claimants, ports in groups.items():
+            refined[claimants] = ports - wanted
+            refined[(*claimants, claimant)] = ports & wanted
+            wanted -= ports
+        refined[(claimant,)] = wanted
+        groups = {claimants: ports for claimants, ports in refined.items() if ports}
+    return groups
+
+
+def _divide_gpus(asked: Sequence[Resources], named: Sequence[set[str]], devices: Sequence[str]) -> list[list[str]]:
+    counts = [resources.flattened().scalars.get("gpus", 0) // 1000 for resources in asked]
+    if sum(counts) > MAX_GPUS:
+        raise invalid("gpus", f"the agents have {sum(counts)} in all; the maximum on one machine is {MAX_GPUS}")
+    silent = [index for index, names in enumerate(named) if "gpus" not in names]
+    for index, count in zip(silent, _even_counts(max(0, len(devices) - sum(counts)), len(silent)), strict=True):
+        counts[index] = count
+    # A text may claim more GPUs than there are, as it may CPUs, so that a test cluster is the same on any machine.
+    imagined = (str(number) for number in itertools.count(len(devices)) if str(number) not in devices)
+    supply = itertools.chain(devices, imagined)
+    return [list(itertools.islice(supply, count)) for count in counts]
+
+
+def _even_counts(total: int, parts: int) -> list[int]:
+    return [total // parts + (index < total % parts) for index in range(parts)]
+
+
+def _ports_for(role: str | None, ports: Ranges) -> Resources:
+    resources = Resources(ranges={"ports": ports})
+    return resources if role is None else Resources(reserved={role: resources})
+
+
+def _without_ports(resources: Resources) -> Resources:
+    ports = resources.flattened().ports
+    for role in (None, *resources.reserved):
+        resources -= _ports_for(role, ports)
+    return resources
