@@ -1,0 +1,61 @@
+"""Reads a TOML file as any ordinary editor may have saved it."""
+
+import codecs
+import os
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+
+__all__ = ["read_toml"]
+
+_MAX_BYTES = 16 * 2**20
+_POSITION = re.compile(r"(?P<cause>.*) \(at (?:line (?P<line>\d+), column \d+|end of document)\)", re.DOTALL)
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """Takes UTF-8, or UTF-16 with a byte order mark. A missing file is NOT_FOUND, and any other fault INVALID."""
+    file = Path(path)
+    text = _decoded(file, _contents(file))
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise invalid("", f"{file}: its values are nested too deeply") from None
+    except ValueError as error:
+        match = _POSITION.fullmatch(str(error))
+        if match is None:
+            raise invalid("", f"{file}: {error}") from None
+        line = match["line"] or text.rstrip().count("\n") + 1
+        raise invalid("", f"{file}, line {line}: {match['cause']}") from None
+
+
+def _contents(file: Path) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(_MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"{file}: there is no such file") from None
+    except OSError as error:
+        raise invalid("", f"{file}: cannot be read: {error.strerror}") from None
+    if len(data) > _MAX_BYTES:
+        raise invalid("", f"{file}: is larger than the maximum of {_MAX_BYTES // 2**20} MiB")
+    return data
+
+
+def _decoded(file: Path, data: bytes) -> str:
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        raise _not_text(file, data[: error.start].decode(encoding, errors="replace")) from None
+    # UTF-16 without a byte order mark is often valid UTF-8, with a NUL in every other place.
+    if "\0" in text:
+        raise _not_text(file, text.partition("\0")[0])
+    return text.removeprefix("\ufeff")
+
+
+def _not_text(file: Path, text_before: str) -> EvenhandError:
+    line = text_before.count("\n") + 1
+    return invalid("", f"{file}, line {line}: this is not UTF-8 text; save the file as UTF-8")
