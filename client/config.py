@@ -8,7 +8,7 @@ from evenhand.client.toml_file import read_toml
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.wire.channels import checked_address
 
-__all__ = ["ClientConfig", "default_dir", "read_config", "write_config"]
+__all__ = ["ClientConfig", "default_dir", "find_master", "read_config", "write_config"]
 
 _VARIABLE = "EVENHAND_CONFIG"
 _VERSION = 1
@@ -66,7 +66,8 @@ def write_config(path: str | os.PathLike[str], config: ClientConfig) -> None:
         raise invalid("", f"{file}: cannot be written: {error.strerror}") from None
 
 
-def master_address(master: str | None) -> str:
+def find_master(master: str | None) -> str:
+    """The address that was given, checked, or else the configured one."""
     return (read_config() if master is None else ClientConfig(master)).master
 
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
-from evenhand.client.config import master_address
+from evenhand.client.config import find_master
 from evenhand.client.events import Event
 from evenhand.client.link import Link
 from evenhand.client.session import RoleCall, Session, Ticket
@@ -57,7 +57,7 @@ class Framework:
         spec = FrameworkSpec(name, _listed("roles", roles, str), failover_seconds, _minimum(min_offer))
         if framework_id:
             check_name("framework_id", framework_id)
-        self._address = master_address(master)
+        self._address = find_master(master)
         self._session = Session(spec, framework_id or "", time.time)
         self._keep_tasks = keep_tasks
         self._open_link: Link | None = None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import grpc
 
 from evenhand.client.backoff import delays
-from evenhand.client.config import master_address
+from evenhand.client.config import find_master
 from evenhand.model import (
     AgentStatus,
     ClusterStatus,
@@ -55,7 +55,7 @@ class Operator:
     """
 
     def __init__(self, master: str | None = None) -> None:
-        self._address = master_address(master)
+        self._address = find_master(master)
         self._open_stub: OperatorServiceAsyncStub | None = None
 
     async def __aenter__(self) -> Self:

@@ -1,0 +1,105 @@
+"""One whole run, from subscribing to the exit status."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Coroutine, Mapping, Sequence
+from typing import Any, BinaryIO, TypeVar
+
+from evenhand.client import Framework, Operator
+from evenhand.frameworks.run.copies import Copies
+from evenhand.frameworks.run.ending import SIGNALED
+from evenhand.frameworks.run.sink import Sink, same_destination
+from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, Resources, TaskSpec
+
+_GRACE_SECONDS = 5.0
+# How long a run that was stopped waits for each of: the tasks beyond their grace, and their last output.
+_STOPPING_SECONDS = 2.0
+_LONGEST_TASK_ID = 200
+
+_Result = TypeVar("_Result")
+
+
+async def run_command(
+    command: Sequence[str],
+    *,
+    resources: Resources,
+    ports: int = 0,
+    role: str = "*",
+    name: str | None = None,
+    constraints: Sequence[Constraint] = (),
+    count: int = 1,
+    env: Mapping[str, str] | None = None,
+    master: str | None = None,
+    stdout: BinaryIO,
+    stderr: BinaryIO,
+    stop: asyncio.Event | None = None,
+) -> int:
+    """Runs `count` copies of the command, streams their output, and returns the first status that is not 0.
+
+    Setting `stop` kills them and gives 130; closing `stdout` kills them and gives 141. It raises EvenhandError for
+    bad input, if no master answers at the start, and if an operator tears the framework down.
+    """
+    if count < 1:
+        raise EvenhandError(ErrorCode.INVALID, f"must be at least 1, not {count}", "count")
+    name = _default_name(command) if name is None else name
+    framework = Framework(name, roles=[role], master=master)
+    demand = Demand("copies", resources, count, ports, constraints)
+    task = TaskSpec(name[:_LONGEST_TASK_ID], command, env=env or {}, demand_id=demand.id, grace_seconds=_GRACE_SECONDS)
+    async with contextlib.AsyncExitStack() as stack:
+        out = stack.enter_context(Sink(stdout))
+        err = out if same_destination(stdout, stderr) else stack.enter_context(Sink(stderr))
+        stopped = _start(stack, (stop or asyncio.Event()).wait())
+        entering = _start(stack, stack.enter_async_context(framework))
+        await asyncio.wait([entering, stopped], return_when=asyncio.FIRST_COMPLETED)
+        if not entering.done():
+            return SIGNALED + signal.SIGINT
+        entering.result()
+        copies = Copies(framework, await stack.enter_async_context(Operator(master)), task, demand, out, err)
+        running = _start(stack, _run_and_flush(copies, out, err))
+        await asyncio.wait([running, stopped, out.failed], return_when=asyncio.FIRST_COMPLETED)
+        if running.done():
+            running.result()
+            if not out.failed.done():
+                return copies.status
+        else:
+            await _halt(framework, copies, running)
+        return SIGNALED + signal.SIGINT if stopped.done() else await _status_for(out.failed.result(), err)
+
+
+async def _run_and_flush(copies: Copies, out: Sink, err: Sink) -> None:
+    await copies.run()
+    await asyncio.gather(out.write(b""), err.write(b""))
+
+
+async def _halt(framework: Framework, copies: Copies, running: asyncio.Task[None]) -> None:
+    """Whatever this fails to kill ends with the teardown, or else at the failover timeout."""
+    with contextlib.suppress(TimeoutError, EvenhandError):
+        async with asyncio.timeout(_STOPPING_SECONDS + (_GRACE_SECONDS if framework.connected else 0)):
+            await copies.kill_all()
+        await asyncio.wait([running], timeout=_STOPPING_SECONDS)
+
+
+async def _status_for(failure: Exception, err: Sink) -> int:
+    if not isinstance(failure, OSError) or isinstance(failure, BrokenPipeError):
+        return SIGNALED + signal.SIGPIPE
+    await asyncio.wait([err.note(f"cannot write the output: {failure.strerror}")], timeout=_STOPPING_SECONDS)
+    return 1
+
+
+def _start(stack: contextlib.AsyncExitStack, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+    """A task that does not outlive the stack."""
+    task = asyncio.create_task(work)
+
+    async def end() -> None:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+
+    stack.push_async_callback(end)
+    return task
+
+
+def _default_name(command: Sequence[str]) -> str:
+    program = os.path.basename(command[0]) if command else ""
+    return "run-" + "".join(filter(str.isprintable, program))[:40]

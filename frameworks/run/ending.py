@@ -1,0 +1,41 @@
+"""How a task's last update becomes an exit status and a line for the user."""
+
+import signal
+
+from evenhand.model import TaskReason, TaskState, TaskUpdate
+
+SIGNALED = 128
+
+_KILLERS = {
+    TaskReason.KILLED_BY_OPERATOR: "by an operator",
+    TaskReason.FRAMEWORK_REMOVED: "because its framework was removed",
+    TaskReason.AGENT_DRAINED: "because its agent was drained",
+    TaskReason.AGENT_REMOVED: "because its agent was removed",
+    TaskReason.AGENT_STOPPED: "because its agent was stopped",
+}
+
+
+def exit_status(update: TaskUpdate) -> int:
+    """Only a task that finished gives 0, even if one that was killed exited with it."""
+    if update.state is TaskState.FINISHED:
+        return 0
+    if update.signal:
+        return SIGNALED + update.signal
+    return update.exit_code or (SIGNALED + signal.SIGTERM if update.state is TaskState.KILLED else 1)
+
+
+def explanation(update: TaskUpdate) -> str:
+    """Empty if the command ended by itself, or at this framework's wish."""
+    if update.reason in (TaskReason.EXITED, TaskReason.KILLED_BY_FRAMEWORK) or update.state is TaskState.FINISHED:
+        return ""
+    if update.state is TaskState.KILLED:
+        return f"{update.task_id} was killed {_KILLERS.get(update.reason, 'by the cluster')}"
+    if update.reason is TaskReason.SIGNALED:
+        return f"{update.task_id} was ended by signal {update.signal}"
+    never_ran = update.state is TaskState.ERROR or update.reason is TaskReason.START_FAILED
+    what = "could not start" if never_ran else "was lost"
+    return f"{update.task_id} {what}: {update.message or update.reason.value.replace('_', ' ')}"
+
+
+def agent_is_gone(update: TaskUpdate) -> bool:
+    return update.state is TaskState.GONE or update.reason in (TaskReason.AGENT_STOPPED, TaskReason.AGENT_REMOVED)
