@@ -1,0 +1,46 @@
+"""The environment variables of a task."""
+
+import os
+from collections.abc import Mapping
+from itertools import islice
+from pathlib import Path
+
+from evenhand.agent.core import StartProcess
+from evenhand.model import AgentSpec, Ranges
+
+SANDBOX_VARIABLE = "EVENHAND_SANDBOX"
+# Linux limits one variable to 128 KiB, and all of them together.
+MAX_LISTED_PORTS = 20_000
+MAX_NUMBERED_PORTS = 1000
+
+_INHERITED = ("PATH", "HOME", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "SHELL", "TMPDIR")
+
+
+def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path) -> dict[str, str]:
+    launch = start.launch
+    resources = launch.resources.flattened()
+    return {
+        "PATH": os.defpath,
+        **{name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")},
+        **launch.task.env,
+        "EVENHAND_TASK_ID": launch.task.id,
+        "EVENHAND_LAUNCH_ID": launch.launch_id,
+        "EVENHAND_FRAMEWORK_ID": launch.framework_id,
+        "EVENHAND_AGENT_ID": agent.id,
+        "EVENHAND_HOSTNAME": agent.hostname,
+        "EVENHAND_ROLE": launch.role,
+        "EVENHAND_RESOURCES": str(resources),
+        SANDBOX_VARIABLE: str(sandbox),
+        **_port_variables(resources.ports),
+        "CUDA_VISIBLE_DEVICES": ",".join(start.gpu_devices),
+        # CUDA numbers the fastest device first unless told to count as nvidia-smi does.
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
+    }
+
+
+def _port_variables(ports: Ranges) -> Mapping[str, str]:
+    if not ports:
+        return {}
+    listed = [str(port) for port in islice(ports, MAX_LISTED_PORTS)]
+    numbered = {f"PORT{index}": port for index, port in enumerate(listed[:MAX_NUMBERED_PORTS])}
+    return {"PORT": listed[0], "PORTS": ",".join(listed), **numbered}

@@ -1,0 +1,81 @@
+"""Answers the master's queries for tasks' output."""
+
+import asyncio
+import errno
+import os
+import stat
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from evenhand.agent.process import TaskProcess
+from evenhand.agent.work_dir import TaskFolder, WorkDir
+from evenhand.model import ErrorCode, EvenhandError, LogStream
+from evenhand.model.agent_messages import LogChunk, ReadLog
+from evenhand.model.errors import quoted
+
+MAX_CHUNK_BYTES = 2**20
+MAX_WAIT_SECONDS = 300.0
+_CHUNKS_IN_MEMORY = 4
+
+
+class LogReader:
+    def __init__(self, work_dir: WorkDir, live: Mapping[str, TaskProcess], is_known: Callable[[str], bool]) -> None:
+        self._work_dir = work_dir
+        self._live = live
+        self._is_known = is_known
+        self._chunk_slots = asyncio.Semaphore(_CHUNKS_IN_MEMORY)
+
+    async def answer(self, query: ReadLog, deliver: Callable[[LogChunk], Awaitable[None]]) -> None:
+        """Delivers one chunk. It holds a slot until `deliver` returns, so a slow master costs no memory."""
+        loop = asyncio.get_running_loop()
+        deadline = loop.time() + (min(query.wait_seconds, MAX_WAIT_SECONDS) if query.wait_seconds > 0 else 0)
+        while True:
+            async with self._chunk_slots:
+                # Both are settled before the read, so that no output can fall between the two.
+                process = self._live.get(query.launch_id)
+                next_output = process.next_output() if process and loop.time() < deadline else None
+                chunk = await self._read(query, ended=process is None)
+                if chunk.data or chunk.error or next_output is None:
+                    await deliver(chunk)
+                    return
+            query = replace(query, offset=chunk.offset)
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(deadline):
+                    await next_output.wait()
+
+    async def _read(self, query: ReadLog, ended: bool) -> LogChunk:
+        known = self._is_known(query.launch_id)
+        try:
+            folder = self._work_dir.task_folder(query.launch_id)
+            return await asyncio.to_thread(_read_chunk, folder, query, ended)
+        except (EvenhandError, FileNotFoundError):
+            if known:
+                return LogChunk(query.request_id, offset=max(query.offset, 0), complete=ended)
+            error = EvenhandError(ErrorCode.NOT_FOUND, f"the agent has no launch {quoted(query.launch_id)}")
+        except OSError as failure:
+            message = f"cannot read the {query.stream.value} of launch {quoted(query.launch_id)}: {failure.strerror}"
+            error = EvenhandError(ErrorCode.INTERNAL, message)
+        return LogChunk(query.request_id, error=error)
+
+
+def _read_chunk(folder: TaskFolder, query: ReadLog, ended: bool) -> LogChunk:
+    with ExitStack() as cleanup:
+        log = _open_log(folder, query.stream, cleanup)
+        size = os.fstat(log).st_size
+        offset = query.offset if query.offset >= 0 else max(size + query.offset, 0)
+        wanted = min(query.max_bytes or MAX_CHUNK_BYTES, MAX_CHUNK_BYTES, size - offset)
+        data = os.pread(log, wanted, offset) if wanted > 0 else b""
+    return LogChunk(query.request_id, data, offset, complete=ended and offset + len(data) >= size)
+
+
+def _open_log(folder: TaskFolder, stream: LogStream, cleanup: ExitStack) -> int:
+    """The task may have put a link or a FIFO in the log's place."""
+    directory = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    cleanup.callback(os.close, directory)
+    log = os.open(stream.value, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=directory)
+    cleanup.callback(os.close, log)
+    details = os.fstat(log)
+    if not stat.S_ISREG(details.st_mode) or details.st_nlink > 1:
+        raise OSError(errno.EINVAL, "it is no longer a plain file with one name")
+    return log

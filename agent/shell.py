@@ -1,0 +1,187 @@
+"""Feeds the agent's core with events and performs its effects."""
+
+import asyncio
+import logging
+import random
+import socket
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from evenhand.agent.core import (
+    STOP_GRACE_SECONDS,
+    AgentCore,
+    Event,
+    KillProcess,
+    ProcessEnded,
+    ProcessStarted,
+    StartProcess,
+    Stop,
+)
+from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
+from evenhand.agent.environment import task_environment
+from evenhand.agent.logs import LogReader
+from evenhand.agent.process import TaskProcess
+from evenhand.agent.stream import MasterStream
+from evenhand.agent.work_dir import WorkDir
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError
+from evenhand.model.agent_messages import Registered
+from evenhand.model.checks import check_name
+from evenhand.model.errors import invalid
+from evenhand.model.events import Closed
+from evenhand.wire.channels import checked_address
+
+_FIRST_RETRY_SECONDS = 0.1
+_LONGEST_RETRY_SECONDS = 3.0
+_LEAVE_SECONDS = 2.0
+# Only a process that cannot be killed, such as one stuck in a driver, takes this long.
+_GIVE_UP_SECONDS = STOP_GRACE_SECONDS + 25
+_CONCURRENT_SPAWNS = 2
+
+logger = logging.getLogger(__name__)
+
+
+class Agent:
+    """Offers `resources` to the master at `master` and runs its tasks under `work_dir`.
+
+    Of cpus, mem, disk, gpus and ports, whatever `resources` does not mention is detected. The work dir is locked from
+    construction until `run` returns. An agent runs once.
+    """
+
+    def __init__(
+        self,
+        master: str,
+        work_dir: Path,
+        *,
+        resources: str = "",
+        attributes: Mapping[str, str] | None = None,
+        agent_id: str | None = None,
+        hostname: str | None = None,
+        gpu_devices: Sequence[str] | None = None,
+    ) -> None:
+        if sys.platform != "linux":
+            raise invalid("", "the agent runs only on Linux")
+        self._master = checked_address(master)
+        hostname = socket.gethostname() if hostname is None else hostname
+        check_name("hostname", hostname)
+        devices = detect_gpus() if gpu_devices is None else gpu_devices
+        try:
+            total = with_detected(resources, work_dir, devices)
+        except EvenhandError as error:
+            raise error.within("resources") from None
+        devices = devices_to_assign(total, devices)
+        self._work_dir = WorkDir(work_dir)
+        try:
+            agent_id = self._work_dir.lasting_id(hostname) if agent_id is None else agent_id
+            self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
+        except EvenhandError:
+            self._work_dir.close()
+            raise
+        self._core = AgentCore(self.spec, devices)
+        self._processes: dict[str, TaskProcess] = {}
+        self._logs = LogReader(self._work_dir, self._processes, self._core.knows)
+        self._stream = MasterStream(self._master, self._logs, self._handle)
+        self._watchers: set[asyncio.Task[None]] = set()
+        self._spawn_slots = asyncio.Semaphore(_CONCURRENT_SPAWNS)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stop_requested = False
+        self._stopping = asyncio.Event()
+        self._was_registered = False
+        self._registered_or_done = asyncio.Event()
+        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._last_complaint = ""
+
+    async def run(self) -> None:
+        """Serves until `stop`. If the master refuses the agent for good, kills its tasks and raises that error."""
+        if self._loop is not None:
+            raise EvenhandError(ErrorCode.CONFLICT, "this agent has already run: make a new one")
+        self._loop = asyncio.get_running_loop()
+        if self._stop_requested:
+            self._handle(Stop())
+        connection = asyncio.create_task(self._stay_connected())
+        connection.add_done_callback(lambda _: self._stopping.set())
+        try:
+            await self._stopping.wait()
+        finally:
+            try:
+                await self._shut_down(connection)
+            finally:
+                connection.cancel()
+                self._work_dir.close()
+                self._registered_or_done.set()
+        if self._core.refusal is not None:
+            raise self._core.refusal
+
+    def stop(self) -> None:
+        """Makes `run` kill the tasks, leave the cluster and return. Safe from any thread or signal handler."""
+        self._stop_requested = True
+        if self._loop is not None:
+            with suppress(RuntimeError):  # The loop has closed, so `run` is over.
+                self._loop.call_soon_threadsafe(self._handle, Stop())
+
+    async def wait_registered(self) -> None:
+        """Returns once the master has first taken the agent. Raises if `run` ends before that."""
+        await self._registered_or_done.wait()
+        if not self._was_registered:
+            raise self._core.refusal or EvenhandError(ErrorCode.UNAVAILABLE, "the agent stopped before it registered")
+
+    async def _shut_down(self, connection: "asyncio.Task[None]") -> None:
+        self._handle(Stop())
+        if self._watchers:
+            await asyncio.wait(self._watchers, timeout=_GIVE_UP_SECONDS)
+        if self._processes:
+            logger.error("agent %r leaves behind launches that KILL did not end: %r", self.spec.id, [*self._processes])
+            for watcher in self._watchers:
+                watcher.cancel()
+        if self._stream.leaving:
+            await asyncio.wait([connection], timeout=_LEAVE_SECONDS)
+        connection.cancel()
+        await asyncio.wait([connection])
+        if not connection.cancelled():
+            connection.result()
+
+    async def _stay_connected(self) -> None:
+        while not self._core.finished and self._core.refusal is None:
+            error = await self._stream.run()
+            self._handle(Closed(error))
+            if self._core.finished or self._core.refusal is not None:
+                return
+            if str(error) != self._last_complaint:
+                self._last_complaint = str(error)
+                logger.warning("agent %r keeps trying to connect: %s", self.spec.id, error)
+            await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1))
+            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            self._stream = MasterStream(self._master, self._logs, self._handle)
+
+    def _handle(self, event: Event) -> None:
+        for effect in self._core.handle(event, time.time()):
+            if isinstance(effect, StartProcess):
+                self._start(effect)
+            elif isinstance(effect, KillProcess):
+                self._processes[effect.launch_id].kill(effect.grace_seconds)
+            else:
+                self._stream.send(effect)
+        if isinstance(event, Registered):
+            logger.info("agent %r registered with %s", self.spec.id, self._master)
+            self._retry_seconds, self._last_complaint = _FIRST_RETRY_SECONDS, ""
+            self._was_registered = True
+            self._registered_or_done.set()
+        if self._core.stopping:
+            self._stopping.set()
+
+    def _start(self, start: StartProcess) -> None:
+        launch_id = start.launch.launch_id
+        folder = self._work_dir.task_folder(launch_id)
+        process = TaskProcess(folder, start.launch.task, task_environment(start, self.spec, folder.sandbox))
+        self._processes[launch_id] = process
+        watcher = asyncio.create_task(self._watch(launch_id, process))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+
+    async def _watch(self, launch_id: str, process: TaskProcess) -> None:
+        outcome = await process.run(self._spawn_slots, lambda: self._handle(ProcessStarted(launch_id)))
+        del self._processes[launch_id]
+        self._handle(ProcessEnded(launch_id, outcome))
+        process.wake_readers()

@@ -1,0 +1,103 @@
+"""One stream to the master."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import grpc
+
+from evenhand.agent.core import Connected, Event
+from evenhand.agent.logs import LogReader
+from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.agent_messages import FromAgent, Leave, LogChunk, ReadLog
+from evenhand.model.events import Closed
+from evenhand.v1 import agent_pb2, agent_pb2_grpc
+from evenhand.wire.agent import read_orders, write_reports
+from evenhand.wire.channels import open_channel
+from evenhand.wire.rpc_errors import read_status
+
+MAX_OPEN_QUERIES = 4096
+_MAX_BATCH = 1000
+
+_Call = grpc.aio.StreamStreamCall[agent_pb2.AttachRequest, agent_pb2.AttachResponse]
+
+
+class MasterStream:
+    """What is unsent when the stream breaks is dropped: the next one's Register says it all again."""
+
+    def __init__(self, address: str, logs: LogReader, on_event: Callable[[Event], None]) -> None:
+        self._address = address
+        self._logs = logs
+        self._on_event = on_event
+        self._outbox: deque[tuple[FromAgent, asyncio.Event | None]] = deque()
+        self._outbox_filled = asyncio.Event()
+        self._queries: set[asyncio.Task[None]] = set()
+        self.leaving = False
+
+    def send(self, report: FromAgent, written: asyncio.Event | None = None) -> None:
+        self.leaving = self.leaving or isinstance(report, Leave)
+        self._outbox.append((report, written))
+        self._outbox_filled.set()
+
+    async def run(self) -> EvenhandError:
+        """Returns why the stream ended."""
+        async with open_channel(self._address) as channel:
+            call = agent_pb2_grpc.AgentServiceStub(channel).Attach()
+            writer = asyncio.create_task(self._write(call))
+            try:
+                await call.wait_for_connection()
+                self._on_event(Connected())
+                return await self._read(call)
+            except grpc.aio.AioRpcError as failure:
+                return read_status(failure, self._address)
+            finally:
+                helpers = [writer, *self._queries]
+                for helper in helpers:
+                    helper.cancel()
+                await asyncio.wait(helpers)
+
+    async def _read(self, call: _Call) -> EvenhandError:
+        async for response in call:
+            try:
+                orders = read_orders(response)
+            except EvenhandError as error:
+                # Registering again shows the master which launches did not arrive.
+                return EvenhandError(ErrorCode.INTERNAL, f"the master sent a malformed order: {error}")
+            for order in orders:
+                if isinstance(order, Closed):
+                    return order.error
+                if isinstance(order, ReadLog):
+                    self._start_query(order)
+                else:
+                    self._on_event(order)
+        return EvenhandError(ErrorCode.UNAVAILABLE, f"the master at {self._address} ended the stream")
+
+    async def _write(self, call: _Call) -> None:
+        # The reader learns of a broken stream too, and with its cause.
+        with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            while self._outbox or not self.leaving:
+                await self._outbox_filled.wait()
+                batch = [self._outbox.popleft() for _ in range(min(len(self._outbox), _MAX_BATCH))]
+                if not self._outbox:
+                    self._outbox_filled.clear()
+                await call.write(write_reports(report for report, _ in batch))
+                for _, written in batch:
+                    if written is not None:
+                        written.set()
+            await call.done_writing()
+
+    def _start_query(self, query: ReadLog) -> None:
+        if len(self._queries) >= MAX_OPEN_QUERIES:
+            error = EvenhandError(ErrorCode.OVERLOADED, f"the agent already has {MAX_OPEN_QUERIES} log queries open")
+            self.send(LogChunk(query.request_id, error=error))
+            return
+        answering = asyncio.create_task(self._logs.answer(query, self._deliver))
+        self._queries.add(answering)
+        answering.add_done_callback(self._queries.discard)
+
+    async def _deliver(self, chunk: LogChunk) -> None:
+        if not self.leaving:
+            written = asyncio.Event()
+            self.send(chunk, written)
+            await written.wait()
