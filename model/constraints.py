@@ -13,7 +13,7 @@ from evenhand.model.errors import invalid, quoted
 
 MAX_VALUES = 1024
 _PATTERN_MEMORY_BYTES = 1 << 18
-_TEXT = re.compile(r"(?P<key>[^=!~]*)(?P<negated>!?)(?P<test>==?|~)(?P<value>.*)", re.DOTALL)
+_TEXT = re.compile(r"(?P<key>[^=!~]*)(?P<negated>!?)(?P<test>=?~|==?)(?P<value>.*)", re.DOTALL)
 
 
 class ConstraintTest(enum.Enum):
@@ -51,7 +51,7 @@ class Constraint:
         if match is None:
             key = text.strip()
             return Constraint(key.removeprefix("!").strip(), negated=key.startswith("!"))
-        if match["test"] == "~":
+        if match["test"].endswith("~"):
             test, values = ConstraintTest.MATCHES, [match["value"]]
         else:
             values = match["value"].split(",")
@@ -72,7 +72,7 @@ class Constraint:
         negation = "!" if self.negated else ""
         if self.test is ConstraintTest.EXISTS:
             return negation + self.key
-        sign = "~" if self.test is ConstraintTest.MATCHES else "="
+        sign = "~" if self.test is ConstraintTest.MATCHES else "==" if self.values[0][0] in "=~" else "="
         return f"{self.key}{negation}{sign}{','.join(self.values)}"
 
 
