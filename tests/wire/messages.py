@@ -1,0 +1,242 @@
+"""Hypothesis strategies for everything that crosses the wire, each drawing every field."""
+
+import dataclasses
+
+from hypothesis import strategies as st
+
+from evenhand import model
+from evenhand.model import agent_messages, calls, events
+from tests.model import strategies as values
+from tests.model.strategies import amounts, plain_resources, resources, roles, words
+
+
+def every_field(kind, **fields):
+    """Fails once `kind` gains a field that the tests do not send."""
+    names = kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
+    assert set(fields) == set(names), kind
+    return st.builds(kind, **fields)
+
+
+def few(items, min_size=0):
+    return st.lists(items, min_size=min_size, max_size=2)
+
+
+def by(keys, items):
+    return st.dictionaries(keys, items, max_size=2)
+
+
+def maybe(items):
+    return st.none() | items
+
+
+text = st.text(max_size=8)
+flags = st.booleans()
+counts = st.integers(0, 1000)
+large = st.integers(0, 2**63 - 1)
+seconds = st.just(0.0) | st.floats(0, 86400)
+times = st.just(0.0) | st.floats(1e9, 2e9)
+weights = st.floats(0.001, 1e6)
+errors = st.builds(model.EvenhandError, st.sampled_from(model.ErrorCode), text, text)
+
+framework_specs = every_field(
+    model.FrameworkSpec, name=words, roles=few(roles, 1), failover_seconds=seconds, min_offer=maybe(few(amounts))
+)
+agent_specs = every_field(
+    model.AgentSpec,
+    id=words,
+    resources=st.builds(
+        lambda plain, ads: plain + model.Resources(reserved={"ads": ads}), plain_resources, values.scalar_resources
+    ),
+    hostname=words,
+    attributes=by(words, words),
+)
+task_specs = every_field(
+    model.TaskSpec,
+    id=words,
+    command=words | few(words, 1),
+    resources=plain_resources,
+    ports=counts,
+    env=by(words, words | st.just("")),
+    demand_id=words | st.just(""),
+    grace_seconds=seconds,
+)
+demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | every_field(
+    model.Demand,
+    id=words,
+    shape=plain_resources.map(lambda shape: shape + model.Resources.of(cpus=1)),
+    count=maybe(counts),
+    ports=counts,
+    constraints=few(values.constraints),
+)
+demand_statuses = st.builds(model.DemandStatus, words, st.none(), st.none(), flags) | every_field(
+    model.DemandStatus, id=words, count=counts, open=counts, fits_no_agent=flags
+)
+updates = every_field(
+    model.TaskUpdate,
+    task_id=words,
+    state=st.sampled_from(model.TaskState),
+    launch_id=text,
+    sequence=counts,
+    agent_id=text,
+    time=times,
+    reason=st.sampled_from(model.TaskReason),
+    message=text,
+    exit_code=maybe(st.integers(0, 255)),
+    signal=maybe(st.integers(0, 64)),
+)
+offers = every_field(
+    model.Offer,
+    id=words,
+    agent_id=words,
+    hostname=words,
+    role=roles,
+    resources=plain_resources,
+    reserved=by(roles, plain_resources),
+    attributes=by(words, words),
+    entries=by(words, counts),
+)
+closings = every_field(events.Closed, error=errors)
+
+CALLS = {
+    kind: every_field(kind, **fields)
+    for kind, fields in {
+        calls.Subscribe: {"framework": framework_specs, "framework_id": text, "suppressed_roles": few(roles)},
+        calls.UpdateFramework: {"framework": framework_specs, "suppressed_roles": few(roles)},
+        calls.Accept: {"offer_ids": few(words), "tasks": few(task_specs), "refuse_seconds": maybe(seconds)},
+        calls.Decline: {"offer_ids": few(words), "refuse_seconds": maybe(seconds)},
+        calls.RequestResources: {"role": roles | st.just(""), "entries": few(demands)},
+        calls.Suppress: {"roles": few(roles)},
+        calls.Unsuppress: {"roles": few(roles)},
+        calls.ClearFilters: {"roles": few(roles)},
+        calls.Revive: {"roles": few(roles)},
+        calls.Kill: {"task_id": words, "grace_seconds": maybe(seconds)},
+        calls.Acknowledge: {"updates": few(st.tuples(words, counts))},
+        calls.Reconcile: {"task_ids": few(words)},
+        calls.Teardown: {},
+    }.items()
+}
+
+launch_results = st.builds(model.LaunchResult, words, error=errors) | every_field(
+    model.LaunchResult, task_id=words, launch_id=words, resources=resources, error=st.none()
+)
+EVENTS = {
+    events.Reply: every_field(
+        events.Reply,
+        call_id=large,
+        error=maybe(errors),
+        framework_id=text,
+        launches=few(launch_results),
+        demand=few(demand_statuses),
+    ),
+    model.Offer: offers,
+    model.Rescinded: every_field(model.Rescinded, offer_id=words, message=text),
+    model.TaskUpdate: updates,
+    events.Reconciled: every_field(events.Reconciled, call_id=large),
+    model.DrainNotice: every_field(model.DrainNotice, agent_id=words, deadline=maybe(times)),
+    events.Closed: closings,
+}
+
+launches = every_field(
+    agent_messages.Launch,
+    launch_id=words,
+    framework_id=words,
+    framework_name=words,
+    failover_seconds=seconds,
+    role=roles,
+    task=task_specs,
+    resources=resources,
+)
+reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
+REPORTS = {
+    agent_messages.Register: every_field(
+        agent_messages.Register, agent=agent_specs, tasks=few(reported_tasks), rejoining=flags
+    ),
+    model.TaskUpdate: updates,
+    agent_messages.LogChunk: every_field(
+        agent_messages.LogChunk, request_id=large, data=st.binary(), offset=large, complete=flags, error=maybe(errors)
+    ),
+    agent_messages.Leave: every_field(agent_messages.Leave),
+}
+ORDERS = {
+    agent_messages.Registered: every_field(agent_messages.Registered),
+    agent_messages.Launch: launches,
+    agent_messages.KillLaunch: every_field(
+        agent_messages.KillLaunch, launch_id=words, grace_seconds=seconds, reason=st.sampled_from(model.TaskReason)
+    ),
+    agent_messages.Forget: every_field(agent_messages.Forget, launch_id=words),
+    agent_messages.ReadLog: every_field(
+        agent_messages.ReadLog,
+        request_id=large,
+        launch_id=words,
+        stream=st.sampled_from(model.LogStream),
+        offset=st.integers(-(2**40), 2**40),
+        max_bytes=counts,
+        wait_seconds=seconds,
+    ),
+    events.Closed: closings,
+}
+
+_holdings = {"used": amounts, "offered": amounts}
+_role_demands = every_field(
+    model.RoleDemand, role=roles, suppressed=flags, entries=maybe(few(st.tuples(demands, demand_statuses)))
+)
+OPERATOR_MESSAGES = {
+    "cluster": every_field(
+        model.ClusterStatus,
+        version=words,
+        agents=counts,
+        frameworks=counts,
+        tasks=counts,
+        offers=counts,
+        total=amounts,
+        **_holdings,
+    ),
+    "role_change": every_field(
+        model.RoleChange, name=roles, weight=maybe(weights), guarantee=maybe(amounts), limit=maybe(amounts)
+    ),
+    "role": every_field(
+        model.RoleStatus,
+        name=roles,
+        policy=every_field(model.RolePolicy, weight=weights, guarantee=amounts, limit=amounts),
+        configured=flags,
+        reserved=amounts,
+        waiting=amounts,
+        waiting_tasks=large,
+        share=st.floats(0, 1),
+        entitlement=st.floats(0, 1),
+        frameworks=counts,
+        **_holdings,
+    ),
+    "agent": every_field(
+        model.AgentStatus,
+        spec=agent_specs,
+        state=st.sampled_from(model.AgentState),
+        connected=flags,
+        tasks=counts,
+        drain_deadline=maybe(times),
+        **_holdings,
+    ),
+    "framework": every_field(
+        model.FrameworkStatus,
+        id=words,
+        spec=framework_specs,
+        connected=flags,
+        tasks=counts,
+        demand=few(_role_demands),
+        failover_deadline=maybe(times),
+        **_holdings,
+    ),
+    "task": every_field(
+        model.TaskStatus,
+        update=updates,
+        framework_id=words,
+        framework_name=words,
+        role=roles,
+        command=few(text),
+        resources=resources,
+        launched_at=times,
+    ),
+    "offer": every_field(
+        model.OfferStatus, offer=offers, framework_id=words, framework_name=words, made_at=times, expires_at=times
+    ),
+}
