@@ -43,9 +43,12 @@ def _kill_round(session_id: int, sandbox: Path, known: set[psutil.Process]) -> b
 def _find(session_id: int, sandbox: Path, known: set[psutil.Process]) -> set[psutil.Process]:
     children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
     members = []
+    not_before = _start_time(session_id)
     for pid in psutil.pids():
         with suppress(psutil.Error, OSError):
             process = psutil.Process(pid)
+            if process.create_time() < not_before:
+                continue
             # A zombie with more threads is a process whose first thread has exited.
             if process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1:
                 continue
@@ -62,3 +65,10 @@ def _find(session_id: int, sandbox: Path, known: set[psutil.Process]) -> set[psu
         found.add(process)
         members += children.pop(process.pid, ())
     return found
+
+
+def _start_time(pid: int) -> float:
+    try:
+        return psutil.Process(pid).create_time()
+    except psutil.Error:
+        return 0.0

@@ -1,0 +1,113 @@
+"""Reading and following output."""
+
+import pytest
+
+from evenhand.agent.logs import MAX_CHUNK_BYTES
+from evenhand.model import ErrorCode, LogStream
+from evenhand.model.agent_messages import Forget, LogChunk
+from tests.agent.stand_in import FOREVER, launch_of
+
+pytestmark = pytest.mark.usefixtures("agent")
+
+
+@pytest.mark.parametrize(
+    ("offset", "max_bytes", "expected"),
+    [
+        (0, 100, (b"0123456789", 0, True)),
+        (0, 0, (b"0123456789", 0, True)),
+        (2, 3, (b"234", 2, False)),
+        (7, 3, (b"789", 7, True)),
+        (-4, 100, (b"6789", 6, True)),
+        (-(2**63), 2, (b"01", 0, False)),
+        (2**63 - 1, 100, (b"", 2**63 - 1, True)),
+    ],
+)
+async def test_offsets_and_sizes(master, offset, max_bytes, expected):
+    await master.run("a", "printf 0123456789")
+    chunk = await master.read("a", offset=offset, max_bytes=max_bytes, wait_seconds=FOREVER)
+    assert (chunk.data, chunk.offset, chunk.complete) == expected
+
+
+async def test_the_streams_are_apart_and_survive_being_reopened(master):
+    await master.run("a", "echo 1; echo 2 >&2; echo 3 > /dev/stdout; echo 4 > /dev/stderr")
+    assert await master.output("a") == "1\n3\n"
+    assert await master.output("a", stream=LogStream.STDERR) == "2\n4\n"
+
+
+async def test_a_follower_is_woken_by_output_and_by_the_end(master, tmp_path):
+    gate = f"gate() {{ until [ -e {tmp_path}/$1 ]; do sleep 0.01; done; }}"
+    first = master.query("a", wait_seconds=FOREVER)
+    master.send(launch_of("a", f"{gate}; echo one; gate more; echo two; gate end"), first)
+    assert await master.answer(first) == LogChunk(first.request_id, b"one\n", 0, False)
+    for offset, file, data, complete in [(4, "more", b"two\n", False), (8, "end", b"", True)]:
+        query = master.query("a", offset=offset, wait_seconds=FOREVER)
+        master.send(query)
+        assert not (await master.read("a", offset=offset, wait_seconds=0.02)).complete
+        (tmp_path / file).touch()
+        assert await master.answer(query) == LogChunk(query.request_id, data, offset, complete)
+
+
+async def test_a_starting_task_has_no_output_yet(master):
+    query = master.query("a")
+    master.send(launch_of("a", f"sleep {FOREVER}"), query)
+    assert await master.answer(query) == LogChunk(query.request_id)
+
+
+async def test_a_refused_task_has_none_at_all(master):
+    await master.run("a", "true", resources="gpus:3")
+    chunk = await master.read("a", wait_seconds=FOREVER)
+    assert (chunk.data, chunk.complete, chunk.error) == (b"", True, None)
+
+
+async def test_long_output_arrives_whole_in_bounded_chunks(master):
+    master.send(launch_of("a", "seq 500000"))
+    data, complete = b"", False
+    while not complete:
+        chunk = await master.read("a", offset=len(data), max_bytes=2**32 - 1, wait_seconds=FOREVER)
+        assert len(chunk.data) <= MAX_CHUNK_BYTES
+        data, complete = data + chunk.data, chunk.complete
+    assert data.split() == [b"%d" % number for number in range(1, 500_001)]
+
+
+async def test_each_of_many_queries_gets_one_answer(master):
+    await master.run("a", "echo hello")
+    queries = [master.query("a") for _ in range(50)]
+    master.send(*queries)
+    assert {(await master.answer(query)).data for query in queries} == {b"hello\n"}
+    assert len(master.received(LogChunk)) == 50
+
+
+async def test_output_outlasts_forget_and_the_agent(master, agent, start_agent):
+    await master.run("a", "echo kept")
+    master.send(Forget("a"))
+    assert await master.output("a") == "kept\n"
+    agent.stop()
+    await agent.running
+    await start_agent().wait_registered()
+    chunk = await master.read("a")
+    assert (chunk.data, chunk.complete) == (b"kept\n", True)
+
+
+@pytest.mark.parametrize("launch_id", ["unknown", "", "../tasks/a", "x" * 5000])
+async def test_an_unknown_launch_is_not_found(master, launch_id):
+    await master.run("a", "echo hello")
+    assert (await master.read(launch_id, wait_seconds=FOREVER)).error.code is ErrorCode.NOT_FOUND
+
+
+@pytest.mark.parametrize(
+    "swap",
+    [
+        "ln -sf $OTHER/stdout stdout",
+        "ln -f $OTHER/stdout stdout",
+        "rm stdout; mkfifo stdout",
+        "rm stdout; mkdir stdout",
+        "cd ..; mv a moved; ln -s $OTHER a",
+    ],
+)
+async def test_only_the_tasks_own_plain_file_is_read(master, tmp_path, swap):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/stdout").write_text("not the task's")
+    await master.run("a", f"cd ..; {swap}", env={"OTHER": str(tmp_path / "other")})
+    chunk = await master.read("a")
+    assert chunk.data == b""
+    assert "cannot read the stdout" in chunk.error.message
