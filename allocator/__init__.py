@@ -1,0 +1,8 @@
+"""Hierarchical Dominant Resource Fairness, as a library with no I/O."""
+
+from evenhand.allocator.accepting import TaskRequest
+from evenhand.allocator.allocator import Allocator
+from evenhand.allocator.records import Allocation, Grant
+from evenhand.allocator.reports import Usage
+
+__all__ = ["Allocation", "Allocator", "Grant", "TaskRequest", "Usage"]

@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from evenhand.model.amounts import checked_amounts
-from evenhand.model.checks import check_name, check_seconds
+from evenhand.model.checks import check_count, check_name, check_seconds
 from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.resources import MAX_PORT
 from evenhand.model.roles import DEFAULT_ROLE, check_role
 
 DEFAULT_FAILOVER_SECONDS = 60.0
@@ -47,6 +48,15 @@ def checked_minimum(alternatives: Sequence[Mapping[str, int]]) -> tuple[Mapping[
     if len(alternatives) > MAX_ALTERNATIVES:
         raise invalid("min_offer", f"has {len(alternatives)} alternatives; the maximum is {MAX_ALTERNATIVES}")
     try:
-        return tuple(map(checked_amounts, alternatives))
+        return tuple(map(_checked_alternative, alternatives))
     except EvenhandError as error:
         raise error.within("min_offer") from None
+
+
+def _checked_alternative(amounts: Mapping[str, int]) -> Mapping[str, int]:
+    """Here alone ports are an amount: so many thousandths of a port, of any number."""
+    checked = checked_amounts({name: amount for name, amount in amounts.items() if name != "ports"})
+    if "ports" in amounts:
+        check_count("ports", amounts["ports"], MAX_PORT * 1000)
+        checked["ports"] = amounts["ports"]
+    return checked

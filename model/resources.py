@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from evenhand.model.amounts import (
     MAX_NAMES,
+    MAX_UNITS,
     SCALAR_NAMES,
     canonical_name,
     checked_amounts,
@@ -249,6 +250,8 @@ def _checked_by_name(values: Mapping[str, _Value], check: Callable[[str, _Value]
 def _checked_ranges(name: str, ranges: Ranges) -> Ranges:
     if len(ranges.spans) > MAX_PIECES:
         raise invalid(name, f"has {len(ranges.spans)} ranges; the maximum is {MAX_PIECES}")
+    if ranges.size > MAX_UNITS:
+        raise invalid(name, f"has {ranges.size} members; the maximum is {MAX_UNITS}")
     if name == "ports" and ranges and ranges.spans[-1][1] > MAX_PORT:
         raise invalid(name, f"{ranges.spans[-1][1]} is not a port: the maximum is {MAX_PORT}")
     return ranges

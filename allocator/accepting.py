@@ -1,0 +1,115 @@
+"""Turns offers into tasks."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from evenhand.allocator.bundles import EMPTY, Bundle
+from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, filter_end
+from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.records import Allocation, Client, Entry, Grant
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.resources import NOTHING, Resources
+
+
+@dataclass(slots=True)
+class TaskRequest:
+    """What one task takes of the offers.
+
+    Without `resources` it takes the shape of its demand entry, which is the one named or else one that the offers
+    serve. Reserved resources are used first, unless `exact` says that `resources` names the very parts to take.
+    """
+
+    resources: Resources = NOTHING
+    ports: int = 0
+    demand_id: str = ""
+    exact: bool = False
+
+
+def accept(
+    ledger: Ledger, grants: Sequence[Grant], tasks: Sequence[TaskRequest], now: float, refuse_seconds: float | None
+) -> list[Allocation | EvenhandError]:
+    client, agent = grants[0].client, grants[0].agent
+    left = EMPTY
+    units: dict[Entry, int] = {}
+    for grant in grants:
+        left += grant.bundle
+        for entry, count in (grant.units or {}).items():
+            units[entry] = units.get(entry, 0) + count
+    _check_sizes_are_known(client, tasks, units)
+    served = list(units)
+    results: list[Allocation | EvenhandError] = []
+    for task in tasks:
+        serving = _entry_of(task, client, units, served)
+        drawn = _draw(ledger, left, client, task, serving)
+        if isinstance(drawn, EvenhandError):
+            results.append(drawn)
+            continue
+        left -= drawn
+        results.append(ledger.start_task(client, agent, drawn))
+        if serving is not None:
+            ledger.demand.count_launch(serving)
+            if units.get(serving, 0) > 1:
+                units[serving] -= 1
+            else:
+                units.pop(serving, None)
+    for grant in grants:
+        ledger.close_offer(grant)
+    if left.total:
+        ledger.give_back(client, agent, left)
+        for grant in grants:
+            default = DEFAULT_REFUSE_SECONDS if grant.classic or not tasks else 0
+            if seconds := default if refuse_seconds is None else refuse_seconds:
+                ledger.demand.refuse(grant, left, filter_end(now, seconds))
+    return results
+
+
+def _check_sizes_are_known(client: Client, tasks: Sequence[TaskRequest], units: dict[Entry, int]) -> None:
+    for index, task in enumerate(tasks):
+        if task.resources.scalars or task.exact:
+            continue
+        field = f"tasks[{index}].resources"
+        if task.resources:
+            raise invalid(field, "must hold an amount of something, such as cpus")
+        if task.demand_id:
+            entry = _named_entry(task.demand_id, client, units)
+            if entry is None or entry.want.shape is None:
+                raise invalid(field, f"is empty, and there is no shaped entry {quoted(task.demand_id)} to fill it")
+        elif not units:
+            raise invalid(field, "is empty, and the offers have no shape to fill it")
+
+
+def _named_entry(demand_id: str, client: Client, served: Iterable[Entry]) -> Entry | None:
+    return client.entries_by_id.get(demand_id) or next(
+        (entry for entry in served if entry.demand and entry.demand.id == demand_id), None
+    )
+
+
+def _entry_of(task: TaskRequest, client: Client, units: dict[Entry, int], served: list[Entry]) -> Entry | None:
+    """The entry that a task counts against: the one it names, one of its shape with units left, or the first."""
+    if task.demand_id:
+        return _named_entry(task.demand_id, client, served)
+    if len(units) > 1 and task.resources:
+        for entry in units:
+            if entry.want.shape == task.resources:
+                return entry
+    return next(iter(units or served), None)
+
+
+def _draw(
+    ledger: Ledger, left: Bundle, client: Client, task: TaskRequest, entry: Entry | None
+) -> Bundle | EvenhandError:
+    codec = ledger.codec
+    resources, ports = task.resources, task.ports
+    if task.exact:
+        named = codec.pack(resources)
+        drawn = named if named is not None and named.total and left.contains(named) else None
+    else:
+        if not resources and entry is not None and entry.want.shape is not None:
+            resources, ports = entry.want.shape, ports or entry.want.ports
+        need = codec.need(resources, ports) if resources else None
+        drawn = None if need is None else codec.draw(left, need, client.role.lineage)
+    if drawn is not None:
+        return drawn
+    wanted = f"{resources} and {ports} more ports" if ports else str(resources)
+    remaining = str(codec.unpack(left).flattened()) or "nothing"
+    return EvenhandError(ErrorCode.DOES_NOT_FIT, f"needs {wanted:.200}, but {remaining:.200} is left", "resources")

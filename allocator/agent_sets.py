@@ -1,0 +1,82 @@
+"""Sets of agents as bits. Each agent has a slot, and 1,024 slots make a chunk, so no update copies a large integer."""
+
+from collections.abc import Iterator
+
+_CHUNK_SHIFT = 10
+_CHUNK_SLOTS = 1 << _CHUNK_SHIFT
+_BITS = [1 << index for index in range(_CHUNK_SLOTS)]
+
+
+class AgentSet(dict[int, int]):
+    """Chunk number to bits. It holds no empty chunk, so it is false when empty."""
+
+    __slots__ = ()
+
+    @staticmethod
+    def from_mask(mask: int) -> "AgentSet":
+        size = _CHUNK_SLOTS // 8
+        data = mask.to_bytes((mask.bit_length() + 7) // 8, "little")
+        chunks = (int.from_bytes(data[start : start + size], "little") for start in range(0, len(data), size))
+        return AgentSet({number: bits for number, bits in enumerate(chunks) if bits})
+
+    def add(self, slot: int) -> None:
+        number = slot >> _CHUNK_SHIFT
+        self[number] = self.get(number, 0) | _BITS[slot % _CHUNK_SLOTS]
+
+    def discard(self, slot: int) -> None:
+        number = slot >> _CHUNK_SHIFT
+        bits, bit = self.get(number, 0), _BITS[slot % _CHUNK_SLOTS]
+        if bits == bit:
+            del self[number]
+        elif bits & bit:
+            self[number] = bits ^ bit
+
+    def has(self, slot: int) -> bool:
+        return self.get(slot >> _CHUNK_SHIFT, 0) & _BITS[slot % _CHUNK_SLOTS] != 0
+
+    def slots(self) -> Iterator[int]:
+        return ANYWHERE.each(self)
+
+
+class Scope:
+    """The agents that may serve an entry: those `within` its constraints, less the `hidden` and the `withheld`."""
+
+    __slots__ = ("hidden", "withheld", "within")
+
+    def __init__(self, within: AgentSet | None = None, withheld: AgentSet | None = None) -> None:
+        self.within = within
+        self.withheld = AgentSet() if withheld is None else withheld
+        self.hidden = AgentSet()
+
+    def admits(self, slot: int) -> bool:
+        return (
+            (self.within is None or self.within.has(slot)) and not self.hidden.has(slot) and not self.withheld.has(slot)
+        )
+
+    def first(self, agents: AgentSet) -> int | None:
+        for number, bits in agents.items():
+            if self.within is not None or self.hidden or self.withheld:
+                bits = self._admitted(number, bits)
+            if bits:
+                return (number << _CHUNK_SHIFT) + (bits & -bits).bit_length() - 1
+        return None
+
+    def each(self, agents: AgentSet) -> Iterator[int]:
+        for number, bits in agents.items():
+            bits = self._admitted(number, bits)
+            while bits:
+                lowest = bits & -bits
+                yield (number << _CHUNK_SHIFT) + lowest.bit_length() - 1
+                bits ^= lowest
+
+    def _admitted(self, number: int, bits: int) -> int:
+        if self.within is not None:
+            bits &= self.within.get(number, 0)
+        if number in self.hidden:
+            bits ^= bits & self.hidden[number]
+        if number in self.withheld:
+            bits ^= bits & self.withheld[number]
+        return bits
+
+
+ANYWHERE = Scope()

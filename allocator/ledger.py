@@ -1,0 +1,134 @@
+"""Every change to who holds what goes through here, so the agent, the ranking and the quota always agree."""
+
+from evenhand.allocator.bundles import Bundle, Codec
+from evenhand.allocator.demand_book import DemandBook
+from evenhand.allocator.placement import Blocker, Placer
+from evenhand.allocator.pool import Pool
+from evenhand.allocator.quota import Quota
+from evenhand.allocator.ranking import Ranking
+from evenhand.allocator.records import Agent, Allocation, Client, Grant
+from evenhand.allocator.role_tree import RoleTree
+from evenhand.allocator.waiting import Waiting
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.codec = Codec()
+        self.pool = Pool(self.codec)
+        self.ranking: Ranking[Client] = Ranking()
+        self.roles = RoleTree(self.ranking)
+        self.quota = Quota()
+        self.placer = Placer(self.codec, self.pool, self.quota)
+        self.waiting = Waiting(self.ranking, self.pool, self.quota, self.placer)
+        self.demand = DemandBook(self.codec, self.pool, self.ranking, self.waiting)
+        self.last_serial = 0
+
+    def run_cycle(self, steps: range) -> list[Grant]:
+        """Each step gives the first in line one grant, or finds that it can be given none."""
+        waiting, first, place = self.waiting, self.ranking.first, self.placer.place
+        take, serve = self.pool.take, self.ranking.serve
+        if self.pool.grown:
+            waiting.take_in_growth()
+        waiting.drop_hopeless()
+        grants: list[Grant] = []
+        growing: dict[tuple[Client, Agent], Grant] = {}
+        for _ in steps:
+            if not waiting.hopeful or (client := first()) is None:
+                waiting.hopeful.clear()
+                break
+            entry = client.entries[(client.owed or client.awake)[0]]
+            placement = place(entry, bool(client.owed))
+            if isinstance(placement, Blocker):
+                waiting.park(entry, placement)
+                waiting.drop_hopeless()
+                continue
+            agent, bundle, units = placement
+            take(agent, bundle)
+            serve(client.node, bundle.total)
+            if client.role.bounds:
+                self.quota.charge(client.role, bundle.vector)
+            grant = growing.get((client, agent)) if client.requested else None
+            if grant is None:
+                self.last_serial += 1
+                grant = Grant(self.codec, client, agent, bundle, self.last_serial)
+                client.offers[grant] = agent.offers[grant] = None
+                grants.append(grant)
+                if client.requested:
+                    growing[client, agent] = grant
+            else:
+                grant.bundle += bundle
+            if not units:
+                grant.classic = True
+                continue
+            if grant.units is None:
+                grant.units = {}
+            grant.units[entry] = grant.units.get(entry, 0) + units
+            entry.offered += units
+            client.offered_units += units
+            if entry.offered >= entry.count:
+                waiting.park(entry, Blocker.SATISFIED)
+        return grants
+
+    def close_offer(self, grant: Grant) -> None:
+        """Ends the offer. The caller gives its resources back or books them."""
+        del grant.client.offers[grant], grant.agent.offers[grant]
+        if grant.units:
+            self.demand.reopen(grant)
+
+    def withdraw_offer(self, grant: Grant) -> None:
+        self.close_offer(grant)
+        self.give_back(grant.client, grant.agent, grant.bundle)
+
+    def take(self, client: Client, agent: Agent, bundle: Bundle) -> None:
+        """Charges resources that were never on offer."""
+        self.pool.take(agent, bundle)
+        self.ranking.adjust(client.node, bundle.total)
+        self.quota.charge(client.role, bundle.vector)
+        self.waiting.owed_changed(client.role)
+
+    def give_back(self, client: Client, agent: Agent, bundle: Bundle) -> None:
+        self.pool.give_back(agent, bundle)
+        self.ranking.adjust(client.node, -bundle.total)
+        if client.role.bounds:
+            self.quota.charge(client.role, -bundle.vector)
+            self.waiting.consumption_fell(client.role)
+        if not client.subscribed:
+            self.remove_if_empty(client)
+
+    def start_task(self, client: Client, agent: Agent, bundle: Bundle) -> Allocation:
+        """Books resources that the client already holds."""
+        allocation = Allocation(self.codec, client, agent, bundle)
+        client.tasks[allocation] = agent.tasks[allocation] = None
+        agent.used += bundle.total
+        client.used += bundle.total
+        client.used_unreserved += bundle.vector
+        return allocation
+
+    def end_task(self, allocation: Allocation) -> None:
+        client, agent, bundle = allocation.client, allocation.agent, allocation.bundle
+        del client.tasks[allocation], agent.tasks[allocation]
+        agent.used -= bundle.total
+        client.used -= bundle.total
+        client.used_unreserved -= bundle.vector
+        self.give_back(client, agent, bundle)
+
+    def remove_if_empty(self, client: Client) -> None:
+        if not client.tasks and not client.offers:
+            self.roles.remove_client(client)
+
+    def reserve(self, agent: Agent, sign: int) -> None:
+        """Counts (1) or stops counting (-1) the agent's static reservations as consumed."""
+        for name, part in agent.total.reserved.items():
+            role = self.roles.ensure(name)
+            role.reservation += sign * part.vector
+            self.quota.charge(role, sign * part.vector)
+            if sign < 0:
+                self.waiting.consumption_fell(role)
+                self.roles.prune(role)
+
+    def reread_policies(self) -> None:
+        roles = self.roles.by_name.values()
+        self.quota.rebuild(roles, self.codec.lanes)
+        for role in roles:
+            for client in role.clients:
+                self.demand.refresh(client)

@@ -1,0 +1,201 @@
+"""What one entry can be given right now, or what blocks it."""
+
+import enum
+from collections.abc import Iterator
+
+from evenhand.allocator.agent_sets import AgentSet, Scope
+from evenhand.allocator.bundles import Bundle, Codec, Need
+from evenhand.allocator.pool import Pool, meets
+from evenhand.allocator.quota import Quota
+from evenhand.allocator.records import Agent, Entry, Want
+from evenhand.allocator.vectors import Vector, fits, lane_min, overlap, times
+
+# Up to this many agents that pass an entry's constraints are compared directly, without the index.
+_FEW_AGENTS = 32
+# Once a client has this many units on offer, a grant is that fraction of them rather than one. Otherwise a
+# request for endless specks would take a billion grants to catch up with the others, who would wait for it.
+_GRANTS_PER_DOUBLING = 1024
+
+
+class Blocker(enum.Flag):
+    NOT_OWED = enum.auto()  # in the first pass only: a grant would not go towards a guarantee
+    ROOM = enum.auto()  # no agent that it may use has what it needs
+    QUOTA = enum.auto()  # a limit, or room that is kept for a guarantee
+    SATISFIED = enum.auto()
+
+
+_ROOM_OR_QUOTA = Blocker.ROOM | Blocker.QUOTA
+_ROOM_OR_NOT_OWED = Blocker.ROOM | Blocker.NOT_OWED
+
+Placement = tuple[Agent, Bundle, int]
+
+
+class Placer:
+    def __init__(self, codec: Codec, pool: Pool, quota: Quota) -> None:
+        self._codec = codec
+        self._pool = pool
+        self._quota = quota
+
+    def place(self, entry: Entry, first_pass: bool) -> Placement | Blocker:
+        """The agent, the resources, and how many units of the entry's shape they are (0 without a shape)."""
+        role = entry.client.role
+        claim = self._quota.claim(role) if first_pass else 0
+        if first_pass and not claim:
+            return Blocker.NOT_OWED
+        allowance = self._quota.allowance(role, self._pool.free) if role.limiters or self._quota.owed else None
+        if entry.want.shape is None:
+            return self._place_classic(entry, allowance, claim)
+        return self._place_shaped(entry, allowance, claim)
+
+    def has_room(self, want: Want) -> bool:
+        """False only if no entry with this want could be given anything, whatever its role and filters."""
+        pool = self._pool
+        if want.shape is None:
+            return bool(pool.offerable or pool.free_reservations or (want.takes_scraps and pool.scraps))
+        if want.need is None:
+            return False
+        if pool.free_reservations:
+            return True
+        want.full = want.full or next(pool.fitting(want.need.vector), None) is None
+        return not want.full
+
+    def fits_an_empty_agent(self, entry: Entry) -> bool:
+        pool, need, lineage = self._pool, entry.want.need, entry.client.role.lineage
+        if entry.want.shape is None:
+            return bool(pool.by_id if entry.selector is None else entry.selector.size)
+        if need is None:
+            return False
+        scope = Scope(entry.scope.within)
+        if entry.selector is not None and entry.selector.size <= _FEW_AGENTS:
+            agents = self._agents_in(entry.selector.agents, scope)
+        else:
+            agents = (agent for group in pool.by_total.fitting(need.vector) for agent in self._agents_in(group, scope))
+        return any(
+            self._codec.draw(agent.total, need, lineage)
+            for candidates in (agents, pool.reserved_for(lineage, scope, pool.reservations))
+            for agent in candidates
+        )
+
+    def best_unreserved_fit(self, entry: Entry, need: Need) -> Agent | None:
+        pool, scope, selector = self._pool, entry.scope, entry.selector
+        if selector is not None and selector.size <= _FEW_AGENTS:
+            agents = (agent for agent in self._agents_in(selector.agents, scope) if _has_unreserved(agent, need))
+            return min(agents, key=_tightness, default=None)
+        for group in pool.fitting(need.vector):
+            if not need.is_plain:
+                for agent in self._agents_in(group, scope):
+                    if _has_unreserved(agent, need):
+                        return agent
+            elif (slot := scope.first(group)) is not None:
+                return pool.by_slot[slot]
+        return None
+
+    def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
+        want, need = entry.want, entry.want.need
+        if entry.offered >= entry.count:
+            return Blocker.SATISFIED
+        if need is None:
+            return Blocker.ROOM
+        if claim and not overlap(claim, need.vector):
+            return Blocker.NOT_OWED
+        reservations = bool(self._pool.free_reservations)
+        if reservations and (agent := self._best_reserved_fit(entry, need, allowance)):
+            return self._cut_units(entry, need, agent, allowance)
+        if want.full:
+            return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
+        if allowance is not None and not fits(need.vector, allowance):
+            return _ROOM_OR_QUOTA if self._pool.reservations else Blocker.QUOTA
+        agent = self.best_unreserved_fit(entry, need)
+        if agent is None:
+            self.has_room(want)  # Spares the other entries of this shape the search, if it fits nowhere.
+            return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
+        return self._cut_units(entry, need, agent, allowance)
+
+    def _best_reserved_fit(self, entry: Entry, need: Need, allowance: Vector | None) -> Agent | None:
+        """A role's own reservations are used first, since nobody else can use them."""
+        pool, lineage = self._pool, entry.client.role.lineage
+        best = None
+        for agent in pool.reserved_for(lineage, entry.scope, pool.free_reservations):
+            if fits(need.vector, agent.free.total) and (best is None or _tightness(agent) < _tightness(best)):
+                drawn = self._codec.draw(agent.free, need, lineage)
+                if drawn and drawn.reserved and (allowance is None or fits(drawn.vector, allowance)):
+                    best = agent
+        return best
+
+    def _cut_units(self, entry: Entry, need: Need, agent: Agent, allowance: Vector | None) -> Placement:
+        client = entry.client
+        units = client.offered_units // _GRANTS_PER_DOUBLING
+        if units > 1 and need.is_plain:
+            units = int(min(units, entry.count - entry.offered, times(need.vector, agent.free.total)))
+            while units > 1:
+                many = Need(Bundle(need.named.vector * units), need.ports * units)
+                drawn = self._codec.draw(agent.free, many, client.role.lineage)
+                if drawn and (allowance is None or fits(drawn.vector, allowance)):
+                    return agent, drawn, units
+                units //= 2
+        drawn = self._codec.draw(agent.free, need, client.role.lineage)
+        assert drawn is not None
+        return agent, drawn, 1
+
+    def _place_classic(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
+        pool = self._pool
+        if entry.cut_to is not None and (allowance is None or not fits(allowance, entry.cut_to)):
+            pool.unhide_all(entry)
+        if claim and not overlap(claim, pool.free):
+            return _ROOM_OR_NOT_OWED
+        affordable = allowance is None or meets(entry.client.framework.minimum, allowance)
+        if affordable and not claim and not pool.free_reservations:
+            # The common case needs no generator: an agent that yields nothing is hidden from the next look.
+            while (slot := entry.scope.first(pool.offerable)) is not None:
+                agent = pool.by_slot[slot]
+                if bundle := self._classic_offer(entry, agent, allowance):
+                    return agent, bundle, 0
+        for agent in self._classic_candidates(entry, affordable):
+            if (not claim or overlap(claim, agent.free.vector)) and (
+                bundle := self._classic_offer(entry, agent, allowance)
+            ):
+                return agent, bundle, 0
+        if claim:
+            return _ROOM_OR_NOT_OWED
+        if not affordable and not pool.reservations:
+            return Blocker.QUOTA
+        return Blocker.ROOM if affordable and entry.cut_to is None else _ROOM_OR_QUOTA
+
+    def _classic_candidates(self, entry: Entry, affordable: bool) -> Iterator[Agent]:
+        pool = self._pool
+        if pool.free_reservations:
+            yield from pool.reserved_for(entry.client.role.lineage, entry.scope, pool.free_reservations)
+        if affordable:
+            yield from self._agents_in(pool.offerable, entry.scope)
+            if entry.want.takes_scraps:
+                yield from self._agents_in(pool.scraps, entry.scope)
+
+    def _classic_offer(self, entry: Entry, agent: Agent, allowance: Vector | None) -> Bundle | None:
+        """Everything that the entry may have on the agent, unless that is too little or filtered."""
+        bundle = agent.free
+        # An offerable agent is known to meet the default minimum.
+        large_enough = not entry.want.takes_scraps and agent.shelf is self._pool.offerable
+        if bundle.reserved:
+            bundle = bundle.usable_by(entry.client.role.lineage)
+        is_cut = allowance is not None and not fits(bundle.vector, allowance)
+        if is_cut and allowance is not None:
+            bundle = Bundle(lane_min(bundle.vector, allowance), bundle.members, bundle.reserved)
+        if is_cut or not large_enough:
+            large_enough = bundle.total != 0 and meets(entry.client.framework.minimum, bundle.total)
+        if large_enough and not (agent.slot in entry.filters.by_slot and entry.filters.withholds(agent.slot, bundle)):
+            return bundle
+        self._pool.hide(agent, entry)
+        if is_cut:
+            entry.cut_to = allowance
+        return None
+
+    def _agents_in(self, agents: AgentSet, scope: Scope) -> Iterator[Agent]:
+        return map(self._pool.by_slot.__getitem__, scope.each(agents))
+
+
+def _has_unreserved(agent: Agent, need: Need) -> bool:
+    return agent.active and fits(need.vector, agent.free.vector) and agent.free.members.contains(need.named.members)
+
+
+def _tightness(agent: Agent) -> tuple[bool, Vector, int]:
+    return agent.has_gpus, agent.free.total, agent.slot

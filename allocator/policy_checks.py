@@ -1,0 +1,87 @@
+"""Why a set of role policies cannot be applied."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from evenhand.allocator.vectors import MAX_SUM
+from evenhand.model.amounts import format_amount
+from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.roles import RolePolicy, parent_role
+
+Policies = Mapping[str, RolePolicy]
+_DEFAULT = RolePolicy()
+
+
+def check_tree(policies: Policies) -> None:
+    """Refuses policies that contradict each other."""
+    below = _guaranteed_below(policies)
+    for name, policy in policies.items():
+        _check_guarantee_within_limits(name, policies)
+        for resource, amount in below.get(name, {}).items():
+            for kind, bound in (("guarantee", policy.guarantee), ("limit", policy.limit)):
+                if amount > bound.get(resource, amount):
+                    raise _conflict(
+                        f"the guarantees under {name} add up to {_amount(amount, resource)}, "
+                        f"more than its own {kind} of {format_amount(bound[resource])}"
+                    )
+    for resource, amount in below.get("", {}).items():
+        if amount > MAX_SUM:
+            raise _conflict(f"the guarantees add up to more than the maximum of {_amount(MAX_SUM, resource)}")
+
+
+def check_against_cluster(
+    before: Policies, after: Policies, total: Mapping[str, int], consumed_by: Callable[[str], Mapping[str, int]]
+) -> None:
+    """Refuses what only `force` allows. What was already so does not stand in the way of another change."""
+    for name, policy in after.items():
+        old_limit = before.get(name, _DEFAULT).limit
+        lowered = [each for each, amount in policy.limit.items() if amount < old_limit.get(each, amount + 1)]
+        consumed = consumed_by(name) if lowered else {}
+        for resource in lowered:
+            if consumed.get(resource, 0) > policy.limit[resource]:
+                raise _conflict(
+                    f"the limit of {_amount(policy.limit[resource], resource)} is below the "
+                    f"{format_amount(consumed[resource])} that {name} consumes; forcing it kills nothing"
+                )
+    guaranteed_before = _guaranteed_below(before).get("", Counter())
+    for resource, amount in _guaranteed_below(after).get("", {}).items():
+        if amount > max(total.get(resource, 0), guaranteed_before[resource]):
+            raise _conflict(
+                f"the guarantees add up to {_amount(amount, resource)}, but the cluster has "
+                f"{format_amount(total.get(resource, 0))}; force it if more agents are coming"
+            )
+
+
+def _check_guarantee_within_limits(name: str, policies: Policies) -> None:
+    guarantee, above = policies[name].guarantee, name
+    while guarantee and above:
+        limit = policies.get(above, _DEFAULT).limit
+        for resource, amount in guarantee.items():
+            if amount > limit.get(resource, amount):
+                raise _conflict(
+                    f"the guarantee of {_amount(amount, resource)} for {name} is above "
+                    f"the limit of {format_amount(limit[resource])} on {above}"
+                )
+        above = parent_role(above)
+
+
+def _guaranteed_below(policies: Policies) -> dict[str, Counter[str]]:
+    """By role ("" for the root), the sum of what its children are guaranteed, themselves or through theirs."""
+    names = set()
+    for name, policy in policies.items():
+        while policy.guarantee and name and name not in names:
+            names.add(name)
+            name = parent_role(name)
+    below: dict[str, Counter[str]] = {}
+    for name in sorted(names, reverse=True):
+        own = Counter(policies.get(name, _DEFAULT).guarantee)
+        below.setdefault(parent_role(name), Counter()).update(own | below.get(name, Counter()))
+    return below
+
+
+def _amount(thousandths: int, resource: str) -> str:
+    return f"{format_amount(thousandths)} {resource}"
+
+
+def _conflict(message: str) -> EvenhandError:
+    return EvenhandError(ErrorCode.CONFLICT, message)

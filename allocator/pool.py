@@ -1,0 +1,166 @@
+"""The agents and what is free on them, filed so that a search touches few of them."""
+
+import heapq
+from collections.abc import Iterator, Sequence
+
+from evenhand.allocator.agent_sets import AgentSet, Scope
+from evenhand.allocator.bundles import EMPTY, Bundle, Codec
+from evenhand.allocator.fit_index import FitIndex
+from evenhand.allocator.records import Agent, Entry
+from evenhand.allocator.selectors import Selectors
+from evenhand.allocator.vectors import Vector, fits
+from evenhand.model.agents import AgentSpec
+
+
+def meets(minimum: tuple[Vector, ...], vector: Vector) -> bool:
+    for alternative in minimum:  # noqa: SIM110 - runs for every grant, and any() takes three times as long
+        if fits(alternative, vector):
+            return True
+    return False
+
+
+class Pool:
+    def __init__(self, codec: Codec) -> None:
+        self._codec = codec
+        self.by_id: dict[str, Agent] = {}
+        self.by_slot: dict[int, Agent] = {}
+        self._spare_slots: list[int] = []
+        self.selectors = Selectors()
+        self.total: Vector = 0
+        # The rest covers active agents only.
+        self.free: Vector = 0
+        self.minimum: tuple[Vector, ...] = ()
+        # Agents whose unreserved free resources meet the default minimum, and those that have less.
+        self.offerable = AgentSet()
+        self.scraps = AgentSet()
+        self.free_reservations: dict[str, AgentSet] = {}
+        self.grown: dict[Agent, None] = {}
+        # Agents without GPUs, then those with. Classic offers need no index, so it is updated only when read.
+        self._by_free = (FitIndex(), FitIndex())
+        self._unindexed: dict[Agent, None] = {}
+        self.by_total = FitIndex()
+        self.reservations: dict[str, AgentSet] = {}
+
+    def add(self, spec: AgentSpec, total: Bundle) -> Agent:
+        """The agent starts inactive."""
+        slot = heapq.heappop(self._spare_slots) if self._spare_slots else len(self.by_slot)
+        agent = Agent(slot, spec, total, self._codec.lanes.amount(total.total, "gpus") > 0, total)
+        self.by_id[spec.id] = self.by_slot[slot] = agent
+        self.total += total.total
+        self.selectors.add_agent(slot, spec)
+        self.by_total.add(slot, total.vector)
+        for role in total.reserved:
+            _file_under(self.reservations, role, slot, True)
+        return agent
+
+    def remove(self, agent: Agent) -> None:
+        self.set_active(agent, False)
+        self._reindex(agent)
+        self._unindexed.pop(agent, None)
+        self.grown.pop(agent, None)
+        self._unhide_everyone(agent)
+        for role in agent.total.reserved:
+            _file_under(self.reservations, role, agent.slot, False)
+        self.by_total.remove(agent.slot, agent.total.vector)
+        self.selectors.remove_agent(agent.slot, agent.spec)
+        self.total -= agent.total.total
+        del self.by_id[agent.spec.id], self.by_slot[agent.slot]
+        heapq.heappush(self._spare_slots, agent.slot)
+
+    def set_active(self, agent: Agent, active: bool) -> None:
+        if agent.active != active:
+            agent.active = active
+            self.free += agent.free.vector if active else -agent.free.vector
+            self._file(agent, agent.free if active else EMPTY)
+            if active:
+                self.grown[agent] = None
+
+    def take(self, agent: Agent, bundle: Bundle) -> None:
+        agent.free = free = EMPTY if bundle is agent.free else agent.free - bundle
+        if agent.active:
+            self.free -= bundle.vector
+            self._file(agent, free)
+
+    def give_back(self, agent: Agent, bundle: Bundle) -> None:
+        agent.free = free = bundle if agent.free is EMPTY else agent.free + bundle
+        if agent.hiders and not agent.ceiling.contains(free):
+            self._unhide_everyone(agent)
+        if agent.active:
+            self.free += bundle.vector
+            self._file(agent, free)
+            self.grown[agent] = None
+
+    def refile_all(self) -> None:
+        for agent in self.by_id.values():
+            self._unhide_everyone(agent)
+            self._file(agent, agent.free if agent.active else EMPTY)
+
+    def hide(self, agent: Agent, entry: Entry) -> None:
+        """Spares a classic entry from looking at the agent again until more is free there."""
+        if agent.hiders is None:
+            agent.hiders = set()
+        agent.hiders.add(entry)
+        agent.ceiling = agent.free
+        entry.scope.hidden.add(agent.slot)
+
+    def unhide(self, slot: int, entry: Entry) -> None:
+        entry.scope.hidden.discard(slot)
+        if hiders := self.by_slot[slot].hiders:
+            hiders.discard(entry)
+
+    def unhide_all(self, entry: Entry) -> None:
+        for slot in list(entry.scope.hidden.slots()):
+            self.unhide(slot, entry)
+        entry.cut_to = None
+
+    def fitting(self, need: Vector) -> Iterator[AgentSet]:
+        """Agents whose unreserved free resources fit `need`, best first: those without GPUs, then the tightest."""
+        if self._unindexed:
+            for agent in self._unindexed:
+                self._reindex(agent)
+            self._unindexed.clear()
+        for index in self._by_free:
+            yield from index.fitting(need)
+
+    def reserved_for(self, lineage: Sequence[str], scope: Scope, filed: dict[str, AgentSet]) -> Iterator[Agent]:
+        """The agents in `scope` that `filed` lists under any role of `lineage`."""
+        for role in lineage:
+            if role in filed:
+                for slot in scope.each(filed[role]):
+                    yield self.by_slot[slot]
+
+    def _file(self, agent: Agent, free: Bundle) -> None:
+        shelf = None if not free.vector else self.offerable if meets(self.minimum, free.vector) else self.scraps
+        if shelf is not agent.shelf:
+            if agent.shelf is not None:
+                agent.shelf.discard(agent.slot)
+            if shelf is not None:
+                shelf.add(agent.slot)
+            agent.shelf = shelf
+        self._unindexed[agent] = None
+        for role in agent.total.reserved:
+            _file_under(self.free_reservations, role, agent.slot, role in free.reserved)
+
+    def _reindex(self, agent: Agent) -> None:
+        vector = agent.free.vector if agent.active else 0
+        if vector != agent.indexed_as:
+            index = self._by_free[agent.has_gpus]
+            if agent.indexed_as:
+                index.remove(agent.slot, agent.indexed_as)
+            if vector:
+                index.add(agent.slot, vector)
+            agent.indexed_as = vector
+
+    def _unhide_everyone(self, agent: Agent) -> None:
+        for entry in agent.hiders or ():
+            entry.scope.hidden.discard(agent.slot)
+        agent.hiders = None
+
+
+def _file_under(filed: dict[str, AgentSet], role: str, slot: int, present: bool) -> None:
+    if present:
+        filed.setdefault(role, AgentSet()).add(slot)
+    elif role in filed:
+        filed[role].discard(slot)
+        if not filed[role]:
+            del filed[role]

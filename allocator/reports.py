@@ -1,0 +1,112 @@
+"""The allocator's state as plain values."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.records import Client, Entry, Role
+from evenhand.allocator.vectors import Vector
+from evenhand.model.demand import Demand, DemandStatus
+from evenhand.model.roles import RolePolicy
+from evenhand.model.status import RoleDemand, RoleStatus
+
+_DEFAULT_POLICY = RolePolicy()
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Thousandths by name."""
+
+    used: dict[str, int]
+    offered: dict[str, int]
+
+
+@dataclass(slots=True)
+class _Subtree:
+    used: Vector = 0
+    reserved: Vector = 0
+    waiting: Counter[str] = field(default_factory=Counter)
+    waiting_tasks: int = 0
+
+
+def usage(ledger: Ledger, used: Vector, held: Vector) -> Usage:
+    return Usage(ledger.codec.lanes.unpack(used), ledger.codec.lanes.unpack(held - used))
+
+
+def entry_status(entry: Entry, fits_no_agent: bool = False) -> DemandStatus:
+    assert entry.demand is not None
+    if entry.count == math.inf:
+        return DemandStatus(entry.demand.id, None, None, fits_no_agent)
+    count = int(entry.count)
+    return DemandStatus(entry.demand.id, count, max(0, count - entry.offered), fits_no_agent)
+
+
+def demand_statuses(ledger: Ledger, client: Client) -> list[DemandStatus]:
+    return [entry_status(entry, not ledger.placer.fits_an_empty_agent(entry)) for entry in client.entries]
+
+
+def role_demand(ledger: Ledger, client: Client) -> RoleDemand:
+    if not client.requested:
+        return RoleDemand(client.role.name, client.suppressed, None)
+    entries = [
+        (Demand(demand.id, demand.shape, status.count, demand.ports, demand.constraints), status)
+        for entry, status in zip(client.entries, demand_statuses(ledger, client), strict=True)
+        if (demand := entry.demand) is not None
+    ]
+    return RoleDemand(client.role.name, client.suppressed, entries)
+
+
+def consumption_without_offers(ledger: Ledger) -> dict[str, Vector]:
+    """By role. Offers are left out because they can be rescinded."""
+    consumed = dict.fromkeys(ledger.roles.by_name, 0)
+    for role in reversed(ledger.roles.by_name.values()):
+        consumed[role.name] += role.reservation + sum(client.used_unreserved for client in role.clients)
+        if role.parent is not None:
+            consumed[role.parent.name] += consumed[role.name]
+    return consumed
+
+
+def role_statuses(ledger: Ledger) -> Iterator[RoleStatus]:
+    """In the order of the tree."""
+    roles, unpack = ledger.roles.by_name, ledger.codec.lanes.unpack
+    subtrees = {role: _own_figures(role) for role in roles.values()}
+    for role in reversed(roles.values()):
+        if role.parent is not None:
+            own, above = subtrees[role], subtrees[role.parent]
+            above.used += own.used
+            above.reserved += own.reserved
+            above.waiting_tasks += own.waiting_tasks
+            if own.waiting:
+                above.waiting.update(own.waiting)
+    for name in sorted(roles, key=lambda name: name.split("/")):
+        role = roles[name]
+        subtree = subtrees[role]
+        yield RoleStatus(
+            name=name,
+            policy=role.policy or _DEFAULT_POLICY,
+            configured=role.policy is not None,
+            used=unpack(subtree.used),
+            offered=unpack(role.node.held - subtree.used),
+            reserved=unpack(subtree.reserved),
+            # A billion tasks of the largest shape would not fit the API's 64 bits.
+            waiting={each: min(amount, 2**63 - 1) for each, amount in subtree.waiting.items()},
+            waiting_tasks=subtree.waiting_tasks,
+            share=ledger.ranking.shares.dominant(role.node.held),
+            entitlement=ledger.ranking.entitlement(role.node),
+            frameworks=sum(client.subscribed for client in role.clients),
+        )
+
+
+def _own_figures(role: Role) -> _Subtree:
+    figures = _Subtree(reserved=role.reservation)
+    for client in role.clients:
+        figures.used += client.used
+        for entry in () if client.suppressed else client.entries:
+            if entry.want.shape is not None and entry.offered < entry.count < math.inf:
+                tasks = int(entry.count) - entry.offered
+                figures.waiting_tasks += tasks
+                for name, amount in entry.want.shape.scalars.items():
+                    figures.waiting[name] += amount * tasks
+    return figures

@@ -1,0 +1,144 @@
+"""Which entries are worth trying.
+
+An entry that can be given nothing is parked on a waitlist for whatever blocked it, and stays there across
+cycles until that changes. So a cycle costs what has changed, and one with no change costs nothing.
+"""
+
+import functools
+import heapq
+
+from evenhand.allocator.placement import Blocker, Placer
+from evenhand.allocator.pool import Pool
+from evenhand.allocator.quota import Quota, room_under_limit
+from evenhand.allocator.ranking import IDLE, OWED, WAITING, Ranking
+from evenhand.allocator.records import Client, Entry, Role, Waitlist, Want
+from evenhand.allocator.vectors import fits, lane_max
+
+
+class Waiting:
+    def __init__(self, ranking: Ranking[Client], pool: Pool, quota: Quota, placer: Placer) -> None:
+        self._ranking = ranking
+        self._pool = pool
+        self._quota = quota
+        self._placer = placer
+        # Wants that may have both an awake entry and room. With none left a cycle ends, and leaves the rest untried.
+        self.hopeful: dict[Want, None] = {}
+        self._needing_room: dict[Want, None] = {}
+        self._kept_out_by_guarantees: Waitlist = {}
+
+    def wake(self, entry: Entry) -> None:
+        client, position = entry.client, entry.position
+        if position is None or not client.enabled or entry.offered >= entry.count:
+            return
+        if not entry.is_awake:
+            entry.is_awake = True
+            heapq.heappush(client.awake, position)
+            entry.want.awake += 1
+            self.hopeful[entry.want] = None
+        if client.role.guarantors and not entry.is_owed:
+            if self._quota.claim(client.role):
+                entry.is_owed = True
+                heapq.heappush(client.owed, position)
+            else:
+                _await_claim(entry)
+        self._ranking.set_tier(client.node, OWED if client.owed else WAITING)
+
+    def park(self, entry: Entry, blocker: Blocker) -> None:
+        """Takes the entry that was just tried, the first of its client, out of the pass that it was tried in."""
+        client = entry.client
+        if client.owed:
+            heapq.heappop(client.owed)
+            entry.is_owed = False
+        else:
+            heapq.heappop(client.awake)
+            entry.is_awake = False
+            entry.want.awake -= 1
+        self._ranking.set_tier(client.node, OWED if client.owed else WAITING if client.awake else IDLE)
+        if blocker is Blocker.SATISFIED:
+            return
+        if Blocker.ROOM in blocker:
+            entry.want.parked[entry] = None
+            self._needing_room[entry.want] = None
+        if Blocker.NOT_OWED in blocker:
+            _await_claim(entry)
+        if Blocker.QUOTA in blocker:
+            self._await_allowance(entry)
+
+    def withdraw(self, client: Client) -> None:
+        """Takes all the client's entries out of the running and off every waitlist."""
+        for entry in client.entries:
+            entry.want.awake -= entry.is_awake
+            entry.is_awake = entry.is_owed = False
+            entry.want.parked.pop(entry, None)
+            self._kept_out_by_guarantees.pop(entry, None)
+            for bound in client.role.bounds:
+                bound.stopped_by_limit.pop(entry, None)
+                bound.claimants.pop(entry, None)
+        client.awake.clear()
+        client.owed.clear()
+        self._ranking.set_tier(client.node, IDLE)
+
+    def forget(self, want: Want) -> None:
+        self.hopeful.pop(want, None)
+        self._needing_room.pop(want, None)
+
+    def drop_hopeless(self) -> None:
+        """Stops at the first want that still has hope, so that a cycle looks at each about once."""
+        while self.hopeful:
+            want, _ = self.hopeful.popitem()
+            if want.awake and self._placer.has_room(want):
+                self.hopeful[want] = None
+                return
+            if want.awake:
+                self._needing_room[want] = None
+
+    def consumption_fell(self, role: Role) -> None:
+        for bound in role.bounds:
+            if bound.stopped_by_limit:
+                self._wake_all(bound.stopped_by_limit)
+            if bound.claimants and bound.owed != bound.owed_below:
+                self._wake_all(bound.claimants)
+        self.owed_changed(role)
+
+    def owed_changed(self, role: Role) -> None:
+        if role.guarantors and self._kept_out_by_guarantees:
+            self._wake_all(self._kept_out_by_guarantees)
+
+    def take_in_growth(self) -> None:
+        """Wakes the entries that the resources freed since the last cycle could serve."""
+        grown = self._pool.grown
+        self._wake_all(self._kept_out_by_guarantees)
+        shaped = any(want.need for want in self._needing_room)
+        most = functools.reduce(lane_max, {agent.free.total for agent in grown}, 0) if shaped else 0
+        grown.clear()
+        for want in list(self._needing_room):
+            if fits(want.need.vector, most) if want.need else self._placer.has_room(want):
+                del self._needing_room[want]
+                want.full = False
+                self._wake_all(want.parked)
+                self.hopeful[want] = None
+
+    def _await_allowance(self, entry: Entry) -> None:
+        role, need = entry.client.role, entry.want.need
+        if need is not None and not self._pool.reservations:
+            # One limit that stops the shape is enough: nothing else matters until that one gives way.
+            for limiter in role.limiters:
+                if not fits(need.vector, room_under_limit(limiter)):
+                    limiter.stopped_by_limit[entry] = None
+                    return
+        else:
+            for limiter in role.limiters:
+                limiter.stopped_by_limit[entry] = None
+        if self._quota.owed:
+            self._kept_out_by_guarantees[entry] = None
+
+    def _wake_all(self, waitlist: Waitlist) -> None:
+        entries = list(waitlist)
+        waitlist.clear()
+        for entry in entries:
+            self.wake(entry)
+
+
+def _await_claim(entry: Entry) -> None:
+    for guarantor in entry.client.role.guarantors:
+        guarantor.claimants[entry] = None
