@@ -58,7 +58,8 @@ class MasterStream:
                 await asyncio.wait(helpers)
 
     async def _read(self, call: _Call) -> EvenhandError:
-        async for response in call:
+        # `async for` would tie the call into a cycle, which keeps its connection open until a garbage collection.
+        while isinstance(response := await call.read(), agent_pb2.AttachResponse):
             try:
                 orders = read_orders(response)
             except EvenhandError as error:
