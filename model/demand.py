@@ -63,7 +63,14 @@ def check_entries(entries: Sequence[Demand]) -> None:
         if entry.id in ids:
             raise invalid(f"entries[{index}].id", f"{quoted(entry.id)} is used twice")
         ids.add(entry.id)
-    # Each new pattern is tried on every agent.
-    patterns = {rule for entry in entries for rule in entry.constraints if rule.test is ConstraintTest.MATCHES}
-    if len(patterns) > MAX_PATTERNS:
-        raise invalid("entries", f"hold {len(patterns)} different patterns; the maximum is {MAX_PATTERNS}")
+    check_pattern_count("entries", len({pattern for entry in entries for pattern in patterns_in(entry)}))
+
+
+def patterns_in(entry: Demand) -> list[str]:
+    return [rule.values[0] for rule in entry.constraints if rule.test is ConstraintTest.MATCHES]
+
+
+def check_pattern_count(field: str, count: int) -> None:
+    """Each new pattern is tried on every agent."""
+    if count > MAX_PATTERNS:
+        raise invalid(field, f"one request may hold a maximum of {MAX_PATTERNS} different patterns")

@@ -20,7 +20,7 @@ from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
 from evenhand.v1 import agent_pb2 as pb
 from evenhand.wire import values
-from evenhand.wire.fields import read_field, read_list
+from evenhand.wire.fields import MAX_IDS, read_field, read_list
 
 
 def write_reports(reports: Iterable[FromAgent]) -> pb.AttachRequest:
@@ -109,7 +109,7 @@ def _fill_register(message: pb.Register, register: Register) -> None:
 
 def _read_register(message: pb.Register) -> Register:
     agent = read_field("agent", values.read_agent_spec, message.agent)
-    return Register(agent, read_list("tasks", _read_reported_task, message.tasks), message.rejoining)
+    return Register(agent, read_list("tasks", _read_reported_task, message.tasks, MAX_IDS), message.rejoining)
 
 
 def _read_reported_task(message: pb.ReportedTask) -> ReportedTask:

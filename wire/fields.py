@@ -1,10 +1,13 @@
 """Helpers that make a decoding error name the field it came from."""
 
 import enum
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, Generic, TypeVar
 
 from evenhand.model.errors import EvenhandError, invalid
+
+MAX_ITEMS = 10_000
+MAX_IDS = 100_000
 
 _Message = TypeVar("_Message")
 _Value = TypeVar("_Value")
@@ -18,7 +21,21 @@ def read_field(field: str, read: Callable[[_Message], _Value], message: _Message
         raise error.within(field) from None
 
 
-def read_list(field: str, read: Callable[[_Message], _Value], messages: Iterable[_Message]) -> list[_Value]:
+def check_length(field: str, items: Sized, maximum: int) -> None:
+    """Run before decoding, so that a huge call is refused quickly."""
+    if len(items) > maximum:
+        raise invalid(field, f"has {len(items)} items; the maximum is {maximum}")
+
+
+def read_texts(field: str, texts: Sequence[str], maximum: int = MAX_IDS) -> list[str]:
+    check_length(field, texts, maximum)
+    return list(texts)
+
+
+def read_list(
+    field: str, read: Callable[[_Message], _Value], messages: Sequence[_Message], maximum: int = MAX_ITEMS
+) -> list[_Value]:
+    check_length(field, messages, maximum)
     values: list[_Value] = []
     try:
         for message in messages:

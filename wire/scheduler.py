@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from evenhand.model import calls
+from evenhand.model.demand import Demand, check_pattern_count, patterns_in
 from evenhand.model.errors import invalid
 from evenhand.model.events import (
     Closed,
@@ -14,10 +15,12 @@ from evenhand.model.events import (
     Reply,
     Rescinded,
 )
+from evenhand.model.frameworks import MAX_ROLES
 from evenhand.model.tasks import TaskUpdate
 from evenhand.v1 import scheduler_pb2 as pb
+from evenhand.v1 import types_pb2
 from evenhand.wire import values
-from evenhand.wire.fields import read_field, read_list
+from evenhand.wire.fields import MAX_IDS, read_field, read_list, read_texts
 
 
 def write_calls(numbered_calls: Iterable[tuple[int, calls.Call]]) -> pb.ScheduleRequest:
@@ -109,36 +112,54 @@ def _refuse_seconds(message: pb.Accept | pb.Decline) -> float | None:
     return message.refuse_seconds if message.HasField("refuse_seconds") else None
 
 
+def _read_request(message: pb.RequestResources) -> calls.RequestResources:
+    patterns: set[str] = set()
+
+    def read_entry(entry: types_pb2.Demand) -> Demand:
+        # Counted as they come, since reading a pattern compiles it.
+        demand = values.read_demand(entry)
+        if demand.constraints:
+            patterns.update(patterns_in(demand))
+            check_pattern_count("constraints", len(patterns))
+        return demand
+
+    return calls.RequestResources(message.role, read_list("entries", read_entry, message.entries))
+
+
+def _read_update_id(message: pb.UpdateId) -> tuple[str, int]:
+    return message.launch_id, message.sequence
+
+
 _CALL_READERS: dict[str | None, Callable[[pb.Call], calls.Call]] = {
     "subscribe": lambda call: calls.Subscribe(
         read_field("framework", values.read_framework_spec, call.subscribe.framework),
         call.subscribe.framework_id,
-        list(call.subscribe.suppressed_roles),
+        read_texts("suppressed_roles", call.subscribe.suppressed_roles, MAX_ROLES),
     ),
     "update_framework": lambda call: calls.UpdateFramework(
         read_field("framework", values.read_framework_spec, call.update_framework.framework),
-        list(call.update_framework.suppressed_roles),
+        read_texts("suppressed_roles", call.update_framework.suppressed_roles, MAX_ROLES),
     ),
     "accept": lambda call: calls.Accept(
-        list(call.accept.offer_ids),
+        read_texts("offer_ids", call.accept.offer_ids),
         read_list("tasks", values.read_task_spec, call.accept.tasks),
         _refuse_seconds(call.accept),
     ),
-    "decline": lambda call: calls.Decline(list(call.decline.offer_ids), _refuse_seconds(call.decline)),
-    "request_resources": lambda call: calls.RequestResources(
-        call.request_resources.role, read_list("entries", values.read_demand, call.request_resources.entries)
+    "decline": lambda call: calls.Decline(
+        read_texts("offer_ids", call.decline.offer_ids), _refuse_seconds(call.decline)
     ),
-    "suppress": lambda call: calls.Suppress(list(call.suppress.roles)),
-    "unsuppress": lambda call: calls.Unsuppress(list(call.unsuppress.roles)),
-    "clear_filters": lambda call: calls.ClearFilters(list(call.clear_filters.roles)),
-    "revive": lambda call: calls.Revive(list(call.revive.roles)),
+    "request_resources": lambda call: _read_request(call.request_resources),
+    "suppress": lambda call: calls.Suppress(read_texts("roles", call.suppress.roles, MAX_ROLES)),
+    "unsuppress": lambda call: calls.Unsuppress(read_texts("roles", call.unsuppress.roles, MAX_ROLES)),
+    "clear_filters": lambda call: calls.ClearFilters(read_texts("roles", call.clear_filters.roles, MAX_ROLES)),
+    "revive": lambda call: calls.Revive(read_texts("roles", call.revive.roles, MAX_ROLES)),
     "kill": lambda call: calls.Kill(
         call.kill.task_id, call.kill.grace_seconds if call.kill.HasField("grace_seconds") else None
     ),
     "acknowledge": lambda call: calls.Acknowledge(
-        [(update.launch_id, update.sequence) for update in call.acknowledge.updates]
+        read_list("updates", _read_update_id, call.acknowledge.updates, MAX_IDS)
     ),
-    "reconcile": lambda call: calls.Reconcile(list(call.reconcile.task_ids)),
+    "reconcile": lambda call: calls.Reconcile(read_texts("task_ids", call.reconcile.task_ids)),
     "teardown": lambda call: calls.Teardown(),
 }
 

@@ -4,17 +4,18 @@ import functools
 from collections.abc import Mapping
 
 from evenhand.model.agents import AgentSpec
+from evenhand.model.amounts import MAX_NAMES
 from evenhand.model.constraints import Constraint, ConstraintTest
-from evenhand.model.demand import Demand, DemandStatus
+from evenhand.model.demand import MAX_CONSTRAINTS, Demand, DemandStatus
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 from evenhand.model.events import Offer
 from evenhand.model.frameworks import DEFAULT_FAILOVER_SECONDS, FrameworkSpec
 from evenhand.model.ranges import Ranges
-from evenhand.model.resources import NOTHING, Resources
+from evenhand.model.resources import MAX_PIECES, NOTHING, Resources
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, LogStream, TaskReason, TaskSpec, TaskState, TaskUpdate
 from evenhand.v1 import types_pb2 as pb
-from evenhand.wire.fields import EnumCodec, read_field, read_list
+from evenhand.wire.fields import EnumCodec, check_length, read_field, read_list
 
 ERROR_CODES = EnumCodec(ErrorCode, pb.ErrorCode, "ERROR_CODE_", ErrorCode.INTERNAL)
 TASK_STATES = EnumCodec(TaskState, pb.TaskState, "TASK_STATE_")
@@ -70,7 +71,7 @@ def read_demand(message: pb.Demand) -> Demand:
         read_field("shape", read_resources, message.shape) if message.HasField("shape") else None,
         message.count if message.HasField("count") else None,
         message.ports,
-        read_list("constraints", _read_constraint, message.constraints),
+        read_list("constraints", _read_constraint, message.constraints, MAX_CONSTRAINTS),
     )
 
 
@@ -231,6 +232,8 @@ def _decoded(data: bytes) -> Resources:
 
 
 def _read_resources(message: pb.Resources) -> Resources:
+    for field, named in (("ranges", message.ranges), ("sets", message.sets), ("reserved", message.reserved)):
+        check_length(field, named, MAX_NAMES)
     return Resources(
         scalars=message.scalars,
         ranges={name: read_field(name[:64], _read_ranges, ranges) for name, ranges in message.ranges.items()},
@@ -240,4 +243,5 @@ def _read_resources(message: pb.Resources) -> Resources:
 
 
 def _read_ranges(message: pb.Ranges) -> Ranges:
+    check_length("spans", message.spans, MAX_PIECES)
     return Ranges((span.first, span.last) for span in message.spans)

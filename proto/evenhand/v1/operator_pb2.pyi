@@ -1436,7 +1436,7 @@ class ListOffersResponse(_message.Message):
     """Empty on the last page."""
     @_builtins.property
     def offers(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferStatus]:
-        """Oldest first."""
+        """Each framework's together, oldest first."""
 
     def __init__(
         self,

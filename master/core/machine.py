@@ -1,0 +1,111 @@
+"""The core's one entrance."""
+
+import itertools
+
+from evenhand.master.core.agent_backoff import AgentBackoff
+from evenhand.master.core.agents import Agents
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.offers import Offers
+from evenhand.master.core.operations import Operations
+from evenhand.master.core.records import AgentLink, FrameworkLink, Link
+from evenhand.master.core.scheduler_calls import SchedulerCalls
+from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.views import Views
+from evenhand.model.agent_messages import Leave, Register
+from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.tasks import TaskUpdate
+
+# How much one call of `allocate`, `run_timers` or `continue_backlog` does: a millisecond or two.
+STEPS = 100
+
+
+class MasterCore:
+    """Its driver sets the time, passes in what arrives, and then:
+
+    - calls `allocate` while `has_offers_to_make`, and `run_timers` from `next_wake` on;
+    - sends the outbox of each link in `take_ready_links`, ends its stream if it is closed, and calls
+      `continue_backlog` while it has one.
+    """
+
+    def __init__(self, settings: MasterSettings, epoch: str, now: float) -> None:
+        self.cluster = cluster = Cluster(settings, epoch, now)
+        self._backoff = AgentBackoff(cluster)
+        self._offers = offers = Offers(cluster, self._backoff)
+        self._tasks = tasks = Tasks(cluster)
+        self._frameworks = frameworks = Frameworks(cluster, offers, tasks)
+        self._agents = agents = Agents(cluster, offers, self._backoff, tasks, frameworks)
+        self.views = Views(cluster, offers, tasks, frameworks)
+        self.operations = Operations(cluster, offers, tasks, frameworks, agents, self.views)
+        self.call = SchedulerCalls(cluster, offers, tasks, frameworks, agents).apply
+
+    def set_time(self, now: float) -> None:
+        self.cluster.now = now
+
+    def report(self, link: AgentLink, report: Register | TaskUpdate | Leave) -> None:
+        """A report that makes no sense closes the link."""
+        if link.closed:
+            return
+        agent = link.agent
+        try:
+            if isinstance(report, Register):
+                if agent is not None:
+                    raise EvenhandError(ErrorCode.CONFLICT, "this stream has registered already")
+                self._agents.register(link, report)
+            elif agent is None:
+                raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first report must be Register")
+            elif isinstance(report, Leave):
+                self._agents.leave(agent)
+            elif task := agent.tasks.get(report.launch_id):
+                self._tasks.update(task, report)
+        except EvenhandError as error:
+            self.drop(link, error.with_traceback(None))
+
+    def drop(self, link: Link, error: EvenhandError | None = None) -> None:
+        """The stream has ended, or is to be ended with `error`."""
+        self.cluster.close(link, error)
+        if error is not None:
+            self.cluster.notes.append(f"closed a stream: {str(error)!r}")
+        if isinstance(link, AgentLink):
+            if link.agent is not None:
+                self._agents.disconnected(link.agent)
+        elif link.framework is not None:
+            self._frameworks.disconnected(link.framework)
+
+    @property
+    def has_offers_to_make(self) -> bool:
+        return self._offers.has_work
+
+    def allocate(self) -> None:
+        self._offers.make(STEPS)
+
+    @property
+    def next_wake(self) -> float:
+        """Infinity if nothing is due."""
+        return min(self.cluster.timers.earliest, self._backoff.next_end, self.cluster.allocator.next_filter_end)
+
+    def run_timers(self) -> None:
+        cluster = self.cluster
+        for _ in range(STEPS):
+            if (due := cluster.timers.pop_due(cluster.now)) is None:
+                break
+            due[0](due[1])
+        if self._backoff.next_end <= cluster.now:
+            self._backoff.end_due(10 * STEPS)
+        if cluster.allocator.next_filter_end <= cluster.now:
+            self.allocate()
+
+    def continue_backlog(self, link: FrameworkLink) -> None:
+        if link.backlog and len(list(itertools.islice(link.backlog[0], STEPS))) < STEPS:
+            link.backlog.popleft()
+
+    def take_ready_links(self) -> list[Link]:
+        links = list(self.cluster.ready_links)
+        self.cluster.ready_links.clear()
+        return links
+
+    def take_notes(self) -> list[str]:
+        """Lines for the log."""
+        notes, self.cluster.notes = self.cluster.notes, []
+        return notes

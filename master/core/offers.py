@@ -1,0 +1,186 @@
+"""The life of an offer: made, then answered, rescinded or expired."""
+
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+
+from evenhand.allocator import Grant
+from evenhand.master.core.agent_backoff import AgentBackoff
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.records import FrameworkRecord
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.events import Offer, Rescinded
+from evenhand.model.resources import Resources
+
+_OFFER_ID = re.compile(r"o-[0-9a-z]{1,32}-[0-9]{1,20}")
+_FIRST_PAUSE_SECONDS = 1.0
+_LONGEST_PAUSE_SECONDS = 120.0
+_SEARCH_EVERY_SECONDS = 0.25
+_RESCINDS_PER_STEP = 500
+_UNRESERVED: Mapping[str, Resources] = {}
+
+
+class Offers:
+    def __init__(self, cluster: Cluster, backoff: AgentBackoff) -> None:
+        self._cluster = cluster
+        self._backoff = backoff
+        self._id_prefix = f"o-{cluster.epoch}-"
+        # Frameworks that have held an offer past their allowance.
+        self._slow: dict[FrameworkRecord, None] = {}
+        self._search_is_due = False
+
+    @property
+    def has_work(self) -> bool:
+        return self._cluster.allocator.has_work or self._search_is_due or self._backoff.awaits_allocation
+
+    def make(self, max_steps: int) -> None:
+        cluster = self._cluster
+        now = cluster.now
+        for grant in cluster.allocator.allocate(now, max_steps=max_steps):
+            framework = cluster.frameworks[grant.framework_id]
+            offer = self.describe(grant)
+            if not framework.offers:
+                self._watch(framework, now)
+            framework.offers[offer.id] = (grant, now)
+            cluster.agents[offer.agent_id].offered_at = now
+            cluster.tell_framework(framework.link, offer)
+        if not cluster.allocator.has_work:
+            self._backoff.allocation_finished()
+            if self._search_is_due:
+                self._rescind_what_is_in_the_way()
+
+    def describe(self, grant: Grant) -> Offer:
+        spec, resources = self._cluster.agents[grant.agent_id].spec, grant.resources
+        reserved = _UNRESERVED
+        if spec.resources.reserved:
+            reserved, resources = resources.reserved, resources.flattened()
+        return Offer(
+            self._id_of(grant), spec.id, spec.hostname, grant.role, resources, reserved, spec.attributes, grant.entries
+        )
+
+    def find(self, framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[Grant]:
+        """The framework's outstanding offers among these. An id that no master could have made is refused."""
+        grants = []
+        for index, offer_id in enumerate(offer_ids):
+            if held := framework.offers.get(offer_id):
+                grants.append(held[0])
+            elif not _OFFER_ID.fullmatch(offer_id):
+                raise invalid(f"offer_ids[{index}]", f"{quoted(offer_id)} is not an offer id")
+        return grants
+
+    def decline(self, framework: FrameworkRecord, grant: Grant, refuse_seconds: float) -> None:
+        self._cluster.allocator.decline(grant, self._cluster.now, refuse_seconds)
+        self.answered(framework, grant, launched=False)
+
+    def answered(self, framework: FrameworkRecord, grant: Grant, *, launched: bool) -> None:
+        """Records that the allocator has taken the framework's answer."""
+        cluster = self._cluster
+        made_at = framework.offers.pop(self._id_of(grant))[1]
+        promptly = cluster.now - made_at <= cluster.settings.rescind_after_seconds
+        if launched:
+            self._backoff.launched(framework, cluster.agents[grant.agent_id])
+        else:
+            self._backoff.passed_over(framework, cluster.agents[grant.agent_id], answered=promptly)
+        if framework.pause_seconds:
+            framework.pause_seconds = 0.0
+            self._resume(framework)
+        if promptly and framework.allowance_seconds:
+            framework.allowance_seconds = 0.0
+            self._check_age(framework)
+
+    def rescind(self, grants: Iterable[Grant], message: str) -> None:
+        """Takes offers back through no fault of their holders."""
+        for grant in list(grants):
+            self._take_back(grant, message)
+            self._backoff.offer_ended(self._cluster.agents[grant.agent_id])
+
+    def give_up(self, framework: FrameworkRecord, grants: Iterable[Grant], message: str) -> None:
+        """Takes back offers that their holder walked away from. That counts as declining, or it could hoard so."""
+        for grant in list(grants):
+            self._take_back(grant, message)
+            self._backoff.passed_over(framework, self._cluster.agents[grant.agent_id], answered=True)
+
+    def forget_framework(self, framework: FrameworkRecord) -> None:
+        self._slow.pop(framework, None)
+        self._cluster.cancel_wake(self._check_age, framework)
+        self._cluster.cancel_wake(self._resume, framework)
+
+    def _id_of(self, grant: Grant) -> str:
+        return f"{self._id_prefix}{grant.serial}"
+
+    def _take_back(self, grant: Grant, message: str) -> None:
+        framework, offer_id = self._cluster.frameworks[grant.framework_id], self._id_of(grant)
+        del framework.offers[offer_id]
+        self._cluster.allocator.decline(grant, self._cluster.now, 0)
+        self._cluster.tell_framework(framework.link, Rescinded(offer_id, message))
+
+    def _allowance(self, framework: FrameworkRecord) -> float:
+        settings = self._cluster.settings
+        return min(framework.allowance_seconds or settings.rescind_after_seconds, settings.offer_timeout_seconds)
+
+    def _watch(self, framework: FrameworkRecord, made_at: float) -> None:
+        self._cluster.wake_by(made_at + self._allowance(framework), self._check_age, framework)
+
+    def _check_age(self, framework: FrameworkRecord) -> None:
+        """One timer per framework follows its oldest offer."""
+        cluster = self._cluster
+        timeout = cluster.settings.offer_timeout_seconds
+        expired = list(itertools.islice(self._older_than(framework, timeout), _RESCINDS_PER_STEP))
+        self._punish(framework, expired, f"not answered within {timeout:g} s")
+        self._slow.pop(framework, None)
+        if framework.offers:
+            made_at = next(iter(framework.offers.values()))[1]
+            if made_at + self._allowance(framework) > cluster.now:
+                self._watch(framework, made_at)
+            else:
+                self._slow[framework] = None
+                cluster.wake_by(made_at + timeout, self._check_age, framework)
+                self._search_is_due = True
+
+    def _older_than(self, framework: FrameworkRecord, seconds: float) -> Iterable[Grant]:
+        for grant, made_at in framework.offers.values():
+            if made_at + seconds > self._cluster.now:
+                return
+            yield grant
+
+    def _rescind_what_is_in_the_way(self) -> None:
+        cluster = self._cluster
+        overdue = [grant for each in self._slow for grant in self._older_than(each, self._allowance(each))]
+        by_holder: dict[FrameworkRecord, list[Grant]] = {}
+        for grant in cluster.allocator.offers_in_the_way(overdue) if overdue else ():
+            by_holder.setdefault(cluster.frameworks[grant.framework_id], []).append(grant)
+        for framework, grants in by_holder.items():
+            allowance = self._allowance(framework)
+            framework.allowance_seconds = 2 * allowance
+            self._punish(framework, grants, f"not answered within {allowance:g} s, and another framework needs it")
+        for framework in list(self._slow):
+            self._check_age(framework)
+        self._search_is_due = False
+        if self._slow:
+            cluster.wake_by(cluster.now + _SEARCH_EVERY_SECONDS, Offers._ask_for_search, self)
+
+    def _ask_for_search(self) -> None:
+        self._search_is_due = True
+
+    def _punish(self, framework: FrameworkRecord, unanswered: Sequence[Grant], message: str) -> None:
+        if not unanswered:
+            return
+        cluster = self._cluster
+        # Offers that were out together are one offence, even if they are taken back one by one.
+        if any(framework.offers[self._id_of(grant)][1] >= framework.paused_at for grant in unanswered):
+            framework.pause_seconds = min(2 * framework.pause_seconds, _LONGEST_PAUSE_SECONDS)
+        framework.pause_seconds = framework.pause_seconds or _FIRST_PAUSE_SECONDS
+        framework.paused_at = cluster.now
+        cluster.allocator.set_paused(framework.id, True)
+        cluster.wake_at(cluster.now + framework.pause_seconds, self._resume, framework)
+        for grant in unanswered:
+            self._take_back(grant, message)
+            self._backoff.passed_over(framework, cluster.agents[grant.agent_id], answered=False)
+        cluster.notes.append(
+            f"framework {framework.spec.name!r} ({framework.id}) left {len(unanswered)} offers unanswered, "
+            f"and gets none for {framework.pause_seconds:g} s"
+        )
+
+    def _resume(self, framework: FrameworkRecord) -> None:
+        self._cluster.cancel_wake(self._resume, framework)
+        self._cluster.allocator.set_paused(framework.id, False)

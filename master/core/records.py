@@ -1,0 +1,102 @@
+"""What the master knows of each stream, framework, agent and task."""
+
+from __future__ import annotations
+
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from evenhand.allocator import Allocation, Grant
+from evenhand.model.agent_messages import KillLaunch, Launch, ToAgent
+from evenhand.model.agents import AgentSpec
+from evenhand.model.events import Event
+from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.tasks import TaskUpdate
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class FrameworkLink:
+    """One scheduler stream. Whoever drives the core makes it, with any `peer`, and sends what is in `outbox`."""
+
+    peer: object = None
+    outbox: list[Event] = field(default_factory=list)
+    closed: bool = False
+    framework: FrameworkRecord | None = None
+    # Long answers, such as a reconciliation. Each step of an iterator sends a little.
+    backlog: deque[Iterator[None]] = field(default_factory=deque)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class AgentLink:
+    """One agent stream; see FrameworkLink."""
+
+    peer: object = None
+    outbox: list[ToAgent] = field(default_factory=list)
+    closed: bool = False
+    agent: AgentRecord | None = None
+
+
+Link = FrameworkLink | AgentLink
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class FrameworkRecord:
+    id: str
+    spec: FrameworkSpec
+    link: FrameworkLink | None = None
+    # A removed framework is kept until its tasks have ended.
+    removed: bool = False
+    # By offer id, oldest first, each with the time it was made.
+    offers: OrderedDict[str, tuple[Grant, float]] = field(default_factory=OrderedDict)
+    # Tasks that are live or have unacknowledged updates, by launch id and by their own id.
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)
+    tasks_by_id: dict[str, TaskRecord] = field(default_factory=dict)
+    live_tasks: int = 0
+    unacknowledged: dict[TaskRecord, None] = field(default_factory=dict)
+    redelivery_seconds: float = 0.0
+    allowance_seconds: float = 0.0
+    pause_seconds: float = 0.0
+    paused_at: float = float("-inf")
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class AgentRecord:
+    spec: AgentSpec
+    link: AgentLink | None = None
+    # Tasks that are live or have unacknowledged updates, by launch id.
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)
+    drain_deadline: float | None = None
+    # When it was last offered; None if an offer on it has ended since.
+    offered_at: float | None = None
+    waits: dict[FrameworkRecord, Wait] = field(default_factory=dict)
+    passed: list[Wait] = field(default_factory=list)
+
+    @property
+    def live_tasks(self) -> list[TaskRecord]:
+        return [task for task in self.tasks.values() if task.allocation is not None]
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class TaskRecord:
+    launch: Launch
+    framework: FrameworkRecord
+    agent: AgentRecord
+    # None once it has ended.
+    allocation: Allocation | None
+    launched_at: float
+    latest: TaskUpdate
+    unacknowledged: tuple[TaskUpdate, ...] = ()
+    sent_on: FrameworkLink | None = None
+    sent_at: float = 0.0
+    kill: KillLaunch | None = None
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Wait:
+    """One framework's back-off from one agent."""
+
+    framework: FrameworkRecord
+    agent: AgentRecord
+    step: int
+    answered: bool
+    over: bool = False

@@ -1,0 +1,169 @@
+"""Applies one framework's calls, each with exactly one reply."""
+
+from evenhand.allocator import Grant, TaskRequest
+from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS
+from evenhand.master.core.agents import Agents
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.offers import Offers
+from evenhand.master.core.records import FrameworkLink, FrameworkRecord
+from evenhand.master.core.tasks import Tasks
+from evenhand.model import calls
+from evenhand.model.checks import check_name, check_seconds
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.events import LaunchResult, Reply
+from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
+
+_MAX_RECONCILIATIONS = 16
+_MAX_UNACKNOWLEDGED_ENDINGS = 100_000
+
+
+class SchedulerCalls:
+    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks, frameworks: Frameworks, agents: Agents) -> None:
+        self._cluster = cluster
+        self._offers = offers
+        self._tasks = tasks
+        self._frameworks = frameworks
+        self._agents = agents
+
+    def apply(self, link: FrameworkLink, call_id: int, call: calls.Call) -> None:
+        if link.closed:
+            return
+        # The reply takes its place first, so that it precedes whatever the call causes.
+        reply = Reply(call_id)
+        self._cluster.tell_framework(link, reply)
+        try:
+            if isinstance(call, calls.Subscribe):
+                self._subscribe(link, call, reply)
+            elif link.framework is None:
+                raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first call must be SUBSCRIBE")
+            else:
+                self._apply(link, link.framework, call, reply)
+        except EvenhandError as error:
+            reply.error = error.with_traceback(None)
+
+    def _apply(self, link: FrameworkLink, framework: FrameworkRecord, call: calls.Call, reply: Reply) -> None:
+        allocator = self._cluster.allocator
+        match call:
+            case calls.Accept():
+                self._accept(framework, call, reply)
+            case calls.Decline():
+                self._decline(framework, call)
+            case calls.Acknowledge():
+                self._tasks.acknowledge(framework, call.updates)
+            case calls.RequestResources():
+                reply.demand = allocator.request(framework.id, call.role or _only_role(framework), call.entries)
+            case calls.Suppress():
+                allocator.suppress(framework.id, call.roles)
+            case calls.Unsuppress():
+                allocator.unsuppress(framework.id, call.roles)
+            case calls.ClearFilters():
+                allocator.clear_filters(framework.id, call.roles)
+            case calls.Revive():
+                allocator.revive(framework.id, call.roles)
+            case calls.Kill():
+                self._kill(framework, call)
+            case calls.Reconcile():
+                self._reconcile(link, framework, call, reply)
+            case calls.UpdateFramework():
+                self._frameworks.update(framework, call.framework, call.suppressed_roles)
+            case calls.Teardown():
+                self._frameworks.remove(framework, "tore itself down")
+
+    def _subscribe(self, link: FrameworkLink, call: calls.Subscribe, reply: Reply) -> None:
+        if link.framework is not None:
+            raise EvenhandError(ErrorCode.CONFLICT, "this stream has subscribed already; use UPDATE_FRAMEWORK")
+        framework = self._frameworks.subscribe(link, call)
+        reply.framework_id = framework.id
+        self._agents.repeat_drain_notices(framework)
+
+    def _decline(self, framework: FrameworkRecord, call: calls.Decline) -> None:
+        _check_refuse_seconds(call.refuse_seconds)
+        refuse_seconds = DEFAULT_REFUSE_SECONDS if call.refuse_seconds is None else call.refuse_seconds
+        for grant in dict.fromkeys(self._offers.find(framework, call.offer_ids)):
+            self._offers.decline(framework, grant, refuse_seconds)
+
+    def _accept(self, framework: FrameworkRecord, call: calls.Accept, reply: Reply) -> None:
+        cluster = self._cluster
+        grants = self._offers.find(framework, call.offer_ids)
+        _check_accept(framework, call)
+        if len(grants) < len(call.offer_ids):
+            self._drop_tasks(framework, call, grants, reply)
+            return
+        role, agent = grants[0].role, cluster.agents[grants[0].agent_id]
+        named = [each for grant in grants for each in grant.entries] + [task.demand_id for task in call.tasks]
+        requests = [TaskRequest(task.resources, task.ports, task.demand_id) for task in call.tasks]
+        outcomes = cluster.allocator.accept(grants, requests, cluster.now, call.refuse_seconds)
+        results = []
+        for index, (task, outcome) in enumerate(zip(call.tasks, outcomes, strict=True)):
+            if isinstance(outcome, EvenhandError):
+                error = outcome.within(f"tasks[{index}]")
+                results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
+            else:
+                launch = self._tasks.launch(framework, agent, task, outcome)
+                results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
+        launched = any(result.error is None for result in results)
+        for grant in grants:
+            self._offers.answered(framework, grant, launched=launched)
+        reply.launches = results
+        reply.demand = cluster.allocator.demand_status(framework.id, role, dict.fromkeys(named))
+
+    def _drop_tasks(self, framework: FrameworkRecord, call: calls.Accept, grants: list[Grant], reply: Reply) -> None:
+        index, gone = next(pair for pair in enumerate(call.offer_ids) if pair[1] not in framework.offers)
+        message = f"offer {gone} was rescinded, has expired, was already answered or is not this framework's"
+        error = EvenhandError(ErrorCode.OFFER_GONE, message, f"offer_ids[{index}]")
+        for grant in grants:
+            self._offers.decline(framework, grant, 0)
+        reply.launches = [
+            self._refuse(framework, task.id, TaskState.DROPPED, TaskReason.OFFER_GONE, error) for task in call.tasks
+        ]
+
+    def _refuse(
+        self, framework: FrameworkRecord, task_id: str, state: TaskState, reason: TaskReason, error: EvenhandError
+    ) -> LaunchResult:
+        update = TaskUpdate(task_id, state, time=self._cluster.now, reason=reason, message=error.message)
+        self._cluster.tell_framework(framework.link, update)
+        return LaunchResult(task_id, error=error)
+
+    def _kill(self, framework: FrameworkRecord, call: calls.Kill) -> None:
+        check_name("task_id", call.task_id)
+        if call.grace_seconds is not None:
+            check_seconds("grace_seconds", call.grace_seconds)
+        task = framework.tasks_by_id.get(call.task_id)
+        if task is None or task.latest.state.is_terminal:
+            self._tasks.answer(framework, call.task_id)
+        else:
+            self._tasks.kill(task, TaskReason.KILLED_BY_FRAMEWORK, call.grace_seconds)
+
+    def _reconcile(self, link: FrameworkLink, framework: FrameworkRecord, call: calls.Reconcile, reply: Reply) -> None:
+        for index, task_id in enumerate(call.task_ids):
+            check_name(f"task_ids[{index}]", task_id)
+        if len(link.backlog) >= _MAX_RECONCILIATIONS:
+            raise EvenhandError(ErrorCode.OVERLOADED, f"{_MAX_RECONCILIATIONS} reconciliations are under way already")
+        link.backlog.append(self._tasks.reconcile(framework, reply.call_id, call.task_ids))
+
+
+def _only_role(framework: FrameworkRecord) -> str:
+    if len(framework.spec.roles) > 1:
+        raise invalid("role", "must be given, since the framework has several")
+    return framework.spec.roles[0]
+
+
+def _check_refuse_seconds(seconds: float | None) -> None:
+    if seconds is not None and not seconds >= 0:
+        raise invalid("refuse_seconds", f"must be 0 or more, not {seconds}")
+
+
+def _check_accept(framework: FrameworkRecord, call: calls.Accept) -> None:
+    _check_refuse_seconds(call.refuse_seconds)
+    if not call.offer_ids or len(set(call.offer_ids)) < len(call.offer_ids):
+        raise invalid("offer_ids", "must list at least one offer, and none twice")
+    ids = set()
+    for index, task in enumerate(call.tasks):
+        if task.id in ids or task.id in framework.tasks_by_id:
+            message = f"{quoted(task.id)} is in use by a task that is live or whose last update is not acknowledged"
+            raise EvenhandError(ErrorCode.CONFLICT, message, f"tasks[{index}].id")
+        ids.add(task.id)
+    if len(framework.tasks) - framework.live_tasks >= _MAX_UNACKNOWLEDGED_ENDINGS:
+        message = f"{_MAX_UNACKNOWLEDGED_ENDINGS} ended tasks have not been acknowledged; do that first"
+        raise EvenhandError(ErrorCode.OVERLOADED, message)

@@ -1,0 +1,219 @@
+"""The life of a task: booked, updated by its agent, and settled once its last update is acknowledged."""
+
+import dataclasses
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+
+from evenhand.allocator import Allocation
+from evenhand.master.core.cluster import Cluster, remember
+from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, TaskRecord
+from evenhand.model.agent_messages import Forget, KillLaunch, Launch
+from evenhand.model.events import Reconciled
+from evenhand.model.status import TaskStatus
+from evenhand.model.tasks import TaskReason, TaskSpec, TaskState, TaskUpdate
+
+_FIRST_REDELIVERY_SECONDS = 10.0
+_LONGEST_REDELIVERY_SECONDS = 600.0
+_SHOWN_CHARACTERS = 1024
+
+
+class Tasks:
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._id_prefix = f"t-{cluster.epoch}-"
+        self._launches = 0
+        # The latest settled tasks, by launch id and by framework and task id.
+        self.ended: OrderedDict[str, TaskStatus] = OrderedDict()
+        self._ended_by_name: OrderedDict[tuple[str, str], TaskStatus] = OrderedDict()
+
+    def launch(self, framework: FrameworkRecord, agent: AgentRecord, spec: TaskSpec, allocation: Allocation) -> Launch:
+        self._launches += 1
+        launch = Launch(
+            f"{self._id_prefix}{self._launches}",
+            framework.id,
+            framework.spec.name,
+            framework.spec.failover_seconds,
+            allocation.role,
+            spec,
+            allocation.resources,
+        )
+        self.book(launch, framework, agent, allocation)
+        self._cluster.tell_agent(agent.link, launch)
+        return launch
+
+    def book(
+        self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, allocation: Allocation | None
+    ) -> TaskRecord:
+        now, launch_id = self._cluster.now, launch.launch_id
+        staging = TaskUpdate(launch.task.id, TaskState.STAGING, launch_id, 0, agent.spec.id, now)
+        task = TaskRecord(launch, framework, agent, allocation, now, staging)
+        self._cluster.tasks[launch_id] = framework.tasks[launch_id] = agent.tasks[launch_id] = task
+        framework.tasks_by_id.setdefault(launch.task.id, task)
+        framework.live_tasks += 1
+        return task
+
+    def was_settled(self, launch_id: str) -> bool:
+        """For a launch that is not on the books: whether it was once."""
+        return launch_id.startswith(self._id_prefix) or launch_id in self.ended
+
+    def update(self, task: TaskRecord, update: TaskUpdate) -> None:
+        """Takes the task's next update. A repeat, or a step that the state table forbids, is passed over."""
+        latest, framework = task.latest, task.framework
+        if update.sequence <= latest.sequence or not latest.state.may_become(update.state):
+            return
+        if (update.task_id, update.launch_id, update.agent_id) != (latest.task_id, latest.launch_id, latest.agent_id):
+            update = dataclasses.replace(
+                update, task_id=latest.task_id, launch_id=latest.launch_id, agent_id=latest.agent_id
+            )
+        if len(update.message) > _SHOWN_CHARACTERS:
+            update = dataclasses.replace(update, message=update.message[:_SHOWN_CHARACTERS])
+        task.latest = update
+        if update.state.is_terminal:
+            framework.live_tasks -= 1
+            if task.allocation is not None:
+                self._cluster.allocator.release(task.allocation)
+                task.allocation = None
+        if framework.removed:
+            self._settle_if_ended(task)
+            return
+        if not framework.unacknowledged:
+            self._watch_acknowledgements(framework)
+        task.unacknowledged += (update,)
+        framework.unacknowledged[task] = None
+        if task.sent_on is framework.link:
+            self._cluster.tell_framework(framework.link, update)
+        else:
+            self._deliver(task)
+
+    def end(self, task: TaskRecord, state: TaskState, reason: TaskReason, message: str) -> None:
+        """Ends a task that its agent will say no more about."""
+        latest = task.latest
+        ids = (latest.launch_id, latest.sequence + 1, latest.agent_id)
+        self.update(task, TaskUpdate(latest.task_id, state, *ids, self._cluster.now, reason, message))
+
+    def acknowledge(self, framework: FrameworkRecord, updates: Sequence[tuple[str, int]]) -> None:
+        for launch_id, sequence in updates:
+            task = framework.tasks.get(launch_id)
+            if task is None or not task.unacknowledged or sequence < task.unacknowledged[0].sequence:
+                continue
+            framework.redelivery_seconds = 0.0
+            if sequence < task.latest.sequence:
+                task.unacknowledged = tuple(each for each in task.unacknowledged if each.sequence > sequence)
+            else:
+                self._all_acknowledged(task)
+
+    def kill(self, task: TaskRecord, reason: TaskReason, grace_seconds: float | None = None) -> None:
+        """The order is kept, and sent again if the agent reconnects."""
+        if task.latest.state.is_terminal:
+            return
+        grace = task.launch.task.grace_seconds if grace_seconds is None else grace_seconds
+        order = KillLaunch(task.launch.launch_id, grace, reason)
+        if task.kill is None or grace < task.kill.grace_seconds:
+            task.kill = order
+        self._cluster.tell_agent(task.agent.link, order)
+
+    def abandon(self, framework: FrameworkRecord) -> None:
+        """Kills the tasks of a removed framework, which will acknowledge nothing more."""
+        self._cluster.cancel_wake(self._redeliver_later, framework)
+        for task in list(framework.tasks.values()):
+            self.kill(task, TaskReason.FRAMEWORK_REMOVED)
+            self._all_acknowledged(task)
+        self._drop_if_spent(framework)
+
+    def answer(self, framework: FrameworkRecord, task_id: str) -> None:
+        """Tells the framework the state of one task, whether or not there is such a task."""
+        if task := framework.tasks_by_id.get(task_id):
+            self._answer_with(task)
+            return
+        if ended := self._ended_by_name.get((framework.id, task_id)):
+            update = dataclasses.replace(ended.update, sequence=0)
+        else:
+            message = "the master has no record of this task"
+            update = TaskUpdate(task_id, TaskState.UNKNOWN, time=self._cluster.now, message=message)
+        self._cluster.tell_framework(framework.link, update)
+
+    def reconcile(self, framework: FrameworkRecord, call_id: int, task_ids: Sequence[str]) -> Iterator[None]:
+        for task_id in task_ids:
+            self.answer(framework, task_id)
+            yield
+        for task in () if task_ids else list(framework.tasks.values()):
+            self._answer_with(task)
+            yield
+        self._cluster.tell_framework(framework.link, Reconciled(call_id))
+
+    def redeliver(self, link: FrameworkLink, sent_before: float) -> Iterator[None]:
+        """Sends the unacknowledged updates that this stream has not had since `sent_before`."""
+        for task in list(link.framework.unacknowledged) if link.framework else ():
+            if task.sent_on is not link or task.sent_at <= sent_before:
+                self._deliver(task)
+            yield
+
+    def status(self, task: TaskRecord) -> TaskStatus:
+        launch = task.launch
+        command = launch.task.argv
+        if sum(map(len, command)) + len(command) > _SHOWN_CHARACTERS:
+            command = _cut_short(command)
+        name = task.framework.spec.name
+        return TaskStatus(
+            task.latest, launch.framework_id, name, launch.role, command, launch.resources, task.launched_at
+        )
+
+    def _answer_with(self, task: TaskRecord) -> None:
+        if task.sent_on is not task.framework.link:
+            self._deliver(task)
+        self._cluster.tell_framework(task.framework.link, dataclasses.replace(task.latest, sequence=0))
+
+    def _deliver(self, task: TaskRecord) -> None:
+        task.sent_on, task.sent_at = task.framework.link, self._cluster.now
+        for update in task.unacknowledged:
+            self._cluster.tell_framework(task.sent_on, update)
+
+    def _watch_acknowledgements(self, framework: FrameworkRecord) -> None:
+        wait = framework.redelivery_seconds or _FIRST_REDELIVERY_SECONDS
+        self._cluster.wake_by(self._cluster.now + wait, self._redeliver_later, framework)
+
+    def _redeliver_later(self, framework: FrameworkRecord) -> None:
+        if not framework.unacknowledged:
+            return
+        link, waited = framework.link, framework.redelivery_seconds or _FIRST_REDELIVERY_SECONDS
+        sent_before = self._cluster.now - waited
+        if link is not None and not link.backlog and next(iter(framework.unacknowledged)).sent_at <= sent_before:
+            link.backlog.append(self.redeliver(link, sent_before))
+            self._cluster.ready_links[link] = None
+            framework.redelivery_seconds = min(2 * waited, _LONGEST_REDELIVERY_SECONDS)
+        self._watch_acknowledgements(framework)
+
+    def _all_acknowledged(self, task: TaskRecord) -> None:
+        task.unacknowledged, task.sent_on = (), None
+        task.framework.unacknowledged.pop(task, None)
+        self._settle_if_ended(task)
+
+    def _settle_if_ended(self, task: TaskRecord) -> None:
+        if not task.latest.state.is_terminal:
+            return
+        framework, launch_id, task_id = task.framework, task.launch.launch_id, task.launch.task.id
+        del self._cluster.tasks[launch_id], framework.tasks[launch_id], task.agent.tasks[launch_id]
+        if framework.tasks_by_id.get(task_id) is task:
+            del framework.tasks_by_id[task_id]
+        status = self.status(task)
+        remember(self.ended, launch_id, status)
+        remember(self._ended_by_name, (framework.id, task_id), status)
+        self._cluster.tell_agent_lazily(task.agent.link, Forget(launch_id))
+        if framework.removed:
+            self._drop_if_spent(framework)
+
+    def _drop_if_spent(self, framework: FrameworkRecord) -> None:
+        if not framework.tasks and framework.id in self._cluster.frameworks:
+            del self._cluster.frameworks[framework.id]
+            self._cluster.allocator.remove_framework(framework.id)
+
+
+def _cut_short(command: Sequence[str]) -> list[str]:
+    shown: list[str] = []
+    left = _SHOWN_CHARACTERS
+    for word in command:
+        if len(word) >= left:
+            return [*shown, word[:left] + "..."]
+        shown.append(word)
+        left -= len(word) + 1
+    return shown

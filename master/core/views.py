@@ -1,0 +1,137 @@
+"""Finds what an operator names, and describes it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
+
+from evenhand.allocator import Grant
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.offers import Offers
+from evenhand.master.core.records import AgentRecord, FrameworkRecord, TaskRecord
+from evenhand.master.core.tasks import Tasks
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.roles import check_role, is_within
+from evenhand.model.status import AgentState, AgentStatus, ClusterStatus, FrameworkStatus, OfferStatus, TaskStatus
+
+_Found = TypeVar("_Found")
+
+# A listing fixes its members when it is made, and describes each as it is read; None stands for one that has gone
+# or is filtered out, so that every step is short.
+Listing = Iterator[_Found | None]
+
+
+class Views:
+    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks, frameworks: Frameworks) -> None:
+        self._cluster = cluster
+        self._offers = offers
+        self._tasks = tasks
+        self._frameworks = frameworks
+
+    def find_agent(self, name: str) -> AgentRecord:
+        agents = self._cluster.agents
+        if name in agents:
+            return agents[name]
+        matches = [agent for agent in agents.values() if agent.spec.hostname == name]
+        return _the_one("agent", name, matches, lambda agent: agent.spec.id)
+
+    def find_framework(self, name: str) -> FrameworkRecord:
+        present = [each for each in self._cluster.frameworks.values() if not each.removed]
+        matches = [each for each in present if each.id == name] or [each for each in present if each.spec.name == name]
+        return _the_one("framework", name, matches, lambda framework: framework.id)
+
+    def find_task(self, name: str) -> TaskStatus:
+        """By launch id, or else by task id: among the tasks on the books first, then the latest of each framework."""
+        cluster, ended = self._cluster, self._tasks.ended
+        if name in cluster.tasks:
+            return self._tasks.status(cluster.tasks[name])
+        if name in ended:
+            return ended[name]
+        booked = [each.tasks_by_id[name] for each in cluster.frameworks.values() if name in each.tasks_by_id]
+        matches = [self._tasks.status(task) for task in booked] or list(
+            {task.framework_id: task for task in ended.values() if task.update.task_id == name}.values()
+        )
+        return _the_one("task", name, matches, lambda task: task.update.launch_id)
+
+    def cluster(self, version: str) -> ClusterStatus:
+        cluster = self._cluster
+        usage, frameworks = cluster.allocator.usage(), cluster.frameworks.values()
+        return ClusterStatus(
+            version=version,
+            agents=len(cluster.agents),
+            frameworks=sum(not framework.removed for framework in frameworks),
+            tasks=sum(framework.live_tasks for framework in frameworks),
+            offers=sum(len(framework.offers) for framework in frameworks),
+            total=cluster.allocator.total,
+            used=usage.used,
+            offered=usage.offered,
+        )
+
+    def agent(self, agent: AgentRecord) -> AgentStatus:
+        usage, tasks = self._cluster.allocator.agent_usage(agent.spec.id), len(agent.live_tasks)
+        drained = AgentState.DRAINING if tasks else AgentState.DRAINED
+        state = AgentState.ACTIVE if agent.drain_deadline is None else drained
+        return AgentStatus(
+            agent.spec, state, agent.link is not None, usage.used, usage.offered, tasks, agent.drain_deadline
+        )
+
+    def agents(self) -> Listing[AgentStatus]:
+        agents = self._cluster.agents
+        return (self.agent(agents[each]) if each in agents else None for each in list(agents))
+
+    def frameworks(self) -> Listing[FrameworkStatus]:
+        return (None if each.removed else self._framework(each) for each in list(self._cluster.frameworks.values()))
+
+    def offers(self) -> Listing[OfferStatus]:
+        held = [(each, list(each.offers)) for each in self._cluster.frameworks.values() if each.offers]
+        return (
+            self._offer(framework, *framework.offers[offer_id]) if offer_id in framework.offers else None
+            for framework, offer_ids in held
+            for offer_id in offer_ids
+        )
+
+    def tasks(self, framework: str, role: str, agent: str, include_ended: bool) -> Listing[TaskStatus]:
+        if role:
+            check_role("role", role)
+        agents = self._cluster.agents
+        members: list[TaskStatus | TaskRecord] = list(self._tasks.ended.values()) if include_ended else []
+        members += self._cluster.tasks.values()
+
+        def shown(member: TaskStatus | TaskRecord) -> TaskStatus | None:
+            task = member if isinstance(member, TaskStatus) else self._tasks.status(member)
+            agent_id = task.update.agent_id
+            wanted = (
+                (include_ended or not task.update.state.is_terminal)
+                and framework in ("", task.framework_id, task.framework_name)
+                and (not role or is_within(task.role, role))
+                and (agent in ("", agent_id) or (agent_id in agents and agents[agent_id].spec.hostname == agent))
+            )
+            return task if wanted else None
+
+        return map(shown, members)
+
+    def _framework(self, framework: FrameworkRecord) -> FrameworkStatus:
+        allocator = self._cluster.allocator
+        usage = allocator.framework_usage(framework.id)
+        return FrameworkStatus(
+            id=framework.id,
+            spec=framework.spec,
+            connected=framework.link is not None,
+            used=usage.used,
+            offered=usage.offered,
+            tasks=framework.live_tasks,
+            demand=allocator.demand_of(framework.id),
+            failover_deadline=self._frameworks.failover_deadline(framework),
+        )
+
+    def _offer(self, framework: FrameworkRecord, grant: Grant, made_at: float) -> OfferStatus:
+        expires_at = made_at + self._cluster.settings.offer_timeout_seconds
+        return OfferStatus(self._offers.describe(grant), framework.id, framework.spec.name, made_at, expires_at)
+
+
+def _the_one(kind: str, name: str, matches: Sequence[_Found], id_of: Callable[[_Found], str]) -> _Found:
+    if not matches:
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {kind} {quoted(name)}")
+    if len(matches) > 1:
+        ids = ", ".join(map(id_of, matches[:5])) + (", ..." if len(matches) > 5 else "")
+        raise EvenhandError(ErrorCode.CONFLICT, f"{len(matches)} {kind}s are called {quoted(name)}; name one of {ids}")
+    return matches[0]

@@ -1,0 +1,59 @@
+"""The Scheduler service: one stream per framework."""
+
+from collections.abc import Sequence
+
+import grpc
+
+from evenhand.master.core.records import FrameworkLink
+from evenhand.master.engine import Engine
+from evenhand.master.streams import Stream
+from evenhand.model.errors import EvenhandError
+from evenhand.model.events import Event, Reply
+from evenhand.v1 import scheduler_pb2
+from evenhand.wire.scheduler import read_call, write_events
+from evenhand.workqueue import Lane
+
+
+class SchedulerStream(Stream[scheduler_pb2.Call]):
+    link: FrameworkLink
+
+    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        super().__init__(engine, context)
+        self.link = FrameworkLink(self)
+
+    def collect(self) -> None:
+        super().collect()
+        if self.link.backlog:
+            self._engine.submit(self._continue_backlog, Lane.SLOW)
+
+    def _parse(self, data: bytes) -> Sequence[scheduler_pb2.Call]:
+        return scheduler_pb2.ScheduleRequest.FromString(data).calls
+
+    def _apply(self, item: scheduler_pb2.Call) -> None:
+        core = self._engine.core
+        try:
+            call = read_call(item)
+        except EvenhandError as error:
+            core.cluster.tell_framework(self.link, Reply(item.id, error.with_traceback(None)))
+        else:
+            core.call(self.link, item.id, call)
+
+    def _encode(self, items: Sequence[Event]) -> bytes:
+        return write_events(items).SerializeToString()
+
+    def _has_backlog(self) -> bool:
+        return bool(self.link.backlog)
+
+    def _resume(self) -> None:
+        super()._resume()
+        self._engine.submit(self._continue_backlog, Lane.SLOW)
+
+    def _continue_backlog(self) -> Lane | None:
+        if self._must_pause():
+            return None
+        self._engine.core.continue_backlog(self.link)
+        if self.link.backlog:
+            return Lane.SLOW
+        if self._input_ended:
+            self._end_input()
+        return None

@@ -1,0 +1,163 @@
+"""What scheduler and agent streams have in common: bounded buffers between gRPC and the engine."""
+
+import abc
+import asyncio
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any, Generic, TypeVar
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from evenhand.master.core.records import Link
+from evenhand.master.engine import Engine, internal_error, log
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+from evenhand.workqueue import Lane
+
+_Incoming = TypeVar("_Incoming")
+
+_ITEMS_PER_TURN = 32
+_ITEMS_PER_MESSAGE = 256
+# Well under the 4 MiB that a gRPC client takes by default.
+_BYTES_PER_MESSAGE = 2**20
+_BATCHES_READ_AHEAD = 4
+# With this much unsent, the peer's own calls wait. With far more, it has stopped reading and is dropped.
+_UNSENT_TO_PAUSE = 4096
+_UNSENT_TO_DROP = 500_000
+
+
+class Stream(abc.ABC, Generic[_Incoming]):
+    """Items wait in the stream's own inbox and only the stream is queued, so none is merged or reordered."""
+
+    link: Link
+
+    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        self._engine = engine
+        self._context = context
+        self._inbox: deque[Iterator[_Incoming]] = deque()
+        self._unsent: deque[Any] = deque()
+        self._input_ended = False
+        self._writable = True
+        self._paused = False
+        self._farewell: EvenhandError | None = None
+        self._room_to_read: asyncio.Future[None] | None = None
+        self._something_to_write: asyncio.Future[None] | None = None
+        self._handler = asyncio.current_task()
+
+    @abc.abstractmethod
+    def _parse(self, data: bytes) -> Sequence[_Incoming]: ...
+
+    @abc.abstractmethod
+    def _apply(self, item: _Incoming) -> None: ...
+
+    @abc.abstractmethod
+    def _encode(self, items: Sequence[Any]) -> bytes: ...
+
+    def _lane(self) -> Lane:
+        return Lane.FAST
+
+    def _has_backlog(self) -> bool:
+        return False
+
+    async def serve(self) -> None:
+        reader = asyncio.create_task(self._read())
+        try:
+            await self._write()
+        except grpc.aio.BaseError:
+            pass  # The peer went away in the middle of a write.
+        finally:
+            reader.cancel()
+            self._writable = False
+            self._unsent.clear()
+            self._end_input()
+
+    def collect(self) -> None:
+        """Takes over what the core has left for this stream."""
+        if self._writable:
+            self._unsent += self.link.outbox
+        self.link.outbox.clear()
+        if len(self._unsent) > _UNSENT_TO_DROP and self._handler is not None:
+            self._unsent.clear()
+            self._inbox.clear()
+            self._writable = False
+            self._end_input(EvenhandError(ErrorCode.OVERLOADED, "it had stopped reading"))
+            self._handler.cancel()
+        _release(self._something_to_write)
+
+    async def _read(self) -> None:
+        try:
+            while isinstance(data := await self._context.read(), bytes):
+                self._inbox.append(iter(self._parse(data)))
+                self._engine.submit(self._take_turn, self._lane())
+                if len(self._inbox) >= _BATCHES_READ_AHEAD:
+                    self._room_to_read = asyncio.get_running_loop().create_future()
+                    await self._room_to_read
+        except DecodeError:
+            self._end_input(invalid("", "a message is not valid protobuf of the expected type"))
+        except grpc.aio.BaseError:
+            self._end_input()
+        else:
+            self._end_input()
+
+    async def _write(self) -> None:
+        unsent = self._unsent
+        while unsent or self.link.outbox or not self.link.closed:
+            if not unsent:
+                self._something_to_write = asyncio.get_running_loop().create_future()
+                await self._something_to_write
+                continue
+            items = [unsent.popleft() for _ in range(min(len(unsent), _ITEMS_PER_MESSAGE))]
+            for data in self._messages(items):
+                await self._context.write(data)
+            if self._paused and len(unsent) < _UNSENT_TO_PAUSE:
+                self._resume()
+
+    def _messages(self, items: Sequence[Any]) -> Iterator[bytes]:
+        data = self._encode(items)
+        if len(data) <= _BYTES_PER_MESSAGE or len(items) == 1:
+            yield data
+        else:
+            yield from self._messages(items[: len(items) // 2])
+            yield from self._messages(items[len(items) // 2 :])
+
+    def _resume(self) -> None:
+        self._paused = False
+        self._engine.submit(self._take_turn, self._lane())
+
+    def _must_pause(self) -> bool:
+        self._paused = len(self._unsent) + len(self.link.outbox) >= _UNSENT_TO_PAUSE and self._writable
+        return self._paused
+
+    def _end_input(self, error: EvenhandError | None = None) -> None:
+        """What has arrived is still applied, so a last call is not lost with its connection."""
+        self._input_ended = True
+        self._farewell = self._farewell or error
+        self._engine.submit(self._take_turn, self._lane())
+
+    def _take_turn(self) -> Lane | None:
+        inbox, link = self._inbox, self.link
+        for _ in range(_ITEMS_PER_TURN):
+            if not inbox or link.closed or self._must_pause():
+                break
+            item = next(inbox[0], None)
+            if item is None:
+                inbox.popleft()
+                _release(self._room_to_read)
+                continue
+            try:
+                self._apply(item)
+            except Exception:
+                log.exception("a fault in the master; it drops the stream that met it")
+                self._engine.core.drop(link, internal_error())
+        else:
+            return self._lane()
+        # A client that has only closed its own side still gets the answers that it is owed.
+        if self._input_ended and not inbox and not (self._writable and self._has_backlog()):
+            self._engine.core.drop(link, self._farewell)
+            self._farewell = None
+        return None
+
+
+def _release(waiter: asyncio.Future[None] | None) -> None:
+    if waiter is not None and not waiter.done():
+        waiter.set_result(None)
