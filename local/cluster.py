@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -103,14 +103,15 @@ class LocalCluster:
             raise EvenhandError(ErrorCode.UNAVAILABLE, "the cluster is not running: enter it with `with` first")
         return self._running
 
-    def _make_agents(self, master: str, folder: Path) -> list[Agent]:
+    def _make_agents(self, master: str, folder: Path) -> Iterator[Agent]:
+        """Lazy, because an agent keeps its folder locked until it has run."""
         devices = detect_gpus()
         try:
             portions = divide_machine(self._texts, with_detected("", folder, devices), devices)
         except EvenhandError as error:
             raise (error if error.field == "resources" else error.within("resources")) from None
-        return [
-            Agent(
+        for number, (portion, attributes) in enumerate(zip(portions, self._attributes, strict=True), start=1):
+            yield Agent(
                 master,
                 folder / f"agent-{number}",
                 resources=portion.text,
@@ -118,8 +119,6 @@ class LocalCluster:
                 agent_id=f"agent-{number}",
                 gpu_devices=portion.gpu_devices,
             )
-            for number, (portion, attributes) in enumerate(zip(portions, self._attributes, strict=True), start=1)
-        ]
 
 
 def _one_per_agent(field: str, values: Sequence[_Value], agents: int) -> list[_Value]:
@@ -129,33 +128,28 @@ def _one_per_agent(field: str, values: Sequence[_Value], agents: int) -> list[_V
 
 
 @contextlib.asynccontextmanager
-async def _registered(agents: Sequence[Agent]) -> AsyncIterator[None]:
-    runs: list[asyncio.Task[None]] = []
+async def _registered(agents: Iterable[Agent]) -> AsyncIterator[None]:
+    runs: dict[Agent, asyncio.Task[None]] = {}
     try:
         # One at a time, so that the master lists them in order.
         for agent in agents:
-            runs.append(asyncio.create_task(agent.run(), name=agent.spec.id))
-            await _wait_registered(agent, runs[-1])
-            runs[-1].add_done_callback(_report_failure)
+            runs[agent] = asyncio.create_task(agent.run(), name=agent.spec.id)
+            runs[agent].add_done_callback(_report_failure)
+            await _wait_registered(agent)
         yield
     finally:
-        for agent in agents[: len(runs)]:
+        for agent in runs:
             agent.stop()
-        await _outlast(runs)
+        await _outlast(list(runs.values()))
 
 
-async def _wait_registered(agent: Agent, run: asyncio.Task[None]) -> None:
-    registered = asyncio.create_task(agent.wait_registered())
+async def _wait_registered(agent: Agent) -> None:
     try:
-        await asyncio.wait([registered, run], timeout=_START_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        if registered.done():
-            registered.result()
-        if run.done():
-            run.result()
-        if not registered.done():
-            raise EvenhandError(ErrorCode.UNAVAILABLE, f"{agent.spec.id} did not register with its master")
-    finally:
-        registered.cancel()
+        async with asyncio.timeout(_START_SECONDS):
+            await agent.wait_registered()
+    except TimeoutError:
+        message = f"{agent.spec.id} did not register with its master within {_START_SECONDS} s"
+        raise EvenhandError(ErrorCode.UNAVAILABLE, message) from None
 
 
 def _report_failure(run: asyncio.Task[None]) -> None:

@@ -4,11 +4,10 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from evenhand.agent.detect import MAX_GPUS
 from evenhand.model import AgentSpec, Ranges, Resources
 from evenhand.model.errors import invalid
 from evenhand.model.resource_text import read_items
-
-MAX_GPUS = 4096
 
 _DIVISIBLE = ("cpus", "mem", "disk")
 # An agent detects whatever its text leaves out. Entries add up, so this ending mentions everything and adds nothing.

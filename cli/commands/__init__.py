@@ -1,0 +1,13 @@
+"""One module for each subcommand, named after it and holding its `app`."""
+
+NAMES = (
+    "up",
+    "run",
+    "role",
+    "task",
+    "framework",
+    "agent",
+    "offer",
+    "serve",
+    "demo",
+)

@@ -1,0 +1,76 @@
+"""`evenhand agent`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from evenhand.cli.calling import call_master
+from evenhand.cli.json_output import agent_json, print_json
+from evenhand.cli.options import JsonFlag, MasterFlag
+from evenhand.cli.tables import print_table
+from evenhand.cli.text import ABSENT, counted, duration, say, short_amount
+from evenhand.model import AgentStatus
+from evenhand.model.checks import check_seconds
+
+app = typer.Typer(name="agent", help="See, drain and remove machines.")
+
+AgentName = Annotated[str, typer.Argument(metavar="AGENT", help="Its id, or a hostname that only it has.")]
+
+_RESOURCES = ("cpus", "mem", "gpus")
+_HEADERS = ("ID", "HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "GPUS", "ATTRIBUTES")
+
+
+@app.command("list")
+def list_agents(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
+    """Show each agent, with its resources as used/total."""
+    agents = call_master(master, lambda operator: operator.list_agents())
+    if as_json:
+        print_json([agent_json(agent) for agent in agents])
+    else:
+        print_table(_HEADERS, map(_row, agents), right=("TASKS", "CPUS", "MEM", "GPUS"), whole=("ID",))
+
+
+@app.command("drain")
+def drain_agent(
+    agent: AgentName,
+    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="How long its tasks may go on.")] = 600,
+    master: MasterFlag = None,
+) -> None:
+    """Stop offering an agent, and kill what is left at a deadline."""
+    check_seconds("--deadline", deadline)
+    status = call_master(master, lambda operator: operator.drain_agent(agent, deadline_seconds=deadline))
+    if status.tasks and status.drain_deadline is not None:
+        left = duration(status.drain_deadline - time.time())
+        say(f"{status.spec.id} is draining: {counted(status.tasks, 'task')} may go on for {left}")
+    else:
+        say(f"{status.spec.id} is {status.state.value}")
+
+
+@app.command("activate")
+def activate_agent(agent: AgentName, master: MasterFlag = None) -> None:
+    """End a drain, so that the agent is offered again."""
+    status = call_master(master, lambda operator: operator.activate_agent(agent))
+    say(f"{status.spec.id} is {status.state.value}")
+
+
+@app.command("remove")
+def remove_agent(
+    agent: AgentName,
+    force: Annotated[bool, typer.Option("--force", help="Even while it has tasks, which are killed.")] = False,
+    master: MasterFlag = None,
+) -> None:
+    """Take an agent out of the cluster, which ends it."""
+    call_master(master, lambda operator: operator.remove_agent(agent, force=force))
+    say(f"removed {agent}")
+
+
+def _row(agent: AgentStatus) -> list[str]:
+    total = agent.spec.resources.flattened().scalars
+    usage = [
+        f"{short_amount(name, agent.used.get(name, 0))}/{short_amount(name, total[name])}" if name in total else ABSENT
+        for name in _RESOURCES
+    ]
+    state = agent.state.value if agent.connected else "disconnected"
+    attributes = ";".join(f"{name}:{value}" for name, value in sorted(agent.spec.attributes.items()))
+    return [agent.spec.id, agent.spec.hostname, state, str(agent.tasks), *usage, attributes or ABSENT]

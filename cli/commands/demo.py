@@ -1,0 +1,37 @@
+"""`evenhand demo`."""
+
+import asyncio
+import logging
+
+import typer
+
+from evenhand.cli.demo_views import demo_view
+from evenhand.cli.foreground import log_to_stderr, stop_on_signals
+from evenhand.cli.text import say
+from evenhand.local.demo import script
+from evenhand.local.demo.stage import play
+
+app = typer.Typer()
+
+
+@app.command()
+def demo() -> None:
+    """Watch three frameworks share a throwaway cluster."""
+    log_to_stderr(logging.WARNING)
+    weights = ", ".join(f"{role} {weight}" for role, weight in script.WEIGHTS.items())
+    say(f"A master and {script.AGENTS} agents that claim {script.CPUS} CPUs. Each task is a real `sleep` and books 1.")
+    say(f"Role weights: {weights}.")
+    try:
+        asyncio.run(_play_until_stopped())
+    except asyncio.CancelledError:
+        raise KeyboardInterrupt from None
+    say()
+    say("Every share was as due. Next, start a cluster of your own: evenhand up")
+
+
+async def _play_until_stopped() -> None:
+    stopping = asyncio.create_task(stop_on_signals().wait())
+    with demo_view() as show:
+        playing = asyncio.create_task(play(show))
+        stopping.add_done_callback(lambda _: playing.cancel())
+        await playing

@@ -1,0 +1,56 @@
+"""`evenhand framework`."""
+
+from typing import Annotated
+
+import typer
+
+from evenhand.cli.calling import call_master
+from evenhand.cli.json_output import framework_json, print_json
+from evenhand.cli.options import JsonFlag, MasterFlag
+from evenhand.cli.tables import print_table
+from evenhand.cli.text import say, short_amounts
+from evenhand.model import FrameworkStatus
+
+app = typer.Typer(name="framework", help="See and remove frameworks.")
+
+_HEADERS = ("ID", "NAME", "ROLES", "STATE", "TASKS", "WAITING", "USED")
+
+
+@app.command("list")
+def list_frameworks(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
+    """Show each framework, with its live and waiting tasks."""
+    frameworks = call_master(master, lambda operator: operator.list_frameworks())
+    if as_json:
+        print_json([framework_json(framework) for framework in frameworks])
+    else:
+        print_table(_HEADERS, map(_row, frameworks), right=("TASKS", "WAITING"), whole=("ID",))
+
+
+@app.command("teardown")
+def teardown_framework(
+    framework: Annotated[str, typer.Argument(metavar="FRAMEWORK", help="Its id, or a name that only it has.")],
+    master: MasterFlag = None,
+) -> None:
+    """Remove a framework and kill its tasks."""
+    call_master(master, lambda operator: operator.teardown_framework(framework))
+    say(f"removed {framework}")
+
+
+def _row(framework: FrameworkStatus) -> list[str]:
+    return [
+        framework.id,
+        framework.spec.name,
+        " ".join(framework.spec.roles),
+        "connected" if framework.connected else "disconnected",
+        str(framework.tasks),
+        _waiting(framework),
+        short_amounts(framework.used),
+    ]
+
+
+def _waiting(framework: FrameworkStatus) -> str:
+    asking = [demand for demand in framework.demand if not demand.suppressed]
+    counts = [status.open for demand in asking for _, status in demand.entries or ()]
+    if None in counts or any(demand.entries is None for demand in asking):
+        return "any"
+    return str(sum(filter(None, counts)))

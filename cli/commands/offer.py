@@ -1,0 +1,32 @@
+"""`evenhand offer`."""
+
+import time
+
+import typer
+
+from evenhand.cli.calling import call_master
+from evenhand.cli.json_output import offer_json, print_json
+from evenhand.cli.options import JsonFlag, MasterFlag
+from evenhand.cli.tables import print_table
+from evenhand.cli.text import duration, short_amounts
+from evenhand.model import OfferStatus
+
+app = typer.Typer(name="offer", help="See which framework holds which offer.")
+
+_HEADERS = ("ID", "FRAMEWORK", "ROLE", "AGENT", "AGE", "RESOURCES")
+
+
+@app.command("list")
+def list_offers(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
+    """Show the offers that await an answer."""
+    offers = call_master(master, lambda operator: operator.list_offers())
+    if as_json:
+        print_json([offer_json(offer) for offer in offers])
+    else:
+        print_table(_HEADERS, map(_row, offers), right=("AGE",), whole=("ID",))
+
+
+def _row(status: OfferStatus) -> list[str]:
+    offer = status.offer
+    age = duration(time.time() - status.made_at)
+    return [offer.id, status.framework_name, offer.role, offer.agent_id, age, short_amounts(offer.resources.scalars)]

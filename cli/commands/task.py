@@ -1,0 +1,123 @@
+"""`evenhand task`."""
+
+import codecs
+import contextlib
+import json
+import shlex
+import sys
+import time
+from collections.abc import AsyncIterator
+from typing import Annotated
+
+import typer
+
+from evenhand.cli.calling import call_master
+from evenhand.cli.json_output import print_json, task_json
+from evenhand.cli.options import JsonFlag, MasterFlag
+from evenhand.cli.tables import print_table
+from evenhand.cli.text import duration, say
+from evenhand.client import Operator
+from evenhand.model import LogStream, TaskState, TaskStatus, TaskUpdate
+from evenhand.model.checks import check_seconds
+
+app = typer.Typer(name="task", help="See tasks, read their output and kill them.")
+
+TaskName = Annotated[
+    str, typer.Argument(metavar="TASK", help="Its launch id, or a task id that only one framework uses.")
+]
+
+_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "ROLE", "AGENT", "STATE", "AGE", "COMMAND")
+_COMMAND_WIDTH = 60
+
+
+@app.command("list")
+def list_tasks(
+    framework: Annotated[str, typer.Option(metavar="NAME", help="Only this framework's, by id or name.")] = "",
+    role: Annotated[str, typer.Option(metavar="NAME", help="Only this role's and its sub-roles'.")] = "",
+    agent: Annotated[str, typer.Option(metavar="NAME", help="Only this agent's, by id or hostname.")] = "",
+    include_ended: Annotated[bool, typer.Option("--all", "-a", help="Also those that ended lately.")] = False,
+    as_json: JsonFlag = False,
+    master: MasterFlag = None,
+) -> None:
+    """Show the live tasks."""
+    tasks = call_master(
+        master,
+        lambda operator: operator.list_tasks(framework=framework, role=role, agent=agent, include_ended=include_ended),
+    )
+    if as_json:
+        print_json([task_json(task) for task in tasks])
+    else:
+        print_table(_HEADERS, map(_row, tasks), right=("AGE",), whole=("LAUNCH", "STATE"))
+
+
+@app.command("logs")
+def print_logs(
+    task: TaskName,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the task ends.")] = False,
+    stderr: Annotated[bool, typer.Option("--stderr", help="Its standard error instead.")] = False,
+    as_json: JsonFlag = False,
+    master: MasterFlag = None,
+) -> None:
+    """Print a task's standard output."""
+    stream = LogStream.STDERR if stderr else LogStream.STDOUT
+
+    async def copy(operator: Operator) -> None:
+        async with contextlib.aclosing(operator.read_log(task, stream=stream, follow=follow)) as chunks:
+            if not as_json:
+                async for chunk in chunks:
+                    sys.stdout.buffer.write(chunk)
+                    sys.stdout.buffer.flush()
+            elif follow:
+                async for text in _decoded(chunks):
+                    print(json.dumps({"text": text}), flush=True)
+            else:
+                print(json.dumps({"text": "".join([text async for text in _decoded(chunks)])}))
+
+    call_master(master, copy)
+
+
+@app.command("kill")
+def kill_task(
+    task: TaskName,
+    grace: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="The time between TERM and KILL.  [default: the task's]")
+    ] = None,
+    master: MasterFlag = None,
+) -> None:
+    """Kill a task and all its processes."""
+    if grace is not None:
+        check_seconds("--grace", grace)
+    update = call_master(master, lambda operator: operator.kill_task(task, grace_seconds=grace)).update
+    say(f"{task} has already ended: {_state(update)}" if update.state.is_terminal else f"killing {task}")
+
+
+async def _decoded(chunks: AsyncIterator[bytes]) -> AsyncIterator[str]:
+    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+    async for chunk in chunks:
+        yield decoder.decode(chunk)
+    if rest := decoder.decode(b"", final=True):
+        yield rest
+
+
+def _row(task: TaskStatus) -> list[str]:
+    update = task.update
+    command = shlex.join(task.command)
+    if len(command) > _COMMAND_WIDTH:
+        command = command[: _COMMAND_WIDTH - 3] + "..."
+    age = duration(time.time() - task.launched_at)
+    return [
+        update.launch_id,
+        update.task_id,
+        task.framework_name,
+        task.role,
+        update.agent_id,
+        _state(update),
+        age,
+        command,
+    ]
+
+
+def _state(update: TaskUpdate) -> str:
+    if update.state is TaskState.FAILED and update.exit_code is not None:
+        return f"failed({update.exit_code})"
+    return update.state.value

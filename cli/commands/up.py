@@ -1,0 +1,72 @@
+"""`evenhand up`."""
+
+import asyncio
+import logging
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evenhand.cli.foreground import log_to_stderr, stop_on_signals
+from evenhand.cli.options import AttributesFlag, PortFlag, checked_resources_text, naming_flags, read_attributes
+from evenhand.cli.text import counted, say, short_amounts, warn
+from evenhand.client import Operator
+from evenhand.client.config import default_dir
+from evenhand.local import LocalCluster
+from evenhand.master.tuning import tune_process
+from evenhand.model.amounts import format_amount
+from evenhand.wire.channels import DEFAULT_PORT
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    folder: Annotated[
+        Path | None, typer.Option("--dir", metavar="DIR", help="Where state and logs go.  [default: ~/.evenhand]")
+    ] = None,
+    port: PortFlag = DEFAULT_PORT,
+    agents: Annotated[int, typer.Option(metavar="N", help="How many agents to start.")] = 1,
+    resources: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TEXT", help="For each agent, such as 'cpus:4;mem:8Gi'. The rest is detected and split."),
+    ] = None,
+    attributes: AttributesFlag = None,
+) -> None:
+    """Run a whole cluster on this machine until Ctrl-C."""
+    log_to_stderr(logging.WARNING)
+    tune_process()
+    with naming_flags(agents="--agents", dir="--dir", port="--port", resources="--resources"):
+        cluster = LocalCluster(
+            agents=agents,
+            resources=checked_resources_text(resources),
+            attributes=read_attributes(attributes),
+            dir=folder or default_dir(),
+            port=port,
+        )
+        asyncio.run(_run_until_stopped(cluster))
+
+
+async def _run_until_stopped(cluster: LocalCluster) -> None:
+    stop = stop_on_signals()
+    async with cluster:
+        await _greet(cluster)
+        await stop.wait()
+        warn("Stopping the cluster and its tasks.")
+
+
+async def _greet(cluster: LocalCluster) -> None:
+    async with Operator(cluster.address) as operator:
+        status = await operator.cluster()
+    say(f"Evenhand is up at {cluster.address} with {counted(status.agents, 'agent')}: {short_amounts(status.total)}")
+    say("In another terminal, try:")
+    found_by_clients = Path(os.environ.get("EVENHAND_CONFIG") or default_dir() / "client.toml")
+    if found_by_clients.absolute() != cluster.config_path:
+        say(f"  export EVENHAND_CONFIG={shlex.quote(str(cluster.config_path))}")
+    cpus_each = status.total.get("cpus", 0) // max(1, status.agents)
+    size = f"--cpus {format_amount(cpus_each)} " if 0 < cpus_each < 1000 else ""
+    say(f"  evenhand run {size}-- echo hello")
+    say("  evenhand role list")
+    say("Ctrl-C stops the cluster and its tasks.")

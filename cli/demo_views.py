@@ -1,0 +1,84 @@
+"""Shows the demo: live on a terminal, and as plain lines in a pipe."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Callable, Iterator
+
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from evenhand.cli.text import ABSENT, percent, say
+from evenhand.local.demo import script
+from evenhand.local.demo.script import Act
+from evenhand.local.demo.stage import Snapshot
+
+_COLOURS = {"eng": "blue", "eng/batch": "cyan", "eng/web": "green", "research": "magenta"}
+
+
+@contextlib.contextmanager
+def demo_view() -> Iterator[Callable[[Snapshot], None]]:
+    console = Console()
+    if not sys.stdout.isatty() or console.is_dumb_terminal:
+        yield _PlainView().show
+        return
+    with Live(console=console, auto_refresh=False) as live:
+        yield _LiveView(live).show
+
+
+class _PlainView:
+    def __init__(self) -> None:
+        self._act: Act | None = None
+        self._second = -1
+
+    def show(self, snapshot: Snapshot) -> None:
+        if snapshot.act is not self._act:
+            self._act = snapshot.act
+            say()
+            say(_caption(snapshot.act))
+        if snapshot.settled:
+            say(_verdict(snapshot))
+        elif int(snapshot.seconds) > self._second:
+            self._second = int(snapshot.seconds)
+            say(f"   {self._second:2d} s " + "".join(f"  {role} {snapshot.held[role]:2g}" for role in script.WEIGHTS))
+
+
+class _LiveView:
+    def __init__(self, live: Live) -> None:
+        self._live = live
+
+    def show(self, snapshot: Snapshot) -> None:
+        caption = Text("\n" + _caption(snapshot.act), style="bold")
+        clock = Text(f"\n   {snapshot.seconds:.0f} s, {snapshot.finished_tasks} tasks finished", style="dim")
+        figures: list[RenderableType] = [Text(), _table(snapshot, self._live.console.options.ascii_only), clock]
+        self._live.update(Group(*figures) if snapshot.settled else Group(caption, *figures), refresh=True)
+        if snapshot.settled:
+            self._live.console.print(caption, Text(_verdict(snapshot), style="green"), sep="\n")
+
+
+def _caption(act: Act) -> str:
+    return f"{script.ACTS.index(act) + 1}. {act.caption}"
+
+
+def _verdict(snapshot: Snapshot) -> str:
+    due = script.cpus_due(snapshot.act)
+    roles = (f"{role} {snapshot.held[role]:g}/{float(due[role]):g}" for role in sorted(snapshot.act.busy))
+    return f"   Settled (CPUs held/due): {', '.join(roles)}"
+
+
+def _table(snapshot: Snapshot, ascii_only: bool) -> Table:
+    table = Table(box=None, padding=(0, 0, 0, 2))
+    table.add_column(" ROLE", no_wrap=True)
+    for header in ("WEIGHT", "LIMIT", "DUE", "HELD", "SHARE"):
+        table.add_column(header, justify="right", no_wrap=True)
+    table.add_column("CPUS", overflow="crop")
+    full, short, surplus = "#.+" if ascii_only else "█░▒"
+    for role, exact_due in script.cpus_due(snapshot.act).items():
+        held, due = math.ceil(snapshot.held[role]), round(exact_due)
+        bar = Text(full * min(held, due) + surplus * (held - due) + short * (due - held), style=_COLOURS[role])
+        bar.pad_right(script.CPUS - len(bar))
+        figures = (script.WEIGHTS[role], snapshot.act.limits.get(role, ABSENT), due, held, percent(held / script.CPUS))
+        table.add_row(" " + "  " * role.count("/") + role, *map(str, figures), bar)
+    return table

@@ -1,0 +1,103 @@
+"""Finds the subcommand, runs it, and turns every failure into a short message and an exit status."""
+
+import contextlib
+import importlib
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated, NoReturn
+
+import typer
+
+from evenhand.cli import commands
+from evenhand.cli.text import warn
+from evenhand.model import ErrorCode, EvenhandError
+
+_FAILED = 1
+_BAD_INPUT = 2
+
+
+def main() -> NoReturn:
+    # gRPC's own log lines would bury our one-line errors.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = _exit_status(sys.argv[1:])
+    _drop_unwritable_output()
+    sys.exit(status)
+
+
+def _exit_status(arguments: Sequence[str]) -> int:
+    try:
+        return _dispatch(arguments)
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE
+    except typer.TyperException as error:
+        warn(f"error: {error.format_message()}")
+        if context := getattr(error, "ctx", None):
+            warn(f"See: {context.command_path} --help")
+        return error.exit_code
+    except EvenhandError as error:
+        warn(f"error: {error}")
+        if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master"):
+            warn("Start one with `evenhand up`, or name a running one with --master or EVENHAND_CONFIG.")
+        return _BAD_INPUT if error.code is ErrorCode.INVALID else _FAILED
+    except OSError as error:
+        warn(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}")
+        return _FAILED
+    except Exception as error:
+        if sys.flags.dev_mode:
+            raise
+        warn(f"error: a bug in Evenhand: {type(error).__name__}: {error}")
+        warn("Set PYTHONDEVMODE=1 to see where, and please report it.")
+        return _FAILED
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None)
+    app.callback()(_root)
+    # Only what is called gets imported, which keeps `evenhand run` quick.
+    called = [name for name in arguments[:1] if name in commands.NAMES]
+    for name in called or commands.NAMES:
+        app.add_typer(importlib.import_module(f"{commands.__name__}.{name}").app)
+    command = typer.main.get_command(app)
+    try:
+        with command.make_context("evenhand", list(arguments or ["--help"]), help_option_names=["-h", "--help"]) as ctx:
+            command.invoke(ctx)
+    except typer.Exit as end:
+        return end.exit_code
+    sys.stdout.flush()
+    return 0
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"evenhand {version('evenhand')}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """Share a cluster fairly between teams and schedulers.
+
+    Start with `evenhand demo`, or with `evenhand up` and then `evenhand run -- echo hello`.
+    """
+
+
+def _drop_unwritable_output() -> None:
+    """Otherwise Python tries again at exit, complains, and replaces the exit status."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            with contextlib.suppress(OSError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,128 @@
+"""The TOML file that `role apply` reads and `role export` prints."""
+
+import difflib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+
+from evenhand.client.toml_file import read_toml
+from evenhand.model import EvenhandError, RoleChange, RolePolicy, format_amounts, parse_amounts
+from evenhand.model.amounts import canonical_name, parse_amount
+from evenhand.model.errors import invalid, quoted
+
+VERSION = 1
+
+_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
+_EXPECTED = {
+    "version": "the number 1",
+    "roles": "a table for each role, such as [roles.eng]",
+    "weight": "a number without quotes",
+}
+
+
+class _Role(pydantic.BaseModel, extra="forbid", strict=True):
+    weight: float = 1.0
+    guarantee: object = {}
+    limit: object = {}
+
+
+class _RoleFile(pydantic.BaseModel, extra="forbid", strict=True):
+    version: int = VERSION
+    roles: dict[str, _Role]
+
+
+def read_role_file(path: Path) -> list[RoleChange]:
+    document = read_toml(path)
+    try:
+        return [_role_change(name, role) for name, role in _validated(document).roles.items()]
+    except EvenhandError as error:
+        raise invalid("", f"{path}: {error}") from None
+
+
+def write_role_file(policies: Mapping[str, RolePolicy]) -> str:
+    lines = [f"version = {VERSION}"]
+    if not policies:
+        lines.append("roles = {}")
+    for name, policy in policies.items():
+        lines += ["", f"[{_key_path('roles', name)}]", f"weight = {format_weight(policy.weight)}"]
+        if policy.guarantee:
+            lines.append(f'guarantee = "{format_amounts(policy.guarantee)}"')
+        if policy.limit:
+            lines.append(f'limit = "{format_amounts(policy.limit)}"')
+    return "\n".join(lines) + "\n"
+
+
+def parse_setting(text: str) -> dict[str, int]:
+    """A limit or a guarantee. Only `none` clears one: empty text is more often a variable that was not set."""
+    if text.strip().lower() == "none":
+        return {}
+    if amounts := parse_amounts(text):
+        return amounts
+    raise invalid("", "is empty: give amounts such as cpus:8, or none to clear it")
+
+
+def format_weight(weight: float) -> str:
+    return repr(weight).removesuffix(".0")
+
+
+def _validated(document: Mapping[str, Any]) -> _RoleFile:
+    # Checked first, since a newer file's other keys would only mislead.
+    version = document.get("version", VERSION)
+    if isinstance(version, int) and version != VERSION:
+        raise invalid("version", f"is {quoted(version)}, but this Evenhand reads only version {VERSION}")
+    try:
+        return _RoleFile.model_validate(document)
+    except pydantic.ValidationError as failure:
+        # A misspelt key is also reported as a missing one, which says less.
+        fault = min(failure.errors(), key=lambda fault: fault["type"] == "missing")
+    keys = [str(key) for key in fault["loc"]]
+    if fault["type"] == "missing":
+        raise invalid("", "names no role: add one as [roles.NAME], or write roles = {} to drop every role")
+    if fault["type"] == "extra_forbidden":
+        raise invalid(_key_path(*keys), f"is not a known key: {_cure_for_unknown_key(keys, fault['input'])}")
+    expected = "a table of weight, guarantee and limit" if len(keys) == 2 else _EXPECTED[keys[-1]]
+    raise invalid(_key_path(*keys), f"must be {expected}, not {quoted(fault['input'])}")
+
+
+def _cure_for_unknown_key(keys: Sequence[str], value: object) -> str:
+    known = list((_RoleFile if len(keys) == 1 else _Role).model_fields)
+    if close := difflib.get_close_matches(keys[-1].lower(), known, n=1):
+        return f"did you mean {close[0]}?"
+    if isinstance(value, dict):
+        return f"if it is a role, write [{_key_path('roles', '/'.join(keys[1:] or keys))}]"
+    return f"use {', '.join(known)}"
+
+
+def _role_change(name: str, role: _Role) -> RoleChange:
+    try:
+        return RoleChange(name, role.weight, _amounts("guarantee", role.guarantee), _amounts("limit", role.limit))
+    except EvenhandError as error:
+        key = _key_path("roles", name)
+        raise (invalid(key, error.message) if error.field == "name" else error.within(key)) from None
+
+
+def _amounts(key: str, value: object) -> dict[str, int]:
+    try:
+        if isinstance(value, str):
+            return parse_setting(value)
+        if isinstance(value, dict):
+            return {name: _amount(canonical_name(name), amount) for name, amount in value.items()}
+    except EvenhandError as error:
+        raise error.within(key) from None
+    raise invalid(key, f'must be text such as "cpus:8;mem:16Gi" or a table such as {{cpus = 8}}, not {quoted(value)}')
+
+
+def _amount(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        cure = " (put a name that holds a dot in quotes)" if isinstance(value, dict) else ""
+        raise invalid(name, f"must be a number or text, not {quoted(value)}{cure}")
+    return parse_amount(name, value)
+
+
+def _key_path(*keys: str) -> str:
+    # For printable text, which role names are, JSON's quoting is also TOML's.
+    return ".".join(key if _BARE_KEY.fullmatch(key) else json.dumps(key, ensure_ascii=False) for key in keys)

@@ -1,0 +1,50 @@
+"""Prints tables. Nothing is ever cut off: a pipe gets each row on one line, and a narrow terminal folds cells."""
+
+import shutil
+import sys
+from collections.abc import Collection, Iterable, Sequence
+
+from rich.cells import cell_len
+
+from evenhand.cli.text import printable
+
+# Folding costs about a millisecond a row.
+_MAX_FOLDED_ROWS = 1000
+_USUAL_WIDTH = 80
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = (), whole: Collection[str] = ()
+) -> None:
+    """Columns named in `right` hold numbers. Those in `whole` hold ids to copy, so others are folded first."""
+    lines = [list(headers), *([printable(cell) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    on_terminal = sys.stdout.isatty()
+    room = shutil.get_terminal_size().columns if on_terminal else _USUAL_WIDTH
+    gap = next((gap for gap in (2, 1) if sum(widths) + gap * (len(widths) - 1) <= room), None)
+    if gap is None and on_terminal and len(lines) <= _MAX_FOLDED_ROWS:
+        whole_width = sum(width for header, width in zip(headers, widths, strict=True) if header in whole)
+        _print_folded(lines, room, right, whole if whole_width <= room // 2 else ())
+        return
+    for line in lines:
+        cells = map(_padded, line, widths, (header in right for header in headers))
+        print((" " * (gap or 2)).join(cells).rstrip())
+
+
+def _padded(cell: str, width: int, to_right: bool) -> str:
+    padding = " " * (width - cell_len(cell))
+    return padding + cell if to_right else cell + padding
+
+
+def _print_folded(lines: Sequence[Sequence[str]], room: int, right: Collection[str], whole: Collection[str]) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(box=None, padding=(0, 1, 0, 0), pad_edge=False, header_style="")
+    for header in lines[0]:
+        justify_right = header in right
+        table.add_column(header, justify="right" if justify_right else "left", no_wrap=header in whole, overflow="fold")
+    for line in lines[1:]:
+        table.add_row(*map(Text, line))
+    Console(width=room).print(table)
