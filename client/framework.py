@@ -168,7 +168,10 @@ class Framework:
         asked = () if task_ids is None else _listed("task_ids", task_ids, str)
         if task_ids is not None and not asked:
             return []
-        return list(await self._call(lambda: self._session.reconcile(asked)))
+        answers: dict[str, TaskUpdate] = await self._call(lambda: self._session.reconcile(asked))
+        if asked:
+            return [answers[task_id] for task_id in asked]
+        return [answer for answer in answers.values() if answer.launch_id]
 
     async def update(
         self,

@@ -79,7 +79,8 @@ class Session:
         self._outgoing: list[tuple[int, calls.Call]] = []
         self._finished: list[Ticket] = []
         self._acknowledgements: list[tuple[str, int]] = []
-        self._reconciling: Ticket | None = None
+        # By call id, the reconciliations between their reply and their end. They may overlap.
+        self._reconciling: dict[int, Ticket] = {}
         self._in_hand: Event | None = None
         self._was_connected = False
 
@@ -163,6 +164,7 @@ class Session:
         return self._submit(Ticket(call))
 
     def reconcile(self, task_ids: Sequence[str]) -> Ticket:
+        """Its result is every answer that arrives meanwhile, by task id."""
         return self._submit(Ticket(calls.Reconcile(task_ids)))
 
     def teardown(self) -> Ticket:
@@ -213,7 +215,7 @@ class Session:
     def stream_lost(self) -> None:
         if self.connected:
             self._inbox.add_connection_change(connected=False)
-        self.connected, self._reconciling = False, None
+        self.connected, self._reconciling = False, {}
         for offer_id in list(self._offers):
             self._rescind(Rescinded(offer_id, "the connection to the master was lost"))
         for call_id, ticket in list(self._unanswered.items()):
@@ -273,10 +275,10 @@ class Session:
             self._enqueue(Ticket(calls.Reconcile(), own=True, tasks=tasks, conclusive=True))
 
     def _receive_reconciled(self, call_id: int) -> None:
-        ticket = self._unanswered.pop(call_id, None)
-        self._reconciling = None
+        ticket = self._reconciling.pop(call_id, None)
         if ticket is None:
             return
+        del self._unanswered[call_id]
         refunded_roles: dict[str, None] = {}
         for task in [task for task in ticket.tasks.values() if self._book.live.get(task.id) is task]:
             if not ticket.conclusive:
@@ -301,7 +303,7 @@ class Session:
         if ticket is None:
             return
         if isinstance(ticket.order, calls.Reconcile) and reply.error is None:
-            ticket.result, self._reconciling = [], ticket
+            ticket.result, self._reconciling[reply.call_id] = {}, ticket
             return
         del self._unanswered[reply.call_id]
         self._finish(ticket)
@@ -355,11 +357,11 @@ class Session:
 
     def _receive_update(self, update: TaskUpdate) -> None:
         task = self._book.subject_of(update)
-        if self._reconciling is not None:
+        for ticket in self._reconciling.values():
             if not update.sequence:
-                self._reconciling.result.append(update)
+                ticket.result[update.task_id] = update
             if task is not None and update.state is not TaskState.UNKNOWN:
-                self._reconciling.tasks.pop(task.id, None)
+                ticket.tasks.pop(task.id, None)
         was_missing = task is not None and task.missing
         if self._book.record(update):
             self._inbox.add_update(update)

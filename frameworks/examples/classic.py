@@ -23,7 +23,7 @@ async def answer(framework: Framework, offer: Offer, waiting: list[TaskSpec]) ->
     elif waiting:
         await framework.accept(offer, tasks, refuse_seconds=REFUSE_SECONDS)
     else:
-        # Calls made together travel together, so no offer is made between the two.
+        # Suppressing first keeps the rest of the offer from coming straight back.
         await asyncio.gather(framework.suppress(), framework.accept(offer, tasks))
 
 

@@ -58,7 +58,8 @@ async def run_command(
         entering.result()
         copies = Copies(framework, await stack.enter_async_context(Operator(master)), task, demand, out, err)
         running = _start(stack, _run_and_flush(copies, out, err))
-        await asyncio.wait([running, stopped, out.failed], return_when=asyncio.FIRST_COMPLETED)
+        endings: list[asyncio.Future[Any]] = [running, stopped, out.failed]
+        await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             running.result()
             if not out.failed.done():

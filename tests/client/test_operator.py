@@ -1,0 +1,105 @@
+import asyncio
+
+import pytest
+
+from evenhand.client import Framework, Operator
+from evenhand.model import AgentState, ErrorCode, EvenhandError, LogStream, Resources, RoleChange, TaskSpec, TaskState
+from tests.client.rig import wait_for_file
+from tests.waiting import eventually
+
+
+@pytest.fixture
+async def operator(rig):
+    await rig.add_agent()
+    async with Operator(rig.address) as operator:
+        yield operator
+
+
+async def launch(framework, command):
+    offer = await anext(framework)
+    await framework.suppress()
+    await framework.accept(offer, [TaskSpec("t", command, Resources.of(cpus=1))])
+
+
+async def collect(pieces):
+    return b"".join([piece async for piece in pieces])
+
+
+async def test_roles_are_set_lifted_and_deleted(operator):
+    assert (await operator.set_role("eng", weight=2, limit="cpus:2", guarantee={"cpus": 500})).changed == ("eng",)
+    await operator.set_role("eng", limit="")
+    (role,) = await operator.list_roles()
+    assert (role.policy.weight, role.policy.limit, role.policy.guarantee) == (2, {}, {"cpus": 500})
+    await operator.delete_role("eng")
+    assert await operator.list_roles() == []
+
+
+async def test_lists_follow_their_pages(operator):
+    names = [f"role-{number}" for number in range(1200)]
+    await operator.update_roles([RoleChange(name, weight=2) for name in names])
+    assert sorted(role.name for role in await operator.list_roles()) == sorted(names)
+    assert len((await operator.update_roles([], replace_all=True)).changed) == len(names)
+
+
+async def test_agents_are_drained_activated_and_removed(operator):
+    assert (await operator.drain_agent("agent-1", deadline_seconds=5)).state is AgentState.DRAINED
+    assert (await operator.activate_agent("agent-1")).state is AgentState.ACTIVE
+    await operator.remove_agent("agent-1")
+    assert (await operator.list_agents(), (await operator.cluster()).agents) == ([], 0)
+
+
+async def test_tasks_are_selected_and_killed(rig, operator):
+    async with Framework("f", roles=["eng/web"], master=rig.address) as framework:
+        await launch(framework, "sleep 600")
+        assert len(await operator.list_tasks(framework="f", role="eng", agent="agent-1")) == 1
+        assert await operator.list_tasks(role="ads") == []
+        assert (await operator.kill_task("t", grace_seconds=0)).framework_id == framework.id
+        assert await collect(operator.read_log("t", follow=True)) == b""
+
+        async def killed():
+            return [task.update.state for task in await operator.list_tasks(include_ended=True)] == [TaskState.KILLED]
+
+        await eventually(killed)
+
+
+async def test_every_failure_is_typed(rig, operator):
+    for code, field, call in [
+        (ErrorCode.INVALID, "limit.mem", operator.set_role("eng", limit="mem:500m")),
+        (ErrorCode.INVALID, "agent", operator.drain_agent(7)),
+        (ErrorCode.NOT_FOUND, None, operator.kill_task("nothing")),
+        (ErrorCode.NOT_FOUND, None, collect(operator.read_log("nothing", follow=True))),
+        (ErrorCode.INVALID, "", Operator(rig.address).cluster()),
+    ]:
+        with pytest.raises(EvenhandError) as failure:
+            await call
+        assert failure.value.code is code
+        assert field in (None, failure.value.field)
+    rig.proxy.refusing = True
+    async with Operator(rig.proxy.address) as cut_off:
+        for call in (cut_off.cluster(), collect(cut_off.read_log("t", follow=True))):
+            with pytest.raises(EvenhandError, match="no master answers"):
+                await call
+
+
+async def test_logs_are_read_by_stream_and_offset(rig, operator):
+    async with Framework("f", master=rig.address) as framework:
+        await launch(framework, "printf 0123456789; printf oops >&2")
+        assert await collect(operator.read_log("t", follow=True)) == b"0123456789"
+        assert await collect(operator.read_log("t", offset=7)) == b"789"
+        assert await collect(operator.read_log("t", offset=-2, follow=True)) == b"89"
+        assert await collect(operator.read_log("t", stream=LogStream.STDERR)) == b"oops"
+
+
+@pytest.mark.parametrize("away", ["master", "agent"])
+async def test_following_resumes_where_it_was(rig, operator, away):
+    async with Framework("f", master=rig.address) as framework:
+        await launch(framework, f"printf before; {wait_for_file(rig.folder / 'go')}; printf after")
+        pieces = operator.read_log("t", follow=True)
+        assert await anext(pieces) == b"before"
+        rest = asyncio.create_task(collect(pieces))
+        if away == "master":
+            await rig.restart_master()
+        else:
+            rig.agent_proxy.cut()
+        (rig.folder / "go").touch()
+        assert await rest == b"after"

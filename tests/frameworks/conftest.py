@@ -1,0 +1,3 @@
+from tests.client.rig import rig
+
+__all__ = ["rig"]

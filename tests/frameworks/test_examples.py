@@ -1,0 +1,116 @@
+"""The samples and the code in the guide, as real processes."""
+
+import ast
+import asyncio
+import os
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import evenhand.client
+import evenhand.model
+from evenhand.local import LocalCluster
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+async def cluster():
+    async with LocalCluster(resources=["cpus:0.5;mem:512", "cpus:2;mem:1024"]) as cluster:
+        yield cluster
+
+
+async def python(config_path, *arguments, cwd=None):
+    process = await asyncio.create_subprocess_exec(
+        sys.executable,
+        *map(str, arguments),
+        env=os.environ | {"EVENHAND_CONFIG": str(config_path)},
+        cwd=cwd,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    try:
+        stdout, stderr = await process.communicate()
+    finally:
+        if process.returncode is None:
+            process.kill()
+    return process.returncode, stdout.decode().splitlines(), stderr.decode()
+
+
+async def example(config_path, name, *arguments):
+    return await python(config_path, "-m", f"evenhand.frameworks.examples.{name}", *arguments)
+
+
+@pytest.mark.parametrize("name", ["classic", "demand"])
+async def test_commands_run_once_each_and_a_failure_shows(cluster, tmp_path, name):
+    commands = [f"echo {number} >> {tmp_path}/log" for number in range(5)]
+    status, lines, errors = await example(cluster.config_path, name, *commands)
+    assert (status, errors) == (0, "")
+    assert sorted((tmp_path / "log").read_text().split()) == list("01234")
+    assert any(line.startswith("declined cpus:0.5") for line in lines) == (name == "classic")
+    status, lines, _ = await example(cluster.config_path, name, "true", "exit 3")
+    assert status == 1
+    assert {"finished: true", "failed: exit 3"} <= set(lines)
+
+
+async def test_a_graph_runs_in_order_with_retries(cluster, tmp_path):
+    (tmp_path / "graph.toml").write_text(f"""
+        last = {{ command = "echo last >> {tmp_path}/log", needs = ["flaky", "first"] }}
+        first = {{ command = "echo first >> {tmp_path}/log", resources = "cpus:2;mem:64" }}
+        [flaky]
+        command = "echo flaky >> {tmp_path}/log; [ $(wc -l < {tmp_path}/log) = 4 ]"
+        needs = ["first"]
+        retries = 2
+    """)
+    status, _, errors = await example(cluster.config_path, "graph", tmp_path / "graph.toml")
+    assert (status, errors) == (0, "")
+    assert (tmp_path / "log").read_text().split() == ["first", "flaky", "flaky", "flaky", "last"]
+
+
+async def test_a_graph_skips_what_depends_on_a_failure(cluster, tmp_path):
+    (tmp_path / "graph.toml").write_text("""
+        bad = { command = "false", retries = 1 }
+        child = { command = "true", needs = ["bad"] }
+        grandchild = { command = "true", needs = ["child", "other"] }
+        other = { command = "true" }
+    """)
+    status, lines, _ = await example(cluster.config_path, "graph", tmp_path / "graph.toml")
+    expected = ["bad: failed", "bad: failed, retry 1 of 1", "child: skipped", "grandchild: skipped", "other: finished"]
+    assert (status, sorted(lines)) == (1, expected)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('a = {command = "x", needs = ["b"]}\nb = {command = "x", needs = ["a"]}', "cycle: a -> b -> a"),
+        ('a = {command = "x", needs = ["b"]}', "step a needs b, which is not a step"),
+        ('a = {command = "x", retry = 1}', "unknown key retry"),
+        ('a = {command = "x"}', "evenhand up"),
+    ],
+)
+async def test_a_graph_that_cannot_run_is_refused_in_one_line(tmp_path, text, cause):
+    (tmp_path / "graph.toml").write_text(text)
+    status, _, errors = await example(tmp_path / "missing.toml", "graph", tmp_path / "graph.toml")
+    assert (status, errors.count("\n")) == (1, 1)
+    assert cause in errors
+
+
+def test_frameworks_import_only_public_names():
+    public = {"evenhand.client": evenhand.client.__all__, "evenhand.model": evenhand.model.__all__}
+    for path in [*ROOT.glob("frameworks/examples/*.py"), *ROOT.glob("frameworks/run/*.py")]:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom) and re.match(r"evenhand\.(?!frameworks\.run)", node.module):
+                assert {name.name for name in node.names} <= set(public.get(node.module, ())), path
+
+
+async def test_the_code_in_the_guide_runs(cluster, tmp_path):
+    guide = (ROOT / "docs/frameworks.md").read_text()
+    for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", guide, re.DOTALL):
+        (tmp_path / name).write_text(code)
+    status, lines, errors = await python(cluster.config_path, tmp_path / "squares.py")
+    assert (status, sorted(lines), errors) == (0, [f"{number} squared is {number**2}" for number in range(5)], "")
+    testing = "import test_squares as t, asyncio; asyncio.run(t.test_squares())"
+    status, _, errors = await python(tmp_path / "missing.toml", "-c", testing, cwd=tmp_path)
+    assert status == 0, errors

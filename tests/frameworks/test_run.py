@@ -1,0 +1,192 @@
+import asyncio
+import io
+import os
+import sys
+
+import pytest
+
+from evenhand.client import framework
+from evenhand.frameworks.run import command, copies, run_command
+from evenhand.model import Constraint, EvenhandError, Resources
+from tests.client.rig import wait_for_file
+from tests.waiting import eventually
+
+
+class Run:
+    """A run in the background. A text command goes to the shell."""
+
+    def __init__(self, rig, command, **options):
+        self.stdout, self.stderr, self.stop = io.BytesIO(), io.BytesIO(), asyncio.Event()
+        argv = ["sh", "-c", command] if isinstance(command, str) else command
+        defaults = {"resources": Resources.of(cpus=1, mem=64), "stdout": self.stdout, "stderr": self.stderr}
+        self.status = asyncio.create_task(
+            run_command(argv, master=rig.proxy.address, stop=self.stop, **defaults | options)
+        )
+
+    async def outcome(self):
+        return await self.status, self.stdout.getvalue(), self.stderr.getvalue()
+
+
+@pytest.fixture(autouse=True)
+async def agent(rig):
+    return await rig.add_agent("cpus:3;mem:1024")
+
+
+@pytest.mark.parametrize(
+    ("command", "outcome"),
+    [
+        (["echo", "a  $b"], (0, b"a  $b\n", b"")),
+        ("printf out; printf err >&2; exit 7", (7, b"out", b"err")),
+        ("kill -9 $$", (137, b"", b"evenhand run: run-sh was ended by signal 9\n")),
+    ],
+)
+async def test_it_passes_on_output_and_status_and_leaves_nothing(rig, command, outcome):
+    assert await Run(rig, command).outcome() == outcome
+    assert await rig.ask("list_frameworks") == []
+
+
+async def test_a_command_that_cannot_start_is_explained(rig):
+    status, _, stderr = await Run(rig, ["no-such-program"]).outcome()
+    assert status == 127
+    assert b"could not start" in stderr and b"no-such-program" in stderr
+
+
+async def test_binary_output_is_exact(rig):
+    data = os.urandom(5 * 2**20)
+    (rig.folder / "data").write_bytes(data)
+    assert await Run(rig, ["cat", str(rig.folder / "data")]).outcome() == (0, data, b"")
+
+
+async def test_copies_take_turns_and_their_lines_do_not_tear(rig):
+    script = 'printf "$WORD "; sleep 0.05; echo $EVENHAND_TASK_INDEX; [ $EVENHAND_TASK_INDEX != 4 ] || exit 9'
+    status, stdout, _ = await Run(rig, script, count=7, env={"WORD": "copy"}).outcome()
+    assert (status, sorted(stdout.decode().splitlines())) == (9, [f"copy {index}" for index in range(7)])
+
+
+async def test_it_says_when_no_agent_fits_and_waits_for_one(rig):
+    run = Run(rig, "echo $EVENHAND_AGENT_ID ${PORT1:+ports}", ports=2, constraints=[Constraint.parse("rack=b")])
+    await eventually(run.stderr.getvalue)
+    await rig.add_agent(rack="b")
+    status, stdout, stderr = await run.outcome()
+    assert (status, stdout, stderr.count(b"\n")) == (0, b"agent-2 ports\n", 1)
+    assert b"rack=b" in stderr
+
+
+async def test_a_kill_by_an_operator_is_explained_and_is_never_success(rig):
+    run = Run(rig, "trap 'exit 0' TERM; echo ready; sleep 600 & wait", name="mine")
+    await eventually(run.stdout.getvalue)
+    await rig.ask("kill_task", "mine")
+    assert await run.outcome() == (143, b"ready\n", b"evenhand run: mine was killed by an operator\n")
+
+
+async def test_a_task_lost_with_its_agent_is_explained(rig):
+    run = Run(rig, "sleep 600")
+    await rig.running_tasks()
+    await rig.ask("remove_agent", "agent-1", force=True)
+    status, _, stderr = await run.outcome()
+    assert status == 1
+    assert stderr.startswith(b"evenhand run: run-sh was lost: ")
+
+
+async def test_it_gives_up_on_an_agent_that_never_returns(rig, monkeypatch):
+    monkeypatch.setattr(copies, "_AGENT_PATIENCE_SECONDS", 0)
+    run = Run(rig, "sleep 600")
+    await rig.running_tasks()
+    rig.agent_proxy.refusing = True
+    await rig.restart_master()
+    status, _, stderr = await run.outcome()
+    assert status == 1
+    assert b"was lost: its agent did not return" in stderr
+
+
+async def test_stopping_kills_the_copies_and_shows_their_last_words(rig):
+    run = Run(rig, "trap 'echo bye; exit' TERM; echo ready; sleep 600 & wait", count=5)
+    await eventually(lambda: run.stdout.getvalue().count(b"ready") == 3)
+    run.stop.set()
+    assert await run.outcome() == (130, b"ready\n" * 3 + b"bye\n" * 3, b"")
+    cluster = await rig.ask("cluster")
+    assert (cluster.frameworks, cluster.tasks) == (0, 0)
+
+
+async def test_stopping_ends_a_wait_for_room(rig):
+    run = Run(rig, "true", resources=Resources.of(cpus=99))
+    await eventually(run.stderr.getvalue)
+    run.stop.set()
+    assert await run.status == 130
+    assert await rig.ask("list_frameworks") == []
+
+
+async def test_stopping_does_not_wait_for_a_master_that_is_gone(rig, monkeypatch):
+    monkeypatch.setattr(command, "_GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(command, "_STOPPING_SECONDS", 0.1)
+    monkeypatch.setattr(framework, "_LEAVE_SECONDS", 0.1)
+    run = Run(rig, "sleep 600")
+    await rig.running_tasks()
+    rig.proxy.cut(refuse=True)
+    run.stop.set()
+    assert await run.status == 130
+
+
+async def test_it_rides_out_a_restart_of_the_master(rig):
+    run = Run(rig, f"echo start; {wait_for_file(rig.folder / 'go')}; echo end $EVENHAND_TASK_INDEX", count=4)
+    await eventually(lambda: run.stdout.getvalue().count(b"start") == 3)
+    await rig.stop_master()
+    (rig.folder / "go").touch()
+    await rig.start_master()
+    status, stdout, stderr = await run.outcome()
+    assert (status, stderr) == (0, b"")
+    assert sorted(stdout.decode().splitlines()) == [f"end {index}" for index in range(4)] + ["start"] * 4
+
+
+async def test_a_dropped_launch_is_tried_again(rig):
+    rig.agent_proxy.lost.add("events")
+    run = Run(rig, "echo once")
+    await eventually(lambda: rig.ask("list_tasks"))
+    rig.agent_proxy.cut()
+    assert await run.outcome() == (0, b"once\n", b"")
+
+
+async def test_a_reader_that_stalls_holds_up_no_launch_and_loses_nothing(rig):
+    reading, writing = os.pipe()
+    with open(reading, "rb") as reader, open(writing, "wb") as writer:
+        run = Run(rig, f"seq 100000; touch {rig.folder}/done-$EVENHAND_TASK_INDEX", count=5, stdout=writer)
+        await eventually(lambda: len(list(rig.folder.glob("done-*"))) == 5)
+        run.status.add_done_callback(lambda _: writer.close())
+        output = await asyncio.to_thread(reader.read)
+    assert await run.status == 0
+    assert sorted(map(int, output.split())) == sorted(list(range(1, 100001)) * 5)
+
+
+async def test_a_closed_output_kills_the_tasks_without_a_word(rig):
+    program = f"""
+import asyncio, sys
+from evenhand.frameworks.run import run_command
+from evenhand.model import Resources
+command = ["sh", "-c", "while echo line; do sleep 0.02; done"]
+streams = dict(stdout=sys.stdout.buffer, stderr=sys.stderr.buffer)
+sys.exit(asyncio.run(run_command(command, resources=Resources.of(cpus=1), master="{rig.address}", **streams)))
+"""
+    reading, writing = os.pipe()
+    os.close(reading)
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-c", program, stdout=writing, stderr=asyncio.subprocess.PIPE
+    )
+    os.close(writing)
+    assert (await process.communicate(), process.returncode) == ((None, b""), 141)
+    assert await rig.wait_until_idle()
+
+
+async def test_output_that_cannot_be_written_is_reported(rig):
+    with open("/dev/full", "wb") as full:
+        status, _, stderr = await Run(rig, "echo lost", stdout=full).outcome()
+    assert (status, stderr) == (1, b"evenhand run: cannot write the output: No space left on device\n")
+
+
+@pytest.mark.parametrize(
+    ("argv", "options", "field"),
+    [([], {}, "command"), (["true"], {"count": 0}, "count"), (["true"], {"role": "a//b"}, "roles[0]")],
+)
+async def test_bad_input_is_refused(rig, argv, options, field):
+    with pytest.raises(EvenhandError) as refusal:
+        await Run(rig, argv, **options).status
+    assert refusal.value.field == field
