@@ -5,8 +5,10 @@ is being handed from one framework to the next: however many idle frameworks the
 before a busy one gets its own.
 """
 
+import contextlib
 import math
 from collections import deque
+from collections.abc import Iterable, Iterator
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, Wait
@@ -21,7 +23,7 @@ class AgentBackoff:
         # Waits of one length end in the order in which they began, so a queue per length serves as the timer.
         self._running: list[deque[tuple[float, Wait]]] = [deque() for _ in _WAIT_SECONDS]
         self._remembered: deque[tuple[float, Wait]] = deque()
-        # Agents on which an offer has ended since the allocator last ran out of work.
+        # Agents on which an offer or a task has ended since the allocator last ran out of work.
         self._returned: dict[AgentRecord, None] = {}
         self.next_end = math.inf
 
@@ -29,23 +31,23 @@ class AgentBackoff:
     def awaits_allocation(self) -> bool:
         return bool(self._returned)
 
-    def offer_ended(self, agent: AgentRecord) -> None:
-        agent.offered_at = None
+    def resources_returned(self, agent: AgentRecord) -> None:
+        agent.on_offer = False
         if agent.waits:
             self._returned[agent] = None
 
-    def passed_over(self, framework: FrameworkRecord, agent: AgentRecord, *, answered: bool) -> None:
-        """The framework let an offer go unused: `answered` if it said so promptly."""
+    def passed_over(self, framework: FrameworkRecord, agent: AgentRecord) -> None:
+        """The framework let an offer go unused."""
         last = agent.waits.get(framework)
         if last is None or last.over:
             step = 0 if last is None else min(last.step + 1, len(_WAIT_SECONDS) - 1)
-            agent.waits[framework] = wait = Wait(framework, agent, step, answered)
+            agent.waits[framework] = wait = Wait(framework, agent, step)
             end = self._cluster.now + _WAIT_SECONDS[step]
             self._running[step].append((end, wait))
             if end < self.next_end:
                 self.next_end = end
-            self._cluster.allocator.set_withheld(framework.id, agent.spec.id, True)
-        agent.offered_at = None
+            self._withhold(wait, True)
+        agent.on_offer = False
         self._returned[agent] = None
 
     def launched(self, framework: FrameworkRecord, agent: AgentRecord) -> None:
@@ -54,21 +56,32 @@ class AgentBackoff:
             if wait := agent.waits.get(framework):
                 self._end(wait)
                 del agent.waits[framework]
-        self.offer_ended(agent)
+        self.resources_returned(agent)
 
     def allocation_finished(self) -> None:
         """An agent that was returned and not offered again has been to everyone who wanted it."""
         for agent in self._returned:
-            if agent.passed and agent.offered_at is None:
+            if agent.passed and not agent.on_offer:
                 self._end_passed(agent)
         self._returned.clear()
+
+    @contextlib.contextmanager
+    def turns_ignored(self, agents: Iterable[AgentRecord]) -> Iterator[None]:
+        """Lets those who only wait for the agents to finish their round count as able to use them."""
+        waits = [wait for agent in agents for wait in agent.passed if not wait.over]
+        for wait in waits:
+            self._withhold(wait, False)
+        try:
+            yield
+        finally:
+            for wait in waits:
+                self._withhold(wait, True)
 
     def forget_agent(self, agent: AgentRecord) -> None:
         for wait in agent.waits.values():
             wait.over = True
         agent.waits.clear()
         agent.passed.clear()
-        self._cluster.cancel_wake(self._check_stalled, agent)
 
     def end_due(self, most: int) -> None:
         now = self._cluster.now
@@ -86,29 +99,10 @@ class AgentBackoff:
 
     def _time_is_up(self, wait: Wait) -> None:
         agent = wait.agent
-        if wait.over or (agent.offered_at is None and agent not in self._returned):
+        if wait.over or (not agent.on_offer and agent not in self._returned):
             self._end(wait)
             return
-        if not agent.passed:
-            self._watch(agent)
         agent.passed.append(wait)
-
-    def _watch(self, agent: AgentRecord) -> None:
-        since = self._cluster.now if agent.offered_at is None else agent.offered_at
-        self._cluster.wake_by(since + self._cluster.settings.rescind_after_seconds, self._check_stalled, agent)
-
-    def _check_stalled(self, agent: AgentRecord) -> None:
-        """Those who answered promptly are not kept waiting by someone who sits on the agent."""
-        patience = self._cluster.settings.rescind_after_seconds
-        if agent.offered_at is None or agent.offered_at + patience <= self._cluster.now:
-            for wait in agent.passed:
-                if wait.answered:
-                    self._end(wait)
-            agent.passed = [wait for wait in agent.passed if not wait.over]
-            if agent.passed:
-                self._cluster.wake_by(self._cluster.now + patience, self._check_stalled, agent)
-        elif agent.passed:
-            self._watch(agent)
 
     def _end_passed(self, agent: AgentRecord) -> None:
         for wait in agent.passed:
@@ -123,5 +117,8 @@ class AgentBackoff:
         self._remembered.append((forget_at, wait))
         if forget_at < self.next_end:
             self.next_end = forget_at
+        self._withhold(wait, False)
+
+    def _withhold(self, wait: Wait, withheld: bool) -> None:
         if not wait.framework.removed:
-            self._cluster.allocator.set_withheld(wait.framework.id, wait.agent.spec.id, False)
+            self._cluster.allocator.set_withheld(wait.framework.id, wait.agent.spec.id, withheld)

@@ -33,7 +33,7 @@ class MasterCore:
         self.cluster = cluster = Cluster(settings, epoch, now)
         self._backoff = AgentBackoff(cluster)
         self._offers = offers = Offers(cluster, self._backoff)
-        self._tasks = tasks = Tasks(cluster)
+        self._tasks = tasks = Tasks(cluster, self._backoff)
         self._frameworks = frameworks = Frameworks(cluster, offers, tasks)
         self._agents = agents = Agents(cluster, offers, self._backoff, tasks, frameworks)
         self.views = Views(cluster, offers, tasks, frameworks)

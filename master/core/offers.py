@@ -42,7 +42,7 @@ class Offers:
             if not framework.offers:
                 self._watch(framework, now)
             framework.offers[offer.id] = (grant, now)
-            cluster.agents[offer.agent_id].offered_at = now
+            cluster.agents[offer.agent_id].on_offer = True
             cluster.tell_framework(framework.link, offer)
         if not cluster.allocator.has_work:
             self._backoff.allocation_finished()
@@ -76,15 +76,14 @@ class Offers:
         """Records that the allocator has taken the framework's answer."""
         cluster = self._cluster
         made_at = framework.offers.pop(self._id_of(grant))[1]
-        promptly = cluster.now - made_at <= cluster.settings.rescind_after_seconds
         if launched:
             self._backoff.launched(framework, cluster.agents[grant.agent_id])
         else:
-            self._backoff.passed_over(framework, cluster.agents[grant.agent_id], answered=promptly)
+            self._backoff.passed_over(framework, cluster.agents[grant.agent_id])
         if framework.pause_seconds:
             framework.pause_seconds = 0.0
             self._resume(framework)
-        if promptly and framework.allowance_seconds:
+        if framework.allowance_seconds and cluster.now - made_at <= cluster.settings.rescind_after_seconds:
             framework.allowance_seconds = 0.0
             self._check_age(framework)
 
@@ -92,13 +91,13 @@ class Offers:
         """Takes offers back through no fault of their holders."""
         for grant in list(grants):
             self._take_back(grant, message)
-            self._backoff.offer_ended(self._cluster.agents[grant.agent_id])
+            self._backoff.resources_returned(self._cluster.agents[grant.agent_id])
 
     def give_up(self, framework: FrameworkRecord, grants: Iterable[Grant], message: str) -> None:
         """Takes back offers that their holder walked away from. That counts as declining, or it could hoard so."""
         for grant in list(grants):
             self._take_back(grant, message)
-            self._backoff.passed_over(framework, self._cluster.agents[grant.agent_id], answered=True)
+            self._backoff.passed_over(framework, self._cluster.agents[grant.agent_id])
 
     def forget_framework(self, framework: FrameworkRecord) -> None:
         self._slow.pop(framework, None)
@@ -146,8 +145,10 @@ class Offers:
     def _rescind_what_is_in_the_way(self) -> None:
         cluster = self._cluster
         overdue = [grant for each in self._slow for grant in self._older_than(each, self._allowance(each))]
+        with self._backoff.turns_ignored(dict.fromkeys(cluster.agents[grant.agent_id] for grant in overdue)):
+            in_the_way = cluster.allocator.offers_in_the_way(overdue) if overdue else []
         by_holder: dict[FrameworkRecord, list[Grant]] = {}
-        for grant in cluster.allocator.offers_in_the_way(overdue) if overdue else ():
+        for grant in in_the_way:
             by_holder.setdefault(cluster.frameworks[grant.framework_id], []).append(grant)
         for framework, grants in by_holder.items():
             allowance = self._allowance(framework)
@@ -175,7 +176,7 @@ class Offers:
         cluster.wake_at(cluster.now + framework.pause_seconds, self._resume, framework)
         for grant in unanswered:
             self._take_back(grant, message)
-            self._backoff.passed_over(framework, cluster.agents[grant.agent_id], answered=False)
+            self._backoff.passed_over(framework, cluster.agents[grant.agent_id])
         cluster.notes.append(
             f"framework {framework.spec.name!r} ({framework.id}) left {len(unanswered)} offers unanswered, "
             f"and gets none for {framework.pause_seconds:g} s"

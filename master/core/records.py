@@ -66,9 +66,10 @@ class AgentRecord:
     # Tasks that are live or have unacknowledged updates, by launch id.
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
     drain_deadline: float | None = None
-    # When it was last offered; None if an offer on it has ended since.
-    offered_at: float | None = None
+    # What was last returned on it has been offered again.
+    on_offer: bool = False
     waits: dict[FrameworkRecord, Wait] = field(default_factory=dict)
+    # Waits whose time is up, and that last only until the agent has been to everyone else.
     passed: list[Wait] = field(default_factory=list)
 
     @property
@@ -98,5 +99,4 @@ class Wait:
     framework: FrameworkRecord
     agent: AgentRecord
     step: int
-    answered: bool
     over: bool = False

@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 from evenhand.allocator import Allocation
+from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.cluster import Cluster, remember
 from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, TaskRecord
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
@@ -18,8 +19,9 @@ _SHOWN_CHARACTERS = 1024
 
 
 class Tasks:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, backoff: AgentBackoff) -> None:
         self._cluster = cluster
+        self._backoff = backoff
         self._id_prefix = f"t-{cluster.epoch}-"
         self._launches = 0
         # The latest settled tasks, by launch id and by framework and task id.
@@ -73,6 +75,7 @@ class Tasks:
             if task.allocation is not None:
                 self._cluster.allocator.release(task.allocation)
                 task.allocation = None
+                self._backoff.resources_returned(task.agent)
         if framework.removed:
             self._settle_if_ended(task)
             return
