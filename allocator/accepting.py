@@ -57,9 +57,10 @@ def accept(
     if left.total:
         ledger.give_back(client, agent, left)
         for grant in grants:
-            default = DEFAULT_REFUSE_SECONDS if grant.classic or not tasks else 0
-            if seconds := default if refuse_seconds is None else refuse_seconds:
-                ledger.demand.refuse(grant, left, filter_end(now, seconds))
+            if refuse_seconds or (refuse_seconds is None and not tasks):
+                ledger.demand.refuse(grant, left, filter_end(now, refuse_seconds or DEFAULT_REFUSE_SECONDS))
+            elif refuse_seconds is None and grant.classic:
+                ledger.demand.refuse_amounts(grant, left, filter_end(now, DEFAULT_REFUSE_SECONDS))
     return results
 
 

@@ -51,6 +51,8 @@ class Allocator:
         assert total is not None
         if not fits(ledger.pool.total + total.total, ledger.codec.lanes.largest_sum):
             raise invalid("resources", f"the cluster's total would pass the maximum of {format_amount(MAX_SUM)}")
+        if total.reserved and not ledger.pool.reservations:
+            ledger.waiting.reservations_appeared(ledger.roles.by_name.values())
         agent = ledger.pool.add(spec, total)
         ledger.reserve(agent, 1)
         ledger.pool.set_active(agent, True)

@@ -44,7 +44,7 @@ class Deadlines(Generic[_Key]):
         self._current.pop(key, None)
 
     def pop_due(self, now: float) -> _Key | None:
-        if self.earliest > now:
+        if self.earliest > now or not self._heap:
             return None
         key = heapq.heappop(self._heap)[2]
         del self._current[key]

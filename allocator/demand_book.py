@@ -73,7 +73,10 @@ class DemandBook:
             if not entry.count:
                 client = entry.client
                 client.unfinished_entries -= 1
-                self._ranking.set_wants(client.node, client.enabled and client.unfinished_entries > 0)
+                if not client.unfinished_entries:
+                    # The ranking counts on whoever waits being active.
+                    self._waiting.withdraw(client)
+                    self._ranking.set_wants(client.node, False)
 
     def reopen(self, grant: Grant) -> None:
         """The grant's units are no longer on offer."""
@@ -87,11 +90,16 @@ class DemandBook:
 
     def refuse(self, grant: Grant, refused: Bundle, end: float) -> None:
         """Filters what was left of `grant`, for the entries that are older than it."""
-        agent = grant.agent
         for entry in grant.units or ():
             if entry.position is not None and entry.since < grant.serial:
-                self._add_filter(entry, agent, end, None)
-        for entry in grant.client.entries if grant.classic else ():
+                self._add_filter(entry, grant.agent, end, None)
+        if grant.classic:
+            self.refuse_amounts(grant, refused, end)
+
+    def refuse_amounts(self, grant: Grant, refused: Bundle, end: float) -> None:
+        """The classic filter alone: it withholds what `refused` contains."""
+        agent = grant.agent
+        for entry in grant.client.entries:
             if entry.since < grant.serial:
                 need = entry.want.need
                 if entry.want.shape is None:

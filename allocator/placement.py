@@ -80,7 +80,7 @@ class Placer:
         pool, scope, selector = self._pool, entry.scope, entry.selector
         if selector is not None and selector.size <= _FEW_AGENTS:
             agents = (agent for agent in self._agents_in(selector.agents, scope) if _has_unreserved(agent, need))
-            return min(agents, key=_tightness, default=None)
+            return min(agents, key=lambda agent: (agent.has_gpus, agent.free.vector, agent.slot), default=None)
         for group in pool.fitting(need.vector):
             if not need.is_plain:
                 for agent in self._agents_in(group, scope):

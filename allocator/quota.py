@@ -34,6 +34,8 @@ class Quota:
                     owed = lane_max(owed, bound.owed_below)
                 change = owed - bound.owed
                 bound.owed = owed
+            elif change:
+                bound.owed = bound.owed_below = bound.owed_below + change
         self.owed += change
 
     def claim(self, role: Role) -> Vector:
@@ -51,17 +53,30 @@ class Quota:
         """The most unreserved resources that `role` may be given, or None if nothing bounds them."""
         allowance = self.outside_guarantees(role, free) if self.owed else None
         for limiter in role.limiters:
-            room = room_under_limit(limiter)
+            room = room_under_limit(limiter, role)
             allowance = room if allowance is None else lane_min(allowance, room)
         return allowance
 
 
-def room_under_limit(role: Role) -> Vector:
-    return excess(role.limit | role.unlimited_lanes, role.consumption) | role.unlimited_lanes
+def room_under_limit(limiter: Role, role: Role) -> Vector:
+    """What the limit leaves for `role`, which is at or below it, after the guarantees of others under it."""
+    room = excess(limiter.limit | limiter.unlimited_lanes, limiter.consumption)
+    if limiter.owed_below:
+        claim = 0
+        for guarantor in role.guarantors:
+            if len(guarantor.lineage) >= len(limiter.lineage):
+                claim += guarantor.owed - guarantor.owed_below
+        room = lane_min(room, claim + excess(room, limiter.owed))
+    return room | limiter.unlimited_lanes
 
 
 def over_limit(role: Role) -> Vector:
     return excess(role.consumption, role.limit | role.unlimited_lanes)
+
+
+def owed_over_limit(role: Role) -> Vector:
+    """By how much the role would be over its limit if all that is owed under it were taken up."""
+    return excess(role.consumption + role.owed, role.limit | role.unlimited_lanes)
 
 
 def _read_policy(role: Role, lanes: Lanes) -> None:

@@ -125,7 +125,9 @@ class Ranking(Generic[_Owner]):
         parent = node.parent
         assert parent is not None and node.tier == IDLE and not node.active and not node.children
         del parent.children[node]
-        if parent.levels is not None:
+        if not parent.children:
+            parent.levels = None
+        elif parent.levels is not None:
             parent.levels.stale.pop(node, None)
             parent.levels.forget(node)
         if len(parent.children) <= 1:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from evenhand.allocator.bundles import Bundle, Need
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.quota import over_limit
+from evenhand.allocator.quota import over_limit, owed_over_limit
 from evenhand.allocator.records import Agent, Entry, Grant, Role
-from evenhand.allocator.vectors import Vector, excess, fits, times
+from evenhand.allocator.vectors import Vector, excess, fits, lane_min, times
 
 # How many agents and offers one search may look at. What it misses is found by the next one, or expires.
 _SEARCH_STEPS = 20_000
@@ -20,55 +20,59 @@ class _Trial:
     def __init__(self, ledger: Ledger) -> None:
         self._quota = ledger.quota
         self._charges: dict[Role, Vector] = {}
-        self.free = ledger.pool.free
+        self._free = ledger.pool.free
+        self._free_on: dict[Agent, Bundle] = {}
         self.returned: dict[Grant, None] = {}
 
-    def charge(self, role: Role, amount: Vector) -> None:
-        self._quota.charge(role, amount)
-        self._charges[role] = self._charges.get(role, 0) + amount
-        self.free -= amount
+    def free_on(self, agent: Agent) -> Bundle:
+        return self._free_on.get(agent, agent.free)
+
+    def take(self, role: Role, agent: Agent, bundle: Bundle) -> None:
+        self._free_on[agent] = self.free_on(agent) - bundle
+        self._charge(role, agent, bundle.vector)
 
     def give_back(self, grant: Grant) -> None:
-        self.charge(grant.client.role, -grant.bundle.vector)
+        self._free_on[grant.agent] = self.free_on(grant.agent) + grant.bundle
+        self._charge(grant.client.role, grant.agent, -grant.bundle.vector)
         self.returned[grant] = None
 
     def keep(self, grant: Grant) -> None:
-        self.charge(grant.client.role, grant.bundle.vector)
+        self.take(grant.client.role, grant.agent, grant.bundle)
         del self.returned[grant]
 
-    def lacking(self, role: Role, amount: Vector) -> Vector:
-        allowance = self._quota.allowance(role, self.free)
-        return 0 if allowance is None else excess(amount, allowance)
+    def allowed(self, role: Role, amount: Vector) -> Vector:
+        allowance = self._quota.allowance(role, self._free)
+        return amount if allowance is None else lane_min(amount, allowance)
 
-    def relieve(self, candidates: Iterable[Grant], shortfall: Callable[[], Vector]) -> list[Grant]:
-        """Returns candidates, in order, until `shortfall()` is as small as they can make it, and none needlessly."""
-        chosen = []
-        left = shortfall()
+    def owed_over_free(self) -> Vector:
+        return excess(self._quota.owed, self._free)
+
+    def give_back_until(self, candidates: Iterable[Grant], shortfall: Callable[[], Vector]) -> list[Grant]:
+        """One that is no use alone may be of use with the next, so none is passed over."""
+        given = []
         for grant in candidates:
-            if not left:
+            if not shortfall():
                 break
             if grant not in self.returned:
                 self.give_back(grant)
-                if (after := shortfall()) == left:
-                    self.keep(grant)
-                else:
-                    chosen.append(grant)
-                    left = after
-        for grant in reversed(chosen[:-1]):
-            self.keep(grant)
-            if shortfall() != left:
-                self.give_back(grant)
-        return [grant for grant in chosen if grant in self.returned]
+                given.append(grant)
+        return given
 
     def close(self) -> None:
         for role, amount in self._charges.items():
             self._quota.charge(role, -amount)
 
+    def _charge(self, role: Role, agent: Agent, amount: Vector) -> None:
+        self._quota.charge(role, amount)
+        self._charges[role] = self._charges.get(role, 0) + amount
+        if agent.active:
+            self._free -= amount
+
 
 def offers_over_quota(ledger: Ledger) -> list[Grant]:
-    """The offers that put a role over a limit or take guaranteed room, newest first."""
+    """The offers that put a role over a limit or take guaranteed room. Given a choice, the newer ones go."""
     roles = ledger.roles.by_name.values()
-    over = [role for role in reversed(roles) if role in role.limiters and over_limit(role)]
+    over = [role for role in reversed(roles) if role in role.limiters and owed_over_limit(role)]
     if not over and fits(ledger.quota.owed, ledger.pool.free):
         return []
     offers = [grant for role in roles for client in role.clients for grant in client.offers]
@@ -80,9 +84,24 @@ def offers_over_quota(ledger: Ledger) -> list[Grant]:
                 under[limiter].append(grant)
     with contextlib.closing(_Trial(ledger)) as trial:
         for role, own_offers in under.items():
-            trial.relieve(own_offers, functools.partial(over_limit, role))
-        trial.relieve(offers, lambda: excess(ledger.quota.owed, trial.free))
-        return list(trial.returned)
+            trial.give_back_until(own_offers, functools.partial(owed_over_limit, role))
+        # Keeping an offer on an inactive agent can only lower what is owed, so those are settled first.
+        _keep_harmless(trial, [grant for grant in reversed(offers) if not grant.agent.active])
+        trial.give_back_until((grant for grant in offers if grant.agent.active), trial.owed_over_free)
+        _keep_harmless(trial, reversed(offers))
+        return [grant for grant in offers if grant in trial.returned]
+
+
+def _keep_harmless(trial: _Trial, grants: Iterable[Grant]) -> None:
+    def shortfalls(role: Role) -> list[Vector]:
+        return [trial.owed_over_free(), *map(over_limit, role.limiters), *map(owed_over_limit, role.limiters)]
+
+    for grant in grants:
+        if grant in trial.returned:
+            without = shortfalls(grant.client.role)
+            trial.keep(grant)
+            if not all(map(fits, shortfalls(grant.client.role), without)):
+                trial.give_back(grant)
 
 
 def offers_in_the_way(ledger: Ledger, overdue: Collection[Grant]) -> list[Grant]:
@@ -97,13 +116,15 @@ def offers_in_the_way(ledger: Ledger, overdue: Collection[Grant]) -> list[Grant]
     ]
     if not starving:
         return []
+    overdue = [grant for grant in dict.fromkeys(overdue) if grant in grant.agent.offers]
     with contextlib.closing(_Trial(ledger)) as trial:
         for grant in overdue:
             trial.give_back(grant)
         starving = [
             (entry, need)
             for entry, need in starving
-            if ledger.pool.reservations or not trial.lacking(entry.client.role, need.vector)
+            if trial.allowed(entry.client.role, need.vector) == need.vector
+            or any(name in ledger.pool.reservations for name in entry.client.role.lineage)
         ]
     starving.sort(key=lambda pair: ledger.ranking.shares.dominant(pair[0].client.node.held))
     with contextlib.closing(_Trial(ledger)) as trial:
@@ -127,27 +148,26 @@ class _Search:
         for agent, grants in self._on_agent.items():
             room = agent.free.total + sum(grant.bundle.total for grant in grants)
             self._by_room.setdefault(room, []).append(agent)
-        self._promised: dict[Agent, Bundle] = {}
 
     def make_room(self, entry: Entry, need: Need) -> None:
         wanted = entry.count - entry.offered
         for agent in self._candidates(entry, need):
-            room, given = self._clear_agent(entry, need, agent)
-            drawn = self._ledger.codec.draw(room, need, entry.client.role.lineage)
-            if drawn is not None:
-                given += self._trial.relieve(self._others(entry, self._overdue), self._shortfall(entry, drawn))
-            if drawn is None or self._shortfall(entry, drawn)():
-                for grant in given:
-                    self._trial.keep(grant)
-                continue
-            wanted -= self._promise(entry, need, agent, room, wanted)
-            if wanted <= 0:
-                return
+            if self._clear_the_way(entry, need, agent):
+                wanted -= self._promise(entry, need, agent, wanted)
+                if wanted <= 0:
+                    return
 
     def _candidates(self, entry: Entry, need: Need) -> Iterator[Agent]:
-        """An agent that has room already, if only the quota is in the way; then those that overdue offers fill."""
+        """Agents that have room already, if only the quota is in the way; then those that overdue offers fill."""
+        pool = self._ledger.pool
         if self._steps > 0 and (agent := self._ledger.placer.best_unreserved_fit(entry, need)):
             yield agent
+        for agent in pool.reserved_for(entry.client.role.lineage, entry.scope, pool.free_reservations):
+            self._steps -= 1
+            if self._steps <= 0:
+                return
+            if fits(need.vector, agent.free.total):
+                yield agent
         for room, agents in self._by_room.items():
             self._steps -= 1
             for agent in agents if fits(need.vector, room) else ():
@@ -159,35 +179,38 @@ class _Search:
             if self._steps <= 0:
                 return
 
-    def _clear_agent(self, entry: Entry, need: Need, agent: Agent) -> tuple[Bundle, list[Grant]]:
-        """Returns overdue offers on the agent until the need fits or there are no more."""
-        grants = self._on_agent.get(agent, ())
-        room = sum((grant.bundle for grant in grants if grant in self._trial.returned), agent.free)
-        if agent in self._promised:
-            room -= self._promised[agent]
-        given = []
-        for grant in self._others(entry, grants):
-            if self._ledger.codec.draw(room, need, entry.client.role.lineage):
-                break
-            if grant not in self._trial.returned:
-                self._trial.give_back(grant)
-                given.append(grant)
-                room += grant.bundle
-        return room, given
+    def _clear_the_way(self, entry: Entry, need: Need, agent: Agent) -> bool:
+        """Returns the overdue offers that it takes for one unit to be granted on the agent, if any will do."""
+        trial, role = self._trial, entry.client.role
 
-    def _promise(self, entry: Entry, need: Need, agent: Agent, room: Bundle, wanted: float) -> int:
+        def draw() -> Bundle | None:
+            return self._ledger.codec.draw(trial.free_on(agent), need, role.lineage)
+
+        def shortfall() -> Vector:
+            drawn = draw()
+            return need.vector if drawn is None else drawn.vector - trial.allowed(role, drawn.vector)
+
+        given = trial.give_back_until(self._others(entry, self._on_agent.get(agent, ())), shortfall)
+        if draw() is not None:
+            given += trial.give_back_until(self._others(entry, self._overdue), shortfall)
+        cleared = not shortfall()
+        for grant in reversed(given):
+            trial.keep(grant)
+            if cleared and shortfall():
+                trial.give_back(grant)
+        return cleared
+
+    def _promise(self, entry: Entry, need: Need, agent: Agent, wanted: float) -> int:
         """Sets aside as many units as the agent would take, so that the next entry does not count on them too."""
-        role, codec = entry.client.role, self._ledger.codec
-        units = int(min(wanted, times(need.vector, room.usable_by(role.lineage).total))) if need.is_plain else 1
+        role = entry.client.role
+        room = self._trial.free_on(agent).usable_by(role.lineage)
+        within_reach = room.total - room.vector + self._trial.allowed(role, room.vector)
+        units = int(min(wanted, times(need.vector, within_reach))) if need.is_plain else 1
         many = Need(Bundle(need.named.vector * units), need.ports * units) if units > 1 else need
-        drawn = codec.draw(room, many, role.lineage)
+        drawn = self._ledger.codec.draw(room, many, role.lineage)
         assert drawn is not None
-        self._trial.charge(role, drawn.vector)
-        self._promised[agent] = self._promised[agent] + drawn if agent in self._promised else drawn
+        self._trial.take(role, agent, drawn)
         return units
-
-    def _shortfall(self, entry: Entry, drawn: Bundle) -> Callable[[], Vector]:
-        return lambda: self._trial.lacking(entry.client.role, drawn.vector)
 
     def _others(self, entry: Entry, grants: Iterable[Grant]) -> Iterator[Grant]:
         for grant in grants:

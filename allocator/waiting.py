@@ -6,6 +6,7 @@ cycles until that changes. So a cycle costs what has changed, and one with no ch
 
 import functools
 import heapq
+from collections.abc import Iterable
 
 from evenhand.allocator.placement import Blocker, Placer
 from evenhand.allocator.pool import Pool
@@ -104,6 +105,12 @@ class Waiting:
         if role.guarantors and self._kept_out_by_guarantees:
             self._wake_all(self._kept_out_by_guarantees)
 
+    def reservations_appeared(self, roles: Iterable[Role]) -> None:
+        """Without any, an entry that a limit stops waits for that limit alone. A reservation gets round it."""
+        for role in roles:
+            if role.stopped_by_limit:
+                self._wake_all(role.stopped_by_limit)
+
     def take_in_growth(self) -> None:
         """Wakes the entries that the resources freed since the last cycle could serve."""
         grown = self._pool.grown
@@ -123,7 +130,7 @@ class Waiting:
         if need is not None and not self._pool.reservations:
             # One limit that stops the shape is enough: nothing else matters until that one gives way.
             for limiter in role.limiters:
-                if not fits(need.vector, room_under_limit(limiter)):
+                if not fits(need.vector, room_under_limit(limiter, role)):
                     limiter.stopped_by_limit[entry] = None
                     return
         else:
