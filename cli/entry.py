@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import io
 import os
+import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -43,8 +44,8 @@ def _exit_status(arguments: Sequence[str]) -> int:
         return error.exit_code
     except EvenhandError as error:
         warn(f"error: {error}")
-        if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master"):
-            warn("Start one with `evenhand up`, or name a running one with --master or EVENHAND_CONFIG.")
+        if cure := _cure_for(error):
+            warn(cure)
         return _BAD_INPUT if error.code is ErrorCode.INVALID else _FAILED
     except OSError as error:
         warn(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}")
@@ -55,6 +56,15 @@ def _exit_status(arguments: Sequence[str]) -> int:
         warn(f"error: a bug in Evenhand: {type(error).__name__}: {error}")
         warn("Set PYTHONDEVMODE=1 to see where, and please report it.")
         return _FAILED
+
+
+def _cure_for(error: EvenhandError) -> str | None:
+    """The cures that only the command line knows of."""
+    if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master"):
+        return "Start one with `evenhand up`, or name a running one with --master or EVENHAND_CONFIG."
+    if error.code is ErrorCode.CONFLICT and re.search(r"\bforc(e|ing) (it|the)\b", error.message):
+        return "Add --force to do it anyway."
+    return None
 
 
 def _dispatch(arguments: Sequence[str]) -> int:

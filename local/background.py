@@ -6,6 +6,8 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 
+from evenhand.local.loop import run_loop
+
 
 @contextlib.contextmanager
 def in_background(manager: contextlib.AbstractAsyncContextManager[object]) -> Iterator[None]:
@@ -20,7 +22,7 @@ def in_background(manager: contextlib.AbstractAsyncContextManager[object]) -> It
 
     def work() -> None:
         try:
-            asyncio.run(hold())
+            run_loop(hold())
         except BaseException as error:
             (left if entered.done() else entered).set_exception(error)
 

@@ -10,6 +10,7 @@ from evenhand.cli.foreground import log_to_stderr, stop_on_signals
 from evenhand.cli.text import say
 from evenhand.local.demo import script
 from evenhand.local.demo.stage import play
+from evenhand.local.loop import run_loop
 
 app = typer.Typer()
 
@@ -19,10 +20,10 @@ def demo() -> None:
     """Watch three frameworks share a throwaway cluster."""
     log_to_stderr(logging.WARNING)
     weights = ", ".join(f"{role} {weight}" for role, weight in script.WEIGHTS.items())
-    say(f"A master and {script.AGENTS} agents that claim {script.CPUS} CPUs. Each task is a real `sleep` and books 1.")
+    say(f"A master and {script.AGENTS} agents claim {script.CPUS} CPUs. Each task is a real `sleep` on 1 CPU.")
     say(f"Role weights: {weights}.")
     try:
-        asyncio.run(_play_until_stopped())
+        run_loop(_play_until_stopped())
     except asyncio.CancelledError:
         raise KeyboardInterrupt from None
     say()
@@ -34,4 +35,7 @@ async def _play_until_stopped() -> None:
     with demo_view() as show:
         playing = asyncio.create_task(play(show))
         stopping.add_done_callback(lambda _: playing.cancel())
-        await playing
+        try:
+            await playing
+        finally:
+            stopping.cancel()

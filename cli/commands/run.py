@@ -27,7 +27,7 @@ _DEFAULT_SIZE = {"cpus": "1", "mem": "128"}
 # Flags end at the command, so that `evenhand run ls -l` needs no `--`.
 @app.command(context_settings={"allow_interspersed_args": False})
 def run(
-    command: Annotated[list[str], typer.Argument(metavar="COMMAND...", help="A program and its arguments.")],
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments.")],
     role: Annotated[str, typer.Option("--role", metavar="ROLE", help="The role to charge.")] = DEFAULT_ROLE,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The framework's name in lists.")] = None,
     cpus: Annotated[str | None, typer.Option(metavar="N", help="Such as 2 or 500m.  [default: 1]")] = None,

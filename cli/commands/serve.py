@@ -22,6 +22,7 @@ from evenhand.cli.options import (
 )
 from evenhand.cli.text import say
 from evenhand.client.config import default_dir, find_master
+from evenhand.local.loop import run_loop
 from evenhand.master import Master, MasterSettings
 from evenhand.master.tuning import tune_process
 from evenhand.model import parse_amounts
@@ -54,14 +55,14 @@ def serve_master(
     if not insecure and not _is_loopback(host):
         cause = f"{quoted(host)} is not loopback, and anyone who can reach it could run commands on every agent"
         raise invalid("--host", f"{cause}: add --insecure if you trust that network")
-    with blaming("--offer-timeout"):
+    with naming_flags(offer_timeout_seconds="--offer-timeout"):
         settings = MasterSettings(offer_timeout_seconds=offer_timeout)
     if min_offer:
         with blaming("--min-offer"):
             settings = dataclasses.replace(settings, min_offer=tuple(map(parse_amounts, min_offer)))
     log_to_stderr(logging.INFO)
     tune_process()
-    asyncio.run(_run_master(host, port, settings))
+    run_loop(_run_master(host, port, settings))
 
 
 @app.command("agent")
@@ -102,7 +103,7 @@ def _is_loopback(host: str) -> bool:
 
 async def _run_master(host: str, port: int, settings: MasterSettings) -> None:
     stop = stop_on_signals()
-    async with Master(host, port, settings) as master:
+    async with Master(host=host, port=port, settings=settings) as master:
         say(f"The master is up at {master.address}")
         await stop.wait()
 

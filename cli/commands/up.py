@@ -1,6 +1,5 @@
 """`evenhand up`."""
 
-import asyncio
 import logging
 import os
 import shlex
@@ -15,6 +14,7 @@ from evenhand.cli.text import counted, say, short_amounts, warn
 from evenhand.client import Operator
 from evenhand.client.config import default_dir
 from evenhand.local import LocalCluster
+from evenhand.local.loop import run_loop
 from evenhand.master.tuning import tune_process
 from evenhand.model.amounts import format_amount
 from evenhand.wire.channels import DEFAULT_PORT
@@ -46,7 +46,7 @@ def up(
             dir=folder or default_dir(),
             port=port,
         )
-        asyncio.run(_run_until_stopped(cluster))
+        run_loop(_run_until_stopped(cluster))
 
 
 async def _run_until_stopped(cluster: LocalCluster) -> None:

@@ -14,7 +14,7 @@ from evenhand.model import ErrorCode, EvenhandError, RoleChange
 
 _LOOK_SECONDS = 0.1
 # Shares must stay right while tasks turn over; passing through the right figures is not enough.
-_STEADY_SECONDS = 3.0
+_STEADY_SECONDS = 4.0
 # One allowance for all acts lets a busy machine spend it where it needs to.
 _PATIENCE_SECONDS = 50.0
 

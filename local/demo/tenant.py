@@ -8,7 +8,7 @@ from evenhand.local.demo.script import TASK_SIZE
 from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate
 
 # Unlike lengths make tasks end one by one, so that shares are seen to move.
-_TASK_SECONDS = (1.5, 3.5)
+_TASK_SECONDS = (2.0, 4.0)
 
 
 class Tenant:

@@ -1,0 +1,29 @@
+"""The event loop for a process or thread that is given over to a master or a cluster."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any
+
+_WIND_DOWN_SECONDS = 1.0
+
+
+def run_loop(main: Coroutine[Any, Any, None]) -> None:
+    """Like `asyncio.run`, without the tracebacks that gRPC logs when nothing is wrong."""
+    asyncio.run(_run_and_wind_down(main))
+
+
+async def _run_and_wind_down(main: Coroutine[Any, Any, None]) -> None:
+    asyncio.get_running_loop().set_exception_handler(_report_unless_from_poller)
+    try:
+        await main
+    finally:
+        # A stopped server's calls end a moment after it, and log a traceback if the loop cancels them first.
+        if others := asyncio.all_tasks() - {asyncio.current_task()}:
+            await asyncio.wait(others, timeout=_WIND_DOWN_SECONDS)
+
+
+def _report_unless_from_poller(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """All loops of a process share gRPC's one poller, so this one may wake for another's event, or a closed one's."""
+    is_harmless = isinstance(context.get("exception"), BlockingIOError | RuntimeError)
+    if not (is_harmless and "PollerCompletionQueue" in context["message"]):
+        loop.default_exception_handler(context)
