@@ -1,0 +1,1 @@
+"""Evenhand's benchmarks; docs/performance.md gives the method. Run `python -m benchmarks --help`."""

@@ -1,0 +1,68 @@
+"""Every benchmark, with its targets."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks import cycles, growth, placement, whole_master
+from benchmarks.measure import Figures, Run
+
+# What the calibration took in the runs that timed Mesos' allocator.
+MESOS_CALIBRATION_SECONDS = 0.64
+
+
+@dataclass(frozen=True)
+class Target:
+    figure: str
+    bound: float
+    at_least: bool
+
+    def is_met(self, figures: Figures) -> bool:
+        value: float = figures[self.figure]
+        return value >= self.bound if self.at_least else value <= self.bound
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    measure: Callable[[Run], Figures]
+    targets: tuple[Target, ...]
+    mesos_seconds: float | None = None
+
+
+def _at_least(figure: str, bound: float) -> Target:
+    return Target(figure, bound, at_least=True)
+
+
+def _at_most(figure: str, bound: float) -> Target:
+    return Target(figure, bound, at_least=False)
+
+
+def _against_mesos(measure: Callable[[Run], Figures], seconds: float, times: float, *more: Target) -> Benchmark:
+    return Benchmark(measure, (_at_least("times_mesos", times), *more), seconds)
+
+
+def _over_grpc(measure: Callable[[Run], Coroutine[Any, Any, Figures]], *targets: Target) -> Benchmark:
+    return Benchmark(lambda run: asyncio.run(measure(run)), targets)
+
+
+BENCHMARKS = {
+    "full": _against_mesos(cycles.full, 0.947, 10, _at_most("peak_megabytes", 200)),
+    "one-role": _against_mesos(cycles.one_role, 0.433, 6),
+    "decline": _against_mesos(cycles.decline, 0.883, 10),
+    "tree": _against_mesos(cycles.tree, 1.010, 5),
+    "quota": _against_mesos(cycles.quota, 6.390, 40),
+    "suppressed": _against_mesos(cycles.suppressed, 2.430, 25),
+    "freed": _against_mesos(cycles.freed, 0.628, 200),
+    "idle": _against_mesos(cycles.idle, 0.621, 10_000),
+    "full-50k": Benchmark(cycles.full_50k, (_at_most("times_10k", 6),)),
+    "demand": Benchmark(placement.demand, (_at_least("placements_per_second", 50_000),)),
+    "openb": Benchmark(placement.openb, (_at_most("cpu_seconds", 0.5),)),
+    "growth": Benchmark(growth.growth, (_at_most("worst_ratio", 1.5),)),
+    "offers": _over_grpc(whole_master.offers, _at_least("offers_per_cpu_second", 25_000)),
+    "tasks": _over_grpc(whole_master.tasks, _at_least("tasks_per_cpu_second", 4000)),
+    "latency": _over_grpc(whole_master.latency, _at_most("p99_ms", 10)),
+    "scale": _over_grpc(whole_master.scale, _at_most("peak_megabytes", 3000), _at_most("longest_stall_ms", 250)),
+    "storm": _over_grpc(whole_master.storm, _at_most("p99_ms", 100)),
+    "million": _over_grpc(whole_master.million, _at_most("growth_ratio", 1.1)),
+}

@@ -1,0 +1,120 @@
+"""The load's process in a benchmark: simulated agents, and frameworks on the public SDK."""
+
+import asyncio
+import contextlib
+import gc
+import itertools
+import resource
+from collections.abc import Coroutine, Iterable
+from typing import Any
+
+from benchmarks.cycles import AGENT
+from benchmarks.measure import WrongResult
+from evenhand.client import Framework
+from evenhand.master.tuning import tune_process
+from evenhand.model import AgentSpec, Demand, Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.simulator.agents import Fleet, SimulatedAgent
+from evenhand.wire.channels import open_channel
+
+TASK = Resources.of(cpus=1, mem=128)
+_SPARE_FILES = 2000
+
+
+class Load:
+    def __init__(self) -> None:
+        tune_process()
+        # A pause here would be charged to the master, and the process is short-lived.
+        gc.disable()
+        self._frameworks: list[Framework] = []
+        self._subscriptions = contextlib.AsyncExitStack()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._task_numbers = itertools.count()
+
+    async def make_agents(self, count: int, task_seconds: float | None) -> None:
+        self._fleet = Fleet([SimulatedAgent(AgentSpec(f"a{n}", AGENT), task_seconds) for n in range(count)])
+
+    async def connect_agents(self, address: str, over_seconds: float) -> int:
+        """Each has a connection of its own, as far as the limit on open files allows. Returns how many there are."""
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        connections = min(len(self._fleet.agents), max(1, min(files, 25_000) - _SPARE_FILES))
+        self._channels = [open_channel(address) for _ in range(connections)]
+        await self._fleet.connect(self._channels, over_seconds)
+        return connections
+
+    async def disconnect(self) -> None:
+        await self._subscriptions.aclose()
+        await self._fleet.disconnect()
+        for channel in self._channels:
+            await channel.close()
+
+    async def subscribe(self, address: str, count: int) -> None:
+        for number in range(count):
+            framework = Framework(f"f{number}", roles=[f"r{number}"], master=address, keep_tasks=True)
+            self._frameworks.append(await self._subscriptions.enter_async_context(framework))
+
+    async def decline(self, each: int) -> int:
+        """Every framework declines `each` offers, with a filter. Returns how many different pairs there were."""
+
+        async def decline_all(framework: Framework) -> int:
+            agents: set[str] = set()
+            batch: list[Offer] = []
+            async for event in framework:
+                if not isinstance(event, Offer):
+                    raise WrongResult(f"expected only offers, got {event}")
+                agents.add(event.agent_id)
+                if not batch:
+                    self._start(self._decline_soon(framework, batch))
+                batch.append(event)
+                if len(agents) == each:
+                    break
+            await framework.suppress()
+            return len(agents)
+
+        return sum(await self._together(map(decline_all, self._frameworks)))
+
+    async def run_tasks(self, each: int, at_once: int, until: TaskState) -> int:
+        """Every framework brings `each` tasks to the state `until`, asking for `at_once` at a time."""
+
+        async def run_all(framework: Framework) -> int:
+            launched = arrived = asked = 0
+            while arrived < each:
+                if asked < each and asked - arrived <= at_once // 2:
+                    asked = min(each, arrived + at_once)
+                    self._start(framework.request([Demand("work", TASK, asked - launched)]))
+                    await asyncio.sleep(0)
+                event = await anext(framework)
+                if isinstance(event, Offer):
+                    tasks = [TaskSpec(f"t{next(self._task_numbers)}", "true") for _ in range(event.entries["work"])]
+                    launched += len(tasks)
+                    self._start(framework.accept(event, tasks))
+                elif not isinstance(event, TaskUpdate) or event.state not in (TaskState.RUNNING, until):
+                    raise WrongResult(f"expected offers and updates of healthy tasks, got {event}")
+                else:
+                    arrived += event.state is until
+            # Asking for the next event acknowledges the last.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(0):
+                    await anext(framework)
+            await framework.request([])
+            return arrived
+
+        return sum(await self._together(map(run_all, self._frameworks)))
+
+    async def _decline_soon(self, framework: Framework, batch: list[Offer]) -> None:
+        offers, batch[:] = list(batch), []
+        await framework.decline(offers, refuse_seconds=3600)
+
+    def _start(self, call: Coroutine[Any, Any, object]) -> None:
+        """Makes a call without waiting for its reply, so that calls share messages."""
+        task = asyncio.create_task(call)
+        self._calls.add(task)
+        task.add_done_callback(self._forget_unless_failed)
+
+    def _forget_unless_failed(self, call: "asyncio.Task[Any]") -> None:
+        if call.exception() is None:
+            self._calls.discard(call)
+
+    async def _together(self, work: Iterable[Coroutine[Any, Any, int]]) -> list[int]:
+        results = await asyncio.gather(*work)
+        await asyncio.gather(*self._calls)
+        return results

@@ -1,0 +1,173 @@
+"""The whole master over gRPC. It has one process, the load another, and the timed client is in this one."""
+
+import asyncio
+import contextlib
+import gc
+import random
+import time
+from collections.abc import AsyncIterator, Awaitable
+from dataclasses import dataclass
+from typing import Any
+
+from benchmarks.load import TASK, Load
+from benchmarks.measure import Figures, Run, expect, percentile
+from benchmarks.remote import Remote, remote
+from benchmarks.watched_master import WatchedMaster
+from evenhand.client import Framework, Operator
+from evenhand.model import Demand, Offer, TaskSpec, TaskState
+
+_JOINS_PER_SECOND = 1000
+# Real agents that have lost their master dial again every 1.5 to 3 s.
+_REDIAL_SECONDS = 3.0
+_SHORT_TASK_SECONDS = 0.05
+
+
+@dataclass
+class _Cluster:
+    master: Remote
+    load: Remote
+    address: str
+    connections: int
+
+
+@contextlib.asynccontextmanager
+async def _cluster(agents: int, frameworks: int, task_seconds: float | None = None) -> AsyncIterator[_Cluster]:
+    async with remote(WatchedMaster) as master, remote(Load) as load:
+        address = await master.call("start")
+        await load.call("make_agents", agents, task_seconds)
+        connections = await load.call("connect_agents", address, agents / _JOINS_PER_SECOND)
+        await load.call("subscribe", address, frameworks)
+        yield _Cluster(master, load, address, connections)
+
+
+async def offers(run: Run) -> Figures:
+    """100 frameworks each decline all of 2,000 agents."""
+    agents, frameworks = run.sized(2000), 100 if run.scale >= 1 else 10
+    async with _cluster(agents, frameworks) as cluster:
+        await cluster.master.call("lap")
+        count = await cluster.load.call("decline", agents)
+        lap = await cluster.master.call("lap")
+    expect("offers", count, agents * frameworks)
+    return {"offers": count, "cpu_seconds": lap["cpu_seconds"], "offers_per_cpu_second": count / lap["cpu_seconds"]}
+
+
+async def tasks(run: Run) -> Figures:
+    """20 frameworks keep up to 200 tasks of 50 ms each under way, on 1,000 agents."""
+    async with _cluster(run.sized(1000, 10), 20, _SHORT_TASK_SECONDS) as cluster:
+        await cluster.master.call("lap")
+        count = await _finish_tasks(cluster, run.sized(5000))
+        lap = await cluster.master.call("lap")
+    return {"tasks": count, "cpu_seconds": lap["cpu_seconds"], "tasks_per_cpu_second": count / lap["cpu_seconds"]}
+
+
+async def million(run: Run) -> Figures:
+    """The master's memory after each tenth of a million tasks, run as in `tasks`."""
+    megabytes, count = [], 0
+    async with _cluster(run.sized(1000, 10), 20, _SHORT_TASK_SECONDS) as cluster:
+        for _ in range(10):
+            count += await _finish_tasks(cluster, run.sized(5000))
+            megabytes.append((await cluster.master.call("lap"))["megabytes"])
+    return {"tasks": count, "megabytes": megabytes, "growth_ratio": megabytes[-1] / megabytes[0]}
+
+
+async def latency(run: Run) -> Figures:
+    """100 frameworks ask for one task each at random moments, 200 a second in all, and launch it for a second."""
+    samples: list[float] = []
+    chance, count, each = random.Random(3), run.sized(100), run.sized(40, 3)
+
+    async def ask_and_launch(framework: Framework) -> None:
+        due = time.perf_counter()
+        for number in range(each):
+            due += chance.expovariate(200 / 100)
+            await asyncio.sleep(run.scale * (due - time.perf_counter()))
+            asked_at = time.perf_counter()
+            await framework.request([Demand("work", TASK, 1)])
+            while not isinstance(event := await anext(framework), Offer):
+                pass
+            samples.append(time.perf_counter() - asked_at)
+            [result] = await framework.accept(event, [TaskSpec(f"t{number}", "true")])
+            expect("launch error", result.error, None)
+
+    async with _cluster(run.sized(10_000), 0, 1.0) as cluster, contextlib.AsyncExitStack() as stack:
+        frameworks = [
+            await stack.enter_async_context(Framework(f"f{n}", roles=[f"r{n}"], master=cluster.address))
+            for n in range(count)
+        ]
+        gc.disable()
+        await asyncio.gather(*map(ask_and_launch, frameworks))
+    expect("offers", len(samples), count * each)
+    return _summary(samples)
+
+
+async def scale(run: Run) -> Figures:
+    """Stalls are watched from the first registration until the full cluster has been listed, changed and left idle."""
+    agents, frameworks = run.sized(50_000), run.sized(1000)
+    async with _cluster(agents, frameworks) as cluster, Operator(cluster.address) as operator:
+        laps = {"joining": await cluster.master.call("lap")}
+        running = await cluster.load.call("run_tasks", 200, 200, TaskState.RUNNING)
+        laps["launching"] = await cluster.master.call("lap")
+        expect("agents listed", len(await operator.list_agents()), agents)
+        expect("tasks listed", len(await operator.list_tasks()), 200 * frameworks)
+        expect("roles listed", len(await operator.list_roles()), frameworks)
+        await operator.set_role("r0", limit="cpus:1000")
+        laps["listing"] = await cluster.master.call("lap")
+        await asyncio.sleep(30 * run.scale)
+        laps["idle"] = await cluster.master.call("lap")
+    return {
+        "agents": agents,
+        "connections": cluster.connections,
+        "tasks": running,
+        "peak_megabytes": laps["idle"]["peak_megabytes"],
+        "longest_stall_ms": max(lap["longest_stall_ms"] for lap in laps.values()),
+        "phases": {name: {key: lap[key] for key in ("cpu_seconds", "longest_stall_ms")} for name, lap in laps.items()},
+    }
+
+
+async def storm(run: Run) -> Figures:
+    """10,000 agents with four running tasks each find a new master, while an operator changes a limit every 20 ms."""
+    figures: dict[bool, Figures] = {}
+    agents, frameworks = run.sized(10_000), run.sized(200)
+    async with _cluster(agents, frameworks) as first:
+        running = await first.load.call("run_tasks", 200, 200, TaskState.RUNNING)
+        await first.load.call("disconnect")
+        for one_lane in (False, True):
+            async with remote(WatchedMaster) as master:
+                address = await master.call("start", one_lane)
+                async with Operator(address) as operator:
+                    await operator.cluster()
+                    rejoining = first.load.call("connect_agents", address, _REDIAL_SECONDS * run.scale)
+                    figures[one_lane] = await _change_limits_during(operator, rejoining)
+                    status = await operator.cluster()
+                expect("agents and tasks back", (status.agents, status.tasks), (agents, running))
+                await first.load.call("disconnect")
+    return figures[False] | {"one_lane": figures[True]}
+
+
+async def _finish_tasks(cluster: _Cluster, each: int) -> int:
+    count: int = await cluster.load.call("run_tasks", each, 200, TaskState.FINISHED)
+    async with Operator(cluster.address) as operator:
+        status = await operator.cluster()
+    expect("tasks finished, and what is still held", (count, status.used, status.offered), (20 * each, {}, {}))
+    return count
+
+
+async def _change_limits_during(operator: Operator, work: Awaitable[Any]) -> Figures:
+    """Changes are sent on time whether or not the last has been answered, so a stall counts for all that it delays."""
+
+    async def change(number: int) -> float:
+        start = time.perf_counter()
+        await operator.set_role("r0", limit=f"cpus:{10_000 + number}")
+        return time.perf_counter() - start
+
+    start, busy, changes = time.perf_counter(), asyncio.ensure_future(work), list[asyncio.Task[float]]()
+    while not busy.done():
+        changes.append(asyncio.create_task(change(len(changes))))
+        await asyncio.wait([busy], timeout=0.02)
+    busy.result()
+    seconds = time.perf_counter() - start
+    return _summary(await asyncio.gather(*changes)) | {"storm_seconds": seconds}
+
+
+def _summary(seconds: list[float]) -> Figures:
+    ranks = {"p50_ms": 50, "p99_ms": 99, "max_ms": 100}
+    return {"samples": len(seconds)} | {name: percentile(seconds, rank) * 1000 for name, rank in ranks.items()}

@@ -1,0 +1,124 @@
+"""Agents that speak the real protocol and run the real agent core, but start no process."""
+
+import asyncio
+import random
+import time
+from collections.abc import Sequence
+
+import grpc
+
+from evenhand.agent.core import (
+    AgentCore,
+    Connected,
+    Event,
+    Exited,
+    KillProcess,
+    ProcessEnded,
+    ProcessStarted,
+    StartProcess,
+)
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError
+from evenhand.model.agent_messages import FromAgent, ReadLog, Registered
+from evenhand.model.events import Closed
+from evenhand.v1.agent_pb2 import AttachRequest, AttachResponse
+from evenhand.v1.agent_pb2_grpc import AgentServiceStub
+from evenhand.wire.agent import read_orders, write_reports
+
+_STREAM_BROKE = Closed(EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke"))
+
+
+class SimulatedAgent:
+    """Each task runs for `task_seconds`, or until it is killed if that is None."""
+
+    def __init__(self, spec: AgentSpec, task_seconds: float | None = None) -> None:
+        gpus = spec.resources.flattened().scalars.get("gpus", 0) // 1000
+        self._core = AgentCore(spec, [str(device) for device in range(gpus)])
+        self._task_seconds = task_seconds
+        self._running: dict[str, asyncio.TimerHandle | None] = {}
+        self._call: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse] | None = None
+        self._unsent: list[FromAgent] = []
+        self._writer: asyncio.Task[None] | None = None
+        self.registered = asyncio.Event()
+
+    @property
+    def running_tasks(self) -> int:
+        return len(self._running)
+
+    async def attach(self, channel: grpc.aio.Channel) -> None:
+        """Serves one stream, until it ends. Tasks carry on, and are reported on the next."""
+        self._call = call = AgentServiceStub(channel).Attach(wait_for_ready=True)
+        self._handle(Connected())
+        try:
+            while isinstance(response := await call.read(), AttachResponse):
+                for order in read_orders(response):
+                    if not isinstance(order, ReadLog):
+                        self._handle(order)
+        except grpc.aio.AioRpcError:
+            pass
+        finally:
+            call.cancel()
+            self._call = self._writer = None
+            self._unsent = []
+            self.registered.clear()
+            self._handle(_STREAM_BROKE)
+
+    def _handle(self, event: Event) -> None:
+        for effect in self._core.handle(event, time.time()):
+            if isinstance(effect, StartProcess):
+                self._start(effect.launch.launch_id)
+            elif isinstance(effect, KillProcess):
+                self._end(effect.launch_id, Exited(signal=15, killed=True))
+            else:
+                self._unsent.append(effect)
+        if isinstance(event, Registered):
+            self.registered.set()
+        if self._unsent and self._call is not None and (self._writer is None or self._writer.done()):
+            self._writer = asyncio.create_task(self._write(self._call))
+
+    def _start(self, launch_id: str) -> None:
+        self._running[launch_id] = None
+        if self._task_seconds is not None:
+            loop = asyncio.get_running_loop()
+            self._running[launch_id] = loop.call_later(self._task_seconds, self._end, launch_id, Exited(exit_code=0))
+        self._handle(ProcessStarted(launch_id))
+
+    def _end(self, launch_id: str, outcome: Exited) -> None:
+        if timer := self._running.pop(launch_id):
+            timer.cancel()
+        self._handle(ProcessEnded(launch_id, outcome))
+
+    async def _write(self, call: "grpc.aio.StreamStreamCall[AttachRequest, AttachResponse]") -> None:
+        try:
+            while self._unsent and call is self._call:
+                reports, self._unsent = self._unsent, []
+                await call.write(write_reports(reports))
+        except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
+            pass  # The reader sees the stream end too.
+
+
+class Fleet:
+    """Many simulated agents, spread over `channels`."""
+
+    def __init__(self, agents: Sequence[SimulatedAgent], seed: int = 0) -> None:
+        self.agents = agents
+        self._random = random.Random(seed)
+        self._streams: list[asyncio.Task[None]] = []
+
+    async def connect(self, channels: Sequence[grpc.aio.Channel], over_seconds: float) -> None:
+        """Each agent dials at a random moment within `over_seconds`. Returns when all are registered."""
+
+        async def dial(agent: SimulatedAgent, channel: grpc.aio.Channel, delay: float) -> None:
+            await asyncio.sleep(delay)
+            await agent.attach(channel)
+
+        self._streams = [
+            asyncio.create_task(dial(agent, channels[index % len(channels)], self._random.uniform(0, over_seconds)))
+            for index, agent in enumerate(self.agents)
+        ]
+        for agent in self.agents:
+            await agent.registered.wait()
+
+    async def disconnect(self) -> None:
+        for stream in self._streams:
+            stream.cancel()
+        await asyncio.gather(*self._streams, return_exceptions=True)
