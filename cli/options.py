@@ -25,6 +25,7 @@ PortFlag = Annotated[
 
 @contextlib.contextmanager
 def blaming(flag: str) -> Iterator[None]:
+    """Any error in the block is this flag's."""
     try:
         yield
     except EvenhandError as error:
@@ -34,10 +35,15 @@ def blaming(flag: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def naming_flags(**flag_of_field: str) -> Iterator[None]:
+    """An error in one of these fields is its flag's."""
     try:
         yield
     except EvenhandError as error:
-        raise EvenhandError(error.code, error.message, flag_of_field.get(error.field, error.field)) from None
+        field, _, inner = error.field.partition(".")
+        if field not in flag_of_field:
+            raise
+        message = f"{inner}: {error.message}" if inner else error.message
+        raise EvenhandError(error.code, message, flag_of_field[field]) from None
 
 
 def joined(texts: Sequence[str] | None) -> str:

@@ -1,26 +1,38 @@
-"""Prints tables. Nothing is ever cut off: a pipe gets each row on one line, and a narrow terminal folds cells."""
+"""Prints tables. A pipe gets each row whole on one line, and a narrow terminal folds cells."""
 
 import shutil
 import sys
 from collections.abc import Collection, Iterable, Sequence
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 from evenhand.cli.text import printable
 
 # Folding costs about a millisecond a row.
 _MAX_FOLDED_ROWS = 1000
 _USUAL_WIDTH = 80
+_LEAST_CLIPPED_WIDTH = 12
 
 
 def print_table(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], *, right: Collection[str] = (), whole: Collection[str] = ()
+    headers: Sequence[str],
+    rows: Iterable[Sequence[str]],
+    *,
+    right: Collection[str] = (),
+    whole: Collection[str] = (),
+    clip_last: bool = False,
 ) -> None:
-    """Columns named in `right` hold numbers. Those in `whole` hold ids to copy, so others are folded first."""
+    """Columns named in `right` hold numbers. Those in `whole` hold ids to copy, so others are folded first.
+
+    With `clip_last`, a terminal shows only as much of the last column as there is room for.
+    """
     lines = [list(headers), *([printable(cell) for cell in row] for row in rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     on_terminal = sys.stdout.isatty()
     room = shutil.get_terminal_size().columns if on_terminal else _USUAL_WIDTH
+    if clip_last and on_terminal:
+        widths[-1] = min(widths[-1], max(_LEAST_CLIPPED_WIDTH, room - sum(width + 1 for width in widths[:-1])))
+        lines = [[*line[:-1], _clipped(line[-1], widths[-1])] for line in lines]
     gap = next((gap for gap in (2, 1) if sum(widths) + gap * (len(widths) - 1) <= room), None)
     if gap is None and on_terminal and len(lines) <= _MAX_FOLDED_ROWS:
         whole_width = sum(width for header, width in zip(headers, widths, strict=True) if header in whole)
@@ -29,6 +41,10 @@ def print_table(
     for line in lines:
         cells = map(_padded, line, widths, (header in right for header in headers))
         print((" " * (gap or 2)).join(cells).rstrip())
+
+
+def _clipped(cell: str, width: int) -> str:
+    return cell if cell_len(cell) <= width else set_cell_size(cell, width - 3) + "..."
 
 
 def _padded(cell: str, width: int, to_right: bool) -> str:

@@ -9,7 +9,7 @@ import typer
 
 from evenhand.cli.calling import call_master
 from evenhand.cli.json_output import policy_json, print_json, role_json
-from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined
+from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined, naming_flags
 from evenhand.cli.role_file import VERSION, format_weight, parse_setting, read_role_file, write_role_file
 from evenhand.cli.tables import print_table
 from evenhand.cli.text import ABSENT, counted, percent, say, short_amount, warn
@@ -53,7 +53,8 @@ def set_role(
     master: MasterFlag = None,
 ) -> None:
     """Create or change one role. What is not given stays."""
-    change = RoleChange(name, weight, _read_amounts("--guarantee", guarantee), _read_amounts("--limit", limit))
+    with naming_flags(weight="--weight"):
+        change = RoleChange(name, weight, _read_amounts("--guarantee", guarantee), _read_amounts("--limit", limit))
     call_master(master, lambda operator: _update(operator, [change], replace_all=False, force=force))
 
 
@@ -144,7 +145,9 @@ def _in_tree_order(roles: Sequence[RoleStatus]) -> list[RoleStatus]:
 def _rows(role: RoleStatus) -> Iterator[list[str]]:
     """One row for each resource, which is what keeps five kinds of amount within 80 columns."""
     columns = (role.policy.guarantee, role.policy.limit, role.used, role.offered, role.waiting)
-    indented = "  " * role.name.count("/") + role.name
+    # A terminal is short of room, while a pipe may lead to grep.
+    label = role.name.rpartition("/")[2] if sys.stdout.isatty() else role.name
+    indented = "  " * role.name.count("/") + label
     start = [indented, f"{role.policy.weight:.7g}", percent(role.share), percent(role.entitlement)]
     for name in sorted({name for amounts in columns for name in amounts}, key=display_order) or [""]:
         yield [*start, name, *(short_amount(name, amounts[name]) if name in amounts else ABSENT for amounts in columns)]

@@ -27,7 +27,6 @@ TaskName = Annotated[
 ]
 
 _HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "ROLE", "AGENT", "STATE", "AGE", "COMMAND")
-_COMMAND_WIDTH = 60
 
 
 @app.command("list")
@@ -47,7 +46,7 @@ def list_tasks(
     if as_json:
         print_json([task_json(task) for task in tasks])
     else:
-        print_table(_HEADERS, map(_row, tasks), right=("AGE",), whole=("LAUNCH", "STATE"))
+        print_table(_HEADERS, map(_row, tasks), right=("AGE",), whole=("LAUNCH", "STATE"), clip_last=True)
 
 
 @app.command("logs")
@@ -101,9 +100,6 @@ async def _decoded(chunks: AsyncIterator[bytes]) -> AsyncIterator[str]:
 
 def _row(task: TaskStatus) -> list[str]:
     update = task.update
-    command = shlex.join(task.command)
-    if len(command) > _COMMAND_WIDTH:
-        command = command[: _COMMAND_WIDTH - 3] + "..."
     age = duration(time.time() - task.launched_at)
     return [
         update.launch_id,
@@ -113,7 +109,7 @@ def _row(task: TaskStatus) -> list[str]:
         update.agent_id,
         _state(update),
         age,
-        command,
+        shlex.join(task.command),
     ]
 
 

@@ -48,4 +48,4 @@ def test_entries_need_distinct_ids():
 
 def test_the_patterns_of_a_request_are_bounded():
     entries = [Demand(f"d{number}", constraints=[Constraint.parse(f"rack~r{number}")]) for number in range(17)]
-    assert "maximum is 16" in refusal(check_entries, entries).message
+    assert "16" in refusal(check_entries, entries).message

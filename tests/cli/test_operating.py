@@ -1,0 +1,105 @@
+"""The task, framework, agent and offer commands."""
+
+import asyncio
+import json
+
+from evenhand.client import Framework, read_config
+from evenhand.model import Demand, Resources
+from tests.cli.shell import finish
+from tests.local.processes import alive, lingering_command, processes_in
+from tests.waiting import wait_until
+
+
+def running_task(user, *flags):
+    run = user.start("run", *flags, "sh", "-c", lingering_command(user.home / "pids"))
+    processes = processes_in(user.home / "pids")
+    (task,) = wait_until(lambda: [task for task in user.json("task", "list") if task["state"] == "running"])
+    return run, task, processes
+
+
+def test_a_task_is_listed_followed_and_killed(user):
+    run, task, processes = running_task(
+        user, "--name", "[red]job", "--role", "eng", "--ports", 1, "--where", "id=agent-1"
+    )
+    assert task == task | {
+        "framework_name": "[red]job",
+        "role": "eng",
+        "agent_id": "agent-1",
+        "resources": {"cpus": 1, "mem": 128, "ports": [[31000, 31000]]},
+        "exit_code": None,
+    }
+    assert set(task) >= {"id", "framework_id", "reason", "message", "signal", "command", "launched_at", "updated_at"}
+    _, row = user.output("task", "list", "--role", "eng").splitlines()
+    assert {task["launch_id"], "[red]job", "eng", "agent-1", "running"} <= set(row.split())
+    assert user.json("task", "list", "--agent", "agent-2") == []
+
+    following = user.start("task", "logs", "--follow", task["launch_id"])
+    assert following.stdout.readline() == "started\n"
+    user.output("task", "kill", task["launch_id"])
+    assert (finish(following).returncode, finish(run).returncode) == (0, 143)
+    assert not alive(processes)
+    assert "already ended" in user.output("task", "kill", task["launch_id"])
+
+
+def test_an_ended_tasks_logs_can_be_read_and_its_command_is_shown_harmlessly(user):
+    user.run("run", "--name", "logged", "sh", "-c", "echo é; echo err >&2; exit 3 # \x1b[2J\n")
+    (task,) = user.json("task", "list", "--all", "--framework", "logged")
+    assert (task["state"], task["exit_code"]) == ("failed", 3)
+    assert user.output("task", "logs", task["launch_id"]) == "é\n"
+    assert user.json("task", "logs", "--stderr", task["launch_id"]) == {"text": "err\n"}
+    assert json.loads(user.output("task", "logs", "--json", "-f", task["launch_id"])) == {"text": "é\n"}
+    _, row = user.output("task", "list", "--all", "--framework", "logged").splitlines()
+    assert "failed(3)" in row and "\\x1b[2J\\n" in row
+
+
+def test_an_unknown_name_is_an_error(user):
+    for command in (["task", "logs"], ["task", "kill"], ["agent", "drain"], ["framework", "teardown"]):
+        assert "nobody" in user.error(*command, "nobody", status=1)
+
+
+def test_a_framework_is_listed_and_torn_down(user):
+    run, task, processes = running_task(user, "--name", "job", "--cpus", 4, "--count", 3, "--where", "id=agent-1")
+    (framework,) = user.json("framework", "list")
+    entry = {"shape": {"cpus": 4, "mem": 128}, "constraints": ["id=agent-1"], "count": 2, "open": 2}
+    assert framework == framework | {"id": task["framework_id"], "name": "job", "roles": ["*"], "connected": True}
+    assert entry.items() <= framework["demand"][0]["entries"][0].items()
+    _, row = user.output("framework", "list").splitlines()
+    assert row.split() == [framework["id"], "job", "*", "connected", "1", "2", "cpus:4", "mem:128Mi"]
+    user.output("framework", "teardown", "job")
+    assert finish(run).returncode == 1
+    wait_until(lambda: not alive(processes))
+
+
+def test_an_agent_is_listed_drained_and_activated(user):
+    run, _, _ = running_task(user, "--where", "id=agent-2")
+    agent = user.json("agent", "list")[1]
+    assert agent == {
+        "id": "agent-2",
+        "hostname": agent["hostname"],
+        "state": "active",
+        "connected": True,
+        "resources": {"cpus": 4, "mem": 4096, "disk": 1024, "gpus": 1, "ports": [[31005, 31009]]},
+        "reservations": {},
+        "attributes": {"rack": "01"},
+        "used": {"cpus": 1, "mem": 128},
+        "offered": {},
+        "tasks": 1,
+        "drain_deadline": None,
+    }
+    assert user.output("agent", "list").split()[-6:] == ["active", "1", "1/4", "128Mi/4Gi", "0/1", "rack:01"]
+    assert "--force" in user.error("agent", "remove", "agent-2", status=1)
+    assert "agent-2 is draining: 1 task" in user.output("agent", "drain", "agent-2")
+    user.output("agent", "drain", "agent-2", "--deadline", 0)
+    assert "drained" in finish(run).stderr
+    assert user.output("agent", "activate", "agent-2") == "agent-2 is active\n"
+
+
+async def test_an_unanswered_offer_is_listed(user):
+    async with Framework("idler", master=read_config(user.config_path).master) as framework:
+        await framework.request([Demand("work", Resources.of(cpus=0.1), count=1)])
+        offer = await anext(framework)
+        (listed,) = await asyncio.to_thread(user.json, "offer", "list")
+        table = await asyncio.to_thread(user.output, "offer", "list")
+    assert listed == listed | {"id": offer.id, "framework_name": "idler", "entries": {"work": 1}}
+    assert str(listed["resources"]["cpus"]) == "0.1"
+    assert {offer.id, "idler", "cpus:0.1"} <= set(table.split())

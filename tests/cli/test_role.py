@@ -1,0 +1,91 @@
+from decimal import Decimal
+
+from tests.waiting import wait_until
+
+
+def settings(user):
+    return {role["name"]: (role["weight"], role["guarantee"], role["limit"]) for role in user.json("role", "list")}
+
+
+def test_set_keeps_what_is_not_given_and_none_clears(user):
+    flags = ["--weight", 2.5, "--limit", "cpus:4.1", "--limit", "gpus:0", "--guarantee", "mem:1Gi"]
+    assert user.output("role", "set", "eng", *flags) == (
+        "added eng: weight 2.5, guarantee mem:1024, limit cpus:4.1;gpus:0\n"
+    )
+    assert settings(user)["eng"] == (2.5, {"mem": 1024}, {"cpus": Decimal("4.1"), "gpus": 0})
+    assert user.output("role", "set", "eng", "--limit", "none") == "changed eng: limit cpus:4.1;gpus:0 -> none\n"
+    assert settings(user)["eng"] == (2.5, {"mem": 1024}, {})
+    assert user.output("role", "delete", "eng") == "dropped eng\n"
+    assert "eng" in user.error("role", "delete", "eng", status=1)
+
+
+def test_an_empty_limit_does_not_clear_one(shell):
+    assert "--limit: is empty" in shell.error("role", "set", "eng", "--limit", "")
+
+
+def test_a_limit_on_something_that_no_agent_has_is_pointed_out(user):
+    result = user.run("role", "set", "eng", "--limit", "cores:4")
+    assert result.returncode == 0 and "'cores'" in result.stderr
+
+
+def test_list_shows_a_parents_limit_at_work(user):
+    user.output("role", "set", "eng", "--weight", 3, "--limit", "cpus:2", "--guarantee", "cpus:1")
+    user.start("run", "--role", "eng/[b]web", "--count", 5, "sleep", 300)
+    wait_until(lambda: any(role["used"].get("cpus") == 2 for role in user.json("role", "list")))
+    assert user.output("role", "list").splitlines() == [
+        "ROLE         WEIGHT SHARE ENTITLED      GUARANTEE LIMIT  USED OFFERED WAITING",
+        "eng               3   25%     100% cpus         1     2     2       -       3",
+        "                                   mem          -     - 256Mi       -   384Mi",
+        "  eng/[b]web      1   25%     100% cpus         -     -     2       -       3",
+        "                                   mem          -     - 256Mi       -   384Mi",
+    ]
+    assert user.json("role", "list")[0] == {
+        "name": "eng",
+        "weight": 3,
+        "guarantee": {"cpus": 1},
+        "limit": {"cpus": 2},
+        "configured": True,
+        "used": {"cpus": 2, "mem": 256},
+        "offered": {},
+        "reserved": {},
+        "waiting": {"cpus": 3, "mem": 384},
+        "waiting_tasks": 3,
+        "share": 0.25,
+        "entitlement": 1,
+        "frameworks": 0,
+    }
+    assert "--force" in user.error("role", "set", "eng", "--limit", "cpus:1", status=1)
+    assert "changed eng" in user.output("role", "set", "eng", "--limit", "cpus:1", "--force")
+
+
+def test_apply_sets_the_whole_tree_and_says_what_it_did(user):
+    file = user.home / "roles.toml"
+    file.write_text('[roles.eng]\nweight = 2\nlimit = "cpus:4"\n[roles.old]\nweight = 5\n[roles.same]')
+    user.output("role", "apply", file)
+    file.write_text('[roles.eng]\nweight = 3\n[roles."eng/web"]\nlimit = { mem = "1Gi" }\n[roles.same]')
+    assert user.output("role", "apply", file).splitlines() == [
+        "changed eng: weight 2 -> 3, limit cpus:4 -> none",
+        "added eng/web: weight 1, limit mem:1024",
+        "dropped old: had weight 5",
+    ]
+    assert settings(user) == {"eng": (3, {}, {}), "eng/web": (1, {}, {"mem": 1024}), "same": (1, {}, {})}
+
+
+def test_a_refused_or_empty_file_changes_nothing(user):
+    user.output("role", "set", "kept", "--weight", 2)
+    file = user.home / "roles.toml"
+    file.write_text('[roles.fine]\n[roles.eng]\nlimit = "cpus:1"\n[roles."eng/web"]\nguarantee = "cpus:2"')
+    assert "guarantees under eng" in user.error("role", "apply", file, status=1)
+    file.write_text("")
+    assert "names no role" in user.error("role", "apply", file)
+    assert settings(user) == {"kept": (2, {}, {})}
+
+
+def test_an_export_applies_as_no_change_in_any_locale(user):
+    name = "é\"q'\\.#[x]=/日本"
+    user.output("role", "set", name, "--weight", 1 / 3, "--limit", "mem:500M;gpus:0")
+    assert list(user.json("role", "export")["roles"]) == [name]
+    user.env["PYTHONIOENCODING"] = "ascii"
+    (user.home / "roles.toml").write_text(user.output("role", "export"), encoding="utf-8")
+    assert user.output("role", "apply", "roles.toml") == "nothing changed\n"
+    assert "\\u65e5" in user.output("role", "list")

@@ -1,0 +1,82 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from evenhand.cli.role_file import read_role_file, write_role_file
+from evenhand.model import EvenhandError, RoleChange, RolePolicy
+from tests.model.refusals import refusal
+from tests.model.strategies import amounts
+
+SAMPLE = """version = 1
+
+[roles."équipe"]
+weight = 2
+guarantee = "cpu:500m"
+limit = { cpus = 1.5, Memory = "1Gi", "nvidia.com/gpu" = 0 }
+
+[roles."équipe/web"]
+limit = "none"
+"""
+
+
+def is_role(name):
+    try:
+        return bool(RoleChange(name))
+    except EvenhandError:
+        return False
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
+    file = tmp_path / "roles.toml"
+    file.write_text(SAMPLE, encoding=encoding, newline=newline)
+    assert [(change.name, change.applied_to(RolePolicy(9, {"x": 1}, {"x": 1}))) for change in read_role_file(file)] == [
+        ("équipe", RolePolicy(2, {"cpus": 500}, {"cpus": 1500, "mem": 1_024_000, "gpus": 0})),
+        ("équipe/web", RolePolicy()),
+    ]
+
+
+names = st.text(st.sampled_from("a./\\\"'#[]=😀") | st.characters(), min_size=1, max_size=8).filter(is_role)
+
+
+@given(st.dictionaries(names, st.builds(RolePolicy, st.floats(0.001, 1e6), amounts, amounts), max_size=3))
+def test_what_is_written_reads_back(tmp_path_factory, policies):
+    file = tmp_path_factory.getbasetemp() / "written-roles.toml"
+    file.write_text(write_role_file(policies), encoding="utf-8")
+    assert {change.name: change.applied_to(RolePolicy()) for change in read_role_file(file)} == policies
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "names no role"),
+        ("version = 1\n# [roles.eng]", "names no role"),
+        ("version = 2\n[queues]", "version: is 2"),
+        ("version = true\n[roles.eng]", "version: must be the number 1"),
+        ("[role.eng]", "role: is not a known key: did you mean roles?"),
+        ("[eng]\nweight = 2", "write [roles.eng]"),
+        ("[[roles]]\nname = 'eng'", "roles: must be a table for each role"),
+        ("[roles]\neng = 2", "roles.eng: must be a table"),
+        ("[roles.eng]\nwieght = 2", "roles.eng.wieght: is not a known key: did you mean weight?"),
+        ("[roles.eng]\nLimits = 'cpus:1'", "did you mean limit?"),
+        ("[roles.eng]\ncpus = 2", "use weight, guarantee, limit"),
+        ("[roles.eng.web]", 'write [roles."eng/web"]'),
+        ("[roles.eng]\nweight = true", "roles.eng.weight: must be a number"),
+        ("[roles.eng]\nweight = nan", "roles.eng.weight: must be from"),
+        ("[roles.eng]\nweight = 1" + "0" * 400, "roles.eng.weight: must be"),
+        ("[roles.eng]\nlimit = 8", "roles.eng.limit: must be text"),
+        ("[roles.eng]\nlimit = ''", "roles.eng.limit: is empty"),
+        ("[roles.eng]\nlimit.cpus = true", "roles.eng.limit.cpus: must be a number"),
+        ("[roles.eng]\nlimit = { cpu = 1, cpus = 2 }", "roles.eng.limit.cpus: is given twice"),
+        ("[roles.'a/b']\nguarantee.mem = 1e20", 'roles."a/b".guarantee.mem: is too large'),
+        ("[roles.'a b']", "roles.\"a b\": 'a b' is not a role"),
+        ("[roles.eng]\n[roles.eng]", "line 2"),
+    ],
+    ids=lambda text: text[:40],
+)
+def test_a_wrong_file_is_refused_with_file_key_and_cause(tmp_path, text, message):
+    file = tmp_path / "roles.toml"
+    file.write_text(text)
+    error = str(refusal(read_role_file, file))
+    assert error.startswith(str(file)) and message in error

@@ -1,0 +1,79 @@
+import signal
+import sys
+
+import pytest
+
+from tests.cli.shell import finish
+from tests.local.processes import alive, lingering_command, processes_in
+
+PRINT_SIZE = ("printenv", "EVENHAND_RESOURCES")
+
+
+def test_hello_loads_nothing_that_it_does_not_need(user):
+    result = user.run("run", "--", "echo", "hello", program=(sys.executable, "-X", "importtime", "-m", "evenhand.cli"))
+    loaded = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert (result.returncode, result.stdout) == (0, "hello\n")
+    assert "evenhand.client" in loaded
+    assert not loaded & {"rich", "psutil", "evenhand.master", "evenhand.agent", "evenhand.allocator"}
+
+
+def test_output_and_status_are_the_commands(user):
+    result = user.run("run", "sh", "-c", 'echo "[b]$1"; echo oops >&2; exit 7', "--cpus", "--help")
+    assert (result.returncode, result.stdout, result.stderr) == (7, "[b]--help\n", "oops\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "size"),
+    [
+        ([], "cpus:1;mem:128"),
+        (["--cpus", "500m", "--gpus", "1"], "cpus:0.5;mem:128;gpus:1"),
+        (["--resources", "cpu:2", "--resources", "disk:10", "--mem", "1Gi"], "cpus:2;mem:1024;disk:10"),
+        (["--resources", "mem:0"], "cpus:1"),
+    ],
+)
+def test_size_flags_combine(user, flags, size):
+    assert user.output("run", *flags, *PRINT_SIZE) == size + "\n"
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--mem", "1", "--resources", "memory:2"], "--mem: --resources also gives mem"),
+        (["--resources", "cpus(ads):1"], "--resources: cannot name a reservation"),
+        (["--cpus", "0", "--mem", "0"], "--cpus"),
+        (["--gpus", "0.5"], "--gpus: must be whole"),
+        (["--where", "gpus>=2"], "--where"),
+        (["--role", "a//b"], "--role"),
+        (["--env", "NOT_SET_ANYWHERE"], "--env"),
+    ],
+)
+def test_bad_flags_are_refused_by_name(shell, flags, named):
+    assert named in shell.error("run", *flags, "true")
+
+
+def test_placement_role_ports_and_environment(user):
+    user.env["MINE"] = "passed"
+    flags = ["--where", "rack=01", "--where", "id!=agent-1", "--role", "eng/web", "--ports", 2]
+    flags += ["--env", "A=b=c", "--env", "MINE"]
+    output = user.output("run", *flags, "printenv", "EVENHAND_AGENT_ID", "EVENHAND_ROLE", "PORTS", "A", "MINE")
+    assert output.split() == ["agent-2", "eng/web", "31005,31006", "b=c", "passed"]
+
+
+def test_agents_on_one_machine_hand_out_different_gpus(user):
+    flags = ["run", "--gpus", 1, "--where"]
+    devices = [user.output(*flags, f"id=agent-{number}", "printenv", "CUDA_VISIBLE_DEVICES") for number in (1, 2)]
+    assert devices == ["0\n", "1\n"]
+
+
+def test_more_copies_than_fit_at_once(user):
+    output = user.output("run", "--cpus", 4, "--count", 5, "printenv", "EVENHAND_TASK_INDEX")
+    assert sorted(output.split()) == ["0", "1", "2", "3", "4"]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_kills_the_task(user, number):
+    run = user.start("run", "sh", "-c", lingering_command(user.home / "pids"))
+    processes = processes_in(user.home / "pids")
+    run.send_signal(number)
+    assert finish(run).returncode == 130
+    assert not alive(processes)

@@ -1,0 +1,74 @@
+"""`up` and `serve`."""
+
+import itertools
+import signal
+import socket
+
+import pytest
+
+from tests.cli.shell import EVENHAND, finish
+from tests.local.processes import alive, lingering_command, processes_in
+from tests.waiting import wait_until
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_stops_up_and_its_tasks(shell, number):
+    up = shell.up("--resources", "cpus:1", program=("env", "--default-signal=HUP", EVENHAND))
+    run = shell.start("run", "sh", "-c", lingering_command(shell.home / "pids"))
+    processes = processes_in(shell.home / "pids")
+    up.send_signal(number)
+    result = finish(up)
+    assert not alive(processes)
+    assert (result.returncode, result.stderr) == (0, "Stopping the cluster and its tasks.\n")
+    assert "evenhand run -- echo hello" in result.stdout and "EVENHAND_CONFIG" not in result.stdout
+    assert not shell.config_path.exists()
+    assert "agent was stopped" in finish(run).stderr
+
+
+def test_the_hint_of_up_works_as_typed(shell):
+    up = shell.start("up", "--port", 0, "--dir", "my cluster", "--resources", "cpus:0.5")
+    greeting = itertools.takewhile(lambda line: not line.startswith("Ctrl-C"), up.stdout)
+    hint = "".join(line for line in greeting if line.startswith("  "))
+    result = shell.run(f'evenhand() {{ "{EVENHAND}" "$@"; }}\n{hint}', program=("sh", "-ec"))
+    assert (result.returncode, result.stdout.split()[:2]) == (0, ["hello", "ROLE"])
+    assert not (shell.home / ".evenhand").exists()
+    assert "--dir: another cluster" in shell.error("up", "--port", 0, "--dir", "my cluster", status=1)
+
+
+@pytest.mark.parametrize("command", [["up"], ["serve", "master"]])
+def test_a_taken_port_is_named(shell, command):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert str(port) in shell.error(*command, "--port", port, status=1)
+
+
+def test_a_master_off_loopback_needs_consent(shell):
+    # With a bad timeout as well, nothing can listen even if this guard fails.
+    arguments = ["serve", "master", "--port", 0, "--offer-timeout", -1, "--host"]
+    assert "--insecure" in shell.error(*arguments, "0.0.0.0")
+    assert "--insecure" in shell.error(*arguments, "::")
+    assert "--offer-timeout" in shell.error(*arguments, "0.0.0.0", "--insecure")
+    assert "--offer-timeout" in shell.error(*arguments, "localhost")
+
+
+def test_a_master_and_agents_in_processes_of_their_own(shell):
+    master = shell.start("serve", "master", "--port", 0, "--offer-timeout", 10, "--min-offer", "cpus:1")
+    at = ("--master", master.stdout.readline().split()[-1])
+    assert at[1].startswith("127.0.0.1:")
+    flags = ["--resources", "cpus:1;cpus(ads):2", "--attributes", "model:Tesla V100"]
+    first = shell.start("serve", "agent", *at, *flags, "--id", "first", "--hostname", "box")
+    (agent,) = wait_until(lambda: shell.json("agent", "list", *at))
+    assert shell.output("run", *at, "--where", "model=Tesla V100", "printenv", "EVENHAND_HOSTNAME") == "box\n"
+    assert (agent["resources"]["cpus"], agent["reservations"]) == (3, {"ads": {"cpus": 2}})
+    assert "--dir: another agent" in shell.error("serve", "agent", *at, status=1)
+    shell.output("agent", "remove", "box", *at)
+    assert "removed" in finish(first).stderr
+
+    second = shell.start("serve", "agent", *at, *flags)
+    shell.start("run", *at, "sh", "-c", lingering_command(shell.home / "pids"))
+    processes = processes_in(shell.home / "pids")
+    second.terminate()
+    assert finish(second).returncode == 0 and not alive(processes)
+    assert shell.json("agent", "list", *at) == []
+    master.send_signal(signal.SIGINT)
+    assert finish(master).returncode == 0
