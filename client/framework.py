@@ -119,6 +119,15 @@ class Framework:
             raise session.error or StopAsyncIteration
         return event
 
+    def hold(self, update: TaskUpdate) -> None:
+        """Puts off acknowledging this update, and later ones of its launch, for work that outlasts the loop's body."""
+        self._session.hold(update.launch_id)
+
+    def release(self, update: TaskUpdate) -> None:
+        """Ends the `hold` on the update's launch."""
+        self._session.release(update.launch_id)
+        self._link.send_soon()
+
     async def request(self, entries: Iterable[Demand], *, role: str | None = None) -> list[DemandStatus]:
         """Replaces the demand in a role, which may be left out if there is only one, and unsuppresses it."""
         demand = _listed("entries", entries, Demand)

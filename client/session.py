@@ -82,6 +82,8 @@ class Session:
         # By call id, the reconciliations between their reply and their end. They may overlap.
         self._reconciling: dict[int, Ticket] = {}
         self._in_hand: Event | None = None
+        # By launch id, the newest update that would have been acknowledged but for a hold.
+        self._held: dict[str, int] = {}
         self._was_connected = False
 
     @property
@@ -188,13 +190,26 @@ class Session:
 
     def mark_handled(self) -> None:
         event, self._in_hand = self._in_hand, None
-        if not isinstance(event, TaskUpdate) or not event.sequence:
+        if isinstance(event, TaskUpdate):
+            self._acknowledge(event.launch_id, event.sequence)
+
+    def hold(self, launch_id: str) -> None:
+        self._held.setdefault(launch_id, 0)
+
+    def release(self, launch_id: str) -> None:
+        self._acknowledge(launch_id, self._held.pop(launch_id, 0))
+
+    def _acknowledge(self, launch_id: str, sequence: int) -> None:
+        if self.ended or not sequence:
+            return
+        if launch_id in self._held:
+            self._held[launch_id] = max(self._held[launch_id], sequence)
             return
         if not 0 < len(self._acknowledgements) < _MAX_ACKNOWLEDGEMENTS_PER_CALL:
             self._acknowledgements = []
             self._submit(Ticket(calls.Acknowledge(self._acknowledgements)))
         # This list belongs to a call that has not been sent yet.
-        self._acknowledgements.append((event.launch_id, event.sequence))
+        self._acknowledgements.append((launch_id, sequence))
 
     # The stream
 

@@ -55,7 +55,6 @@ class Copies:
             await self._all_ended.wait()
             if scheduling.done():
                 scheduling.result()
-            scheduling.cancel()
             await asyncio.gather(*self._closings)
         finally:
             for task in (scheduling, *self._closings):
@@ -90,9 +89,6 @@ class Copies:
                 self._follow(event)
                 if self._waiting and event.state in (TaskState.DROPPED, TaskState.ERROR):
                     await self._framework.request([dataclasses.replace(self._demand, count=self._waiting)])
-            # The last update stays unacknowledged, so that even a restarted master can still find that output.
-            if self._all_ended.is_set():
-                return
 
     def _size(self) -> str:
         ports = [f"{self._demand.ports} ports"] if self._demand.ports else []
@@ -130,6 +126,8 @@ class Copies:
         del self._live[update.task_id]
         if update.state is not TaskState.DROPPED:
             self.status = self.status or exit_status(update)
+            # Once a task's end is acknowledged, a restarted master can no longer find its output.
+            self._framework.hold(update)
             closing = asyncio.create_task(self._close(copy, update))
             self._closings.add(closing)
             closing.add_done_callback(self._closings.discard)
@@ -146,6 +144,7 @@ class Copies:
         if copy.relay is not None:
             fault = await copy.relay.finish(_LAST_OUTPUT_SECONDS if agent_is_gone(update) else None)
             self._relays.discard(copy.relay)
+        self._framework.release(update)
         if line := explanation(update):
             self._err.note(line)
         elif fault:

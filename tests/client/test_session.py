@@ -48,8 +48,9 @@ def offered(session, offer_id="o", **entries):
     return offer
 
 
-def launched(session, task_id="t"):
-    ticket = session.accept([offered(session)], [TaskSpec(task_id, "true", SMALL)], None)
+def launched(session):
+    offered(session)
+    ticket = session.accept([session.next_event()], [TaskSpec("t", "true", SMALL)], None)
     answer_all(session)
     return ticket.result[0].launch_id
 
@@ -76,11 +77,21 @@ def test_a_duplicate_is_acknowledged_no_sooner_than_its_original_is_handled(sess
     update = TaskUpdate("t", TaskState.FINISHED, launched(session), 1)
     session.receive(update)
     session.receive(update)
-    while session.next_event() != update:
-        pass
+    assert session.next_event() == update
     assert answer_all(session) == []
     assert session.next_event() is None
     assert {pair for call in answer_all(session) for pair in call.updates} == {(update.launch_id, 1)}
+
+
+def test_a_held_update_is_acknowledged_on_release_however_often_it_comes(session):
+    update = TaskUpdate("t", TaskState.FINISHED, launched(session), 1)
+    session.receive(update)
+    assert session.next_event() == update
+    session.hold(update.launch_id)
+    session.receive(update)
+    assert (session.next_event(), answer_all(session)) == (None, [])
+    session.release(update.launch_id)
+    assert answer_all(session) == [calls.Acknowledge([(update.launch_id, 1)])]
 
 
 def test_updates_that_a_reconciliation_has_overtaken_are_hidden(session):

@@ -146,11 +146,12 @@ async def test_a_dropped_launch_is_tried_again(rig):
     assert await run.outcome() == (0, b"once\n", b"")
 
 
-async def test_a_reader_that_stalls_holds_up_no_launch_and_loses_nothing(rig):
+async def test_a_reader_that_stalls_holds_up_no_launch_and_loses_nothing_in_a_restart(rig):
     reading, writing = os.pipe()
     with open(reading, "rb") as reader, open(writing, "wb") as writer:
         run = Run(rig, f"seq 100000; touch {rig.folder}/done-$EVENHAND_TASK_INDEX", count=5, stdout=writer)
         await eventually(lambda: len(list(rig.folder.glob("done-*"))) == 5)
+        await rig.restart_master()
         run.status.add_done_callback(lambda _: writer.close())
         output = await asyncio.to_thread(reader.read)
     assert await run.status == 0
