@@ -4,22 +4,15 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any
 
-_WIND_DOWN_SECONDS = 1.0
-
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
     """Like `asyncio.run`, without the tracebacks that gRPC logs when nothing is wrong."""
-    asyncio.run(_run_and_wind_down(main))
+    asyncio.run(_run_quietly(main))
 
 
-async def _run_and_wind_down(main: Coroutine[Any, Any, None]) -> None:
+async def _run_quietly(main: Coroutine[Any, Any, None]) -> None:
     asyncio.get_running_loop().set_exception_handler(_report_unless_from_poller)
-    try:
-        await main
-    finally:
-        # A stopped server's calls end a moment after it, and log a traceback if the loop cancels them first.
-        if others := asyncio.all_tasks() - {asyncio.current_task()}:
-            await asyncio.wait(others, timeout=_WIND_DOWN_SECONDS)
+    await main
 
 
 def _report_unless_from_poller(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:

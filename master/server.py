@@ -1,5 +1,6 @@
 """The master: its services on one gRPC server."""
 
+import asyncio
 import socket
 from collections.abc import Callable
 from types import TracebackType
@@ -19,6 +20,8 @@ from evenhand.model.checks import check_count
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, SERVER_OPTIONS, join_address
 
+_STOP_SECONDS = 1.0
+
 _Context = grpc.aio.ServicerContext[bytes, bytes]
 
 
@@ -33,6 +36,7 @@ class Master:
         self._port = port
         self._settings = settings or MasterSettings()
         self._running: tuple[grpc.aio.Server, Engine] | None = None
+        self._streams: set[Stream[Any]] = set()
 
     @property
     def address(self) -> str:
@@ -44,20 +48,23 @@ class Master:
             raise EvenhandError(ErrorCode.CONFLICT, "this master is running already")
         self._check_address()
         engine, server = Engine(self._settings), grpc.aio.server(options=SERVER_OPTIONS)
-        await _add_services(server, engine)
+        await self._add_services(server, engine)
         try:
             self._port = server.add_insecure_port(self.address)
         except RuntimeError:
             raise EvenhandError(ErrorCode.CONFLICT, f"cannot listen on {self.address}") from None
-        await server.start()
         self._running = server, engine
+        await server.start()
 
     async def stop(self) -> None:
         """Ends every stream. Tasks keep running, and agents and frameworks try to reconnect."""
         if self._running is not None:
             (server, engine), self._running = self._running, None
             engine.stop()
-            await server.stop(None)
+            for stream in self._streams:
+                stream.hang_up()
+            await server.stop(_STOP_SECONDS)
+            await _grpc_tasks_ended()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -81,27 +88,38 @@ class Master:
                 ErrorCode.CONFLICT, f"cannot listen on {self.address}: {cause}; choose another address or port"
             ) from None
 
+    async def _add_services(self, server: grpc.aio.Server, engine: Engine) -> None:
+        services = {
+            "evenhand.v1.SchedulerService": {"Schedule": self._stream_handler(engine, SchedulerStream)},
+            "evenhand.v1.AgentService": {"Attach": self._stream_handler(engine, AgentStream)},
+            "evenhand.v1.OperatorService": OperatorService(engine).handlers(),
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
+        checker = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
+        for name in services:
+            await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
+        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-async def _add_services(server: grpc.aio.Server, engine: Engine) -> None:
-    services = {
-        "evenhand.v1.SchedulerService": {"Schedule": _stream_handler(engine, SchedulerStream)},
-        "evenhand.v1.AgentService": {"Attach": _stream_handler(engine, AgentStream)},
-        "evenhand.v1.OperatorService": OperatorService(engine).handlers(),
-    }
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
-    checker = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-    for name in services:
-        await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
-    reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    def _stream_handler(
+        self, engine: Engine, kind: Callable[[Engine, _Context], Stream[Any]]
+    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        """The streams encode and decode for themselves, to refuse bad bytes and to keep messages small."""
+
+        async def serve(_requests: object, context: _Context) -> None:
+            if self._running is None:
+                return
+            stream = kind(engine, context)
+            self._streams.add(stream)
+            try:
+                await stream.serve()
+            finally:
+                self._streams.discard(stream)
+
+        return grpc.stream_stream_rpc_method_handler(serve)
 
 
-def _stream_handler(
-    engine: Engine, kind: Callable[[Engine, _Context], Stream[Any]]
-) -> "grpc.RpcMethodHandler[bytes, bytes]":
-    """The streams encode and decode for themselves, to refuse bad bytes and to keep messages small."""
-
-    async def serve(_requests: object, context: _Context) -> None:
-        await kind(engine, context).serve()
-
-    return grpc.stream_stream_rpc_method_handler(serve)
+async def _grpc_tasks_ended() -> None:
+    """A stopped server's calls end a few turns of the loop after it, and log a traceback if the loop closes first."""
+    for _ in range(10):
+        await asyncio.sleep(0)

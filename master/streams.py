@@ -84,6 +84,11 @@ class Stream(abc.ABC, Generic[_Incoming]):
             self._handler.cancel()
         _release(self._something_to_write)
 
+    def hang_up(self) -> None:
+        """Ends the stream once what it holds is sent, for a master that is stopping."""
+        self.link.closed = True
+        self.collect()
+
     async def _read(self) -> None:
         try:
             while isinstance(data := await self._context.read(), bytes):

@@ -1,6 +1,8 @@
 """The services over real gRPC, through the generated stubs alone."""
 
 import asyncio
+import subprocess
+import sys
 
 import grpc
 import pytest
@@ -266,3 +268,20 @@ async def test_reading_a_log_fails_when_its_agent_goes_away(channel, operator):
     with pytest.raises(grpc.aio.AioRpcError) as failure:
         await reading
     assert failure.value.code() is grpc.StatusCode.UNAVAILABLE
+
+
+def test_stopping_with_clients_connected_prints_nothing():
+    program = """
+import asyncio
+from evenhand.client import Framework
+from evenhand.local import LocalCluster
+
+async def main():
+    for _ in range(3):
+        async with LocalCluster() as cluster:
+            framework = await Framework("f", master=cluster.address).__aenter__()
+            await anext(framework)
+asyncio.run(main())
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
