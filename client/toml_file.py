@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,14 @@ from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 __all__ = ["read_toml"]
 
 _MAX_BYTES = 16 * 2**20
+_LONE_RETURN = re.compile(r"\r(?!\n)")
 _POSITION = re.compile(r"(?P<cause>.*) \(at (?:line (?P<line>\d+), column \d+|end of document)\)", re.DOTALL)
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """Takes UTF-8, or UTF-16 with a byte order mark. A missing file is NOT_FOUND, and any other fault INVALID."""
     file = Path(path)
-    text = _decoded(file, _contents(file))
+    text = _LONE_RETURN.sub("\n", _decoded(file, _contents(file)))
     try:
         return tomllib.loads(text)
     except RecursionError:
@@ -27,8 +29,19 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         match = _POSITION.fullmatch(str(error))
         if match is None:
             raise invalid("", f"{file}: {error}") from None
-        line = match["line"] or text.rstrip().count("\n") + 1
-        raise invalid("", f"{file}, line {line}: {match['cause']}") from None
+        lines = text.rstrip().split("\n")
+        number = min(int(match["line"] or len(lines)), len(lines))
+        raise invalid("", f"{file}, line {number}: {match['cause']}{_hint(lines[number - 1])}") from None
+
+
+def _hint(line: str) -> str:
+    """Names what pasting from a web page or a word processor leaves behind, which is hard to see."""
+    if line.lstrip().startswith("```"):
+        return "; remove the Markdown fence"
+    for character in line:
+        if not character.isascii() and unicodedata.category(character) in ("Zs", "Cf", "Pi", "Pf"):
+            return f"; the line holds a {unicodedata.name(character).lower()} (U+{ord(character):04X}): retype it"
+    return ""
 
 
 def _contents(file: Path) -> bytes:

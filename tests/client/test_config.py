@@ -38,6 +38,7 @@ def test_the_variable_wins_over_the_default_even_when_its_file_is_missing(tmp_pa
     [
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
+        TEXT.replace("\r", "").replace("\n", "\r").encode(),
         codecs.BOM_UTF16_LE + TEXT.encode("utf-16-le"),
         codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     ],
@@ -54,6 +55,8 @@ def test_files_from_any_editor_read_alike(tmp_path, data):
         ("a = 1".encode("utf-16-le"), "line 1: this is not UTF-8"),
         (b"version = 1\nmaster = 1.2.3\n", "line 2: "),
         (b'version = 1\nmaster = """x\n', "line 2: Unterminated"),
+        ('master =\u00a0"a"'.encode(), "line 1: Invalid value; the line holds a no-break space (U+00A0)"),
+        (b'```toml\nmaster = "a"\n```', "remove the Markdown fence"),
         (b"a = " + b"[" * 5000, "nested too deeply"),
         (b'version = 2\nmasters = ["a"]', "version: 2 is newer"),
         (b'version = true\nmaster = "a"', "version: must be 1"),
