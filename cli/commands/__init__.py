@@ -10,4 +10,5 @@ NAMES = (
     "offer",
     "serve",
     "demo",
+    "replay",
 )
