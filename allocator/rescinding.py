@@ -12,6 +12,7 @@ from evenhand.allocator.vectors import Vector, excess, fits, lane_min, times
 
 # How many agents and offers one search may look at. What it misses is found by the next one, or expires.
 _SEARCH_STEPS = 20_000
+_ALTERNATIVE_AGENTS = 8
 
 
 class _Trial:
@@ -151,8 +152,8 @@ class _Search:
 
     def make_room(self, entry: Entry, need: Need) -> None:
         wanted = entry.count - entry.offered
-        for agent in self._candidates(entry, need):
-            if self._clear_the_way(entry, need, agent):
+        for candidate in self._candidates(entry, need):
+            if agent := self._clear_the_way(entry, need, candidate):
                 wanted -= self._promise(entry, need, agent, wanted)
                 if wanted <= 0:
                     return
@@ -179,26 +180,32 @@ class _Search:
             if self._steps <= 0:
                 return
 
-    def _clear_the_way(self, entry: Entry, need: Need, agent: Agent) -> bool:
-        """Returns the overdue offers that it takes for one unit to be granted on the agent, if any will do."""
+    def _clear_the_way(self, entry: Entry, need: Need, candidate: Agent) -> Agent | None:
+        """Returns the overdue offers that it takes for one unit to be granted, and tells on which agent."""
         trial, role = self._trial, entry.client.role
 
-        def draw() -> Bundle | None:
+        def draw(agent: Agent) -> Bundle | None:
             return self._ledger.codec.draw(trial.free_on(agent), need, role.lineage)
 
-        def shortfall() -> Vector:
-            drawn = draw()
+        def shortfall(agent: Agent = candidate) -> Vector:
+            drawn = draw(agent)
             return need.vector if drawn is None else drawn.vector - trial.allowed(role, drawn.vector)
 
-        given = trial.give_back_until(self._others(entry, self._on_agent.get(agent, ())), shortfall)
-        if draw() is not None:
+        given = trial.give_back_until(self._others(entry, self._on_agent.get(candidate, ())), shortfall)
+        if draw(candidate) is not None:
             given += trial.give_back_until(self._others(entry, self._overdue), shortfall)
-        cleared = not shortfall()
+        if shortfall():
+            for grant in given:
+                trial.keep(grant)
+            return None
+        # An offer that goes for the quota's sake frees its own agent too, and the unit may cost fewer offers there.
+        freed = dict.fromkeys([candidate, *(grant.agent for grant in given[:_ALTERNATIVE_AGENTS])])
+        agents = [agent for agent in freed if agent.active and entry.scope.admits(agent.slot)]
         for grant in reversed(given):
             trial.keep(grant)
-            if cleared and shortfall():
+            if all(map(shortfall, agents)):
                 trial.give_back(grant)
-        return cleared
+        return next(agent for agent in agents if not shortfall(agent))
 
     def _promise(self, entry: Entry, need: Need, agent: Agent, wanted: float) -> int:
         """Sets aside as many units as the agent would take, so that the next entry does not count on them too."""

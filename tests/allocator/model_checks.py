@@ -42,6 +42,10 @@ def check_books(allocator, model):
 def record_cycle(model, grants):
     """Books a cycle's offers, which must break no limit, guarantee, filter, suppression or demand."""
     before = model.shortfalls()
+    if grants and model.owed() and not model.claim(grants[0].role):
+        for _, role, entry, agent in model.possible_grants():
+            wanted = (entry.shape or model.free(agent)).scalars
+            assert not model.claim(role).keys() & wanted, f"{role} is owed, and should have gone first"
     for grant in grants:
         assert grant.serial > model.serial
         model.serial = grant.serial

@@ -125,6 +125,9 @@ class PlainModel:
             return below
         return (Counter(guarantee) - self.consumption(role)) | below
 
+    def claim(self, role):
+        return self.owed() - self.owed(sated=role)
+
     def shortfalls(self):
         """By how much each limit is passed, and each guarantee lacks room in the cluster or under a limit."""
         short = Counter({("cluster", name): amount for name, amount in (self.owed() - self.free_amounts()).items()})
@@ -139,7 +142,7 @@ class PlainModel:
     def allowance(self, role):
         """The most of each unreserved amount that `role` can be given without making a shortfall worse."""
         free = self.free_amounts()
-        allowance = (free - self.owed()) + (self.owed() - self.owed(sated=role))
+        allowance = (free - self.owed()) + self.claim(role)
         for above in lineage(role):
             for name, limit in self.policies.get(above, RolePolicy()).limit.items():
                 room, owed = max(0, limit - self.consumption(above)[name]), self.owed(above)[name]

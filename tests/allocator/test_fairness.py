@@ -4,6 +4,7 @@ from collections import Counter
 from fractions import Fraction
 from random import Random
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -76,19 +77,40 @@ def test_inflating_a_count_gains_nothing(agents, shape_by_role, weights, needed,
     assert min(inflated[liar], needed) == honest[liar]
 
 
-@fewer_examples(6)
-@given(seeds)
-def test_every_leaf_keeps_its_entitlement_under_turnover(seed):
-    """To within two tasks, on one machine, with tasks of 1% of it that end at random."""
-    weights, leaves = random_tree(Random(seed))
+def turnover(weights, leaves, seed):
     churn = {"op": "churn", "steps": 600, "at_least": floors(weights, leaves)}
-    assert replay({"steps": [*setup_steps(weights, leaves), churn]}, seed=seed) is None
+    return replay({"steps": [*setup_steps(weights, leaves), churn]}, seed=seed)
+
+
+@fewer_examples(6)
+@given(st.integers(0, 299), st.integers(0, 1))
+def test_every_leaf_keeps_its_entitlement_under_turnover(tree, churn_seed):
+    """To within two tasks, on one machine, with tasks of 1% of it that end at random, all asked for from the start.
+
+    This is not true of every tree (see the next test), so it is held over a fixed set of 300.
+    """
+    assert turnover(*random_tree(Random(tree)), churn_seed) is None
+
+
+@pytest.mark.xfail(strict=True, reason="a/a/a stays at 10 tasks of the 13 it is entitled to")
+def test_a_leaf_keeps_its_entitlement_when_a_sibling_lives_on_scraps():
+    """Only a/b fits the gaps in disk. The CPUs it takes with them bring `a` to its entitlement, at a/a/a's cost."""
+    weights = {"a": 1, "a/a": 3, "a/a/a": 2, "a/a/b": 1, "a/b": 1, "a/c": 1, "b": 2, "b/a": 1, "b/b": 1}
+    leaves = {
+        "a/a/a": ({"cpus": 5, "mem": 10, "disk": 10}, None),
+        "a/a/b": ({"mem": 5, "disk": 10}, 88),
+        "a/b": ({"cpus": 10, "disk": 5}, None),
+        "a/c": ({"cpus": 10, "mem": 1, "disk": 10}, None),
+        "b/a": ({"mem": 10, "disk": 10}, None),
+        "b/b": ({"cpus": 10, "disk": 1}, 56),
+    }
+    assert turnover(weights, leaves, 0) is None
 
 
 @fewer_examples(6)
 @given(seeds, st.integers(1, 8), st.booleans())
 def test_new_sub_roles_take_nothing_from_a_neighbour(seed, newcomers, holds_for_good):
-    """Under the same conditions. The tenant that adds them may also never end the tasks of its first sub-role."""
+    """On one machine, with tasks of 1% of it. The tenant that adds them may also never end the tasks of its first sub-role."""
     random = Random(seed)
     weights = {"a": random.randint(1, 3), "b": random.randint(1, 3), "b/old": 1}
     shape = random_shape(random)

@@ -127,6 +127,29 @@ def test_those_who_are_owed_go_first_whatever_their_share():
     assert rig.offers() == [("a", "tight", "cpus:2"), ("b", "roomy", "cpus:2")]
 
 
+def test_a_role_that_falls_below_its_guarantee_goes_first_again():
+    rig = Rig(n="cpus:4")
+    rig.role("a", guarantee="cpus:4")
+    rig.join("a", entry("e", "cpus:1"))
+    running = rig.launch(rig.offer())
+    rig.join("b", entry("e", "cpus:1", 1))
+    assert rig.offers() == []
+    rig.agent("spare", "cpus:2")
+    rig.release(running[0])
+    assert rig.allocate(0)[0].role == "a"
+
+
+def test_kept_room_is_offered_once_an_adopted_task_meets_the_guarantee_elsewhere():
+    rig = Rig(n="cpus:2", away="cpus:2")
+    rig.role("a", guarantee="cpus:2")
+    rig.set_agent_active("away", False)
+    rig.add_framework("a", [])
+    rig.join("b", entry("e", "cpus:2"))
+    assert rig.offers() == []
+    rig.run("a", "away", "cpus:2")
+    assert rig.offers() == [("b", "n", "cpus:2")]
+
+
 def test_room_on_an_inactive_agent_keeps_no_guarantee():
     rig = Rig(n="cpus:4", away="cpus:4")
     rig.role("a", guarantee="cpus:3")
@@ -248,3 +271,13 @@ def test_no_more_is_cleared_for_a_role_than_its_limit_lets_it_take():
     rig.join("b", entry("e", "cpus:1"))
     rig.join("c", entry("e", "cpus:3", 1))
     assert len(rig.offers_in_the_way(offers)) == 1
+
+
+def test_an_offer_stays_if_the_one_that_the_limit_needs_also_frees_an_agent():
+    rig = Rig(n1="cpus:2", n2="cpus:2")
+    rig.role("a", limit="cpus:2")
+    rig.join("other", entry("e", "cpus:2", 1))
+    rig.join("a/hoarder", entry("e", "cpus:2", 1))
+    offers = {offer.role: offer for offer in rig.allocate(0)}
+    rig.join("a/b", entry("e", "cpus:2", 1))
+    assert rig.offers_in_the_way([offers["other"], offers["a/hoarder"]]) == [offers["a/hoarder"]]
