@@ -110,7 +110,7 @@ def test_a_leaf_keeps_its_entitlement_when_a_sibling_lives_on_scraps():
 @fewer_examples(6)
 @given(seeds, st.integers(1, 8), st.booleans())
 def test_new_sub_roles_take_nothing_from_a_neighbour(seed, newcomers, holds_for_good):
-    """On one machine, with tasks of 1% of it. The tenant that adds them may also never end the tasks of its first sub-role."""
+    """On one machine, with tasks of 1% of it. The tenant that adds them may hold its old tasks for good."""
     random = Random(seed)
     weights = {"a": random.randint(1, 3), "b": random.randint(1, 3), "b/old": 1}
     shape = random_shape(random)
