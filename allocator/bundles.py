@@ -65,17 +65,14 @@ EMPTY = Bundle(0)
 class Need:
     """What one task needs, reserved or not: `named` exactly, and `ports` more ports of any number."""
 
-    __slots__ = ("named", "ports", "vector")
+    __slots__ = ("is_plain", "named", "ports", "vector")
 
     def __init__(self, named: Bundle, ports: int) -> None:
         self.named = named
         self.ports = ports
         self.vector: Vector = named.vector + ports * 1000
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it fits wherever its vector does."""
-        return self.named.members is NOTHING
+        # Whether it fits wherever its vector does.
+        self.is_plain = named.members is NOTHING
 
 
 class Codec:

@@ -1,12 +1,14 @@
 """Every change to who holds what goes through here, so the agent, the ranking and the quota always agree."""
 
+from collections import defaultdict
+
 from evenhand.allocator.bundles import Bundle, Codec
 from evenhand.allocator.demand_book import DemandBook
 from evenhand.allocator.placement import Blocker, Placer
 from evenhand.allocator.pool import Pool
 from evenhand.allocator.quota import Quota
 from evenhand.allocator.ranking import Ranking
-from evenhand.allocator.records import Agent, Allocation, Client, Grant
+from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant
 from evenhand.allocator.role_tree import RoleTree
 from evenhand.allocator.waiting import Waiting
 
@@ -31,14 +33,15 @@ class Ledger:
             waiting.take_in_growth()
         waiting.drop_hopeless()
         grants: list[Grant] = []
-        growing: dict[tuple[Client, Agent], Grant] = {}
+        growing: defaultdict[Client, dict[Agent, Grant]] = defaultdict(dict)
         for _ in steps:
             if not waiting.hopeful or (client := first()) is None:
                 waiting.hopeful.clear()
                 break
-            entry = client.entries[(client.owed or client.awake)[0]]
-            placement = place(entry, bool(client.owed))
-            if isinstance(placement, Blocker):
+            first_pass = len(client.owed) > 0
+            entry = client.entries[client.owed[0] if first_pass else client.awake[0]]
+            placement = place(entry, first_pass)
+            if not isinstance(placement, tuple):
                 waiting.park(entry, placement)
                 waiting.drop_hopeless()
                 continue
@@ -47,27 +50,31 @@ class Ledger:
             serve(client.node, bundle.total)
             if client.role.bounds:
                 self.quota.charge(client.role, bundle.vector)
-            grant = growing.get((client, agent)) if client.requested else None
-            if grant is None:
+            # A client that has sent no request takes all it may have on an agent at once, so its offers never grow.
+            if client.requested and (grant := growing[client].get(agent)):
+                grant.bundle += bundle
+            else:
                 self.last_serial += 1
                 grant = Grant(self.codec, client, agent, bundle, self.last_serial)
                 client.offers[grant] = agent.offers[grant] = None
                 grants.append(grant)
                 if client.requested:
-                    growing[client, agent] = grant
+                    growing[client][agent] = grant
+            if units:
+                self._count_units(grant, entry, units)
             else:
-                grant.bundle += bundle
-            if not units:
                 grant.classic = True
-                continue
-            if grant.units is None:
-                grant.units = {}
-            grant.units[entry] = grant.units.get(entry, 0) + units
-            entry.offered += units
-            client.offered_units += units
-            if entry.offered >= entry.count:
-                waiting.park(entry, Blocker.SATISFIED)
         return grants
+
+    def _count_units(self, grant: Grant, entry: Entry, units: int) -> None:
+        if grant.units is None:
+            grant.units = {entry: units}
+        else:
+            grant.units[entry] = grant.units.get(entry, 0) + units
+        entry.offered += units
+        entry.client.offered_units += units
+        if entry.offered >= entry.count:
+            self.waiting.park(entry, Blocker.SATISFIED)
 
     def close_offer(self, grant: Grant) -> None:
         """Ends the offer. The caller gives its resources back or books them."""

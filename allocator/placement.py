@@ -1,10 +1,12 @@
 """What one entry can be given right now, or what blocks it."""
 
 import enum
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 
-from evenhand.allocator.agent_sets import AgentSet, Scope
+from evenhand.allocator.agent_sets import ANYWHERE, AgentSet, Scope
 from evenhand.allocator.bundles import Bundle, Codec, Need
+from evenhand.allocator.fit_index import Pick
 from evenhand.allocator.pool import Pool, meets
 from evenhand.allocator.quota import Quota
 from evenhand.allocator.records import Agent, Entry, Want
@@ -56,7 +58,7 @@ class Placer:
             return False
         if pool.free_reservations:
             return True
-        want.full = want.full or next(pool.fitting(want.need.vector), None) is None
+        want.full = want.full or pool.best_fit(want.need.vector, ANYWHERE.first) is None
         return not want.full
 
     def fits_an_empty_agent(self, entry: Entry) -> bool:
@@ -66,29 +68,24 @@ class Placer:
         if need is None:
             return False
         scope = Scope(entry.scope.within)
+
+        def would_fit(agent: Agent) -> bool:
+            return self._codec.draw(agent.total, need, lineage) is not None
+
         if entry.selector is not None and entry.selector.size <= _FEW_AGENTS:
-            agents = self._agents_in(entry.selector.agents, scope)
-        else:
-            agents = (agent for group in pool.by_total.fitting(need.vector) for agent in self._agents_in(group, scope))
-        return any(
-            self._codec.draw(agent.total, need, lineage)
-            for candidates in (agents, pool.reserved_for(lineage, scope, pool.reservations))
-            for agent in candidates
-        )
+            return any(map(would_fit, self._agents_in(entry.selector.agents, scope)))
+        if pool.by_total.find(need.vector, self._first_that(would_fit, scope)) is not None:
+            return True
+        return any(map(would_fit, pool.reserved_for(lineage, scope, pool.reservations)))
 
     def best_unreserved_fit(self, entry: Entry, need: Need) -> Agent | None:
         pool, scope, selector = self._pool, entry.scope, entry.selector
         if selector is not None and selector.size <= _FEW_AGENTS:
-            agents = (agent for agent in self._agents_in(selector.agents, scope) if _has_unreserved(agent, need))
+            agents = filter(functools.partial(_has_unreserved, need), self._agents_in(selector.agents, scope))
             return min(agents, key=lambda agent: (agent.has_gpus, agent.free.vector, agent.slot), default=None)
-        for group in pool.fitting(need.vector):
-            if not need.is_plain:
-                for agent in self._agents_in(group, scope):
-                    if _has_unreserved(agent, need):
-                        return agent
-            elif (slot := scope.first(group)) is not None:
-                return pool.by_slot[slot]
-        return None
+        if need.is_plain:
+            return pool.best_fit(need.vector, scope.first)
+        return pool.best_fit(need.vector, self._first_that(functools.partial(_has_unreserved, need), scope))
 
     def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
         want, need = entry.want, entry.want.need
@@ -133,6 +130,8 @@ class Placer:
                 if drawn and (allowance is None or fits(drawn.vector, allowance)):
                     return agent, drawn, units
                 units //= 2
+        if need.is_plain and not need.ports and not agent.free.reserved:
+            return agent, need.named, 1
         drawn = self._codec.draw(agent.free, need, client.role.lineage)
         assert drawn is not None
         return agent, drawn, 1
@@ -189,11 +188,14 @@ class Placer:
             entry.cut_to = allowance
         return None
 
+    def _first_that(self, passes: Callable[[Agent], bool], scope: Scope) -> Pick:
+        return lambda group: next((agent.slot for agent in self._agents_in(group, scope) if passes(agent)), None)
+
     def _agents_in(self, agents: AgentSet, scope: Scope) -> Iterator[Agent]:
         return map(self._pool.by_slot.__getitem__, scope.each(agents))
 
 
-def _has_unreserved(agent: Agent, need: Need) -> bool:
+def _has_unreserved(need: Need, agent: Agent) -> bool:
     return agent.active and fits(need.vector, agent.free.vector) and agent.free.members.contains(need.named.members)
 
 

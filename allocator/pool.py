@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from evenhand.allocator.agent_sets import AgentSet, Scope
 from evenhand.allocator.bundles import EMPTY, Bundle, Codec
-from evenhand.allocator.fit_index import FitIndex
+from evenhand.allocator.fit_index import FitIndex, Pick
 from evenhand.allocator.records import Agent, Entry
 from evenhand.allocator.selectors import Selectors
 from evenhand.allocator.vectors import Vector, fits
@@ -113,14 +113,16 @@ class Pool:
             self.unhide(slot, entry)
         entry.cut_to = None
 
-    def fitting(self, need: Vector) -> Iterator[AgentSet]:
-        """Agents whose unreserved free resources fit `need`, best first: those without GPUs, then the tightest."""
+    def best_fit(self, need: Vector, pick: Pick) -> Agent | None:
+        """Of the agents whose unreserved free resources fit `need`: those without GPUs first, then the tightest."""
         if self._unindexed:
             for agent in self._unindexed:
                 self._reindex(agent)
             self._unindexed.clear()
         for index in self._by_free:
-            yield from index.fitting(need)
+            if (slot := index.find(need, pick)) is not None:
+                return self.by_slot[slot]
+        return None
 
     def reserved_for(self, lineage: Sequence[str], scope: Scope, filed: dict[str, AgentSet]) -> Iterator[Agent]:
         """The agents in `scope` that `filed` lists under any role of `lineage`."""

@@ -11,6 +11,8 @@ Vector = int
 
 LANE_BITS = 64
 MAX_LANES = 256
+_FIRST_LANES = ("ports", "disk", "mem", "cpus", "gpus")
+CPU_SHIFT = _FIRST_LANES.index("cpus") * LANE_BITS
 LANE_MASK = (1 << LANE_BITS) - 1
 LANE_MAX = LANE_MASK >> 1
 # Half of a lane, so that two sums can still be added.
@@ -71,8 +73,8 @@ class Lanes:
     """
 
     def __init__(self) -> None:
-        self.counted = {"ports": 0}
-        self.scalar = {name: lane * LANE_BITS for lane, name in enumerate(("disk", "mem", "cpus", "gpus"), start=1)}
+        self.scalar = {name: lane * LANE_BITS for lane, name in enumerate(_FIRST_LANES)}
+        self.counted = {"ports": self.scalar.pop("ports")}
 
     def __len__(self) -> int:
         return len(self.counted) + len(self.scalar)

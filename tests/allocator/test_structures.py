@@ -69,7 +69,8 @@ def test_the_fit_index_yields_every_agent_that_fits_tightest_first(agents, need)
         for slot, (free, stays) in enumerate(agents)
         if stays and all(x <= y for x, y in zip(need, free, strict=True))
     ]
-    found = [slot for group in index.fitting(packed(need)) for slot in group.slots()]
+    found = []
+    assert index.find(packed(need), lambda group: found.extend(group.slots())) is None
     assert found == [slot for _, slot in sorted(fitting)]
 
 
