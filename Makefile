@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/runnable
 INSTALLED := $(VENV)/installed
 FOLDERS := agent allocator cli client frameworks local master model simulator wire workqueue
 TREE := build/tree
@@ -9,18 +10,22 @@ TREE := build/tree
 
 install: $(INSTALLED)
 
-$(INSTALLED): pyproject.toml
+$(RUNNABLE): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
 
-demo: $(INSTALLED)
+$(INSTALLED): $(RUNNABLE)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	@touch $@
+
+demo: $(RUNNABLE)
 	$(BIN)/evenhand demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --quiet
 
-bench: $(INSTALLED)
+bench: $(RUNNABLE)
 	$(BIN)/python -m benchmarks
 
 lint: $(INSTALLED) tree check-stubs

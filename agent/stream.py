@@ -82,7 +82,8 @@ class MasterStream:
                 batch = [self._outbox.popleft() for _ in range(min(len(self._outbox), _MAX_BATCH))]
                 if not self._outbox:
                     self._outbox_filled.clear()
-                await call.write(write_reports(report for report, _ in batch))
+                for request in write_reports(report for report, _ in batch):
+                    await call.write(request)
                 for _, written in batch:
                     if written is not None:
                         written.set()

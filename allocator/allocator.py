@@ -265,6 +265,10 @@ class Allocator:
         agent = self._agent(agent_id)
         return reports.usage(self._ledger, agent.used, agent.total.total - agent.free.total)
 
+    def has_spare_room(self, agent_id: str) -> bool:
+        """Whether the agent is active, and what is free on it would make a classic offer."""
+        return self._agent(agent_id).shelf is self._ledger.pool.offerable
+
     def offers_on(self, agent_id: str) -> Collection[Grant]:
         """A live view, oldest first."""
         return self._agent(agent_id).offers.keys()

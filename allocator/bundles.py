@@ -134,6 +134,8 @@ class Codec:
         named = need.named.members
         if not source.members.contains(named):
             return None
+        if not need.ports:
+            return need.named
         return Bundle(need.vector, named + _as_ports((source.members.ports - named.ports).lowest(need.ports)))
 
     def _draw_across(self, parts: Sequence[tuple[str, Bundle]], need: Need) -> Bundle | None:

@@ -39,7 +39,9 @@ def openb(run: Run) -> Figures:
     for (qos, size), count in Counter((pod["qos"], _size_columns(pod)) for pod in pods).items():
         entries = requests.setdefault(qos, [])
         entries.append(Demand(f"size-{len(entries)}", sizes[size], count))
-    return place(run, agents, requests) | {"pods": len(pods), "machines": len(agents)}
+    figures = place(run, agents, requests)
+    summary = f"{figures['placed']:,} of {len(pods):,} pods fitted on {len(agents):,} machines, none overbooked"
+    return figures | {"pods": len(pods), "machines": len(agents), "summary": summary}
 
 
 def random_shapes(count: int) -> list[Resources]:

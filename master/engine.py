@@ -1,4 +1,8 @@
-"""Runs the core on the event loop, in short slices taken from the two-lane queue."""
+"""Runs the core on the event loop, in short slices taken from the two-lane queue.
+
+gRPC hands events to the loop first come, first served, and under load only one for each turn of the loop. Work that
+waits there cannot be overtaken, so the engine leaves the loop room to move it into the lanes.
+"""
 
 import asyncio
 import logging
@@ -16,6 +20,13 @@ from evenhand.workqueue import Lane, WorkQueue
 log = logging.getLogger("evenhand.master")
 
 _SLICE_SECONDS = 0.002
+_LOOP_TURNS_BETWEEN_SLICES = 8
+# Slow work waits for a lull this long in what arrives, but for at most eight slices' time.
+_LULL_SECONDS = 0.001
+_LONGEST_WAIT_FOR_LULL_SECONDS = 8 * _SLICE_SECONDS
+# While fast work is queued, output is held this long, since a message costs as much as five offers.
+_LONGEST_HOLD_SECONDS = 0.02
+
 _Result = TypeVar("_Result")
 
 # A short piece of work. It returns the lane in which to go on, or None when it has finished.
@@ -35,47 +46,83 @@ class Engine:
         self._clock_offset = time.time() - time.monotonic()
         self.core = MasterCore(settings, secrets.token_hex(4), self._now())
         self.queue: WorkQueue[Job] = WorkQueue()
-        self._slice: asyncio.Handle | None = None
+        self._next_slice: asyncio.Handle | None = None
+        self._awaiting_lull = False
+        self._work_arrived = False
+        self._holding_since = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._stopped = False
 
     def submit(self, job: Job, lane: Lane = Lane.FAST) -> None:
         self.queue.add(job, lane)
-        if self._slice is None and not self._stopped:
-            self._slice = self._loop.call_soon(self._run_slice)
+        self._work_arrived = True
+        if self._next_slice is None or (self._awaiting_lull and self.queue.depth(Lane.FAST)):
+            self._plan_slice(loop_turns=1)
 
-    async def call(self, action: Callable[[], _Result], lane: Lane = Lane.FAST) -> _Result:
+    async def call(self, action: Callable[[], _Result]) -> _Result:
         """Runs `action` in its turn. It is skipped if the caller has given up by then."""
+        return await self.repeat(action, until=lambda _: True)
+
+    async def repeat(self, step: Callable[[], _Result], until: Callable[[_Result], bool]) -> _Result:
+        """Runs `step`, first in the fast lane and then in the slow one, until its result passes."""
         outcome: asyncio.Future[_Result] = self._loop.create_future()
 
-        def job() -> None:
-            if outcome.done():
-                return
+        def job() -> Lane | None:
             try:
-                outcome.set_result(action())
+                if not outcome.done() and until(result := step()):
+                    outcome.set_result(result)
             except EvenhandError as error:
                 outcome.set_exception(error)
             except Exception:
                 outcome.set_exception(internal_error())
                 raise
+            return None if outcome.done() else Lane.SLOW
 
-        self.submit(job, lane)
+        self.submit(job)
         return await outcome
 
     def stop(self) -> None:
         self._stopped = True
-        for handle in (self._slice, self._timer):
+        for handle in (self._next_slice, self._timer):
             if handle is not None:
                 handle.cancel()
 
     def _now(self) -> float:
         return time.monotonic() + self._clock_offset
 
+    def _plan_slice(self, loop_turns: int) -> None:
+        if self._next_slice is not None:
+            self._next_slice.cancel()
+        self._awaiting_lull = not self.queue.depth(Lane.FAST)
+        if self._stopped or not self.queue:
+            self._next_slice = None
+        elif self._awaiting_lull:
+            self._await_lull(self._now() + _LONGEST_WAIT_FOR_LULL_SECONDS)
+        else:
+            self._next_slice = self._loop.call_soon(self._count_down, loop_turns)
+
+    def _count_down(self, loop_turns: int) -> None:
+        if loop_turns > 1:
+            self._next_slice = self._loop.call_soon(self._count_down, loop_turns - 1)
+        else:
+            self._run_slice()
+
+    def _await_lull(self, latest: float) -> None:
+        self._work_arrived = False
+        self._next_slice = self._loop.call_later(_LULL_SECONDS, self._check_for_lull, latest)
+
+    def _check_for_lull(self, latest: float) -> None:
+        if self._work_arrived and self._now() < latest:
+            self._await_lull(latest)
+        else:
+            self._run_slice()
+
     def _run_slice(self) -> None:
         core, queue = self.core, self.queue
         now = self._now()
         end = now + _SLICE_SECONDS
+        self._holding_since = min(self._holding_since, now)
         while now < end and (job := queue.take()) is not None:
             core.set_time(now)
             try:
@@ -89,16 +136,20 @@ class Engine:
             if core.has_offers_to_make:
                 queue.add(self._allocate)
             now = self._now()
-        self._perform_effects()
-        self._slice = self._loop.call_soon(self._run_slice) if queue else None
+        if not queue.depth(Lane.FAST) or now >= self._holding_since + _LONGEST_HOLD_SECONDS:
+            self._send_output()
+        self._set_timer()
+        self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES)
 
-    def _perform_effects(self) -> None:
-        core = self.core
-        for link in core.take_ready_links():
+    def _send_output(self) -> None:
+        self._holding_since = math.inf
+        for link in self.core.take_ready_links():
             cast(Peer, link.peer).collect()
-        for note in core.take_notes():
+        for note in self.core.take_notes():
             log.info("%s", note)
-        if (wake := core.next_wake) < self._timer_at:
+
+    def _set_timer(self) -> None:
+        if (wake := self.core.next_wake) < self._timer_at:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_at = wake

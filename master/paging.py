@@ -1,25 +1,24 @@
 """Serves long listings a page at a time, and each page in short steps."""
 
-import itertools
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from google.protobuf.message import Message
 
 from evenhand.master.engine import Engine
 from evenhand.model.errors import invalid
-from evenhand.workqueue import Lane
 
 _Status = TypeVar("_Status")
 _Message = TypeVar("_Message", bound=Message)
 
 _PAGE_ITEMS = 1000
 _PAGE_BYTES = 2**20
-_ITEMS_PER_STEP = 50
-_STEPS_PER_PAGE = 200
+_MEMBERS_PER_STEP = 50
+# A filter may pass over most members; such a page ends short.
+_MEMBERS_PER_PAGE = 10_000
 _OPEN_LISTINGS = 64
 
 
@@ -27,6 +26,30 @@ _OPEN_LISTINGS = 64
 class _Listing:
     write: Callable[[Any], Message]
     members: Iterator[Any]
+
+
+class _Page(Generic[_Status, _Message]):
+    def __init__(self, members: Iterator[_Status | None], write: Callable[[_Status], _Message], size: int) -> None:
+        self._members = members
+        self._write = write
+        self._size = size
+        self._bytes = self._seen = 0
+        self.items: list[_Message] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.items) == self._size or self._bytes > _PAGE_BYTES or self._seen == _MEMBERS_PER_PAGE
+
+    def fill_a_little(self) -> bool:
+        """Whether the listing may have more."""
+        for status in self._members:
+            self._seen += 1
+            if status is not None:
+                self.items.append(self._write(status))
+                self._bytes += self.items[-1].ByteSize()
+            if self.is_full or self._seen % _MEMBERS_PER_STEP == 0:
+                return True
+        return False
 
 
 class Pager:
@@ -43,30 +66,14 @@ class Pager:
     ) -> tuple[list[_Message], str]:
         """The page's items, and the token for the next page. A token is good once."""
         members = self._resume(token, write) if token else await self._engine.call(start)
-        size = min(size or _PAGE_ITEMS, _PAGE_ITEMS)
-        items: list[_Message] = []
-        used_bytes = 0
-
-        def step() -> bool:
-            nonlocal used_bytes
-            for count, status in enumerate(members, start=1):
-                if status is not None:
-                    items.append(write(status))
-                    used_bytes += items[-1].ByteSize()
-                if count == _ITEMS_PER_STEP or len(items) == size or used_bytes > _PAGE_BYTES:
-                    return True
-            return False
-
-        for lane in itertools.chain([Lane.FAST], itertools.repeat(Lane.SLOW, _STEPS_PER_PAGE)):
-            if not await self._engine.call(step, lane):
-                return items, ""
-            if len(items) == size or used_bytes > _PAGE_BYTES:
-                break
+        page = _Page(members, write, min(size or _PAGE_ITEMS, _PAGE_ITEMS))
+        if not await self._engine.repeat(page.fill_a_little, until=lambda more: not more or page.is_full):
+            return page.items, ""
         token = secrets.token_hex(8)
         self._open[token] = _Listing(write, members)
         if len(self._open) > _OPEN_LISTINGS:
             self._open.popitem(last=False)
-        return items, token
+        return page.items, token
 
     def _resume(self, token: str, write: Callable[[Any], Message]) -> Iterator[Any]:
         listing = self._open.get(token)

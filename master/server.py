@@ -36,7 +36,7 @@ class Master:
         self._port = port
         self._settings = settings or MasterSettings()
         self._running: tuple[grpc.aio.Server, Engine] | None = None
-        self._streams: set[Stream[Any]] = set()
+        self._streams: dict[asyncio.Task[Any], Stream[Any]] = {}
 
     @property
     def address(self) -> str:
@@ -61,10 +61,10 @@ class Master:
         if self._running is not None:
             (server, engine), self._running = self._running, None
             engine.stop()
-            for stream in self._streams:
+            for stream in self._streams.values():
                 stream.hang_up()
             await server.stop(_STOP_SECONDS)
-            await _grpc_tasks_ended()
+            await self._calls_ended()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -74,6 +74,11 @@ class Master:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         await self.stop()
+
+    async def _calls_ended(self) -> None:
+        """gRPC's tasks for a call outlive the server a little, and log a traceback if the loop closes on them."""
+        for _ in range(10):
+            await (asyncio.wait(self._streams, timeout=_STOP_SECONDS) if self._streams else asyncio.sleep(0))
 
     def _check_address(self) -> None:
         """gRPC would only log the cause, at length."""
@@ -94,7 +99,10 @@ class Master:
             "evenhand.v1.AgentService": {"Attach": self._stream_handler(engine, AgentStream)},
             "evenhand.v1.OperatorService": OperatorService(engine).handlers(),
         }
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
+        # gRPC accepts one call at a time, and keeps a queue for each registered method but one for all others.
+        # Unregistered, an operator's call would wait behind every agent that is dialling in.
+        for name, handlers in services.items():
+            server.add_registered_method_handlers(name, handlers)
         checker = health.aio.HealthServicer()
         health_pb2_grpc.add_HealthServicer_to_server(checker, server)
         for name in services:
@@ -107,19 +115,10 @@ class Master:
         """The streams encode and decode for themselves, to refuse bad bytes and to keep messages small."""
 
         async def serve(_requests: object, context: _Context) -> None:
-            if self._running is None:
-                return
             stream = kind(engine, context)
-            self._streams.add(stream)
-            try:
+            self._streams[stream.handler] = stream
+            stream.handler.add_done_callback(self._streams.pop)
+            if self._running is not None:
                 await stream.serve()
-            finally:
-                self._streams.discard(stream)
 
         return grpc.stream_stream_rpc_method_handler(serve)
-
-
-async def _grpc_tasks_ended() -> None:
-    """A stopped server's calls end a few turns of the loop after it, and log a traceback if the loop closes first."""
-    for _ in range(10):
-        await asyncio.sleep(0)

@@ -4,7 +4,7 @@ import abc
 import asyncio
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -42,7 +42,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
         self._farewell: EvenhandError | None = None
         self._room_to_read: asyncio.Future[None] | None = None
         self._something_to_write: asyncio.Future[None] | None = None
-        self._handler = asyncio.current_task()
+        self.handler = cast("asyncio.Task[Any]", asyncio.current_task())
 
     @abc.abstractmethod
     def _parse(self, data: bytes) -> Sequence[_Incoming]: ...
@@ -76,12 +76,12 @@ class Stream(abc.ABC, Generic[_Incoming]):
         if self._writable:
             self._unsent += self.link.outbox
         self.link.outbox.clear()
-        if len(self._unsent) > _UNSENT_TO_DROP and self._handler is not None:
+        if len(self._unsent) > _UNSENT_TO_DROP:
             self._unsent.clear()
             self._inbox.clear()
             self._writable = False
             self._end_input(EvenhandError(ErrorCode.OVERLOADED, "it had stopped reading"))
-            self._handler.cancel()
+            self.handler.cancel()
         _release(self._something_to_write)
 
     def hang_up(self) -> None:
@@ -130,8 +130,10 @@ class Stream(abc.ABC, Generic[_Incoming]):
         self._engine.submit(self._take_turn, self._lane())
 
     def _must_pause(self) -> bool:
-        self._paused = len(self._unsent) + len(self.link.outbox) >= _UNSENT_TO_PAUSE and self._writable
-        return self._paused
+        """If so, the writer resumes the stream's work once it has caught up."""
+        is_full = self._writable and len(self._unsent) + len(self.link.outbox) >= _UNSENT_TO_PAUSE
+        self._paused = self._paused or is_full
+        return is_full
 
     def _end_input(self, error: EvenhandError | None = None) -> None:
         """What has arrived is still applied, so a last call is not lost with its connection."""

@@ -63,6 +63,7 @@ class Register:
     agent: AgentSpec
     tasks: Sequence[ReportedTask] = ()
     rejoining: bool = False
+    more_tasks: bool = False
 
 
 @dataclass(slots=True)

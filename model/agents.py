@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from evenhand.model.checks import check_name
 from evenhand.model.constraints import check_attribute_name
 from evenhand.model.errors import invalid, quoted
-from evenhand.model.resources import NOTHING, Resources
+from evenhand.model.resources import NOTHING, Resources, check_pieces
 
 MAX_ATTRIBUTES = 128
 
@@ -26,6 +26,7 @@ class AgentSpec:
         object.__setattr__(self, "hostname", self.hostname or self.id)
         check_name("hostname", self.hostname)
         _check_attributes(self.attributes)
+        check_pieces("resources", self.resources.flattened())
         if self.resources.reserved:
             _check_reserved_once(self.resources)
 

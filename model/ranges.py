@@ -1,14 +1,21 @@
 """Sets of whole numbers, such as ports, kept as intervals."""
 
-from collections.abc import Iterable, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 
 from evenhand.model.errors import invalid, quoted
 
 MAX_BOUND = 2**64 - 1
 
+_FIRST, _LAST = itemgetter(0), itemgetter(1)
+
 
 class Ranges:
-    """Sorted inclusive intervals; overlapping and touching ones are merged."""
+    """Sorted inclusive intervals; overlapping and touching ones are merged.
+
+    Operations bisect, so that taking one port from thousands of spans does not walk through them all.
+    """
 
     __slots__ = ("_spans",)
 
@@ -46,26 +53,28 @@ class Ranges:
         return Ranges(taken)
 
     def __or__(self, other: "Ranges") -> "Ranges":
-        return Ranges(self._spans + other._spans)
+        many, few = (self, other) if len(self._spans) >= len(other._spans) else (other, self)
+        spans = list(many._spans)
+        for first, last in few._spans:
+            start, end = _meeting(spans, first - 1, last + 1)
+            if start < end:
+                first, last = min(first, spans[start][0]), max(last, spans[end - 1][1])
+            spans[start:end] = [(first, last)]
+        return _of_merged(spans)
 
     def __and__(self, other: "Ranges") -> "Ranges":
         return self - (self - other)
 
     def __sub__(self, other: "Ranges") -> "Ranges":
-        kept = []
-        holes = iter(other._spans)
-        hole = next(holes, None)
-        for first, last in self._spans:
-            while hole is not None and hole[0] <= last:
-                if hole[0] > first:
-                    kept.append((first, hole[0] - 1))
-                first = max(first, hole[1] + 1)
-                if hole[1] > last:
-                    break
-                hole = next(holes, None)
-            if first <= last:
-                kept.append((first, last))
-        return Ranges(kept)
+        if not self._spans or not other._spans:
+            return self
+        spans = list(self._spans)
+        for first, last in other._spans[slice(*_meeting(other._spans, spans[0][0], spans[-1][1]))]:
+            start, end = _meeting(spans, first, last)
+            if start < end:
+                ends = ((spans[start][0], first - 1), (last + 1, spans[end - 1][1]))
+                spans[start:end] = [span for span in ends if span[0] <= span[1]]
+        return _of_merged(spans)
 
     def __le__(self, other: "Ranges") -> bool:
         return self._spans == other._spans or not self - other
@@ -88,3 +97,14 @@ class Ranges:
 
     def __repr__(self) -> str:
         return f"Ranges({list(self._spans)})"
+
+
+def _meeting(spans: Sequence[tuple[int, int]], first: int, last: int) -> tuple[int, int]:
+    """The slice of `spans` that has any number from `first` to `last`."""
+    return bisect_left(spans, first, key=_LAST), bisect_right(spans, last, key=_FIRST)
+
+
+def _of_merged(spans: list[tuple[int, int]]) -> Ranges:
+    ranges = object.__new__(Ranges)
+    ranges._spans = tuple(spans)
+    return ranges

@@ -195,6 +195,16 @@ def check_request(field: str, resources: Resources) -> None:
         raise invalid(field, f"must be Resources, such as Resources.of(cpus=1), not {quoted(resources)}")
     if resources._reserved:
         raise invalid(field, "cannot name a reservation: ask for plain amounts, and reserved ones are used first")
+    if resources._ranges or resources._sets:
+        check_pieces(field, resources)
+
+
+def check_pieces(field: str, resources: Resources) -> None:
+    """Bounds what users write. An offer may be in more pieces, once tasks have taken ports from its middle."""
+    pieces = {name: len(ranges.spans) for name, ranges in resources._ranges.items()}
+    for name, count in (pieces | {name: len(members) for name, members in resources._sets.items()}).items():
+        if count > MAX_PIECES:
+            raise invalid(f"{field}.{name}", f"has {count} ranges or members; the maximum is {MAX_PIECES}")
 
 
 def _joined(
@@ -248,8 +258,6 @@ def _checked_by_name(values: Mapping[str, _Value], check: Callable[[str, _Value]
 
 
 def _checked_ranges(name: str, ranges: Ranges) -> Ranges:
-    if len(ranges.spans) > MAX_PIECES:
-        raise invalid(name, f"has {len(ranges.spans)} ranges; the maximum is {MAX_PIECES}")
     if ranges.size > MAX_UNITS:
         raise invalid(name, f"has {ranges.size} members; the maximum is {MAX_UNITS}")
     if name == "ports" and ranges and ranges.spans[-1][1] > MAX_PORT:
@@ -260,8 +268,6 @@ def _checked_ranges(name: str, ranges: Ranges) -> Ranges:
 def _checked_set(name: str, members: list[str]) -> frozenset[str]:
     if name == "ports":
         raise invalid(name, "must be a range, such as ports:[31000-32000], not a set")
-    if len(members) > MAX_PIECES:
-        raise invalid(name, f"has {len(members)} members; the maximum is {MAX_PIECES}")
     for member in members:
         check_name(name, member)
         if member != member.strip() or any(mark in member for mark in ",;{}"):

@@ -11,6 +11,7 @@ from evenhand.model.resources import MAX_PORT, NOTHING, Resources, check_request
 DEFAULT_GRACE_SECONDS = 5.0
 # Linux refuses to start a program with one argument of 128 KiB.
 MAX_COMMAND_BYTES = 120 * 1024
+SHOWN_CHARACTERS = 1024
 
 
 class TaskState(enum.Enum):
@@ -118,6 +119,16 @@ class TaskUpdate:
     message: str = ""
     exit_code: int | None = None
     signal: int | None = None
+
+
+def cut_short(argv: Sequence[str]) -> Sequence[str]:
+    """As much of a command as listings show."""
+    left = SHOWN_CHARACTERS
+    for index, word in enumerate(argv):
+        if len(word) >= left:
+            return (*argv[:index], word[:left] + "...")
+        left -= len(word) + 1
+    return argv
 
 
 def _check_environment(env: Mapping[str, str]) -> None:

@@ -91,7 +91,8 @@ class SimulatedAgent:
         try:
             while self._unsent and call is self._call:
                 reports, self._unsent = self._unsent, []
-                await call.write(write_reports(reports))
+                for request in write_reports(reports):
+                    await call.write(request)
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass  # The reader sees the stream end too.
 

@@ -1,6 +1,7 @@
 """The reports and orders of agent.proto."""
 
-from collections.abc import Callable, Iterable
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
 
 from evenhand.model.agent_messages import (
     Forget,
@@ -20,12 +21,20 @@ from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
 from evenhand.v1 import agent_pb2 as pb
 from evenhand.wire import values
-from evenhand.wire.fields import MAX_IDS, read_field, read_list
+from evenhand.wire.fields import read_field, read_list
+
+_TASKS_PER_MESSAGE = 200
 
 
-def write_reports(reports: Iterable[FromAgent]) -> pb.AttachRequest:
+def write_reports(reports: Iterable[FromAgent]) -> Iterator[pb.AttachRequest]:
+    """One message, unless a Register has so many tasks that it must go in parts."""
     request = pb.AttachRequest()
     for report in reports:
+        while isinstance(report, Register) and len(report.tasks) > _TASKS_PER_MESSAGE:
+            part = dataclasses.replace(report, tasks=report.tasks[:_TASKS_PER_MESSAGE], more_tasks=True)
+            _fill_register(request.reports.add().register, part)
+            yield request
+            request, report = pb.AttachRequest(), dataclasses.replace(report, tasks=report.tasks[_TASKS_PER_MESSAGE:])
         message = request.reports.add()
         if isinstance(report, TaskUpdate):
             values.fill_update(message.update, report)
@@ -35,7 +44,7 @@ def write_reports(reports: Iterable[FromAgent]) -> pb.AttachRequest:
             _fill_log_chunk(message.log_chunk, report)
         else:
             message.leave.SetInParent()
-    return request
+    yield request
 
 
 def read_report(message: pb.AgentReport) -> FromAgent:
@@ -100,6 +109,7 @@ def _read_launch(message: pb.Launch) -> Launch:
 def _fill_register(message: pb.Register, register: Register) -> None:
     values.fill_agent_spec(message.agent, register.agent)
     message.rejoining = register.rejoining
+    message.more_tasks = register.more_tasks
     for task in register.tasks:
         reported = message.tasks.add()
         _fill_launch(reported.launch, task.launch)
@@ -109,7 +119,9 @@ def _fill_register(message: pb.Register, register: Register) -> None:
 
 def _read_register(message: pb.Register) -> Register:
     agent = read_field("agent", values.read_agent_spec, message.agent)
-    return Register(agent, read_list("tasks", _read_reported_task, message.tasks, MAX_IDS), message.rejoining)
+    return Register(
+        agent, read_list("tasks", _read_reported_task, message.tasks), message.rejoining, message.more_tasks
+    )
 
 
 def _read_reported_task(message: pb.ReportedTask) -> ReportedTask:

@@ -11,11 +11,11 @@ from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 from evenhand.model.events import Offer
 from evenhand.model.frameworks import DEFAULT_FAILOVER_SECONDS, FrameworkSpec
 from evenhand.model.ranges import Ranges
-from evenhand.model.resources import MAX_PIECES, NOTHING, Resources
+from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, LogStream, TaskReason, TaskSpec, TaskState, TaskUpdate
 from evenhand.v1 import types_pb2 as pb
-from evenhand.wire.fields import EnumCodec, check_length, read_field, read_list
+from evenhand.wire.fields import MAX_IDS, EnumCodec, check_length, read_field, read_list
 
 ERROR_CODES = EnumCodec(ErrorCode, pb.ErrorCode, "ERROR_CODE_", ErrorCode.INTERNAL)
 TASK_STATES = EnumCodec(TaskState, pb.TaskState, "TASK_STATE_")
@@ -234,6 +234,8 @@ def _decoded(data: bytes) -> Resources:
 def _read_resources(message: pb.Resources) -> Resources:
     for field, named in (("ranges", message.ranges), ("sets", message.sets), ("reserved", message.reserved)):
         check_length(field, named, MAX_NAMES)
+    for members in message.sets.values():
+        check_length("sets", members.names, MAX_IDS)
     return Resources(
         scalars=message.scalars,
         ranges={name: read_field(name[:64], _read_ranges, ranges) for name, ranges in message.ranges.items()},
@@ -243,5 +245,5 @@ def _read_resources(message: pb.Resources) -> Resources:
 
 
 def _read_ranges(message: pb.Ranges) -> Ranges:
-    check_length("spans", message.spans, MAX_PIECES)
+    check_length("spans", message.spans, MAX_IDS)
     return Ranges((span.first, span.last) for span in message.spans)

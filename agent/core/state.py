@@ -8,7 +8,7 @@ import math
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 from evenhand.agent.core.events import (
@@ -29,6 +29,7 @@ from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReas
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Leave, Register, Registered, ReportedTask
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
+from evenhand.model.tasks import cut_short
 
 STOP_GRACE_SECONDS = 5.0
 REMEMBERED_LAUNCHES = 10_000
@@ -121,7 +122,7 @@ class AgentCore:
 
     def _register(self) -> list[Effect]:
         self._connected = True
-        tasks = [ReportedTask(task.launch, tuple(task.updates)) for task in self._tasks.values()]
+        tasks = [ReportedTask(_brief(task.launch), tuple(task.updates)) for task in self._tasks.values()]
         return [Register(self.spec, tasks, rejoining=self._was_registered)]
 
     def _close(self, error: EvenhandError, now: float) -> list[Effect]:
@@ -214,6 +215,15 @@ class AgentCore:
         )
         task.updates.append(update)
         return [update] if self._connected else []
+
+
+def _brief(launch: Launch) -> Launch:
+    """Without what only starting it needed, so that a registration stays small."""
+    task, argv = launch.task, launch.task.argv
+    shown = cut_short(argv)
+    if shown is argv and not task.env:
+        return launch
+    return replace(launch, task=replace(task, command=task.command if shown is argv else shown, env={}))
 
 
 def _ending(outcome: Outcome, kill_reason: TaskReason) -> _Change:

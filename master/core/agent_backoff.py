@@ -1,8 +1,8 @@
 """Keeps an agent from a framework that has just let it go, so that it cannot spin the master or starve others.
 
-The wait doubles with each decline that follows closely on the last wait. It also lasts for as long as the agent
-is being handed from one framework to the next: however many idle frameworks there are, each then has one turn
-before a busy one gets its own.
+The wait doubles with each decline that follows closely on the last wait. It also lasts for as long as all that the
+agent has free is being handed from one framework to the next: however many idle frameworks there are, each then has
+one turn before a busy one gets its own.
 """
 
 import contextlib
@@ -59,9 +59,9 @@ class AgentBackoff:
         self.resources_returned(agent)
 
     def allocation_finished(self) -> None:
-        """An agent that was returned and not offered again has been to everyone who wanted it."""
+        """An agent that was returned and still has room has been to everyone who wanted it."""
         for agent in self._returned:
-            if agent.passed and not agent.on_offer:
+            if agent.passed and not self._is_taken(agent):
                 self._end_passed(agent)
         self._returned.clear()
 
@@ -99,10 +99,13 @@ class AgentBackoff:
 
     def _time_is_up(self, wait: Wait) -> None:
         agent = wait.agent
-        if wait.over or (not agent.on_offer and agent not in self._returned):
+        if wait.over or (agent not in self._returned and not self._is_taken(agent)):
             self._end(wait)
             return
         agent.passed.append(wait)
+
+    def _is_taken(self, agent: AgentRecord) -> bool:
+        return agent.on_offer and not self._cluster.allocator.has_spare_room(agent.spec.id)
 
     def _end_passed(self, agent: AgentRecord) -> None:
         for wait in agent.passed:

@@ -9,12 +9,16 @@ from evenhand.master.core.frameworks import Frameworks, spec_of_owner
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkRecord
 from evenhand.master.core.tasks import Tasks
-from evenhand.model.agent_messages import Forget, Register, Registered, ReportedTask
+from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, Registered, ReportedTask
 from evenhand.model.agents import AgentSpec
 from evenhand.model.checks import check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.events import DrainNotice
-from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
+from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, TaskReason, TaskState, TaskUpdate
+
+_MAX_REPORTED_TASKS = 200_000
+# The allocator's name for the owner of stray tasks; no framework's id can be empty.
+_NOBODY = ""
 
 
 class Agents:
@@ -28,8 +32,17 @@ class Agents:
         self._frameworks = frameworks
         self._draining: dict[AgentRecord, None] = {}
         self._removed: OrderedDict[str, None] = OrderedDict()
+        cluster.allocator.add_framework(_NOBODY, ())
 
     def register(self, link: AgentLink, message: Register) -> None:
+        link.reported += message.tasks
+        if len(link.reported) > _MAX_REPORTED_TASKS:
+            raise EvenhandError(ErrorCode.OVERLOADED, f"an agent may report a maximum of {_MAX_REPORTED_TASKS} tasks")
+        if not message.more_tasks:
+            tasks, link.reported = link.reported, []
+            self._register(link, Register(message.agent, tasks, message.rejoining))
+
+    def _register(self, link: AgentLink, message: Register) -> None:
         cluster, spec = self._cluster, message.agent
         if spec.id in self._removed and (message.rejoining or not all(map(_has_ended, message.tasks))):
             raise _removed(spec.id)
@@ -48,6 +61,14 @@ class Agents:
             self._take_report(agent, reported)
         cluster.allocator.set_agent_active(spec.id, agent.drain_deadline is None)
         cluster.notes.append(f"agent {spec.id!r} registered with {len(message.tasks)} tasks")
+
+    def update(self, agent: AgentRecord, update: TaskUpdate) -> None:
+        if update.launch_id not in agent.strays:
+            if task := agent.tasks.get(update.launch_id):
+                self._tasks.update(task, update)
+        elif update.state.is_terminal:
+            self._cluster.allocator.release(agent.strays.pop(update.launch_id))
+            self._cluster.tell_agent(agent.link, Forget(update.launch_id))
 
     def disconnected(self, agent: AgentRecord) -> None:
         self._detach(agent, "the agent disconnected")
@@ -125,6 +146,8 @@ class Agents:
             replaced = EvenhandError(ErrorCode.REPLACED, f"another agent has registered as {agent.spec.id}")
             self._cluster.close(agent.link, replaced)
             self._detach(agent, "the agent reconnected")
+        while agent.strays:
+            self._cluster.allocator.release(agent.strays.popitem()[1])
         reported = {each.launch.launch_id: each for each in message.tasks}
         for task in agent.live_tasks:
             if report := reported.get(task.launch.launch_id):
@@ -154,13 +177,16 @@ class Agents:
 
     def _take_report(self, agent: AgentRecord, reported: ReportedTask) -> None:
         cluster, launch = self._cluster, reported.launch
-        if task := cluster.tasks.get(launch.launch_id):
-            if task.kill is not None and task.allocation is not None:
+        task, ended = cluster.tasks.get(launch.launch_id), _has_ended(reported)
+        if task is not None and task.allocation is not None:
+            if task.kill is not None:
                 cluster.tell_agent(agent.link, task.kill)
             return
-        ended = _has_ended(reported)
-        if ended and self._tasks.was_settled(launch.launch_id):
-            cluster.tell_agent(agent.link, Forget(launch.launch_id))
+        if task is not None or self._tasks.was_settled(launch.launch_id):
+            if not ended:
+                self._kill_stray(agent, launch if task is None else task.launch)
+            elif task is None:
+                cluster.tell_agent(agent.link, Forget(launch.launch_id))
             return
         framework = self._frameworks.owner_of(launch)
         allocation = (
@@ -171,6 +197,12 @@ class Agents:
             self._tasks.update(task, update)
         if framework.removed:
             self._tasks.kill(task, TaskReason.FRAMEWORK_REMOVED)
+
+    def _kill_stray(self, agent: AgentRecord, launch: Launch) -> None:
+        """Its framework was told that it had ended, and hears no more of it. It holds its resources until it has."""
+        cluster = self._cluster
+        agent.strays[launch.launch_id] = cluster.allocator.adopt(_NOBODY, launch.role, agent.spec.id, launch.resources)
+        cluster.tell_agent(agent.link, KillLaunch(launch.launch_id, DEFAULT_GRACE_SECONDS, TaskReason.AGENT_LOST_TASK))
 
     def _detach(self, agent: AgentRecord, why: str) -> None:
         if agent.link is not None:

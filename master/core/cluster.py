@@ -17,6 +17,7 @@ _Key = TypeVar("_Key")
 _Value = TypeVar("_Value")
 
 _LAZY_SEND_SECONDS = 10.0
+_LAZY_ORDERS = 256
 _REMEMBERED = 10_000
 
 
@@ -50,6 +51,8 @@ class Cluster:
             if not link.outbox:
                 self.wake_by(self.now + _LAZY_SEND_SECONDS, self._flush, link)
             link.outbox.append(order)
+            if len(link.outbox) >= _LAZY_ORDERS:
+                self.ready_links[link] = None
 
     def close(self, link: Link, error: EvenhandError | None = None) -> None:
         if not link.closed:

@@ -33,7 +33,7 @@ class MasterCore:
         self.cluster = cluster = Cluster(settings, epoch, now)
         self._backoff = AgentBackoff(cluster)
         self._offers = offers = Offers(cluster, self._backoff)
-        self._tasks = tasks = Tasks(cluster, self._backoff)
+        tasks = Tasks(cluster, self._backoff)
         self._frameworks = frameworks = Frameworks(cluster, offers, tasks)
         self._agents = agents = Agents(cluster, offers, self._backoff, tasks, frameworks)
         self.views = Views(cluster, offers, tasks, frameworks)
@@ -57,8 +57,8 @@ class MasterCore:
                 raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first report must be Register")
             elif isinstance(report, Leave):
                 self._agents.leave(agent)
-            elif task := agent.tasks.get(report.launch_id):
-                self._tasks.update(task, report)
+            else:
+                self._agents.update(agent, report)
         except EvenhandError as error:
             self.drop(link, error.with_traceback(None))
 

@@ -85,7 +85,7 @@ class Offers:
             self._resume(framework)
         if framework.allowance_seconds and cluster.now - made_at <= cluster.settings.rescind_after_seconds:
             framework.allowance_seconds = 0.0
-            self._check_age(framework)
+            cluster.wake_by(cluster.now, self._check_age, framework)
 
     def rescind(self, grants: Iterable[Grant], message: str) -> None:
         """Takes offers back through no fault of their holders."""

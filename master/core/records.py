@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from evenhand.allocator import Allocation, Grant
-from evenhand.model.agent_messages import KillLaunch, Launch, ToAgent
+from evenhand.model.agent_messages import KillLaunch, Launch, ReportedTask, ToAgent
 from evenhand.model.agents import AgentSpec
 from evenhand.model.events import Event
 from evenhand.model.frameworks import FrameworkSpec
@@ -34,6 +34,8 @@ class AgentLink:
     outbox: list[ToAgent] = field(default_factory=list)
     closed: bool = False
     agent: AgentRecord | None = None
+    # From the earlier parts of a Register.
+    reported: list[ReportedTask] = field(default_factory=list)
 
 
 Link = FrameworkLink | AgentLink
@@ -65,6 +67,8 @@ class AgentRecord:
     link: AgentLink | None = None
     # Tasks that are live or have unacknowledged updates, by launch id.
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
+    # Tasks that it still runs although the master had written them off, by launch id.
+    strays: dict[str, Allocation] = field(default_factory=dict)
     drain_deadline: float | None = None
     # What was last returned on it has been offered again.
     on_offer: bool = False

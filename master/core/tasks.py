@@ -11,11 +11,10 @@ from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRe
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
 from evenhand.model.events import Reconciled
 from evenhand.model.status import TaskStatus
-from evenhand.model.tasks import TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskState, TaskUpdate, cut_short
 
 _FIRST_REDELIVERY_SECONDS = 10.0
 _LONGEST_REDELIVERY_SECONDS = 600.0
-_SHOWN_CHARACTERS = 1024
 
 
 class Tasks:
@@ -67,8 +66,8 @@ class Tasks:
             update = dataclasses.replace(
                 update, task_id=latest.task_id, launch_id=latest.launch_id, agent_id=latest.agent_id
             )
-        if len(update.message) > _SHOWN_CHARACTERS:
-            update = dataclasses.replace(update, message=update.message[:_SHOWN_CHARACTERS])
+        if len(update.message) > SHOWN_CHARACTERS:
+            update = dataclasses.replace(update, message=update.message[:SHOWN_CHARACTERS])
         task.latest = update
         if update.state.is_terminal:
             framework.live_tasks -= 1
@@ -153,9 +152,7 @@ class Tasks:
 
     def status(self, task: TaskRecord) -> TaskStatus:
         launch = task.launch
-        command = launch.task.argv
-        if sum(map(len, command)) + len(command) > _SHOWN_CHARACTERS:
-            command = _cut_short(command)
+        command = cut_short(launch.task.argv)
         name = task.framework.spec.name
         return TaskStatus(
             task.latest, launch.framework_id, name, launch.role, command, launch.resources, task.launched_at
@@ -209,14 +206,3 @@ class Tasks:
         if not framework.tasks and framework.id in self._cluster.frameworks:
             del self._cluster.frameworks[framework.id]
             self._cluster.allocator.remove_framework(framework.id)
-
-
-def _cut_short(command: Sequence[str]) -> list[str]:
-    shown: list[str] = []
-    left = _SHOWN_CHARACTERS
-    for word in command:
-        if len(word) >= left:
-            return [*shown, word[:left] + "..."]
-        shown.append(word)
-        left -= len(word) + 1
-    return shown

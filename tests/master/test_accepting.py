@@ -1,7 +1,8 @@
 import pytest
 
-from evenhand.model import Demand, DemandStatus, ErrorCode, Resources, TaskSpec, calls
+from evenhand.model import Demand, DemandStatus, ErrorCode, EvenhandError, Ranges, Resources, TaskSpec, calls
 from evenhand.model.agent_messages import Launch
+from evenhand.wire.scheduler import read_events, write_events
 from tests.master.driver import ONE_CPU, task
 
 
@@ -122,3 +123,15 @@ def test_a_bad_call_names_its_field_and_changes_nothing(driver, make_call, code,
     assert (error.code, error.field) == (code, field)
     assert (list(driver.views.offers()), list(driver.views.frameworks())) == before
     assert framework.inbox == []
+
+
+def test_ports_may_be_left_in_more_pieces_than_a_task_may_name(driver):
+    driver.agent(resources="cpus:8;mem:4096;ports:[20000-30000]")
+    framework = driver.framework()
+    combs = [Ranges((port, port) for port in range(start, start + 1600, 2)) for start in range(20001, 29000, 1600)]
+    tasks = [task(f"t{n}", ONE_CPU + Resources(ranges={"ports": comb})) for n, comb in enumerate(combs)]
+    framework.accept(framework.offers(), *tasks, seconds=0)
+    [offer] = read_events(write_events(framework.offers()))
+    assert len(offer.resources.ports.spans) == 4801
+    with pytest.raises(EvenhandError, match="4801 ranges or members; the maximum is 4096"):
+        task("all", offer.resources)

@@ -151,3 +151,27 @@ def test_an_agent_that_leaves_is_forgotten(driver, agent, framework):
     assert (agent.link.closed, agent.take(Closed)) == (True, [])
     assert framework.call(calls.RequestResources("", [])).demand == []
     assert framework.request(1).demand[0].fits_no_agent
+
+
+@pytest.mark.parametrize("acknowledged", [False, True])
+def test_a_task_that_was_written_off_is_killed_quietly_and_holds_its_room_until_then(
+    driver, agent, framework, running, acknowledged
+):
+    driver.agent()
+    assert framework.states() == [("t", "GONE")]
+    if acknowledged:
+        framework.acknowledge(running, 2)
+    for _ in range(2):
+        agent.register(rejoining=True)
+        assert [order.launch_id for order in agent.take(KillLaunch)] == [running]
+        assert driver.used["cpus"] == 1000
+    agent.update(running, "KILLED")
+    assert (driver.used, framework.states(), agent.take(Forget)) == ({}, [], [Forget(running)])
+
+
+def test_many_acknowledgements_do_not_pile_up_for_the_agent(driver, agent, framework):
+    for number in range(300):
+        launch_id = framework.launch(f"t{number}")
+        agent.update(launch_id, "FINISHED")
+    framework.call(calls.Acknowledge([(launch_id, 1) for launch_id in agent.tasks]))
+    assert len(agent.take(Forget)) == 300

@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from collections import Counter
 
 import grpc
 import pytest
@@ -10,10 +11,13 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
+from evenhand.agent.core import AgentCore, Connected
 from evenhand.master import Master, streams
-from evenhand.model import EvenhandError
+from evenhand.model import AgentSpec, EvenhandError, Resources, TaskSpec
+from evenhand.model.agent_messages import Launch
 from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2, operator_pb2_grpc, scheduler_pb2_grpc, types_pb2
 from evenhand.v1 import scheduler_pb2 as pb
+from evenhand.wire.agent import write_reports
 from tests.waiting import eventually
 
 SERVICES = [f"evenhand.v1.{name}Service" for name in ("Scheduler", "Agent", "Operator")]
@@ -196,6 +200,30 @@ async def test_a_flood_of_calls_is_answered_in_order_while_others_are_served(cha
     while len(ids) < count:
         ids += [event.reply.call_id for event in (await scheduler.stream.read()).events]
     assert ids == list(range(1, count + 1))
+
+
+@pytest.mark.parametrize("reconciled", range(4000, 14_001, 2500))
+async def test_calls_that_paused_beside_a_reconciliation_are_resumed(channel, reconciled):
+    scheduler, kills = Scheduler(channel), [pb.Call(id=3, kill={"task_id": "none"})] * 12_000
+    await scheduler.send(SUBSCRIBE, pb.Call(id=2, reconcile={"task_ids": ["none"] * reconciled}), *kills)
+    kinds = Counter()
+    while kinds.total() < 3 + reconciled + 2 * len(kills):
+        kinds.update(event.WhichOneof("kind") for event in (await scheduler.stream.read()).events)
+    assert kinds == {"reply": 2 + len(kills), "update": reconciled + len(kills), "reconciled": 1}
+
+
+async def test_an_agent_with_many_large_tasks_can_register(channel, operator):
+    size = Resources.of(cpus=0.01)
+    core = AgentCore(AgentSpec("a1", Resources.of(cpus=8)), [])
+    for number in range(450):
+        task = TaskSpec(f"t{number}", "x" * 100_000, size, env={"BIG": "y" * 100_000})
+        core.handle(Launch(f"t-old-{number}", "f-old-1", "f", 60, "*", task, size), 0)
+    stream = agent_pb2_grpc.AgentServiceStub(channel).Attach()
+    for request in write_reports(core.handle(Connected(), 0)):
+        await stream.write(request)
+    assert (await stream.read()).orders[0].HasField("registered")
+    cluster = await operator.GetCluster(operator_pb2.GetClusterRequest())
+    assert (cluster.tasks, cluster.used["cpus"]) == (450, 4500)
 
 
 async def test_a_framework_that_stops_reading_is_dropped(master, channel, operator, monkeypatch):

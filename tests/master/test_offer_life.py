@@ -229,3 +229,27 @@ def test_what_a_task_frees_is_not_kept_back_because_a_hoarder_has_the_rest(drive
     driver.advance(1)
     agent.update(launch_id, "FINISHED")
     assert [offer.resources.amount("cpus") for offer in prompt.offers()] == [1]
+
+
+def test_a_small_offer_to_another_does_not_prolong_the_wait_for_a_roomy_agent(driver):
+    driver.agent(resources="cpus:64;mem:65536")
+    decliner = driver.framework("decliner")
+    driver.framework("slow", demand=1)
+    decliner.decline(decliner.offers(), 0)
+    assert wait_for_offers(driver, decliner)[1] < 0.07
+
+
+def test_an_offer_whose_expiry_is_due_can_still_be_pooled_with_a_fresh_one(driver):
+    driver.agent(resources="cpus:2;mem:256")
+    slow = driver.framework("slow", demand=2)
+    impatient = driver.framework("impatient", demand=1)
+    driver.advance(2.5)
+    impatient.call(calls.Teardown())
+    slow.offers()
+    slow.request(1)
+    old, _ = wait_for_offers(driver, slow)
+    driver.advance(29)
+    slow.request(2)
+    fresh = slow.offers()
+    driver.core.set_time(driver.now + 1.1)
+    assert slow.accept(fresh + old, task("t")).launches[0].error is None

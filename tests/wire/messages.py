@@ -149,7 +149,7 @@ launches = every_field(
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
 REPORTS = {
     agent_messages.Register: every_field(
-        agent_messages.Register, agent=agent_specs, tasks=few(reported_tasks), rejoining=flags
+        agent_messages.Register, agent=agent_specs, tasks=few(reported_tasks), rejoining=flags, more_tasks=flags
     ),
     model.TaskUpdate: updates,
     agent_messages.LogChunk: every_field(

@@ -63,7 +63,7 @@ def test_events(kind, data):
 @given(data=st.data())
 def test_reports(kind, data):
     report = data.draw(REPORTS[kind])
-    (message,) = sent(agent.write_reports([report])).reports
+    (message,) = sent(*agent.write_reports([report])).reports
     assert comparable(agent.read_report(message)) == comparable(report)
 
 

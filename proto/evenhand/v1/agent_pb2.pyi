@@ -176,8 +176,11 @@ class Register(_message.Message):
     AGENT_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     REJOINING_FIELD_NUMBER: _builtins.int
+    MORE_TASKS_FIELD_NUMBER: _builtins.int
     rejoining: _builtins.bool
     """This agent process has been registered before. If it was removed meanwhile, it is refused."""
+    more_tasks: _builtins.bool
+    """The tasks go on in another Register, which comes next."""
     @_builtins.property
     def agent(self) -> _types_pb2.AgentSpec:
         """The agent."""
@@ -192,10 +195,11 @@ class Register(_message.Message):
         agent: _types_pb2.AgentSpec | None = ...,
         tasks: _abc.Iterable[Global___ReportedTask] | None = ...,
         rejoining: _builtins.bool = ...,
+        more_tasks: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "rejoining", b"rejoining", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "more_tasks", b"more_tasks", "rejoining", b"rejoining", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -211,7 +215,7 @@ class ReportedTask(_message.Message):
     UPDATES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def launch(self) -> Global___Launch:
-        """The order that started it."""
+        """The order that started it, without the environment and with a long command cut short."""
 
     @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TaskUpdate]:
