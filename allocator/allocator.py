@@ -62,8 +62,7 @@ class Allocator:
         """Its offers, tasks and filters vanish."""
         ledger, agent = self._ledger, self._agent(agent_id)
         ledger.pool.set_active(agent, False)
-        for grant in list(agent.offers):
-            ledger.withdraw_offer(grant)
+        ledger.withdraw_offers(list(agent.offers))
         for allocation in list(agent.tasks):
             ledger.end_task(allocation)
         for framework in self._frameworks.values():
@@ -201,13 +200,19 @@ class Allocator:
                 ledger.demand.refresh(client)
         return ledger.run_cycle(range(max_steps))
 
-    def decline(self, offer: Grant, now: float, refuse_seconds: float = DEFAULT_REFUSE_SECONDS) -> None:
-        """Returns an offer, with a filter unless `refuse_seconds` is 0."""
-        _check_outstanding(offer)
+    def decline(
+        self, offers: Grant | Iterable[Grant], now: float, refuse_seconds: float = DEFAULT_REFUSE_SECONDS
+    ) -> None:
+        """Returns one offer or many, each with a filter unless `refuse_seconds` is 0."""
+        grants = (offers,) if isinstance(offers, Grant) else dict.fromkeys(offers)
+        for grant in grants:
+            _check_outstanding(grant)
         _check_refuse_seconds(refuse_seconds)
-        self._ledger.withdraw_offer(offer)
+        self._ledger.withdraw_offers(grants)
         if refuse_seconds:
-            self._ledger.demand.refuse(offer, offer.bundle, filter_end(now, refuse_seconds))
+            end, refuse = filter_end(now, refuse_seconds), self._ledger.demand.refuse
+            for grant in grants:
+                refuse(grant, grant.bundle, end)
 
     def accept(
         self, offers: Sequence[Grant], tasks: Sequence[TaskRequest], now: float, refuse_seconds: float | None = None
@@ -312,8 +317,7 @@ class Allocator:
     def _leave(self, client: Client) -> None:
         ledger = self._ledger
         ledger.demand.replace(client, (), ledger.last_serial)
-        for grant in list(client.offers):
-            ledger.withdraw_offer(grant)
+        ledger.withdraw_offers(list(client.offers))
         client.subscribed = client.enabled = False
         ledger.remove_if_empty(client)
 

@@ -129,17 +129,17 @@ class DemandBook:
                     self._pool.unhide(agent.slot, entry)
 
     def _add_filter(self, entry: Entry, agent: Agent, end: float, refused: Bundle | None) -> None:
-        entry.filters.add(agent.slot, end, refused)
-        self.filter_ends.bring_forward(entry, end)
+        if entry.filters.add(agent.slot, end, refused):
+            self.filter_ends.bring_forward(entry, end)
         if refused is None:
             entry.scope.hidden.add(agent.slot)
         elif refused is agent.free:
             self._pool.hide(agent, entry)
 
     def _clear_filters(self, entry: Entry) -> None:
+        self.filter_ends.cancel(entry)
         if entry.filters.next_end != math.inf:
             entry.filters = Filters()
-            self.filter_ends.cancel(entry)
         if entry.scope.hidden:
             self._pool.unhide_all(entry)
 

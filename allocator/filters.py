@@ -21,28 +21,36 @@ def filter_end(now: float, refuse_seconds: float) -> float:
 
 
 class Filters:
-    __slots__ = ("_ends", "by_slot")
+    """Offers are declined in batches, so filters with one end share an expiry entry, and equal ones their value."""
+
+    __slots__ = ("_ends", "_filed", "_latest", "_slots_by_end", "by_slot")
 
     def __init__(self) -> None:
         self.by_slot: dict[int, tuple[_Filter, ...]] = {}
-        self._ends: list[tuple[float, int]] = []
+        self._latest: tuple[_Filter, ...] = ()
+        # These also list filters that have since been dropped, until those outnumber the rest.
+        self._ends: list[float] = []
+        self._slots_by_end: dict[float, list[int]] = {}
+        self._filed = 0
 
     @property
     def next_end(self) -> float:
-        return self._ends[0][0] if self._ends else math.inf
+        return self._ends[0] if self._ends else math.inf
 
-    def add(self, slot: int, end: float, refused: Bundle | None) -> None:
-        """Keeps no filter that another one covers."""
+    def add(self, slot: int, end: float, refused: Bundle | None) -> bool:
+        """Keeps no filter that another one covers. Tells whether `next_end` may have changed."""
         new = (end, refused)
         present = self.by_slot.get(slot)
         if present is None:
-            self.by_slot[slot] = (new,)
+            if self._latest != (new,):
+                self._latest = (new,)
+            self.by_slot[slot] = self._latest
         elif any(_covers(old, new) for old in present):
-            return
+            return False
         else:
             self.by_slot[slot] = (*(old for old in present if not _covers(new, old)), new)
             self._drop_spent_ends()
-        heapq.heappush(self._ends, (end, slot))
+        return self._file(slot, end) or present is not None
 
     def withholds(self, slot: int, candidate: Bundle) -> bool:
         return any(refused is None or refused.contains(candidate) for _, refused in self.by_slot.get(slot, ()))
@@ -53,20 +61,34 @@ class Filters:
 
     def expire(self, now: float) -> Iterator[int]:
         """Drops the filters that have ended, and yields their agents."""
-        while self._ends and self._ends[0][0] <= now:
-            slot = heapq.heappop(self._ends)[1]
-            present = self.by_slot.get(slot, ())
-            standing = tuple(each for each in present if each[0] > now)
-            if len(standing) < len(present):
-                if standing:
-                    self.by_slot[slot] = standing
-                else:
-                    del self.by_slot[slot]
-                yield slot
+        while self._ends and self._ends[0] <= now:
+            slots = self._slots_by_end.pop(heapq.heappop(self._ends))
+            self._filed -= len(slots)
+            for slot in slots:
+                present = self.by_slot.get(slot, ())
+                standing = tuple(each for each in present if each[0] > now)
+                if len(standing) < len(present):
+                    if standing:
+                        self.by_slot[slot] = standing
+                    else:
+                        del self.by_slot[slot]
+                    yield slot
+
+    def _file(self, slot: int, end: float) -> bool:
+        self._filed += 1
+        if slots := self._slots_by_end.get(end):
+            slots.append(slot)
+            return False
+        self._slots_by_end[end] = [slot]
+        heapq.heappush(self._ends, end)
+        return True
 
     def _drop_spent_ends(self) -> None:
-        if len(self._ends) > 4 * len(self.by_slot) + 64:
-            self._ends = sorted((end, slot) for slot, filters in self.by_slot.items() for end, _ in filters)
+        if self._filed > 4 * len(self.by_slot) + 64:
+            self._ends, self._slots_by_end, self._filed = [], {}, 0
+            for slot, filters in self.by_slot.items():
+                for end, _ in filters:
+                    self._file(slot, end)
 
 
 def _covers(wide: _Filter, narrow: _Filter) -> bool:

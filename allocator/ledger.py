@@ -1,6 +1,9 @@
 """Every change to who holds what goes through here, so the agent, the ranking and the quota always agree."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
 
 from evenhand.allocator.bundles import Bundle, Codec
 from evenhand.allocator.demand_book import DemandBook
@@ -10,7 +13,10 @@ from evenhand.allocator.quota import Quota
 from evenhand.allocator.ranking import Ranking
 from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant
 from evenhand.allocator.role_tree import RoleTree
+from evenhand.allocator.vectors import Vector
 from evenhand.allocator.waiting import Waiting
+
+_CLIENT = attrgetter("client")
 
 
 class Ledger:
@@ -82,9 +88,16 @@ class Ledger:
         if grant.units:
             self.demand.reopen(grant)
 
-    def withdraw_offer(self, grant: Grant) -> None:
-        self.close_offer(grant)
-        self.give_back(grant.client, grant.agent, grant.bundle)
+    def withdraw_offers(self, grants: Iterable[Grant]) -> None:
+        """A run of one client's offers moves it in the ranking only once."""
+        for client, run in itertools.groupby(grants, key=_CLIENT):
+            total = unreserved = 0
+            for grant in run:
+                self.close_offer(grant)
+                self.pool.give_back(grant.agent, grant.bundle)
+                total += grant.bundle.total
+                unreserved += grant.bundle.vector
+            self._credit(client, total, unreserved)
 
     def take(self, client: Client, agent: Agent, bundle: Bundle) -> None:
         """Charges resources that were never on offer."""
@@ -95,9 +108,12 @@ class Ledger:
 
     def give_back(self, client: Client, agent: Agent, bundle: Bundle) -> None:
         self.pool.give_back(agent, bundle)
-        self.ranking.adjust(client.node, -bundle.total)
+        self._credit(client, bundle.total, bundle.vector)
+
+    def _credit(self, client: Client, total: Vector, unreserved: Vector) -> None:
+        self.ranking.adjust(client.node, -total)
         if client.role.bounds:
-            self.quota.charge(client.role, -bundle.vector)
+            self.quota.charge(client.role, -unreserved)
             self.waiting.consumption_fell(client.role)
         if not client.subscribed:
             self.remove_if_empty(client)

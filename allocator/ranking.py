@@ -125,6 +125,7 @@ class Ranking(Generic[_Owner]):
         parent = node.parent
         assert parent is not None and node.tier == IDLE and not node.active and not node.children
         del parent.children[node]
+        node.owner = None
         if not parent.children:
             parent.levels = None
         elif parent.levels is not None:

@@ -55,4 +55,5 @@ class RoleTree:
         while role is not None and role.policy is None and not role.reservation and not role.node.children:
             self._ranking.remove_role(role.node)
             del self.by_name[role.name]
+            role.limiters = role.guarantors = role.bounds = ()
             role = role.parent

@@ -33,12 +33,12 @@ class Load:
     async def make_agents(self, count: int, task_seconds: float | None) -> None:
         self._fleet = Fleet([SimulatedAgent(AgentSpec(f"a{n}", AGENT), task_seconds) for n in range(count)])
 
-    async def connect_agents(self, address: str, over_seconds: float) -> int:
+    async def connect_agents(self, address: str) -> int:
         """Each has a connection of its own, as far as the limit on open files allows. Returns how many there are."""
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         connections = min(len(self._fleet.agents), max(1, min(files, 25_000) - _SPARE_FILES))
         self._channels = [open_channel(address) for _ in range(connections)]
-        await self._fleet.connect(self._channels, over_seconds)
+        await self._fleet.connect(self._channels)
         return connections
 
     async def disconnect(self) -> None:

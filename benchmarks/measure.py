@@ -46,6 +46,7 @@ def calibrate(run: Run) -> float:
 
 def timed(work: Callable[[], _Result]) -> tuple[float, _Result]:
     """CPU seconds, with the garbage collector on but the set-up's garbage gone."""
+    gc.unfreeze()
     gc.collect()
     start = time.process_time()
     result = work()

@@ -7,6 +7,7 @@ import os
 import traceback
 from collections.abc import AsyncIterator, Callable
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 from benchmarks.measure import WrongResult
@@ -16,8 +17,13 @@ _LONGEST_CALL_SECONDS = 600
 
 
 class Remote:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, process: BaseProcess, connection: Connection) -> None:
+        self._process = process
         self._connection = connection
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.join()
 
     async def call(self, method: str, *arguments: object) -> Any:
         self._connection.send((method, arguments))
@@ -35,11 +41,11 @@ async def remote(make: Callable[[], object]) -> AsyncIterator[Remote]:
     process = context.Process(target=_main, args=(make, theirs), daemon=True)
     process.start()
     theirs.close()
+    handle = Remote(process, ours)
     try:
-        yield Remote(ours)
+        yield handle
     finally:
-        process.kill()
-        process.join()
+        handle.kill()
         ours.close()
 
 

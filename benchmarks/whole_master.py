@@ -16,9 +16,6 @@ from benchmarks.watched_master import WatchedMaster
 from evenhand.client import Framework, Operator
 from evenhand.model import Demand, Offer, TaskSpec, TaskState
 
-_JOINS_PER_SECOND = 1000
-# Real agents that have lost their master dial again every 1.5 to 3 s.
-_REDIAL_SECONDS = 3.0
 _SHORT_TASK_SECONDS = 0.05
 
 
@@ -35,14 +32,18 @@ async def _cluster(agents: int, frameworks: int, task_seconds: float | None = No
     async with remote(WatchedMaster) as master, remote(Load) as load:
         address = await master.call("start")
         await load.call("make_agents", agents, task_seconds)
-        connections = await load.call("connect_agents", address, agents / _JOINS_PER_SECOND)
+        connections = await load.call("connect_agents", address)
         await load.call("subscribe", address, frameworks)
         yield _Cluster(master, load, address, connections)
 
 
 async def offers(run: Run) -> Figures:
-    """100 frameworks each decline all of 2,000 agents."""
-    agents, frameworks = run.sized(2000), 100 if run.scale >= 1 else 10
+    """20 frameworks each decline all of 10,000 agents. With many frameworks on few agents, messages hold less."""
+    thin = await _decline_everything(run.sized(1000), run.sized(100, 2))
+    return await _decline_everything(run.sized(10_000), 20) | {"100_frameworks_on_1000_agents": thin}
+
+
+async def _decline_everything(agents: int, frameworks: int) -> Figures:
     async with _cluster(agents, frameworks) as cluster:
         await cluster.master.call("lap")
         count = await cluster.load.call("decline", agents)
@@ -130,12 +131,13 @@ async def storm(run: Run) -> Figures:
     async with _cluster(agents, frameworks) as first:
         running = await first.load.call("run_tasks", 200, 200, TaskState.RUNNING)
         await first.load.call("disconnect")
+        first.master.kill()
         for one_lane in (False, True):
             async with remote(WatchedMaster) as master:
                 address = await master.call("start", one_lane)
                 async with Operator(address) as operator:
                     await operator.cluster()
-                    rejoining = first.load.call("connect_agents", address, _REDIAL_SECONDS * run.scale)
+                    rejoining = first.load.call("connect_agents", address)
                     figures[one_lane] = await _change_limits_during(operator, rejoining)
                     status = await operator.cluster()
                 expect("agents and tasks back", (status.agents, status.tasks), (agents, running))

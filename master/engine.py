@@ -25,7 +25,7 @@ _LOOP_TURNS_BETWEEN_SLICES = 8
 _LULL_SECONDS = 0.001
 _LONGEST_WAIT_FOR_LULL_SECONDS = 8 * _SLICE_SECONDS
 # While fast work is queued, output is held this long, since a message costs as much as five offers.
-_LONGEST_HOLD_SECONDS = 0.02
+_LONGEST_HOLD_SECONDS = 0.05
 
 _Result = TypeVar("_Result")
 
@@ -144,7 +144,8 @@ class Engine:
     def _send_output(self) -> None:
         self._holding_since = math.inf
         for link in self.core.take_ready_links():
-            cast(Peer, link.peer).collect()
+            if link.peer is not None:
+                cast(Peer, link.peer).collect()
         for note in self.core.take_notes():
             log.info("%s", note)
 

@@ -4,7 +4,7 @@ import asyncio
 import socket
 from collections.abc import Callable
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -115,9 +115,9 @@ class Master:
         """The streams encode and decode for themselves, to refuse bad bytes and to keep messages small."""
 
         async def serve(_requests: object, context: _Context) -> None:
-            stream = kind(engine, context)
-            self._streams[stream.handler] = stream
-            stream.handler.add_done_callback(self._streams.pop)
+            handler = cast("asyncio.Task[None]", asyncio.current_task())
+            stream = self._streams[handler] = kind(engine, context)
+            handler.add_done_callback(self._streams.pop)
             if self._running is not None:
                 await stream.serve()
 

@@ -2,9 +2,10 @@
 
 import abc
 import asyncio
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError
@@ -16,7 +17,7 @@ from evenhand.workqueue import Lane
 
 _Incoming = TypeVar("_Incoming")
 
-_ITEMS_PER_TURN = 32
+_TURN_SECONDS = 0.001
 _ITEMS_PER_MESSAGE = 256
 # Well under the 4 MiB that a gRPC client takes by default.
 _BYTES_PER_MESSAGE = 2**20
@@ -42,7 +43,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
         self._farewell: EvenhandError | None = None
         self._room_to_read: asyncio.Future[None] | None = None
         self._something_to_write: asyncio.Future[None] | None = None
-        self.handler = cast("asyncio.Task[Any]", asyncio.current_task())
+        self._handler: asyncio.Task[Any] | None = None
 
     @abc.abstractmethod
     def _parse(self, data: bytes) -> Sequence[_Incoming]: ...
@@ -60,6 +61,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
         return False
 
     async def serve(self) -> None:
+        self._handler = asyncio.current_task()
         reader = asyncio.create_task(self._read())
         try:
             await self._write()
@@ -67,6 +69,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
             pass  # The peer went away in the middle of a write.
         finally:
             reader.cancel()
+            self._handler = None
             self._writable = False
             self._unsent.clear()
             self._end_input()
@@ -76,12 +79,12 @@ class Stream(abc.ABC, Generic[_Incoming]):
         if self._writable:
             self._unsent += self.link.outbox
         self.link.outbox.clear()
-        if len(self._unsent) > _UNSENT_TO_DROP:
+        if len(self._unsent) > _UNSENT_TO_DROP and self._handler is not None:
             self._unsent.clear()
             self._inbox.clear()
             self._writable = False
             self._end_input(EvenhandError(ErrorCode.OVERLOADED, "it had stopped reading"))
-            self.handler.cancel()
+            self._handler.cancel()
         _release(self._something_to_write)
 
     def hang_up(self) -> None:
@@ -143,7 +146,8 @@ class Stream(abc.ABC, Generic[_Incoming]):
 
     def _take_turn(self) -> Lane | None:
         inbox, link = self._inbox, self.link
-        for _ in range(_ITEMS_PER_TURN):
+        end = time.monotonic() + _TURN_SECONDS
+        while time.monotonic() < end:
             if not inbox or link.closed or self._must_pause():
                 break
             item = next(inbox[0], None)
@@ -162,6 +166,9 @@ class Stream(abc.ABC, Generic[_Incoming]):
         if self._input_ended and not inbox and not (self._writable and self._has_backlog()):
             self._engine.core.drop(link, self._farewell)
             self._farewell = None
+        if link.closed and not self._writable:
+            # Unties the cycle, as master/tuning.py needs.
+            link.peer = None
         return None
 
 

@@ -1,7 +1,7 @@
 """Agents that speak the real protocol and run the real agent core, but start no process."""
 
 import asyncio
-import random
+import itertools
 import time
 from collections.abc import Sequence
 
@@ -24,6 +24,7 @@ from evenhand.v1.agent_pb2 import AttachRequest, AttachResponse
 from evenhand.v1.agent_pb2_grpc import AgentServiceStub
 from evenhand.wire.agent import read_orders, write_reports
 
+_DIALLING_AT_ONCE = 32
 _STREAM_BROKE = Closed(EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke"))
 
 
@@ -38,11 +39,9 @@ class SimulatedAgent:
         self._call: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse] | None = None
         self._unsent: list[FromAgent] = []
         self._writer: asyncio.Task[None] | None = None
+        # On the present stream: its registration has been sent, and has been answered.
+        self.reported = asyncio.Event()
         self.registered = asyncio.Event()
-
-    @property
-    def running_tasks(self) -> int:
-        return len(self._running)
 
     async def attach(self, channel: grpc.aio.Channel) -> None:
         """Serves one stream, until it ends. Tasks carry on, and are reported on the next."""
@@ -59,6 +58,7 @@ class SimulatedAgent:
             call.cancel()
             self._call = self._writer = None
             self._unsent = []
+            self.reported.clear()
             self.registered.clear()
             self._handle(_STREAM_BROKE)
 
@@ -93,6 +93,7 @@ class SimulatedAgent:
                 reports, self._unsent = self._unsent, []
                 for request in write_reports(reports):
                     await call.write(request)
+                self.reported.set()
         except (grpc.aio.AioRpcError, asyncio.InvalidStateError):
             pass  # The reader sees the stream end too.
 
@@ -100,22 +101,24 @@ class SimulatedAgent:
 class Fleet:
     """Many simulated agents, spread over `channels`."""
 
-    def __init__(self, agents: Sequence[SimulatedAgent], seed: int = 0) -> None:
+    def __init__(self, agents: Sequence[SimulatedAgent]) -> None:
         self.agents = agents
-        self._random = random.Random(seed)
         self._streams: list[asyncio.Task[None]] = []
 
-    async def connect(self, channels: Sequence[grpc.aio.Channel], over_seconds: float) -> None:
-        """Each agent dials at a random moment within `over_seconds`. Returns when all are registered."""
+    async def connect(self, channels: Sequence[grpc.aio.Channel]) -> None:
+        """The agents dial as fast as this process can, without waiting for answers. Returns when all are registered.
 
-        async def dial(agent: SimulatedAgent, channel: grpc.aio.Channel, delay: float) -> None:
-            await asyncio.sleep(delay)
-            await agent.attach(channel)
+        Only a few are between dialling and sending their registration at a time. Otherwise this one event loop
+        would open every stream first and send every registration last, as separate machines never would.
+        """
+        queue = zip(self.agents, itertools.cycle(channels))
 
-        self._streams = [
-            asyncio.create_task(dial(agent, channels[index % len(channels)], self._random.uniform(0, over_seconds)))
-            for index, agent in enumerate(self.agents)
-        ]
+        async def dial() -> None:
+            for agent, channel in queue:
+                self._streams.append(asyncio.create_task(agent.attach(channel)))
+                await agent.reported.wait()
+
+        await asyncio.gather(*(dial() for _ in range(_DIALLING_AT_ONCE)))
         for agent in self.agents:
             await agent.registered.wait()
 
@@ -123,3 +126,4 @@ class Fleet:
         for stream in self._streams:
             stream.cancel()
         await asyncio.gather(*self._streams, return_exceptions=True)
+        self._streams.clear()

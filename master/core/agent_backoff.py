@@ -21,8 +21,8 @@ class AgentBackoff:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         # Waits of one length end in the order in which they began, so a queue per length serves as the timer.
-        self._running: list[deque[tuple[float, Wait]]] = [deque() for _ in _WAIT_SECONDS]
-        self._remembered: deque[tuple[float, Wait]] = deque()
+        self._running: list[deque[Wait]] = [deque() for _ in _WAIT_SECONDS]
+        self._remembered: deque[Wait] = deque()
         # Agents on which an offer or a task has ended since the allocator last ran out of work.
         self._returned: dict[AgentRecord, None] = {}
         self.next_end = math.inf
@@ -41,9 +41,9 @@ class AgentBackoff:
         last = agent.waits.get(framework)
         if last is None or last.over:
             step = 0 if last is None else min(last.step + 1, len(_WAIT_SECONDS) - 1)
-            agent.waits[framework] = wait = Wait(framework, agent, step)
             end = self._cluster.now + _WAIT_SECONDS[step]
-            self._running[step].append((end, wait))
+            agent.waits[framework] = wait = Wait(framework, agent, step, end)
+            self._running[step].append(wait)
             if end < self.next_end:
                 self.next_end = end
             self._withhold(wait, True)
@@ -58,12 +58,14 @@ class AgentBackoff:
                 del agent.waits[framework]
         self.resources_returned(agent)
 
-    def allocation_finished(self) -> None:
+    def allocation_finished(self, most: int) -> None:
         """An agent that was returned and still has room has been to everyone who wanted it."""
-        for agent in self._returned:
+        while self._returned and most > 0:
+            agent, _ = self._returned.popitem()
+            most -= 1
             if agent.passed and not self._is_taken(agent):
+                most -= len(agent.passed)
                 self._end_passed(agent)
-        self._returned.clear()
 
     @contextlib.contextmanager
     def turns_ignored(self, agents: Iterable[AgentRecord]) -> Iterator[None]:
@@ -86,16 +88,17 @@ class AgentBackoff:
     def end_due(self, most: int) -> None:
         now = self._cluster.now
         for queue in self._running:
-            while queue and queue[0][0] <= now and most:
+            while queue and queue[0].ends_at <= now and most:
                 most -= 1
-                self._time_is_up(queue.popleft()[1])
+                self._time_is_up(queue.popleft())
         remembered = self._remembered
-        while remembered and remembered[0][0] <= now and most:
+        while remembered and remembered[0].forget_at <= now and most:
             most -= 1
-            wait = remembered.popleft()[1]
+            wait = remembered.popleft()
             if wait.agent.waits.get(wait.framework) is wait:
                 del wait.agent.waits[wait.framework]
-        self.next_end = min((queue[0][0] for queue in (*self._running, remembered) if queue), default=math.inf)
+        ends = [queue[0].ends_at for queue in self._running if queue]
+        self.next_end = min([*ends, remembered[0].forget_at if remembered else math.inf])
 
     def _time_is_up(self, wait: Wait) -> None:
         agent = wait.agent
@@ -116,8 +119,8 @@ class AgentBackoff:
         if wait.over:
             return
         wait.over = True
-        forget_at = self._cluster.now + _MEMORY_SECONDS
-        self._remembered.append((forget_at, wait))
+        wait.forget_at = forget_at = self._cluster.now + _MEMORY_SECONDS
+        self._remembered.append(wait)
         if forget_at < self.next_end:
             self.next_end = forget_at
         self._withhold(wait, False)

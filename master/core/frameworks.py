@@ -44,8 +44,8 @@ class Frameworks:
     def update(self, framework: FrameworkRecord, spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
         _check_suppressed(spec, suppressed)
         roles = set(spec.roles)
-        leaving = [grant for grant, _ in framework.offers.values() if grant.role not in roles]
-        self._offers.give_up(framework, leaving, "the framework left the role")
+        leaving = [offer for offer in framework.offers.values() if offer.grant.role not in roles]
+        self._offers.give_up(leaving, "the framework left the role")
         framework.spec = spec
         self._cluster.allocator.update_framework(
             framework.id, spec.roles, suppressed=suppressed, min_offer=spec.min_offer
@@ -107,7 +107,7 @@ class Frameworks:
         if link := framework.link:
             link.framework = framework.link = None
             link.backlog.clear()
-            self._offers.give_up(framework, (grant for grant, _ in framework.offers.values()), "")
+            self._offers.give_up(framework.offers.values(), "")
             self._cluster.allocator.update_framework(framework.id, ())
 
     def _await_return(self, framework: FrameworkRecord) -> None:

@@ -36,7 +36,7 @@ class MasterCore:
         tasks = Tasks(cluster, self._backoff)
         self._frameworks = frameworks = Frameworks(cluster, offers, tasks)
         self._agents = agents = Agents(cluster, offers, self._backoff, tasks, frameworks)
-        self.views = Views(cluster, offers, tasks, frameworks)
+        self.views = Views(cluster, tasks, frameworks)
         self.operations = Operations(cluster, offers, tasks, frameworks, agents, self.views)
         self.call = SchedulerCalls(cluster, offers, tasks, frameworks, agents).apply
 

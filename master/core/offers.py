@@ -2,12 +2,12 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from evenhand.allocator import Grant
 from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.records import FrameworkRecord
+from evenhand.master.core.records import FrameworkRecord, OfferRecord
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.events import Offer, Rescinded
 from evenhand.model.resources import Resources
@@ -37,81 +37,63 @@ class Offers:
         cluster = self._cluster
         now = cluster.now
         for grant in cluster.allocator.allocate(now, max_steps=max_steps):
-            framework = cluster.frameworks[grant.framework_id]
-            offer = self.describe(grant)
+            framework, agent = cluster.frameworks[grant.framework_id], cluster.agents[grant.agent_id]
             if not framework.offers:
                 self._watch(framework, now)
-            framework.offers[offer.id] = (grant, now)
-            cluster.agents[offer.agent_id].on_offer = True
-            cluster.tell_framework(framework.link, offer)
+            offer_id = f"{self._id_prefix}{grant.serial}"
+            framework.offers[offer_id] = offer = OfferRecord(offer_id, grant, framework, agent, now)
+            agent.on_offer = True
+            cluster.tell_framework(framework.link, describe(offer))
         if not cluster.allocator.has_work:
-            self._backoff.allocation_finished()
+            self._backoff.allocation_finished(10 * max_steps)
             if self._search_is_due:
                 self._rescind_what_is_in_the_way()
 
-    def describe(self, grant: Grant) -> Offer:
-        spec, resources = self._cluster.agents[grant.agent_id].spec, grant.resources
-        reserved = _UNRESERVED
-        if spec.resources.reserved:
-            reserved, resources = resources.reserved, resources.flattened()
-        return Offer(
-            self._id_of(grant), spec.id, spec.hostname, grant.role, resources, reserved, spec.attributes, grant.entries
-        )
+    def decline(self, offers: Collection[OfferRecord], refuse_seconds: float) -> None:
+        self._cluster.allocator.decline([offer.grant for offer in offers], self._cluster.now, refuse_seconds)
+        for offer in offers:
+            self.answered(offer, launched=False)
 
-    def find(self, framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[Grant]:
-        """The framework's outstanding offers among these. An id that no master could have made is refused."""
-        grants = []
-        for index, offer_id in enumerate(offer_ids):
-            if held := framework.offers.get(offer_id):
-                grants.append(held[0])
-            elif not _OFFER_ID.fullmatch(offer_id):
-                raise invalid(f"offer_ids[{index}]", f"{quoted(offer_id)} is not an offer id")
-        return grants
-
-    def decline(self, framework: FrameworkRecord, grant: Grant, refuse_seconds: float) -> None:
-        self._cluster.allocator.decline(grant, self._cluster.now, refuse_seconds)
-        self.answered(framework, grant, launched=False)
-
-    def answered(self, framework: FrameworkRecord, grant: Grant, *, launched: bool) -> None:
+    def answered(self, offer: OfferRecord, *, launched: bool) -> None:
         """Records that the allocator has taken the framework's answer."""
-        cluster = self._cluster
-        made_at = framework.offers.pop(self._id_of(grant))[1]
+        cluster, framework = self._cluster, offer.framework
+        del framework.offers[offer.id]
         if launched:
-            self._backoff.launched(framework, cluster.agents[grant.agent_id])
+            self._backoff.launched(framework, offer.agent)
         else:
-            self._backoff.passed_over(framework, cluster.agents[grant.agent_id])
+            self._backoff.passed_over(framework, offer.agent)
         if framework.pause_seconds:
             framework.pause_seconds = 0.0
             self._resume(framework)
-        if framework.allowance_seconds and cluster.now - made_at <= cluster.settings.rescind_after_seconds:
+        if framework.allowance_seconds and cluster.now - offer.made_at <= cluster.settings.rescind_after_seconds:
             framework.allowance_seconds = 0.0
             cluster.wake_by(cluster.now, self._check_age, framework)
 
     def rescind(self, grants: Iterable[Grant], message: str) -> None:
         """Takes offers back through no fault of their holders."""
-        for grant in list(grants):
-            self._take_back(grant, message)
-            self._backoff.resources_returned(self._cluster.agents[grant.agent_id])
+        for offer in self._take_back(map(self._offer_of, grants), message):
+            self._backoff.resources_returned(offer.agent)
 
-    def give_up(self, framework: FrameworkRecord, grants: Iterable[Grant], message: str) -> None:
-        """Takes back offers that their holder walked away from. That counts as declining, or it could hoard so."""
-        for grant in list(grants):
-            self._take_back(grant, message)
-            self._backoff.passed_over(framework, self._cluster.agents[grant.agent_id])
+    def give_up(self, offers: Iterable[OfferRecord], message: str) -> None:
+        """Takes back offers that their holder let go. That counts as declining, or it could hoard that way."""
+        for offer in self._take_back(offers, message):
+            self._backoff.passed_over(offer.framework, offer.agent)
 
     def forget_framework(self, framework: FrameworkRecord) -> None:
         self._slow.pop(framework, None)
         self._cluster.cancel_wake(self._check_age, framework)
         self._cluster.cancel_wake(self._resume, framework)
 
-    def _id_of(self, grant: Grant) -> str:
-        return f"{self._id_prefix}{grant.serial}"
+    def _offer_of(self, grant: Grant) -> OfferRecord:
+        return self._cluster.frameworks[grant.framework_id].offers[f"{self._id_prefix}{grant.serial}"]
 
-    def _take_back(self, grant: Grant, message: str) -> None:
-        framework, offer_id = self._cluster.frameworks[grant.framework_id], self._id_of(grant)
-        del framework.offers[offer_id]
-        self._cluster.allocator.decline(grant, self._cluster.now, 0)
-        self._cluster.tell_framework(framework.link, Rescinded(offer_id, message))
+    def _take_back(self, offers: Iterable[OfferRecord], message: str) -> list[OfferRecord]:
+        taken = list(offers)
+        self._cluster.allocator.decline([offer.grant for offer in taken], self._cluster.now, 0)
+        for offer in taken:
+            del offer.framework.offers[offer.id]
+            self._cluster.tell_framework(offer.framework.link, Rescinded(offer.id, message))
+        return taken
 
     def _allowance(self, framework: FrameworkRecord) -> float:
         settings = self._cluster.settings
@@ -128,7 +110,7 @@ class Offers:
         self._punish(framework, expired, f"not answered within {timeout:g} s")
         self._slow.pop(framework, None)
         if framework.offers:
-            made_at = next(iter(framework.offers.values()))[1]
+            made_at = next(iter(framework.offers.values())).made_at
             if made_at + self._allowance(framework) > cluster.now:
                 self._watch(framework, made_at)
             else:
@@ -136,24 +118,23 @@ class Offers:
                 cluster.wake_by(made_at + timeout, self._check_age, framework)
                 self._search_is_due = True
 
-    def _older_than(self, framework: FrameworkRecord, seconds: float) -> Iterable[Grant]:
-        for grant, made_at in framework.offers.values():
-            if made_at + seconds > self._cluster.now:
-                return
-            yield grant
+    def _older_than(self, framework: FrameworkRecord, seconds: float) -> Iterable[OfferRecord]:
+        now = self._cluster.now
+        return itertools.takewhile(lambda offer: offer.made_at + seconds <= now, framework.offers.values())
 
     def _rescind_what_is_in_the_way(self) -> None:
         cluster = self._cluster
-        overdue = [grant for each in self._slow for grant in self._older_than(each, self._allowance(each))]
-        with self._backoff.turns_ignored(dict.fromkeys(cluster.agents[grant.agent_id] for grant in overdue)):
+        offers = (offer for each in self._slow for offer in self._older_than(each, self._allowance(each)))
+        overdue = {offer.grant: offer for offer in offers}
+        with self._backoff.turns_ignored(dict.fromkeys(offer.agent for offer in overdue.values())):
             in_the_way = cluster.allocator.offers_in_the_way(overdue) if overdue else []
-        by_holder: dict[FrameworkRecord, list[Grant]] = {}
+        by_holder: dict[FrameworkRecord, list[OfferRecord]] = {}
         for grant in in_the_way:
-            by_holder.setdefault(cluster.frameworks[grant.framework_id], []).append(grant)
-        for framework, grants in by_holder.items():
+            by_holder.setdefault(overdue[grant].framework, []).append(overdue[grant])
+        for framework, unanswered in by_holder.items():
             allowance = self._allowance(framework)
             framework.allowance_seconds = 2 * allowance
-            self._punish(framework, grants, f"not answered within {allowance:g} s, and another framework needs it")
+            self._punish(framework, unanswered, f"not answered within {allowance:g} s, and another framework needs it")
         for framework in list(self._slow):
             self._check_age(framework)
         self._search_is_due = False
@@ -163,20 +144,18 @@ class Offers:
     def _ask_for_search(self) -> None:
         self._search_is_due = True
 
-    def _punish(self, framework: FrameworkRecord, unanswered: Sequence[Grant], message: str) -> None:
+    def _punish(self, framework: FrameworkRecord, unanswered: Sequence[OfferRecord], message: str) -> None:
         if not unanswered:
             return
         cluster = self._cluster
         # Offers that were out together are one offence, even if they are taken back one by one.
-        if any(framework.offers[self._id_of(grant)][1] >= framework.paused_at for grant in unanswered):
+        if any(offer.made_at >= framework.paused_at for offer in unanswered):
             framework.pause_seconds = min(2 * framework.pause_seconds, _LONGEST_PAUSE_SECONDS)
         framework.pause_seconds = framework.pause_seconds or _FIRST_PAUSE_SECONDS
         framework.paused_at = cluster.now
         cluster.allocator.set_paused(framework.id, True)
         cluster.wake_at(cluster.now + framework.pause_seconds, self._resume, framework)
-        for grant in unanswered:
-            self._take_back(grant, message)
-            self._backoff.passed_over(framework, cluster.agents[grant.agent_id])
+        self.give_up(unanswered, message)
         cluster.notes.append(
             f"framework {framework.spec.name!r} ({framework.id}) left {len(unanswered)} offers unanswered, "
             f"and gets none for {framework.pause_seconds:g} s"
@@ -185,3 +164,22 @@ class Offers:
     def _resume(self, framework: FrameworkRecord) -> None:
         self._cluster.cancel_wake(self._resume, framework)
         self._cluster.allocator.set_paused(framework.id, False)
+
+
+def describe(offer: OfferRecord) -> Offer:
+    grant, spec = offer.grant, offer.agent.spec
+    resources, reserved = grant.resources, _UNRESERVED
+    if grant.bundle.reserved:
+        resources, reserved = resources.flattened(), resources.reserved
+    return Offer(offer.id, spec.id, spec.hostname, grant.role, resources, reserved, spec.attributes, grant.entries)
+
+
+def outstanding(framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[OfferRecord]:
+    """Those that the framework still holds. An id that no master could have made is refused."""
+    offers = []
+    for index, offer_id in enumerate(offer_ids):
+        if offer := framework.offers.get(offer_id):
+            offers.append(offer)
+        elif not _OFFER_ID.fullmatch(offer_id):
+            raise invalid(f"offer_ids[{index}]", f"{quoted(offer_id)} is not an offer id")
+    return offers

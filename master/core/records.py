@@ -48,8 +48,8 @@ class FrameworkRecord:
     link: FrameworkLink | None = None
     # A removed framework is kept until its tasks have ended.
     removed: bool = False
-    # By offer id, oldest first, each with the time it was made.
-    offers: OrderedDict[str, tuple[Grant, float]] = field(default_factory=OrderedDict)
+    # By offer id, oldest first.
+    offers: OrderedDict[str, OfferRecord] = field(default_factory=OrderedDict)
     # Tasks that are live or have unacknowledged updates, by launch id and by their own id.
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
     tasks_by_id: dict[str, TaskRecord] = field(default_factory=dict)
@@ -82,6 +82,15 @@ class AgentRecord:
 
 
 @dataclass(slots=True, eq=False, repr=False)
+class OfferRecord:
+    id: str
+    grant: Grant
+    framework: FrameworkRecord
+    agent: AgentRecord
+    made_at: float
+
+
+@dataclass(slots=True, eq=False, repr=False)
 class TaskRecord:
     launch: Launch
     framework: FrameworkRecord
@@ -103,4 +112,6 @@ class Wait:
     framework: FrameworkRecord
     agent: AgentRecord
     step: int
+    ends_at: float
+    forget_at: float = 0.0
     over: bool = False

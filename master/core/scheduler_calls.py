@@ -1,12 +1,12 @@
 """Applies one framework's calls, each with exactly one reply."""
 
-from evenhand.allocator import Grant, TaskRequest
+from evenhand.allocator import TaskRequest
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS
 from evenhand.master.core.agents import Agents
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.records import FrameworkLink, FrameworkRecord
+from evenhand.master.core.offers import Offers, outstanding
+from evenhand.master.core.records import FrameworkLink, FrameworkRecord, OfferRecord
 from evenhand.master.core.tasks import Tasks
 from evenhand.model import calls
 from evenhand.model.checks import check_name, check_seconds
@@ -80,17 +80,16 @@ class SchedulerCalls:
     def _decline(self, framework: FrameworkRecord, call: calls.Decline) -> None:
         _check_refuse_seconds(call.refuse_seconds)
         refuse_seconds = DEFAULT_REFUSE_SECONDS if call.refuse_seconds is None else call.refuse_seconds
-        for grant in dict.fromkeys(self._offers.find(framework, call.offer_ids)):
-            self._offers.decline(framework, grant, refuse_seconds)
+        self._offers.decline(dict.fromkeys(outstanding(framework, call.offer_ids)), refuse_seconds)
 
     def _accept(self, framework: FrameworkRecord, call: calls.Accept, reply: Reply) -> None:
         cluster = self._cluster
-        grants = self._offers.find(framework, call.offer_ids)
+        offers = outstanding(framework, call.offer_ids)
         _check_accept(framework, call)
-        if len(grants) < len(call.offer_ids):
-            self._drop_tasks(framework, call, grants, reply)
+        if len(offers) < len(call.offer_ids):
+            self._drop_tasks(framework, call, offers, reply)
             return
-        role, agent = grants[0].role, cluster.agents[grants[0].agent_id]
+        grants, agent = [offer.grant for offer in offers], offers[0].agent
         named = [each for grant in grants for each in grant.entries] + [task.demand_id for task in call.tasks]
         requests = [TaskRequest(task.resources, task.ports, task.demand_id) for task in call.tasks]
         outcomes = cluster.allocator.accept(grants, requests, cluster.now, call.refuse_seconds)
@@ -103,17 +102,18 @@ class SchedulerCalls:
                 launch = self._tasks.launch(framework, agent, task, outcome)
                 results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
         launched = any(result.error is None for result in results)
-        for grant in grants:
-            self._offers.answered(framework, grant, launched=launched)
+        for offer in offers:
+            self._offers.answered(offer, launched=launched)
         reply.launches = results
-        reply.demand = cluster.allocator.demand_status(framework.id, role, dict.fromkeys(named))
+        reply.demand = cluster.allocator.demand_status(framework.id, grants[0].role, dict.fromkeys(named))
 
-    def _drop_tasks(self, framework: FrameworkRecord, call: calls.Accept, grants: list[Grant], reply: Reply) -> None:
+    def _drop_tasks(
+        self, framework: FrameworkRecord, call: calls.Accept, offers: list[OfferRecord], reply: Reply
+    ) -> None:
         index, gone = next(pair for pair in enumerate(call.offer_ids) if pair[1] not in framework.offers)
         message = f"offer {gone} was rescinded, has expired, was already answered or is not this framework's"
         error = EvenhandError(ErrorCode.OFFER_GONE, message, f"offer_ids[{index}]")
-        for grant in grants:
-            self._offers.decline(framework, grant, 0)
+        self._offers.decline(offers, 0)
         reply.launches = [
             self._refuse(framework, task.id, TaskState.DROPPED, TaskReason.OFFER_GONE, error) for task in call.tasks
         ]

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from evenhand.allocator import Grant
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.records import AgentRecord, FrameworkRecord, TaskRecord
+from evenhand.master.core.offers import describe
+from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord, TaskRecord
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.roles import check_role, is_within
@@ -21,9 +20,8 @@ Listing = Iterator[_Found | None]
 
 
 class Views:
-    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks, frameworks: Frameworks) -> None:
+    def __init__(self, cluster: Cluster, tasks: Tasks, frameworks: Frameworks) -> None:
         self._cluster = cluster
-        self._offers = offers
         self._tasks = tasks
         self._frameworks = frameworks
 
@@ -82,12 +80,8 @@ class Views:
         return (None if each.removed else self._framework(each) for each in list(self._cluster.frameworks.values()))
 
     def offers(self) -> Listing[OfferStatus]:
-        held = [(each, list(each.offers)) for each in self._cluster.frameworks.values() if each.offers]
-        return (
-            self._offer(framework, *framework.offers[offer_id]) if offer_id in framework.offers else None
-            for framework, offer_ids in held
-            for offer_id in offer_ids
-        )
+        held = [offer for framework in self._cluster.frameworks.values() for offer in framework.offers.values()]
+        return (self._offer(offer) if offer.id in offer.framework.offers else None for offer in held)
 
     def tasks(self, framework: str, role: str, agent: str, include_ended: bool) -> Listing[TaskStatus]:
         if role:
@@ -123,9 +117,9 @@ class Views:
             failover_deadline=self._frameworks.failover_deadline(framework),
         )
 
-    def _offer(self, framework: FrameworkRecord, grant: Grant, made_at: float) -> OfferStatus:
-        expires_at = made_at + self._cluster.settings.offer_timeout_seconds
-        return OfferStatus(self._offers.describe(grant), framework.id, framework.spec.name, made_at, expires_at)
+    def _offer(self, offer: OfferRecord) -> OfferStatus:
+        framework, expires_at = offer.framework, offer.made_at + self._cluster.settings.offer_timeout_seconds
+        return OfferStatus(describe(offer), framework.id, framework.spec.name, offer.made_at, expires_at)
 
 
 def _the_one(kind: str, name: str, matches: Sequence[_Found], id_of: Callable[[_Found], str]) -> _Found:

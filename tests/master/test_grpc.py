@@ -1,6 +1,7 @@
 """The services over real gRPC, through the generated stubs alone."""
 
 import asyncio
+import gc
 import subprocess
 import sys
 from collections import Counter
@@ -313,3 +314,49 @@ asyncio.run(main())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+async def test_what_the_master_drops_is_freed_without_the_garbage_collector(channel, operator):
+    """A tuned master leaves old objects out of garbage collection."""
+
+    async def come_and_go():
+        agent, scheduler = await attach(channel, "a1"), Scheduler(channel)
+        await operator.UpdateRoles(
+            operator_pb2.UpdateRolesRequest(changes=[{"name": "a", "limit": {"scalars": {"x": 0}}}])
+        )
+        await scheduler.send(pb.Call(subscribe={"framework": {"name": "raw", "roles": ["a/b"]}}))
+        task = {"id": "t", "shell": "true", "resources": {"scalars": {"cpus": 1}}}
+        await scheduler.send(pb.Call(accept={"offer_ids": [(await scheduler.next("offer")).id], "tasks": [task]}))
+        await scheduler.send(
+            pb.Call(request_resources={"entries": [{"id": "e", "shape": task["resources"], "count": 1}]})
+        )
+        await agent.read()
+        await operator.RemoveAgent(operator_pb2.RemoveAgentRequest(agent="a1", force=True))
+        scheduler.stream.cancel()
+        await operator.TeardownFramework(operator_pb2.TeardownFrameworkRequest(framework="raw"))
+        await operator.DeleteRole(operator_pb2.DeleteRoleRequest(name="a"))
+
+    def records():
+        kinds = {
+            "AgentStream",
+            "SchedulerStream",
+            "AgentRecord",
+            "FrameworkRecord",
+            "TaskRecord",
+            "Entry",
+            "Role",
+            "Node",
+        }
+        return Counter(type(each).__name__ for each in gc.get_objects() if type(each).__name__ in kinds)
+
+    gc.collect()
+    gc.disable()
+    try:
+        before = records()
+        for _ in range(20):
+            await come_and_go()
+        # Cancelled timers keep the latest few for a while.
+        await eventually(lambda: max((records() - before).values(), default=0) < 10)
+    finally:
+        gc.enable()
+    assert (await operator.GetCluster(operator_pb2.GetClusterRequest())).frameworks == 0
