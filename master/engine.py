@@ -14,6 +14,7 @@ from typing import Protocol, TypeVar, cast
 
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.settings import MasterSettings
+from evenhand.master.tuning import collect_if_tuned
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.workqueue import Lane, WorkQueue
 
@@ -26,6 +27,7 @@ _LULL_SECONDS = 0.001
 _LONGEST_WAIT_FOR_LULL_SECONDS = 8 * _SLICE_SECONDS
 # While fast work is queued, output is held this long, since a message costs as much as five offers.
 _LONGEST_HOLD_SECONDS = 0.05
+_WORK_SECONDS_PER_COLLECTION = 0.25
 
 _Result = TypeVar("_Result")
 
@@ -52,6 +54,7 @@ class Engine:
         self._holding_since = math.inf
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        self._seconds_since_collection = 0.0
         self._stopped = False
 
     def submit(self, job: Job, lane: Lane = Lane.FAST) -> None:
@@ -94,8 +97,8 @@ class Engine:
     def _plan_slice(self, loop_turns: int) -> None:
         if self._next_slice is not None:
             self._next_slice.cancel()
-        self._awaiting_lull = not self.queue.depth(Lane.FAST)
-        if self._stopped or not self.queue:
+        self._awaiting_lull = not (self.queue.depth(Lane.FAST) or self.core.has_output)
+        if self._stopped or (self._awaiting_lull and not self.queue):
             self._next_slice = None
         elif self._awaiting_lull:
             self._await_lull(self._now() + _LONGEST_WAIT_FOR_LULL_SECONDS)
@@ -120,10 +123,9 @@ class Engine:
 
     def _run_slice(self) -> None:
         core, queue = self.core, self.queue
-        now = self._now()
-        end = now + _SLICE_SECONDS
+        start = now = self._now()
         self._holding_since = min(self._holding_since, now)
-        while now < end and (job := queue.take()) is not None:
+        while now < start + _SLICE_SECONDS and (job := queue.take()) is not None:
             core.set_time(now)
             try:
                 lane = job()
@@ -136,18 +138,28 @@ class Engine:
             if core.has_offers_to_make:
                 queue.add(self._allocate)
             now = self._now()
-        if not queue.depth(Lane.FAST) or now >= self._holding_since + _LONGEST_HOLD_SECONDS:
-            self._send_output()
+        is_time_to_send = not queue.depth(Lane.FAST) or now >= self._holding_since + _LONGEST_HOLD_SECONDS
+        writes = self._send_output() if is_time_to_send else 0
         self._set_timer()
-        self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES)
+        self._count_work(now - start)
+        self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES + writes)
 
-    def _send_output(self) -> None:
-        self._holding_since = math.inf
-        for link in self.core.take_ready_links():
+    def _send_output(self) -> int:
+        links = self.core.take_ready_links()
+        if not self.core.has_output:
+            self._holding_since = math.inf
+        for link in links:
             if link.peer is not None:
                 cast(Peer, link.peer).collect()
         for note in self.core.take_notes():
             log.info("%s", note)
+        return len(links)
+
+    def _count_work(self, seconds: float) -> None:
+        self._seconds_since_collection += seconds
+        if self._seconds_since_collection > _WORK_SECONDS_PER_COLLECTION:
+            self._seconds_since_collection = 0.0
+            collect_if_tuned()
 
     def _set_timer(self) -> None:
         if (wake := self.core.next_wake) < self._timer_at:

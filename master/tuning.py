@@ -1,11 +1,30 @@
-"""Settings for a process that is given over to a master."""
+"""Settings for a process that is given over to a master.
+
+Collecting all of a large cluster's garbage would stop the master for seconds, so what survives a slow collection is
+left out of later ones. Such objects are still freed when the last reference to them goes. For that, the master unties
+the cycles in whatever it drops: streams, frameworks, agents, roles and tasks.
+"""
 
 import contextlib
 import gc
 import resource
 import time
 
-_LONGEST_COLLECTION_SECONDS = 0.01
+_SLOW_COLLECTION_SECONDS = 0.005
+
+
+class _Freezer:
+    def __init__(self) -> None:
+        self._started = 0.0
+
+    def __call__(self, phase: str, info: dict[str, int]) -> None:
+        if phase == "start":
+            self._started = time.thread_time()
+        elif time.thread_time() - self._started > _SLOW_COLLECTION_SECONDS:
+            gc.freeze()
+
+
+_FREEZER = _Freezer()
 
 
 def tune_process() -> None:
@@ -14,23 +33,12 @@ def tune_process() -> None:
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     gc.freeze()
-    gc.set_threshold(50_000, 1, 1)
-    if not any(isinstance(callback, _PauseLimiter) for callback in gc.callbacks):
-        gc.callbacks.append(_PauseLimiter())
+    gc.set_threshold(25_000, 1, 1)
+    if _FREEZER not in gc.callbacks:
+        gc.callbacks.append(_FREEZER)
 
 
-class _PauseLimiter:
-    """Leaves what survives a slow garbage collection out of later ones, which would otherwise take seconds.
-
-    Such objects are still freed when the last reference to them goes. For that, the master unties the cycles in
-    whatever it drops: streams, frameworks, agents and tasks.
-    """
-
-    def __init__(self) -> None:
-        self._started = 0.0
-
-    def __call__(self, phase: str, info: dict[str, int]) -> None:
-        if phase == "start":
-            self._started = time.thread_time()
-        elif time.thread_time() - self._started > _LONGEST_COLLECTION_SECONDS:
-            gc.freeze()
+def collect_if_tuned() -> None:
+    """Python collects only when objects multiply. While tasks merely turn over, the next collection just grows."""
+    if _FREEZER in gc.callbacks:
+        gc.collect()

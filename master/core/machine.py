@@ -17,7 +17,7 @@ from evenhand.model.agent_messages import Leave, Register
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.tasks import TaskUpdate
 
-# How much one call of `allocate`, `run_timers` or `continue_backlog` does: a millisecond or two.
+# How much one call of `allocate`, `run_timers`, `continue_backlog` or `take_ready_links` does.
 STEPS = 100
 
 
@@ -100,10 +100,14 @@ class MasterCore:
         if link.backlog and len(list(itertools.islice(link.backlog[0], STEPS))) < STEPS:
             link.backlog.popleft()
 
+    @property
+    def has_output(self) -> bool:
+        return bool(self.cluster.ready_links)
+
     def take_ready_links(self) -> list[Link]:
-        links = list(self.cluster.ready_links)
-        self.cluster.ready_links.clear()
-        return links
+        """Some of them, those that have waited longest first."""
+        ready = self.cluster.ready_links
+        return [ready.popitem(last=False)[0] for _ in range(min(len(ready), STEPS))]
 
     def take_notes(self) -> list[str]:
         """Lines for the log."""
