@@ -1,7 +1,7 @@
 """The allocator's public face: checks its input, then drives the parts."""
 
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from evenhand.allocator import accepting, policy_checks, reports, rescinding
 from evenhand.allocator.accepting import TaskRequest
@@ -286,9 +286,10 @@ class Allocator:
         known = self._client(self._framework(framework_id), "role", role).entries_by_id
         return [reports.entry_status(known[each]) for each in ids if each in known and known[each].position is not None]
 
-    def roles(self) -> list[RoleStatus]:
+    def roles(self) -> Iterator[RoleStatus]:
+        """A snapshot, parents first, that may be read a little at a time."""
         self._rescale()
-        return list(reports.role_statuses(self._ledger))
+        return reports.role_statuses(self._ledger)
 
     def _describe(
         self, framework: Framework, roles: Sequence[str], suppressed: Collection[str], min_offer: MinOffer | None

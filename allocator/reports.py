@@ -1,7 +1,6 @@
 """The allocator's state as plain values."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -25,9 +24,10 @@ class Usage:
 
 @dataclass(slots=True)
 class _Subtree:
+    held: Vector
     used: Vector = 0
     reserved: Vector = 0
-    waiting: Counter[str] = field(default_factory=Counter)
+    waiting: dict[str, int] = field(default_factory=dict)
     waiting_tasks: int = 0
 
 
@@ -69,38 +69,41 @@ def consumption_without_offers(ledger: Ledger) -> dict[str, Vector]:
 
 
 def role_statuses(ledger: Ledger) -> Iterator[RoleStatus]:
-    """In the order of the tree."""
-    roles, unpack = ledger.roles.by_name, ledger.codec.lanes.unpack
-    subtrees = {role: _own_figures(role) for role in roles.values()}
-    for role in reversed(roles.values()):
+    """In the order of the tree. The amounts are those of this moment; describing them is left until they are read."""
+    roles = ledger.roles.by_name.values()
+    subtrees = {role: _own_figures(role) for role in roles}
+    for role in reversed(roles):
         if role.parent is not None:
             own, above = subtrees[role], subtrees[role.parent]
             above.used += own.used
             above.reserved += own.reserved
             above.waiting_tasks += own.waiting_tasks
-            if own.waiting:
-                above.waiting.update(own.waiting)
-    for name in sorted(roles, key=lambda name: name.split("/")):
-        role = roles[name]
-        subtree = subtrees[role]
-        yield RoleStatus(
-            name=name,
-            policy=role.policy or _DEFAULT_POLICY,
-            configured=role.policy is not None,
-            used=unpack(subtree.used),
-            offered=unpack(role.node.held - subtree.used),
-            reserved=unpack(subtree.reserved),
-            # A billion tasks of the largest shape would not fit the API's 64 bits.
-            waiting={each: min(amount, 2**63 - 1) for each, amount in subtree.waiting.items()},
-            waiting_tasks=subtree.waiting_tasks,
-            share=ledger.ranking.shares.dominant(role.node.held),
-            entitlement=ledger.ranking.entitlement(role.node),
-            frameworks=sum(client.subscribed for client in role.clients),
-        )
+            for name, amount in own.waiting.items():
+                above.waiting[name] = above.waiting.get(name, 0) + amount
+    in_order = sorted(roles, key=lambda role: role.name.split("/"))
+    return (_role_status(ledger, role, subtrees[role]) for role in in_order)
+
+
+def _role_status(ledger: Ledger, role: Role, subtree: _Subtree) -> RoleStatus:
+    unpack = ledger.codec.lanes.unpack
+    return RoleStatus(
+        name=role.name,
+        policy=role.policy or _DEFAULT_POLICY,
+        configured=role.policy is not None,
+        used=unpack(subtree.used),
+        offered=unpack(subtree.held - subtree.used),
+        reserved=unpack(subtree.reserved),
+        # A billion tasks of the largest shape would not fit the API's 64 bits.
+        waiting={name: min(amount, 2**63 - 1) for name, amount in subtree.waiting.items()},
+        waiting_tasks=subtree.waiting_tasks,
+        share=ledger.ranking.shares.dominant(subtree.held),
+        entitlement=ledger.ranking.entitlement(role.node),
+        frameworks=sum(client.subscribed for client in role.clients),
+    )
 
 
 def _own_figures(role: Role) -> _Subtree:
-    figures = _Subtree(reserved=role.reservation)
+    figures = _Subtree(role.node.held, reserved=role.reservation)
     for client in role.clients:
         figures.used += client.used
         for entry in () if client.suppressed else client.entries:
@@ -108,5 +111,5 @@ def _own_figures(role: Role) -> _Subtree:
                 tasks = int(entry.count) - entry.offered
                 figures.waiting_tasks += tasks
                 for name, amount in entry.want.shape.scalars.items():
-                    figures.waiting[name] += amount * tasks
+                    figures.waiting[name] = figures.waiting.get(name, 0) + amount * tasks
     return figures

@@ -1,6 +1,6 @@
 """One allocation cycle, on the workloads for which Mesos' allocator was timed."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 from benchmarks.measure import Figures, Run, expect, median_of, peak_megabytes, timed
@@ -20,6 +20,17 @@ def cluster(agents: int, roles: Sequence[str]) -> Allocator:
     for number, role in enumerate(roles):
         allocator.add_framework(f"f{number}", [role])
     return allocator
+
+
+def declined_round(allocator: Allocator) -> list[Grant]:
+    """One cycle, whose offers each framework declines for a year in one call."""
+    offers = allocator.allocate(0)
+    by_framework = defaultdict(list)
+    for offer in offers:
+        by_framework[offer.framework_id].append(offer)
+    for declined in by_framework.values():
+        allocator.decline(declined, 0, YEAR)
+    return offers
 
 
 def own_roles(run: Run) -> list[str]:
@@ -63,14 +74,8 @@ def decline(run: Run) -> Figures:
         for number in range(agents):
             allocator.adopt(f"f{number % frameworks}", "*", f"a{number}", used)
 
-        def one_round() -> list[Grant]:
-            offers = allocator.allocate(0)
-            for offer in offers:
-                allocator.decline(offer, 0, YEAR)
-            return offers
-
-        pairs = {(offer.framework_id, offer.agent_id) for _ in range(49) for offer in one_round()}
-        seconds, offers = timed(one_round)
+        pairs = {(offer.framework_id, offer.agent_id) for _ in range(49) for offer in declined_round(allocator)}
+        seconds, offers = timed(lambda: declined_round(allocator))
         pairs.update((offer.framework_id, offer.agent_id) for offer in offers)
         expect("offers in round 50", len(offers), agents)
         expect("offers that no filter forbade", len(pairs), 50 * agents)

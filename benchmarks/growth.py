@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 from benchmarks import cycles, placement
 from benchmarks.measure import Figures, Run, expect, median_of, timed
-from evenhand.allocator import Grant
 from evenhand.model import AgentSpec, Demand, Resources
 
 
@@ -55,19 +54,13 @@ def _filters(run: Run, tenths: int) -> float:
     agents = run.sized(5000)
     allocator = cycles.cluster(agents, ["*"] * 1000)
 
-    def one_round() -> list[Grant]:
-        offers = allocator.allocate(0)
-        for offer in offers:
-            allocator.decline(offer, 0, cycles.YEAR)
-        return offers
-
     def once() -> Figures:
-        seconds, offers = timed(one_round)
+        seconds, offers = timed(lambda: cycles.declined_round(allocator))
         expect("offers", len(offers), agents)
         return {"cpu_seconds": seconds / agents}
 
     for _ in range(10 * tenths):
-        one_round()
+        cycles.declined_round(allocator)
     return float(median_of(run, once)["cpu_seconds"])
 
 

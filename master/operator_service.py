@@ -50,7 +50,7 @@ class OperatorService:
 
     async def ListRoles(self, request: pb.ListRolesRequest) -> pb.ListRolesResponse:
         roles, token = await self._pager.page(
-            request.page_size, request.page_token, lambda: iter(self._core.cluster.allocator.roles()), wire.write_role
+            request.page_size, request.page_token, self._core.cluster.allocator.roles, wire.write_role
         )
         return pb.ListRolesResponse(roles=roles, next_page_token=token)
 

@@ -16,6 +16,8 @@ _OFFER_ID = re.compile(r"o-[0-9a-z]{1,32}-[0-9]{1,20}")
 _FIRST_PAUSE_SECONDS = 1.0
 _LONGEST_PAUSE_SECONDS = 120.0
 _SEARCH_EVERY_SECONDS = 0.25
+# Keeps the searching to about a tenth of the master's time, however many offers are overdue.
+_REST_SECONDS_PER_OFFER = 0.0001
 _RESCINDS_PER_STEP = 500
 _UNRESERVED: Mapping[str, Resources] = {}
 
@@ -139,7 +141,8 @@ class Offers:
             self._check_age(framework)
         self._search_is_due = False
         if self._slow:
-            cluster.wake_by(cluster.now + _SEARCH_EVERY_SECONDS, Offers._ask_for_search, self)
+            rest = max(_SEARCH_EVERY_SECONDS, _REST_SECONDS_PER_OFFER * len(overdue))
+            cluster.wake_by(cluster.now + rest, Offers._ask_for_search, self)
 
     def _ask_for_search(self) -> None:
         self._search_is_due = True

@@ -13,7 +13,7 @@ def snapshot(allocator, model):
     return (
         allocator.total,
         allocator.policies,
-        allocator.roles(),
+        list(allocator.roles()),
         allocator.has_work,
         allocator.next_filter_end,
         [(allocator.demand_of(name), allocator.framework_usage(name)) for name in model.frameworks],

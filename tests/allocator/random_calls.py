@@ -248,7 +248,7 @@ class RandomCalls:
         while self.model.agents or self.model.frameworks:
             self.make(self.random.choice(("remove_agent", "remove_framework")))
         self.allocator.set_policies(dict.fromkeys(self.model.policies))
-        assert self.allocator.allocate(self.model.now) == [] and self.allocator.roles() == []
+        assert self.allocator.allocate(self.model.now) == [] and list(self.allocator.roles()) == []
         assert self.allocator.next_filter_end == math.inf
         assert not _contents(self.allocator) - _contents(Allocator(min_offer=self.model.min_offer))
 

@@ -52,7 +52,7 @@ def test_siblings_do_not_exceed_their_parents_limit():
         rig.join(role, entry("job", "cpus:2;mem:4Gi", 1))
     [running] = rig.launch(rig.offer())
     assert running.role == "eng/a" and rig.offers() == []
-    eng = rig.roles()[0]
+    eng = next(rig.roles())
     assert (eng.name, eng.used["cpus"], eng.offered, eng.waiting_tasks) == ("eng", 2000, {}, 1)
     rig.release(running)
     assert rig.offers() == [("eng/b", "n", "cpus:2;mem:4096")]

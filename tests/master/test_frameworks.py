@@ -14,7 +14,7 @@ def test_the_first_call_must_be_subscribe_and_only_the_first(driver):
 def test_a_refused_subscription_leaves_nothing_behind(driver):
     error = Framework(driver).try_call(calls.Subscribe(FrameworkSpec("f", ["a"]), "", ["b"])).error
     assert error.field == "suppressed_roles[0]"
-    assert list(driver.views.frameworks()) == driver.core.cluster.allocator.roles() == []
+    assert list(driver.views.frameworks()) == list(driver.core.cluster.allocator.roles()) == []
 
 
 @pytest.mark.parametrize(("options", "timeout"), [({}, 60), ({"failover_seconds": 5}, 5)])

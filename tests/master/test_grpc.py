@@ -16,13 +16,13 @@ from evenhand.agent.core import AgentCore, Connected
 from evenhand.master import Master, streams
 from evenhand.model import AgentSpec, EvenhandError, Resources, TaskSpec
 from evenhand.model.agent_messages import Launch
-from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2, operator_pb2_grpc, scheduler_pb2_grpc, types_pb2
+from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2, operator_pb2_grpc, types_pb2
 from evenhand.v1 import scheduler_pb2 as pb
 from evenhand.wire.agent import write_reports
+from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach
 from tests.waiting import eventually
 
 SERVICES = [f"evenhand.v1.{name}Service" for name in ("Scheduler", "Agent", "Operator")]
-SUBSCRIBE = pb.Call(id=1, subscribe={"framework": {"name": "raw"}})
 
 
 @pytest.fixture
@@ -40,30 +40,6 @@ async def channel(master):
 @pytest.fixture
 def operator(channel):
     return operator_pb2_grpc.OperatorServiceStub(channel)
-
-
-class Scheduler:
-    def __init__(self, channel):
-        self.stream = scheduler_pb2_grpc.SchedulerServiceStub(channel).Schedule()
-        self.events = []
-
-    async def send(self, *calls):
-        await self.stream.write(pb.ScheduleRequest(calls=calls))
-
-    async def next(self, kind):
-        while True:
-            for index, event in enumerate(self.events):
-                if event.WhichOneof("kind") == kind:
-                    return getattr(self.events.pop(index), kind)
-            self.events += (await self.stream.read()).events
-
-
-async def attach(channel, agent_id, **attributes):
-    stream = agent_pb2_grpc.AgentServiceStub(channel).Attach()
-    spec = {"id": agent_id, "resources": {"scalars": {"cpus": 2000, "mem": 1_024_000}}, "attributes": attributes}
-    await stream.write(agent_pb2.AttachRequest(reports=[{"register": {"agent": spec}}]))
-    assert (await stream.read()).orders[0].HasField("registered")
-    return stream
 
 
 async def frameworks_of(operator):

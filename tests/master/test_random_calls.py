@@ -145,7 +145,7 @@ class RandomCalls(RuleBasedStateMachine):
         self.driver.operations.update_roles([], replace_all=True)
         self.driver.advance(200)
         cluster = self.driver.core.cluster
-        assert (cluster.frameworks, cluster.tasks, cluster.allocator.roles()) == ({}, {}, [])
+        assert (cluster.frameworks, cluster.tasks, list(cluster.allocator.roles())) == ({}, {}, [])
         assert self.driver.core.next_wake == float("inf")
 
 

@@ -1,0 +1,30 @@
+"""A framework and an agent made of the generated stubs alone."""
+
+from evenhand.v1 import agent_pb2, agent_pb2_grpc, scheduler_pb2_grpc
+from evenhand.v1 import scheduler_pb2 as pb
+
+SUBSCRIBE = pb.Call(id=1, subscribe={"framework": {"name": "raw"}})
+
+
+class Scheduler:
+    def __init__(self, channel):
+        self.stream = scheduler_pb2_grpc.SchedulerServiceStub(channel).Schedule()
+        self.events = []
+
+    async def send(self, *calls):
+        await self.stream.write(pb.ScheduleRequest(calls=calls))
+
+    async def next(self, kind):
+        while True:
+            for index, event in enumerate(self.events):
+                if event.WhichOneof("kind") == kind:
+                    return getattr(self.events.pop(index), kind)
+            self.events += (await self.stream.read()).events
+
+
+async def attach(channel, agent_id, **attributes):
+    stream = agent_pb2_grpc.AgentServiceStub(channel).Attach()
+    spec = {"id": agent_id, "resources": {"scalars": {"cpus": 2000, "mem": 1_024_000}}, "attributes": attributes}
+    await stream.write(agent_pb2.AttachRequest(reports=[{"register": {"agent": spec}}]))
+    assert (await stream.read()).orders[0].HasField("registered")
+    return stream

@@ -1,0 +1,126 @@
+"""Which work overtakes which. Everything here counts turns; nothing is timed."""
+
+import asyncio
+import functools
+
+import grpc
+import pytest
+
+from evenhand.master import Master, MasterSettings
+from evenhand.master.core.records import AgentLink, FrameworkLink
+from evenhand.master.engine import Engine
+from evenhand.master.paging import Pager
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError, FrameworkSpec, Offer, TaskState, TaskUpdate, calls
+from evenhand.model.agent_messages import Register
+from evenhand.v1 import agent_pb2, operator_pb2, operator_pb2_grpc
+from evenhand.v1 import scheduler_pb2 as pb
+from evenhand.wire.operator import write_agent
+from evenhand.workqueue import Lane
+from tests.master.driver import ONE_CPU, task
+from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach
+from tests.waiting import eventually
+
+
+@pytest.fixture
+async def engine():
+    engine = Engine(MasterSettings())
+    yield engine
+    engine.stop()
+
+
+def register(engine, agent_id):
+    link = AgentLink()
+    engine.core.report(link, Register(AgentSpec(agent_id, ONE_CPU)))
+    return link
+
+
+def subscribe(engine):
+    link = FrameworkLink()
+    engine.core.call(link, 1, calls.Subscribe(FrameworkSpec("f")))
+    return link
+
+
+def offers_in(link):
+    return [event for event in link.outbox if isinstance(event, Offer)]
+
+
+async def test_a_release_during_a_sweep_of_10000_agents_is_offered_before_the_next_agent(engine):
+    agent, framework = register(engine, "busy"), subscribe(engine)
+    await engine.call(lambda: None)
+    [offer] = await eventually(lambda: offers_in(framework))
+    engine.core.call(framework, 2, calls.Accept([offer.id], [task("t")]))
+    launch_id = framework.outbox[-1].launches[0].launch_id
+    framework.outbox.clear()
+
+    def sweep(number):
+        register(engine, f"a{number}")
+        if number == 500:
+            engine.submit(lambda: engine.core.report(agent, TaskUpdate("t", TaskState.FINISHED, launch_id, 1)))
+
+    for number in range(10_000):
+        engine.submit(functools.partial(sweep, number), Lane.SLOW)
+    await eventually(lambda: len(offers_in(framework)) > 600)
+    assert "busy" in [offer.agent_id for offer in offers_in(framework)[:502]]
+
+
+async def test_a_long_cycle_lets_other_work_through(engine):
+    for number in range(2000):
+        register(engine, f"a{number}")
+    framework, seen = subscribe(engine), []
+
+    def look():
+        seen.append(len(offers_in(framework)))
+        return Lane.FAST if seen[-1] < 2000 else None
+
+    engine.submit(look)
+    await eventually(lambda: 2000 in seen)
+    assert sorted(set(seen)) == list(range(0, 2001, 100))
+
+
+async def test_a_large_listing_lets_other_work_through(engine):
+    for number in range(900):
+        register(engine, f"a{number}")
+    written, answered_after = [], []
+
+    def write(status):
+        written.append(status)
+        if len(written) == 120:
+            engine.submit(lambda: answered_after.append(len(written)))
+        return write_agent(status)
+
+    items, token = await Pager(engine).page(0, "", engine.core.views.agents, write)
+    assert (len(items), token, answered_after) == (900, "", [150])
+
+
+async def test_a_fault_in_one_job_fails_only_that_job(engine, caplog):
+    faulty, sound = await asyncio.gather(engine.call(lambda: 1 / 0), engine.call(lambda: 42), return_exceptions=True)
+    assert isinstance(faulty, EvenhandError)
+    assert (faulty.code, sound) == (ErrorCode.INTERNAL, 42)
+    assert "ZeroDivisionError" in caplog.text
+
+
+async def test_registration_and_reconciliation_take_the_slow_lane_and_live_calls_the_fast(monkeypatch):
+    lanes, submit = [], Engine.submit
+
+    def spy(engine, job, lane=Lane.FAST):
+        lanes.append(lane)
+        submit(engine, job, lane)
+
+    async def lanes_of(action):
+        lanes.clear()
+        await action
+        return set(await eventually(lambda: lanes))
+
+    async def reconcile():
+        await scheduler.send(SUBSCRIBE, pb.Call(id=2, reconcile={}))
+        await scheduler.next("reconciled")
+
+    monkeypatch.setattr(Engine, "submit", spy)
+    async with Master(port=0) as master, grpc.aio.insecure_channel(master.address) as channel:
+        joining, scheduler = asyncio.ensure_future(attach(channel, "a1")), Scheduler(channel)
+        assert await lanes_of(joining) == {Lane.SLOW}
+        update = agent_pb2.AttachRequest(reports=[{"update": {"state": "TASK_STATE_RUNNING"}}])
+        assert await lanes_of(joining.result().write(update)) == {Lane.FAST}
+        change = operator_pb2.UpdateRolesRequest(changes=[{"name": "a", "weight": 2}])
+        assert await lanes_of(operator_pb2_grpc.OperatorServiceStub(channel).UpdateRoles(change)) == {Lane.FAST}
+        assert await lanes_of(reconcile()) == {Lane.FAST, Lane.SLOW}
