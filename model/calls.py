@@ -13,6 +13,8 @@ class Subscribe:
     framework: FrameworkSpec
     framework_id: str = ""
     suppressed_roles: Sequence[str] = ()
+    instance: str = ""
+    reconnecting: bool = False
 
 
 @dataclass(slots=True)

@@ -89,6 +89,8 @@ def _fill_call(message: pb.Call, call: calls.Call) -> None:
             values.fill_framework_spec(message.subscribe.framework, call.framework)
             message.subscribe.framework_id = call.framework_id
             message.subscribe.suppressed_roles.extend(call.suppressed_roles)
+            message.subscribe.instance = call.instance
+            message.subscribe.reconnecting = call.reconnecting
         case calls.UpdateFramework():
             values.fill_framework_spec(message.update_framework.framework, call.framework)
             message.update_framework.suppressed_roles.extend(call.suppressed_roles)
@@ -135,6 +137,8 @@ _CALL_READERS: dict[str | None, Callable[[pb.Call], calls.Call]] = {
         read_field("framework", values.read_framework_spec, call.subscribe.framework),
         call.subscribe.framework_id,
         read_texts("suppressed_roles", call.subscribe.suppressed_roles, MAX_ROLES),
+        call.subscribe.instance,
+        call.subscribe.reconnecting,
     ),
     "update_framework": lambda call: calls.UpdateFramework(
         read_field("framework", values.read_framework_spec, call.update_framework.framework),

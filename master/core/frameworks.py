@@ -28,10 +28,15 @@ class Frameworks:
     def subscribe(self, link: FrameworkLink, call: Subscribe) -> FrameworkRecord:
         cluster, spec = self._cluster, call.framework
         _check_suppressed(spec, call.suppressed_roles)
+        if call.instance:
+            check_name("instance", call.instance)
         framework = self._find_or_add(call.framework_id, spec)
+        if call.reconnecting and framework.instance not in ("", call.instance):
+            raise _replaced()
+        framework.instance = call.instance
         if old := framework.link:
             self._detach(framework)
-            cluster.close(old, EvenhandError(ErrorCode.REPLACED, "another stream has subscribed as this framework"))
+            cluster.close(old, _replaced())
         cluster.cancel_wake(self._fail_over_in_vain, framework)
         framework.link, link.framework = link, framework
         self.update(framework, spec, call.suppressed_roles)
@@ -128,6 +133,10 @@ def _check_suppressed(spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
         if role not in roles:
             check_role(f"suppressed_roles[{index}]", role)
             raise invalid(f"suppressed_roles[{index}]", f"{quoted(role)} is not one of the framework's roles")
+
+
+def _replaced() -> EvenhandError:
+    return EvenhandError(ErrorCode.REPLACED, "another stream has subscribed as this framework")
 
 
 def _removed(framework_id: str, why: str) -> EvenhandError:

@@ -46,6 +46,8 @@ class FrameworkRecord:
     id: str
     spec: FrameworkSpec
     link: FrameworkLink | None = None
+    # The run of its scheduler that subscribed last.
+    instance: str = ""
     # A removed framework is kept until its tasks have ended.
     removed: bool = False
     # By offer id, oldest first.

@@ -114,3 +114,15 @@ def test_suppression_and_filters_are_lifted_separately(driver):
     assert offered_after(calls.Revive())
     assert not offered_after(calls.ClearFilters())
     assert offered_after(calls.Unsuppress())
+
+
+def test_a_scheduler_that_missed_its_replacement_cannot_take_the_framework_back(driver):
+    def subscribe(framework_id, instance, reconnecting):
+        return Framework(driver).try_call(calls.Subscribe(FrameworkSpec("f"), framework_id, (), instance, reconnecting))
+
+    framework_id = subscribe("", "old", False).framework_id
+    assert subscribe(framework_id, "old", True).error is None
+    assert subscribe(framework_id, "new", False).error is None
+    successor = driver.views.find_framework("f").link
+    assert subscribe(framework_id, "old", True).error.code is ErrorCode.REPLACED
+    assert not successor.closed

@@ -100,7 +100,13 @@ closings = every_field(events.Closed, error=errors)
 CALLS = {
     kind: every_field(kind, **fields)
     for kind, fields in {
-        calls.Subscribe: {"framework": framework_specs, "framework_id": text, "suppressed_roles": few(roles)},
+        calls.Subscribe: {
+            "framework": framework_specs,
+            "framework_id": text,
+            "suppressed_roles": few(roles),
+            "instance": text,
+            "reconnecting": flags,
+        },
         calls.UpdateFramework: {"framework": framework_specs, "suppressed_roles": few(roles)},
         calls.Accept: {"offer_ids": few(words), "tasks": few(task_specs), "refuse_seconds": maybe(seconds)},
         calls.Decline: {"offer_ids": few(words), "refuse_seconds": maybe(seconds)},

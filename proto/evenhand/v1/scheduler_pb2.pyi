@@ -178,8 +178,14 @@ class Subscribe(_message.Message):
     FRAMEWORK_FIELD_NUMBER: _builtins.int
     FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
     SUPPRESSED_ROLES_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
+    RECONNECTING_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """The id from an earlier subscription, whose tasks it keeps and whose stream is closed. Empty the first time."""
+    instance: _builtins.str
+    """Any text that is new for each run of the scheduler, and the same on its reconnections. May be empty."""
+    reconnecting: _builtins.bool
+    """This instance has subscribed before. If another has taken over since, the call is refused with REPLACED."""
     @_builtins.property
     def framework(self) -> _types_pb2.FrameworkSpec:
         """The framework."""
@@ -196,10 +202,12 @@ class Subscribe(_message.Message):
         framework: _types_pb2.FrameworkSpec | None = ...,
         framework_id: _builtins.str = ...,
         suppressed_roles: _abc.Iterable[_builtins.str] | None = ...,
+        instance: _builtins.str = ...,
+        reconnecting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "framework_id", b"framework_id", "suppressed_roles", b"suppressed_roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "framework_id", b"framework_id", "instance", b"instance", "reconnecting", b"reconnecting", "suppressed_roles", b"suppressed_roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
