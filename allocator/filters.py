@@ -23,7 +23,7 @@ def filter_end(now: float, refuse_seconds: float) -> float:
 class Filters:
     """Offers are declined in batches, so filters with one end share an expiry entry, and equal ones their value."""
 
-    __slots__ = ("_ends", "_filed", "_latest", "_slots_by_end", "by_slot")
+    __slots__ = ("_ends", "_filed", "_latest", "_slots_by_end", "_tidy_at", "by_slot")
 
     def __init__(self) -> None:
         self.by_slot: dict[int, tuple[_Filter, ...]] = {}
@@ -31,7 +31,7 @@ class Filters:
         # These also list filters that have since been dropped, until those outnumber the rest.
         self._ends: list[float] = []
         self._slots_by_end: dict[float, list[int]] = {}
-        self._filed = 0
+        self._filed = self._tidy_at = 0
 
     @property
     def next_end(self) -> float:
@@ -84,11 +84,12 @@ class Filters:
         return True
 
     def _drop_spent_ends(self) -> None:
-        if self._filed > 4 * len(self.by_slot) + 64:
+        if self._filed > self._tidy_at:
             self._ends, self._slots_by_end, self._filed = [], {}, 0
             for slot, filters in self.by_slot.items():
                 for end, _ in filters:
                     self._file(slot, end)
+            self._tidy_at = 2 * self._filed + 64
 
 
 def _covers(wide: _Filter, narrow: _Filter) -> bool:

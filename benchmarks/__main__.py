@@ -11,7 +11,7 @@ from benchmarks.measure import Figures, Run, Skipped, WrongResult, calibrate
 from evenhand.master.tuning import tune_process
 
 _CHECKOUT = Path(__file__).resolve().parent.parent
-_ROW = "{:<11} {:<22} {:>10} {:>10} {:>11} {:>10}  {}"
+_ROW = "{:<11} {:<24} {:>10} {:>10} {:>11} {:>10}  {}"
 
 
 def main() -> int:
@@ -87,6 +87,7 @@ def _rows(figures: Figures, details: bool) -> str:
             )
         else:
             rows.append(_ROW.format(name, "cycle_ms", _shown(figures["cpu_seconds"] * 1000), "", "", "", ""))
+    rows += [_ROW.format(name, key, _shown(figures[key]), "", "", "", "") for key in BENCHMARKS[name].context]
     if details:
         rows += ["", *(f"{key}: {_shown(value)}" for key, value in figures.items() if key not in ("name", "met"))]
     return "\n".join(rows)

@@ -28,6 +28,8 @@ class Benchmark:
     measure: Callable[[Run], Figures]
     targets: tuple[Target, ...]
     mesos_seconds: float | None = None
+    # Figures without a target that belong beside those with one.
+    context: tuple[str, ...] = ()
 
 
 def _at_least(figure: str, bound: float) -> Target:
@@ -42,8 +44,10 @@ def _against_mesos(measure: Callable[[Run], Figures], seconds: float, times: flo
     return Benchmark(measure, (_at_least("times_mesos", times), *more), seconds)
 
 
-def _over_grpc(measure: Callable[[Run], Coroutine[Any, Any, Figures]], *targets: Target) -> Benchmark:
-    return Benchmark(lambda run: asyncio.run(measure(run)), targets)
+def _over_grpc(
+    measure: Callable[[Run], Coroutine[Any, Any, Figures]], *targets: Target, context: str = ""
+) -> Benchmark:
+    return Benchmark(lambda run: asyncio.run(measure(run)), targets, context=(context,) if context else ())
 
 
 BENCHMARKS = {
@@ -57,12 +61,16 @@ BENCHMARKS = {
     "idle": _against_mesos(cycles.idle, 0.621, 10_000),
     "full-50k": Benchmark(cycles.full_50k, (_at_most("times_10k", 6),)),
     "demand": Benchmark(placement.demand, (_at_least("placements_per_second", 50_000),)),
-    "openb": Benchmark(placement.openb, (_at_most("cpu_seconds", 0.5),)),
+    "openb": Benchmark(placement.openb, (_at_most("cpu_seconds", 0.5),), context=("placed",)),
     "growth": Benchmark(growth.growth, (_at_most("worst_ratio", 1.5),)),
-    "offers": _over_grpc(whole_master.offers, _at_least("offers_per_cpu_second", 25_000)),
-    "tasks": _over_grpc(whole_master.tasks, _at_least("tasks_per_cpu_second", 4000)),
+    "offers": _over_grpc(
+        whole_master.offers, _at_least("offers_per_cpu_second", 25_000), context="with_100_frameworks"
+    ),
+    "tasks": _over_grpc(whole_master.tasks, _at_least("tasks_per_cpu_second", 4000), context="with_one_task_per_agent"),
     "latency": _over_grpc(whole_master.latency, _at_most("p99_ms", 10)),
-    "scale": _over_grpc(whole_master.scale, _at_most("peak_megabytes", 3000), _at_most("longest_stall_ms", 250)),
-    "storm": _over_grpc(whole_master.storm, _at_most("p99_ms", 100)),
+    "scale": _over_grpc(
+        whole_master.scale, _at_most("peak_megabytes", 3000), _at_most("longest_stall_ms", 250), context="connections"
+    ),
+    "storm": _over_grpc(whole_master.storm, _at_most("p99_ms", 100), context="one_lane_p99_ms"),
     "million": _over_grpc(whole_master.million, _at_most("growth_ratio", 1.1)),
 }

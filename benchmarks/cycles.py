@@ -22,14 +22,14 @@ def cluster(agents: int, roles: Sequence[str]) -> Allocator:
     return allocator
 
 
-def declined_round(allocator: Allocator) -> list[Grant]:
+def declined_round(allocator: Allocator, now: float) -> list[Grant]:
     """One cycle, whose offers each framework declines for a year in one call."""
-    offers = allocator.allocate(0)
+    offers = allocator.allocate(now)
     by_framework = defaultdict(list)
     for offer in offers:
         by_framework[offer.framework_id].append(offer)
     for declined in by_framework.values():
-        allocator.decline(declined, 0, YEAR)
+        allocator.decline(declined, now, YEAR)
     return offers
 
 
@@ -74,8 +74,8 @@ def decline(run: Run) -> Figures:
         for number in range(agents):
             allocator.adopt(f"f{number % frameworks}", "*", f"a{number}", used)
 
-        pairs = {(offer.framework_id, offer.agent_id) for _ in range(49) for offer in declined_round(allocator)}
-        seconds, offers = timed(lambda: declined_round(allocator))
+        pairs = {(offer.framework_id, offer.agent_id) for now in range(49) for offer in declined_round(allocator, now)}
+        seconds, offers = timed(lambda: declined_round(allocator, 49))
         pairs.update((offer.framework_id, offer.agent_id) for offer in offers)
         expect("offers in round 50", len(offers), agents)
         expect("offers that no filter forbade", len(pairs), 50 * agents)

@@ -1,19 +1,21 @@
 """Does anything grow faster than the work? Each case is timed per unit of work at a tenth of its size and in full."""
 
+import itertools
 import random
 from collections.abc import Callable
 
 from benchmarks import cycles, placement
 from benchmarks.measure import Figures, Run, expect, median_of, timed
-from evenhand.model import AgentSpec, Demand, Resources
+from evenhand.model import AgentSpec, Demand, Ranges, Resources
 
 
 def growth(run: Run) -> Figures:
     cases: dict[str, Callable[[Run, int], float]] = {
         "agents_and_roles": _agents_and_roles,
         "agents_with_demand": _agents_with_demand,
-        "role_depth": _role_depth,
+        "role_depth_per_level": _role_depth,
         "filters": _filters,
+        "unlike_filters": _unlike_filters,
         "distinct_shapes": _distinct_shapes,
     }
     figures: Figures = {}
@@ -53,14 +55,39 @@ def _filters(run: Run, tenths: int) -> float:
     """Per offer made and declined, with 50,000 and 500,000 filters standing."""
     agents = run.sized(5000)
     allocator = cycles.cluster(agents, ["*"] * 1000)
+    clock = itertools.count()
 
     def once() -> Figures:
-        seconds, offers = timed(lambda: cycles.declined_round(allocator))
+        seconds, offers = timed(lambda: cycles.declined_round(allocator, next(clock)))
         expect("offers", len(offers), agents)
         return {"cpu_seconds": seconds / agents}
 
     for _ in range(10 * tenths):
-        cycles.declined_round(allocator)
+        cycles.declined_round(allocator, next(clock))
+    return float(median_of(run, once)["cpu_seconds"])
+
+
+def _unlike_filters(run: Run, tenths: int) -> float:
+    """Per offer, on 500 and 5,000 agents, when one framework refuses each agent eight times with other ports free."""
+    agents, rounds = run.sized(500 * tenths), 8
+
+    def once() -> Figures:
+        allocator = cycles.cluster(agents, ["*"])
+
+        def refuse_in_turn() -> int:
+            count = 0
+            for now in range(rounds):
+                port = Resources(ranges={"ports": Ranges([(31000 + now, 31000 + now)])})
+                tasks = [allocator.adopt("f0", "*", f"a{number}", port) for number in range(agents)]
+                count += len(cycles.declined_round(allocator, now))
+                for task in tasks:
+                    allocator.release(task)
+            return count
+
+        seconds, offers = timed(refuse_in_turn)
+        expect("offers", offers, agents * rounds)
+        return {"cpu_seconds": seconds / offers}
+
     return float(median_of(run, once)["cpu_seconds"])
 
 

@@ -16,7 +16,6 @@ from evenhand.model import AgentSpec, Demand, Offer, Resources, TaskSpec, TaskSt
 from evenhand.simulator.agents import Fleet, SimulatedAgent
 from evenhand.wire.channels import open_channel
 
-TASK = Resources.of(cpus=1, mem=128)
 _SPARE_FILES = 2000
 
 
@@ -53,14 +52,14 @@ class Load:
             self._frameworks.append(await self._subscriptions.enter_async_context(framework))
 
     async def decline(self, each: int) -> int:
-        """Every framework declines `each` offers, with a filter. Returns how many different pairs there were."""
+        """Every framework declines `each` offers, with a filter. Returns how many there were."""
 
         async def decline_all(framework: Framework) -> int:
             agents: set[str] = set()
             batch: list[Offer] = []
             async for event in framework:
-                if not isinstance(event, Offer):
-                    raise WrongResult(f"expected only offers, got {event}")
+                if not isinstance(event, Offer) or event.agent_id in agents:
+                    raise WrongResult(f"expected only offers that no filter forbids, got {event}")
                 agents.add(event.agent_id)
                 if not batch:
                     self._start(self._decline_soon(framework, batch))
@@ -72,15 +71,16 @@ class Load:
 
         return sum(await self._together(map(decline_all, self._frameworks)))
 
-    async def run_tasks(self, each: int, at_once: int, until: TaskState) -> int:
-        """Every framework brings `each` tasks to the state `until`, asking for `at_once` at a time."""
+    async def run_tasks(self, each: int, cpus: int, until: TaskState) -> int:
+        """Every framework brings `each` tasks to the state `until`, and has up to 200 on their way there."""
+        shape, at_once = Resources.of(cpus=cpus, mem=128), 200
 
         async def run_all(framework: Framework) -> int:
             launched = arrived = asked = 0
             while arrived < each:
                 if asked < each and asked - arrived <= at_once // 2:
                     asked = min(each, arrived + at_once)
-                    self._start(framework.request([Demand("work", TASK, asked - launched)]))
+                    self._start(framework.request([Demand("work", shape, asked - launched)]))
                     await asyncio.sleep(0)
                 event = await anext(framework)
                 if isinstance(event, Offer):
@@ -96,6 +96,8 @@ class Load:
                 async with asyncio.timeout(0):
                     await anext(framework)
             await framework.request([])
+            if until.is_terminal and (unsettled := await framework.reconcile()):
+                raise WrongResult(f"the master still has {len(unsettled)} tasks that were not acknowledged")
             return arrived
 
         return sum(await self._together(map(run_all, self._frameworks)))

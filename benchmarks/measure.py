@@ -45,7 +45,7 @@ def calibrate(run: Run) -> float:
 
 
 def timed(work: Callable[[], _Result]) -> tuple[float, _Result]:
-    """CPU seconds, with the garbage collector on but the set-up's garbage gone."""
+    """CPU seconds. The garbage collector runs as it does in a master, and starts with the set-up's garbage gone."""
     gc.unfreeze()
     gc.collect()
     start = time.process_time()

@@ -98,6 +98,9 @@ def _audit(offers: Iterable[Grant], agents: Sequence[AgentSpec], requests: Reque
             raise WrongResult(f"{agent.id} is overbooked")
         booked.update(on_agent[agent.id])
     expect("entries served beyond their count", [key for key in served if served[key] > (entries[key].count or 0)], [])
+    free = {agent.resources - Resources(scalars=on_agent[agent.id]) for agent in agents}
+    waiting = {entry.shape for key, entry in entries.items() if entry.shape and served[key] < (entry.count or 0)}
+    expect("tasks left waiting that fit", [each for each in waiting if any(room.contains(each) for room in free)], [])
     return served.total(), booked
 
 

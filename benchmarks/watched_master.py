@@ -9,7 +9,7 @@ from evenhand.master import Master, engine
 from evenhand.master.tuning import tune_process
 from evenhand.workqueue import Lane, WorkQueue
 
-_TICK_SECONDS = 0.02
+_TICK_SECONDS = 0.01
 
 
 class _OneLane(WorkQueue[engine.Job]):
@@ -41,6 +41,7 @@ class WatchedMaster:
 
     async def _watch(self) -> None:
         while True:
-            due = time.monotonic() + _TICK_SECONDS
+            # The whole gap counts, since a stall may have begun at its start.
+            start = time.monotonic()
             await asyncio.sleep(_TICK_SECONDS)
-            self._longest_stall = max(self._longest_stall, time.monotonic() - due)
+            self._longest_stall = max(self._longest_stall, time.monotonic() - start)

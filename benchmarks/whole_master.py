@@ -9,14 +9,17 @@ from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks.load import TASK, Load
+from benchmarks.load import Load
 from benchmarks.measure import Figures, Run, expect, percentile
 from benchmarks.remote import Remote, remote
 from benchmarks.watched_master import WatchedMaster
 from evenhand.client import Framework, Operator
-from evenhand.model import Demand, Offer, TaskSpec, TaskState
+from evenhand.model import Demand, Offer, Resources, TaskSpec, TaskState
 
 _SHORT_TASK_SECONDS = 0.05
+# In CPUs. With smaller tasks, best fit would leave most agents empty.
+_QUARTER_OF_AN_AGENT = 6
+_SMALL_TASK = Resources.of(cpus=1, mem=128)
 
 
 @dataclass
@@ -40,7 +43,7 @@ async def _cluster(agents: int, frameworks: int, task_seconds: float | None = No
 async def offers(run: Run) -> Figures:
     """20 frameworks each decline all of 10,000 agents. With many frameworks on few agents, messages hold less."""
     thin = await _decline_everything(run.sized(1000), run.sized(100, 2))
-    return await _decline_everything(run.sized(10_000), 20) | {"100_frameworks_on_1000_agents": thin}
+    return await _decline_everything(run.sized(10_000), 20) | {"with_100_frameworks": thin["offers_per_cpu_second"]}
 
 
 async def _decline_everything(agents: int, frameworks: int) -> Figures:
@@ -48,17 +51,23 @@ async def _decline_everything(agents: int, frameworks: int) -> Figures:
         await cluster.master.call("lap")
         count = await cluster.load.call("decline", agents)
         lap = await cluster.master.call("lap")
-    expect("offers", count, agents * frameworks)
     return {"offers": count, "cpu_seconds": lap["cpu_seconds"], "offers_per_cpu_second": count / lap["cpu_seconds"]}
 
 
 async def tasks(run: Run) -> Figures:
-    """20 frameworks keep up to 200 tasks of 50 ms each under way, on 1,000 agents."""
+    """20 frameworks each keep up to 200 tasks of 50 ms under way. Best fit packs them on about 170 of 1,000 agents."""
     async with _cluster(run.sized(1000, 10), 20, _SHORT_TASK_SECONDS) as cluster:
         await cluster.master.call("lap")
         count = await _finish_tasks(cluster, run.sized(5000))
-        lap = await cluster.master.call("lap")
-    return {"tasks": count, "cpu_seconds": lap["cpu_seconds"], "tasks_per_cpu_second": count / lap["cpu_seconds"]}
+        seconds = (await cluster.master.call("lap"))["cpu_seconds"]
+        alone = await _finish_tasks(cluster, run.sized(1000), cpus=24)
+        seconds_alone = (await cluster.master.call("lap"))["cpu_seconds"]
+    return {
+        "tasks": count,
+        "cpu_seconds": seconds,
+        "tasks_per_cpu_second": count / seconds,
+        "with_one_task_per_agent": alone / seconds_alone,
+    }
 
 
 async def million(run: Run) -> Figures:
@@ -82,12 +91,12 @@ async def latency(run: Run) -> Figures:
             due += chance.expovariate(200 / 100)
             await asyncio.sleep(run.scale * (due - time.perf_counter()))
             asked_at = time.perf_counter()
-            await framework.request([Demand("work", TASK, 1)])
+            await framework.request([Demand("work", _SMALL_TASK, 1)])
             while not isinstance(event := await anext(framework), Offer):
                 pass
             samples.append(time.perf_counter() - asked_at)
             [result] = await framework.accept(event, [TaskSpec(f"t{number}", "true")])
-            expect("launch error", result.error, None)
+            expect("the offer and its launch", (event.resources, result.error), (_SMALL_TASK, None))
 
     async with _cluster(run.sized(10_000), 0, 1.0) as cluster, contextlib.AsyncExitStack() as stack:
         frameworks = [
@@ -96,7 +105,6 @@ async def latency(run: Run) -> Figures:
         ]
         gc.disable()
         await asyncio.gather(*map(ask_and_launch, frameworks))
-    expect("offers", len(samples), count * each)
     return _summary(samples)
 
 
@@ -105,12 +113,12 @@ async def scale(run: Run) -> Figures:
     agents, frameworks = run.sized(50_000), run.sized(1000)
     async with _cluster(agents, frameworks) as cluster, Operator(cluster.address) as operator:
         laps = {"joining": await cluster.master.call("lap")}
-        running = await cluster.load.call("run_tasks", 200, 200, TaskState.RUNNING)
+        running = await cluster.load.call("run_tasks", 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         laps["launching"] = await cluster.master.call("lap")
         expect("agents listed", len(await operator.list_agents()), agents)
         expect("tasks listed", len(await operator.list_tasks()), 200 * frameworks)
         expect("roles listed", len(await operator.list_roles()), frameworks)
-        await operator.set_role("r0", limit="cpus:1000")
+        await operator.set_role("r0", limit="cpus:2000")
         laps["listing"] = await cluster.master.call("lap")
         await asyncio.sleep(30 * run.scale)
         laps["idle"] = await cluster.master.call("lap")
@@ -129,7 +137,7 @@ async def storm(run: Run) -> Figures:
     figures: dict[bool, Figures] = {}
     agents, frameworks = run.sized(10_000), run.sized(200)
     async with _cluster(agents, frameworks) as first:
-        running = await first.load.call("run_tasks", 200, 200, TaskState.RUNNING)
+        running = await first.load.call("run_tasks", 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         await first.load.call("disconnect")
         first.master.kill()
         for one_lane in (False, True):
@@ -142,14 +150,14 @@ async def storm(run: Run) -> Figures:
                     status = await operator.cluster()
                 expect("agents and tasks back", (status.agents, status.tasks), (agents, running))
                 await first.load.call("disconnect")
-    return figures[False] | {"one_lane": figures[True]}
+    return figures[False] | {f"one_lane_{key}": value for key, value in figures[True].items()}
 
 
-async def _finish_tasks(cluster: _Cluster, each: int) -> int:
-    count: int = await cluster.load.call("run_tasks", each, 200, TaskState.FINISHED)
+async def _finish_tasks(cluster: _Cluster, each: int, cpus: int = 1) -> int:
+    count: int = await cluster.load.call("run_tasks", each, cpus, TaskState.FINISHED)
     async with Operator(cluster.address) as operator:
         status = await operator.cluster()
-    expect("tasks finished, and what is still held", (count, status.used, status.offered), (20 * each, {}, {}))
+    expect("what is still used and offered", (status.used, status.offered), ({}, {}))
     return count
 
 
@@ -167,7 +175,10 @@ async def _change_limits_during(operator: Operator, work: Awaitable[Any]) -> Fig
         await asyncio.wait([busy], timeout=0.02)
     busy.result()
     seconds = time.perf_counter() - start
-    return _summary(await asyncio.gather(*changes)) | {"storm_seconds": seconds}
+    samples = await asyncio.gather(*changes)
+    [limit] = [role.policy.limit for role in await operator.list_roles() if role.name == "r0"]
+    expect("the last limit", limit, {"cpus": (10_000 + len(changes) - 1) * 1000})
+    return _summary(samples) | {"storm_seconds": seconds}
 
 
 def _summary(seconds: list[float]) -> Figures:

@@ -9,10 +9,12 @@ import logging
 import math
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol, TypeVar, cast
 
 from evenhand.master.core.machine import MasterCore
+from evenhand.master.core.records import Link
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.tuning import collect_if_tuned
 from evenhand.model.errors import ErrorCode, EvenhandError
@@ -25,8 +27,11 @@ _LOOP_TURNS_BETWEEN_SLICES = 8
 # Slow work waits for a lull this long in what arrives, but for at most eight slices' time.
 _LULL_SECONDS = 0.001
 _LONGEST_WAIT_FOR_LULL_SECONDS = 8 * _SLICE_SECONDS
-# While fast work is queued, output is held this long, since a message costs as much as five offers.
-_LONGEST_HOLD_SECONDS = 0.05
+# While fast work is queued, output is held back, since a message costs as much as five offers.
+_HOLD_SECONDS = 0.05
+_HOLD_SECONDS_PER_STREAM = 0.0002
+_LONGEST_HOLD_SECONDS = 0.25
+_WRITES_PER_SLICE = 100
 _WORK_SECONDS_PER_COLLECTION = 0.25
 
 _Result = TypeVar("_Result")
@@ -52,6 +57,7 @@ class Engine:
         self._awaiting_lull = False
         self._work_arrived = False
         self._holding_since = math.inf
+        self._sending: deque[Link] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._seconds_since_collection = 0.0
@@ -97,7 +103,7 @@ class Engine:
     def _plan_slice(self, loop_turns: int) -> None:
         if self._next_slice is not None:
             self._next_slice.cancel()
-        self._awaiting_lull = not (self.queue.depth(Lane.FAST) or self.core.has_output)
+        self._awaiting_lull = not (self.queue.depth(Lane.FAST) or self._sending or self.core.links_with_output)
         if self._stopped or (self._awaiting_lull and not self.queue):
             self._next_slice = None
         elif self._awaiting_lull:
@@ -138,22 +144,27 @@ class Engine:
             if core.has_offers_to_make:
                 queue.add(self._allocate)
             now = self._now()
-        is_time_to_send = not queue.depth(Lane.FAST) or now >= self._holding_since + _LONGEST_HOLD_SECONDS
-        writes = self._send_output() if is_time_to_send else 0
+        writes = self._send_output(now)
         self._set_timer()
         self._count_work(now - start)
         self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES + writes)
 
-    def _send_output(self) -> int:
-        links = self.core.take_ready_links()
-        if not self.core.has_output:
-            self._holding_since = math.inf
-        for link in links:
-            if link.peer is not None:
-                cast(Peer, link.peer).collect()
-        for note in self.core.take_notes():
-            log.info("%s", note)
-        return len(links)
+    def _send_output(self, now: float) -> int:
+        """Streams are written to in rounds, a few after each slice. Returns how many."""
+        core, sending = self.core, self._sending
+        hold_seconds = min(max(_HOLD_SECONDS, _HOLD_SECONDS_PER_STREAM * core.links_with_output), _LONGEST_HOLD_SECONDS)
+        if not sending:
+            if self.queue.depth(Lane.FAST) and now < self._holding_since + hold_seconds:
+                return 0
+            sending += core.take_ready_links()
+            for note in core.take_notes():
+                log.info("%s", note)
+        self._holding_since = math.inf
+        writes = min(len(sending), _WRITES_PER_SLICE)
+        for _ in range(writes):
+            if (peer := sending.popleft().peer) is not None:
+                cast(Peer, peer).collect()
+        return writes
 
     def _count_work(self, seconds: float) -> None:
         self._seconds_since_collection += seconds

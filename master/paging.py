@@ -1,5 +1,6 @@
 """Serves long listings a page at a time, and each page in short steps."""
 
+import asyncio
 import secrets
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -20,6 +21,7 @@ _MEMBERS_PER_STEP = 50
 # A filter may pass over most members; such a page ends short.
 _MEMBERS_PER_PAGE = 10_000
 _OPEN_LISTINGS = 64
+_TOKEN_SECONDS = 60
 
 
 @dataclass(slots=True)
@@ -64,13 +66,15 @@ class Pager:
         start: Callable[[], Iterator[_Status | None]],
         write: Callable[[_Status], _Message],
     ) -> tuple[list[_Message], str]:
-        """The page's items, and the token for the next page. A token is good once."""
+        """The page's items, and the token for the next page. A token is good once, for a minute."""
         members = self._resume(token, write) if token else await self._engine.call(start)
         page = _Page(members, write, min(size or _PAGE_ITEMS, _PAGE_ITEMS))
         if not await self._engine.repeat(page.fill_a_little, until=lambda more: not more or page.is_full):
             return page.items, ""
         token = secrets.token_hex(8)
         self._open[token] = _Listing(write, members)
+        # A listing keeps its members alive.
+        asyncio.get_running_loop().call_later(_TOKEN_SECONDS, self._open.pop, token, None)
         if len(self._open) > _OPEN_LISTINGS:
             self._open.popitem(last=False)
         return page.items, token

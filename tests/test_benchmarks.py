@@ -30,7 +30,7 @@ def test_it_runs_and_gives_the_figures_of_its_targets(name):
         pytest.skip(figures["skipped"])
     benchmark = BENCHMARKS[name]
     wanted = {target.figure.replace("times_mesos", "cpu_seconds") for target in benchmark.targets}
-    assert all(figures[key] > 0 for key in {*wanted, "calibration_seconds"})
+    assert all(figures[key] > 0 for key in {*wanted, *benchmark.context, "calibration_seconds"})
 
 
 def test_the_table_has_a_row_for_each_and_says_what_was_skipped(tmp_path):

@@ -32,7 +32,7 @@ class Cluster:
         self.frameworks: dict[str, FrameworkRecord] = {}
         self.tasks: dict[str, TaskRecord] = {}
         self.timers: Deadlines[tuple[Callable[[Any], None], Any]] = Deadlines()
-        self.ready_links: OrderedDict[Link, None] = OrderedDict()
+        self.ready_links: dict[Link, None] = {}
         self.notes: list[str] = []
 
     def tell_framework(self, link: FrameworkLink | None, event: Event) -> None:

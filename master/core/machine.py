@@ -17,7 +17,7 @@ from evenhand.model.agent_messages import Leave, Register
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.tasks import TaskUpdate
 
-# How much one call of `allocate`, `run_timers`, `continue_backlog` or `take_ready_links` does.
+# How much one call of `allocate`, `run_timers` or `continue_backlog` does: a millisecond or two.
 STEPS = 100
 
 
@@ -101,13 +101,13 @@ class MasterCore:
             link.backlog.popleft()
 
     @property
-    def has_output(self) -> bool:
-        return bool(self.cluster.ready_links)
+    def links_with_output(self) -> int:
+        return len(self.cluster.ready_links)
 
     def take_ready_links(self) -> list[Link]:
-        """Some of them, those that have waited longest first."""
-        ready = self.cluster.ready_links
-        return [ready.popitem(last=False)[0] for _ in range(min(len(ready), STEPS))]
+        links = list(self.cluster.ready_links)
+        self.cluster.ready_links.clear()
+        return links
 
     def take_notes(self) -> list[str]:
         """Lines for the log."""

@@ -1,6 +1,7 @@
 """The life of an offer: made, then answered, rescinded or expired."""
 
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
@@ -117,7 +118,9 @@ class Offers:
                 self._watch(framework, made_at)
             else:
                 self._slow[framework] = None
-                cluster.wake_by(made_at + timeout, self._check_age, framework)
+                # Never due at once, so that a long run of expiries leaves room for other work.
+                due = max(made_at + timeout, math.nextafter(cluster.now, math.inf))
+                cluster.wake_by(due, self._check_age, framework)
                 self._search_is_due = True
 
     def _older_than(self, framework: FrameworkRecord, seconds: float) -> Iterable[OfferRecord]:

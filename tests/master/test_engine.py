@@ -124,3 +124,30 @@ async def test_registration_and_reconciliation_take_the_slow_lane_and_live_calls
         change = operator_pb2.UpdateRolesRequest(changes=[{"name": "a", "weight": 2}])
         assert await lanes_of(operator_pb2_grpc.OperatorServiceStub(channel).UpdateRoles(change)) == {Lane.FAST}
         assert await lanes_of(reconcile()) == {Lane.FAST, Lane.SLOW}
+
+
+async def test_output_and_slow_work_get_through_while_fast_work_never_ends(engine):
+    class Stream:
+        collected = False
+
+        def collect(self):
+            self.collected = True
+
+    streams, slow_turns = [Stream() for _ in range(250)], []
+    engine.submit(lambda: Lane.FAST)
+    engine.submit(lambda: slow_turns.append(1), Lane.SLOW)
+    for stream in streams:
+        engine.core.call(FrameworkLink(stream), 1, calls.Revive())
+    assert await eventually(lambda: slow_turns and all(stream.collected for stream in streams))
+
+
+async def test_slow_work_does_not_wait_for_ever_for_a_lull(engine):
+    turns = []
+
+    def job():
+        turns.append(1)
+
+    while not turns:
+        engine.submit(job, Lane.SLOW)
+        await asyncio.sleep(0)
+    assert turns == [1]

@@ -253,3 +253,14 @@ def test_an_offer_whose_expiry_is_due_can_still_be_pooled_with_a_fresh_one(drive
     fresh = slow.offers()
     driver.core.set_time(driver.now + 1.1)
     assert slow.accept(fresh + old, task("t")).launches[0].error is None
+
+
+def test_thousands_of_offers_expire_a_few_hundred_at_a_time(driver):
+    for number in range(1200):
+        driver.agent(f"a{number}")
+    framework = driver.framework()
+    driver.core.set_time(driver.now + 31)
+    driver.core.run_timers()
+    assert driver.views.cluster("").offers == 700
+    driver.advance(0.001)
+    assert len(framework.take(Rescinded)) == 1200

@@ -394,7 +394,7 @@ class ListRolesRequest(_message.Message):
     page_size: _builtins.int
     """The most to return. 0: the master's maximum of 1000."""
     page_token: _builtins.str
-    """From the previous page; empty for the first."""
+    """From the previous page, and good once, for a minute. Empty for the first."""
     def __init__(
         self,
         *,
@@ -681,7 +681,7 @@ class ListAgentsRequest(_message.Message):
     page_size: _builtins.int
     """The most to return. 0: the master's maximum of 1000."""
     page_token: _builtins.str
-    """From the previous page; empty for the first."""
+    """From the previous page, and good once, for a minute. Empty for the first."""
     def __init__(
         self,
         *,
@@ -1042,7 +1042,7 @@ class ListFrameworksRequest(_message.Message):
     page_size: _builtins.int
     """The most to return. 0: the master's maximum of 1000."""
     page_token: _builtins.str
-    """From the previous page; empty for the first."""
+    """From the previous page, and good once, for a minute. Empty for the first."""
     def __init__(
         self,
         *,
@@ -1191,7 +1191,7 @@ class ListTasksRequest(_message.Message):
     page_size: _builtins.int
     """The most to return. 0: the master's maximum of 1000."""
     page_token: _builtins.str
-    """From the previous page; empty for the first."""
+    """From the previous page, and good once, for a minute. Empty for the first."""
     framework: _builtins.str
     """Only this framework's, by id or name."""
     role: _builtins.str
@@ -1409,7 +1409,7 @@ class ListOffersRequest(_message.Message):
     page_size: _builtins.int
     """The most to return. 0: the master's maximum of 1000."""
     page_token: _builtins.str
-    """From the previous page; empty for the first."""
+    """From the previous page, and good once, for a minute. Empty for the first."""
     def __init__(
         self,
         *,
