@@ -10,8 +10,9 @@ from typing import Self, TypeVar
 
 from evenhand.agent import Agent
 from evenhand.agent.detect import detect_gpus, with_detected
-from evenhand.client.config import ClientConfig, write_config
+from evenhand.client.config import ClientConfig
 from evenhand.local.background import in_background
+from evenhand.local.config_file import clear_config, publish_config, withdraw_config
 from evenhand.local.folder import claim_folder
 from evenhand.local.machine import divide_machine
 from evenhand.master import Master, MasterSettings
@@ -78,11 +79,11 @@ class LocalCluster:
         async with contextlib.AsyncExitStack() as parts:
             folder = parts.enter_context(claim_folder(self._dir))
             config_path = folder / "client.toml"
-            config_path.unlink(missing_ok=True)
+            clear_config(config_path)
             master = await parts.enter_async_context(Master(port=self._port, settings=self._settings))
             await parts.enter_async_context(_registered(self._make_agents(master.address, folder)))
-            parts.callback(config_path.unlink, missing_ok=True)
-            write_config(config_path, ClientConfig(master=master.address))
+            parts.callback(withdraw_config, config_path)
+            publish_config(config_path, ClientConfig(master=master.address))
             self._running = (master.address, config_path)
             self._parts = parts.pop_all()
         return self

@@ -110,7 +110,9 @@ def test_a_plain_with_raises_what_stopped_the_start(temporary_folders):
 
 
 async def test_a_start_that_fails_halfway_leaves_nothing_running_and_no_config(tmp_path):
-    (tmp_path / "client.toml").write_text('master = "127.0.0.1:1"')
+    async with LocalCluster(agents=0, dir=tmp_path) as earlier:
+        left_by_a_crash = earlier.config_path.read_text()
+    (tmp_path / "client.toml").write_text(left_by_a_crash)
     before = asyncio.all_tasks()
     with pytest.raises(EvenhandError, match="attribute name"):
         async with LocalCluster(attributes=[{}, {"a b": "c"}, {}], dir=tmp_path):
@@ -135,3 +137,14 @@ async def test_the_cluster_outlives_a_removed_agent():
     async with LocalCluster(agents=2) as cluster, Operator(cluster.address) as operator:
         await operator.remove_agent("agent-1")
         assert [agent.id for agent in await agents_of(cluster)] == ["agent-2"]
+
+
+async def test_a_users_own_config_is_neither_deleted_nor_replaced(tmp_path):
+    own = 'master = "127.0.0.1:1"'
+    async with LocalCluster(agents=0, dir=tmp_path) as cluster:
+        path = cluster.config_path
+        path.write_text(own)
+    with pytest.raises(EvenhandError, match=f"{path} .* --dir"):
+        async with LocalCluster(agents=0, dir=tmp_path):
+            pass
+    assert path.read_text() == own

@@ -1,0 +1,42 @@
+"""The `client.toml` of a local cluster, marked so that a user's own is never taken for it."""
+
+from pathlib import Path
+
+from evenhand.client.config import ClientConfig, write_config
+from evenhand.model import ErrorCode, EvenhandError
+
+_MARK = b"# A local Evenhand cluster wrote this file, and replaces or deletes it while this line is here.\n"
+
+
+def clear_config(path: Path) -> None:
+    """Deletes what an earlier cluster left, and refuses anything else."""
+    withdraw_config(path)
+    if path.is_symlink() or path.exists():
+        message = f"{path} was not written by a local cluster: move it away, or choose another folder with --dir"
+        raise EvenhandError(ErrorCode.CONFLICT, message)
+
+
+def publish_config(path: Path, config: ClientConfig) -> None:
+    """The file appears whole and marked, so that a crash leaves none that the next start would refuse."""
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        write_config(draft, config)
+        draft.write_bytes(_MARK + draft.read_bytes())
+        clear_config(path)
+        draft.replace(path)
+    except OSError as error:
+        raise EvenhandError(ErrorCode.INVALID, f"cannot write {path}: {error.strerror}", "dir") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def withdraw_config(path: Path) -> None:
+    if _is_marked(path):
+        path.unlink(missing_ok=True)
+
+
+def _is_marked(path: Path) -> bool:
+    try:
+        return path.is_file() and not path.is_symlink() and path.read_bytes().startswith(_MARK)
+    except OSError:
+        return False
