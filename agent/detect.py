@@ -67,10 +67,19 @@ def devices_to_assign(resources: Resources, gpu_devices: Sequence[str]) -> list[
     count = resources.flattened().scalars.get("gpus", 0) // 1000
     if count > MAX_GPUS:
         raise invalid("resources.gpus", f"is {count}; the maximum for one agent is {MAX_GPUS}")
+    check_gpus_exist("resources.gpus", count, gpu_devices)
     if count <= len(gpu_devices):
         return list(gpu_devices[:count])
-    logger.warning("gpus:%d is stated but %d found; numbering them from 0 all the same", count, len(gpu_devices))
+    logger.warning("gpus:%d is stated but none found; numbering them from 0 all the same", count)
     return [str(index) for index in range(count)]
+
+
+def check_gpus_exist(field: str, count: int, gpu_devices: Sequence[str]) -> None:
+    """Only a machine without GPUs may pretend: on any other, a made-up number may name a hidden device."""
+    if count > len(gpu_devices) and (gpu_devices or _query_gpus()):
+        visible = f"only {len(gpu_devices)} ({','.join(gpu_devices)})" if gpu_devices else "none"
+        cause = f"{count} stated in all, but {visible} of this machine's GPUs can be used"
+        raise invalid(field, f"{cause}: state fewer, or check CUDA_VISIBLE_DEVICES")
 
 
 def _less_kept(total_mib: int, kept_mib: int) -> int:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evenhand.agent.detect import MAX_GPUS
+from evenhand.agent.detect import MAX_GPUS, check_gpus_exist
 from evenhand.model import AgentSpec, Ranges, Resources
 from evenhand.model.errors import invalid
 from evenhand.model.resource_text import read_items
@@ -78,12 +78,12 @@ def _divide_gpus(asked: Sequence[Resources], named: Sequence[set[str]], devices:
     counts = [resources.flattened().scalars.get("gpus", 0) // 1000 for resources in asked]
     if sum(counts) > MAX_GPUS:
         raise invalid("gpus", f"the agents have {sum(counts)} in all; the maximum on one machine is {MAX_GPUS}")
+    check_gpus_exist("gpus", sum(counts), devices)
     silent = [index for index, names in enumerate(named) if "gpus" not in names]
     for index, count in zip(silent, _even_counts(max(0, len(devices) - sum(counts)), len(silent)), strict=True):
         counts[index] = count
-    # A text may claim more GPUs than there are, as it may CPUs, so that a test cluster is the same on any machine.
-    imagined = (str(number) for number in itertools.count(len(devices)) if str(number) not in devices)
-    supply = itertools.chain(devices, imagined)
+    # A machine without GPUs may pretend, so that GPU scheduling can be tried on it.
+    supply = iter(devices or [str(number) for number in range(sum(counts))])
     return [list(itertools.islice(supply, count)) for count in counts]
 
 

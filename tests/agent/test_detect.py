@@ -5,6 +5,7 @@ import pytest
 
 from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
 from evenhand.model import Resources
+from tests.model.refusals import refusal
 
 GIB = 2**30
 
@@ -80,6 +81,14 @@ def test_fewer_stated_gpus_take_the_first_devices(caplog):
     assert not caplog.records
 
 
-def test_more_stated_gpus_are_numbered_from_zero_with_one_warning(caplog):
+def test_more_stated_gpus_are_numbered_from_zero_with_one_warning(nvidia_smi, caplog):
     assert devices_to_assign(Resources.parse("gpus:3"), []) == ["0", "1", "2"]
     assert len(caplog.records) == 1
+
+
+@pytest.mark.parametrize("visible", ["2,3", "", "-1"])
+def test_hidden_gpus_are_never_handed_out(nvidia_smi, monkeypatch, visible):
+    nvidia_smi("for n in 0 1 2 3; do echo $n, GPU-$n; done")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    error = refusal(devices_to_assign, Resources.parse("gpus:3"), detect_gpus())
+    assert error.field == "resources.gpus" and "CUDA_VISIBLE_DEVICES" in error.message

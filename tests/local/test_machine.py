@@ -45,7 +45,7 @@ def test_ports_that_one_agent_names_are_not_detected_for_another():
         (["", ""], [["0", "2"], ["3"]]),
         (["", "gpus:2"], [["0"], ["2", "3"]]),
         (["gpus:0", ""], [[], ["0", "2", "3"]]),
-        (["gpus:2", "gpus:1;gpus(ads):2", ""], [["0", "2"], ["3", "4", "5"], []]),
+        (["gpus:1", "gpus:1;gpus(ads):1", ""], [["0"], ["2", "3"], []]),
     ],
 )
 def test_no_two_agents_get_the_same_gpu(texts, devices):
@@ -70,3 +70,10 @@ def test_each_named_port_goes_to_exactly_one_of_those_who_named_it(wishes):
 @pytest.mark.parametrize(("text", "cause"), [("gpus:1e9", "maximum"), ("ports:[1];ports(a):[1]", "more than one role")])
 def test_impossible_agents_are_refused(text, cause):
     assert cause in refusal(divided, text).message
+
+
+def test_only_a_machine_without_gpus_may_pretend(monkeypatch):
+    assert "4 stated in all, but only 3" in refusal(divided, "gpus:2", "gpus:2").message
+    monkeypatch.setattr("evenhand.agent.detect._query_gpus", dict)
+    portions = divide_machine(["gpus:2", "gpus:1"], MACHINE, [])
+    assert [portion.gpu_devices for portion in portions] == [["0", "1"], ["2"]]
