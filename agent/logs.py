@@ -2,13 +2,16 @@
 
 import asyncio
 import errno
+import math
 import os
 import stat
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from evenhand.agent.process import TaskProcess
+from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import TaskFolder, WorkDir
 from evenhand.model import ErrorCode, EvenhandError, LogStream
 from evenhand.model.agent_messages import LogChunk, ReadLog
@@ -25,9 +28,24 @@ class LogReader:
         self._live = live
         self._is_known = is_known
         self._chunk_slots = asyncio.Semaphore(_CHUNKS_IN_MEMORY)
+        self._open_queries = 0
+        self._last_answer = -math.inf
+
+    @property
+    def quiet_seconds(self) -> float:
+        """For how long no query has been open."""
+        return 0.0 if self._open_queries else time.monotonic() - self._last_answer
 
     async def answer(self, query: ReadLog, deliver: Callable[[LogChunk], Awaitable[None]]) -> None:
         """Delivers one chunk. It holds a slot until `deliver` returns, so a slow master costs no memory."""
+        self._open_queries += 1
+        try:
+            await self._answer(query, deliver)
+        finally:
+            self._open_queries -= 1
+            self._last_answer = time.monotonic()
+
+    async def _answer(self, query: ReadLog, deliver: Callable[[LogChunk], Awaitable[None]]) -> None:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + (min(query.wait_seconds, MAX_WAIT_SECONDS) if query.wait_seconds > 0 else 0)
         while True:
@@ -48,7 +66,7 @@ class LogReader:
         known = self._is_known(query.launch_id)
         try:
             folder = self._work_dir.task_folder(query.launch_id)
-            return await asyncio.to_thread(_read_chunk, folder, query, ended)
+            return await in_thread(lambda: _read_chunk(folder, query, ended))
         except (EvenhandError, FileNotFoundError):
             if known:
                 return LogChunk(query.request_id, offset=max(query.offset, 0), complete=ended)

@@ -5,6 +5,7 @@ environment, or by descent from one of those. psutil compares start times before
 """
 
 import asyncio
+import logging
 import os
 from collections import defaultdict
 from contextlib import suppress
@@ -13,14 +14,28 @@ from pathlib import Path
 import psutil
 
 from evenhand.agent.environment import SANDBOX_VARIABLE
+from evenhand.agent.threads import in_thread
 
 # Strangers' children send no signal when they end, and a dying process may have forked.
 _LOOK_AGAIN_SECONDS = 0.05
+# Any other error, such as having no descriptor left, says nothing about the process.
+_GONE_OR_FOREIGN = (psutil.Error, ProcessLookupError, FileNotFoundError, PermissionError)
+
+logger = logging.getLogger(__name__)
 
 
 async def end_orphans(session_id: int, sandbox: Path) -> None:
+    """Returns only after a full search has found nothing."""
     known: set[psutil.Process] = set()
-    while await asyncio.to_thread(_kill_round, session_id, sandbox, known):
+    complained = False
+    while True:
+        try:
+            if not await in_thread(lambda: _kill_round(session_id, sandbox, known)):
+                return
+        except Exception as error:
+            if not complained:
+                logger.warning("still trying to end the processes of %s: %r", sandbox, error)
+            complained = True
         await asyncio.sleep(_LOOK_AGAIN_SECONDS)
 
 
@@ -45,7 +60,7 @@ def _find(session_id: int, sandbox: Path, known: set[psutil.Process]) -> set[psu
     members = []
     not_before = _start_time(session_id)
     for pid in psutil.pids():
-        with suppress(psutil.Error, OSError):
+        with suppress(*_GONE_OR_FOREIGN):
             process = psutil.Process(pid)
             if process.create_time() < not_before:
                 continue

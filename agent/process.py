@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import json
+import logging
 import marshal
 import os
 import signal
@@ -15,7 +16,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from evenhand.agent.core import Exited, NeverStarted, Outcome, StartFailed, SupervisorLost
+from evenhand.agent.open_files import ORDINARY_LIMIT
 from evenhand.agent.orphans import end_orphans
+from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import TaskSpec
 from evenhand.model.errors import quoted
@@ -23,6 +26,12 @@ from evenhand.model.errors import quoted
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 # As a shell would exit.
 _NOT_FOUND, _CANNOT_RUN = 127, 126
+
+logger = logging.getLogger(__name__)
+
+
+def setup_failure(cause: object) -> StartFailed:
+    return StartFailed(f"the agent cannot set up the task: {cause}", _CANNOT_RUN)
 
 
 class TaskProcess:
@@ -38,16 +47,27 @@ class TaskProcess:
         self._next_output: asyncio.Event | None = None
 
     async def run(self, spawn_slots: asyncio.Semaphore, on_started: Callable[[], None]) -> Outcome:
-        """Returns once the whole tree is gone."""
+        """Returns once the whole tree is gone, whatever fails on the way."""
+        try:
+            return await self._run(spawn_slots, on_started)
+        except Exception as error:
+            logger.exception("failed to watch the task in %s", self._folder.path)
+            if self._supervisor is None:
+                return setup_failure(repr(error))
+            if self._supervisor.returncode is None:
+                await self._end_tree(self._supervisor)
+            return SupervisorLost(f"the agent failed to watch the task ({error!r}), so the task was killed")
+
+    async def _run(self, spawn_slots: asyncio.Semaphore, on_started: Callable[[], None]) -> Outcome:
         try:
             async with spawn_slots:
                 if self._kill_grace_seconds is not None:
                     return NeverStarted()
-                self._supervisor, self._socket = await asyncio.to_thread(self._spawn)
+                self._supervisor, self._socket = await in_thread(self._spawn)
         except FileExistsError:
             return StartFailed("this launch id has already been used on the agent", _CANNOT_RUN)
         except OSError as error:
-            return StartFailed(f"the agent cannot set up the task: {error}", _CANNOT_RUN)
+            return setup_failure(error)
         with self._socket:
             if self._kill_grace_seconds is not None:
                 self.kill(self._kill_grace_seconds)
@@ -82,7 +102,7 @@ class TaskProcess:
         # An existing folder fails here, which keeps a launch from running twice even after a restart.
         self._folder.path.mkdir(mode=0o700)
         with tempfile.TemporaryFile(dir=self._folder.path) as instructions:
-            instructions.write(marshal.dumps((argv, environment, self._task.grace_seconds)))
+            instructions.write(marshal.dumps((argv, environment, self._task.grace_seconds, ORDINARY_LIMIT)))
             instructions.seek(0)
             ours, theirs = socket.socketpair()
             try:
@@ -128,24 +148,29 @@ class TaskProcess:
 
     async def _conclude(self, supervisor: "subprocess.Popen[bytes]", status: dict[str, int] | None) -> Outcome:
         if status is not None:
-            await asyncio.to_thread(supervisor.wait)
+            await in_thread(supervisor.wait)
             return self._outcome(status)
-        # Until the supervisor is reaped, no stranger can be given its id, which is that of the task's session.
-        await end_orphans(supervisor.pid, self._folder.sandbox)
-        code = await asyncio.to_thread(supervisor.wait)
+        code = await self._end_tree(supervisor)
         how = f"was ended by signal {-code}" if code < 0 else f"exited with {code} (see {self._folder.supervisor_log})"
         return SupervisorLost(f"the task's supervisor {how}, so the task was killed")
 
+    async def _end_tree(self, supervisor: "subprocess.Popen[bytes]") -> int:
+        """Kills the supervisor too, if it still runs, and returns its exit code."""
+        # Until the supervisor is reaped, no stranger can be given its id, which is that of the task's session.
+        await end_orphans(supervisor.pid, self._folder.sandbox)
+        return await in_thread(supervisor.wait)
+
     def _outcome(self, status: dict[str, int]) -> Outcome:
         if number := status.get("setup_errno"):
-            return StartFailed(f"the agent cannot set up the task: {os.strerror(number)}", _CANNOT_RUN)
+            return setup_failure(os.strerror(number))
         if number := status.get("start_errno"):
             message = f"cannot run {quoted(self._task.argv[0])}: {os.strerror(number)}"
             return StartFailed(message, _NOT_FOUND if number == errno.ENOENT else _CANNOT_RUN)
         if "wait_status" not in status:
             return NeverStarted()
         code, killed = os.waitstatus_to_exitcode(status["wait_status"]), bool(status["killed"])
-        return Exited(signal=-code, killed=killed) if code < 0 else Exited(exit_code=code, killed=killed)
+        exit_code, number = (None, -code) if code < 0 else (code, None)
+        return Exited(exit_code, number, killed, status["interruption"] or None)
 
 
 def _encoded(text: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import random
 import socket
 import sys
@@ -15,6 +16,7 @@ from evenhand.agent.core import (
     AgentCore,
     Event,
     KillProcess,
+    LogsQuiet,
     ProcessEnded,
     ProcessStarted,
     StartProcess,
@@ -23,7 +25,7 @@ from evenhand.agent.core import (
 from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
 from evenhand.agent.environment import task_environment
 from evenhand.agent.logs import LogReader
-from evenhand.agent.process import TaskProcess
+from evenhand.agent.process import TaskProcess, setup_failure
 from evenhand.agent.stream import MasterStream
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError
@@ -36,6 +38,12 @@ from evenhand.wire.channels import checked_address
 _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 3.0
 _LEAVE_SECONDS = 2.0
+# A follower asks for the next chunk within this long.
+_QUIET_SECONDS = 0.3
+_LONGEST_LINGER_SECONDS = 2.0
+_LINGER_STEP_SECONDS = 0.05
+# Nobody is still catching up with a task that ended before this.
+_LATELY_SECONDS = 10.0
 # Only a process that cannot be killed, such as one stuck in a driver, takes this long.
 _GIVE_UP_SECONDS = STOP_GRACE_SECONDS + 25
 _CONCURRENT_SPAWNS = 2
@@ -79,7 +87,8 @@ class Agent:
         except EvenhandError:
             self._work_dir.close()
             raise
-        self._core = AgentCore(self.spec, devices)
+        self._core = AgentCore(self.spec, devices, linger=True)
+        self._last_ending = -math.inf
         self._processes: dict[str, TaskProcess] = {}
         self._logs = LogReader(self._work_dir, self._processes, self._core.knows)
         self._stream = MasterStream(self._master, self._logs, self._handle)
@@ -135,12 +144,24 @@ class Agent:
             logger.error("agent %r leaves behind launches that KILL did not end: %r", self.spec.id, [*self._processes])
             for watcher in self._watchers:
                 watcher.cancel()
+        await self._linger()
+        self._handle(LogsQuiet())
         if self._stream.leaving:
             await asyncio.wait([connection], timeout=_LEAVE_SECONDS)
         connection.cancel()
         await asyncio.wait([connection])
         if not connection.cancelled():
             connection.result()
+
+    async def _linger(self) -> None:
+        """Output can be read only until the agent leaves, and tasks often write as they end."""
+        if time.monotonic() - self._last_ending > _LATELY_SECONDS:
+            return
+        deadline = time.monotonic() + _LONGEST_LINGER_SECONDS
+        while self._core.connected and time.monotonic() < deadline:
+            if min(self._logs.quiet_seconds, time.monotonic() - self._last_ending) >= _QUIET_SECONDS:
+                return
+            await asyncio.sleep(_LINGER_STEP_SECONDS)
 
     async def _stay_connected(self) -> None:
         while not self._core.finished and self._core.refusal is None:
@@ -160,7 +181,8 @@ class Agent:
             if isinstance(effect, StartProcess):
                 self._start(effect)
             elif isinstance(effect, KillProcess):
-                self._processes[effect.launch_id].kill(effect.grace_seconds)
+                if process := self._processes.get(effect.launch_id):
+                    process.kill(effect.grace_seconds)
             else:
                 self._stream.send(effect)
         if isinstance(event, Registered):
@@ -173,15 +195,25 @@ class Agent:
 
     def _start(self, start: StartProcess) -> None:
         launch_id = start.launch.launch_id
-        folder = self._work_dir.task_folder(launch_id)
-        process = TaskProcess(folder, start.launch.task, task_environment(start, self.spec, folder.sandbox))
-        self._processes[launch_id] = process
-        watcher = asyncio.create_task(self._watch(launch_id, process))
+        try:
+            folder = self._work_dir.task_folder(launch_id)
+            process = TaskProcess(folder, start.launch.task, task_environment(start, self.spec, folder.sandbox))
+        except Exception as error:
+            logger.exception("failed to set up launch %r", launch_id)
+            watcher = asyncio.create_task(self._fail(launch_id, error))
+        else:
+            self._processes[launch_id] = process
+            watcher = asyncio.create_task(self._watch(launch_id, process))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
+
+    async def _fail(self, launch_id: str, error: Exception) -> None:
+        """A task of its own, so that the effects in hand are performed first."""
+        self._handle(ProcessEnded(launch_id, setup_failure(repr(error))))
 
     async def _watch(self, launch_id: str, process: TaskProcess) -> None:
         outcome = await process.run(self._spawn_slots, lambda: self._handle(ProcessStarted(launch_id)))
         del self._processes[launch_id]
+        self._last_ending = time.monotonic()
         self._handle(ProcessEnded(launch_id, outcome))
         process.wake_readers()

@@ -3,8 +3,8 @@
 The agent starts this file by path with `python -I -S`, in a session of its own, with the task's folder as argument.
 Every import delays every task, so it uses few, and none from Evenhand.
 
-Standard input holds the marshalled `(argv, environment, grace_seconds)`. Standard output is a socket to the agent,
-which carries lines:
+Standard input holds the marshalled `(argv, environment, grace_seconds, open_files)`. Standard output is a socket to
+the agent, which carries lines:
 
     from the agent   kill SECONDS   TERM now and KILL after that long, or sooner if an earlier line said so
                      watch          say `output` once, as soon as there is some that has not been announced
@@ -17,6 +17,7 @@ import ctypes
 import errno
 import marshal
 import os
+import resource
 import select
 import sys
 import time
@@ -50,6 +51,7 @@ class Supervisor:
         self._main_pid = 0
         self._wait_status: int | None = None
         self._killed = False
+        self._interruption = 0
         self._terminated = False
         self._deadline = _NEVER
         self._signals = _catch_signals()
@@ -77,7 +79,7 @@ class Supervisor:
         for pipe in list(self._log_of_pipe):
             self._copy_output(pipe)
         assert self._wait_status is not None
-        return {"wait_status": self._wait_status, "killed": int(self._killed)}
+        return {"wait_status": self._wait_status, "killed": int(self._killed), "interruption": self._interruption}
 
     def _capture(self, name: str) -> int:
         """A pipe rather than the file itself, which `echo > /dev/stdout` would truncate."""
@@ -98,6 +100,8 @@ class Supervisor:
             if not pid:
                 return True
             if pid == self._main_pid and self._wait_status is None:
+                # A signal sent to the whole tree at once may have ended the task before it was read here.
+                self._read_signals()
                 self._wait_status = wait_status
                 if self._deadline == _NEVER:
                     self._end_within(self._grace_seconds)
@@ -123,11 +127,22 @@ class Supervisor:
                 self._read_orders()
             elif descriptor != self._signals:
                 self._copy_output(descriptor)
-            elif any(number in _END_SIGNALS for number in os.read(self._signals, 4096)):
-                self._end_within(self._grace_seconds)
+            else:
+                self._read_signals()
         if self._watched and self._unannounced:
             self._watched = self._unannounced = False
             _tell_agent("output")
+
+    def _read_signals(self) -> None:
+        try:
+            numbers = os.read(self._signals, 4096)
+        except BlockingIOError:
+            return
+        for number in numbers:
+            if number in _END_SIGNALS:
+                self._end_within(self._grace_seconds)
+                if self._wait_status is None:
+                    self._interruption = self._interruption or number
 
     def _read_orders(self) -> None:
         try:
@@ -167,6 +182,7 @@ class Supervisor:
 def _catch_signals() -> int:
     """A pipe that receives the number of each signal."""
     reader, writer = os.pipe()
+    os.set_blocking(reader, False)
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, *_END_SIGNALS):
@@ -295,7 +311,9 @@ def _publish(status: dict[str, int]) -> None:
 
 def main() -> None:
     os.chdir(sys.argv[1])
-    argv, environment, grace_seconds = marshal.loads(sys.stdin.buffer.read())
+    argv, environment, grace_seconds, open_files = marshal.loads(sys.stdin.buffer.read())
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(open_files, soft), hard))
     _publish(Supervisor(grace_seconds).run(argv, environment))
     os._exit(0)  # The agent waits for this exit, and the interpreter has nothing to tidy.
 

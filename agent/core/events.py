@@ -9,11 +9,15 @@ from evenhand.model.tasks import TaskUpdate
 
 @dataclass(frozen=True, slots=True)
 class Exited:
-    """How the main process ended. `killed` says that it was still running when a kill order reached it."""
+    """How the main process ended. `killed` says that it was still running when a kill order reached it.
+
+    `interruption` is a signal that the supervisor got while it was running, and so ended it for.
+    """
 
     exit_code: int | None = None
     signal: int | None = None
     killed: bool = False
+    interruption: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +63,11 @@ class Stop:
 
 
 @dataclass(frozen=True, slots=True)
+class LogsQuiet:
+    """Followers have had their chance to read the last output, so a lingering core may leave."""
+
+
+@dataclass(frozen=True, slots=True)
 class StartProcess:
     launch: Launch
     gpu_devices: tuple[str, ...]
@@ -71,6 +80,6 @@ class KillProcess:
 
 
 Order = Registered | Launch | KillLaunch | Forget | Closed
-Event = Order | Connected | ProcessStarted | ProcessEnded | Stop
+Event = Order | Connected | ProcessStarted | ProcessEnded | Stop | LogsQuiet
 # Register, TaskUpdate and Leave are to be sent on the open stream, in order.
 Effect = Register | TaskUpdate | Leave | StartProcess | KillProcess

@@ -17,6 +17,7 @@ from evenhand.agent.core.events import (
     Event,
     Exited,
     KillProcess,
+    LogsQuiet,
     Outcome,
     ProcessEnded,
     ProcessStarted,
@@ -67,7 +68,8 @@ class _Task:
 
 
 class AgentCore:
-    def __init__(self, spec: AgentSpec, gpu_devices: Sequence[str]) -> None:
+    def __init__(self, spec: AgentSpec, gpu_devices: Sequence[str], *, linger: bool = False) -> None:
+        """With `linger`, Leave also waits for LogsQuiet."""
         self.spec = spec
         self.stopping = False
         # Why the master wants no more of this agent, if that is why it stops.
@@ -80,6 +82,11 @@ class AgentCore:
         self._forgotten: OrderedDict[str, None] = OrderedDict()
         self._connected = False
         self._was_registered = False
+        self._lingering = linger
+
+    @property
+    def connected(self) -> bool:
+        return self._connected
 
     @property
     def finished(self) -> bool:
@@ -91,7 +98,7 @@ class AgentCore:
 
     def handle(self, event: Event, now: float) -> list[Effect]:
         effects = self._apply(event, now)
-        if self.finished and self._connected:
+        if self.finished and self._connected and not self._lingering:
             self._connected = False
             effects.append(Leave())
         return effects
@@ -114,6 +121,8 @@ class AgentCore:
                 return self._stop(TaskReason.AGENT_STOPPED, now)
             case Forget():
                 self._forget(event.launch_id)
+            case LogsQuiet():
+                self._lingering = False
             case Registered():
                 self._was_registered = True
             case _:
@@ -239,5 +248,9 @@ def _ending(outcome: Outcome, kill_reason: TaskReason) -> _Change:
         reason, message = TaskReason.SIGNALED, f"ended by signal {outcome.signal}"
     if outcome.killed:
         return _Change(TaskState.KILLED, kill_reason, message, outcome.exit_code, outcome.signal)
+    if outcome.interruption is not None:
+        # Its exit code, which may be 0, says only how it took being stopped.
+        message = f"stopped because its supervisor was sent signal {outcome.interruption}; the command {message}"
+        return _Change(TaskState.FAILED, TaskReason.SIGNALED, message, signal=outcome.signal or outcome.interruption)
     state = TaskState.FINISHED if outcome.exit_code == 0 else TaskState.FAILED
     return _Change(state, reason, message, outcome.exit_code, outcome.signal)

@@ -130,3 +130,14 @@ async def test_a_lost_supervisors_tree_is_ended_and_no_other(master):
     assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.SUPERVISOR_LOST)
     assert not any(map(is_alive, tree))
     assert is_alive(bystander) and bystander.status() != psutil.STATUS_STOPPED
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGHUP])
+async def test_an_interrupted_task_has_not_finished_although_it_exits_with_0(master, number):
+    master.send(launch_of("a", f"trap 'exit 0' TERM; echo $PPID; {WAITER} & wait"))
+    supervisor, _ = await master.processes("a", 2)
+    supervisor.send_signal(number)
+    ending = await master.ending("a")
+    assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.SIGNALED)
+    assert (ending.signal, ending.exit_code) == (number, None)
+    assert f"supervisor was sent signal {number}" in ending.message

@@ -3,9 +3,10 @@
 import pytest
 
 from evenhand.agent.logs import MAX_CHUNK_BYTES
-from evenhand.model import ErrorCode, LogStream
-from evenhand.model.agent_messages import Forget, LogChunk
+from evenhand.model import ErrorCode, LogStream, TaskState
+from evenhand.model.agent_messages import Forget, Leave, LogChunk
 from tests.agent.stand_in import FOREVER, launch_of
+from tests.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("agent")
 
@@ -111,3 +112,37 @@ async def test_only_the_tasks_own_plain_file_is_read(master, tmp_path, swap):
     chunk = await master.read("a")
     assert chunk.data == b""
     assert "cannot read the stdout" in chunk.error.message
+
+
+@pytest.fixture
+def endless_linger(monkeypatch):
+    monkeypatch.setattr("evenhand.agent.shell._QUIET_SECONDS", FOREVER)
+    monkeypatch.setattr("evenhand.agent.shell._LONGEST_LINGER_SECONDS", FOREVER)
+
+
+async def test_a_stopping_agent_stays_until_its_last_output_is_read(master, agent, endless_linger, monkeypatch):
+    waiter = f"sh -c 'echo; exec sleep {FOREVER}'"
+    master.send(launch_of("a", f"trap 'head -c 3000000 /dev/zero; exit' TERM; {waiter} & wait"))
+    await master.lines("a", 1)
+    agent.stop()
+    await master.ending("a")
+    size, complete = 0, False
+    while not complete:
+        chunk = await master.read("a", offset=size)
+        size, complete = size + len(chunk.data), chunk.complete
+    assert size == 3_000_001
+    assert (await master.run("late", "true")).state is TaskState.DROPPED
+    monkeypatch.setattr("evenhand.agent.shell._QUIET_SECONDS", 0)
+    await eventually(lambda: master.received(Leave))
+
+
+async def test_an_agent_that_ran_nothing_does_not_stay(master, agent, endless_linger):
+    agent.stop()
+    await eventually(lambda: master.received(Leave))
+
+
+async def test_readers_cannot_keep_an_agent_for_ever(master, agent, endless_linger, monkeypatch):
+    monkeypatch.setattr("evenhand.agent.shell._LONGEST_LINGER_SECONDS", 0.05)
+    await master.run("a", "true")
+    agent.stop()
+    await eventually(lambda: master.received(Leave))
