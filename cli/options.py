@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from evenhand.client.config import default_dir
 from evenhand.model import EvenhandError, Resources
 from evenhand.model.agents import parse_attributes
+from evenhand.model.errors import invalid
 
 MasterFlag = Annotated[
     str | None,
@@ -44,6 +47,14 @@ def naming_flags(**flag_of_field: str) -> Iterator[None]:
             raise
         message = f"{inner}: {error.message}" if inner else error.message
         raise EvenhandError(error.code, message, flag_of_field[field]) from None
+
+
+def default_folder() -> Path:
+    """Where state goes without --dir."""
+    try:
+        return default_dir()
+    except (RuntimeError, EvenhandError):
+        raise invalid("--dir", "is needed, because this user has no home folder") from None
 
 
 def joined(texts: Sequence[str] | None) -> str:

@@ -10,7 +10,7 @@ from evenhand.cli.json_output import agent_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
 from evenhand.cli.text import ABSENT, counted, duration, say, short_amount
-from evenhand.model import AgentStatus
+from evenhand.model import AgentStatus, EvenhandError
 from evenhand.model.checks import check_seconds
 
 app = typer.Typer(name="agent", help="See, drain and remove machines.")
@@ -61,7 +61,12 @@ def remove_agent(
     master: MasterFlag = None,
 ) -> None:
     """Take an agent out of the cluster, which ends it."""
-    call_master(master, lambda operator: operator.remove_agent(agent, force=force))
+    try:
+        call_master(master, lambda operator: operator.remove_agent(agent, force=force))
+    except EvenhandError as error:
+        raise EvenhandError(
+            error.code, error.message.replace("force the removal", "add --force"), error.field
+        ) from None
     say(f"removed {agent}")
 
 

@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from evenhand.agent import Agent
+from evenhand.agent.open_files import raise_open_file_limit
 from evenhand.cli.foreground import log_to_stderr, stop_on_signals
 from evenhand.cli.options import (
     AttributesFlag,
@@ -17,11 +18,12 @@ from evenhand.cli.options import (
     PortFlag,
     blaming,
     checked_resources_text,
+    default_folder,
     naming_flags,
     read_attributes,
 )
 from evenhand.cli.text import say
-from evenhand.client.config import default_dir, find_master
+from evenhand.client.config import find_master
 from evenhand.local.loop import run_loop
 from evenhand.master import Master, MasterSettings
 from evenhand.master.tuning import tune_process
@@ -81,11 +83,12 @@ def serve_agent(
 ) -> None:
     """Offer this machine to a master until Ctrl-C, which kills its tasks."""
     log_to_stderr(logging.INFO)
+    raise_open_file_limit()
     address = find_master(master)
     with naming_flags(work_dir="--dir", id="--id", hostname="--hostname", resources="--resources"):
         agent = Agent(
             address,
-            (folder or default_dir() / "agent").expanduser(),
+            (folder or default_folder() / "agent").expanduser(),
             resources=checked_resources_text(resources),
             attributes=read_attributes(attributes),
             agent_id=agent_id,

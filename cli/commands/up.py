@@ -9,13 +9,20 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.foreground import log_to_stderr, stop_on_signals
-from evenhand.cli.options import AttributesFlag, PortFlag, checked_resources_text, naming_flags, read_attributes
+from evenhand.cli.options import (
+    AttributesFlag,
+    PortFlag,
+    checked_resources_text,
+    default_folder,
+    naming_flags,
+    read_attributes,
+)
 from evenhand.cli.text import counted, say, short_amounts, warn
 from evenhand.client import Operator
-from evenhand.client.config import default_dir
 from evenhand.local import LocalCluster
 from evenhand.local.loop import run_loop
 from evenhand.master.tuning import tune_process
+from evenhand.model import EvenhandError
 from evenhand.model.amounts import format_amount
 from evenhand.wire.channels import DEFAULT_PORT
 
@@ -43,7 +50,7 @@ def up(
             agents=agents,
             resources=checked_resources_text(resources),
             attributes=read_attributes(attributes),
-            dir=folder or default_dir(),
+            dir=folder or default_folder(),
             port=port,
         )
         run_loop(_run_until_stopped(cluster))
@@ -62,11 +69,17 @@ async def _greet(cluster: LocalCluster) -> None:
         status = await operator.cluster()
     say(f"Evenhand is up at {cluster.address} with {counted(status.agents, 'agent')}: {short_amounts(status.total)}")
     say("In another terminal, try:")
-    found_by_clients = Path(os.environ.get("EVENHAND_CONFIG") or default_dir() / "client.toml")
-    if found_by_clients.absolute() != cluster.config_path:
+    if not _is_found_by_clients(cluster.config_path):
         say(f"  export EVENHAND_CONFIG={shlex.quote(str(cluster.config_path))}")
     cpus_each = status.total.get("cpus", 0) // max(1, status.agents)
     size = f"--cpus {format_amount(cpus_each)} " if 0 < cpus_each < 1000 else ""
     say(f"  evenhand run {size}-- echo hello")
     say("  evenhand role list")
     say("Ctrl-C stops the cluster and its tasks.")
+
+
+def _is_found_by_clients(config_path: Path) -> bool:
+    try:
+        return Path(os.environ.get("EVENHAND_CONFIG") or default_folder() / "client.toml").absolute() == config_path
+    except EvenhandError:
+        return False

@@ -3,7 +3,9 @@
 import itertools
 import signal
 import socket
+import sys
 
+import psutil
 import pytest
 
 from tests.cli.shell import EVENHAND, finish
@@ -72,3 +74,22 @@ def test_a_master_and_agents_in_processes_of_their_own(shell):
     assert shell.json("agent", "list", *at) == []
     master.send_signal(signal.SIGINT)
     assert finish(master).returncode == 0
+
+
+def test_a_user_without_a_home_needs_only_a_folder(shell):
+    del shell.env["HOME"]
+    homeless = "import pwd, runpy; pwd.getpwuid = {}.__getitem__; runpy.run_module('evenhand.cli', run_name='__main__')"
+    program = (sys.executable, "-c", homeless)
+    assert "--dir: is needed" in shell.run("up", "--port", 0, program=program).stderr
+    up = shell.start("up", "--port", 0, "--dir", "state", program=program)
+    assert any("export EVENHAND_CONFIG" in line for line in up.stdout)
+
+
+def test_agents_raise_their_limit_on_open_files_but_not_that_of_tasks(shell):
+    program = ("sh", "-c", 'ulimit -Sn 200; exec "$@"', "sh", EVENHAND)
+    up = shell.up("--resources", "cpus:1", program=program)
+    agent = shell.start("serve", "agent", "--id", "own", "--resources", "cpus:1", program=program)
+    for process, agent_id in [(up, "agent-1"), (agent, "own")]:
+        assert shell.output("run", "--where", f"id={agent_id}", "--", "sh", "-c", "ulimit -Sn") == "200\n"
+        soft, hard = psutil.Process(process.pid).rlimit(psutil.RLIMIT_NOFILE)
+        assert soft == hard
