@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from evenhand.model import (
     TaskStatus,
     parse_amounts,
 )
-from evenhand.model.errors import invalid
+from evenhand.model.errors import invalid, quoted
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire import operator as wire
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _DEADLINE_SECONDS = 20.0
 _FOLLOW_PATIENCE_SECONDS = 60.0
+_LAUNCH_ID = re.compile(r"t-[0-9a-f]{8}-[0-9]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,15 +146,26 @@ class Operator:
         return [wire.read_offer(offer) async for page in pages for offer in page.offers]
 
     async def read_log(
-        self, task: str, *, stream: LogStream = LogStream.STDOUT, offset: int = 0, follow: bool = False
+        self,
+        task: str,
+        *,
+        stream: LogStream = LogStream.STDOUT,
+        offset: int = 0,
+        follow: bool = False,
+        wait_while: Callable[[], bool] | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """A task's output from `offset`, which counts back from the end if negative.
 
         With `follow` it goes on until the task has ended. Once under way, it then waits up to a minute for a
-        master or agent that is away, and resumes where it was.
+        master or agent that is away, and resumes where it was. With `wait_while` it waits from the start, and
+        the minute begins only when that returns false.
         """
+        if not isinstance(stream, LogStream):
+            raise invalid("stream", f"must be LogStream.STDOUT or LogStream.STDERR, not {quoted(stream)}")
         request = _request(pb.ReadLogRequest, task=task, stream=LOG_STREAMS.number(stream), offset=offset)
-        under_way = False
+        if follow and not _LAUNCH_ID.fullmatch(request.task):
+            request.task = await self._launch_of(request.task)
+        under_way = wait_while is not None
         outage: _Outage | None = None
         while True:
             try:
@@ -161,7 +174,7 @@ class Operator:
                         under_way, outage = True, None
                         yield data
             except EvenhandError as error:
-                outage = outage or _Outage()
+                outage = outage or _Outage(wait_while)
                 if not (follow and under_way and await outage.waited_out(error)):
                     raise
                 request.follow = False
@@ -178,6 +191,16 @@ class Operator:
         if self._open_stub is None:
             raise invalid("", "use an Operator inside `async with`")
         return self._open_stub
+
+    async def _launch_of(self, name: str) -> str:
+        """A task id may pass to another launch between two reads. Refusing an unclear name is left to the master."""
+        tasks = await self.list_tasks(include_ended=True)
+        if any(task.update.launch_id == name for task in tasks):
+            return name
+        named = [task for task in tasks if task.update.task_id == name]
+        live = [task for task in named if not task.update.state.is_terminal]
+        latest = {task.framework_id: task.update.launch_id for task in live or named}
+        return latest.popitem()[1] if len(latest) == 1 else name
 
     async def _log_pieces(self, request: pb.ReadLogRequest) -> AsyncGenerator[bytes, None]:
         """Moves the request's offset along, so that sending it again resumes."""
@@ -217,15 +240,19 @@ class Operator:
 
 
 class _Outage:
-    def __init__(self) -> None:
+    def __init__(self, wait_while: Callable[[], bool] | None) -> None:
+        self._wait_while = wait_while
         self._give_up_at = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
         self._delays = delays()
 
     async def waited_out(self, error: EvenhandError) -> bool:
         """Pauses before another attempt, if one is worth making."""
+        if self._wait_while and self._wait_while():
+            self._give_up_at = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
+        elif time.monotonic() > self._give_up_at:
+            return False
         # A restarted master does not know a task until its agent is back.
-        passing = error.code in (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.NOT_FOUND)
-        if not passing or time.monotonic() > self._give_up_at:
+        if error.code not in (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.NOT_FOUND):
             return False
         await asyncio.sleep(next(self._delays))
         return True

@@ -19,6 +19,8 @@ def check_name(field: str, name: str) -> None:
 
 
 def check_seconds(field: str, seconds: float) -> None:
+    if not isinstance(seconds, (int, float)):
+        raise invalid(field, f"must be a number of seconds, not {quoted(seconds)}")
     if not 0 <= seconds <= YEAR_SECONDS:
         raise invalid(field, f"must be between 0 and {YEAR_SECONDS:.0f} seconds (a year), not {seconds}")
 

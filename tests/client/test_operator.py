@@ -4,7 +4,7 @@ import pytest
 
 from evenhand.client import Framework, Operator
 from evenhand.model import AgentState, ErrorCode, EvenhandError, LogStream, Resources, RoleChange, TaskSpec, TaskState
-from tests.client.rig import wait_for_file
+from tests.client.rig import events_until, wait_for_file
 from tests.waiting import eventually
 
 
@@ -68,6 +68,7 @@ async def test_every_failure_is_typed(rig, operator):
         (ErrorCode.INVALID, "agent", operator.drain_agent(7)),
         (ErrorCode.NOT_FOUND, None, operator.kill_task("nothing")),
         (ErrorCode.NOT_FOUND, None, collect(operator.read_log("nothing", follow=True))),
+        (ErrorCode.INVALID, "stream", collect(operator.read_log("t", stream="stderr"))),
         (ErrorCode.INVALID, "", Operator(rig.address).cluster()),
     ]:
         with pytest.raises(EvenhandError) as failure:
@@ -103,3 +104,23 @@ async def test_following_resumes_where_it_was(rig, operator, away):
             rig.agent_proxy.cut()
         (rig.folder / "go").touch()
         assert await rest == b"after"
+
+
+async def test_following_stays_with_its_launch_when_the_task_id_is_used_again(rig, operator):
+    async with Framework("f", master=rig.address) as framework:
+        await launch(framework, "printf first")
+        await events_until(framework, lambda event: getattr(event, "state", None) is TaskState.FINISHED)
+        pieces = operator.read_log("t", follow=True)
+        assert await anext(pieces) == b"first"
+        await framework.revive()
+        await launch(framework, "printf 'the second'")
+        assert await collect(pieces) == b""
+        assert await collect(operator.read_log("t", follow=True)) == b"the second"
+
+
+async def test_following_a_launch_id_lists_no_tasks(rig, operator, monkeypatch):
+    async with Framework("f", master=rig.address) as framework:
+        await launch(framework, "printf out")
+        (task,) = await operator.list_tasks(include_ended=True)
+        monkeypatch.delattr(Operator, "list_tasks")
+        assert await collect(operator.read_log(task.update.launch_id, follow=True)) == b"out"
