@@ -8,8 +8,6 @@ from evenhand.client.toml_file import read_toml
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.wire.channels import checked_address
 
-__all__ = ["ClientConfig", "default_dir", "find_master", "read_config", "write_config"]
-
 _VARIABLE = "EVENHAND_CONFIG"
 _VERSION = 1
 

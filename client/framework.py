@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
@@ -58,7 +59,7 @@ class Framework:
         if framework_id:
             check_name("framework_id", framework_id)
         self._address = find_master(master)
-        self._session = Session(spec, framework_id or "", time.time)
+        self._session = Session(spec, framework_id or "", secrets.token_hex(16), time.time)
         self._keep_tasks = keep_tasks
         self._open_link: Link | None = None
 
@@ -171,6 +172,14 @@ class Framework:
         check_name("task_id", task_id)
         _check_optional_seconds("grace_seconds", grace_seconds)
         await self._call(lambda: self._session.kill(calls.Kill(task_id, grace_seconds)))
+
+    def abandon(self, task_id: str) -> None:
+        """Gives up a task, such as one that stays UNKNOWN: it ends as GONE, and is killed should it reappear.
+
+        It needs no master, and does nothing to a task that has ended.
+        """
+        check_name("task_id", task_id)
+        self._link.abandon(task_id)
 
     async def reconcile(self, task_ids: Iterable[str] | None = None) -> list[TaskUpdate]:
         """The master's view of these tasks, by default all. What is news in it also comes as events."""

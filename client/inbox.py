@@ -28,7 +28,9 @@ class Inbox:
             self._put((Rescinded, rescinded.offer_id), rescinded)
 
     def add_update(self, update: TaskUpdate) -> None:
-        self._put((update.task_id, update.launch_id, update.sequence, update.state), update)
+        # Launches that were never booked have no id to tell them apart, and each is owed its ending.
+        launch = object() if update.state.is_terminal and not update.launch_id else update.launch_id
+        self._put((update.task_id, launch, update.sequence, update.state), update)
 
     def add_duplicate(self, update: TaskUpdate) -> None:
         """It is never shown, but keeps its place so that it is acknowledged no sooner than the original."""

@@ -20,6 +20,7 @@ from evenhand.wire.rpc_errors import read_status
 from evenhand.wire.scheduler import read_events, write_calls
 
 _SUBSCRIBE_SECONDS = 10.0
+_LONGEST_POLL_SECONDS = 30.0
 
 
 class Link:
@@ -29,7 +30,7 @@ class Link:
         self._callers: dict[Ticket, asyncio.Future[None]] = {}
         self._changed = asyncio.Event()
         self._sendable = asyncio.Event()
-        self._reconciled = asyncio.Event()
+        self._unsettled = asyncio.Event()
         self._task = asyncio.create_task(self._stay_connected(), name="evenhand framework link")
 
     async def close(self) -> None:
@@ -60,6 +61,11 @@ class Link:
                 caller.set_result(None)
         self.send_soon()
         self._changed.set()
+
+    def abandon(self, task_id: str) -> None:
+        self._session.abandon(task_id)
+        self._unsettled.set()
+        self.catch_up()
 
     def send_soon(self) -> None:
         if self._session.has_outgoing:
@@ -114,7 +120,7 @@ class Link:
                 for event in read_events(response):
                     self._session.receive(event)
                     if isinstance(event, Reconciled):
-                        self._reconciled.set()
+                        self._unsettled.set()
                 self.catch_up()
                 if self._session.ended:
                     return
@@ -155,16 +161,25 @@ class Link:
     async def _settle_missing_tasks(self) -> None:
         """UNKNOWN means that a task does not exist only if its agent is connected, so this asks which are."""
         while True:
-            await self._reconciled.wait()
-            self._reconciled.clear()
-            pauses = delays()
-            while self._session.has_missing_tasks():
+            await self._unsettled.wait()
+            self._unsettled.clear()
+            pauses = delays(_LONGEST_POLL_SECONDS)
+            while self._session.has_missing_tasks() or self._session.abandoned_tasks():
                 with contextlib.suppress(EvenhandError):
                     async with Operator(self._address) as operator:
-                        agents = await operator.list_agents()
-                    self._session.agents_connected({agent.spec.id for agent in agents if agent.connected})
-                    self.send_soon()
+                        connected = {agent.spec.id for agent in await operator.list_agents() if agent.connected}
+                        self._session.agents_connected(connected)
+                        self.send_soon()
+                        await self._kill_abandoned(operator, connected)
                 await asyncio.sleep(next(pauses))
+
+    async def _kill_abandoned(self, operator: Operator, connected: set[str]) -> None:
+        """By launch id, which KILL does not take: the task id may belong to another launch by now."""
+        session = self._session
+        if abandoned := [task for task in session.abandoned_tasks() if task.agent_id in connected]:
+            live = [task.update for task in await operator.list_tasks(framework=session.framework_id)]
+            for launch_id in session.launches_to_kill(abandoned, live):
+                await operator.kill_task(launch_id)
 
     def _failure(self, failure: grpc.aio.AioRpcError) -> EvenhandError:
         error = read_status(failure, self._address)

@@ -60,11 +60,12 @@ class Ticket:
 
 
 class Session:
-    def __init__(self, spec: FrameworkSpec, framework_id: str, clock: Callable[[], float]) -> None:
+    def __init__(self, spec: FrameworkSpec, framework_id: str, instance: str, clock: Callable[[], float]) -> None:
         self.framework_id = framework_id
         self.connected = False
         self.ended = False
         self.error: EvenhandError | None = None
+        self._instance = instance
         self._clock = clock
         # Every role is suppressed until the framework shows whether it wants classic offers.
         self._undecided_roles = set(spec.roles)
@@ -165,6 +166,17 @@ class Session:
             task.kill = call
         return self._submit(Ticket(call))
 
+    def abandon(self, task_id: str) -> None:
+        task = self._book.live.get(task_id)
+        if task is None or self.ended:
+            return
+        if task.launching:
+            raise EvenhandError(ErrorCode.CONFLICT, f"the launch of {quoted(task_id)} is unanswered", "task_id")
+        # Only this once is it killed by its id, which a later launch may take.
+        self._enqueue(Ticket(calls.Kill(task_id, None), own=True))
+        self._report(task, TaskState.GONE, TaskReason.NONE, "its framework gave it up")
+        self._book.add_abandoned(task)
+
     def reconcile(self, task_ids: Sequence[str]) -> Ticket:
         """Its result is every answer that arrives meanwhile, by task id."""
         return self._submit(Ticket(calls.Reconcile(task_ids)))
@@ -216,7 +228,8 @@ class Session:
     def stream_opened(self) -> None:
         repeated = list(self._unanswered.values())
         self._unanswered, self._outgoing = {}, []
-        self._enqueue(Ticket(self._confirmed.subscription(self.framework_id), own=True))
+        subscription = self._confirmed.subscription(self.framework_id, self._instance, reconnecting=self._was_connected)
+        self._enqueue(Ticket(subscription, own=True))
         for order in self._confirmed.restatement(self._confirmed.spec.roles):
             self._enqueue(Ticket(order, own=True))
         if self.framework_id:
@@ -282,6 +295,20 @@ class Session:
 
     def has_missing_tasks(self) -> bool:
         return any(task.missing for task in self._book.live.values())
+
+    def abandoned_tasks(self) -> list[KnownTask]:
+        """Those that may still be running."""
+        return [task for tasks in self._book.abandoned.values() for task in tasks]
+
+    def launches_to_kill(self, abandoned: Sequence[KnownTask], live: Sequence[TaskUpdate]) -> list[str]:
+        """`live` is all that the connected agents of these tasks run for the framework. The rest are forgotten."""
+        for update in live:
+            self._book.recognize_abandoned(update)
+        running = {update.launch_id for update in live}
+        for task in abandoned:
+            if task.launch_id not in running:
+                self._book.forget_abandoned(task)
+        return [task.launch_id for task in abandoned if task.launch_id in running]
 
     def agents_connected(self, agent_ids: Collection[str]) -> None:
         """These agents have reported their tasks to the master that is at the other end of the present stream."""
@@ -371,6 +398,7 @@ class Session:
                 request.correct(reply.demand)
 
     def _receive_update(self, update: TaskUpdate) -> None:
+        self._book.recognize_abandoned(update)
         task = self._book.subject_of(update)
         for ticket in self._reconciling.values():
             if not update.sequence:

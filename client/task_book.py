@@ -30,6 +30,8 @@ class KnownTask:
 class TaskBook:
     def __init__(self) -> None:
         self.live: dict[str, KnownTask] = {}
+        # By task id, those that were reported GONE and may yet be running.
+        self.abandoned: dict[str, list[KnownTask]] = {}
         self._ended_launches = _Recent()
         self._ended_tasks = _Recent()
 
@@ -61,6 +63,28 @@ class TaskBook:
             del self.live[task.id]
             self._remember_ending(update)
         return is_news
+
+    def add_abandoned(self, task: KnownTask) -> None:
+        self.abandoned.setdefault(task.id, []).append(task)
+        if len(self.abandoned) > _REMEMBERED_ENDINGS:
+            del self.abandoned[next(iter(self.abandoned))]
+
+    def forget_abandoned(self, task: KnownTask) -> None:
+        if others := [other for other in self.abandoned.pop(task.id, ()) if other is not task]:
+            self.abandoned[task.id] = others
+
+    def recognize_abandoned(self, update: TaskUpdate) -> None:
+        """Keeps an abandoned launch from being news, even one whose launch id was lost with its reply."""
+        if update.task_id not in self.abandoned or not update.launch_id or update.launch_id in self._ended_launches:
+            return
+        heir = self.live.get(update.task_id)
+        if heir and heir.agent_id == update.agent_id and heir.launch_id in ("", update.launch_id):
+            return
+        for task in self.abandoned[update.task_id]:
+            if task.agent_id == update.agent_id and task.launch_id in ("", update.launch_id):
+                task.launch_id = update.launch_id
+                self._ended_launches.add(update.launch_id)
+                return
 
     def _record_stranger(self, update: TaskUpdate) -> bool:
         if not update.launch_id:

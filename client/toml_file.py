@@ -10,8 +10,6 @@ from typing import Any
 
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 
-__all__ = ["read_toml"]
-
 _MAX_BYTES = 16 * 2**20
 _LONE_RETURN = re.compile(r"\r(?!\n)")
 _POSITION = re.compile(r"(?P<cause>.*) \(at (?:line (?P<line>\d+), column \d+|end of document)\)", re.DOTALL)

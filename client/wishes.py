@@ -93,10 +93,10 @@ class Wishes:
                 self.suppressed = set(order.suppressed_roles)
                 self.requests = {role: self.requests[role] for role in self.spec.roles if role in self.requests}
 
-    def subscription(self, framework_id: str) -> calls.Subscribe:
+    def subscription(self, framework_id: str, instance: str, *, reconnecting: bool) -> calls.Subscribe:
         """Roles with a request start suppressed, or they would get classic offers until it arrives."""
         quiet = [role for role in self.spec.roles if role in self.suppressed or role in self.requests]
-        return calls.Subscribe(self.spec, framework_id, quiet)
+        return calls.Subscribe(self.spec, framework_id, quiet, instance, reconnecting)
 
     def restatement(self, roles: Sequence[str]) -> list[Order]:
         orders: list[Order] = []

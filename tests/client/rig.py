@@ -55,7 +55,7 @@ class Proxy:
 
 
 class Rig:
-    """Clients may go through `proxy`; agents always go through `agent_proxy`."""
+    """Clients may go through `proxy`; agents go through `agent_proxy` unless given another `master`."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -84,10 +84,10 @@ class Rig:
         await self.stop_master()
         await self.start_master()
 
-    async def add_agent(self, resources="cpus:4;mem:4096", **attributes):
+    async def add_agent(self, resources="cpus:4;mem:4096", master=None, **attributes):
         name = f"agent-{len(self._agents) + 1}"
         agent = Agent(
-            self.agent_proxy.address,
+            master or self.agent_proxy.address,
             self.folder / name,
             resources=resources,
             attributes=attributes,

@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import socket
 
 import pytest
@@ -17,6 +18,7 @@ from evenhand.model import (
     TaskUpdate,
 )
 from tests.client.rig import events_until, wait_for_file
+from tests.waiting import eventually
 
 SHAPE = Resources.of(cpus=1, mem=64)
 
@@ -157,6 +159,7 @@ async def test_wrong_calls_name_the_field_and_leave_the_offer_usable(rig):
             ("roles[0]", framework.revive(["c"])),
             ("offers", framework.decline(offer.id)),
             ("refuse_seconds", framework.decline(offer, refuse_seconds=-1)),
+            ("refuse_seconds", framework.decline(offer, refuse_seconds="5")),
             ("tasks[1].id", framework.accept(offer, [task, task])),
             ("name", framework.update(name="")),
         ]:
@@ -320,3 +323,57 @@ async def test_every_task_runs_once_however_often_the_stream_is_cut(rig):
             elif in_state(TaskState.FINISHED)(event):
                 finished.append(event.task_id)
     assert sorted(finished) == sorted(log.read_text().split()) == sorted(names)
+
+
+async def test_a_predecessor_that_was_cut_off_does_not_evict_its_successor(rig):
+    async with Framework("f", master=rig.proxy.address) as first:
+        rig.proxy.cut(refuse=True)
+        async with Framework("f", master=rig.address, framework_id=first.id) as second:
+            rig.proxy.refusing = False
+            with pytest.raises(EvenhandError) as failure:
+                await events_until(first, lambda event: event == ConnectionChanged(True))
+            assert failure.value.code is ErrorCode.REPLACED
+            await start_task(second)
+
+
+async def test_an_abandoned_task_frees_its_id_and_is_killed_when_it_reappears(rig):
+    async with Framework("f", master=rig.address) as framework:
+        first = await start_task(framework)
+        rig.agent_proxy.refusing = True
+        await rig.restart_master()
+        await events_until(framework, in_state(TaskState.UNKNOWN))
+        framework.abandon("t")
+        await events_until(framework, in_state(TaskState.GONE))
+        await rig.add_agent(master=rig.address)
+        second = await start_task(framework)
+        rig.agent_proxy.refusing = False
+
+        async def settled():
+            tasks = await rig.ask("list_tasks", include_ended=True)
+            found = {task.update.launch_id: task.update.state for task in tasks}
+            return found == {first.launch_id: TaskState.KILLED, second.launch_id: TaskState.RUNNING}
+
+        await eventually(settled)
+
+
+async def test_looking_for_an_absent_agent_backs_off(rig, monkeypatch):
+    pauses, delays = [], link.delays
+
+    def noted(*longest):
+        pauses.extend(itertools.islice(delays(*longest), 20))
+        return delays(*longest)
+
+    monkeypatch.setattr(link, "delays", noted)
+    async with Framework("f", master=rig.address) as framework:
+        await start_task(framework)
+        rig.agent_proxy.refusing = True
+        await rig.restart_master()
+        await events_until(framework, in_state(TaskState.UNKNOWN))
+        await eventually(lambda: max(pauses) > 10)
+
+
+@pytest.mark.parametrize("seconds", ["60", None])
+async def test_seconds_must_be_a_number(rig, seconds):
+    with pytest.raises(EvenhandError) as refusal:
+        Framework("f", master=rig.address, failover_seconds=seconds)
+    assert refusal.value.field == "failover_seconds"

@@ -66,7 +66,7 @@ def counts(sent):
 
 @pytest.fixture
 def session():
-    session = Session(FrameworkSpec("test"), "", lambda: 0.0)
+    session = Session(FrameworkSpec("test"), "", "instance", lambda: 0.0)
     session.stream_opened()
     session.request(None, [Demand("small", SMALL, 5), Demand("large", LARGE, 5)])
     answer_all(session)
@@ -174,3 +174,23 @@ def test_a_teardown_whose_reply_was_lost_succeeds(session):
     session.receive(Reply(session.take_outgoing()[0][0], EvenhandError(ErrorCode.REMOVED, "removed")))
     assert ticket in session.take_finished()
     assert (session.ended, session.error, ticket.error) == (True, None, None)
+
+
+def test_each_unread_drop_of_one_id_is_shown(session):
+    offer = offered(session)
+    reconnect(session)
+    for _ in range(2):
+        session.accept([offer], [TaskSpec("t", "true", SMALL)], None)
+    assert states(session) == [TaskState.DROPPED] * 2
+
+
+def test_an_abandoned_launch_whose_reply_was_lost_is_recognized(session):
+    session.accept([offered(session)], [TaskSpec("t", "true", SMALL)], None)
+    reconnect(session)
+    session.abandon("t")
+    running = TaskUpdate("t", TaskState.RUNNING, "launch", 1, "a")
+    session.receive(running)
+    assert states(session) == [TaskState.UNKNOWN, TaskState.GONE]
+    assert session.launches_to_kill(session.abandoned_tasks(), [running]) == ["launch"]
+    assert session.launches_to_kill(session.abandoned_tasks(), []) == []
+    assert (session.abandoned_tasks(), session.has_missing_tasks()) == ([], False)
