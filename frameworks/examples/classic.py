@@ -56,3 +56,5 @@ if __name__ == "__main__":
         sys.exit(asyncio.run(run(**vars(parser.parse_args()))))
     except EvenhandError as error:
         sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -142,6 +142,8 @@ def main() -> int | str:
         return asyncio.run(run(graph, arguments.role))
     except EvenhandError as error:
         return f"error: {error}"
+    except KeyboardInterrupt:
+        return 130
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Schedules the copies of a command, and sees each to its end."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections import deque
 from dataclasses import dataclass
@@ -9,12 +10,14 @@ from evenhand.client import Framework, Operator
 from evenhand.frameworks.run.ending import agent_is_gone, exit_status, explanation
 from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
-from evenhand.model import Demand, Offer, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Demand, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate
 
 INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
 
 _AGENT_PATIENCE_SECONDS = 120.0
 _LAST_OUTPUT_SECONDS = 1.0
+# Launching pauses while this many ended copies wait for their output to be written.
+_MAX_UNRELAYED = 256
 _STARTED = (TaskState.RUNNING, TaskState.KILLING, TaskState.FINISHED, TaskState.FAILED, TaskState.KILLED)
 
 
@@ -23,6 +26,7 @@ class _Copy:
     index: int
     relay: Relay | None = None
     lost_timer: asyncio.TimerHandle | None = None
+    given_up: bool = False
 
 
 class Copies:
@@ -44,6 +48,8 @@ class Copies:
         self._live: dict[str, _Copy] = {}
         self._relays: set[Relay] = set()
         self._closings: set[asyncio.Task[None]] = set()
+        self._unrelayed = 0
+        self._paused = False
         self._stopping = False
         self._all_ended = asyncio.Event()
 
@@ -95,7 +101,11 @@ class Copies:
         return ", ".join([str(self._demand.shape), *ports, *map(str, self._demand.constraints)])
 
     async def _launch(self, offer: Offer) -> None:
-        tasks = [self._next_task() for _ in range(min(self._waiting, offer.entries[self._demand.id]))]
+        room = offer.entries[self._demand.id]
+        if self._unrelayed >= _MAX_UNRELAYED:
+            self._paused, room = True, 0
+            await self._framework.suppress()
+        tasks = [self._next_task() for _ in range(min(self._waiting, room))]
         if tasks:
             await self._framework.accept(offer, tasks)
         else:
@@ -115,9 +125,11 @@ class Copies:
         if copy.lost_timer:
             copy.lost_timer.cancel()
         if update.state is TaskState.UNKNOWN:
+            loop = asyncio.get_running_loop()
+            copy.lost_timer = loop.call_later(_AGENT_PATIENCE_SECONDS, self._give_up, update.task_id)
+        elif update.state is TaskState.GONE and copy.given_up:
             message = f"its agent did not return within {_AGENT_PATIENCE_SECONDS:.0f} s"
-            lost = dataclasses.replace(update, state=TaskState.GONE, message=message)
-            copy.lost_timer = asyncio.get_running_loop().call_later(_AGENT_PATIENCE_SECONDS, self._follow, lost)
+            update = dataclasses.replace(update, message=message)
         if copy.relay is None and update.state in _STARTED:
             copy.relay = Relay(self._operator, update.launch_id, self._out, self._err, whole_lines=self._several)
             self._relays.add(copy.relay)
@@ -128,12 +140,17 @@ class Copies:
             self.status = self.status or exit_status(update)
             # Once a task's end is acknowledged, a restarted master can no longer find its output.
             self._framework.hold(update)
+            self._unrelayed += 1
             closing = asyncio.create_task(self._close(copy, update))
             self._closings.add(closing)
             closing.add_done_callback(self._closings.discard)
         elif not self._stopping:
             self._dropped.append(copy.index)
         self._check_all_ended()
+
+    def _give_up(self, task_id: str) -> None:
+        self._live[task_id].given_up = True
+        self._framework.abandon(task_id)
 
     def _check_all_ended(self) -> None:
         if not self._live and not self._waiting:
@@ -147,6 +164,14 @@ class Copies:
         self._framework.release(update)
         if line := explanation(update):
             self._err.note(line)
-        elif fault:
+        if fault:
             self.status = self.status or 1
             self._err.note(f"some output of {update.task_id} could not be read: {fault}")
+        # Last lines and notes are only queued so far, and a stalled reader would let them pile up.
+        await asyncio.gather(self._out.write(b""), self._err.write(b""))
+        self._unrelayed -= 1
+        if self._paused and self._waiting and self._unrelayed <= _MAX_UNRELAYED // 2:
+            self._paused = False
+            # If the framework has ended, the scheduling loop reports why.
+            with contextlib.suppress(EvenhandError):
+                await self._framework.unsuppress()

@@ -2,17 +2,13 @@
 
 import asyncio
 import contextlib
-import time
 
 from evenhand.client import Operator
 from evenhand.frameworks.run.sink import Sink
-from evenhand.model import ErrorCode, EvenhandError, LogStream
+from evenhand.model import EvenhandError, LogStream
 
 # Output without line ends must not fill the memory, so a longer line is passed on in pieces.
 _LONGEST_LINE_BYTES = 4 * 2**20
-_RETRY_SECONDS = 0.25
-_PATIENCE_SECONDS = 60.0
-_PASSING = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.NOT_FOUND)
 
 
 class Relay:
@@ -20,7 +16,7 @@ class Relay:
         self._operator = operator
         self._launch_id = launch_id
         self._whole_lines = whole_lines
-        self._give_up_at: float | None = None
+        self._live = True
         self._copies = [
             asyncio.create_task(self._copy(LogStream.STDOUT, out)),
             asyncio.create_task(self._copy(LogStream.STDERR, err)),
@@ -28,7 +24,7 @@ class Relay:
 
     async def finish(self, timeout: float | None) -> str:
         """Waits for the rest of an ended task's output. Returns why some may be missing, if it may."""
-        self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
+        self._live = False
         done, unfinished = await asyncio.wait(self._copies, timeout=timeout)
         faults = [copy.result() for copy in done]
         await self.close()
@@ -40,26 +36,25 @@ class Relay:
         await asyncio.wait(self._copies)
 
     async def _copy(self, stream: LogStream, sink: Sink) -> str:
-        offset = 0
         unwritten = bytearray()
+        mid_line = False
+        pieces = self._operator.read_log(self._launch_id, stream=stream, follow=True, wait_while=lambda: self._live)
         try:
-            while True:
-                pieces = self._operator.read_log(self._launch_id, stream=stream, offset=offset, follow=True)
-                try:
-                    async with contextlib.aclosing(pieces):
-                        async for data in pieces:
-                            offset += len(data)
-                            unwritten += data
-                            if ready := self._take_ready(unwritten):
-                                await sink.write(ready)
-                    return ""
-                except EvenhandError as error:
-                    if error.code not in _PASSING or (self._give_up_at and time.monotonic() > self._give_up_at):
-                        return str(error)
-                await asyncio.sleep(_RETRY_SECONDS)
+            async with contextlib.aclosing(pieces):
+                async for data in pieces:
+                    unwritten += data
+                    mid_line = not data.endswith(b"\n")
+                    if ready := self._take_ready(unwritten):
+                        await sink.write(ready)
+        except EvenhandError as error:
+            return str(error)
         finally:
+            # Otherwise another copy's line would continue this one.
+            if mid_line and self._whole_lines:
+                unwritten += b"\n"
             if unwritten:
                 sink.write(bytes(unwritten))
+        return ""
 
     def _take_ready(self, unwritten: bytearray) -> bytes:
         end = unwritten.rfind(b"\n") + 1

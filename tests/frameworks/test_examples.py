@@ -114,3 +114,18 @@ async def test_the_code_in_the_guide_runs(cluster, tmp_path):
     testing = "import test_squares as t, asyncio; asyncio.run(t.test_squares())"
     status, _, errors = await python(tmp_path / "missing.toml", "-c", testing, cwd=tmp_path)
     assert status == 0, errors
+
+
+@pytest.mark.parametrize("name", ["classic", "demand", "graph"])
+async def test_an_interrupt_ends_an_example_quietly(cluster, tmp_path, name):
+    command = f"kill -INT $(cat {tmp_path}/pid); sleep 600"
+    (tmp_path / "graph.toml").write_text(f'step = {{ command = "{command}" }}')
+    program = f"""
+import os, pathlib, runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+pathlib.Path("{tmp_path}/pid").write_text(str(os.getpid()))
+runpy.run_module("evenhand.frameworks.examples.{name}", run_name="__main__")
+"""
+    argument = tmp_path / "graph.toml" if name == "graph" else command
+    status, _, errors = await python(cluster.config_path, "-c", program, argument)
+    assert (status, errors) == (130, "")

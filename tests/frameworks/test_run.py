@@ -2,6 +2,7 @@ import asyncio
 import io
 import os
 import sys
+import threading
 
 import pytest
 
@@ -191,3 +192,54 @@ async def test_bad_input_is_refused(rig, argv, options, field):
     with pytest.raises(EvenhandError) as refusal:
         await Run(rig, argv, **options).status
     assert refusal.value.field == field
+
+
+async def test_the_last_line_of_each_copy_is_ended(rig):
+    _, stdout, _ = await Run(rig, "printf $EVENHAND_TASK_INDEX", count=3).outcome()
+    assert sorted(stdout.splitlines(keepends=True)) == [b"0\n", b"1\n", b"2\n"]
+
+
+async def test_missing_output_is_reported_beside_the_loss_of_the_task(rig):
+    run = Run(rig, "echo ready; sleep 600")
+    await eventually(run.stdout.getvalue)
+    rig.agent_proxy.cut(refuse=True)
+    await rig.ask("remove_agent", "agent-1", force=True)
+    _, _, stderr = await run.outcome()
+    assert b"was lost" in stderr and b"some output of run-sh could not be read" in stderr
+
+
+async def test_a_copy_that_was_given_up_is_killed_when_its_agent_returns(rig, monkeypatch):
+    monkeypatch.setattr(copies, "_AGENT_PATIENCE_SECONDS", 0)
+    run = Run(rig, "echo ready; sleep 600", count=2, resources=Resources.of(cpus=3, mem=64))
+    await eventually(run.stdout.getvalue)
+    rig.agent_proxy.refusing = True
+    await rig.restart_master()
+    await eventually(lambda: b"was lost" in run.stderr.getvalue())
+    rig.agent_proxy.refusing = False
+    # The second copy needs the room of the first.
+    await eventually(lambda: run.stdout.getvalue() == b"ready\n" * 2)
+    run.stop.set()
+    assert await run.status == 130
+
+
+async def test_launching_pauses_while_too_many_copies_wait_for_the_reader(rig, monkeypatch):
+    monkeypatch.setattr(copies, "_MAX_UNRELAYED", 2)
+    reading = threading.Event()
+
+    class Stalled(io.BytesIO):
+        def write(self, data):
+            reading.wait()
+            return super().write(data)
+
+    async def paused():
+        return any(role.suppressed for each in await rig.ask("list_frameworks") for role in each.demand)
+
+    stdout = Stalled()
+    run = Run(rig, "printf x", count=10, stdout=stdout)
+    try:
+        await eventually(lambda: rig.ask("list_tasks", include_ended=True))
+        await eventually(paused)
+        assert len(await rig.ask("list_tasks", include_ended=True)) < 10
+    finally:
+        reading.set()
+    assert (await run.status, stdout.getvalue()) == (0, b"x\n" * 10)
