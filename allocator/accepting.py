@@ -33,7 +33,7 @@ def accept(
     units: dict[Entry, int] = {}
     for grant in grants:
         left += grant.bundle
-        for entry, count in (grant.units or {}).items():
+        for entry, count in grant.units.items():
             units[entry] = units.get(entry, 0) + count
     _check_sizes_are_known(client, tasks, units)
     served = list(units)

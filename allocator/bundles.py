@@ -15,7 +15,7 @@ _UNRESERVED: "Mapping[str, Bundle]" = {}
 class Bundle:
     """Immutable. `vector` and `members` (ranges and sets) are the unreserved part; `total` counts everything."""
 
-    __slots__ = ("members", "reserved", "total", "vector")
+    __slots__ = ("members", "reserved", "total", "unpacked", "vector")
 
     def __init__(
         self, vector: Vector, members: Resources = NOTHING, reserved: "Mapping[str, Bundle]" = _UNRESERVED
@@ -23,6 +23,7 @@ class Bundle:
         self.vector = vector
         self.members = members
         self.reserved = reserved
+        self.unpacked: Resources | None = None
         self.total: Vector = vector + sum(part.vector for part in reserved.values()) if reserved else vector
 
     def contains(self, other: "Bundle") -> bool:
@@ -114,10 +115,12 @@ class Codec:
         )
 
     def unpack(self, bundle: Bundle) -> Resources:
-        resources = self._unpack_part(bundle.vector, bundle.members)
-        if not bundle.reserved:
-            return resources
-        return resources + assemble({}, {}, {}, {role: self.unpack(part) for role, part in bundle.reserved.items()})
+        if bundle.unpacked is None:
+            bundle.unpacked = self._unpack_part(bundle.vector, bundle.members)
+            if bundle.reserved:
+                reserved = {role: self.unpack(part) for role, part in bundle.reserved.items()}
+                bundle.unpacked += assemble({}, {}, {}, reserved)
+        return bundle.unpacked
 
     def draw(self, source: Bundle, need: Need, lineage: Sequence[str]) -> Bundle | None:
         """What `need` takes of `source`: reservations along `lineage` first, and the lowest ports."""

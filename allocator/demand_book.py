@@ -80,7 +80,7 @@ class DemandBook:
 
     def reopen(self, grant: Grant) -> None:
         """The grant's units are no longer on offer."""
-        for entry, units in (grant.units or {}).items():
+        for entry, units in grant.units.items():
             entry.offered -= units
             entry.client.offered_units -= units
             if entry.position is None:
@@ -90,7 +90,7 @@ class DemandBook:
 
     def refuse(self, grant: Grant, refused: Bundle, end: float) -> None:
         """Filters what was left of `grant`, for the entries that are older than it."""
-        for entry in grant.units or ():
+        for entry in grant.units:
             if entry.position is not None and entry.since < grant.serial:
                 self._add_filter(entry, grant.agent, end, None)
         if grant.classic:

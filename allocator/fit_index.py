@@ -6,6 +6,7 @@ comparison passes over a row of agents whose memory has run out.
 
 from bisect import bisect_left, insort
 from collections.abc import Callable
+from itertools import islice
 
 from evenhand.allocator.agent_sets import AgentSet
 from evenhand.allocator.vectors import CPU_SHIFT, Vector, fits, next_that_could_fit
@@ -52,9 +53,9 @@ class FitIndex:
         """What `pick` first chooses from the groups that `need` fits in, tightest first."""
         need_upper, need_lower = need >> CPU_SHIFT, need & _BELOW_CPUS
         uppers, rows = self._uppers, self._rows
-        for index in range(bisect_left(uppers, need_upper), len(rows)):
-            if rows[index][-1] >= need_lower and fits(need_upper, uppers[index]):
-                row = rows[index]
+        start = bisect_left(uppers, need_upper)
+        for index, row in enumerate(islice(rows, start, None), start):
+            if row[-1] >= need_lower and fits(need_upper, uppers[index]):
                 place = bisect_left(row, need_lower)
                 while place < len(row):
                     lower = row[place]

@@ -11,7 +11,7 @@ from evenhand.allocator.placement import Blocker, Placer
 from evenhand.allocator.pool import Pool
 from evenhand.allocator.quota import Quota
 from evenhand.allocator.ranking import Ranking
-from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant
+from evenhand.allocator.records import Agent, Allocation, Client, Grant
 from evenhand.allocator.role_tree import RoleTree
 from evenhand.allocator.vectors import Vector
 from evenhand.allocator.waiting import Waiting
@@ -66,26 +66,20 @@ class Ledger:
                 grants.append(grant)
                 if client.requested:
                     growing[client][agent] = grant
-            if units:
-                self._count_units(grant, entry, units)
-            else:
+            if not units:
                 grant.classic = True
+                continue
+            grant.add_units(entry, units)
+            entry.offered += units
+            client.offered_units += units
+            if entry.offered >= entry.count:
+                waiting.park(entry, Blocker.SATISFIED)
         return grants
-
-    def _count_units(self, grant: Grant, entry: Entry, units: int) -> None:
-        if grant.units is None:
-            grant.units = {entry: units}
-        else:
-            grant.units[entry] = grant.units.get(entry, 0) + units
-        entry.offered += units
-        entry.client.offered_units += units
-        if entry.offered >= entry.count:
-            self.waiting.park(entry, Blocker.SATISFIED)
 
     def close_offer(self, grant: Grant) -> None:
         """Ends the offer. The caller gives its resources back or books them."""
         del grant.client.offers[grant], grant.agent.offers[grant]
-        if grant.units:
+        if grant.client.offered_units:
             self.demand.reopen(grant)
 
     def withdraw_offers(self, grants: Iterable[Grant]) -> None:

@@ -140,8 +140,9 @@ class Pool:
                 shelf.add(agent.slot)
             agent.shelf = shelf
         self._unindexed[agent] = None
-        for role in agent.total.reserved:
-            _file_under(self.free_reservations, role, agent.slot, role in free.reserved)
+        if agent.total.reserved:
+            for role in agent.total.reserved:
+                _file_under(self.free_reservations, role, agent.slot, role in free.reserved)
 
     def _reindex(self, agent: Agent) -> None:
         vector = agent.free.vector if agent.active else 0

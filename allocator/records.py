@@ -174,7 +174,7 @@ class Grant(Holding):
     and `entries`.
     """
 
-    __slots__ = ("classic", "serial", "units")
+    __slots__ = ("_first_entry", "_first_units", "_other_units", "classic", "serial")
 
     def __init__(self, codec: Codec, client: Client, agent: Agent, bundle: Bundle, serial: int) -> None:
         self._codec = codec
@@ -183,12 +183,29 @@ class Grant(Holding):
         self.bundle = bundle
         self.serial = serial
         self.classic = False
-        self.units: dict[Entry, int] | None = None
+        # Nearly every offer serves at most one entry, and a dict would be larger than all the rest of it.
+        self._first_entry: Entry | None = None
+        self._first_units = 0
+        self._other_units: dict[Entry, int] | None = None
+
+    def add_units(self, entry: Entry, units: int) -> None:
+        if self._first_entry is None or self._first_entry is entry:
+            self._first_entry = entry
+            self._first_units += units
+        else:
+            others = self._other_units = self._other_units or {}
+            others[entry] = others.get(entry, 0) + units
+
+    @property
+    def units(self) -> dict[Entry, int]:
+        return {} if self._first_entry is None else {self._first_entry: self._first_units, **(self._other_units or {})}
 
     @property
     def entries(self) -> dict[str, int]:
         """Units by the id of each shaped entry that it serves."""
-        return {entry.demand.id: units for entry, units in self.units.items() if entry.demand} if self.units else {}
+        if self._first_entry is None:
+            return {}
+        return {entry.demand.id: units for entry, units in self.units.items() if entry.demand}
 
 
 class Allocation(Holding):

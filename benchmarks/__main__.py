@@ -53,6 +53,8 @@ def _measure(name: str, run: Run) -> Figures:
         return figures | {"skipped": str(reason)}
     except WrongResult as fault:
         return figures | {"wrong": str(fault)}
+    # On a shared machine one calibration may meet a slow spell, which would flatter us.
+    figures["calibration_seconds"] = min(figures["calibration_seconds"], calibrate(run))
     if run.scale == 1:
         if benchmark.mesos_seconds is not None:
             scaled = benchmark.mesos_seconds * figures["calibration_seconds"] / MESOS_CALIBRATION_SECONDS

@@ -71,9 +71,9 @@ class Load:
 
         return sum(await self._together(map(decline_all, self._frameworks)))
 
-    async def run_tasks(self, each: int, cpus: int, until: TaskState) -> int:
-        """Every framework brings `each` tasks to the state `until`, and has up to 200 on their way there."""
-        shape, at_once = Resources.of(cpus=cpus, mem=128), 200
+    async def run_tasks(self, each: int, at_once: int, cpus: int, until: TaskState) -> int:
+        """Every framework brings `each` tasks to the state `until`, and has up to `at_once` on their way there."""
+        shape = Resources.of(cpus=cpus, mem=128)
 
         async def run_all(framework: Framework) -> int:
             launched = arrived = asked = 0

@@ -60,7 +60,7 @@ async def tasks(run: Run) -> Figures:
         await cluster.master.call("lap")
         count = await _finish_tasks(cluster, run.sized(5000))
         seconds = (await cluster.master.call("lap"))["cpu_seconds"]
-        alone = await _finish_tasks(cluster, run.sized(1000), cpus=24)
+        alone = await _finish_tasks(cluster, run.sized(500), at_once=20, cpus=24)
         seconds_alone = (await cluster.master.call("lap"))["cpu_seconds"]
     return {
         "tasks": count,
@@ -113,7 +113,7 @@ async def scale(run: Run) -> Figures:
     agents, frameworks = run.sized(50_000), run.sized(1000)
     async with _cluster(agents, frameworks) as cluster, Operator(cluster.address) as operator:
         laps = {"joining": await cluster.master.call("lap")}
-        running = await cluster.load.call("run_tasks", 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
+        running = await cluster.load.call("run_tasks", 200, 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         laps["launching"] = await cluster.master.call("lap")
         expect("agents listed", len(await operator.list_agents()), agents)
         expect("tasks listed", len(await operator.list_tasks()), 200 * frameworks)
@@ -137,7 +137,7 @@ async def storm(run: Run) -> Figures:
     figures: dict[bool, Figures] = {}
     agents, frameworks = run.sized(10_000), run.sized(200)
     async with _cluster(agents, frameworks) as first:
-        running = await first.load.call("run_tasks", 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
+        running = await first.load.call("run_tasks", 200, 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         await first.load.call("disconnect")
         first.master.kill()
         for one_lane in (False, True):
@@ -153,8 +153,8 @@ async def storm(run: Run) -> Figures:
     return figures[False] | {f"one_lane_{key}": value for key, value in figures[True].items()}
 
 
-async def _finish_tasks(cluster: _Cluster, each: int, cpus: int = 1) -> int:
-    count: int = await cluster.load.call("run_tasks", each, cpus, TaskState.FINISHED)
+async def _finish_tasks(cluster: _Cluster, each: int, at_once: int = 200, cpus: int = 1) -> int:
+    count: int = await cluster.load.call("run_tasks", each, at_once, cpus, TaskState.FINISHED)
     async with Operator(cluster.address) as operator:
         status = await operator.cluster()
     expect("what is still used and offered", (status.used, status.offered), ({}, {}))
