@@ -2,7 +2,6 @@
 
 import gc
 import math
-import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ _Result = TypeVar("_Result")
 
 Figures = dict[str, Any]
 _CALIBRATION_STEPS = 10_000_000
+_PROBE_STEPS = 200_000
+_probes: list[float] = []
 
 
 class WrongResult(Exception):
@@ -40,24 +41,36 @@ def expect(what: str, actual: object, wanted: object) -> None:
 
 def calibrate(run: Run) -> float:
     """Seconds for `sum(i*i for i in range(10_000_000))`, best of 5. A small run extrapolates from fewer steps."""
-    steps = min(_CALIBRATION_STEPS, run.sized(_CALIBRATION_STEPS, 10_000))
-    return min(timed(lambda: sum(i * i for i in range(steps)))[0] for _ in range(5)) * _CALIBRATION_STEPS / steps
+    return min(_pace(run.sized(_CALIBRATION_STEPS, 10_000)) for _ in range(5))
 
 
 def timed(work: Callable[[], _Result]) -> tuple[float, _Result]:
     """CPU seconds. The garbage collector runs as it does in a master, and starts with the set-up's garbage gone."""
     gc.unfreeze()
     gc.collect()
+    before = _pace(_PROBE_STEPS)
     start = time.process_time()
     result = work()
-    return time.process_time() - start, result
+    seconds = time.process_time() - start
+    _probes.append(max(before, _pace(_PROBE_STEPS)))
+    return seconds, result
 
 
 def median_of(run: Run, once: Callable[[], Figures]) -> Figures:
-    """The figures of the repeat with the median `cpu_seconds`."""
-    repeats = [once() for _ in range(run.repeats)]
-    median = statistics.median_high(figures["cpu_seconds"] for figures in repeats)
-    return next(figures for figures in repeats if figures["cpu_seconds"] == median)
+    """The figures of the repeat with the median `cpu_seconds`. `once` calls `timed`.
+
+    A shared machine has spells at half speed. So of about twice as many attempts, those count beside which a short
+    calibration was quickest; the attempts' own times play no part in that choice.
+    """
+    attempts = [(once(), _probes.pop()) for _ in range(2 * run.repeats - 1)]
+    repeats = [figures for figures, _ in sorted(attempts, key=lambda attempt: attempt[1])[: run.repeats]]
+    return sorted(repeats, key=lambda figures: figures["cpu_seconds"])[len(repeats) // 2]
+
+
+def _pace(steps: int) -> float:
+    start = time.process_time()
+    sum(i * i for i in range(steps))
+    return (time.process_time() - start) * _CALIBRATION_STEPS / steps
 
 
 def percentile(samples: Sequence[float], rank: float) -> float:
