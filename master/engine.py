@@ -144,25 +144,28 @@ class Engine:
             if core.has_offers_to_make:
                 queue.add(self._allocate)
             now = self._now()
-        self._send_output(now)
+        writes = self._send_output(now)
         self._set_timer()
         self._count_work(now - start)
-        self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES)
+        # A turn for each write's completion, or a long cycle makes offers faster than answers can be read.
+        self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES + writes)
 
-    def _send_output(self, now: float) -> None:
-        """Streams are written to in rounds, a few after each slice."""
+    def _send_output(self, now: float) -> int:
+        """Streams are written to in rounds, a few after each slice. Returns how many."""
         core, sending = self.core, self._sending
         hold_seconds = min(max(_HOLD_SECONDS, _HOLD_SECONDS_PER_STREAM * core.links_with_output), _LONGEST_HOLD_SECONDS)
         if not sending:
             if self.queue.depth(Lane.FAST) and now < self._holding_since + hold_seconds:
-                return
+                return 0
             sending += core.take_ready_links()
             for note in core.take_notes():
                 log.info("%s", note)
         self._holding_since = math.inf
-        for _ in range(min(len(sending), _WRITES_PER_SLICE)):
+        writes = min(len(sending), _WRITES_PER_SLICE)
+        for _ in range(writes):
             if (peer := sending.popleft().peer) is not None:
                 cast(Peer, peer).collect()
+        return writes
 
     def _count_work(self, seconds: float) -> None:
         self._seconds_since_collection += seconds
