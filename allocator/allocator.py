@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from evenhand.allocator import accepting, policy_checks, reports, rescinding
 from evenhand.allocator.accepting import TaskRequest
-from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, filter_end
+from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.records import Agent, Allocation, Client, Framework, Grant
 from evenhand.allocator.reports import Usage
@@ -207,7 +207,7 @@ class Allocator:
         grants = (offers,) if isinstance(offers, Grant) else dict.fromkeys(offers)
         for grant in grants:
             _check_outstanding(grant)
-        _check_refuse_seconds(refuse_seconds)
+        check_refuse_seconds(refuse_seconds)
         self._ledger.withdraw_offers(grants)
         if refuse_seconds:
             end, refuse = filter_end(now, refuse_seconds), self._ledger.demand.refuse
@@ -227,7 +227,7 @@ class Allocator:
             _check_outstanding(offer)
             if offer.client is not offers[0].client or offer.agent is not offers[0].agent:
                 raise invalid("offer_ids", "offers can be pooled only if they are for the same agent and role")
-        _check_refuse_seconds(refuse_seconds or 0)
+        check_refuse_seconds(refuse_seconds)
         return accepting.accept(self._ledger, offers, tasks, now, refuse_seconds)
 
     def adopt(self, framework_id: str, role: str, agent_id: str, resources: Resources) -> Allocation:
@@ -391,8 +391,3 @@ def _quota_of(policy: RolePolicy | None) -> tuple[Mapping[str, int], Mapping[str
 def _check_outstanding(offer: Grant) -> None:
     if offer not in offer.agent.offers:
         raise EvenhandError(ErrorCode.OFFER_GONE, "the offer is no longer outstanding")
-
-
-def _check_refuse_seconds(seconds: float) -> None:
-    if not seconds >= 0:
-        raise invalid("refuse_seconds", f"must be 0 or more, not {seconds}")

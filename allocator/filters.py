@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from evenhand.allocator.bundles import Bundle
 from evenhand.model.checks import YEAR_SECONDS
+from evenhand.model.errors import invalid
 
 DEFAULT_REFUSE_SECONDS = 5.0
 _MIN_REFUSE_SECONDS = 1.0
@@ -14,6 +15,11 @@ _SLACK_SECONDS = 1e-6
 
 # Its end, and the declined resources; None refuses anything on the agent.
 _Filter = tuple[float, Bundle | None]
+
+
+def check_refuse_seconds(seconds: float | None) -> None:
+    if seconds is not None and not seconds >= 0:
+        raise invalid("refuse_seconds", f"must be 0 or more, not {seconds}")
 
 
 def filter_end(now: float, refuse_seconds: float) -> float:

@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from evenhand.allocator.vectors import MAX_SUM
 from evenhand.model.amounts import format_amount
 from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.model.roles import RolePolicy, parent_role
+from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, parent_role
 
 Policies = Mapping[str, RolePolicy]
-_DEFAULT = RolePolicy()
 
 
 def check_tree(policies: Policies) -> None:
@@ -34,7 +33,7 @@ def check_against_cluster(
 ) -> None:
     """Refuses what only `force` allows. What was already so does not stand in the way of another change."""
     for name, policy in after.items():
-        old_limit = before.get(name, _DEFAULT).limit
+        old_limit = before.get(name, DEFAULT_POLICY).limit
         lowered = [each for each, amount in policy.limit.items() if amount < old_limit.get(each, amount + 1)]
         consumed = consumed_by(name) if lowered else {}
         for resource in lowered:
@@ -55,7 +54,7 @@ def check_against_cluster(
 def _check_guarantee_within_limits(name: str, policies: Policies) -> None:
     guarantee, above = policies[name].guarantee, name
     while guarantee and above:
-        limit = policies.get(above, _DEFAULT).limit
+        limit = policies.get(above, DEFAULT_POLICY).limit
         for resource, amount in guarantee.items():
             if amount > limit.get(resource, amount):
                 raise _conflict(
@@ -74,7 +73,7 @@ def _guaranteed_below(policies: Policies) -> dict[str, Counter[str]]:
             name = parent_role(name)
     below: dict[str, Counter[str]] = {}
     for name in sorted(names, reverse=True):
-        own = Counter(policies.get(name, _DEFAULT).guarantee)
+        own = Counter(policies.get(name, DEFAULT_POLICY).guarantee)
         below.setdefault(parent_role(name), Counter()).update(own | below.get(name, Counter()))
     return below
 

@@ -8,10 +8,8 @@ from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.records import Client, Entry, Role
 from evenhand.allocator.vectors import Vector
 from evenhand.model.demand import Demand, DemandStatus
-from evenhand.model.roles import RolePolicy
+from evenhand.model.roles import DEFAULT_POLICY
 from evenhand.model.status import RoleDemand, RoleStatus
-
-_DEFAULT_POLICY = RolePolicy()
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,7 +86,7 @@ def _role_status(ledger: Ledger, role: Role, subtree: _Subtree) -> RoleStatus:
     unpack = ledger.codec.lanes.unpack
     return RoleStatus(
         name=role.name,
-        policy=role.policy or _DEFAULT_POLICY,
+        policy=role.policy or DEFAULT_POLICY,
         configured=role.policy is not None,
         used=unpack(subtree.used),
         offered=unpack(subtree.held - subtree.used),

@@ -62,7 +62,7 @@ class RoleChange:
 
     def __post_init__(self) -> None:
         check_role("name", self.name)
-        self.applied_to(RolePolicy())
+        self.applied_to(DEFAULT_POLICY)
 
     def applied_to(self, policy: RolePolicy) -> RolePolicy:
         return RolePolicy(
@@ -89,3 +89,6 @@ def _fault_in(part: str) -> str | None:
     if " " in part:
         return "it holds a space"
     return None
+
+
+DEFAULT_POLICY = RolePolicy()

@@ -11,12 +11,11 @@ from evenhand.master.core.views import Views
 from evenhand.model.amounts import format_amounts
 from evenhand.model.checks import check_seconds
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
-from evenhand.model.roles import RoleChange, RolePolicy, check_role
+from evenhand.model.roles import DEFAULT_POLICY, RoleChange, RolePolicy, check_role
 from evenhand.model.status import AgentStatus, TaskStatus
 from evenhand.model.tasks import TaskReason
 
 DEFAULT_DRAIN_SECONDS = 600.0
-_DEFAULT_POLICY = RolePolicy()
 
 
 class Operations:
@@ -39,7 +38,7 @@ class Operations:
         for index, change in enumerate(changes):
             if change.name in given:
                 raise invalid(f"changes[{index}].name", f"{quoted(change.name)} is listed twice")
-            base = _DEFAULT_POLICY if replace_all else present.get(change.name, _DEFAULT_POLICY)
+            base = DEFAULT_POLICY if replace_all else present.get(change.name, DEFAULT_POLICY)
             given[change.name] = change.applied_to(base)
         wanted: dict[str, RolePolicy | None] = {**dict.fromkeys(present if replace_all else ()), **given}
         changed = {name: policy for name, policy in wanted.items() if policy != present.get(name)}

@@ -1,7 +1,7 @@
 """Applies one framework's calls, each with exactly one reply."""
 
 from evenhand.allocator import TaskRequest
-from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS
+from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds
 from evenhand.master.core.agents import Agents
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks
@@ -78,7 +78,7 @@ class SchedulerCalls:
         self._agents.repeat_drain_notices(framework)
 
     def _decline(self, framework: FrameworkRecord, call: calls.Decline) -> None:
-        _check_refuse_seconds(call.refuse_seconds)
+        check_refuse_seconds(call.refuse_seconds)
         refuse_seconds = DEFAULT_REFUSE_SECONDS if call.refuse_seconds is None else call.refuse_seconds
         self._offers.decline(dict.fromkeys(outstanding(framework, call.offer_ids)), refuse_seconds)
 
@@ -149,13 +149,8 @@ def _only_role(framework: FrameworkRecord) -> str:
     return framework.spec.roles[0]
 
 
-def _check_refuse_seconds(seconds: float | None) -> None:
-    if seconds is not None and not seconds >= 0:
-        raise invalid("refuse_seconds", f"must be 0 or more, not {seconds}")
-
-
 def _check_accept(framework: FrameworkRecord, call: calls.Accept) -> None:
-    _check_refuse_seconds(call.refuse_seconds)
+    check_refuse_seconds(call.refuse_seconds)
     if not call.offer_ids or len(set(call.offer_ids)) < len(call.offer_ids):
         raise invalid("offer_ids", "must list at least one offer, and none twice")
     ids = set()
