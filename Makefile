@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 RUNNABLE := $(VENV)/runnable
 INSTALLED := $(VENV)/installed
-FOLDERS := agent allocator cli client frameworks local master model simulator wire workqueue
+FOLDERS := agent allocator cli client frameworks local master model simulator store wire workqueue
 TREE := build/tree
 
 .PHONY: install demo test bench lint format stubs check-stubs tree clean

@@ -15,6 +15,10 @@ class ErrorCode(enum.Enum):
     OVERLOADED = "overloaded"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal"
+    UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
+    NOT_STORED = "not_stored"
+    NOT_LEADER = "not_leader"
 
 
 class EvenhandError(Exception):

@@ -52,6 +52,14 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The master or the agent cannot be reached now. Try again."""
     ERROR_CODE_INTERNAL: _ErrorCode.ValueType  # 11
     """A fault in Evenhand itself."""
+    ERROR_CODE_UNAUTHENTICATED: _ErrorCode.ValueType  # 12
+    """The call has no token, or one that is unknown or revoked."""
+    ERROR_CODE_FORBIDDEN: _ErrorCode.ValueType  # 13
+    """The token does not allow this."""
+    ERROR_CODE_NOT_STORED: _ErrorCode.ValueType  # 14
+    """The master could not store the change, as on a full disk. Nothing changed."""
+    ERROR_CODE_NOT_LEADER: _ErrorCode.ValueType  # 15
+    """This master is on standby. Nothing changed. Try the others."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why something was refused."""
@@ -80,6 +88,14 @@ ERROR_CODE_UNAVAILABLE: ErrorCode.ValueType  # 10
 """The master or the agent cannot be reached now. Try again."""
 ERROR_CODE_INTERNAL: ErrorCode.ValueType  # 11
 """A fault in Evenhand itself."""
+ERROR_CODE_UNAUTHENTICATED: ErrorCode.ValueType  # 12
+"""The call has no token, or one that is unknown or revoked."""
+ERROR_CODE_FORBIDDEN: ErrorCode.ValueType  # 13
+"""The token does not allow this."""
+ERROR_CODE_NOT_STORED: ErrorCode.ValueType  # 14
+"""The master could not store the change, as on a full disk. Nothing changed."""
+ERROR_CODE_NOT_LEADER: ErrorCode.ValueType  # 15
+"""This master is on standby. Nothing changed. Try the others."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 class _ConstraintTest:
