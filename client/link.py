@@ -7,7 +7,6 @@ from typing import Any
 
 import grpc
 
-from evenhand.client.backoff import delays
 from evenhand.client.operator import Operator
 from evenhand.client.session import Session, Ticket
 from evenhand.model import ErrorCode, EvenhandError, calls
@@ -15,6 +14,7 @@ from evenhand.model.errors import invalid
 from evenhand.model.events import Reconciled, Reply
 from evenhand.v1.scheduler_pb2 import ScheduleRequest, ScheduleResponse
 from evenhand.v1.scheduler_pb2_grpc import SchedulerServiceStub
+from evenhand.wire.backoff import delays
 from evenhand.wire.channels import MAX_MESSAGE_BYTES, open_channel
 from evenhand.wire.rpc_errors import read_status
 from evenhand.wire.scheduler import read_events, write_calls

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Self
 
 import grpc
 
-from evenhand.client.backoff import delays
 from evenhand.client.config import find_master
 from evenhand.model import (
     AgentStatus,
@@ -29,6 +28,7 @@ from evenhand.model.errors import invalid, quoted
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire import operator as wire
+from evenhand.wire.backoff import delays
 from evenhand.wire.channels import open_channel
 from evenhand.wire.rpc_errors import read_status
 from evenhand.wire.values import LOG_STREAMS

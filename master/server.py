@@ -18,7 +18,7 @@ from evenhand.master.scheduler_service import SchedulerStream
 from evenhand.master.streams import Stream
 from evenhand.model.checks import check_count
 from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, SERVER_OPTIONS, join_address
+from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, join_address, server_options
 
 _STOP_SECONDS = 1.0
 
@@ -47,7 +47,7 @@ class Master:
         if self._running is not None:
             raise EvenhandError(ErrorCode.CONFLICT, "this master is running already")
         self._check_address()
-        engine, server = Engine(self._settings), grpc.aio.server(options=SERVER_OPTIONS)
+        engine, server = Engine(self._settings), grpc.aio.server(options=server_options(20))
         await self._add_services(server, engine)
         try:
             self._port = server.add_insecure_port(self.address)

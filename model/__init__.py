@@ -1,5 +1,6 @@
 """Immutable values shared by every part of Evenhand."""
 
+from evenhand.model.access import Principal, TokenKind
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amounts
 from evenhand.model.constraints import Constraint, ConstraintTest
@@ -20,6 +21,7 @@ from evenhand.model.status import (
     RoleDemand,
     RoleStatus,
     TaskStatus,
+    TokenStatus,
 )
 from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskState, TaskUpdate
 
@@ -41,6 +43,7 @@ __all__ = [
     "LogStream",
     "Offer",
     "OfferStatus",
+    "Principal",
     "Ranges",
     "Rescinded",
     "Resources",
@@ -53,6 +56,8 @@ __all__ = [
     "TaskState",
     "TaskStatus",
     "TaskUpdate",
+    "TokenKind",
+    "TokenStatus",
     "format_amounts",
     "parse_amounts",
 ]

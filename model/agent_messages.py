@@ -1,18 +1,19 @@
 """What master and agent send each other. The .proto file says when."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskUpdate
+from evenhand.model.terms import NO_TERM, Term
 
 
 @dataclass(slots=True)
 class Launch:
-    """`resources` is what was booked, with the ports picked and reservations named."""
+    """`resources` is what was booked, with the ports picked and reservations named. No `user` means the agent's own."""
 
     launch_id: str
     framework_id: str
@@ -21,6 +22,10 @@ class Launch:
     role: str
     task: TaskSpec
     resources: Resources
+    owner: str = ""
+    user: str = ""
+    framework_owner: str = ""
+    seal: bytes = b""
 
 
 @dataclass(slots=True)
@@ -49,7 +54,7 @@ class ReadLog:
 
 @dataclass(slots=True)
 class Registered:
-    pass
+    term: Term = NO_TERM
 
 
 @dataclass(slots=True)
@@ -64,6 +69,8 @@ class Register:
     tasks: Sequence[ReportedTask] = ()
     rejoining: bool = False
     more_tasks: bool = False
+    key: str = field(default="", repr=False)
+    term: Term = NO_TERM
 
 
 @dataclass(slots=True)

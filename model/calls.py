@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from evenhand.model.demand import Demand
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.tasks import TaskSpec
+from evenhand.model.terms import NO_TERM, Term
 
 
 @dataclass(slots=True)
@@ -15,6 +16,7 @@ class Subscribe:
     suppressed_roles: Sequence[str] = ()
     instance: str = ""
     reconnecting: bool = False
+    term: Term = NO_TERM
 
 
 @dataclass(slots=True)
@@ -66,6 +68,7 @@ class Revive:
 class Kill:
     task_id: str
     grace_seconds: float | None = None
+    launch_id: str = ""
 
 
 @dataclass(slots=True)
@@ -75,9 +78,17 @@ class Acknowledge:
     updates: Sequence[tuple[str, int]]
 
 
+@dataclass(frozen=True, slots=True)
+class ExpectedTask:
+    task_id: str
+    agent_id: str
+    launch_id: str = ""
+
+
 @dataclass(slots=True)
 class Reconcile:
     task_ids: Sequence[str] = ()
+    expected: Sequence[ExpectedTask] = ()
 
 
 @dataclass(slots=True)

@@ -8,6 +8,7 @@ from evenhand.model.demand import DemandStatus
 from evenhand.model.errors import EvenhandError
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import TaskUpdate
+from evenhand.model.terms import NO_TERM, Term
 
 
 # A tuple, because a cycle makes tens of thousands and a frozen dataclass takes four times as long to build.
@@ -59,6 +60,7 @@ class Reply:
     framework_id: str = ""
     launches: Sequence[LaunchResult] = ()
     demand: Sequence[DemandStatus] = ()
+    term: Term = NO_TERM
 
 
 @dataclass(slots=True)

@@ -4,6 +4,7 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from evenhand.model.access import Principal
 from evenhand.model.agents import AgentSpec
 from evenhand.model.demand import Demand, DemandStatus
 from evenhand.model.events import Offer
@@ -23,6 +24,7 @@ class ClusterStatus:
     total: Mapping[str, int]
     used: Mapping[str, int]
     offered: Mapping[str, int]
+    awaited_agents: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,8 @@ class AgentState(enum.Enum):
     ACTIVE = "active"
     DRAINING = "draining"
     DRAINED = "drained"
+    AWAITED = "awaited"  # has not reported since the master started
+    UNREACHABLE = "unreachable"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +82,7 @@ class FrameworkStatus:
     tasks: int
     demand: Sequence[RoleDemand]
     failover_deadline: float | None
+    owner: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,6 +96,7 @@ class TaskStatus:
     command: Sequence[str]
     resources: Resources
     launched_at: float
+    owner: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,3 +106,9 @@ class OfferStatus:
     framework_name: str
     made_at: float
     expires_at: float
+
+
+@dataclass(frozen=True, slots=True)
+class TokenStatus:
+    principal: Principal
+    created_at: float

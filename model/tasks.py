@@ -25,6 +25,7 @@ class TaskState(enum.Enum):
     DROPPED = "dropped"  # never started; safe to launch again
     GONE = "gone"  # its agent was removed, or no longer has it
     UNKNOWN = "unknown"  # an answer only: the master has no record of it
+    UNREACHABLE = "unreachable"  # its agent has been silent for too long; it may be running, and may come back
 
     @property
     def is_terminal(self) -> bool:
@@ -39,7 +40,9 @@ _NEXT_STATES: dict[str, set[str]] = {
     "STAGING": {"RUNNING", "KILLING", "ERROR", "DROPPED", *_ENDINGS},
     "RUNNING": {"KILLING", *_ENDINGS},
     "KILLING": {*_ENDINGS},
+    # These two are never numbered steps. They stand in for the true state while the master does not know it.
     "UNKNOWN": {"STAGING", "RUNNING", "KILLING", "ERROR", "DROPPED", *_ENDINGS},
+    "UNREACHABLE": {"STAGING", "RUNNING", "KILLING", "ERROR", "DROPPED", *_ENDINGS},
 } | {name: set() for name in ("ERROR", "DROPPED", *_ENDINGS)}
 
 
@@ -58,6 +61,10 @@ class TaskReason(enum.Enum):
     AGENT_LOST_TASK = "agent_lost_task"
     OFFER_GONE = "offer_gone"
     DOES_NOT_FIT = "does_not_fit"
+    OUT_OF_MEMORY = "out_of_memory"
+    AGENT_AWAITED = "agent_awaited"
+    AGENT_UNREACHABLE = "agent_unreachable"
+    FORBIDDEN = "forbidden"
 
 
 class LogStream(enum.Enum):
@@ -70,7 +77,8 @@ class TaskSpec:
     """What to run. A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments.
 
     `ports` asks for that many ports beyond any named in `resources`. `demand_id` is the entry whose count
-    the launch lowers; a task without resources takes that entry's shape.
+    the launch lowers; a task without resources takes that entry's shape. `owner` is the principal on whose behalf a
+    delegate or an admin launches it.
     """
 
     id: str
@@ -80,6 +88,7 @@ class TaskSpec:
     env: Mapping[str, str] = field(default_factory=dict)
     demand_id: str = ""
     grace_seconds: float = DEFAULT_GRACE_SECONDS
+    owner: str = ""
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -95,6 +104,8 @@ class TaskSpec:
         if self.demand_id:
             check_name("demand_id", self.demand_id)
         check_seconds("grace_seconds", self.grace_seconds)
+        if self.owner:
+            check_name("owner", self.owner)
 
     @property
     def argv(self) -> Sequence[str]:
@@ -106,7 +117,8 @@ class TaskUpdate:
     """A task's state.
 
     `launch_id` is unique in the cluster. `sequence` counts a launch's updates from 1; each is delivered until
-    acknowledged. With sequence 0 the update answers a call (a refused launch, a reconciliation) and is sent once.
+    acknowledged. With sequence 0 the update is sent once: it answers a call (a refused launch, a reconciliation), or
+    says that the task's agent has become unreachable or is back.
     """
 
     task_id: str

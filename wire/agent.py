@@ -68,6 +68,7 @@ def fill_order(message: pb.AgentOrder, order: ToAgent) -> None:
         _fill_log_query(message.log_query, order)
     elif isinstance(order, Registered):
         message.registered.SetInParent()
+        values.fill_term(message.registered.term, order.term)
     else:
         values.fill_error(message.closed, order.error)
 
@@ -92,6 +93,10 @@ def _fill_launch(message: pb.Launch, launch: Launch) -> None:
     message.role = launch.role
     values.fill_task_spec(message.task, launch.task)
     values.fill_resources(message.resources, launch.resources)
+    message.owner = launch.owner
+    message.user = launch.user
+    message.framework_owner = launch.framework_owner
+    message.seal = launch.seal
 
 
 def _read_launch(message: pb.Launch) -> Launch:
@@ -103,6 +108,10 @@ def _read_launch(message: pb.Launch) -> Launch:
         message.role,
         read_field("task", values.read_task_spec, message.task),
         read_field("resources", values.read_resources, message.resources),
+        message.owner,
+        message.user,
+        message.framework_owner,
+        message.seal,
     )
 
 
@@ -110,6 +119,8 @@ def _fill_register(message: pb.Register, register: Register) -> None:
     values.fill_agent_spec(message.agent, register.agent)
     message.rejoining = register.rejoining
     message.more_tasks = register.more_tasks
+    message.key = register.key
+    values.fill_term(message.term, register.term)
     for task in register.tasks:
         reported = message.tasks.add()
         _fill_launch(reported.launch, task.launch)
@@ -119,9 +130,8 @@ def _fill_register(message: pb.Register, register: Register) -> None:
 
 def _read_register(message: pb.Register) -> Register:
     agent = read_field("agent", values.read_agent_spec, message.agent)
-    return Register(
-        agent, read_list("tasks", _read_reported_task, message.tasks), message.rejoining, message.more_tasks
-    )
+    tasks = read_list("tasks", _read_reported_task, message.tasks)
+    return Register(agent, tasks, message.rejoining, message.more_tasks, message.key, values.read_term(message.term))
 
 
 def _read_reported_task(message: pb.ReportedTask) -> ReportedTask:
@@ -167,7 +177,7 @@ _REPORT_READERS: dict[str | None, Callable[[pb.AgentReport], FromAgent]] = {
 }
 
 _ORDER_READERS: dict[str | None, Callable[[pb.AgentOrder], ToAgent]] = {
-    "registered": lambda order: Registered(),
+    "registered": lambda order: Registered(values.read_term(order.registered.term)),
     "launch": lambda order: _read_launch(order.launch),
     "kill": lambda order: KillLaunch(
         order.kill.launch_id,

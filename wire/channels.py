@@ -1,29 +1,27 @@
 """gRPC options, shared so that both ends agree."""
 
+import ipaddress
 import re
 
 import grpc
 
 from evenhand.model.errors import invalid, quoted
+from evenhand.wire.tls import MASTER_NAME
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 5050
 MAX_MESSAGE_BYTES = 16 * 2**20
 
-_KEEPALIVE_MS = 20_000
+_PING_SECONDS = 20.0
+# With a standby to turn to, a frozen leader is worth noticing quickly.
+_WATCHFUL_PING_SECONDS = 2.0
 _ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::(?P<port>[0-9]{1,5}))?")
 
-_BOTH_ENDS: list[tuple[str, int]] = [
-    ("grpc.keepalive_time_ms", _KEEPALIVE_MS),
-    ("grpc.keepalive_timeout_ms", _KEEPALIVE_MS),
-    ("grpc.http2.ping_timeout_ms", _KEEPALIVE_MS),
-    ("grpc.http2.max_pings_without_data", 0),
-]
+_Options = list[tuple[str, int | str]]
 
-SERVER_OPTIONS: list[tuple[str, int]] = [
-    *_BOTH_ENDS,
+_SERVER_OPTIONS: _Options = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.http2.min_ping_interval_without_data_ms", _KEEPALIVE_MS // 2),
+    ("grpc.http2.min_ping_interval_without_data_ms", 500),
     # Without this a second master would share the port and get half of the connections.
     ("grpc.so_reuseport", 0),
     # The defaults cancel a quarter of the streams when 10,000 agents connect at once.
@@ -32,8 +30,7 @@ SERVER_OPTIONS: list[tuple[str, int]] = [
     ("grpc.server_max_unrequested_time_in_server", 120),
 ]
 
-_CHANNEL_OPTIONS: list[tuple[str, int]] = [
-    *_BOTH_ENDS,
+_CHANNEL_OPTIONS: _Options = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),
@@ -56,5 +53,33 @@ def checked_address(address: str) -> str:
     return join_address(match["host"], int(match["port"] or DEFAULT_PORT))
 
 
-def open_channel(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(f"dns:///{checked_address(address)}", options=_CHANNEL_OPTIONS)
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def server_options(ping_seconds: float) -> _Options:
+    return _SERVER_OPTIONS + _keepalive(min(ping_seconds, _PING_SECONDS))
+
+
+def open_channel(address: str, authority: bytes | None = None, *, watchful: bool = False) -> grpc.aio.Channel:
+    """TLS if `authority`, a CA's certificate as PEM, is given."""
+    target = f"dns:///{checked_address(address)}"
+    options = _CHANNEL_OPTIONS + _keepalive(_WATCHFUL_PING_SECONDS if watchful else _PING_SECONDS)
+    if authority is None:
+        return grpc.aio.insecure_channel(target, options)
+    options.append(("grpc.ssl_target_name_override", MASTER_NAME))
+    return grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(authority), options)
+
+
+def _keepalive(seconds: float) -> _Options:
+    """A ping after that much silence, and as long again for its answer."""
+    names = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
+    return [*((name, int(1000 * seconds)) for name in names), ("grpc.http2.max_pings_without_data", 0)]

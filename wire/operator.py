@@ -1,5 +1,6 @@
 """The messages of operator.proto."""
 
+from evenhand.model.access import Principal, TokenKind
 from evenhand.model.roles import RoleChange, RolePolicy
 from evenhand.model.status import (
     AgentState,
@@ -10,12 +11,14 @@ from evenhand.model.status import (
     RoleDemand,
     RoleStatus,
     TaskStatus,
+    TokenStatus,
 )
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import values
 from evenhand.wire.fields import EnumCodec
 
 _AGENT_STATES = EnumCodec(AgentState, pb.AgentState, "AGENT_STATE_")
+_TOKEN_KINDS = EnumCodec(TokenKind, pb.TokenKind, "TOKEN_KIND_")
 
 
 def write_cluster(status: ClusterStatus) -> pb.GetClusterResponse:
@@ -28,12 +31,14 @@ def write_cluster(status: ClusterStatus) -> pb.GetClusterResponse:
         total=status.total,
         used=status.used,
         offered=status.offered,
+        awaited_agents=status.awaited_agents,
     )
 
 
 def read_cluster(message: pb.GetClusterResponse) -> ClusterStatus:
     counts = (message.agents, message.frameworks, message.tasks, message.offers)
-    return ClusterStatus(message.version, *counts, dict(message.total), dict(message.used), dict(message.offered))
+    amounts = (dict(message.total), dict(message.used), dict(message.offered))
+    return ClusterStatus(message.version, *counts, *amounts, message.awaited_agents)
 
 
 def write_role_change(change: RoleChange) -> pb.RoleChange:
@@ -121,6 +126,7 @@ def write_framework(status: FrameworkStatus) -> pb.FrameworkStatus:
         offered=status.offered,
         tasks=status.tasks,
         failover_deadline=status.failover_deadline,
+        owner=status.owner,
     )
     values.fill_framework_spec(message.spec, status.spec)
     for role in status.demand:
@@ -142,6 +148,7 @@ def read_framework(message: pb.FrameworkStatus) -> FrameworkStatus:
         tasks=message.tasks,
         demand=[_read_role_demand(role) for role in message.demand],
         failover_deadline=message.failover_deadline if message.HasField("failover_deadline") else None,
+        owner=message.owner,
     )
 
 
@@ -157,6 +164,7 @@ def write_task(status: TaskStatus) -> pb.TaskStatus:
         role=status.role,
         command=status.command,
         launched_at=status.launched_at,
+        owner=status.owner,
     )
     values.fill_update(message.update, status.update)
     values.fill_resources(message.resources, status.resources)
@@ -172,6 +180,7 @@ def read_task(message: pb.TaskStatus) -> TaskStatus:
         command=tuple(message.command),
         resources=values.read_resources(message.resources),
         launched_at=message.launched_at,
+        owner=message.owner,
     )
 
 
@@ -189,3 +198,23 @@ def write_offer(status: OfferStatus) -> pb.OfferStatus:
 def read_offer(message: pb.OfferStatus) -> OfferStatus:
     offer = values.read_offer(message.offer)
     return OfferStatus(offer, message.framework_id, message.framework_name, message.made_at, message.expires_at)
+
+
+def write_principal(principal: Principal) -> pb.Principal:
+    kind = _TOKEN_KINDS.number(principal.kind)
+    return pb.Principal(
+        name=principal.name, kind=kind, roles=principal.roles, user=principal.user, agent_id=principal.agent_id
+    )
+
+
+def read_principal(message: pb.Principal) -> Principal:
+    kind = _TOKEN_KINDS.member("kind", message.kind)
+    return Principal(message.name, kind, message.roles, message.user, message.agent_id)
+
+
+def write_token_status(status: TokenStatus) -> pb.TokenStatus:
+    return pb.TokenStatus(principal=write_principal(status.principal), created_at=status.created_at)
+
+
+def read_token_status(message: pb.TokenStatus) -> TokenStatus:
+    return TokenStatus(read_principal(message.principal), message.created_at)

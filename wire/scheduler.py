@@ -17,6 +17,7 @@ from evenhand.model.events import (
 )
 from evenhand.model.frameworks import MAX_ROLES
 from evenhand.model.tasks import TaskUpdate
+from evenhand.model.terms import NO_TERM
 from evenhand.v1 import scheduler_pb2 as pb
 from evenhand.v1 import types_pb2
 from evenhand.wire import values
@@ -91,6 +92,7 @@ def _fill_call(message: pb.Call, call: calls.Call) -> None:
             message.subscribe.suppressed_roles.extend(call.suppressed_roles)
             message.subscribe.instance = call.instance
             message.subscribe.reconnecting = call.reconnecting
+            values.fill_term(message.subscribe.term, call.term)
         case calls.UpdateFramework():
             values.fill_framework_spec(message.update_framework.framework, call.framework)
             message.update_framework.suppressed_roles.extend(call.suppressed_roles)
@@ -104,8 +106,11 @@ def _fill_call(message: pb.Call, call: calls.Call) -> None:
             message.revive.CopyFrom(pb.RoleSelection(roles=call.roles))
         case calls.Kill():
             message.kill.CopyFrom(pb.Kill(task_id=call.task_id, grace_seconds=call.grace_seconds))
+            message.kill.launch_id = call.launch_id
         case calls.Reconcile():
             message.reconcile.CopyFrom(pb.Reconcile(task_ids=call.task_ids))
+            for each in call.expected:
+                message.reconcile.expected.add(task_id=each.task_id, agent_id=each.agent_id, launch_id=each.launch_id)
         case calls.Teardown():
             message.teardown.SetInParent()
 
@@ -132,6 +137,10 @@ def _read_update_id(message: pb.UpdateId) -> tuple[str, int]:
     return message.launch_id, message.sequence
 
 
+def _read_expected(message: pb.ExpectedTask) -> calls.ExpectedTask:
+    return calls.ExpectedTask(message.task_id, message.agent_id, message.launch_id)
+
+
 _CALL_READERS: dict[str | None, Callable[[pb.Call], calls.Call]] = {
     "subscribe": lambda call: calls.Subscribe(
         read_field("framework", values.read_framework_spec, call.subscribe.framework),
@@ -139,6 +148,7 @@ _CALL_READERS: dict[str | None, Callable[[pb.Call], calls.Call]] = {
         read_texts("suppressed_roles", call.subscribe.suppressed_roles, MAX_ROLES),
         call.subscribe.instance,
         call.subscribe.reconnecting,
+        values.read_term(call.subscribe.term),
     ),
     "update_framework": lambda call: calls.UpdateFramework(
         read_field("framework", values.read_framework_spec, call.update_framework.framework),
@@ -158,12 +168,15 @@ _CALL_READERS: dict[str | None, Callable[[pb.Call], calls.Call]] = {
     "clear_filters": lambda call: calls.ClearFilters(read_texts("roles", call.clear_filters.roles, MAX_ROLES)),
     "revive": lambda call: calls.Revive(read_texts("roles", call.revive.roles, MAX_ROLES)),
     "kill": lambda call: calls.Kill(
-        call.kill.task_id, call.kill.grace_seconds if call.kill.HasField("grace_seconds") else None
+        call.kill.task_id, call.kill.grace_seconds if call.kill.HasField("grace_seconds") else None, call.kill.launch_id
     ),
     "acknowledge": lambda call: calls.Acknowledge(
         read_list("updates", _read_update_id, call.acknowledge.updates, MAX_IDS)
     ),
-    "reconcile": lambda call: calls.Reconcile(read_texts("task_ids", call.reconcile.task_ids)),
+    "reconcile": lambda call: calls.Reconcile(
+        read_texts("task_ids", call.reconcile.task_ids),
+        read_list("expected", _read_expected, call.reconcile.expected, MAX_IDS),
+    ),
     "teardown": lambda call: calls.Teardown(),
 }
 
@@ -174,6 +187,7 @@ def _fill_reply(message: pb.Reply, reply: Reply) -> None:
         values.fill_error(message.error, reply.error)
     if reply.framework_id:
         message.framework_id = reply.framework_id
+    values.fill_term(message.term, reply.term)
     for launch in reply.launches:
         result = message.launches.add(task_id=launch.task_id, launch_id=launch.launch_id)
         if launch.resources is not None:
@@ -191,6 +205,7 @@ def _read_reply(message: pb.Reply) -> Reply:
         message.framework_id,
         [_read_launch_result(result) for result in message.launches],
         [values.read_demand_status(status) for status in message.demand],
+        values.read_term(message.term) if message.HasField("term") else NO_TERM,
     )
 
 

@@ -14,6 +14,7 @@ from evenhand.model.ranges import Ranges
 from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, LogStream, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.terms import Term
 from evenhand.v1 import types_pb2 as pb
 from evenhand.wire.fields import MAX_IDS, EnumCodec, check_length, read_field, read_list
 
@@ -36,6 +37,15 @@ def fill_error(message: pb.Error, error: EvenhandError) -> None:
 
 def read_error(message: pb.Error) -> EvenhandError:
     return EvenhandError(ERROR_CODES.member("code", message.code), message.message, message.field)
+
+
+def fill_term(message: pb.Term, term: Term) -> None:
+    if term.cluster or term.number:
+        message.cluster, message.number = term
+
+
+def read_term(message: pb.Term) -> Term:
+    return Term(message.cluster, message.number)
 
 
 def fill_resources(message: pb.Resources, resources: Resources) -> None:
@@ -163,6 +173,8 @@ def fill_task_spec(message: pb.TaskSpec, task: TaskSpec) -> None:
         message.env.update(task.env)
     message.demand_id = task.demand_id
     message.grace_seconds = task.grace_seconds
+    if task.owner:
+        message.owner = task.owner
 
 
 def read_task_spec(message: pb.TaskSpec) -> TaskSpec:
@@ -176,6 +188,7 @@ def read_task_spec(message: pb.TaskSpec) -> TaskSpec:
         dict(message.env) if message.env else {},
         message.demand_id,
         message.grace_seconds if message.HasField("grace_seconds") else DEFAULT_GRACE_SECONDS,
+        message.owner,
     )
 
 

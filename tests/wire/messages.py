@@ -6,11 +6,12 @@ from hypothesis import strategies as st
 
 from evenhand import model
 from evenhand.model import agent_messages, calls, events
+from evenhand.model.terms import Term
 from tests.model import strategies as values
 from tests.model.strategies import amounts, plain_resources, resources, roles, words
 
 
-def every_field(kind, **fields):
+def every_field(kind, /, **fields):
     """Fails once `kind` gains a field that the tests do not send."""
     names = kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
     assert set(fields) == set(names), kind
@@ -36,6 +37,7 @@ large = st.integers(0, 2**63 - 1)
 seconds = st.just(0.0) | st.floats(0, 86400)
 times = st.just(0.0) | st.floats(1e9, 2e9)
 weights = st.floats(0.001, 1e6)
+terms = every_field(Term, cluster=text, number=large)
 errors = st.builds(model.EvenhandError, st.sampled_from(model.ErrorCode), text, text)
 
 framework_specs = every_field(
@@ -59,6 +61,7 @@ task_specs = every_field(
     env=by(words, words | st.just("")),
     demand_id=words | st.just(""),
     grace_seconds=seconds,
+    owner=words | st.just(""),
 )
 demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | every_field(
     model.Demand,
@@ -106,6 +109,7 @@ CALLS = {
             "suppressed_roles": few(roles),
             "instance": text,
             "reconnecting": flags,
+            "term": terms,
         },
         calls.UpdateFramework: {"framework": framework_specs, "suppressed_roles": few(roles)},
         calls.Accept: {"offer_ids": few(words), "tasks": few(task_specs), "refuse_seconds": maybe(seconds)},
@@ -115,9 +119,12 @@ CALLS = {
         calls.Unsuppress: {"roles": few(roles)},
         calls.ClearFilters: {"roles": few(roles)},
         calls.Revive: {"roles": few(roles)},
-        calls.Kill: {"task_id": words, "grace_seconds": maybe(seconds)},
+        calls.Kill: {"task_id": words, "grace_seconds": maybe(seconds), "launch_id": text},
         calls.Acknowledge: {"updates": few(st.tuples(words, counts))},
-        calls.Reconcile: {"task_ids": few(words)},
+        calls.Reconcile: {
+            "task_ids": few(words),
+            "expected": few(every_field(calls.ExpectedTask, task_id=words, agent_id=words, launch_id=text)),
+        },
         calls.Teardown: {},
     }.items()
 }
@@ -133,6 +140,7 @@ EVENTS = {
         framework_id=text,
         launches=few(launch_results),
         demand=few(demand_statuses),
+        term=terms,
     ),
     model.Offer: offers,
     model.Rescinded: every_field(model.Rescinded, offer_id=words, message=text),
@@ -151,11 +159,21 @@ launches = every_field(
     role=roles,
     task=task_specs,
     resources=resources,
+    owner=words,
+    user=text,
+    framework_owner=words,
+    seal=st.binary(),
 )
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
 REPORTS = {
     agent_messages.Register: every_field(
-        agent_messages.Register, agent=agent_specs, tasks=few(reported_tasks), rejoining=flags, more_tasks=flags
+        agent_messages.Register,
+        agent=agent_specs,
+        tasks=few(reported_tasks),
+        rejoining=flags,
+        more_tasks=flags,
+        key=text,
+        term=terms,
     ),
     model.TaskUpdate: updates,
     agent_messages.LogChunk: every_field(
@@ -164,7 +182,7 @@ REPORTS = {
     agent_messages.Leave: every_field(agent_messages.Leave),
 }
 ORDERS = {
-    agent_messages.Registered: every_field(agent_messages.Registered),
+    agent_messages.Registered: every_field(agent_messages.Registered, term=terms),
     agent_messages.Launch: launches,
     agent_messages.KillLaunch: every_field(
         agent_messages.KillLaunch, launch_id=words, grace_seconds=seconds, reason=st.sampled_from(model.TaskReason)
@@ -186,7 +204,21 @@ _holdings = {"used": amounts, "offered": amounts}
 _role_demands = every_field(
     model.RoleDemand, role=roles, suppressed=flags, entries=maybe(few(st.tuples(demands, demand_statuses)))
 )
+_principals = (
+    st.builds(model.Principal, words, st.sampled_from(model.TokenKind).filter(lambda kind: kind.name != "USER"))
+    | st.builds(model.Principal, words, st.just(model.TokenKind.AGENT), agent_id=words)
+    | every_field(
+        model.Principal,
+        name=words,
+        kind=st.just(model.TokenKind.USER),
+        roles=few(roles, 1),
+        user=st.just("ann"),
+        agent_id=st.just(""),
+    )
+)
 OPERATOR_MESSAGES = {
+    "principal": _principals,
+    "token_status": every_field(model.TokenStatus, principal=_principals, created_at=times),
     "cluster": every_field(
         model.ClusterStatus,
         version=words,
@@ -195,6 +227,7 @@ OPERATOR_MESSAGES = {
         tasks=counts,
         offers=counts,
         total=amounts,
+        awaited_agents=counts,
         **_holdings,
     ),
     "role_change": every_field(
@@ -230,6 +263,7 @@ OPERATOR_MESSAGES = {
         tasks=counts,
         demand=few(_role_demands),
         failover_deadline=maybe(times),
+        owner=words,
         **_holdings,
     ),
     "task": every_field(
@@ -241,6 +275,7 @@ OPERATOR_MESSAGES = {
         command=few(text),
         resources=resources,
         launched_at=times,
+        owner=words,
     ),
     "offer": every_field(
         model.OfferStatus, offer=offers, framework_id=words, framework_name=words, made_at=times, expires_at=times

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from evenhand.model import ErrorCode, EvenhandError
-from evenhand.wire.channels import SERVER_OPTIONS, open_channel
+from evenhand.wire.channels import open_channel, server_options
 from evenhand.wire.rpc_errors import read_status, write_status
 
 
@@ -13,7 +13,7 @@ async def server_that_aborts(*status):
     async def abort(request, context):
         await context.abort(*status)
 
-    server = grpc.aio.server(options=SERVER_OPTIONS)
+    server = grpc.aio.server(options=server_options(20))
     handlers = {"Call": grpc.unary_unary_rpc_method_handler(abort)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("test", handlers)])
     port = server.add_insecure_port("127.0.0.1:0")

@@ -177,10 +177,16 @@ class Register(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     REJOINING_FIELD_NUMBER: _builtins.int
     MORE_TASKS_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
     rejoining: _builtins.bool
     """This agent process has been registered before. If it was removed meanwhile, it is refused."""
     more_tasks: _builtins.bool
     """The tasks go on in another Register, which comes next."""
+    key: _builtins.str
+    """A random secret that the agent keeps. The first to register an id claims it with its key, so that agents
+    can share a token. Only a token that is tied to the id, or an admin's, needs none.
+    """
     @_builtins.property
     def agent(self) -> _types_pb2.AgentSpec:
         """The agent."""
@@ -189,6 +195,10 @@ class Register(_message.Message):
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReportedTask]:
         """Every task that it has not been told to forget."""
 
+    @_builtins.property
+    def term(self) -> _types_pb2.Term:
+        """The latest term that the agent has seen. A master of an earlier one refuses with NOT_LEADER."""
+
     def __init__(
         self,
         *,
@@ -196,10 +206,12 @@ class Register(_message.Message):
         tasks: _abc.Iterable[Global___ReportedTask] | None = ...,
         rejoining: _builtins.bool = ...,
         more_tasks: _builtins.bool = ...,
+        key: _builtins.str = ...,
+        term: _types_pb2.Term | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "more_tasks", b"more_tasks", "rejoining", b"rejoining", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "more_tasks", b"more_tasks", "rejoining", b"rejoining", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,12 +253,19 @@ class Registered(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    TERM_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def term(self) -> _types_pb2.Term:
+        """The master's term. The agent takes no orders from one that precedes the latest it has seen."""
+
     def __init__(
         self,
+        *,
+        term: _types_pb2.Term | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -282,6 +301,10 @@ class Launch(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_OWNER_FIELD_NUMBER: _builtins.int
+    SEAL_FIELD_NUMBER: _builtins.int
     launch_id: _builtins.str
     """Unique in the cluster; letters, digits and dashes only."""
     framework_id: _builtins.str
@@ -292,6 +315,14 @@ class Launch(_message.Message):
     """That framework's failover timeout, for a master that learns of the framework from this task."""
     role: _builtins.str
     """The role that is charged."""
+    owner: _builtins.str
+    """The principal whose task it is."""
+    user: _builtins.str
+    """The Unix user to run it as, who must not be root. Empty, for an admin's task only: the agent's own."""
+    framework_owner: _builtins.str
+    """The principal whose framework launched it."""
+    seal: _builtins.bytes
+    """Shows a later master that this launch was ordered, and on this agent. To be reported back as it is."""
     @_builtins.property
     def task(self) -> _types_pb2.TaskSpec:
         """What to run."""
@@ -310,10 +341,14 @@ class Launch(_message.Message):
         role: _builtins.str = ...,
         task: _types_pb2.TaskSpec | None = ...,
         resources: _types_pb2.Resources | None = ...,
+        owner: _builtins.str = ...,
+        user: _builtins.str = ...,
+        framework_owner: _builtins.str = ...,
+        seal: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "launch_id", b"launch_id", "resources", b"resources", "role", b"role", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "launch_id", b"launch_id", "owner", b"owner", "resources", b"resources", "role", b"role", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -34,6 +34,10 @@ class _AgentStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AgentState
     """It is not offered, and still has tasks."""
     AGENT_STATE_DRAINED: _AgentState.ValueType  # 3
     """It is not offered, and has no tasks."""
+    AGENT_STATE_AWAITED: _AgentState.ValueType  # 4
+    """It has not reported since the master started, so its tasks are not known."""
+    AGENT_STATE_UNREACHABLE: _AgentState.ValueType  # 5
+    """It has been silent for too long. Its resources and tasks are not counted until it is back."""
 
 class AgentState(_AgentState, metaclass=_AgentStateEnumTypeWrapper):
     """Whether an agent takes work."""
@@ -46,7 +50,86 @@ AGENT_STATE_DRAINING: AgentState.ValueType  # 2
 """It is not offered, and still has tasks."""
 AGENT_STATE_DRAINED: AgentState.ValueType  # 3
 """It is not offered, and has no tasks."""
+AGENT_STATE_AWAITED: AgentState.ValueType  # 4
+"""It has not reported since the master started, so its tasks are not known."""
+AGENT_STATE_UNREACHABLE: AgentState.ValueType  # 5
+"""It has been silent for too long. Its resources and tasks are not counted until it is back."""
 Global___AgentState: _TypeAlias = AgentState  # noqa: Y015
+
+class _TokenKind:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _TokenKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TokenKind.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    TOKEN_KIND_UNSPECIFIED: _TokenKind.ValueType  # 0
+    """Refused."""
+    TOKEN_KIND_ADMIN: _TokenKind.ValueType  # 1
+    """Everything."""
+    TOKEN_KIND_READ_ONLY: _TokenKind.ValueType  # 2
+    """To list everything but tokens, and to read tasks' output."""
+    TOKEN_KIND_AGENT: _TokenKind.ValueType  # 3
+    """To attach as an agent, and nothing else."""
+    TOKEN_KIND_USER: _TokenKind.ValueType  # 4
+    """To run frameworks in its roles, and to see and end its own tasks."""
+    TOKEN_KIND_DELEGATE: _TokenKind.ValueType  # 5
+    """To run frameworks that launch on behalf of users and admins."""
+
+class TokenKind(_TokenKind, metaclass=_TokenKindEnumTypeWrapper):
+    """What a token allows."""
+
+TOKEN_KIND_UNSPECIFIED: TokenKind.ValueType  # 0
+"""Refused."""
+TOKEN_KIND_ADMIN: TokenKind.ValueType  # 1
+"""Everything."""
+TOKEN_KIND_READ_ONLY: TokenKind.ValueType  # 2
+"""To list everything but tokens, and to read tasks' output."""
+TOKEN_KIND_AGENT: TokenKind.ValueType  # 3
+"""To attach as an agent, and nothing else."""
+TOKEN_KIND_USER: TokenKind.ValueType  # 4
+"""To run frameworks in its roles, and to see and end its own tasks."""
+TOKEN_KIND_DELEGATE: TokenKind.ValueType  # 5
+"""To run frameworks that launch on behalf of users and admins."""
+Global___TokenKind: _TypeAlias = TokenKind  # noqa: Y015
+
+@_typing.final
+class GetVersionRequest(_message.Message):
+    """Asks for the master's version."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetVersionRequest: _TypeAlias = GetVersionRequest  # noqa: Y015
+
+@_typing.final
+class GetVersionResponse(_message.Message):
+    """The master's version."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: _builtins.int
+    version: _builtins.str
+    """Such as "0.1.0"."""
+    def __init__(
+        self,
+        *,
+        version: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetVersionResponse: _TypeAlias = GetVersionResponse  # noqa: Y015
 
 @_typing.final
 class GetClusterRequest(_message.Message):
@@ -139,6 +222,7 @@ class GetClusterResponse(_message.Message):
     TOTAL_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     OFFERED_FIELD_NUMBER: _builtins.int
+    AWAITED_AGENTS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The master's version."""
     agents: _builtins.int
@@ -149,6 +233,8 @@ class GetClusterResponse(_message.Message):
     """How many tasks are live."""
     offers: _builtins.int
     """How many offers are outstanding."""
+    awaited_agents: _builtins.int
+    """How many agents have yet to report since the master started. Until none, roles under a limit get no offers."""
     @_builtins.property
     def total(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What all agents have."""
@@ -172,10 +258,11 @@ class GetClusterResponse(_message.Message):
         total: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         used: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         offered: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        awaited_agents: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "frameworks", b"frameworks", "offered", b"offered", "offers", b"offers", "tasks", b"tasks", "total", b"total", "used", b"used", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "awaited_agents", b"awaited_agents", "frameworks", b"frameworks", "offered", b"offered", "offers", b"offers", "tasks", b"tasks", "total", b"total", "used", b"used", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -985,6 +1072,7 @@ class FrameworkStatus(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
     FAILOVER_DEADLINE_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Its id."""
     connected: _builtins.bool
@@ -993,6 +1081,8 @@ class FrameworkStatus(_message.Message):
     """How many of its tasks are live."""
     failover_deadline: _builtins.float
     """When it is removed unless it reconnects."""
+    owner: _builtins.str
+    """The principal that subscribed it."""
     @_builtins.property
     def spec(self) -> _types_pb2.FrameworkSpec:
         """What it says about itself."""
@@ -1020,10 +1110,11 @@ class FrameworkStatus(_message.Message):
         tasks: _builtins.int = ...,
         demand: _abc.Iterable[Global___RoleDemand] | None = ...,
         failover_deadline: _builtins.float | None = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_failover_deadline", b"_failover_deadline", "failover_deadline", b"failover_deadline", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failover_deadline", b"_failover_deadline", "connected", b"connected", "demand", b"demand", "failover_deadline", b"failover_deadline", "id", b"id", "offered", b"offered", "spec", b"spec", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failover_deadline", b"_failover_deadline", "connected", b"connected", "demand", b"demand", "failover_deadline", b"failover_deadline", "id", b"id", "offered", b"offered", "owner", b"owner", "spec", b"spec", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__failover_deadline: _TypeAlias = _typing.Literal["failover_deadline"]  # noqa: Y015
     _WhichOneofArgType__failover_deadline: _TypeAlias = _typing.Literal["_failover_deadline", b"_failover_deadline"]  # noqa: Y015
@@ -1137,6 +1228,7 @@ class TaskStatus(_message.Message):
     COMMAND_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     LAUNCHED_AT_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """Its framework."""
     framework_name: _builtins.str
@@ -1145,6 +1237,8 @@ class TaskStatus(_message.Message):
     """The role that is charged."""
     launched_at: _builtins.float
     """When it was booked."""
+    owner: _builtins.str
+    """The principal whose task it is."""
     @_builtins.property
     def update(self) -> _types_pb2.TaskUpdate:
         """Its newest update, which holds its ids and its state."""
@@ -1167,10 +1261,11 @@ class TaskStatus(_message.Message):
         command: _abc.Iterable[_builtins.str] | None = ...,
         resources: _types_pb2.Resources | None = ...,
         launched_at: _builtins.float = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "launched_at", b"launched_at", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "launched_at", b"launched_at", "owner", b"owner", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1451,3 +1546,321 @@ class ListOffersResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListOffersResponse: _TypeAlias = ListOffersResponse  # noqa: Y015
+
+@_typing.final
+class Principal(_message.Message):
+    """The holder of one token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    AGENT_ID_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Unique. Frameworks and tasks are owned by this name."""
+    kind: Global___TokenKind.ValueType
+    """What it may do."""
+    user: _builtins.str
+    """The Unix user that a user's or an admin's tasks run as. An admin without one gets the agent's own."""
+    agent_id: _builtins.str
+    """Ties an agent token to one agent."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The role subtrees of a user or a delegate. A delegate without any may use all."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        kind: Global___TokenKind.ValueType = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+        user: _builtins.str = ...,
+        agent_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "kind", b"kind", "name", b"name", "roles", b"roles", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Principal: _TypeAlias = Principal  # noqa: Y015
+
+@_typing.final
+class TokenStatus(_message.Message):
+    """A token, without its secret."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    CREATED_AT_FIELD_NUMBER: _builtins.int
+    created_at: _builtins.float
+    """When it was made."""
+    @_builtins.property
+    def principal(self) -> Global___Principal:
+        """Who it stands for."""
+
+    def __init__(
+        self,
+        *,
+        principal: Global___Principal | None = ...,
+        created_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "principal", b"principal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenStatus: _TypeAlias = TokenStatus  # noqa: Y015
+
+@_typing.final
+class CreateTokenRequest(_message.Message):
+    """Asks for a token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    REPLACE_FIELD_NUMBER: _builtins.int
+    replace: _builtins.bool
+    """Revokes the token that has this name now, in the same step."""
+    @_builtins.property
+    def principal(self) -> Global___Principal:
+        """Who it is to stand for."""
+
+    def __init__(
+        self,
+        *,
+        principal: Global___Principal | None = ...,
+        replace: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal", "replace", b"replace"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateTokenRequest: _TypeAlias = CreateTokenRequest  # noqa: Y015
+
+@_typing.final
+class CreateTokenResponse(_message.Message):
+    """The token was made and its hash stored."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """The secret."""
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreateTokenResponse: _TypeAlias = CreateTokenResponse  # noqa: Y015
+
+@_typing.final
+class ListTokensRequest(_message.Message):
+    """Asks for a page of tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """The most to return. 0: the master's maximum of 1000."""
+    page_token: _builtins.str
+    """From the previous page, and good once, for a minute. Empty for the first."""
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTokensRequest: _TypeAlias = ListTokensRequest  # noqa: Y015
+
+@_typing.final
+class ListTokensResponse(_message.Message):
+    """A page of tokens. It may be short, or empty, and still not be the last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenStatus]:
+        """By name."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _abc.Iterable[Global___TokenStatus] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_page_token", b"next_page_token", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListTokensResponse: _TypeAlias = ListTokensResponse  # noqa: Y015
+
+@_typing.final
+class RevokeTokenRequest(_message.Message):
+    """Asks to revoke a token. That of the last admin is refused."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its principal's name."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeTokenRequest: _TypeAlias = RevokeTokenRequest  # noqa: Y015
+
+@_typing.final
+class RevokeTokenResponse(_message.Message):
+    """The token is void. Its frameworks have their failover timeout to return with a new one of that name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RevokeTokenResponse: _TypeAlias = RevokeTokenResponse  # noqa: Y015
+
+@_typing.final
+class AuthenticateRequest(_message.Message):
+    """Asks who a token stands for. An unknown one is NOT_FOUND."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_FIELD_NUMBER: _builtins.int
+    token: _builtins.str
+    """Empty means the caller's own. Only a delegate or an admin may ask about another."""
+    def __init__(
+        self,
+        *,
+        token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["token", b"token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AuthenticateRequest: _TypeAlias = AuthenticateRequest  # noqa: Y015
+
+@_typing.final
+class AuthenticateResponse(_message.Message):
+    """Who the token stands for."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PRINCIPAL_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def principal(self) -> Global___Principal:
+        """Its holder."""
+
+    def __init__(
+        self,
+        *,
+        principal: Global___Principal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["principal", b"principal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AuthenticateResponse: _TypeAlias = AuthenticateResponse  # noqa: Y015
+
+@_typing.final
+class BackupRequest(_message.Message):
+    """Asks for all stored records."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackupRequest: _TypeAlias = BackupRequest  # noqa: Y015
+
+@_typing.final
+class BackupResponse(_message.Message):
+    """Some of the stored records."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RecordsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def records(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """By key. What they hold is the master's own affair, and includes secrets."""
+
+    def __init__(
+        self,
+        *,
+        records: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BackupResponse: _TypeAlias = BackupResponse  # noqa: Y015

@@ -36,6 +36,11 @@ class OperatorServiceStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.GetVersion = channel.unary_unary(
+                '/evenhand.v1.OperatorService/GetVersion',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.GetVersionRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.GetVersionResponse.FromString,
+                _registered_method=True)
         self.GetCluster = channel.unary_unary(
                 '/evenhand.v1.OperatorService/GetCluster',
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.GetClusterRequest.SerializeToString,
@@ -106,12 +111,44 @@ class OperatorServiceStub:
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.FromString,
                 _registered_method=True)
+        self.CreateToken = channel.unary_unary(
+                '/evenhand.v1.OperatorService/CreateToken',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.CreateTokenRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.CreateTokenResponse.FromString,
+                _registered_method=True)
+        self.ListTokens = channel.unary_unary(
+                '/evenhand.v1.OperatorService/ListTokens',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.ListTokensRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.ListTokensResponse.FromString,
+                _registered_method=True)
+        self.RevokeToken = channel.unary_unary(
+                '/evenhand.v1.OperatorService/RevokeToken',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.RevokeTokenRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.RevokeTokenResponse.FromString,
+                _registered_method=True)
+        self.Authenticate = channel.unary_unary(
+                '/evenhand.v1.OperatorService/Authenticate',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.AuthenticateRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.AuthenticateResponse.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/evenhand.v1.OperatorService/Backup',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.BackupRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.BackupResponse.FromString,
+                _registered_method=True)
 
 
 class OperatorServiceServicer:
     """The API for operators and tools. A failed call has a canonical status code, and its Error
     in the trailing metadata "evenhand-error-bin".
     """
+
+    def GetVersion(self, request, context):
+        """The master's version. It needs no token, and a standby answers too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
 
     def GetCluster(self, request, context):
         """The cluster in figures.
@@ -211,9 +248,49 @@ class OperatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CreateToken(self, request, context):
+        """Makes a token. This is the only time that it is shown.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListTokens(self, request, context):
+        """Who has a token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RevokeToken(self, request, context):
+        """Voids a token and ends its streams.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Authenticate(self, request, context):
+        """Who a token stands for.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """Everything that the master has stored, as it stood at one moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_OperatorServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'GetVersion': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVersion,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.GetVersionRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.GetVersionResponse.SerializeToString,
+            ),
             'GetCluster': grpc.unary_unary_rpc_method_handler(
                     servicer.GetCluster,
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.GetClusterRequest.FromString,
@@ -284,6 +361,31 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.SerializeToString,
             ),
+            'CreateToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.CreateToken,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.CreateTokenRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.CreateTokenResponse.SerializeToString,
+            ),
+            'ListTokens': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListTokens,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.ListTokensRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.ListTokensResponse.SerializeToString,
+            ),
+            'RevokeToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.RevokeToken,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.RevokeTokenRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.RevokeTokenResponse.SerializeToString,
+            ),
+            'Authenticate': grpc.unary_unary_rpc_method_handler(
+                    servicer.Authenticate,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.AuthenticateRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.AuthenticateResponse.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.BackupRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.BackupResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'evenhand.v1.OperatorService', rpc_method_handlers)
@@ -296,6 +398,33 @@ class OperatorService:
     """The API for operators and tools. A failed call has a canonical status code, and its Error
     in the trailing metadata "evenhand-error-bin".
     """
+
+    @staticmethod
+    def GetVersion(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/GetVersion',
+            evenhand_dot_v1_dot_operator__pb2.GetVersionRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.GetVersionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def GetCluster(request,
@@ -665,6 +794,141 @@ class OperatorService:
             '/evenhand.v1.OperatorService/ListOffers',
             evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.SerializeToString,
             evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CreateToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/CreateToken',
+            evenhand_dot_v1_dot_operator__pb2.CreateTokenRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.CreateTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/ListTokens',
+            evenhand_dot_v1_dot_operator__pb2.ListTokensRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.ListTokensResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RevokeToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/RevokeToken',
+            evenhand_dot_v1_dot_operator__pb2.RevokeTokenRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.RevokeTokenResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Authenticate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/Authenticate',
+            evenhand_dot_v1_dot_operator__pb2.AuthenticateRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.AuthenticateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/Backup',
+            evenhand_dot_v1_dot_operator__pb2.BackupRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.BackupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,8 @@ class OperatorServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> OperatorServiceAsyncStub: ...
+    GetVersion: _grpc.UnaryUnaryMultiCallable[_operator_pb2.GetVersionRequest, _operator_pb2.GetVersionResponse]
+    """The master's version. It needs no token, and a standby answers too."""
     GetCluster: _grpc.UnaryUnaryMultiCallable[_operator_pb2.GetClusterRequest, _operator_pb2.GetClusterResponse]
     """The cluster in figures."""
     ListRoles: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListRolesRequest, _operator_pb2.ListRolesResponse]
@@ -63,6 +65,16 @@ class OperatorServiceStub:
     """A task's output, read from its agent."""
     ListOffers: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]
     """Outstanding offers."""
+    CreateToken: _grpc.UnaryUnaryMultiCallable[_operator_pb2.CreateTokenRequest, _operator_pb2.CreateTokenResponse]
+    """Makes a token. This is the only time that it is shown."""
+    ListTokens: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListTokensRequest, _operator_pb2.ListTokensResponse]
+    """Who has a token."""
+    RevokeToken: _grpc.UnaryUnaryMultiCallable[_operator_pb2.RevokeTokenRequest, _operator_pb2.RevokeTokenResponse]
+    """Voids a token and ends its streams."""
+    Authenticate: _grpc.UnaryUnaryMultiCallable[_operator_pb2.AuthenticateRequest, _operator_pb2.AuthenticateResponse]
+    """Who a token stands for."""
+    Backup: _grpc.UnaryStreamMultiCallable[_operator_pb2.BackupRequest, _operator_pb2.BackupResponse]
+    """Everything that the master has stored, as it stood at one moment."""
 
 @_typing.type_check_only
 class OperatorServiceAsyncStub(OperatorServiceStub):
@@ -71,6 +83,8 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
+    GetVersion: _aio.UnaryUnaryMultiCallable[_operator_pb2.GetVersionRequest, _operator_pb2.GetVersionResponse]  # type: ignore[assignment]
+    """The master's version. It needs no token, and a standby answers too."""
     GetCluster: _aio.UnaryUnaryMultiCallable[_operator_pb2.GetClusterRequest, _operator_pb2.GetClusterResponse]  # type: ignore[assignment]
     """The cluster in figures."""
     ListRoles: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListRolesRequest, _operator_pb2.ListRolesResponse]  # type: ignore[assignment]
@@ -99,11 +113,29 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     """A task's output, read from its agent."""
     ListOffers: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]  # type: ignore[assignment]
     """Outstanding offers."""
+    CreateToken: _aio.UnaryUnaryMultiCallable[_operator_pb2.CreateTokenRequest, _operator_pb2.CreateTokenResponse]  # type: ignore[assignment]
+    """Makes a token. This is the only time that it is shown."""
+    ListTokens: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListTokensRequest, _operator_pb2.ListTokensResponse]  # type: ignore[assignment]
+    """Who has a token."""
+    RevokeToken: _aio.UnaryUnaryMultiCallable[_operator_pb2.RevokeTokenRequest, _operator_pb2.RevokeTokenResponse]  # type: ignore[assignment]
+    """Voids a token and ends its streams."""
+    Authenticate: _aio.UnaryUnaryMultiCallable[_operator_pb2.AuthenticateRequest, _operator_pb2.AuthenticateResponse]  # type: ignore[assignment]
+    """Who a token stands for."""
+    Backup: _aio.UnaryStreamMultiCallable[_operator_pb2.BackupRequest, _operator_pb2.BackupResponse]  # type: ignore[assignment]
+    """Everything that the master has stored, as it stood at one moment."""
 
 class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
     """The API for operators and tools. A failed call has a canonical status code, and its Error
     in the trailing metadata "evenhand-error-bin".
     """
+
+    @_abc_1.abstractmethod
+    def GetVersion(
+        self,
+        request: _operator_pb2.GetVersionRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.GetVersionResponse, _abc.Awaitable[_operator_pb2.GetVersionResponse]]:
+        """The master's version. It needs no token, and a standby answers too."""
 
     @_abc_1.abstractmethod
     def GetCluster(
@@ -216,5 +248,45 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.ListOffersResponse, _abc.Awaitable[_operator_pb2.ListOffersResponse]]:
         """Outstanding offers."""
+
+    @_abc_1.abstractmethod
+    def CreateToken(
+        self,
+        request: _operator_pb2.CreateTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.CreateTokenResponse, _abc.Awaitable[_operator_pb2.CreateTokenResponse]]:
+        """Makes a token. This is the only time that it is shown."""
+
+    @_abc_1.abstractmethod
+    def ListTokens(
+        self,
+        request: _operator_pb2.ListTokensRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.ListTokensResponse, _abc.Awaitable[_operator_pb2.ListTokensResponse]]:
+        """Who has a token."""
+
+    @_abc_1.abstractmethod
+    def RevokeToken(
+        self,
+        request: _operator_pb2.RevokeTokenRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.RevokeTokenResponse, _abc.Awaitable[_operator_pb2.RevokeTokenResponse]]:
+        """Voids a token and ends its streams."""
+
+    @_abc_1.abstractmethod
+    def Authenticate(
+        self,
+        request: _operator_pb2.AuthenticateRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.AuthenticateResponse, _abc.Awaitable[_operator_pb2.AuthenticateResponse]]:
+        """Who a token stands for."""
+
+    @_abc_1.abstractmethod
+    def Backup(
+        self,
+        request: _operator_pb2.BackupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_operator_pb2.BackupResponse], _abc.AsyncIterator[_operator_pb2.BackupResponse]]:
+        """Everything that the master has stored, as it stood at one moment."""
 
 def add_OperatorServiceServicer_to_server(servicer: OperatorServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

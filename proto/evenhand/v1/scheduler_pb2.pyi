@@ -180,6 +180,7 @@ class Subscribe(_message.Message):
     SUPPRESSED_ROLES_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     RECONNECTING_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """The id from an earlier subscription, whose tasks it keeps and whose stream is closed. Empty the first time."""
     instance: _builtins.str
@@ -196,6 +197,10 @@ class Subscribe(_message.Message):
         so that it gets no classic offers meanwhile.
         """
 
+    @_builtins.property
+    def term(self) -> _types_pb2.Term:
+        """From the last reply to a SUBSCRIBE. A master of an earlier term refuses with NOT_LEADER."""
+
     def __init__(
         self,
         *,
@@ -204,10 +209,11 @@ class Subscribe(_message.Message):
         suppressed_roles: _abc.Iterable[_builtins.str] | None = ...,
         instance: _builtins.str = ...,
         reconnecting: _builtins.bool = ...,
+        term: _types_pb2.Term | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "framework_id", b"framework_id", "instance", b"instance", "reconnecting", b"reconnecting", "suppressed_roles", b"suppressed_roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "framework_id", b"framework_id", "instance", b"instance", "reconnecting", b"reconnecting", "suppressed_roles", b"suppressed_roles", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -369,19 +375,23 @@ class Kill(_message.Message):
 
     TASK_ID_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The task."""
     grace_seconds: _builtins.float
     """Replaces the task's own grace period."""
+    launch_id: _builtins.str
+    """If set, only this launch is killed, whichever has the task's id now."""
     def __init__(
         self,
         *,
         task_id: _builtins.str = ...,
         grace_seconds: _builtins.float | None = ...,
+        launch_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds", "task_id", b"task_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds", "launch_id", b"launch_id", "task_id", b"task_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
@@ -440,24 +450,65 @@ class Acknowledge(_message.Message):
 Global___Acknowledge: _TypeAlias = Acknowledge  # noqa: Y015
 
 @_typing.final
+class ExpectedTask(_message.Message):
+    """A task that the framework launched and has not seen end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_ID_FIELD_NUMBER: _builtins.int
+    AGENT_ID_FIELD_NUMBER: _builtins.int
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    task_id: _builtins.str
+    """The task."""
+    agent_id: _builtins.str
+    """The agent of its offer."""
+    launch_id: _builtins.str
+    """Empty if the reply to its ACCEPT was lost."""
+    def __init__(
+        self,
+        *,
+        task_id: _builtins.str = ...,
+        agent_id: _builtins.str = ...,
+        launch_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "launch_id", b"launch_id", "task_id", b"task_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpectedTask: _TypeAlias = ExpectedTask  # noqa: Y015
+
+@_typing.final
 class Reconcile(_message.Message):
-    """After the reply come one update per task, with sequence 0, and then Reconciled."""
+    """After the reply come one update per task, with sequence 0, and then Reconciled.
+    With both lists empty it covers every task that is live or has unacknowledged updates.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TASK_IDS_FIELD_NUMBER: _builtins.int
+    EXPECTED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def task_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Empty means every task that is live or has unacknowledged updates."""
+        """Tasks by id alone. One that the master has no record of is UNKNOWN."""
+
+    @_builtins.property
+    def expected(self) -> _containers.RepeatedCompositeFieldContainer[Global___ExpectedTask]:
+        """Tasks with their agents, which makes the answer firm. One that the master has no record of is GONE, with
+        AGENT_LOST_TASK if its agent has reported without it and with AGENT_REMOVED if that is no member.
+        Until the agent has reported it is UNKNOWN or UNREACHABLE, and this stream gets a new answer when that changes.
+        """
 
     def __init__(
         self,
         *,
         task_ids: _abc.Iterable[_builtins.str] | None = ...,
+        expected: _abc.Iterable[Global___ExpectedTask] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["task_ids", b"task_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected", "task_ids", b"task_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -553,6 +604,7 @@ class Reply(_message.Message):
     FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
     LAUNCHES_FIELD_NUMBER: _builtins.int
     DEMAND_FIELD_NUMBER: _builtins.int
+    TERM_FIELD_NUMBER: _builtins.int
     call_id: _builtins.int
     """The call's id."""
     framework_id: _builtins.str
@@ -569,6 +621,10 @@ class Reply(_message.Message):
     def demand(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.DemandStatus]:
         """For REQUEST_RESOURCES: every entry. For ACCEPT: the entries that its offers served or its tasks named."""
 
+    @_builtins.property
+    def term(self) -> _types_pb2.Term:
+        """For SUBSCRIBE: the master's term."""
+
     def __init__(
         self,
         *,
@@ -577,10 +633,11 @@ class Reply(_message.Message):
         framework_id: _builtins.str = ...,
         launches: _abc.Iterable[Global___LaunchResult] | None = ...,
         demand: _abc.Iterable[_types_pb2.DemandStatus] | None = ...,
+        term: _types_pb2.Term | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "demand", b"demand", "error", b"error", "framework_id", b"framework_id", "launches", b"launches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "demand", b"demand", "error", b"error", "framework_id", b"framework_id", "launches", b"launches", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

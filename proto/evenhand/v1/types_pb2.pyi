@@ -4,6 +4,7 @@ isort:skip_file
 Values shared by the Scheduler, Operator and Agent services.
 Amounts are integer thousandths: 1 CPU is 1000, and 1 MiB of memory or disk is 1000.
 Times are seconds since the Unix epoch.
+Every call but GetVersion and those of the health service needs the metadata "authorization: Bearer TOKEN".
 """
 
 from collections import abc as _abc
@@ -157,7 +158,9 @@ class _TaskStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskState.V
     TASK_STATE_GONE: _TaskState.ValueType  # 9
     """Terminal: its agent was removed, or no longer has it."""
     TASK_STATE_UNKNOWN: _TaskState.ValueType  # 10
-    """The answer about a task that the master has no record of."""
+    """The answer about a task that the master has no record of. With AGENT_AWAITED it may well be running."""
+    TASK_STATE_UNREACHABLE: _TaskState.ValueType  # 11
+    """Its agent has been silent for too long. It may be running, and is charged to no role until the agent is back."""
 
 class TaskState(_TaskState, metaclass=_TaskStateEnumTypeWrapper):
     """Where a task is in its life."""
@@ -183,7 +186,9 @@ TASK_STATE_DROPPED: TaskState.ValueType  # 8
 TASK_STATE_GONE: TaskState.ValueType  # 9
 """Terminal: its agent was removed, or no longer has it."""
 TASK_STATE_UNKNOWN: TaskState.ValueType  # 10
-"""The answer about a task that the master has no record of."""
+"""The answer about a task that the master has no record of. With AGENT_AWAITED it may well be running."""
+TASK_STATE_UNREACHABLE: TaskState.ValueType  # 11
+"""Its agent has been silent for too long. It may be running, and is charged to no role until the agent is back."""
 Global___TaskState: _TypeAlias = TaskState  # noqa: Y015
 
 class _TaskReason:
@@ -220,6 +225,14 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     """An offer that it was launched from was no longer good."""
     TASK_REASON_DOES_NOT_FIT: _TaskReason.ValueType  # 13
     """It needed more than the offers held."""
+    TASK_REASON_OUT_OF_MEMORY: _TaskReason.ValueType  # 14
+    """It used more memory than was booked for it, and was killed."""
+    TASK_REASON_AGENT_AWAITED: _TaskReason.ValueType  # 15
+    """The master has just started, and has yet to hear from the agent."""
+    TASK_REASON_AGENT_UNREACHABLE: _TaskReason.ValueType  # 16
+    """Its agent has been silent for too long."""
+    TASK_REASON_FORBIDDEN: _TaskReason.ValueType  # 17
+    """Its owner may not run it."""
 
 class TaskReason(_TaskReason, metaclass=_TaskReasonEnumTypeWrapper):
     """Why a task came to a state."""
@@ -252,6 +265,14 @@ TASK_REASON_OFFER_GONE: TaskReason.ValueType  # 12
 """An offer that it was launched from was no longer good."""
 TASK_REASON_DOES_NOT_FIT: TaskReason.ValueType  # 13
 """It needed more than the offers held."""
+TASK_REASON_OUT_OF_MEMORY: TaskReason.ValueType  # 14
+"""It used more memory than was booked for it, and was killed."""
+TASK_REASON_AGENT_AWAITED: TaskReason.ValueType  # 15
+"""The master has just started, and has yet to hear from the agent."""
+TASK_REASON_AGENT_UNREACHABLE: TaskReason.ValueType  # 16
+"""Its agent has been silent for too long."""
+TASK_REASON_FORBIDDEN: TaskReason.ValueType  # 17
+"""Its owner may not run it."""
 Global___TaskReason: _TypeAlias = TaskReason  # noqa: Y015
 
 class _LogStream:
@@ -307,6 +328,34 @@ class Error(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Error: _TypeAlias = Error  # noqa: Y015
+
+@_typing.final
+class Term(_message.Message):
+    """One master's time as a cluster's leader. Frameworks and agents keep the latest that they have seen,
+    so that a deposed leader cannot mislead them.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLUSTER_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    cluster: _builtins.str
+    """Names the cluster for good. Terms of different clusters do not compare."""
+    number: _builtins.int
+    """Higher for every start and takeover."""
+    def __init__(
+        self,
+        *,
+        cluster: _builtins.str = ...,
+        number: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "number", b"number"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Term: _TypeAlias = Term  # noqa: Y015
 
 @_typing.final
 class Range(_message.Message):
@@ -947,6 +996,7 @@ class TaskSpec(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     DEMAND_ID_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework. It may be used again once the task's last update is acknowledged."""
     shell: _builtins.str
@@ -957,6 +1007,10 @@ class TaskSpec(_message.Message):
     """The entry whose count the launch lowers. Empty: one that the offers serve, by shape and then in order."""
     grace_seconds: _builtins.float
     """The time between TERM and KILL. Absent: 5."""
+    owner: _builtins.str
+    """The principal whose task it is, and whose roles and Unix user apply. Empty: the framework's own.
+    A delegate must name a user or an admin, an admin may, and a user may name only itself.
+    """
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. Give this or `shell`."""
@@ -980,10 +1034,11 @@ class TaskSpec(_message.Message):
         env: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         demand_id: _builtins.str = ...,
         grace_seconds: _builtins.float | None = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "demand_id", b"demand_id", "env", b"env", "grace_seconds", b"grace_seconds", "id", b"id", "ports", b"ports", "resources", b"resources", "shell", b"shell"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "demand_id", b"demand_id", "env", b"env", "grace_seconds", b"grace_seconds", "id", b"id", "owner", b"owner", "ports", b"ports", "resources", b"resources", "shell", b"shell"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
@@ -1015,7 +1070,8 @@ class TaskUpdate(_message.Message):
     """The id the master gave this launch; unique in the cluster. Empty if nothing was booked."""
     sequence: _builtins.int
     """Counts the launch's updates from 1. They arrive in order, and again until acknowledged.
-    0 marks the answer to a call (a refused launch, a reconciliation), which is sent once.
+    0 marks what is sent once: the answer to a call (a refused launch, a reconciliation), UNREACHABLE,
+    and the task's state when its agent is back.
     """
     agent_id: _builtins.str
     """Its agent."""

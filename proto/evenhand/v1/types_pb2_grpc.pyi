@@ -4,6 +4,7 @@ isort:skip_file
 Values shared by the Scheduler, Operator and Agent services.
 Amounts are integer thousandths: 1 CPU is 1000, and 1 MiB of memory or disk is 1000.
 Times are seconds since the Unix epoch.
+Every call but GetVersion and those of the health service needs the metadata "authorization: Bearer TOKEN".
 """
 
 from collections import abc as _abc

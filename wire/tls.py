@@ -1,0 +1,70 @@
+"""Trusts a master by its CA's fingerprint."""
+
+import asyncio
+import hashlib
+import re
+import ssl
+from typing import Any
+
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+
+# Every master's certificate has this name, so that any address or tunnel that leads to it will do.
+MASTER_NAME = "evenhand-master"
+
+_FINGERPRINT = re.compile(r"(?:sha256[:=]|sha256 fingerprint=)?((?:[0-9a-f]{2}:?){32})")
+_HANDSHAKE_SECONDS = 10.0
+
+_authorities: dict[str, bytes] = {}
+
+
+def fingerprint_of(certificate_pem: str) -> str:
+    return "sha256:" + hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate_pem)).hexdigest()
+
+
+def checked_fingerprint(text: object) -> str:
+    """Takes what `openssl x509 -fingerprint -sha256` prints, too."""
+    match = _FINGERPRINT.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+    if match is None:
+        raise invalid("ca_fingerprint", f"{quoted(text)} is not sha256: and 64 hexadecimal digits")
+    return "sha256:" + match[1].replace(":", "")
+
+
+async def find_authority(host: str, port: int, fingerprint: str) -> bytes:
+    """The CA's certificate as PEM, picked from the chain that the master shows.
+
+    That proves nothing yet, as anyone can show it. gRPC then checks the master against it, before a token is sent.
+    """
+    if fingerprint not in _authorities:
+        for certificate in await _chain_shown_by(host, port):
+            if fingerprint_of(certificate) == fingerprint:
+                _authorities[fingerprint] = certificate.encode()
+                break
+        else:
+            message = f"the server at {host}:{port} has no certificate from the CA {fingerprint}"
+            raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{message}: check the address and the fingerprint")
+    return _authorities[fingerprint]
+
+
+async def _chain_shown_by(host: str, port: int) -> list[str]:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
+    context.verify_mode = ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    try:
+        async with asyncio.timeout(_HANDSHAKE_SECONDS):
+            transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port, ssl=context)
+    except (ssl.SSLError, ConnectionResetError):
+        raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers with TLS at {host}:{port}") from None
+    except (OSError, UnicodeError):
+        raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {host}:{port}") from None
+    try:
+        return _unverified_chain(transport.get_extra_info("ssl_object"))
+    finally:
+        transport.abort()
+
+
+def _unverified_chain(connection: Any) -> list[str]:
+    if hasattr(connection, "get_unverified_chain"):
+        return [ssl.DER_cert_to_PEM_cert(each) for each in connection.get_unverified_chain()]
+    # Before Python 3.13 the method is there, but not public.
+    return [each.public_bytes() for each in connection._sslobj.get_unverified_chain() or ()]
