@@ -1,0 +1,113 @@
+"""Group commit: one thread stores whatever has piled up while it stored the last group."""
+
+import asyncio
+import logging
+import queue
+from collections.abc import Iterator
+
+from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.store.backend import Term
+from evenhand.store.records import EncodedChange, not_leader
+from evenhand.store.threads import call_in_loop, in_thread
+
+log = logging.getLogger("evenhand.store")
+
+_Writes = list[tuple[EncodedChange, "asyncio.Future[None]"]]
+
+
+class GroupWriter:
+    """Writes for one term, so that no change made under it can land in the next."""
+
+    def __init__(self, term: Term) -> None:
+        self._term = term
+        self._loop = asyncio.get_running_loop()
+        self._this_turn: _Writes = []
+        self._handed_over: queue.SimpleQueue[_Writes | None] = queue.SimpleQueue()
+        self.finished = in_thread("writer", self._run)
+
+    def write(self, change: EncodedChange) -> "asyncio.Future[None]":
+        if not self._this_turn:
+            # Waking the thread once per turn of the loop keeps a burst cheap and in one group.
+            self._loop.call_soon(self._hand_over)
+        stored = self._loop.create_future()
+        self._this_turn.append((change, stored))
+        return stored
+
+    def finish(self) -> None:
+        """Has the thread answer the writes in hand and release the term. No write may follow."""
+        self._hand_over()
+        self._handed_over.put(None)
+
+    def _hand_over(self) -> None:
+        if self._this_turn:
+            self._handed_over.put(self._this_turn)
+            self._this_turn = []
+
+    def _run(self) -> None:
+        writes: _Writes = []
+        while (more := self._handed_over.get()) is not None:
+            writes += more
+            if self._handed_over.empty():
+                self._store_all(writes)
+                writes = []
+        self._store_all(writes)
+        self._term.release()
+
+    def _store_all(self, writes: _Writes) -> None:
+        for group in self._groups(writes):
+            self._store(group)
+
+    def _groups(self, writes: _Writes) -> Iterator[_Writes]:
+        group: _Writes = []
+        key_count = byte_count = 0
+        for write in writes:
+            change = write[0]
+            size = sum(len(key) + len(value or b"") for key, value in change.items())
+            if group and not self._term.has_room(key_count + len(change), byte_count + size):
+                yield group
+                group, key_count, byte_count = [], 0, 0
+            group.append(write)
+            key_count += len(change)
+            byte_count += size
+        if group:
+            yield group
+
+    def _store(self, group: _Writes) -> None:
+        merged: EncodedChange = {}
+        for change, _ in group:
+            merged.update(change)
+        error = self._commit(merged)
+        if error is not None and error.code is ErrorCode.NOT_STORED and len(group) > 1:
+            # Halving ends with each misfit tried alone, yet spares the others a commit apiece.
+            middle = len(group) // 2
+            self._store(group[:middle])
+            self._store(group[middle:])
+        else:
+            call_in_loop(self._loop, lambda: _answer(group, error))
+
+    def _commit(self, change: EncodedChange) -> EvenhandError | None:
+        if not self._term.is_held:
+            return not_leader()
+        try:
+            self._term.commit(change)
+        except EvenhandError as error:
+            if error.code is ErrorCode.NOT_STORED:
+                return error
+            log.warning("Giving up the lead: %s", error)
+            self._term.release()
+            return not_leader(error.message)
+        except Exception:
+            log.exception("Giving up the lead, because a commit failed in an unforeseen way")
+            self._term.release()
+            return not_leader()
+        return None
+
+
+def _answer(group: _Writes, error: EvenhandError | None) -> None:
+    for _, stored in group:
+        if stored.cancelled():
+            continue
+        if error is None:
+            stored.set_result(None)
+        else:
+            stored.set_exception(EvenhandError(error.code, error.message))

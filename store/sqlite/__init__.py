@@ -1,0 +1,1 @@
+"""The embedded back end: a SQLite database in the state folder."""
