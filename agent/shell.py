@@ -3,13 +3,13 @@
 import asyncio
 import logging
 import math
-import random
 import socket
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 from evenhand.agent.core import (
     STOP_GRACE_SECONDS,
@@ -33,10 +33,12 @@ from evenhand.model.agent_messages import Registered
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid
 from evenhand.model.events import Closed
-from evenhand.wire.channels import checked_address
+from evenhand.wire.backoff import delays
+from evenhand.wire.config import ClientConfig
 
-_FIRST_RETRY_SECONDS = 0.1
-_LONGEST_RETRY_SECONDS = 3.0
+DEFAULT_MAX_LOG_BYTES = 100 * 2**20
+DEFAULT_KEEP_SANDBOXES_SECONDS = 7 * 24 * 3600.0
+
 _LEAVE_SECONDS = 2.0
 # A follower asks for the next chunk within this long.
 _QUIET_SECONDS = 0.3
@@ -60,7 +62,7 @@ class Agent:
 
     def __init__(
         self,
-        master: str,
+        config: ClientConfig,
         work_dir: Path,
         *,
         resources: str = "",
@@ -68,10 +70,13 @@ class Agent:
         agent_id: str | None = None,
         hostname: str | None = None,
         gpu_devices: Sequence[str] | None = None,
+        max_log_bytes: int = DEFAULT_MAX_LOG_BYTES,
+        keep_sandboxes_seconds: float = DEFAULT_KEEP_SANDBOXES_SECONDS,
+        isolation: Literal["auto", "poll", "none"] = "auto",
     ) -> None:
         if sys.platform != "linux":
             raise invalid("", "the agent runs only on Linux")
-        self._master = checked_address(master)
+        self._config = config
         hostname = socket.gethostname() if hostname is None else hostname
         check_name("hostname", hostname)
         devices = detect_gpus() if gpu_devices is None else gpu_devices
@@ -82,16 +87,17 @@ class Agent:
         devices = devices_to_assign(total, devices)
         self._work_dir = WorkDir(work_dir)
         try:
-            agent_id = self._work_dir.lasting_id(hostname) if agent_id is None else agent_id
+            lasting_id, key = self._work_dir.identity(hostname)
+            agent_id = lasting_id if agent_id is None else agent_id
             self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
         except EvenhandError:
             self._work_dir.close()
             raise
-        self._core = AgentCore(self.spec, devices, linger=True)
+        self._core = AgentCore(self.spec, devices, key=key, linger=True)
         self._last_ending = -math.inf
         self._processes: dict[str, TaskProcess] = {}
         self._logs = LogReader(self._work_dir, self._processes, self._core.knows)
-        self._stream = MasterStream(self._master, self._logs, self._handle)
+        self._stream = MasterStream(self._config, self._logs, self._handle)
         self._watchers: set[asyncio.Task[None]] = set()
         self._spawn_slots = asyncio.Semaphore(_CONCURRENT_SPAWNS)
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -99,7 +105,8 @@ class Agent:
         self._stopping = asyncio.Event()
         self._was_registered = False
         self._registered_or_done = asyncio.Event()
-        self._retry_seconds = _FIRST_RETRY_SECONDS
+        self._delays: Iterator[float] = delays(0.8)
+        self._keep_tasks = False
         self._last_complaint = ""
 
     async def run(self) -> None:
@@ -108,7 +115,7 @@ class Agent:
             raise EvenhandError(ErrorCode.CONFLICT, "this agent has already run: make a new one")
         self._loop = asyncio.get_running_loop()
         if self._stop_requested:
-            self._handle(Stop())
+            self._stopping.set()
         connection = asyncio.create_task(self._stay_connected())
         connection.add_done_callback(lambda _: self._stopping.set())
         try:
@@ -123,12 +130,12 @@ class Agent:
         if self._core.refusal is not None:
             raise self._core.refusal
 
-    def stop(self) -> None:
+    def stop(self, *, keep_tasks: bool = False) -> None:
         """Makes `run` kill the tasks, leave the cluster and return. Safe from any thread or signal handler."""
-        self._stop_requested = True
+        self._stop_requested, self._keep_tasks = True, keep_tasks
         if self._loop is not None:
             with suppress(RuntimeError):  # The loop has closed, so `run` is over.
-                self._loop.call_soon_threadsafe(self._handle, Stop())
+                self._loop.call_soon_threadsafe(self._stopping.set)
 
     async def wait_registered(self) -> None:
         """Returns once the master has first taken the agent. Raises if `run` ends before that."""
@@ -137,6 +144,11 @@ class Agent:
             raise self._core.refusal or EvenhandError(ErrorCode.UNAVAILABLE, "the agent stopped before it registered")
 
     async def _shut_down(self, connection: "asyncio.Task[None]") -> None:
+        if self._keep_tasks:
+            for task in (*self._watchers, connection):
+                task.cancel()
+            await asyncio.wait([*self._watchers, connection])
+            return
         self._handle(Stop())
         if self._watchers:
             await asyncio.wait(self._watchers, timeout=_GIVE_UP_SECONDS)
@@ -172,9 +184,8 @@ class Agent:
             if str(error) != self._last_complaint:
                 self._last_complaint = str(error)
                 logger.warning("agent %r keeps trying to connect: %s", self.spec.id, error)
-            await asyncio.sleep(self._retry_seconds * random.uniform(0.5, 1))
-            self._retry_seconds = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
-            self._stream = MasterStream(self._master, self._logs, self._handle)
+            await asyncio.sleep(next(self._delays))
+            self._stream = MasterStream(self._config, self._logs, self._handle)
 
     def _handle(self, event: Event) -> None:
         for effect in self._core.handle(event, time.time()):
@@ -186,8 +197,8 @@ class Agent:
             else:
                 self._stream.send(effect)
         if isinstance(event, Registered):
-            logger.info("agent %r registered with %s", self.spec.id, self._master)
-            self._retry_seconds, self._last_complaint = _FIRST_RETRY_SECONDS, ""
+            logger.info("agent %r registered with %s", self.spec.id, self._config.master)
+            self._delays, self._last_complaint = delays(0.8), ""
             self._was_registered = True
             self._registered_or_done.set()
         if self._core.stopping:

@@ -14,7 +14,8 @@ from evenhand.model.agent_messages import FromAgent, Leave, LogChunk, ReadLog
 from evenhand.model.events import Closed
 from evenhand.v1 import agent_pb2, agent_pb2_grpc
 from evenhand.wire.agent import read_orders, write_reports
-from evenhand.wire.channels import open_channel
+from evenhand.wire.config import ClientConfig
+from evenhand.wire.dialing import dial
 from evenhand.wire.rpc_errors import read_status
 
 MAX_OPEN_QUERIES = 4096
@@ -26,8 +27,9 @@ _Call = grpc.aio.StreamStreamCall[agent_pb2.AttachRequest, agent_pb2.AttachRespo
 class MasterStream:
     """What is unsent when the stream breaks is dropped: the next one's Register says it all again."""
 
-    def __init__(self, address: str, logs: LogReader, on_event: Callable[[Event], None]) -> None:
-        self._address = address
+    def __init__(self, config: ClientConfig, logs: LogReader, on_event: Callable[[Event], None]) -> None:
+        self._config = config
+        self._address = config.master
         self._logs = logs
         self._on_event = on_event
         self._outbox: deque[tuple[FromAgent, asyncio.Event | None]] = deque()
@@ -42,8 +44,13 @@ class MasterStream:
 
     async def run(self) -> EvenhandError:
         """Returns why the stream ended."""
-        async with open_channel(self._address) as channel:
-            call = agent_pb2_grpc.AgentServiceStub(channel).Attach()
+        try:
+            connection = await dial(self._config)
+        except EvenhandError as error:
+            return error
+        self._address = connection.address
+        async with connection:
+            call = agent_pb2_grpc.AgentServiceStub(connection.channel).Attach(metadata=connection.metadata)
             writer = asyncio.create_task(self._write(call))
             try:
                 await call.wait_for_connection()

@@ -56,12 +56,13 @@ class WorkDir:
             raise invalid("launch_id", f"{quoted(launch_id)} is not 1 to 255 letters, digits and dashes")
         return TaskFolder(self.path / "tasks" / launch_id)
 
-    def lasting_id(self, hostname: str) -> str:
-        """The id kept here, which the first call makes up."""
+    def identity(self, hostname: str) -> tuple[str, str]:
+        """The id and key kept here, which the first call makes up."""
         path = self.path / "agent.json"
         try:
             if not path.exists():
                 identity = {"version": IDENTITY_VERSION, "id": f"{hostname[:200]}-{secrets.token_hex(3)}"}
+                identity["key"] = secrets.token_urlsafe(32)
                 _write_atomically(path, json.dumps(identity) + "\n")
             return _read_id(path)
         except OSError as error:
@@ -71,7 +72,7 @@ class WorkDir:
         return invalid("work_dir", f"cannot use {str(self.path)!r}: {error.strerror}")
 
 
-def _read_id(path: Path) -> str:
+def _read_id(path: Path) -> tuple[str, str]:
     try:
         identity = json.loads(path.read_bytes())
     except ValueError:
@@ -79,13 +80,14 @@ def _read_id(path: Path) -> str:
     match identity:
         case {"version": int(version)} if version > IDENTITY_VERSION:
             raise invalid("work_dir", f"{str(path)!r} was written by a newer Evenhand (format {version}): upgrade")
-        case {"version": int(), "id": str(agent_id)}:
-            return agent_id
+        case {"version": int(), "id": str(agent_id), "key": str(key)}:
+            return agent_id, key
     raise invalid("work_dir", f"{str(path)!r} is damaged: delete it, and the agent takes a new id")
 
 
 def _write_atomically(path: Path, text: str) -> None:
     draft = path.with_suffix(".new")
+    draft.touch(0o600)
     with draft.open("w") as file:
         file.write(text)
         file.flush()

@@ -23,17 +23,20 @@ from evenhand.model.events import Closed
 from evenhand.v1.agent_pb2 import AttachRequest, AttachResponse
 from evenhand.v1.agent_pb2_grpc import AgentServiceStub
 from evenhand.wire.agent import read_orders, write_reports
+from evenhand.wire.dialing import Connection
 
 _DIALLING_AT_ONCE = 32
 _STREAM_BROKE = Closed(EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke"))
 
 
 class SimulatedAgent:
-    """Each task runs for `task_seconds`, or until it is killed if that is None."""
+    """Each task runs for `task_seconds`, or until it is killed if that is None. The default `key` follows from the id."""
 
-    def __init__(self, spec: AgentSpec, task_seconds: float | None = None) -> None:
+    def __init__(self, spec: AgentSpec, task_seconds: float | None = None, *, key: str | None = None) -> None:
         gpus = spec.resources.flattened().scalars.get("gpus", 0) // 1000
-        self._core = AgentCore(spec, [str(device) for device in range(gpus)])
+        self._core = AgentCore(
+            spec, [str(device) for device in range(gpus)], key=f"key-of-{spec.id}" if key is None else key
+        )
         self._task_seconds = task_seconds
         self._running: dict[str, asyncio.TimerHandle | None] = {}
         self._call: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse] | None = None
@@ -43,9 +46,11 @@ class SimulatedAgent:
         self.reported = asyncio.Event()
         self.registered = asyncio.Event()
 
-    async def attach(self, channel: grpc.aio.Channel) -> None:
+    async def attach(self, connection: Connection) -> None:
         """Serves one stream, until it ends. Tasks carry on, and are reported on the next."""
-        self._call = call = AgentServiceStub(channel).Attach(wait_for_ready=True)
+        self._call = call = AgentServiceStub(connection.channel).Attach(
+            metadata=connection.metadata, wait_for_ready=True
+        )
         self._handle(Connected())
         try:
             while isinstance(response := await call.read(), AttachResponse):
@@ -99,23 +104,23 @@ class SimulatedAgent:
 
 
 class Fleet:
-    """Many simulated agents, spread over `channels`."""
+    """Many simulated agents, spread over `connections`."""
 
     def __init__(self, agents: Sequence[SimulatedAgent]) -> None:
         self.agents = agents
         self._streams: list[asyncio.Task[None]] = []
 
-    async def connect(self, channels: Sequence[grpc.aio.Channel]) -> None:
+    async def connect(self, connections: Sequence[Connection]) -> None:
         """The agents dial as fast as this process can, without waiting for answers. Returns when all are registered.
 
         Only a few are between dialling and sending their registration at a time. Otherwise this one event loop
         would open every stream first and send every registration last, as separate machines never would.
         """
-        queue = zip(self.agents, itertools.cycle(channels))
+        queue = zip(self.agents, itertools.cycle(connections))
 
         async def dial() -> None:
-            for agent, channel in queue:
-                self._streams.append(asyncio.create_task(agent.attach(channel)))
+            for agent, connection in queue:
+                self._streams.append(asyncio.create_task(agent.attach(connection)))
                 await agent.reported.wait()
 
         await asyncio.gather(*(dial() for _ in range(_DIALLING_AT_ONCE)))

@@ -31,6 +31,7 @@ from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Leave, Reg
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
 from evenhand.model.tasks import cut_short
+from evenhand.model.terms import NO_TERM
 
 STOP_GRACE_SECONDS = 5.0
 REMEMBERED_LAUNCHES = 10_000
@@ -68,9 +69,11 @@ class _Task:
 
 
 class AgentCore:
-    def __init__(self, spec: AgentSpec, gpu_devices: Sequence[str], *, linger: bool = False) -> None:
+    def __init__(self, spec: AgentSpec, gpu_devices: Sequence[str], *, key: str = "", linger: bool = False) -> None:
         """With `linger`, Leave also waits for LogsQuiet."""
         self.spec = spec
+        self._key = key
+        self._term = NO_TERM
         self.stopping = False
         # Why the master wants no more of this agent, if that is why it stops.
         self.refusal: EvenhandError | None = None
@@ -124,7 +127,7 @@ class AgentCore:
             case LogsQuiet():
                 self._lingering = False
             case Registered():
-                self._was_registered = True
+                self._was_registered, self._term = True, event.term
             case _:
                 assert_never(event)
         return []
@@ -132,7 +135,7 @@ class AgentCore:
     def _register(self) -> list[Effect]:
         self._connected = True
         tasks = [ReportedTask(_brief(task.launch), tuple(task.updates)) for task in self._tasks.values()]
-        return [Register(self.spec, tasks, rejoining=self._was_registered)]
+        return [Register(self.spec, tasks, rejoining=self._was_registered, key=self._key, term=self._term)]
 
     def _close(self, error: EvenhandError, now: float) -> list[Effect]:
         self._connected = False

@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from evenhand.agent import Agent
+from evenhand.wire.config import ClientConfig
 from tests.agent.stand_in import RESOURCES, StandInMaster
 
 
@@ -21,7 +22,7 @@ async def start_agent(master, tmp_path):
 
     def start(folder="work", **options):
         options = {"resources": RESOURCES, "gpu_devices": ["4", "7"], "hostname": "box"} | options
-        agent = Agent(master.address, tmp_path / folder, **options)
+        agent = Agent(ClientConfig(master.address), tmp_path / folder, **options)
         agent.running = asyncio.create_task(agent.run())
         agents.append(agent)
         return agent
