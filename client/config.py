@@ -1,27 +1,26 @@
-"""The file in which clients find the master."""
+"""Where clients find the master and their token."""
 
+import json
 import os
-from dataclasses import dataclass
+import re
 from pathlib import Path
+from typing import Any
 
 from evenhand.client.toml_file import read_toml
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
-from evenhand.wire.channels import checked_address
+from evenhand.wire.channels import is_loopback, split_address
+from evenhand.wire.config import ClientConfig
+from evenhand.wire.tls import checked_fingerprint
+from evenhand.wire.tokens import checked_token
 
-_VARIABLE = "EVENHAND_CONFIG"
+_FILE_VARIABLE = "EVENHAND_CONFIG"
+_TOKEN_VARIABLE = "EVENHAND_TOKEN"
 _VERSION = 1
+_KEYS = ("master", "token", "ca_fingerprint", "insecure")
+_SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_TOKEN_TEXT = re.compile(r"eh1_\w{8,}")
 
-
-@dataclass(frozen=True, slots=True)
-class ClientConfig:
-    """`master` is HOST:PORT."""
-
-    master: str
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.master, str):
-            raise invalid("master", f'must be text, such as "127.0.0.1:5050", not {quoted(self.master)}')
-        object.__setattr__(self, "master", checked_address(self.master))
+_Settings = dict[str, Any]
 
 
 def default_dir() -> Path:
@@ -31,30 +30,45 @@ def default_dir() -> Path:
 
 def read_config(path: str | os.PathLike[str] | None = None) -> ClientConfig:
     """Reads `path`, or else the file named by EVENHAND_CONFIG, or else the one in `default_dir()`."""
-    file = os.path.expanduser(path or os.environ.get(_VARIABLE) or default_dir() / "client.toml")
+    file = _file(path)
+    return _config(_file_settings(file), file)
+
+
+def find_config(master: str | ClientConfig | None = None) -> ClientConfig:
+    """What a client uses: a ClientConfig as it is, or else the file with the EVENHAND_ variables laid over it.
+
+    An address gets the file's token only if the file lists it or pins a CA, so that no stranger is sent the token.
+    """
+    if isinstance(master, ClientConfig):
+        return master
+    file, variables = _file(None), _variable_settings()
+    if master is None:
+        return _config(_file_settings(file) | variables, file)
+    addresses = _config({"master": master, "insecure": True}).addresses
     try:
-        table = read_toml(file)
+        saved = _file_settings(file)
     except EvenhandError as error:
         if error.code is not ErrorCode.NOT_FOUND:
             raise
-        cure = f"start a cluster with `evenhand up`, or set {_VARIABLE} to the client.toml of a running one"
-        raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {file}: {cure}") from None
-    try:
-        return _config_from(table)
-    except EvenhandError as error:
-        raise invalid("", f"{file}: {error}") from None
+        saved = {}
+    if saved and not _vouches_for(_config(saved | {"insecure": True}, file), addresses, variables):
+        saved = {}
+    return _config(saved | variables | {"master": master})
 
 
 def write_config(path: str | os.PathLike[str], config: ClientConfig) -> None:
     """Replaces the file in one step, so that no reader sees half of it. Only its owner can read it."""
     file = Path(path)
     draft = file.with_name(f".{file.name}.{os.urandom(6).hex()}")
+    settings = {"version": _VERSION} | {key: getattr(config, key) for key in _KEYS}
+    # For ASCII text, numbers and booleans, JSON's spelling is TOML's.
+    lines = [f"{key} = {json.dumps(value)}\n" for key, value in settings.items() if value]
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             with open(descriptor, "w", encoding="utf-8") as stream:
-                stream.write(f'version = {_VERSION}\nmaster = "{config.master}"\n')
+                stream.writelines(lines)
                 stream.flush()
                 os.fsync(descriptor)
             draft.replace(file)
@@ -64,21 +78,93 @@ def write_config(path: str | os.PathLike[str], config: ClientConfig) -> None:
         raise invalid("", f"{file}: cannot be written: {error.strerror}") from None
 
 
-def find_master(master: str | None) -> str:
-    """The address that was given, checked, or else the configured one."""
-    return (read_config() if master is None else ClientConfig(master)).master
+def with_token_advice(refusal: EvenhandError, config: ClientConfig) -> EvenhandError:
+    """A master can only say that a token is missing; the client knows where it would have come from."""
+    if refusal.code is not ErrorCode.UNAUTHENTICATED or config.token:
+        return refusal
+    cure = (
+        f"set {_FILE_VARIABLE} to that cluster's client.toml, or {_TOKEN_VARIABLE} to one from `evenhand token create`"
+    )
+    return EvenhandError(refusal.code, f"there is no token for the master at {config.master}: {cure}")
 
 
-def _config_from(table: dict[str, object]) -> ClientConfig:
-    version = table.get("version", _VERSION)
+def _file(path: str | os.PathLike[str] | None) -> str:
+    return os.path.expanduser(path or os.environ.get(_FILE_VARIABLE) or default_dir() / "client.toml")
+
+
+def _file_settings(file: str) -> _Settings:
+    try:
+        table = read_toml(file)
+    except EvenhandError as error:
+        if error.code is not ErrorCode.NOT_FOUND:
+            raise _censored(error) from None
+        cure = f"start a cluster with `evenhand up`, or set {_FILE_VARIABLE} to the client.toml of a running one"
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {file}: {cure}") from None
+    try:
+        return _checked_table(table)
+    except EvenhandError as error:
+        raise _censored(error, file) from None
+
+
+def _checked_table(table: _Settings) -> _Settings:
+    version = table.pop("version", _VERSION)
     if type(version) is not int or version < 1:
         raise invalid("version", f"must be {_VERSION}, not {quoted(version)}")
     if version > _VERSION:
         raise invalid("version", f"{version} is newer than this Evenhand reads ({_VERSION}); upgrade Evenhand")
     for key in table:
-        if key not in ("version", "master"):
-            raise invalid("", f"{quoted(key)} is not a setting; there are version and master")
+        if key not in _KEYS:
+            raise invalid("", f"{quoted(key)} is not a setting; there are version, {', '.join(_KEYS)}")
     master = table.get("master")
-    if not isinstance(master, str):
-        raise invalid("master", 'must be given as text, as in master = "127.0.0.1:5050"')
-    return ClientConfig(master)
+    if isinstance(master, list) and all(isinstance(address, str) for address in master):
+        master = ",".join(master)
+    if not master or not isinstance(master, str):
+        raise invalid("master", 'must be given as text or a list of texts, as in master = "127.0.0.1:5050"')
+    return table | {"master": master}
+
+
+def _variable_settings() -> _Settings:
+    settings: _Settings = {}
+    for key, variable, check in (
+        ("token", _TOKEN_VARIABLE, checked_token),
+        ("ca_fingerprint", "EVENHAND_CA_FINGERPRINT", checked_fingerprint),
+        ("insecure", "EVENHAND_INSECURE", _checked_switch),
+    ):
+        if text := os.environ.get(variable, "").strip():
+            try:
+                settings[key] = check(text)
+            except EvenhandError as error:
+                raise _censored(invalid(variable, error.message)) from None
+    return settings
+
+
+def _checked_switch(text: object) -> bool:
+    switch = _SWITCH.get(str(text).lower())
+    if switch is None:
+        raise invalid("", f"must be 1 or 0, not {quoted(text)}")
+    return switch
+
+
+def _vouches_for(saved: ClientConfig, addresses: list[str], variables: _Settings) -> bool:
+    if saved.ca_fingerprint and variables.get("ca_fingerprint", saved.ca_fingerprint) == saved.ca_fingerprint:
+        return True
+    return set(map(_place, addresses)) <= set(map(_place, saved.addresses))
+
+
+def _place(address: str) -> tuple[str, int]:
+    host, port = split_address(address)
+    return "localhost" if is_loopback(host) else host.lower(), port
+
+
+def _config(settings: _Settings, file: str = "") -> ClientConfig:
+    try:
+        return ClientConfig(**settings)
+    except EvenhandError as error:
+        raise _censored(error, file) from None
+
+
+def _censored(error: EvenhandError, file: str = "") -> EvenhandError:
+    """Errors quote a wrong value, which may be a token that was pasted in the wrong place."""
+    if file:
+        error = invalid("", f"{file}: {error}")
+    return EvenhandError(error.code, _TOKEN_TEXT.sub("eh1_...", error.message), error.field)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
-from evenhand.client.config import find_master
+from evenhand.client.config import find_config
 from evenhand.client.events import Event
 from evenhand.client.link import Link
 from evenhand.client.session import RoleCall, Session, Ticket
@@ -27,6 +27,7 @@ from evenhand.model.checks import check_name, check_seconds
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.frameworks import DEFAULT_FAILOVER_SECONDS
 from evenhand.model.roles import DEFAULT_ROLE
+from evenhand.wire.config import ClientConfig
 
 _LEAVE_SECONDS = 3.0
 
@@ -49,7 +50,7 @@ class Framework:
         name: str,
         *,
         roles: Iterable[str] = (DEFAULT_ROLE,),
-        master: str | None = None,
+        master: str | ClientConfig | None = None,
         failover_seconds: float = DEFAULT_FAILOVER_SECONDS,
         framework_id: str | None = None,
         min_offer: Iterable[Resources] | None = None,
@@ -58,7 +59,7 @@ class Framework:
         spec = FrameworkSpec(name, _listed("roles", roles, str), failover_seconds, _minimum(min_offer))
         if framework_id:
             check_name("framework_id", framework_id)
-        self._address = find_master(master)
+        self._config = find_config(master)
         self._session = Session(spec, framework_id or "", secrets.token_hex(16), time.time)
         self._keep_tasks = keep_tasks
         self._open_link: Link | None = None
@@ -75,7 +76,7 @@ class Framework:
     async def __aenter__(self) -> Self:
         if self._open_link is not None:
             raise invalid("", "a Framework can be entered only once")
-        link = self._open_link = Link(self._address, self._session)
+        link = self._open_link = Link(self._config, self._session)
         try:
             await link.until(lambda: self._session.connected)
             self._session.check_open()

@@ -15,7 +15,9 @@ from evenhand.model.events import Reconciled, Reply
 from evenhand.v1.scheduler_pb2 import ScheduleRequest, ScheduleResponse
 from evenhand.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from evenhand.wire.backoff import delays
-from evenhand.wire.channels import MAX_MESSAGE_BYTES, open_channel
+from evenhand.wire.channels import MAX_MESSAGE_BYTES
+from evenhand.wire.config import ClientConfig
+from evenhand.wire.dialing import dial
 from evenhand.wire.rpc_errors import read_status
 from evenhand.wire.scheduler import read_events, write_calls
 
@@ -24,8 +26,9 @@ _LONGEST_POLL_SECONDS = 30.0
 
 
 class Link:
-    def __init__(self, address: str, session: Session) -> None:
-        self._address = address
+    def __init__(self, config: ClientConfig, session: Session) -> None:
+        self._config = config
+        self._address = config.master
         self._session = session
         self._callers: dict[Ticket, asyncio.Future[None]] = {}
         self._changed = asyncio.Event()
@@ -98,8 +101,8 @@ class Link:
     async def _use_one_stream(self) -> None:
         """Returns when the session has ended, and raises EvenhandError if the stream ends first."""
         # A new channel each time, so that gRPC's own back-off does not add to ours.
-        async with open_channel(self._address) as channel:
-            stream = SchedulerServiceStub(channel).Schedule()
+        async with await dial(self._config) as connection:
+            stream = SchedulerServiceStub(connection.channel).Schedule(metadata=connection.metadata)
             self._session.stream_opened()
             self.send_soon()
             helpers = [asyncio.create_task(self._send(stream)), asyncio.create_task(self._settle_missing_tasks())]
@@ -166,7 +169,7 @@ class Link:
             pauses = delays(_LONGEST_POLL_SECONDS)
             while self._session.has_missing_tasks() or self._session.abandoned_tasks():
                 with contextlib.suppress(EvenhandError):
-                    async with Operator(self._address) as operator:
+                    async with Operator(self._config) as operator:
                         connected = {agent.spec.id for agent in await operator.list_agents() if agent.connected}
                         self._session.agents_connected(connected)
                         self.send_soon()

@@ -1,43 +1,38 @@
 """The operator client."""
 
-import asyncio
 import contextlib
 import re
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
-import grpc
-
-from evenhand.client.config import find_master
+from evenhand.client.config import find_config
+from evenhand.client.leader import DEADLINE_SECONDS, Leader
+from evenhand.client.logs import LogReader
 from evenhand.model import (
     AgentStatus,
     ClusterStatus,
-    ErrorCode,
     EvenhandError,
     FrameworkStatus,
     LogStream,
     OfferStatus,
+    Principal,
     RoleChange,
     RoleStatus,
     TaskStatus,
+    TokenStatus,
     parse_amounts,
 )
 from evenhand.model.errors import invalid, quoted
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire import operator as wire
-from evenhand.wire.backoff import delays
-from evenhand.wire.channels import open_channel
-from evenhand.wire.rpc_errors import read_status
+from evenhand.wire.config import ClientConfig
+from evenhand.wire.dialing import Connection
+from evenhand.wire.tokens import checked_token
 from evenhand.wire.values import LOG_STREAMS
 
-if TYPE_CHECKING:
-    from evenhand.v1.operator_pb2_grpc import OperatorServiceAsyncStub
-
-_DEADLINE_SECONDS = 20.0
-_FOLLOW_PATIENCE_SECONDS = 60.0
+_BACKUP_SECONDS = 300.0
 _LAUNCH_ID = re.compile(r"t-[0-9a-f]{8}-[0-9]+")
 
 
@@ -52,38 +47,41 @@ class RolesUpdated:
 class Operator:
     """Reads and changes a cluster, inside `async with`. Every failure is an EvenhandError.
 
-    `master` is HOST:PORT, by default the one in the client configuration. Agents are named by id or hostname,
-    frameworks by id or name, and tasks by launch id or task id.
+    `master` is as for `find_config`. Agents are named by id or hostname, frameworks by id or name, and tasks by
+    launch id or task id. Calls follow the leader. A change that lost its answer is not repeated: its error says so.
     """
 
-    def __init__(self, master: str | None = None) -> None:
-        self._address = find_master(master)
-        self._open_stub: OperatorServiceAsyncStub | None = None
+    def __init__(self, master: str | ClientConfig | None = None) -> None:
+        self._config = find_config(master)
+        self._open_leader: Leader | None = None
 
     async def __aenter__(self) -> Self:
-        self._channel = open_channel(self._address)
-        self._open_stub = OperatorServiceStub(self._channel)
+        self._open_leader = Leader(self._config)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._open_stub = None
-        await self._channel.close()
+        leader, self._open_leader = self._leader, None
+        await leader.close()
+
+    async def version(self) -> str:
+        """The master's. It needs no token."""
+        return str((await self._read("GetVersion", pb.GetVersionRequest)).version)
 
     async def cluster(self) -> ClusterStatus:
-        return wire.read_cluster(await self._call(self._stub.GetCluster, pb.GetClusterRequest))
+        return wire.read_cluster(await self._read("GetCluster", pb.GetClusterRequest))
 
     async def list_roles(self) -> list[RoleStatus]:
         """Parents come before their children."""
-        pages = self._pages(self._stub.ListRoles, pb.ListRolesRequest)
-        return [wire.read_role(role) async for page in pages for role in page.roles]
+        pages = await self._pages("ListRoles", pb.ListRolesRequest)
+        return [wire.read_role(role) for page in pages for role in page.roles]
 
     async def update_roles(
         self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
     ) -> RolesUpdated:
         """All or nothing. With `replace_all`, every setting that is not in `changes` returns to its default."""
         messages = [wire.write_role_change(change) for change in changes]
-        reply = await self._call(
-            self._stub.UpdateRoles, pb.UpdateRolesRequest, changes=messages, replace_all=replace_all, force=force
+        reply = await self._change(
+            "UpdateRoles", pb.UpdateRolesRequest, changes=messages, replace_all=replace_all, force=force
         )
         return RolesUpdated(tuple(reply.changed), reply.rescinded_offers)
 
@@ -101,49 +99,76 @@ class Operator:
         return await self.update_roles([change], force=force)
 
     async def delete_role(self, name: str) -> None:
-        await self._call(self._stub.DeleteRole, pb.DeleteRoleRequest, name=name)
+        await self._change("DeleteRole", pb.DeleteRoleRequest, name=name)
 
     async def list_agents(self) -> list[AgentStatus]:
-        pages = self._pages(self._stub.ListAgents, pb.ListAgentsRequest)
-        return [wire.read_agent(agent) async for page in pages for agent in page.agents]
+        pages = await self._pages("ListAgents", pb.ListAgentsRequest)
+        return [wire.read_agent(agent) for page in pages for agent in page.agents]
 
     async def drain_agent(self, agent: str, *, deadline_seconds: float | None = None) -> AgentStatus:
         """Stops the agent's offers, and kills what still runs at the deadline (by default after 600 s)."""
-        reply = await self._call(
-            self._stub.DrainAgent, pb.DrainAgentRequest, agent=agent, deadline_seconds=deadline_seconds
-        )
+        reply = await self._change("DrainAgent", pb.DrainAgentRequest, agent=agent, deadline_seconds=deadline_seconds)
         return wire.read_agent(reply.agent)
 
     async def activate_agent(self, agent: str) -> AgentStatus:
-        reply = await self._call(self._stub.ActivateAgent, pb.ActivateAgentRequest, agent=agent)
+        reply = await self._change("ActivateAgent", pb.ActivateAgentRequest, agent=agent)
         return wire.read_agent(reply.agent)
 
     async def remove_agent(self, agent: str, *, force: bool = False) -> None:
         """Refused while the agent has live tasks, unless forced."""
-        await self._call(self._stub.RemoveAgent, pb.RemoveAgentRequest, agent=agent, force=force)
+        await self._change("RemoveAgent", pb.RemoveAgentRequest, agent=agent, force=force)
 
     async def list_frameworks(self) -> list[FrameworkStatus]:
-        pages = self._pages(self._stub.ListFrameworks, pb.ListFrameworksRequest)
-        return [wire.read_framework(framework) async for page in pages for framework in page.frameworks]
+        pages = await self._pages("ListFrameworks", pb.ListFrameworksRequest)
+        return [wire.read_framework(framework) for page in pages for framework in page.frameworks]
 
     async def teardown_framework(self, framework: str) -> None:
-        await self._call(self._stub.TeardownFramework, pb.TeardownFrameworkRequest, framework=framework)
+        await self._change("TeardownFramework", pb.TeardownFrameworkRequest, framework=framework)
 
     async def list_tasks(
         self, *, framework: str = "", role: str = "", agent: str = "", include_ended: bool = False
     ) -> list[TaskStatus]:
         selection = {"framework": framework, "role": role, "agent": agent, "include_ended": include_ended}
-        pages = self._pages(self._stub.ListTasks, pb.ListTasksRequest, **selection)
-        return [wire.read_task(task) async for page in pages for task in page.tasks]
+        pages = await self._pages("ListTasks", pb.ListTasksRequest, **selection)
+        return [wire.read_task(task) for page in pages for task in page.tasks]
 
     async def kill_task(self, task: str, *, grace_seconds: float | None = None) -> TaskStatus:
         """Returns once the kill is under way."""
-        reply = await self._call(self._stub.KillTask, pb.KillTaskRequest, task=task, grace_seconds=grace_seconds)
+        reply = await self._change("KillTask", pb.KillTaskRequest, task=task, grace_seconds=grace_seconds)
         return wire.read_task(reply.task)
 
     async def list_offers(self) -> list[OfferStatus]:
-        pages = self._pages(self._stub.ListOffers, pb.ListOffersRequest)
-        return [wire.read_offer(offer) async for page in pages for offer in page.offers]
+        pages = await self._pages("ListOffers", pb.ListOffersRequest)
+        return [wire.read_offer(offer) for page in pages for offer in page.offers]
+
+    async def create_token(self, principal: Principal, *, replace: bool = False) -> str:
+        """The token cannot be shown again. With `replace`, the one that has this name now is revoked."""
+        if not isinstance(principal, Principal):
+            raise invalid("principal", f"must be a Principal, not {quoted(principal)}")
+        message = wire.write_principal(principal)
+        return str((await self._change("CreateToken", pb.CreateTokenRequest, principal=message, replace=replace)).token)
+
+    async def list_tokens(self) -> list[TokenStatus]:
+        pages = await self._pages("ListTokens", pb.ListTokensRequest)
+        return [wire.read_token_status(token) for page in pages for token in page.tokens]
+
+    async def revoke_token(self, name: str) -> None:
+        """`name` is its principal's. Its open streams end."""
+        await self._change("RevokeToken", pb.RevokeTokenRequest, name=name)
+
+    async def authenticate(self, token: str = "") -> Principal:
+        """Who a token stands for, by default the caller's own. Only a delegate or an admin may ask about another."""
+        token = "" if token == "" else checked_token(token)
+        return wire.read_principal((await self._read("Authenticate", pb.AuthenticateRequest, token=token)).principal)
+
+    async def backup(self) -> dict[str, bytes]:
+        """Everything that the master has stored, as it stood at one moment. It includes secrets."""
+
+        async def attempt(connection: Connection) -> dict[str, bytes]:
+            replies = _send(connection, "Backup", pb.BackupRequest(), _BACKUP_SECONDS)
+            return {key: record async for reply in replies for key, record in reply.records.items()}
+
+        return await self._leader.call(attempt, repeatable=True)
 
     async def read_log(
         self,
@@ -153,44 +178,30 @@ class Operator:
         offset: int = 0,
         follow: bool = False,
         wait_while: Callable[[], bool] | None = None,
+        on_gap: Callable[[int], None] | None = None,
     ) -> AsyncGenerator[bytes, None]:
         """A task's output from `offset`, which counts back from the end if negative.
 
         With `follow` it goes on until the task has ended. Once under way, it then waits up to a minute for a
         master or agent that is away, and resumes where it was. With `wait_while` it waits from the start, and
-        the minute begins only when that returns false.
+        the minute begins only when that returns false. `on_gap` is told how many bytes are skipped whenever the
+        agent's cap on logs has dropped output that was yet to be read.
         """
         if not isinstance(stream, LogStream):
             raise invalid("stream", f"must be LogStream.STDOUT or LogStream.STDERR, not {quoted(stream)}")
         request = _request(pb.ReadLogRequest, task=task, stream=LOG_STREAMS.number(stream), offset=offset)
         if follow and not _LAUNCH_ID.fullmatch(request.task):
             request.task = await self._launch_of(request.task)
-        under_way = wait_while is not None
-        outage: _Outage | None = None
-        while True:
-            try:
-                async with contextlib.aclosing(self._log_pieces(request)) as pieces:
-                    async for data in pieces:
-                        under_way, outage = True, None
-                        yield data
-            except EvenhandError as error:
-                outage = outage or _Outage(wait_while)
-                if not (follow and under_way and await outage.waited_out(error)):
-                    raise
-                request.follow = False
-                continue
-            if request.follow or not follow:
-                return
-            # Each follow comes after a plain read, whose end shows that even a silent task can be reached.
-            under_way, outage = True, None
-            request.follow = True
-            request.offset = max(request.offset, 0)
+        reader = LogReader(self._leader, request, on_gap)
+        async with contextlib.aclosing(reader.read(follow=follow, wait_while=wait_while)) as pieces:
+            async for data in pieces:
+                yield data
 
     @property
-    def _stub(self) -> "OperatorServiceAsyncStub":
-        if self._open_stub is None:
+    def _leader(self) -> Leader:
+        if self._open_leader is None:
             raise invalid("", "use an Operator inside `async with`")
-        return self._open_stub
+        return self._open_leader
 
     async def _launch_of(self, name: str) -> str:
         """A task id may pass to another launch between two reads. Refusing an unclear name is left to the master."""
@@ -202,60 +213,29 @@ class Operator:
         latest = {task.framework_id: task.update.launch_id for task in live or named}
         return latest.popitem()[1] if len(latest) == 1 else name
 
-    async def _log_pieces(self, request: pb.ReadLogRequest) -> AsyncGenerator[bytes, None]:
-        """Moves the request's offset along, so that sending it again resumes."""
-        call = self._stub.ReadLog(request)
-        replies = aiter(call)
-        try:
-            while True:
-                async with asyncio.timeout(None if request.follow else _DEADLINE_SECONDS):
-                    reply = await anext(replies, None)
-                if reply is None:
-                    return
-                request.offset = reply.offset + len(reply.data)
-                if reply.data:
-                    yield reply.data
-        except grpc.aio.AioRpcError as failure:
-            raise read_status(failure, self._address) from None
-        except TimeoutError:
-            raise EvenhandError(ErrorCode.UNAVAILABLE, f"no output came from the master at {self._address}") from None
-        finally:
-            call.cancel()
+    async def _read(self, method: str, request_type: Callable[..., object], **fields: object) -> Any:
+        request = _request(request_type, **fields)
+        return await self._leader.call(lambda connection: _send(connection, method, request), repeatable=True)
 
-    async def _call(self, method: Callable[..., Any], request_type: Callable[..., object], **fields: object) -> Any:
-        try:
-            return await method(_request(request_type, **fields), timeout=_DEADLINE_SECONDS)
-        except grpc.aio.AioRpcError as failure:
-            raise read_status(failure, self._address) from None
+    async def _change(self, method: str, request_type: Callable[..., object], **fields: object) -> Any:
+        request = _request(request_type, **fields)
+        return await self._leader.call(lambda connection: _send(connection, method, request), repeatable=False)
 
-    async def _pages(
-        self, method: Callable[..., Any], request_type: Callable[..., object], **fields: object
-    ) -> AsyncIterator[Any]:
-        token = ""
-        while True:
-            page = await self._call(method, request_type, page_token=token, **fields)
-            yield page
-            if not (token := page.next_page_token):
-                return
+    async def _pages(self, method: str, request_type: Callable[..., object], **fields: object) -> list[Any]:
+        """A listing that breaks starts over, since a page token is good only with the master that gave it."""
+
+        async def attempt(connection: Connection) -> list[Any]:
+            pages = [await _send(connection, method, _request(request_type, **fields))]
+            while token := pages[-1].next_page_token:
+                pages.append(await _send(connection, method, _request(request_type, page_token=token, **fields)))
+            return pages
+
+        return await self._leader.call(attempt, repeatable=True)
 
 
-class _Outage:
-    def __init__(self, wait_while: Callable[[], bool] | None) -> None:
-        self._wait_while = wait_while
-        self._give_up_at = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
-        self._delays = delays()
-
-    async def waited_out(self, error: EvenhandError) -> bool:
-        """Pauses before another attempt, if one is worth making."""
-        if self._wait_while and self._wait_while():
-            self._give_up_at = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
-        elif time.monotonic() > self._give_up_at:
-            return False
-        # A restarted master does not know a task until its agent is back.
-        if error.code not in (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.NOT_FOUND):
-            return False
-        await asyncio.sleep(next(self._delays))
-        return True
+def _send(connection: Connection, method: str, request: object, seconds: float = DEADLINE_SECONDS) -> Any:
+    call = getattr(OperatorServiceStub(connection.channel), method)
+    return call(request, timeout=seconds, metadata=connection.metadata)
 
 
 def _request(request_type: Callable[..., Any], **fields: object) -> Any:

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
-from evenhand.client import Framework, Operator
+from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.frameworks.run.copies import Copies
 from evenhand.frameworks.run.ending import SIGNALED
 from evenhand.frameworks.run.sink import Sink, same_destination
@@ -31,7 +31,7 @@ async def run_command(
     constraints: Sequence[Constraint] = (),
     count: int = 1,
     env: Mapping[str, str] | None = None,
-    master: str | None = None,
+    master: str | ClientConfig | None = None,
     stdout: BinaryIO,
     stderr: BinaryIO,
     stop: asyncio.Event | None = None,
