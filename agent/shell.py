@@ -93,7 +93,7 @@ class Agent:
         except EvenhandError:
             self._work_dir.close()
             raise
-        self._core = AgentCore(self.spec, devices, key=key, linger=True)
+        self._core = AgentCore(self.spec, devices, key=key, durable=False, linger=True)
         self._last_ending = -math.inf
         self._processes: dict[str, TaskProcess] = {}
         self._logs = LogReader(self._work_dir, self._processes, self._core.knows)

@@ -17,8 +17,8 @@ from evenhand.agent.core import (
     ProcessStarted,
     StartProcess,
 )
-from evenhand.model import AgentSpec, ErrorCode, EvenhandError
-from evenhand.model.agent_messages import FromAgent, ReadLog, Registered
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError, TaskUpdate
+from evenhand.model.agent_messages import FromAgent, ReadLog, Register, Registered
 from evenhand.model.events import Closed
 from evenhand.v1.agent_pb2 import AttachRequest, AttachResponse
 from evenhand.v1.agent_pb2_grpc import AgentServiceStub
@@ -26,17 +26,18 @@ from evenhand.wire.agent import read_orders, write_reports
 from evenhand.wire.dialing import Connection
 
 _DIALLING_AT_ONCE = 32
+_REPORTS = (TaskUpdate, Register)
 _STREAM_BROKE = Closed(EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke"))
 
 
 class SimulatedAgent:
-    """Each task runs for `task_seconds`, or until it is killed if that is None. The default `key` follows from the id."""
+    """Each task runs for `task_seconds`, or until it is killed if that is None. Nothing is stored."""
 
     def __init__(self, spec: AgentSpec, task_seconds: float | None = None, *, key: str | None = None) -> None:
         gpus = spec.resources.flattened().scalars.get("gpus", 0) // 1000
-        self._core = AgentCore(
-            spec, [str(device) for device in range(gpus)], key=f"key-of-{spec.id}" if key is None else key
-        )
+        # Following from the id, it lets a new fleet stand in for an earlier one.
+        key = f"key-of-{spec.id}" if key is None else key
+        self._core = AgentCore(spec, [str(device) for device in range(gpus)], key=key, durable=False)
         self._task_seconds = task_seconds
         self._running: dict[str, asyncio.TimerHandle | None] = {}
         self._call: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse] | None = None
@@ -53,7 +54,7 @@ class SimulatedAgent:
         )
         self._handle(Connected())
         try:
-            while isinstance(response := await call.read(), AttachResponse):
+            while self._core.connected and isinstance(response := await call.read(), AttachResponse):
                 for order in read_orders(response):
                     if not isinstance(order, ReadLog):
                         self._handle(order)
@@ -73,9 +74,9 @@ class SimulatedAgent:
                 self._start(effect.launch.launch_id)
             elif isinstance(effect, KillProcess):
                 self._end(effect.launch_id, Exited(signal=15, killed=True))
-            else:
+            elif isinstance(effect, _REPORTS):
                 self._unsent.append(effect)
-        if isinstance(event, Registered):
+        if isinstance(event, Registered) and self._core.registered:
             self.registered.set()
         if self._unsent and self._call is not None and (self._writer is None or self._writer.done()):
             self._writer = asyncio.create_task(self._write(self._call))

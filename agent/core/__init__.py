@@ -1,39 +1,64 @@
-"""The agent's decisions, with no I/O: an event and the time go in, effects come out."""
+"""The agent's decisions, with no I/O: an event and the time go in, effects come out. `state` has the contract."""
 
 from evenhand.agent.core.events import (
+    AdoptProcess,
     Connected,
+    Disconnect,
     Effect,
     Event,
     Exited,
     KillProcess,
     LogsQuiet,
+    MachineRestarted,
     NeverStarted,
     Outcome,
     ProcessEnded,
     ProcessStarted,
+    Resume,
     StartFailed,
     StartProcess,
     Stop,
     SupervisorLost,
 )
-from evenhand.agent.core.state import STOP_GRACE_SECONDS, AgentCore, is_launch_id
+from evenhand.agent.core.records import (
+    DropTask,
+    Stored,
+    StoreEffect,
+    StoreTask,
+    StoreTerm,
+    TaskRecord,
+    check_still_offered,
+)
+from evenhand.agent.core.state import REMEMBERED_LAUNCHES, STOP_GRACE_SECONDS, AgentCore, is_launch_id
 
 __all__ = [
+    "REMEMBERED_LAUNCHES",
     "STOP_GRACE_SECONDS",
+    "AdoptProcess",
     "AgentCore",
     "Connected",
+    "Disconnect",
+    "DropTask",
     "Effect",
     "Event",
     "Exited",
     "KillProcess",
     "LogsQuiet",
+    "MachineRestarted",
     "NeverStarted",
     "Outcome",
     "ProcessEnded",
     "ProcessStarted",
+    "Resume",
     "StartFailed",
     "StartProcess",
     "Stop",
+    "StoreEffect",
+    "StoreTask",
+    "StoreTerm",
+    "Stored",
     "SupervisorLost",
+    "TaskRecord",
+    "check_still_offered",
     "is_launch_id",
 ]

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass
 
+from evenhand.agent.core.records import StoreEffect
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Leave, Register, Registered
+from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
 
@@ -12,12 +14,14 @@ class Exited:
     """How the main process ended. `killed` says that it was still running when a kill order reached it.
 
     `interruption` is a signal that the supervisor got while it was running, and so ended it for.
+    `out_of_memory_mib` is the task's limit, if any of its processes was killed for lack of memory.
     """
 
     exit_code: int | None = None
     signal: int | None = None
     killed: bool = False
     interruption: int | None = None
+    out_of_memory_mib: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +32,7 @@ class StartFailed:
 
 @dataclass(frozen=True, slots=True)
 class NeverStarted:
-    """A kill came first."""
+    """It never ran, and never will: a kill came first, or the end of the agent."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +40,17 @@ class SupervisorLost:
     message: str
 
 
-Outcome = Exited | StartFailed | NeverStarted | SupervisorLost
+@dataclass(frozen=True, slots=True)
+class MachineRestarted:
+    """It may have run, and how it ended is unknown."""
+
+
+Outcome = Exited | StartFailed | NeverStarted | SupervisorLost | MachineRestarted
+
+
+@dataclass(frozen=True, slots=True)
+class Resume:
+    """The first event of a core that was made from what an earlier one stored."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +60,14 @@ class Connected:
 
 @dataclass(frozen=True, slots=True)
 class ProcessStarted:
+    """May be repeated, or left out, before ProcessEnded."""
+
     launch_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class ProcessEnded:
-    """The whole tree is gone. Every StartProcess is answered by exactly one."""
+    """The whole tree is gone. Every StartProcess and AdoptProcess is answered by exactly one."""
 
     launch_id: str
     outcome: Outcome
@@ -74,12 +90,28 @@ class StartProcess:
 
 
 @dataclass(frozen=True, slots=True)
+class AdoptProcess:
+    """Watches a task of an earlier core, and never starts it. One that ended meanwhile gives its true outcome."""
+
+    launch_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class Disconnect:
+    """Ends the open stream. Closed follows as ever, and until then the stream's orders are ignored."""
+
+    error: EvenhandError
+
+
+@dataclass(frozen=True, slots=True)
 class KillProcess:
+    """May be repeated, and may come for a tree that has just ended."""
+
     launch_id: str
     grace_seconds: float
 
 
 Order = Registered | Launch | KillLaunch | Forget | Closed
-Event = Order | Connected | ProcessStarted | ProcessEnded | Stop | LogsQuiet
+Event = Order | Resume | Connected | ProcessStarted | ProcessEnded | Stop | LogsQuiet
 # Register, TaskUpdate and Leave are to be sent on the open stream, in order.
-Effect = Register | TaskUpdate | Leave | StartProcess | KillProcess
+Effect = Register | TaskUpdate | Leave | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect

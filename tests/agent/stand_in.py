@@ -11,7 +11,7 @@ from evenhand.model.agent_messages import KillLaunch, Launch, LogChunk, ReadLog,
 from evenhand.model.tasks import TaskUpdate
 from evenhand.v1 import agent_pb2_grpc
 from evenhand.wire.agent import read_report, write_orders
-from evenhand.wire.channels import SERVER_OPTIONS
+from evenhand.wire.channels import server_options
 from tests.waiting import eventually
 
 RESOURCES = "cpus:4;mem:1024;disk:1024;ports:[1000-60000]"
@@ -40,7 +40,7 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
         self._request_ids = itertools.count(1)
 
     async def start(self):
-        self._server = grpc.aio.server(options=SERVER_OPTIONS)
+        self._server = grpc.aio.server(options=server_options(20))
         agent_pb2_grpc.add_AgentServiceServicer_to_server(self, self._server)
         self.address = f"127.0.0.1:{self._server.add_insecure_port(self.address)}"
         await self._server.start()

@@ -25,7 +25,7 @@ BROKEN = Closed(EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke"))
 
 
 def new_core():
-    return AgentCore(SPEC, ["5", "3", "8"])
+    return AgentCore(SPEC, ["5", "3", "8"], durable=False)
 
 
 @pytest.fixture
@@ -145,7 +145,7 @@ def test_under_any_order_of_events_nothing_is_shared_repeated_or_skipped(steps):
         connected ^= step == "toggle"
         if step == "end":
             del live[name]
-        for effect in feed(core, event):
+        for effect in feed(core, event, Registered()):
             if isinstance(effect, StartProcess):
                 assert name not in started
                 started.add(name)

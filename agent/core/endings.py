@@ -1,0 +1,51 @@
+"""Turns what happened to a task's processes into its last update."""
+
+from dataclasses import dataclass
+
+from evenhand.agent.core.events import Exited, MachineRestarted, NeverStarted, Outcome, StartFailed, SupervisorLost
+from evenhand.model import TaskReason, TaskState
+
+
+@dataclass(frozen=True, slots=True)
+class Change:
+    state: TaskState
+    reason: TaskReason = TaskReason.NONE
+    message: str = ""
+    exit_code: int | None = None
+    signal: int | None = None
+
+
+def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason) -> Change:
+    match outcome:
+        case Exited():
+            return _exit(outcome, kill_reason)
+        case StartFailed():
+            return Change(TaskState.FAILED, TaskReason.START_FAILED, outcome.message, outcome.exit_code)
+        case SupervisorLost():
+            return Change(TaskState.FAILED, TaskReason.SUPERVISOR_LOST, outcome.message)
+        case MachineRestarted():
+            return Change(TaskState.GONE, TaskReason.AGENT_LOST_TASK, "the task was lost when its machine restarted")
+        case NeverStarted() if state is TaskState.KILLING:
+            return Change(TaskState.KILLED, kill_reason, "killed before it started")
+        case NeverStarted() if state is TaskState.STAGING:
+            return Change(TaskState.DROPPED, TaskReason.AGENT_STOPPED, "the agent stopped before it started the task")
+    return Change(TaskState.GONE, TaskReason.AGENT_LOST_TASK, "the task's files have gone from the agent's work dir")
+
+
+def _exit(outcome: Exited, kill_reason: TaskReason) -> Change:
+    if outcome.signal is None:
+        reason, message = TaskReason.EXITED, f"exited with {outcome.exit_code}"
+    else:
+        reason, message = TaskReason.SIGNALED, f"ended by signal {outcome.signal}"
+    if outcome.killed:
+        return Change(TaskState.KILLED, kill_reason, message, outcome.exit_code, outcome.signal)
+    if outcome.out_of_memory_mib is not None:
+        message = f"ran out of memory, with a limit of {outcome.out_of_memory_mib} MiB"
+        # Where only a child was hit, the command may have exited with 0, which must not pass for success.
+        return Change(TaskState.FAILED, TaskReason.OUT_OF_MEMORY, message, outcome.exit_code or None, outcome.signal)
+    if outcome.interruption is not None:
+        # Its exit code, which may be 0, says only how it took being stopped.
+        message = f"stopped because its supervisor was sent signal {outcome.interruption}; the command {message}"
+        return Change(TaskState.FAILED, TaskReason.SIGNALED, message, signal=outcome.signal or outcome.interruption)
+    state = TaskState.FINISHED if outcome.exit_code == 0 else TaskState.FAILED
+    return Change(state, reason, message, outcome.exit_code, outcome.signal)

@@ -1,0 +1,79 @@
+"""What the core asks to have stored, which is all that a restarted core knows."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from evenhand.model import AgentSpec, TaskReason, TaskUpdate
+from evenhand.model.agent_messages import Launch
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.resources import NOTHING
+from evenhand.model.terms import NO_TERM, Term
+
+
+@dataclass(frozen=True, slots=True)
+class TaskRecord:
+    """`launch` is as Register reports it, without the environment: a restarted agent starts nothing from it."""
+
+    launch: Launch
+    gpu_devices: tuple[str, ...] = ()
+    updates: tuple[TaskUpdate, ...] = ()
+    kill_reason: TaskReason = TaskReason.NONE
+    kill_deadline: float = math.inf
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.updates) and self.updates[-1].state.is_terminal
+
+
+@dataclass(frozen=True, slots=True)
+class StoreTask:
+    """Replaces any earlier record of the launch."""
+
+    record: TaskRecord
+
+
+@dataclass(frozen=True, slots=True)
+class DropTask:
+    """Keeps only the id, among the forgotten ones."""
+
+    launch_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class StoreTerm:
+    term: Term
+
+
+StoreEffect = StoreTask | DropTask | StoreTerm
+
+
+@dataclass(slots=True)
+class Stored:
+    """`forgotten` has the oldest first. With `apply`, this is a whole store for a simulation."""
+
+    term: Term = NO_TERM
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)
+    forgotten: list[str] = field(default_factory=list)
+
+    def apply(self, effect: StoreEffect) -> None:
+        if isinstance(effect, StoreTask):
+            self.tasks[effect.record.launch.launch_id] = effect.record
+        elif isinstance(effect, DropTask):
+            self.tasks.pop(effect.launch_id, None)
+            self.forgotten.append(effect.launch_id)
+        else:
+            self.term = effect.term
+
+
+def check_still_offered(spec: AgentSpec, gpu_devices: Sequence[str], running: Iterable[TaskRecord]) -> None:
+    """Refuses a restart that takes away what running tasks hold."""
+    held, devices = NOTHING, set[str]()
+    for record in running:
+        held += record.launch.resources
+        devices.update(record.gpu_devices)
+    cure = "start the agent with its earlier resources, and take them away once those tasks have ended"
+    if missing := held - spec.resources:
+        raise invalid("resources", f"running tasks hold {quoted(str(missing))} more than is now given: {cure}")
+    if gone := sorted(devices.difference(gpu_devices)):
+        raise invalid("resources", f"running tasks hold GPU {', '.join(gone)}, which is no longer given: {cure}")
