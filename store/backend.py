@@ -25,7 +25,8 @@ class Term(Protocol):
 
 
 class Backend(Protocol):
-    leader: str
+    @property
+    def leader(self) -> str: ...
 
     def read(self, prefix: bytes) -> dict[str, bytes]: ...
 

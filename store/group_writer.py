@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.store.backend import Term
-from evenhand.store.records import EncodedChange, not_leader
+from evenhand.store.records import EncodedChange, not_leader, size_of_record
 from evenhand.store.threads import call_in_loop, in_thread
 
 log = logging.getLogger("evenhand.store")
@@ -62,7 +62,7 @@ class GroupWriter:
         key_count = byte_count = 0
         for write in writes:
             change = write[0]
-            size = sum(len(key) + len(value or b"") for key, value in change.items())
+            size = sum(map(size_of_record, change.items()))
             if group and not self._term.has_room(key_count + len(change), byte_count + size):
                 yield group
                 group, key_count, byte_count = [], 0, 0
@@ -93,7 +93,8 @@ class GroupWriter:
         except EvenhandError as error:
             if error.code is ErrorCode.NOT_STORED:
                 return error
-            log.warning("Giving up the lead: %s", error)
+            if self._term.is_held:
+                log.warning("Giving up the lead: %s", error)
             self._term.release()
             return not_leader(error.message)
         except Exception:

@@ -29,6 +29,11 @@ def encode_change(change: Change) -> EncodedChange:
     return encoded
 
 
+def size_of_record(record: tuple[bytes, bytes | None]) -> int:
+    key, value = record
+    return len(key) + len(value or b"")
+
+
 def checksum(key: bytes, value: bytes) -> int:
     """Covers the key too, so that a value under the wrong key is noticed."""
     return zlib.crc32(value, zlib.crc32(key, len(key)))
