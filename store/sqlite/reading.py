@@ -12,6 +12,7 @@ from evenhand.store.sqlite.layout import APPLICATION_ID, SCHEMA, StateFiles, siz
 # A process maps a WAL index once. A writer that connected during a read would be left with the read-only mapping.
 connecting = threading.Lock()
 
+_HAS_WAL = "has a WAL"
 _ATTEMPTS = 20
 _PAUSE_SECONDS = 0.01
 _SIGNS_OF_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG}
@@ -22,7 +23,7 @@ def read_records(files: StateFiles, prefix: bytes) -> dict[str, bytes]:
     for _ in range(_ATTEMPTS):
         before = _phase(files)
         try:
-            records = _read_once(files, prefix)
+            records = _read_once(files, prefix, has_wal=before == _HAS_WAL)
             if _phase(files) == before:
                 return records
             cause = "it keeps changing"
@@ -39,11 +40,11 @@ def read_records(files: StateFiles, prefix: bytes) -> dict[str, bytes]:
 def _phase(files: StateFiles) -> object:
     """Stays the same while SQLite's locks protect a read, or while nothing writes."""
     if files.wal.exists():
-        return "logging"
+        return _HAS_WAL
     return files.database.stat().st_mtime_ns if files.database.exists() else None
 
 
-def _read_once(files: StateFiles, prefix: bytes) -> dict[str, bytes]:
+def _read_once(files: StateFiles, prefix: bytes, has_wal: bool) -> dict[str, bytes]:
     acknowledged_commits = files.acknowledged_commits()
     try:
         size = files.database.stat().st_size
@@ -54,7 +55,7 @@ def _read_once(files: StateFiles, prefix: bytes) -> dict[str, bytes]:
     if size == 0:  # SQLite would take it for a new database, and delete the WAL.
         raise _damaged(files, "it is empty")
     try:
-        with connecting, contextlib.closing(files.connect(_harmless_options(files))) as connection:
+        with connecting, contextlib.closing(files.connect(_harmless_options(files, has_wal))) as connection:
             connection.text_factory = lambda text: text.decode(errors="replace")
             connection.execute("BEGIN")
             _check_format(files, connection)
@@ -68,9 +69,9 @@ def _read_once(files: StateFiles, prefix: bytes) -> dict[str, bytes]:
         raise
 
 
-def _harmless_options(files: StateFiles) -> str:
+def _harmless_options(files: StateFiles, has_wal: bool) -> str:
     """Read-only alone never checkpoints, but would create a WAL and rebuild its index."""
-    if not files.wal.exists():
+    if not has_wal:
         return "mode=ro&immutable=1"
     return "mode=ro&readonly_shm=1" if files.wal_index.exists() else "mode=ro"
 
