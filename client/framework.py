@@ -11,10 +11,13 @@ from typing import Any, Self, TypeVar
 from evenhand.client.config import find_config
 from evenhand.client.events import Event
 from evenhand.client.link import Link
-from evenhand.client.session import RoleCall, Session, Ticket
+from evenhand.client.session import Session
+from evenhand.client.stance import RoleCall
+from evenhand.client.ticket import Ticket
 from evenhand.model import (
     Demand,
     DemandStatus,
+    EvenhandError,
     FrameworkSpec,
     LaunchResult,
     Offer,
@@ -27,6 +30,7 @@ from evenhand.model.checks import check_name, check_seconds
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.frameworks import DEFAULT_FAILOVER_SECONDS
 from evenhand.model.roles import DEFAULT_ROLE
+from evenhand.wire.backoff import delays
 from evenhand.wire.config import ClientConfig
 
 _LEAVE_SECONDS = 3.0
@@ -92,15 +96,22 @@ class Framework:
                 return
             if exception_type is None:
                 session.mark_handled()
-            if not self._keep_tasks:
-                session.teardown()
             link.send_soon()
             # A master that does not hear of it removes the framework at its failover timeout.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LEAVE_SECONDS):
-                    await link.until(lambda: session.all_answered)
+                    await (link.until(lambda: session.all_answered) if self._keep_tasks else self._insist_on_teardown())
         finally:
             await link.close()
+
+    async def _insist_on_teardown(self) -> None:
+        """The master may be too busy, or unable to store it."""
+        pauses = delays()
+        while not self._session.ended:
+            try:
+                await self._link.result(self._session.teardown())
+            except EvenhandError:
+                await asyncio.sleep(0 if self._session.ended else next(pauses))
 
     def __aiter__(self) -> Self:
         return self
@@ -175,12 +186,14 @@ class Framework:
         await self._call(lambda: self._session.kill(calls.Kill(task_id, grace_seconds)))
 
     def abandon(self, task_id: str) -> None:
-        """Gives up a task, such as one that stays UNKNOWN: it ends as GONE, and is killed should it reappear.
+        """Gives up a task, such as one that stays UNREACHABLE: it ends as GONE, and is killed should it reappear.
 
         It needs no master, and does nothing to a task that has ended.
         """
         check_name("task_id", task_id)
-        self._link.abandon(task_id)
+        link = self._link
+        self._session.abandon(task_id)
+        link.catch_up()
 
     async def reconcile(self, task_ids: Iterable[str] | None = None) -> list[TaskUpdate]:
         """The master's view of these tasks, by default all. What is news in it also comes as events."""

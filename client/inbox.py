@@ -1,24 +1,45 @@
-"""Events that wait for the framework's code.
+"""Events that wait for the framework's code, and are acknowledged once it has handled them.
 
 The stream is always read, or a reply could be stuck behind events and deadlock a caller. What bounds the inbox
-instead is that it drops whatever went stale unread: it holds at most the live offers, the unacknowledged updates
-and one notice per agent.
+instead is that it drops whatever went stale unread: it holds at most the live offers, the changes in tasks'
+states and one notice per agent.
 """
 
 from collections import OrderedDict
 from collections.abc import Hashable
 
+from evenhand.client.chores import Chores
 from evenhand.client.events import ConnectionChanged, Event
-from evenhand.model import DrainNotice, Offer, Rescinded, TaskUpdate
+from evenhand.model import DrainNotice, Offer, Rescinded, TaskState, TaskUpdate
 
 
 class Inbox:
-    def __init__(self) -> None:
+    def __init__(self, chores: Chores) -> None:
+        self._chores = chores
         self._waiting: OrderedDict[Hashable, tuple[Event, bool]] = OrderedDict()
+        self._in_hand: Event | None = None
+        # By launch id, the newest update that would have been acknowledged but for a hold.
+        self._held: dict[str, int] = {}
 
-    def take(self) -> tuple[Event, bool] | None:
-        """The oldest event, and whether to show it."""
-        return self._waiting.popitem(last=False)[1] if self._waiting else None
+    def take(self) -> Event | None:
+        self.mark_handled()
+        while self._waiting:
+            self._in_hand, shown = self._waiting.popitem(last=False)[1]
+            if shown:
+                return self._in_hand
+            self.mark_handled()
+        return None
+
+    def mark_handled(self) -> None:
+        event, self._in_hand = self._in_hand, None
+        if isinstance(event, TaskUpdate):
+            self._acknowledge(event.launch_id, event.sequence)
+
+    def hold(self, launch_id: str) -> None:
+        self._held.setdefault(launch_id, 0)
+
+    def release(self, launch_id: str) -> None:
+        self._acknowledge(launch_id, self._held.pop(launch_id, 0))
 
     def add_offer(self, offer: Offer) -> None:
         self._put((Offer, offer.id), offer)
@@ -28,9 +49,9 @@ class Inbox:
             self._put((Rescinded, rescinded.offer_id), rescinded)
 
     def add_update(self, update: TaskUpdate) -> None:
-        # Launches that were never booked have no id to tell them apart, and each is owed its ending.
-        launch = object() if update.state.is_terminal and not update.launch_id else update.launch_id
-        self._put((update.task_id, launch, update.sequence, update.state), update)
+        # Only the answer about a task that nobody knows comes as often as it is asked for.
+        is_repeatable = update.state is TaskState.UNKNOWN and not update.agent_id
+        self._put((TaskUpdate, update.task_id) if is_repeatable else object(), update)
 
     def add_duplicate(self, update: TaskUpdate) -> None:
         """It is never shown, but keeps its place so that it is acknowledged no sooner than the original."""
@@ -42,6 +63,12 @@ class Inbox:
     def add_connection_change(self, *, connected: bool) -> None:
         if connected or self._waiting.pop(ConnectionChanged(True), None) is None:
             self._put(ConnectionChanged(connected), ConnectionChanged(connected))
+
+    def _acknowledge(self, launch_id: str, sequence: int) -> None:
+        if launch_id in self._held:
+            self._held[launch_id] = max(self._held[launch_id], sequence)
+        elif sequence:
+            self._chores.acknowledge([(launch_id, sequence)])
 
     def _put(self, key: Hashable, event: Event, *, shown: bool = True) -> None:
         self._waiting[key] = (event, shown)

@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
 
-from evenhand.client.operator import Operator
-from evenhand.client.session import Session, Ticket
+from evenhand.client.config import with_token_advice
+from evenhand.client.leader import Retries
+from evenhand.client.session import Session
+from evenhand.client.ticket import Ticket
 from evenhand.model import ErrorCode, EvenhandError, calls
 from evenhand.model.errors import invalid
-from evenhand.model.events import Reconciled, Reply
+from evenhand.model.events import Closed, Reply
 from evenhand.v1.scheduler_pb2 import ScheduleRequest, ScheduleResponse
 from evenhand.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from evenhand.wire.backoff import delays
@@ -22,23 +25,27 @@ from evenhand.wire.rpc_errors import read_status
 from evenhand.wire.scheduler import read_events, write_calls
 
 _SUBSCRIBE_SECONDS = 10.0
-_LONGEST_POLL_SECONDS = 30.0
+_POSTPONE_SECONDS = 0.2
+# For as long as an election or a restart may take, a leader is looked for more often.
+_EAGER_SECONDS = 30.0
+_EAGER_PAUSE_SECONDS = 0.5
 
 
 class Link:
     def __init__(self, config: ClientConfig, session: Session) -> None:
         self._config = config
-        self._address = config.master
         self._session = session
         self._callers: dict[Ticket, asyncio.Future[None]] = {}
         self._changed = asyncio.Event()
         self._sendable = asyncio.Event()
-        self._unsettled = asyncio.Event()
+        self._retry_timer: asyncio.TimerHandle | None = None
         self._task = asyncio.create_task(self._stay_connected(), name="evenhand framework link")
 
     async def close(self) -> None:
         self._session.end()
         self.catch_up()
+        if self._retry_timer is not None:
+            self._retry_timer.cancel()
         self._task.cancel()
         await asyncio.wait([self._task])
 
@@ -62,20 +69,23 @@ class Link:
             caller = self._callers.pop(ticket, None)
             if caller is not None and not caller.done():
                 caller.set_result(None)
+        if self._session.has_postponed and self._retry_timer is None:
+            self._retry_timer = asyncio.get_running_loop().call_later(_POSTPONE_SECONDS, self._retry_postponed)
         self.send_soon()
         self._changed.set()
-
-    def abandon(self, task_id: str) -> None:
-        self._session.abandon(task_id)
-        self._unsettled.set()
-        self.catch_up()
 
     def send_soon(self) -> None:
         if self._session.has_outgoing:
             self._sendable.set()
 
+    def _retry_postponed(self) -> None:
+        self._retry_timer = None
+        self._session.retry_postponed()
+        self.send_soon()
+
     async def _stay_connected(self) -> None:
         session = self._session
+        first_attempts = Retries(repeatable=True)
         pauses: Iterator[float] | None = None
         try:
             while not session.ended:
@@ -83,13 +93,15 @@ class Link:
                     await self._use_one_stream()
                 except EvenhandError as error:
                     if session.connected:
-                        pauses = delays()
+                        pauses = _outage_pauses()
+                    session.stream_lost(error)
+                    self.catch_up()
                     if pauses is None:
-                        session.end(error)
-                    else:
-                        session.stream_lost()
-                        self.catch_up()
+                        await first_attempts.pause_or_raise(error)
+                    elif not session.ended:
                         await asyncio.sleep(next(pauses))
+        except EvenhandError as error:
+            session.end(error)
         except Exception as fault:
             failure = EvenhandError(ErrorCode.INTERNAL, f"the connection to the master failed: {fault!r}")
             failure.__cause__ = fault
@@ -105,31 +117,31 @@ class Link:
             stream = SchedulerServiceStub(connection.channel).Schedule(metadata=connection.metadata)
             self._session.stream_opened()
             self.send_soon()
-            helpers = [asyncio.create_task(self._send(stream)), asyncio.create_task(self._settle_missing_tasks())]
+            sending = asyncio.create_task(self._send(stream))
             try:
                 await self._receive(stream)
             except grpc.aio.AioRpcError as failure:
-                raise self._failure(failure) from None
+                raise with_token_advice(read_status(failure, connection.address), self._config) from None
             except TimeoutError:
-                raise self._unreachable() from None
+                pass
             finally:
-                for helper in helpers:
-                    helper.cancel()
-                await asyncio.wait(helpers)
+                sending.cancel()
+                await asyncio.wait([sending])
+        if not self._session.ended:
+            raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {connection.address}")
 
     async def _receive(self, stream: "grpc.aio.StreamStreamCall[ScheduleRequest, ScheduleResponse]") -> None:
         async with asyncio.timeout(_SUBSCRIBE_SECONDS) as deadline:
             async for response in stream:
                 for event in read_events(response):
+                    if isinstance(event, Closed):
+                        event.error = with_token_advice(event.error, self._config)
                     self._session.receive(event)
-                    if isinstance(event, Reconciled):
-                        self._unsettled.set()
                 self.catch_up()
                 if self._session.ended:
                     return
                 if self._session.connected:
                     deadline.reschedule(None)
-        raise self._unreachable()
 
     async def _send(self, stream: "grpc.aio.StreamStreamCall[ScheduleRequest, ScheduleResponse]") -> None:
         # Whatever breaks the stream also reaches the receiver, which reports it.
@@ -161,34 +173,8 @@ class Link:
             yield from self._batches(numbered[: len(numbered) // 2])
             yield from self._batches(numbered[len(numbered) // 2 :])
 
-    async def _settle_missing_tasks(self) -> None:
-        """UNKNOWN means that a task does not exist only if its agent is connected, so this asks which are."""
-        while True:
-            await self._unsettled.wait()
-            self._unsettled.clear()
-            pauses = delays(_LONGEST_POLL_SECONDS)
-            while self._session.has_missing_tasks() or self._session.abandoned_tasks():
-                with contextlib.suppress(EvenhandError):
-                    async with Operator(self._config) as operator:
-                        connected = {agent.spec.id for agent in await operator.list_agents() if agent.connected}
-                        self._session.agents_connected(connected)
-                        self.send_soon()
-                        await self._kill_abandoned(operator, connected)
-                await asyncio.sleep(next(pauses))
 
-    async def _kill_abandoned(self, operator: Operator, connected: set[str]) -> None:
-        """By launch id, which KILL does not take: the task id may belong to another launch by now."""
-        session = self._session
-        if abandoned := [task for task in session.abandoned_tasks() if task.agent_id in connected]:
-            live = [task.update for task in await operator.list_tasks(framework=session.framework_id)]
-            for launch_id in session.launches_to_kill(abandoned, live):
-                await operator.kill_task(launch_id)
-
-    def _failure(self, failure: grpc.aio.AioRpcError) -> EvenhandError:
-        error = read_status(failure, self._address)
-        if error.code in (ErrorCode.REPLACED, ErrorCode.REMOVED):
-            self._session.end(error)
-        return error
-
-    def _unreachable(self) -> EvenhandError:
-        return EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {self._address}")
+def _outage_pauses() -> Iterator[float]:
+    eager_until = time.monotonic() + _EAGER_SECONDS
+    for eager, patient in zip(delays(_EAGER_PAUSE_SECONDS), delays(), strict=True):
+        yield eager if time.monotonic() < eager_until else patient

@@ -5,17 +5,23 @@ those who wait (`take_finished`) and events for the framework's code (`next_even
 
 A call that the stream lost is sent again on the next, since repeating it is harmless. ACCEPT is the exception: its
 offers died with the stream, and reconciliation tells whether its tasks were booked.
+
+The session's own calls that the master turns away for the moment are postponed. Whoever drives the session calls
+`retry_postponed` a little after `has_postponed` turns true.
 """
 
-import itertools
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import dataclasses
+from collections.abc import Callable, Sequence
 
+from evenhand.client.chores import Chores
 from evenhand.client.events import Event
 from evenhand.client.inbox import Inbox
-from evenhand.client.task_book import KnownTask, TaskBook
-from evenhand.client.wishes import Order, Request, Wishes
+from evenhand.client.known_task import KnownTask
+from evenhand.client.outbox import Outbox
+from evenhand.client.stance import RoleCall, Stance
+from evenhand.client.task_book import TaskBook
+from evenhand.client.ticket import Ticket
+from evenhand.client.wishes import Request, Wishes
 from evenhand.model import (
     Demand,
     DrainNotice,
@@ -33,30 +39,11 @@ from evenhand.model import (
     events,
 )
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.terms import NO_TERM
 
 _MAX_UNANSWERED_CALLS = 100_000
-_MAX_ACKNOWLEDGEMENTS_PER_CALL = 10_000
-_PASSING = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.INTERNAL)
-
-RoleCall = calls.Suppress | calls.Unsuppress | calls.ClearFilters | calls.Revive
-
-
-@dataclass(slots=True, eq=False)
-class Ticket:
-    """A call on its way, and then its `result` or `error`."""
-
-    order: Order
-    # Made by the session for the present stream, and so not repeated on the next.
-    own: bool = False
-    result: Any = None
-    error: EvenhandError | None = None
-    # For ACCEPT: what it spends, and the request it was charged to, with that request's revision.
-    offers: Sequence[Offer] = ()
-    charged: tuple[Request, int] | None = None
-    # For ACCEPT, the tasks it launches. For RECONCILE, those that it has yet to mention.
-    tasks: dict[str, KnownTask] = field(default_factory=dict)
-    # For RECONCILE: the agents of `tasks` are connected, so a task that is not mentioned does not exist.
-    conclusive: bool = False
+_PASSING = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.INTERNAL, ErrorCode.NOT_STORED)
+_FINAL = (ErrorCode.REPLACED, ErrorCode.REMOVED, ErrorCode.UNAUTHENTICATED, ErrorCode.FORBIDDEN)
 
 
 class Session:
@@ -67,91 +54,82 @@ class Session:
         self.error: EvenhandError | None = None
         self._instance = instance
         self._clock = clock
-        # Every role is suppressed until the framework shows whether it wants classic offers.
-        self._undecided_roles = set(spec.roles)
-        self._classic: bool | None = None
-        self._confirmed = Wishes(spec, set(spec.roles))
-        self._intended = self._confirmed.copy()
-        self._book = TaskBook()
-        self._inbox = Inbox()
+        self._term = NO_TERM
+        self._stance = Stance(spec)
+        self._start_of_classic_offers: Ticket | None = None
+        self._due, self._postponed = Chores(), Chores()
+        self._book = TaskBook(self._due)
+        self._inbox = Inbox(self._due)
+        self._outbox = Outbox()
         self._offers: dict[str, Offer] = {}
-        self._call_ids = itertools.count(1)
-        self._unanswered: dict[int, Ticket] = {}
-        self._outgoing: list[tuple[int, calls.Call]] = []
-        self._finished: list[Ticket] = []
-        self._acknowledgements: list[tuple[str, int]] = []
         # By call id, the reconciliations between their reply and their end. They may overlap.
         self._reconciling: dict[int, Ticket] = {}
-        self._in_hand: Event | None = None
-        # By launch id, the newest update that would have been acknowledged but for a hold.
-        self._held: dict[str, int] = {}
         self._was_connected = False
 
     @property
     def spec(self) -> FrameworkSpec:
-        return self._intended.spec
+        return self._stance.intended.spec
 
     @property
     def has_outgoing(self) -> bool:
-        return bool(self._outgoing)
+        return not self.ended and bool(self._outbox.has_unsent or self._due)
+
+    @property
+    def has_postponed(self) -> bool:
+        return not self.ended and bool(self._postponed)
 
     @property
     def all_answered(self) -> bool:
-        return not self._unanswered
+        return not (self._outbox.unanswered or self._due or self._postponed)
+
+    def retry_postponed(self) -> None:
+        self._due.take_all(self._postponed)
 
     def take_outgoing(self) -> list[tuple[int, calls.Call]]:
-        outgoing, self._outgoing, self._acknowledgements = self._outgoing, [], []
-        return outgoing
+        self._enqueue_chores(self._stance.intended)
+        return self._outbox.take_unsent()
 
     def take_finished(self) -> list[Ticket]:
-        finished, self._finished = self._finished, []
-        return finished
+        return self._outbox.take_finished()
 
     # The framework's calls
 
     def check_open(self) -> None:
         if self.ended:
             raise self.error or invalid("", "the framework has left the cluster")
-        if len(self._unanswered) >= _MAX_UNANSWERED_CALLS:
+        if len(self._outbox.unanswered) >= _MAX_UNANSWERED_CALLS:
             raise EvenhandError(ErrorCode.OVERLOADED, f"{_MAX_UNANSWERED_CALLS} calls already wait for the master")
 
     def request(self, role: str | None, entries: Sequence[Demand]) -> Ticket:
-        request = Request(self._intended.checked_role("role", role), entries)
-        self._classic = False
-        return self._submit(Ticket(request))
+        return self._submit(Ticket(self._stance.request(role, entries)))
 
     def select_roles(self, call: RoleCall) -> Ticket:
-        for index, role in enumerate(call.roles):
-            self._intended.checked_role(f"roles[{index}]", role)
-        if not isinstance(call, calls.ClearFilters):
-            self._undecided_roles.difference_update(call.roles or self.spec.roles)
-        return self._submit(Ticket(call))
+        return self._submit(Ticket(self._stance.select_roles(call)))
 
     def update(self, spec: FrameworkSpec) -> Ticket:
-        added = set() if self._classic else set(spec.roles).difference(self.spec.roles)
-        self._undecided_roles |= added
-        suppressed = [role for role in spec.roles if role in self._intended.suppressed or role in added]
-        return self._submit(Ticket(calls.UpdateFramework(spec, suppressed)))
+        return self._submit(Ticket(self._stance.update(spec)))
 
     def accept(self, offers: Sequence[Offer], tasks: Sequence[TaskSpec], refuse_seconds: float | None) -> Ticket:
         if not offers:
             raise invalid("offers", "must not be empty")
         ticket = Ticket(calls.Accept([offer.id for offer in offers], tasks, refuse_seconds))
+        launched: dict[str, KnownTask] = {}
         for index, task in enumerate(tasks):
-            if task.id in self._book.live or task.id in ticket.tasks:
+            if task.id in self._book.live or task.id in launched:
                 raise EvenhandError(ErrorCode.CONFLICT, f"{quoted(task.id)} is already in use", f"tasks[{index}].id")
-            ticket.tasks[task.id] = KnownTask(task.id, offers[0].agent_id)
-        self._book.live.update(ticket.tasks)
+            launched[task.id] = KnownTask(task.id, offers[0].agent_id, launching=True)
+        ticket.tasks = dict.fromkeys(launched.values())
         if any(offer.id not in self._offers for offer in offers):
             self.decline(offers, 0)
             return self._drop_launches(ticket)
         ticket.offers = offers
         for offer in offers:
             self._offers.pop(offer.id, None)
-        for known in ticket.tasks.values():
-            known.launching = True
-        if request := self._intended.requests.get(offers[0].role):
-            for known, charge in zip(ticket.tasks.values(), request.charge(offers, tasks), strict=True):
+        # Demand that is restated ahead of this call must not count these launches yet.
+        self._enqueue_prerequisites()
+        self._book.live.update(launched)
+        if request := self._stance.intended.requests.get(offers[0].role):
+            for known, charge in zip(ticket.tasks, request.charge(offers, tasks), strict=True):
                 known.charge = charge
             ticket.charged = (request, request.revision)
         return self._submit(ticket)
@@ -159,12 +137,14 @@ class Session:
     def decline(self, offers: Sequence[Offer], refuse_seconds: float | None) -> Ticket:
         live = [offer for offer in offers if self._offers.pop(offer.id, None)]
         ticket = Ticket(calls.Decline([offer.id for offer in live], refuse_seconds), offers=live)
-        return self._submit(ticket) if live else self._finish(ticket)
+        return self._submit(ticket) if live else self._outbox.finish(ticket)
 
     def kill(self, call: calls.Kill) -> Ticket:
-        if task := self._book.live.get(call.task_id):
-            task.kill = call
-        return self._submit(Ticket(call))
+        task = self._book.live.get(call.task_id)
+        if task is None:
+            return self._submit(Ticket(call))
+        task.kill = dataclasses.replace(call, launch_id=task.launch_id)
+        return self._submit(Ticket(task.kill, tasks={task: None}))
 
     def abandon(self, task_id: str) -> None:
         task = self._book.live.get(task_id)
@@ -172,10 +152,10 @@ class Session:
             return
         if task.launching:
             raise EvenhandError(ErrorCode.CONFLICT, f"the launch of {quoted(task_id)} is unanswered", "task_id")
-        # Only this once is it killed by its id, which a later launch may take.
-        self._enqueue(Ticket(calls.Kill(task_id, None), own=True))
-        self._report(task, TaskState.GONE, TaskReason.NONE, "its framework gave it up")
-        self._book.add_abandoned(task)
+        self._end_task(task, TaskState.GONE, TaskReason.NONE, "its framework gave it up")
+        self._book.abandon(task)
+        self._due.kills[task] = None
+        self._book.ask_about(task)
 
     def reconcile(self, task_ids: Sequence[str]) -> Ticket:
         """Its result is every answer that arrives meanwhile, by task id."""
@@ -188,77 +168,58 @@ class Session:
 
     def next_event(self) -> Event | None:
         """Asking also says that the previous event has been handled."""
-        self.mark_handled()
-        if self._classic is None:
-            self._classic = True
-            if roles := [role for role in self.spec.roles if role in self._undecided_roles]:
-                self._submit(Ticket(calls.Unsuppress(roles)))
-        while taken := self._inbox.take():
-            self._in_hand, shown = taken
-            if shown:
-                return self._in_hand
-            self.mark_handled()
-        return None
+        if not self.ended and (call := self._stance.start_reading()):
+            self._start_of_classic_offers = self._submit(Ticket(call))
+        return self._inbox.take()
 
     def mark_handled(self) -> None:
-        event, self._in_hand = self._in_hand, None
-        if isinstance(event, TaskUpdate):
-            self._acknowledge(event.launch_id, event.sequence)
+        self._inbox.mark_handled()
 
     def hold(self, launch_id: str) -> None:
-        self._held.setdefault(launch_id, 0)
+        self._inbox.hold(launch_id)
 
     def release(self, launch_id: str) -> None:
-        self._acknowledge(launch_id, self._held.pop(launch_id, 0))
-
-    def _acknowledge(self, launch_id: str, sequence: int) -> None:
-        if self.ended or not sequence:
-            return
-        if launch_id in self._held:
-            self._held[launch_id] = max(self._held[launch_id], sequence)
-            return
-        if not 0 < len(self._acknowledgements) < _MAX_ACKNOWLEDGEMENTS_PER_CALL:
-            self._acknowledgements = []
-            self._submit(Ticket(calls.Acknowledge(self._acknowledgements)))
-        # This list belongs to a call that has not been sent yet.
-        self._acknowledgements.append((launch_id, sequence))
+        self._inbox.release(launch_id)
 
     # The stream
 
     def stream_opened(self) -> None:
-        repeated = list(self._unanswered.values())
-        self._unanswered, self._outgoing = {}, []
-        subscription = self._confirmed.subscription(self.framework_id, self._instance, reconnecting=self._was_connected)
-        self._enqueue(Ticket(subscription, own=True))
-        for order in self._confirmed.restatement(self._confirmed.spec.roles):
-            self._enqueue(Ticket(order, own=True))
-        if self.framework_id:
-            self._enqueue(Ticket(calls.Reconcile(), own=True, tasks=dict(self._book.live)))
-        # A master that has restarted may have taken a kill without passing it on.
-        for task in self._book.live.values():
-            self._repeat_kill(task)
+        self._void_own_calls()
+        repeated, confirmed = self._outbox.take_unanswered(), self._stance.confirmed
+        subscription = confirmed.subscription(self.framework_id, self._instance, self._term)
+        subscription.reconnecting = self._was_connected
+        self._outbox.add(Ticket(subscription, own=True))
+        self._due.restate(confirmed.requests)
+        self._due.full_reconciliation = bool(self.framework_id)
+        self._book.stream_opened()
+        self._enqueue_chores(confirmed)
         for ticket in repeated:
-            self._enqueue(ticket)
+            self._outbox.add(ticket)
 
-    def stream_lost(self) -> None:
+    def stream_lost(self, error: EvenhandError | None = None) -> None:
+        """Ends the session if the error rules out another stream."""
+        if error is not None and error.code in _FINAL:
+            self.end(error)
+            return
         if self.connected:
             self._inbox.add_connection_change(connected=False)
         self.connected, self._reconciling = False, {}
         for offer_id in list(self._offers):
             self._rescind(Rescinded(offer_id, "the connection to the master was lost"))
-        for call_id, ticket in list(self._unanswered.items()):
+        self._void_own_calls()
+        for call_id, ticket in list(self._outbox.unanswered.items()):
             if isinstance(ticket.order, calls.Accept):
-                for task in ticket.tasks.values():
+                for task in ticket.tasks:
                     task.launching = False
-                ticket.result = [LaunchResult(task_id) for task_id in ticket.tasks]
-            if ticket.own or isinstance(ticket.order, calls.Accept | calls.Decline):
-                self._finish(self._unanswered.pop(call_id))
+                ticket.result = [LaunchResult(task.id) for task in ticket.tasks]
+            if isinstance(ticket.order, calls.Accept | calls.Decline):
+                self._outbox.finish(self._outbox.unanswered.pop(call_id))
 
     def end(self, error: EvenhandError | None = None) -> None:
         """Nothing more is sent or received. Without an error, the framework left by its own choice."""
         if self.ended:
             return
-        tickets, self._unanswered, self._outgoing = list(self._unanswered.values()), {}, []
+        tickets = self._outbox.take_unanswered()
         leaving = any(isinstance(ticket.order, calls.Teardown) for ticket in tickets)
         # The master's answer to a TEARDOWN that is repeated, because its reply was lost, is REMOVED.
         removed_on_request = leaving and error is not None and error.code is ErrorCode.REMOVED
@@ -266,7 +227,7 @@ class Session:
         for ticket in tickets:
             if not (removed_on_request and isinstance(ticket.order, calls.Teardown)):
                 ticket.error = error or invalid("", "the framework left before the master answered")
-            self._finish(ticket)
+            self._outbox.finish(ticket)
 
     def receive(self, event: events.Event) -> None:
         """Raises EvenhandError if this stream is over but another may do."""
@@ -286,81 +247,42 @@ class Session:
                 self._inbox.add_drain(event)
             case events.Reconciled():
                 self._receive_reconciled(event.call_id)
-            case events.Closed() if event.error.code in (ErrorCode.REPLACED, ErrorCode.REMOVED):
+            case events.Closed() if event.error.code in _FINAL:
                 self.end(event.error)
             case events.Closed():
                 raise event.error
 
-    # Tasks that the master has no record of
-
-    def has_missing_tasks(self) -> bool:
-        return any(task.missing for task in self._book.live.values())
-
-    def abandoned_tasks(self) -> list[KnownTask]:
-        """Those that may still be running."""
-        return [task for tasks in self._book.abandoned.values() for task in tasks]
-
-    def launches_to_kill(self, abandoned: Sequence[KnownTask], live: Sequence[TaskUpdate]) -> list[str]:
-        """`live` is all that the connected agents of these tasks run for the framework. The rest are forgotten."""
-        for update in live:
-            self._book.recognize_abandoned(update)
-        running = {update.launch_id for update in live}
-        for task in abandoned:
-            if task.launch_id not in running:
-                self._book.forget_abandoned(task)
-        return [task.launch_id for task in abandoned if task.launch_id in running]
-
-    def agents_connected(self, agent_ids: Collection[str]) -> None:
-        """These agents have reported their tasks to the master that is at the other end of the present stream."""
-        tasks = {task.id: task for task in self._book.live.values() if task.missing and task.agent_id in agent_ids}
-        if tasks:
-            self._enqueue(Ticket(calls.Reconcile(), own=True, tasks=tasks, conclusive=True))
-
-    def _receive_reconciled(self, call_id: int) -> None:
-        ticket = self._reconciling.pop(call_id, None)
-        if ticket is None:
-            return
-        del self._unanswered[call_id]
-        refunded_roles: dict[str, None] = {}
-        for task in [task for task in ticket.tasks.values() if self._book.live.get(task.id) is task]:
-            if not ticket.conclusive:
-                self._report(task, TaskState.UNKNOWN, TaskReason.NONE, "the master has no record of it")
-            elif task.state is not TaskState.STAGING:
-                self._report(task, TaskState.GONE, TaskReason.AGENT_LOST_TASK, "its agent no longer has it")
-            else:
-                if task.charge and self._intended.requests.get(task.charge.request.role) is task.charge.request:
-                    task.charge.refund()
-                    task.charge.request.revision += 1
-                    refunded_roles[task.charge.request.role] = None
-                reason = TaskReason.AGENT_LOST_TASK if task.launch_id else TaskReason.OFFER_GONE
-                self._report(task, TaskState.DROPPED, reason, "its launch was lost on the way to the agent")
-        for order in self._intended.restatement(list(refunded_roles)):
-            self._enqueue(Ticket(order, own=True))
-        self._finish(ticket)
-
     # Replies and updates
 
     def _receive_reply(self, reply: events.Reply) -> None:
-        ticket = self._unanswered.get(reply.call_id)
+        ticket = self._outbox.unanswered.get(reply.call_id)
         if ticket is None:
             return
+        if reply.error is not None and reply.error.code is ErrorCode.NOT_LEADER:
+            raise reply.error
         if isinstance(ticket.order, calls.Reconcile) and reply.error is None:
             ticket.result, self._reconciling[reply.call_id] = {}, ticket
             return
-        del self._unanswered[reply.call_id]
-        self._finish(ticket)
+        del self._outbox.unanswered[reply.call_id]
+        self._outbox.finish(ticket)
         if reply.error is not None:
             self._refused(ticket, reply.error)
             return
         if not ticket.own:
-            self._confirmed.apply(ticket.order)
+            self._stance.confirmed.apply(ticket.order)
         match ticket.order:
             case calls.Subscribe():
                 if self._was_connected:
                     self._inbox.add_connection_change(connected=True)
                 self.framework_id, self.connected, self._was_connected = reply.framework_id, True, True
+                self._term = reply.term
+            case calls.Acknowledge():
+                self._book.acknowledged(ticket.order.updates)
             case calls.Accept():
                 self._launched(ticket, reply)
+            case calls.Kill():
+                for task in ticket.tasks:
+                    task.taken_kill = ticket.order
             case Request():
                 ticket.result = list(reply.demand)
             case calls.Teardown():
@@ -372,24 +294,37 @@ class Session:
             if error.code in _PASSING:
                 raise error
             self.end(error)
+        elif ticket.own:
+            if isinstance(ticket.order, Request):
+                # The master's counts are now behind ours, and must not correct them.
+                ticket.order.revision += 1
+            if error.code in _PASSING:
+                self._postponed.add_again(ticket)
         elif isinstance(ticket.order, calls.Accept | calls.Decline):
             self._offers.update((offer.id, offer) for offer in ticket.offers)
-            for task in ticket.tasks.values():
+            for task in ticket.tasks:
                 del self._book.live[task.id]
-                if task.charge:
-                    task.charge.refund()
+                self._refund(task)
+        elif isinstance(ticket.order, calls.Kill):
+            for task in ticket.tasks:
+                if task.kill is ticket.order and self._book.live.get(task.id) is task:
+                    task.kill = task.taken_kill
+        elif ticket is self._start_of_classic_offers:
+            self._stance.confirmed.apply(ticket.order)
+            self._postponed.add_again(ticket)
         else:
-            self._intended = self._confirmed.copy()
-            for later in self._unanswered.values():
-                if not later.own:
-                    self._intended.apply(later.order)
+            pending = self._outbox.unanswered.values()
+            self._stance.after_refusal(later.order for later in pending if not later.own)
+            for later in pending:
+                # Such a call may restate what has just been refused.
+                if later.own and isinstance(later.order, Request | calls.Suppress | calls.Unsuppress):
+                    self._postponed.add_again(later)
 
     def _launched(self, ticket: Ticket, reply: events.Reply) -> None:
         ticket.result = list(reply.launches)
-        for launch in reply.launches:
-            task = ticket.tasks[launch.task_id]
-            if launch.error is not None and task.charge:
-                task.charge.refund()
+        for task, launch in zip(ticket.tasks, reply.launches, strict=True):
+            if launch.error is not None:
+                self._refund(task)
             task.launching, task.launch_id, task.charge = False, launch.launch_id, None
         if ticket.charged:
             request, revision = ticket.charged
@@ -398,51 +333,71 @@ class Session:
                 request.correct(reply.demand)
 
     def _receive_update(self, update: TaskUpdate) -> None:
-        self._book.recognize_abandoned(update)
-        task = self._book.subject_of(update)
-        for ticket in self._reconciling.values():
-            if not update.sequence:
+        task, news = self._book.record(update)
+        for ticket in () if update.sequence else self._reconciling.values():
+            if not ticket.own and (task is self._book.live.get(update.task_id) or update.task_id not in ticket.result):
                 ticket.result[update.task_id] = update
             if task is not None and update.state is not TaskState.UNKNOWN:
-                ticket.tasks.pop(task.id, None)
-        was_missing = task is not None and task.missing
-        if self._book.record(update):
-            self._inbox.add_update(update)
-        elif update.sequence:
-            self._inbox.add_duplicate(update)
-        if task is not None and was_missing and not task.missing:
-            self._repeat_kill(task)
+                ticket.tasks.pop(task, None)
+        if news is None:
+            if update.sequence:
+                self._inbox.add_duplicate(update)
+            return
+        self._inbox.add_update(news)
+        if task is not None and news.state is TaskState.DROPPED:
+            self._refund(task)
 
-    def _repeat_kill(self, task: KnownTask) -> None:
-        if task.kill is not None and not task.state.is_terminal:
-            self._enqueue(Ticket(task.kill, own=True))
+    def _receive_reconciled(self, call_id: int) -> None:
+        ticket = self._reconciling.pop(call_id, None)
+        if ticket is not None:
+            for task in ticket.tasks if ticket.order == calls.Reconcile() else ():
+                self._book.ask_about(task)
+            self._outbox.finish(self._outbox.unanswered.pop(call_id))
+
+    def _refund(self, task: KnownTask) -> None:
+        """The master has to be told if it was ever given counts that were lowered for this launch."""
+        if task.charge is None:
+            return
+        request = task.charge.request
+        task.charge.refund()
+        if task.charge.was_stated and self._stance.intended.requests.get(request.role) is request:
+            request.revision += 1
+            self._due.restate([request.role])
 
     def _drop_launches(self, ticket: Ticket) -> Ticket:
         error = EvenhandError(ErrorCode.OFFER_GONE, "the offer was rescinded or already answered")
-        for task in ticket.tasks.values():
-            self._report(task, TaskState.DROPPED, TaskReason.OFFER_GONE, error.message)
-        ticket.result = [LaunchResult(task_id, error=error) for task_id in ticket.tasks]
-        return self._finish(ticket)
+        for task in ticket.tasks:
+            self._end_task(task, TaskState.DROPPED, TaskReason.OFFER_GONE, error.message)
+        ticket.result = [LaunchResult(task.id, error=error) for task in ticket.tasks]
+        return self._outbox.finish(ticket)
 
-    def _report(self, task: KnownTask, state: TaskState, reason: TaskReason, message: str) -> None:
+    def _end_task(self, task: KnownTask, state: TaskState, reason: TaskReason, message: str) -> None:
         update = TaskUpdate(task.id, state, task.launch_id, 0, task.agent_id, self._clock(), reason, message)
-        if self._book.record(update):
-            self._inbox.add_update(update)
+        self._book.end(task, update)
+        self._inbox.add_update(update)
 
     def _rescind(self, rescinded: Rescinded) -> None:
         if self._offers.pop(rescinded.offer_id, None):
             self._inbox.add_rescinded(rescinded)
 
     def _submit(self, ticket: Ticket) -> Ticket:
-        self._intended.apply(ticket.order)
-        self._enqueue(ticket)
-        return ticket
+        self._enqueue_prerequisites()
+        self._stance.intended.apply(ticket.order)
+        return self._outbox.add(ticket)
 
-    def _enqueue(self, ticket: Ticket) -> None:
-        call_id = next(self._call_ids)
-        self._unanswered[call_id] = ticket
-        self._outgoing.append((call_id, ticket.order.as_call() if isinstance(ticket.order, Request) else ticket.order))
+    def _enqueue_prerequisites(self) -> None:
+        self._due.take_prerequisites(self._postponed)
+        self._enqueue_chores(self._stance.intended)
 
-    def _finish(self, ticket: Ticket) -> Ticket:
-        self._finished.append(ticket)
-        return ticket
+    def _enqueue_chores(self, wishes: Wishes) -> None:
+        if self._due and not self.ended:
+            for ticket in self._due.take_tickets(wishes, self._book.launches()):
+                self._outbox.add(ticket)
+
+    def _void_own_calls(self) -> None:
+        """A new stream starts with all that it needs, except for acknowledgements."""
+        for call_id, ticket in list(self._outbox.unanswered.items()):
+            if ticket.own:
+                self._due.add_again(self._outbox.unanswered.pop(call_id))
+        self._due.take_all(self._postponed)
+        self._due.keep_only_acknowledgements()

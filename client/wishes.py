@@ -2,12 +2,13 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from evenhand.model import Demand, DemandStatus, FrameworkSpec, Offer, Resources, TaskSpec, calls
 from evenhand.model.demand import check_entries
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.terms import Term
 
 
 class Request:
@@ -17,10 +18,12 @@ class Request:
         check_entries(entries)
         self.role = role
         self.revision = 0
+        self.times_stated = 0
         self._entries = {entry.id: entry for entry in entries}
         self._counts = {entry.id: entry.count for entry in entries if entry.count is not None}
 
     def as_call(self) -> calls.RequestResources:
+        self.times_stated += 1
         entries = [
             dataclasses.replace(entry, count=self._counts[entry.id]) if entry.count is not None else entry
             for entry in self._entries.values()
@@ -38,7 +41,7 @@ class Request:
             units[entry_id] -= 1
             if self._counts.get(entry_id):
                 self._counts[entry_id] -= 1
-                yield Charge(self, entry_id)
+                yield Charge(self, entry_id, self.times_stated)
             else:
                 yield None
 
@@ -62,6 +65,11 @@ class Request:
 class Charge:
     request: Request
     entry_id: str
+    times_stated: int
+
+    @property
+    def was_stated(self) -> bool:
+        return self.request.times_stated > self.times_stated
 
     def refund(self) -> None:
         self.request.refund(self.entry_id)
@@ -93,18 +101,20 @@ class Wishes:
                 self.suppressed = set(order.suppressed_roles)
                 self.requests = {role: self.requests[role] for role in self.spec.roles if role in self.requests}
 
-    def subscription(self, framework_id: str, instance: str, *, reconnecting: bool) -> calls.Subscribe:
+    def subscription(self, framework_id: str, instance: str, term: Term) -> calls.Subscribe:
         """Roles with a request start suppressed, or they would get classic offers until it arrives."""
         quiet = [role for role in self.spec.roles if role in self.suppressed or role in self.requests]
-        return calls.Subscribe(self.spec, framework_id, quiet, instance, reconnecting)
+        return calls.Subscribe(self.spec, framework_id, quiet, instance, term=term)
 
-    def restatement(self, roles: Sequence[str]) -> list[Order]:
+    def restatement(self, roles: Iterable[str]) -> list[Order]:
         orders: list[Order] = []
-        for role in roles:
+        for role in (role for role in roles if role in self.spec.roles):
             if role in self.requests:
                 orders.append(self.requests[role])
-                if role in self.suppressed:
-                    orders.append(calls.Suppress([role]))
+            if role in self.suppressed:
+                orders.append(calls.Suppress([role]))
+            elif role not in self.requests:
+                orders.append(calls.Unsuppress([role]))
         return orders
 
     def checked_role(self, field: str, role: str | None) -> str:
