@@ -161,22 +161,32 @@ class Allocator:
     def policies(self) -> dict[str, RolePolicy]:
         return self._ledger.roles.policies
 
-    def set_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
-        """All or nothing; None drops a role's policy. Offers stay: see `offers_over_quota`."""
+    def check_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
+        """Raises what `set_policies` would."""
         ledger, before = self._ledger, self.policies
         for name in changes:
             check_role("role", name)
+        if not _changes_quota(before, changes):
+            return
         after = {name: policy for name, policy in {**before, **changes}.items() if policy is not None}
-        quota_changed = any(_quota_of(before.get(name)) != _quota_of(after.get(name)) for name in changes)
-        if quota_changed:
-            policy_checks.check_tree(after)
-        if quota_changed and not force:
+        policy_checks.check_tree(after)
+        if not force:
             consumed, unpack = reports.consumption_without_offers(ledger), ledger.codec.lanes.unpack
             policy_checks.check_against_cluster(before, after, self.total, lambda name: unpack(consumed.get(name, 0)))
+
+    def set_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
+        """All or nothing; None drops a role's policy. Offers stay: see `offers_over_quota`."""
+        self.check_policies(changes, force=force)
+        quota_changed = _changes_quota(self.policies, changes)
         for name, policy in changes.items():
-            ledger.roles.set_policy(name, policy)
+            self._ledger.roles.set_policy(name, policy)
         if quota_changed:
-            ledger.reread_policies()
+            self._ledger.reread_policies()
+
+    def set_usage_known(self, known: bool) -> None:
+        """While tasks may be missing from the books, roles under a limit get nothing and all guarantees are kept."""
+        self._ledger.quota.usage_known = known
+        self._ledger.reread_policies()
 
     # Offers and tasks
 
@@ -382,6 +392,10 @@ class Allocator:
         if not roles:
             return [client for client in framework.clients.values() if client.subscribed]
         return [self._client(framework, f"roles[{index}]", role) for index, role in enumerate(roles)]
+
+
+def _changes_quota(before: Mapping[str, RolePolicy], changes: Mapping[str, RolePolicy | None]) -> bool:
+    return any(_quota_of(before.get(name)) != _quota_of(policy) for name, policy in changes.items())
 
 
 def _quota_of(policy: RolePolicy | None) -> tuple[Mapping[str, int], Mapping[str, int]]:

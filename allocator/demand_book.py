@@ -8,6 +8,7 @@ from evenhand.allocator.bundles import Bundle, Codec
 from evenhand.allocator.deadlines import Deadlines
 from evenhand.allocator.filters import Filters
 from evenhand.allocator.pool import Pool
+from evenhand.allocator.quota import Quota
 from evenhand.allocator.ranking import Ranking
 from evenhand.allocator.records import Agent, Client, Entry, Grant, Want
 from evenhand.allocator.waiting import Waiting
@@ -16,9 +17,10 @@ from evenhand.model.resources import Resources
 
 
 class DemandBook:
-    def __init__(self, codec: Codec, pool: Pool, ranking: Ranking[Client], waiting: Waiting) -> None:
+    def __init__(self, codec: Codec, pool: Pool, quota: Quota, ranking: Ranking[Client], waiting: Waiting) -> None:
         self._codec = codec
         self._pool = pool
+        self._quota = quota
         self._ranking = ranking
         self._waiting = waiting
         self.shapes: dict[tuple[Resources, int], Want] = {}
@@ -47,7 +49,8 @@ class DemandBook:
 
     def refresh(self, client: Client) -> None:
         """Acts on a change to whether the client takes offers, or to anything else that could unblock it."""
-        client.enabled = client.subscribed and not client.suppressed and not client.framework.paused
+        held = client.framework.paused or self._quota.is_on_hold(client.role)
+        client.enabled = client.subscribed and not client.suppressed and not held
         self._ranking.set_wants(client.node, client.enabled and client.unfinished_entries > 0)
         if client.enabled:
             for entry in client.entries:

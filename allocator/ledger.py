@@ -28,7 +28,7 @@ class Ledger:
         self.quota = Quota()
         self.placer = Placer(self.codec, self.pool, self.quota)
         self.waiting = Waiting(self.ranking, self.pool, self.quota, self.placer)
-        self.demand = DemandBook(self.codec, self.pool, self.ranking, self.waiting)
+        self.demand = DemandBook(self.codec, self.pool, self.quota, self.ranking, self.waiting)
         self.last_serial = 0
 
     def run_cycle(self, steps: range) -> list[Grant]:

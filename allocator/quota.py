@@ -10,6 +10,8 @@ class Quota:
     def __init__(self) -> None:
         # What is kept back, over the whole cluster.
         self.owed: Vector = 0
+        # If not, consumption may be higher than it shows.
+        self.usage_known = True
 
     def rebuild(self, roles: Collection[Role], lanes: Lanes) -> None:
         """Starts afresh from the policies and holdings. `roles` has parents before their children."""
@@ -38,6 +40,10 @@ class Quota:
                 bound.owed = bound.owed_below = bound.owed_below + change
         self.owed += change
 
+    def is_on_hold(self, role: Role) -> bool:
+        """Whether it is under a limit that it may have reached unseen."""
+        return not self.usage_known and bool(role.limiters)
+
     def claim(self, role: Role) -> Vector:
         """How much a grant to `role` could take off what is owed."""
         claim = 0
@@ -47,6 +53,9 @@ class Quota:
 
     def outside_guarantees(self, role: Role, free: Vector) -> Vector:
         """How much `role` can take of `free` and leave enough for what everyone else is owed."""
+        if not self.usage_known:
+            # Its own claim may be met already, so that does not entitle it to room that others are short of.
+            return excess(free, self.owed - self.claim(role))
         return self.claim(role) + excess(free, self.owed)
 
     def allowance(self, role: Role, free: Vector) -> Vector | None:

@@ -22,9 +22,9 @@ _ANSWER_SECONDS = 30.0
 class AgentStream(Stream[agent_pb2.AgentReport]):
     link: AgentLink
 
-    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes], token: str) -> None:
         super().__init__(engine, context)
-        self.link = AgentLink(self)
+        self.link = engine.core.open_agent_link(token, self)
         self._log_reads: dict[int, asyncio.Future[LogChunk]] = {}
         self._last_request_id = 0
 

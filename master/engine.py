@@ -5,19 +5,20 @@ waits there cannot be overtaken, so the engine leaves the loop room to move it i
 """
 
 import asyncio
+import functools
 import logging
 import math
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Protocol, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
+from evenhand.master.core.journal import StoredChange, Write
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.records import Link
-from evenhand.master.core.settings import MasterSettings
 from evenhand.master.tuning import collect_if_tuned
-from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.errors import ErrorCode, EvenhandError, internal_error
+from evenhand.store import Store
 from evenhand.workqueue import Lane, WorkQueue
 
 log = logging.getLogger("evenhand.master")
@@ -33,6 +34,8 @@ _HOLD_SECONDS_PER_STREAM = 0.0002
 _LONGEST_HOLD_SECONDS = 0.25
 _WRITES_PER_SLICE = 100
 _WORK_SECONDS_PER_COLLECTION = 0.25
+_COMPLAIN_EVERY_SECONDS = 30.0
+_CLOCK_OFFSET = time.time() - time.monotonic()
 
 _Result = TypeVar("_Result")
 
@@ -45,13 +48,24 @@ class Peer(Protocol):
 
     def collect(self) -> None: ...
 
+    def hang_up(self) -> None: ...
+
+
+def now() -> float:
+    """Unix time that never jumps: deadlines outlive a change of the system clock."""
+    return time.monotonic() + _CLOCK_OFFSET
+
 
 class Engine:
-    def __init__(self, settings: MasterSettings) -> None:
+    """Runs for one term: until it is stopped, or the store no longer says that this master leads."""
+
+    def __init__(self, core: MasterCore, store: Store) -> None:
         self._loop = asyncio.get_running_loop()
-        # Unix time that never jumps: deadlines outlive a change of the system clock.
-        self._clock_offset = time.time() - time.monotonic()
-        self.core = MasterCore(settings, secrets.token_hex(4), self._now())
+        self.core = core
+        self._store = store
+        self.peers: set[Peer] = set()
+        self._callers: set[asyncio.Future[Any]] = set()
+        self._complained_at = -math.inf
         self.queue: WorkQueue[Job] = WorkQueue()
         self._next_slice: asyncio.Handle | None = None
         self._awaiting_lull = False
@@ -62,6 +76,11 @@ class Engine:
         self._timer_at = math.inf
         self._seconds_since_collection = 0.0
         self._stopped = False
+        self.submit(self._run_timers)
+
+    @property
+    def is_running(self) -> bool:
+        return not self._stopped and self._store.is_leading
 
     def submit(self, job: Job, lane: Lane = Lane.FAST) -> None:
         self.queue.add(job, lane)
@@ -75,30 +94,72 @@ class Engine:
 
     async def repeat(self, step: Callable[[], _Result], until: Callable[[_Result], bool]) -> _Result:
         """Runs `step`, first in the fast lane and then in the slow one, until its result passes."""
-        outcome: asyncio.Future[_Result] = self._loop.create_future()
 
-        def job() -> Lane | None:
-            try:
-                if not outcome.done() and until(result := step()):
-                    outcome.set_result(result)
-            except EvenhandError as error:
-                outcome.set_exception(error)
-            except Exception:
-                outcome.set_exception(internal_error())
-                raise
-            return None if outcome.done() else Lane.SLOW
+        def take_step(outcome: asyncio.Future[_Result]) -> Lane | None:
+            if not until(result := step()):
+                return Lane.SLOW
+            outcome.set_result(result)
+            return None
 
-        self.submit(job)
-        return await outcome
+        return await self._await_job(take_step)
+
+    async def change(self, begin: Callable[[], StoredChange]) -> Any:
+        """Returns the change's result once it is stored and applied."""
+
+        def start(outcome: asyncio.Future[Any]) -> None:
+            self.core.journal.run(begin(), functools.partial(_resolve, outcome))
+
+        return await self._await_job(start)
 
     def stop(self) -> None:
+        if self._stopped:
+            return
         self._stopped = True
         for handle in (self._next_slice, self._timer):
             if handle is not None:
                 handle.cancel()
+        for outcome in self._callers:
+            _resolve(outcome, _stepped_down())
+        for peer in self.peers:
+            peer.hang_up()
 
-    def _now(self) -> float:
-        return time.monotonic() + self._clock_offset
+    async def _await_job(self, work: Callable[[asyncio.Future[_Result]], Lane | None]) -> _Result:
+        if self._stopped:
+            raise _stepped_down()
+        outcome: asyncio.Future[_Result] = self._loop.create_future()
+
+        def job() -> Lane | None:
+            try:
+                return None if outcome.done() else work(outcome)
+            except EvenhandError as error:
+                _resolve(outcome, error)
+                return None
+            except Exception:
+                _resolve(outcome, internal_error())
+                raise
+
+        self.submit(job)
+        self._callers.add(outcome)
+        try:
+            return await outcome
+        finally:
+            self._callers.remove(outcome)
+
+    def _start_writes(self) -> None:
+        for write in self.core.journal.take_writes():
+            self._store.write(write.records).add_done_callback(functools.partial(self._written, write))
+
+    def _written(self, write: Write, result: "asyncio.Future[None]") -> None:
+        error = cast(EvenhandError | None, result.exception())
+        if error is not None and error.code is ErrorCode.NOT_LEADER:
+            self.stop()
+            return
+        if error is not None and now() > self._complained_at + _COMPLAIN_EVERY_SECONDS:
+            self._complained_at = now()
+            log.error("changes are being refused: %s", error)
+        self.submit(
+            functools.partial(self.core.journal.settle, write, error), Lane.SLOW if write.is_bulk else Lane.FAST
+        )
 
     def _plan_slice(self, loop_turns: int) -> None:
         if self._next_slice is not None:
@@ -107,7 +168,7 @@ class Engine:
         if self._stopped or (self._awaiting_lull and not self.queue):
             self._next_slice = None
         elif self._awaiting_lull:
-            self._await_lull(self._now() + _LONGEST_WAIT_FOR_LULL_SECONDS)
+            self._await_lull(now() + _LONGEST_WAIT_FOR_LULL_SECONDS)
         else:
             self._next_slice = self._loop.call_soon(self._count_down, loop_turns)
 
@@ -122,17 +183,21 @@ class Engine:
         self._next_slice = self._loop.call_later(_LULL_SECONDS, self._check_for_lull, latest)
 
     def _check_for_lull(self, latest: float) -> None:
-        if self._work_arrived and self._now() < latest:
+        if self._work_arrived and now() < latest:
             self._await_lull(latest)
         else:
             self._run_slice()
 
     def _run_slice(self) -> None:
+        # After a pause, another master may lead by now.
+        if not self.is_running:
+            self.stop()
+            return
         core, queue = self.core, self.queue
-        start = now = self._now()
-        self._holding_since = min(self._holding_since, now)
-        while now < start + _SLICE_SECONDS and (job := queue.take()) is not None:
-            core.set_time(now)
+        start = moment = now()
+        self._holding_since = min(self._holding_since, moment)
+        while moment < start + _SLICE_SECONDS and (job := queue.take()) is not None:
+            core.set_time(moment)
             try:
                 lane = job()
             except Exception:
@@ -143,19 +208,20 @@ class Engine:
                 queue.add(job, lane)
             if core.has_offers_to_make:
                 queue.add(self._allocate)
-            now = self._now()
-        writes = self._send_output(now)
+            moment = now()
+        self._start_writes()
+        writes = self._send_output(moment)
         self._set_timer()
-        self._count_work(now - start)
+        self._count_work(moment - start)
         # A turn for each write's completion, or a long cycle makes offers faster than answers can be read.
         self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES + writes)
 
-    def _send_output(self, now: float) -> int:
+    def _send_output(self, moment: float) -> int:
         """Streams are written to in rounds, a few after each slice. Returns how many."""
         core, sending = self.core, self._sending
         hold_seconds = min(max(_HOLD_SECONDS, _HOLD_SECONDS_PER_STREAM * core.links_with_output), _LONGEST_HOLD_SECONDS)
         if not sending:
-            if self.queue.depth(Lane.FAST) and now < self._holding_since + hold_seconds:
+            if self.queue.depth(Lane.FAST) and moment < self._holding_since + hold_seconds:
                 return 0
             sending += core.take_ready_links()
             for note in core.take_notes():
@@ -178,7 +244,7 @@ class Engine:
             if self._timer is not None:
                 self._timer.cancel()
             self._timer_at = wake
-            self._timer = self._loop.call_later(wake - self._now(), self._on_timer)
+            self._timer = self._loop.call_later(wake - now(), self._on_timer)
 
     def _on_timer(self) -> None:
         self._timer, self._timer_at = None, math.inf
@@ -192,5 +258,14 @@ class Engine:
         return Lane.FAST if self.core.next_wake <= self.core.cluster.now else None
 
 
-def internal_error() -> EvenhandError:
-    return EvenhandError(ErrorCode.INTERNAL, "the master failed on this call; its log has the details")
+def _resolve(outcome: "asyncio.Future[Any]", result: object) -> None:
+    if outcome.done():
+        return
+    if isinstance(result, EvenhandError):
+        outcome.set_exception(result)
+    else:
+        outcome.set_result(result)
+
+
+def _stepped_down() -> EvenhandError:
+    return EvenhandError(ErrorCode.UNAVAILABLE, "the master stopped leading during the call")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import grpc
 
 from evenhand.master.core.records import FrameworkLink
-from evenhand.master.engine import Engine
+from evenhand.master.engine import Engine, now
 from evenhand.master.streams import Stream
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Event, Reply
@@ -17,9 +17,9 @@ from evenhand.workqueue import Lane
 class SchedulerStream(Stream[scheduler_pb2.Call]):
     link: FrameworkLink
 
-    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes], token: str) -> None:
         super().__init__(engine, context)
-        self.link = FrameworkLink(self)
+        self.link = engine.core.open_framework_link(token, now(), self)
 
     def collect(self) -> None:
         super().collect()
@@ -32,6 +32,7 @@ class SchedulerStream(Stream[scheduler_pb2.Call]):
     def _apply(self, item: scheduler_pb2.Call) -> None:
         core = self._engine.core
         try:
+            self.link.holder.admit(core.cluster.now)
             call = read_call(item)
         except EvenhandError as error:
             core.cluster.tell_framework(self.link, Reply(item.id, error.with_traceback(None)))

@@ -1,70 +1,153 @@
-"""The master: its services on one gRPC server."""
+"""The master: its folder, its store, and its services on one gRPC server."""
 
 import asyncio
+import contextlib
+import os
 import socket
-from collections.abc import Callable
+from pathlib import Path
 from types import TracebackType
-from typing import Any, Self, cast
+from typing import Self
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection
 
-from evenhand.master.agent_service import AgentStream
+from evenhand.master.authority import Authority, read_authority
 from evenhand.master.core.settings import MasterSettings
-from evenhand.master.engine import Engine
-from evenhand.master.operator_service import OperatorService
-from evenhand.master.scheduler_service import SchedulerStream
-from evenhand.master.streams import Stream
+from evenhand.master.core.stored import CLUSTER, StoredCluster, decode_state
+from evenhand.master.folder import MasterFolder
+from evenhand.master.gate import Gate
+from evenhand.master.leadership import Leadership
 from evenhand.model.checks import check_count
-from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, join_address, server_options
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+from evenhand.store import Store, open_store
+from evenhand.wire.channels import (
+    DEFAULT_HOST,
+    DEFAULT_PORT,
+    checked_address,
+    is_loopback,
+    join_address,
+    server_options,
+    split_address,
+)
+from evenhand.wire.config import ClientConfig
+
+DEFAULT_LEASE_SECONDS = 3
 
 _STOP_SECONDS = 1.0
-
-_Context = grpc.aio.ServicerContext[bytes, bytes]
+_SET_UP_POLL_SECONDS = 0.2
+_SHORTEST_PING_SECONDS = 1.0
+_ANY_HOST = ("0.0.0.0", "::", "[::]")
 
 
 class Master:
-    """Serves on the running event loop between `start` and `stop`, or within `async with`. Port 0 picks a free one."""
+    """Serves on the running event loop between `start` and `stop`, or within `async with`. Port 0 picks a free one.
+
+    State is kept in `dir`, or with `store`, an etcd URL, shared with other masters, of which one leads. A new cluster's
+    first two tokens go to `admin.token` and `agent.token` in `dir`; with `renew_tokens`, so do new ones if those are
+    missing or void. `advertise` is the host, or HOST:PORT, by which others reach this master.
+
+    TLS is on unless `host` is loopback; `tls` overrides that. `ca` names the files of a CA's certificate and key, to
+    use in place of the cluster's own.
+    """
 
     def __init__(
-        self, *, host: str = DEFAULT_HOST, port: int = DEFAULT_PORT, settings: MasterSettings | None = None
+        self,
+        dir: str | os.PathLike[str],
+        *,
+        store: str = "",
+        host: str = DEFAULT_HOST,
+        port: int = DEFAULT_PORT,
+        advertise: str = "",
+        tls: bool | None = None,
+        ca: tuple[Path, Path] | None = None,
+        lease_seconds: int = DEFAULT_LEASE_SECONDS,
+        renew_tokens: bool = False,
+        settings: MasterSettings | None = None,
     ) -> None:
         check_count("port", port, 65535)
-        self._host = host
-        self._port = port
+        if ca is not None and tls is False:
+            raise invalid("ca", "has no use without TLS")
+        self._folder = MasterFolder(Path(dir).expanduser().absolute())
+        self._store_url, self._lease_seconds = store, lease_seconds
+        self._host, self._port, self._advertise = host, port, advertise
+        self._tls = (ca is not None or not is_loopback(host)) if tls is None else tls
+        self._authority = None if ca is None else read_authority(*ca)
+        self._renew_tokens = renew_tokens
         self._settings = settings or MasterSettings()
-        self._running: tuple[grpc.aio.Server, Engine] | None = None
-        self._streams: dict[asyncio.Task[Any], Stream[Any]] = {}
+        self._running: tuple[Leadership, asyncio.Task[None]] | None = None
+        self._parts = contextlib.AsyncExitStack()
 
     @property
     def address(self) -> str:
-        """`HOST:PORT`, with the real port once started."""
-        return join_address(self._host, self._port)
+        """`HOST:PORT` by which it is reached, with the real port once started."""
+        if not self._advertise:
+            return join_address(socket.getfqdn() if self._host in _ANY_HOST else self._host, self._port)
+        try:
+            return checked_address(self._advertise, self._port or DEFAULT_PORT)
+        except EvenhandError as error:
+            raise invalid("advertise", error.message) from None
+
+    @property
+    def config(self) -> ClientConfig:
+        """For an admin. Its token is empty if `dir` has none, as on a master that joined others."""
+        return self._config_of("admin")
+
+    @property
+    def agent_config(self) -> ClientConfig:
+        """For agents; see `config`."""
+        return self._config_of("agent")
+
+    @property
+    def is_leader(self) -> bool:
+        return self._running is not None and self._running[0].is_leading
 
     async def start(self) -> None:
+        """Returns once it listens: as the leader, or with a shared store perhaps on standby."""
         if self._running is not None:
             raise EvenhandError(ErrorCode.CONFLICT, "this master is running already")
-        self._check_address()
-        engine, server = Engine(self._settings), grpc.aio.server(options=server_options(20))
-        await self._add_services(server, engine)
+        async with contextlib.AsyncExitStack() as parts:
+            parts.callback(setattr, self, "_running", None)
+            store = open_store(self._store_url or self._folder.path, lease_seconds=self._lease_seconds)
+            parts.callback(self._folder.release)
+            self._folder.claim()
+            parts.push_async_callback(store.close)
+            leadership = Leadership(store, self._folder, self._settings, renew_tokens=self._renew_tokens)
+            # A third each for the silence before a ping and for its answer.
+            ping_seconds = max(self._settings.agent_timeout_seconds / 3, _SHORTEST_PING_SECONDS)
+            server, gate = grpc.aio.server(options=server_options(ping_seconds)), Gate(leadership)
+            gate.add_services(server)
+            with self._reserve_port():
+                # What cannot be read is refused before the store is touched.
+                cluster = await _stored_cluster(store)
+                campaign = asyncio.create_task(leadership.run(self.address, shared=bool(self._store_url)))
+                parts.push_async_callback(_shut_down, campaign, server, gate)
+                self._running = leadership, campaign
+                cluster = await self._await_set_up(store, cluster)
+            self._listen(server, cluster)
+            await server.start()
+            self._parts = parts.pop_all()
+
+    async def wait_leading(self) -> None:
+        """Raises what keeps it from ever leading, such as a damaged store."""
+        leadership, campaign = self._while_running()
+        leading = asyncio.create_task(leadership.until(lambda: leadership.is_leading))
         try:
-            self._port = server.add_insecure_port(self.address)
-        except RuntimeError:
-            raise EvenhandError(ErrorCode.CONFLICT, f"cannot listen on {self.address}") from None
-        self._running = server, engine
-        await server.start()
+            await asyncio.wait([leading, campaign], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leading.cancel()
+        if campaign.done():
+            await self.wait_stopped()
+            raise EvenhandError(ErrorCode.UNAVAILABLE, "the master was stopped")
+
+    async def wait_stopped(self) -> None:
+        """Returns after `stop`. Raises if the master cannot go on, as when it finds its store damaged at a takeover."""
+        if self._running is not None:
+            await asyncio.wait([campaign := self._running[1]])
+            if not campaign.cancelled():
+                campaign.result()
 
     async def stop(self) -> None:
         """Ends every stream. Tasks keep running, and agents and frameworks try to reconnect."""
-        if self._running is not None:
-            (server, engine), self._running = self._running, None
-            engine.stop()
-            for stream in self._streams.values():
-                stream.hang_up()
-            await server.stop(_STOP_SECONDS)
-            await self._calls_ended()
+        await self._parts.aclose()
 
     async def __aenter__(self) -> Self:
         await self.start()
@@ -75,50 +158,66 @@ class Master:
     ) -> None:
         await self.stop()
 
-    async def _calls_ended(self) -> None:
-        """gRPC's tasks for a call outlive the server a little, and log a traceback if the loop closes on them."""
-        for _ in range(10):
-            await (asyncio.wait(self._streams, timeout=_STOP_SECONDS) if self._streams else asyncio.sleep(0))
+    def _while_running(self) -> tuple[Leadership, "asyncio.Task[None]"]:
+        if self._running is None:
+            raise EvenhandError(ErrorCode.UNAVAILABLE, "the master is not running")
+        return self._running
 
-    def _check_address(self) -> None:
-        """gRPC would only log the cause, at length."""
+    def _config_of(self, name: str) -> ClientConfig:
+        fingerprint = self._authority.fingerprint if self._authority else ""
+        insecure = not self._tls and not is_loopback(split_address(self.address)[0])
+        return ClientConfig(self.address, self._folder.token(name), fingerprint, insecure)
+
+    async def _await_set_up(self, store: Store, cluster: StoredCluster | None) -> StoredCluster:
+        """A new cluster is set up by whichever master leads first."""
+        while True:
+            if cluster is None or not self._store_url or store.is_leading:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_SET_UP_POLL_SECONDS if self._store_url else None):
+                        await self.wait_leading()
+            cluster = cluster or await _stored_cluster(store)
+            if cluster is not None and (self.is_leader or not store.is_leading):
+                return cluster
+
+    def _reserve_port(self) -> socket.socket:
+        """Also names the cause of a failure, which gRPC would only log, at length."""
+        host, listen_on = self._host.strip("[]"), join_address(self._host, self._port)
+        with contextlib.ExitStack() as on_failure:
+            try:
+                family, kind, _, _, address = socket.getaddrinfo(host, self._port, type=socket.SOCK_STREAM)[0]
+                reservation = on_failure.enter_context(socket.socket(family, kind))
+                reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                reservation.bind(address)
+            except (OSError, UnicodeError) as error:
+                cause = getattr(error, "strerror", None) or error
+                message = f"cannot listen on {listen_on}: {cause}; choose another address or port"
+                raise EvenhandError(ErrorCode.CONFLICT, message) from None
+            on_failure.pop_all()
+        self._port = reservation.getsockname()[1]
+        return reservation
+
+    def _listen(self, server: grpc.aio.Server, cluster: StoredCluster) -> None:
+        listen_on = join_address(self._host, self._port)
         try:
-            family, _, _, _, address = socket.getaddrinfo(self._host.strip("[]"), self._port, type=socket.SOCK_STREAM)[
-                0
-            ]
-            socket.create_server(address, family=family).close()
-        except (OSError, UnicodeError) as error:
-            cause = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
-            raise EvenhandError(
-                ErrorCode.CONFLICT, f"cannot listen on {self.address}: {cause}; choose another address or port"
-            ) from None
+            if not self._tls:
+                server.add_insecure_port(listen_on)
+                return
+            self._authority = self._authority or Authority(cluster.authority.encode(), cluster.authority.encode())
+            hosts = [split_address(self.address)[0], socket.gethostname(), "localhost", "127.0.0.1"]
+            server.add_secure_port(listen_on, self._authority.credentials(hosts))
+        except RuntimeError:
+            raise EvenhandError(ErrorCode.CONFLICT, f"cannot listen on {listen_on}") from None
 
-    async def _add_services(self, server: grpc.aio.Server, engine: Engine) -> None:
-        services = {
-            "evenhand.v1.SchedulerService": {"Schedule": self._stream_handler(engine, SchedulerStream)},
-            "evenhand.v1.AgentService": {"Attach": self._stream_handler(engine, AgentStream)},
-            "evenhand.v1.OperatorService": OperatorService(engine).handlers(),
-        }
-        # gRPC accepts one call at a time, and keeps a queue for each registered method but one for all others.
-        # Unregistered, an operator's call would wait behind every agent that is dialling in.
-        for name, handlers in services.items():
-            server.add_registered_method_handlers(name, handlers)
-        checker = health.aio.HealthServicer()
-        health_pb2_grpc.add_HealthServicer_to_server(checker, server)
-        for name in services:
-            await checker.set(name, health_pb2.HealthCheckResponse.SERVING)
-        reflection.enable_server_reflection([*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
 
-    def _stream_handler(
-        self, engine: Engine, kind: Callable[[Engine, _Context], Stream[Any]]
-    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        """The streams encode and decode for themselves, to refuse bad bytes and to keep messages small."""
+async def _stored_cluster(store: Store) -> StoredCluster | None:
+    records = await store.read(CLUSTER)
+    return decode_state(records).cluster if records else None
 
-        async def serve(_requests: object, context: _Context) -> None:
-            handler = cast("asyncio.Task[None]", asyncio.current_task())
-            stream = self._streams[handler] = kind(engine, context)
-            handler.add_done_callback(self._streams.pop)
-            if self._running is not None:
-                await stream.serve()
 
-        return grpc.stream_stream_rpc_method_handler(serve)
+async def _shut_down(campaign: "asyncio.Task[None]", server: grpc.aio.Server, gate: Gate) -> None:
+    campaign.cancel()
+    await asyncio.gather(campaign, return_exceptions=True)
+    await server.stop(_STOP_SECONDS)
+    # gRPC's tasks for a call outlive the server a little, and log a traceback if the loop closes on them.
+    for _ in range(10):
+        await (asyncio.wait(gate.open_streams, timeout=_STOP_SECONDS) if gate.open_streams else asyncio.sleep(0))

@@ -2,6 +2,7 @@
 
 import abc
 import asyncio
+import math
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,8 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from evenhand.master.core.records import Link
-from evenhand.master.engine import Engine, internal_error, log
-from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+from evenhand.master.engine import Engine, log
+from evenhand.model.errors import ErrorCode, EvenhandError, internal_error, invalid
 from evenhand.workqueue import Lane
 
 _Incoming = TypeVar("_Incoming")
@@ -22,9 +23,11 @@ _ITEMS_PER_MESSAGE = 256
 # Well under the 4 MiB that a gRPC client takes by default.
 _BYTES_PER_MESSAGE = 2**20
 _BATCHES_READ_AHEAD = 4
-# With this much unsent, the peer's own calls wait. With far more, it has stopped reading and is dropped.
+# With this much unsent, the peer's own calls wait. With far more, or one message stuck for long, it has stopped
+# reading and is dropped.
 _UNSENT_TO_PAUSE = 4096
 _UNSENT_TO_DROP = 500_000
+_STUCK_SECONDS = 60.0
 
 
 class Stream(abc.ABC, Generic[_Incoming]):
@@ -40,6 +43,9 @@ class Stream(abc.ABC, Generic[_Incoming]):
         self._input_ended = False
         self._writable = True
         self._paused = False
+        # Where to go on once the store has answered.
+        self._stalled_in: Lane | None = None
+        self._writing_since = math.inf
         self._farewell: EvenhandError | None = None
         self._room_to_read: asyncio.Future[None] | None = None
         self._something_to_write: asyncio.Future[None] | None = None
@@ -62,6 +68,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
 
     async def serve(self) -> None:
         self._handler = asyncio.current_task()
+        self._engine.peers.add(self)
         reader = asyncio.create_task(self._read())
         try:
             await self._write()
@@ -69,6 +76,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
             pass  # The peer went away in the middle of a write.
         finally:
             reader.cancel()
+            self._engine.peers.discard(self)
             self._handler = None
             self._writable = False
             self._unsent.clear()
@@ -79,7 +87,11 @@ class Stream(abc.ABC, Generic[_Incoming]):
         if self._writable:
             self._unsent += self.link.outbox
         self.link.outbox.clear()
-        if len(self._unsent) > _UNSENT_TO_DROP and self._handler is not None:
+        if self._stalled_in is not None and not self.link.busy:
+            self._engine.submit(self._take_turn, self._stalled_in)
+            self._stalled_in = None
+        is_stuck = len(self._unsent) > _UNSENT_TO_DROP or time.monotonic() > self._writing_since + _STUCK_SECONDS
+        if is_stuck and self._handler is not None and self._writable:
             self._unsent.clear()
             self._inbox.clear()
             self._writable = False
@@ -88,7 +100,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
         _release(self._something_to_write)
 
     def hang_up(self) -> None:
-        """Ends the stream once what it holds is sent, for a master that is stopping."""
+        """Ends the stream once what it holds is sent, for a master that stops or steps down."""
         self.link.closed = True
         self.collect()
 
@@ -101,7 +113,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
                     self._room_to_read = asyncio.get_running_loop().create_future()
                     await self._room_to_read
         except DecodeError:
-            self._end_input(invalid("", "a message is not valid protobuf of the expected type"))
+            self._end_input(not_protobuf())
         except grpc.aio.BaseError:
             self._end_input()
         else:
@@ -116,7 +128,9 @@ class Stream(abc.ABC, Generic[_Incoming]):
                 continue
             items = [unsent.popleft() for _ in range(min(len(unsent), _ITEMS_PER_MESSAGE))]
             for data in self._messages(items):
+                self._writing_since = time.monotonic()
                 await self._context.write(data)
+            self._writing_since = math.inf
             if self._paused and len(unsent) < _UNSENT_TO_PAUSE:
                 self._resume()
 
@@ -148,6 +162,9 @@ class Stream(abc.ABC, Generic[_Incoming]):
         inbox, link = self._inbox, self.link
         end = time.monotonic() + _TURN_SECONDS
         while time.monotonic() < end:
+            if link.busy and (inbox or self._input_ended):
+                self._stalled_in = self._lane()
+                return None
             if not inbox or link.closed or self._must_pause():
                 break
             item = next(inbox[0], None)
@@ -170,6 +187,10 @@ class Stream(abc.ABC, Generic[_Incoming]):
             # Unties the cycle, as master/tuning.py needs.
             link.peer = None
         return None
+
+
+def not_protobuf() -> EvenhandError:
+    return invalid("", "a message is not valid protobuf of the expected type")
 
 
 def _release(waiter: asyncio.Future[None] | None) -> None:

@@ -42,3 +42,10 @@ def collect_if_tuned() -> None:
     """Python collects only when objects multiply. While tasks merely turn over, the next collection just grows."""
     if _FREEZER in gc.callbacks:
         gc.collect()
+
+
+def collect_all_if_tuned() -> None:
+    """For a master that has stepped down: it drops its whole state with the cycles still in it."""
+    if _FREEZER in gc.callbacks:
+        gc.unfreeze()
+        gc.collect()

@@ -71,6 +71,7 @@ class Register:
     more_tasks: bool = False
     key: str = field(default="", repr=False)
     term: Term = NO_TERM
+    sent_at: float = 0.0
 
 
 @dataclass(slots=True)

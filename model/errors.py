@@ -42,6 +42,10 @@ def invalid(field: str, message: str) -> EvenhandError:
     return EvenhandError(ErrorCode.INVALID, message, field)
 
 
+def internal_error() -> EvenhandError:
+    return EvenhandError(ErrorCode.INTERNAL, "the master failed on this call; its log has the details")
+
+
 def quoted(value: object) -> str:
     """Users' text for a message: escaped, and cut so that an error never echoes megabytes."""
     if isinstance(value, int) and value.bit_length() > 200:

@@ -120,6 +120,7 @@ def _fill_register(message: pb.Register, register: Register) -> None:
     message.rejoining = register.rejoining
     message.more_tasks = register.more_tasks
     message.key = register.key
+    message.sent_at = register.sent_at
     values.fill_term(message.term, register.term)
     for task in register.tasks:
         reported = message.tasks.add()
@@ -131,7 +132,8 @@ def _fill_register(message: pb.Register, register: Register) -> None:
 def _read_register(message: pb.Register) -> Register:
     agent = read_field("agent", values.read_agent_spec, message.agent)
     tasks = read_list("tasks", _read_reported_task, message.tasks)
-    return Register(agent, tasks, message.rejoining, message.more_tasks, message.key, values.read_term(message.term))
+    term = values.read_term(message.term)
+    return Register(agent, tasks, message.rejoining, message.more_tasks, message.key, term, message.sent_at)
 
 
 def _read_reported_task(message: pb.ReportedTask) -> ReportedTask:

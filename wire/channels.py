@@ -45,12 +45,12 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host and not host.startswith("[") else f"{host}:{port}"
 
 
-def checked_address(address: str) -> str:
+def checked_address(address: str, default_port: int = DEFAULT_PORT) -> str:
     """`HOST:PORT`, with the default port if none is given."""
     match = _ADDRESS.fullmatch(address.strip())
-    if match is None or not 0 < int(match["port"] or DEFAULT_PORT) <= 65535:
+    if match is None or not 0 < int(match["port"] or default_port) <= 65535:
         raise invalid("master", f"{quoted(address)} is not HOST:PORT, such as {DEFAULT_HOST}:{DEFAULT_PORT}")
-    return join_address(match["host"], int(match["port"] or DEFAULT_PORT))
+    return join_address(match["host"], int(match["port"] or default_port))
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -6,11 +6,16 @@ from typing import Any, TypeVar
 
 from evenhand.allocator import Allocator
 from evenhand.allocator.deadlines import Deadlines
+from evenhand.master.core.journal import Journal, Steps, StoredChange
 from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkLink, FrameworkRecord, Link, TaskRecord
 from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.stored import REMOVED_AGENT, StoredState
+from evenhand.master.core.tokens import Tokens
+from evenhand.master.core.tombstones import Tombstones
 from evenhand.model.agent_messages import ToAgent
-from evenhand.model.errors import EvenhandError
+from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.events import Closed, Event
+from evenhand.model.terms import Term
 
 _Subject = TypeVar("_Subject")
 _Key = TypeVar("_Key")
@@ -19,16 +24,24 @@ _Value = TypeVar("_Value")
 _LAZY_SEND_SECONDS = 10.0
 _LAZY_ORDERS = 256
 _REMEMBERED = 10_000
+_SAVE_AGAIN_SECONDS = 5.0
 
 
 class Cluster:
-    def __init__(self, settings: MasterSettings, epoch: str, now: float) -> None:
+    def __init__(self, settings: MasterSettings, stored: StoredState, epoch: str, now: float) -> None:
         self.settings = settings
         # Part of every id, so that none is used again after a restart.
         self.epoch = epoch
         self.now = now
+        self.term, self.secret = stored.cluster.term, stored.cluster.secret
+        self.journal = Journal()
+        self.tokens = Tokens(stored.tokens, settings.max_calls_per_second)
         self.allocator = Allocator(min_offer=settings.min_offer)
+        self.allocator.set_policies(stored.roles, force=True)
         self.agents: dict[str, AgentRecord] = {}
+        # Those from the store that have neither reported nor timed out.
+        self.awaited: dict[AgentRecord, None] = {}
+        self.removed_agents = Tombstones(REMOVED_AGENT, stored.removed_agents)
         self.frameworks: dict[str, FrameworkRecord] = {}
         self.tasks: dict[str, TaskRecord] = {}
         self.timers: Deadlines[tuple[Callable[[Any], None], Any]] = Deadlines()
@@ -59,7 +72,29 @@ class Cluster:
             if error is not None:
                 link.outbox.append(Closed(error))
             link.closed = True
+            link.holder.streams.pop(link, None)
             self.ready_links[link] = None
+
+    def check_term(self, seen: Term) -> None:
+        """The peer is not believed so far as to step down for it; the store says when to."""
+        if self.term.precedes(seen):
+            raise EvenhandError(ErrorCode.NOT_LEADER, "a later master has taken over from this one")
+
+    def run_for(self, link: Link, change: StoredChange, finish: Callable[[EvenhandError | None], None]) -> None:
+        """Keeps the link busy meanwhile, so that its calls stay in order."""
+
+        def resume(error: EvenhandError | None) -> None:
+            link.busy = False
+            self.ready_links[link] = None
+            finish(error)
+
+        link.busy = True
+        self.journal.run(change, resume)
+
+    def save_soon(self, record: AgentRecord | FrameworkRecord) -> None:
+        """For what has happened whether or not it can be stored, such as a disconnection. Tries until it can."""
+        if record.to_store() != record.stored:
+            self.journal.run(StoredChange(record.key, self._save(record), is_bulk=True))
 
     def wake_at(self, time: float, action: Callable[[_Subject], None], subject: _Subject) -> None:
         """Calls `action(subject)` at `time`, in place of any such call that was due before."""
@@ -71,6 +106,14 @@ class Cluster:
 
     def cancel_wake(self, action: Callable[[_Subject], None], subject: _Subject) -> None:
         self.timers.cancel((action, subject))
+
+    def _save(self, record: Any) -> Steps[None]:
+        if not record.removed and (row := record.to_store()) != record.stored:
+            try:
+                yield {record.key: row.encoded()}
+                record.stored = row
+            except EvenhandError:
+                self.wake_by(self.now + _SAVE_AGAIN_SECONDS, self.save_soon, record)
 
     def _flush(self, link: AgentLink) -> None:
         if link.outbox and not link.closed:

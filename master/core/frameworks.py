@@ -1,13 +1,20 @@
 """Frameworks joining, failing over and leaving."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 
-from evenhand.master.core.cluster import Cluster, remember
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers
+from evenhand.master.core.patience import Patience
+from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord
+from evenhand.master.core.rights import check_roles, forbidden
+from evenhand.master.core.stored import REMOVED_FRAMEWORK, Removal, StoredFramework
 from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.tombstones import Tombstones
+from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Launch
 from evenhand.model.calls import Subscribe
 from evenhand.model.checks import check_name
@@ -15,111 +22,203 @@ from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.roles import check_role
 
+MAX_FRAMEWORKS_PER_OWNER = 20_000
+# No framework could return while there was no master, so each gets at least this long from a new one.
+_RETURN_SECONDS = 10.0
+_REMOVE_AGAIN_SECONDS = 5.0
+
 
 class Frameworks:
-    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks) -> None:
+    """Of the methods that come in pairs, the first stores a change and the second applies it."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        offers: Offers,
+        tasks: Tasks,
+        reconciliation: Reconciliation,
+        removed: Mapping[str, Removal],
+    ) -> None:
         self._cluster = cluster
         self._offers = offers
         self._tasks = tasks
+        self._reconciliation = reconciliation
         self._subscriptions = 0
-        # Why each of the latest removed frameworks went.
-        self._removed: OrderedDict[str, str] = OrderedDict()
+        self._removed = Tombstones(REMOVED_FRAMEWORK, removed)
+        self._patience = Patience(cluster, self._fail_over_in_vain)
+        self._owned: Counter[str] = Counter()
 
-    def subscribe(self, link: FrameworkLink, call: Subscribe) -> FrameworkRecord:
-        cluster, spec = self._cluster, call.framework
-        _check_suppressed(spec, call.suppressed_roles)
+    def recover(self, stored: Mapping[str, StoredFramework]) -> None:
+        for framework_id, row in stored.items():
+            framework = FrameworkRecord(framework_id, row.spec, row.owner, instance=row.instance, stored=row)
+            self._add(framework)
+            left = row.spec.failover_seconds if row.deadline is None else row.deadline - self._cluster.now
+            self._await_return(framework, max(left, _RETURN_SECONDS))
+
+    def id_for(self, call: Subscribe) -> str:
+        if call.framework_id:
+            check_name("framework_id", call.framework_id)
+            return call.framework_id
+        self._subscriptions += 1
+        return f"f-{self._cluster.epoch}-{self._subscriptions}"
+
+    def store_subscription(self, caller: Principal, framework_id: str, call: Subscribe) -> Steps[FrameworkRecord]:
+        self._cluster.check_term(call.term)
+        _check_spec(caller, call.framework, call.suppressed_roles)
         if call.instance:
             check_name("instance", call.instance)
-        framework = self._find_or_add(call.framework_id, spec)
+        framework = self._find(caller, framework_id) if call.framework_id else self._new(caller, framework_id, call)
         if call.reconnecting and framework.instance not in ("", call.instance):
             raise _replaced()
-        framework.instance = call.instance
+        row = StoredFramework(call.framework, caller.name, call.instance, None)
+        try:
+            yield from self._store(framework, row)
+        except EvenhandError:
+            # A full disk must not keep a framework from its tasks. What is missed here is saved later.
+            if not call.framework_id or (framework.stored and call.framework != framework.stored.spec):
+                raise
+        return framework
+
+    def subscribe(self, link: FrameworkLink, framework: FrameworkRecord, call: Subscribe) -> None:
+        cluster = self._cluster
+        if not call.framework_id:
+            self._add(framework)
         if old := framework.link:
             self._detach(framework)
-            cluster.close(old, _replaced())
-        cluster.cancel_wake(self._fail_over_in_vain, framework)
+            # A subscription from a stream that was given up may come late, and must not end its own scheduler.
+            is_same = call.instance and call.instance == framework.instance
+            cluster.close(old, EvenhandError(ErrorCode.UNAVAILABLE, "it subscribed again") if is_same else _replaced())
+        self._patience.cancel(framework)
+        framework.instance, framework.deadline = call.instance, None
         framework.link, link.framework = link, framework
-        self.update(framework, spec, call.suppressed_roles)
+        self.update(framework, call.framework, call.suppressed_roles)
         if framework.unacknowledged:
             framework.redelivery_seconds = 0.0
             link.backlog.append(self._tasks.redeliver(link, -math.inf))
-        cluster.notes.append(f"framework {spec.name!r} ({framework.id}) subscribed")
-        return framework
+        cluster.save_soon(framework)
+        cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) subscribed as {framework.owner!r}")
+        if link.closed:
+            self.disconnected(framework)
+
+    def store_update(
+        self, caller: Principal, framework: FrameworkRecord, spec: FrameworkSpec, suppressed: Sequence[str]
+    ) -> Steps[None]:
+        _check_spec(caller, spec, suppressed)
+        if spec != framework.spec:
+            yield from self._store(framework, framework.to_store()._replace(spec=spec))
 
     def update(self, framework: FrameworkRecord, spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
-        _check_suppressed(spec, suppressed)
-        roles = set(spec.roles)
-        leaving = [offer for offer in framework.offers.values() if offer.grant.role not in roles]
-        self._offers.give_up(leaving, "the framework left the role")
         framework.spec = spec
-        self._cluster.allocator.update_framework(
-            framework.id, spec.roles, suppressed=suppressed, min_offer=spec.min_offer
-        )
+        if framework.link is not None:
+            roles = set(spec.roles)
+            leaving = [offer for offer in framework.offers.values() if offer.grant.role not in roles]
+            self._offers.give_up(leaving, "the framework left the role")
+            allocator = self._cluster.allocator
+            allocator.update_framework(framework.id, spec.roles, suppressed=suppressed, min_offer=spec.min_offer)
 
-    def disconnected(self, framework: FrameworkRecord) -> None:
-        self._detach(framework)
-        self._await_return(framework)
-        seconds = framework.spec.failover_seconds
-        self._cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) has {seconds:g} s to return")
+    def store_removal(self, framework: FrameworkRecord, why: str) -> Steps[None]:
+        if framework.removed:
+            raise self._gone(framework.id)
+        removal = Removal(self._cluster.now, why)
+        yield {framework.key: None} | self._removed.records(framework.id, removal)
+        self._removed.add(framework.id, removal)
 
-    def failover_deadline(self, framework: FrameworkRecord) -> float | None:
-        return self._cluster.timers.get((self._fail_over_in_vain, framework))
-
-    def remove(self, framework: FrameworkRecord, why: str) -> None:
+    def remove(self, framework: FrameworkRecord) -> None:
         cluster, link = self._cluster, framework.link
         self._detach(framework)
         if link is not None:
-            cluster.close(link, _removed(framework.id, why))
+            cluster.close(link, self._gone(framework.id))
         framework.removed = True
-        remember(self._removed, framework.id, why)
-        cluster.cancel_wake(self._fail_over_in_vain, framework)
+        self._owned[framework.owner] -= 1
+        self._patience.cancel(framework)
         self._offers.forget_framework(framework)
         self._tasks.abandon(framework)
-        cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) {why}")
+        cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) {self._why_gone(framework.id)}")
+
+    def disconnected(self, framework: FrameworkRecord) -> None:
+        seconds = framework.spec.failover_seconds
+        self._detach(framework)
+        self._await_return(framework, seconds)
+        self._cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) has {seconds:g} s to return")
+
+    def failover_deadline(self, framework: FrameworkRecord) -> float | None:
+        return self._patience.deadline(framework)
 
     def owner_of(self, launch: Launch) -> FrameworkRecord:
-        """The framework of a task that an agent reports. One that this master has not met gets its time to return."""
+        """The framework of a task that an agent reports. One that a restored backup lacks gets its time to return."""
         framework = self._cluster.frameworks.get(launch.framework_id)
         if framework is None:
-            framework = self._add(launch.framework_id, spec_of_owner(launch))
+            framework = FrameworkRecord(launch.framework_id, spec_of_owner(launch), launch.framework_owner)
             framework.removed = framework.id in self._removed
+            self._add(framework)
             if not framework.removed:
-                self._await_return(framework)
+                self._await_return(framework, max(framework.spec.failover_seconds, _RETURN_SECONDS))
         return framework
 
-    def _find_or_add(self, framework_id: str, spec: FrameworkSpec) -> FrameworkRecord:
-        if not framework_id:
-            self._subscriptions += 1
-            return self._add(f"f-{self._cluster.epoch}-{self._subscriptions}", spec)
-        check_name("framework_id", framework_id)
-        framework = self._cluster.frameworks.get(framework_id)
-        if framework is not None and not framework.removed:
-            return framework
-        if framework is not None or framework_id in self._removed:
-            raise _removed(framework_id, self._removed.get(framework_id, "was removed"))
-        if framework_id.startswith(f"f-{self._cluster.epoch}-"):
+    def _new(self, caller: Principal, framework_id: str, call: Subscribe) -> FrameworkRecord:
+        if self._owned[caller.name] >= MAX_FRAMEWORKS_PER_OWNER:
+            message = f"{quoted(caller.name)} has {MAX_FRAMEWORKS_PER_OWNER} frameworks, the maximum: tear some down"
+            raise EvenhandError(ErrorCode.OVERLOADED, message)
+        return FrameworkRecord(framework_id, call.framework, caller.name)
+
+    def _find(self, caller: Principal, framework_id: str) -> FrameworkRecord:
+        cluster = self._cluster
+        framework = cluster.frameworks.get(framework_id)
+        if framework_id in self._removed or (framework is not None and framework.removed):
+            raise self._gone(framework_id)
+        if framework is None and cluster.awaited and not framework_id.startswith(f"f-{cluster.epoch}-"):
+            message = f"framework {quoted(framework_id)} is not known, but an agent that is awaited may report it"
+            raise EvenhandError(ErrorCode.UNAVAILABLE, message, "framework_id")
+        if framework is None:
             raise EvenhandError(ErrorCode.REMOVED, f"there is no framework {quoted(framework_id)}", "framework_id")
-        # It may have had this id from the master before a restart.
-        return self._add(framework_id, spec)
-
-    def _add(self, framework_id: str, spec: FrameworkSpec) -> FrameworkRecord:
-        self._cluster.allocator.add_framework(framework_id, ())
-        framework = self._cluster.frameworks[framework_id] = FrameworkRecord(framework_id, spec)
+        if framework.owner != caller.name:
+            raise forbidden(f"framework {framework_id} belongs to {quoted(framework.owner)}", "framework_id")
         return framework
+
+    def _store(self, framework: FrameworkRecord, row: StoredFramework) -> Steps[None]:
+        if row != framework.stored:
+            yield {framework.key: row.encoded()}
+            framework.stored = row
+
+    def _add(self, framework: FrameworkRecord) -> None:
+        self._cluster.allocator.add_framework(framework.id, ())
+        self._cluster.frameworks[framework.id] = framework
+        self._owned[framework.owner] += not framework.removed
 
     def _detach(self, framework: FrameworkRecord) -> None:
         """Ends the subscription, with its offers, filters and demand. Tasks stay."""
         if link := framework.link:
             link.framework = framework.link = None
             link.backlog.clear()
+            self._reconciliation.forget(link)
             self._offers.give_up(framework.offers.values(), "")
             self._cluster.allocator.update_framework(framework.id, ())
 
-    def _await_return(self, framework: FrameworkRecord) -> None:
-        self._cluster.wake_at(self._cluster.now + framework.spec.failover_seconds, self._fail_over_in_vain, framework)
+    def _await_return(self, framework: FrameworkRecord, seconds: float) -> None:
+        self._patience.wait(framework, seconds)
+        framework.deadline = self._cluster.now + seconds
+        self._cluster.save_soon(framework)
 
     def _fail_over_in_vain(self, framework: FrameworkRecord) -> None:
-        self.remove(framework, f"did not return within its failover timeout of {framework.spec.failover_seconds:g} s")
+        self._cluster.journal.run(StoredChange(framework.key, self._remove_if_still_away(framework)))
+
+    def _remove_if_still_away(self, framework: FrameworkRecord) -> Steps[None]:
+        if framework.removed or framework.link is not None or self.failover_deadline(framework) is not None:
+            return
+        why = f"did not return within its failover timeout of {framework.spec.failover_seconds:g} s"
+        try:
+            yield from self.store_removal(framework, why)
+        except EvenhandError:
+            self._patience.wait(framework, _REMOVE_AGAIN_SECONDS)
+        else:
+            self.remove(framework)
+
+    def _gone(self, framework_id: str) -> EvenhandError:
+        return EvenhandError(ErrorCode.REMOVED, f"framework {framework_id} {self._why_gone(framework_id)}")
+
+    def _why_gone(self, framework_id: str) -> str:
+        removal = self._removed.get(framework_id)
+        return "was removed" if removal is None else removal.why
 
 
 def spec_of_owner(launch: Launch) -> FrameworkSpec:
@@ -127,7 +226,8 @@ def spec_of_owner(launch: Launch) -> FrameworkSpec:
     return FrameworkSpec(launch.framework_name, (launch.role,), launch.failover_seconds)
 
 
-def _check_suppressed(spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
+def _check_spec(caller: Principal, spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
+    check_roles(caller, spec.roles)
     roles = set(spec.roles)
     for index, role in enumerate(suppressed):
         if role not in roles:
@@ -137,7 +237,3 @@ def _check_suppressed(spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
 
 def _replaced() -> EvenhandError:
     return EvenhandError(ErrorCode.REPLACED, "another stream has subscribed as this framework")
-
-
-def _removed(framework_id: str, why: str) -> EvenhandError:
-    return EvenhandError(ErrorCode.REMOVED, f"framework {framework_id} {why}")

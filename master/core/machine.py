@@ -1,17 +1,27 @@
 """The core's one entrance."""
 
+import functools
 import itertools
+from typing import TypeVar
 
 from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.agents import Agents
 from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.drains import Drains
 from evenhand.master.core.frameworks import Frameworks
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.operations import Operations
+from evenhand.master.core.operator_kills import OperatorKills
+from evenhand.master.core.presence import Presence
+from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import AgentLink, FrameworkLink, Link
+from evenhand.master.core.reported_tasks import ReportedTasks
+from evenhand.master.core.rights import ATTACHERS, SCHEDULERS, require
 from evenhand.master.core.scheduler_calls import SchedulerCalls
 from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.tokens import HEAVY_CALL
 from evenhand.master.core.views import Views
 from evenhand.model.agent_messages import Leave, Register
 from evenhand.model.errors import ErrorCode, EvenhandError
@@ -20,25 +30,49 @@ from evenhand.model.tasks import TaskUpdate
 # How much one call of `allocate`, `run_timers` or `continue_backlog` does: a millisecond or two.
 STEPS = 100
 
+_Link = TypeVar("_Link", FrameworkLink, AgentLink)
+
 
 class MasterCore:
     """Its driver sets the time, passes in what arrives, and then:
 
     - calls `allocate` while `has_offers_to_make`, and `run_timers` from `next_wake` on;
-    - sends the outbox of each link in `take_ready_links`, ends its stream if it is closed, and calls
-      `continue_backlog` while it has one.
+    - stores each write from `journal.take_writes`, and gives the outcome to `journal.settle`;
+    - sends the outbox of each link in `take_ready_links`, ends its stream if it is closed, goes on with its input if it
+      is no longer busy, and calls `continue_backlog` while it has one.
+
+    `stored` is what the store holds, with this master's term. `epoch` is text that no earlier master has had.
     """
 
-    def __init__(self, settings: MasterSettings, epoch: str, now: float) -> None:
-        self.cluster = cluster = Cluster(settings, epoch, now)
-        self._backoff = AgentBackoff(cluster)
-        self._offers = offers = Offers(cluster, self._backoff)
-        tasks = Tasks(cluster, self._backoff)
-        self._frameworks = frameworks = Frameworks(cluster, offers, tasks)
-        self._agents = agents = Agents(cluster, offers, self._backoff, tasks, frameworks)
+    def __init__(self, settings: MasterSettings, stored: StoredState, epoch: str, now: float) -> None:
+        self.cluster = cluster = Cluster(settings, stored, epoch, now)
+        self.journal, self.tokens = cluster.journal, cluster.tokens
+        self._backoff = backoff = AgentBackoff(cluster)
+        self._offers = offers = Offers(cluster, backoff)
+        tasks = Tasks(cluster, backoff)
+        reconciliation = Reconciliation(cluster, tasks)
+        drains, kills = Drains(cluster, offers, tasks), OperatorKills(cluster, tasks, stored.kills)
+        self._frameworks = frameworks = Frameworks(cluster, offers, tasks, reconciliation, stored.removed_frameworks)
+        self._reports = ReportedTasks(cluster, tasks, frameworks)
+        presence = Presence(cluster, offers, backoff, tasks, reconciliation)
+        self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills)
         self.views = Views(cluster, tasks, frameworks)
-        self.operations = Operations(cluster, offers, tasks, frameworks, agents, self.views)
-        self.call = SchedulerCalls(cluster, offers, tasks, frameworks, agents).apply
+        self.operations = Operations(cluster, offers, frameworks, agents, kills, self.views)
+        self.call = SchedulerCalls(cluster, offers, tasks, frameworks, drains, reconciliation).apply
+        frameworks.recover(stored.frameworks)
+        agents.recover(stored.agents)
+
+    def open_framework_link(self, token: str, now: float, peer: object = None) -> FrameworkLink:
+        holder = self.tokens.authenticate(token)
+        require(holder.principal, SCHEDULERS, "running a framework")
+        holder.admit(now, HEAVY_CALL)
+        return self._opened(FrameworkLink(holder, peer))
+
+    def open_agent_link(self, token: str, peer: object = None) -> AgentLink:
+        """Not held to the call rate, since all agents may share a token and return at once."""
+        holder = self.tokens.authenticate(token)
+        require(holder.principal, ATTACHERS, "joining as an agent")
+        return self._opened(AgentLink(holder, peer))
 
     def set_time(self, now: float) -> None:
         self.cluster.now = now
@@ -52,13 +86,14 @@ class MasterCore:
             if isinstance(report, Register):
                 if agent is not None:
                     raise EvenhandError(ErrorCode.CONFLICT, "this stream has registered already")
-                self._agents.register(link, report)
+                if change := self._agents.register(link, report):
+                    self.cluster.run_for(link, change, functools.partial(self._drop_if_refused, link))
             elif agent is None:
                 raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first report must be Register")
             elif isinstance(report, Leave):
-                self._agents.leave(agent)
+                self._agents.leave(link, agent)
             else:
-                self._agents.update(agent, report)
+                self._reports.update(agent, report)
         except EvenhandError as error:
             self.drop(link, error.with_traceback(None))
 
@@ -113,3 +148,11 @@ class MasterCore:
         """Lines for the log."""
         notes, self.cluster.notes = self.cluster.notes, []
         return notes
+
+    def _opened(self, link: _Link) -> _Link:
+        link.holder.streams[link] = functools.partial(self.drop, link)
+        return link
+
+    def _drop_if_refused(self, link: AgentLink, error: EvenhandError | None) -> None:
+        if error is not None:
+            self.drop(link, error)

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from evenhand.allocator import Grant
 from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.records import FrameworkRecord, OfferRecord
+from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.events import Offer, Rescinded
 from evenhand.model.resources import Resources
@@ -76,6 +76,15 @@ class Offers:
         """Takes offers back through no fault of their holders."""
         for offer in self._take_back(map(self._offer_of, grants), message):
             self._backoff.resources_returned(offer.agent)
+
+    def review_agent(self, agent: AgentRecord, why_not: str) -> None:
+        """Offers the agent if it is connected and in service, and otherwise takes its offers back."""
+        if not agent.unreachable:
+            allocator = self._cluster.allocator
+            in_service = agent.link is not None and agent.drain_deadline is None and not agent.removed
+            allocator.set_agent_active(agent.spec.id, in_service)
+            if not in_service:
+                self.rescind(allocator.offers_on(agent.spec.id), why_not)
 
     def give_up(self, offers: Iterable[OfferRecord], message: str) -> None:
         """Takes back offers that their holder let go. That counts as declining, or it could hoard that way."""

@@ -7,8 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from evenhand.allocator import Allocation, Grant
+from evenhand.master.core.stored import AGENT, FRAMEWORK, StoredAgent, StoredFramework
+from evenhand.master.core.tokens import Holder
 from evenhand.model.agent_messages import KillLaunch, Launch, ReportedTask, ToAgent
 from evenhand.model.agents import AgentSpec
+from evenhand.model.calls import ExpectedTask
 from evenhand.model.events import Event
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.tasks import TaskUpdate
@@ -16,23 +19,33 @@ from evenhand.model.tasks import TaskUpdate
 
 @dataclass(slots=True, eq=False, repr=False)
 class FrameworkLink:
-    """One scheduler stream. Whoever drives the core makes it, with any `peer`, and sends what is in `outbox`."""
+    """One scheduler stream. Whoever drives the core sends what is in `outbox`, and passes nothing in while `busy`."""
 
+    holder: Holder
     peer: object = None
     outbox: list[Event] = field(default_factory=list)
     closed: bool = False
+    # Its last call waits for the store.
+    busy: bool = False
     framework: FrameworkRecord | None = None
     # Long answers, such as a reconciliation. Each step of an iterator sends a little.
     backlog: deque[Iterator[None]] = field(default_factory=deque)
+    # By agent id, the tasks that it asked about and that only the agent can tell of.
+    questions: dict[str, dict[ExpectedTask, None]] = field(default_factory=dict)
+    open_questions: int = 0
+    # Questions that have a new answer.
+    reopened: deque[ExpectedTask] = field(default_factory=deque)
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class AgentLink:
     """One agent stream; see FrameworkLink."""
 
+    holder: Holder
     peer: object = None
     outbox: list[ToAgent] = field(default_factory=list)
     closed: bool = False
+    busy: bool = False
     agent: AgentRecord | None = None
     # From the earlier parts of a Register.
     reported: list[ReportedTask] = field(default_factory=list)
@@ -45,9 +58,13 @@ Link = FrameworkLink | AgentLink
 class FrameworkRecord:
     id: str
     spec: FrameworkSpec
+    owner: str
     link: FrameworkLink | None = None
     # The run of its scheduler that subscribed last.
     instance: str = ""
+    # While it is away, when it is to be removed.
+    deadline: float | None = None
+    stored: StoredFramework | None = None
     # A removed framework is kept until its tasks have ended.
     removed: bool = False
     # By offer id, oldest first.
@@ -62,11 +79,30 @@ class FrameworkRecord:
     pause_seconds: float = 0.0
     paused_at: float = float("-inf")
 
+    @property
+    def key(self) -> str:
+        return FRAMEWORK + self.id
+
+    def to_store(self) -> StoredFramework:
+        return StoredFramework(self.spec, self.owner, self.instance, self.deadline)
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class AgentRecord:
     spec: AgentSpec
+    key_digest: str
     link: AgentLink | None = None
+    stored: StoredAgent | None = None
+    # The allocator does not have it, or its tasks. That is so until it has first been admitted, too.
+    unreachable: bool = True
+    # To this master, so its tasks are known.
+    has_reported: bool = False
+    # Its id has passed to another folder, and this master never heard what the old one ran.
+    lost_memory: bool = False
+    removed: bool = False
+    # Of its last registration, by its clock and by the master's.
+    sent_at: float = 0.0
+    registered_at: float = 0.0
     # Tasks that are live or have unacknowledged updates, by launch id.
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
     # Tasks that it still runs although the master had written them off, by launch id.
@@ -80,7 +116,14 @@ class AgentRecord:
 
     @property
     def live_tasks(self) -> list[TaskRecord]:
-        return [task for task in self.tasks.values() if task.allocation is not None]
+        return [task for task in self.tasks.values() if not task.latest.state.is_terminal]
+
+    @property
+    def key(self) -> str:
+        return AGENT + self.spec.id
+
+    def to_store(self) -> StoredAgent:
+        return StoredAgent(self.spec, self.key_digest, self.drain_deadline, self.unreachable)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -97,7 +140,7 @@ class TaskRecord:
     launch: Launch
     framework: FrameworkRecord
     agent: AgentRecord
-    # None once it has ended.
+    # None once it has ended, and while its agent is unreachable.
     allocation: Allocation | None
     launched_at: float
     latest: TaskUpdate

@@ -2,13 +2,19 @@
 
 from evenhand.allocator import TaskRequest
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds
-from evenhand.master.core.agents import Agents
 from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.drains import Drains
 from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers, outstanding
+from evenhand.master.core.reconciliation import Reconciliation, find
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord, OfferRecord
+from evenhand.master.core.rights import owner_of_launch
+from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.tokens import HEAVY_CALL
 from evenhand.model import calls
+from evenhand.model.access import Principal
 from evenhand.model.checks import check_name, check_seconds
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.events import LaunchResult, Reply
@@ -17,36 +23,85 @@ from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
 _MAX_RECONCILIATIONS = 16
 _MAX_UNACKNOWLEDGED_ENDINGS = 100_000
 
+_StoredCall = calls.Subscribe | calls.UpdateFramework | calls.Teardown
+
 
 class SchedulerCalls:
-    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks, frameworks: Frameworks, agents: Agents) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        offers: Offers,
+        tasks: Tasks,
+        frameworks: Frameworks,
+        drains: Drains,
+        reconciliation: Reconciliation,
+    ) -> None:
         self._cluster = cluster
         self._offers = offers
         self._tasks = tasks
         self._frameworks = frameworks
-        self._agents = agents
+        self._drains = drains
+        self._reconciliation = reconciliation
 
     def apply(self, link: FrameworkLink, call_id: int, call: calls.Call) -> None:
         if link.closed:
             return
-        # The reply takes its place first, so that it precedes whatever the call causes.
         reply = Reply(call_id)
+        if isinstance(call, _StoredCall):
+            self._start_stored(link, call, reply)
+            return
+        # The reply takes its place first, so that it precedes whatever the call causes.
         self._cluster.tell_framework(link, reply)
         try:
-            if isinstance(call, calls.Subscribe):
-                self._subscribe(link, call, reply)
-            elif link.framework is None:
-                raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first call must be SUBSCRIBE")
-            else:
-                self._apply(link, link.framework, call, reply)
+            self._apply(link, _subscribed(link), call, reply)
         except EvenhandError as error:
             reply.error = error.with_traceback(None)
+
+    def _start_stored(self, link: FrameworkLink, call: _StoredCall, reply: Reply) -> None:
+        def refuse(error: EvenhandError | None) -> None:
+            if error is not None:
+                self._cluster.tell_framework(link, Reply(reply.call_id, error.with_traceback(None)))
+
+        try:
+            link.holder.admit(self._cluster.now, HEAVY_CALL)
+            if not isinstance(call, calls.Subscribe):
+                framework_id = _subscribed(link).id
+            elif link.framework is None:
+                framework_id = self._frameworks.id_for(call)
+            else:
+                raise EvenhandError(ErrorCode.CONFLICT, "this stream has subscribed already; use UPDATE_FRAMEWORK")
+        except EvenhandError as error:
+            refuse(error)
+        else:
+            change = StoredChange(FRAMEWORK + framework_id, self._store_and_apply(link, framework_id, call, reply))
+            self._cluster.run_for(link, change, refuse)
+
+    def _store_and_apply(self, link: FrameworkLink, framework_id: str, call: _StoredCall, reply: Reply) -> Steps[None]:
+        frameworks, caller, tell = self._frameworks, link.holder.principal, self._cluster.tell_framework
+        if link.closed:
+            return
+        if isinstance(call, calls.Subscribe):
+            framework = yield from frameworks.store_subscription(caller, framework_id, call)
+            reply.framework_id, reply.term = framework_id, self._cluster.term
+            tell(link, reply)
+            frameworks.subscribe(link, framework, call)
+            self._drains.repeat_notices(framework)
+            return
+        framework = _subscribed(link)
+        if isinstance(call, calls.UpdateFramework):
+            yield from frameworks.store_update(caller, framework, call.framework, call.suppressed_roles)
+            tell(link, reply)
+            frameworks.update(framework, call.framework, call.suppressed_roles)
+        else:
+            yield from frameworks.store_removal(framework, "tore itself down")
+            tell(link, reply)
+            frameworks.remove(framework)
 
     def _apply(self, link: FrameworkLink, framework: FrameworkRecord, call: calls.Call, reply: Reply) -> None:
         allocator = self._cluster.allocator
         match call:
             case calls.Accept():
-                self._accept(framework, call, reply)
+                self._accept(link.holder.principal, framework, call, reply)
             case calls.Decline():
                 self._decline(framework, call)
             case calls.Acknowledge():
@@ -65,24 +120,13 @@ class SchedulerCalls:
                 self._kill(framework, call)
             case calls.Reconcile():
                 self._reconcile(link, framework, call, reply)
-            case calls.UpdateFramework():
-                self._frameworks.update(framework, call.framework, call.suppressed_roles)
-            case calls.Teardown():
-                self._frameworks.remove(framework, "tore itself down")
-
-    def _subscribe(self, link: FrameworkLink, call: calls.Subscribe, reply: Reply) -> None:
-        if link.framework is not None:
-            raise EvenhandError(ErrorCode.CONFLICT, "this stream has subscribed already; use UPDATE_FRAMEWORK")
-        framework = self._frameworks.subscribe(link, call)
-        reply.framework_id = framework.id
-        self._agents.repeat_drain_notices(framework)
 
     def _decline(self, framework: FrameworkRecord, call: calls.Decline) -> None:
         check_refuse_seconds(call.refuse_seconds)
         refuse_seconds = DEFAULT_REFUSE_SECONDS if call.refuse_seconds is None else call.refuse_seconds
         self._offers.decline(dict.fromkeys(outstanding(framework, call.offer_ids)), refuse_seconds)
 
-    def _accept(self, framework: FrameworkRecord, call: calls.Accept, reply: Reply) -> None:
+    def _accept(self, caller: Principal, framework: FrameworkRecord, call: calls.Accept, reply: Reply) -> None:
         cluster = self._cluster
         offers = outstanding(framework, call.offer_ids)
         _check_accept(framework, call)
@@ -91,21 +135,35 @@ class SchedulerCalls:
             return
         grants, agent = [offer.grant for offer in offers], offers[0].agent
         named = [each for grant in grants for each in grant.entries] + [task.demand_id for task in call.tasks]
-        requests = [TaskRequest(task.resources, task.ports, task.demand_id) for task in call.tasks]
-        outcomes = cluster.allocator.accept(grants, requests, cluster.now, call.refuse_seconds)
+        owners = [self._owner(caller, task.owner, grants[0].role) for task in call.tasks]
+        requests = [
+            TaskRequest(task.resources, task.ports, task.demand_id)
+            for task, owner in zip(call.tasks, owners, strict=True)
+            if isinstance(owner, Principal)
+        ]
+        outcomes = iter(cluster.allocator.accept(grants, requests, cluster.now, call.refuse_seconds))
         results = []
-        for index, (task, outcome) in enumerate(zip(call.tasks, outcomes, strict=True)):
-            if isinstance(outcome, EvenhandError):
+        for index, (task, owner) in enumerate(zip(call.tasks, owners, strict=True)):
+            if isinstance(owner, EvenhandError):
+                error = owner.within(f"tasks[{index}]")
+                results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.FORBIDDEN, error))
+            elif isinstance(outcome := next(outcomes), EvenhandError):
                 error = outcome.within(f"tasks[{index}]")
                 results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
             else:
-                launch = self._tasks.launch(framework, agent, task, outcome)
+                launch = self._tasks.launch(framework, agent, task, outcome, owner)
                 results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
         launched = any(result.error is None for result in results)
         for offer in offers:
             self._offers.answered(offer, launched=launched)
         reply.launches = results
         reply.demand = cluster.allocator.demand_status(framework.id, grants[0].role, dict.fromkeys(named))
+
+    def _owner(self, caller: Principal, named: str, role: str) -> Principal | EvenhandError:
+        try:
+            return owner_of_launch(self._cluster.tokens, caller, named, role)
+        except EvenhandError as error:
+            return error.with_traceback(None)
 
     def _drop_tasks(
         self, framework: FrameworkRecord, call: calls.Accept, offers: list[OfferRecord], reply: Reply
@@ -129,18 +187,31 @@ class SchedulerCalls:
         check_name("task_id", call.task_id)
         if call.grace_seconds is not None:
             check_seconds("grace_seconds", call.grace_seconds)
-        task = framework.tasks_by_id.get(call.task_id)
+        if call.launch_id:
+            check_name("launch_id", call.launch_id)
+        task = find(framework, call.task_id, call.launch_id)
         if task is None or task.latest.state.is_terminal:
-            self._tasks.answer(framework, call.task_id)
+            self._reconciliation.answer(framework, call.task_id, call.launch_id)
         else:
             self._tasks.kill(task, TaskReason.KILLED_BY_FRAMEWORK, call.grace_seconds)
 
     def _reconcile(self, link: FrameworkLink, framework: FrameworkRecord, call: calls.Reconcile, reply: Reply) -> None:
         for index, task_id in enumerate(call.task_ids):
             check_name(f"task_ids[{index}]", task_id)
+        for index, expected in enumerate(call.expected):
+            check_name(f"expected[{index}].task_id", expected.task_id)
+            check_name(f"expected[{index}].agent_id", expected.agent_id)
+            if expected.launch_id:
+                check_name(f"expected[{index}].launch_id", expected.launch_id)
         if len(link.backlog) >= _MAX_RECONCILIATIONS:
             raise EvenhandError(ErrorCode.OVERLOADED, f"{_MAX_RECONCILIATIONS} reconciliations are under way already")
-        link.backlog.append(self._tasks.reconcile(framework, reply.call_id, call.task_ids))
+        link.backlog.append(self._reconciliation.reconcile(link, framework, reply.call_id, call))
+
+
+def _subscribed(link: FrameworkLink) -> FrameworkRecord:
+    if link.framework is None:
+        raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first call must be SUBSCRIBE")
+    return link.framework
 
 
 def _only_role(framework: FrameworkRecord) -> str:

@@ -8,21 +8,29 @@ from evenhand.model.checks import check_seconds
 from evenhand.model.errors import invalid
 from evenhand.model.frameworks import checked_minimum
 
+_LEAST_CALLS = 50
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MasterSettings:
     """An offer expires after `offer_timeout_seconds`, and may go after `rescind_after_seconds` if others need it.
 
-    `min_offer` lists alternatives, in thousandths by name, of which a classic offer must contain one.
+    `min_offer` lists alternatives, in thousandths by name, of which a classic offer must contain one. An agent
+    that has been away for `agent_timeout_seconds`, or has not reported that long after the master's start, is
+    unreachable. `max_calls_per_second` holds for each token.
     """
 
     offer_timeout_seconds: float = 30.0
     rescind_after_seconds: float = 2.0
     min_offer: Sequence[Mapping[str, int]] = DEFAULT_MIN_OFFER
+    agent_timeout_seconds: float = 60.0
+    max_calls_per_second: int = 50_000
 
     def __post_init__(self) -> None:
-        for field in ("offer_timeout_seconds", "rescind_after_seconds"):
+        for field in ("offer_timeout_seconds", "rescind_after_seconds", "agent_timeout_seconds"):
             check_seconds(field, getattr(self, field))
             if not getattr(self, field):
                 raise invalid(field, "must be above 0")
+        if not isinstance(self.max_calls_per_second, int) or not _LEAST_CALLS <= self.max_calls_per_second <= 10**9:
+            raise invalid("max_calls_per_second", f"must be a whole number from {_LEAST_CALLS} to a billion")
         object.__setattr__(self, "min_offer", checked_minimum(self.min_offer))

@@ -8,8 +8,9 @@ from evenhand.allocator import Allocation
 from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.cluster import Cluster, remember
 from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, TaskRecord
+from evenhand.master.core.seals import seal_of
+from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
-from evenhand.model.events import Reconciled
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskState, TaskUpdate, cut_short
 
@@ -27,7 +28,9 @@ class Tasks:
         self.ended: OrderedDict[str, TaskStatus] = OrderedDict()
         self._ended_by_name: OrderedDict[tuple[str, str], TaskStatus] = OrderedDict()
 
-    def launch(self, framework: FrameworkRecord, agent: AgentRecord, spec: TaskSpec, allocation: Allocation) -> Launch:
+    def launch(
+        self, framework: FrameworkRecord, agent: AgentRecord, spec: TaskSpec, allocation: Allocation, owner: Principal
+    ) -> Launch:
         self._launches += 1
         launch = Launch(
             f"{self._id_prefix}{self._launches}",
@@ -37,7 +40,11 @@ class Tasks:
             allocation.role,
             spec,
             allocation.resources,
+            owner.name,
+            owner.user,
+            framework.owner,
         )
+        launch.seal = seal_of(self._cluster.secret, launch, agent.spec.id)
         self.book(launch, framework, agent, allocation)
         self._cluster.tell_agent(agent.link, launch)
         return launch
@@ -49,7 +56,10 @@ class Tasks:
         staging = TaskUpdate(launch.task.id, TaskState.STAGING, launch_id, 0, agent.spec.id, now)
         task = TaskRecord(launch, framework, agent, allocation, now, staging)
         self._cluster.tasks[launch_id] = framework.tasks[launch_id] = agent.tasks[launch_id] = task
-        framework.tasks_by_id.setdefault(launch.task.id, task)
+        # After a restart, an agent may report an ended launch again beside a later one of the same task id.
+        namesake = framework.tasks_by_id.setdefault(launch.task.id, task)
+        if namesake is not task and allocation is not None and namesake.latest.state.is_terminal:
+            framework.tasks_by_id[launch.task.id] = task
         framework.live_tasks += 1
         return task
 
@@ -122,26 +132,16 @@ class Tasks:
             self._all_acknowledged(task)
         self._drop_if_spent(framework)
 
-    def answer(self, framework: FrameworkRecord, task_id: str) -> None:
-        """Tells the framework the state of one task, whether or not there is such a task."""
-        if task := framework.tasks_by_id.get(task_id):
-            self._answer_with(task)
-            return
-        if ended := self._ended_by_name.get((framework.id, task_id)):
-            update = dataclasses.replace(ended.update, sequence=0)
-        else:
-            message = "the master has no record of this task"
-            update = TaskUpdate(task_id, TaskState.UNKNOWN, time=self._cluster.now, message=message)
-        self._cluster.tell_framework(framework.link, update)
+    def last_update(self, framework_id: str, task_id: str, launch_id: str) -> TaskUpdate | None:
+        """Of a settled task that is still remembered."""
+        status = self.ended.get(launch_id) if launch_id else self._ended_by_name.get((framework_id, task_id))
+        return status.update if status is not None and status.framework_id == framework_id else None
 
-    def reconcile(self, framework: FrameworkRecord, call_id: int, task_ids: Sequence[str]) -> Iterator[None]:
-        for task_id in task_ids:
-            self.answer(framework, task_id)
-            yield
-        for task in () if task_ids else list(framework.tasks.values()):
-            self._answer_with(task)
-            yield
-        self._cluster.tell_framework(framework.link, Reconciled(call_id))
+    def restate(self, task: TaskRecord) -> None:
+        """Tells the framework the task's state, after the numbered updates that its stream has not had."""
+        if task.sent_on is not task.framework.link:
+            self._deliver(task)
+        self._cluster.tell_framework(task.framework.link, dataclasses.replace(_shown_state(task), sequence=0))
 
     def redeliver(self, link: FrameworkLink, sent_before: float) -> Iterator[None]:
         """Sends the unacknowledged updates that this stream has not had since `sent_before`."""
@@ -154,19 +154,15 @@ class Tasks:
         launch = task.launch
         command = cut_short(launch.task.argv)
         name = task.framework.spec.name
-        return TaskStatus(
-            task.latest, launch.framework_id, name, launch.role, command, launch.resources, task.launched_at
-        )
-
-    def _answer_with(self, task: TaskRecord) -> None:
-        if task.sent_on is not task.framework.link:
-            self._deliver(task)
-        self._cluster.tell_framework(task.framework.link, dataclasses.replace(task.latest, sequence=0))
+        booking = (launch.resources, task.launched_at, launch.owner)
+        return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking)
 
     def _deliver(self, task: TaskRecord) -> None:
         task.sent_on, task.sent_at = task.framework.link, self._cluster.now
         for update in task.unacknowledged:
             self._cluster.tell_framework(task.sent_on, update)
+        if task.unacknowledged and (shown := _shown_state(task)) is not task.latest:
+            self._cluster.tell_framework(task.sent_on, shown)
 
     def _watch_acknowledgements(self, framework: FrameworkRecord) -> None:
         wait = framework.redelivery_seconds or _FIRST_REDELIVERY_SECONDS
@@ -206,3 +202,10 @@ class Tasks:
         if not framework.tasks and framework.id in self._cluster.frameworks:
             del self._cluster.frameworks[framework.id]
             self._cluster.allocator.remove_framework(framework.id)
+
+
+def _shown_state(task: TaskRecord) -> TaskUpdate:
+    if not task.agent.unreachable or task.latest.state.is_terminal:
+        return task.latest
+    state, reason = TaskState.UNREACHABLE, TaskReason.AGENT_UNREACHABLE
+    return dataclasses.replace(task.latest, state=state, sequence=0, reason=reason, message="its agent is unreachable")

@@ -7,7 +7,9 @@ from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks
 from evenhand.master.core.offers import describe
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord, TaskRecord
+from evenhand.master.core.rights import OVERSEERS, forbidden
 from evenhand.master.core.tasks import Tasks
+from evenhand.model.access import Principal, TokenKind
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.roles import check_role, is_within
 from evenhand.model.status import AgentState, AgentStatus, ClusterStatus, FrameworkStatus, OfferStatus, TaskStatus
@@ -32,23 +34,26 @@ class Views:
         matches = [agent for agent in agents.values() if agent.spec.hostname == name]
         return _the_one("agent", name, matches, lambda agent: agent.spec.id)
 
-    def find_framework(self, name: str) -> FrameworkRecord:
+    def find_framework(self, caller: Principal, name: str) -> FrameworkRecord:
+        """Among those that the caller may change."""
         present = [each for each in self._cluster.frameworks.values() if not each.removed]
         matches = [each for each in present if each.id == name] or [each for each in present if each.spec.name == name]
-        return _the_one("framework", name, matches, lambda framework: framework.id)
+        own = [each for each in matches if caller.kind is TokenKind.ADMIN or each.owner == caller.name]
+        if matches and not own:
+            raise forbidden(f"the framework {quoted(name)} belongs to {quoted(matches[0].owner)}")
+        return _the_one("framework", name, own, lambda framework: framework.id)
 
-    def find_task(self, name: str) -> TaskStatus:
+    def find_task(self, caller: Principal, name: str) -> TaskStatus:
         """By launch id, or else by task id: among the tasks on the books first, then the latest of each framework."""
-        cluster, ended = self._cluster, self._tasks.ended
-        if name in cluster.tasks:
-            return self._tasks.status(cluster.tasks[name])
-        if name in ended:
-            return ended[name]
-        booked = [each.tasks_by_id[name] for each in cluster.frameworks.values() if name in each.tasks_by_id]
-        matches = [self._tasks.status(task) for task in booked] or list(
-            {task.framework_id: task for task in ended.values() if task.update.task_id == name}.values()
-        )
-        return _the_one("task", name, matches, lambda task: task.update.launch_id)
+        is_anothers = False
+        for matches in self._tasks_called(name):
+            if own := [task for task in matches if self._may_see(caller, task)]:
+                return _the_one("task", name, own, lambda task: task.update.launch_id)
+            is_anothers = is_anothers or bool(matches)
+        if is_anothers:
+            raise forbidden(f"the task {quoted(name)} is not {quoted(caller.name)}'s")
+        hint = ", but the master has yet to hear from some agents" if self._cluster.awaited else ""
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no task {quoted(name)}{hint}")
 
     def cluster(self, version: str) -> ClusterStatus:
         cluster = self._cluster
@@ -62,12 +67,17 @@ class Views:
             total=cluster.allocator.total,
             used=usage.used,
             offered=usage.offered,
+            awaited_agents=len(cluster.awaited),
         )
 
     def agent(self, agent: AgentRecord) -> AgentStatus:
-        usage, tasks = self._cluster.allocator.agent_usage(agent.spec.id), len(agent.live_tasks)
+        tasks = len(agent.live_tasks)
+        if agent.unreachable:
+            return AgentStatus(agent.spec, AgentState.UNREACHABLE, False, {}, {}, tasks, agent.drain_deadline)
+        usage = self._cluster.allocator.agent_usage(agent.spec.id)
         drained = AgentState.DRAINING if tasks else AgentState.DRAINED
-        state = AgentState.ACTIVE if agent.drain_deadline is None else drained
+        known = AgentState.ACTIVE if agent.drain_deadline is None else drained
+        state = known if agent.has_reported else AgentState.AWAITED
         return AgentStatus(
             agent.spec, state, agent.link is not None, usage.used, usage.offered, tasks, agent.drain_deadline
         )
@@ -83,7 +93,9 @@ class Views:
         held = [offer for framework in self._cluster.frameworks.values() for offer in framework.offers.values()]
         return (self._offer(offer) if offer.id in offer.framework.offers else None for offer in held)
 
-    def tasks(self, framework: str, role: str, agent: str, include_ended: bool) -> Listing[TaskStatus]:
+    def tasks(
+        self, caller: Principal, framework: str, role: str, agent: str, include_ended: bool
+    ) -> Listing[TaskStatus]:
         if role:
             check_role("role", role)
         agents = self._cluster.agents
@@ -95,6 +107,7 @@ class Views:
             agent_id = task.update.agent_id
             wanted = (
                 (include_ended or not task.update.state.is_terminal)
+                and self._may_see(caller, task)
                 and framework in ("", task.framework_id, task.framework_name)
                 and (not role or is_within(task.role, role))
                 and (agent in ("", agent_id) or (agent_id in agents and agents[agent_id].spec.hostname == agent))
@@ -102,6 +115,23 @@ class Views:
             return task if wanted else None
 
         return map(shown, members)
+
+    def _tasks_called(self, name: str) -> Iterator[Sequence[TaskStatus]]:
+        cluster, ended = self._cluster, self._tasks.ended
+        if name in cluster.tasks:
+            yield [self._tasks.status(cluster.tasks[name])]
+        elif name in ended:
+            yield [ended[name]]
+        else:
+            frameworks = cluster.frameworks.values()
+            yield [self._tasks.status(each.tasks_by_id[name]) for each in frameworks if name in each.tasks_by_id]
+            yield list({task.framework_id: task for task in ended.values() if task.update.task_id == name}.values())
+
+    def _may_see(self, caller: Principal, task: TaskStatus) -> bool:
+        if caller.kind in OVERSEERS or task.owner == caller.name:
+            return True
+        framework = self._cluster.frameworks.get(task.framework_id)
+        return framework is not None and framework.owner == caller.name
 
     def _framework(self, framework: FrameworkRecord) -> FrameworkStatus:
         allocator = self._cluster.allocator
@@ -115,6 +145,7 @@ class Views:
             tasks=framework.live_tasks,
             demand=allocator.demand_of(framework.id),
             failover_deadline=self._frameworks.failover_deadline(framework),
+            owner=framework.owner,
         )
 
     def _offer(self, offer: OfferRecord) -> OfferStatus:

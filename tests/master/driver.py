@@ -4,12 +4,34 @@ import itertools
 
 from evenhand.master import MasterSettings
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.records import AgentLink, FrameworkLink
-from evenhand.model import AgentSpec, Demand, FrameworkSpec, Offer, Resources, TaskSpec, TaskState, TaskUpdate, calls
+from evenhand.master.core.stored import CLUSTER, TOKEN, StoredCluster, StoredToken, decode_state
+from evenhand.master.core.tokens import digest_of
+from evenhand.model import (
+    AgentSpec,
+    Demand,
+    ErrorCode,
+    EvenhandError,
+    FrameworkSpec,
+    Offer,
+    Principal,
+    Resources,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+    TokenKind,
+    calls,
+)
 from evenhand.model.agent_messages import Launch, Register, ReportedTask
-from evenhand.model.events import Reply
+from evenhand.model.events import Closed, Reply
+from evenhand.model.terms import Term
 
 ONE_CPU = Resources.parse("cpus:1;mem:128")
+ADMIN = Principal("admin", TokenKind.ADMIN)
+
+
+def first_records():
+    cluster = StoredCluster(Term("test"), b"secret", "")
+    return {CLUSTER: cluster.encoded(), TOKEN + "admin": StoredToken(ADMIN, digest_of("admin"), 0).encoded()}
 
 
 def task(task_id, resources=ONE_CPU, **options):
@@ -17,9 +39,49 @@ def task(task_id, resources=ONE_CPU, **options):
 
 
 class Driver:
-    def __init__(self, epoch="e1", **settings):
-        self.core = MasterCore(MasterSettings(**settings), epoch, 1000.0)
-        self.operations, self.views = self.core.operations, self.core.views
+    """`records` is the store. Writes fail while `disk_is_full`, and wait in `writes` while `disk_is_stuck`."""
+
+    def __init__(self, **settings):
+        self.settings = MasterSettings(**settings)
+        self.records = first_records()
+        self.disk_is_full = self.disk_is_stuck = False
+        self.operations = Operator(self)
+        self._epochs = itertools.count(1)
+        self._start(1000.0)
+
+    def _start(self, now):
+        state = decode_state(self.records)
+        state.cluster = state.cluster.taken_over(now)
+        self.records[CLUSTER] = state.cluster.encoded()
+        self.core = MasterCore(self.settings, state, f"e{next(self._epochs)}", now)
+        self.views, self.writes = self.core.views, []
+
+    def restart(self, after_seconds=1):
+        """A crash: only the store is left."""
+        self._start(self.now + after_seconds)
+        self.settle()
+
+    def perform(self, change):
+        outcomes = []
+        self.core.journal.run(change, outcomes.append)
+        self.settle()
+        [outcome] = outcomes
+        if isinstance(outcome, EvenhandError):
+            raise outcome
+        return outcome
+
+    def token(self, name, kind="user", *, replace=False, **rights):
+        """The token's text is its principal's name."""
+        principal = Principal(name, TokenKind(kind), **rights)
+        self.perform(self.core.tokens.create(StoredToken(principal, digest_of(name), self.now), replace=replace))
+        return principal
+
+    def _store(self, write):
+        if self.disk_is_full:
+            self.core.journal.settle(write, EvenhandError(ErrorCode.NOT_STORED, "the disk is full"))
+            return
+        self.records = {key: record for key, record in {**self.records, **write.records}.items() if record is not None}
+        self.core.journal.settle(write)
 
     @property
     def now(self):
@@ -28,7 +90,10 @@ class Driver:
     def settle(self):
         core = self.core
         while True:
-            if core.has_offers_to_make:
+            self.writes += core.journal.take_writes()
+            if self.writes and not self.disk_is_stuck:
+                self._store(self.writes.pop(0))
+            elif core.has_offers_to_make:
                 core.allocate()
             elif core.next_wake <= self.now:
                 core.run_timers()
@@ -49,14 +114,14 @@ class Driver:
             self.settle()
         self.core.set_time(end)
 
-    def agent(self, agent_id="a1", resources="cpus:4;mem:4096", **attributes):
-        agent = Agent(self, AgentSpec(agent_id, Resources.parse(resources), attributes=attributes))
+    def agent(self, agent_id="a1", resources="cpus:4;mem:4096", *, token="admin", key="", **attributes):
+        agent = Agent(self, AgentSpec(agent_id, Resources.parse(resources), attributes=attributes), token, key)
         agent.register()
         return agent
 
-    def framework(self, name="f", role="*", *, demand=None, framework_id="", **options):
+    def framework(self, name="f", role="*", *, demand=None, framework_id="", token="admin", **options):
         """With `demand`, a number of one-CPU tasks, it gets no classic offers."""
-        framework = Framework(self)
+        framework = Framework(self, token)
         suppressed = [] if demand is None else [role]
         reply = framework.call(calls.Subscribe(FrameworkSpec(name, [role], **options), framework_id, suppressed))
         framework.id = reply.framework_id
@@ -70,6 +135,17 @@ class Driver:
     @property
     def used(self):
         return self.views.cluster("").used
+
+
+class Operator:
+    """The core's operations, each run to its end."""
+
+    def __init__(self, driver):
+        self._driver = driver
+
+    def __getattr__(self, name):
+        begin = getattr(self._driver.core.operations, name)
+        return lambda *arguments, **options: self._driver.perform(begin(*arguments, **options))
 
 
 class Peer:
@@ -89,9 +165,9 @@ class Peer:
 
 
 class Framework(Peer):
-    def __init__(self, driver):
+    def __init__(self, driver, token="admin"):
         super().__init__(driver)
-        self.link = FrameworkLink(self)
+        self.link = driver.core.open_framework_link(token, driver.now, self)
         self.call_ids = itertools.count(1)
 
     def try_call(self, call):
@@ -131,15 +207,20 @@ class Framework(Peer):
 
 
 class Agent(Peer):
-    def __init__(self, driver, spec):
+    def __init__(self, driver, spec, token="admin", key=""):
         super().__init__(driver)
-        self.spec = spec
+        self.spec, self.token, self.key = spec, token, key
         self.tasks = {}
 
-    def register(self, rejoining=False):
-        self.link = AgentLink(self)
-        self.driver.core.report(self.link, Register(self.spec, list(self.tasks.values()), rejoining))
+    def register(self, rejoining=False, **fields):
+        self.link = self.driver.core.open_agent_link(self.token, self)
+        message = Register(self.spec, list(self.tasks.values()), rejoining, key=self.key, **fields)
+        self.driver.core.report(self.link, message)
         self.driver.settle()
+
+    def refusal(self):
+        [closed] = self.take(Closed)
+        return closed.error
 
     def receive_launches(self):
         self.tasks |= {launch.launch_id: ReportedTask(launch, []) for launch in self.take(Launch)}

@@ -1,7 +1,37 @@
 """A framework and an agent made of the generated stubs alone."""
 
+import functools
+
+import grpc
+
 from evenhand.v1 import agent_pb2, agent_pb2_grpc, scheduler_pb2_grpc
 from evenhand.v1 import scheduler_pb2 as pb
+from evenhand.wire.tokens import write_token
+
+
+def open_channel(master, token=None, options=()):
+    """Its calls carry `token`, by default the admin's."""
+    return _WithToken(
+        grpc.aio.insecure_channel(master.address, options), master.config.token if token is None else token
+    )
+
+
+class _WithToken:
+    def __init__(self, channel, token):
+        self._channel, self._metadata = channel, write_token(token)
+
+    def __getattr__(self, shape):
+        def method(*arguments, **options):
+            return functools.partial(getattr(self._channel, shape)(*arguments, **options), metadata=self._metadata)
+
+        return method
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self._channel.close()
+
 
 SUBSCRIBE = pb.Call(id=1, subscribe={"framework": {"name": "raw"}})
 

@@ -5,7 +5,6 @@ import pytest
 from evenhand.model import AgentState, DrainNotice, ErrorCode, EvenhandError, Rescinded, Resources, TaskReason, calls
 from evenhand.model.agent_messages import Forget, KillLaunch, Leave
 from evenhand.model.events import Closed
-from tests.master.driver import Driver
 
 
 @pytest.fixture
@@ -84,17 +83,6 @@ def test_an_agent_too_small_for_its_tasks_is_refused(driver, agent, framework, r
     [closed] = agent.take(Closed)
     assert closed.error.field == "tasks[0].launch.resources"
     assert (driver.views.cluster("").total["cpus"], driver.used["cpus"]) == (4000, 1000)
-
-
-@pytest.mark.parametrize("framework_returns", [True, False])
-def test_a_new_master_learns_the_tasks_from_the_agent(agent, framework, running, framework_returns):
-    agent.driver = successor = Driver("e2")
-    agent.register(rejoining=True)
-    assert successor.used["cpus"] == 1000
-    if framework_returns:
-        assert successor.framework(framework_id=framework.id).states() == [("t", "RUNNING")]
-    successor.advance(61)
-    assert [order.launch_id for order in agent.take(KillLaunch)] == ([] if framework_returns else [running])
 
 
 def test_a_drain_stops_offers_warns_and_kills_only_at_the_deadline(driver, agent, framework, running):

@@ -3,40 +3,51 @@
 import asyncio
 import functools
 
-import grpc
 import pytest
 
-from evenhand.master import Master, MasterSettings
-from evenhand.master.core.records import AgentLink, FrameworkLink
-from evenhand.master.engine import Engine
+from evenhand.master import MasterSettings
+from evenhand.master.core.machine import MasterCore
+from evenhand.master.core.stored import decode_state
+from evenhand.master.engine import Engine, now
 from evenhand.master.paging import Pager
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, FrameworkSpec, Offer, TaskState, TaskUpdate, calls
 from evenhand.model.agent_messages import Register
+from evenhand.store import open_store
 from evenhand.v1 import agent_pb2, operator_pb2, operator_pb2_grpc
 from evenhand.v1 import scheduler_pb2 as pb
 from evenhand.wire.operator import write_agent
 from evenhand.workqueue import Lane
-from tests.master.driver import ONE_CPU, task
+from tests.master.driver import ONE_CPU, first_records, task
 from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach
 from tests.waiting import eventually
 
 
 @pytest.fixture
-async def engine():
-    engine = Engine(MasterSettings())
+async def engine(tmp_path):
+    store = open_store(tmp_path)
+    await store.lead("")
+    engine = Engine(MasterCore(MasterSettings(), decode_state(first_records()), "e1", now()), store)
     yield engine
     engine.stop()
+    await store.close()
+
+
+def skip_the_store(engine):
+    for write in engine.core.journal.take_writes():
+        engine.core.journal.settle(write)
 
 
 def register(engine, agent_id):
-    link = AgentLink()
+    link = engine.core.open_agent_link("admin")
     engine.core.report(link, Register(AgentSpec(agent_id, ONE_CPU)))
+    skip_the_store(engine)
     return link
 
 
 def subscribe(engine):
-    link = FrameworkLink()
+    link = engine.core.open_framework_link("admin", now())
     engine.core.call(link, 1, calls.Subscribe(FrameworkSpec("f")))
+    skip_the_store(engine)
     return link
 
 
@@ -99,7 +110,7 @@ async def test_a_fault_in_one_job_fails_only_that_job(engine, caplog):
     assert "ZeroDivisionError" in caplog.text
 
 
-async def test_registration_and_reconciliation_take_the_slow_lane_and_live_calls_the_fast(monkeypatch):
+async def test_registration_and_reconciliation_take_the_slow_lane_and_live_calls_the_fast(monkeypatch, channel):
     lanes, submit = [], Engine.submit
 
     def spy(engine, job, lane=Lane.FAST):
@@ -116,14 +127,13 @@ async def test_registration_and_reconciliation_take_the_slow_lane_and_live_calls
         await scheduler.next("reconciled")
 
     monkeypatch.setattr(Engine, "submit", spy)
-    async with Master(port=0) as master, grpc.aio.insecure_channel(master.address) as channel:
-        joining, scheduler = asyncio.ensure_future(attach(channel, "a1")), Scheduler(channel)
-        assert await lanes_of(joining) == {Lane.SLOW}
-        update = agent_pb2.AttachRequest(reports=[{"update": {"state": "TASK_STATE_RUNNING"}}])
-        assert await lanes_of(joining.result().write(update)) == {Lane.FAST}
-        change = operator_pb2.UpdateRolesRequest(changes=[{"name": "a", "weight": 2}])
-        assert await lanes_of(operator_pb2_grpc.OperatorServiceStub(channel).UpdateRoles(change)) == {Lane.FAST}
-        assert await lanes_of(reconcile()) == {Lane.FAST, Lane.SLOW}
+    joining, scheduler = asyncio.ensure_future(attach(channel, "a1")), Scheduler(channel)
+    assert await lanes_of(joining) == {Lane.SLOW}
+    update = agent_pb2.AttachRequest(reports=[{"update": {"state": "TASK_STATE_RUNNING"}}])
+    assert await lanes_of(joining.result().write(update)) == {Lane.FAST}
+    change = operator_pb2.UpdateRolesRequest(changes=[{"name": "a", "weight": 2}])
+    assert await lanes_of(operator_pb2_grpc.OperatorServiceStub(channel).UpdateRoles(change)) == {Lane.FAST}
+    assert await lanes_of(reconcile()) == {Lane.FAST, Lane.SLOW}
 
 
 async def test_output_and_slow_work_get_through_while_fast_work_never_ends(engine):
@@ -137,7 +147,7 @@ async def test_output_and_slow_work_get_through_while_fast_work_never_ends(engin
     engine.submit(lambda: Lane.FAST)
     engine.submit(lambda: slow_turns.append(1), Lane.SLOW)
     for stream in streams:
-        engine.core.call(FrameworkLink(stream), 1, calls.Revive())
+        engine.core.call(engine.core.open_framework_link("admin", now(), stream), 1, calls.Revive())
     assert await eventually(lambda: slow_turns and all(stream.collected for stream in streams))
 
 

@@ -3,7 +3,7 @@ import pytest
 from evenhand.model import ErrorCode, FrameworkSpec, Rescinded, TaskReason, calls
 from evenhand.model.agent_messages import KillLaunch
 from evenhand.model.events import Closed
-from tests.master.driver import Framework, task
+from tests.master.driver import ADMIN, Framework, task
 
 
 def test_the_first_call_must_be_subscribe_and_only_the_first(driver):
@@ -75,7 +75,7 @@ def test_a_teardown_kills_the_tasks_and_frees_the_offers(driver, by_operator):
     other = driver.framework("other")
     other.decline(other.offers())
     if by_operator:
-        driver.operations.teardown_framework("f")
+        driver.operations.teardown_framework(ADMIN, "f")
     else:
         framework.call(calls.Teardown())
     assert [event.error.code for event in framework.take(Closed)] == [ErrorCode.REMOVED]
@@ -123,6 +123,6 @@ def test_a_scheduler_that_missed_its_replacement_cannot_take_the_framework_back(
     framework_id = subscribe("", "old", False).framework_id
     assert subscribe(framework_id, "old", True).error is None
     assert subscribe(framework_id, "new", False).error is None
-    successor = driver.views.find_framework("f").link
+    successor = driver.views.find_framework(ADMIN, "f").link
     assert subscribe(framework_id, "old", True).error.code is ErrorCode.REPLACED
     assert not successor.closed

@@ -12,45 +12,27 @@ from google.protobuf import descriptor_pb2
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
-from evenhand.agent.core import AgentCore, Connected
 from evenhand.master import Master, streams
 from evenhand.model import AgentSpec, EvenhandError, Resources, TaskSpec
-from evenhand.model.agent_messages import Launch
-from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2, operator_pb2_grpc, types_pb2
+from evenhand.model.agent_messages import Launch, Register, ReportedTask
+from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2, types_pb2
 from evenhand.v1 import scheduler_pb2 as pb
 from evenhand.wire.agent import write_reports
-from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach
+from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach, open_channel
 from tests.waiting import eventually
 
 SERVICES = [f"evenhand.v1.{name}Service" for name in ("Scheduler", "Agent", "Operator")]
-
-
-@pytest.fixture
-async def master():
-    async with Master(port=0) as master:
-        yield master
-
-
-@pytest.fixture
-async def channel(master):
-    async with grpc.aio.insecure_channel(master.address) as channel:
-        yield channel
-
-
-@pytest.fixture
-def operator(channel):
-    return operator_pb2_grpc.OperatorServiceStub(channel)
 
 
 async def frameworks_of(operator):
     return (await operator.ListFrameworks(operator_pb2.ListFrameworksRequest())).frameworks
 
 
-async def test_it_listens_on_loopback_and_refuses_a_taken_port(master):
+async def test_it_listens_on_loopback_and_refuses_a_taken_port(master, tmp_path):
     host, port = master.address.split(":")
     assert host == "127.0.0.1"
     with pytest.raises(EvenhandError, match="Address already in use"):
-        await Master(port=int(port)).start()
+        await Master(tmp_path / "second", port=int(port)).start()
 
 
 @pytest.mark.parametrize("service", ["", *SERVICES])
@@ -191,22 +173,22 @@ async def test_calls_that_paused_beside_a_reconciliation_are_resumed(channel, re
 
 async def test_an_agent_with_many_large_tasks_can_register(channel, operator):
     size = Resources.of(cpus=0.01)
-    core = AgentCore(AgentSpec("a1", Resources.of(cpus=8)), [])
+    launches = []
     for number in range(450):
-        task = TaskSpec(f"t{number}", "x" * 100_000, size, env={"BIG": "y" * 100_000})
-        core.handle(Launch(f"t-old-{number}", "f-old-1", "f", 60, "*", task, size), 0)
+        task = TaskSpec(f"t{number}", "x" * 50_000, size)
+        launches.append(ReportedTask(Launch(f"t-old-{number}", "f-old-1", "f", 60, "*", task, size), []))
     stream = agent_pb2_grpc.AgentServiceStub(channel).Attach()
-    for request in write_reports(core.handle(Connected(), 0)):
+    for request in write_reports([Register(AgentSpec("a1", Resources.of(cpus=8)), launches)]):
         await stream.write(request)
     assert (await stream.read()).orders[0].HasField("registered")
     cluster = await operator.GetCluster(operator_pb2.GetClusterRequest())
-    assert (cluster.tasks, cluster.used["cpus"]) == (450, 4500)
+    assert cluster.used["cpus"] == 4500
 
 
 async def test_a_framework_that_stops_reading_is_dropped(master, channel, operator, monkeypatch):
     monkeypatch.setattr(streams, "_UNSENT_TO_DROP", 50)
     options = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
-    async with grpc.aio.insecure_channel(master.address, options=options) as own_channel:
+    async with open_channel(master, options=options) as own_channel:
         deaf = Scheduler(own_channel)
         await deaf.send(SUBSCRIBE)
         await deaf.next("reply")
@@ -284,7 +266,7 @@ from evenhand.local import LocalCluster
 async def main():
     for _ in range(3):
         async with LocalCluster() as cluster:
-            framework = await Framework("f", master=cluster.address).__aenter__()
+            framework = await Framework("f", master=cluster.config).__aenter__()
             await anext(framework)
 asyncio.run(main())
 """

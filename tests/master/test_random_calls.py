@@ -7,9 +7,9 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from evenhand.model import EvenhandError, FrameworkSpec, Resources, RoleChange, TaskUpdate, calls
+from evenhand.model import AgentState, EvenhandError, FrameworkSpec, Resources, RoleChange, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, Leave
-from tests.master.driver import Driver, Framework, task
+from tests.master.driver import ADMIN, Driver, Framework, task
 
 ROLES = st.sampled_from(["a", "a/x", "b"])
 PICK = st.integers(0, 7)
@@ -105,6 +105,12 @@ class RandomCalls(RuleBasedStateMachine):
             else:
                 operations.update_roles([RoleChange(role, **{action: {"cpus": 1000 * which}})], force=True)
 
+    @rule()
+    def restart_master(self):
+        self.driver.restart()
+        for peer in [*self.agents, *self.frameworks]:
+            peer.link = type(peer.link)(peer.link.holder, peer, closed=True)
+
     @rule(seconds=st.sampled_from([0.06, 1, 2.5, 31, 61]))
     def wait(self, seconds):
         self.driver.advance(seconds)
@@ -125,9 +131,15 @@ class RandomCalls(RuleBasedStateMachine):
     @invariant()
     def the_books_agree(self):
         views = self.driver.views
-        tasks = [each for each in views.tasks("", "", "", include_ended=False) if each]
+        tasks = [each for each in views.tasks(ADMIN, "", "", "", include_ended=False) if each]
         offers = [each.offer for each in views.offers()]
         for agent in views.agents():
+            if agent.state is AgentState.UNREACHABLE:
+                assert agent.used == agent.offered == {}
+                assert {each.update.state.name for each in tasks if each.update.agent_id == agent.spec.id} <= {
+                    "UNREACHABLE"
+                }
+                continue
             used = [each.resources.flattened() for each in tasks if each.update.agent_id == agent.spec.id]
             offered = [each.resources for each in offers if each.agent_id == agent.spec.id]
             assert dict(sum(used, Resources()).scalars) == agent.used

@@ -5,7 +5,7 @@ import pytest
 from evenhand.model import ErrorCode, EvenhandError, TaskReason, TaskState, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, KillLaunch
 from evenhand.model.events import Reconciled
-from tests.master.driver import task
+from tests.master.driver import ADMIN, task
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_a_fresh_update_does_not_overtake_a_redelivery(driver, agent, framework)
     agent.update(launch_id, "RUNNING")
     framework.disconnect()
     successor = type(framework)(driver)
-    driver.core.call(successor.link, 1, calls.Subscribe(driver.views.find_framework("f").spec, framework.id))
+    driver.core.call(successor.link, 1, calls.Subscribe(driver.views.find_framework(ADMIN, "f").spec, framework.id))
     driver.core.report(agent.link, TaskUpdate("t", TaskState.FINISHED, launch_id, 2, "a1"))
     assert successor.states() == [("t", "RUNNING"), ("t", "FINISHED")]
 
@@ -151,12 +151,12 @@ def test_a_long_reconciliation_does_not_hold_up_later_calls(driver, framework):
 
 def test_an_operator_finds_a_task_by_either_id(driver, agent, framework):
     launch_id = framework.launch("t")
-    assert driver.operations.kill_task("t", None).update.launch_id == launch_id
+    assert driver.operations.kill_task(ADMIN, "t", None).update.launch_id == launch_id
     assert agent.take(KillLaunch)[0].reason is TaskReason.KILLED_BY_OPERATOR
     twin = driver.framework("other", demand=0).launch("t")
     with pytest.raises(EvenhandError, match=f"2 tasks are called 't'; name one of {launch_id}, {twin}"):
-        driver.views.find_task("t")
-    assert driver.views.find_task(twin).framework_name == "other"
+        driver.views.find_task(ADMIN, "t")
+    assert driver.views.find_task(ADMIN, twin).framework_name == "other"
 
 
 def test_settled_tasks_are_remembered_only_up_to_a_bound(driver, agent, framework):
@@ -164,5 +164,5 @@ def test_settled_tasks_are_remembered_only_up_to_a_bound(driver, agent, framewor
         launch_id = framework.launch(f"t{number}")
         framework.acknowledge(launch_id, agent.update(launch_id, "FINISHED").sequence)
         framework.inbox.clear(), agent.inbox.clear(), agent.tasks.clear()
-    listed = [each.update.task_id for each in driver.views.tasks("", "", "", include_ended=True)]
+    listed = [each.update.task_id for each in driver.views.tasks(ADMIN, "", "", "", include_ended=True)]
     assert (len(listed), listed[0]) == (10_000, "t50")

@@ -9,6 +9,7 @@ ENDINGS = {"finished", "failed", "killed", "gone"}
 NEVER_STARTED = {"error", "dropped"}
 NEXT_STATES = {
     "unknown": {"staging", "running", "killing"} | NEVER_STARTED | ENDINGS,
+    "unreachable": {"staging", "running", "killing"} | NEVER_STARTED | ENDINGS,
     "staging": {"running", "killing"} | NEVER_STARTED | ENDINGS,
     "running": {"killing"} | ENDINGS,
     "killing": ENDINGS,

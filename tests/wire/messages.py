@@ -173,6 +173,7 @@ REPORTS = {
         rejoining=flags,
         more_tasks=flags,
         key=text,
+        sent_at=times,
         term=terms,
     ),
     model.TaskUpdate: updates,

@@ -179,6 +179,7 @@ class Register(_message.Message):
     MORE_TASKS_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
+    SENT_AT_FIELD_NUMBER: _builtins.int
     rejoining: _builtins.bool
     """This agent process has been registered before. If it was removed meanwhile, it is refused."""
     more_tasks: _builtins.bool
@@ -187,6 +188,8 @@ class Register(_message.Message):
     """A random secret that the agent keeps. The first to register an id claims it with its key, so that agents
     can share a token. Only a token that is tied to the id, or an admin's, needs none.
     """
+    sent_at: _builtins.float
+    """By the agent's clock. It keeps a registration that was held up from undoing a later one."""
     @_builtins.property
     def agent(self) -> _types_pb2.AgentSpec:
         """The agent."""
@@ -208,10 +211,11 @@ class Register(_message.Message):
         more_tasks: _builtins.bool = ...,
         key: _builtins.str = ...,
         term: _types_pb2.Term | None = ...,
+        sent_at: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "more_tasks", b"more_tasks", "rejoining", b"rejoining", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "more_tasks", b"more_tasks", "rejoining", b"rejoining", "sent_at", b"sent_at", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,136 @@
+"""The cluster's certificate authority, and the certificate that it gives a master at each start."""
+
+import datetime
+import ipaddress
+from collections.abc import Iterable
+from pathlib import Path
+
+import grpc
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from evenhand.model.errors import invalid
+from evenhand.wire.tls import MASTER_NAME, fingerprint_of
+
+# Agents pin the CA, so its expiry would cut them all off at once.
+_LIFETIME = datetime.timedelta(days=50 * 365)
+_CLOCK_SLACK = datetime.timedelta(days=2)
+
+_Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+
+
+class Authority:
+    """`certificates` is PEM: the CA's own, then any above it up to the root. `key` is PEM too."""
+
+    def __init__(self, certificates: bytes, key: bytes) -> None:
+        try:
+            self._chain = x509.load_pem_x509_certificates(certificates)
+        except ValueError:
+            raise invalid("ca_certificate", "holds no certificate in PEM") from None
+        self._key = _read_key(key)
+        self._check()
+
+    @property
+    def root_pem(self) -> str:
+        return self._chain[-1].public_bytes(Encoding.PEM).decode()
+
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint_of(self.root_pem)
+
+    def credentials(self, hosts: Iterable[str]) -> grpc.ServerCredentials:
+        """The key is made here and is never written anywhere. The chain includes the root, for clients to pin."""
+        key, issuer = ec.generate_private_key(ec.SECP256R1()), self._chain[0]
+        names = [_alternative_name(host) for host in dict.fromkeys([MASTER_NAME, *hosts]) if host and host.isascii()]
+        certificate = (
+            _draft(_named(MASTER_NAME), issuer.subject, key, issuer.not_valid_after_utc)
+            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
+            .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .sign(self._key, hashes.SHA256())
+        )
+        chain = b"".join(each.public_bytes(Encoding.PEM) for each in [certificate, *self._chain])
+        return grpc.ssl_server_credentials([(_key_pem(key), chain)])
+
+    def _check(self) -> None:
+        own, root = self._chain[0], self._chain[-1]
+        if own.public_key() != self._key.public_key():
+            raise invalid("ca_key", "is not the key of the first certificate")
+        if not any(isinstance(each.value, x509.BasicConstraints) and each.value.ca for each in own.extensions):
+            raise invalid("ca_certificate", "is not a CA's: the master signs its own certificate with it")
+        if root.issuer != root.subject:
+            raise invalid("ca_certificate", "does not end with a root: append the certificates above it")
+        if (end := min(each.not_valid_after_utc for each in self._chain)) < _now():
+            raise invalid("ca_certificate", f"expired on {end:%Y-%m-%d}")
+
+
+def read_authority(certificate: Path, key: Path) -> Authority:
+    return Authority(_read_file("ca_certificate", certificate), _read_file("ca_key", key))
+
+
+def new_authority(cluster_id: str) -> str:
+    """Its certificate and its key, as one PEM text."""
+    key, name = ec.generate_private_key(ec.SECP256R1()), _named(f"Evenhand cluster {cluster_id}")
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    certificate = (
+        _draft(name, name, key, _now() + _LIFETIME)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(signs_certificates, critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return (certificate.public_bytes(Encoding.PEM) + _key_pem(key)).decode()
+
+
+def _draft(subject: x509.Name, issuer: x509.Name, key: _Key, end: datetime.datetime) -> x509.CertificateBuilder:
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key.public_key())
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(_now() - _CLOCK_SLACK)
+        .not_valid_after(end)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+    )
+
+
+def _read_file(field: str, path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise invalid(field, f"cannot read {path}: {error.strerror}") from None
+
+
+def _read_key(pem: bytes) -> _Key:
+    try:
+        key = load_pem_private_key(pem, None)
+    except TypeError:
+        raise invalid("ca_key", "has a passphrase, which the master cannot ask for") from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise invalid("ca_key", "holds no private key in PEM") from None
+    if not isinstance(key, _Key):
+        raise invalid("ca_key", "must be an RSA or an elliptic-curve (ECDSA) key")
+    return key
+
+
+def _key_pem(key: _Key) -> bytes:
+    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+
+
+def _named(common_name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
+
+
+def _alternative_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _now() -> datetime.datetime:
+    return datetime.datetime.now(datetime.UTC)

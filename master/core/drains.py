@@ -1,0 +1,40 @@
+"""Takes an agent out of service, giving its frameworks time to move their tasks."""
+
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.offers import Offers
+from evenhand.master.core.records import AgentRecord, FrameworkRecord
+from evenhand.master.core.tasks import Tasks
+from evenhand.model.events import DrainNotice
+from evenhand.model.tasks import TaskReason
+
+
+class Drains:
+    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks) -> None:
+        self._cluster = cluster
+        self._offers = offers
+        self._tasks = tasks
+        self._draining: dict[AgentRecord, None] = {}
+
+    def set_deadline(self, agent: AgentRecord, deadline: float | None) -> None:
+        """None ends the drain."""
+        self.forget(agent)
+        agent.drain_deadline = deadline
+        if deadline is not None:
+            self._draining[agent] = None
+            self._cluster.wake_at(deadline, self._kill_stragglers, agent)
+        self._offers.review_agent(agent, "the agent is being drained")
+        for framework in dict.fromkeys(task.framework for task in agent.live_tasks):
+            self._cluster.tell_framework(framework.link, DrainNotice(agent.spec.id, deadline))
+
+    def repeat_notices(self, framework: FrameworkRecord) -> None:
+        for agent in self._draining if framework.live_tasks else ():
+            if any(task.framework is framework for task in agent.live_tasks):
+                self._cluster.tell_framework(framework.link, DrainNotice(agent.spec.id, agent.drain_deadline))
+
+    def forget(self, agent: AgentRecord) -> None:
+        self._draining.pop(agent, None)
+        self._cluster.cancel_wake(self._kill_stragglers, agent)
+
+    def _kill_stragglers(self, agent: AgentRecord) -> None:
+        for task in agent.live_tasks:
+            self._tasks.kill(task, TaskReason.AGENT_DRAINED)

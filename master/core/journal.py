@@ -1,0 +1,80 @@
+"""Store, then apply, then acknowledge.
+
+A stored change is a generator. It checks, yields what must be written, and applies the change when it is resumed. If
+the write fails, the error is raised at the `yield`, and memory is still as it was. Changes to one subject run one after
+another, so what a change has checked of its subject still holds when it is resumed.
+"""
+
+from collections import deque
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from evenhand.model.errors import EvenhandError, internal_error
+
+_Result = TypeVar("_Result")
+
+# By key, the new record, or None to delete it.
+Records = Mapping[str, bytes | None]
+Steps = Generator[Records, None, _Result]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredChange:
+    subject: str
+    steps: Steps[Any]
+    # It may come by the thousand, and so waits behind live work.
+    is_bulk: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Write:
+    """To be stored whole or not at all. Those of different subjects may be stored in any order."""
+
+    subject: str
+    records: Records
+    is_bulk: bool
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._lines: dict[str, deque[tuple[StoredChange, Callable[[Any], None]]]] = {}
+        self._writes: list[Write] = []
+
+    def run(self, change: StoredChange, finish: Callable[[Any], None] = lambda _: None) -> None:
+        """`finish` gets what the steps return, or the EvenhandError that they raise."""
+        if (line := self._lines.get(change.subject)) is not None:
+            line.append((change, finish))
+        else:
+            self._lines[change.subject] = deque([(change, finish)])
+            self._advance(change.subject, None)
+
+    def take_writes(self) -> list[Write]:
+        writes, self._writes = self._writes, []
+        return writes
+
+    def settle(self, write: Write, error: EvenhandError | None = None) -> None:
+        self._advance(write.subject, error)
+
+    def _advance(self, subject: str, error: EvenhandError | None) -> None:
+        line, fault = self._lines[subject], None
+        while line:
+            change, finish = line[0]
+            try:
+                records = next(change.steps) if error is None else change.steps.throw(error)
+                self._writes.append(Write(subject, records, change.is_bulk))
+                break
+            except StopIteration as end:
+                outcome = end.value
+            except EvenhandError as refusal:
+                outcome = refusal.with_traceback(None)
+            except Exception as unexpected:
+                # Raised only once the line has moved on, or its subject could never change again.
+                outcome, fault = internal_error(), unexpected
+            finish(outcome)
+            line.popleft()
+            error = None
+        else:
+            del self._lines[subject]
+        if fault is not None:
+            raise fault

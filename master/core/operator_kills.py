@@ -1,0 +1,68 @@
+"""Operators' kills, which are stored until they have worked. A framework repeats its own, but nobody would these."""
+
+import contextlib
+from collections.abc import Mapping
+
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.journal import Steps, StoredChange
+from evenhand.master.core.stored import KILL, StoredKill
+from evenhand.master.core.tasks import Tasks
+from evenhand.model.errors import EvenhandError
+from evenhand.model.status import TaskStatus
+from evenhand.model.tasks import TaskReason
+
+_TIDY_SECONDS = 60.0
+
+
+class OperatorKills:
+    def __init__(self, cluster: Cluster, tasks: Tasks, stored: Mapping[str, StoredKill]) -> None:
+        self._cluster = cluster
+        self._tasks = tasks
+        self._by_agent: dict[str, dict[str, StoredKill]] = {}
+        for launch_id, kill in stored.items():
+            self._remember(launch_id, kill)
+
+    def kill(self, status: TaskStatus, grace_seconds: float | None) -> StoredChange:
+        return StoredChange(KILL + status.update.launch_id, self._kill(status, grace_seconds))
+
+    def agent_reported(self, agent_id: str) -> None:
+        for launch_id, kill in self._by_agent.get(agent_id, {}).items():
+            self._order(launch_id, kill)
+
+    def _kill(self, status: TaskStatus, grace_seconds: float | None) -> Steps[TaskStatus]:
+        launch_id, kill = status.update.launch_id, StoredKill(status.update.agent_id, grace_seconds)
+        task = self._cluster.tasks.get(launch_id)
+        if task is not None and not task.latest.state.is_terminal:
+            try:
+                yield {KILL + launch_id: kill.encoded()}
+            except EvenhandError:
+                # It may be this very task that fills the disk.
+                if task.agent.link is None:
+                    raise
+            else:
+                self._remember(launch_id, kill)
+            self._order(launch_id, kill)
+        return status
+
+    def _order(self, launch_id: str, kill: StoredKill) -> None:
+        if task := self._cluster.tasks.get(launch_id):
+            self._tasks.kill(task, TaskReason.KILLED_BY_OPERATOR, kill.grace_seconds)
+
+    def _remember(self, launch_id: str, kill: StoredKill) -> None:
+        self._by_agent.setdefault(kill.agent_id, {})[launch_id] = kill
+        self._cluster.wake_by(self._cluster.now + _TIDY_SECONDS, self._tidy, (kill.agent_id, launch_id))
+
+    def _tidy(self, ids: tuple[str, str]) -> None:
+        self._cluster.journal.run(StoredChange(KILL + ids[1], self._drop_if_done(*ids)))
+
+    def _drop_if_done(self, agent_id: str, launch_id: str) -> Steps[None]:
+        cluster, kills = self._cluster, self._by_agent.get(agent_id, {})
+        agent, task = cluster.agents.get(agent_id), cluster.tasks.get(launch_id)
+        if (agent is None or agent.has_reported) and (task is None or task.latest.state.is_terminal):
+            with contextlib.suppress(EvenhandError):
+                yield {KILL + launch_id: None}
+                kills.pop(launch_id, None)
+        if launch_id in kills:
+            self._remember(launch_id, kills[launch_id])
+        elif not kills:
+            self._by_agent.pop(agent_id, None)

@@ -1,0 +1,55 @@
+"""Deadlines for peers to return by, which the master's own pauses do not count against."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from evenhand.master.core.cluster import Cluster
+
+_Peer = TypeVar("_Peer")
+
+# A timer that is this late shows that the master was stopped, swapped out or swamped.
+_STALL_SECONDS = 1.0
+# An earlier look finds a stall that ends just short of the deadline. No other timer may have been due.
+_LAST_STRETCH_SECONDS = 10.0
+
+
+@dataclass(slots=True)
+class _Wait:
+    seconds: float
+    deadline: float
+    next_look: float = 0.0
+
+
+class Patience(Generic[_Peer]):
+    def __init__(self, cluster: Cluster, give_up: Callable[[_Peer], None]) -> None:
+        self._cluster = cluster
+        self._give_up = give_up
+        self._waits: dict[_Peer, _Wait] = {}
+
+    def wait(self, peer: _Peer, seconds: float) -> None:
+        self._waits[peer] = wait = _Wait(seconds, self._cluster.now + seconds)
+        self._plan(peer, wait)
+
+    def cancel(self, peer: _Peer) -> None:
+        if self._waits.pop(peer, None):
+            self._cluster.cancel_wake(self._look, peer)
+
+    def deadline(self, peer: _Peer) -> float | None:
+        return self._waits[peer].deadline if peer in self._waits else None
+
+    def _plan(self, peer: _Peer, wait: _Wait) -> None:
+        early = wait.deadline - min(_LAST_STRETCH_SECONDS, wait.seconds / 2)
+        wait.next_look = early if early > self._cluster.now else wait.deadline
+        self._cluster.wake_at(wait.next_look, self._look, peer)
+
+    def _look(self, peer: _Peer) -> None:
+        cluster, wait = self._cluster, self._waits[peer]
+        if cluster.now > wait.next_look + _STALL_SECONDS:
+            again = max(min(wait.seconds, cluster.settings.agent_timeout_seconds), _STALL_SECONDS)
+            wait.deadline = max(wait.deadline, cluster.now + again)
+        if cluster.now < wait.deadline:
+            self._plan(peer, wait)
+        else:
+            del self._waits[peer]
+            self._give_up(peer)

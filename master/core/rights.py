@@ -1,0 +1,61 @@
+"""What each kind of token may do. docs/security.md has the table."""
+
+from collections.abc import Sequence
+
+from evenhand.master.core.tokens import Tokens
+from evenhand.model.access import Principal, TokenKind
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+
+ADMINS = (TokenKind.ADMIN,)
+ATTACHERS = (TokenKind.ADMIN, TokenKind.AGENT)
+VOUCHERS = (TokenKind.ADMIN, TokenKind.DELEGATE)
+OWNERS = (TokenKind.ADMIN, TokenKind.USER)
+SCHEDULERS = (*OWNERS, TokenKind.DELEGATE)
+READERS = (*SCHEDULERS, TokenKind.READ_ONLY)
+# They see every task, and not only their own.
+OVERSEERS = (TokenKind.ADMIN, TokenKind.READ_ONLY)
+EVERYONE = tuple(TokenKind)
+
+
+def forbidden(message: str, field: str = "") -> EvenhandError:
+    return EvenhandError(ErrorCode.FORBIDDEN, message, field)
+
+
+def require(caller: Principal, kinds: Sequence[TokenKind], doing: str) -> None:
+    if caller.kind not in kinds:
+        needed = " or ".join(kind.value for kind in kinds)
+        raise forbidden(f"{doing} needs a token of the kind {needed}, and {quoted(caller.name)} is {caller.kind.value}")
+
+
+def check_roles(caller: Principal, roles: Sequence[str]) -> None:
+    for role in roles:
+        if not caller.may_use(role):
+            allowed = ", ".join(caller.roles[:5]) + (", ..." if len(caller.roles) > 5 else "")
+            raise forbidden(f"{quoted(caller.name)} may not use the role {quoted(role)}, only {allowed} and below")
+
+
+def owner_of_launch(tokens: Tokens, caller: Principal, named: str, role: str) -> Principal:
+    """Whose task it is to be. The owner's rights are those of this moment."""
+    if caller.kind is not TokenKind.DELEGATE and named in ("", caller.name):
+        return caller
+    if caller.kind not in VOUCHERS:
+        raise forbidden(f"{quoted(caller.name)} may launch only its own tasks", "owner")
+    if not named:
+        raise forbidden("a delegate has no rights of its own, so it must name the task's owner", "owner")
+    owner = tokens.principal(named)
+    if owner is None or owner.kind not in OWNERS:
+        raise forbidden(f"{quoted(named)} has no user or admin token", "owner")
+    check_roles(owner, [role])
+    return owner
+
+
+def check_speaks_for(caller: Principal, agent_id: str, key_digest: str, claimed_with: str | None) -> None:
+    """`claimed_with` is the digest of the key that the id is registered with, if it is registered."""
+    if caller.agent_id:
+        if caller.agent_id != agent_id:
+            raise forbidden(f"the token {quoted(caller.name)} is for the agent {quoted(caller.agent_id)} alone")
+    elif not key_digest and caller.kind is not TokenKind.ADMIN:
+        raise forbidden("must be given, since the token is not tied to one agent", "key")
+    elif claimed_with not in (None, key_digest):
+        cure = "choose another id, or if that machine's folder is lost, run `evenhand agent remove` first"
+        raise forbidden(f"another agent is registered as {quoted(agent_id)}: {cure}")

@@ -1,0 +1,20 @@
+"""Lets a master that has no record of a launch believe an agent's report of it.
+
+Without a seal, any agent could claim another's task after a restart, or invent endings for any framework's tasks.
+"""
+
+import hashlib
+import hmac
+
+from evenhand.model.agent_messages import Launch
+
+
+def seal_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
+    """Agents store this, so what goes into it is a stored format."""
+    ids = (launch.launch_id, agent_id, launch.framework_id, launch.task.id)
+    text = "\0".join((*ids, launch.role, launch.owner, launch.framework_owner))
+    return hashlib.blake2b(text.encode(), key=secret, digest_size=16).digest()
+
+
+def is_sealed(secret: bytes, launch: Launch, agent_id: str) -> bool:
+    return hmac.compare_digest(launch.seal, seal_of(secret, launch, agent_id))

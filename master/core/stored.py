@@ -1,0 +1,203 @@
+"""The master's records in the store, as JSON. docs/storage.md describes them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from evenhand.model.access import Principal, TokenKind
+from evenhand.model.agents import AgentSpec
+from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.ranges import Ranges
+from evenhand.model.resources import Resources
+from evenhand.model.roles import RolePolicy, check_role
+from evenhand.model.terms import Term
+
+VERSION = 1
+
+CLUSTER = "cluster"
+ROLE = "role/"
+TOKEN = "token/"
+FRAMEWORK = "framework/"
+AGENT = "agent/"
+KILL = "kill/"
+REMOVED_FRAMEWORK = "removed-framework/"
+REMOVED_AGENT = "removed-agent/"
+
+_Json = dict[str, Any]
+
+
+class StoredCluster(NamedTuple):
+    """`secret` seals launches. `authority` is the cluster's own CA: its certificate and key, as PEM."""
+
+    term: Term
+    secret: bytes
+    authority: str
+
+    def taken_over(self, now: float) -> "StoredCluster":
+        """The clock keeps terms rising when an old backup is restored."""
+        return self._replace(term=Term(self.term.cluster, max(self.term.number + 1, int(1000 * now))))
+
+    def encoded(self) -> bytes:
+        (cluster, term), secret = self.term, self.secret.hex()
+        return _dump(version=VERSION, id=cluster, term=term, secret=secret, authority=self.authority)
+
+
+class StoredToken(NamedTuple):
+    principal: Principal
+    digest: str
+    created_at: float
+
+    def encoded(self) -> bytes:
+        holder = self.principal
+        rights = {"kind": holder.kind.value, "roles": holder.roles, "user": holder.user, "agent_id": holder.agent_id}
+        return _dump(**rights, sha256=self.digest, created_at=self.created_at)
+
+
+class StoredFramework(NamedTuple):
+    """`deadline` is set while it is away."""
+
+    spec: FrameworkSpec
+    owner: str
+    instance: str
+    deadline: float | None
+
+    def encoded(self) -> bytes:
+        spec = self.spec
+        minimum = None if spec.min_offer is None else [dict(each) for each in spec.min_offer]
+        described = {"name": spec.name, "roles": spec.roles, "failover": spec.failover_seconds, "min_offer": minimum}
+        return _dump(**described, owner=self.owner, instance=self.instance, deadline=self.deadline)
+
+
+class StoredAgent(NamedTuple):
+    spec: AgentSpec
+    key_digest: str
+    drain_deadline: float | None
+    unreachable: bool
+
+    def encoded(self) -> bytes:
+        return _dump(
+            hostname=self.spec.hostname,
+            resources=_write_resources(self.spec.resources),
+            attributes=dict(self.spec.attributes),
+            key_sha256=self.key_digest,
+            drain_deadline=self.drain_deadline,
+            unreachable=self.unreachable,
+        )
+
+
+class StoredKill(NamedTuple):
+    agent_id: str
+    grace_seconds: float | None
+
+    def encoded(self) -> bytes:
+        return _dump(agent_id=self.agent_id, grace=self.grace_seconds)
+
+
+class Removal(NamedTuple):
+    time: float
+    why: str
+    # An agent's.
+    key_digest: str = ""
+
+    def encoded(self) -> bytes:
+        return _dump(time=self.time, why=self.why, key_sha256=self.key_digest)
+
+
+@dataclass(slots=True)
+class StoredState:
+    cluster: StoredCluster
+    roles: dict[str, RolePolicy] = field(default_factory=dict)
+    tokens: dict[str, StoredToken] = field(default_factory=dict)
+    frameworks: dict[str, StoredFramework] = field(default_factory=dict)
+    agents: dict[str, StoredAgent] = field(default_factory=dict)
+    kills: dict[str, StoredKill] = field(default_factory=dict)
+    removed_frameworks: dict[str, Removal] = field(default_factory=dict)
+    removed_agents: dict[str, Removal] = field(default_factory=dict)
+
+
+def encode_policy(policy: RolePolicy) -> bytes:
+    return _dump(weight=policy.weight, guarantee=dict(policy.guarantee), limit=dict(policy.limit))
+
+
+def decode_state(records: Mapping[str, bytes]) -> StoredState:
+    """Raises EvenhandError for records that are damaged or of a newer format."""
+    key = CLUSTER
+    try:
+        state = StoredState(_read_cluster(json.loads(records[key])))
+        for key in sorted(records.keys() - {CLUSTER}):
+            kind, slash, name = key.partition("/")
+            _read_into(state, kind + slash, name, json.loads(records[key]))
+    except _Newer as newer:
+        message = f"the state is in format {newer}, and this Evenhand reads up to {VERSION}: upgrade Evenhand"
+        raise invalid("", message) from None
+    except (EvenhandError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise invalid("", f"the stored record {quoted(key)} is damaged or missing: restore a backup") from None
+    return state
+
+
+class _Newer(Exception):
+    pass
+
+
+def _read_cluster(row: _Json) -> StoredCluster:
+    if _typed(row["version"], int) > VERSION:
+        raise _Newer(row["version"])
+    term = Term(_typed(row["id"], str), _typed(row["term"], int))
+    return StoredCluster(term, bytes.fromhex(row["secret"]), _typed(row["authority"], str))
+
+
+def _read_into(state: StoredState, kind: str, name: str, row: _Json) -> None:
+    if kind == AGENT:
+        spec = AgentSpec(name, _read_resources(row["resources"]), row["hostname"], row["attributes"])
+        standing = _optional_seconds(row["drain_deadline"]), _typed(row["unreachable"], bool)
+        state.agents[name] = StoredAgent(spec, _typed(row["key_sha256"], str), *standing)
+    elif kind == FRAMEWORK:
+        described = FrameworkSpec(row["name"], row["roles"], row["failover"], row["min_offer"])
+        owner, instance = _typed(row["owner"], str), _typed(row["instance"], str)
+        state.frameworks[name] = StoredFramework(described, owner, instance, _optional_seconds(row["deadline"]))
+    elif kind == ROLE:
+        check_role("", name)
+        state.roles[name] = RolePolicy(row["weight"], row["guarantee"], row["limit"])
+    elif kind == TOKEN:
+        principal = Principal(name, TokenKind(row["kind"]), row["roles"], row["user"], row["agent_id"])
+        state.tokens[name] = StoredToken(principal, _typed(row["sha256"], str), float(row["created_at"]))
+    elif kind == KILL:
+        state.kills[name] = StoredKill(_typed(row["agent_id"], str), _optional_seconds(row["grace"]))
+    else:
+        removals = {REMOVED_AGENT: state.removed_agents, REMOVED_FRAMEWORK: state.removed_frameworks}[kind]
+        removals[name] = Removal(float(row["time"]), _typed(row["why"], str), _typed(row["key_sha256"], str))
+
+
+def _write_resources(resources: Resources) -> _Json:
+    row = {
+        "scalars": dict(resources.scalars),
+        "ranges": {name: ranges.spans for name, ranges in resources.ranges.items()},
+        "sets": {name: sorted(members) for name, members in resources.sets.items()},
+        "reserved": {role: _write_resources(part) for role, part in resources.reserved.items()},
+    }
+    return {name: part for name, part in row.items() if part}
+
+
+def _read_resources(row: _Json) -> Resources:
+    return Resources(
+        scalars=row.get("scalars", {}),
+        ranges={name: Ranges((first, last) for first, last in spans) for name, spans in row.get("ranges", {}).items()},
+        sets=row.get("sets", {}),
+        reserved={role: _read_resources(part) for role, part in row.get("reserved", {}).items()},
+    )
+
+
+def _optional_seconds(value: Any) -> float | None:
+    return None if value is None else float(value)
+
+
+def _typed(value: Any, kind: type) -> Any:
+    if not isinstance(value, kind):
+        raise TypeError(kind)
+    return value
+
+
+def _dump(**row: object) -> bytes:
+    return json.dumps(row, separators=(",", ":")).encode()

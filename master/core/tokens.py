@@ -1,0 +1,118 @@
+"""Who holds a token. Only its hash is kept."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from evenhand.master.core.journal import Steps, StoredChange
+from evenhand.master.core.stored import TOKEN, StoredToken
+from evenhand.model.access import Principal, TokenKind
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.status import TokenStatus
+
+# What an operator's call, a new scheduler stream or a stored change counts for, in calls on a stream.
+HEAVY_CALL = 50
+MAX_TOKENS = 100_000
+
+_BURST_SECONDS = 10.0
+
+
+def digest_of(secret: str) -> str:
+    """Tokens and agents' keys are long and random, so a quick hash without salt is enough."""
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Holder:
+    """One token in use."""
+
+    principal: Principal
+    digest: str
+    created_at: float
+    calls_per_second: float
+    # By open stream, what ends it.
+    streams: dict[object, Callable[[EvenhandError], object]] = field(default_factory=dict)
+    revoked: bool = False
+    # When the calls made so far would have been paid off, at the allowed rate.
+    _paid_until: float = 0.0
+
+    def admit(self, now: float, calls: int = 1) -> None:
+        paid_until = max(self._paid_until, now) + calls / self.calls_per_second
+        if paid_until > now + _BURST_SECONDS:
+            limit = f"{self.calls_per_second / calls:g} a second"
+            message = f"the token {quoted(self.principal.name)} has passed its limit for such calls, {limit}: slow down"
+            raise EvenhandError(ErrorCode.OVERLOADED, message)
+        self._paid_until = paid_until
+
+
+class Tokens:
+    def __init__(self, stored: Mapping[str, StoredToken], calls_per_second: float) -> None:
+        self._calls_per_second = calls_per_second
+        self._by_name: dict[str, Holder] = {}
+        self._by_digest: dict[str, Holder] = {}
+        for token in stored.values():
+            self._add(token)
+
+    def find(self, token: str) -> Holder | None:
+        return self._by_digest.get(digest_of(token))
+
+    def authenticate(self, token: str) -> Holder:
+        if holder := self.find(token):
+            return holder
+        cause = "the token is unknown to this cluster, or was revoked" if token else "this call needs a token"
+        raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{cause}: an admin makes one with `evenhand token create`")
+
+    def principal(self, name: str) -> Principal | None:
+        return self._by_name[name].principal if name in self._by_name else None
+
+    def statuses(self) -> Iterator[TokenStatus]:
+        return (TokenStatus(holder.principal, holder.created_at) for _, holder in sorted(self._by_name.items()))
+
+    def create(self, token: StoredToken, *, replace: bool) -> StoredChange:
+        return StoredChange(TOKEN, self._create(token, replace))
+
+    def revoke(self, name: str) -> StoredChange:
+        return StoredChange(TOKEN, self._revoke(name))
+
+    def _create(self, token: StoredToken, replace: bool) -> Steps[None]:
+        name = token.principal.name
+        old = self._by_name.get(name)
+        if old is not None and not replace:
+            raise EvenhandError(ErrorCode.CONFLICT, f"{quoted(name)} has a token already: revoke or replace it")
+        if old is None and len(self._by_name) >= MAX_TOKENS:
+            raise EvenhandError(ErrorCode.OVERLOADED, f"there are {MAX_TOKENS} tokens, the maximum: revoke some")
+        if old is not None and token.principal.kind is not TokenKind.ADMIN:
+            self._check_not_last_admin(old)
+        yield {TOKEN + name: token.encoded()}
+        if old is not None:
+            self._drop(old)
+        self._add(token)
+
+    def _revoke(self, name: str) -> Steps[None]:
+        holder = self._by_name.get(name)
+        if holder is None:
+            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no token {quoted(name)}")
+        self._check_not_last_admin(holder)
+        yield {TOKEN + name: None}
+        self._drop(holder)
+
+    def _check_not_last_admin(self, holder: Holder) -> None:
+        if holder.principal.kind is TokenKind.ADMIN and not any(
+            other.principal.kind is TokenKind.ADMIN and other is not holder for other in self._by_name.values()
+        ):
+            message = f"{quoted(holder.principal.name)} is the last admin: make another admin token first"
+            raise EvenhandError(ErrorCode.CONFLICT, message)
+
+    def _add(self, token: StoredToken) -> None:
+        holder = Holder(token.principal, token.digest, token.created_at, self._calls_per_second)
+        self._by_name[token.principal.name] = self._by_digest[token.digest] = holder
+
+    def _drop(self, holder: Holder) -> None:
+        del self._by_name[holder.principal.name], self._by_digest[holder.digest]
+        holder.revoked = True
+        for end in list(holder.streams.values()):
+            end(revoked(holder))
+
+
+def revoked(holder: Holder) -> EvenhandError:
+    return EvenhandError(ErrorCode.UNAUTHENTICATED, f"the token {quoted(holder.principal.name)} was revoked")

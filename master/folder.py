@@ -1,0 +1,74 @@
+"""A master's folder: its lock, and the first two tokens, which are kept there for whoever runs it."""
+
+import fcntl
+import os
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+from evenhand.store.files import open_private, sync
+from evenhand.wire.tokens import checked_token, new_token
+
+
+class MasterFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock: int | None = None
+
+    def claim(self) -> None:
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock = open_private(self.path / "master.lock")
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            message = f"another master is running in {self.path}: stop it, or choose another folder"
+            raise EvenhandError(ErrorCode.CONFLICT, message, "dir") from None
+        except OSError as error:
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise invalid("dir", f"cannot use {self.path} ({cause}): choose another folder") from None
+
+    def release(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def check_unused(self) -> None:
+        """For an empty store. That may be a wrong URL or a lost disk, and a new cluster would disown all tasks."""
+        if (file := self._file("admin")).exists():
+            cure = f"run `evenhand restore`, or to begin a new cluster, delete {file}"
+            raise EvenhandError(ErrorCode.CONFLICT, f"the store is empty, but this folder has had a cluster: {cure}")
+
+    def token(self, name: str) -> str:
+        """Empty if the folder has none."""
+        return _read_token(self._file(name))
+
+    def finish_renewal(self, name: str, is_valid: Callable[[str], bool]) -> None:
+        """A crash may have come between storing a token and naming its file."""
+        if is_valid(_read_token(self._draft(name))):
+            self._draft(name).replace(self._file(name))
+
+    async def renew(self, name: str, store: Callable[[str], Awaitable[None]]) -> None:
+        token, draft = new_token(), self._draft(name)
+        try:
+            draft.unlink(missing_ok=True)
+            with open(open_private(draft), "w") as file:
+                file.write(token + "\n")
+            sync(draft)
+            sync(self.path)
+            await store(token)
+            draft.replace(self._file(name))
+        except OSError as error:
+            raise invalid("dir", f"cannot write {self._file(name)}: {error.strerror}") from None
+
+    def _file(self, name: str) -> Path:
+        return self.path / f"{name}.token"
+
+    def _draft(self, name: str) -> Path:
+        return self.path / f".{name}.token.draft"
+
+
+def _read_token(file: Path) -> str:
+    try:
+        return checked_token(file.read_text())
+    except (OSError, ValueError, EvenhandError):
+        return ""

@@ -1,0 +1,143 @@
+"""Where every call comes in: it gets past only on the leader, with a token that allows it, and within the rate."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from typing import Any, cast
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.message import DecodeError
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from evenhand.master import health
+from evenhand.master.agent_service import AgentStream
+from evenhand.master.core.rights import EVERYONE, require
+from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
+from evenhand.master.engine import Engine, now
+from evenhand.master.leadership import Leadership, Reign
+from evenhand.master.operator_service import ALLOWED_KINDS, version
+from evenhand.master.scheduler_service import SchedulerStream
+from evenhand.master.streams import Stream, not_protobuf
+from evenhand.model.access import TokenKind
+from evenhand.model.errors import EvenhandError
+from evenhand.v1 import operator_pb2
+from evenhand.wire.rpc_errors import write_status
+from evenhand.wire.tokens import read_token
+
+_Context = grpc.aio.ServicerContext[Any, Any]
+_Handlers = dict[str, "grpc.RpcMethodHandler[Any, Any]"]
+
+
+class Gate:
+    def __init__(self, leadership: Leadership) -> None:
+        self._leadership = leadership
+        self.open_streams: set[asyncio.Task[Any]] = set()
+
+    def add_services(self, server: grpc.aio.Server) -> None:
+        operator = operator_pb2.DESCRIPTOR.services_by_name["OperatorService"]
+        services: dict[str, _Handlers] = {
+            "evenhand.v1.SchedulerService": {"Schedule": self._stream_handler(SchedulerStream)},
+            "evenhand.v1.AgentService": {"Attach": self._stream_handler(AgentStream)},
+            operator.full_name: {rpc.name: self._operator_handler(rpc) for rpc in operator.methods},
+        }
+        services[health.SERVICE_NAME] = health.HealthService(self._leadership, list(services)).handlers()
+        names = [*services, reflection.SERVICE_NAME]
+        services[reflection.SERVICE_NAME] = {"ServerReflectionInfo": self._reflection_handler(names)}
+        # gRPC accepts one call at a time, and keeps a queue for each registered method but one for all others.
+        # Unregistered, an operator's call would wait behind every agent that is dialling in.
+        for name, handlers in services.items():
+            server.add_registered_method_handlers(name, handlers)
+
+    def _admit(self, context: _Context, kinds: Sequence[TokenKind], doing: str) -> tuple[Reign, Holder]:
+        reign = self._leadership.reign()
+        holder = reign.engine.core.tokens.authenticate(read_token(context.invocation_metadata()))
+        holder.admit(now(), HEAVY_CALL)
+        require(holder.principal, kinds, doing)
+        return reign, holder
+
+    def _stream_handler(
+        self, kind: Callable[[Engine, _Context, str], Stream[Any]]
+    ) -> "grpc.RpcMethodHandler[bytes, bytes]":
+        """The streams encode and decode for themselves, to refuse bad bytes and to keep messages small."""
+
+        async def serve(_requests: object, context: _Context) -> None:
+            handler = cast("asyncio.Task[None]", asyncio.current_task())
+            self.open_streams.add(handler)
+            handler.add_done_callback(self.open_streams.discard)
+            try:
+                stream = kind(self._leadership.reign().engine, context, read_token(context.invocation_metadata()))
+            except EvenhandError as error:
+                await context.abort(*write_status(error))
+            await stream.serve()
+
+        return grpc.stream_stream_rpc_method_handler(serve)
+
+    def _operator_handler(self, rpc: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
+        """A request is parsed only once its caller is known."""
+        write = message_factory.GetMessageClass(rpc.output_type).SerializeToString
+        if rpc.name == "GetVersion":
+            return grpc.unary_unary_rpc_method_handler(_get_version, None, write)
+        request_type, kinds = message_factory.GetMessageClass(rpc.input_type), ALLOWED_KINDS[rpc.name]
+
+        def begin(data: bytes, context: _Context) -> tuple[Any, Holder]:
+            reign, holder = self._admit(context, kinds, rpc.name)
+            try:
+                return getattr(reign.operator, rpc.name)(holder.principal, request_type.FromString(data)), holder
+            except DecodeError:
+                raise not_protobuf() from None
+
+        async def unary(data: bytes, context: _Context) -> Any:
+            try:
+                return await begin(data, context)[0]
+            except EvenhandError as error:
+                await context.abort(*write_status(error))
+
+        async def streaming(data: bytes, context: _Context) -> None:
+            try:
+                await _relay(*begin(data, context), context)
+            except EvenhandError as error:
+                await context.abort(*write_status(error))
+
+        if rpc.server_streaming:
+            return grpc.unary_stream_rpc_method_handler(streaming, None, write)
+        return grpc.unary_unary_rpc_method_handler(unary, None, write)
+
+    def _reflection_handler(self, services: Sequence[str]) -> "grpc.RpcMethodHandler[Any, Any]":
+        servicer: Any = cast(Any, reflection).aio.ReflectionServicer(services)
+
+        async def serve(requests: AsyncIterator[Any], context: _Context) -> None:
+            try:
+                _, holder = self._admit(context, EVERYONE, "reflection")
+                await _relay(servicer.ServerReflectionInfo(requests, context), holder, context)
+            except EvenhandError as error:
+                await context.abort(*write_status(error))
+
+        parse, write = reflection_pb2.ServerReflectionRequest.FromString, reflection_pb2.ServerReflectionResponse
+        return grpc.stream_stream_rpc_method_handler(serve, parse, write.SerializeToString)
+
+
+async def _get_version(_data: bytes, _context: _Context) -> operator_pb2.GetVersionResponse:
+    return operator_pb2.GetVersionResponse(version=version())
+
+
+async def _relay(responses: Any, holder: Holder, context: _Context) -> None:
+    async with contextlib.aclosing(responses):
+        with _ended_by_revocation(holder):
+            async for response in responses:
+                await context.write(response)
+
+
+@contextlib.contextmanager
+def _ended_by_revocation(holder: Holder) -> Iterator[None]:
+    handler = cast("asyncio.Task[None]", asyncio.current_task())
+    holder.streams[handler] = lambda _: handler.cancel()
+    try:
+        yield
+    except asyncio.CancelledError:
+        if holder.revoked and not handler.uncancel():
+            raise revoked(holder) from None
+        raise
+    finally:
+        del holder.streams[handler]

@@ -1,0 +1,127 @@
+"""Takes the lead when it is free, builds the state from the store, and drops it all when the lead is lost."""
+
+import asyncio
+import functools
+import secrets
+from collections.abc import Callable
+
+from evenhand.master.authority import new_authority
+from evenhand.master.core.machine import MasterCore
+from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.stored import CLUSTER, StoredCluster, StoredState, StoredToken, decode_state
+from evenhand.master.core.tokens import digest_of
+from evenhand.master.engine import Engine, log, now
+from evenhand.master.folder import MasterFolder
+from evenhand.master.operator_service import OperatorService
+from evenhand.master.tuning import collect_all_if_tuned
+from evenhand.model.access import Principal, TokenKind
+from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.terms import Term
+from evenhand.store import Store
+
+# The admin comes last, since a cluster that has one counts as set up.
+_FIRST_TOKENS = (Principal("agent", TokenKind.AGENT), Principal("admin", TokenKind.ADMIN))
+_PASSING = (ErrorCode.NOT_LEADER, ErrorCode.UNAVAILABLE)
+_RETRY_SECONDS = 0.5
+
+
+class Reign:
+    """All that a master has only while it leads."""
+
+    def __init__(self, engine: Engine, store: Store) -> None:
+        self.engine = engine
+        self.operator = OperatorService(engine, store)
+
+
+class Leadership:
+    def __init__(self, store: Store, folder: MasterFolder, settings: MasterSettings, *, renew_tokens: bool) -> None:
+        self._store = store
+        self._folder = folder
+        self._settings = settings
+        self._renew_tokens = renew_tokens
+        self._reign: Reign | None = None
+        self._changed = asyncio.Event()
+
+    @property
+    def is_leading(self) -> bool:
+        return self._reign is not None and self._reign.engine.is_running
+
+    def reign(self) -> Reign:
+        if self._reign is None or not self.is_leading:
+            elsewhere = self._store.leader and not self._store.is_leading
+            news = f"the leader is {self._store.leader}" if elsewhere else "no master leads at the moment"
+            raise EvenhandError(ErrorCode.NOT_LEADER, f"this master is on standby, and {news}")
+        return self._reign
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """For a condition on whether it leads."""
+        while not condition():
+            await self._changed.wait()
+
+    async def run(self, address: str, *, shared: bool) -> None:
+        """Ends only by being cancelled, or with the error that keeps this master from leading."""
+        while True:
+            try:
+                await self._store.lead(address)
+                await self._serve_term()
+            except EvenhandError as error:
+                if not shared or error.code not in _PASSING:
+                    raise
+                log.warning("this master could not take over: %s", error)
+                await asyncio.sleep(_RETRY_SECONDS)
+            collect_all_if_tuned()
+
+    async def _serve_term(self) -> None:
+        engine = Engine(await self._recover(), self._store)
+        deposed = asyncio.create_task(self._store.deposed())
+        deposed.add_done_callback(lambda _: engine.stop())
+        try:
+            await self._set_up_tokens(engine)
+            self._publish(Reign(engine, self._store))
+            log.info("this master leads, and awaits %d agents", len(engine.core.cluster.awaited))
+            await asyncio.shield(deposed)
+            log.warning("this master has lost the lead, and is on standby")
+        finally:
+            deposed.cancel()
+            engine.stop()
+            self._publish(None)
+
+    def _publish(self, reign: Reign | None) -> None:
+        self._reign = reign
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _recover(self) -> MasterCore:
+        records = await self._store.read()
+        if not records:
+            self._folder.check_unused()
+        # In threads, so that a large cluster does not keep the master from answering its health checks.
+        state = await asyncio.to_thread(decode_state, records) if records else _new_state()
+        state.cluster = state.cluster.taken_over(now())
+        core = await asyncio.to_thread(MasterCore, self._settings, state, secrets.token_hex(4), now())
+        try:
+            await self._store.write({CLUSTER: state.cluster.encoded()})
+        except EvenhandError as error:
+            # A full disk must not keep the cluster down, and the clock alone keeps terms in order.
+            if not records or error.code is not ErrorCode.NOT_STORED:
+                raise
+            log.warning("%s", error)
+        return core
+
+    async def _set_up_tokens(self, engine: Engine) -> None:
+        tokens = engine.core.tokens
+        is_new = not any(status.principal.kind is TokenKind.ADMIN for status in tokens.statuses())
+
+        async def store(principal: Principal, token: str) -> None:
+            await engine.change(lambda: tokens.create(StoredToken(principal, digest_of(token), now()), replace=True))
+
+        for principal in _FIRST_TOKENS:
+            self._folder.finish_renewal(principal.name, lambda token: tokens.find(token) is not None)
+            if (is_new or self._renew_tokens) and tokens.find(self._folder.token(principal.name)) is None:
+                await self._folder.renew(principal.name, functools.partial(store, principal))
+        self._renew_tokens = False
+
+
+def _new_state() -> StoredState:
+    cluster_id = secrets.token_hex(8)
+    return StoredState(StoredCluster(Term(cluster_id), secrets.token_bytes(32), new_authority(cluster_id)))
