@@ -10,6 +10,8 @@ from evenhand.store.records import EncodedChange
 class Term(Protocol):
     """One unbroken spell as the leader."""
 
+    needs_renewal: bool
+
     @property
     def is_held(self) -> bool:
         """Does not block, and never turns true again."""

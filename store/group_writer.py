@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.store.backend import Term
+from evenhand.store.gil import NOW_AND_THEN_SECONDS, PROMPTLY_SECONDS, share_gil
 from evenhand.store.records import EncodedChange, not_leader, size_of_record
 from evenhand.store.threads import call_in_loop, in_thread
 
@@ -23,7 +24,9 @@ class GroupWriter:
         self._loop = asyncio.get_running_loop()
         self._this_turn: _Writes = []
         self._handed_over: queue.SimpleQueue[_Writes | None] = queue.SimpleQueue()
-        self.finished = in_thread("writer", self._run)
+        self._unanswered = 0
+        self._all_answered: asyncio.Future[None] = self._loop.create_future()
+        self.finished = in_thread("writer", self._run, NOW_AND_THEN_SECONDS if term.needs_renewal else None)
 
     def write(self, change: EncodedChange) -> "asyncio.Future[None]":
         if not self._this_turn:
@@ -37,11 +40,17 @@ class GroupWriter:
         """Has the thread answer the writes in hand and release the term. No write may follow."""
         self._hand_over()
         self._handed_over.put(None)
+        share_gil(self.finished, PROMPTLY_SECONDS)
 
     def _hand_over(self) -> None:
-        if self._this_turn:
-            self._handed_over.put(self._this_turn)
-            self._this_turn = []
+        if not self._this_turn:
+            return
+        if not self._unanswered:
+            self._all_answered = self._loop.create_future()
+            share_gil(self._all_answered, PROMPTLY_SECONDS)
+        self._unanswered += len(self._this_turn)
+        self._handed_over.put(self._this_turn)
+        self._this_turn = []
 
     def _run(self) -> None:
         writes: _Writes = []
@@ -83,7 +92,7 @@ class GroupWriter:
             self._store(group[:middle])
             self._store(group[middle:])
         else:
-            call_in_loop(self._loop, lambda: _answer(group, error))
+            call_in_loop(self._loop, lambda: self._answer(group, error))
 
     def _commit(self, change: EncodedChange) -> EvenhandError | None:
         if not self._term.is_held:
@@ -103,12 +112,14 @@ class GroupWriter:
             return not_leader()
         return None
 
-
-def _answer(group: _Writes, error: EvenhandError | None) -> None:
-    for _, stored in group:
-        if stored.cancelled():
-            continue
-        if error is None:
-            stored.set_result(None)
-        else:
-            stored.set_exception(EvenhandError(error.code, error.message))
+    def _answer(self, group: _Writes, error: EvenhandError | None) -> None:
+        for _, stored in group:
+            if stored.cancelled():
+                continue
+            if error is None:
+                stored.set_result(None)
+            else:
+                stored.set_exception(EvenhandError(error.code, error.message))
+        self._unanswered -= len(group)
+        if not self._unanswered:
+            self._all_answered.set_result(None)

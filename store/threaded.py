@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from evenhand.model.errors import EvenhandError
 from evenhand.store.backend import Backend, Term
+from evenhand.store.gil import NOW_AND_THEN_SECONDS
 from evenhand.store.group_writer import GroupWriter
 from evenhand.store.interface import Change
 from evenhand.store.records import encode_change, not_leader
@@ -74,7 +75,9 @@ class ThreadedStore:
     async def _step_up(self, address: str, wait: bool, abandoned: threading.Event) -> None:
         loop, lost = asyncio.get_running_loop(), asyncio.Event()
         campaign = in_thread(
-            "campaign", lambda: self._backend.acquire(address, wait, abandoned, lambda: call_in_loop(loop, lost.set))
+            "campaign",
+            lambda: self._backend.acquire(address, wait, abandoned, lambda: call_in_loop(loop, lost.set)),
+            NOW_AND_THEN_SECONDS,
         )
         try:
             term = await asyncio.shield(campaign)

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
+from evenhand.store.gil import PROMPTLY_SECONDS, share_gil
+
 T = TypeVar("T")
 
 
@@ -16,7 +18,9 @@ def start_thread(name: str, work: Callable[[], object]) -> threading.Thread:
     return thread
 
 
-def in_thread(name: str, work: Callable[[], T]) -> "asyncio.Future[T]":
+def in_thread(
+    name: str, work: Callable[[], T], sharing_seconds: float | None = PROMPTLY_SECONDS
+) -> "asyncio.Future[T]":
     """Like `asyncio.to_thread`, but work that waits for days takes no place in a pool and does not hold up exit."""
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
@@ -28,7 +32,10 @@ def in_thread(name: str, work: Callable[[], T]) -> "asyncio.Future[T]":
             outcome.set_exception(error)
 
     start_thread(name, run)
-    return asyncio.wrap_future(outcome)
+    done = asyncio.wrap_future(outcome)
+    if sharing_seconds is not None:
+        share_gil(done, sharing_seconds)
+    return done
 
 
 def call_in_loop(loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> None:

@@ -23,6 +23,8 @@ _MOST_BYTES = 2**20 + 2**17
 
 
 class EtcdTerm:
+    needs_renewal = True
+
     def __init__(self, layout: Layout, lease: Lease, fence: Fence, staged: EncodedChange) -> None:
         """`staged` is a change that an earlier leader committed and did not finish."""
         self._layout = layout

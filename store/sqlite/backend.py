@@ -83,6 +83,8 @@ class SqliteBackend:
 
 
 class _Term:
+    needs_renewal = False
+
     def __init__(self, database: Database, held: contextlib.ExitStack) -> None:
         self._database = database
         self._held = held

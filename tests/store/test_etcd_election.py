@@ -66,11 +66,14 @@ async def test_a_frozen_leader_knows_on_waking_that_it_has_fallen(url, leading, 
     assert set(await heir.read()) == {"before"}
 
 
-async def test_the_lead_outlasts_a_busy_event_loop(url, leading):
+@pytest.mark.parametrize("turn_seconds", [2, 0.002], ids=["in one long turn", "in many short turns"])
+async def test_the_lead_outlasts_a_busy_event_loop(url, leading, turn_seconds):
     store = await leading(url, lease_seconds=2)
-    busy_until = time.monotonic() + 2.2
-    while time.monotonic() < busy_until:
-        assert store.is_leading
+    for _ in range(round(2 / turn_seconds)):
+        turn_ends = time.monotonic() + turn_seconds
+        while time.monotonic() < turn_ends:
+            assert store.is_leading
+        await asyncio.sleep(0)
     await store.write({"key": b""})
 
 
@@ -122,10 +125,12 @@ async def test_a_standby_rides_out_an_outage_and_logs_it_once(own_etcd, opened, 
     await leader.write({"key": b""})
     campaign = await stand_by(standby, "second:2", "first:1")
     own_etcd.stop()
-    await eventually(lambda: "Waiting for etcd" in caplog.text)
-    for call in (standby.read(), opened(own_etcd.url(), lease_seconds=1).lead("third:3", wait=False)):
+    hasty = asyncio.create_task(opened(own_etcd.url(), lease_seconds=1).lead("third:3", wait=False))
+    # Each read gives up after as long as one of the standby's tries.
+    for call in (standby.read(), hasty, standby.read(), standby.read()):
         with refused(ErrorCode.UNAVAILABLE, own_etcd.url(), "Connection refused"):
             await call
+    await eventually(lambda: "Waiting for etcd" in caplog.text)
     await leader.deposed()
     own_etcd.start()
     await campaign
