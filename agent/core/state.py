@@ -144,7 +144,7 @@ class AgentCore:
             case KillLaunch():
                 return self._kill(event, now)
             case Connected():
-                return self._register()
+                return self._register(now)
             case Closed():
                 return self._close(event.error, now)
             case Stop():
@@ -180,10 +180,10 @@ class AgentCore:
                 effects.append(KillProcess(launch_id, max(task.kill_deadline - now, 0.0)))
         return effects
 
-    def _register(self) -> list[Effect]:
+    def _register(self, now: float) -> list[Effect]:
         self._connected, self._registered = True, False
         tasks = [ReportedTask(_brief(task.launch), tuple(task.updates)) for task in self._tasks.values()]
-        return [Register(self.spec, tasks, rejoining=self._was_registered, key=self._key, term=self._term)]
+        return [Register(self.spec, tasks, self._was_registered, key=self._key, term=self._term, sent_at=now)]
 
     def _accept(self, term: Term) -> list[Effect]:
         if not self._connected:
