@@ -41,7 +41,8 @@ class LogReader:
                     await outage.pause_or_raise(error)
                 else:
                     await retries.pause_or_raise(error)
-                request.follow = False
+                # A call past the rate limit says nothing about the task, and a plain read would use up the next turn.
+                request.follow = request.follow and error.code is ErrorCode.OVERLOADED
                 continue
             if request.follow or not follow:
                 return
@@ -77,7 +78,7 @@ class _Outage:
         self._pauses = delays()
 
     async def pause_or_raise(self, error: EvenhandError) -> None:
-        if self._wait_while and self._wait_while():
+        if error.code is ErrorCode.OVERLOADED or (self._wait_while and self._wait_while()):
             self._give_up_at = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
         if error.code not in _PASSING or time.monotonic() > self._give_up_at:
             raise error

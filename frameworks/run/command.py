@@ -7,7 +7,7 @@ import signal
 from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
-from evenhand.client import ClientConfig, Framework, Operator
+from evenhand.client import ClientConfig, Framework, Operator, find_config
 from evenhand.frameworks.run.copies import Copies
 from evenhand.frameworks.run.ending import SIGNALED
 from evenhand.frameworks.run.sink import Sink, same_destination
@@ -39,12 +39,14 @@ async def run_command(
     """Runs `count` copies of the command, streams their output, and returns the first status that is not 0.
 
     Setting `stop` kills them and gives 130; closing `stdout` kills them and gives 141. It raises EvenhandError for
-    bad input, if no master answers at the start, and if an operator tears the framework down.
+    bad input, if no master answers at the start, if the token does not allow the role or is revoked, and if an
+    operator tears the framework down.
     """
     if count < 1:
         raise EvenhandError(ErrorCode.INVALID, f"must be at least 1, not {count}", "count")
     name = _default_name(command) if name is None else name
-    framework = Framework(name, roles=[role], master=master)
+    config = find_config(master)
+    framework = Framework(name, roles=[role], master=config)
     demand = Demand("copies", resources, count, ports, constraints)
     task = TaskSpec(name[:_LONGEST_TASK_ID], command, env=env or {}, demand_id=demand.id, grace_seconds=_GRACE_SECONDS)
     async with contextlib.AsyncExitStack() as stack:
@@ -56,7 +58,7 @@ async def run_command(
         if not entering.done():
             return SIGNALED + signal.SIGINT
         entering.result()
-        copies = Copies(framework, await stack.enter_async_context(Operator(master)), task, demand, out, err)
+        copies = Copies(framework, await stack.enter_async_context(Operator(config)), task, demand, out, err)
         running = _start(stack, _run_and_flush(copies, out, err))
         endings: list[asyncio.Future[Any]] = [running, stopped, out.failed]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)

@@ -4,29 +4,33 @@ import asyncio
 import contextlib
 import dataclasses
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from evenhand.client import Framework, Operator
-from evenhand.frameworks.run.ending import agent_is_gone, exit_status, explanation
+from evenhand.frameworks.run.ending import agent_is_gone, exit_status
+from evenhand.frameworks.run.notes import Notes
 from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
-from evenhand.model import Demand, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Demand, DemandStatus, ErrorCode, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate
 
 INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
 
-_AGENT_PATIENCE_SECONDS = 120.0
+_OVERLOAD_PAUSE_SECONDS = 0.2
 _LAST_OUTPUT_SECONDS = 1.0
 # Launching pauses while this many ended copies wait for their output to be written.
 _MAX_UNRELAYED = 256
 _STARTED = (TaskState.RUNNING, TaskState.KILLING, TaskState.FINISHED, TaskState.FAILED, TaskState.KILLED)
+
+_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
 class _Copy:
     index: int
     relay: Relay | None = None
-    lost_timer: asyncio.TimerHandle | None = None
-    given_up: bool = False
 
 
 class Copies:
@@ -42,6 +46,7 @@ class Copies:
         self._demand = demand
         self._out = out
         self._err = err
+        self._notes = Notes(err)
         self._several = demand.count != 1
         self._unlaunched = range(demand.count or 0)
         self._dropped: deque[int] = deque()
@@ -65,9 +70,6 @@ class Copies:
         finally:
             for task in (scheduling, *self._closings):
                 task.cancel()
-            for copy in self._live.values():
-                if copy.lost_timer:
-                    copy.lost_timer.cancel()
             await asyncio.wait([scheduling, *self._closings])
             await asyncio.gather(*(relay.close() for relay in self._relays))
 
@@ -77,7 +79,8 @@ class Copies:
         self._dropped.clear()
         self._check_all_ended()
         if self._live:
-            await asyncio.gather(self._framework.request([]), *map(self._framework.kill, self._live))
+            kills = [_patiently(partial(self._framework.kill, task_id)) for task_id in self._live]
+            await asyncio.gather(_patiently(self._request), *kills)
             await self._all_ended.wait()
 
     @property
@@ -85,31 +88,34 @@ class Copies:
         return len(self._dropped) + len(self._unlaunched)
 
     async def _schedule(self) -> None:
-        (standing,) = await self._framework.request([self._demand])
-        if standing.fits_no_agent:
+        if any(standing.fits_no_agent for standing in await _patiently(self._request)):
             self._err.note(f"no agent could run this even when empty ({self._size()}); waiting for one to join")
         async for event in self._framework:
             if isinstance(event, Offer):
                 await self._launch(event)
             elif isinstance(event, TaskUpdate) and event.task_id in self._live:
                 self._follow(event)
-                if self._waiting and event.state in (TaskState.DROPPED, TaskState.ERROR):
-                    await self._framework.request([dataclasses.replace(self._demand, count=self._waiting)])
+                if event.state in (TaskState.DROPPED, TaskState.ERROR):
+                    await _patiently(self._request)
+
+    async def _request(self) -> list[DemandStatus]:
+        entries = [dataclasses.replace(self._demand, count=self._waiting)] if self._waiting else []
+        return await self._framework.request(entries)
 
     def _size(self) -> str:
         ports = [f"{self._demand.ports} ports"] if self._demand.ports else []
         return ", ".join([str(self._demand.shape), *ports, *map(str, self._demand.constraints)])
 
     async def _launch(self, offer: Offer) -> None:
-        room = offer.entries[self._demand.id]
+        room = offer.entries.get(self._demand.id, 0)
         if self._unrelayed >= _MAX_UNRELAYED:
             self._paused, room = True, 0
-            await self._framework.suppress()
+            await _patiently(self._framework.suppress)
         tasks = [self._next_task() for _ in range(min(self._waiting, room))]
         if tasks:
-            await self._framework.accept(offer, tasks)
+            await _patiently(partial(self._framework.accept, offer, tasks))
         else:
-            await self._framework.decline(offer, refuse_seconds=0)
+            await _patiently(partial(self._framework.decline, offer, refuse_seconds=0))
 
     def _next_task(self) -> TaskSpec:
         if self._dropped:
@@ -122,16 +128,16 @@ class Copies:
 
     def _follow(self, update: TaskUpdate) -> None:
         copy = self._live[update.task_id]
-        if copy.lost_timer:
-            copy.lost_timer.cancel()
-        if update.state is TaskState.UNKNOWN:
-            loop = asyncio.get_running_loop()
-            copy.lost_timer = loop.call_later(_AGENT_PATIENCE_SECONDS, self._give_up, update.task_id)
-        elif update.state is TaskState.GONE and copy.given_up:
-            message = f"its agent did not return within {_AGENT_PATIENCE_SECONDS:.0f} s"
-            update = dataclasses.replace(update, message=message)
+        self._notes.follow_agent(update)
         if copy.relay is None and update.state in _STARTED:
-            copy.relay = Relay(self._operator, update.launch_id, self._out, self._err, whole_lines=self._several)
+            copy.relay = Relay(
+                self._operator,
+                update,
+                self._out,
+                self._err,
+                whole_lines=self._several,
+                master_is_away=lambda: not self._framework.connected,
+            )
             self._relays.add(copy.relay)
         if not update.state.is_terminal:
             return
@@ -148,10 +154,6 @@ class Copies:
             self._dropped.append(copy.index)
         self._check_all_ended()
 
-    def _give_up(self, task_id: str) -> None:
-        self._live[task_id].given_up = True
-        self._framework.abandon(task_id)
-
     def _check_all_ended(self) -> None:
         if not self._live and not self._waiting:
             self._all_ended.set()
@@ -162,8 +164,7 @@ class Copies:
             fault = await copy.relay.finish(_LAST_OUTPUT_SECONDS if agent_is_gone(update) else None)
             self._relays.discard(copy.relay)
         self._framework.release(update)
-        if line := explanation(update):
-            self._err.note(line)
+        self._notes.explain_ending(update)
         if fault:
             self.status = self.status or 1
             self._err.note(f"some output of {update.task_id} could not be read: {fault}")
@@ -174,4 +175,15 @@ class Copies:
             self._paused = False
             # If the framework has ended, the scheduling loop reports why.
             with contextlib.suppress(EvenhandError):
-                await self._framework.unsuppress()
+                await _patiently(self._framework.unsuppress)
+
+
+async def _patiently(call: Callable[[], Awaitable[_Result]]) -> _Result:
+    """A call past the master's rate limit changed nothing, and is no reason to give up running tasks."""
+    while True:
+        try:
+            return await call()
+        except EvenhandError as error:
+            if error.code is not ErrorCode.OVERLOADED:
+                raise
+        await asyncio.sleep(_OVERLOAD_PAUSE_SECONDS)

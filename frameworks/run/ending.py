@@ -19,6 +19,8 @@ def exit_status(update: TaskUpdate) -> int:
     """Only a task that finished gives 0, even if one that was killed exited with it."""
     if update.state is TaskState.FINISHED:
         return 0
+    if update.reason is TaskReason.OUT_OF_MEMORY:
+        return SIGNALED + signal.SIGKILL
     if update.signal:
         return SIGNALED + update.signal
     return update.exit_code or (SIGNALED + signal.SIGTERM if update.state is TaskState.KILLED else 1)
@@ -28,13 +30,18 @@ def explanation(update: TaskUpdate) -> str:
     """Empty if the command ended by itself, or at this framework's wish."""
     if update.reason in (TaskReason.EXITED, TaskReason.KILLED_BY_FRAMEWORK) or update.state is TaskState.FINISHED:
         return ""
+    if update.reason is TaskReason.OUT_OF_MEMORY:
+        return f"{update.task_id} ran out of memory: {update.message or 'it was killed'}; raise --mem"
     if update.state is TaskState.KILLED:
         return f"{update.task_id} was killed {_KILLERS.get(update.reason, 'by the cluster')}"
     if update.reason is TaskReason.SIGNALED:
         return f"{update.task_id} was ended by signal {update.signal}"
-    never_ran = update.state is TaskState.ERROR or update.reason is TaskReason.START_FAILED
-    what = "could not start" if never_ran else "was lost"
+    what = "could not start" if was_refused(update) else "was lost"
     return f"{update.task_id} {what}: {update.message or update.reason.value.replace('_', ' ')}"
+
+
+def was_refused(update: TaskUpdate) -> bool:
+    return update.state is TaskState.ERROR or update.reason in (TaskReason.START_FAILED, TaskReason.FORBIDDEN)
 
 
 def agent_is_gone(update: TaskUpdate) -> bool:

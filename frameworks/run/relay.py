@@ -2,21 +2,36 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 
 from evenhand.client import Operator
 from evenhand.frameworks.run.sink import Sink
-from evenhand.model import EvenhandError, LogStream
+from evenhand.model import EvenhandError, LogStream, TaskUpdate
 
 # Output without line ends must not fill the memory, so a longer line is passed on in pieces.
 _LONGEST_LINE_BYTES = 4 * 2**20
 
 
 class Relay:
-    def __init__(self, operator: Operator, launch_id: str, out: Sink, err: Sink, *, whole_lines: bool) -> None:
+    """It waits out any outage while the task is live or `master_is_away`, and otherwise for a minute."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        launch: TaskUpdate,
+        out: Sink,
+        err: Sink,
+        *,
+        whole_lines: bool,
+        master_is_away: Callable[[], bool],
+    ) -> None:
         self._operator = operator
-        self._launch_id = launch_id
+        self._launch = launch
+        self._err = err
         self._whole_lines = whole_lines
+        self._master_is_away = master_is_away
         self._live = True
+        self._gap_noted = False
         self._copies = [
             asyncio.create_task(self._copy(LogStream.STDOUT, out)),
             asyncio.create_task(self._copy(LogStream.STDERR, err)),
@@ -38,23 +53,45 @@ class Relay:
     async def _copy(self, stream: LogStream, sink: Sink) -> str:
         unwritten = bytearray()
         mid_line = False
-        pieces = self._operator.read_log(self._launch_id, stream=stream, follow=True, wait_while=lambda: self._live)
+
+        def end_line() -> None:
+            """Otherwise another copy's line, or what follows a gap, would continue this one."""
+            nonlocal mid_line
+            if mid_line and self._whole_lines:
+                unwritten.extend(b"\n")
+            mid_line = False
+
+        def skip(byte_count: int) -> None:
+            end_line()
+            self._note_gap(byte_count)
+
+        pieces = self._operator.read_log(
+            self._launch.launch_id,
+            stream=stream,
+            follow=True,
+            wait_while=lambda: self._live or self._master_is_away(),
+            on_gap=skip,
+        )
         try:
             async with contextlib.aclosing(pieces):
                 async for data in pieces:
-                    unwritten += data
+                    unwritten.extend(data)
                     mid_line = not data.endswith(b"\n")
                     if ready := self._take_ready(unwritten):
                         await sink.write(ready)
         except EvenhandError as error:
             return str(error)
         finally:
-            # Otherwise another copy's line would continue this one.
-            if mid_line and self._whole_lines:
-                unwritten += b"\n"
+            end_line()
             if unwritten:
                 sink.write(bytes(unwritten))
         return ""
+
+    def _note_gap(self, byte_count: int) -> None:
+        if not self._gap_noted:
+            self._gap_noted = True
+            missing = f"at least {byte_count} bytes of the output of {self._launch.task_id} are missing"
+            self._err.note(f"{missing}: they passed its agent's cap on logs before they could be read")
 
     def _take_ready(self, unwritten: bytearray) -> bytes:
         end = unwritten.rfind(b"\n") + 1

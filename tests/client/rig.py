@@ -2,13 +2,21 @@
 
 import asyncio
 import contextlib
+import dataclasses
+import getpass
+import os
 
 import pytest
 
 from evenhand.agent import Agent
 from evenhand.client import Operator
 from evenhand.master import Master, MasterSettings
+from evenhand.model import Principal
+from tests.etcd_server import EtcdServer
 from tests.waiting import PATIENCE_SECONDS, eventually
+
+# An agent that is not root can run tasks only as itself.
+UNIX_USER = "nobody" if os.geteuid() == 0 else getpass.getuser()
 
 
 class Proxy:
@@ -55,44 +63,50 @@ class Proxy:
 
 
 class Rig:
-    """Clients may go through `proxy`; agents go through `agent_proxy` unless given another `master`."""
+    """`config` and `proxied` are an admin's, the second through `proxy`. Agents go through `agent_proxy`."""
 
     def __init__(self, folder):
         self.folder = folder
         self._port = 0
         self._master = None
         self._agents = []
+        self._settings = {"offer_timeout_seconds": 60, "rescind_after_seconds": 60}
 
     async def start(self):
         await self.start_master()
         self.proxy, self.agent_proxy = Proxy(self._port), Proxy(self._port)
         await self.proxy.start()
         await self.agent_proxy.start()
+        self.proxied = dataclasses.replace(self.config, master=self.proxy.address)
 
-    async def start_master(self):
-        settings = MasterSettings(offer_timeout_seconds=60, rescind_after_seconds=60)
-        self._master = Master(host="127.0.0.1", port=self._port, settings=settings)
+    async def start_master(self, **settings):
+        self._settings |= settings
+        self._master = Master(
+            self.folder / "master", host="127.0.0.1", port=self._port, settings=MasterSettings(**self._settings)
+        )
         await self._master.start()
-        self.address = self._master.address
-        self._port = int(self.address.rpartition(":")[2])
+        await self._master.wait_leading()
+        self.config, self._agent_config = self._master.config, self._master.agent_config
+        self._port = int(self._master.address.rpartition(":")[2])
 
     async def stop_master(self):
         master, self._master = self._master, None
         await master.stop()
 
-    async def restart_master(self):
+    async def restart_master(self, **settings):
         await self.stop_master()
-        await self.start_master()
+        await self.start_master(**settings)
 
-    async def add_agent(self, resources="cpus:4;mem:4096", master=None, **attributes):
+    async def add_agent(self, resources="cpus:4;mem:4096", *, direct=False, options=None, **attributes):
         name = f"agent-{len(self._agents) + 1}"
         agent = Agent(
-            master or self.agent_proxy.address,
+            self._agent_config if direct else dataclasses.replace(self._agent_config, master=self.agent_proxy.address),
             self.folder / name,
             resources=resources,
             attributes=attributes,
             agent_id=name,
             gpu_devices=[],
+            **options or {},
         )
         self._agents.append((agent, asyncio.create_task(agent.run())))
         await agent.wait_registered()
@@ -100,8 +114,13 @@ class Rig:
 
     async def ask(self, method, *arguments, **options):
         """One operator call, on a connection of its own so that a restart of the master does not affect it."""
-        async with Operator(self.address) as operator:
+        async with Operator(self.config) as operator:
             return await getattr(operator, method)(*arguments, **options)
+
+    async def user(self, name="ann", role="eng", unix_user=UNIX_USER):
+        """A configuration with a new token for this user."""
+        token = await self.ask("create_token", Principal(name, roles=[role], user=unix_user), replace=True)
+        return dataclasses.replace(self.proxied, token=token)
 
     async def running_tasks(self, count=1):
         async def running():
@@ -135,6 +154,43 @@ async def rig(tmp_path):
     await rig.start()
     yield rig
     await rig.close()
+
+
+class Pair:
+    """Two masters, and configurations that list both."""
+
+    def __init__(self, leader, standby):
+        self.leader, self.standby = leader, standby
+        addresses = f"{standby.address},{leader.address}"
+        self.config = dataclasses.replace(leader.config, master=addresses)
+        self.agent_config = dataclasses.replace(leader.agent_config, master=addresses)
+
+    async def stop_leader(self):
+        await self.leader.stop()
+
+
+@contextlib.asynccontextmanager
+async def two_masters(folder):
+    async with contextlib.AsyncExitStack() as stack:
+        etcd, masters = stack.enter_context(EtcdServer()), []
+        for name in ("first", "second"):
+            masters.append(Master(folder / name, store=etcd.url(), host="127.0.0.1", port=0))
+            await masters[-1].start()
+            stack.push_async_callback(masters[-1].stop)
+            await masters[0].wait_leading()
+        yield Pair(*masters)
+
+
+@contextlib.asynccontextmanager
+async def running_agent(config, folder):
+    agent = Agent(config, folder, resources="cpus:2;mem:1024", gpu_devices=[])
+    running = asyncio.create_task(agent.run())
+    try:
+        await agent.wait_registered()
+        yield agent
+    finally:
+        agent.stop()
+        await running
 
 
 async def events_until(framework, condition):

@@ -2,17 +2,24 @@ import codecs
 
 import pytest
 
-from evenhand.client import ClientConfig, Operator, default_dir, read_config, write_config
+from evenhand.client import ClientConfig, Operator, default_dir, find_config, read_config, write_config
 from evenhand.client.toml_file import read_toml
 from evenhand.model import ErrorCode, EvenhandError
 
 TEXT = 'version = 1\r\n# café\r\nmaster = "127.0.0.1:6000"\r\n'
+TOKEN, OTHER_TOKEN = "eh1_" + "a" * 64, "eh1_" + "b" * 64
+PIN, OTHER_PIN = "sha256:" + "1" * 64, "sha256:" + "2" * 64
 
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.delenv("EVENHAND_CONFIG", raising=False)
+    for name in ("CONFIG", "TOKEN", "CA_FINGERPRINT", "INSECURE"):
+        monkeypatch.delenv(f"EVENHAND_{name}", raising=False)
+
+
+def save(*settings, **named):
+    write_config(default_dir() / "client.toml", ClientConfig(*settings, **named))
 
 
 def test_a_written_config_is_private_and_found_by_default(tmp_path):
@@ -63,6 +70,9 @@ def test_files_from_any_editor_read_alike(tmp_path, data):
         (b"version = 1", "master: must be given"),
         (b'version = 1\nmastr = "a"', "'mastr' is not a setting"),
         (b'version = 1\nmaster = "http://a"', "is not HOST:PORT"),
+        (b'master = ["a", 1]', "master: must be given"),
+        (b'master = "a"', "needs TLS"),
+        (b'master = "a"\ninsecure = "no"', "insecure: must be true or false"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -83,3 +93,54 @@ def test_a_folder_can_be_neither_read_nor_replaced(tmp_path):
     with pytest.raises(EvenhandError, match="cannot be written"):
         write_config(tmp_path / "folder", ClientConfig("127.0.0.1:1"))
     assert [path.name for path in tmp_path.iterdir()] == ["folder"]
+
+
+def test_all_settings_are_written_and_masters_may_be_a_list(tmp_path):
+    save("a:1,[::1]:2", TOKEN, PIN, insecure=True)
+    assert find_config() == ClientConfig("a:1,[::1]:2", TOKEN, PIN, insecure=True)
+    (tmp_path / "c.toml").write_text('master = ["localhost:1", "localhost"]')
+    assert read_config(tmp_path / "c.toml").addresses == ["localhost:1", "localhost:5050"]
+
+
+def test_variables_override_the_file_but_not_a_given_config(monkeypatch):
+    save("a:1", TOKEN, insecure=True)
+    monkeypatch.setenv("EVENHAND_TOKEN", OTHER_TOKEN)
+    monkeypatch.setenv("EVENHAND_INSECURE", "0")
+    with pytest.raises(EvenhandError, match="needs TLS"):
+        find_config()
+    monkeypatch.setenv("EVENHAND_CA_FINGERPRINT", PIN)
+    assert find_config() == ClientConfig("a:1", OTHER_TOKEN, PIN)
+    assert find_config(ClientConfig("localhost")) == ClientConfig("localhost")
+
+
+def test_an_address_and_variables_need_no_file(monkeypatch):
+    monkeypatch.setenv("EVENHAND_TOKEN", TOKEN)
+    monkeypatch.setenv("EVENHAND_INSECURE", "1")
+    assert find_config("a") == ClientConfig("a:5050", TOKEN, insecure=True)
+
+
+@pytest.mark.parametrize(
+    ("address", "token"),
+    [("localhost:1", TOKEN), ("[::1]:1,A:2", TOKEN), ("localhost:2", ""), ("a:2,localhost:3", ""), ("b:2", "")],
+)
+def test_only_the_files_own_masters_get_its_token(monkeypatch, address, token):
+    save("127.0.0.1:1,a:2", TOKEN, insecure=True)
+    monkeypatch.setenv("EVENHAND_INSECURE", "1")
+    assert find_config(address) == ClientConfig(address, token, insecure=True)
+
+
+def test_a_pinned_ca_vouches_for_any_address_unless_another_is_trusted_instead(monkeypatch):
+    save("a:1", TOKEN, PIN)
+    assert find_config("b:1") == ClientConfig("b:1", TOKEN, PIN)
+    monkeypatch.setenv("EVENHAND_CA_FINGERPRINT", OTHER_PIN)
+    assert find_config("b:1") == ClientConfig("b:1", "", OTHER_PIN)
+
+
+@pytest.mark.parametrize(
+    "line", ['token = "{} x"', "token = {}", 'ca_fingerprint = "{}"', 'insecure = "{}"', "{} = 1", "[{0}]\n[{0}]"]
+)
+def test_no_error_shows_a_token(tmp_path, line):
+    (tmp_path / "c.toml").write_text('master = "localhost"\n' + line.format(TOKEN))
+    with pytest.raises(EvenhandError) as refusal:
+        read_config(tmp_path / "c.toml")
+    assert TOKEN[:20] not in repr(refusal.value)

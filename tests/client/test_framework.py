@@ -1,21 +1,24 @@
 import asyncio
-import itertools
+import dataclasses
 import socket
 
 import pytest
 
-from evenhand.client import ConnectionChanged, Framework, link
+from evenhand.client import ClientConfig, ConnectionChanged, Framework, Operator, link
 from evenhand.model import (
     Demand,
     DrainNotice,
     ErrorCode,
     EvenhandError,
     Offer,
+    Principal,
     Rescinded,
     Resources,
+    TaskReason,
     TaskSpec,
     TaskState,
     TaskUpdate,
+    TokenKind,
 )
 from tests.client.rig import events_until, wait_for_file
 from tests.waiting import eventually
@@ -57,7 +60,7 @@ async def agent(rig):
 
 
 async def test_a_framework_that_asks_first_gets_no_classic_offer_in_any_role(rig):
-    async with Framework("f", roles=["a", "b"], master=rig.proxy.address) as framework:
+    async with Framework("f", roles=["a", "b"], master=rig.proxied) as framework:
         assert await rig.ask("list_offers") == []
         await framework.request([Demand("work", SHAPE, 2)], role="a")
         assert (await anext(framework)).entries == {"work": 2}
@@ -68,7 +71,7 @@ async def test_a_framework_that_asks_first_gets_no_classic_offer_in_any_role(rig
 
 
 async def test_a_framework_that_just_reads_gets_classic_offers_and_controls_its_filters(rig):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         offer = await anext(framework)
         assert (offer.entries, offer.resources.amount("cpus")) == ({}, 4)
         await framework.decline(offer, refuse_seconds=3600)
@@ -83,21 +86,21 @@ async def test_a_framework_that_just_reads_gets_classic_offers_and_controls_its_
 
 async def test_min_offer_passes_over_small_agents(rig):
     await rig.add_agent("cpus:8;mem:1024")
-    async with Framework("f", master=rig.address, min_offer=[Resources.of(cpus=6)]) as framework:
+    async with Framework("f", master=rig.config, min_offer=[Resources.of(cpus=6)]) as framework:
         await next_offer(framework)
         assert [status.offer.agent_id for status in await rig.ask("list_offers")] == ["agent-2"]
 
 
 async def test_leaving_kills_the_tasks_even_after_an_exception(rig):
     with pytest.raises(ZeroDivisionError):
-        async with Framework("f", master=rig.address) as framework:
+        async with Framework("f", master=rig.config) as framework:
             await start_task(framework)
             raise ZeroDivisionError
     assert await rig.wait_until_idle()
 
 
 async def test_teardown_ends_the_loop_and_further_calls(rig):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await framework.teardown()
         assert [event async for event in framework] == []
         with pytest.raises(EvenhandError, match="has left"):
@@ -106,21 +109,24 @@ async def test_teardown_ends_the_loop_and_further_calls(rig):
 
 async def test_an_update_is_delivered_to_a_successor_until_it_has_been_handled(rig):
     with pytest.raises(ZeroDivisionError):
-        async with Framework("f", master=rig.address, keep_tasks=True) as first:
+        async with Framework("f", master=rig.config, keep_tasks=True) as first:
             await start_task(first)
             await first.kill("t")
             await events_until(first, in_state(TaskState.KILLED))
             raise ZeroDivisionError
-    async with Framework("f", master=rig.address, framework_id=first.id, keep_tasks=True) as second:
+    async with Framework("f", master=rig.config, framework_id=first.id, keep_tasks=True) as second:
         assert states(await events_until(second, in_state(TaskState.KILLED))) == [TaskState.KILLED]
-    async with Framework("f", master=rig.address, framework_id=first.id) as third:
+        assert (await rig.ask("cluster")).used.get("cpus", 0) == 0
+    async with Framework("f", master=rig.config, framework_id=first.id) as third:
         assert await third.reconcile() == []
+        await third.kill("never-launched")
+        assert (await events_until(third, in_state(TaskState.UNKNOWN)))[-1].task_id == "never-launched"
 
 
 async def test_a_successor_learns_of_running_tasks_and_fences_its_predecessor(rig):
-    async with Framework("f", master=rig.address) as first:
+    async with Framework("f", master=rig.config) as first:
         launch = await start_task(first)
-        async with Framework("f", master=rig.address, framework_id=first.id) as second:
+        async with Framework("f", master=rig.config, framework_id=first.id) as second:
             assert (await events_until(second, in_state(TaskState.RUNNING)))[-1].launch_id == launch.launch_id
             with pytest.raises(EvenhandError) as failure:
                 await anext(first)
@@ -128,7 +134,7 @@ async def test_a_successor_learns_of_running_tasks_and_fences_its_predecessor(ri
 
 
 async def test_removal_by_an_operator_is_final(rig):
-    async with Framework("f", master=rig.proxy.address) as framework:
+    async with Framework("f", master=rig.proxied) as framework:
         rig.proxy.cut(refuse=True)
         await rig.ask("teardown_framework", framework.id)
         rig.proxy.refusing = False
@@ -142,12 +148,12 @@ async def test_the_first_connection_fails_if_no_master_answers():
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         with pytest.raises(EvenhandError, match=f"no master answers at {address}"):
-            async with Framework("f", master=address):
+            async with Framework("f", master=ClientConfig(address)):
                 pass
 
 
 async def test_wrong_calls_name_the_field_and_leave_the_offer_usable(rig):
-    async with Framework("f", roles=["a", "b"], master=rig.address) as framework:
+    async with Framework("f", roles=["a", "b"], master=rig.config) as framework:
         await framework.request([Demand("work", SHAPE, 1)], role="a")
         offer, task = await next_offer(framework), TaskSpec("t", "true")
         for field, call in [
@@ -170,7 +176,7 @@ async def test_wrong_calls_name_the_field_and_leave_the_offer_usable(rig):
 
 
 async def test_a_launch_that_does_not_fit_ends_in_error_and_keeps_its_demand(rig):
-    async with Framework("f", master=rig.proxy.address) as framework:
+    async with Framework("f", master=rig.proxied) as framework:
         await framework.request([Demand("work", SHAPE, 1)])
         (launch,) = await framework.accept(await next_offer(framework), [TaskSpec("t", "true", Resources.of(cpus=3))])
         assert launch.error.code is ErrorCode.DOES_NOT_FIT
@@ -183,7 +189,7 @@ async def test_a_launch_that_does_not_fit_ends_in_error_and_keeps_its_demand(rig
 async def test_calls_of_one_turn_share_a_message_unless_it_would_be_too_large(rig, monkeypatch):
     batches, write_calls = [], link.write_calls
     monkeypatch.setattr(link, "write_calls", lambda calls: batches.append(len(calls)) or write_calls(calls))
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await asyncio.gather(*(framework.clear_filters() for _ in range(300)))
         assert batches == [1, 300]
         monkeypatch.setattr(link, "MAX_MESSAGE_BYTES", 200)
@@ -194,7 +200,7 @@ async def test_calls_of_one_turn_share_a_message_unless_it_would_be_too_large(ri
 
 
 async def test_reconcile_returns_answers_and_a_drain_is_announced(rig):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await start_task(framework)
         assert states(await framework.reconcile(["t", "other"])) == [TaskState.RUNNING, TaskState.UNKNOWN]
         await rig.ask("drain_agent", "agent-1")
@@ -203,7 +209,7 @@ async def test_reconcile_returns_answers_and_a_drain_is_announced(rig):
 
 
 async def test_overlapping_reconciliations_each_get_their_own_answers(rig):
-    async with Framework("f", master=rig.proxy.address) as framework:
+    async with Framework("f", master=rig.proxied) as framework:
         await start_task(framework)
         rig.proxy.cut()
         asked = [["other"], None, ["t", "third"]]
@@ -216,7 +222,7 @@ async def test_overlapping_reconciliations_each_get_their_own_answers(rig):
 
 
 async def test_offers_die_with_their_stream_and_other_calls_wait_for_the_next(rig):
-    async with Framework("f", master=rig.proxy.address) as framework:
+    async with Framework("f", master=rig.proxied) as framework:
         await framework.request([Demand("work", SHAPE, 1)])
         offer = await next_offer(framework)
         rig.proxy.cut(refuse=True)
@@ -232,7 +238,7 @@ async def test_offers_die_with_their_stream_and_other_calls_wait_for_the_next(ri
 
 
 async def test_remaining_demand_and_suppression_are_restated_to_a_new_master(rig):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await framework.request([Demand("work", SHAPE, 7)])
         offer = await next_offer(framework)
         await framework.suppress()
@@ -245,7 +251,7 @@ async def test_remaining_demand_and_suppression_are_restated_to_a_new_master(rig
 
 @pytest.mark.parametrize("restart", [False, True])
 async def test_a_launch_whose_reply_was_lost_runs_once(rig, restart):
-    async with Framework("f", master=rig.proxy.address) as framework:
+    async with Framework("f", master=rig.proxied) as framework:
         await framework.request([Demand("work", SHAPE, 1)])
         offer = await next_offer(framework)
         rig.proxy.lost.add("events")
@@ -268,7 +274,7 @@ async def test_a_launch_whose_reply_was_lost_runs_once(rig, restart):
 
 
 async def test_a_launch_that_never_arrived_is_dropped_and_offered_again(rig):
-    async with Framework("f", master=rig.proxy.address) as framework:
+    async with Framework("f", master=rig.proxied) as framework:
         await framework.request([Demand("work", SHAPE, 1)])
         offer = await next_offer(framework)
         rig.proxy.lost.add("calls")
@@ -281,7 +287,7 @@ async def test_a_launch_that_never_arrived_is_dropped_and_offered_again(rig):
 
 
 async def test_a_launch_that_died_with_the_master_is_dropped(rig):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await framework.request([Demand("work", SHAPE, 1)])
         offer = await next_offer(framework)
         rig.agent_proxy.lost.add("events")
@@ -290,10 +296,12 @@ async def test_a_launch_that_died_with_the_master_is_dropped(rig):
         rig.agent_proxy.cut()
         await rig.start_master()
         assert TaskState.RUNNING not in states(await events_until(framework, in_state(TaskState.DROPPED)))
+        await start_task(framework)
+        assert (await rig.ask("cluster")).used["cpus"] == 1000
 
 
 async def test_a_kill_reaches_a_task_whose_agent_was_not_back_yet(rig):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await start_task(framework)
         rig.agent_proxy.refusing = True
         await rig.restart_master()
@@ -307,7 +315,7 @@ async def test_a_kill_reaches_a_task_whose_agent_was_not_back_yet(rig):
 async def test_every_task_runs_once_however_often_the_stream_is_cut(rig):
     names = [f"t{index}" for index in range(24)]
     waiting, finished, log = list(names), [], rig.folder / "log"
-    async with Framework("f", master=rig.proxy.address) as framework:
+    async with Framework("f", master=rig.proxied) as framework:
         await framework.request([Demand("work", SHAPE, len(waiting))])
         accepts = 0
         while len(finished) < len(names):
@@ -326,9 +334,9 @@ async def test_every_task_runs_once_however_often_the_stream_is_cut(rig):
 
 
 async def test_a_predecessor_that_was_cut_off_does_not_evict_its_successor(rig):
-    async with Framework("f", master=rig.proxy.address) as first:
+    async with Framework("f", master=rig.proxied) as first:
         rig.proxy.cut(refuse=True)
-        async with Framework("f", master=rig.address, framework_id=first.id) as second:
+        async with Framework("f", master=rig.config, framework_id=first.id) as second:
             rig.proxy.refusing = False
             with pytest.raises(EvenhandError) as failure:
                 await events_until(first, lambda event: event == ConnectionChanged(True))
@@ -337,14 +345,14 @@ async def test_a_predecessor_that_was_cut_off_does_not_evict_its_successor(rig):
 
 
 async def test_an_abandoned_task_frees_its_id_and_is_killed_when_it_reappears(rig):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         first = await start_task(framework)
         rig.agent_proxy.refusing = True
         await rig.restart_master()
         await events_until(framework, in_state(TaskState.UNKNOWN))
         framework.abandon("t")
         await events_until(framework, in_state(TaskState.GONE))
-        await rig.add_agent(master=rig.address)
+        await rig.add_agent(direct=True)
         second = await start_task(framework)
         rig.agent_proxy.refusing = False
 
@@ -356,24 +364,95 @@ async def test_an_abandoned_task_frees_its_id_and_is_killed_when_it_reappears(ri
         await eventually(settled)
 
 
-async def test_looking_for_an_absent_agent_backs_off(rig, monkeypatch):
-    pauses, delays = [], link.delays
-
-    def noted(*longest):
-        pauses.extend(itertools.islice(delays(*longest), 20))
-        return delays(*longest)
-
-    monkeypatch.setattr(link, "delays", noted)
-    async with Framework("f", master=rig.address) as framework:
+@pytest.mark.parametrize("restart", [False, True])
+async def test_an_unreachable_task_is_shown_once_and_killed_when_its_agent_is_back(rig, restart):
+    await rig.restart_master(agent_timeout_seconds=0.2)
+    async with Framework("f", master=rig.proxied) as framework:
         await start_task(framework)
-        rig.agent_proxy.refusing = True
-        await rig.restart_master()
+        rig.agent_proxy.cut(refuse=True)
+        if restart:
+            await rig.restart_master()
+        await events_until(framework, in_state(TaskState.UNREACHABLE))
+        await framework.kill("t")
+        rig.proxy.cut()
+        await framework.reconcile()
+        rig.agent_proxy.refusing = False
+        seen = await events_until(framework, in_state(TaskState.KILLED))
+        assert states(seen) == [TaskState.RUNNING, TaskState.KILLING, TaskState.KILLED]
+
+
+async def test_a_launch_in_doubt_is_gone_and_not_dropped_if_its_agent_is_removed(rig):
+    async with Framework("f", master=rig.proxied) as framework:
+        await framework.request([Demand("work", SHAPE, 1)])
+        offer = await next_offer(framework)
+        rig.agent_proxy.lost.add("calls")
+        await framework.accept(offer, [TaskSpec("t", "true")])
+        await rig.stop_master()
+        rig.agent_proxy.cut(refuse=True)
+        await rig.start_master()
         await events_until(framework, in_state(TaskState.UNKNOWN))
-        await eventually(lambda: max(pauses) > 10)
+        await rig.ask("remove_agent", "agent-1", force=True)
+        (gone,) = await events_until(framework, lambda event: True)
+        assert (gone.state, gone.reason) == (TaskState.GONE, TaskReason.AGENT_REMOVED)
+
+
+async def test_acknowledgements_and_a_teardown_outlast_the_rate_limit(rig):
+    await rig.restart_master(max_calls_per_second=50)
+
+    async def flood(framework):
+        """What is sent next goes in the same message."""
+        results = asyncio.gather(*(framework.clear_filters() for _ in range(1000)), return_exceptions=True)
+        await asyncio.sleep(0)
+        return results
+
+    async with Framework("f", roles=["eng"], master=await rig.user(), keep_tasks=True) as first:
+        await start_task(first)
+        await first.kill("t")
+        await events_until(first, in_state(TaskState.KILLED))
+        flooding = await flood(first)
+    assert {refusal.code for refusal in await flooding if refusal} == {ErrorCode.OVERLOADED}
+    async with Framework("f", roles=["eng"], master=await rig.user(), framework_id=first.id) as second:
+        assert await second.reconcile() == []
+        await flood(second)
+    assert await rig.ask("list_frameworks") == []
+
+
+async def test_a_user_keeps_to_its_roles_and_loses_its_stream_with_its_token(rig):
+    config = await rig.user()
+    with pytest.raises(EvenhandError) as refusal:
+        async with Framework("f", roles=["ads"], master=config):
+            pass
+    assert refusal.value.code is ErrorCode.FORBIDDEN
+    async with Framework("f", roles=["eng/web"], master=config) as framework:
+        await rig.ask("revoke_token", "ann")
+        with pytest.raises(EvenhandError) as failure:
+            await events_until(framework, lambda event: False)
+        assert failure.value.code is ErrorCode.UNAUTHENTICATED
+
+
+async def test_a_framework_without_a_token_is_told_the_cure(rig):
+    for _ in range(20):  # The refusal races with the first calls.
+        with pytest.raises(EvenhandError, match="EVENHAND_TOKEN"):
+            async with Framework("f", master=dataclasses.replace(rig.config, token="")):
+                pass
+
+
+async def test_a_delegate_launches_for_the_user_who_called_it(rig):
+    user = await rig.user()
+    token = await rig.ask("create_token", Principal("jobs", TokenKind.DELEGATE))
+    config = dataclasses.replace(rig.config, token=token)
+    async with Framework("f", roles=["eng"], master=config) as framework, Operator(config) as operator:
+        owner = (await operator.authenticate(user.token)).name
+        await framework.request([Demand("work", SHAPE, 2)])
+        await framework.accept(await next_offer(framework), [TaskSpec("a", "true"), TaskSpec("b", "true", owner=owner)])
+        seen = await events_until(framework, in_state(TaskState.FINISHED))
+        (refused,) = filter(in_state(TaskState.ERROR), seen)
+        assert (refused.task_id, refused.reason) == ("a", TaskReason.FORBIDDEN)
+        assert [task.owner for task in await rig.ask("list_tasks", include_ended=True)] == ["ann"]
 
 
 @pytest.mark.parametrize("seconds", ["60", None])
 async def test_seconds_must_be_a_number(rig, seconds):
     with pytest.raises(EvenhandError) as refusal:
-        Framework("f", master=rig.address, failover_seconds=seconds)
+        Framework("f", master=rig.config, failover_seconds=seconds)
     assert refusal.value.field == "failover_seconds"

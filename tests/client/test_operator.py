@@ -1,9 +1,22 @@
 import asyncio
+import dataclasses
+from importlib.metadata import version
 
 import pytest
 
-from evenhand.client import Framework, Operator
-from evenhand.model import AgentState, ErrorCode, EvenhandError, LogStream, Resources, RoleChange, TaskSpec, TaskState
+from evenhand.client import Framework, Operator, leader
+from evenhand.model import (
+    AgentState,
+    ErrorCode,
+    EvenhandError,
+    LogStream,
+    Principal,
+    Resources,
+    RoleChange,
+    TaskSpec,
+    TaskState,
+    TokenKind,
+)
 from tests.client.rig import events_until, wait_for_file
 from tests.waiting import eventually
 
@@ -11,7 +24,7 @@ from tests.waiting import eventually
 @pytest.fixture
 async def operator(rig):
     await rig.add_agent()
-    async with Operator(rig.address) as operator:
+    async with Operator(rig.config) as operator:
         yield operator
 
 
@@ -49,7 +62,7 @@ async def test_agents_are_drained_activated_and_removed(operator):
 
 
 async def test_tasks_are_selected_and_killed(rig, operator):
-    async with Framework("f", roles=["eng/web"], master=rig.address) as framework:
+    async with Framework("f", roles=["eng/web"], master=rig.config) as framework:
         await launch(framework, "sleep 600")
         assert len(await operator.list_tasks(framework="f", role="eng", agent="agent-1")) == 1
         assert await operator.list_tasks(role="ads") == []
@@ -69,21 +82,21 @@ async def test_every_failure_is_typed(rig, operator):
         (ErrorCode.NOT_FOUND, None, operator.kill_task("nothing")),
         (ErrorCode.NOT_FOUND, None, collect(operator.read_log("nothing", follow=True))),
         (ErrorCode.INVALID, "stream", collect(operator.read_log("t", stream="stderr"))),
-        (ErrorCode.INVALID, "", Operator(rig.address).cluster()),
+        (ErrorCode.INVALID, "", Operator(rig.config).cluster()),
     ]:
         with pytest.raises(EvenhandError) as failure:
             await call
         assert failure.value.code is code
         assert field in (None, failure.value.field)
     rig.proxy.refusing = True
-    async with Operator(rig.proxy.address) as cut_off:
+    async with Operator(rig.proxied) as cut_off:
         for call in (cut_off.cluster(), collect(cut_off.read_log("t", follow=True))):
             with pytest.raises(EvenhandError, match="no master answers"):
                 await call
 
 
 async def test_logs_are_read_by_stream_and_offset(rig, operator):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await launch(framework, "printf 0123456789; printf oops >&2")
         assert await collect(operator.read_log("t", follow=True)) == b"0123456789"
         assert await collect(operator.read_log("t", offset=7)) == b"789"
@@ -93,7 +106,7 @@ async def test_logs_are_read_by_stream_and_offset(rig, operator):
 
 @pytest.mark.parametrize("away", ["master", "agent"])
 async def test_following_resumes_where_it_was(rig, operator, away):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await launch(framework, f"printf before; {wait_for_file(rig.folder / 'go')}; printf after")
         pieces = operator.read_log("t", follow=True)
         assert await anext(pieces) == b"before"
@@ -107,7 +120,7 @@ async def test_following_resumes_where_it_was(rig, operator, away):
 
 
 async def test_following_stays_with_its_launch_when_the_task_id_is_used_again(rig, operator):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await launch(framework, "printf first")
         await events_until(framework, lambda event: getattr(event, "state", None) is TaskState.FINISHED)
         pieces = operator.read_log("t", follow=True)
@@ -119,8 +132,70 @@ async def test_following_stays_with_its_launch_when_the_task_id_is_used_again(ri
 
 
 async def test_following_a_launch_id_lists_no_tasks(rig, operator, monkeypatch):
-    async with Framework("f", master=rig.address) as framework:
+    async with Framework("f", master=rig.config) as framework:
         await launch(framework, "printf out")
         (task,) = await operator.list_tasks(include_ended=True)
         monkeypatch.delattr(Operator, "list_tasks")
         assert await collect(operator.read_log(task.update.launch_id, follow=True)) == b"out"
+
+
+async def test_tokens_are_made_replaced_and_revoked(rig, operator):
+    principal = Principal("viewer", TokenKind.READ_ONLY)
+    old = await operator.create_token(principal)
+    new = await operator.create_token(principal, replace=True)
+    assert principal in [status.principal for status in await operator.list_tokens()]
+    with pytest.raises(EvenhandError) as unknown:
+        await operator.authenticate(old)
+    assert unknown.value.code is ErrorCode.NOT_FOUND
+    async with Operator(dataclasses.replace(rig.config, token=new)) as viewer:
+        assert await viewer.authenticate() == principal
+        await operator.revoke_token("viewer")
+        with pytest.raises(EvenhandError) as refusal:
+            await viewer.cluster()
+        assert refusal.value.code is ErrorCode.UNAUTHENTICATED
+
+
+async def test_only_the_version_needs_no_token(rig):
+    async with Operator(dataclasses.replace(rig.config, token="")) as stranger:
+        assert await stranger.version() == version("evenhand")
+        with pytest.raises(EvenhandError, match=r"no token.*EVENHAND_CONFIG.*EVENHAND_TOKEN"):
+            await stranger.cluster()
+
+
+async def test_a_backup_holds_what_was_stored(operator):
+    before = await operator.backup()
+    await operator.set_role("eng", weight=2)
+    assert len(await operator.backup()) == len(before) + 1
+
+
+async def test_concurrent_calls_share_a_dial_and_a_restart_costs_one_more(rig, monkeypatch):
+    dials, dial = [], leader.dial
+    monkeypatch.setattr(leader, "dial", lambda config: dials.append(config) or dial(config))
+    async with Operator(rig.config) as operator:
+        await asyncio.gather(*(operator.cluster() for _ in range(20)))
+        await operator.cluster()
+        assert len(dials) == 1
+        await rig.restart_master()
+        await asyncio.gather(*(operator.cluster() for _ in range(20)))
+        assert len(dials) == 2
+
+
+async def test_a_read_that_lost_its_answer_is_repeated_and_a_change_is_not(rig):
+    async with Operator(rig.proxied) as operator:
+        await operator.cluster()
+        rig.proxy.lost.add("events")
+        reading = asyncio.create_task(operator.list_roles())
+        changing = asyncio.create_task(operator.set_role("eng", weight=2))
+        await eventually(lambda: rig.ask("list_roles"))
+        rig.proxy.cut()
+        assert [role.name for role in await reading] == ["eng"]
+        with pytest.raises(EvenhandError, match="may or may not have been applied"):
+            await changing
+
+
+async def test_a_change_that_was_never_sent_is_not_in_doubt(rig):
+    await rig.stop_master()
+    async with Operator(rig.config) as operator:
+        with pytest.raises(EvenhandError) as failure:
+            await operator.set_role("eng", weight=2)
+    assert str(failure.value) == f"no master answers at {rig.config.master}"

@@ -6,26 +6,12 @@ import threading
 
 import pytest
 
-from evenhand.client import framework
-from evenhand.frameworks.run import command, copies, run_command
-from evenhand.model import Constraint, EvenhandError, Resources
-from tests.client.rig import wait_for_file
+from evenhand.client import Operator, framework, write_config
+from evenhand.frameworks.run import command, copies
+from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources
+from tests.client.rig import UNIX_USER, wait_for_file
+from tests.frameworks.background_run import Run
 from tests.waiting import eventually
-
-
-class Run:
-    """A run in the background. A text command goes to the shell."""
-
-    def __init__(self, rig, command, **options):
-        self.stdout, self.stderr, self.stop = io.BytesIO(), io.BytesIO(), asyncio.Event()
-        argv = ["sh", "-c", command] if isinstance(command, str) else command
-        defaults = {"resources": Resources.of(cpus=1, mem=64), "stdout": self.stdout, "stderr": self.stderr}
-        self.status = asyncio.create_task(
-            run_command(argv, master=rig.proxy.address, stop=self.stop, **defaults | options)
-        )
-
-    async def outcome(self):
-        return await self.status, self.stdout.getvalue(), self.stderr.getvalue()
 
 
 @pytest.fixture(autouse=True)
@@ -89,15 +75,78 @@ async def test_a_task_lost_with_its_agent_is_explained(rig):
     assert stderr.startswith(b"evenhand run: run-sh was lost: ")
 
 
-async def test_it_gives_up_on_an_agent_that_never_returns(rig, monkeypatch):
-    monkeypatch.setattr(copies, "_AGENT_PATIENCE_SECONDS", 0)
-    run = Run(rig, "sleep 600")
-    await rig.running_tasks()
-    rig.agent_proxy.refusing = True
-    await rig.restart_master()
-    status, _, stderr = await run.outcome()
-    assert status == 1
-    assert b"was lost: its agent did not return" in stderr
+async def test_it_waits_for_an_unreachable_agent_and_says_so_once(rig):
+    await rig.restart_master(agent_timeout_seconds=0.2)
+    run = Run(rig, f"echo start; {wait_for_file(rig.folder / 'go')}; echo end", count=2)
+    await eventually(lambda: run.stdout.getvalue().count(b"start") == 2)
+    rig.agent_proxy.cut(refuse=True)
+    await eventually(lambda: b"unreachable" in run.stderr.getvalue())
+    await rig.add_agent(direct=True)
+    (rig.folder / "go").touch()
+    rig.agent_proxy.refusing = False
+    status, stdout, stderr = await run.outcome()
+    assert (status, sorted(stdout.split())) == (0, [b"end", b"end", b"start", b"start"])
+    away, back = [line for line in stderr.decode().splitlines() if "agent-1" in line]
+    assert "agent agent-1 is unreachable" in away and back.endswith("agent agent-1 is back")
+
+
+async def test_running_out_of_memory_is_explained(rig):
+    hog = [sys.executable, "-c", "import time; data = b'x' * 2**28; time.sleep(600)"]
+    status, _, stderr = await Run(rig, hog).outcome()
+    assert (status, stderr.count(b"\n")) == (137, 1)
+    assert b"64" in stderr and b"--mem" in stderr
+
+
+async def test_output_that_the_cap_dropped_is_mentioned_once(rig):
+    await rig.add_agent(options={"max_log_bytes": 2**16}, logs="small")
+    script = f"echo first; {wait_for_file(rig.folder / 'go')}; seq 500000; touch {rig.folder}/done"
+    run = Run(rig, script, constraints=[Constraint.parse("logs=small")])
+    await eventually(run.stdout.getvalue)
+    rig.proxy.cut(refuse=True)
+    (rig.folder / "go").touch()
+    await eventually((rig.folder / "done").exists)
+    rig.proxy.refusing = False
+    status, stdout, stderr = await run.outcome()
+    assert (status, stderr.count(b"\n")) == (0, 1)
+    assert stdout.endswith(b"\n500000\n") and b"cap on logs" in stderr
+
+
+async def test_a_user_runs_as_its_unix_user_and_only_in_its_roles(rig):
+    config = await rig.user()
+    assert await Run(rig, "id -un", master=config, role="eng").outcome() == (0, f"{UNIX_USER}\n".encode(), b"")
+    with pytest.raises(EvenhandError) as refusal:
+        await Run(rig, "true", master=config, role="ads").status
+    assert refusal.value.code is ErrorCode.FORBIDDEN
+
+
+async def test_an_unknown_unix_user_is_one_line_for_all_copies(rig):
+    config = await rig.user(unix_user="no-such-user")
+    status, _, stderr = await Run(rig, "true", master=config, role="eng", count=3).outcome()
+    assert status and stderr.count(b"\n") == 1
+    assert b"could not start" in stderr and b"no-such-user" in stderr
+
+
+async def test_it_outlasts_the_rate_limit(rig, monkeypatch):
+    await rig.restart_master(max_calls_per_second=500)
+    accept, refusals = framework.Framework.accept, [EvenhandError(ErrorCode.OVERLOADED, "slow down")]
+
+    async def accept_at_the_second_try(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return await accept(*arguments)
+
+    monkeypatch.setattr(framework.Framework, "accept", accept_at_the_second_try)
+    config = await rig.user()
+    run = Run(
+        rig, "echo $EVENHAND_TASK_INDEX", master=config, role="eng", count=2, resources=Resources.of(cpus=4, mem=64)
+    )
+    await eventually(run.stderr.getvalue)
+    async with Operator(config) as operator:
+        flood = await asyncio.gather(*(operator.authenticate() for _ in range(200)), return_exceptions=True)
+    assert any(isinstance(answer, EvenhandError) for answer in flood)
+    await rig.add_agent("cpus:8;mem:1024")
+    status, stdout, _ = await run.outcome()
+    assert (status, sorted(stdout.split())) == (0, [b"0", b"1"])
 
 
 async def test_stopping_kills_the_copies_and_shows_their_last_words(rig):
@@ -162,12 +211,15 @@ async def test_a_reader_that_stalls_holds_up_no_launch_and_loses_nothing_in_a_re
 async def test_a_closed_output_kills_the_tasks_without_a_word(rig):
     program = f"""
 import asyncio, sys
+from evenhand.client import read_config
 from evenhand.frameworks.run import run_command
 from evenhand.model import Resources
 command = ["sh", "-c", "while echo line; do sleep 0.02; done"]
+config = read_config("{rig.folder}/client.toml")
 streams = dict(stdout=sys.stdout.buffer, stderr=sys.stderr.buffer)
-sys.exit(asyncio.run(run_command(command, resources=Resources.of(cpus=1), master="{rig.address}", **streams)))
+sys.exit(asyncio.run(run_command(command, resources=Resources.of(cpus=1), master=config, **streams)))
 """
+    write_config(rig.folder / "client.toml", rig.config)
     reading, writing = os.pipe()
     os.close(reading)
     process = await asyncio.create_subprocess_exec(
@@ -206,20 +258,6 @@ async def test_missing_output_is_reported_beside_the_loss_of_the_task(rig):
     await rig.ask("remove_agent", "agent-1", force=True)
     _, _, stderr = await run.outcome()
     assert b"was lost" in stderr and b"some output of run-sh could not be read" in stderr
-
-
-async def test_a_copy_that_was_given_up_is_killed_when_its_agent_returns(rig, monkeypatch):
-    monkeypatch.setattr(copies, "_AGENT_PATIENCE_SECONDS", 0)
-    run = Run(rig, "echo ready; sleep 600", count=2, resources=Resources.of(cpus=3, mem=64))
-    await eventually(run.stdout.getvalue)
-    rig.agent_proxy.refusing = True
-    await rig.restart_master()
-    await eventually(lambda: b"was lost" in run.stderr.getvalue())
-    rig.agent_proxy.refusing = False
-    # The second copy needs the room of the first.
-    await eventually(lambda: run.stdout.getvalue() == b"ready\n" * 2)
-    run.stop.set()
-    assert await run.status == 130
 
 
 async def test_launching_pauses_while_too_many_copies_wait_for_the_reader(rig, monkeypatch):
