@@ -1,28 +1,26 @@
 """A real master and real agents in this process."""
 
-import asyncio
 import contextlib
-import logging
 import os
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+import tempfile
+from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
 
-from evenhand.agent import Agent
 from evenhand.agent.detect import detect_gpus, with_detected
-from evenhand.client.config import ClientConfig
+from evenhand.client import ClientConfig
+from evenhand.local.agents import LocalAgents, remove_agents
 from evenhand.local.background import in_background
-from evenhand.local.config_file import clear_config, publish_config, withdraw_config
-from evenhand.local.folder import claim_folder
+from evenhand.local.config_file import CONFIG_NAME, check_replaceable, publish_config, withdraw_config
+from evenhand.local.last_run import AgentPlan, LastRun, read_last_run, write_last_run
 from evenhand.local.machine import divide_machine
 from evenhand.master import Master, MasterSettings
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid, quoted
+from evenhand.wire.channels import split_address
 
 MAX_AGENTS = 256
 
-_START_SECONDS = 60
-_log = logging.getLogger(__name__)
 _Value = TypeVar("_Value")
 
 
@@ -32,6 +30,9 @@ class LocalCluster:
     `resources` and `attributes` hold for each agent; give a list to have unlike agents, one for each item. What a
     text leaves out is detected and split between the agents, and no two get the same port or GPU. Without `dir`,
     state goes to a temporary folder. Leaving the block kills all tasks.
+
+    A cluster on the same `dir` has the same roles, tokens and frameworks, and after a crash adopts the tasks. With
+    port 0 it tries its last port first, so that frameworks find it again.
     """
 
     def __init__(
@@ -59,32 +60,52 @@ class LocalCluster:
         self._dir = None if dir is None else Path(dir).expanduser().absolute()
         self._port = port
         self._settings = settings or MasterSettings()
-        self._running: tuple[str, Path] | None = None
+        self._running: tuple[Master, Path] | None = None
+        self._keeps_tasks = False
         self._parts = contextlib.AsyncExitStack()
         self._thread = contextlib.ExitStack()
 
     @property
     def address(self) -> str:
         """The master's `HOST:PORT`."""
-        return self._while_running()[0]
+        return self._while_running()[0].address
+
+    @property
+    def config(self) -> ClientConfig:
+        """The address with the admin's token, to give to a Framework or an Operator as its `master`."""
+        return self._while_running()[0].config
 
     @property
     def config_path(self) -> Path:
         """The file to name in `EVENHAND_CONFIG`, so that other processes find this cluster."""
         return self._while_running()[1]
 
+    async def wait_stopped(self) -> None:
+        """Raises if the master cannot go on. Leaving the block then spares the tasks, for the next start to adopt."""
+        try:
+            await self._while_running()[0].wait_stopped()
+        except Exception:
+            self._keeps_tasks = self._dir is not None
+            raise
+
     async def __aenter__(self) -> Self:
         if self._running is not None:
             raise EvenhandError(ErrorCode.CONFLICT, "this cluster is already running")
+        # A start that fails must not cost the tasks of the last run.
+        self._keeps_tasks = self._dir is not None
         async with contextlib.AsyncExitStack() as parts:
-            folder = parts.enter_context(claim_folder(self._dir))
-            config_path = folder / "client.toml"
-            clear_config(config_path)
-            master = await parts.enter_async_context(Master(port=self._port, settings=self._settings))
-            await parts.enter_async_context(_registered(self._make_agents(master.address, folder)))
+            folder = self._dir or Path(
+                parts.enter_context(tempfile.TemporaryDirectory(prefix="evenhand-", ignore_cleanup_errors=True))
+            )
+            config_path = folder / CONFIG_NAME
+            check_replaceable(config_path)
+            master = await self._start_master(folder)
+            parts.push_async_callback(master.stop)
+            withdraw_config(config_path)
+            await parts.enter_async_context(self._agents_running(master, folder))
             parts.callback(withdraw_config, config_path)
-            publish_config(config_path, ClientConfig(master=master.address))
-            self._running = (master.address, config_path)
+            publish_config(config_path, master.config)
+            self._running, self._keeps_tasks = (master, config_path), False
             self._parts = parts.pop_all()
         return self
 
@@ -99,72 +120,56 @@ class LocalCluster:
     def __exit__(self, *_: object) -> None:
         self._thread.close()
 
-    def _while_running(self) -> tuple[str, Path]:
+    def _while_running(self) -> tuple[Master, Path]:
         if self._running is None:
             raise EvenhandError(ErrorCode.UNAVAILABLE, "the cluster is not running: enter it with `with` first")
         return self._running
 
-    def _make_agents(self, master: str, folder: Path) -> Iterator[Agent]:
-        """Lazy, because an agent keeps its folder locked until it has run."""
+    async def _start_master(self, folder: Path) -> Master:
+        async def start(port: int) -> Master:
+            master = Master(folder, port=port, renew_tokens=True, settings=self._settings)
+            await master.start()
+            return master
+
+        last_port = read_last_run(folder).port
+        if last_port and not self._port:
+            try:
+                return await start(last_port)
+            except EvenhandError as error:
+                if error.code is not ErrorCode.CONFLICT:
+                    raise
+        return await start(self._port)
+
+    @contextlib.asynccontextmanager
+    async def _agents_running(self, master: Master, folder: Path) -> AsyncIterator[None]:
+        port, earlier = split_address(master.address)[1], read_last_run(folder).agents
+        agents = LocalAgents(master.agent_config, folder)
+        try:
+            plans = await agents.prepare(self._plan_agents(folder), earlier)
+            await remove_agents(master.config, earlier[len(plans) :])
+            write_last_run(folder, LastRun(port, plans))
+            await agents.start()
+            yield
+        finally:
+            await agents.stop(keep_tasks=self._keeps_tasks)
+            if not self._keeps_tasks:
+                # If this fails, the next start only looks for tasks that are not there.
+                with contextlib.suppress(EvenhandError):
+                    write_last_run(folder, LastRun(port))
+
+    def _plan_agents(self, folder: Path) -> list[AgentPlan]:
         devices = detect_gpus()
         try:
             portions = divide_machine(self._texts, with_detected("", folder, devices), devices)
         except EvenhandError as error:
             raise (error if error.field == "resources" else error.within("resources")) from None
-        for number, (portion, attributes) in enumerate(zip(portions, self._attributes, strict=True), start=1):
-            yield Agent(
-                master,
-                folder / f"agent-{number}",
-                resources=portion.text,
-                attributes=attributes,
-                agent_id=f"agent-{number}",
-                gpu_devices=portion.gpu_devices,
-            )
+        return [
+            AgentPlan(f"agent-{number}", portion.text, portion.gpu_devices, dict(attributes))
+            for number, (portion, attributes) in enumerate(zip(portions, self._attributes, strict=True), start=1)
+        ]
 
 
 def _one_per_agent(field: str, values: Sequence[_Value], agents: int) -> list[_Value]:
     if len(values) != agents:
         raise invalid(field, f"lists {len(values)} for {agents} agents: give one for all, or one for each")
     return list(values)
-
-
-@contextlib.asynccontextmanager
-async def _registered(agents: Iterable[Agent]) -> AsyncIterator[None]:
-    runs: dict[Agent, asyncio.Task[None]] = {}
-    try:
-        # One at a time, so that the master lists them in order.
-        for agent in agents:
-            runs[agent] = asyncio.create_task(agent.run(), name=agent.spec.id)
-            runs[agent].add_done_callback(_report_failure)
-            await _wait_registered(agent)
-        yield
-    finally:
-        for agent in runs:
-            agent.stop()
-        await _outlast(list(runs.values()))
-
-
-async def _wait_registered(agent: Agent) -> None:
-    try:
-        async with asyncio.timeout(_START_SECONDS):
-            await agent.wait_registered()
-    except TimeoutError:
-        message = f"{agent.spec.id} did not register with its master within {_START_SECONDS} s"
-        raise EvenhandError(ErrorCode.UNAVAILABLE, message) from None
-
-
-def _report_failure(run: asyncio.Task[None]) -> None:
-    if not run.cancelled() and (error := run.exception()):
-        _log.warning("%s has stopped: %s", run.get_name(), error)
-
-
-async def _outlast(runs: Sequence[asyncio.Task[None]]) -> None:
-    """Puts off a cancellation until the agents are done, since leaving sooner would orphan their tasks."""
-    cancellation = None
-    while not all(run.done() for run in runs):
-        try:
-            await asyncio.wait(runs)
-        except asyncio.CancelledError as error:
-            cancellation = error
-    if cancellation is not None:
-        raise cancellation

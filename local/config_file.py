@@ -1,17 +1,22 @@
-"""The `client.toml` of a local cluster, marked so that a user's own is never taken for it."""
+"""The `client.toml` in a master's folder, marked so that a user's own is never taken for it."""
 
+import os
 from pathlib import Path
 
 from evenhand.client.config import ClientConfig, write_config
 from evenhand.model import ErrorCode, EvenhandError
 
+CONFIG_NAME = "client.toml"
+
 _MARK = b"# A local Evenhand cluster wrote this file, and replaces or deletes it while this line is here.\n"
 
 
-def clear_config(path: Path) -> None:
-    """Deletes what an earlier cluster left, and refuses anything else."""
-    withdraw_config(path)
-    if path.is_symlink() or path.exists():
+def is_users_own(path: Path) -> bool:
+    return os.path.lexists(path) and not _is_marked(path)
+
+
+def check_replaceable(path: Path) -> None:
+    if is_users_own(path):
         message = f"{path} was not written by a local cluster: move it away, or choose another folder with --dir"
         raise EvenhandError(ErrorCode.CONFLICT, message)
 
@@ -22,7 +27,7 @@ def publish_config(path: Path, config: ClientConfig) -> None:
     try:
         write_config(draft, config)
         draft.write_bytes(_MARK + draft.read_bytes())
-        clear_config(path)
+        check_replaceable(path)
         draft.replace(path)
     except OSError as error:
         raise EvenhandError(ErrorCode.INVALID, f"cannot write {path}: {error.strerror}", "dir") from None

@@ -1,5 +1,6 @@
 """`evenhand up`."""
 
+import contextlib
 import logging
 import os
 import shlex
@@ -8,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from evenhand.cli.foreground import log_to_stderr, stop_on_signals
+from evenhand.cli.foreground import log_to_stderr, stop_on_signals, until_stopped
 from evenhand.cli.options import (
     AttributesFlag,
     PortFlag,
@@ -45,7 +46,7 @@ def up(
     """Run a whole cluster on this machine until Ctrl-C."""
     log_to_stderr(logging.WARNING)
     tune_process()
-    with naming_flags(agents="--agents", dir="--dir", port="--port", resources="--resources"):
+    with naming_flags(agents="--agents", dir="--dir", work_dir="--dir", port="--port", resources="--resources"):
         cluster = LocalCluster(
             agents=agents,
             resources=checked_resources_text(resources),
@@ -59,15 +60,19 @@ def up(
 async def _run_until_stopped(cluster: LocalCluster) -> None:
     stop = stop_on_signals()
     async with cluster:
-        await _greet(cluster)
-        await stop.wait()
+        # Leaving the block kills the tasks, which is too much for a greeting that nobody reads.
+        with contextlib.suppress(OSError):
+            await _greet(cluster)
+        await until_stopped(stop, cluster.wait_stopped())
         warn("Stopping the cluster and its tasks.")
 
 
 async def _greet(cluster: LocalCluster) -> None:
-    async with Operator(cluster.address) as operator:
+    async with Operator(cluster.config) as operator:
         status = await operator.cluster()
     say(f"Evenhand is up at {cluster.address} with {counted(status.agents, 'agent')}: {short_amounts(status.total)}")
+    if status.tasks:
+        say(f"Adopted {counted(status.tasks, 'task')} from its last run.")
     say("In another terminal, try:")
     if not _is_found_by_clients(cluster.config_path):
         say(f"  export EVENHAND_CONFIG={shlex.quote(str(cluster.config_path))}")

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from evenhand.client import Operator
+from evenhand.client import ClientConfig, Operator
 from evenhand.local.cluster import LocalCluster
 from evenhand.local.demo import script
 from evenhand.local.demo.script import Act
@@ -34,10 +34,10 @@ async def play(show: Callable[[Snapshot], None]) -> None:
     """Raises EvenhandError if the shares are wrong or a task fails."""
     async with (
         LocalCluster(agents=script.AGENTS, resources=script.AGENT_RESOURCES) as cluster,
-        Operator(cluster.address) as operator,
+        Operator(cluster.config) as operator,
     ):
         await operator.update_roles([RoleChange(role, weight) for role, weight in script.WEIGHTS.items()])
-        stage = _Stage(cluster.address, operator, show)
+        stage = _Stage(cluster.config, operator, show)
         try:
             for act in script.ACTS:
                 await stage.begin(act)
@@ -47,7 +47,7 @@ async def play(show: Callable[[Snapshot], None]) -> None:
 
 
 class _Stage:
-    def __init__(self, master: str, operator: Operator, show: Callable[[Snapshot], None]) -> None:
+    def __init__(self, master: ClientConfig, operator: Operator, show: Callable[[Snapshot], None]) -> None:
         self._master = master
         self._operator = operator
         self._show = show

@@ -3,7 +3,7 @@
 import itertools
 import random
 
-from evenhand.client import Framework
+from evenhand.client import ClientConfig, Framework
 from evenhand.local.demo.script import TASK_SIZE
 from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate
 
@@ -12,7 +12,7 @@ _TASK_SECONDS = (2.0, 4.0)
 
 
 class Tenant:
-    def __init__(self, role: str, master: str) -> None:
+    def __init__(self, role: str, master: ClientConfig) -> None:
         self.finished_tasks = 0
         self._role = role
         self._master = master

@@ -35,7 +35,7 @@ def user(tmp_path, _shared_config):
     with contextlib.closing(Shell(tmp_path)) as shell:
         shell.env["EVENHAND_CONFIG"] = str(_shared_config)
         yield shell
-    wait_until(lambda: asyncio.run(_reset(read_config(_shared_config).master)))
+    wait_until(lambda: asyncio.run(_reset(read_config(_shared_config))))
 
 
 async def _reset(master):

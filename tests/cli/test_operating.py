@@ -96,7 +96,7 @@ def test_an_agent_is_listed_drained_and_activated(user):
 
 
 async def test_an_unanswered_offer_is_listed(user):
-    async with Framework("idler", master=read_config(user.config_path).master) as framework:
+    async with Framework("idler", master=read_config(user.config_path)) as framework:
         await framework.request([Demand("work", Resources.of(cpus=0.1), count=1)])
         offer = await anext(framework)
         (listed,) = await asyncio.to_thread(user.json, "offer", "list")

@@ -25,12 +25,12 @@ def temporary_folders(tmp_path, monkeypatch):
 
 
 async def agents_of(cluster):
-    async with Operator(cluster.address) as operator:
+    async with Operator(cluster.config) as operator:
         return [agent.spec for agent in await operator.list_agents()]
 
 
 async def leave_running(cluster, command):
-    async with Framework("test", master=cluster.address, keep_tasks=True) as framework:
+    async with Framework("test", master=cluster.config, keep_tasks=True) as framework:
         await framework.request([Demand("work", SHAPE, count=1)])
         async for event in framework:
             if isinstance(event, Offer):
@@ -134,7 +134,7 @@ async def test_two_clusters_cannot_share_a_folder(tmp_path):
 
 
 async def test_the_cluster_outlives_a_removed_agent():
-    async with LocalCluster(agents=2) as cluster, Operator(cluster.address) as operator:
+    async with LocalCluster(agents=2) as cluster, Operator(cluster.config) as operator:
         await operator.remove_agent("agent-1")
         assert [agent.id for agent in await agents_of(cluster)] == ["agent-2"]
 

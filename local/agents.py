@@ -1,0 +1,116 @@
+"""The agents of a local cluster, which take over what those of its last run left."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+
+from evenhand.agent import Agent
+from evenhand.agent.work_dir import WorkDir
+from evenhand.client import ClientConfig, Operator
+from evenhand.local.last_run import AgentPlan
+from evenhand.model import ErrorCode, EvenhandError
+
+_START_SECONDS = 60
+
+_log = logging.getLogger(__name__)
+
+
+class LocalAgents:
+    def __init__(self, config: ClientConfig, folder: Path) -> None:
+        self._config = config
+        self._folder = folder
+        self._agents: list[Agent] = []
+        self._runs: dict[Agent, asyncio.Task[None]] = {}
+
+    async def prepare(self, wanted: Sequence[AgentPlan], earlier: Sequence[AgentPlan]) -> Sequence[AgentPlan]:
+        """Makes the wanted agents, or the earlier ones if their tasks have no place on those, and returns which."""
+        if not any(_has_tasks(self._folder / plan.id) for plan in earlier[len(wanted) :]):
+            try:
+                self._make(wanted)
+                return wanted
+            except EvenhandError as error:
+                if not earlier or error.field != "resources":
+                    raise
+            await self.stop(keep_tasks=True)
+        self._make(earlier)
+        _log.warning(
+            "tasks from before have no place on the agents asked for, so the last run's agents and resources are kept; "
+            "to change them, stop the cluster, which kills its tasks, and start it again"
+        )
+        return earlier
+
+    async def start(self) -> None:
+        # One at a time, so that the master lists them in order.
+        for agent in self._agents:
+            self._run(agent).add_done_callback(_report_failure)
+            await _wait_registered(agent)
+
+    async def stop(self, *, keep_tasks: bool) -> None:
+        agents, self._agents = self._agents, []
+        for agent in agents:
+            agent.stop(keep_tasks=keep_tasks)
+        # Only running an agent unlocks its folder.
+        await _outlast([self._runs.get(agent) or self._run(agent) for agent in agents])
+
+    def _run(self, agent: Agent) -> "asyncio.Task[None]":
+        self._runs[agent] = asyncio.create_task(agent.run(), name=agent.spec.id)
+        return self._runs[agent]
+
+    def _make(self, plans: Sequence[AgentPlan]) -> None:
+        for plan in plans:
+            agent = Agent(
+                self._config,
+                self._folder / plan.id,
+                resources=plan.resources,
+                attributes=plan.attributes,
+                agent_id=plan.id,
+                gpu_devices=plan.gpu_devices,
+            )
+            self._agents.append(agent)
+
+
+async def remove_agents(admin: ClientConfig, plans: Sequence[AgentPlan]) -> None:
+    """Otherwise the master would wait for them, and hold back the roles under a limit meanwhile."""
+    async with Operator(admin) as operator:
+        for plan in plans:
+            try:
+                await operator.remove_agent(plan.id, force=True)
+            except EvenhandError as error:
+                if error.code is not ErrorCode.NOT_FOUND:
+                    raise
+            else:
+                _log.warning("%s is no longer asked for and had no tasks, so it was removed", plan.id)
+
+
+def _has_tasks(folder: Path) -> bool:
+    """Also those that have ended, until their framework has heard how."""
+    with contextlib.closing(WorkDir(folder)) as work_dir:
+        return work_dir.records.is_dir() and any(work_dir.records.iterdir())
+
+
+async def _wait_registered(agent: Agent) -> None:
+    try:
+        async with asyncio.timeout(_START_SECONDS):
+            await agent.wait_registered()
+    except TimeoutError:
+        message = f"{agent.spec.id} did not register with its master within {_START_SECONDS} s"
+        raise EvenhandError(ErrorCode.UNAVAILABLE, message) from None
+
+
+def _report_failure(run: asyncio.Task[None]) -> None:
+    if not run.cancelled() and (error := run.exception()):
+        _log.warning("%s has stopped: %s", run.get_name(), error)
+
+
+async def _outlast(runs: Sequence[asyncio.Task[None]]) -> None:
+    """Puts off a cancellation until the agents are done, since leaving sooner would orphan their tasks."""
+    cancellation = None
+    while not all(run.done() for run in runs):
+        try:
+            await asyncio.wait(runs)
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation is not None:
+        raise cancellation

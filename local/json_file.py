@@ -1,0 +1,44 @@
+"""Small private files in which a command keeps what its next start needs."""
+
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from evenhand.model import EvenhandError
+from evenhand.model.errors import invalid
+from evenhand.store.files import open_private, sync
+
+_Value = TypeVar("_Value")
+
+
+def read_json_file(path: Path, version: int, read: Callable[[dict[str, Any]], _Value], *, cure: str) -> _Value | None:
+    """None if there is no such file. `read` may fail as it likes on what it does not expect."""
+    try:
+        fields = json.loads(path.read_bytes())
+        if (found := fields.pop("version")) <= version:
+            return read(fields)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise invalid("dir", f"cannot read {path}: {error.strerror}") from None
+    except (EvenhandError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise invalid("", f"{path} is damaged: {cure}") from None
+    raise invalid("", f"{path} is in format {found}, and this Evenhand reads up to {version}: upgrade Evenhand")
+
+
+def write_json_file(path: Path, version: int, fields: Mapping[str, object]) -> None:
+    """A file that already says this is left alone, so that a full disk does not prevent a restart."""
+    text = json.dumps({"version": version, **fields}, indent=2) + "\n"
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        if path.is_file() and path.read_bytes() == text.encode():
+            return
+        draft.unlink(missing_ok=True)
+        with open(open_private(draft), "w") as file:
+            file.write(text)
+        sync(draft)
+        draft.replace(path)
+        sync(path.parent)
+    except OSError as error:
+        raise invalid("dir", f"cannot write {path}: {error.strerror}") from None
