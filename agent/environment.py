@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from evenhand.agent.core import StartProcess
+from evenhand.agent.users import Account
 from evenhand.model import AgentSpec, Ranges
 
 SANDBOX_VARIABLE = "EVENHAND_SANDBOX"
@@ -16,12 +17,12 @@ MAX_NUMBERED_PORTS = 1000
 _INHERITED = ("PATH", "HOME", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "SHELL", "TMPDIR")
 
 
-def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path) -> dict[str, str]:
+def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path, account: Account | None) -> dict[str, str]:
     launch = start.launch
     resources = launch.resources.flattened()
     return {
         "PATH": os.defpath,
-        **{name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")},
+        **_inherited(account),
         **launch.task.env,
         "EVENHAND_TASK_ID": launch.task.id,
         "EVENHAND_LAUNCH_ID": launch.launch_id,
@@ -36,6 +37,15 @@ def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path) -> di
         # CUDA numbers the fastest device first unless told to count as nvidia-smi does.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }
+
+
+def _inherited(account: Account | None) -> Mapping[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name in _INHERITED or name.startswith("LC_")}
+    if account is None:
+        return variables
+    if not account.is_the_agents:
+        variables.pop("TMPDIR", None)
+    return variables | {"HOME": account.home, "USER": account.name, "LOGNAME": account.name, "SHELL": account.shell}
 
 
 def _port_variables(ports: Ranges) -> Mapping[str, str]:

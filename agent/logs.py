@@ -4,13 +4,16 @@ import asyncio
 import errno
 import math
 import os
+import re
 import stat
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from typing import NamedTuple
 
 from evenhand.agent.process import TaskProcess
+from evenhand.agent.supervisor.output import piece_name
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import TaskFolder, WorkDir
 from evenhand.model import ErrorCode, EvenhandError, LogStream
@@ -20,6 +23,12 @@ from evenhand.model.errors import quoted
 MAX_CHUNK_BYTES = 2**20
 MAX_WAIT_SECONDS = 300.0
 _CHUNKS_IN_MEMORY = 4
+
+
+class _Piece(NamedTuple):
+    descriptor: int
+    start: int
+    end: int
 
 
 class LogReader:
@@ -70,7 +79,7 @@ class LogReader:
         except (EvenhandError, FileNotFoundError):
             if known:
                 return LogChunk(query.request_id, offset=max(query.offset, 0), complete=ended)
-            error = EvenhandError(ErrorCode.NOT_FOUND, f"the agent has no launch {quoted(query.launch_id)}")
+            error = EvenhandError(ErrorCode.NOT_FOUND, f"the agent has no output of launch {quoted(query.launch_id)}")
         except OSError as failure:
             message = f"cannot read the {query.stream.value} of launch {quoted(query.launch_id)}: {failure.strerror}"
             error = EvenhandError(ErrorCode.INTERNAL, message)
@@ -78,22 +87,42 @@ class LogReader:
 
 
 def _read_chunk(folder: TaskFolder, query: ReadLog, ended: bool) -> LogChunk:
+    """Reads from the offset, or from the first byte after it that has been kept."""
     with ExitStack() as cleanup:
-        log = _open_log(folder, query.stream, cleanup)
-        size = os.fstat(log).st_size
+        pieces = _open_pieces(folder, query.stream, cleanup)
+        size = pieces[-1].end
         offset = query.offset if query.offset >= 0 else max(size + query.offset, 0)
-        wanted = min(query.max_bytes or MAX_CHUNK_BYTES, MAX_CHUNK_BYTES, size - offset)
-        data = os.pread(log, wanted, offset) if wanted > 0 else b""
+        data = b""
+        if piece := next((piece for piece in pieces if piece.end > max(offset, piece.start)), None):
+            offset = max(offset, piece.start)
+            wanted = min(query.max_bytes or MAX_CHUNK_BYTES, MAX_CHUNK_BYTES, piece.end - offset)
+            data = os.pread(piece.descriptor, wanted, offset - piece.start)
+        else:
+            offset = max(offset, size)
     return LogChunk(query.request_id, data, offset, complete=ended and offset + len(data) >= size)
 
 
-def _open_log(folder: TaskFolder, stream: LogStream, cleanup: ExitStack) -> int:
-    """The task may have put a link or a FIFO in the log's place."""
+def _open_pieces(folder: TaskFolder, stream: LogStream, cleanup: ExitStack) -> list[_Piece]:
     directory = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     cleanup.callback(os.close, directory)
-    log = os.open(stream.value, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=directory)
+    pieces: list[_Piece] = []
+    # A chatty task can replace every piece between the listing and the opening.
+    while not pieces:
+        found = (re.fullmatch(rf"{stream.value}(?:\.([1-9][0-9]*))?", name) for name in os.listdir(directory))
+        if not (starts := sorted(int(match[1] or 0) for match in found if match)):
+            raise FileNotFoundError(stream.value)
+        for start in starts:
+            with suppress(FileNotFoundError):
+                pieces.append(_open_piece(directory, stream, start, cleanup))
+    return pieces
+
+
+def _open_piece(directory: int, stream: LogStream, start: int, cleanup: ExitStack) -> _Piece:
+    """A task that runs as the agent's user may have put a link or a FIFO in its place."""
+    name = piece_name(stream.value, start)
+    log = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY, dir_fd=directory)
     cleanup.callback(os.close, log)
     details = os.fstat(log)
     if not stat.S_ISREG(details.st_mode) or details.st_nlink > 1:
         raise OSError(errno.EINVAL, "it is no longer a plain file with one name")
-    return log
+    return _Piece(log, start, start + details.st_size)

@@ -1,88 +1,80 @@
-"""The agent's end of one task's supervisor; `supervisor.py` describes what they say to each other."""
+"""The agent's end of one task's supervisor, whether it started it or found it running."""
 
 import asyncio
-import errno
-import json
 import logging
-import marshal
 import os
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 
-from evenhand.agent.core import Exited, NeverStarted, Outcome, StartFailed, SupervisorLost
-from evenhand.agent.open_files import ORDINARY_LIMIT
-from evenhand.agent.orphans import end_orphans
+from evenhand.agent.core import MachineRestarted, NeverStarted, Outcome, StartProcess, SupervisorLost
+from evenhand.agent.orphans import end_groups, end_orphans
+from evenhand.agent.spawn import Spawner, connect
+from evenhand.agent.status import ProcessIdentity, Status, setup_failure, start_failure
+from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import TaskFolder
-from evenhand.model import TaskSpec
-from evenhand.model.errors import quoted
-
-_SUPERVISOR = Path(__file__).with_name("supervisor.py")
-# As a shell would exit.
-_NOT_FOUND, _CANNOT_RUN = 127, 126
+from evenhand.model import EvenhandError
 
 logger = logging.getLogger(__name__)
 
-
-def setup_failure(cause: object) -> StartFailed:
-    return StartFailed(f"the agent cannot set up the task: {cause}", _CANNOT_RUN)
+# Supervisors that an agent has left running are still this process's children, to be reaped some time.
+_left_running: list["subprocess.Popen[bytes]"] = []
 
 
 class TaskProcess:
-    """Holds one descriptor, the socket, whose closing also tells that the supervisor has exited."""
+    """Holds one descriptor, the socket, whose closing also tells that the supervisor has exited.
 
-    def __init__(self, folder: TaskFolder, task: TaskSpec, environment: Mapping[str, str]) -> None:
+    `start` and `adopt` return once the whole tree is gone, whatever fails on the way. Cancelled, they leave it running.
+    """
+
+    def __init__(self, folder: TaskFolder, program: str, on_started: Callable[[], None]) -> None:
         self._folder = folder
-        self._task = task
-        self._environment = environment
-        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._program = program
+        self._on_started = on_started
+        self._status = Status()
+        self._child: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
         self._kill_grace_seconds: float | None = None
         self._next_output: asyncio.Event | None = None
 
-    async def run(self, spawn_slots: asyncio.Semaphore, on_started: Callable[[], None]) -> Outcome:
-        """Returns once the whole tree is gone, whatever fails on the way."""
-        try:
-            return await self._run(spawn_slots, on_started)
-        except Exception as error:
-            logger.exception("failed to watch the task in %s", self._folder.path)
-            if self._supervisor is None:
-                return setup_failure(repr(error))
-            if self._supervisor.returncode is None:
-                await self._end_tree(self._supervisor)
-            return SupervisorLost(f"the agent failed to watch the task ({error!r}), so the task was killed")
-
-    async def _run(self, spawn_slots: asyncio.Semaphore, on_started: Callable[[], None]) -> Outcome:
+    async def start(self, start: StartProcess, spawner: Spawner, spawn_slots: asyncio.Semaphore) -> Outcome:
         try:
             async with spawn_slots:
                 if self._kill_grace_seconds is not None:
                     return NeverStarted()
-                self._supervisor, self._socket = await in_thread(self._spawn)
+                await in_thread(lambda: self._spawn(start, spawner), finish=True)
+        except asyncio.CancelledError:
+            self._let_go()
+            raise
         except FileExistsError:
-            return StartFailed("this launch id has already been used on the agent", _CANNOT_RUN)
+            return start_failure("this launch id has already been used on the agent")
+        except EvenhandError as refusal:
+            return start_failure(refusal.message)
         except OSError as error:
             return setup_failure(error)
-        with self._socket:
-            if self._kill_grace_seconds is not None:
-                self.kill(self._kill_grace_seconds)
-            if self._next_output is not None:
-                self._send("watch")
-            status = await self._listen(self._socket, on_started)
-        return await self._conclude(self._supervisor, status)
+        except Exception as error:
+            logger.exception("failed to set up the task in %s", self._folder.path)
+            return setup_failure(repr(error))
+        return await self._watch()
+
+    async def adopt(self, status: Status, *, before_boot: bool) -> Outcome:
+        self._status = status
+        if status.started:
+            self._on_started()
+        if before_boot:
+            return status.outcome(self._program) or MachineRestarted()
+        return await self._watch()
 
     def kill(self, grace_seconds: float) -> None:
         self._kill_grace_seconds = grace_seconds
         self._send(f"kill {grace_seconds}")
-        if self._supervisor is not None and self._supervisor.returncode is None:
-            # A stopped supervisor would never read the order. Popen's own method would reap it too early.
-            with suppress(ProcessLookupError):
-                os.kill(self._supervisor.pid, signal.SIGCONT)
+        # A stopped supervisor would never read the order.
+        if (supervisor := self._status.supervisor) and supervisor.exists():
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(supervisor.pid, signal.SIGCONT)
 
     def next_output(self) -> asyncio.Event:
         """An event that is set when more output is written, and when the task has ended."""
@@ -96,31 +88,9 @@ class TaskProcess:
             self._next_output.set()
             self._next_output = None
 
-    def _spawn(self) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-        argv = [_encoded(argument) for argument in self._task.argv]
-        environment = {_encoded(name): _encoded(value) for name, value in self._environment.items()}
-        # An existing folder fails here, which keeps a launch from running twice even after a restart.
-        self._folder.path.mkdir(mode=0o700)
-        with tempfile.TemporaryFile(dir=self._folder.path) as instructions:
-            instructions.write(marshal.dumps((argv, environment, self._task.grace_seconds, ORDINARY_LIMIT)))
-            instructions.seek(0)
-            ours, theirs = socket.socketpair()
-            try:
-                with theirs, self._folder.supervisor_log.open("xb") as log:
-                    supervisor = subprocess.Popen(
-                        [sys.executable, "-I", "-S", _SUPERVISOR, self._folder.path],
-                        stdin=instructions,
-                        stdout=theirs.fileno(),
-                        stderr=log,
-                        # Some builds of Python need this to find their own library.
-                        env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
-                        start_new_session=True,
-                    )
-            except OSError:
-                ours.close()
-                raise
-        ours.setblocking(False)
-        return supervisor, ours
+    def _spawn(self, start: StartProcess, spawner: Spawner) -> None:
+        self._child, self._socket = spawner.spawn(start, self._folder)
+        self._status.supervisor = ProcessIdentity(self._child.pid, start_ticks(self._child.pid) or 0)
 
     def _send(self, line: str) -> None:
         if self._socket is not None:
@@ -128,50 +98,63 @@ class TaskProcess:
             with suppress(OSError):
                 self._socket.send(f"{line}\n".encode(), socket.MSG_NOSIGNAL)
 
-    async def _listen(self, connection: socket.socket, on_started: Callable[[], None]) -> dict[str, int] | None:
-        """The task's status, or None if the supervisor died without giving one."""
-        loop = asyncio.get_running_loop()
-        status, unread = None, b""
+    def _let_go(self) -> None:
+        if self._socket is not None:
+            self._socket.close()
+        if self._child is not None and self._child.returncode is None:
+            _left_running[:] = [child for child in (*_left_running, self._child) if child.poll() is None]
+
+    async def _watch(self) -> Outcome:
+        try:
+            try:
+                await self._listen()
+                cause = None
+            except Exception as error:
+                logger.exception("failed to watch the task in %s", self._folder.path)
+                cause = f"the agent failed to watch the task ({error!r})"
+            return await self._conclude(cause)
+        finally:
+            self._let_go()
+
+    async def _listen(self) -> None:
+        """Until the supervisor has gone."""
         # The socket is reset, after all that was sent, if the supervisor exits with an order unread.
-        with suppress(ConnectionError):
-            while data := await loop.sock_recv(connection, 4096):
+        with suppress(ConnectionError, FileNotFoundError):
+            self._socket = self._socket or connect(self._folder)
+            if self._kill_grace_seconds is not None:
+                self.kill(self._kill_grace_seconds)
+            if self._next_output is not None:
+                self._send("watch")
+            unread = b""
+            while data := await asyncio.get_running_loop().sock_recv(self._socket, 4096):
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
-                    notice, _, argument = line.partition(b" ")
-                    if notice == b"started":
-                        on_started()
-                    elif notice == b"output":
+                    if line == b"output":
                         self.wake_readers()
-                    elif notice == b"ended":
-                        status = json.loads(argument)
-        return status
+                    else:
+                        self._status.take(line)
+                    if line == b"started":
+                        self._on_started()
 
-    async def _conclude(self, supervisor: "subprocess.Popen[bytes]", status: dict[str, int] | None) -> Outcome:
-        if status is not None:
-            await in_thread(supervisor.wait)
-            return self._outcome(status)
-        code = await self._end_tree(supervisor)
-        how = f"was ended by signal {-code}" if code < 0 else f"exited with {code} (see {self._folder.supervisor_log})"
-        return SupervisorLost(f"the task's supervisor {how}, so the task was killed")
-
-    async def _end_tree(self, supervisor: "subprocess.Popen[bytes]") -> int:
-        """Kills the supervisor too, if it still runs, and returns its exit code."""
-        # Until the supervisor is reaped, no stranger can be given its id, which is that of the task's session.
-        await end_orphans(supervisor.pid, self._folder.sandbox)
-        return await in_thread(supervisor.wait)
-
-    def _outcome(self, status: dict[str, int]) -> Outcome:
-        if number := status.get("setup_errno"):
-            return setup_failure(os.strerror(number))
-        if number := status.get("start_errno"):
-            message = f"cannot run {quoted(self._task.argv[0])}: {os.strerror(number)}"
-            return StartFailed(message, _NOT_FOUND if number == errno.ENOENT else _CANNOT_RUN)
-        if "wait_status" not in status:
+    async def _conclude(self, cause: str | None) -> Outcome:
+        status, outcome = self._status, None
+        try:
+            await in_thread(lambda: status.take_file(self._folder))
+        except (OSError, ValueError, EvenhandError) as error:
+            cause = cause or f"the task's status cannot be read ({error})"
+        with suppress(KeyError, ValueError):
+            outcome = status.outcome(self._program)
+        if outcome is None and status.supervisor is None and cause is None:
             return NeverStarted()
-        code, killed = os.waitstatus_to_exitcode(status["wait_status"]), bool(status["killed"])
-        exit_code, number = (None, -code) if code < 0 else (code, None)
-        return Exited(exit_code, number, killed, status["interruption"] or None)
+        if outcome is None:
+            await end_orphans(status.supervisor, self._folder.sandbox)
+        await end_groups(status.groups)
+        # Until the supervisor is reaped, no stranger can be given its id, which is that of the task's session.
+        code = None if self._child is None else await in_thread(self._child.wait)
+        return outcome or SupervisorLost(f"{cause or self._describe_loss(code)}, so the task was killed")
 
-
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+    def _describe_loss(self, code: int | None) -> str:
+        if code is not None and code < 0:
+            return f"the task's supervisor was ended by signal {-code}"
+        how = "died" if code is None else f"exited with {code}"
+        return f"the task's supervisor {how} (see {self._folder.supervisor_log})"

@@ -1,44 +1,40 @@
-"""Feeds the agent's core with events and performs its effects."""
+"""Runs the agent: recovers its work dir, keeps it connected, feeds its core, and stops it."""
 
 import asyncio
 import logging
-import math
 import socket
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
-from typing import Literal
 
-from evenhand.agent.core import (
-    STOP_GRACE_SECONDS,
-    AgentCore,
-    Event,
-    KillProcess,
-    LogsQuiet,
-    ProcessEnded,
-    ProcessStarted,
-    StartProcess,
-    Stop,
-)
+from evenhand.agent.core import STOP_GRACE_SECONDS, AgentCore, Event, LogsQuiet, Resume, Stop, check_still_offered
 from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
-from evenhand.agent.environment import task_environment
+from evenhand.agent.effects import EffectQueue
+from evenhand.agent.isolation import Isolation, IsolationMode
 from evenhand.agent.logs import LogReader
-from evenhand.agent.process import TaskProcess, setup_failure
+from evenhand.agent.record_store import RecordStore
+from evenhand.agent.sandboxes import SandboxCollector
+from evenhand.agent.spawn import Spawner
 from evenhand.agent.stream import MasterStream
+from evenhand.agent.tasks import Tasks
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError
 from evenhand.model.agent_messages import Registered
 from evenhand.model.checks import check_name
-from evenhand.model.errors import invalid
+from evenhand.model.errors import invalid, quoted
 from evenhand.model.events import Closed
 from evenhand.wire.backoff import delays
 from evenhand.wire.config import ClientConfig
 
 DEFAULT_MAX_LOG_BYTES = 100 * 2**20
 DEFAULT_KEEP_SANDBOXES_SECONDS = 7 * 24 * 3600.0
+MIN_LOG_BYTES = 1024
 
+_SHORT_OUTAGE_SECONDS = 30.0
+_EAGER_RETRY_SECONDS = 0.8
+_PATIENT_RETRY_SECONDS = 4.0
 _LEAVE_SECONDS = 2.0
 # A follower asks for the next chunk within this long.
 _QUIET_SECONDS = 0.3
@@ -48,16 +44,15 @@ _LINGER_STEP_SECONDS = 0.05
 _LATELY_SECONDS = 10.0
 # Only a process that cannot be killed, such as one stuck in a driver, takes this long.
 _GIVE_UP_SECONDS = STOP_GRACE_SECONDS + 25
-_CONCURRENT_SPAWNS = 2
 
 logger = logging.getLogger(__name__)
 
 
 class Agent:
-    """Offers `resources` to the master at `master` and runs its tasks under `work_dir`.
+    """Offers `resources` to the cluster that `config` names, and runs its tasks under `work_dir`.
 
     Of cpus, mem, disk, gpus and ports, whatever `resources` does not mention is detected. The work dir is locked from
-    construction until `run` returns. An agent runs once.
+    construction until `run` returns. An agent runs once, and adopts the tasks that an earlier one left there.
     """
 
     def __init__(
@@ -72,10 +67,9 @@ class Agent:
         gpu_devices: Sequence[str] | None = None,
         max_log_bytes: int = DEFAULT_MAX_LOG_BYTES,
         keep_sandboxes_seconds: float = DEFAULT_KEEP_SANDBOXES_SECONDS,
-        isolation: Literal["auto", "poll", "none"] = "auto",
+        isolation: IsolationMode = "auto",
     ) -> None:
-        if sys.platform != "linux":
-            raise invalid("", "the agent runs only on Linux")
+        _check_settings(config, max_log_bytes, keep_sandboxes_seconds)
         self._config = config
         hostname = socket.gethostname() if hostname is None else hostname
         check_name("hostname", hostname)
@@ -85,54 +79,63 @@ class Agent:
         except EvenhandError as error:
             raise error.within("resources") from None
         devices = devices_to_assign(total, devices)
+        self._isolation = Isolation(isolation, total)
         self._work_dir = WorkDir(work_dir)
-        try:
-            lasting_id, key = self._work_dir.identity(hostname)
-            agent_id = lasting_id if agent_id is None else agent_id
-            self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
-        except EvenhandError:
-            self._work_dir.close()
-            raise
-        self._core = AgentCore(self.spec, devices, key=key, durable=False, linger=True)
-        self._last_ending = -math.inf
-        self._processes: dict[str, TaskProcess] = {}
-        self._logs = LogReader(self._work_dir, self._processes, self._core.knows)
-        self._stream = MasterStream(self._config, self._logs, self._handle)
-        self._watchers: set[asyncio.Task[None]] = set()
-        self._spawn_slots = asyncio.Semaphore(_CONCURRENT_SPAWNS)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._work_dir.close)
+            try:
+                identity = self._work_dir.prepare(hostname)
+                agent_id = identity.id if agent_id is None else agent_id
+                self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
+                self._tasks = Tasks(self._work_dir, Spawner(self.spec, self._isolation, max_log_bytes), self._handle)
+                self._recover(identity.key, devices, keep_sandboxes_seconds)
+            except OSError as error:
+                raise self._work_dir.unusable(error) from None
+            on_failure.pop_all()
+        self._logs = LogReader(self._work_dir, self._tasks.live, self._may_have_output)
+        self._stream = self._new_stream()
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._stop_requested = False
+        # None until it is settled how the agent stops.
+        self._keeps_tasks: bool | None = None
         self._stopping = asyncio.Event()
         self._was_registered = False
         self._registered_or_done = asyncio.Event()
-        self._delays: Iterator[float] = delays(0.8)
-        self._keep_tasks = False
+        self._delays = retry_delays()
         self._last_complaint = ""
 
     async def run(self) -> None:
-        """Serves until `stop`. If the master refuses the agent for good, kills its tasks and raises that error."""
+        """Serves until `stop`, or raises the master's refusal. Only REMOVED and REPLACED cost the tasks."""
         if self._loop is not None:
             raise EvenhandError(ErrorCode.CONFLICT, "this agent has already run: make a new one")
         self._loop = asyncio.get_running_loop()
-        if self._stop_requested:
-            self._stopping.set()
-        connection = asyncio.create_task(self._stay_connected())
-        connection.add_done_callback(lambda _: self._stopping.set())
-        try:
-            await self._stopping.wait()
-        finally:
+        async with AsyncExitStack() as cleanup:
+            cleanup.callback(self._registered_or_done.set)
+            cleanup.callback(self._work_dir.close)
+            cleanup.callback(self._isolation.close)
+            self._isolation.open()
+            self._handle(Resume())
+            cleanup.push_async_callback(self._effects.drain)
+            cleanup.push_async_callback(self._tasks.let_go)
+            cleanup.push_async_callback(_end, asyncio.create_task(self._sandboxes.run()))
+            connection = asyncio.create_task(self._stay_connected())
+            connection.add_done_callback(lambda _: self.stop(keep_tasks=True))
+            cleanup.push_async_callback(_end, connection)
             try:
-                await self._shut_down(connection)
+                if self._keeps_tasks is None:
+                    await self._stopping.wait()
             finally:
-                connection.cancel()
-                self._work_dir.close()
-                self._registered_or_done.set()
+                if self._core.stopping or not self._keeps_tasks:
+                    await self._end_tasks_and_leave(connection)
         if self._core.refusal is not None:
             raise self._core.refusal
 
     def stop(self, *, keep_tasks: bool = False) -> None:
-        """Makes `run` kill the tasks, leave the cluster and return. Safe from any thread or signal handler."""
-        self._stop_requested, self._keep_tasks = True, keep_tasks
+        """Makes `run` kill the tasks, leave the cluster and return. Safe from any thread or signal handler.
+
+        With `keep_tasks`, `run` returns at once and the next agent on the work dir adopts them. The first call decides.
+        """
+        if self._keeps_tasks is None:
+            self._keeps_tasks = keep_tasks
         if self._loop is not None:
             with suppress(RuntimeError):  # The loop has closed, so `run` is over.
                 self._loop.call_soon_threadsafe(self._stopping.set)
@@ -143,40 +146,46 @@ class Agent:
         if not self._was_registered:
             raise self._core.refusal or EvenhandError(ErrorCode.UNAVAILABLE, "the agent stopped before it registered")
 
-    async def _shut_down(self, connection: "asyncio.Task[None]") -> None:
-        if self._keep_tasks:
-            for task in (*self._watchers, connection):
-                task.cancel()
-            await asyncio.wait([*self._watchers, connection])
-            return
+    def _recover(self, key: str, gpu_devices: Sequence[str], keep_sandboxes_seconds: float) -> None:
+        store = RecordStore(self._work_dir, self.spec.id)
+        stored = store.load()
+        check_still_offered(self.spec, gpu_devices, self._tasks.recover(stored.tasks, store.before_boot))
+        self._core = AgentCore(self.spec, gpu_devices, key=key, stored=stored, linger=True)
+        self._sandboxes = SandboxCollector(self._work_dir, keep_sandboxes_seconds, store.forgotten_at, stored.tasks)
+        self._effects = EffectQueue(store, self._tasks, self._sandboxes.add, lambda: self.stop(keep_tasks=True))
+
+    def _may_have_output(self, launch_id: str) -> bool:
+        return self._core.knows(launch_id) and not self._sandboxes.has_collected(launch_id)
+
+    def _new_stream(self) -> MasterStream:
+        return MasterStream(self._config, self._logs, self._handle, lambda: self._core.registered)
+
+    async def _end_tasks_and_leave(self, connection: "asyncio.Task[None]") -> None:
         self._handle(Stop())
-        if self._watchers:
-            await asyncio.wait(self._watchers, timeout=_GIVE_UP_SECONDS)
-        if self._processes:
-            logger.error("agent %r leaves behind launches that KILL did not end: %r", self.spec.id, [*self._processes])
-            for watcher in self._watchers:
-                watcher.cancel()
+        await self._effects.drain()
+        await self._tasks.wait(_GIVE_UP_SECONDS)
+        if self._tasks.live:
+            logger.error("agent %r leaves behind launches that KILL did not end: %r", self.spec.id, [*self._tasks.live])
         await self._linger()
         self._handle(LogsQuiet())
+        await self._effects.drain()
         if self._stream.leaving:
             await asyncio.wait([connection], timeout=_LEAVE_SECONDS)
-        connection.cancel()
-        await asyncio.wait([connection])
-        if not connection.cancelled():
-            connection.result()
 
     async def _linger(self) -> None:
         """Output can be read only until the agent leaves, and tasks often write as they end."""
-        if time.monotonic() - self._last_ending > _LATELY_SECONDS:
+        if time.monotonic() - self._tasks.last_ending > _LATELY_SECONDS:
             return
         deadline = time.monotonic() + _LONGEST_LINGER_SECONDS
         while self._core.connected and time.monotonic() < deadline:
-            if min(self._logs.quiet_seconds, time.monotonic() - self._last_ending) >= _QUIET_SECONDS:
+            if min(self._logs.quiet_seconds, time.monotonic() - self._tasks.last_ending) >= _QUIET_SECONDS:
                 return
             await asyncio.sleep(_LINGER_STEP_SECONDS)
 
     async def _stay_connected(self) -> None:
-        while not self._core.finished and self._core.refusal is None:
+        await self._effects.drain()
+        await self._tasks.settle()
+        while not self._core.finished:
             error = await self._stream.run()
             self._handle(Closed(error))
             if self._core.finished or self._core.refusal is not None:
@@ -185,46 +194,37 @@ class Agent:
                 self._last_complaint = str(error)
                 logger.warning("agent %r keeps trying to connect: %s", self.spec.id, error)
             await asyncio.sleep(next(self._delays))
-            self._stream = MasterStream(self._config, self._logs, self._handle)
+            self._stream = self._new_stream()
 
     def _handle(self, event: Event) -> None:
-        for effect in self._core.handle(event, time.time()):
-            if isinstance(effect, StartProcess):
-                self._start(effect)
-            elif isinstance(effect, KillProcess):
-                if process := self._processes.get(effect.launch_id):
-                    process.kill(effect.grace_seconds)
-            else:
-                self._stream.send(effect)
-        if isinstance(event, Registered):
-            logger.info("agent %r registered with %s", self.spec.id, self._config.master)
-            self._delays, self._last_complaint = delays(0.8), ""
+        self._effects.add(self._core.handle(event, time.time()), self._stream)
+        if isinstance(event, Registered) and self._core.registered:
+            logger.info("agent %r registered with %s", self.spec.id, self._stream.address)
+            self._delays, self._last_complaint = retry_delays(), ""
             self._was_registered = True
             self._registered_or_done.set()
-        if self._core.stopping:
-            self._stopping.set()
 
-    def _start(self, start: StartProcess) -> None:
-        launch_id = start.launch.launch_id
-        try:
-            folder = self._work_dir.task_folder(launch_id)
-            process = TaskProcess(folder, start.launch.task, task_environment(start, self.spec, folder.sandbox))
-        except Exception as error:
-            logger.exception("failed to set up launch %r", launch_id)
-            watcher = asyncio.create_task(self._fail(launch_id, error))
-        else:
-            self._processes[launch_id] = process
-            watcher = asyncio.create_task(self._watch(launch_id, process))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
 
-    async def _fail(self, launch_id: str, error: Exception) -> None:
-        """A task of its own, so that the effects in hand are performed first."""
-        self._handle(ProcessEnded(launch_id, setup_failure(repr(error))))
+def retry_delays() -> Iterator[float]:
+    """Short for as long as a restart or a failover may take, which counts from the first."""
+    patient_from = time.monotonic() + _SHORT_OUTAGE_SECONDS
+    for eager, patient in zip(delays(_EAGER_RETRY_SECONDS), delays(_PATIENT_RETRY_SECONDS), strict=False):
+        yield eager if time.monotonic() < patient_from else patient
 
-    async def _watch(self, launch_id: str, process: TaskProcess) -> None:
-        outcome = await process.run(self._spawn_slots, lambda: self._handle(ProcessStarted(launch_id)))
-        del self._processes[launch_id]
-        self._last_ending = time.monotonic()
-        self._handle(ProcessEnded(launch_id, outcome))
-        process.wake_readers()
+
+async def _end(task: "asyncio.Task[None]") -> None:
+    task.cancel()
+    await asyncio.wait([task])
+    if not task.cancelled():
+        task.result()
+
+
+def _check_settings(config: object, max_log_bytes: object, keep_sandboxes_seconds: object) -> None:
+    if sys.platform != "linux":
+        raise invalid("", "the agent runs only on Linux")
+    if not isinstance(config, ClientConfig):
+        raise invalid("config", f'must be a ClientConfig, such as ClientConfig("127.0.0.1:5050"), not {quoted(config)}')
+    if not isinstance(max_log_bytes, int) or max_log_bytes < MIN_LOG_BYTES:
+        raise invalid("max_log_bytes", f"must be a whole number from {MIN_LOG_BYTES}, not {quoted(max_log_bytes)}")
+    if not isinstance(keep_sandboxes_seconds, int | float) or not keep_sandboxes_seconds >= 0:
+        raise invalid("keep_sandboxes_seconds", f"must be 0 or more, not {quoted(keep_sandboxes_seconds)}")

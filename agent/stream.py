@@ -27,11 +27,15 @@ _Call = grpc.aio.StreamStreamCall[agent_pb2.AttachRequest, agent_pb2.AttachRespo
 class MasterStream:
     """What is unsent when the stream breaks is dropped: the next one's Register says it all again."""
 
-    def __init__(self, config: ClientConfig, logs: LogReader, on_event: Callable[[Event], None]) -> None:
+    def __init__(
+        self, config: ClientConfig, logs: LogReader, on_event: Callable[[Event], None], takes_orders: Callable[[], bool]
+    ) -> None:
         self._config = config
-        self._address = config.master
+        self.address = config.master
         self._logs = logs
         self._on_event = on_event
+        self._takes_orders = takes_orders
+        self._dropped_for: EvenhandError | None = None
         self._outbox: deque[tuple[FromAgent, asyncio.Event | None]] = deque()
         self._outbox_filled = asyncio.Event()
         self._queries: set[asyncio.Task[None]] = set()
@@ -42,13 +46,17 @@ class MasterStream:
         self._outbox.append((report, written))
         self._outbox_filled.set()
 
+    def drop(self, error: EvenhandError) -> None:
+        """Ends the stream. Only for use from `on_event`, in answer to an order."""
+        self._dropped_for = error
+
     async def run(self) -> EvenhandError:
         """Returns why the stream ended."""
         try:
             connection = await dial(self._config)
         except EvenhandError as error:
             return error
-        self._address = connection.address
+        self.address = connection.address
         async with connection:
             call = agent_pb2_grpc.AgentServiceStub(connection.channel).Attach(metadata=connection.metadata)
             writer = asyncio.create_task(self._write(call))
@@ -57,7 +65,7 @@ class MasterStream:
                 self._on_event(Connected())
                 return await self._read(call)
             except grpc.aio.AioRpcError as failure:
-                return read_status(failure, self._address)
+                return read_status(failure, self.address)
             finally:
                 helpers = [writer, *self._queries]
                 for helper in helpers:
@@ -75,11 +83,13 @@ class MasterStream:
             for order in orders:
                 if isinstance(order, Closed):
                     return order.error
-                if isinstance(order, ReadLog):
-                    self._start_query(order)
-                else:
+                if not isinstance(order, ReadLog):
                     self._on_event(order)
-        return EvenhandError(ErrorCode.UNAVAILABLE, f"the master at {self._address} ended the stream")
+                elif self._takes_orders():
+                    self._start_query(order)
+                if self._dropped_for is not None:
+                    return self._dropped_for
+        return EvenhandError(ErrorCode.UNAVAILABLE, f"the master at {self.address} ended the stream")
 
     async def _write(self, call: _Call) -> None:
         # The reader learns of a broken stream too, and with its cause.

@@ -8,8 +8,11 @@ from typing import TypeVar
 _Result = TypeVar("_Result")
 
 
-async def in_thread(work: Callable[[], _Result]) -> _Result:
-    """Like `asyncio.to_thread`, but at the limit on processes it blocks the loop rather than fail."""
+async def in_thread(work: Callable[[], _Result], *, finish: bool = False) -> _Result:
+    """Like `asyncio.to_thread`, but at the limit on processes it blocks the loop rather than fail.
+
+    With `finish`, a cancellation waits for work that has begun.
+    """
     result: Future[_Result] = Future()
 
     def attempt() -> None:
@@ -25,4 +28,9 @@ async def in_thread(work: Callable[[], _Result]) -> _Result:
         # The executor has queued the attempt all the same, and an older thread may take it, or already has.
         if result.cancel():
             return work()
-    return await asyncio.wrap_future(result)
+    try:
+        return await asyncio.wrap_future(result)
+    except asyncio.CancelledError:
+        if finish and not result.cancel():
+            await asyncio.gather(asyncio.wrap_future(result), return_exceptions=True)
+        raise

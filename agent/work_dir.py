@@ -1,28 +1,40 @@
-"""The agent's folder: its lock, its id, and where each task's files go."""
+"""The agent's folder: its lock, its id and key, and where everything else goes."""
 
 import fcntl
 import json
 import os
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from evenhand.agent import journal
 from evenhand.agent.core import is_launch_id
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid, quoted
 
-IDENTITY_VERSION = 1
+# It stands for the layout of the whole folder too. Version 1 had no key and no records.
+IDENTITY_VERSION = 2
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    id: str
+    key: str = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
 class TaskFolder:
-    """The supervisor adds `sandbox`, `stdout`, `stderr` and `status`."""
+    """All of it is the agent's, except for the sandbox."""
 
     path: Path
 
     @property
     def sandbox(self) -> Path:
         return self.path / "sandbox"
+
+    @property
+    def status(self) -> Path:
+        return self.path / "status"
 
     @property
     def supervisor_log(self) -> Path:
@@ -34,17 +46,22 @@ class WorkDir:
 
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
+        self.tasks = self.path / "tasks"
+        self.records = self.path / "records"
+        self.forgotten = self.path / "forgotten"
         try:
-            (self.path / "tasks").mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / "lock").open("ab")
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            # Whoever can open the file can lock it, and so keep the agent from restarting.
+            self._lock = os.fdopen(os.open(self.path / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600), "ab")
         except OSError as error:
-            raise self._unusable(error) from None
+            raise self.unusable(error) from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            os.fchmod(self._lock.fileno(), 0o600)
         except OSError as error:
             self._lock.close()
             if not isinstance(error, BlockingIOError):
-                raise self._unusable(error) from None
+                raise self.unusable(error) from None
             message = f"another agent is using {str(self.path)!r}: stop it, or give this one another folder"
             raise EvenhandError(ErrorCode.CONFLICT, message, "work_dir") from None
 
@@ -54,42 +71,36 @@ class WorkDir:
     def task_folder(self, launch_id: str) -> TaskFolder:
         if not is_launch_id(launch_id):
             raise invalid("launch_id", f"{quoted(launch_id)} is not 1 to 255 letters, digits and dashes")
-        return TaskFolder(self.path / "tasks" / launch_id)
+        return TaskFolder(self.tasks / launch_id)
 
-    def identity(self, hostname: str) -> tuple[str, str]:
-        """The id and key kept here, which the first call makes up."""
+    def prepare(self, hostname: str) -> Identity:
+        """Makes up what is missing. The id is for an agent that is given none."""
         path = self.path / "agent.json"
-        try:
-            if not path.exists():
-                identity = {"version": IDENTITY_VERSION, "id": f"{hostname[:200]}-{secrets.token_hex(3)}"}
-                identity["key"] = secrets.token_urlsafe(32)
-                _write_atomically(path, json.dumps(identity) + "\n")
-            return _read_id(path)
-        except OSError as error:
-            raise self._unusable(error) from None
+        identity = _read_identity(path) if path.exists() else Identity(f"{hostname[:200]}-{secrets.token_hex(3)}", "")
+        for folder in (self.tasks, self.records, self.forgotten):
+            folder.mkdir(0o700, exist_ok=True)
+        if not identity.key:
+            identity = Identity(identity.id, secrets.token_urlsafe(32))
+            text = json.dumps({"version": IDENTITY_VERSION, "id": identity.id, "key": identity.key})
+            journal.replace_file(path, f"{text}\n".encode(), sync=True)
+            journal.sync_folder(self.path)
+        return identity
 
-    def _unusable(self, error: OSError) -> EvenhandError:
-        return invalid("work_dir", f"cannot use {str(self.path)!r}: {error.strerror}")
+    def unusable(self, error: OSError) -> EvenhandError:
+        return invalid("work_dir", f"cannot use {str(error.filename or self.path)!r}: {error.strerror}")
 
 
-def _read_id(path: Path) -> tuple[str, str]:
+def _read_identity(path: Path) -> Identity:
     try:
         identity = json.loads(path.read_bytes())
     except ValueError:
         identity = None
     match identity:
-        case {"version": int(version)} if version > IDENTITY_VERSION:
-            raise invalid("work_dir", f"{str(path)!r} was written by a newer Evenhand (format {version}): upgrade")
-        case {"version": int(), "id": str(agent_id), "key": str(key)}:
-            return agent_id, key
-    raise invalid("work_dir", f"{str(path)!r} is damaged: delete it, and the agent takes a new id")
-
-
-def _write_atomically(path: Path, text: str) -> None:
-    draft = path.with_suffix(".new")
-    draft.touch(0o600)
-    with draft.open("w") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
+        case {"version": int(version)}:
+            journal.check_version(path, version, IDENTITY_VERSION)
+    match identity:
+        case {"version": int(), "id": str(agent_id), "key": str(key)} if key:
+            return Identity(agent_id, key)
+        case {"version": 1, "id": str(agent_id)}:
+            return Identity(agent_id, "")
+    raise journal.damaged(path, "restore it, or delete it, and the agent takes a new id and key")

@@ -2,13 +2,16 @@
 
 import asyncio
 import itertools
+import os
 
 import grpc
 import psutil
+import pytest
 
 from evenhand.model import LogStream, Resources, TaskReason, TaskSpec
 from evenhand.model.agent_messages import KillLaunch, Launch, LogChunk, ReadLog, Register, Registered
 from evenhand.model.tasks import TaskUpdate
+from evenhand.model.terms import Term
 from evenhand.v1 import agent_pb2_grpc
 from evenhand.wire.agent import read_report, write_orders
 from evenhand.wire.channels import server_options
@@ -17,11 +20,19 @@ from tests.waiting import eventually
 RESOURCES = "cpus:4;mem:1024;disk:1024;ports:[1000-60000]"
 # Longer than any test may take, so a test that ends has not waited it out.
 FOREVER = 600
+WAITER = f"echo $$; exec sleep {FOREVER}"
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
-def launch_of(launch_id, command="true", resources="cpus:1", **task):
+def launch_of(launch_id, command="true", resources="cpus:1", user="", **task):
     spec = TaskSpec(f"task-{launch_id}", command, **task)
-    return Launch(launch_id, "framework-1", "tests", 60.0, "eng/ml", spec, Resources.parse(resources))
+    return Launch(launch_id, "framework-1", "tests", 60.0, "eng/ml", spec, Resources.parse(resources), user=user)
+
+
+def gate(path):
+    """A command that waits for the file."""
+    return f"until [ -e {path} ]; do sleep 0.01; done"
 
 
 def is_alive(process):
@@ -35,7 +46,8 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
     def __init__(self):
         self.address = "127.0.0.1:0"
         self.reports = []
-        self.greeting = Registered()
+        self.metadata = {}
+        self.greeting = Registered(Term("cluster", 1))
         self._orders = asyncio.Queue()
         self._request_ids = itertools.count(1)
 
@@ -49,6 +61,7 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
         await self._server.stop(None)
 
     async def Attach(self, requests, context):
+        self.metadata = dict(context.invocation_metadata())
         orders = self._orders = asyncio.Queue()
         reader = asyncio.create_task(self._record(requests, orders))
         try:
@@ -83,12 +96,22 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
     def updates(self, launch_id):
         return [update for update in self.received(TaskUpdate) if update.launch_id == launch_id]
 
+    def history(self, launch_id):
+        """Its updates, sent or reported at a registration. One that changes on the way counts twice."""
+        updates = []
+        for report in self.reports:
+            if isinstance(report, Register):
+                updates += [update for task in report.tasks for update in task.updates]
+            elif isinstance(report, TaskUpdate):
+                updates.append(report)
+        return list(dict.fromkeys(update for update in updates if update.launch_id == launch_id))
+
     async def registration(self, number):
         await eventually(lambda: len(self.received(Register)) >= number)
         return self.received(Register)[number - 1]
 
     async def ending(self, launch_id):
-        return await eventually(lambda: next((u for u in self.updates(launch_id) if u.state.is_terminal), None))
+        return await eventually(lambda: next((u for u in self.history(launch_id) if u.state.is_terminal), None))
 
     async def run(self, launch_id, command, **options):
         self.send(launch_of(launch_id, command, **options))

@@ -35,7 +35,7 @@ async def test_a_task_runs_once_when_no_thread_can_start(master, monkeypatch, tm
     assert (tmp_path / "count").read_text() == "ran\n"
 
 
-@pytest.mark.parametrize("step", ["shell.task_environment", "process.TaskProcess._spawn"])
+@pytest.mark.parametrize("step", ["spawn.task_environment", "process.TaskProcess._spawn"])
 async def test_a_failure_before_the_start_is_reported(master, monkeypatch, step):
     monkeypatch.setattr(f"evenhand.agent.{step}", fail)
     ending = await master.run("a", "true")
@@ -45,7 +45,7 @@ async def test_a_failure_before_the_start_is_reported(master, monkeypatch, step)
 async def test_a_failure_while_watching_ends_the_tree_first(master, monkeypatch):
     broken = asyncio.Event()
 
-    async def listen(*_):
+    async def listen(_):
         await broken.wait()
         fail()
 

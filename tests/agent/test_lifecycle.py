@@ -1,22 +1,23 @@
 """Construction, connecting, reconnecting and stopping."""
 
 import asyncio
+import itertools
 import json
-import os
-import subprocess
-import sys
+from unittest.mock import ANY
 
 import pytest
 
 from evenhand.agent import Agent
+from evenhand.agent.shell import retry_delays
 from evenhand.model import ErrorCode, EvenhandError, Resources, TaskReason, TaskState
-from evenhand.model.agent_messages import Forget, Leave, Register
+from evenhand.model.agent_messages import Forget, Leave, LogChunk, Register, Registered
 from evenhand.model.events import Closed
+from evenhand.model.terms import Term
 from evenhand.wire.agent import write_orders
-from tests.agent.stand_in import FOREVER, RESOURCES, is_alive, launch_of
+from evenhand.wire.config import ClientConfig
+from evenhand.wire.tokens import write_token
+from tests.agent.stand_in import FOREVER, RESOURCES, WAITER, is_alive, launch_of
 from tests.waiting import eventually
-
-WAITER = f"echo $$; exec sleep {FOREVER}"
 
 
 async def running_process(master, command=WAITER):
@@ -26,23 +27,31 @@ async def running_process(master, command=WAITER):
 
 
 async def test_it_registers_its_spec(master, start_agent):
-    agent = start_agent(attributes={"rack": "01"}, agent_id="one")
+    agent = start_agent(attributes={"rack": "01"}, agent_id="one", token="its-token")
     await agent.wait_registered()
-    assert master.reports == [Register(agent.spec, [], rejoining=False)]
+    assert master.reports == [Register(agent.spec, [], rejoining=False, key=ANY, sent_at=ANY)]
+    assert set(write_token("its-token")) <= master.metadata.items()
     assert (agent.spec.id, agent.spec.hostname, agent.spec.attributes) == ("one", "box", {"rack": "01"})
     assert agent.spec.resources == Resources.parse(f"{RESOURCES};gpus:2")
 
 
-async def test_a_restart_keeps_the_id_and_runs_no_launch_again(master, agent, start_agent, tmp_path):
-    await master.run("a", f"echo ran >> {tmp_path}/count")
-    agent.stop()
-    await agent.running
-    master.reports.clear()
-    successor = start_agent()
-    await successor.wait_registered()
-    assert successor.spec.id == agent.spec.id and agent.spec.id.startswith("box-")
-    assert "already been used" in (await master.run("a", f"echo ran >> {tmp_path}/count")).message
-    assert (tmp_path / "count").read_text() == "ran\n"
+@pytest.mark.parametrize("options", [{}, {"agent_id": "given"}])
+async def test_a_restart_keeps_the_id_and_the_private_key(master, start_agent, restart, tmp_path, options):
+    agent = start_agent(**options)
+    await agent.wait_registered()
+    await restart(agent, **options)
+    await start_agent("other", **options).wait_registered()
+    first, second, other = master.received(Register)
+    assert (first.agent.id, first.key) == (second.agent.id, second.key) and first.key != other.key
+    assert first.key in (tmp_path / "work/agent.json").read_text()
+    assert (tmp_path / "work/agent.json").stat().st_mode & 0o777 == 0o600
+
+
+async def test_an_id_file_without_a_key_gains_one(master, start_agent, tmp_path):
+    (tmp_path / "agent.json").write_text('{"version": 1, "id": "old"}')
+    start_agent(".")
+    register = await master.registration(1)
+    assert register.agent.id == "old" and json.loads((tmp_path / "agent.json").read_text())["key"] == register.key
 
 
 async def test_agents_share_a_loop_but_not_a_work_dir(agent, start_agent):
@@ -63,6 +72,9 @@ async def test_agents_share_a_loop_but_not_a_work_dir(agent, start_agent):
         ({"hostname": "a\nb"}, "hostname"),
         ({"gpu_devices": ["0", "0"]}, "gpu_devices"),
         ({"gpu_devices": ["0,1"]}, "gpu_devices"),
+        ({"max_log_bytes": 0}, "max_log_bytes"),
+        ({"keep_sandboxes_seconds": float("nan")}, "keep_sandboxes_seconds"),
+        ({"isolation": "docker"}, "isolation"),
     ],
 )
 async def test_bad_input_is_refused_and_leaves_the_work_dir_free(start_agent, options, field):
@@ -74,13 +86,13 @@ async def test_bad_input_is_refused_and_leaves_the_work_dir_free(start_agent, op
 
 async def test_a_bad_address_or_work_dir_is_refused(master, tmp_path):
     (tmp_path / "file").touch()
-    with pytest.raises(EvenhandError, match="HOST:PORT"):
-        Agent("not an address", tmp_path, gpu_devices=[])
+    with pytest.raises(EvenhandError, match="must be a ClientConfig"):
+        Agent(master.address, tmp_path, gpu_devices=[])
     with pytest.raises(EvenhandError, match="work_dir: cannot use"):
-        Agent(master.address, tmp_path / "file/work", gpu_devices=[])
+        Agent(ClientConfig(master.address), tmp_path / "file/work", gpu_devices=[])
 
 
-@pytest.mark.parametrize(("text", "cause"), [('{"version": 2}', "newer"), ("{", "damaged"), ("[]", "damaged")])
+@pytest.mark.parametrize(("text", "cause"), [('{"version": 3}', "newer"), ("{", "damaged"), ("[]", "damaged")])
 async def test_a_newer_or_damaged_id_file_is_refused_and_kept(start_agent, tmp_path, text, cause):
     (tmp_path / "agent.json").write_text(text)
     with pytest.raises(EvenhandError, match=cause):
@@ -162,7 +174,7 @@ async def test_stop_before_run(start_agent):
 async def test_stop_while_the_master_says_nothing(tmp_path):
     connections = []
     async with await asyncio.start_server(lambda _, writer: connections.append(writer), "127.0.0.1", 0) as server:
-        agent = Agent(f"127.0.0.1:{server.sockets[0].getsockname()[1]}", tmp_path, gpu_devices=[])
+        agent = Agent(ClientConfig(f"127.0.0.1:{server.sockets[0].getsockname()[1]}"), tmp_path, gpu_devices=[])
         running = asyncio.create_task(agent.run())
         await eventually(lambda: connections)
         agent.stop()
@@ -179,8 +191,8 @@ async def test_cancelling_run_kills_the_tasks(master, agent):
     assert not is_alive(process)
 
 
-@pytest.mark.parametrize("code", [ErrorCode.REMOVED, ErrorCode.REPLACED, ErrorCode.INVALID, ErrorCode.CONFLICT])
-async def test_a_final_refusal_kills_the_tasks_and_is_raised(master, agent, code):
+@pytest.mark.parametrize("code", [ErrorCode.REMOVED, ErrorCode.REPLACED])
+async def test_a_dismissal_kills_the_tasks_and_a_restart_joins_afresh(master, agent, start_agent, code):
     process = await running_process(master)
     master.send(Closed(EvenhandError(code, "go away")))
     with pytest.raises(EvenhandError, match="go away") as refusal:
@@ -188,27 +200,47 @@ async def test_a_final_refusal_kills_the_tasks_and_is_raised(master, agent, code
     assert refusal.value.code is code
     assert not is_alive(process)
     assert len(master.received(Register)) == 1
+    start_agent()
+    register = await master.registration(2)
+    assert (register.tasks, register.rejoining) == ([], False)
+
+
+@pytest.mark.parametrize("code", ["INVALID", "CONFLICT", "FORBIDDEN", "UNAUTHENTICATED"])
+async def test_a_mistake_is_raised_and_leaves_the_tasks_to_a_restart(master, agent, start_agent, code):
+    process = await running_process(master)
+    master.send(Closed(EvenhandError(ErrorCode[code], "try otherwise")))
+    with pytest.raises(EvenhandError, match="try otherwise"):
+        await agent.running
+    start_agent()
+    [task] = (await master.registration(2)).tasks
+    assert is_alive(process) and task.updates[-1].state is TaskState.RUNNING
+
+
+async def test_a_deposed_master_is_dropped_unheard_even_after_a_restart(master, start_agent, tmp_path):
+    master.greeting = Registered(Term("cluster", 7))
+    agent = start_agent()
+    await agent.wait_registered()
+    await master.run("a", "echo private")
+    agent.stop(keep_tasks=True)
+    await agent.running
+    master.greeting = None
+    start_agent()
+    assert (await master.registration(2)).term == Term("cluster", 7)
+    master.greeting = Registered(Term("cluster", 8))
+    orders = [master.query("a"), launch_of("b")]
+    master.send(*orders, Registered(Term("cluster", 6)), *orders)
+    assert [task.launch.launch_id for task in (await master.registration(3)).tasks] == ["a"]
+    assert not master.received(LogChunk)
+
+
+def test_retries_are_eager_at_first_and_then_patient(monkeypatch):
+    delays = retry_delays()
+    assert max(itertools.islice(delays, 100)) < 1
+    monkeypatch.setattr("time.monotonic", lambda: float("inf"))
+    assert all(1 < delay < 5 for delay in itertools.islice(delays, 100))
 
 
 async def test_wait_registered_raises_a_refusal(master, start_agent):
     master.greeting = Closed(EvenhandError(ErrorCode.CONFLICT, "the id is taken"))
     with pytest.raises(EvenhandError, match="the id is taken"):
         await start_agent().wait_registered()
-
-
-async def test_a_task_finishes_without_its_agent(master, tmp_path):
-    program = "import asyncio, pathlib, sys; from evenhand.agent import Agent; "
-    program += "asyncio.run(Agent(sys.argv[1], pathlib.Path(sys.argv[2]), gpu_devices=[]).run())"
-    with subprocess.Popen([sys.executable, "-c", program, master.address, tmp_path]) as agent:
-        try:
-            await master.registration(1)
-            command = f"echo $PPID; until [ -e {tmp_path}/go ]; do sleep 0.01; done; echo alone; exit 6"
-            supervisor = await running_process(master, command)
-        finally:
-            agent.kill()
-            agent.wait()
-            (tmp_path / "go").touch()
-    await eventually(lambda: not is_alive(supervisor))
-    status = json.loads((tmp_path / "tasks/live/status").read_text())
-    assert os.waitstatus_to_exitcode(status["wait_status"]) == 6
-    assert (tmp_path / "tasks/live/stdout").read_text().endswith("alone\n")

@@ -114,6 +114,33 @@ async def test_only_the_tasks_own_plain_file_is_read(master, tmp_path, swap):
     assert "cannot read the stdout" in chunk.error.message
 
 
+async def test_only_the_newest_output_is_kept_at_its_true_offsets(master, agent, restart, tmp_path):
+    await restart(agent, max_log_bytes=4000)
+    assert (await master.run("a", "seq 100000; echo spared >&2")).state is TaskState.FINISHED
+    whole = b"".join(b"%d\n" % number for number in range(1, 100_001))
+    chunk = await master.read("a", offset=10)
+    start, data = chunk.offset, chunk.data
+    while not chunk.complete:
+        chunk = await master.read("a", offset=start + len(data))
+        data += chunk.data
+    assert data == whole[start:] and 3000 <= len(data) <= 4000
+    assert sum(path.stat().st_size for path in (tmp_path / "work/tasks/a").glob("stdout*")) == len(data)
+    assert await master.output("a", offset=-7) == "100000\n"
+    assert await master.output("a", stream=LogStream.STDERR) == "spared\n"
+
+
+async def test_a_follower_that_is_outrun_sees_gaps_but_no_wrong_byte(master, agent, restart):
+    await restart(agent, max_log_bytes=40_000)
+    master.send(launch_of("a", "seq 1000000"))
+    whole = b"".join(b"%d\n" % number for number in range(1, 1_000_001))
+    offset, complete = 0, False
+    while not complete:
+        chunk = await master.read("a", offset=offset, wait_seconds=FOREVER)
+        assert chunk.offset >= offset and chunk.data == whole[chunk.offset : chunk.offset + len(chunk.data)]
+        offset, complete = chunk.offset + len(chunk.data), chunk.complete
+    assert offset == len(whole)
+
+
 @pytest.fixture
 def endless_linger(monkeypatch):
     monkeypatch.setattr("evenhand.agent.shell._QUIET_SECONDS", FOREVER)

@@ -1,9 +1,7 @@
 """Starting real processes, and what they find."""
 
-import json
 import os
 import signal
-import sys
 
 import psutil
 import pytest
@@ -114,12 +112,6 @@ async def test_a_task_starts_with_default_signals(master):
         signal.signal(signal.SIGTTOU, before)
     # The C library keeps signals 32 and 33 to itself.
     assert [int(mask, 16) & 0x7FFFFFFF for mask in (await master.output("a")).split()[1::2]] == [0, 0]
-
-
-async def test_the_status_is_stored_outside_the_sandbox(master, tmp_path):
-    await master.run("a", [sys.executable, "-S", "-c", "raise SystemExit(5)"])
-    status = json.loads((tmp_path / "work/tasks/a/status").read_text())
-    assert (status["version"], os.waitstatus_to_exitcode(status["wait_status"])) == (1, 5)
 
 
 async def test_a_repeated_launch_runs_once(master, tmp_path):

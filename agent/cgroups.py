@@ -1,0 +1,184 @@
+"""Finds where under the agent's own cgroup its tasks' groups can go, and says how each is to be set."""
+
+import os
+import re
+import secrets
+import threading
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from evenhand.agent.supervisor.groups import GroupPlan, Setting, create_groups, remove_groups, write_control
+
+# Version 2 lets a group hold either processes or limited groups, so the agent steps down into one of this name.
+AGENT_LEAF = "evenhand-agent"
+
+_PERIOD_MICROSECONDS = 100_000
+# Below a tenth of a CPU, a task takes seconds to start and to heed TERM. Its weight still holds it to its share.
+_LEAST_QUOTA_MILLICPUS = 100
+
+# The agents of one process share its leaf, and the last to stop takes it down.
+_leaf_users: Counter[Path] = Counter()
+_leaf_lock = threading.Lock()
+
+
+class NoCgroups(Exception):
+    """The message says why not."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cgroups:
+    """The folders that get the tasks' groups. In version 2 they are one and the same."""
+
+    version: int
+    memory: Path
+    cpu: Path | None
+
+    def plan(self, launch_id: str, memory_mib: int, millicpus: int) -> tuple[GroupPlan, str]:
+        """The groups, and the file that will count their out-of-memory kills. No CPU means no quota."""
+        # Two clusters on one machine may use the same launch id.
+        name = f"evenhand-task-{launch_id[:100]}-{secrets.token_hex(4)}"
+        # Moving one thread, which is all there is before exec, spares the kernel a slow lock.
+        entrance = "tasks" if self.version == 1 else "cgroup.procs"
+        plan: GroupPlan = {str(self.memory / name): (entrance, self._memory_settings(str(memory_mib * 2**20)))}
+        if self.cpu is not None:
+            plan.setdefault(str(self.cpu / name), (entrance, []))[1].extend(self._cpu_settings(millicpus))
+        return plan, str(self.memory / name / ("memory.oom_control" if self.version == 1 else "memory.events"))
+
+    def close(self) -> None:
+        with _leaf_lock:
+            if self.memory not in _leaf_users:
+                return
+            _leaf_users[self.memory] -= 1
+            if not _leaf_users[self.memory] and _step_up(self.memory):
+                del _leaf_users[self.memory]
+
+    def _memory_settings(self, limit: str) -> list[Setting]:
+        # The files for swap exist only where the kernel accounts for it.
+        if self.version == 2:
+            return [("memory.max", limit, True), ("memory.swap.max", "0", False), ("memory.oom.group", "1", False)]
+        return [
+            ("memory.limit_in_bytes", limit, True),
+            ("memory.memsw.limit_in_bytes", limit, False),
+            ("memory.swappiness", "0", False),
+            # A parent's choice to freeze rather than kill is inherited.
+            ("memory.oom_control", "0", False),
+        ]
+
+    def _cpu_settings(self, millicpus: int) -> list[Setting]:
+        quota = max(millicpus, _LEAST_QUOTA_MILLICPUS) * _PERIOD_MICROSECONDS // 1000
+        # Version 1 refuses a quota above its parent's, which then binds anyway.
+        if self.version == 2:
+            weight: Setting = ("cpu.weight", str(min(max(millicpus // 10, 1), 10_000)), True)
+            quotas = [("cpu.max", f"{quota} {_PERIOD_MICROSECONDS}", False)]
+        else:
+            weight = ("cpu.shares", str(min(max(millicpus * 1024 // 1000, 2), 262_144)), True)
+            quotas = [("cpu.cfs_period_us", str(_PERIOD_MICROSECONDS), False), ("cpu.cfs_quota_us", str(quota), False)]
+        return [weight, *quotas] if millicpus else [weight]
+
+
+def open_cgroups(proc: Path = Path("/proc/self")) -> Cgroups:
+    """Tries a group out. Raises NoCgroups unless memory, at least, can be limited."""
+    try:
+        own = _own_groups(proc)
+        if "memory" in own:
+            cpu = own.get("cpu")
+            cgroups = Cgroups(1, own["memory"], cpu if cpu and os.access(cpu, os.W_OK) else None)
+        elif "" in own:
+            with _leaf_lock:
+                cgroups = _open_unified(own[""])
+        else:
+            raise NoCgroups("no cgroup file system with a memory controller is mounted")
+        _try_out(cgroups)
+    except OSError as error:
+        raise NoCgroups(f"{error.filename}: {error.strerror}") from None
+    return cgroups
+
+
+def _try_out(cgroups: Cgroups) -> None:
+    plan, _ = cgroups.plan("trial", 64, 1000)
+    try:
+        try:
+            create_groups(plan)
+        finally:
+            remove_groups(list(plan))
+    except OSError:
+        cgroups.close()
+        raise
+
+
+def _own_groups(proc: Path) -> dict[str, Path]:
+    """By controller. Version 2 has the empty name."""
+    paths: dict[str, PurePosixPath] = {}
+    for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
+    folders = {}
+    for line in os.fsdecode((proc / "mountinfo").read_bytes()).splitlines():
+        mount, _, system = line.partition(" - ")
+        kind, *_, options = system.split(" ")
+        root, mount_point = map(_unescaped, mount.split(" ")[3:5])
+        for controller in {"cgroup": options.split(","), "cgroup2": [""]}.get(kind, []):
+            # A container's mount may show only a part of the tree, and need not show ours.
+            if (own := paths.get(controller)) and own.is_relative_to(root) and ".." not in own.parts:
+                folders[controller] = Path(mount_point) / own.relative_to(root)
+    return folders
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), text)
+
+
+def _open_unified(own: Path) -> Cgroups:
+    base = own.parent if own.name == AGENT_LEAF else own
+    wanted = [name for name in ("memory", "cpu") if name in _words(base / "cgroup.controllers")]
+    if "memory" not in wanted:
+        raise NoCgroups(f"{base} has not been given the memory controller")
+    # Only the root of the whole tree has no type, and it may hold both processes and groups.
+    if base == own and (base / "cgroup.type").exists():
+        _step_down(base)
+        _leaf_users[base] += 1
+    elif base in _leaf_users:
+        _leaf_users[base] += 1
+    try:
+        if missing := [name for name in wanted if name not in _words(base / "cgroup.subtree_control")]:
+            write_control(str(base / "cgroup.subtree_control"), " ".join(f"+{name}" for name in missing))
+    except OSError:
+        if _leaf_users.pop(base, None):
+            _step_up(base)
+        raise
+    return Cgroups(2, base, base if "cpu" in wanted else None)
+
+
+def _step_down(base: Path) -> None:
+    if _words(base / "cgroup.procs") != {str(os.getpid())}:
+        cure = "give the agent a group of its own, as `systemd-run --scope -p Delegate=yes` does"
+        raise NoCgroups(f"other processes share {base}; {cure}")
+    (base / AGENT_LEAF).mkdir(0o755, exist_ok=True)
+    try:
+        write_control(str(base / AGENT_LEAF / "cgroup.procs"), str(os.getpid()))
+    except OSError:
+        with suppress(OSError):
+            os.rmdir(base / AGENT_LEAF)
+        raise
+
+
+def _step_up(base: Path) -> bool:
+    """Undoes `_step_down`, unless tasks or their supervisors remain."""
+    leaf = base / AGENT_LEAF
+    try:
+        others = [entry for entry in base.iterdir() if entry.is_dir() and entry != leaf]
+        if others or _words(leaf / "cgroup.procs") != {str(os.getpid())}:
+            return False
+        if enabled := sorted(_words(base / "cgroup.subtree_control")):
+            write_control(str(base / "cgroup.subtree_control"), " ".join(f"-{name}" for name in enabled))
+        write_control(str(base / "cgroup.procs"), str(os.getpid()))
+        os.rmdir(leaf)
+    except OSError:
+        return False
+    return True
+
+
+def _words(path: Path) -> set[str]:
+    return set(path.read_text().split())

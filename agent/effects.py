@@ -1,0 +1,72 @@
+"""Performs the core's effects in order, each only once the store effects before it are durable."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Iterable
+
+from evenhand.agent.core import AdoptProcess, Disconnect, DropTask, Effect, KillProcess, StartProcess, StoreEffect
+from evenhand.agent.record_store import RecordStore
+from evenhand.agent.stream import MasterStream
+from evenhand.agent.tasks import Tasks
+from evenhand.agent.threads import in_thread
+
+# The first of a burst of launches waits for no more than this many to be stored.
+_MAX_BATCH = 64
+
+
+class EffectQueue:
+    def __init__(
+        self, store: RecordStore, tasks: Tasks, on_dropped: Callable[[str], None], on_failure: Callable[[], None]
+    ) -> None:
+        self._store = store
+        self._tasks = tasks
+        self._on_dropped = on_dropped
+        self._on_failure = on_failure
+        self._queue: deque[tuple[Effect, MasterStream]] = deque()
+        self._worker: asyncio.Task[None] | None = None
+
+    def add(self, effects: Iterable[Effect], stream: MasterStream) -> None:
+        """Reports go to `stream` or nowhere: a later one starts with its own Register."""
+        for effect in effects:
+            if isinstance(effect, StartProcess):
+                self._tasks.expect(effect.launch)
+            if isinstance(effect, Disconnect):
+                stream.drop(effect.error)
+            else:
+                self._queue.append((effect, stream))
+        if self._queue and self._worker is None:
+            self._worker = asyncio.create_task(self._work())
+
+    async def drain(self) -> None:
+        """Raises what made the queue call `on_failure`, after which it does nothing more."""
+        while self._worker is not None:
+            await asyncio.shield(self._worker)
+
+    async def _work(self) -> None:
+        try:
+            while self._queue:
+                await self._perform_batch()
+        except Exception:
+            self._on_failure()
+            raise
+        self._worker = None
+
+    async def _perform_batch(self) -> None:
+        batch = [self._queue.popleft() for _ in range(min(len(self._queue), _MAX_BATCH))]
+        if self._queue and isinstance(self._queue[0][0], StartProcess):
+            # It stays with its StoreTask, whose failure it must learn of.
+            batch.append(self._queue.popleft())
+        stores = [effect for effect, _ in batch if isinstance(effect, StoreEffect)]
+        # An update that cannot be stored is sent all the same, or the exit code would reach nobody.
+        failures = await in_thread(lambda: self._store.apply(stores)) if stores else {}
+        for effect, stream in batch:
+            if isinstance(effect, StartProcess):
+                self._tasks.start(effect, failures.get(effect.launch.launch_id))
+            elif isinstance(effect, AdoptProcess):
+                self._tasks.adopt(effect.launch_id)
+            elif isinstance(effect, KillProcess):
+                self._tasks.kill(effect.launch_id, effect.grace_seconds)
+            elif isinstance(effect, DropTask):
+                self._on_dropped(effect.launch_id)
+            elif not isinstance(effect, StoreEffect | Disconnect):
+                stream.send(effect)

@@ -1,0 +1,169 @@
+"""Keeps on disk what the core asks to have stored.
+
+A record is a journal. Its first entry has the launch, and each later one the task's progress, of which the last counts.
+"""
+
+import base64
+import json
+import logging
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+
+from evenhand.agent import journal
+from evenhand.agent.core import DropTask, Stored, StoreEffect, StoreTask, TaskRecord, is_launch_id
+from evenhand.agent.work_dir import WorkDir
+from evenhand.model import EvenhandError, TaskReason, TaskUpdate
+from evenhand.model.agent_messages import Launch
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.terms import NO_TERM, Term
+from evenhand.v1 import agent_pb2, types_pb2
+from evenhand.wire.agent import read_orders, write_orders
+from evenhand.wire.values import fill_update, read_update
+
+VERSION = 1
+
+# Enough for all of a task's updates, so that a full disk cannot lose its ending.
+_ROOM_BYTES = 12 * 1024
+_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+_DAMAGE = (ValueError, LookupError, TypeError, DecodeError, EvenhandError)
+
+logger = logging.getLogger(__name__)
+
+
+class RecordStore:
+    """For one thread at a time."""
+
+    def __init__(self, work_dir: WorkDir, agent_id: str) -> None:
+        self._work_dir = work_dir
+        self._agent_id = agent_id
+        self._boot_id = _BOOT_ID.read_text().strip()
+        self._term_path = work_dir.path / "term"
+        # Filled by `load`: launches from before the machine last started, and when each forgotten one was forgotten.
+        self.before_boot: set[str] = set()
+        self.forgotten_at: dict[str, float] = {}
+
+    def load(self) -> Stored:
+        """Changes nothing. Raises if anything is newer or damaged, or belongs to another agent."""
+        launch_ids = sorted(filter(is_launch_id, os.listdir(self._work_dir.records)))
+        tasks = {launch_id: self._load_task(launch_id) for launch_id in launch_ids}
+        with os.scandir(self._work_dir.forgotten) as entries:
+            marks = sorted((entry.stat().st_mtime, entry.name) for entry in entries if entry.name not in tasks)
+        self.forgotten_at = {launch_id: time for time, launch_id in marks}
+        return Stored(self._load_term(), tasks, list(self.forgotten_at))
+
+    def apply(self, effects: Sequence[StoreEffect]) -> dict[str, OSError]:
+        """Returns once all is durable, with the launches that could not be stored."""
+        failures: dict[str, OSError] = {}
+        records = {each.record.launch.launch_id: each.record for each in effects if isinstance(each, StoreTask)}
+        created = []
+        for launch_id, record in records.items():
+            try:
+                if self._store_task(record):
+                    created.append(launch_id)
+            except OSError as error:
+                logger.warning("cannot store launch %r: %s", launch_id, error)
+                failures[launch_id] = error
+        try:
+            if created:
+                journal.sync_folder(self._work_dir.records)
+        except OSError as error:
+            failures |= dict.fromkeys(created, error)
+        for effect in effects:
+            try:
+                if isinstance(effect, DropTask):
+                    self._drop_task(effect.launch_id)
+                elif not isinstance(effect, StoreTask):
+                    journal.create(self._term_path, VERSION, [_entry(effect.term)], 0, sync=True)
+                    journal.sync_folder(self._work_dir.path)
+            except OSError as error:
+                logger.warning("cannot store %r: %s", effect, error)
+        return failures
+
+    def _store_task(self, record: TaskRecord) -> bool:
+        """Whether the file is new."""
+        path = self._work_dir.records / record.launch.launch_id
+        updates = [_write_update(update) for update in record.updates]
+        deadline = record.kill_deadline
+        progress = _entry({"updates": updates, "kill_reason": record.kill_reason.value, "kill_deadline": deadline})
+        if path.exists():
+            journal.append(path, progress)
+            return False
+        launch = base64.b64encode(write_orders([record.launch]).SerializeToString()).decode()
+        head = _entry({"agent": self._agent_id, "boot": self._boot_id, "launch": launch, "gpus": record.gpu_devices})
+        journal.create(path, VERSION, [head, progress], _ROOM_BYTES, sync=True)
+        return True
+
+    def _drop_task(self, launch_id: str) -> None:
+        # Neither step is synced: a record that comes back is only reported once more.
+        (self._work_dir.forgotten / launch_id).touch(0o600)
+        (self._work_dir.records / launch_id).unlink(missing_ok=True)
+
+    def _load_task(self, launch_id: str) -> TaskRecord:
+        path = self._work_dir.records / launch_id
+        try:
+            head, *_, progress = map(_read_entry, journal.read(path, VERSION))
+            record = TaskRecord(_read_launch(head["launch"], launch_id), tuple(head["gpus"]))
+            record = replace(
+                record,
+                updates=tuple(map(_read_update, progress["updates"])),
+                kill_reason=TaskReason(progress["kill_reason"]),
+                kill_deadline=float(progress["kill_deadline"]),
+            )
+            agent_id, boot_id = head["agent"], head["boot"]
+        except journal.NewerFormat:
+            raise
+        except _DAMAGE:
+            raise journal.damaged(path, "end that task if it still runs, then delete the file") from None
+        if agent_id != self._agent_id:
+            cause = f"{str(self._work_dir.path)!r} has records of tasks that ran on agent {quoted(agent_id)}"
+            cure = "keep that id until they have ended and been acknowledged, or give this agent another work dir"
+            raise invalid("id", f"{cause}: {cure}")
+        if boot_id != self._boot_id:
+            self.before_boot.add(launch_id)
+        return record
+
+    def _load_term(self) -> Term:
+        try:
+            [[cluster, number]] = map(_read_entry, journal.read(self._term_path, VERSION))
+            return Term(str(cluster), int(number))
+        except FileNotFoundError:
+            return NO_TERM
+        except (ValueError, TypeError):
+            raise journal.damaged(
+                self._term_path, "delete it, and the agent trusts the first leader it finds"
+            ) from None
+
+
+def _entry(value: object) -> bytes:
+    text = json.dumps(value).encode()
+    return b"%08x %s" % (zlib.crc32(text), text)
+
+
+def _read_entry(line: bytes) -> Any:
+    checksum, _, text = line.partition(b" ")
+    if int(checksum, 16) != zlib.crc32(text):
+        raise ValueError("wrong checksum")
+    return json.loads(text)
+
+
+def _read_launch(text: str, launch_id: str) -> Launch:
+    [launch] = read_orders(agent_pb2.AttachResponse.FromString(base64.b64decode(text)))
+    if not isinstance(launch, Launch) or launch.launch_id != launch_id:
+        raise ValueError("not this launch")
+    return launch
+
+
+def _write_update(update: TaskUpdate) -> str:
+    message = types_pb2.TaskUpdate()
+    fill_update(message, update)
+    return base64.b64encode(message.SerializeToString()).decode()
+
+
+def _read_update(text: str) -> TaskUpdate:
+    return read_update(types_pb2.TaskUpdate.FromString(base64.b64decode(text)))

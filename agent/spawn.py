@@ -1,0 +1,144 @@
+"""Starts supervisors, and connects to them. `supervisor/__init__.py` describes what they are given."""
+
+import importlib.util
+import marshal
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.abc import InspectLoader
+from types import CodeType
+from typing import Any
+
+from evenhand.agent.core import StartProcess
+from evenhand.agent.environment import task_environment
+from evenhand.agent.isolation import Isolation
+from evenhand.agent.open_files import ORDINARY_LIMIT
+from evenhand.agent.status import create_status
+from evenhand.agent.supervisor.child import Instructions
+from evenhand.agent.users import admit, find_account
+from evenhand.agent.work_dir import TaskFolder
+from evenhand.model import AgentSpec
+
+# Each after those that it imports.
+_MODULES = ("events", "libc", "link", "output", "tree", "groups", "memory", "child", "main")
+_LOADER = """
+modules, instructions = marshal.loads(sys.stdin.buffer.read())
+for name, code in modules:
+    module = sys.modules[name] = type(sys)(name)
+    exec(code, vars(module))
+module.main(instructions)
+"""
+# This is what `ps` shows, so it is short.
+_COMMAND = "import marshal,sys;exec(marshal.load(sys.stdin.buffer))"
+
+
+def _code_of(name: str) -> tuple[str, CodeType | None]:
+    spec = importlib.util.find_spec(name)
+    assert spec is not None and isinstance(spec.loader, InspectLoader)
+    return name, spec.loader.get_code(name)
+
+
+# Read now, before an upgrade can replace the files.
+_CODE = [_code_of(f"evenhand.agent.supervisor.{name}") for name in _MODULES]
+
+
+class Spawner:
+    def __init__(self, spec: AgentSpec, isolation: Isolation, max_log_bytes: int) -> None:
+        self._spec = spec
+        self._isolation = isolation
+        self._max_log_bytes = max_log_bytes
+
+    def spawn(self, start: StartProcess, folder: TaskFolder) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+        """Blocks. Raises EvenhandError if the task's user is refused."""
+        instructions = self._instruct(start, folder)
+        # An existing folder fails here, which stops even a launch that is too old to be remembered.
+        folder.path.mkdir(0o700)
+        create_status(folder, list(instructions["groups"]))
+        with ExitStack() as files, ExitStack() as on_failure:
+            # The socket exists before the supervisor, so there is no moment at which an agent would miss it.
+            listener = files.enter_context(socket.socket(socket.AF_UNIX))
+            with _socket_path(folder) as path:
+                listener.bind(path)
+                os.chmod(path, 0o600)
+            listener.listen()
+            connection = on_failure.enter_context(connect(folder))
+            stdin = files.enter_context(tempfile.TemporaryFile(dir=folder.path))
+            plain: dict[str, Any] = dict(instructions)
+            stdin.write(marshal.dumps(_LOADER) + marshal.dumps((_CODE, plain)))
+            stdin.seek(0)
+            log = os.open(folder.supervisor_log, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            files.callback(os.close, log)
+            if instructions["credentials"]:
+                folder.path.chmod(0o711)
+            supervisor = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", _COMMAND, "evenhand-supervisor", folder.path],
+                stdin=stdin,
+                stdout=listener.fileno(),
+                stderr=log,
+                cwd=folder.path,
+                # Some builds of Python need this to find their own library.
+                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                start_new_session=True,
+            )
+            on_failure.pop_all()
+        return supervisor, connection
+
+    def _instruct(self, start: StartProcess, folder: TaskFolder) -> Instructions:
+        account = find_account(start.launch.user) if start.launch.user else None
+        credentials = None
+        if account is not None and not account.is_the_agents:
+            admit(account, folder.path.parent)
+            credentials = (account.uid, account.gid, account.groups)
+        environment = task_environment(start, self._spec, folder.sandbox, account)
+        confinement = self._isolation.confine(start.launch)
+        return Instructions(
+            argv=[_encoded(argument) for argument in start.launch.task.argv],
+            environment={_encoded(name): _encoded(value) for name, value in environment.items()},
+            grace_seconds=float(start.launch.task.grace_seconds),
+            open_files=ORDINARY_LIMIT,
+            max_log_bytes=self._max_log_bytes,
+            credentials=credentials,
+            groups=confinement.groups,
+            memory_mib=confinement.memory_mib,
+            oom_counter=confinement.oom_counter,
+            expendable=confinement.expendable,
+        )
+
+
+def connect(folder: TaskFolder) -> socket.socket:
+    """Never waits. Raises FileNotFoundError or ConnectionRefusedError if there is no supervisor."""
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.setblocking(False)
+        with _socket_path(folder) as path:
+            connection.connect(path)
+    except OSError:
+        connection.close()
+        raise
+    return connection
+
+
+def is_listening(folder: TaskFolder) -> bool:
+    try:
+        connect(folder).close()
+    except (FileNotFoundError, ConnectionError):
+        return False
+    return True
+
+
+@contextmanager
+def _socket_path(folder: TaskFolder) -> Iterator[str]:
+    """A socket's path may have only 107 bytes, and this one is short however deep the folder lies."""
+    descriptor = os.open(folder.path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        yield f"/proc/self/fd/{descriptor}/socket"
+    finally:
+        os.close(descriptor)
+
+
+def _encoded(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")

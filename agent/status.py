@@ -1,0 +1,101 @@
+"""Reads what a supervisor has said about its task."""
+
+import errno
+import json
+import os
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evenhand.agent import journal
+from evenhand.agent.core import Exited, NeverStarted, Outcome, StartFailed
+from evenhand.agent.supervisor import VERSION
+from evenhand.agent.supervisor.tree import start_ticks
+from evenhand.agent.work_dir import TaskFolder
+from evenhand.model.errors import quoted
+
+# As a shell would exit.
+_NOT_FOUND, _CANNOT_RUN = 127, 126
+_ROOM_BYTES = 512
+
+
+def start_failure(message: str) -> StartFailed:
+    return StartFailed(message, _CANNOT_RUN)
+
+
+def setup_failure(cause: object) -> StartFailed:
+    return start_failure(f"the agent cannot set up the task: {cause}")
+
+
+class ProcessIdentity(NamedTuple):
+    """Good until the machine restarts."""
+
+    pid: int
+    start_ticks: int
+
+    def exists(self) -> bool:
+        """It may be a zombie."""
+        return start_ticks(self.pid) == self.start_ticks
+
+
+@dataclass(slots=True)
+class Status:
+    groups: list[str] = field(default_factory=list)
+    supervisor: ProcessIdentity | None = None
+    started: bool = False
+    ending: dict[str, int] | None = None
+
+    def take(self, fact: bytes) -> None:
+        """Raises ValueError if it is none."""
+        kind, _, detail = fact.decode().partition(" ")
+        if kind == "groups":
+            self.groups = json.loads(detail)
+        elif kind == "supervisor":
+            pid, ticks = map(int, detail.split())
+            self.supervisor = ProcessIdentity(pid, ticks)
+        elif kind == "started":
+            self.started = True
+        elif kind == "ended":
+            self.ending = {name: int(number) for name, number in (pair.split("=") for pair in detail.split())}
+        else:
+            raise ValueError(f"{quoted(fact)} is not a fact")
+
+    def take_file(self, folder: TaskFolder) -> None:
+        """A task whose spawn did not get far has no file."""
+        try:
+            for fact in journal.read(folder.status, VERSION):
+                self.take(fact)
+        except FileNotFoundError:
+            return
+
+    def outcome(self, program: str) -> Outcome | None:
+        if (ending := self.ending) is None:
+            return None
+        if number := ending.get("setup_errno"):
+            return setup_failure(os.strerror(number))
+        if number := ending.get("start_errno"):
+            message = f"cannot run {quoted(program)}: {os.strerror(number)}"
+            return StartFailed(message, _NOT_FOUND if number == errno.ENOENT else _CANNOT_RUN)
+        if "wait_status" not in ending:
+            return NeverStarted()
+        code = os.waitstatus_to_exitcode(ending["wait_status"])
+        exit_code, signal = (None, -code) if code < 0 else (code, None)
+        causes = (ending["interruption"] or None, ending["out_of_memory_mib"] or None)
+        return Exited(exit_code, signal, bool(ending["killed"]), *causes)
+
+
+def create_status(folder: TaskFolder, groups: list[str]) -> None:
+    """The groups are named before they exist, so that no crash can leave one that nobody knows of."""
+    journal.create(folder.status, VERSION, [f"groups {json.dumps(groups)}".encode()], _ROOM_BYTES, sync=False)
+
+
+def recover_status(folder: TaskFolder, *, before_boot: bool) -> Status:
+    """Raises if the file is newer, or damaged by anything but the end of the machine, for which it is not synced."""
+    status = Status()
+    try:
+        status.take_file(folder)
+    except ValueError:
+        if not before_boot:
+            cure = f"end that task if it still runs, then delete 'records/{folder.path.name}' in the work dir"
+            raise journal.damaged(folder.status, cure) from None
+    # Its process ids and groups mean nothing now, or something else.
+    return Status(started=status.started, ending=status.ending) if before_boot else status

@@ -1,0 +1,23 @@
+"""The small process that runs one task's tree, and outlives the agent if need be.
+
+It runs under `python -I -S`, in a session of its own, in the task's folder. Its code and its instructions arrive on
+standard input, so an upgrade changes neither a running supervisor nor what a running agent starts. Every import
+delays every task, so these modules use few, and none from the rest of Evenhand. They import nothing late, since by then
+the files may have been replaced, or be out of the task's user's reach.
+
+Standard output is a listening socket, bound to `socket` in the folder. Only the supervisor holds it, so an agent that
+can connect has found the right process, and one that is refused knows that it has gone. It carries lines:
+
+    from the agent   kill SECONDS   TERM now and KILL after that long, or sooner if an earlier line said so
+                     watch          say `output` once, as soon as there is some that has not been announced
+    to the agent     output, and every fact so far
+
+Facts also go to the file `status`, a journal that the agent has made. The version at its head covers the socket's lines
+and the names of the output files too. Later agents adopt this supervisor, so any change to those needs a new one.
+
+    supervisor PID START   it may start the task from now on; START is in clock ticks since boot
+    started                the command is running
+    ended NAME=NUMBER ...  the whole tree is gone; with no numbers, a kill came before the start
+"""
+
+VERSION = 1

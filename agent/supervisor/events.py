@@ -1,0 +1,58 @@
+"""Waits for descriptors and signals."""
+
+import os
+import select
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    import signal as signal
+    from collections.abc import Callable
+else:
+    import _signal as signal  # The public module imports enum, which takes as long as all the rest.
+
+NEVER = float("inf")
+END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+
+_LONGEST_WAIT_SECONDS = 3600.0
+
+
+class Events:
+    def __init__(self) -> None:
+        self._poller = select.poll()
+        self._handlers: dict[int, Callable[[], None]] = {}
+
+    def watch(self, descriptor: int, on_readable: "Callable[[], None]") -> None:
+        os.set_blocking(descriptor, False)
+        self._handlers[descriptor] = on_readable
+        self._poller.register(descriptor, select.POLLIN)
+
+    def close(self, descriptor: int) -> None:
+        self._poller.unregister(descriptor)
+        del self._handlers[descriptor]
+        os.close(descriptor)
+
+    def handle(self, wait_seconds: float) -> None:
+        for descriptor, _ in self._poller.poll(min(max(wait_seconds, 0), _LONGEST_WAIT_SECONDS) * 1000):
+            if handler := self._handlers.get(descriptor):
+                handler()
+
+
+def read_ready(descriptor: int, most_bytes: int = 4096) -> bytes | None:
+    """None if nothing is there yet, and empty at the end."""
+    try:
+        return os.read(descriptor, most_bytes)
+    except BlockingIOError:
+        return None
+    except ConnectionError:
+        return b""
+
+
+def catch_signals() -> int:
+    """A pipe that receives the number of each signal."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in (signal.SIGCHLD, signal.SIGUSR1, signal.SIGUSR2, *END_SIGNALS):
+        signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    return reader

@@ -1,0 +1,64 @@
+"""Makes, empties and removes a task's cgroups, as the agent has planned them."""
+
+import errno
+import os
+
+from evenhand.agent.supervisor.events import signal
+
+# A file, its value, and whether the task must not run without it.
+Setting = tuple[str, str, bool]
+# By folder: the file through which a process joins, and the settings in order.
+GroupPlan = dict[str, tuple[str, list[Setting]]]
+
+
+def write_control(path: str, value: str) -> None:
+    descriptor = os.open(path, os.O_WRONLY)
+    try:
+        os.write(descriptor, value.encode())
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, path) from None
+    finally:
+        os.close(descriptor)
+
+
+def create_groups(plan: GroupPlan) -> None:
+    for folder, (_, settings) in plan.items():
+        os.mkdir(folder, 0o755)
+        for name, value, required in settings:
+            try:
+                write_control(f"{folder}/{name}", value)
+            except OSError:
+                if required:
+                    raise
+
+
+def join_groups(plan: GroupPlan) -> None:
+    for folder, (entrance, _) in plan.items():
+        write_control(f"{folder}/{entrance}", "0")
+
+
+def remove_groups(folders: list[str]) -> bool:
+    """Kills what is in them, and in any that the task made below. False means that some of it has yet to go."""
+    done = True
+    for top in folders:
+        for folder, _, _ in os.walk(top, topdown=False):
+            try:
+                _kill_members(folder)
+                os.rmdir(folder)
+            except OSError as error:
+                done = done and error.errno != errno.EBUSY
+    return done
+
+
+def _kill_members(folder: str) -> None:
+    if os.path.exists(f"{folder}/cgroup.kill"):
+        write_control(f"{folder}/cgroup.kill", "1")
+        return
+    with open(f"{folder}/cgroup.procs", "rb") as members:
+        # A process outside this namespace is listed as 0, which to kill() means the caller's own group.
+        pids = set(map(int, members.read().split())) - {0}
+    for pid in pids:
+        try:
+            os.kill(pid, signal.SIGKILL)
+        except ProcessLookupError:
+            continue

@@ -1,0 +1,98 @@
+"""The supervisor's two ways to an agent: the socket and the status file."""
+
+import os
+
+from evenhand.agent.supervisor.events import Events, read_ready
+from evenhand.agent.supervisor.libc import accept
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_LISTENER = 1
+
+
+class Link:
+    """Serves the agent that connected last."""
+
+    def __init__(self, events: Events, on_kill: "Callable[[float], None]") -> None:
+        self._events = events
+        self._on_kill = on_kill
+        self._status = os.open("status", os.O_RDWR | os.O_NOFOLLOW)
+        self._facts_offset = os.read(self._status, 2**16).index(b"\0")
+        self._facts = b""
+        self._agent: int | None = None
+        self._unread = b""
+        self._watched = False
+        self._unannounced = False
+        events.watch(_LISTENER, self._accept)
+
+    def state(self, fact: str) -> bool:
+        """Whether it could be written down."""
+        line = f"{fact}\n".encode()
+        self._facts += line
+        written = self._write_facts()
+        self._tell(line)
+        return written
+
+    def hand_over(self) -> bool:
+        """Whether the facts will outlast this process."""
+        if not self._write_facts() or self._agent is not None:
+            return self._agent is not None
+        try:
+            os.fsync(self._status)  # No agent stores them, so they must survive a loss of power here.
+        except OSError:
+            return False
+        return True
+
+    def note_output(self) -> None:
+        self._unannounced = True
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._watched and self._unannounced:
+            self._watched = self._unannounced = False
+            self._tell(b"output\n")
+
+    def _write_facts(self) -> bool:
+        try:
+            return os.pwrite(self._status, self._facts, self._facts_offset) == len(self._facts)
+        except OSError:
+            return False
+
+    def _accept(self) -> None:
+        if (connection := accept(_LISTENER)) is None:
+            return
+        self._hang_up()
+        # What the last agent was told of, this one has not heard.
+        self._agent, self._unannounced = connection, bool(self._facts)
+        self._events.watch(connection, self._read_orders)
+        self._read_orders()
+        self._tell(self._facts)
+
+    def _hang_up(self) -> None:
+        if self._agent is not None:
+            self._events.close(self._agent)
+        self._agent, self._unread, self._watched = None, b"", False
+
+    def _read_orders(self) -> None:
+        if self._agent is None or (data := read_ready(self._agent)) is None:
+            return
+        if not data:
+            self._hang_up()
+            return
+        *lines, self._unread = (self._unread + data).split(b"\n")
+        for line in lines:
+            order, _, argument = line.partition(b" ")
+            if order == b"watch":
+                self._watched = True
+            elif order == b"kill":
+                self._on_kill(float(argument))
+        self._announce()
+
+    def _tell(self, lines: bytes) -> None:
+        if self._agent is not None and lines:
+            try:
+                os.write(self._agent, lines)
+            except OSError:
+                self._hang_up()  # The task does not depend on the agent.

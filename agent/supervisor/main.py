@@ -1,0 +1,149 @@
+"""Sees one task through from its start to the end of its last process."""
+
+import errno
+import os
+import resource
+import time
+
+from evenhand.agent.supervisor.child import Instructions, start
+from evenhand.agent.supervisor.events import END_SIGNALS, NEVER, Events, catch_signals, read_ready, signal
+from evenhand.agent.supervisor.groups import create_groups, remove_groups
+from evenhand.agent.supervisor.libc import become_subreaper
+from evenhand.agent.supervisor.link import Link
+from evenhand.agent.supervisor.memory import KernelWatch, MemoryWatch, PollingWatch
+from evenhand.agent.supervisor.output import Output
+from evenhand.agent.supervisor.tree import signal_tree, start_ticks
+
+_KILL_AGAIN_SECONDS = 0.2
+_WRITE_AGAIN_SECONDS = 1.0
+
+
+class Supervisor:
+    def __init__(self, instructions: Instructions) -> None:
+        self._instructions = instructions
+        self._events = Events()
+        self._signals = catch_signals()
+        self._events.watch(self._signals, self._read_signals)
+        self._link = Link(self._events, self._take_kill)
+        self._memory = MemoryWatch()
+        self._outputs: list[Output] = []
+        self._main_pid = 0
+        self._failure_pipe: int | None = None
+        self._failure: dict[str, int] = {}
+        self._wait_status: int | None = None
+        self._killed = False
+        self._interruption = 0
+        self._terminated = False
+        self._deadline = NEVER
+
+    def run(self) -> None:
+        status = self._run_task()
+        self._link.state(" ".join(["ended", *(f"{name}={number}" for name, number in status.items())]))
+        remove_groups(list(self._instructions["groups"]))
+        while not self._link.hand_over():
+            self._events.handle(_WRITE_AGAIN_SECONDS)
+
+    def _run_task(self) -> dict[str, int]:
+        self._events.handle(0)
+        if self._killed:
+            return {}
+        # Unless this is written first, a later agent could take the task for one that never ran.
+        if not self._link.state(f"supervisor {os.getpid()} {start_ticks(os.getpid())}"):
+            return {"setup_errno": errno.ENOSPC}
+        try:
+            self._start()
+        except OSError as error:
+            return {"setup_errno": error.errno or errno.EIO}
+        while self._reap():
+            self._events.handle(self._enforce_limits() - time.monotonic())
+        self._read_failure()
+        for output in self._outputs:
+            output.copy()
+        self._memory.catch_up()
+        assert self._wait_status is not None
+        return self._failure or {
+            "wait_status": self._wait_status,
+            "killed": int(self._killed),
+            "interruption": self._interruption,
+            "out_of_memory_mib": self._instructions["memory_mib"] if self._memory.exceeded else 0,
+        }
+
+    def _start(self) -> None:
+        instructions = self._instructions
+        become_subreaper()
+        create_groups(instructions["groups"])
+        if instructions["oom_counter"]:
+            self._memory = KernelWatch(self._events, instructions["oom_counter"])
+        elif instructions["memory_mib"]:
+            self._memory = PollingWatch(instructions["memory_mib"])
+        stdout, stderr = self._outputs = [
+            Output(self._events, stream, instructions["max_log_bytes"], self._link.note_output)
+            for stream in ("stdout", "stderr")
+        ]
+        self._main_pid, self._failure_pipe = start(instructions, (stdout.writer, stderr.writer))
+        # Not awaited here: an exec can hang, and a kill must work all the same.
+        self._events.watch(self._failure_pipe, self._read_failure)
+
+    def _read_failure(self) -> None:
+        if self._failure_pipe is None or (report := read_ready(self._failure_pipe)) is None:
+            return
+        self._events.close(self._failure_pipe)
+        self._failure_pipe = None
+        if report:
+            step, number = report.decode().split()
+            self._failure = {step: int(number)}
+        else:
+            self._link.state("started")
+
+    def _reap(self) -> bool:
+        """Whether any process is left. Orphans become a subreaper's children, so no child means no tree."""
+        while True:
+            try:
+                pid, wait_status = os.waitpid(-1, os.WNOHANG)
+            except ChildProcessError:
+                return False
+            if not pid:
+                return True
+            if pid == self._main_pid and self._wait_status is None:
+                # A signal sent to the whole tree at once may have ended the task before it was read here.
+                self._read_signals()
+                self._wait_status = wait_status
+                if self._deadline == NEVER:
+                    self._end_within(self._instructions["grace_seconds"])
+
+    def _end_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def _enforce_limits(self) -> float:
+        """Signals the tree as is due, and returns when more will be."""
+        if time.monotonic() >= self._memory.next_look:
+            self._memory.look()
+        if self._deadline != NEVER and not self._terminated and not self._memory.exceeded:
+            self._terminated = True
+            # A stopped process handles TERM only once it is continued.
+            signal_tree(signal.SIGTERM, signal.SIGCONT)
+        if time.monotonic() < self._deadline and not self._memory.exceeded:
+            return min(self._deadline, self._memory.next_look)
+        signal_tree(signal.SIGKILL)
+        return time.monotonic() + _KILL_AGAIN_SECONDS
+
+    def _read_signals(self) -> None:
+        for number in read_ready(self._signals) or b"":
+            if number in END_SIGNALS:
+                self._end_within(self._instructions["grace_seconds"])
+                if self._wait_status is None:
+                    self._interruption = self._interruption or number
+
+    def _take_kill(self, grace_seconds: float) -> None:
+        # A task that has already ended, or run out of memory, keeps its own status.
+        self._reap()
+        self._memory.catch_up()
+        self._killed = self._killed or (self._wait_status is None and not self._memory.exceeded)
+        self._end_within(grace_seconds)
+
+
+def main(instructions: Instructions) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(instructions["open_files"], soft), hard))
+    Supervisor(instructions).run()
+    os._exit(0)  # The agent waits for this exit, and the interpreter has nothing to tidy.

@@ -1,0 +1,74 @@
+"""Finds and signals the processes below this one."""
+
+import os
+
+
+def start_ticks(pid: int) -> int | None:
+    """When the process started, in clock ticks since boot. With the id, it names a process until the next boot."""
+    fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
+    return int(fields[19]) if fields else None
+
+
+def signal_tree(*numbers: int) -> None:
+    """Signals whole groups, which no fork can slip out of. In the tree's sessions, groups hold no strangers."""
+    pids = descendants()
+    signalled: set[int] = set()
+    # A further round catches a process that changed its group meanwhile.
+    while targets := {target for pid in pids if (target := _kill_target(pid))} - signalled:
+        signalled |= targets
+        for target in targets:
+            try:
+                for number in numbers:
+                    os.kill(target, number)
+            except (ProcessLookupError, PermissionError):
+                continue
+
+
+def _kill_target(pid: int) -> int | None:
+    try:
+        group = os.getpgid(pid)
+    except ProcessLookupError:
+        return None
+    return pid if group == os.getpgrp() else -group
+
+
+def descendants() -> set[int]:
+    me = os.getpid()
+    children_of = _listed_children if os.path.exists(f"/proc/{me}/task/{me}/children") else _scanned_children
+    found: set[int] = set()
+    # The second walk finds processes that were orphaned, and so moved here, during the first.
+    for _ in range(2):
+        generation = {me}
+        while generation := children_of(generation) - found:
+            found |= generation
+    return found
+
+
+def _listed_children(parents: set[int]) -> set[int]:
+    children: set[int] = set()
+    for parent in parents:
+        try:
+            threads = os.listdir(f"/proc/{parent}/task")
+        except OSError:
+            continue
+        for thread in threads:
+            children.update(map(int, read_proc(f"{parent}/task/{thread}/children").split()))
+    return children
+
+
+def _scanned_children(parents: set[int]) -> set[int]:
+    """For kernels built without the lists of children."""
+    children = set()
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        fields = read_proc(f"{name}/stat").rpartition(b")")[2].split()
+        if fields and int(fields[1]) in parents:
+            children.add(int(name))
+    return children
+
+
+def read_proc(path: str) -> bytes:
+    try:
+        with open(f"/proc/{path}", "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

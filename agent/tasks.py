@@ -1,0 +1,101 @@
+"""The processes of all the agent's live tasks."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+
+from evenhand.agent.core import Event, Outcome, ProcessEnded, ProcessStarted, StartProcess, TaskRecord
+from evenhand.agent.process import TaskProcess
+from evenhand.agent.spawn import Spawner, is_listening
+from evenhand.agent.status import Status, recover_status, setup_failure
+from evenhand.agent.work_dir import WorkDir
+from evenhand.model.agent_messages import Launch
+
+_CONCURRENT_SPAWNS = 2
+# Only orphans that cannot be killed take this long.
+_SETTLE_SECONDS = 5.0
+
+
+class Tasks:
+    def __init__(self, work_dir: WorkDir, spawner: Spawner, on_event: Callable[[Event], None]) -> None:
+        self.live: dict[str, TaskProcess] = {}
+        self.last_ending = -math.inf
+        self._work_dir = work_dir
+        self._spawner = spawner
+        self._on_event = on_event
+        self._spawn_slots = asyncio.Semaphore(_CONCURRENT_SPAWNS)
+        self._watchers: dict[str, asyncio.Task[None]] = {}
+        self._found: dict[str, tuple[Status, bool]] = {}
+        self._found_dead: list[str] = []
+        self._letting_go = False
+
+    def recover(self, records: Mapping[str, TaskRecord], before_boot: set[str]) -> list[TaskRecord]:
+        """Looks at an earlier agent's tasks without touching them, and returns those that are running."""
+        running = []
+        for launch_id, record in records.items():
+            if record.ended:
+                continue
+            folder = self._work_dir.task_folder(launch_id)
+            status = recover_status(folder, before_boot=launch_id in before_boot)
+            self._found[launch_id] = (status, launch_id in before_boot)
+            self.expect(record.launch)
+            if status.ending is None and is_listening(folder):
+                running.append(record)
+            else:
+                self._found_dead.append(launch_id)
+        return running
+
+    def expect(self, launch: Launch) -> None:
+        """From now on, followers of its output wait for it."""
+        launch_id = launch.launch_id
+        folder = self._work_dir.task_folder(launch_id)
+        self.live[launch_id] = TaskProcess(
+            folder, launch.task.argv[0], lambda: self._on_event(ProcessStarted(launch_id))
+        )
+
+    def start(self, start: StartProcess, store_failure: OSError | None) -> None:
+        async def run(process: TaskProcess) -> Outcome:
+            if store_failure is not None:
+                return setup_failure(f"its record cannot be stored: {store_failure.strerror}")
+            return await process.start(start, self._spawner, self._spawn_slots)
+
+        self._watch(start.launch.launch_id, run)
+
+    def adopt(self, launch_id: str) -> None:
+        status, before_boot = self._found.pop(launch_id)
+        self._watch(launch_id, lambda process: process.adopt(status, before_boot=before_boot))
+
+    def kill(self, launch_id: str, grace_seconds: float) -> None:
+        if process := self.live.get(launch_id):
+            process.kill(grace_seconds)
+
+    async def settle(self) -> None:
+        """Waits for the endings of the tasks that were found dead, so that none is reported as running."""
+        if watchers := [self._watchers[launch_id] for launch_id in self._found_dead if launch_id in self._watchers]:
+            await asyncio.wait(watchers, timeout=_SETTLE_SECONDS)
+
+    async def wait(self, timeout_seconds: float) -> None:
+        if self._watchers:
+            await asyncio.wait(self._watchers.values(), timeout=timeout_seconds)
+
+    async def let_go(self) -> None:
+        """Starts no more, and leaves what runs running. A spawn under way is completed, so a successor finds it."""
+        self._letting_go = True
+        watchers = list(self._watchers.values())
+        for watcher in watchers:
+            watcher.cancel()
+        if watchers:
+            await asyncio.wait(watchers)
+
+    def _watch(self, launch_id: str, run: Callable[[TaskProcess], Awaitable[Outcome]]) -> None:
+        async def watch() -> None:
+            outcome = await run(self.live[launch_id])
+            process = self.live.pop(launch_id)
+            del self._watchers[launch_id]
+            self.last_ending = time.monotonic()
+            self._on_event(ProcessEnded(launch_id, outcome))
+            process.wake_readers()
+
+        if not self._letting_go:
+            self._watchers[launch_id] = asyncio.create_task(watch())

@@ -1,0 +1,177 @@
+"""Version 2's rules, against a tree of plain files that keeps them as the kernel does."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+
+from evenhand.agent import cgroups
+from evenhand.agent.cgroups import AGENT_LEAF, NoCgroups, open_cgroups
+from evenhand.agent.supervisor import groups
+from evenhand.agent.supervisor.events import Events
+from evenhand.agent.supervisor.memory import KernelWatch
+
+ME = str(os.getpid())
+FILES = {
+    "memory": ["memory.max", "memory.swap.max", "memory.oom.group", "memory.events"],
+    "cpu": ["cpu.max", "cpu.weight"],
+}
+
+
+def words(path):
+    return path.read_text().split()
+
+
+class FakeKernel:
+    def __init__(self, folder, monkeypatch):
+        self.proc, self.root = folder, folder / "mount point"
+        self._mkdir, self._rmdir = os.mkdir, os.rmdir
+        self.root.mkdir()
+        self._fill(self.root, ["memory", "cpu"])
+        (self.root / "cgroup.type").unlink()
+        mount_point = str(self.root).replace(" ", r"\040")
+        (folder / "mountinfo").write_text(f"30 1 0:26 / {mount_point} rw shared:4 - cgroup2 cgroup2 rw\n")
+        self.write(f"{self.root}/cgroup.procs", ME)
+        monkeypatch.setattr(os, "mkdir", self.mkdir)
+        monkeypatch.setattr(os, "rmdir", self.rmdir)
+        monkeypatch.setattr(cgroups, "_leaf_users", type(cgroups._leaf_users)())
+        for module in (cgroups, groups):
+            monkeypatch.setattr(module, "write_control", self.write)
+
+    def enter_unit(self, controllers="+memory +cpu"):
+        self.write(f"{self.root}/cgroup.subtree_control", controllers)
+        unit = self.root / "unit"
+        unit.mkdir()
+        self.write(f"{unit}/cgroup.procs", ME)
+        return unit
+
+    def mkdir(self, path, mode=0o755):
+        self._mkdir(path, mode)
+        if Path(path).is_relative_to(self.root):
+            self._fill(Path(path), words(Path(path).parent / "cgroup.subtree_control"))
+
+    def rmdir(self, path, **options):
+        if Path(path).is_relative_to(self.root):
+            if words(Path(path) / "cgroup.procs"):
+                raise OSError(errno.EBUSY, "busy", path)
+            for file in Path(path).iterdir():
+                file.unlink()
+        self._rmdir(path, **options)
+
+    def write(self, path, value):
+        path = Path(path)
+        group, old = path.parent, words(path)
+        is_root = group == self.root
+        if path.name == "cgroup.subtree_control":
+            added = {word[1:] for word in value.split() if word[0] == "+"}
+            if added and words(group / "cgroup.procs") and not is_root:
+                raise OSError(errno.EBUSY, "busy", path)
+            value = " ".join(added | {name for name in old if f"-{name}" not in value.split()})
+        elif path.name == "cgroup.procs":
+            if words(group / "cgroup.subtree_control") and not is_root:
+                raise OSError(errno.EBUSY, "busy", path)
+            for members in self.root.rglob("cgroup.procs"):
+                members.write_text(" ".join(set(words(members)) - {value}))
+            (self.proc / "cgroup").write_text(f"0::{Path('/') / group.relative_to(self.root)}\n")
+            value = " ".join({*old, value})
+        path.write_text(value)
+
+    def _fill(self, group, controllers):
+        for name in ["cgroup.procs", "cgroup.subtree_control", "cgroup.type", "cgroup.kill"]:
+            (group / name).touch()
+        for controller in controllers:
+            for name in FILES[controller]:
+                (group / name).touch()
+        (group / "cgroup.controllers").write_text(" ".join(controllers))
+
+
+@pytest.fixture
+def kernel(tmp_path, monkeypatch):
+    return FakeKernel(tmp_path, monkeypatch)
+
+
+def folders(group):
+    return [path.name for path in group.iterdir() if path.is_dir()]
+
+
+def make_group(found, millicpus=1500):
+    plan, counter = found.plan("a", 64, millicpus)
+    groups.create_groups(plan)
+    return Path(counter).parent
+
+
+def test_agents_step_down_into_one_leaf_and_the_last_leaves_nothing(kernel):
+    unit = kernel.enter_unit()
+    first, second = open_cgroups(kernel.proc), open_cgroups(kernel.proc)
+    assert (first.memory, second.memory, words(unit / AGENT_LEAF / "cgroup.procs")) == (unit, unit, [ME])
+    first.close()
+    assert groups.remove_groups([str(make_group(second))])
+    second.close()
+    assert (folders(unit), words(unit / "cgroup.subtree_control"), words(unit / "cgroup.procs")) == ([], [], [ME])
+
+
+@pytest.mark.parametrize(
+    ("millicpus", "quota", "weight"),
+    [(1500, "150000 100000", "150"), (1, "10000 100000", "1"), (0, "", "1"), (200_000, "20000000 100000", "10000")],
+)
+def test_a_tasks_settings(kernel, millicpus, quota, weight):
+    kernel.enter_unit()
+    group = make_group(open_cgroups(kernel.proc), millicpus)
+    found = [(group / name).read_text() for name in (*FILES["memory"][:3], *FILES["cpu"])]
+    assert found == [str(64 * 2**20), "0", "1", quota, weight]
+
+
+def test_tasks_that_are_kept_keep_their_limits(kernel):
+    unit = kernel.enter_unit()
+    found = open_cgroups(kernel.proc)
+    make_group(found)
+    found.close()
+    assert sorted(words(unit / "cgroup.subtree_control")) == ["cpu", "memory"]
+
+
+def test_a_leaf_that_systemd_made_is_used_and_left(kernel):
+    unit = kernel.enter_unit()
+    (unit / AGENT_LEAF).mkdir()
+    kernel.write(f"{unit}/{AGENT_LEAF}/cgroup.procs", ME)
+    found = open_cgroups(kernel.proc)
+    found.close()
+    assert (found.memory, folders(unit)) == (unit, [AGENT_LEAF])
+
+
+def test_a_group_shared_with_others_is_not_touched(kernel):
+    unit = kernel.enter_unit()
+    (unit / "cgroup.procs").write_text(f"{ME} 4194305")
+    with pytest.raises(NoCgroups, match="other processes share"):
+        open_cgroups(kernel.proc)
+    assert (folders(unit), words(unit / "cgroup.procs")) == ([], [ME, "4194305"])
+
+
+def test_the_root_needs_no_leaf(kernel):
+    assert open_cgroups(kernel.proc).memory == kernel.root
+    assert folders(kernel.root) == []
+
+
+def test_memory_is_needed_and_cpu_is_not(kernel):
+    unit = kernel.enter_unit("+memory")
+    assert open_cgroups(kernel.proc).cpu is None
+    (unit / "cgroup.controllers").write_text("cpu")
+    with pytest.raises(NoCgroups, match="memory controller"):
+        open_cgroups(kernel.proc)
+
+
+@pytest.mark.parametrize("own", ["0::/../elsewhere", "3:memory:/"])
+def test_a_group_that_no_mount_shows_is_not_guessed(kernel, own):
+    (kernel.proc / "cgroup").write_text(own)
+    with pytest.raises(NoCgroups, match="no cgroup file system"):
+        open_cgroups(kernel.proc)
+
+
+def test_only_a_kill_counts_as_running_out(tmp_path):
+    counter = tmp_path / "memory.events"
+    counter.write_text("low 0\nmax 40\noom 1\noom_kill 0\noom_group_kill 0\n")
+    watch = KernelWatch(Events(), str(counter))
+    assert not watch.exceeded
+    counter.write_text("low 0\nmax 41\noom 2\noom_kill 2\noom_group_kill 1\n")
+    watch.catch_up()
+    assert watch.exceeded

@@ -1,0 +1,137 @@
+"""Limits on real processes, with this machine's cgroups and without."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from evenhand.agent import isolation
+from evenhand.agent.cgroups import NoCgroups, open_cgroups
+from evenhand.agent.status import Status
+from evenhand.agent.work_dir import TaskFolder
+from evenhand.model import Resources, TaskReason, TaskState
+from tests.agent.stand_in import FOREVER, WAITER, gate, is_alive, launch_of
+from tests.waiting import eventually
+
+SMALL = "cpus:1;mem:48"
+
+
+def holding(mib, then=f"time.sleep({FOREVER})"):
+    return f"{sys.executable} -S -c 'import os, time; data = b\"x\" * ({mib} << 20); {then}'"
+
+
+@pytest.fixture
+def cgroups():
+    try:
+        cgroups = open_cgroups()
+    except NoCgroups as cause:
+        pytest.skip(f"needs cgroups: {cause}")
+    yield cgroups
+    cgroups.close()
+
+
+@pytest.fixture(params=["auto", "poll"])
+async def limiting_agent(request, start_agent):
+    agent = start_agent(isolation=request.param)
+    await agent.wait_registered()
+    return agent
+
+
+def groups_of(tmp_path, launch_id):
+    status = Status()
+    status.take_file(TaskFolder(tmp_path / "work/tasks" / launch_id))
+    assert status.groups
+    return [Path(group) for group in status.groups]
+
+
+async def test_running_out_of_memory_ends_the_whole_task_and_no_other(master, limiting_agent):
+    master.send(
+        launch_of("modest", f"exec {holding(20, f'print(os.getpid(), flush=True); time.sleep({FOREVER})')}", SMALL)
+    )
+    [modest] = await master.processes("modest", 1)
+    master.send(launch_of("main", f"exec {holding(100)}", SMALL))
+    master.send(launch_of("child", f"trap '' TERM; {holding(100)}; sleep {FOREVER}", SMALL, grace_seconds=FOREVER))
+    master.send(launch_of("together", f"{holding(30)} & {holding(30)} & wait", SMALL))
+    for name in ("main", "child", "together"):
+        ending = await master.ending(name)
+        assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.OUT_OF_MEMORY)
+        assert "48 MiB" in ending.message
+    assert is_alive(modest)
+
+
+async def test_shared_pages_count_once_and_files_not_at_all(master, limiting_agent):
+    forks = holding(25, "os.fork(); os.fork(); time.sleep(0.8)")
+    ending = await master.run("a", f"head -c 60M /dev/zero > file; {forks}; rm file", resources=SMALL)
+    assert ending.state is TaskState.FINISHED
+
+
+async def test_running_out_of_memory_while_the_agent_is_down(master, limiting_agent, restart, tmp_path):
+    master.send(launch_of("a", f"echo $PPID; {gate(tmp_path / 'go')}; {holding(100)}; exit 0", SMALL))
+    [supervisor] = await master.processes("a", 1)
+
+    async def overdraw():
+        (tmp_path / "go").touch()
+        await eventually(lambda: not is_alive(supervisor))
+
+    await restart(limiting_agent, overdraw)
+    ending = await master.ending("a")
+    assert (ending.state, ending.reason, ending.exit_code) == (TaskState.FAILED, TaskReason.OUT_OF_MEMORY, None)
+
+
+async def test_without_isolation_nothing_is_limited(master, start_agent):
+    await start_agent(isolation="none").wait_registered()
+    assert (await master.run("a", holding(100, "time.sleep(0.7)"), resources=SMALL)).state is TaskState.FINISHED
+
+
+async def test_the_task_alone_is_in_its_groups_is_throttled_and_leaves_none(cgroups, master, agent, tmp_path):
+    master.send(launch_of("a", "echo $$; while :; do :; done", "cpus:0.25;mem:48"))
+    [task] = await master.processes("a", 1)
+    groups = groups_of(tmp_path, "a")
+    assert {group.parent for group in groups} == {cgroups.memory, cgroups.cpu or cgroups.memory}
+    assert all((group / "cgroup.procs").read_text().split() == [str(task.pid)] for group in groups)
+    if cgroups.cpu is not None:
+        assert (groups[-1] / {1: "cpu.cfs_quota_us", 2: "cpu.max"}[cgroups.version]).read_text().split()[0] == "25000"
+        await eventually(lambda: "nr_throttled 0" not in (groups[-1] / "cpu.stat").read_text())
+    agent.stop()
+    await agent.running
+    assert not any(map(os.path.exists, groups))
+
+
+async def test_the_group_finds_a_straggler_that_nothing_else_would(cgroups, master, agent, restart, tmp_path):
+    master.send(launch_of("a", f"(setsid env -i sh -c '{WAITER}' &); sleep {FOREVER}"))
+    [straggler] = await master.processes("a", 1)
+    await eventually(lambda: "evenhand-supervisor" in straggler.parent().cmdline())
+    # The successor has no groups of its own to go by.
+    await restart(agent, isolation="none")
+    straggler.parent().kill()
+    assert (await master.ending("a")).reason is TaskReason.SUPERVISOR_LOST
+    assert not is_alive(straggler) and not any(map(os.path.exists, groups_of(tmp_path, "a")))
+
+
+async def test_the_tiniest_task_runs_and_one_without_memory_goes_first(master, agent):
+    master.send(launch_of("tiny", "cat /proc/self/oom_score_adj", "cpus:0.001;mem:0.001"))
+    master.send(launch_of("bare", "cat /proc/self/oom_score_adj", "disk:1"))
+    assert [(await master.ending(name)).state for name in ("tiny", "bare")] == [TaskState.FINISHED] * 2
+    assert await master.output("tiny") == Path("/proc/self/oom_score_adj").read_text()
+    assert await master.output("bare") == "1000\n"
+
+
+@pytest.mark.parametrize(("booked", "limit"), [("mem:100.5", 101), ("mem:1", 16), ("cpus:1", 500), ("mem(ml):64", 64)])
+def test_the_memory_limit(booked, limit):
+    polling = isolation.Isolation("poll", Resources.parse("mem:400;mem(ml):100"))
+    assert polling.confine(launch_of("a", resources=booked)).memory_mib == limit
+
+
+async def test_without_cgroups_memory_is_polled_and_that_is_said_once(master, start_agent, monkeypatch, caplog):
+    def refuse():
+        raise NoCgroups("they are read-only")
+
+    monkeypatch.setattr(isolation, "open_cgroups", refuse)
+    monkeypatch.setattr(isolation, "_warnings_given", set())
+    for folder in ("one", "two"):
+        await start_agent(folder).wait_registered()
+    assert (await master.run("a", holding(100), resources=SMALL)).reason is TaskReason.OUT_OF_MEMORY
+    [warning] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
+    assert "polling" in warning and "they are read-only" in warning

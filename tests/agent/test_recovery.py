@@ -1,0 +1,261 @@
+"""A new agent on an earlier one's work dir, with real processes."""
+
+import asyncio
+import errno
+import os
+import re
+import signal
+import subprocess
+import threading
+
+import psutil
+import pytest
+
+from evenhand.agent import journal, spawn
+from evenhand.agent.supervisor.tree import start_ticks
+from evenhand.model import EvenhandError, TaskReason, TaskState
+from evenhand.model.agent_messages import Forget, Leave
+from tests.agent.stand_in import FOREVER, RESOURCES, WAITER, gate, is_alive, launch_of, needs_root
+from tests.waiting import eventually
+
+BOTH = f"echo $PPID; {WAITER}"
+
+
+def kill_9(process):
+    process.kill()
+    process.wait()
+
+
+async def gone(*processes):
+    await eventually(lambda: not any(map(is_alive, processes)))
+
+
+def files_in(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+async def test_restarting_an_agent_reruns_no_finished_work(master, agent_process, tmp_path):
+    launches = [launch_of(name, f"echo {name} >> {tmp_path}/ran") for name in ("acknowledged", "unacknowledged")]
+    for name, code in [("meanwhile", 0), ("failed", 6)]:
+        command = f"echo $PPID; {gate(tmp_path / 'go')}; echo {name} | tee -a {tmp_path}/ran; exit {code}"
+        launches.append(launch_of(name, command))
+    agent = await agent_process()
+    master.send(*launches)
+    supervisors = [*await master.processes("meanwhile", 1), *await master.processes("failed", 1)]
+    await master.ending("acknowledged")
+    await master.ending("unacknowledged")
+    master.send(Forget("acknowledged"))
+    await eventually(lambda: not (tmp_path / "work/records/acknowledged").exists())
+    kill_9(agent)
+    (tmp_path / "go").touch()
+    await gone(*supervisors)
+
+    await agent_process()
+    reported = {task.launch.launch_id: task.updates[-1].exit_code for task in (await master.registration(2)).tasks}
+    assert reported == {"unacknowledged": 0, "meanwhile": 0, "failed": 6}
+    master.send(*launches)
+    await master.run("later", "true")
+    assert sorted((tmp_path / "ran").read_text().split()) == sorted(launch.launch_id for launch in launches)
+    for name in ("acknowledged", "unacknowledged", "meanwhile"):
+        assert [update.state for update in master.history(name)] == [TaskState.RUNNING, TaskState.FINISHED]
+    assert (await master.output("failed")).endswith("failed\n")
+
+
+async def test_kill_9_amid_a_burst_of_launches_runs_each_once_or_drops_it(master, agent_process, tmp_path):
+    names = []
+    for turn in range(3):
+        agent = await agent_process()
+        burst = {f"n{code}": code for code in range(12 * turn, 12 * turn + 12)}
+        master.send(*(launch_of(name, f"echo {name} >> {tmp_path}/ran; exit {code}") for name, code in burst.items()))
+        await master.ending(f"n{13 * turn}")
+        kill_9(agent)
+        names += burst
+    await agent_process()
+    endings = {name: await master.ending(name) for name in names}
+    ran = {name: ending.exit_code for name, ending in endings.items() if ending.state is not TaskState.DROPPED}
+    assert ran == {name: int(name[1:]) for name in ran}
+    assert sorted((tmp_path / "ran").read_text().split()) == sorted(ran)
+
+
+async def test_an_adopted_task_is_followed_and_killed_however_deep_the_work_dir(master, start_agent, restart, tmp_path):
+    folder = "deep/" * 40
+    agent = start_agent(folder)
+    await agent.wait_registered()
+    master.send(launch_of("a", f"echo $$; {gate(tmp_path / 'go')}; echo more; exec sleep {FOREVER}"))
+    [process] = await master.processes("a", 1)
+    await restart(agent, folder=folder)
+    assert not master.received(Leave)
+    query = master.query("a", offset=len(f"{process.pid}\n"), wait_seconds=FOREVER)
+    master.send(query)
+    assert not (await master.read("a")).complete
+    (tmp_path / "go").touch()
+    assert (await master.answer(query)).data == b"more\n"
+    process.parent().suspend()
+    master.kill("a")
+    assert (await master.ending("a")).signal == signal.SIGTERM
+    assert [update.state for update in master.history("a")] == [TaskState.RUNNING, TaskState.KILLING, TaskState.KILLED]
+
+
+async def test_the_supervisor_carries_a_kill_through_by_itself(master, agent, restart):
+    master.send(launch_of("a", "trap 'echo spared' TERM; echo $PPID; while :; do sleep 0.05; done"))
+    [supervisor] = await master.processes("a", 1)
+    master.kill("a", 1)
+    await master.lines("a", 2)
+    await restart(agent, lambda: gone(supervisor))
+    ending = await master.ending("a")
+    assert (ending.state, ending.reason, ending.signal) == (TaskState.KILLED, TaskReason.KILLED_BY_FRAMEWORK, 9)
+
+
+async def test_stopping_completes_spawns_under_way_and_drops_the_rest(master, agent, restart, monkeypatch):
+    begun, go_on, real = [], threading.Event(), spawn.Spawner.spawn
+
+    def slow_spawn(spawner, start, folder):
+        begun.append(start.launch.launch_id)
+        go_on.wait(30)
+        return real(spawner, start, folder)
+
+    monkeypatch.setattr(spawn.Spawner, "spawn", slow_spawn)
+    master.send(*(launch_of(name) for name in "abc"))
+    await eventually(lambda: len(begun) == 2)
+    restarting = asyncio.create_task(restart(agent))
+    await eventually(lambda: agent._tasks._letting_go)
+    go_on.set()
+    await restarting
+    assert [(await master.ending(name)).state.value for name in "abc"] == ["finished", "finished", "dropped"]
+
+
+@pytest.mark.parametrize("isolation", ["auto", "none"])
+async def test_the_orphans_of_a_supervisor_that_died_meanwhile_are_ended(master, agent_process, start_agent, isolation):
+    agent = await agent_process(isolation)
+    master.send(launch_of("a", f"echo $PPID; (env -i sh -c '{WAITER}' &); (setsid sh -c '{WAITER}' &); {WAITER}"))
+    supervisor, *tree = await master.processes("a", 4)
+    kill_9(agent)
+    supervisor.kill()
+    await gone(supervisor)
+    start_agent()
+    assert (await master.ending("a")).reason is TaskReason.SUPERVISOR_LOST
+    assert not any(map(is_alive, tree))
+
+
+@pytest.mark.parametrize("rebooted", [False, True])
+async def test_a_stranger_with_the_supervisors_id_is_spared(
+    master, start_agent, restart, tmp_path, monkeypatch, rebooted
+):
+    agent = start_agent(isolation="none")
+    await agent.wait_registered()
+    master.send(launch_of("a", BOTH, resources="gpus:1"))
+    tree = await master.processes("a", 2)
+    status = tmp_path / "work/tasks/a/status"
+
+    async def lose_the_task():
+        for process in tree:
+            process.kill()
+        await gone(*tree)
+        # After a reboot even the start time may be the same.
+        ticks = start_ticks(stranger.pid) - (not rebooted)
+        status.write_bytes(re.sub(rb"supervisor .*", b"supervisor %d %d" % (stranger.pid, ticks), status.read_bytes()))
+        if rebooted:
+            (tmp_path / "boot_id").write_text("another")
+            monkeypatch.setattr("evenhand.agent.record_store._BOOT_ID", tmp_path / "boot_id")
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
+        # A task that no longer runs holds nothing, so its GPU may go.
+        await restart(agent, lose_the_task, gpu_devices=[])
+        [task] = (await master.registration(2)).tasks
+        assert task.updates[-1].state is (TaskState.GONE if rebooted else TaskState.FAILED)
+        assert stranger.poll() is None and psutil.Process(stranger.pid).status() != psutil.STATUS_STOPPED
+
+
+async def test_attributes_and_resources_may_be_added_and_gpus_stay_assigned(master, agent, restart):
+    master.send(launch_of("a", WAITER, resources="gpus:1"))
+    [process] = await master.processes("a", 1)
+    await restart(agent, resources=f"{RESOURCES};licences:3", attributes={"rack": "b"}, gpu_devices=["4", "7", "9"])
+    await master.run("b", "echo $CUDA_VISIBLE_DEVICES", resources="gpus:2")
+    assert await master.output("b") == "7,9\n" and is_alive(process)
+
+
+async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent, start_agent, tmp_path):
+    master.send(launch_of("a", WAITER, resources="cpus:3;gpus:1;ports:[2000]"))
+    [process] = await master.processes("a", 1)
+    await eventually(lambda: master.updates("a"))
+    agent.stop(keep_tasks=True)
+    await agent.running
+    work = tmp_path / "work"
+
+    def check_refused(cause, **options):
+        before = files_in(work)
+        with pytest.raises(EvenhandError, match=cause):
+            start_agent(**options)
+        assert files_in(work) == before
+
+    try:
+        check_refused("hold 'cpus:1' more .* earlier resources", resources="cpus:2;ports:[2000]")
+        check_refused(r"hold 'ports:\[2000-2000\]' more", resources="cpus:4;ports:[3000]")
+        check_refused("hold GPU 4", gpu_devices=["7"])
+        check_refused(f"ran on agent '{agent.spec.id}': keep that id", agent_id="another")
+        for name, old, new, cause in [
+            ("records/a", b"version 1", b"version 2", "newer"),
+            ("records/a", b'"4"', b'"7"', "damaged"),
+            ("records/a", b"\n", b"\0", "damaged"),
+            ("tasks/a/status", b"version 1", b"version 2", "newer"),
+            ("tasks/a/status", b"started", b"stunted", "damaged"),
+            ("term", b"version 1", b"version 2", "newer"),
+            ("term", b"cluster", b"clutter", "damaged"),
+        ]:
+            intact = (work / name).read_bytes()
+            (work / name).write_bytes(intact.replace(old, new))
+            try:
+                check_refused(f"{name}' .*{cause}")
+            finally:
+                (work / name).write_bytes(intact)
+    finally:
+        await start_agent().wait_registered()
+    assert is_alive(process)
+
+
+def test_a_torn_line_of_a_journal_is_left_out_and_written_over(tmp_path):
+    path = tmp_path / "journal"
+    path.write_bytes(b"version 1\nwhole\nto\0\0\0\0\0\0rn\n\0")
+    assert journal.read(path, 1) == [b"whole"]
+    journal.append(path, b"another")
+    assert journal.read(path, 1) == [b"whole", b"another"]
+
+
+async def test_a_launch_that_cannot_be_stored_fails_alone(master, agent, tmp_path, monkeypatch):
+    def no_room(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", no_room)
+        ending = await master.run("a", f"touch {tmp_path}/ran")
+    assert ending.reason is TaskReason.START_FAILED and "No space left" in ending.message
+    assert (await master.run("b", "true")).state is TaskState.FINISHED
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    (tmp_path / "work").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", tmp_path / "work"]).returncode:
+        pytest.skip("needs a root that may mount")
+    yield tmp_path / "work"
+    subprocess.run(["umount", "--lazy", tmp_path / "work"], check=True)
+
+
+@needs_root
+async def test_a_full_disk_costs_output_and_new_launches_but_no_exit_code(small_disk, master, agent, restart, tmp_path):
+    master.send(launch_of("a", f"echo $PPID; {gate(tmp_path / 'go')}; seq 100000; exit 9"))
+    [supervisor] = await master.processes("a", 1)
+    with pytest.raises(OSError, match="No space"):
+        (small_disk / "filler").write_bytes(bytes(2**21))
+    assert "No space left" in (await master.run("b", "true")).message
+
+    async def end_the_task():
+        (tmp_path / "go").touch()
+        await gone(supervisor)
+
+    await restart(await restart(agent, end_the_task))
+    assert [(update.sequence, update.exit_code) for update in master.history("a")] == [(1, None), (2, 9)]
+    assert (await master.output("a")).startswith(f"{supervisor.pid}\n1\n")
+    (small_disk / "filler").unlink()
+    assert (await master.run("c", "true")).state is TaskState.FINISHED
