@@ -1,6 +1,8 @@
 """Flags that several commands share, and errors that name the flag at fault."""
 
 import contextlib
+import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
@@ -10,11 +12,25 @@ import typer
 from evenhand.client.config import default_dir
 from evenhand.model import EvenhandError, Resources
 from evenhand.model.agents import parse_attributes
-from evenhand.model.errors import invalid
+from evenhand.model.amounts import parse_amount
+from evenhand.model.errors import invalid, quoted
+
+_DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([smhd]?)")
+_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+# An error's field that says no more than the flag does.
+_PLAIN_FIELDS = ("key", "values", "master", "token", "ca_fingerprint")
+
+
+def _checked_store(url: str) -> str:
+    """Empty text is more often a variable that was not set than a wish for SQLite."""
+    if not url.strip():
+        raise invalid("--store", "is empty: give a URL such as etcd://HOST:2379, or leave the flag out")
+    return url
+
 
 MasterFlag = Annotated[
     str | None,
-    typer.Option("--master", metavar="HOST:PORT", help="The master, instead of the one in the config file."),
+    typer.Option("--master", metavar="HOST:PORT", help="Instead of the config file's; list several with commas."),
 ]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 AttributesFlag = Annotated[
@@ -24,6 +40,10 @@ AttributesFlag = Annotated[
 PortFlag = Annotated[
     int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The master's port; 0 picks a free one.")
 ]
+StoreFlag = Annotated[
+    str | None,
+    typer.Option("--store", metavar="URL", parser=_checked_store, help="State in etcd, such as etcd://A:2379,B:2379."),
+]
 
 
 @contextlib.contextmanager
@@ -32,7 +52,7 @@ def blaming(flag: str) -> Iterator[None]:
     try:
         yield
     except EvenhandError as error:
-        is_redundant = error.field in (flag.removeprefix("--"), "key", "values")
+        is_redundant = error.field in (flag.removeprefix("--"), *_PLAIN_FIELDS)
         raise EvenhandError(error.code, error.message if is_redundant else str(error), flag) from None
 
 
@@ -55,6 +75,28 @@ def default_folder() -> Path:
         return default_dir()
     except (RuntimeError, EvenhandError):
         raise invalid("--dir", "is needed, because this user has no home folder") from None
+
+
+def clients_config_path() -> Path | None:
+    """The file that commands read, whether or not it exists."""
+    try:
+        return Path(os.environ.get("EVENHAND_CONFIG") or default_dir() / "client.toml").expanduser().absolute()
+    except (RuntimeError, EvenhandError):
+        return None
+
+
+def read_bytes(flag: str, size: str) -> int:
+    try:
+        return parse_amount("disk", size) * 2**20 // 1000
+    except EvenhandError as error:
+        raise invalid(flag, error.message) from None
+
+
+def read_seconds(flag: str, text: str) -> float:
+    match = _DURATION.fullmatch(text.strip())
+    if match is None:
+        raise invalid(flag, f"{quoted(text)} is not a time such as 90s, 30m, 12h or 7d")
+    return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
 def joined(texts: Sequence[str] | None) -> str:

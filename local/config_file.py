@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from evenhand.client.config import ClientConfig, write_config
+from evenhand.client import ClientConfig, write_config
 from evenhand.model import ErrorCode, EvenhandError
 
 CONFIG_NAME = "client.toml"

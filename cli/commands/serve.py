@@ -2,34 +2,40 @@
 
 import asyncio
 import dataclasses
-import ipaddress
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
-from evenhand.agent import Agent
+from evenhand.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES, Agent
 from evenhand.agent.open_files import raise_open_file_limit
-from evenhand.cli.foreground import log_to_stderr, stop_on_signals
+from evenhand.cli.agent_process import AgentProcess
+from evenhand.cli.foreground import log_to_stderr
+from evenhand.cli.joining import complete_joining, given_joining
+from evenhand.cli.master_process import MasterProcess
 from evenhand.cli.options import (
     AttributesFlag,
-    MasterFlag,
     PortFlag,
+    StoreFlag,
     blaming,
     checked_resources_text,
     default_folder,
     naming_flags,
     read_attributes,
+    read_bytes,
+    read_seconds,
 )
-from evenhand.cli.text import say
-from evenhand.client.config import find_master
+from evenhand.cli.text import duration
+from evenhand.cli.tls_mismatch import check_tls_is_not_needed
+from evenhand.client import ClientConfig
 from evenhand.local.loop import run_loop
 from evenhand.master import Master, MasterSettings
+from evenhand.master.server import DEFAULT_LEASE_SECONDS
 from evenhand.master.tuning import tune_process
 from evenhand.model import parse_amounts
-from evenhand.model.errors import invalid, quoted
-from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT
+from evenhand.model.errors import invalid
+from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, checked_address, is_loopback, split_address
 
 app = typer.Typer(name="serve", help="Run a master or an agent, for a cluster of many machines.")
 
@@ -38,10 +44,30 @@ _DEFAULTS = MasterSettings()
 
 @app.command("master")
 def serve_master(
+    folder: Annotated[
+        Path | None, typer.Option("--dir", metavar="DIR", help="Where state and tokens go.  [default: ~/.evenhand]")
+    ] = None,
+    store: StoreFlag = None,
     host: Annotated[str, typer.Option("--host", metavar="HOST", help="The address to listen on.")] = DEFAULT_HOST,
     port: PortFlag = DEFAULT_PORT,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", help="Allow a host other than loopback, open to all who can reach it.")
+    advertise: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="How others reach this master.")] = "",
+    masters: Annotated[str, typer.Option(metavar="A,B,C", help="All masters, for clients and agents to dial.")] = "",
+    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS, even off loopback.")] = False,
+    tls: Annotated[bool, typer.Option("--tls", help="TLS, even on loopback.")] = False,
+    ca_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own CA's certificate, as PEM.")] = None,
+    ca_key: Annotated[Path | None, typer.Option(metavar="FILE", help="That CA's key, as PEM.")] = None,
+    lease_seconds: Annotated[
+        int | None,
+        typer.Option(metavar="N", help=f"How long a dead leader keeps the lead.  [default: {DEFAULT_LEASE_SECONDS}]"),
+    ] = None,
+    agent_timeout: Annotated[
+        float, typer.Option(metavar="SECONDS", help="When a silent agent becomes unreachable.")
+    ] = _DEFAULTS.agent_timeout_seconds,
+    max_call_rate: Annotated[
+        int, typer.Option(metavar="N", help="Calls a second for each token.")
+    ] = _DEFAULTS.max_calls_per_second,
+    renew_tokens: Annotated[
+        bool, typer.Option("--renew-tokens", help="Make new admin and agent tokens if DIR has no valid ones.")
     ] = False,
     offer_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", help="How long a framework may hold an offer.")
@@ -53,26 +79,49 @@ def serve_master(
         ),
     ] = None,
 ) -> None:
-    """Run a master until Ctrl-C."""
-    if not insecure and not _is_loopback(host):
-        cause = f"{quoted(host)} is not loopback, and anyone who can reach it could run commands on every agent"
-        raise invalid("--host", f"{cause}: add --insecure if you trust that network")
-    with naming_flags(offer_timeout_seconds="--offer-timeout"):
-        settings = MasterSettings(offer_timeout_seconds=offer_timeout)
-    if min_offer:
-        with blaming("--min-offer"):
-            settings = dataclasses.replace(settings, min_offer=tuple(map(parse_amounts, min_offer)))
+    """Run a master until Ctrl-C. Tasks outlive it."""
+    ca = _checked_ca(ca_cert, ca_key)
+    if insecure and (tls or ca):
+        raise invalid("--insecure", f"turns TLS off, which {'--tls' if tls else '--ca-cert'} turns on: keep one")
+    if lease_seconds is not None and store is None:
+        raise invalid("--lease-seconds", "is for masters that share a store: add --store etcd://HOST:PORT")
+    hosts = [host, *_hosts_told_to_others(advertise, masters)]
+    folder = (folder or default_folder()).expanduser().absolute()
+    settings = _master_settings(offer_timeout, agent_timeout, max_call_rate, min_offer)
     log_to_stderr(logging.INFO)
     tune_process()
-    run_loop(_run_master(host, port, settings))
+    flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease-seconds"}
+    with naming_flags(**flags, ca_certificate="--ca-cert", ca_key="--ca-key"):
+        master = Master(
+            folder,
+            store=store or "",
+            host=host,
+            port=port,
+            advertise=advertise,
+            tls=not insecure and (tls or ca is not None or not all(map(is_loopback, hosts))),
+            ca=ca,
+            lease_seconds=DEFAULT_LEASE_SECONDS if lease_seconds is None else lease_seconds,
+            renew_tokens=renew_tokens,
+            settings=settings,
+        )
+        run_loop(MasterProcess(master, folder, masters, insecure, renew_tokens).run())
 
 
 @app.command("agent")
 def serve_agent(
-    master: MasterFlag = None,
+    master: Annotated[str | None, typer.Option("--master", metavar="A,B", help="Each master's HOST:PORT.")] = None,
+    ca_fingerprint: Annotated[
+        str | None, typer.Option(metavar="SHA256", envvar="EVENHAND_CA_FINGERPRINT", help="From the join command.")
+    ] = None,
+    insecure: Annotated[
+        bool, typer.Option("--insecure", envvar="EVENHAND_INSECURE", help="No TLS, even off loopback.")
+    ] = False,
+    token_file: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Holds its token, instead of EVENHAND_TOKEN.")
+    ] = None,
     folder: Annotated[
         Path | None,
-        typer.Option("--dir", metavar="DIR", help="Where sandboxes and logs go.  [default: ~/.evenhand/agent]"),
+        typer.Option("--dir", metavar="DIR", help="Where state, sandboxes and logs go.  [default: ~/.evenhand/agent]"),
     ] = None,
     resources: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="Such as 'cpus:4;mem:8Gi'. The rest is detected.")
@@ -80,39 +129,72 @@ def serve_agent(
     attributes: AttributesFlag = None,
     agent_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Its id in the cluster.")] = None,
     hostname: Annotated[str | None, typer.Option(metavar="NAME", help="Instead of this machine's.")] = None,
+    max_log_size: Annotated[
+        str, typer.Option(metavar="SIZE", help="How much of each output of a task to keep.")
+    ] = f"{DEFAULT_MAX_LOG_BYTES // 2**20}Mi",
+    keep_sandboxes: Annotated[
+        str, typer.Option(metavar="TIME", help="How long to keep an ended task's files, such as 90s, 30m or 12h.")
+    ] = duration(DEFAULT_KEEP_SANDBOXES_SECONDS),
+    isolation: Annotated[
+        Literal["auto", "poll", "none"], typer.Option(help="Limit tasks by cgroups if possible, by polling, or not.")
+    ] = "auto",
 ) -> None:
-    """Offer this machine to a master until Ctrl-C, which kills its tasks."""
+    """Offer this machine to a cluster.
+
+    Ctrl-C kills its tasks, while SIGTERM leaves them for the next agent to adopt. It remembers in DIR the masters,
+    token, fingerprint and id that it joined with.
+    """
     log_to_stderr(logging.INFO)
     raise_open_file_limit()
-    address = find_master(master)
-    with naming_flags(work_dir="--dir", id="--id", hostname="--hostname", resources="--resources"):
+    folder = (folder or default_folder() / "agent").expanduser().absolute()
+    flags = {"dir": "--dir", "work_dir": "--dir", "id": "--id", "hostname": "--hostname", "resources": "--resources"}
+    with naming_flags(**flags, max_log_bytes="--max-log-size"):
+        max_log_bytes = read_bytes("--max-log-size", max_log_size)
+        keep_sandboxes_seconds = read_seconds("--keep-sandboxes", keep_sandboxes)
+        joining = complete_joining(given_joining(master, token_file, ca_fingerprint, insecure, agent_id), folder)
+        asyncio.run(check_tls_is_not_needed(joining.config, "add --ca-fingerprint from its join command"))
         agent = Agent(
-            address,
-            (folder or default_folder() / "agent").expanduser(),
+            joining.config,
+            folder,
             resources=checked_resources_text(resources),
             attributes=read_attributes(attributes),
-            agent_id=agent_id,
+            agent_id=joining.agent_id,
             hostname=hostname,
+            max_log_bytes=max_log_bytes,
+            keep_sandboxes_seconds=keep_sandboxes_seconds,
+            isolation=isolation,
         )
-    asyncio.run(_run_agent(agent, address))
+    run_loop(AgentProcess(agent, joining, folder).run())
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.removeprefix("[").removesuffix("]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+def _checked_ca(certificate: Path | None, key: Path | None) -> tuple[Path, Path] | None:
+    if certificate is None and key is None:
+        return None
+    if certificate is None or key is None:
+        raise invalid("--ca-cert" if key is None else "--ca-key", "give both --ca-cert and --ca-key, or neither")
+    return certificate.expanduser(), key.expanduser()
 
 
-async def _run_master(host: str, port: int, settings: MasterSettings) -> None:
-    stop = stop_on_signals()
-    async with Master(host=host, port=port, settings=settings) as master:
-        say(f"The master is up at {master.address}")
-        await stop.wait()
+def _hosts_told_to_others(advertise: str, masters: str) -> list[str]:
+    with blaming("--advertise"):
+        addresses = [checked_address(advertise)] if advertise else []
+    with blaming("--masters"):
+        addresses += ClientConfig(masters, insecure=True).addresses if masters else []
+    return [split_address(address)[0] for address in addresses]
 
 
-async def _run_agent(agent: Agent, address: str) -> None:
-    stopping = asyncio.create_task(stop_on_signals().wait())
-    stopping.add_done_callback(lambda _: agent.stop())
-    say(f"Agent {agent.spec.id} offers {agent.spec.resources} to the master at {address}")
-    await agent.run()
+def _master_settings(
+    offer_timeout: float, agent_timeout: float, max_call_rate: int, min_offer: list[str] | None
+) -> MasterSettings:
+    with naming_flags(
+        offer_timeout_seconds="--offer-timeout",
+        agent_timeout_seconds="--agent-timeout",
+        max_calls_per_second="--max-call-rate",
+    ):
+        settings = MasterSettings(
+            offer_timeout_seconds=offer_timeout, agent_timeout_seconds=agent_timeout, max_calls_per_second=max_call_rate
+        )
+    if not min_offer:
+        return settings
+    with blaming("--min-offer"):
+        return dataclasses.replace(settings, min_offer=tuple(map(parse_amounts, min_offer)))

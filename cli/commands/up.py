@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -14,6 +13,7 @@ from evenhand.cli.options import (
     AttributesFlag,
     PortFlag,
     checked_resources_text,
+    clients_config_path,
     default_folder,
     naming_flags,
     read_attributes,
@@ -23,7 +23,6 @@ from evenhand.client import Operator
 from evenhand.local import LocalCluster
 from evenhand.local.loop import run_loop
 from evenhand.master.tuning import tune_process
-from evenhand.model import EvenhandError
 from evenhand.model.amounts import format_amount
 from evenhand.wire.channels import DEFAULT_PORT
 
@@ -74,17 +73,10 @@ async def _greet(cluster: LocalCluster) -> None:
     if status.tasks:
         say(f"Adopted {counted(status.tasks, 'task')} from its last run.")
     say("In another terminal, try:")
-    if not _is_found_by_clients(cluster.config_path):
+    if clients_config_path() != cluster.config_path:
         say(f"  export EVENHAND_CONFIG={shlex.quote(str(cluster.config_path))}")
     cpus_each = status.total.get("cpus", 0) // max(1, status.agents)
     size = f"--cpus {format_amount(cpus_each)} " if 0 < cpus_each < 1000 else ""
     say(f"  evenhand run {size}-- echo hello")
     say("  evenhand role list")
     say("Ctrl-C stops the cluster and its tasks.")
-
-
-def _is_found_by_clients(config_path: Path) -> bool:
-    try:
-        return Path(os.environ.get("EVENHAND_CONFIG") or default_folder() / "client.toml").absolute() == config_path
-    except EvenhandError:
-        return False

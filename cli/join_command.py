@@ -1,0 +1,19 @@
+"""The one line that adds a machine to a cluster."""
+
+import shlex
+
+from evenhand.client import ClientConfig
+
+TOKEN_VARIABLE = "EVENHAND_TOKEN"
+
+
+def join_command(config: ClientConfig, token: str, agent_id: str = "") -> str:
+    """The token goes in the environment, since every task on that machine could read the agent's arguments."""
+    words = ["evenhand", "serve", "agent", "--master", config.master]
+    if config.ca_fingerprint:
+        words += ["--ca-fingerprint", config.ca_fingerprint]
+    elif config.insecure:
+        words.append("--insecure")
+    if agent_id:
+        words += ["--id", agent_id]
+    return f"{TOKEN_VARIABLE}={token} {shlex.join(words)}"

@@ -1,0 +1,77 @@
+"""Runs a master in the foreground, and says how to reach it."""
+
+import dataclasses
+import sys
+from pathlib import Path
+
+from evenhand.cli.foreground import stop_on_signals, until_stopped
+from evenhand.cli.join_command import join_command
+from evenhand.cli.options import clients_config_path
+from evenhand.cli.text import say, warn
+from evenhand.client import ClientConfig
+from evenhand.local.config_file import CONFIG_NAME, is_users_own, publish_config
+from evenhand.master import Master
+from evenhand.master.folder import MasterFolder
+from evenhand.model import EvenhandError
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class MasterProcess:
+    """`masters` is what clients and agents are told to dial, if not this master alone."""
+
+    master: Master
+    folder: Path
+    masters: str
+    insecure: bool
+    renews_tokens: bool
+
+    async def run(self) -> None:
+        await until_stopped(stop_on_signals(), self._serve())
+
+    async def _serve(self) -> None:
+        master = self.master
+        # Short of a renewal, only the master that sets up a cluster gets tokens.
+        may_be_first = not self.renews_tokens and not MasterFolder(self.folder).token("agent")
+        async with master:
+            leads, configs = master.is_leader, (master.config, master.agent_config)
+            config_news = self._write_config()
+            say(f"The master is up at {master.address}")
+            say("It leads the cluster." if leads else "It is on standby, and takes over when no other master leads.")
+            say(config_news)
+            self._show_join_command(with_secret=may_be_first or sys.stdout.isatty())
+            if not leads:
+                await master.wait_leading()
+                if (master.config, master.agent_config) != configs:
+                    say(self._write_config())
+            await master.wait_stopped()
+
+    def _for_all_masters(self, config: ClientConfig) -> ClientConfig:
+        if not self.masters:
+            return config
+        return dataclasses.replace(config, master=self.masters, insecure=self.insecure)
+
+    def _write_config(self) -> str:
+        path, config = self.folder / CONFIG_NAME, self._for_all_masters(self.master.config)
+        if not config.token:
+            return f"{self.folder} has no admin token: copy {CONFIG_NAME} from the master that set up the cluster."
+        if is_users_own(path):
+            return f"{path} is your own and was left alone. The admin's token is in {self.folder / 'admin.token'}"
+        try:
+            publish_config(path, config)
+        except EvenhandError as error:
+            # A full disk must not keep the cluster down.
+            warn(f"warning: {error.message}")
+            return f"The admin's token is in {self.folder / 'admin.token'}"
+        if clients_config_path() == path:
+            return f"Commands on this machine find it through {path}"
+        return f"To operate it, set EVENHAND_CONFIG to {path}"
+
+    def _show_join_command(self, *, with_secret: bool) -> None:
+        config = self._for_all_masters(self.master.agent_config)
+        if config.token and with_secret:
+            say("To add a machine, run this on it:")
+            say(f"  {join_command(config, config.token)}")
+            return
+        source = self.folder / "agent.token" if config.token else "`evenhand token create NAME --kind agent`"
+        say(f"To add a machine, run this on it, with the TOKEN from {source}:")
+        say(f"  {join_command(config, 'TOKEN')}")
