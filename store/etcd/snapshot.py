@@ -33,7 +33,7 @@ class Snapshot:
             key = entry.key.removeprefix(self._layout.records)
             records[key] = self._layout.unseal(key, entry.value)
         records.update((key, value) for key, value in self.staged_change().items() if key.startswith(prefix))
-        return {key.decode(): value for key, value in records.items() if value is not None}
+        return {key.decode(): value for key, value in sorted(records.items()) if value is not None}
 
     def staged_change(self) -> EncodedChange:
         """A committed change that the records may show only in part."""

@@ -1,6 +1,7 @@
 """Reads and checks a database without changing any of its files."""
 
 import contextlib
+import re
 import sqlite3
 import threading
 import time
@@ -15,6 +16,8 @@ connecting = threading.Lock()
 _HAS_WAL = "has a WAL"
 _ATTEMPTS = 20
 _PAUSE_SECONDS = 0.01
+_BUNDLES = 64
+_QUOTED_RECORD = re.compile(r"X'(?P<key>[0-9A-F]*)'(?P<checksum>[0-9]+)X'(?P<value>[0-9A-F]*)'")
 _SIGNS_OF_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR, sqlite3.SQLITE_TOOBIG}
 
 
@@ -57,6 +60,7 @@ def _read_once(files: StateFiles, prefix: bytes, has_wal: bool) -> dict[str, byt
     try:
         with connecting, contextlib.closing(files.connect(_harmless_options(files, has_wal))) as connection:
             connection.text_factory = lambda text: text.decode(errors="replace")
+            connection.execute("PRAGMA temp_store = MEMORY")
             connection.execute("BEGIN")
             _check_format(files, connection)
             _check_structure(files, connection, acknowledged_commits)
@@ -103,21 +107,25 @@ def _check_structure(files: StateFiles, connection: sqlite3.Connection, acknowle
 
 
 def _select(files: StateFiles, connection: sqlite3.Connection, prefix: bytes) -> dict[str, bytes]:
-    query = "SELECT key, checksum, value FROM records"
     # A full read has no bounds, because a damaged key may sort outside any.
-    if prefix:
-        rows = connection.execute(f"{query} WHERE key >= ? AND key < ?", (prefix, prefix + AFTER_ANY_KEY))
-    else:
-        rows = connection.execute(query)
+    bounds = "WHERE key >= :start AND key < :end" if prefix else ""
+    # Fetching a row lets go of the GIL, which a busy event loop is slow to give back. So records come in bundles.
+    bundles = connection.execute(
+        "SELECT group_concat(quote(key) || quote(checksum) || quote(value)) "
+        f"FROM records {bounds} GROUP BY checksum % {_BUNDLES}",
+        {"start": prefix, "end": prefix + AFTER_ANY_KEY},
+    ).fetchall()
     records = {}
-    with contextlib.closing(rows):  # An unfinished statement would keep the connection open.
-        for key, stored_checksum, value in rows:
-            if not isinstance(key, bytes) or not isinstance(value, bytes):
+    for (bundle,) in bundles:
+        for text in bundle.split(","):
+            match = _QUOTED_RECORD.fullmatch(text)
+            if match is None:
                 raise _damaged(files, "a record is unreadable")
-            if checksum(key, value) != stored_checksum:
+            key, value = bytes.fromhex(match["key"]), bytes.fromhex(match["value"])
+            if checksum(key, value) != int(match["checksum"]):
                 raise _damaged(files, failed_checksum(key))
             records[key.decode()] = value
-    return records
+    return dict(sorted(records.items()))
 
 
 def _damaged(files: StateFiles, cause: str) -> EvenhandError:

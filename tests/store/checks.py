@@ -16,9 +16,9 @@ def refused(code, *phrases):
         assert str(phrase) in str(caught.value)
 
 
-async def codes(writes):
-    """For each write, None or the code of its error."""
-    return [error and error.code for error in await asyncio.gather(*writes, return_exceptions=True)]
+async def codes(calls):
+    """For each call, None or the code of its error."""
+    return [error and error.code for error in await asyncio.gather(*calls, return_exceptions=True)]
 
 
 async def ask(child, line):

@@ -20,7 +20,7 @@ async def test_records_outlast_the_store_that_wrote_them(location, opened, leadi
 async def test_read_takes_a_literal_prefix(location, leading):
     store = await leading(location)
     await store.write(dict.fromkeys(["a", "a/", "a/b", "a/\U0010ffff", "a0", "A/b", "a%", "b"], b""))
-    assert set(await store.read("a/")) == {"a/", "a/b", "a/\U0010ffff"}
+    assert list(await store.read("a/")) == ["a/", "a/b", "a/\U0010ffff"]
     assert set(await store.read("a%")) == {"a%"}
 
 

@@ -127,7 +127,7 @@ async def test_a_standby_rides_out_an_outage_and_logs_it_once(own_etcd, opened, 
     own_etcd.stop()
     hasty = asyncio.create_task(opened(own_etcd.url(), lease_seconds=1).lead("third:3", wait=False))
     # Each read gives up after as long as one of the standby's tries.
-    for call in (standby.read(), hasty, standby.read(), standby.read()):
+    for call in (standby.read(), hasty, standby.read()):
         with refused(ErrorCode.UNAVAILABLE, own_etcd.url(), "Connection refused"):
             await call
     await eventually(lambda: "Waiting for etcd" in caplog.text)

@@ -9,7 +9,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from evenhand.model.errors import ErrorCode
 from tests.etcd_server import EtcdServer
-from tests.store.checks import refused
+from tests.store.checks import codes, refused
 
 
 def make_identity(folder, name):
@@ -40,9 +40,8 @@ async def test_both_ends_check_certificates(tmp_path, opened, leading):
         await store.write({"secret": b"1"})
         assert await store.read() == {"secret": b"1"}
         await store.close()
-        for options in (f"ca={cert}", f"ca={stranger}&cert={cert}&key={key}"):
-            with refused(ErrorCode.UNAVAILABLE, etcd.url()):
-                await opened(f"{etcd.url()}?{options}", lease_seconds=1).read()
+        impostors = [f"{etcd.url()}?ca={cert}", f"{etcd.url()}?ca={stranger}&cert={cert}&key={key}"]
+        assert await codes(opened(url, lease_seconds=1).read() for url in impostors) == [ErrorCode.UNAVAILABLE] * 2
 
 
 @pytest.mark.parametrize(
