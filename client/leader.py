@@ -25,7 +25,7 @@ _CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTIN
 _Result = TypeVar("_Result")
 
 
-class _UnansweredError(EvenhandError):
+class UnansweredError(EvenhandError):
     """The call was sent, and no word of the master's came back."""
 
     timed_out = False
@@ -40,11 +40,10 @@ class Retries:
         self._pauses = delays(_LONGEST_PAUSE_SECONDS)
 
     async def pause_or_raise(self, error: EvenhandError) -> None:
-        unanswered = isinstance(error, _UnansweredError)
-        if unanswered and not self._repeatable:
+        if isinstance(error, UnansweredError) and not self._repeatable:
             doubt = "the change may or may not have been applied: check before you repeat it"
             raise EvenhandError(error.code, f"{error.message}, and {doubt}") from None
-        broke = isinstance(error, _UnansweredError) and not error.timed_out
+        broke = isinstance(error, UnansweredError) and not error.timed_out
         self._give_up_at = self._give_up_at or time.monotonic() + _PATIENCE_SECONDS
         if not (broke or error.code is ErrorCode.NOT_LEADER) or time.monotonic() > self._give_up_at:
             raise error
@@ -88,7 +87,7 @@ class Leader:
         except (grpc.aio.AioRpcError, TimeoutError) as failure:
             error = _read_failure(failure, connection.address)
             if self._current is connection and (
-                isinstance(error, _UnansweredError) or error.code is ErrorCode.NOT_LEADER
+                isinstance(error, UnansweredError) or error.code is ErrorCode.NOT_LEADER
             ):
                 self._current = None
             raise with_token_advice(error, self._config) from None
@@ -140,11 +139,11 @@ async def _wait_until_connected(connection: Connection) -> None:
 
 def _read_failure(failure: grpc.aio.AioRpcError | TimeoutError, address: str) -> EvenhandError:
     if isinstance(failure, TimeoutError) or failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED:
-        silence = _UnansweredError(ErrorCode.UNAVAILABLE, f"the master at {address} did not answer in time")
+        silence = UnansweredError(ErrorCode.UNAVAILABLE, f"the master at {address} did not answer in time")
         silence.timed_out = True
         return silence
     error = read_status(failure, address)
     trailers = failure.trailing_metadata()
     if error.code is ErrorCode.UNAVAILABLE and not (trailers and trailers.get(ERROR_METADATA_KEY)):
-        return _UnansweredError(error.code, f"the connection to the master at {address} broke")
+        return UnansweredError(error.code, f"the connection to the master at {address} broke")
     return error

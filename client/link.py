@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from evenhand.client.config import with_token_advice
-from evenhand.client.leader import Retries
+from evenhand.client.leader import Retries, UnansweredError
 from evenhand.client.session import Session
 from evenhand.client.ticket import Ticket
 from evenhand.model import ErrorCode, EvenhandError, calls
@@ -121,7 +121,7 @@ class Link:
             try:
                 await self._receive(stream)
             except grpc.aio.AioRpcError as failure:
-                raise with_token_advice(read_status(failure, connection.address), self._config) from None
+                raise self._error_of(failure, connection.address) from None
             except TimeoutError:
                 pass
             finally:
@@ -129,6 +129,13 @@ class Link:
                 await asyncio.wait([sending])
         if not self._session.ended:
             raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {connection.address}")
+
+    def _error_of(self, failure: grpc.aio.AioRpcError, address: str) -> EvenhandError:
+        error = read_status(failure, address)
+        # gRPC puts this in place of the master's refusal when that crosses with a write.
+        if failure.code() is grpc.StatusCode.INTERNAL and not failure.trailing_metadata():
+            return UnansweredError(error.code, error.message)
+        return with_token_advice(error, self._config)
 
     async def _receive(self, stream: "grpc.aio.StreamStreamCall[ScheduleRequest, ScheduleResponse]") -> None:
         async with asyncio.timeout(_SUBSCRIBE_SECONDS) as deadline:

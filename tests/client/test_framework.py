@@ -431,10 +431,9 @@ async def test_a_user_keeps_to_its_roles_and_loses_its_stream_with_its_token(rig
 
 
 async def test_a_framework_without_a_token_is_told_the_cure(rig):
-    for _ in range(20):  # The refusal races with the first calls.
-        with pytest.raises(EvenhandError, match="EVENHAND_TOKEN"):
-            async with Framework("f", master=dataclasses.replace(rig.config, token="")):
-                pass
+    with pytest.raises(EvenhandError, match="EVENHAND_TOKEN"):
+        async with Framework("f", master=dataclasses.replace(rig.config, token="")):
+            pass
 
 
 async def test_a_delegate_launches_for_the_user_who_called_it(rig):

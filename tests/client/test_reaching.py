@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import dataclasses
 
+import grpc
 import pytest
 
-from evenhand.client import ConnectionChanged, Framework, Operator, leader
+from evenhand.client import ClientConfig, ConnectionChanged, Framework, Operator, leader
 from evenhand.master import Master
 from evenhand.model import ErrorCode, EvenhandError, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.wire.rpc_errors import write_status
 from tests.client.rig import events_until, running_agent, two_masters, wait_for_file
 
 
@@ -26,6 +28,24 @@ async def test_tls_needs_the_right_fingerprint(tmp_path):
                 assert refusal.value.code is ErrorCode.UNAUTHENTICATED
     finally:
         await master.stop()
+
+
+async def test_a_first_subscription_asks_again_if_grpc_garbled_the_refusal():
+    garbled, refusal = [(grpc.StatusCode.INTERNAL, "from Core")], EvenhandError(ErrorCode.FORBIDDEN, "the cause")
+
+    async def refuse(requests, context):
+        await context.abort(*(garbled.pop() if garbled else write_status(refusal)))
+
+    server, handlers = grpc.aio.server(), {"Schedule": grpc.stream_stream_rpc_method_handler(refuse)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("evenhand.v1.SchedulerService", handlers)])
+    config = ClientConfig(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+    await server.start()
+    try:
+        with pytest.raises(EvenhandError, match="the cause"):
+            async with Framework("f", master=config):
+                pass
+    finally:
+        await server.stop(None)
 
 
 async def test_clients_follow_the_leader(tmp_path):
