@@ -89,7 +89,10 @@ def _rows(figures: Figures, details: bool) -> str:
             )
         else:
             rows.append(_ROW.format(name, "cycle_ms", _shown(figures["cpu_seconds"] * 1000), "", "", "", ""))
-    rows += [_ROW.format(name, key, _shown(figures[key]), "", "", "", "") for key in BENCHMARKS[name].context]
+    context = [key for key in BENCHMARKS[name].context if key in figures]
+    rows += [_ROW.format(name, key, _shown(figures[key]), "", "", "", "") for key in context]
+    if "left_out" in figures:
+        rows.append(f"{name:<11} left out: {figures['left_out']}")
     if details:
         rows += ["", *(f"{key}: {_shown(value)}" for key, value in figures.items() if key not in ("name", "met"))]
     return "\n".join(rows)

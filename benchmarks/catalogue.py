@@ -5,8 +5,9 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks import cycles, growth, placement, whole_master
+from benchmarks import cycles, failover, growth, placement, restart, whole_master
 from benchmarks.measure import Figures, Run
+from evenhand.master import MasterSettings
 
 # What the calibration took in the runs that timed Mesos' allocator.
 MESOS_CALIBRATION_SECONDS = 0.64
@@ -47,7 +48,7 @@ def _against_mesos(measure: Callable[[Run], Figures], seconds: float, times: flo
 def _over_grpc(
     measure: Callable[[Run], Coroutine[Any, Any, Figures]], *targets: Target, context: str = ""
 ) -> Benchmark:
-    return Benchmark(lambda run: asyncio.run(measure(run)), targets, context=(context,) if context else ())
+    return Benchmark(lambda run: asyncio.run(measure(run)), targets, context=tuple(context.split()))
 
 
 BENCHMARKS = {
@@ -73,4 +74,16 @@ BENCHMARKS = {
     ),
     "storm": _over_grpc(whole_master.storm, _at_most("p99_ms", 100), context="one_lane_p99_ms"),
     "million": _over_grpc(whole_master.million, _at_most("growth_ratio", 1.1)),
+    "failover": _over_grpc(
+        failover.failover,
+        _at_most("kill_worst_seconds", 5),
+        context="kill_median_seconds stop_worst_seconds stop_median_seconds term_worst_seconds term_median_seconds",
+    ),
+    "restart": _over_grpc(
+        restart.restart,
+        # Any later, and agents would be declared unreachable.
+        _at_most("all_back_seconds", MasterSettings().agent_timeout_seconds),
+        context="listening_seconds changes_per_second with_64_callers "
+        "etcd_listening_seconds etcd_all_back_seconds etcd_changes_per_second etcd_with_64_callers",
+    ),
 }

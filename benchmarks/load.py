@@ -10,11 +10,15 @@ from typing import Any
 
 from benchmarks.cycles import AGENT
 from benchmarks.measure import WrongResult
-from evenhand.client import Framework
+from evenhand.agent.shell import retry_delays
+from evenhand.client import ClientConfig, Framework
 from evenhand.master.tuning import tune_process
-from evenhand.model import AgentSpec, Demand, Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import AgentSpec, Demand, EvenhandError, Offer, Resources, TaskSpec, TaskState, TaskUpdate
 from evenhand.simulator.agents import Fleet, SimulatedAgent
-from evenhand.wire.channels import open_channel
+from evenhand.wire.dialing import dial
+
+# In CPUs. With smaller tasks, best fit would leave most agents empty.
+QUARTER_OF_AN_AGENT = 6
 
 _SPARE_FILES = 2000
 
@@ -32,23 +36,27 @@ class Load:
     async def make_agents(self, count: int, task_seconds: float | None) -> None:
         self._fleet = Fleet([SimulatedAgent(AgentSpec(f"a{n}", AGENT), task_seconds) for n in range(count)])
 
-    async def connect_agents(self, address: str) -> int:
+    async def connect_agents(self, config: ClientConfig) -> int:
         """Each has a connection of its own, as far as the limit on open files allows. Returns how many there are."""
         files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         connections = min(len(self._fleet.agents), max(1, min(files, 25_000) - _SPARE_FILES))
-        self._channels = [open_channel(address) for _ in range(connections)]
-        await self._fleet.connect(self._channels)
+        self._connections = [await dial(config) for _ in range(connections)]
+        await self._fleet.connect(self._connections)
         return connections
+
+    async def keep_agents_connected(self, config: ClientConfig) -> None:
+        """From now on each finds the leader by itself."""
+        self._followers = [asyncio.create_task(_follow_leader(agent, config)) for agent in self._fleet.agents]
 
     async def disconnect(self) -> None:
         await self._subscriptions.aclose()
         await self._fleet.disconnect()
-        for channel in self._channels:
-            await channel.close()
+        for connection in self._connections:
+            await connection.close()
 
-    async def subscribe(self, address: str, count: int) -> None:
+    async def subscribe(self, config: ClientConfig, count: int) -> None:
         for number in range(count):
-            framework = Framework(f"f{number}", roles=[f"r{number}"], master=address, keep_tasks=True)
+            framework = Framework(f"f{number}", roles=[f"r{number}"], master=config, keep_tasks=True)
             self._frameworks.append(await self._subscriptions.enter_async_context(framework))
 
     async def decline(self, each: int) -> int:
@@ -120,3 +128,17 @@ class Load:
         results = await asyncio.gather(*work)
         await asyncio.gather(*self._calls)
         return results
+
+
+async def _follow_leader(agent: SimulatedAgent, config: ClientConfig) -> None:
+    """Dials and backs off as a real agent does."""
+    pauses = retry_delays()
+    while True:
+        registration = asyncio.create_task(agent.registered.wait())
+        with contextlib.suppress(EvenhandError):
+            async with await dial(config) as connection:
+                await agent.attach(connection)
+        if registration.done():
+            pauses = retry_delays()
+        registration.cancel()
+        await asyncio.sleep(next(pauses))

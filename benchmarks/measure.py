@@ -1,9 +1,11 @@
 """What every benchmark shares: its size, its clock and its checks."""
 
+import contextlib
 import gc
 import math
+import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -37,6 +39,13 @@ class Run:
 def expect(what: str, actual: object, wanted: object) -> None:
     if actual != wanted:
         raise WrongResult(f"{what}: expected {wanted}, got {actual}")
+
+
+@contextlib.contextmanager
+def state_folder() -> Iterator[Path]:
+    """In /var/tmp, since /tmp is often in memory, where a sync costs nothing."""
+    with tempfile.TemporaryDirectory(prefix="evenhand-benchmark-", dir="/var/tmp") as folder:
+        yield Path(folder)
 
 
 def calibrate(run: Run) -> float:

@@ -20,8 +20,10 @@ class Remote:
     def __init__(self, process: BaseProcess, connection: Connection) -> None:
         self._process = process
         self._connection = connection
+        self.was_killed = False
 
     def kill(self) -> None:
+        self.was_killed = True
         self._process.kill()
         self._process.join()
 

@@ -7,18 +7,17 @@ import random
 import time
 from collections.abc import AsyncIterator, Awaitable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from benchmarks.load import Load
-from benchmarks.measure import Figures, Run, expect, percentile
+from benchmarks.load import QUARTER_OF_AN_AGENT, Load
+from benchmarks.measure import Figures, Run, expect, percentile, state_folder
 from benchmarks.remote import Remote, remote
 from benchmarks.watched_master import WatchedMaster
-from evenhand.client import Framework, Operator
+from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.model import Demand, Offer, Resources, TaskSpec, TaskState
 
 _SHORT_TASK_SECONDS = 0.05
-# In CPUs. With smaller tasks, best fit would leave most agents empty.
-_QUARTER_OF_AN_AGENT = 6
 _SMALL_TASK = Resources.of(cpus=1, mem=128)
 
 
@@ -26,18 +25,22 @@ _SMALL_TASK = Resources.of(cpus=1, mem=128)
 class _Cluster:
     master: Remote
     load: Remote
-    address: str
+    folder: Path
+    admin: ClientConfig
     connections: int
 
 
 @contextlib.asynccontextmanager
 async def _cluster(agents: int, frameworks: int, task_seconds: float | None = None) -> AsyncIterator[_Cluster]:
-    async with remote(WatchedMaster) as master, remote(Load) as load:
-        address = await master.call("start")
-        await load.call("make_agents", agents, task_seconds)
-        connections = await load.call("connect_agents", address)
-        await load.call("subscribe", address, frameworks)
-        yield _Cluster(master, load, address, connections)
+    with state_folder() as folder:
+        async with remote(WatchedMaster) as master, remote(Load) as load:
+            admin, agent = await master.call("start", folder)
+            await load.call("make_agents", agents, task_seconds)
+            connections = await load.call("connect_agents", agent)
+            await load.call("subscribe", admin, frameworks)
+            yield _Cluster(master, load, folder, admin, connections)
+            if not master.was_killed:
+                await master.call("check_nothing_was_refused")
 
 
 async def offers(run: Run) -> Figures:
@@ -100,7 +103,7 @@ async def latency(run: Run) -> Figures:
 
     async with _cluster(run.sized(10_000), 0, 1.0) as cluster, contextlib.AsyncExitStack() as stack:
         frameworks = [
-            await stack.enter_async_context(Framework(f"f{n}", roles=[f"r{n}"], master=cluster.address))
+            await stack.enter_async_context(Framework(f"f{n}", roles=[f"r{n}"], master=cluster.admin))
             for n in range(count)
         ]
         gc.disable()
@@ -111,9 +114,9 @@ async def latency(run: Run) -> Figures:
 async def scale(run: Run) -> Figures:
     """Stalls are watched from the first registration until the full cluster has been listed, changed and left idle."""
     agents, frameworks = run.sized(50_000), run.sized(1000)
-    async with _cluster(agents, frameworks) as cluster, Operator(cluster.address) as operator:
+    async with _cluster(agents, frameworks) as cluster, Operator(cluster.admin) as operator:
         laps = {"joining": await cluster.master.call("lap")}
-        running = await cluster.load.call("run_tasks", 200, 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
+        running = await cluster.load.call("run_tasks", 200, 200, QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         laps["launching"] = await cluster.master.call("lap")
         expect("agents listed", len(await operator.list_agents()), agents)
         expect("tasks listed", len(await operator.list_tasks()), 200 * frameworks)
@@ -133,29 +136,32 @@ async def scale(run: Run) -> Figures:
 
 
 async def storm(run: Run) -> Figures:
-    """10,000 agents with four running tasks each find a new master, while an operator changes a limit every 20 ms."""
+    """10,000 agents with four running tasks each find a restarted master, while a limit is changed every 20 ms."""
     figures: dict[bool, Figures] = {}
     agents, frameworks = run.sized(10_000), run.sized(200)
     async with _cluster(agents, frameworks) as first:
-        running = await first.load.call("run_tasks", 200, 200, _QUARTER_OF_AN_AGENT, TaskState.RUNNING)
+        running = await first.load.call("run_tasks", 200, 200, QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         await first.load.call("disconnect")
         first.master.kill()
         for one_lane in (False, True):
             async with remote(WatchedMaster) as master:
-                address = await master.call("start", one_lane)
-                async with Operator(address) as operator:
+                admin, agent = await master.call("start", first.folder, one_lane)
+                async with Operator(admin) as operator:
                     await operator.cluster()
-                    rejoining = first.load.call("connect_agents", address)
+                    rejoining = first.load.call("connect_agents", agent)
                     figures[one_lane] = await _change_limits_during(operator, rejoining)
                     status = await operator.cluster()
-                expect("agents and tasks back", (status.agents, status.tasks), (agents, running))
+                expect(
+                    "agents and tasks back", (status.agents - status.awaited_agents, status.tasks), (agents, running)
+                )
+                await master.call("check_nothing_was_refused")
                 await first.load.call("disconnect")
     return figures[False] | {f"one_lane_{key}": value for key, value in figures[True].items()}
 
 
 async def _finish_tasks(cluster: _Cluster, each: int, at_once: int = 200, cpus: int = 1) -> int:
     count: int = await cluster.load.call("run_tasks", each, at_once, cpus, TaskState.FINISHED)
-    async with Operator(cluster.address) as operator:
+    async with Operator(cluster.admin) as operator:
         status = await operator.cluster()
     expect("what is still used and offered", (status.used, status.offered), ({}, {}))
     return count

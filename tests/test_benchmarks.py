@@ -1,24 +1,29 @@
 """Each benchmark runs at a tiny size and checks its own result. No figure is judged here."""
 
 import json
+import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
-from benchmarks import placement
+from benchmarks import placement, watched_master
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.measure import Run, WrongResult
 from evenhand.allocator import Allocator
-from evenhand.model import AgentSpec, Demand, Resources
+from evenhand.client import Operator
+from evenhand.master import Master, MasterSettings
+from evenhand.master.core.tokens import Holder
+from evenhand.model import AgentSpec, Demand, EvenhandError, Resources
 
 CHECKOUT = Path(__file__).parents[1]
 
 
-def benchmarks(*arguments):
+def benchmarks(*arguments, env=None):
     command = [sys.executable, "-m", "benchmarks", "--scale", "0.01", "--repeats", "1", *arguments]
-    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=CHECKOUT, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -29,14 +34,40 @@ def test_it_runs_and_gives_the_figures_of_its_targets(name):
     if "skipped" in figures:
         pytest.skip(figures["skipped"])
     benchmark = BENCHMARKS[name]
+    context = [key for key in benchmark.context if not ("left_out" in figures and key.startswith("etcd_"))]
     wanted = {target.figure.replace("times_mesos", "cpu_seconds") for target in benchmark.targets}
-    assert all(figures[key] > 0 for key in {*wanted, *benchmark.context, "calibration_seconds"})
+    assert all(figures[key] > 0 for key in {*wanted, *context, "calibration_seconds"})
 
 
 def test_the_table_has_a_row_for_each_and_says_what_was_skipped(tmp_path):
     _, idle, openb = benchmarks("idle", "openb", "--traces", str(tmp_path)).splitlines()
     assert idle.startswith("idle")
     assert "skipped: there is no openb_node_list_all_node.csv" in openb
+
+
+def test_without_etcd_what_needs_it_is_left_out(tmp_path):
+    table = benchmarks("failover", "restart", env=os.environ | {"PATH": str(tmp_path)})
+    assert "failover    skipped: etcd is not on PATH" in table
+    assert "restart     left out: etcd is not on PATH" in table
+    assert "all_back_seconds" in table
+
+
+async def test_a_call_that_the_rate_limit_refused_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr(Holder, "admit", Holder.admit)  # To take the master's watch off it afterwards.
+    monkeypatch.setattr(watched_master, "tune_process", lambda: None)
+    monkeypatch.setattr(watched_master, "Master", partial(Master, settings=MasterSettings(max_calls_per_second=50)))
+    master = watched_master.WatchedMaster()
+    admin, _ = await master.start(tmp_path)
+    try:
+        await master.check_nothing_was_refused()
+        async with Operator(admin) as operator:
+            with pytest.raises(EvenhandError, match="slow down"):
+                while True:
+                    await operator.cluster()
+        with pytest.raises(WrongResult, match="the call-rate limit refused 1 calls"):
+            await master.check_nothing_was_refused()
+    finally:
+        await master.stop()
 
 
 def test_overbooking_is_noticed(monkeypatch):
