@@ -137,13 +137,12 @@ class TaskProcess:
                         self._on_started()
 
     async def _conclude(self, cause: str | None) -> Outcome:
-        status, outcome = self._status, None
+        status = self._status
         try:
             await in_thread(lambda: status.take_file(self._folder))
         except (OSError, ValueError, EvenhandError) as error:
             cause = cause or f"the task's status cannot be read ({error})"
-        with suppress(KeyError, ValueError):
-            outcome = status.outcome(self._program)
+        outcome = status.outcome(self._program)
         if outcome is None and status.supervisor is None and cause is None:
             return NeverStarted()
         if outcome is None:

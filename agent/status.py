@@ -55,7 +55,9 @@ class Status:
         elif kind == "started":
             self.started = True
         elif kind == "ended":
-            self.ending = {name: int(number) for name, number in (pair.split("=") for pair in detail.split())}
+            ending = {name: int(number) for name, number in (pair.split("=") for pair in detail.split())}
+            _outcome(ending, "")  # Damage is to show now, and not when the task is reported.
+            self.ending = ending
         else:
             raise ValueError(f"{quoted(fact)} is not a fact")
 
@@ -68,19 +70,23 @@ class Status:
             return
 
     def outcome(self, program: str) -> Outcome | None:
-        if (ending := self.ending) is None:
-            return None
-        if number := ending.get("setup_errno"):
-            return setup_failure(os.strerror(number))
-        if number := ending.get("start_errno"):
-            message = f"cannot run {quoted(program)}: {os.strerror(number)}"
-            return StartFailed(message, _NOT_FOUND if number == errno.ENOENT else _CANNOT_RUN)
-        if "wait_status" not in ending:
-            return NeverStarted()
-        code = os.waitstatus_to_exitcode(ending["wait_status"])
-        exit_code, signal = (None, -code) if code < 0 else (code, None)
-        causes = (ending["interruption"] or None, ending["out_of_memory_mib"] or None)
-        return Exited(exit_code, signal, bool(ending["killed"]), *causes)
+        return None if self.ending is None else _outcome(self.ending, program)
+
+
+def _outcome(ending: dict[str, int], program: str) -> Outcome:
+    if not ending:
+        return NeverStarted()
+    if number := ending.get("setup_errno"):
+        return setup_failure(os.strerror(number))
+    if number := ending.get("start_errno"):
+        message = f"cannot run {quoted(program)}: {os.strerror(number)}"
+        return StartFailed(message, _NOT_FOUND if number == errno.ENOENT else _CANNOT_RUN)
+    match ending:
+        case {"wait_status": status, "killed": killed, "interruption": interruption, "out_of_memory_mib": limit}:
+            code = os.waitstatus_to_exitcode(status)
+            exit_code, signal = (None, -code) if code < 0 else (code, None)
+            return Exited(exit_code, signal, bool(killed), interruption or None, limit or None)
+    raise ValueError("the ending is incomplete")
 
 
 def create_status(folder: TaskFolder, groups: list[str]) -> None:
