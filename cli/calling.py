@@ -4,14 +4,28 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from evenhand.client import Operator
+from evenhand.cli.tls_mismatch import explaining_silence
+from evenhand.client import ClientConfig, Operator, find_config
+from evenhand.model import EvenhandError
 
 _Result = TypeVar("_Result")
 
 
-def call_master(master: str | None, call: Callable[[Operator], Awaitable[_Result]]) -> _Result:
+def read_client_config(master: str | ClientConfig | None) -> ClientConfig:
+    try:
+        return find_config(master)
+    except EvenhandError as error:
+        cause, needs_tls, _ = error.message.partition(" so it needs TLS")
+        cure = "set EVENHAND_CA_FINGERPRINT to that in the master's join command, or EVENHAND_INSECURE=1 if it has none"
+        message = f"{cause}{needs_tls}: {cure}" if needs_tls else cause
+        raise EvenhandError(error.code, message, "--master" if error.field == "master" else error.field) from None
+
+
+def call_master(master: str | ClientConfig | None, call: Callable[[Operator], Awaitable[_Result]]) -> _Result:
+    config = read_client_config(master)
+
     async def connected() -> _Result:
-        async with Operator(master) as operator:
+        async with explaining_silence(config), Operator(config) as operator:
             return await call(operator)
 
     return asyncio.run(connected())

@@ -9,11 +9,13 @@ from evenhand.model import (
     DemandStatus,
     FrameworkStatus,
     OfferStatus,
+    Principal,
     Resources,
     RoleDemand,
     RolePolicy,
     RoleStatus,
     TaskStatus,
+    TokenStatus,
 )
 from evenhand.model.amounts import display_order
 
@@ -28,7 +30,7 @@ def policy_json(policy: RolePolicy) -> JsonObject:
     return {"weight": policy.weight, "guarantee": _amounts(policy.guarantee), "limit": _amounts(policy.limit)}
 
 
-def role_json(role: RoleStatus) -> JsonObject:
+def role_json(role: RoleStatus, *, on_hold: bool) -> JsonObject:
     return {
         "name": role.name,
         **policy_json(role.policy),
@@ -41,6 +43,7 @@ def role_json(role: RoleStatus) -> JsonObject:
         "share": role.share,
         "entitlement": role.entitlement,
         "frameworks": role.frameworks,
+        "on_hold": on_hold,
     }
 
 
@@ -72,6 +75,7 @@ def framework_json(framework: FrameworkStatus) -> JsonObject:
         "demand": [_role_demand(demand) for demand in framework.demand],
         "failover_seconds": framework.spec.failover_seconds,
         "failover_deadline": framework.failover_deadline,
+        "owner": framework.owner,
     }
 
 
@@ -92,6 +96,7 @@ def task_json(task: TaskStatus) -> JsonObject:
         "resources": _resources(task.resources.flattened()),
         "launched_at": task.launched_at,
         "updated_at": task.update.time,
+        "owner": task.owner,
     }
 
 
@@ -109,6 +114,20 @@ def offer_json(status: OfferStatus) -> JsonObject:
         "made_at": status.made_at,
         "expires_at": status.expires_at,
     }
+
+
+def principal_json(principal: Principal) -> JsonObject:
+    return {
+        "name": principal.name,
+        "kind": principal.kind.value,
+        "roles": list(principal.roles),
+        "user": principal.user or None,
+        "agent_id": principal.agent_id or None,
+    }
+
+
+def token_json(token: TokenStatus) -> JsonObject:
+    return {**principal_json(token.principal), "created_at": token.created_at}
 
 
 def _role_demand(demand: RoleDemand) -> JsonObject:

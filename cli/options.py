@@ -63,6 +63,7 @@ def naming_flags(**flag_of_field: str) -> Iterator[None]:
         yield
     except EvenhandError as error:
         field, _, inner = error.field.partition(".")
+        field = field.partition("[")[0]
         if field not in flag_of_field:
             raise
         message = f"{inner}: {error.message}" if inner else error.message

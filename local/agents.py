@@ -1,15 +1,15 @@
 """The agents of a local cluster, which take over what those of its last run left."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from evenhand.agent import Agent
-from evenhand.agent.work_dir import WorkDir
-from evenhand.client import ClientConfig, Operator
+from evenhand.client import ClientConfig
 from evenhand.local.last_run import AgentPlan
+from evenhand.local.leftovers import has_tasks
 from evenhand.model import ErrorCode, EvenhandError
 
 _START_SECONDS = 60
@@ -26,7 +26,7 @@ class LocalAgents:
 
     async def prepare(self, wanted: Sequence[AgentPlan], earlier: Sequence[AgentPlan]) -> Sequence[AgentPlan]:
         """Makes the wanted agents, or the earlier ones if their tasks have no place on those, and returns which."""
-        if not any(_has_tasks(self._folder / plan.id) for plan in earlier[len(wanted) :]):
+        if not any(has_tasks(self._folder / plan.id) for plan in earlier[len(wanted) :]):
             try:
                 self._make(wanted)
                 return wanted
@@ -44,15 +44,17 @@ class LocalAgents:
     async def start(self) -> None:
         # One at a time, so that the master lists them in order.
         for agent in self._agents:
-            self._run(agent).add_done_callback(_report_failure)
+            run = self._run(agent)
             await _wait_registered(agent)
+            run.add_done_callback(_report_failure)
 
     async def stop(self, *, keep_tasks: bool) -> None:
         agents, self._agents = self._agents, []
         for agent in agents:
             agent.stop(keep_tasks=keep_tasks)
         # Only running an agent unlocks its folder.
-        await _outlast([self._runs.get(agent) or self._run(agent) for agent in agents])
+        runs = [self._runs.get(agent) or self._run(agent) for agent in agents]
+        await _outlast(asyncio.gather(*runs, return_exceptions=True))
 
     def _run(self, agent: Agent) -> "asyncio.Task[None]":
         self._runs[agent] = asyncio.create_task(agent.run(), name=agent.spec.id)
@@ -71,25 +73,6 @@ class LocalAgents:
             self._agents.append(agent)
 
 
-async def remove_agents(admin: ClientConfig, plans: Sequence[AgentPlan]) -> None:
-    """Otherwise the master would wait for them, and hold back the roles under a limit meanwhile."""
-    async with Operator(admin) as operator:
-        for plan in plans:
-            try:
-                await operator.remove_agent(plan.id, force=True)
-            except EvenhandError as error:
-                if error.code is not ErrorCode.NOT_FOUND:
-                    raise
-            else:
-                _log.warning("%s is no longer asked for and had no tasks, so it was removed", plan.id)
-
-
-def _has_tasks(folder: Path) -> bool:
-    """Also those that have ended, until their framework has heard how."""
-    with contextlib.closing(WorkDir(folder)) as work_dir:
-        return work_dir.records.is_dir() and any(work_dir.records.iterdir())
-
-
 async def _wait_registered(agent: Agent) -> None:
     try:
         async with asyncio.timeout(_START_SECONDS):
@@ -97,6 +80,11 @@ async def _wait_registered(agent: Agent) -> None:
     except TimeoutError:
         message = f"{agent.spec.id} did not register with its master within {_START_SECONDS} s"
         raise EvenhandError(ErrorCode.UNAVAILABLE, message) from None
+    except EvenhandError as error:
+        if error.code is not ErrorCode.FORBIDDEN:
+            raise
+        cure = f"if it is gone for good, start with no agents and run `evenhand agent remove --force {agent.spec.id}`"
+        raise EvenhandError(error.code, f"another agent is registered as {agent.spec.id}: {cure}") from None
 
 
 def _report_failure(run: asyncio.Task[None]) -> None:
@@ -104,12 +92,12 @@ def _report_failure(run: asyncio.Task[None]) -> None:
         _log.warning("%s has stopped: %s", run.get_name(), error)
 
 
-async def _outlast(runs: Sequence[asyncio.Task[None]]) -> None:
+async def _outlast(runs: "asyncio.Future[Any]") -> None:
     """Puts off a cancellation until the agents are done, since leaving sooner would orphan their tasks."""
     cancellation = None
-    while not all(run.done() for run in runs):
+    while not runs.done():
         try:
-            await asyncio.wait(runs)
+            await asyncio.wait([runs])
         except asyncio.CancelledError as error:
             cancellation = error
     if cancellation is not None:

@@ -9,10 +9,11 @@ from typing import Self, TypeVar
 
 from evenhand.agent.detect import detect_gpus, with_detected
 from evenhand.client import ClientConfig
-from evenhand.local.agents import LocalAgents, remove_agents
+from evenhand.local.agents import LocalAgents
 from evenhand.local.background import in_background
 from evenhand.local.config_file import CONFIG_NAME, check_replaceable, publish_config, withdraw_config
 from evenhand.local.last_run import AgentPlan, LastRun, read_last_run, write_last_run
+from evenhand.local.leftovers import remove_lost_agents, remove_unwanted_agents
 from evenhand.local.machine import divide_machine
 from evenhand.master import Master, MasterSettings
 from evenhand.model import ErrorCode, EvenhandError
@@ -142,11 +143,14 @@ class LocalCluster:
 
     @contextlib.asynccontextmanager
     async def _agents_running(self, master: Master, folder: Path) -> AsyncIterator[None]:
-        port, earlier = split_address(master.address)[1], read_last_run(folder).agents
+        port, last_run = split_address(master.address)[1], read_last_run(folder)
+        wanted = self._plan_agents(folder)
         agents = LocalAgents(master.agent_config, folder)
         try:
-            plans = await agents.prepare(self._plan_agents(folder), earlier)
-            await remove_agents(master.config, earlier[len(plans) :])
+            # Before the first run here, the state may come from a backup of a cluster with any number of agents.
+            await remove_lost_agents(master.config, folder, len(wanted) if last_run.port else MAX_AGENTS)
+            plans = await agents.prepare(wanted, last_run.agents)
+            await remove_unwanted_agents(master.config, folder, len(plans))
             write_last_run(folder, LastRun(port, plans))
             await agents.start()
             yield

@@ -8,7 +8,10 @@ NAMES = (
     "framework",
     "agent",
     "offer",
+    "token",
     "serve",
+    "backup",
+    "restore",
     "demo",
     "replay",
 )

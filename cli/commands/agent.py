@@ -10,7 +10,7 @@ from evenhand.cli.json_output import agent_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
 from evenhand.cli.text import ABSENT, counted, duration, say, short_amount
-from evenhand.model import AgentStatus, EvenhandError
+from evenhand.model import AgentState, AgentStatus, EvenhandError
 from evenhand.model.checks import check_seconds
 
 app = typer.Typer(name="agent", help="See, drain and remove machines.")
@@ -18,6 +18,7 @@ app = typer.Typer(name="agent", help="See, drain and remove machines.")
 AgentName = Annotated[str, typer.Argument(metavar="AGENT", help="Its id, or a hostname that only it has.")]
 
 _RESOURCES = ("cpus", "mem", "gpus")
+_ABSENT_STATES = (AgentState.AWAITED, AgentState.UNREACHABLE)
 _HEADERS = ("ID", "HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "GPUS", "ATTRIBUTES")
 
 
@@ -76,6 +77,6 @@ def _row(agent: AgentStatus) -> list[str]:
         f"{short_amount(name, agent.used.get(name, 0))}/{short_amount(name, total[name])}" if name in total else ABSENT
         for name in _RESOURCES
     ]
-    state = agent.state.value if agent.connected else "disconnected"
+    state = agent.state.value if agent.connected or agent.state in _ABSENT_STATES else "disconnected"
     attributes = ";".join(f"{name}:{value}" for name, value in sorted(agent.spec.attributes.items()))
     return [agent.spec.id, agent.spec.hostname, state, str(agent.tasks), *usage, attributes or ABSENT]

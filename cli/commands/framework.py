@@ -13,7 +13,7 @@ from evenhand.model import FrameworkStatus
 
 app = typer.Typer(name="framework", help="See and remove frameworks.")
 
-_HEADERS = ("ID", "NAME", "ROLES", "STATE", "TASKS", "WAITING", "USED")
+_HEADERS = ("ID", "NAME", "OWNER", "ROLES", "STATE", "TASKS", "WAITING", "USED")
 
 
 @app.command("list")
@@ -40,6 +40,7 @@ def _row(framework: FrameworkStatus) -> list[str]:
     return [
         framework.id,
         framework.spec.name,
+        framework.owner,
         " ".join(framework.spec.roles),
         "connected" if framework.connected else "disconnected",
         str(framework.tasks),

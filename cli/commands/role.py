@@ -31,12 +31,16 @@ _HEADERS = ("ROLE", "WEIGHT", "SHARE", "ENTITLED", "", "GUARANTEE", "LIMIT", "US
 @app.command("list")
 def list_roles(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     """Show the role tree: what each may have, holds and waits for."""
-    roles = _in_tree_order(call_master(master, lambda operator: operator.list_roles()))
+    roles, awaited_agents = call_master(master, _roles_and_awaited_agents)
+    on_hold = _under_a_limit(roles) if awaited_agents else set()
     if as_json:
-        print_json([role_json(role) for role in roles])
-    else:
-        rows = (row for role in roles for row in _rows(role))
-        print_table(_HEADERS, rows, right={*_HEADERS} - {"ROLE", ""})
+        print_json([role_json(role, on_hold=role.name in on_hold) for role in roles])
+        return
+    print_table(_HEADERS, (row for role in roles for row in _rows(role)), right={*_HEADERS} - {"ROLE", ""})
+    if awaited_agents:
+        hold = "roles under a limit are on hold, since " if on_hold else ""
+        agents = counted(awaited_agents, "awaited agent")
+        warn(f"note: {hold}what runs on {agents} is not known yet; see `evenhand agent list`")
 
 
 @app.command("set")
@@ -93,6 +97,18 @@ def export_roles(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
 def _read_amounts(flag: str, texts: Sequence[str] | None) -> dict[str, int] | None:
     with blaming(flag):
         return parse_setting(joined(texts)) if texts else None
+
+
+async def _roles_and_awaited_agents(operator: Operator) -> tuple[list[RoleStatus], int]:
+    return _in_tree_order(await operator.list_roles()), (await operator.cluster()).awaited_agents
+
+
+def _under_a_limit(roles_in_tree_order: Sequence[RoleStatus]) -> set[str]:
+    names: set[str] = set()
+    for role in roles_in_tree_order:
+        if role.policy.limit or role.name.rpartition("/")[0] in names:
+            names.add(role.name)
+    return names
 
 
 async def _configured_policies(operator: Operator) -> dict[str, RolePolicy]:

@@ -8,8 +8,10 @@ from typing import Annotated
 
 import typer
 
+from evenhand.cli.calling import read_client_config
 from evenhand.cli.foreground import stop_on_signals
 from evenhand.cli.options import MasterFlag, blaming, joined
+from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.frameworks.run import run_command
 from evenhand.model import Constraint, Resources
 from evenhand.model.checks import check_name
@@ -52,22 +54,24 @@ def run(
     with blaming("--where"):
         constraints = [Constraint.parse(text) for text in where or ()]
     variables = _environment(env or ())
+    config = read_client_config(master)
 
     async def run_until_stopped() -> int:
-        return await run_command(
-            command,
-            resources=size,
-            ports=ports,
-            role=role,
-            name=name,
-            constraints=constraints,
-            count=count,
-            env=variables,
-            master=master,
-            stdout=sys.stdout.buffer,
-            stderr=sys.stderr.buffer,
-            stop=stop_on_signals(),
-        )
+        async with explaining_silence(config):
+            return await run_command(
+                command,
+                resources=size,
+                ports=ports,
+                role=role,
+                name=name,
+                constraints=constraints,
+                count=count,
+                env=variables,
+                master=config,
+                stdout=sys.stdout.buffer,
+                stderr=sys.stderr.buffer,
+                stop=stop_on_signals(),
+            )
 
     raise typer.Exit(asyncio.run(run_until_stopped()))
 

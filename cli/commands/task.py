@@ -17,7 +17,7 @@ from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
 from evenhand.cli.text import duration, say
 from evenhand.client import Operator
-from evenhand.model import LogStream, TaskState, TaskStatus, TaskUpdate
+from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
 
 app = typer.Typer(name="task", help="See tasks, read their output and kill them.")
@@ -26,7 +26,7 @@ TaskName = Annotated[
     str, typer.Argument(metavar="TASK", help="Its launch id, or a task id that only one framework uses.")
 ]
 
-_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "ROLE", "AGENT", "STATE", "AGE", "COMMAND")
+_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE", "AGE", "COMMAND")
 
 
 @app.command("list")
@@ -105,6 +105,7 @@ def _row(task: TaskStatus) -> list[str]:
         update.launch_id,
         update.task_id,
         task.framework_name,
+        task.owner,
         task.role,
         update.agent_id,
         _state(update),
@@ -114,6 +115,8 @@ def _row(task: TaskStatus) -> list[str]:
 
 
 def _state(update: TaskUpdate) -> str:
+    if update.reason is TaskReason.OUT_OF_MEMORY:
+        return f"{update.state.value}(oom)"
     if update.state is TaskState.FAILED and update.exit_code is not None:
         return f"failed({update.exit_code})"
     return update.state.value

@@ -1,0 +1,52 @@
+"""What `backup` and `restore` have in common."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping, Sized
+from pathlib import Path
+from typing import Annotated, TypeVar
+
+import typer
+
+from evenhand.cli.options import naming_flags
+from evenhand.cli.text import counted
+from evenhand.master.core.stored import decode_state
+from evenhand.model import EvenhandError
+from evenhand.model.errors import invalid
+from evenhand.store import Store, open_store
+
+StateFolderFlag = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="State in this master's folder.")]
+
+_Result = TypeVar("_Result")
+
+
+def chosen_store(folder: Path | None, url: str | None) -> Path | str | None:
+    if folder is not None and url is not None:
+        raise invalid("--store", "--dir names a store too: keep one of the two")
+    return url if folder is None else folder.expanduser().absolute()
+
+
+def call_store(location: Path | str, call: Callable[[Store], Awaitable[_Result]]) -> _Result:
+    async def opened() -> _Result:
+        store = open_store(location)
+        try:
+            return await call(store)
+        finally:
+            await store.close()
+
+    with naming_flags(store="--store"):
+        return asyncio.run(opened())
+
+
+def checked_contents(records: Mapping[str, bytes], source: object) -> str:
+    """Describes the records, having read them as a master would."""
+    try:
+        state = decode_state(records)
+    except EvenhandError as error:
+        raise invalid("", f"{source}: {error}".replace("restore a backup", "use an earlier backup")) from None
+    parts: dict[str, Sized] = {
+        "role": state.roles,
+        "token": state.tokens,
+        "framework": state.frameworks,
+        "agent": state.agents,
+    }
+    return ", ".join(counted(len(part), noun) for noun, part in parts.items())

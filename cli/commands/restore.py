@@ -1,0 +1,75 @@
+"""`evenhand restore`."""
+
+import contextlib
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evenhand.cli.backups import StateFolderFlag, call_store, checked_contents, chosen_store
+from evenhand.cli.options import StoreFlag, naming_flags
+from evenhand.cli.text import say
+from evenhand.master.folder import MasterFolder
+from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.errors import invalid
+from evenhand.store import Store
+from evenhand.store.backup import read_backup, restore
+
+app = typer.Typer()
+
+
+@app.command("restore")
+def restore_backup(
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="From `evenhand backup`.")],
+    folder: StateFolderFlag = None,
+    store: StoreFlag = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the state that is there.")] = False,
+) -> None:
+    """Put a backup into a store that no master uses."""
+    location = chosen_store(folder, store)
+    if location is None:
+        raise invalid("", "say where to restore it: add --dir DIR for a master's folder, or --store URL for etcd")
+    records = read_backup(file)
+    contents = checked_contents(records, file)
+    with _keeping_masters_out(location):
+        call_store(location, lambda opened: _restore(opened, records, location, force))
+    say(f"Restored {contents} into {location}.")
+    _advise(location)
+
+
+@contextlib.contextmanager
+def _keeping_masters_out(location: Path | str) -> Iterator[None]:
+    """In etcd, taking the lead does that."""
+    with contextlib.ExitStack() as held:
+        if isinstance(location, Path):
+            folder = MasterFolder(location)
+            held.callback(folder.release)
+            with naming_flags(dir="--dir"):
+                folder.claim()
+        yield
+
+
+async def _restore(store: Store, records: Mapping[str, bytes], location: Path | str, force: bool) -> None:
+    try:
+        await restore(store, records, replace=force)
+    except EvenhandError as error:
+        if error.code is not ErrorCode.CONFLICT:
+            raise
+        if store.is_leading:
+            message = f"{location} holds a cluster's state already: choose an empty store, or add --force to replace it"
+        else:
+            leader = f"the master at {store.leader}" if store.leader else "another process"
+            message = f"{leader} is using {location}: stop all its masters, and wait for their lease to end"
+        raise EvenhandError(error.code, message) from None
+
+
+def _advise(location: Path | str) -> None:
+    if isinstance(location, Path):
+        say(f"Next, start `evenhand serve master --dir {shlex.quote(str(location))}`, or `evenhand up` on that folder.")
+    else:
+        say(f"Next, start each master with `evenhand serve master --store {shlex.quote(location)}`.")
+    say("At an address that they know, agents and frameworks return by themselves, with their tasks and tokens.")
+    if isinstance(location, Path) and not MasterFolder(location).token("admin"):
+        say("First copy admin.token and agent.token there from the old folder. If they are lost, add --renew-tokens.")

@@ -1,0 +1,143 @@
+"""`evenhand token`."""
+
+import contextlib
+import dataclasses
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from evenhand.cli.calling import call_master, read_client_config
+from evenhand.cli.join_command import TOKEN_VARIABLE, join_command
+from evenhand.cli.json_output import principal_json, print_json, token_json
+from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
+from evenhand.cli.tables import print_table
+from evenhand.cli.text import ABSENT, duration, say, warn
+from evenhand.client import ClientConfig, write_config
+from evenhand.local.config_file import is_users_own
+from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
+from evenhand.model.errors import invalid
+
+app = typer.Typer(name="token", help="Give and take away access.")
+
+TokenName = Annotated[
+    str, typer.Argument(metavar="NAME", help="Its holder, who owns frameworks and tasks by this name.")
+]
+
+_HEADERS = ("NAME", "KIND", "ROLES", "USER", "AGENT")
+
+
+@app.command("create")
+def create_token(
+    name: TokenName,
+    kind: Annotated[TokenKind, typer.Option(help="What it may do.")] = TokenKind.USER,
+    roles: Annotated[
+        list[str] | None, typer.Option("--role", metavar="ROLE", help="A subtree that it may use. Repeatable.")
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option(metavar="UNIXUSER", help="Who its tasks run as.  [default: NAME, for a user token]")
+    ] = None,
+    agent_id: Annotated[str, typer.Option(metavar="ID", help="Ties an agent token to one agent.")] = "",
+    replace: Annotated[bool, typer.Option("--replace", help="Revoke NAME's present token, and replace FILE.")] = False,
+    file: Annotated[
+        Path | None, typer.Option("--config", metavar="FILE", help="Also write a client.toml for its holder.")
+    ] = None,
+    as_json: JsonFlag = False,
+    master: MasterFlag = None,
+) -> None:
+    """Make a token and print it, this one time."""
+    if user is None:
+        user = name if kind is TokenKind.USER else ""
+    with naming_flags(name="NAME", roles="--role", user="--user", agent_id="--agent-id"):
+        principal = Principal(name, kind, roles or (), user, agent_id)
+    config = read_client_config(master)
+    file = file and file.expanduser()
+    if file is not None:
+        _check_writable(file, config, replace)
+    with _naming_replace():
+        token = call_master(config, lambda operator: operator.create_token(principal, replace=replace))
+    join = join_command(config, token, agent_id) if kind is TokenKind.AGENT else None
+    try:
+        if file is not None:
+            write_config(file, dataclasses.replace(config, token=token))
+    finally:
+        if as_json:
+            print_json({**principal_json(principal), "token": token, "join_command": join})
+        else:
+            say(token)
+    if not as_json:
+        _advise(principal, file, join)
+
+
+@app.command("list")
+def list_tokens(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
+    """Show who has a token. The tokens themselves are not kept."""
+    tokens = call_master(master, lambda operator: operator.list_tokens())
+    if as_json:
+        print_json([token_json(token) for token in tokens])
+    else:
+        rows = ([*_row(token.principal), duration(time.time() - token.created_at)] for token in tokens)
+        print_table((*_HEADERS, "AGE"), rows, right=("AGE",), whole=("NAME",))
+
+
+@app.command("revoke")
+def revoke_token(name: TokenName, master: MasterFlag = None) -> None:
+    """Make a token void, and end its open streams."""
+    call_master(master, lambda operator: operator.revoke_token(name))
+    say(f"revoked {name}")
+
+
+@app.command("whoami")
+def show_own_token(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
+    """Show who your token stands for."""
+    principal = call_master(master, lambda operator: operator.authenticate())
+    if as_json:
+        print_json(principal_json(principal))
+    else:
+        print_table(_HEADERS, [_row(principal)], whole=("NAME",))
+
+
+def _row(principal: Principal) -> list[str]:
+    cells = (principal.name, principal.kind.value, " ".join(principal.roles), principal.user, principal.agent_id)
+    return [cell or ABSENT for cell in cells]
+
+
+def _check_writable(file: Path, config: ClientConfig, replace: bool) -> None:
+    if os.path.isdir(file):
+        raise invalid("--config", f"{file} is a folder: name a file, such as {file / 'client.toml'}")
+    if os.path.lexists(file):
+        if not is_users_own(file) or not file.is_file():
+            raise invalid("--config", f"{file} is a master's own, or not a plain file: name another")
+        if not replace:
+            raise EvenhandError(ErrorCode.CONFLICT, f"{file} exists: name another, or add --replace", "--config")
+    trial = file.with_name(f".{file.name}.trial")
+    try:
+        write_config(trial, dataclasses.replace(config, token=""))
+    except EvenhandError as error:
+        raise invalid("--config", error.message.replace(str(trial), str(file))) from None
+    trial.unlink()
+
+
+@contextlib.contextmanager
+def _naming_replace() -> Iterator[None]:
+    try:
+        yield
+    except EvenhandError as error:
+        message = error.message.replace("revoke or replace it", "add --replace, which revokes that one")
+        raise EvenhandError(error.code, message, error.field) from None
+
+
+def _advise(principal: Principal, file: Path | None, join: str | None) -> None:
+    warn(f"Made the {principal.kind.value} token of {principal.name}. It cannot be shown again.")
+    if principal.user:
+        warn(f"Its tasks run as the Unix user {principal.user}, who must exist on the agents.")
+    if file is not None:
+        warn(f"Hand over {file}, to be kept as ~/.evenhand/client.toml or named in EVENHAND_CONFIG.")
+    elif join is None:
+        warn(f"Its holder sets {TOKEN_VARIABLE} to it. With --config FILE you get a ready client.toml to hand over.")
+    if join is not None:
+        warn("To add a machine, run this on it:")
+        warn(f"  {join}")
