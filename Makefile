@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/installed
 FOLDERS := agent allocator cli client frameworks local master model simulator store wire workqueue
 TREE := build/tree
 
-.PHONY: install demo test bench lint format stubs check-stubs tree clean
+.PHONY: install demo test simulate bench lint format stubs check-stubs tree clean
 
 install: $(INSTALLED)
 
@@ -24,6 +24,9 @@ demo: $(RUNNABLE)
 
 test: $(INSTALLED)
 	$(BIN)/pytest --numprocesses 2 --quiet
+
+simulate: $(INSTALLED)
+	$(BIN)/python -m tests.simulation --seeds 10000
 
 bench: $(RUNNABLE)
 	$(BIN)/python -m benchmarks

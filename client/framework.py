@@ -44,6 +44,8 @@ class Framework:
     One that calls `request` before it reads its first event is offered only what it asks for; any other gets
     classic offers. Leaving tears the framework down and kills its tasks. With `keep_tasks` they run on for
     `failover_seconds`, within which another process can take over by passing this one's `id` as `framework_id`.
+    If that also passes the last update that was recorded of each task as `known_tasks`, it is told for certain what
+    became of them, even of those that the master no longer knows.
 
     A call returns when the master has answered, and raises EvenhandError if it was refused. While the master is
     away, `accept` and `decline` return at once and the other calls wait. Cancelling a call does not withdraw it.
@@ -57,6 +59,7 @@ class Framework:
         master: str | ClientConfig | None = None,
         failover_seconds: float = DEFAULT_FAILOVER_SECONDS,
         framework_id: str | None = None,
+        known_tasks: Iterable[TaskUpdate] = (),
         min_offer: Iterable[Resources] | None = None,
         keep_tasks: bool = False,
     ) -> None:
@@ -65,6 +68,13 @@ class Framework:
             check_name("framework_id", framework_id)
         self._config = find_config(master)
         self._session = Session(spec, framework_id or "", secrets.token_hex(16), time.time)
+        for index, last in enumerate(_listed("known_tasks", known_tasks, TaskUpdate)):
+            if not framework_id:
+                raise invalid("known_tasks", "are a predecessor's, so they need its framework_id")
+            check_name(f"known_tasks[{index}].task_id", last.task_id)
+            if not last.state.is_terminal:
+                check_name(f"known_tasks[{index}].agent_id", last.agent_id)
+            self._session.inherit(last)
         self._keep_tasks = keep_tasks
         self._open_link: Link | None = None
 

@@ -94,6 +94,10 @@ class Session:
 
     # The framework's calls
 
+    def inherit(self, last: TaskUpdate) -> None:
+        """Before the first stream."""
+        self._book.inherit(last)
+
     def check_open(self) -> None:
         if self.ended:
             raise self.error or invalid("", "the framework has left the cluster")

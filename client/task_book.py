@@ -31,6 +31,15 @@ class TaskBook:
         for tasks in self._abandoned.values():
             yield from tasks
 
+    def inherit(self, last: TaskUpdate) -> None:
+        """What a predecessor last knew of a launch."""
+        if last.state.is_terminal:
+            self._remember_ending(last)
+            return
+        # A stand-in says nothing of whether it had started.
+        state, inherited = (TaskState.STAGING, True) if last.state in STAND_INS else (last.state, False)
+        self.live[last.task_id] = KnownTask(last.task_id, last.agent_id, last.launch_id, state, inherited=inherited)
+
     def stream_opened(self) -> None:
         self._hidden_behind.clear()
         for task in self.launches():

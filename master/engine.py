@@ -268,4 +268,4 @@ def _resolve(outcome: "asyncio.Future[Any]", result: object) -> None:
 
 
 def _stepped_down() -> EvenhandError:
-    return EvenhandError(ErrorCode.UNAVAILABLE, "the master stopped leading during the call")
+    return EvenhandError(ErrorCode.UNAVAILABLE, "the master stopped leading: a change may or may not have been made")

@@ -29,6 +29,8 @@ class MasterFolder:
 
     def release(self) -> None:
         if self._lock is not None:
+            # A child that is being spawned shares the descriptor for a moment, and would keep the lock.
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
             os.close(self._lock)
             self._lock = None
 

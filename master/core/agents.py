@@ -47,7 +47,7 @@ class Agents:
 
     def recover(self, stored: Mapping[str, StoredAgent]) -> None:
         for agent_id, row in stored.items():
-            agent = self._cluster.agents[agent_id] = AgentRecord(row.spec, row.key_digest, stored=row)
+            agent = self._cluster.agents[agent_id] = AgentRecord(row.spec, row.key_digest, row.reborn_at, stored=row)
             if not row.unreachable:
                 self._presence.expect(agent)
             if row.drain_deadline is not None:
@@ -105,7 +105,7 @@ class Agents:
 
     def _drop(self, agent: AgentRecord, reason: TaskReason, why: str, error: EvenhandError | None) -> Steps[None]:
         cluster, agent_id = self._cluster, agent.spec.id
-        removal = Removal(cluster.now, why, agent.key_digest)
+        removal = Removal(cluster.now, why, agent.key_digest if reason is TaskReason.AGENT_STOPPED else "")
         try:
             # Nothing is launched on it while the write is under way.
             agent.removed = True
@@ -133,10 +133,10 @@ class Agents:
             return
         agent, key_digest = cluster.agents.get(spec.id), digest_of(message.key) if message.key else ""
         self._check(link, message, agent, key_digest)
-        if agent is None:
-            removal = cluster.removed_agents.get(spec.id)
-            agent = AgentRecord(spec, key_digest, lost_memory=removal is not None and removal.key_digest != key_digest)
-        before, row = agent.stored, StoredAgent(spec, key_digest, agent.drain_deadline, unreachable=False)
+        predecessor = agent or cluster.removed_agents.get(spec.id)
+        agent = agent or AgentRecord(spec, key_digest)
+        reborn_at = cluster.now if predecessor and predecessor.key_digest != key_digest else agent.reborn_at
+        before, row = agent.stored, StoredAgent(spec, key_digest, reborn_at, agent.drain_deadline, unreachable=False)
         if row != before:
             try:
                 yield {agent.key: row.encoded()} | cluster.removed_agents.records(spec.id, None)
@@ -146,7 +146,7 @@ class Agents:
                 if before != row._replace(unreachable=True):
                     raise
         try:
-            self._admit(link, message, agent, key_digest)
+            self._admit(link, message, agent, row)
         except EvenhandError:
             with contextlib.suppress(EvenhandError):
                 yield {agent.key: None if before is None else before.encoded()}
@@ -166,21 +166,20 @@ class Agents:
         if message.tasks:
             self._reports.check(message)
 
-    def _admit(self, link: AgentLink, message: Register, agent: AgentRecord, key_digest: str) -> None:
-        cluster, spec = self._cluster, message.agent
-        was_unreachable, same_folder = agent.unreachable, key_digest == agent.key_digest
+    def _admit(self, link: AgentLink, message: Register, agent: AgentRecord, row: StoredAgent) -> None:
+        cluster, spec, was_unreachable = self._cluster, message.agent, agent.unreachable
+        remembers = row.key_digest == agent.key_digest and bool(message.key or message.rejoining)
         if agent.link is not None:
             replaced = EvenhandError(ErrorCode.REPLACED, f"another agent has registered as {spec.id}")
             cluster.close(agent.link, replaced)
             self._presence.detach(agent, "the agent reconnected")
-        self._reports.catch_up(agent, message.tasks, remembers=same_folder and bool(key_digest or message.rejoining))
+        self._reports.catch_up(agent, message.tasks, remembers=remembers)
         self._presence.count_in(agent, spec)
         for task in agent.live_tasks if was_unreachable else ():
             self._tasks.restate(task)
         cluster.agents[spec.id] = agent
         cluster.removed_agents.discard(spec.id)
-        agent.lost_memory |= not same_folder and not agent.has_reported
-        agent.key_digest, agent.has_reported = key_digest, True
+        agent.key_digest, agent.reborn_at, agent.has_reported = row.key_digest, row.reborn_at, True
         agent.sent_at, agent.registered_at = message.sent_at, cluster.now
         agent.link, link.agent = link, agent
         cluster.tell_agent(link, Registered(cluster.term))

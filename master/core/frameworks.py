@@ -25,7 +25,8 @@ from evenhand.model.roles import check_role
 MAX_FRAMEWORKS_PER_OWNER = 20_000
 # No framework could return while there was no master, so each gets at least this long from a new one.
 _RETURN_SECONDS = 10.0
-_REMOVE_AGAIN_SECONDS = 5.0
+# A successor cannot take over on a full disk either, so it gets some time once there is room.
+_REMOVE_AGAIN_SECONDS = 60.0
 
 
 class Frameworks:
@@ -50,7 +51,8 @@ class Frameworks:
 
     def recover(self, stored: Mapping[str, StoredFramework]) -> None:
         for framework_id, row in stored.items():
-            framework = FrameworkRecord(framework_id, row.spec, row.owner, instance=row.instance, stored=row)
+            framework = FrameworkRecord(framework_id, row.spec, row.owner, row.created_at, stored=row)
+            framework.instance = row.instance
             self._add(framework)
             left = row.spec.failover_seconds if row.deadline is None else row.deadline - self._cluster.now
             self._await_return(framework, max(left, _RETURN_SECONDS))
@@ -70,12 +72,12 @@ class Frameworks:
         framework = self._find(caller, framework_id) if call.framework_id else self._new(caller, framework_id, call)
         if call.reconnecting and framework.instance not in ("", call.instance):
             raise _replaced()
-        row = StoredFramework(call.framework, caller.name, call.instance, None)
+        row = StoredFramework(call.framework, caller.name, framework.created_at, call.instance, None)
         try:
             yield from self._store(framework, row)
         except EvenhandError:
-            # A full disk must not keep a framework from its tasks. What is missed here is saved later.
-            if not call.framework_id or (framework.stored and call.framework != framework.stored.spec):
+            # Merely being back is no change, so a full disk does not keep a framework from its tasks.
+            if framework.stored is None or row != framework.stored._replace(deadline=None):
                 raise
         return framework
 
@@ -148,7 +150,7 @@ class Frameworks:
         """The framework of a task that an agent reports. One that a restored backup lacks gets its time to return."""
         framework = self._cluster.frameworks.get(launch.framework_id)
         if framework is None:
-            framework = FrameworkRecord(launch.framework_id, spec_of_owner(launch), launch.framework_owner)
+            framework = FrameworkRecord(launch.framework_id, spec_of_owner(launch), launch.framework_owner, 0.0)
             framework.removed = framework.id in self._removed
             self._add(framework)
             if not framework.removed:
@@ -159,7 +161,7 @@ class Frameworks:
         if self._owned[caller.name] >= MAX_FRAMEWORKS_PER_OWNER:
             message = f"{quoted(caller.name)} has {MAX_FRAMEWORKS_PER_OWNER} frameworks, the maximum: tear some down"
             raise EvenhandError(ErrorCode.OVERLOADED, message)
-        return FrameworkRecord(framework_id, call.framework, caller.name)
+        return FrameworkRecord(framework_id, call.framework, caller.name, self._cluster.now)
 
     def _find(self, caller: Principal, framework_id: str) -> FrameworkRecord:
         cluster = self._cluster

@@ -80,13 +80,12 @@ class Reconciliation:
             yield
 
     def _answer_firmly(self, link: FrameworkLink, framework: FrameworkRecord, expected: ExpectedTask) -> None:
-        task = find(framework, expected.task_id, expected.launch_id)
-        if task is not None and (expected.launch_id or task.agent.spec.id == expected.agent_id):
+        if task := self._find_expected(framework, expected):
             self._tasks.restate(task)
         elif expected.launch_id and self._tasks.last_update(framework.id, expected.task_id, expected.launch_id):
             self.answer(framework, expected.task_id, expected.launch_id)
         else:
-            verdict = self._verdict(expected.agent_id)
+            verdict = self._verdict(framework, expected.agent_id)
             self._give(link, expected, verdict)
             if not verdict[0].is_terminal and link.open_questions < _MAX_OPEN_QUESTIONS:
                 questions = link.questions.setdefault(expected.agent_id, {})
@@ -94,12 +93,22 @@ class Reconciliation:
                 questions[expected] = None
                 self._askers.setdefault(expected.agent_id, {})[link] = None
 
-    def _verdict(self, agent_id: str) -> _Verdict:
+    def _find_expected(self, framework: FrameworkRecord, expected: ExpectedTask) -> TaskRecord | None:
+        if expected.launch_id:
+            return framework.tasks.get(expected.launch_id)
+        # Not by the framework's index, which holds only one of the launches that share a task id.
+        agent = self._cluster.agents.get(expected.agent_id)
+        tasks = agent.tasks.values() if agent else ()
+        named = [task for task in tasks if task.framework is framework and task.launch.task.id == expected.task_id]
+        return min(named, key=lambda task: task.latest.state.is_terminal, default=None)
+
+    def _verdict(self, framework: FrameworkRecord, agent_id: str) -> _Verdict:
         agent = self._cluster.agents.get(agent_id)
         if agent is None:
             return _AWAITED if self._expects_strangers and agent_id not in self._cluster.removed_agents else _REMOVED
         if agent.has_reported:
-            return _REMOVED if agent.lost_memory else _LOST
+            # LOST promises that the agent would know, had it started the task.
+            return _REMOVED if agent.reborn_at > framework.created_at else _LOST
         return _UNREACHABLE if agent.unreachable else _AWAITED
 
     def _give(self, link: FrameworkLink | None, about: ExpectedTask, verdict: _Verdict) -> None:

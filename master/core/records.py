@@ -59,6 +59,7 @@ class FrameworkRecord:
     id: str
     spec: FrameworkSpec
     owner: str
+    created_at: float
     link: FrameworkLink | None = None
     # The run of its scheduler that subscribed last.
     instance: str = ""
@@ -84,21 +85,21 @@ class FrameworkRecord:
         return FRAMEWORK + self.id
 
     def to_store(self) -> StoredFramework:
-        return StoredFramework(self.spec, self.owner, self.instance, self.deadline)
+        return StoredFramework(self.spec, self.owner, self.created_at, self.instance, self.deadline)
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class AgentRecord:
     spec: AgentSpec
     key_digest: str
+    # When its id last passed to an agent that does not know what ran under it before.
+    reborn_at: float = 0.0
     link: AgentLink | None = None
     stored: StoredAgent | None = None
     # The allocator does not have it, or its tasks. That is so until it has first been admitted, too.
     unreachable: bool = True
     # To this master, so its tasks are known.
     has_reported: bool = False
-    # Its id has passed to another folder, and this master never heard what the old one ran.
-    lost_memory: bool = False
     removed: bool = False
     # Of its last registration, by its clock and by the master's.
     sent_at: float = 0.0
@@ -123,7 +124,7 @@ class AgentRecord:
         return AGENT + self.spec.id
 
     def to_store(self) -> StoredAgent:
-        return StoredAgent(self.spec, self.key_digest, self.drain_deadline, self.unreachable)
+        return StoredAgent(self.spec, self.key_digest, self.reborn_at, self.drain_deadline, self.unreachable)
 
 
 @dataclass(slots=True, eq=False, repr=False)

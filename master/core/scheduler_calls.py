@@ -129,7 +129,7 @@ class SchedulerCalls:
     def _accept(self, caller: Principal, framework: FrameworkRecord, call: calls.Accept, reply: Reply) -> None:
         cluster = self._cluster
         offers = outstanding(framework, call.offer_ids)
-        _check_accept(framework, call)
+        _check_accept(self._tasks, framework, call)
         if len(offers) < len(call.offer_ids):
             self._drop_tasks(framework, call, offers, reply)
             return
@@ -220,13 +220,13 @@ def _only_role(framework: FrameworkRecord) -> str:
     return framework.spec.roles[0]
 
 
-def _check_accept(framework: FrameworkRecord, call: calls.Accept) -> None:
+def _check_accept(tasks: Tasks, framework: FrameworkRecord, call: calls.Accept) -> None:
     check_refuse_seconds(call.refuse_seconds)
     if not call.offer_ids or len(set(call.offer_ids)) < len(call.offer_ids):
         raise invalid("offer_ids", "must list at least one offer, and none twice")
     ids = set()
     for index, task in enumerate(call.tasks):
-        if task.id in ids or task.id in framework.tasks_by_id:
+        if task.id in ids or (task.id in framework.tasks_by_id and tasks.holds_its_id(framework.tasks_by_id[task.id])):
             message = f"{quoted(task.id)} is in use by a task that is live or whose last update is not acknowledged"
             raise EvenhandError(ErrorCode.CONFLICT, message, f"tasks[{index}].id")
         ids.add(task.id)

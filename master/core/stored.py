@@ -60,6 +60,7 @@ class StoredFramework(NamedTuple):
 
     spec: FrameworkSpec
     owner: str
+    created_at: float
     instance: str
     deadline: float | None
 
@@ -67,12 +68,14 @@ class StoredFramework(NamedTuple):
         spec = self.spec
         minimum = None if spec.min_offer is None else [dict(each) for each in spec.min_offer]
         described = {"name": spec.name, "roles": spec.roles, "failover": spec.failover_seconds, "min_offer": minimum}
-        return _dump(**described, owner=self.owner, instance=self.instance, deadline=self.deadline)
+        standing = {"instance": self.instance, "deadline": self.deadline}
+        return _dump(**described, owner=self.owner, created_at=self.created_at, **standing)
 
 
 class StoredAgent(NamedTuple):
     spec: AgentSpec
     key_digest: str
+    reborn_at: float
     drain_deadline: float | None
     unreachable: bool
 
@@ -82,6 +85,7 @@ class StoredAgent(NamedTuple):
             resources=_write_resources(self.spec.resources),
             attributes=dict(self.spec.attributes),
             key_sha256=self.key_digest,
+            reborn_at=self.reborn_at,
             drain_deadline=self.drain_deadline,
             unreachable=self.unreachable,
         )
@@ -98,7 +102,7 @@ class StoredKill(NamedTuple):
 class Removal(NamedTuple):
     time: float
     why: str
-    # An agent's.
+    # Of an agent that left by itself, and so still knows how its tasks ended.
     key_digest: str = ""
 
     def encoded(self) -> bytes:
@@ -152,11 +156,12 @@ def _read_into(state: StoredState, kind: str, name: str, row: _Json) -> None:
     if kind == AGENT:
         spec = AgentSpec(name, _read_resources(row["resources"]), row["hostname"], row["attributes"])
         standing = _optional_seconds(row["drain_deadline"]), _typed(row["unreachable"], bool)
-        state.agents[name] = StoredAgent(spec, _typed(row["key_sha256"], str), *standing)
+        state.agents[name] = StoredAgent(spec, _typed(row["key_sha256"], str), float(row["reborn_at"]), *standing)
     elif kind == FRAMEWORK:
         described = FrameworkSpec(row["name"], row["roles"], row["failover"], row["min_offer"])
-        owner, instance = _typed(row["owner"], str), _typed(row["instance"], str)
-        state.frameworks[name] = StoredFramework(described, owner, instance, _optional_seconds(row["deadline"]))
+        origin = _typed(row["owner"], str), float(row["created_at"])
+        away_until = _optional_seconds(row["deadline"])
+        state.frameworks[name] = StoredFramework(described, *origin, _typed(row["instance"], str), away_until)
     elif kind == ROLE:
         check_role("", name)
         state.roles[name] = RolePolicy(row["weight"], row["guarantee"], row["limit"])

@@ -67,6 +67,10 @@ class Tasks:
         """For a launch that is not on the books: whether it was once."""
         return launch_id.startswith(self._id_prefix) or launch_id in self.ended
 
+    def holds_its_id(self, task: TaskRecord) -> bool:
+        """Not so an earlier master's ended launch, which its framework may have acknowledged to that master."""
+        return not task.latest.state.is_terminal or task.launch.launch_id.startswith(self._id_prefix)
+
     def update(self, task: TaskRecord, update: TaskUpdate) -> None:
         """Takes the task's next update. A repeat, or a step that the state table forbids, is passed over."""
         latest, framework = task.latest, task.framework

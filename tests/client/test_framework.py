@@ -333,6 +333,27 @@ async def test_every_task_runs_once_however_often_the_stream_is_cut(rig):
     assert sorted(finished) == sorted(log.read_text().split()) == sorted(names)
 
 
+async def test_a_successor_hears_what_became_of_tasks_that_the_master_does_not_know(rig):
+    async with Framework("f", master=rig.config, keep_tasks=True) as first:
+        pass
+    await rig.ask("remove_agent", (await rig.add_agent()).spec.id)
+    known = [
+        TaskUpdate("never sent", TaskState.STAGING, agent_id="agent-1"),
+        TaskUpdate("perhaps ran", TaskState.UNKNOWN, agent_id="agent-1"),
+        TaskUpdate("on a removed agent", TaskState.STAGING, agent_id="agent-2"),
+    ]
+    async with Framework("f", master=rig.config, framework_id=first.id, known_tasks=known) as second:
+        await second.request([])
+        updates = [await anext(second) for _ in known]
+    assert [(each.task_id, each.state.name) for each in updates] == [
+        ("never sent", "DROPPED"),
+        ("perhaps ran", "GONE"),
+        ("on a removed agent", "GONE"),
+    ]
+    with pytest.raises(EvenhandError, match="need its framework_id"):
+        Framework("f", master=rig.config, known_tasks=known)
+
+
 async def test_a_predecessor_that_was_cut_off_does_not_evict_its_successor(rig):
     async with Framework("f", master=rig.proxied) as first:
         rig.proxy.cut(refuse=True)

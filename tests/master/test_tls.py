@@ -1,0 +1,115 @@
+"""The master's certificates, and clients that pin their CA."""
+
+import dataclasses
+import shutil
+import subprocess
+
+import grpc
+import pytest
+
+from evenhand.client import ClientConfig, Operator
+from evenhand.master import Master
+from evenhand.master.authority import Authority, new_authority
+from evenhand.model import ErrorCode, EvenhandError
+from evenhand.v1 import operator_pb2, operator_pb2_grpc
+from evenhand.wire.tls import checked_fingerprint
+
+needs_openssl = pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+
+
+async def failure_of(config):
+    with pytest.raises(EvenhandError) as failure:
+        async with Operator(config) as operator:
+            await operator.cluster()
+    return failure.value
+
+
+async def works(config):
+    async with Operator(config) as operator:
+        return (await operator.authenticate()).name == "admin"
+
+
+def make_certificate(folder, name, *options, kind=("ec", "-pkeyopt", "ec_paramgen_curve:P-256")):
+    command = ["openssl", "req", "-x509", "-newkey", *kind, "-nodes", "-subj", f"/CN={name}", *options]
+    subprocess.run(
+        [*command, "-keyout", f"{name}.key", "-out", f"{name}.crt"], cwd=folder, check=True, capture_output=True
+    )
+    return folder / f"{name}.crt", folder / f"{name}.key"
+
+
+async def test_its_own_ca_lasts_across_restarts_and_plain_clients_get_nowhere(tmp_path):
+    async with Master(tmp_path, port=0, tls=True) as master:
+        first = master.config
+    async with Master(tmp_path, port=0, tls=True) as master:
+        assert master.config.ca_fingerprint == master.agent_config.ca_fingerprint == first.ca_fingerprint != ""
+        assert await works(master.config)
+        assert (await failure_of(dataclasses.replace(master.config, ca_fingerprint=""))).code is ErrorCode.UNAVAILABLE
+
+
+async def test_another_clusters_master_gets_no_token_even_if_it_shows_the_pinned_ca(tmp_path, monkeypatch):
+    pem = new_authority("real").encode()
+    real, credentials = Authority(pem, pem), Authority.credentials
+
+    def with_the_real_ca_appended(authority, hosts):
+        authority._chain.append(real._chain[0])
+        return credentials(authority, hosts)
+
+    async with Master(tmp_path / "other", port=0, tls=True) as other:
+        error = await failure_of(dataclasses.replace(other.config, ca_fingerprint=real.fingerprint))
+        assert (error.code, "no certificate from the CA" in error.message) == (ErrorCode.UNAUTHENTICATED, True)
+    monkeypatch.setattr(Authority, "credentials", with_the_real_ca_appended)
+    async with Master(tmp_path / "other", port=0, tls=True) as impostor:
+        assert impostor.config.ca_fingerprint == real.fingerprint
+        assert (await failure_of(impostor.config)).code is ErrorCode.UNAVAILABLE
+
+
+async def test_a_pinning_client_does_not_fall_back_to_plain_text(master):
+    error = await failure_of(dataclasses.replace(master.config, ca_fingerprint="sha256:" + "ab" * 32))
+    assert "with TLS" in error.message
+
+
+@pytest.mark.parametrize(
+    ("host", "tls", "is_on"),
+    [("127.0.0.1", None, False), ("192.0.2.1", None, True), ("0.0.0.0", None, True), ("0.0.0.0", False, False)],
+)
+def test_tls_is_on_off_loopback_unless_it_is_turned_off(tmp_path, host, tls, is_on):
+    assert Master(tmp_path, host=host, tls=tls)._tls is is_on
+
+
+def test_a_client_sends_nothing_in_the_clear_off_loopback_unless_allowed():
+    with pytest.raises(EvenhandError, match="farm:5050 is not loopback"):
+        ClientConfig("localhost, farm")
+    assert ClientConfig("localhost, farm", insecure=True).addresses == ["localhost:5050", "farm:5050"]
+    assert "eh1_secret" not in repr(ClientConfig("[::1]", "eh1_secret"))
+
+
+@needs_openssl
+@pytest.mark.parametrize("intermediate", [False, True])
+async def test_a_given_ca_signs_the_master_for_our_clients_and_for_ordinary_ones(tmp_path, intermediate):
+    root, _ = certificate, key = make_certificate(tmp_path, "root")
+    if intermediate:
+        certificate, key = make_certificate(tmp_path, "lab", "-CA", "root.crt", "-CAkey", "root.key", kind=["rsa:2048"])
+        certificate.write_text(certificate.read_text() + root.read_text())
+    shown = subprocess.check_output(["openssl", "x509", "-in", root, "-noout", "-fingerprint", "-sha256"], text=True)
+    async with Master(tmp_path / "state", port=0, ca=(certificate, key)) as master:
+        assert master.config.ca_fingerprint == checked_fingerprint(shown)
+        assert await works(master.config)
+        async with grpc.aio.secure_channel(master.address, grpc.ssl_channel_credentials(root.read_bytes())) as channel:
+            assert await operator_pb2_grpc.OperatorServiceStub(channel).GetVersion(operator_pb2.GetVersionRequest())
+
+
+@needs_openssl
+def test_an_unfit_ca_is_refused_with_the_cause(tmp_path):
+    root, root_key = make_certificate(tmp_path, "root")
+    lab = make_certificate(tmp_path, "lab", "-CA", "root.crt", "-CAkey", "root.key")
+    leaf = make_certificate(tmp_path, "leaf", "-addext", "basicConstraints=critical,CA:FALSE")
+    for ca, words in [
+        ((root, lab[1]), "is not the key"),
+        ((root_key, root_key), "no certificate"),
+        ((root, root), "no private key"),
+        ((root, tmp_path / "missing"), "cannot read"),
+        (lab, "does not end with a root"),
+        (leaf, "is not a CA's"),
+    ]:
+        with pytest.raises(EvenhandError, match=words):
+            Master(tmp_path, ca=ca)

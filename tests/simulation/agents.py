@@ -1,0 +1,137 @@
+"""The real agent core, on a machine whose processes outlive it."""
+
+from dataclasses import dataclass
+
+from evenhand.agent.core import (
+    AdoptProcess,
+    AgentCore,
+    Connected,
+    Disconnect,
+    Exited,
+    KillProcess,
+    MachineRestarted,
+    NeverStarted,
+    ProcessEnded,
+    ProcessStarted,
+    Resume,
+    StartProcess,
+)
+from evenhand.agent.core.records import Stored, StoreEffect
+from evenhand.model import ErrorCode
+from evenhand.model.agent_messages import Launch
+from evenhand.model.events import Closed
+from tests.simulation.world import BROKEN
+
+
+@dataclass(eq=False)
+class Process:
+    launch: Launch
+    outcome: object = None
+    # The core that is to hear of its end.
+    watcher: AgentCore | None = None
+
+
+class AgentNode:
+    """A task's command is its run time and its exit code."""
+
+    def __init__(self, world, masters, checks, spec):
+        self._world, self._masters, self._checks = world, masters, checks
+        self.spec = spec
+        self.processes = {}
+        self.running = {}
+        self.offline_until = 0.0
+        self._disk = Stored()
+        self._core = self._stream = None
+        self._start()
+
+    def crash(self, down_seconds):
+        if self._core is not None:
+            self._core = None
+            self._hang_up()
+            self._world.after(down_seconds, self._start)
+
+    def reboot(self, down_seconds):
+        self.crash(down_seconds)
+        for process in list(self.running.values()):
+            self._end(process, MachineRestarted())
+
+    def _start(self):
+        disk = Stored(self._disk.term, dict(self._disk.tasks), list(self._disk.forgotten))
+        self._core = core = AgentCore(self.spec, [], key=f"key of {self.spec.id}", stored=disk)
+        self._handle(core, Resume())
+        self._dial(core)
+
+    def _dial(self, core):
+        if core is not self._core or core.refusal is not None:
+            return
+        master = self._masters.pick()
+        if master is None or self._world.now < self.offline_until:
+            self._world.after(0.5, self._dial, core)
+            return
+        self._stream = master.open(self.spec.id, "agents", agent=True)
+        self._stream.receive = lambda order: self._handle(core, order)
+        self._stream.on_break = lambda: self._handle(core, Closed(BROKEN))
+        self._handle(core, Connected())
+
+    def _hang_up(self):
+        if self._stream is not None:
+            self._stream.close()
+            self._stream = None
+
+    def _handle(self, core, event):
+        world = self._world
+        if core is not self._core:
+            return
+        if isinstance(event, Closed):
+            self._hang_up()
+            world.after(world.rng.uniform(0.01, 0.5), self._dial, core)
+        for effect in core.handle(event, world.now):
+            if world.fault(0.006):
+                world.note("agent crash between effects", self.spec.id, effect)
+                self.crash(world.rng.uniform(0.1, 2))
+            if core is not self._core:
+                return
+            self._perform(core, effect)
+        if core.refusal is not None and core is self._core:
+            assert core.refusal.code is ErrorCode.REMOVED, core.refusal
+            if core.finished:
+                self.crash(1)
+
+    def _perform(self, core, effect):
+        if isinstance(effect, StoreEffect):
+            self._disk.apply(effect)
+        elif isinstance(effect, StartProcess):
+            self._spawn(core, effect.launch)
+        elif isinstance(effect, AdoptProcess):
+            self._adopt(core, effect.launch_id)
+        elif isinstance(effect, KillProcess):
+            if process := self.running.get(effect.launch_id):
+                self._world.after(self._world.delay(), self._end, process, Exited(signal=15, killed=True))
+        elif isinstance(effect, Disconnect):
+            self._handle(core, Closed(effect.error))
+        elif self._stream is not None:
+            self._stream.send(effect)
+
+    def _spawn(self, core, launch):
+        seconds, code = launch.task.command
+        self.processes[launch.launch_id] = self.running[launch.launch_id] = process = Process(launch, watcher=core)
+        self._checks.task_started(self, launch)
+        self._world.after(0, self._handle, core, ProcessStarted(launch.launch_id))
+        self._world.after(float(seconds), self._end, process, Exited(exit_code=int(code)))
+
+    def _adopt(self, core, launch_id):
+        process = self.processes.get(launch_id)
+        if process is not None and process.outcome is None:
+            self._world.note("adoption")
+            process.watcher = core
+            self._world.after(0, self._handle, core, ProcessStarted(launch_id))
+        else:
+            self._world.note("ended while its agent was down")
+            outcome = NeverStarted() if process is None else process.outcome
+            self._world.after(0, self._handle, core, ProcessEnded(launch_id, outcome))
+
+    def _end(self, process, outcome):
+        if process.outcome is None:
+            process.outcome = outcome
+            del self.running[process.launch.launch_id]
+            self._world.after(0, self._handle, process.watcher, ProcessEnded(process.launch.launch_id, outcome))

@@ -1,0 +1,158 @@
+"""What must hold after every step. Limits and starts are judged by what really runs, not by the master's books."""
+
+import contextlib
+from collections import Counter
+
+from evenhand.master.core.stored import FRAMEWORK, decode_state
+from evenhand.model import TaskState
+from evenhand.model.roles import DEFAULT_POLICY, is_within
+
+
+class Checks:
+    def __init__(self, world, store):
+        self._world, self._store = world, store
+        self.agents = {}
+        self.starts = Counter()
+        # By fact, the values that it may have: one, unless an answer was lost.
+        self._possible = {}
+        self._in_flight = None
+        self._lasting_frameworks = []
+        self._killable, self._drained, self._lossy = set(), set(), set()
+        self._checked_writes = 0
+
+    # No task starts twice, and each ends as it really did
+
+    def task_started(self, agent, launch):
+        self.starts[launch.task.id] += 1
+        assert self.starts[launch.task.id] == 1, f"{launch.task.id} started twice"
+        assert len(agent.running) <= agent.spec.resources.amount("cpus"), f"{agent.spec.id} is overbooked"
+
+    def may_kill(self, task_id):
+        self._killable.add(task_id)
+
+    def may_kill_on(self, agent_id):
+        self._drained.add(agent_id)
+
+    def may_lose(self, agent_id):
+        self._lossy.add(agent_id)
+
+    def task_ended(self, job, update):
+        is_lossy = update.agent_id in self._lossy
+        if update.state is TaskState.KILLED:
+            assert job.kill_wanted or job.id in self._killable or update.agent_id in self._drained or is_lossy, update
+        elif update.state is TaskState.GONE:
+            assert is_lossy, update
+        else:
+            assert (self.starts[job.id], update.exit_code) == (1, job.code), update
+            assert update.state is (TaskState.FAILED if job.code else TaskState.FINISHED), update
+
+    # Resources are conserved
+
+    def master_stepped(self, master):
+        cluster = master.core.cluster
+        offered = Counter()
+        for framework in cluster.frameworks.values():
+            assert framework.live_tasks == sum(not task.latest.state.is_terminal for task in framework.tasks.values())
+            for offer in framework.offers.values():
+                offered[offer.agent] += _cpus(offer.grant)
+        total = 0
+        for agent in cluster.agents.values():
+            assert not offered[agent] or (agent.link and agent.drain_deadline is None), "an absent agent is on offer"
+            if not agent.unreachable:
+                usage, size = cluster.allocator.agent_usage(agent.spec.id), _cpus(agent.spec)
+                used = sum(_cpus(task.launch) for task in agent.live_tasks) + sum(map(_cpus, agent.strays.values()))
+                booked = usage.used.get("cpus", 0), usage.offered.get("cpus", 0)
+                assert booked == (used, offered[agent]) and sum(booked) <= size, f"{agent.spec.id} is not conserved"
+                total += size
+        assert cluster.allocator.total.get("cpus", 0) == total
+        if master is self._store.leader:
+            self._check_facts(_facts_in_memory(master.core), "the master")
+
+    # No grant passes a limit
+
+    @contextlib.contextmanager
+    def grants_watched(self, master):
+        cluster = master.core.cluster
+        before = {offer for framework in cluster.frameworks.values() for offer in framework.offers.values()}
+        yield
+        offers = [offer for framework in cluster.frameworks.values() for offer in framework.offers.values()]
+        for role in {offer.grant.role for offer in offers if offer not in before}:
+            for limiter, policy in cluster.allocator.policies.items():
+                if policy.limit and is_within(role, limiter):
+                    held = [(offer.grant.role, _cpus(offer.grant)) for offer in offers]
+                    held += [(launch.role, _cpus(launch)) for launch in self._launches_counted_by(master)]
+                    self._world.seen["grant under a limit"] += 1
+                    consumed = sum(cpus for each, cpus in held if is_within(each, limiter))
+                    assert consumed <= policy.limit["cpus"], f"{limiter} was granted past its limit"
+
+    def _launches_counted_by(self, master):
+        """A deposed master cannot know what its successor has launched, and nobody what an absent agent runs."""
+        launches = {}
+        for agent in master.core.cluster.agents.values():
+            if not agent.unreachable:
+                launches |= {task.launch.launch_id: task.launch for task in agent.live_tasks}
+                if master is self._store.leader:
+                    launches |= {each: process.launch for each, process in self.agents[agent.spec.id].running.items()}
+        return launches.values()
+
+    # No acknowledged change is lost, and no refused one is made
+
+    def subscribed(self, scheduler):
+        assert FRAMEWORK + scheduler.framework_id in self._store.records, "a subscription was acknowledged too early"
+        if scheduler.spec.failover_seconds > 1000:
+            self._lasting_frameworks.append(scheduler.framework_id)
+
+    def change_begun(self, fact, value):
+        self._in_flight = None if fact is None else (fact, value)
+
+    def change_ended(self, fact, *, made):
+        if made and fact is not None:
+            self._possible[fact] = [self._in_flight[1]]
+        self._in_flight, self._checked_writes = None, -1
+
+    def change_in_doubt(self):
+        if self._in_flight is not None:
+            fact, value = self._in_flight
+            self._possible[fact] = [*self._values_of(fact), value]
+        self._in_flight = None
+
+    def check_store(self):
+        if self._checked_writes != self._store.writes:
+            self._checked_writes = self._store.writes
+            state = decode_state(self._store.records)
+            drains = {agent_id: row.drain_deadline for agent_id, row in state.agents.items()}
+            self._check_facts(_facts(state.roles, "guest" in state.tokens, drains), "the store")
+            assert all(each in state.frameworks for each in self._lasting_frameworks), "a framework was lost"
+
+    def _values_of(self, fact):
+        return self._possible.setdefault(fact, [{} if fact[0] in ("limit", "guarantee") else False])
+
+    def expect(self, fact, value):
+        self._possible[fact] = [value]
+
+    def _check_facts(self, value_of, where):
+        if self._in_flight is not None:
+            self._values_of(self._in_flight[0])
+        for fact, values in self._possible.items():
+            value = value_of(*fact)
+            assert value in values or (fact, value) == self._in_flight, f"{where} has {value} for {fact}, not {values}"
+
+
+def _cpus(holder):
+    return holder.resources.scalars.get("cpus", 0)
+
+
+def _facts(policies, has_guest, drains):
+    def value_of(kind, name):
+        if kind == "token":
+            return has_guest
+        if kind == "drain":
+            return drains.get(name) is not None
+        return dict(getattr(policies.get(name, DEFAULT_POLICY), kind))
+
+    return value_of
+
+
+def _facts_in_memory(core):
+    drains = {agent_id: agent.drain_deadline for agent_id, agent in core.cluster.agents.items()}
+    return _facts(core.cluster.allocator.policies, core.tokens.principal("guest") is not None, drains)

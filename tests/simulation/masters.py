@@ -1,0 +1,186 @@
+"""The real master core, with a store that is slow, fills up and fences."""
+
+import functools
+import math
+from collections import deque
+
+from evenhand.master import MasterSettings
+from evenhand.master.core.machine import MasterCore
+from evenhand.master.core.records import AgentLink
+from evenhand.master.core.stored import CLUSTER, decode_state
+from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.events import Closed
+from tests.simulation.world import connect
+
+SETTINGS = MasterSettings(agent_timeout_seconds=8, offer_timeout_seconds=10)
+_HANG_UP = object()
+
+
+class Store:
+    def __init__(self, records):
+        self.records = records
+        self.leader = None
+        self.is_full = False
+        self.writes = 0
+
+    def apply(self, records):
+        self.writes += 1
+        self.records = {key: record for key, record in {**self.records, **records}.items() if record is not None}
+
+
+class MasterNode:
+    """One term. A deposed one that has not noticed goes on serving until it tries to write."""
+
+    def __init__(self, world, store, checks, number):
+        self._world, self._store, self._checks = world, store, checks
+        self.name = f"master{number}"
+        state = decode_state(store.records)
+        state.cluster = state.cluster.taken_over(world.now)
+        store.apply({CLUSTER: state.cluster.encoded()})
+        store.leader = self
+        self.core = MasterCore(SETTINGS, state, f"e{number}", world.now)
+        self.alive = True
+        self.paused_until = 0.0
+        self.on_death = []
+        self._streams = []
+        self._wake_at = math.inf
+        self._held_up = deque()
+        self.do(lambda: None)
+
+    def open(self, client_name, token, *, agent):
+        client, server = connect(self._world, client_name, self.name)
+        stream = _Stream(server)
+        self._streams.append(server)
+        server.receive = lambda message: self.do(self._take, stream, message)
+        server.on_break = lambda: self.do(self._take, stream, _HANG_UP)
+        try:
+            core = self.core
+            stream.link = (
+                core.open_agent_link(token, stream)
+                if agent
+                else core.open_framework_link(token, self._world.now, stream)
+            )
+        except EvenhandError as error:
+            server.send(Closed(error))
+            server.close()
+        return client
+
+    def crash(self):
+        self.alive = False
+        for end in self._streams:
+            end.close()
+        for action in self.on_death:
+            action()
+
+    def do(self, action, *arguments):
+        """Runs it, or if the master is paused, once that is over."""
+        self._held_up.append(functools.partial(action, *arguments))
+        if self._world.now >= self.paused_until:
+            self._catch_up()
+        elif len(self._held_up) == 1:
+            self._world.at(self.paused_until, self._catch_up)
+
+    def _catch_up(self):
+        if self._world.now < self.paused_until:
+            self._world.at(self.paused_until, self._catch_up)
+            return
+        while self.alive and self._held_up:
+            self.core.set_time(self._world.now)
+            self._held_up.popleft()()
+            self._work()
+            self._checks.master_stepped(self)
+
+    def _take(self, stream, message):
+        stream.inbox.append(message)
+        self._feed(stream)
+
+    def _feed(self, stream):
+        link = stream.link
+        while stream.inbox and not link.busy:
+            message = stream.inbox.popleft()
+            if message is _HANG_UP:
+                self.core.drop(link)
+            elif isinstance(link, AgentLink):
+                self.core.report(link, message)
+            else:
+                self.core.call(link, *message)
+
+    def _work(self):
+        core, world = self.core, self._world
+        while True:
+            for write in core.journal.take_writes():
+                world.after(world.delay(), self._write, write)
+            if core.next_wake <= world.now:
+                core.run_timers()
+            elif core.has_offers_to_make:
+                with self._checks.grants_watched(self):
+                    core.allocate()
+            elif links := core.take_ready_links():
+                for link in links:
+                    self._flush(link)
+            else:
+                break
+        for note in core.take_notes():
+            world.log(self.name, note)
+        if core.next_wake < self._wake_at:
+            self._wake_at = core.next_wake
+            world.at(self._wake_at, self._wake, self._wake_at)
+
+    def _wake(self, planned):
+        if planned == self._wake_at:
+            self._wake_at = math.inf
+            self.do(lambda: None)
+
+    def _flush(self, link):
+        while getattr(link, "backlog", None):
+            self.core.continue_backlog(link)
+        for message in link.outbox if link.peer.end.open else ():
+            link.peer.end.send(message)
+        link.outbox.clear()
+        if link.closed:
+            link.peer.end.close()
+        self._feed(link.peer)
+
+    def _write(self, write):
+        """It may land after the master has died, but not after another has taken over."""
+        world, store = self._world, self._store
+        if store.leader is not self:
+            if self.alive:
+                world.note("fenced write")
+                self.crash()
+        elif store.is_full:
+            world.note("failed write")
+            self.do(self.core.journal.settle, write, EvenhandError(ErrorCode.NOT_STORED, "the disk is full"))
+        else:
+            world.log(self.name, "stores", write.records)
+            store.apply(write.records)
+            world.after(world.delay(), self.do, self.core.journal.settle, write)
+
+
+class _Stream:
+    def __init__(self, end):
+        self.end = end
+        self.link = None
+        self.inbox = deque()
+
+
+class Masters:
+    def __init__(self, world, store, checks):
+        self._world, self._store, self._checks = world, store, checks
+        self._all = []
+        self.take_over()
+
+    @property
+    def leader(self):
+        return self._store.leader if self._store.leader.alive else None
+
+    @property
+    def alive(self):
+        return [master for master in self._all if master.alive]
+
+    def pick(self):
+        """A client cannot tell a deposed leader from the real one."""
+        return self._world.rng.choice(self.alive) if self.alive else None
+
+    def take_over(self):
+        self._all.append(MasterNode(self._world, self._store, self._checks, len(self._all) + 1))

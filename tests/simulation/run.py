@@ -1,0 +1,162 @@
+"""One seeded run: a cluster works through a storm of faults, and then must finish in the calm."""
+
+from evenhand.master.core.stored import KILL, ROLE, TOKEN, StoredToken, encode_policy
+from evenhand.master.core.tokens import digest_of
+from evenhand.model import AgentSpec, FrameworkSpec, Principal, Resources, RolePolicy, TokenKind
+from tests.master.driver import first_records
+from tests.simulation.agents import AgentNode
+from tests.simulation.checks import Checks
+from tests.simulation.masters import Masters, Store
+from tests.simulation.operators import OperatorNode
+from tests.simulation.schedulers import FOR_EVER, Job, SchedulerNode
+from tests.simulation.world import World, cut
+
+_STORM_SECONDS = 45
+_CALM_SECONDS = 1000
+_ROLES = {"batch": "eng/a", "classic": "eng/b", "other": "ops", "deserter": "misc"}
+_LIMIT = {"cpus": 3000}
+
+
+def run_seed(seed, trace=False):
+    """Raises if a check fails. Returns how often each kind of thing happened."""
+    try:
+        return _Run(seed, trace).to_the_end()
+    except Exception as error:
+        error.add_note(f"replay it with: python -m tests.simulation --seed {seed}")
+        raise
+
+
+class _Run:
+    def __init__(self, seed, trace):
+        self.world = world = World(seed, trace)
+        self.store = Store(_first_records())
+        self.checks = checks = Checks(world, self.store)
+        checks.expect(("limit", "eng"), _LIMIT)
+        self.masters = Masters(world, self.store, checks)
+        for number in range(1, world.rng.randint(3, 4) + 1):
+            spec = AgentSpec(f"a{number}", Resources.of(cpus=world.rng.randint(2, 3), mem=1024))
+            checks.agents[spec.id] = AgentNode(world, self.masters, checks, spec)
+        self.agents = list(checks.agents.values())
+        self.schedulers = [self._scheduler(name) for name in ("batch", "classic", "other")]
+        spec, job = FrameworkSpec("deserter", ["misc"], failover_seconds=20), Job("endless", FOR_EVER, 0)
+        self.deserter = SchedulerNode(world, self.masters, checks, spec, [job], classic=False)
+        checks.may_kill(job.id)
+        self.operator = OperatorNode(world, self.masters, checks, list(checks.agents))
+        faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
+        # Each run leaves some kinds out, so that the others get to pile up.
+        self._faults = world.rng.sample(faults, world.rng.randint(3, len(faults)))
+        self._fault_gap = world.rng.choice([0.5, 1.5, 4])
+
+    def to_the_end(self):
+        world = self.world
+        world.after(0, self._strike)
+        world.after(1, self._operate)
+        world.after(world.rng.uniform(1, 8), self.deserter.crash)
+        world.after(_STORM_SECONDS, self._calm_down)
+        deadline = world.now + _STORM_SECONDS + _CALM_SECONDS
+        self._finished = False
+        while not self._finished:
+            assert world.now < deadline, f"work is stuck: {self._unfinished()}"
+            world.step()
+            self.checks.check_store()
+        return world.seen
+
+    def _scheduler(self, name):
+        rng = self.world.rng
+        jobs = [Job(f"{name}{n}", rng.choice([0.01, 1, 3, 12]), rng.choice([0, n + 1])) for n in range(10)]
+        spec = FrameworkSpec(name, [_ROLES[name]], failover_seconds=3600)
+        return SchedulerNode(self.world, self.masters, self.checks, spec, jobs, classic=name == "classic")
+
+    def _strike(self):
+        if not self.world.calm:
+            fault = self.world.rng.choice(self._faults)
+            if fault(self.world.rng):
+                self.world.note(fault.__name__)
+            self.world.after(self.world.rng.expovariate(1 / self._fault_gap), self._strike)
+
+    def _operate(self):
+        if not self.world.calm:
+            self.operator.act()
+            self.world.after(self.world.rng.expovariate(1 / 4), self._operate)
+
+    def _calm_down(self):
+        self.world.calm, self.store.is_full = True, False
+        for master in self.masters.alive:
+            if master is not self.masters.leader:
+                master.crash()
+        self._finished = not self.operator.undo_next_obstacle() and not self._unfinished()
+        self.world.after(2, self._calm_down)
+
+    def _unfinished(self):
+        cluster = self.masters.leader.core.cluster if self.masters.leader else None
+        return (
+            [job for scheduler in self.schedulers for job in scheduler.jobs.values() if not job.ending]
+            or [process.launch for agent in self.agents for process in agent.running.values()]
+            or list(cluster.tasks)
+            or [each.id for each in cluster.frameworks.values() if each.spec.name == "deserter"]
+            or [agent.spec.id for agent in self.agents if not getattr(cluster.agents.get(agent.spec.id), "link", None)]
+            or [key for key in self.store.records if key.startswith(KILL)]
+        )
+
+    def fault_dropped_connection(self, rng):
+        if open_ends := [end for end in self.world.connections if end.open]:
+            cut(self.world, rng.choice(open_ends))
+            return True
+
+    def fault_master_crash(self, rng):
+        if leader := self.masters.leader:
+            leader.crash()
+            self.world.after(rng.choice([0.05, 1, 1, 12]), self.masters.take_over)
+            return True
+
+    def fault_master_pause(self, rng):
+        if (leader := self.masters.leader) and leader.paused_until < self.world.now:
+            leader.paused_until = self.world.now + rng.choice([0.5, 3, 12])
+            return True
+
+    def fault_leader_deposed_unawares(self, rng):
+        """Worse than a real one, which stops by its own clock."""
+        if leader := self.masters.leader:
+            self.masters.take_over()
+            self.world.after(rng.uniform(1, 15), lambda: leader.alive and leader.crash())
+            return True
+
+    def fault_full_disk(self, rng):
+        self.store.is_full = True
+        self.world.after(rng.uniform(0.5, 6), setattr, self.store, "is_full", False)
+        return True
+
+    def fault_agent_crash(self, rng):
+        rng.choice(self.agents).crash(rng.choice([0.05, 1, 4, 14]))
+        return True
+
+    def fault_agent_cut_off(self, rng):
+        agent = rng.choice(self.agents)
+        agent.offline_until = self.world.now + rng.choice([3, 18])
+        for end in self.world.connections:
+            if end.open and end.name == agent.spec.id:
+                cut(self.world, end)
+        return True
+
+    def fault_reboot(self, rng):
+        self.checks.may_lose(self.agents[-1].spec.id)
+        self.agents[-1].reboot(rng.uniform(1, 12))
+        return True
+
+    def fault_scheduler_crash(self, rng):
+        if (scheduler := rng.choice(self.schedulers)).can_hand_over:
+            scheduler.crash(rng.uniform(0.05, 3))
+            return True
+
+    def fault_kill(self, rng):
+        scheduler = rng.choice(self.schedulers)
+        if launched := [job for job in scheduler.jobs.values() if job.last and not job.ending]:
+            scheduler.kill(rng.choice(launched))
+            return True
+
+
+def _first_records():
+    principals = [Principal(name, TokenKind.USER, [role], "nobody") for name, role in _ROLES.items()]
+    principals.append(Principal("agents", TokenKind.AGENT))
+    tokens = {TOKEN + each.name: StoredToken(each, digest_of(each.name), 0).encoded() for each in principals}
+    return first_records() | tokens | {ROLE + "eng": encode_policy(RolePolicy(limit=_LIMIT))}

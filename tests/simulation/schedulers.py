@@ -1,0 +1,146 @@
+"""The real SDK session, under a framework that wants each of its jobs run once."""
+
+import itertools
+from dataclasses import dataclass
+
+from evenhand.client.session import Session
+from evenhand.model import Demand, EvenhandError, Offer, Resources, TaskSpec, TaskState, TaskUpdate, calls
+from tests.simulation.world import BROKEN
+
+SHAPE = Resources.parse("cpus:1;mem:64")
+FOR_EVER = 10**7
+
+
+@dataclass(eq=False)
+class Job:
+    id: str
+    seconds: float
+    code: int
+    # Of its present launch; none while it waits.
+    last: TaskUpdate | None = None
+    kill_wanted: bool = False
+    ending: TaskUpdate | None = None
+
+
+class SchedulerNode:
+    """Its jobs are its database, and outlive a restart. Only a launch that is DROPPED is tried again."""
+
+    def __init__(self, world, masters, checks, spec, jobs, *, classic):
+        self._world, self._masters, self._checks = world, masters, checks
+        self.spec, self.jobs = spec, {job.id: job for job in jobs}
+        self._classic = classic
+        self._instances = itertools.count()
+        self._dropped = []
+        self.session = self._stream = None
+        self.framework_id = ""
+        self._start()
+
+    @property
+    def is_done(self):
+        return all(job.ending for job in self.jobs.values())
+
+    @property
+    def can_hand_over(self):
+        """Of two takeovers that race, the one that arrives last wins, even if its scheduler has died since."""
+        return self.session is not None and self._stated
+
+    def crash(self, down_seconds=None):
+        self.session = None
+        if self._stream is not None:
+            self._stream.close()
+        if down_seconds is not None:
+            self._world.after(down_seconds, self._start)
+
+    def kill(self, job):
+        job.kill_wanted = True
+        if self.session is not None:
+            self.session.kill(calls.Kill(job.id))
+            self._pump()
+
+    def _start(self):
+        self.session = Session(self.spec, self.framework_id, f"run{next(self._instances)}", lambda: self._world.now)
+        self._stated = False
+        for last in [*self._dropped, *(job.last for job in self.jobs.values() if job.last)]:
+            self.session.inherit(last)
+        self._dial(self.session)
+
+    def _dial(self, session):
+        if session is not self.session:
+            return
+        master = self._masters.pick()
+        if master is None:
+            self._world.after(0.5, self._dial, session)
+            return
+        self._stream = master.open(self.spec.name, self.spec.name, agent=False)
+        self._stream.receive, self._stream.on_break = self._receive, lambda: self._lost(BROKEN)
+        session.stream_opened()
+        self._pump()
+
+    def _lost(self, error):
+        self._stream.close()
+        self._stream = None
+        self.session.stream_lost(error)
+        self._world.after(self._world.rng.uniform(0.01, 0.5), self._dial, self.session)
+        self._pump()
+
+    def _receive(self, event):
+        try:
+            self.session.receive(event)
+        except EvenhandError as error:
+            self._lost(error)
+        self._pump()
+
+    def _pump(self):
+        session = self.session
+        assert not session.ended, session.error
+        if session.connected and not self.framework_id:
+            self.framework_id = session.framework_id
+            self._checks.subscribed(self)
+        if session.connected and not self._stated:
+            self._stated = True
+            self._state_demand()
+        while self._stated and (event := session.next_event()):
+            if isinstance(event, Offer):
+                self._use(event)
+            elif isinstance(event, TaskUpdate):
+                self._follow(event)
+        session.retry_postponed()
+        for ticket in session.take_finished():
+            assert ticket.error is None or ticket.own, ticket.error
+        for numbered_call in session.take_outgoing() if self._stream else ():
+            self._stream.send(numbered_call)
+
+    def _waiting(self):
+        return [job for job in self.jobs.values() if not job.last]
+
+    def _state_demand(self):
+        if not self._classic:
+            self.session.request(None, [Demand("work", SHAPE, len(self._waiting()))])
+
+    def _use(self, offer):
+        jobs = self._waiting()[: int(offer.resources.amount("cpus"))]
+        for job in jobs:
+            job.last = TaskUpdate(job.id, TaskState.STAGING, agent_id=offer.agent_id)
+        if jobs:
+            self.session.accept(
+                [offer], [TaskSpec(job.id, [str(job.seconds), str(job.code)], SHAPE) for job in jobs], 1
+            )
+        else:
+            self.session.decline([offer], 5)
+
+    def _follow(self, update):
+        job = self.jobs[update.task_id]
+        self._world.log(self.spec.name, "sees", update)
+        self._world.seen[f"{update.state.name} {update.reason.name}"] += 1
+        assert not job.ending, f"{update} came after {job.ending}"
+        if update.state not in (TaskState.UNKNOWN, TaskState.UNREACHABLE):
+            job.last = update
+        if update.state is TaskState.DROPPED:
+            self._dropped.append(update)
+            job.last = None
+            self._state_demand()
+        elif update.state.is_terminal:
+            self._checks.task_ended(job, update)
+            job.ending = update
+        elif update.state is TaskState.RUNNING and job.kill_wanted:
+            self.session.kill(calls.Kill(job.id))
