@@ -281,3 +281,21 @@ def test_an_offer_stays_if_the_one_that_the_limit_needs_also_frees_an_agent():
     offers = {offer.role: offer for offer in rig.allocate(0)}
     rig.join("a/b", entry("e", "cpus:2", 1))
     assert rig.offers_in_the_way([offers["other"], offers["a/hoarder"]]) == [offers["a/hoarder"]]
+
+
+def test_while_usage_is_unknown_a_limit_set_or_lifted_starts_or_ends_the_hold():
+    rig = Rig(a="cpus:4")
+    rig.set_usage_known(False)
+    rig.join("eng/web", entry("work", "cpus:1", 1))
+    rig.role("eng", limit="cpus:4")
+    assert rig.offers() == []
+    rig.role("eng")
+    assert rig.offers() == [("eng/web", "a", "cpus:1")]
+
+
+def test_checking_policies_refuses_what_setting_them_would_and_changes_nothing():
+    rig = Rig(a="cpus:4")
+    with pytest.raises(EvenhandError, match="the cluster has 4"):
+        rig.check_policies({"eng": policy(guarantee="cpus:5")})
+    rig.check_policies({"eng": policy(guarantee="cpus:4")})
+    assert rig.policies == {}
