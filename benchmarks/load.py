@@ -56,7 +56,10 @@ class Load:
 
     async def subscribe(self, config: ClientConfig, count: int) -> None:
         for number in range(count):
-            framework = Framework(f"f{number}", roles=[f"r{number}"], master=config, keep_tasks=True)
+            # A restarted master must not remove them, and kill their tasks, in the middle of a measurement.
+            framework = Framework(
+                f"f{number}", roles=[f"r{number}"], master=config, keep_tasks=True, failover_seconds=3600
+            )
             self._frameworks.append(await self._subscriptions.enter_async_context(framework))
 
     async def decline(self, each: int) -> int:

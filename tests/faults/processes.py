@@ -80,4 +80,5 @@ def end_tasks_under(folder):
 
 def _is_supervisor_in(process, folder):
     """One that has yet to exec still has its agent's command line."""
-    return any(word.removeprefix("--dir=").startswith(f"{folder}/") for word in process.info["cmdline"] or ())
+    words = " ".join(process.info["cmdline"] or ())
+    return f"evenhand-supervisor {folder}/" in words or f"serve agent --dir={folder}/" in words
