@@ -2,14 +2,20 @@
 
 import asyncio
 import contextlib
+import shlex
 import signal
 from pathlib import Path
+
+import typer
 
 from evenhand.agent import Agent
 from evenhand.cli.foreground import on_stop_signals
 from evenhand.cli.joining import Joining, save_joining
 from evenhand.cli.text import say, warn
 from evenhand.model import ErrorCode, EvenhandError
+
+# An exit status of its own, so that a service manager does not bring back an agent that was sent away.
+_DISMISSED = 3
 
 
 class AgentProcess:
@@ -28,9 +34,12 @@ class AgentProcess:
         try:
             await self._agent.run()
         except EvenhandError as error:
-            if error.code is ErrorCode.UNAUTHENTICATED and "evenhand token create" not in error.message:
-                cure = "" if "fingerprint" in error.message else ": start the agent with a new join command"
-                raise EvenhandError(error.code, error.message + cure) from None
+            if error.code in (ErrorCode.REMOVED, ErrorCode.REPLACED):
+                warn(f"error: {error}")
+                raise typer.Exit(_DISMISSED) from None
+            if error.code is ErrorCode.UNAUTHENTICATED and "fingerprint" not in error.message:
+                cure = "start the agent with a join command from `evenhand token create NAME --kind agent`"
+                raise EvenhandError(error.code, f"{error.message.partition(': ')[0]}: {cure}") from None
             raise
         finally:
             saving.cancel()
@@ -44,7 +53,7 @@ class AgentProcess:
             except EvenhandError as error:
                 warn(f"warning: {error.message}, so the next start needs the join command again")
             else:
-                say(f"It has joined. From now on, `evenhand serve agent --dir {self._folder}` finds this cluster.")
+                say(f"It has joined. From now on, --dir {shlex.quote(str(self._folder))} is enough to join again.")
 
     def _stop(self, number: signal.Signals) -> None:
         if self._is_stopping:

@@ -1,7 +1,7 @@
 """What `backup` and `restore` have in common."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sized
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -9,7 +9,7 @@ import typer
 
 from evenhand.cli.options import naming_flags
 from evenhand.cli.text import counted
-from evenhand.master.core.stored import decode_state
+from evenhand.master.core.stored import StoredState, decode_state
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid
 from evenhand.store import Store, open_store
@@ -37,16 +37,14 @@ def call_store(location: Path | str, call: Callable[[Store], Awaitable[_Result]]
         return asyncio.run(opened())
 
 
-def checked_contents(records: Mapping[str, bytes], source: object) -> str:
-    """Describes the records, having read them as a master would."""
+def checked_state(records: Mapping[str, bytes], source: object) -> StoredState:
+    """Reads the records as a master would."""
     try:
-        state = decode_state(records)
+        return decode_state(records)
     except EvenhandError as error:
         raise invalid("", f"{source}: {error}".replace("restore a backup", "use an earlier backup")) from None
-    parts: dict[str, Sized] = {
-        "role": state.roles,
-        "token": state.tokens,
-        "framework": state.frameworks,
-        "agent": state.agents,
-    }
-    return ", ".join(counted(len(part), noun) for noun, part in parts.items())
+
+
+def described(state: StoredState) -> str:
+    counts = (len(state.roles), len(state.tokens), len(state.frameworks), len(state.agents))
+    return ", ".join(map(counted, counts, ("role", "token", "framework", "agent")))

@@ -5,6 +5,7 @@ import shlex
 from evenhand.client import ClientConfig
 
 TOKEN_VARIABLE = "EVENHAND_TOKEN"
+TOKEN_PLACEHOLDER = "SECRET"
 
 
 def join_command(config: ClientConfig, token: str, agent_id: str = "") -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evenhand.cli.join_command import TOKEN_VARIABLE
+from evenhand.cli.join_command import TOKEN_PLACEHOLDER, TOKEN_VARIABLE
 from evenhand.cli.options import blaming, clients_config_path
 from evenhand.client import ClientConfig, find_config, read_config
 from evenhand.local.config_file import is_users_own
@@ -88,8 +88,8 @@ def _read(fields: dict[str, Any]) -> Joining:
 def _given_token(file: Path | None) -> str:
     if file is None:
         text = os.environ.get(TOKEN_VARIABLE, "").strip()
-        if text == "TOKEN":
-            raise invalid(TOKEN_VARIABLE, "put the token in place of the word TOKEN")
+        if text == TOKEN_PLACEHOLDER:
+            raise invalid(TOKEN_VARIABLE, f"put the token in place of the word {TOKEN_PLACEHOLDER}")
         with blaming(TOKEN_VARIABLE):
             return text and checked_token(text)
     try:

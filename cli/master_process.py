@@ -1,11 +1,13 @@
 """Runs a master in the foreground, and says how to reach it."""
 
+import asyncio
+import contextlib
 import dataclasses
 import sys
 from pathlib import Path
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
-from evenhand.cli.join_command import join_command
+from evenhand.cli.join_command import TOKEN_PLACEHOLDER, join_command
 from evenhand.cli.options import clients_config_path
 from evenhand.cli.text import say, warn
 from evenhand.client import ClientConfig
@@ -13,6 +15,10 @@ from evenhand.local.config_file import CONFIG_NAME, is_users_own, publish_config
 from evenhand.master import Master
 from evenhand.master.folder import MasterFolder
 from evenhand.model import EvenhandError
+from evenhand.wire.channels import is_loopback, split_address
+
+# A lead that is free is won within this long, so the first report is seldom a passing one.
+_CAMPAIGN_SECONDS = 1.0
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -33,6 +39,8 @@ class MasterProcess:
         # Short of a renewal, only the master that sets up a cluster gets tokens.
         may_be_first = not self.renews_tokens and not MasterFolder(self.folder).token("agent")
         async with master:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(master.wait_leading(), _CAMPAIGN_SECONDS)
             leads, configs = master.is_leader, (master.config, master.agent_config)
             config_news = self._write_config()
             say(f"The master is up at {master.address}")
@@ -41,6 +49,7 @@ class MasterProcess:
             self._show_join_command(with_secret=may_be_first or sys.stdout.isatty())
             if not leads:
                 await master.wait_leading()
+                say("It leads the cluster now.")
                 if (master.config, master.agent_config) != configs:
                     say(self._write_config())
             await master.wait_stopped()
@@ -68,10 +77,12 @@ class MasterProcess:
 
     def _show_join_command(self, *, with_secret: bool) -> None:
         config = self._for_all_masters(self.master.agent_config)
+        is_local = all(is_loopback(split_address(address)[0]) for address in config.addresses)
+        lead_in = f"To add an agent, run this on {'this machine (others need --host)' if is_local else 'its machine'}"
         if config.token and with_secret:
-            say("To add a machine, run this on it:")
+            say(f"{lead_in}:")
             say(f"  {join_command(config, config.token)}")
-            return
-        source = self.folder / "agent.token" if config.token else "`evenhand token create NAME --kind agent`"
-        say(f"To add a machine, run this on it, with the TOKEN from {source}:")
-        say(f"  {join_command(config, 'TOKEN')}")
+        else:
+            source = self.folder / "agent.token" if config.token else "`evenhand token create NAME --kind agent`"
+            say(f"{lead_in}, with the {TOKEN_PLACEHOLDER} from {source}:")
+            say(f"  {join_command(config, TOKEN_PLACEHOLDER)}")

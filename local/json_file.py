@@ -28,7 +28,7 @@ def read_json_file(path: Path, version: int, read: Callable[[dict[str, Any]], _V
 
 
 def write_json_file(path: Path, version: int, fields: Mapping[str, object]) -> None:
-    """A file that already says this is left alone, so that a full disk does not prevent a restart."""
+    """A file that already says this is left alone, so that a full disk is no obstacle."""
     text = json.dumps({"version": version, **fields}, indent=2) + "\n"
     draft = path.with_name(f".{path.name}.draft")
     try:

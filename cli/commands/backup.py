@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from evenhand.cli.backups import StateFolderFlag, call_store, checked_contents, chosen_store
+from evenhand.cli.backups import StateFolderFlag, call_store, checked_state, chosen_store, described
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import MasterFlag, StoreFlag
 from evenhand.cli.text import say
@@ -37,9 +37,9 @@ def backup(
     if os.path.lexists(file) and not force:
         raise EvenhandError(ErrorCode.CONFLICT, f"{file} exists: choose another name, or add --force to replace it")
     records = call_master(master, lambda operator: operator.backup()) if location is None else _read(location)
-    contents = checked_contents(records, location or "the master's store")
+    state = checked_state(records, location or "the master's store")
     write_backup(file, records, replace=force)
-    say(f"Saved {contents} in {file}. It holds the cluster's keys, so keep it private.")
+    say(f"Saved {described(state)} in {file}. It holds the cluster's keys, so keep it private.")
 
 
 def _read(location: Path | str) -> dict[str, bytes]:

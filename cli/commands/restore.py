@@ -8,9 +8,11 @@ from typing import Annotated
 
 import typer
 
-from evenhand.cli.backups import StateFolderFlag, call_store, checked_contents, chosen_store
+from evenhand.cli.backups import StateFolderFlag, call_store, checked_state, chosen_store, described
 from evenhand.cli.options import StoreFlag, naming_flags
 from evenhand.cli.text import say
+from evenhand.master.core.stored import StoredState
+from evenhand.master.core.tokens import digest_of
 from evenhand.master.folder import MasterFolder
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid
@@ -32,11 +34,11 @@ def restore_backup(
     if location is None:
         raise invalid("", "say where to restore it: add --dir DIR for a master's folder, or --store URL for etcd")
     records = read_backup(file)
-    contents = checked_contents(records, file)
+    state = checked_state(records, file)
     with _keeping_masters_out(location):
         call_store(location, lambda opened: _restore(opened, records, location, force))
-    say(f"Restored {contents} into {location}.")
-    _advise(location)
+    say(f"Restored {described(state)} into {location}.")
+    _advise(location, state)
 
 
 @contextlib.contextmanager
@@ -65,11 +67,12 @@ async def _restore(store: Store, records: Mapping[str, bytes], location: Path | 
         raise EvenhandError(error.code, message) from None
 
 
-def _advise(location: Path | str) -> None:
-    if isinstance(location, Path):
-        say(f"Next, start `evenhand serve master --dir {shlex.quote(str(location))}`, or `evenhand up` on that folder.")
-    else:
+def _advise(location: Path | str, state: StoredState) -> None:
+    if isinstance(location, str):
         say(f"Next, start each master with `evenhand serve master --store {shlex.quote(location)}`.")
-    say("At an address that they know, agents and frameworks return by themselves, with their tasks and tokens.")
-    if isinstance(location, Path) and not MasterFolder(location).token("admin"):
-        say("First copy admin.token and agent.token there from the old folder. If they are lost, add --renew-tokens.")
+    else:
+        say(f"Next, start `evenhand serve master --dir {shlex.quote(str(location))}`, or `evenhand up` on that folder.")
+        if digest_of(MasterFolder(location).token("admin")) not in {token.digest for token in state.tokens.values()}:
+            say("Before that, copy admin.token and agent.token there from the old folder.")
+            say("If they are lost, add --renew-tokens, which replaces those two tokens as `up` does by itself.")
+    say("Agents and frameworks return with their tasks and tokens once a master answers at an address that they know.")

@@ -10,6 +10,7 @@ import typer
 
 from evenhand.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES, Agent
 from evenhand.agent.open_files import raise_open_file_limit
+from evenhand.agent.shell import MIN_LOG_BYTES
 from evenhand.cli.agent_process import AgentProcess
 from evenhand.cli.foreground import log_to_stderr
 from evenhand.cli.joining import complete_joining, given_joining
@@ -26,7 +27,7 @@ from evenhand.cli.options import (
     read_bytes,
     read_seconds,
 )
-from evenhand.cli.text import duration
+from evenhand.cli.text import duration, warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig
 from evenhand.local.loop import run_loop
@@ -88,6 +89,8 @@ def serve_master(
     hosts = [host, *_hosts_told_to_others(advertise, masters)]
     folder = (folder or default_folder()).expanduser().absolute()
     settings = _master_settings(offer_timeout, agent_timeout, max_call_rate, min_offer)
+    if insecure and not is_loopback(host):
+        warn("warning: without TLS, whoever can watch the network can take a token and run commands on every agent")
     log_to_stderr(logging.INFO)
     tune_process()
     flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease-seconds"}
@@ -148,16 +151,19 @@ def serve_agent(
     raise_open_file_limit()
     folder = (folder or default_folder() / "agent").expanduser().absolute()
     flags = {"dir": "--dir", "work_dir": "--dir", "id": "--id", "hostname": "--hostname", "resources": "--resources"}
-    with naming_flags(**flags, max_log_bytes="--max-log-size"):
-        max_log_bytes = read_bytes("--max-log-size", max_log_size)
-        keep_sandboxes_seconds = read_seconds("--keep-sandboxes", keep_sandboxes)
+    resources_text, labels = checked_resources_text(resources), read_attributes(attributes)
+    keep_sandboxes_seconds = read_seconds("--keep-sandboxes", keep_sandboxes)
+    max_log_bytes = read_bytes("--max-log-size", max_log_size)
+    if max_log_bytes < MIN_LOG_BYTES:
+        raise invalid("--max-log-size", f"must be at least {MIN_LOG_BYTES // 1024}Ki")
+    with naming_flags(**flags):
         joining = complete_joining(given_joining(master, token_file, ca_fingerprint, insecure, agent_id), folder)
         asyncio.run(check_tls_is_not_needed(joining.config, "add --ca-fingerprint from its join command"))
         agent = Agent(
             joining.config,
             folder,
-            resources=checked_resources_text(resources),
-            attributes=read_attributes(attributes),
+            resources=resources_text,
+            attributes=labels,
             agent_id=joining.agent_id,
             hostname=hostname,
             max_log_bytes=max_log_bytes,

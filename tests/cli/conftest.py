@@ -5,6 +5,7 @@ import pytest
 
 from evenhand.client import Operator, read_config
 from tests.cli.shell import Shell
+from tests.local.processes import HeldCommand
 from tests.waiting import wait_until
 
 
@@ -13,6 +14,12 @@ def shell(tmp_path):
     """A user without a cluster."""
     with contextlib.closing(Shell(tmp_path)) as shell:
         yield shell
+
+
+@pytest.fixture
+def held(tmp_path):
+    with contextlib.closing(HeldCommand(tmp_path)) as command:
+        yield command
 
 
 @pytest.fixture(scope="session")

@@ -1,14 +1,17 @@
 """Runs the real `evenhand` command as a user would, in a home folder of its own."""
 
+import asyncio
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
+import threading
 from decimal import Decimal
 from pathlib import Path
 
-from tests.waiting import wait_until
+from evenhand.client import Operator, read_config
 
 EVENHAND = str(Path(sys.executable).with_name("evenhand"))
 _PATIENCE_SECONDS = 90
@@ -48,19 +51,47 @@ class Shell:
         return result.stderr
 
     def up(self, *arguments, **options):
-        process = self.start("up", "--port", 0, *arguments, **options)
-        wait_until(lambda: self.config_path.exists() or process.poll() is not None)
-        assert process.poll() is None, process.stderr.read()
-        return process
+        return self._start_until("Ctrl-C stops", "up", "--port", 0, *arguments, **options)
+
+    def master(self, *arguments, **options):
+        return self._start_until("evenhand serve agent", "serve", "master", "--port", 0, *arguments, **options)
+
+    def agent(self, *arguments, **options):
+        return self._start_until("It has joined", "serve", "agent", *arguments, **options)
+
+    def _start_until(self, ready, *arguments, **options):
+        """The process, with the lines that it has printed so far as its `greeting`."""
+        process = self.start(*arguments, **options)
+        process.greeting = []
+        watchdog = threading.Timer(_PATIENCE_SECONDS, process.kill)
+        watchdog.start()
+        try:
+            for line in process.stdout:
+                process.greeting.append(line.strip())
+                if ready in line:
+                    return process
+        finally:
+            watchdog.cancel()
+        raise AssertionError(process.stderr.read())
+
+    def ask(self, call):
+        """Calls the master without the cost of a process."""
+
+        async def connected():
+            async with Operator(read_config(self.config_path)) as operator:
+                return await call(operator)
+
+        return asyncio.run(connected())
 
     @property
     def config_path(self):
         return Path(self.env.get("EVENHAND_CONFIG", self.home / ".evenhand" / "client.toml"))
 
     def close(self):
-        for process in reversed(self._started):
-            with process:
-                process.terminate()
+        while self._started:
+            with self._started.pop() as process:
+                # SIGTERM would have an agent leave its tasks behind.
+                process.send_signal(signal.SIGINT)
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     process.wait(20)
                 process.kill()

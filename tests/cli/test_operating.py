@@ -27,10 +27,11 @@ def test_a_task_is_listed_followed_and_killed(user):
         "agent_id": "agent-1",
         "resources": {"cpus": 1, "mem": 128, "ports": [[31000, 31000]]},
         "exit_code": None,
+        "owner": "admin",
     }
     assert set(task) >= {"id", "framework_id", "reason", "message", "signal", "command", "launched_at", "updated_at"}
     _, row = user.output("task", "list", "--role", "eng").splitlines()
-    assert {task["launch_id"], "[red]job", "eng", "agent-1", "running"} <= set(row.split())
+    assert {task["launch_id"], "[red]job", "admin", "eng", "agent-1", "running"} <= set(row.split())
     assert user.json("task", "list", "--agent", "agent-2") == []
 
     following = user.start("task", "logs", "--follow", task["launch_id"])
@@ -63,8 +64,9 @@ def test_a_framework_is_listed_and_torn_down(user):
     entry = {"shape": {"cpus": 4, "mem": 128}, "constraints": ["id=agent-1"], "count": 2, "open": 2}
     assert framework == framework | {"id": task["framework_id"], "name": "job", "roles": ["*"], "connected": True}
     assert entry.items() <= framework["demand"][0]["entries"][0].items()
+    assert framework["owner"] == "admin"
     _, row = user.output("framework", "list").splitlines()
-    assert row.split() == [framework["id"], "job", "*", "connected", "1", "2", "cpus:4", "mem:128Mi"]
+    assert row.split() == [framework["id"], "job", "admin", "*", "connected", "1", "2", "cpus:4", "mem:128Mi"]
     user.output("framework", "teardown", "job")
     assert finish(run).returncode == 1
     wait_until(lambda: not alive(processes))

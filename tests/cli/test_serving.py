@@ -22,7 +22,7 @@ def test_a_signal_stops_up_and_its_tasks(shell, number):
     result = finish(up)
     assert not alive(processes)
     assert (result.returncode, result.stderr) == (0, "Stopping the cluster and its tasks.\n")
-    assert "evenhand run -- echo hello" in result.stdout and "EVENHAND_CONFIG" not in result.stdout
+    assert "evenhand run -- echo hello" in up.greeting and "EVENHAND_CONFIG" not in str(up.greeting)
     assert not shell.config_path.exists()
     assert "agent was stopped" in finish(run).stderr
 
@@ -34,7 +34,7 @@ def test_the_hint_of_up_works_as_typed(shell):
     result = shell.run(f'evenhand() {{ "{EVENHAND}" "$@"; }}\n{hint}', program=("sh", "-ec"))
     assert (result.returncode, result.stdout.split()[:2]) == (0, ["hello", "ROLE"])
     assert not (shell.home / ".evenhand").exists()
-    assert "--dir: another cluster" in shell.error("up", "--port", 0, "--dir", "my cluster", status=1)
+    assert "--dir: another master" in shell.error("up", "--port", 0, "--dir", "my cluster", status=1)
 
 
 @pytest.mark.parametrize("command", [["up"], ["serve", "master"]])
@@ -44,19 +44,10 @@ def test_a_taken_port_is_named(shell, command):
         assert str(port) in shell.error(*command, "--port", port, status=1)
 
 
-def test_a_master_off_loopback_needs_consent(shell):
-    # With a bad timeout as well, nothing can listen even if this guard fails.
-    arguments = ["serve", "master", "--port", 0, "--offer-timeout", -1, "--host"]
-    assert "--insecure" in shell.error(*arguments, "0.0.0.0")
-    assert "--insecure" in shell.error(*arguments, "::")
-    assert "--offer-timeout" in shell.error(*arguments, "0.0.0.0", "--insecure")
-    assert "--offer-timeout" in shell.error(*arguments, "localhost")
-
-
 def test_a_master_and_agents_in_processes_of_their_own(shell):
     master = shell.start("serve", "master", "--port", 0, "--offer-timeout", 10, "--min-offer", "cpus:1")
     at = ("--master", master.stdout.readline().split()[-1])
-    assert at[1].startswith("127.0.0.1:")
+    assert at[1].startswith("127.0.0.1:") and master.stdout.readline() == "It leads the cluster.\n"
     flags = ["--resources", "cpus:1;cpus(ads):2", "--attributes", "model:Tesla V100"]
     first = shell.start("serve", "agent", *at, *flags, "--id", "first", "--hostname", "box")
     (agent,) = wait_until(lambda: shell.json("agent", "list", *at))
@@ -64,13 +55,15 @@ def test_a_master_and_agents_in_processes_of_their_own(shell):
     assert (agent["resources"]["cpus"], agent["reservations"]) == (3, {"ads": {"cpus": 2}})
     assert "--dir: another agent" in shell.error("serve", "agent", *at, status=1)
     shell.output("agent", "remove", "box", *at)
-    assert "removed" in finish(first).stderr
+    removed = finish(first)
+    assert removed.returncode == 3 and "error: an operator removed agent first" in removed.stderr
 
     second = shell.start("serve", "agent", *at, *flags)
     shell.start("run", *at, "sh", "-c", lingering_command(shell.home / "pids"))
     processes = processes_in(shell.home / "pids")
-    second.terminate()
-    assert finish(second).returncode == 0 and not alive(processes)
+    second.send_signal(signal.SIGINT)
+    result = finish(second)
+    assert result.returncode == 0 and "It kills its tasks" in result.stderr and not alive(processes)
     assert shell.json("agent", "list", *at) == []
     master.send_signal(signal.SIGINT)
     assert finish(master).returncode == 0
@@ -93,3 +86,16 @@ def test_agents_raise_their_limit_on_open_files_but_not_that_of_tasks(shell):
         assert shell.output("run", "--where", f"id={agent_id}", "--", "sh", "-c", "ulimit -Sn") == "200\n"
         soft, hard = psutil.Process(process.pid).rlimit(psutil.RLIMIT_NOFILE)
         assert soft == hard
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["master", "--port", 0, "--insecure", "--tls"], "--insecure: "),
+        (["master", "--port", 0, "--ca-cert", "ca.pem"], "--ca-key"),
+        (["master", "--port", 0, "--lease-seconds", 5], "--store"),
+        (["agent", "--keep-sandboxes", "1w"], "--keep-sandboxes: "),
+    ],
+)
+def test_bad_flags_are_refused_by_name(shell, arguments, named):
+    assert named in shell.error("serve", *arguments)

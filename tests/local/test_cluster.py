@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 import socket
 import tempfile
 import threading
@@ -9,6 +10,8 @@ import pytest
 from evenhand.client import Framework, Operator, read_config
 from evenhand.local import LocalCluster
 from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.store import open_store
+from evenhand.store.backup import restore
 from tests.local.processes import alive, lingering_command, processes_in
 from tests.model.refusals import refusal
 from tests.waiting import eventually
@@ -42,7 +45,8 @@ async def leave_running(cluster, command):
 async def test_agents_are_registered_on_entering_and_share_no_port():
     async with LocalCluster(agents=3, resources="cpus:2;ports:[1-6]", attributes={"rack": "a"}) as cluster:
         agents = await agents_of(cluster)
-        assert read_config(cluster.config_path).master == cluster.address
+        assert read_config(cluster.config_path) == cluster.config and cluster.config.master == cluster.address
+        assert cluster.config_path.stat().st_mode & 0o777 == 0o600
     assert [agent.id for agent in agents] == ["agent-1", "agent-2", "agent-3"]
     assert [list(agent.resources.ports) for agent in agents] == [[1, 2], [3, 4], [5, 6]]
     assert all(agent.resources.amount("cpus") == 2 and agent.attributes == {"rack": "a"} for agent in agents)
@@ -148,3 +152,38 @@ async def test_a_users_own_config_is_neither_deleted_nor_replaced(tmp_path):
         async with LocalCluster(agents=0, dir=tmp_path):
             pass
     assert path.read_text() == own
+
+
+async def test_a_folder_keeps_roles_tokens_and_if_it_is_free_the_port(tmp_path):
+    async with LocalCluster(agents=0, dir=tmp_path) as cluster, Operator(cluster.config) as operator:
+        first = cluster.config
+        await operator.set_role("eng", weight=3)
+    async with LocalCluster(agents=0, dir=tmp_path), Operator(first) as operator:
+        assert [role.policy.weight for role in await operator.list_roles()] == [3]
+    with socket.create_server(("127.0.0.1", int(first.master.partition(":")[2]))):
+        async with LocalCluster(agents=0, dir=tmp_path) as cluster:
+            assert cluster.address != first.master and cluster.config.token == first.token
+
+
+@pytest.mark.parametrize("keeps_agent_folders", [False, True])
+async def test_agents_from_a_backup_are_not_awaited(tmp_path, caplog, keeps_agent_folders):
+    folder = tmp_path / "state"
+    async with LocalCluster(agents=2, dir=folder) as cluster, Operator(cluster.config) as operator:
+        records = await operator.backup()
+    if not keeps_agent_folders:
+        shutil.rmtree(folder)
+    store = open_store(folder)
+    await restore(store, records, replace=True)
+    await store.close()
+    async with LocalCluster(dir=folder) as cluster:
+        assert [agent.id for agent in await agents_of(cluster)] == ["agent-1"]
+    assert "agent-2" in caplog.text and "removed" in caplog.text
+
+
+@pytest.mark.parametrize(("text", "cure"), [("{", "delete it"), ('{"version": 2}', "upgrade Evenhand")])
+async def test_an_unreadable_record_of_the_last_run_is_refused_and_left(tmp_path, text, cure):
+    (tmp_path / "local.json").write_text(text)
+    with pytest.raises(EvenhandError, match=f"local.json .* {cure}"):
+        async with LocalCluster(dir=tmp_path):
+            pass
+    assert (tmp_path / "local.json").read_text() == text

@@ -1,0 +1,61 @@
+"""`evenhand up` after kill -9."""
+
+import signal
+
+from evenhand.model import Principal, TokenKind
+from tests.cli.shell import finish
+from tests.local.processes import alive
+from tests.waiting import wait_until
+
+
+def crash(process):
+    process.kill()
+    process.wait()
+
+
+def cpus_by_agent(shell):
+    agents = shell.ask(lambda operator: operator.list_agents())
+    return {agent.spec.id: agent.spec.resources.amount("cpus") for agent in agents}
+
+
+def test_tasks_outlast_a_crash_and_a_failed_start_and_their_run_finishes(shell, held):
+    up = shell.up("--agents", 3, "--resources", "cpus:1")
+    shell.ask(lambda operator: operator.set_role("eng", limit="cpus:4"))
+    shell.ask(lambda operator: operator.create_token(Principal("viewer", TokenKind.READ_ONLY)))
+    run = shell.start("run", "--role", "eng", "--where", "id=agent-1", *held.argv)
+    processes, config = held.wait_started(), shell.config_path.read_text()
+    crash(up)
+
+    identity = shell.config_path.with_name("agent-2") / "agent.json"
+    identity.write_text("damaged")
+    assert "agent.json" in shell.error("up", "--port", 0, "--agents", 2, "--resources", "cpus:1")
+    assert alive(processes) == processes
+
+    up = shell.up("--resources", "cpus:2")
+    assert "Adopted 1 task from its last run." in up.greeting
+    assert shell.config_path.read_text() == config
+    assert cpus_by_agent(shell) == {"agent-1": 2}
+    (role,) = shell.ask(lambda operator: operator.list_roles())
+    assert (role.policy.limit["cpus"], role.used["cpus"]) == (4000, 1000)
+    assert "viewer" in [token.principal.name for token in shell.ask(lambda operator: operator.list_tokens())]
+    held.close()
+    result = finish(run)
+    assert (result.returncode, result.stdout, held.starts) == (7, "done\n", 1)
+    up.terminate()
+    assert "agent-3 is no longer asked for" in finish(up).stderr
+
+
+def test_agents_and_resources_that_tasks_need_are_kept_until_a_stop(shell, held):
+    up = shell.up("--agents", 2, "--resources", "cpus:2")
+    shell.start("run", "--cpus", 2, "--where", "id=agent-2", *held.argv)
+    processes = held.wait_started()
+    for flags in (["--resources", "cpus:2"], ["--agents", 2, "--resources", "cpus:1"]):
+        crash(up)
+        up = shell.up(*flags)
+        assert cpus_by_agent(shell) == {"agent-1": 2, "agent-2": 2}
+    assert alive(processes) == processes
+    up.send_signal(signal.SIGINT)
+    assert "the last run's agents and resources are kept" in finish(up).stderr
+    wait_until(lambda: not alive(processes))
+    shell.up("--resources", "cpus:1")
+    assert cpus_by_agent(shell) == {"agent-1": 1}
