@@ -99,7 +99,8 @@ def _read_chunk(folder: TaskFolder, query: ReadLog, ended: bool) -> LogChunk:
             data = os.pread(piece.descriptor, wanted, offset - piece.start)
         else:
             offset = max(offset, size)
-    return LogChunk(query.request_id, data, offset, complete=ended and offset + len(data) >= size)
+    more = offset + len(data) < size
+    return LogChunk(query.request_id, data, offset, complete=ended and not more, more=more)
 
 
 def _open_pieces(folder: TaskFolder, stream: LogStream, cleanup: ExitStack) -> list[_Piece]:

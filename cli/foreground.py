@@ -1,12 +1,9 @@
 """What commands that run until they are stopped have in common."""
 
 import asyncio
-import logging
 import signal
 from collections.abc import Callable, Coroutine
 from typing import Any
-
-from evenhand.cli.text import printable
 
 
 def on_stop_signals(handle: Callable[[signal.Signals], object]) -> None:
@@ -36,15 +33,3 @@ async def until_stopped(stop: asyncio.Event, work: Coroutine[Any, Any, None]) ->
         await asyncio.wait([working])
     if not working.cancelled():
         working.result()
-
-
-def log_to_stderr(level: int) -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
-    logging.basicConfig(handlers=[handler])
-    logging.getLogger("evenhand").setLevel(level)
-
-
-class _PrintableFormatter(logging.Formatter):
-    def formatMessage(self, record: logging.LogRecord) -> str:
-        return printable(super().formatMessage(record))

@@ -9,14 +9,17 @@ from evenhand.master.core.records import AgentLink
 from evenhand.master.engine import Engine
 from evenhand.master.streams import Stream
 from evenhand.model.agent_messages import LogChunk, ReadLog, ToAgent
-from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.tasks import LogStream
 from evenhand.v1 import agent_pb2
 from evenhand.wire.agent import read_report, write_orders
 from evenhand.workqueue import Lane
 
-LOG_CHUNK_BYTES = 256 * 1024
+_LOG_CHUNK_BYTES = 256 * 1024
 _ANSWER_SECONDS = 30.0
+# A quarter of what an agent takes, so that one reader leaves room for the others.
+_QUERIES_PER_READER = 1024
+_MAX_REGISTRATION_BYTES = 256 * 2**20
 
 
 class AgentStream(Stream[agent_pb2.AgentReport]):
@@ -26,7 +29,9 @@ class AgentStream(Stream[agent_pb2.AgentReport]):
         super().__init__(engine, context)
         self.link = engine.core.open_agent_link(token, self)
         self._log_reads: dict[int, asyncio.Future[LogChunk]] = {}
+        self._readers: dict[str, int] = {}
         self._last_request_id = 0
+        self._registration_bytes = 0
 
     async def serve(self) -> None:
         try:
@@ -36,13 +41,19 @@ class AgentStream(Stream[agent_pb2.AgentReport]):
                 if not answer.done():
                     answer.set_result(LogChunk(request_id, error=_unavailable("disconnected")))
 
-    async def read_log(self, launch_id: str, stream: LogStream, offset: int, wait_seconds: float) -> LogChunk:
+    async def read_log(
+        self, reader: str, launch_id: str, stream: LogStream, offset: int, wait_seconds: float
+    ) -> LogChunk:
         if not self._writable:
             raise _unavailable("disconnected")
+        if self._readers.get(reader, 0) >= _QUERIES_PER_READER:
+            message = f"{quoted(reader)} is reading {_QUERIES_PER_READER} outputs on that agent already, the maximum"
+            raise EvenhandError(ErrorCode.OVERLOADED, message)
+        self._readers[reader] = self._readers.get(reader, 0) + 1
         self._last_request_id = request_id = self._last_request_id + 1
         answer: asyncio.Future[LogChunk] = asyncio.get_running_loop().create_future()
         self._log_reads[request_id] = answer
-        self.link.outbox.append(ReadLog(request_id, launch_id, stream, offset, LOG_CHUNK_BYTES, wait_seconds))
+        self.link.outbox.append(ReadLog(request_id, launch_id, stream, offset, _LOG_CHUNK_BYTES, wait_seconds))
         self.collect()
         try:
             async with asyncio.timeout(wait_seconds + _ANSWER_SECONDS):
@@ -51,6 +62,7 @@ class AgentStream(Stream[agent_pb2.AgentReport]):
             raise _unavailable("did not answer") from None
         finally:
             del self._log_reads[request_id]
+            self._readers[reader] -= 1
         if chunk.error is not None:
             raise chunk.error
         return chunk
@@ -60,6 +72,10 @@ class AgentStream(Stream[agent_pb2.AgentReport]):
         return Lane.SLOW if self.link.agent is None else Lane.FAST
 
     def _parse(self, data: bytes) -> Sequence[agent_pb2.AgentReport]:
+        if self.link.agent is None:
+            self._registration_bytes += len(data)
+            if self._registration_bytes > _MAX_REGISTRATION_BYTES:
+                raise invalid("tasks", f"a registration may take a maximum of {_MAX_REGISTRATION_BYTES} bytes")
         return agent_pb2.AttachRequest.FromString(data).reports
 
     def _apply(self, item: agent_pb2.AgentReport) -> None:

@@ -8,11 +8,11 @@ import asyncio
 import functools
 import logging
 import math
-import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, cast
 
+from evenhand.master.clock import now
 from evenhand.master.core.journal import StoredChange, Write
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.records import Link
@@ -35,7 +35,7 @@ _LONGEST_HOLD_SECONDS = 0.25
 _WRITES_PER_SLICE = 100
 _WORK_SECONDS_PER_COLLECTION = 0.25
 _COMPLAIN_EVERY_SECONDS = 30.0
-_CLOCK_OFFSET = time.time() - time.monotonic()
+_HANG_UP_SECONDS = 1.0
 
 _Result = TypeVar("_Result")
 
@@ -50,10 +50,7 @@ class Peer(Protocol):
 
     def hang_up(self) -> None: ...
 
-
-def now() -> float:
-    """Unix time that never jumps: deadlines outlive a change of the system clock."""
-    return time.monotonic() + _CLOCK_OFFSET
+    def cut_off(self) -> None: ...
 
 
 class Engine:
@@ -122,6 +119,7 @@ class Engine:
             _resolve(outcome, _stepped_down())
         for peer in self.peers:
             peer.hang_up()
+        self._loop.call_later(_HANG_UP_SECONDS, _cut_off, self.peers)
 
     async def _await_job(self, work: Callable[[asyncio.Future[_Result]], Lane | None]) -> _Result:
         if self._stopped:
@@ -209,12 +207,15 @@ class Engine:
             if core.has_offers_to_make:
                 queue.add(self._allocate)
             moment = now()
-        self._start_writes()
-        writes = self._send_output(moment)
-        self._set_timer()
-        self._count_work(moment - start)
-        # A turn for each write's completion, or a long cycle makes offers faster than answers can be read.
-        self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES + writes)
+        writes = 0
+        try:
+            self._start_writes()
+            writes = self._send_output(moment)
+            self._set_timer()
+            self._count_work(moment - start)
+        finally:
+            # A turn for each write's completion, or a long cycle makes offers faster than answers can be read.
+            self._plan_slice(_LOOP_TURNS_BETWEEN_SLICES + writes)
 
     def _send_output(self, moment: float) -> int:
         """Streams are written to in rounds, a few after each slice. Returns how many."""
@@ -256,6 +257,12 @@ class Engine:
     def _run_timers(self) -> Lane | None:
         self.core.run_timers()
         return Lane.FAST if self.core.next_wake <= self.core.cluster.now else None
+
+
+def _cut_off(peers: set[Peer]) -> None:
+    """Those that are left have stopped reading."""
+    for peer in peers:
+        peer.cut_off()
 
 
 def _resolve(outcome: "asyncio.Future[Any]", result: object) -> None:

@@ -1,5 +1,6 @@
-"""A master's folder: its lock, and the first two tokens, which are kept there for whoever runs it."""
+"""A master's folder: its lock, the mark of its cluster, and the first two tokens, kept for whoever runs it."""
 
+import contextlib
 import fcntl
 import os
 from collections.abc import Awaitable, Callable
@@ -8,6 +9,8 @@ from pathlib import Path
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 from evenhand.store.files import open_private, sync
 from evenhand.wire.tokens import checked_token, new_token
+
+_MARK = "cluster.id"
 
 
 class MasterFolder:
@@ -34,9 +37,14 @@ class MasterFolder:
             os.close(self._lock)
             self._lock = None
 
+    def mark_used(self, cluster_id: str) -> None:
+        """Only that the file exists counts. On a full disk it is left for the next start."""
+        with contextlib.suppress(OSError), open(open_private(self.path / _MARK), "w") as file:
+            file.write(f"{cluster_id}\n")
+
     def check_unused(self) -> None:
         """For an empty store. That may be a wrong URL or a lost disk, and a new cluster would disown all tasks."""
-        if (file := self._file("admin")).exists():
+        if (file := self.path / _MARK).exists():
             cure = f"run `evenhand restore`, or to begin a new cluster, delete {file}"
             raise EvenhandError(ErrorCode.CONFLICT, f"the store is empty, but this folder has had a cluster: {cure}")
 

@@ -13,18 +13,22 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from evenhand.master import health
 from evenhand.master.agent_service import AgentStream
+from evenhand.master.clock import now
 from evenhand.master.core.rights import EVERYONE, require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
-from evenhand.master.engine import Engine, now
+from evenhand.master.engine import Engine
 from evenhand.master.leadership import Leadership, Reign
 from evenhand.master.operator_service import ALLOWED_KINDS, version
 from evenhand.master.scheduler_service import SchedulerStream
 from evenhand.master.streams import Stream, not_protobuf
 from evenhand.model.access import TokenKind
-from evenhand.model.errors import EvenhandError
+from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.v1 import operator_pb2
 from evenhand.wire.rpc_errors import write_status
 from evenhand.wire.tokens import read_token
+
+_MOST_UNREAD = 128
+_UNREAD_SECONDS = 1.0
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Handlers = dict[str, "grpc.RpcMethodHandler[Any, Any]"]
@@ -34,6 +38,8 @@ class Gate:
     def __init__(self, leadership: Leadership) -> None:
         self._leadership = leadership
         self.open_streams: set[asyncio.Task[Any]] = set()
+        # By token, when each write that is under way began. Each holds its message in memory.
+        self._writes: dict[str, dict[_Context, float]] = {}
 
     def add_services(self, server: grpc.aio.Server) -> None:
         operator = operator_pb2.DESCRIPTOR.services_by_name["OperatorService"]
@@ -56,6 +62,20 @@ class Gate:
         holder.admit(now(), HEAVY_CALL)
         require(holder.principal, kinds, doing)
         return reign, holder
+
+    async def _relay(self, responses: Any, holder: Holder, context: _Context) -> None:
+        writes = self._writes.setdefault(holder.principal.name, {})
+        async with contextlib.aclosing(responses):
+            with _ended_by_revocation(holder):
+                async for response in responses:
+                    if len(writes) >= _MOST_UNREAD and next(iter(writes.values())) < now() - _UNREAD_SECONDS:
+                        message = f"{_MOST_UNREAD} streams of this token are not being read, the maximum"
+                        raise EvenhandError(ErrorCode.OVERLOADED, message)
+                    writes[context] = now()
+                    try:
+                        await context.write(response)
+                    finally:
+                        del writes[context]
 
     def _stream_handler(
         self, kind: Callable[[Engine, _Context, str], Stream[Any]]
@@ -96,7 +116,7 @@ class Gate:
 
         async def streaming(data: bytes, context: _Context) -> None:
             try:
-                await _relay(*begin(data, context), context)
+                await self._relay(*begin(data, context), context)
             except EvenhandError as error:
                 await context.abort(*write_status(error))
 
@@ -110,7 +130,7 @@ class Gate:
         async def serve(requests: AsyncIterator[Any], context: _Context) -> None:
             try:
                 _, holder = self._admit(context, EVERYONE, "reflection")
-                await _relay(servicer.ServerReflectionInfo(requests, context), holder, context)
+                await self._relay(servicer.ServerReflectionInfo(requests, context), holder, context)
             except EvenhandError as error:
                 await context.abort(*write_status(error))
 
@@ -120,13 +140,6 @@ class Gate:
 
 async def _get_version(_data: bytes, _context: _Context) -> operator_pb2.GetVersionResponse:
     return operator_pb2.GetVersionResponse(version=version())
-
-
-async def _relay(responses: Any, holder: Holder, context: _Context) -> None:
-    async with contextlib.aclosing(responses):
-        with _ended_by_revocation(holder):
-            async for response in responses:
-                await context.write(response)
 
 
 @contextlib.contextmanager

@@ -6,11 +6,12 @@ import secrets
 from collections.abc import Callable
 
 from evenhand.master.authority import new_authority
+from evenhand.master.clock import follow_system_clock, now
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import CLUSTER, StoredCluster, StoredState, StoredToken, decode_state
 from evenhand.master.core.tokens import digest_of
-from evenhand.master.engine import Engine, log, now
+from evenhand.master.engine import Engine, log
 from evenhand.master.folder import MasterFolder
 from evenhand.master.operator_service import OperatorService
 from evenhand.master.tuning import collect_all_if_tuned
@@ -23,6 +24,7 @@ from evenhand.store import Store
 _FIRST_TOKENS = (Principal("agent", TokenKind.AGENT), Principal("admin", TokenKind.ADMIN))
 _PASSING = (ErrorCode.NOT_LEADER, ErrorCode.UNAVAILABLE)
 _RETRY_SECONDS = 0.5
+_WIND_DOWN_SECONDS = 1.2
 
 
 class Reign:
@@ -64,12 +66,15 @@ class Leadership:
             try:
                 await self._store.lead(address)
                 await self._serve_term()
+                # The old state is free only once its streams have ended.
+                await asyncio.sleep(_WIND_DOWN_SECONDS)
+                collect_all_if_tuned()
             except EvenhandError as error:
                 if not shared or error.code not in _PASSING:
+                    await self._store.close()
                     raise
                 log.warning("this master could not take over: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
-            collect_all_if_tuned()
 
     async def _serve_term(self) -> None:
         engine = Engine(await self._recover(), self._store)
@@ -95,6 +100,7 @@ class Leadership:
         records = await self._store.read()
         if not records:
             self._folder.check_unused()
+        follow_system_clock()
         # In threads, so that a large cluster does not keep the master from answering its health checks.
         state = await asyncio.to_thread(decode_state, records) if records else _new_state()
         state.cluster = state.cluster.taken_over(now())

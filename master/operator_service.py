@@ -2,14 +2,16 @@
 
 import functools
 import importlib.metadata
+from collections import defaultdict
 from collections.abc import AsyncIterator
 from typing import cast
 
-from evenhand.master.agent_service import LOG_CHUNK_BYTES, AgentStream
+from evenhand.master.agent_service import AgentStream
+from evenhand.master.clock import now
 from evenhand.master.core.rights import ADMINS, EVERYONE, READERS, SCHEDULERS, VOUCHERS, require
 from evenhand.master.core.stored import StoredToken
 from evenhand.master.core.tokens import digest_of
-from evenhand.master.engine import Engine, log, now
+from evenhand.master.engine import Engine, log
 from evenhand.master.paging import Pager
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError
@@ -44,13 +46,14 @@ class OperatorService:
         self._core = engine.core
         self._views = engine.core.views
         self._operations = engine.core.operations
-        self._pager = Pager(engine)
+        # One for each caller, so that nobody pushes out another's listing.
+        self._pagers: defaultdict[str, Pager] = defaultdict(lambda: Pager(engine))
 
     async def GetCluster(self, caller: Principal, request: pb.GetClusterRequest) -> pb.GetClusterResponse:
         return wire.write_cluster(await self._call(lambda: self._views.cluster(version())))
 
     async def ListRoles(self, caller: Principal, request: pb.ListRolesRequest) -> pb.ListRolesResponse:
-        roles, token = await self._pager.page(
+        roles, token = await self._pagers[caller.name].page(
             request.page_size, request.page_token, self._core.cluster.allocator.roles, wire.write_role
         )
         return pb.ListRolesResponse(roles=roles, next_page_token=token)
@@ -67,7 +70,7 @@ class OperatorService:
         return pb.DeleteRoleResponse()
 
     async def ListAgents(self, caller: Principal, request: pb.ListAgentsRequest) -> pb.ListAgentsResponse:
-        agents, token = await self._pager.page(
+        agents, token = await self._pagers[caller.name].page(
             request.page_size, request.page_token, self._views.agents, wire.write_agent
         )
         return pb.ListAgentsResponse(agents=agents, next_page_token=token)
@@ -86,7 +89,7 @@ class OperatorService:
         return pb.RemoveAgentResponse()
 
     async def ListFrameworks(self, caller: Principal, request: pb.ListFrameworksRequest) -> pb.ListFrameworksResponse:
-        frameworks, token = await self._pager.page(
+        frameworks, token = await self._pagers[caller.name].page(
             request.page_size, request.page_token, self._views.frameworks, wire.write_framework
         )
         return pb.ListFrameworksResponse(frameworks=frameworks, next_page_token=token)
@@ -101,7 +104,9 @@ class OperatorService:
         start = functools.partial(
             self._views.tasks, caller, request.framework, request.role, request.agent, request.include_ended
         )
-        tasks, token = await self._pager.page(request.page_size, request.page_token, start, wire.write_task)
+        tasks, token = await self._pagers[caller.name].page(
+            request.page_size, request.page_token, start, wire.write_task
+        )
         return pb.ListTasksResponse(tasks=tasks, next_page_token=token)
 
     async def KillTask(self, caller: Principal, request: pb.KillTaskRequest) -> pb.KillTaskResponse:
@@ -110,7 +115,7 @@ class OperatorService:
         return pb.KillTaskResponse(task=wire.write_task(task))
 
     async def ListOffers(self, caller: Principal, request: pb.ListOffersRequest) -> pb.ListOffersResponse:
-        offers, token = await self._pager.page(
+        offers, token = await self._pagers[caller.name].page(
             request.page_size, request.page_token, self._views.offers, wire.write_offer
         )
         return pb.ListOffersResponse(offers=offers, next_page_token=token)
@@ -121,10 +126,12 @@ class OperatorService:
         output, offset = LOG_STREAMS.member("stream", request.stream), request.offset
         wait_seconds = _FOLLOW_WAIT_SECONDS if request.follow else 0.0
         while True:
-            chunk = await self._stream_of(task).read_log(task.update.launch_id, output, offset, wait_seconds)
+            chunk = await self._stream_of(task).read_log(
+                caller.name, task.update.launch_id, output, offset, wait_seconds
+            )
             if chunk.data:
                 yield pb.ReadLogResponse(data=chunk.data, offset=chunk.offset)
-            if chunk.complete or (not request.follow and len(chunk.data) < LOG_CHUNK_BYTES):
+            if chunk.complete or not (request.follow or chunk.more):
                 return
             offset = chunk.offset + len(chunk.data)
 
@@ -136,7 +143,7 @@ class OperatorService:
         return pb.CreateTokenResponse(token=token)
 
     async def ListTokens(self, caller: Principal, request: pb.ListTokensRequest) -> pb.ListTokensResponse:
-        tokens, page_token = await self._pager.page(
+        tokens, page_token = await self._pagers[caller.name].page(
             request.page_size, request.page_token, self._core.tokens.statuses, wire.write_token_status
         )
         return pb.ListTokensResponse(tokens=tokens, next_page_token=page_token)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import grpc
 
+from evenhand.master.clock import now
 from evenhand.master.core.records import FrameworkLink
-from evenhand.master.engine import Engine, now
+from evenhand.master.engine import Engine
 from evenhand.master.streams import Stream
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Event, Reply

@@ -122,6 +122,7 @@ class Master:
                 parts.push_async_callback(_shut_down, campaign, server, gate)
                 self._running = leadership, campaign
                 cluster = await self._await_set_up(store, cluster)
+            self._folder.mark_used(cluster.term.cluster)
             self._listen(server, cluster)
             await server.start()
             self._parts = parts.pop_all()

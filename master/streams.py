@@ -91,18 +91,22 @@ class Stream(abc.ABC, Generic[_Incoming]):
             self._engine.submit(self._take_turn, self._stalled_in)
             self._stalled_in = None
         is_stuck = len(self._unsent) > _UNSENT_TO_DROP or time.monotonic() > self._writing_since + _STUCK_SECONDS
-        if is_stuck and self._handler is not None and self._writable:
+        if is_stuck and self._writable:
             self._unsent.clear()
             self._inbox.clear()
             self._writable = False
             self._end_input(EvenhandError(ErrorCode.OVERLOADED, "it had stopped reading"))
-            self._handler.cancel()
+            self.cut_off()
         _release(self._something_to_write)
 
     def hang_up(self) -> None:
         """Ends the stream once what it holds is sent, for a master that stops or steps down."""
         self.link.closed = True
         self.collect()
+
+    def cut_off(self) -> None:
+        if self._handler is not None:
+            self._handler.cancel()
 
     async def _read(self) -> None:
         try:
@@ -114,6 +118,8 @@ class Stream(abc.ABC, Generic[_Incoming]):
                     await self._room_to_read
         except DecodeError:
             self._end_input(not_protobuf())
+        except EvenhandError as error:
+            self._end_input(error.with_traceback(None))
         except grpc.aio.BaseError:
             self._end_input()
         else:

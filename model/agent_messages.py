@@ -81,6 +81,7 @@ class LogChunk:
     offset: int = 0
     complete: bool = False
     error: EvenhandError | None = None
+    more: bool = False
 
 
 @dataclass(slots=True)

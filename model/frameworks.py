@@ -11,6 +11,7 @@ from evenhand.model.roles import DEFAULT_ROLE, check_role
 
 DEFAULT_FAILOVER_SECONDS = 60.0
 MAX_ROLES = 1000
+MAX_ROLE_LEVELS = 5000
 MAX_ALTERNATIVES = 16
 
 
@@ -41,7 +42,13 @@ def checked_roles(field: str, roles: Sequence[str]) -> tuple[str, ...]:
         raise invalid(field, f"must hold from 1 role to the maximum of {MAX_ROLES}, not {len(roles)}")
     for index, role in enumerate(roles):
         check_role(f"{field}[{index}]", role)
+    if (levels := count_levels(roles)) > MAX_ROLE_LEVELS:
+        raise invalid(field, f"have {levels} levels between them; the maximum is {MAX_ROLE_LEVELS}")
     return tuple(dict.fromkeys(roles))
+
+
+def count_levels(roles: Sequence[str]) -> int:
+    return sum(role.count("/") + 1 for role in roles)
 
 
 def checked_minimum(alternatives: Sequence[Mapping[str, int]]) -> tuple[Mapping[str, int], ...]:

@@ -12,6 +12,7 @@ from evenhand.store.group_writer import GroupWriter
 from evenhand.store.interface import Change
 from evenhand.store.records import encode_change, not_leader
 from evenhand.store.threads import call_in_loop, in_thread
+from evenhand.store.watchdog import release_when_stuck
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,8 @@ class ThreadedStore:
             abandoned.set()
             await asyncio.shield(_release_if_won(campaign))
             raise
+        if term.needs_renewal:
+            release_when_stuck(term, loop)
         self._last_writer = GroupWriter(term)
         self._lead = _Lead(term, self._last_writer, lost)
 

@@ -20,10 +20,13 @@ from evenhand.model.errors import invalid
 from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
 from evenhand.v1 import agent_pb2 as pb
+from evenhand.v1 import types_pb2
 from evenhand.wire import values
 from evenhand.wire.fields import read_field, read_list
 
 _TASKS_PER_MESSAGE = 200
+# The master numbers an update of its own after the agent's last, and that must still fit the field.
+_MAX_SEQUENCE = 2**31
 
 
 def write_reports(reports: Iterable[FromAgent]) -> Iterator[pb.AttachRequest]:
@@ -138,7 +141,13 @@ def _read_register(message: pb.Register) -> Register:
 
 def _read_reported_task(message: pb.ReportedTask) -> ReportedTask:
     launch = read_field("launch", _read_launch, message.launch)
-    return ReportedTask(launch, read_list("updates", values.read_update, message.updates))
+    return ReportedTask(launch, read_list("updates", _read_update, message.updates))
+
+
+def _read_update(message: types_pb2.TaskUpdate) -> TaskUpdate:
+    if message.sequence > _MAX_SEQUENCE:
+        raise invalid("sequence", f"is {message.sequence}; the maximum is {_MAX_SEQUENCE}")
+    return values.read_update(message)
 
 
 def _fill_log_query(message: pb.LogQuery, query: ReadLog) -> None:
@@ -162,18 +171,19 @@ def _fill_log_chunk(message: pb.LogChunk, chunk: LogChunk) -> None:
     message.data = chunk.data
     message.offset = chunk.offset
     message.complete = chunk.complete
+    message.more = chunk.more
     if chunk.error is not None:
         values.fill_error(message.error, chunk.error)
 
 
 def _read_log_chunk(message: pb.LogChunk) -> LogChunk:
     error = values.read_error(message.error) if message.HasField("error") else None
-    return LogChunk(message.request_id, message.data, message.offset, message.complete, error)
+    return LogChunk(message.request_id, message.data, message.offset, message.complete, error, message.more)
 
 
 _REPORT_READERS: dict[str | None, Callable[[pb.AgentReport], FromAgent]] = {
     "register": lambda report: _read_register(report.register),
-    "update": lambda report: values.read_update(report.update),
+    "update": lambda report: _read_update(report.update),
     "log_chunk": lambda report: _read_log_chunk(report.log_chunk),
     "leave": lambda report: Leave(),
 }

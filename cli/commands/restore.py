@@ -2,6 +2,7 @@
 
 import contextlib
 import shlex
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated
@@ -10,7 +11,8 @@ import typer
 
 from evenhand.cli.backups import StateFolderFlag, call_store, checked_state, chosen_store, described
 from evenhand.cli.options import StoreFlag, naming_flags
-from evenhand.cli.text import say
+from evenhand.cli.text import counted, say
+from evenhand.master.core.restoring import restorable
 from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tokens import digest_of
 from evenhand.master.folder import MasterFolder
@@ -35,9 +37,12 @@ def restore_backup(
         raise invalid("", "say where to restore it: add --dir DIR for a master's folder, or --store URL for etcd")
     records = read_backup(file)
     state = checked_state(records, file)
+    records = restorable(records, time.time())
     with _keeping_masters_out(location):
         call_store(location, lambda opened: _restore(opened, records, location, force))
     say(f"Restored {described(state)} into {location}.")
+    if drained := sum(agent.drain_deadline is not None for agent in state.agents.values()):
+        say(f"It has {counted(drained, 'agent')} out of service: activate those that should run.")
     _advise(location, state)
 
 

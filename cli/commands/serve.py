@@ -12,8 +12,8 @@ from evenhand.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES
 from evenhand.agent.open_files import raise_open_file_limit
 from evenhand.agent.shell import MIN_LOG_BYTES
 from evenhand.cli.agent_process import AgentProcess
-from evenhand.cli.foreground import log_to_stderr
 from evenhand.cli.joining import complete_joining, given_joining
+from evenhand.cli.logs import log_to_stderr
 from evenhand.cli.master_process import MasterProcess
 from evenhand.cli.options import (
     AttributesFlag,

@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from evenhand.cli.foreground import log_to_stderr, stop_on_signals, until_stopped
+from evenhand.cli.foreground import stop_on_signals, until_stopped
+from evenhand.cli.logs import log_to_stderr
 from evenhand.cli.options import (
     AttributesFlag,
     PortFlag,

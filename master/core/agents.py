@@ -20,6 +20,7 @@ from evenhand.model.agent_messages import Register, Registered
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.tasks import TaskReason, TaskState
 
+_MAX_AGENTS = 200_000
 _MAX_REPORTED_TASKS = 200_000
 # No registration is under way for longer. After that, an earlier time means only that the agent's clock was set back.
 _OVERTAKING_SECONDS = 60.0
@@ -158,6 +159,8 @@ class Agents:
         cluster, agent_id = self._cluster, message.agent.id
         cluster.check_term(message.term)
         check_speaks_for(link.holder.principal, agent_id, key_digest, agent.key_digest if agent else None)
+        if agent is None and len(cluster.agents) >= _MAX_AGENTS:
+            raise EvenhandError(ErrorCode.OVERLOADED, f"the cluster has {_MAX_AGENTS} agents, the maximum: remove some")
         if agent_id in cluster.removed_agents and (message.rejoining or not all(map(has_ended, message.tasks))):
             raise _removed(agent_id)
         # It was held up on a stream that the agent has given up, and would write off what was launched since.

@@ -1,5 +1,6 @@
 """The state that the core's parts share, and the effects they leave behind."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -33,6 +34,10 @@ class Cluster:
         # Part of every id, so that none is used again after a restart.
         self.epoch = epoch
         self.now = now
+        # When it last went on after a pause that kept a timer waiting.
+        self.resumed_at = -math.inf
+        # After an old backup is restored, agents and frameworks that it lacks may be on their way until then.
+        self.strangers_expected_until = now + settings.agent_timeout_seconds
         self.term, self.secret = stored.cluster.term, stored.cluster.secret
         self.journal = Journal()
         self.tokens = Tokens(stored.tokens, settings.max_calls_per_second)

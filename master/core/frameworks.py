@@ -52,10 +52,13 @@ class Frameworks:
     def recover(self, stored: Mapping[str, StoredFramework]) -> None:
         for framework_id, row in stored.items():
             framework = FrameworkRecord(framework_id, row.spec, row.owner, row.created_at, stored=row)
-            framework.instance = row.instance
+            framework.instance, framework.deadline = row.instance, row.deadline
             self._add(framework)
             left = row.spec.failover_seconds if row.deadline is None else row.deadline - self._cluster.now
-            self._await_return(framework, max(left, _RETURN_SECONDS))
+            self._patience.wait(framework, max(left, _RETURN_SECONDS))
+            if row.deadline is None:
+                # Not at once, or a master that dies as it starts would use up the framework's time.
+                self._cluster.wake_at(self._cluster.now + _RETURN_SECONDS, self._store_deadline, framework)
 
     def id_for(self, call: Subscribe) -> str:
         if call.framework_id:
@@ -168,8 +171,9 @@ class Frameworks:
         framework = cluster.frameworks.get(framework_id)
         if framework_id in self._removed or (framework is not None and framework.removed):
             raise self._gone(framework_id)
-        if framework is None and cluster.awaited and not framework_id.startswith(f"f-{cluster.epoch}-"):
-            message = f"framework {quoted(framework_id)} is not known, but an agent that is awaited may report it"
+        is_older = framework_id.startswith("f-") and not framework_id.startswith(f"f-{cluster.epoch}-")
+        if framework is None and is_older and cluster.now < cluster.strangers_expected_until:
+            message = f"framework {quoted(framework_id)} is not known, but an agent may yet report it: try again"
             raise EvenhandError(ErrorCode.UNAVAILABLE, message, "framework_id")
         if framework is None:
             raise EvenhandError(ErrorCode.REMOVED, f"there is no framework {quoted(framework_id)}", "framework_id")
@@ -198,8 +202,12 @@ class Frameworks:
 
     def _await_return(self, framework: FrameworkRecord, seconds: float) -> None:
         self._patience.wait(framework, seconds)
-        framework.deadline = self._cluster.now + seconds
-        self._cluster.save_soon(framework)
+        self._store_deadline(framework)
+
+    def _store_deadline(self, framework: FrameworkRecord) -> None:
+        if (deadline := self.failover_deadline(framework)) is not None:
+            framework.deadline = deadline
+            self._cluster.save_soon(framework)
 
     def _fail_over_in_vain(self, framework: FrameworkRecord) -> None:
         self._cluster.journal.run(StoredChange(framework.key, self._remove_if_still_away(framework)))

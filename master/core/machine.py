@@ -29,6 +29,8 @@ from evenhand.model.tasks import TaskUpdate
 
 # How much one call of `allocate`, `run_timers` or `continue_backlog` does: a millisecond or two.
 STEPS = 100
+# So long without a step while a timer was due means that the master was stopped, swapped out or stuck.
+_PAUSE_SECONDS = 1.0
 
 _Link = TypeVar("_Link", FrameworkLink, AgentLink)
 
@@ -75,7 +77,10 @@ class MasterCore:
         return self._opened(AgentLink(holder, peer))
 
     def set_time(self, now: float) -> None:
-        self.cluster.now = now
+        cluster = self.cluster
+        if now - cluster.now > _PAUSE_SECONDS and now - self.next_wake > _PAUSE_SECONDS:
+            cluster.resumed_at = now
+        cluster.now = now
 
     def report(self, link: AgentLink, report: Register | TaskUpdate | Leave) -> None:
         """A report that makes no sense closes the link."""

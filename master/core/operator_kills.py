@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.stored import KILL, StoredKill
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.tasks import Tasks, grace_of
 from evenhand.model.errors import EvenhandError
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import TaskReason
 
 _TIDY_SECONDS = 60.0
+_STORE_AGAIN_SECONDS = 5.0
 
 
 class OperatorKills:
@@ -19,6 +20,7 @@ class OperatorKills:
         self._cluster = cluster
         self._tasks = tasks
         self._by_agent: dict[str, dict[str, StoredKill]] = {}
+        self._unstored: set[str] = set()
         for launch_id, kill in stored.items():
             self._remember(launch_id, kill)
 
@@ -30,18 +32,22 @@ class OperatorKills:
             self._order(launch_id, kill)
 
     def _kill(self, status: TaskStatus, grace_seconds: float | None) -> Steps[TaskStatus]:
-        launch_id, kill = status.update.launch_id, StoredKill(status.update.agent_id, grace_seconds)
+        launch_id, agent_id = status.update.launch_id, status.update.agent_id
         task = self._cluster.tasks.get(launch_id)
-        if task is not None and not task.latest.state.is_terminal:
-            try:
-                yield {KILL + launch_id: kill.encoded()}
-            except EvenhandError:
-                # It may be this very task that fills the disk.
-                if task.agent.link is None:
-                    raise
-            else:
-                self._remember(launch_id, kill)
-            self._order(launch_id, kill)
+        if task is None or task.latest.state.is_terminal:
+            return status
+        grace = grace_of(task, TaskReason.KILLED_BY_OPERATOR) if grace_seconds is None else grace_seconds
+        earlier = self._by_agent.get(agent_id, {}).get(launch_id)
+        kill = StoredKill(agent_id, grace if earlier is None else min(grace, earlier.grace_seconds))
+        try:
+            yield {KILL + launch_id: kill.encoded()}
+        except EvenhandError:
+            # It may be this very task that fills the disk.
+            if task.agent.link is None:
+                raise
+            self._unstored.add(launch_id)
+        self._remember(launch_id, kill)
+        self._order(launch_id, kill)
         return status
 
     def _order(self, launch_id: str, kill: StoredKill) -> None:
@@ -50,18 +56,22 @@ class OperatorKills:
 
     def _remember(self, launch_id: str, kill: StoredKill) -> None:
         self._by_agent.setdefault(kill.agent_id, {})[launch_id] = kill
-        self._cluster.wake_by(self._cluster.now + _TIDY_SECONDS, self._tidy, (kill.agent_id, launch_id))
+        wait = _STORE_AGAIN_SECONDS if launch_id in self._unstored else _TIDY_SECONDS
+        self._cluster.wake_by(self._cluster.now + wait, self._tidy, (kill.agent_id, launch_id))
 
     def _tidy(self, ids: tuple[str, str]) -> None:
-        self._cluster.journal.run(StoredChange(KILL + ids[1], self._drop_if_done(*ids)))
+        self._cluster.journal.run(StoredChange(KILL + ids[1], self._bring_up_to_date(*ids)))
 
-    def _drop_if_done(self, agent_id: str, launch_id: str) -> Steps[None]:
+    def _bring_up_to_date(self, agent_id: str, launch_id: str) -> Steps[None]:
         cluster, kills = self._cluster, self._by_agent.get(agent_id, {})
         agent, task = cluster.agents.get(agent_id), cluster.tasks.get(launch_id)
-        if (agent is None or agent.has_reported) and (task is None or task.latest.state.is_terminal):
-            with contextlib.suppress(EvenhandError):
+        with contextlib.suppress(EvenhandError):
+            if (agent is None or agent.has_reported) and (task is None or task.latest.state.is_terminal):
                 yield {KILL + launch_id: None}
                 kills.pop(launch_id, None)
+            elif launch_id in self._unstored:
+                yield {KILL + launch_id: kills[launch_id].encoded()}
+            self._unstored.discard(launch_id)
         if launch_id in kills:
             self._remember(launch_id, kills[launch_id])
         elif not kills:

@@ -8,9 +8,7 @@ from evenhand.master.core.cluster import Cluster
 
 _Peer = TypeVar("_Peer")
 
-# A timer that is this late shows that the master was stopped, swapped out or swamped.
-_STALL_SECONDS = 1.0
-# An earlier look finds a stall that ends just short of the deadline. No other timer may have been due.
+# A pause shows only by a timer that is late, so an earlier look finds one that ends just short of the deadline.
 _LAST_STRETCH_SECONDS = 10.0
 
 
@@ -45,9 +43,9 @@ class Patience(Generic[_Peer]):
 
     def _look(self, peer: _Peer) -> None:
         cluster, wait = self._cluster, self._waits[peer]
-        if cluster.now > wait.next_look + _STALL_SECONDS:
-            again = max(min(wait.seconds, cluster.settings.agent_timeout_seconds), _STALL_SECONDS)
-            wait.deadline = max(wait.deadline, cluster.now + again)
+        if cluster.resumed_at > wait.next_look:
+            again = min(wait.seconds, cluster.settings.agent_timeout_seconds)
+            wait.deadline = max(wait.deadline, cluster.resumed_at + again)
         if cluster.now < wait.deadline:
             self._plan(peer, wait)
         else:

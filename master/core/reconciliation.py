@@ -27,9 +27,7 @@ class Reconciliation:
         self._tasks = tasks
         # By agent id, the streams that have open questions about it.
         self._askers: dict[str, dict[FrameworkLink, None]] = {}
-        # After an old backup is restored, agents that joined later are on their way although they are not members.
-        self._expects_strangers = True
-        cluster.wake_at(cluster.now + cluster.settings.agent_timeout_seconds, Reconciliation._close_doors, self)
+        cluster.wake_at(cluster.strangers_expected_until, Reconciliation._give_up_on_strangers, self)
 
     def reconcile(self, link: FrameworkLink, framework: FrameworkRecord, id: int, call: Reconcile) -> Iterator[None]:
         for task_id in call.task_ids:
@@ -69,8 +67,7 @@ class Reconciliation:
                 del self._askers[agent_id]
         link.questions.clear()
 
-    def _close_doors(self) -> None:
-        self._expects_strangers = False
+    def _give_up_on_strangers(self) -> None:
         for agent_id in [each for each in self._askers if each not in self._cluster.agents]:
             self.agent_changed(agent_id)
 
@@ -105,7 +102,8 @@ class Reconciliation:
     def _verdict(self, framework: FrameworkRecord, agent_id: str) -> _Verdict:
         agent = self._cluster.agents.get(agent_id)
         if agent is None:
-            return _AWAITED if self._expects_strangers and agent_id not in self._cluster.removed_agents else _REMOVED
+            may_come = self._cluster.now < self._cluster.strangers_expected_until
+            return _AWAITED if may_come and agent_id not in self._cluster.removed_agents else _REMOVED
         if agent.has_reported:
             # LOST promises that the agent would know, had it started the task.
             return _REMOVED if agent.reborn_at > framework.created_at else _LOST

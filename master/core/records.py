@@ -63,7 +63,7 @@ class FrameworkRecord:
     link: FrameworkLink | None = None
     # The run of its scheduler that subscribed last.
     instance: str = ""
-    # While it is away, when it is to be removed.
+    # While it is away, the deadline that a later master is to keep to.
     deadline: float | None = None
     stored: StoredFramework | None = None
     # A removed framework is kept until its tasks have ended.
@@ -149,6 +149,7 @@ class TaskRecord:
     sent_on: FrameworkLink | None = None
     sent_at: float = 0.0
     kill: KillLaunch | None = None
+    kills: int = 0
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -65,6 +65,8 @@ class ReportedTasks:
             if task.kill is not None:
                 cluster.tell_agent(agent.link, task.kill)
         elif task is not None:
+            # The agent may have left and joined again, and it is this one that is to be told Forget.
+            agent.tasks[launch.launch_id], task.agent = task.agent.tasks.pop(launch.launch_id), agent
             if not ended:
                 self._kill_stray(agent, task.launch, task.launch.role)
         elif not is_sealed(cluster.secret, launch, agent.spec.id):

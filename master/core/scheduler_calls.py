@@ -12,12 +12,13 @@ from evenhand.master.core.records import FrameworkLink, FrameworkRecord, OfferRe
 from evenhand.master.core.rights import owner_of_launch
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.tasks import Tasks
-from evenhand.master.core.tokens import HEAVY_CALL
+from evenhand.master.core.tokens import CALLS_PER_ITEM, HEAVY_CALL
 from evenhand.model import calls
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_name, check_seconds
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.events import LaunchResult, Reply
+from evenhand.model.frameworks import count_levels
 from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
 
 _MAX_RECONCILIATIONS = 16
@@ -63,7 +64,8 @@ class SchedulerCalls:
                 self._cluster.tell_framework(link, Reply(reply.call_id, error.with_traceback(None)))
 
         try:
-            link.holder.admit(self._cluster.now, HEAVY_CALL)
+            levels = 1 if isinstance(call, calls.Teardown) else count_levels(call.framework.roles)
+            link.holder.admit(self._cluster.now, HEAVY_CALL + CALLS_PER_ITEM * (levels - 1))
             if not isinstance(call, calls.Subscribe):
                 framework_id = _subscribed(link).id
             elif link.framework is None:
@@ -107,6 +109,8 @@ class SchedulerCalls:
             case calls.Acknowledge():
                 self._tasks.acknowledge(framework, call.updates)
             case calls.RequestResources():
+                if len(call.entries) > 1:
+                    link.holder.admit(self._cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
                 reply.demand = allocator.request(framework.id, call.role or _only_role(framework), call.entries)
             case calls.Suppress():
                 allocator.suppress(framework.id, call.roles)

@@ -93,7 +93,7 @@ class StoredAgent(NamedTuple):
 
 class StoredKill(NamedTuple):
     agent_id: str
-    grace_seconds: float | None
+    grace_seconds: float
 
     def encoded(self) -> bytes:
         return _dump(agent_id=self.agent_id, grace=self.grace_seconds)
@@ -169,7 +169,7 @@ def _read_into(state: StoredState, kind: str, name: str, row: _Json) -> None:
         principal = Principal(name, TokenKind(row["kind"]), row["roles"], row["user"], row["agent_id"])
         state.tokens[name] = StoredToken(principal, _typed(row["sha256"], str), float(row["created_at"]))
     elif kind == KILL:
-        state.kills[name] = StoredKill(_typed(row["agent_id"], str), _optional_seconds(row["grace"]))
+        state.kills[name] = StoredKill(_typed(row["agent_id"], str), float(row["grace"]))
     else:
         removals = {REMOVED_AGENT: state.removed_agents, REMOVED_FRAMEWORK: state.removed_frameworks}[kind]
         removals[name] = Removal(float(row["time"]), _typed(row["why"], str), _typed(row["key_sha256"], str))

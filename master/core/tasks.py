@@ -16,6 +16,10 @@ from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskSta
 
 _FIRST_REDELIVERY_SECONDS = 10.0
 _LONGEST_REDELIVERY_SECONDS = 600.0
+# The agent stores each kill that shortens the grace period, so a flood of them would hold up its other tasks.
+_PROMPT_KILLS = 3
+_LATER_KILLS_SECONDS = 1.0
+_LONGEST_IMPOSED_GRACE_SECONDS = 60.0
 
 
 class Tasks:
@@ -122,11 +126,15 @@ class Tasks:
         """The order is kept, and sent again if the agent reconnects."""
         if task.latest.state.is_terminal:
             return
-        grace = task.launch.task.grace_seconds if grace_seconds is None else grace_seconds
-        order = KillLaunch(task.launch.launch_id, grace, reason)
-        if task.kill is None or grace < task.kill.grace_seconds:
-            task.kill = order
-        self._cluster.tell_agent(task.agent.link, order)
+        grace = grace_of(task, reason) if grace_seconds is None else grace_seconds
+        if task.kill is not None and grace >= task.kill.grace_seconds:
+            return
+        task.kill = KillLaunch(task.launch.launch_id, grace, reason)
+        task.kills += 1
+        if task.kills <= _PROMPT_KILLS:
+            self._send_kill(task)
+        else:
+            self._cluster.wake_by(self._cluster.now + _LATER_KILLS_SECONDS, self._send_kill, task)
 
     def abandon(self, framework: FrameworkRecord) -> None:
         """Kills the tasks of a removed framework, which will acknowledge nothing more."""
@@ -160,6 +168,10 @@ class Tasks:
         name = task.framework.spec.name
         booking = (launch.resources, task.launched_at, launch.owner)
         return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking)
+
+    def _send_kill(self, task: TaskRecord) -> None:
+        if task.kill is not None:
+            self._cluster.tell_agent(task.agent.link, task.kill)
 
     def _deliver(self, task: TaskRecord) -> None:
         task.sent_on, task.sent_at = task.framework.link, self._cluster.now
@@ -206,6 +218,12 @@ class Tasks:
         if not framework.tasks and framework.id in self._cluster.frameworks:
             del self._cluster.frameworks[framework.id]
             self._cluster.allocator.remove_framework(framework.id)
+
+
+def grace_of(task: TaskRecord, reason: TaskReason) -> float:
+    """A task's own grace period may be a year, which binds only its framework."""
+    own = task.launch.task.grace_seconds
+    return own if reason is TaskReason.KILLED_BY_FRAMEWORK else min(own, _LONGEST_IMPOSED_GRACE_SECONDS)
 
 
 def _shown_state(task: TaskRecord) -> TaskUpdate:

@@ -12,6 +12,8 @@ from evenhand.model.status import TokenStatus
 
 # What an operator's call, a new scheduler stream or a stored change counts for, in calls on a stream.
 HEAVY_CALL = 50
+# And what each demand entry or role level after the first adds.
+CALLS_PER_ITEM = 5
 MAX_TOKENS = 100_000
 
 _BURST_SECONDS = 10.0
@@ -37,7 +39,7 @@ class Holder:
     _paid_until: float = 0.0
 
     def admit(self, now: float, calls: int = 1) -> None:
-        paid_until = max(self._paid_until, now) + calls / self.calls_per_second
+        paid_until = max(self._paid_until, now) + min(calls / self.calls_per_second, _BURST_SECONDS / 2)
         if paid_until > now + _BURST_SECONDS:
             limit = f"{self.calls_per_second / calls:g} a second"
             message = f"the token {quoted(self.principal.name)} has passed its limit for such calls, {limit}: slow down"

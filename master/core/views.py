@@ -52,7 +52,8 @@ class Views:
             is_anothers = is_anothers or bool(matches)
         if is_anothers:
             raise forbidden(f"the task {quoted(name)} is not {quoted(caller.name)}'s")
-        hint = ", but the master has yet to hear from some agents" if self._cluster.awaited else ""
+        all_known = all(agent.has_reported for agent in self._cluster.agents.values())
+        hint = "" if all_known else ", but the master has yet to hear from some agents"
         raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no task {quoted(name)}{hint}")
 
     def cluster(self, version: str) -> ClusterStatus:

@@ -1,4 +1,4 @@
-"""Hypothesis strategies that spoil sound protobuf messages, a field at a time, so that they get past the first check."""
+"""Spoils sound protobuf messages, a field at a time, so that they get past the first check."""
 
 from google.protobuf import message_factory
 from google.protobuf.descriptor import FieldDescriptor as Field

@@ -6,9 +6,10 @@ import functools
 import pytest
 
 from evenhand.master import MasterSettings
+from evenhand.master.clock import now
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.stored import decode_state
-from evenhand.master.engine import Engine, now
+from evenhand.master.engine import Engine
 from evenhand.master.paging import Pager
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, FrameworkSpec, Offer, TaskState, TaskUpdate, calls
 from evenhand.model.agent_messages import Register

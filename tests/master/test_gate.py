@@ -1,12 +1,14 @@
 """Tokens, limits and TLS over real gRPC."""
 
+import asyncio
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from evenhand.master import Master, MasterSettings, streams
+from evenhand.master import Master, MasterSettings, agent_service, gate, streams
+from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2_grpc, scheduler_pb2, types_pb2
 from evenhand.v1 import operator_pb2 as pb
-from evenhand.v1 import operator_pb2_grpc, scheduler_pb2, types_pb2
 from evenhand.wire.channels import MAX_MESSAGE_BYTES
 from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach, open_channel
 from tests.waiting import eventually
@@ -25,7 +27,7 @@ USER = {"kind": "TOKEN_KIND_USER", "roles": ["*"], "user": "nobody"}
 
 
 async def status_of(channel, path, data=b""):
-    call = channel.stream_stream(path)(iter([data]))
+    call = channel.unary_stream(path)(data)
     try:
         async for _ in call:
             pass
@@ -161,3 +163,91 @@ async def test_a_stream_whose_one_message_stays_stuck_is_dropped(master, channel
             return not (await operator.ListFrameworks(pb.ListFrameworksRequest())).frameworks[0].connected
 
         assert await eventually(dropped)
+
+
+async def agent_with_a_task(channel):
+    agent, scheduler = await attach(channel, "a1"), Scheduler(channel)
+    await scheduler.send(SUBSCRIBE)
+    task = {"id": "t", "shell": "true", "resources": {"scalars": {"cpus": 1}}}
+    await scheduler.send(
+        scheduler_pb2.Call(accept={"offer_ids": [(await scheduler.next("offer")).id], "tasks": [task]})
+    )
+    await agent.read()
+    return agent, scheduler
+
+
+async def answer_log_queries(agent, chunk_at):
+    async for response in agent_orders(agent):
+        chunks = [
+            {"log_chunk": {"request_id": each.log_query.request_id, **chunk_at(each.log_query.offset)}}
+            for each in response.orders
+        ]
+        await agent.write(agent_pb2.AttachRequest(reports=chunks))
+
+
+async def agent_orders(agent):
+    while (response := await agent.read()) is not grpc.aio.EOF:
+        yield response
+
+
+async def test_a_short_chunk_is_not_taken_for_the_end_of_a_log(channel, operator):
+    agent, _scheduler = await agent_with_a_task(channel)
+    answering = asyncio.create_task(answer_log_queries(agent, lambda at: {"data": b"x", "offset": at, "more": at < 2}))
+    assert [piece.data async for piece in operator.ReadLog(pb.ReadLogRequest(task="t"))] == [b"x"] * 3
+    answering.cancel()
+
+
+async def test_one_token_cannot_have_many_log_streams_stuck(master, channel, monkeypatch):
+    monkeypatch.setattr(gate, "_MOST_UNREAD", 2)
+    monkeypatch.setattr(gate, "_UNREAD_SECONDS", 0)
+    agent, _scheduler = await agent_with_a_task(channel)
+    answering = asyncio.create_task(
+        answer_log_queries(agent, lambda at: {"data": bytes(2**18), "offset": at, "more": True})
+    )
+    async with open_channel(
+        master, options=[("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
+    ) as own:
+        stub = operator_pb2_grpc.OperatorServiceStub(own)
+        _unread = [stub.ReadLog(pb.ReadLogRequest(task="t")) for _ in range(2)]
+        request = pb.ReadLogRequest(task="t").SerializeToString()
+        assert await status_of(channel, GUARDED["ReadLog"], request) == "RESOURCE_EXHAUSTED"
+    answering.cancel()
+
+
+async def test_one_reader_leaves_room_for_others_on_an_agent(master, channel, operator, monkeypatch):
+    monkeypatch.setattr(agent_service, "_QUERIES_PER_READER", 1)
+    agent, _scheduler = await agent_with_a_task(channel)
+    request = pb.ReadLogRequest(task="t", follow=True)
+    _first = operator.ReadLog(request)
+    await agent.read()
+    assert await operator.ReadLog(request).code() is grpc.StatusCode.RESOURCE_EXHAUSTED
+    async with open_channel(master, await new_token(operator, kind="TOKEN_KIND_READ_ONLY")) as other:
+        _second = operator_pb2_grpc.OperatorServiceStub(other).ReadLog(request)
+        assert (await agent.read()).orders[0].HasField("log_query")
+
+
+async def test_nobody_pushes_out_anothers_listing(master, operator):
+    async with open_channel(master, await new_token(operator, "second", kind="TOKEN_KIND_ADMIN")) as other:
+        first = await operator.ListTokens(pb.ListTokensRequest(page_size=1))
+        for _ in range(70):
+            await operator_pb2_grpc.OperatorServiceStub(other).ListTokens(pb.ListTokensRequest(page_size=1))
+    assert len((await operator.ListTokens(pb.ListTokensRequest(page_token=first.next_page_token))).tokens) == 2
+
+
+async def test_a_health_watch_cannot_hold_a_large_request(channel):
+    request = health_pb2.HealthCheckRequest(service="x" * 2000).SerializeToString()
+    assert await status_of(channel, "/grpc.health.v1.Health/Watch", request) == "INVALID_ARGUMENT"
+
+
+@pytest.mark.parametrize(
+    ("report", "field"),
+    [
+        ({"update": {"state": "TASK_STATE_RUNNING", "sequence": 2**32 - 1}}, "sequence"),
+        ({"register": {"agent": {"id": "a1"}, "key": "k" * 2000, "more_tasks": True}}, "tasks"),
+    ],
+)
+async def test_an_agent_that_passes_a_limit_is_told_which(channel, monkeypatch, report, field):
+    monkeypatch.setattr(agent_service, "_MAX_REGISTRATION_BYTES", 1000)
+    stream = agent_pb2_grpc.AgentServiceStub(channel).Attach()
+    await stream.write(agent_pb2.AttachRequest(reports=[report]))
+    assert (await stream.read()).orders[0].closed.field == field

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from evenhand.master.core.restoring import restorable
 from evenhand.model import (
     AgentState,
     DrainNotice,
@@ -206,6 +207,14 @@ def test_restarting_again_and_again_does_not_put_the_deadline_off(driver, agent,
     assert killed(agent) == [running]
 
 
+def test_a_master_that_dies_as_it_starts_uses_up_nobodys_time(driver, agent, framework, running):
+    driver.restart()
+    driver.restart(after_seconds=3600)
+    agent.register(rejoining=True)
+    driver.advance(59)
+    assert killed(agent) == []
+
+
 def test_what_was_removed_stays_removed(driver, agent, framework, running):
     leaver = driver.agent("a2")
     agent.disconnect()
@@ -222,7 +231,8 @@ def test_what_was_removed_stays_removed(driver, agent, framework, running):
 
 def test_an_operators_kill_reaches_an_agent_that_was_away_across_a_restart(driver, agent, running):
     agent.disconnect()
-    driver.operations.kill_task(ADMIN, "t", 7)
+    for grace_seconds in (7, 3600):
+        driver.operations.kill_task(ADMIN, "t", grace_seconds)
     driver.restart()
     agent.register(rejoining=True)
     assert [(order.launch_id, order.grace_seconds) for order in agent.take(KillLaunch)] == [(running, 7)]
@@ -272,9 +282,9 @@ def test_tasks_that_are_newer_than_a_restored_backup_go_on(driver):
     def subscribe(token):
         return Framework(driver, token).try_call(calls.Subscribe(FrameworkSpec("f", ["eng"]), framework.id)).error
 
+    member.register(rejoining=True)
     assert subscribe("ann").code is ErrorCode.UNAVAILABLE
     agent.register(rejoining=True, term=term)
-    member.register(rejoining=True)
     assert (subscribe("bob").code, subscribe("ann")) == (ErrorCode.FORBIDDEN, None)
     assert (driver.used["cpus"], killed(agent)) == (1000, [])
 
@@ -321,3 +331,42 @@ def test_a_namesake_on_another_agent_does_not_make_a_task_look_lost(driver, agen
     agent.register(rejoining=True)
     framework.states()
     assert ask(framework) == [("RUNNING", "NONE")]
+
+
+def test_a_restored_backup_ends_no_task_for_what_has_since_been_undone(driver):
+    def subscribe(framework_id, instance, reconnecting):
+        scheduler = Framework(driver)
+        call = calls.Subscribe(FrameworkSpec("f"), framework_id, ["*"], instance, reconnecting)
+        return scheduler, scheduler.call(call).framework_id
+
+    agents = [driver.agent(name, "cpus:1;mem:128", key=name) for name in ("drained", "removed")]
+    first, framework_id = subscribe("", "first", False)
+    first.disconnect()
+    driver.operations.drain_agent("drained", 5)
+    driver.operations.remove_agent("removed")
+    backup = dict(driver.records)
+    driver.operations.activate_agent("drained")
+    agents[1].register()
+    second, _ = subscribe(framework_id, "second", False)
+    second.launch("t"), second.launch("u")
+    driver.advance(100)
+
+    driver.records = restorable(backup, driver.now)
+    driver.restart()
+    for agent in agents:
+        agent.receive_launches()
+        agent.register(rejoining=True)
+    driver.advance(30)
+    subscribe(framework_id, "second", True)
+    driver.advance(1000)
+    assert (driver.used["cpus"], [killed(agent) for agent in agents]) == (2000, [[], []])
+
+
+def test_an_agent_that_left_and_rejoined_is_told_to_forget(driver, agent, framework, running):
+    agent.update(running, "KILLED")
+    driver.core.report(agent.link, Leave())
+    driver.settle()
+    agent.register()
+    framework.acknowledge(running, 2)
+    driver.advance(10)
+    assert agent.take(Forget) == [Forget(running)]

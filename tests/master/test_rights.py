@@ -4,10 +4,10 @@ import dataclasses
 
 import pytest
 
-from evenhand.model import ErrorCode, EvenhandError, FrameworkSpec, TaskState, TaskUpdate, calls
+from evenhand.model import Demand, ErrorCode, EvenhandError, FrameworkSpec, TaskState, TaskUpdate, calls
 from evenhand.model.agent_messages import KillLaunch, Launch, ReportedTask
 from evenhand.model.events import Closed
-from tests.master.driver import ADMIN, Framework, task
+from tests.master.driver import ADMIN, ONE_CPU, Driver, Framework, task
 
 
 @pytest.fixture
@@ -208,3 +208,10 @@ def test_the_call_rate_allows_a_burst_and_then_the_rate(driver, ann):
     assert [admitted(now) for now in (0, 0, 2, 1000)] == [
         pytest.approx(each, abs=1) for each in (10_000, 0, 2000, 10_000)
     ]
+
+
+def test_a_large_request_counts_for_many_calls():
+    framework = Driver(max_calls_per_second=1000).framework(demand=0)
+    request = calls.RequestResources("", [Demand(f"d{number}", ONE_CPU, 1) for number in range(500)])
+    codes = [(error := framework.try_call(request).error) and error.code for _ in range(5)]
+    assert codes == [None, None, None, ErrorCode.OVERLOADED, ErrorCode.OVERLOADED]

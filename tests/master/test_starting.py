@@ -2,18 +2,21 @@
 
 import asyncio
 import dataclasses
+import threading
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from evenhand.client import Operator
 from evenhand.master import Master
-from evenhand.model import ErrorCode, EvenhandError
-from evenhand.store import open_store
+from evenhand.master.core.stored import encode_policy
+from evenhand.model import ErrorCode, EvenhandError, RolePolicy
+from evenhand.store import open_store, watchdog
 from evenhand.v1 import operator_pb2, operator_pb2_grpc
 from evenhand.wire.dialing import LEADER_SERVICE
 from tests.etcd_server import EtcdServer
 from tests.master.raw_clients import open_channel
+from tests.waiting import PATIENCE_SECONDS
 
 
 async def ask(config, method, *arguments, **options):
@@ -63,7 +66,7 @@ async def test_a_lost_store_is_not_quietly_taken_for_a_new_cluster(tmp_path):
     (tmp_path / "state.db").unlink()
     with pytest.raises(EvenhandError, match="the store is empty, but this folder has had a cluster"):
         await Master(tmp_path, port=0).start()
-    (tmp_path / "admin.token").unlink()
+    (tmp_path / "cluster.id").unlink()
     async with Master(tmp_path, port=0) as master:
         assert (await ask(master.agent_config, "authenticate")).name == "agent"
 
@@ -122,3 +125,28 @@ async def test_a_standby_names_the_leader_and_its_health_says_when_it_leads(tmp_
         assert (await watch.read()).status == health_pb2.HealthCheckResponse.SERVING
         assert not (await stub.ListRoles(operator_pb2.ListRolesRequest())).roles
         watch.cancel()
+
+
+async def test_a_standby_does_not_found_a_new_cluster_on_an_emptied_store(tmp_path, etcd):
+    async with (
+        Master(tmp_path / "a", store=etcd.url("lab"), port=0),
+        Master(tmp_path / "b", store=etcd.url("lab"), port=0),
+    ):
+        pass
+    with pytest.raises(EvenhandError, match="the store is empty"):
+        await Master(tmp_path / "b", store=etcd.url("mistyped"), port=0).start()
+
+
+async def test_a_leader_whose_loop_is_stuck_gives_way_and_then_stands_by(tmp_path, etcd, monkeypatch):
+    def take_over_and_hand_back():
+        asyncio.run(rewrite(etcd.url("lab"), {"role/eng": encode_policy(RolePolicy(3))}))
+
+    monkeypatch.setattr(watchdog, "STUCK_SECONDS", 1)
+    async with Master(tmp_path, store=etcd.url("lab"), port=0) as master:
+        rival = threading.Thread(target=take_over_and_hand_back)
+        rival.start()
+        rival.join(PATIENCE_SECONDS)
+        assert not rival.is_alive() and not master.is_leader
+        monkeypatch.undo()
+        await master.wait_leading()
+        assert [role.policy.weight for role in await ask(master.config, "list_roles")] == [3]

@@ -190,3 +190,11 @@ def test_newer_or_damaged_records_are_refused_by_name(driver, framework, key, re
     records = {each: value for each, value in {**driver.records, key: record}.items() if value is not None}
     with pytest.raises(EvenhandError, match=words):
         decode_state(records)
+
+
+def test_a_kill_that_met_a_full_disk_is_stored_once_there_is_room(driver, framework):
+    driver.disk_is_full = True
+    driver.operations.kill_task(ADMIN, "t", None)
+    driver.disk_is_full = False
+    driver.advance(5)
+    assert len(decode_state(driver.records).kills) == 1

@@ -166,3 +166,27 @@ def test_settled_tasks_are_remembered_only_up_to_a_bound(driver, agent, framewor
         framework.inbox.clear(), agent.inbox.clear(), agent.tasks.clear()
     listed = [each.update.task_id for each in driver.views.tasks(ADMIN, "", "", "", include_ended=True)]
     assert (len(listed), listed[0]) == (10_000, "t50")
+
+
+def test_a_flood_of_ever_shorter_kills_reaches_the_agent_as_a_few(driver):
+    agent, framework = driver.agent(), driver.framework(demand=0)
+    framework.launch("t")
+    for grace_seconds in [*range(100, 0, -1), 50]:
+        framework.call(calls.Kill("t", grace_seconds))
+    driver.advance(1)
+    assert [order.grace_seconds for order in agent.take(KillLaunch)] == [100, 99, 98, 1]
+
+
+@pytest.mark.parametrize(
+    ("killer", "seconds"), [("framework", 86400), ("operator", 60), ("teardown", 60), ("drain", 60)]
+)
+def test_a_long_grace_period_binds_only_the_tasks_own_framework(driver, killer, seconds):
+    agent, framework = driver.agent(), driver.framework(demand=0)
+    framework.launch("t", grace_seconds=86400)
+    {
+        "framework": lambda: framework.call(calls.Kill("t")),
+        "operator": lambda: driver.operations.kill_task(ADMIN, "t", None),
+        "teardown": lambda: driver.operations.teardown_framework(ADMIN, "f"),
+        "drain": lambda: driver.operations.drain_agent("a1", 0),
+    }[killer]()
+    assert [order.grace_seconds for order in agent.take(KillLaunch)] == [seconds]

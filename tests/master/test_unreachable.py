@@ -86,3 +86,14 @@ def test_a_master_that_was_paused_gives_everyone_their_time_again(driver, agent,
     assert [each.spec.name for each in driver.views.frameworks()] == ["f"]
     driver.advance(1.1)
     assert (state_of(driver), list(driver.views.frameworks())) == (AgentState.UNREACHABLE, [None])
+
+
+def test_giving_up_on_many_agents_takes_time_but_is_no_pause(driver):
+    for number in range(500):
+        driver.agent(f"a{number}")
+    driver.restart()
+    driver.advance(59.9)
+    for _ in range(7):
+        driver.core.set_time(driver.now + 0.9)
+        driver.core.run_timers()
+    assert driver.views.cluster("").awaited_agents == 0

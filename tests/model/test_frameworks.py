@@ -49,3 +49,8 @@ def test_entries_need_distinct_ids():
 def test_the_patterns_of_a_request_are_bounded():
     entries = [Demand(f"d{number}", constraints=[Constraint.parse(f"rack~r{number}")]) for number in range(17)]
     assert "16" in refusal(check_entries, entries).message
+
+
+def test_many_deep_roles_are_refused():
+    roles = [f"{number}/a/b/c/d/e" for number in range(1000)]
+    assert "6000 levels" in refusal(FrameworkSpec, "f", roles).message

@@ -178,7 +178,13 @@ REPORTS = {
     ),
     model.TaskUpdate: updates,
     agent_messages.LogChunk: every_field(
-        agent_messages.LogChunk, request_id=large, data=st.binary(), offset=large, complete=flags, error=maybe(errors)
+        agent_messages.LogChunk,
+        request_id=large,
+        data=st.binary(),
+        offset=large,
+        complete=flags,
+        more=flags,
+        error=maybe(errors),
     ),
     agent_messages.Leave: every_field(agent_messages.Leave),
 }

@@ -463,6 +463,7 @@ class LogChunk(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     COMPLETE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """As in the query."""
     data: _builtins.bytes
@@ -471,6 +472,8 @@ class LogChunk(_message.Message):
     """Where `data` starts."""
     complete: _builtins.bool
     """The task has ended, and nothing follows `data`."""
+    more: _builtins.bool
+    """Output beyond `data` has been written already. A chunk may be short without being the last."""
     @_builtins.property
     def error(self) -> _types_pb2.Error:
         """Set if the output cannot be read."""
@@ -483,10 +486,11 @@ class LogChunk(_message.Message):
         offset: _builtins.int = ...,
         complete: _builtins.bool = ...,
         error: _types_pb2.Error | None = ...,
+        more: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "data", b"data", "error", b"error", "offset", b"offset", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "data", b"data", "error", b"error", "more", b"more", "offset", b"offset", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

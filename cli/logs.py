@@ -1,0 +1,63 @@
+"""The log of a command that serves. Whoever reads it, or does not, cannot hold the command up."""
+
+import contextlib
+import logging
+import os
+import queue
+import sys
+import threading
+
+from evenhand.cli.text import printable
+
+_MOST_WAITING_LINES = 10_000
+_FLUSH_SECONDS = 2.0
+
+
+def log_to_stderr(level: int) -> None:
+    handler = DroppingHandler(sys.stderr.fileno())
+    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logging.basicConfig(handlers=[handler])
+    logging.getLogger("evenhand").setLevel(level)
+
+
+class DroppingHandler(logging.Handler):
+    """Writes from a thread. Lines that find its queue full are counted, and the count is logged in their place."""
+
+    def __init__(self, descriptor: int) -> None:
+        super().__init__()
+        self._descriptor = descriptor
+        self._waiting: queue.SimpleQueue[str | threading.Event] = queue.SimpleQueue()
+        self._dropped = 0
+        threading.Thread(target=self._write, name="evenhand log", daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if self._waiting.qsize() >= _MOST_WAITING_LINES:
+            self._dropped += 1
+            return
+        if self._dropped:
+            message = f"{self._dropped} lines were dropped, because the log was not read quickly enough"
+            self._dropped = 0
+            self._waiting.put(self.format(logging.LogRecord(record.name, logging.WARNING, "", 0, message, (), None)))
+        self._waiting.put(self.format(record))
+
+    def flush(self) -> None:
+        self._waiting.put(written := threading.Event())
+        written.wait(_FLUSH_SECONDS)
+
+    def _write(self) -> None:
+        while True:
+            # Whole batches, since a busy event loop lets this thread run only now and then.
+            batch = [self._waiting.get()]
+            batch += (self._waiting.get() for _ in range(self._waiting.qsize()))
+            data = "".join(f"{each}\n" for each in batch if isinstance(each, str)).encode(errors="replace")
+            with contextlib.suppress(OSError):
+                while data:
+                    data = data[os.write(self._descriptor, data) :]
+            for each in batch:
+                if isinstance(each, threading.Event):
+                    each.set()
+
+
+class _PrintableFormatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        return printable(super().formatMessage(record))
