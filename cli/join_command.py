@@ -3,8 +3,8 @@
 import shlex
 
 from evenhand.client import ClientConfig
+from evenhand.client.config import TOKEN_VARIABLE
 
-TOKEN_VARIABLE = "EVENHAND_TOKEN"
 TOKEN_PLACEHOLDER = "SECRET"
 
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evenhand.cli.join_command import TOKEN_PLACEHOLDER, TOKEN_VARIABLE
+from evenhand.cli.join_command import TOKEN_PLACEHOLDER
 from evenhand.cli.options import blaming, clients_config_path
 from evenhand.client import ClientConfig, find_config, read_config
+from evenhand.client.config import TOKEN_VARIABLE
 from evenhand.local.config_file import is_users_own
 from evenhand.local.json_file import read_json_file, write_json_file
 from evenhand.master.folder import MasterFolder
@@ -46,7 +47,9 @@ class Joining:
     def over(self, other: "Joining") -> "Joining":
         trust = self if self.ca_fingerprint or self.insecure else other
         follows = "" if self.master or self.token else other.follows
-        master, token = self.master or other.master, self.token or other.token
+        # Another address that is also trusted on other grounds is another cluster, and must not get the token.
+        is_stranger = self.master not in ("", other.master) and trust.ca_fingerprint != other.ca_fingerprint
+        master, token = self.master or other.master, self.token or ("" if is_stranger else other.token)
         agent_id = other.agent_id if self.agent_id is None else self.agent_id
         return Joining(master, token, trust.ca_fingerprint, trust.insecure, follows, agent_id)
 

@@ -14,7 +14,7 @@ from evenhand.wire.tls import checked_fingerprint
 from evenhand.wire.tokens import checked_token
 
 _FILE_VARIABLE = "EVENHAND_CONFIG"
-_TOKEN_VARIABLE = "EVENHAND_TOKEN"
+TOKEN_VARIABLE = "EVENHAND_TOKEN"
 _VERSION = 1
 _KEYS = ("master", "token", "ca_fingerprint", "insecure")
 _SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
@@ -83,7 +83,7 @@ def with_token_advice(refusal: EvenhandError, config: ClientConfig) -> EvenhandE
     if refusal.code is not ErrorCode.UNAUTHENTICATED or config.token:
         return refusal
     cure = (
-        f"set {_FILE_VARIABLE} to that cluster's client.toml, or {_TOKEN_VARIABLE} to one from `evenhand token create`"
+        f"set {_FILE_VARIABLE} to that cluster's client.toml, or {TOKEN_VARIABLE} to one from `evenhand token create`"
     )
     return EvenhandError(refusal.code, f"there is no token for the master at {config.master}: {cure}")
 
@@ -126,7 +126,7 @@ def _checked_table(table: _Settings) -> _Settings:
 def _variable_settings() -> _Settings:
     settings: _Settings = {}
     for key, variable, check in (
-        ("token", _TOKEN_VARIABLE, checked_token),
+        ("token", TOKEN_VARIABLE, checked_token),
         ("ca_fingerprint", "EVENHAND_CA_FINGERPRINT", checked_fingerprint),
         ("insecure", "EVENHAND_INSECURE", _checked_switch),
     ):

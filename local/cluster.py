@@ -44,6 +44,7 @@ class LocalCluster:
         attributes: Mapping[str, str] | Sequence[Mapping[str, str]] | None = None,
         dir: str | os.PathLike[str] | None = None,
         port: int = 0,
+        tls: bool = False,
         settings: MasterSettings | None = None,
     ) -> None:
         if not isinstance(agents, int) or not 0 <= agents <= MAX_AGENTS:
@@ -60,6 +61,7 @@ class LocalCluster:
         self._attributes = _one_per_agent("attributes", mappings, agents)
         self._dir = None if dir is None else Path(dir).expanduser().absolute()
         self._port = port
+        self._tls = tls
         self._settings = settings or MasterSettings()
         self._running: tuple[Master, Path] | None = None
         self._keeps_tasks = False
@@ -128,7 +130,7 @@ class LocalCluster:
 
     async def _start_master(self, folder: Path) -> Master:
         async def start(port: int) -> Master:
-            master = Master(folder, port=port, renew_tokens=True, settings=self._settings)
+            master = Master(folder, port=port, tls=self._tls, renew_tokens=True, settings=self._settings)
             await master.start()
             return master
 

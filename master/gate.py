@@ -56,11 +56,11 @@ class Gate:
         for name, handlers in services.items():
             server.add_registered_method_handlers(name, handlers)
 
-    def _admit(self, context: _Context, kinds: Sequence[TokenKind], doing: str) -> tuple[Reign, Holder]:
+    def _admit(self, context: _Context, kinds: Sequence[TokenKind]) -> tuple[Reign, Holder]:
         reign = self._leadership.reign()
         holder = reign.engine.core.tokens.authenticate(read_token(context.invocation_metadata()))
         holder.admit(now(), HEAVY_CALL)
-        require(holder.principal, kinds, doing)
+        require(holder.principal, kinds, "this call")
         return reign, holder
 
     async def _relay(self, responses: Any, holder: Holder, context: _Context) -> None:
@@ -102,7 +102,7 @@ class Gate:
         request_type, kinds = message_factory.GetMessageClass(rpc.input_type), ALLOWED_KINDS[rpc.name]
 
         def begin(data: bytes, context: _Context) -> tuple[Any, Holder]:
-            reign, holder = self._admit(context, kinds, rpc.name)
+            reign, holder = self._admit(context, kinds)
             try:
                 return getattr(reign.operator, rpc.name)(holder.principal, request_type.FromString(data)), holder
             except DecodeError:
@@ -129,7 +129,7 @@ class Gate:
 
         async def serve(requests: AsyncIterator[Any], context: _Context) -> None:
             try:
-                _, holder = self._admit(context, EVERYONE, "reflection")
+                _, holder = self._admit(context, EVERYONE)
                 await self._relay(servicer.ServerReflectionInfo(requests, context), holder, context)
             except EvenhandError as error:
                 await context.abort(*write_status(error))

@@ -116,9 +116,7 @@ def serve_agent(
     ca_fingerprint: Annotated[
         str | None, typer.Option(metavar="SHA256", envvar="EVENHAND_CA_FINGERPRINT", help="From the join command.")
     ] = None,
-    insecure: Annotated[
-        bool, typer.Option("--insecure", envvar="EVENHAND_INSECURE", help="No TLS, even off loopback.")
-    ] = False,
+    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS, even off loopback.")] = False,
     token_file: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Holds its token, instead of EVENHAND_TOKEN.")
     ] = None,

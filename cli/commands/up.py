@@ -42,6 +42,7 @@ def up(
         typer.Option(metavar="TEXT", help="For each agent, such as 'cpus:4;mem:8Gi'. The rest is detected and split."),
     ] = None,
     attributes: AttributesFlag = None,
+    tls: Annotated[bool, typer.Option("--tls", help="Use TLS, so that no local user can pose as the master.")] = False,
 ) -> None:
     """Run a whole cluster on this machine until Ctrl-C."""
     log_to_stderr(logging.WARNING)
@@ -53,6 +54,7 @@ def up(
             attributes=read_attributes(attributes),
             dir=folder or default_folder(),
             port=port,
+            tls=tls,
         )
         run_loop(_run_until_stopped(cluster))
 

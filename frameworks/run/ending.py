@@ -31,7 +31,7 @@ def explanation(update: TaskUpdate) -> str:
     if update.reason in (TaskReason.EXITED, TaskReason.KILLED_BY_FRAMEWORK) or update.state is TaskState.FINISHED:
         return ""
     if update.reason is TaskReason.OUT_OF_MEMORY:
-        return f"{update.task_id} ran out of memory: {update.message or 'it was killed'}; raise --mem"
+        return f"{update.task_id} {update.message or 'ran out of memory'}: raise --mem"
     if update.state is TaskState.KILLED:
         return f"{update.task_id} was killed {_KILLERS.get(update.reason, 'by the cluster')}"
     if update.reason is TaskReason.SIGNALED:

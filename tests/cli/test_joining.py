@@ -133,3 +133,9 @@ def test_what_is_missing_or_unreadable_is_named(home):
     for text, cure in [('{"version": 1}', "delete it"), ('{"version": 2}', "upgrade Evenhand")]:
         (home / "join.json").write_text(text)
         assert cure in refusal_of(SAVED, home)
+
+
+def test_a_saved_token_goes_to_a_new_address_or_a_new_ca_but_not_to_both():
+    saved = Joining("a.invalid:1", "eh1_saved", CA)
+    given = [Joining("b.invalid:1"), Joining(ca_fingerprint=OTHER_CA), Joining("b.invalid:1", ca_fingerprint=OTHER_CA)]
+    assert [each.over(saved).token for each in given] == ["eh1_saved", "eh1_saved", ""]
