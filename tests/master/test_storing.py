@@ -7,7 +7,7 @@ import pytest
 from evenhand.master.core import tombstones
 from evenhand.master.core.journal import StoredChange
 from evenhand.master.core.stored import decode_state
-from evenhand.model import AgentState, ErrorCode, EvenhandError, FrameworkSpec, RoleChange, calls
+from evenhand.model import AgentState, ErrorCode, EvenhandError, FrameworkSpec, RoleChange, RolePolicy, calls
 from evenhand.model.agent_messages import KillLaunch, Registered
 from evenhand.model.events import Reply
 from tests.master.driver import ADMIN, Framework
@@ -198,3 +198,30 @@ def test_a_kill_that_met_a_full_disk_is_stored_once_there_is_room(driver, framew
     driver.disk_is_full = False
     driver.advance(5)
     assert len(decode_state(driver.records).kills) == 1
+
+
+def test_role_changes_that_wait_share_a_write_and_are_each_answered_for_themselves(driver, agent):
+    changes = [RoleChange("a", 2), RoleChange("a", limit={"cpus": 1}), RoleChange("b", 3), RoleChange("b", 3)]
+    changes += [RoleChange("a", guarantee={"cpus": 2}), RoleChange("c", 4)]
+    outcomes, journal, written = [], driver.core.journal, []
+    for change in changes:
+        journal.run(driver.core.operations.update_roles([change]), outcomes.append)
+    while writes := journal.take_writes():
+        written.append(sorted(writes[0].records))
+        journal.settle(writes[0])
+    assert written == [["role/a"], ["role/a", "role/b"], ["role/c"]]
+    assert outcomes.pop(4).code is ErrorCode.CONFLICT
+    assert [changed for changed, _ in outcomes] == [["a"], ["a"], ["b"], [], ["c"]]
+    assert driver.role("a").policy == RolePolicy(2, limit={"cpus": 1})
+
+
+def test_a_role_change_that_does_not_fit_on_the_disk_fails_none_that_shared_its_write(driver):
+    outcomes, journal = [], driver.core.journal
+    for name in ("first", "small", "large", "last"):
+        journal.run(driver.core.operations.update_roles([RoleChange(name, 2)]), outcomes.append)
+    while writes := journal.take_writes():
+        journal.settle(
+            writes[0], EvenhandError(ErrorCode.NOT_STORED, "") if "role/large" in writes[0].records else None
+        )
+    assert [isinstance(outcome, EvenhandError) for outcome in outcomes] == [False, False, True, False]
+    assert list(driver.core.cluster.allocator.policies) == ["first", "small", "last"]

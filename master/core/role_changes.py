@@ -1,0 +1,116 @@
+"""Changes to roles. Each is checked against the whole tree, so they go in order, but those that wait share a write."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.journal import Steps, StoredChange
+from evenhand.master.core.offers import Offers
+from evenhand.master.core.stored import ROLE, encode_policy
+from evenhand.model.amounts import format_amounts
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.roles import DEFAULT_POLICY, RoleChange, RolePolicy, check_role
+
+_MOST_IN_ONE_WRITE = 32
+
+# None drops a role's settings.
+_Changes = dict[str, RolePolicy | None]
+_Policies = Mapping[str, RolePolicy]
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    changes_to: Callable[[_Policies], _Changes]
+    force: bool
+    result: tuple[list[str], int] | None = None
+
+
+class RoleChanges:
+    """The result of each change is the roles that now differ, and how many offers were rescinded."""
+
+    def __init__(self, cluster: Cluster, offers: Offers) -> None:
+        self._cluster = cluster
+        self._offers = offers
+        # In the order in which the journal will run them.
+        self._waiting: deque[_Request] = deque()
+
+    def update(self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False) -> StoredChange:
+        return self._queue(_Request(lambda present: _updated(present, changes, replace_all), force))
+
+    def delete(self, name: str) -> StoredChange:
+        check_role("name", name)
+        return self._queue(_Request(lambda present: _deleted(present, name), force=False))
+
+    def _queue(self, request: _Request) -> StoredChange:
+        self._waiting.append(request)
+        return StoredChange(ROLE, self._take_turn(request))
+
+    def _take_turn(self, request: _Request) -> Steps[tuple[list[str], int] | None]:
+        self._waiting.remove(request)
+        if request.result is None:
+            batch = self._checked([request, *itertools.islice(self._waiting, _MOST_IN_ONE_WRITE - 1)])
+            try:
+                yield from self._store_and_apply(batch)
+            except EvenhandError:
+                if len(batch) == 1:
+                    raise
+                yield from self._store_and_apply(self._checked([request]))
+        return request.result
+
+    def _checked(self, requests: Sequence[_Request]) -> dict[_Request, _Changes]:
+        """As many as pass. One that does not is refused in its own turn."""
+        allocator = self._cluster.allocator
+        batch: dict[_Request, _Changes] = {}
+        present, together = allocator.policies, _Changes()
+        for request in requests:
+            try:
+                changes = request.changes_to(present)
+                allocator.check_policies(together := together | changes, force=request.force)
+            except EvenhandError:
+                if batch:
+                    break
+                raise
+            batch[request] = changes
+            present = {name: policy for name, policy in (present | changes).items() if policy is not None}
+        return batch
+
+    def _store_and_apply(self, batch: Mapping[_Request, _Changes]) -> Steps[None]:
+        together = {name: policy for changes in batch.values() for name, policy in changes.items()}
+        if together:
+            yield {ROLE + name: None if policy is None else encode_policy(policy) for name, policy in together.items()}
+        for request, changes in batch.items():
+            request.result = sorted(changes), self._apply(changes) if changes else 0
+
+    def _apply(self, changes: _Changes) -> int:
+        allocator = self._cluster.allocator
+        allocator.set_policies(changes, force=True)
+        over = allocator.offers_over_quota()
+        self._offers.rescind(over, "a role's limit or guarantee changed")
+        self._cluster.notes += (f"role {name!r} now has {_described(policy)}" for name, policy in changes.items())
+        return len(over)
+
+
+def _updated(present: _Policies, changes: Sequence[RoleChange], replace_all: bool) -> _Changes:
+    given: dict[str, RolePolicy] = {}
+    for index, change in enumerate(changes):
+        if change.name in given:
+            raise invalid(f"changes[{index}].name", f"{quoted(change.name)} is listed twice")
+        base = DEFAULT_POLICY if replace_all else present.get(change.name, DEFAULT_POLICY)
+        given[change.name] = change.applied_to(base)
+    wanted: _Changes = {**dict.fromkeys(present if replace_all else ()), **given}
+    return {name: policy for name, policy in wanted.items() if policy != present.get(name)}
+
+
+def _deleted(present: _Policies, name: str) -> _Changes:
+    if name not in present:
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"role {quoted(name)} has no settings to delete")
+    return {name: None}
+
+
+def _described(policy: RolePolicy | None) -> str:
+    if policy is None:
+        return "no settings"
+    guarantee, limit = format_amounts(policy.guarantee), format_amounts(policy.limit)
+    return f"weight {policy.weight:g}, guarantee {guarantee or 'none'}, limit {limit or 'none'}"
