@@ -35,6 +35,8 @@ class TaskBook:
         """What a predecessor last knew of a launch."""
         if last.state.is_terminal:
             self._remember_ending(last)
+            if _is_presumed_gone(last):
+                self.abandon(KnownTask(last.task_id, last.agent_id, last.launch_id))
             return
         # A stand-in says nothing of whether it had started.
         state, inherited = (TaskState.STAGING, True) if last.state in STAND_INS else (last.state, False)

@@ -85,9 +85,14 @@ class LogChunk:
 
 
 @dataclass(slots=True)
+class Confirm:
+    pass
+
+
+@dataclass(slots=True)
 class Leave:
     pass
 
 
-FromAgent = Register | TaskUpdate | LogChunk | Leave
+FromAgent = Register | Confirm | TaskUpdate | LogChunk | Leave
 ToAgent = Registered | Launch | KillLaunch | Forget | ReadLog | Closed

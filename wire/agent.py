@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 from evenhand.model.agent_messages import (
+    Confirm,
     Forget,
     FromAgent,
     KillLaunch,
@@ -45,6 +46,8 @@ def write_reports(reports: Iterable[FromAgent]) -> Iterator[pb.AttachRequest]:
             _fill_register(message.register, report)
         elif isinstance(report, LogChunk):
             _fill_log_chunk(message.log_chunk, report)
+        elif isinstance(report, Confirm):
+            message.confirm.SetInParent()
         else:
             message.leave.SetInParent()
     yield request
@@ -185,6 +188,7 @@ _REPORT_READERS: dict[str | None, Callable[[pb.AgentReport], FromAgent]] = {
     "register": lambda report: _read_register(report.register),
     "update": lambda report: _read_update(report.update),
     "log_chunk": lambda report: _read_log_chunk(report.log_chunk),
+    "confirm": lambda report: Confirm(),
     "leave": lambda report: Leave(),
 }
 

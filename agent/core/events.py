@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from evenhand.agent.core.records import StoreEffect
-from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Leave, Register, Registered
+from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
@@ -113,5 +113,5 @@ class KillProcess:
 
 Order = Registered | Launch | KillLaunch | Forget | Closed
 Event = Order | Resume | Connected | ProcessStarted | ProcessEnded | Stop | LogsQuiet
-# Register, TaskUpdate and Leave are to be sent on the open stream, in order.
-Effect = Register | TaskUpdate | Leave | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect
+# Register, Confirm, TaskUpdate and Leave are to be sent on the open stream, in order.
+Effect = Register | Confirm | TaskUpdate | Leave | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect

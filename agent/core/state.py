@@ -37,7 +37,7 @@ from evenhand.agent.core.events import (
 )
 from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
-from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Leave, Register, Registered, ReportedTask
+from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered, ReportedTask
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
 from evenhand.model.tasks import cut_short
@@ -193,8 +193,10 @@ class AgentCore:
             message = f"the master was deposed: its term is {term.number}, and the agent has seen {self._term.number}"
             return [Disconnect(EvenhandError(ErrorCode.NOT_LEADER, message))]
         self._registered = self._was_registered = True
-        is_new, self._term = term != self._term, term
-        return [StoreTerm(term)] if is_new and self._durable else []
+        if term == self._term:
+            return []
+        self._term = term
+        return [StoreTerm(term), Confirm()] if self._durable else [Confirm()]
 
     def _close(self, error: EvenhandError, now: float) -> list[Effect]:
         heeded = not self.stopping and self.refusal is None

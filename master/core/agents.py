@@ -183,6 +183,7 @@ class Agents:
         cluster.agents[spec.id] = agent
         cluster.removed_agents.discard(spec.id)
         agent.key_digest, agent.reborn_at, agent.has_reported = row.key_digest, row.reborn_at, True
+        agent.knows_term = message.term == cluster.term
         agent.sent_at, agent.registered_at = message.sent_at, cluster.now
         agent.link, link.agent = link, agent
         cluster.tell_agent(link, Registered(cluster.term))

@@ -1,5 +1,6 @@
 """Frameworks joining, failing over and leaving."""
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -72,6 +73,10 @@ class Frameworks:
         _check_spec(caller, call.framework, call.suppressed_roles)
         if call.instance:
             check_name("instance", call.instance)
+        if call.framework_id and framework_id not in self._cluster.frameworks:
+            # A write is fenced, so a deposed master stops here instead of disowning its successor's framework.
+            with contextlib.suppress(EvenhandError):
+                yield {}
         framework = self._find(caller, framework_id) if call.framework_id else self._new(caller, framework_id, call)
         if call.reconnecting and framework.instance not in ("", call.instance):
             raise _replaced()

@@ -23,7 +23,7 @@ from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import HEAVY_CALL
 from evenhand.master.core.views import Views
-from evenhand.model.agent_messages import Leave, Register
+from evenhand.model.agent_messages import Confirm, Leave, Register
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.tasks import TaskUpdate
 
@@ -56,7 +56,7 @@ class MasterCore:
         drains, kills = Drains(cluster, offers, tasks), OperatorKills(cluster, tasks, stored.kills)
         self._frameworks = frameworks = Frameworks(cluster, offers, tasks, reconciliation, stored.removed_frameworks)
         self._reports = ReportedTasks(cluster, tasks, frameworks)
-        presence = Presence(cluster, offers, backoff, tasks, reconciliation)
+        self._presence = presence = Presence(cluster, offers, backoff, tasks, reconciliation)
         self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills)
         self.views = Views(cluster, tasks, frameworks)
         self.operations = Operations(cluster, offers, frameworks, agents, kills, self.views)
@@ -82,7 +82,7 @@ class MasterCore:
             cluster.resumed_at = now
         cluster.now = now
 
-    def report(self, link: AgentLink, report: Register | TaskUpdate | Leave) -> None:
+    def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Leave) -> None:
         """A report that makes no sense closes the link."""
         if link.closed:
             return
@@ -95,10 +95,12 @@ class MasterCore:
                     self.cluster.run_for(link, change, functools.partial(self._drop_if_refused, link))
             elif agent is None:
                 raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first report must be Register")
-            elif isinstance(report, Leave):
-                self._agents.leave(link, agent)
-            else:
+            elif isinstance(report, TaskUpdate):
                 self._reports.update(agent, report)
+            elif isinstance(report, Confirm):
+                self._presence.term_confirmed(agent)
+            else:
+                self._agents.leave(link, agent)
         except EvenhandError as error:
             self.drop(link, error.with_traceback(None))
 

@@ -58,6 +58,10 @@ class Presence:
             self._offers.review_agent(agent, why)
             self._patience.wait(agent, self._cluster.settings.agent_timeout_seconds)
 
+    def term_confirmed(self, agent: AgentRecord) -> None:
+        agent.knows_term = True
+        self._reconciliation.agent_changed(agent.spec.id)
+
     def stop_waiting(self, agent: AgentRecord) -> None:
         """The master now knows all that it will of the agent."""
         cluster = self._cluster

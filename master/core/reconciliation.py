@@ -104,7 +104,7 @@ class Reconciliation:
         if agent is None:
             may_come = self._cluster.now < self._cluster.strangers_expected_until
             return _AWAITED if may_come and agent_id not in self._cluster.removed_agents else _REMOVED
-        if agent.has_reported:
+        if agent.knows_term:
             # LOST promises that the agent would know, had it started the task.
             return _REMOVED if agent.reborn_at > framework.created_at else _LOST
         return _UNREACHABLE if agent.unreachable else _AWAITED

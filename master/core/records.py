@@ -100,6 +100,8 @@ class AgentRecord:
     unreachable: bool = True
     # To this master, so its tasks are known.
     has_reported: bool = False
+    # It has stored this master's term, and so takes no launch from an earlier one.
+    knows_term: bool = False
     removed: bool = False
     # Of its last registration, by its clock and by the master's.
     sent_at: float = 0.0

@@ -24,7 +24,7 @@ from evenhand.agent.core import (
     StoreTerm,
 )
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Resources, TaskReason, TaskState, TaskUpdate
-from evenhand.model.agent_messages import Forget, KillLaunch, Register, Registered
+from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Register, Registered
 from evenhand.model.events import Closed
 from evenhand.model.terms import Term
 from tests.agent.stand_in import launch_of
@@ -112,7 +112,7 @@ def test_no_order_counts_before_registered_or_from_a_deposed_master(machine):
 @pytest.mark.parametrize("term", [Term("cluster", 6), Term("another", 1)])
 def test_a_later_term_or_another_clusters_is_stored(machine, term):
     machine.feed(closed(ErrorCode.UNAVAILABLE), Connected())
-    assert machine.core.handle(Registered(term), 0) == [StoreTerm(term)]
+    assert machine.core.handle(Registered(term), 0) == [StoreTerm(term), Confirm()]
 
 
 @pytest.mark.parametrize("code", ["NOT_LEADER", "NOT_STORED", "OVERLOADED", "UNAVAILABLE", "INTERNAL"])

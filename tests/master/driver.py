@@ -21,7 +21,7 @@ from evenhand.model import (
     TokenKind,
     calls,
 )
-from evenhand.model.agent_messages import Launch, Register, ReportedTask
+from evenhand.model.agent_messages import Confirm, Launch, Register, ReportedTask
 from evenhand.model.events import Closed, Reply
 from evenhand.model.terms import Term
 
@@ -212,11 +212,14 @@ class Agent(Peer):
         self.spec, self.token, self.key = spec, token, key
         self.tasks = {}
 
-    def register(self, rejoining=False, **fields):
+    def register(self, rejoining=False, confirms=True, **fields):
         self.link = self.driver.core.open_agent_link(self.token, self)
         message = Register(self.spec, list(self.tasks.values()), rejoining, key=self.key, **fields)
         self.driver.core.report(self.link, message)
         self.driver.settle()
+        if confirms and self.link.agent:
+            self.driver.core.report(self.link, Confirm())
+            self.driver.settle()
 
     def refusal(self):
         [closed] = self.take(Closed)

@@ -146,7 +146,7 @@ def test_a_crash_between_an_accept_and_the_agent_starts_the_task_once_or_reports
     framework.call(calls.Kill("t"))
     assert answers(framework) == ask(framework, launch_id) == [("UNKNOWN", "AGENT_AWAITED")]
     agent.register(rejoining=True)
-    assert answers(framework) == [("STAGING", "NONE") if agent_heard else ("GONE", "AGENT_LOST_TASK")]
+    assert answers(framework)[-1] == (("STAGING", "NONE") if agent_heard else ("GONE", "AGENT_LOST_TASK"))
     assert driver.used.get("cpus", 0) == 1000 * agent_heard
 
 
@@ -370,3 +370,12 @@ def test_an_agent_that_left_and_rejoined_is_told_to_forget(driver, agent, framew
     framework.acknowledge(running, 2)
     driver.advance(10)
     assert agent.take(Forget) == [Forget(running)]
+
+
+def test_a_task_is_not_called_lost_while_a_deposed_master_could_still_launch_it(driver, agent, framework):
+    driver.restart()
+    agent.register(rejoining=True, confirms=False)
+    framework = return_of(driver, framework)
+    assert ask(framework) == [("UNKNOWN", "AGENT_AWAITED")]
+    agent.register(rejoining=True, confirms=False, term=driver.core.cluster.term)
+    assert answers(framework) == [("GONE", "AGENT_LOST_TASK")]

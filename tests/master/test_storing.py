@@ -225,3 +225,11 @@ def test_a_role_change_that_does_not_fit_on_the_disk_fails_none_that_shared_its_
         )
     assert [isinstance(outcome, EvenhandError) for outcome in outcomes] == [False, False, True, False]
     assert list(driver.core.cluster.allocator.policies) == ["first", "small", "last"]
+
+
+def test_a_framework_is_disowned_only_by_a_master_that_can_still_write(driver):
+    driver.disk_is_stuck, framework = True, Framework(driver)
+    driver.core.call(framework.link, 1, calls.Subscribe(FrameworkSpec("f"), "unheard of"))
+    assert framework.take(Reply) == []
+    driver.disk_is_stuck = False
+    assert framework.take(Reply)[0].error.code is ErrorCode.REMOVED

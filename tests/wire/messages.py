@@ -186,6 +186,7 @@ REPORTS = {
         more=flags,
         error=maybe(errors),
     ),
+    agent_messages.Confirm: every_field(agent_messages.Confirm),
     agent_messages.Leave: every_field(agent_messages.Leave),
 }
 ORDERS = {

@@ -77,6 +77,7 @@ class AgentReport(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     LOG_CHUNK_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
+    CONFIRM_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
         """It joins, or rejoins."""
@@ -93,6 +94,10 @@ class AgentReport(_message.Message):
     def leave(self) -> Global___Leave:
         """It is shutting down."""
 
+    @_builtins.property
+    def confirm(self) -> Global___Confirm:
+        """It has stored the term in Registered."""
+
     def __init__(
         self,
         *,
@@ -100,12 +105,13 @@ class AgentReport(_message.Message):
         update: _types_pb2.TaskUpdate | None = ...,
         log_chunk: Global___LogChunk | None = ...,
         leave: Global___Leave | None = ...,
+        confirm: Global___Confirm | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave", "confirm"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -274,6 +280,25 @@ class Registered(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Registered: _TypeAlias = Registered  # noqa: Y015
+
+@_typing.final
+class Confirm(_message.Message):
+    """Sent when Registered brought a new term. From now on no earlier master can launch on the agent,
+    so a task that it has not reported will never start there.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Confirm: _TypeAlias = Confirm  # noqa: Y015
 
 @_typing.final
 class Leave(_message.Message):
