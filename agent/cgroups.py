@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from evenhand.agent.delegation import is_kept_by_systemd
 from evenhand.agent.supervisor.groups import GroupPlan, Setting, create_groups, remove_groups, write_control
 
 # Version 2 lets a group hold either processes or limited groups, so the agent steps down into one of this name.
@@ -153,8 +154,10 @@ def _open_unified(own: Path) -> Cgroups:
 
 def _step_down(base: Path) -> None:
     if _words(base / "cgroup.procs") != {str(os.getpid())}:
-        cure = "give the agent a group of its own, as `systemd-run --scope -p Delegate=yes` does"
-        raise NoCgroups(f"other processes share {base}; {cure}")
+        raise NoCgroups(f"other processes share {base}; {_cure()}")
+    # There, one task's running out of memory stops the whole unit, and systemd may take the limits off again.
+    if is_kept_by_systemd(base):
+        raise NoCgroups(f"systemd has not delegated {base}; {_cure()}")
     (base / AGENT_LEAF).mkdir(0o755, exist_ok=True)
     try:
         write_control(str(base / AGENT_LEAF / "cgroup.procs"), str(os.getpid()))
@@ -162,6 +165,11 @@ def _step_down(base: Path) -> None:
         with suppress(OSError):
             os.rmdir(base / AGENT_LEAF)
         raise
+
+
+def _cure() -> str:
+    user = " --user" if os.geteuid() else ""
+    return f"give the agent a group of its own, as `systemd-run{user} --scope -p Delegate=yes` does"
 
 
 def _step_up(base: Path) -> bool:

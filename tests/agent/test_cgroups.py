@@ -39,10 +39,12 @@ class FakeKernel:
         for module in (cgroups, groups):
             monkeypatch.setattr(module, "write_control", self.write)
 
-    def enter_unit(self, controllers="+memory +cpu"):
-        self.write(f"{self.root}/cgroup.subtree_control", controllers)
-        unit = self.root / "unit"
-        unit.mkdir()
+    def enter_unit(self, controllers="+memory +cpu", path="unit"):
+        unit = self.root
+        for name in path.split("/"):
+            self.write(f"{unit}/cgroup.subtree_control", controllers)
+            unit /= name
+            unit.mkdir()
         self.write(f"{unit}/cgroup.procs", ME)
         return unit
 
@@ -89,6 +91,18 @@ class FakeKernel:
 @pytest.fixture
 def kernel(tmp_path, monkeypatch):
     return FakeKernel(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def systemctl(tmp_path, monkeypatch):
+    """Takes the script that stands in for it. Until then there is none."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    def install(script):
+        (tmp_path / "systemctl").write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / "systemctl").chmod(0o755)
+
+    return install
 
 
 def folders(group):
@@ -145,6 +159,39 @@ def test_a_group_shared_with_others_is_not_touched(kernel):
     with pytest.raises(NoCgroups, match="other processes share"):
         open_cgroups(kernel.proc)
     assert (folders(unit), words(unit / "cgroup.procs")) == ([], [ME, "4194305"])
+
+
+@pytest.mark.parametrize(("user", "command"), [(0, "`systemd-run --scope"), (1000, "`systemd-run --user --scope")])
+def test_the_cure_is_one_that_the_user_may_run(kernel, monkeypatch, user, command):
+    (kernel.enter_unit() / "cgroup.procs").write_text(f"{ME} 4194305")
+    monkeypatch.setattr(os, "geteuid", lambda: user)
+    with pytest.raises(NoCgroups, match=command):
+        open_cgroups(kernel.proc)
+
+
+@pytest.mark.parametrize(
+    ("path", "question"),
+    [("system.slice/a.service", "*Group -- a.service"), ("user@7.service/a.scope", "*--user -- a.scope")],
+)
+def test_a_unit_that_is_not_delegated_is_not_touched(kernel, systemctl, path, question):
+    unit = kernel.enter_unit(path=path)
+    pattern = question.replace(" ", "?")
+    systemctl(f'case "$*" in {pattern}) echo ControlGroup=/{path}; echo Delegate=no;; esac')
+    with pytest.raises(NoCgroups, match="systemd has not delegated"):
+        open_cgroups(kernel.proc)
+    assert (folders(unit), words(unit / "cgroup.subtree_control"), words(unit / "cgroup.procs")) == ([], [], [ME])
+
+
+@pytest.mark.parametrize(
+    "script",
+    ["echo ControlGroup=/a.scope; echo Delegate=yes", "echo ControlGroup=; echo Delegate=no", "exit 1", None],
+    ids=["delegated", "unknown unit", "no systemd", "no systemctl"],
+)
+def test_a_unit_is_used_unless_systemd_claims_it(kernel, systemctl, script):
+    unit = kernel.enter_unit(path="a.scope")
+    if script:
+        systemctl(script)
+    assert open_cgroups(kernel.proc).memory == unit
 
 
 def test_the_root_needs_no_leaf(kernel):
