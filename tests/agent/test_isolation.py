@@ -2,6 +2,7 @@
 
 import logging
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -61,9 +62,12 @@ async def test_running_out_of_memory_ends_the_whole_task_and_no_other(master, li
     assert is_alive(modest)
 
 
-async def test_shared_pages_count_once_and_files_not_at_all(master, limiting_agent):
+async def test_shared_pages_count_once_and_files_not_at_all(master, limiting_agent, tmp_path):
+    # Many systems keep /tmp in memory, and there a cgroup does count a file.
+    in_memory = subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip() == "tmpfs"
+    file_size = "1M" if in_memory else "60M"
     forks = holding(25, "os.fork(); os.fork(); time.sleep(0.8)")
-    ending = await master.run("a", f"head -c 60M /dev/zero > file; {forks}; rm file", resources=SMALL)
+    ending = await master.run("a", f"head -c {file_size} /dev/zero > file; {forks}; rm file", resources=SMALL)
     assert ending.state is TaskState.FINISHED
 
 
