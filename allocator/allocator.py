@@ -1,13 +1,16 @@
 """The allocator's public face: checks its input, then drives the parts."""
 
+import itertools
 import sys
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 from evenhand.allocator import accepting, policy_checks, reports, rescinding
 from evenhand.allocator.accepting import TaskRequest
+from evenhand.allocator.census import Absence
+from evenhand.allocator.explaining import Explainer, is_open
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.records import Agent, Allocation, Client, Framework, Grant
+from evenhand.allocator.records import Agent, Allocation, Client, Entry, Framework, Grant
 from evenhand.allocator.reports import Usage
 from evenhand.allocator.shares import Shares
 from evenhand.allocator.vectors import MAX_SUM, fits
@@ -16,8 +19,9 @@ from evenhand.model.amounts import format_amount
 from evenhand.model.demand import Demand, DemandStatus, check_entries
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import checked_minimum, checked_roles
+from evenhand.model.reasons import ReasonKind, Waiting
 from evenhand.model.resources import Resources
-from evenhand.model.roles import RolePolicy, check_role
+from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, check_role
 from evenhand.model.status import RoleDemand, RoleStatus
 
 MinOffer = Sequence[Mapping[str, int]]
@@ -161,6 +165,10 @@ class Allocator:
     def policies(self) -> dict[str, RolePolicy]:
         return self._ledger.roles.policies
 
+    def policy(self, role: str) -> RolePolicy:
+        known = self._ledger.roles.by_name.get(role)
+        return (known and known.policy) or DEFAULT_POLICY
+
     def check_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
         """Raises what `set_policies` would."""
         ledger, before = self._ledger, self.policies
@@ -295,6 +303,28 @@ class Allocator:
         """The counts of the entries among `ids` that exist. It does not work out `fits_no_agent`."""
         known = self._client(self._framework(framework_id), "role", role).entries_by_id
         return [reports.entry_status(known[each]) for each in ids if each in known and known[each].position is not None]
+
+    def explain(self, framework_id: str) -> list[Waiting]:
+        """Why each of the framework's open entries is not served. Call `allocate` first, or some will be READY."""
+        explainer = self.explainer(lambda _: ReasonKind.AGENT_AWAY)
+        return [explainer.explain(entry) for entry in self.open_entries(framework_id)]
+
+    def explainer(self, absence: Absence) -> Explainer:
+        """Explains many entries from one look at the agents. `absence` says why an inactive agent is so."""
+        self._rescale()
+        return Explainer(self._ledger, absence)
+
+    def open_entries(self, framework_id: str) -> Iterator[Entry]:
+        clients = self._framework(framework_id).clients.values()
+        return (entry for client in clients if client.subscribed for entry in client.entries if is_open(entry))
+
+    def withheld_from(self, framework_id: str, most: int) -> list[str]:
+        slots = itertools.islice(self._framework(framework_id).withheld.slots(), most)
+        return [self._ledger.pool.by_slot[slot].spec.id for slot in slots]
+
+    def role(self, name: str) -> RoleStatus | None:
+        self._rescale()
+        return next(reports.role_statuses(self._ledger, name), None)
 
     def roles(self) -> Iterator[RoleStatus]:
         """A snapshot, parents first, that may be read a little at a time."""

@@ -59,7 +59,11 @@ class Filters:
         return self._file(slot, end) or present is not None
 
     def withholds(self, slot: int, candidate: Bundle) -> bool:
-        return any(refused is None or refused.contains(candidate) for _, refused in self.by_slot.get(slot, ()))
+        return self.withholds_until(slot, candidate) is not None
+
+    def withholds_until(self, slot: int, candidate: Bundle) -> float | None:
+        filters = self.by_slot.get(slot, ())
+        return max((end for end, refused in filters if refused is None or refused.contains(candidate)), default=None)
 
     def drop_agent(self, slot: int) -> None:
         if self.by_slot.pop(slot, None):

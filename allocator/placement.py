@@ -9,7 +9,7 @@ from evenhand.allocator.bundles import Bundle, Codec, Need
 from evenhand.allocator.fit_index import Pick
 from evenhand.allocator.pool import Pool, meets
 from evenhand.allocator.quota import Quota
-from evenhand.allocator.records import Agent, Entry, Want
+from evenhand.allocator.records import Agent, Entry, Role, Want
 from evenhand.allocator.vectors import Vector, fits, lane_min, overlap, times
 
 # Up to this many agents that pass an entry's constraints are compared directly, without the index.
@@ -44,10 +44,28 @@ class Placer:
         claim = self._quota.claim(role) if first_pass else 0
         if first_pass and not claim:
             return Blocker.NOT_OWED
-        allowance = self._quota.allowance(role, self._pool.free) if role.limiters or self._quota.owed else None
+        allowance = self.allowance(role) if role.limiters or self._quota.owed else None
         if entry.want.shape is None:
             return self._place_classic(entry, allowance, claim)
         return self._place_shaped(entry, allowance, claim)
+
+    def allowance(self, role: Role) -> Vector | None:
+        return self._quota.allowance(role, self._pool.free)
+
+    def cut(self, entry: Entry, source: Bundle, allowance: Vector | None = None) -> Bundle | None:
+        """What one grant to the entry would take of `source`, filters aside. None if that is too little."""
+        need, lineage = entry.want.need, entry.client.role.lineage
+        if entry.want.shape is None:
+            bundle = _cut_to(source.usable_by(lineage) if source.reserved else source, allowance)
+            return bundle if _is_large_enough(entry, bundle) else None
+        drawn = None if need is None else self._codec.draw(source, need, lineage)
+        return drawn if drawn and (allowance is None or fits(drawn.vector, allowance)) else None
+
+    def least_need(self, entry: Entry) -> Vector:
+        """Its shape, or for classic offers the first alternative of the minimum."""
+        if entry.want.shape is None:
+            return next(iter(entry.client.framework.minimum), 0)
+        return 0 if entry.want.need is None else entry.want.need.vector
 
     def has_room(self, want: Want) -> bool:
         """False only if no entry with this want could be given anything, whatever its role and filters."""
@@ -114,8 +132,8 @@ class Placer:
         best = None
         for agent in pool.reserved_for(lineage, entry.scope, pool.free_reservations):
             if fits(need.vector, agent.free.total) and (best is None or _tightness(agent) < _tightness(best)):
-                drawn = self._codec.draw(agent.free, need, lineage)
-                if drawn and drawn.reserved and (allowance is None or fits(drawn.vector, allowance)):
+                drawn = self.cut(entry, agent.free, allowance)
+                if drawn and drawn.reserved:
                     best = agent
         return best
 
@@ -177,10 +195,10 @@ class Placer:
         if bundle.reserved:
             bundle = bundle.usable_by(entry.client.role.lineage)
         is_cut = allowance is not None and not fits(bundle.vector, allowance)
-        if is_cut and allowance is not None:
-            bundle = Bundle(lane_min(bundle.vector, allowance), bundle.members, bundle.reserved)
+        if is_cut:
+            bundle = _cut_to(bundle, allowance)
         if is_cut or not large_enough:
-            large_enough = bundle.total != 0 and meets(entry.client.framework.minimum, bundle.total)
+            large_enough = _is_large_enough(entry, bundle)
         if large_enough and not (agent.slot in entry.filters.by_slot and entry.filters.withholds(agent.slot, bundle)):
             return bundle
         self._pool.hide(agent, entry)
@@ -193,6 +211,14 @@ class Placer:
 
     def _agents_in(self, agents: AgentSet, scope: Scope) -> Iterator[Agent]:
         return map(self._pool.by_slot.__getitem__, scope.each(agents))
+
+
+def _cut_to(bundle: Bundle, allowance: Vector | None) -> Bundle:
+    return bundle if allowance is None else Bundle(lane_min(bundle.vector, allowance), bundle.members, bundle.reserved)
+
+
+def _is_large_enough(entry: Entry, bundle: Bundle) -> bool:
+    return bundle.total != 0 and meets(entry.client.framework.minimum, bundle.total)
 
 
 def _has_unreserved(need: Need, agent: Agent) -> bool:

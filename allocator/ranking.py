@@ -190,6 +190,10 @@ class Ranking(Generic[_Owner]):
             node = node.parent
         return entitlement
 
+    def standing(self, node: Node[_Owner]) -> float:
+        """Among siblings, the lowest goes first by step 1."""
+        return self._place_of(node)[1]
+
     def _update_path(self, node: Node[_Owner], amount: Vector, served: int | None) -> None:
         while (parent := node.parent) is not None:
             node.held += amount

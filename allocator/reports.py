@@ -66,12 +66,12 @@ def consumption_without_offers(ledger: Ledger) -> dict[str, Vector]:
     return consumed
 
 
-def role_statuses(ledger: Ledger) -> Iterator[RoleStatus]:
+def role_statuses(ledger: Ledger, top: str = "") -> Iterator[RoleStatus]:
     """In the order of the tree. The amounts are those of this moment; describing them is left until they are read."""
-    roles = ledger.roles.by_name.values()
+    roles = [role for role in ledger.roles.by_name.values() if not top or top in role.lineage]
     subtrees = {role: _own_figures(role) for role in roles}
     for role in reversed(roles):
-        if role.parent is not None:
+        if role.parent is not None and role.name != top:
             own, above = subtrees[role], subtrees[role.parent]
             above.used += own.used
             above.reserved += own.reserved

@@ -58,6 +58,12 @@ def times(need: Vector, have: Vector) -> int:
     return min((have >> shift & LANE_MASK) // amount for shift in shifts if (amount := need >> shift & LANE_MASK))
 
 
+def sum_of_fractions(part: Vector, whole: Vector) -> float:
+    """Over the lanes of `whole`."""
+    shifts = range(0, whole.bit_length(), LANE_BITS)
+    return sum((part >> shift & LANE_MASK) / amount for shift in shifts if (amount := whole >> shift & LANE_MASK))
+
+
 def next_that_could_fit(need: Vector, have: Vector) -> Vector:
     """For a `have` that `need` does not fit in: the least greater integer that it does fit in."""
     short = excess(need, have)
@@ -96,6 +102,11 @@ class Lanes:
 
     def unpack(self, vector: Vector) -> dict[str, int]:
         return {name: amount for name, shift in self.scalar.items() if (amount := vector >> shift & LANE_MASK)}
+
+    def unpack_all(self, vector: Vector) -> dict[str, int]:
+        """With ranges and sets, as thousandths of a member."""
+        counted = {name: amount for name, shift in self.counted.items() if (amount := vector >> shift & LANE_MASK)}
+        return self.unpack(vector) | counted
 
     def amount(self, vector: Vector, name: str) -> int:
         return vector >> self.scalar[name] & LANE_MASK if name in self.scalar else 0

@@ -8,10 +8,10 @@ from typing import Annotated, TypeVar
 import typer
 
 from evenhand.cli.options import naming_flags
-from evenhand.cli.text import counted
 from evenhand.master.core.stored import StoredState, decode_state
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid
+from evenhand.model.phrases import counted
 from evenhand.store import Store, open_store
 
 StateFolderFlag = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="State in this master's folder.")]

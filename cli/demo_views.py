@@ -10,10 +10,11 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from evenhand.cli.text import ABSENT, percent, say
+from evenhand.cli.text import ABSENT, say
 from evenhand.local.demo import script
 from evenhand.local.demo.script import Act
 from evenhand.local.demo.stage import Snapshot
+from evenhand.model.phrases import percent
 
 _COLOURS = {"eng": "blue", "eng/batch": "cyan", "eng/web": "green", "research": "magenta"}
 

@@ -72,6 +72,7 @@ class Engine:
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
         self._seconds_since_collection = 0.0
+        self._cycle_seconds = 0.0
         self._stopped = False
         self.submit(self._run_timers)
 
@@ -89,8 +90,10 @@ class Engine:
         """Runs `action` in its turn. It is skipped if the caller has given up by then."""
         return await self.repeat(action, until=lambda _: True)
 
-    async def repeat(self, step: Callable[[], _Result], until: Callable[[_Result], bool]) -> _Result:
-        """Runs `step`, first in the fast lane and then in the slow one, until its result passes."""
+    async def repeat(
+        self, step: Callable[[], _Result], until: Callable[[_Result], bool], lane: Lane = Lane.FAST
+    ) -> _Result:
+        """Runs `step`, first in `lane` and then in the slow one, until its result passes."""
 
         def take_step(outcome: asyncio.Future[_Result]) -> Lane | None:
             if not until(result := step()):
@@ -98,7 +101,7 @@ class Engine:
             outcome.set_result(result)
             return None
 
-        return await self._await_job(take_step)
+        return await self._await_job(take_step, lane)
 
     async def change(self, begin: Callable[[], StoredChange]) -> Any:
         """Returns the change's result once it is stored and applied."""
@@ -121,7 +124,9 @@ class Engine:
             peer.hang_up()
         self._loop.call_later(_HANG_UP_SECONDS, _cut_off, self.peers)
 
-    async def _await_job(self, work: Callable[[asyncio.Future[_Result]], Lane | None]) -> _Result:
+    async def _await_job(
+        self, work: Callable[[asyncio.Future[_Result]], Lane | None], lane: Lane = Lane.FAST
+    ) -> _Result:
         if self._stopped:
             raise _stepped_down()
         outcome: asyncio.Future[_Result] = self._loop.create_future()
@@ -136,7 +141,7 @@ class Engine:
                 _resolve(outcome, internal_error())
                 raise
 
-        self.submit(job)
+        self.submit(job, lane)
         self._callers.add(outcome)
         try:
             return await outcome
@@ -225,8 +230,8 @@ class Engine:
             if self.queue.depth(Lane.FAST) and moment < self._holding_since + hold_seconds:
                 return 0
             sending += core.take_ready_links()
-            for note in core.take_notes():
-                log.info("%s", note)
+            for event in core.take_events_to_log():
+                log.info("%s", event.message, extra={"event": event})
         self._holding_since = math.inf
         writes = min(len(sending), _WRITES_PER_SLICE)
         for _ in range(writes):
@@ -252,7 +257,12 @@ class Engine:
         self.submit(self._run_timers)
 
     def _allocate(self) -> None:
-        self.core.allocate()
+        core = self.core
+        core.allocate()
+        self._cycle_seconds += now() - core.cluster.now
+        if not core.has_offers_to_make:
+            core.cluster.stats.cycle_seconds.observe(self._cycle_seconds)
+            self._cycle_seconds = 0.0
 
     def _run_timers(self) -> Lane | None:
         self.core.run_timers()

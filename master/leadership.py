@@ -83,7 +83,6 @@ class Leadership:
         try:
             await self._set_up_tokens(engine)
             self._publish(Reign(engine, self._store))
-            log.info("this master leads, and awaits %d agents", len(engine.core.cluster.awaited))
             await asyncio.shield(deposed)
             log.warning("this master has lost the lead, and is on standby")
         finally:

@@ -12,6 +12,7 @@ from evenhand.master.core.rights import ADMINS, EVERYONE, READERS, SCHEDULERS, V
 from evenhand.master.core.stored import StoredToken
 from evenhand.master.core.tokens import digest_of
 from evenhand.master.engine import Engine, log
+from evenhand.master.event_feed import EventFeed
 from evenhand.master.paging import Pager
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError
@@ -20,6 +21,7 @@ from evenhand.store import Store
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import operator as wire
 from evenhand.wire.fields import read_field, read_list
+from evenhand.wire.reasons import SUBJECT_KINDS, write_explanation
 from evenhand.wire.tokens import new_token
 from evenhand.wire.values import LOG_STREAMS
 
@@ -29,7 +31,7 @@ _BACKUP_BYTES_PER_MESSAGE = 2**20
 # Calls about tasks and frameworks also check whose they are.
 ALLOWED_KINDS = {
     **dict.fromkeys(("GetCluster", "ListRoles", "ListAgents", "ListFrameworks", "ListOffers"), READERS),
-    **dict.fromkeys(("ListTasks", "ReadLog"), READERS),
+    **dict.fromkeys(("ListTasks", "ReadLog", "Explain", "ReadEvents"), READERS),
     **dict.fromkeys(("KillTask", "TeardownFramework"), SCHEDULERS),
     **dict.fromkeys(("UpdateRoles", "DeleteRole", "DrainAgent", "ActivateAgent", "RemoveAgent"), ADMINS),
     **dict.fromkeys(("CreateToken", "ListTokens", "RevokeToken", "Backup"), ADMINS),
@@ -43,6 +45,7 @@ class OperatorService:
     def __init__(self, engine: Engine, store: Store) -> None:
         self._call, self._change = engine.call, engine.change
         self._store = store
+        self.ReadEvents = EventFeed(engine).read
         self._core = engine.core
         self._views = engine.core.views
         self._operations = engine.core.operations
@@ -61,12 +64,14 @@ class OperatorService:
     async def UpdateRoles(self, caller: Principal, request: pb.UpdateRolesRequest) -> pb.UpdateRolesResponse:
         changes = read_list("changes", wire.read_role_change, request.changes)
         changed, rescinded = await self._change(
-            lambda: self._operations.update_roles(changes, replace_all=request.replace_all, force=request.force)
+            lambda: self._operations.update_roles(
+                changes, replace_all=request.replace_all, force=request.force, actor=caller.name
+            )
         )
         return pb.UpdateRolesResponse(changed=changed, rescinded_offers=rescinded)
 
     async def DeleteRole(self, caller: Principal, request: pb.DeleteRoleRequest) -> pb.DeleteRoleResponse:
-        await self._change(lambda: self._operations.delete_role(request.name))
+        await self._change(lambda: self._operations.delete_role(request.name, caller.name))
         return pb.DeleteRoleResponse()
 
     async def ListAgents(self, caller: Principal, request: pb.ListAgentsRequest) -> pb.ListAgentsResponse:
@@ -77,15 +82,15 @@ class OperatorService:
 
     async def DrainAgent(self, caller: Principal, request: pb.DrainAgentRequest) -> pb.DrainAgentResponse:
         seconds = request.deadline_seconds if request.HasField("deadline_seconds") else None
-        agent = await self._change(lambda: self._operations.drain_agent(request.agent, seconds))
+        agent = await self._change(lambda: self._operations.drain_agent(request.agent, seconds, caller.name))
         return pb.DrainAgentResponse(agent=wire.write_agent(agent))
 
     async def ActivateAgent(self, caller: Principal, request: pb.ActivateAgentRequest) -> pb.ActivateAgentResponse:
-        agent = await self._change(lambda: self._operations.activate_agent(request.agent))
+        agent = await self._change(lambda: self._operations.activate_agent(request.agent, caller.name))
         return pb.ActivateAgentResponse(agent=wire.write_agent(agent))
 
     async def RemoveAgent(self, caller: Principal, request: pb.RemoveAgentRequest) -> pb.RemoveAgentResponse:
-        await self._change(lambda: self._operations.remove_agent(request.agent, force=request.force))
+        await self._change(lambda: self._operations.remove_agent(request.agent, force=request.force, actor=caller.name))
         return pb.RemoveAgentResponse()
 
     async def ListFrameworks(self, caller: Principal, request: pb.ListFrameworksRequest) -> pb.ListFrameworksResponse:
@@ -135,11 +140,18 @@ class OperatorService:
                 return
             offset = chunk.offset + len(chunk.data)
 
+    async def Explain(self, caller: Principal, request: pb.ExplainRequest) -> pb.ExplainResponse:
+        kind = SUBJECT_KINDS.member("kind", request.kind) if request.kind else None
+        found = await self._call(lambda: self._core.explain(caller, request.name, kind, request.max_entries))
+        return pb.ExplainResponse(explanations=map(write_explanation, found))
+
     async def CreateToken(self, caller: Principal, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
         principal, token = read_field("principal", wire.read_principal, request.principal), new_token()
         stored = StoredToken(principal, digest_of(token), now())
         await self._change(lambda: self._core.tokens.create(stored, replace=request.replace))
-        log.info("%r made a token of the kind %s for %r", caller.name, principal.kind.value, principal.name)
+        await self._record(
+            caller, "token.created", f"made a token of the kind {principal.kind.value} for {principal.name!r}"
+        )
         return pb.CreateTokenResponse(token=token)
 
     async def ListTokens(self, caller: Principal, request: pb.ListTokensRequest) -> pb.ListTokensResponse:
@@ -150,7 +162,7 @@ class OperatorService:
 
     async def RevokeToken(self, caller: Principal, request: pb.RevokeTokenRequest) -> pb.RevokeTokenResponse:
         await self._change(lambda: self._core.tokens.revoke(request.name))
-        log.info("%r revoked the token of %r", caller.name, request.name)
+        await self._record(caller, "token.revoked", f"revoked the token of {request.name!r}")
         return pb.RevokeTokenResponse()
 
     async def Authenticate(self, caller: Principal, request: pb.AuthenticateRequest) -> pb.AuthenticateResponse:
@@ -171,6 +183,9 @@ class OperatorService:
                 yield part
                 part, size = pb.BackupResponse(), 0
         yield part
+
+    async def _record(self, caller: Principal, kind: str, deed: str) -> None:
+        await self._call(lambda: self._core.cluster.record(kind, f"{caller.name!r} {deed}", actor=caller.name))
 
     def _stream_of(self, task: TaskStatus) -> AgentStream:
         agent_id = task.update.agent_id

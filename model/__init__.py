@@ -8,7 +8,9 @@ from evenhand.model.demand import Demand, DemandStatus
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.history import ClusterEvent
 from evenhand.model.ranges import Ranges
+from evenhand.model.reasons import Explanation, NearestMiss, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.resource_text import parse_amounts
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RoleChange, RolePolicy
@@ -29,6 +31,7 @@ __all__ = [
     "AgentSpec",
     "AgentState",
     "AgentStatus",
+    "ClusterEvent",
     "ClusterStatus",
     "Constraint",
     "ConstraintTest",
@@ -37,20 +40,25 @@ __all__ = [
     "DrainNotice",
     "ErrorCode",
     "EvenhandError",
+    "Explanation",
     "FrameworkSpec",
     "FrameworkStatus",
     "LaunchResult",
     "LogStream",
+    "NearestMiss",
     "Offer",
     "OfferStatus",
     "Principal",
     "Ranges",
+    "Reason",
+    "ReasonKind",
     "Rescinded",
     "Resources",
     "RoleChange",
     "RoleDemand",
     "RolePolicy",
     "RoleStatus",
+    "SubjectKind",
     "TaskReason",
     "TaskSpec",
     "TaskState",
@@ -58,6 +66,7 @@ __all__ = [
     "TaskUpdate",
     "TokenKind",
     "TokenStatus",
+    "Waiting",
     "format_amounts",
     "parse_amounts",
 ]

@@ -36,6 +36,7 @@ class Accept:
 class Decline:
     offer_ids: Sequence[str]
     refuse_seconds: float | None = None
+    reason: str = ""
 
 
 @dataclass(slots=True)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from evenhand.model.demand import DemandStatus
 from evenhand.model.errors import EvenhandError
+from evenhand.model.reasons import Waiting
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import TaskUpdate
 from evenhand.model.terms import NO_TERM, Term
@@ -75,4 +76,4 @@ class Closed:
     error: EvenhandError
 
 
-Event = Reply | Offer | Rescinded | TaskUpdate | Reconciled | DrainNotice | Closed
+Event = Reply | Offer | Rescinded | TaskUpdate | Reconciled | DrainNotice | Waiting | Closed

@@ -16,12 +16,14 @@ from evenhand.model.events import (
     Rescinded,
 )
 from evenhand.model.frameworks import MAX_ROLES
+from evenhand.model.reasons import Waiting
 from evenhand.model.tasks import TaskUpdate
 from evenhand.model.terms import NO_TERM
 from evenhand.v1 import scheduler_pb2 as pb
 from evenhand.v1 import types_pb2
 from evenhand.wire import values
 from evenhand.wire.fields import MAX_IDS, read_field, read_list, read_texts
+from evenhand.wire.reasons import read_waiting, write_waiting
 
 
 def write_calls(numbered_calls: Iterable[tuple[int, calls.Call]]) -> pb.ScheduleRequest:
@@ -61,6 +63,8 @@ def fill_event(message: pb.Event, event: Event) -> None:
         message.reconciled.call_id = event.call_id
     elif isinstance(event, DrainNotice):
         message.drain.CopyFrom(pb.DrainNotice(agent_id=event.agent_id, deadline=event.deadline))
+    elif isinstance(event, Waiting):
+        message.waiting.CopyFrom(write_waiting(event))
     else:
         values.fill_error(message.closed, event.error)
 
@@ -78,6 +82,7 @@ def _fill_call(message: pb.Call, call: calls.Call) -> None:
                 values.fill_task_spec(message.accept.tasks.add(), task)
         case calls.Decline():
             message.decline.CopyFrom(pb.Decline(offer_ids=call.offer_ids, refuse_seconds=call.refuse_seconds))
+            message.decline.reason = call.reason
         case calls.Acknowledge():
             message.acknowledge.SetInParent()
             for launch_id, sequence in call.updates:
@@ -160,7 +165,7 @@ _CALL_READERS: dict[str | None, Callable[[pb.Call], calls.Call]] = {
         _refuse_seconds(call.accept),
     ),
     "decline": lambda call: calls.Decline(
-        read_texts("offer_ids", call.decline.offer_ids), _refuse_seconds(call.decline)
+        read_texts("offer_ids", call.decline.offer_ids), _refuse_seconds(call.decline), call.decline.reason
     ),
     "request_resources": lambda call: _read_request(call.request_resources),
     "suppress": lambda call: calls.Suppress(read_texts("roles", call.suppress.roles, MAX_ROLES)),
@@ -224,5 +229,6 @@ _EVENT_READERS: dict[str | None, Callable[[pb.Event], Event]] = {
     "drain": lambda event: DrainNotice(
         event.drain.agent_id, event.drain.deadline if event.drain.HasField("deadline") else None
     ),
+    "waiting": lambda event: read_waiting(event.waiting),
     "closed": lambda event: Closed(values.read_error(event.closed)),
 }

@@ -9,9 +9,10 @@ from evenhand.cli.calling import call_master
 from evenhand.cli.json_output import agent_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, counted, duration, say, short_amount
+from evenhand.cli.text import ABSENT, say
 from evenhand.model import AgentState, AgentStatus, EvenhandError
 from evenhand.model.checks import check_seconds
+from evenhand.model.phrases import counted, duration, short_amount
 
 app = typer.Typer(name="agent", help="See, drain and remove machines.")
 

@@ -8,8 +8,9 @@ from evenhand.cli.calling import call_master
 from evenhand.cli.json_output import offer_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
-from evenhand.cli.text import duration, short_amounts
+from evenhand.cli.text import short_amounts
 from evenhand.model import OfferStatus
+from evenhand.model.phrases import duration
 
 app = typer.Typer(name="offer", help="See which framework holds which offer.")
 

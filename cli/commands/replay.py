@@ -7,8 +7,9 @@ import typer
 
 from evenhand.cli.json_output import print_json
 from evenhand.cli.options import JsonFlag
-from evenhand.cli.text import counted, say
+from evenhand.cli.text import say
 from evenhand.model import EvenhandError
+from evenhand.model.phrases import counted
 from evenhand.simulator.scenarios import replay_file
 
 app = typer.Typer()

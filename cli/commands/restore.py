@@ -11,13 +11,14 @@ import typer
 
 from evenhand.cli.backups import StateFolderFlag, call_store, checked_state, chosen_store, described
 from evenhand.cli.options import StoreFlag, naming_flags
-from evenhand.cli.text import counted, say
+from evenhand.cli.text import say
 from evenhand.master.core.restoring import restorable
 from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tokens import digest_of
 from evenhand.master.folder import MasterFolder
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid
+from evenhand.model.phrases import counted
 from evenhand.store import Store
 from evenhand.store.backup import read_backup, restore
 

@@ -12,11 +12,12 @@ from evenhand.cli.json_output import policy_json, print_json, role_json
 from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined, naming_flags
 from evenhand.cli.role_file import VERSION, format_weight, parse_setting, read_role_file, write_role_file
 from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, counted, percent, say, short_amount, warn
+from evenhand.cli.text import ABSENT, say, warn
 from evenhand.client import Operator
 from evenhand.model import RoleChange, RolePolicy, RoleStatus, format_amounts
 from evenhand.model.amounts import SCALAR_NAMES, display_order
 from evenhand.model.errors import quoted
+from evenhand.model.phrases import counted, percent, short_amount
 
 app = typer.Typer(name="role", help="See and change weights, guarantees and limits.")
 

@@ -27,7 +27,7 @@ from evenhand.cli.options import (
     read_bytes,
     read_seconds,
 )
-from evenhand.cli.text import duration, warn
+from evenhand.cli.text import warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig
 from evenhand.local.loop import run_loop
@@ -36,6 +36,7 @@ from evenhand.master.server import DEFAULT_LEASE_SECONDS
 from evenhand.master.tuning import tune_process
 from evenhand.model import parse_amounts
 from evenhand.model.errors import invalid
+from evenhand.model.phrases import duration
 from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, checked_address, is_loopback, split_address
 
 app = typer.Typer(name="serve", help="Run a master or an agent, for a cluster of many machines.")

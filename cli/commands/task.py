@@ -15,10 +15,11 @@ from evenhand.cli.calling import call_master
 from evenhand.cli.json_output import print_json, task_json
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
-from evenhand.cli.text import duration, say
+from evenhand.cli.text import say
 from evenhand.client import Operator
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
+from evenhand.model.phrases import duration
 
 app = typer.Typer(name="task", help="See tasks, read their output and kill them.")
 

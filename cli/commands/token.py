@@ -15,12 +15,13 @@ from evenhand.cli.join_command import join_command
 from evenhand.cli.json_output import principal_json, print_json, token_json
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
 from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, duration, say, warn
+from evenhand.cli.text import ABSENT, say, warn
 from evenhand.client import ClientConfig, write_config
 from evenhand.client.config import TOKEN_VARIABLE
 from evenhand.local.config_file import is_users_own
 from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
 from evenhand.model.errors import invalid
+from evenhand.model.phrases import duration
 
 app = typer.Typer(name="token", help="Give and take away access.")
 

@@ -19,12 +19,13 @@ from evenhand.cli.options import (
     naming_flags,
     read_attributes,
 )
-from evenhand.cli.text import counted, say, short_amounts, warn
+from evenhand.cli.text import say, short_amounts, warn
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
 from evenhand.local.loop import run_loop
 from evenhand.master.tuning import tune_process
 from evenhand.model.amounts import format_amount
+from evenhand.model.phrases import counted
 from evenhand.wire.channels import DEFAULT_PORT
 
 app = typer.Typer()

@@ -66,9 +66,9 @@ class Agents:
 
     def disconnected(self, agent: AgentRecord) -> None:
         self._presence.detach(agent, "the agent disconnected")
-        self._cluster.notes.append(f"agent {agent.spec.id!r} disconnected")
+        self._cluster.record("agent.disconnected", f"agent {agent.spec.id!r} disconnected", agent)
 
-    def set_drain(self, agent: AgentRecord, seconds: float | None) -> Steps[None]:
+    def set_drain(self, agent: AgentRecord, seconds: float | None, actor: str) -> Steps[None]:
         """None ends the drain."""
         self._check_member(agent)
         if seconds is None and agent.drain_deadline is None:
@@ -79,16 +79,23 @@ class Agents:
         agent.stored = row
         self._drains.set_deadline(agent, deadline)
         news = "is active again" if seconds is None else f"is draining, and its tasks have {seconds:g} s"
-        self._cluster.notes.append(f"agent {agent.spec.id!r} {news}")
+        self._cluster.record(
+            "agent.activated" if seconds is None else "agent.draining",
+            f"agent {agent.spec.id!r} {news}",
+            agent,
+            actor=actor,
+        )
 
-    def remove(self, agent: AgentRecord, *, force: bool) -> Steps[None]:
+    def remove(self, agent: AgentRecord, actor: str, *, force: bool) -> Steps[None]:
         self._check_member(agent)
         if not force and (agent.live_tasks or not agent.has_reported):
             tasks = f"still has {len(agent.live_tasks)}" if agent.has_reported else "has not reported, so may have"
             cure = "wait for it" if agent.link is None else "drain it first"
             message = f"agent {agent.spec.id} {tasks} live tasks: {cure}, or force the removal"
             raise EvenhandError(ErrorCode.CONFLICT, message)
-        yield from self._drop(agent, TaskReason.AGENT_REMOVED, "an operator removed the agent", _removed(agent.spec.id))
+        yield from self._drop(
+            agent, TaskReason.AGENT_REMOVED, "an operator removed the agent", _removed(agent.spec.id), actor
+        )
 
     def leave(self, link: AgentLink, agent: AgentRecord) -> None:
         """If this cannot be stored, the agent is only disconnected."""
@@ -104,7 +111,9 @@ class Agents:
         if agent.removed:
             raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no agent {quoted(agent.spec.id)}")
 
-    def _drop(self, agent: AgentRecord, reason: TaskReason, why: str, error: EvenhandError | None) -> Steps[None]:
+    def _drop(
+        self, agent: AgentRecord, reason: TaskReason, why: str, error: EvenhandError | None, actor: str = ""
+    ) -> Steps[None]:
         cluster, agent_id = self._cluster, agent.spec.id
         removal = Removal(cluster.now, why, agent.key_digest if reason is TaskReason.AGENT_STOPPED else "")
         try:
@@ -126,7 +135,7 @@ class Agents:
         for task in agent.live_tasks:
             self._tasks.end(task, TaskState.GONE, reason, why)
         self._presence.forget(agent)
-        cluster.notes.append(f"agent {agent_id!r} is gone: {why}")
+        cluster.record("agent.removed", f"agent {agent_id!r} is gone: {why}", agent, actor=actor)
 
     def _register(self, link: AgentLink, message: Register) -> Steps[None]:
         cluster, spec = self._cluster, message.agent
@@ -179,7 +188,7 @@ class Agents:
         self._reports.catch_up(agent, message.tasks, remembers=remembers)
         self._presence.count_in(agent, spec)
         for task in agent.live_tasks if was_unreachable else ():
-            self._tasks.restate(task)
+            self._tasks.announce(task)
         cluster.agents[spec.id] = agent
         cluster.removed_agents.discard(spec.id)
         agent.key_digest, agent.reborn_at, agent.has_reported = row.key_digest, row.reborn_at, True
@@ -194,7 +203,7 @@ class Agents:
             self._drains.set_deadline(agent, agent.drain_deadline)
         self._offers.review_agent(agent, "")
         self._presence.stop_waiting(agent)
-        cluster.notes.append(f"agent {spec.id!r} registered with {len(message.tasks)} tasks")
+        cluster.record("agent.registered", f"agent {spec.id!r} registered with {len(message.tasks)} tasks", agent)
         if link.closed:
             self.disconnected(agent)
 

@@ -2,14 +2,16 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from evenhand.allocator import Allocator
 from evenhand.allocator.deadlines import Deadlines
+from evenhand.master.core.history import History
 from evenhand.master.core.journal import Journal, Steps, StoredChange
 from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkLink, FrameworkRecord, Link, TaskRecord
 from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.stats import Stats
 from evenhand.master.core.stored import REMOVED_AGENT, StoredState
 from evenhand.master.core.tokens import Tokens
 from evenhand.master.core.tombstones import Tombstones
@@ -51,7 +53,24 @@ class Cluster:
         self.tasks: dict[str, TaskRecord] = {}
         self.timers: Deadlines[tuple[Callable[[Any], None], Any]] = Deadlines()
         self.ready_links: dict[Link, None] = {}
-        self.notes: list[str] = []
+        self.history = History(epoch)
+        self.stats = Stats()
+
+    def record(
+        self,
+        kind: str,
+        message: str,
+        subject: FrameworkRecord | AgentRecord | None = None,
+        details: Mapping[str, str] | None = None,
+        **about: str,
+    ) -> None:
+        """Adds an event. `about` has further fields of ClusterEvent."""
+        if isinstance(subject, FrameworkRecord):
+            about |= {"framework_id": subject.id, "framework_name": subject.spec.name}
+            about.setdefault("role", subject.spec.roles[0])
+        elif subject is not None:
+            about["agent_id"] = subject.spec.id
+        self.history.add(self.now, kind, message, details or {}, about)
 
     def tell_framework(self, link: FrameworkLink | None, event: Event) -> None:
         if link is not None and not link.closed:

@@ -106,7 +106,7 @@ class Frameworks:
             framework.redelivery_seconds = 0.0
             link.backlog.append(self._tasks.redeliver(link, -math.inf))
         cluster.save_soon(framework)
-        cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) subscribed as {framework.owner!r}")
+        cluster.record("framework.subscribed", f"{framework} subscribed", framework, actor=framework.owner)
         if link.closed:
             self.disconnected(framework)
 
@@ -133,7 +133,7 @@ class Frameworks:
         yield {framework.key: None} | self._removed.records(framework.id, removal)
         self._removed.add(framework.id, removal)
 
-    def remove(self, framework: FrameworkRecord) -> None:
+    def remove(self, framework: FrameworkRecord, actor: str = "") -> None:
         cluster, link = self._cluster, framework.link
         self._detach(framework)
         if link is not None:
@@ -143,13 +143,13 @@ class Frameworks:
         self._patience.cancel(framework)
         self._offers.forget_framework(framework)
         self._tasks.abandon(framework)
-        cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) {self._why_gone(framework.id)}")
+        cluster.record("framework.removed", f"{framework} {self._why_gone(framework.id)}", framework, actor=actor)
 
     def disconnected(self, framework: FrameworkRecord) -> None:
         seconds = framework.spec.failover_seconds
         self._detach(framework)
         self._await_return(framework, seconds)
-        self._cluster.notes.append(f"framework {framework.spec.name!r} ({framework.id}) has {seconds:g} s to return")
+        self._cluster.record("framework.disconnected", f"{framework} has {seconds:g} s to return", framework)
 
     def failover_deadline(self, framework: FrameworkRecord) -> float | None:
         return self._patience.deadline(framework)
@@ -201,6 +201,7 @@ class Frameworks:
         if link := framework.link:
             link.framework = framework.link = None
             link.backlog.clear()
+            framework.asked_at, framework.waits = None, {}
             self._reconciliation.forget(link)
             self._offers.give_up(framework.offers.values(), "")
             self._cluster.allocator.update_framework(framework.id, ())

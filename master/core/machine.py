@@ -13,6 +13,7 @@ from evenhand.master.core.offers import Offers
 from evenhand.master.core.operations import Operations
 from evenhand.master.core.operator_kills import OperatorKills
 from evenhand.master.core.presence import Presence
+from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import AgentLink, FrameworkLink, Link
 from evenhand.master.core.reported_tasks import ReportedTasks
@@ -23,8 +24,13 @@ from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import HEAVY_CALL
 from evenhand.master.core.views import Views
+from evenhand.master.core.why import Why
+from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Confirm, Leave, Register
 from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.history import ClusterEvent
+from evenhand.model.phrases import counted
+from evenhand.model.reasons import Explanation, SubjectKind
 from evenhand.model.tasks import TaskUpdate
 
 # How much one call of `allocate`, `run_timers` or `continue_backlog` does: a millisecond or two.
@@ -60,9 +66,11 @@ class MasterCore:
         self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills)
         self.views = Views(cluster, tasks, frameworks)
         self.operations = Operations(cluster, offers, frameworks, agents, kills, self.views)
-        self.call = SchedulerCalls(cluster, offers, tasks, frameworks, drains, reconciliation).apply
+        self._watch = watch = ReasonWatch(cluster, offers)
+        self.call = SchedulerCalls(cluster, offers, tasks, frameworks, drains, reconciliation, watch).apply
         frameworks.recover(stored.frameworks)
         agents.recover(stored.agents)
+        cluster.record("master.leading", f"this master leads, and awaits {counted(len(cluster.awaited), 'agent')}")
 
     def open_framework_link(self, token: str, now: float, peer: object = None) -> FrameworkLink:
         holder = self.tokens.authenticate(token)
@@ -81,6 +89,13 @@ class MasterCore:
         if now - cluster.now > _PAUSE_SECONDS and now - self.next_wake > _PAUSE_SECONDS:
             cluster.resumed_at = now
         cluster.now = now
+        if self._watch.is_resting:
+            self._watch.stir()
+
+    def explain(
+        self, caller: Principal, name: str, kind: SubjectKind | None = None, most: int = 0
+    ) -> list[Explanation]:
+        return Why(self.cluster, self._offers, self._frameworks, self.views).answer(caller, name, kind, most)
 
     def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Leave) -> None:
         """A report that makes no sense closes the link."""
@@ -108,7 +123,11 @@ class MasterCore:
         """The stream has ended, or is to be ended with `error`."""
         self.cluster.close(link, error)
         if error is not None:
-            self.cluster.notes.append(f"closed a stream: {str(error)!r}")
+            kind, token = "agent" if isinstance(link, AgentLink) else "framework", link.holder.principal.name
+            subject = link.agent if isinstance(link, AgentLink) else link.framework
+            self.cluster.record(
+                f"{kind}.refused", f"closed a stream of {token!r}: {str(error)!r}", subject, actor=token
+            )
         if isinstance(link, AgentLink):
             if link.agent is not None:
                 self._agents.disconnected(link.agent)
@@ -133,6 +152,8 @@ class MasterCore:
             if (due := cluster.timers.pop_due(cluster.now)) is None:
                 break
             due[0](due[1])
+            if due[1] is not self._watch:
+                self._watch.stir()
         if self._backoff.next_end <= cluster.now:
             self._backoff.end_due(10 * STEPS)
         if cluster.allocator.next_filter_end <= cluster.now:
@@ -151,10 +172,9 @@ class MasterCore:
         self.cluster.ready_links.clear()
         return links
 
-    def take_notes(self) -> list[str]:
-        """Lines for the log."""
-        notes, self.cluster.notes = self.cluster.notes, []
-        return notes
+    def take_events_to_log(self) -> list[ClusterEvent]:
+        events, self.cluster.history.to_log = self.cluster.history.to_log, []
+        return events
 
     def _opened(self, link: _Link) -> _Link:
         link.holder.streams[link] = functools.partial(self.drop, link)

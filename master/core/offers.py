@@ -43,6 +43,9 @@ class Offers:
             framework, agent = cluster.frameworks[grant.framework_id], cluster.agents[grant.agent_id]
             if not framework.offers:
                 self._watch(framework, now)
+            if framework.asked_at is not None:
+                cluster.stats.offer_wait_seconds.observe(now - framework.asked_at)
+                framework.asked_at = None
             offer_id = f"{self._id_prefix}{grant.serial}"
             framework.offers[offer_id] = offer = OfferRecord(offer_id, grant, framework, agent, now)
             agent.on_offer = True
@@ -54,6 +57,7 @@ class Offers:
 
     def decline(self, offers: Collection[OfferRecord], refuse_seconds: float) -> None:
         self._cluster.allocator.decline([offer.grant for offer in offers], self._cluster.now, refuse_seconds)
+        self._cluster.stats.offers["declined"] += len(offers)
         for offer in offers:
             self.answered(offer, launched=False)
 
@@ -74,7 +78,7 @@ class Offers:
 
     def rescind(self, grants: Iterable[Grant], message: str) -> None:
         """Takes offers back through no fault of their holders."""
-        for offer in self._take_back(map(self._offer_of, grants), message):
+        for offer in self._take_back(map(self._offer_of, grants), message, "rescinded"):
             self._backoff.resources_returned(offer.agent)
 
     def review_agent(self, agent: AgentRecord, why_not: str) -> None:
@@ -86,10 +90,14 @@ class Offers:
             if not in_service:
                 self.rescind(allocator.offers_on(agent.spec.id), why_not)
 
-    def give_up(self, offers: Iterable[OfferRecord], message: str) -> None:
+    def give_up(self, offers: Iterable[OfferRecord], message: str, outcome: str = "abandoned") -> None:
         """Takes back offers that their holder let go. That counts as declining, or it could hoard that way."""
-        for offer in self._take_back(offers, message):
+        for offer in self._take_back(offers, message, outcome):
             self._backoff.passed_over(offer.framework, offer.agent)
+
+    def expiry_of_all(self, framework: FrameworkRecord) -> float:
+        """For a framework that holds offers."""
+        return next(reversed(framework.offers.values())).made_at + self._cluster.settings.offer_timeout_seconds
 
     def forget_framework(self, framework: FrameworkRecord) -> None:
         self._slow.pop(framework, None)
@@ -99,8 +107,9 @@ class Offers:
     def _offer_of(self, grant: Grant) -> OfferRecord:
         return self._cluster.frameworks[grant.framework_id].offers[f"{self._id_prefix}{grant.serial}"]
 
-    def _take_back(self, offers: Iterable[OfferRecord], message: str) -> list[OfferRecord]:
+    def _take_back(self, offers: Iterable[OfferRecord], message: str, outcome: str) -> list[OfferRecord]:
         taken = list(offers)
+        self._cluster.stats.offers[outcome] += len(taken)
         self._cluster.allocator.decline([offer.grant for offer in taken], self._cluster.now, 0)
         for offer in taken:
             del offer.framework.offers[offer.id]
@@ -170,11 +179,9 @@ class Offers:
         framework.paused_at = cluster.now
         cluster.allocator.set_paused(framework.id, True)
         cluster.wake_at(cluster.now + framework.pause_seconds, self._resume, framework)
-        self.give_up(unanswered, message)
-        cluster.notes.append(
-            f"framework {framework.spec.name!r} ({framework.id}) left {len(unanswered)} offers unanswered, "
-            f"and gets none for {framework.pause_seconds:g} s"
-        )
+        self.give_up(unanswered, message, "expired")
+        news = f"{framework} left {len(unanswered)} offers unanswered, and gets none for {framework.pause_seconds:g} s"
+        cluster.record("offer.unanswered", news, framework)
 
     def _resume(self, framework: FrameworkRecord) -> None:
         self._cluster.cancel_wake(self._resume, framework)

@@ -33,33 +33,33 @@ class Operations:
         self._kills = kills
         self._views = views
 
-    def drain_agent(self, name: str, deadline_seconds: float | None) -> StoredChange:
+    def drain_agent(self, name: str, deadline_seconds: float | None, actor: str = "") -> StoredChange:
         seconds = DEFAULT_DRAIN_SECONDS if deadline_seconds is None else deadline_seconds
         check_seconds("deadline_seconds", seconds)
         agent = self._views.find_agent(name)
-        return StoredChange(agent.key, self._set_drain(agent, seconds))
+        return StoredChange(agent.key, self._set_drain(agent, seconds, actor))
 
-    def activate_agent(self, name: str) -> StoredChange:
+    def activate_agent(self, name: str, actor: str = "") -> StoredChange:
         agent = self._views.find_agent(name)
-        return StoredChange(agent.key, self._set_drain(agent, None))
+        return StoredChange(agent.key, self._set_drain(agent, None, actor))
 
-    def remove_agent(self, name: str, *, force: bool = False) -> StoredChange:
+    def remove_agent(self, name: str, *, force: bool = False, actor: str = "") -> StoredChange:
         agent = self._views.find_agent(name)
-        return StoredChange(agent.key, self._agents.remove(agent, force=force))
+        return StoredChange(agent.key, self._agents.remove(agent, actor, force=force))
 
     def teardown_framework(self, caller: Principal, name: str) -> StoredChange:
         framework = self._views.find_framework(caller, name)
-        return StoredChange(framework.key, self._teardown(framework))
+        return StoredChange(framework.key, self._teardown(framework, caller.name))
 
     def kill_task(self, caller: Principal, name: str, grace_seconds: float | None) -> StoredChange:
         if grace_seconds is not None:
             check_seconds("grace_seconds", grace_seconds)
-        return self._kills.kill(self._views.find_task(caller, name), grace_seconds)
+        return self._kills.kill(self._views.find_task(caller, name), grace_seconds, caller.name)
 
-    def _set_drain(self, agent: AgentRecord, seconds: float | None) -> Steps[AgentStatus]:
-        yield from self._agents.set_drain(agent, seconds)
+    def _set_drain(self, agent: AgentRecord, seconds: float | None, actor: str) -> Steps[AgentStatus]:
+        yield from self._agents.set_drain(agent, seconds, actor)
         return self._views.agent(agent)
 
-    def _teardown(self, framework: FrameworkRecord) -> Steps[None]:
+    def _teardown(self, framework: FrameworkRecord, actor: str) -> Steps[None]:
         yield from self._frameworks.store_removal(framework, "was torn down by an operator")
-        self._frameworks.remove(framework)
+        self._frameworks.remove(framework, actor)

@@ -24,14 +24,14 @@ class OperatorKills:
         for launch_id, kill in stored.items():
             self._remember(launch_id, kill)
 
-    def kill(self, status: TaskStatus, grace_seconds: float | None) -> StoredChange:
-        return StoredChange(KILL + status.update.launch_id, self._kill(status, grace_seconds))
+    def kill(self, status: TaskStatus, grace_seconds: float | None, actor: str) -> StoredChange:
+        return StoredChange(KILL + status.update.launch_id, self._kill(status, grace_seconds, actor))
 
     def agent_reported(self, agent_id: str) -> None:
         for launch_id, kill in self._by_agent.get(agent_id, {}).items():
             self._order(launch_id, kill)
 
-    def _kill(self, status: TaskStatus, grace_seconds: float | None) -> Steps[TaskStatus]:
+    def _kill(self, status: TaskStatus, grace_seconds: float | None, actor: str) -> Steps[TaskStatus]:
         launch_id, agent_id = status.update.launch_id, status.update.agent_id
         task = self._cluster.tasks.get(launch_id)
         if task is None or task.latest.state.is_terminal:
@@ -48,6 +48,11 @@ class OperatorKills:
             self._unstored.add(launch_id)
         self._remember(launch_id, kill)
         self._order(launch_id, kill)
+        about = {"role": status.role, "agent_id": agent_id, "task_id": status.update.task_id, "launch_id": launch_id}
+        message = f"{actor!r} ordered task {status.update.task_id!r} to be killed"
+        self._cluster.record(
+            "task.kill_ordered", message, task.framework, {"owner": status.owner}, actor=actor, **about
+        )
         return status
 
     def _order(self, launch_id: str, kill: StoredKill) -> None:

@@ -71,7 +71,7 @@ class Presence:
             del cluster.awaited[agent]
             if not cluster.awaited:
                 cluster.allocator.set_usage_known(True)
-                cluster.notes.append("no agent is awaited any more")
+                cluster.record("master.all_reported", "no agent is awaited any more")
 
     def forget(self, agent: AgentRecord) -> None:
         self._count_out(agent)
@@ -80,9 +80,9 @@ class Presence:
     def _give_up(self, agent: AgentRecord) -> None:
         self.forget(agent)
         for task in agent.live_tasks:
-            self._tasks.restate(task)
+            self._tasks.announce(task)
         self._cluster.save_soon(agent)
-        self._cluster.notes.append(f"agent {agent.spec.id!r} is unreachable")
+        self._cluster.record("agent.unreachable", f"agent {agent.spec.id!r} is unreachable", agent)
 
     def _count_out(self, agent: AgentRecord) -> None:
         if not agent.unreachable:

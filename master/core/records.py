@@ -79,6 +79,15 @@ class FrameworkRecord:
     allowance_seconds: float = 0.0
     pause_seconds: float = 0.0
     paused_at: float = float("-inf")
+    # When it made the first request that no offer has followed.
+    asked_at: float | None = None
+    # By role and entry id, its demand that was open at the last look. The history cannot push these out.
+    waits: dict[tuple[str, str], WatchedWait] = field(default_factory=dict)
+    # The reason that it last gave for declining, until it launches.
+    declined: str = ""
+
+    def __str__(self) -> str:
+        return f"framework {self.spec.name!r} ({self.id})"
 
     @property
     def key(self) -> str:
@@ -164,3 +173,10 @@ class Wait:
     ends_at: float
     forget_at: float = 0.0
     over: bool = False
+
+
+@dataclass(slots=True)
+class WatchedWait:
+    since: float
+    # The gist of the reasons that its framework was last sent.
+    told: object = None

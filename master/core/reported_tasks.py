@@ -89,8 +89,9 @@ class ReportedTasks:
         framework = self._frameworks.owner_of(launch)
         allocation = None if ended else allocator.adopt(framework.id, launch.role, agent.spec.id, launch.resources)
         task = self._tasks.book(launch, framework, agent, allocation)
+        # That it started was an earlier master's news.
         for update in reported.updates:
-            self._tasks.update(task, update)
+            self._tasks.update(task, update, is_news=update.state.is_terminal)
         if framework.removed:
             self._tasks.kill(task, TaskReason.FRAMEWORK_REMOVED)
 

@@ -24,6 +24,7 @@ _Policies = Mapping[str, RolePolicy]
 class _Request:
     changes_to: Callable[[_Policies], _Changes]
     force: bool
+    actor: str
     result: tuple[list[str], int] | None = None
 
 
@@ -36,12 +37,14 @@ class RoleChanges:
         # In the order in which the journal will run them.
         self._waiting: deque[_Request] = deque()
 
-    def update(self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False) -> StoredChange:
-        return self._queue(_Request(lambda present: _updated(present, changes, replace_all), force))
+    def update(
+        self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False, actor: str = ""
+    ) -> StoredChange:
+        return self._queue(_Request(lambda present: _updated(present, changes, replace_all), force, actor))
 
-    def delete(self, name: str) -> StoredChange:
+    def delete(self, name: str, actor: str = "") -> StoredChange:
         check_role("name", name)
-        return self._queue(_Request(lambda present: _deleted(present, name), force=False))
+        return self._queue(_Request(lambda present: _deleted(present, name), False, actor))
 
     def _queue(self, request: _Request) -> StoredChange:
         self._waiting.append(request)
@@ -81,15 +84,27 @@ class RoleChanges:
         if together:
             yield {ROLE + name: None if policy is None else encode_policy(policy) for name, policy in together.items()}
         for request, changes in batch.items():
-            request.result = sorted(changes), self._apply(changes) if changes else 0
+            request.result = sorted(changes), self._apply(changes, request.actor) if changes else 0
 
-    def _apply(self, changes: _Changes) -> int:
+    def _apply(self, changes: _Changes, actor: str) -> int:
         allocator = self._cluster.allocator
+        for name, policy in changes.items():
+            self._record(name, _settings_of(allocator.policy(name)), _settings_of(policy or DEFAULT_POLICY), actor)
         allocator.set_policies(changes, force=True)
         over = allocator.offers_over_quota()
         self._offers.rescind(over, "a role's limit or guarantee changed")
-        self._cluster.notes += (f"role {name!r} now has {_described(policy)}" for name, policy in changes.items())
         return len(over)
+
+    def _record(self, role: str, before: Mapping[str, str], after: Mapping[str, str], actor: str) -> None:
+        changed = [setting for setting in before if before[setting] != after[setting]]
+        news = ", and ".join(f"{each} from {before[each] or 'none'} to {after[each] or 'none'}" for each in changed)
+        details = {
+            f"{each}_{when}": values[each]
+            for each in changed
+            for when, values in (("before", before), ("after", after))
+        }
+        message = f"{actor!r} changed role {role}: {news or 'its settings are the defaults'}"
+        self._cluster.record("role.changed", message, None, details, role=role, actor=actor)
 
 
 def _updated(present: _Policies, changes: Sequence[RoleChange], replace_all: bool) -> _Changes:
@@ -109,8 +124,6 @@ def _deleted(present: _Policies, name: str) -> _Changes:
     return {name: None}
 
 
-def _described(policy: RolePolicy | None) -> str:
-    if policy is None:
-        return "no settings"
-    guarantee, limit = format_amounts(policy.guarantee), format_amounts(policy.limit)
-    return f"weight {policy.weight:g}, guarantee {guarantee or 'none'}, limit {limit or 'none'}"
+def _settings_of(policy: RolePolicy) -> dict[str, str]:
+    amounts = {"guarantee": format_amounts(policy.guarantee), "limit": format_amounts(policy.limit)}
+    return {"weight": f"{policy.weight:g}", **amounts}

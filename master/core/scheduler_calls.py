@@ -1,5 +1,7 @@
 """Applies one framework's calls, each with exactly one reply."""
 
+from collections.abc import Sequence
+
 from evenhand.allocator import TaskRequest
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds
 from evenhand.master.core.cluster import Cluster
@@ -7,18 +9,22 @@ from evenhand.master.core.drains import Drains
 from evenhand.master.core.frameworks import Frameworks
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers, outstanding
+from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.reconciliation import Reconciliation, find
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord, OfferRecord
 from evenhand.master.core.rights import owner_of_launch
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import CALLS_PER_ITEM, HEAVY_CALL
+from evenhand.master.core.wording import wish
 from evenhand.model import calls
 from evenhand.model.access import Principal
-from evenhand.model.checks import check_name, check_seconds
+from evenhand.model.checks import MAX_NAME_LENGTH, check_name, check_seconds
+from evenhand.model.demand import Demand
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.events import LaunchResult, Reply
 from evenhand.model.frameworks import count_levels
+from evenhand.model.phrases import counted
 from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
 
 _MAX_RECONCILIATIONS = 16
@@ -36,12 +42,14 @@ class SchedulerCalls:
         frameworks: Frameworks,
         drains: Drains,
         reconciliation: Reconciliation,
+        watch: ReasonWatch,
     ) -> None:
         self._cluster = cluster
         self._offers = offers
         self._tasks = tasks
         self._frameworks = frameworks
         self._drains = drains
+        self._watch = watch
         self._reconciliation = reconciliation
 
     def apply(self, link: FrameworkLink, call_id: int, call: calls.Call) -> None:
@@ -93,11 +101,14 @@ class SchedulerCalls:
         if isinstance(call, calls.UpdateFramework):
             yield from frameworks.store_update(caller, framework, call.framework, call.suppressed_roles)
             tell(link, reply)
+            before = framework.spec
             frameworks.update(framework, call.framework, call.suppressed_roles)
+            if before != framework.spec:
+                self._cluster.record("framework.updated", f"{framework} changed its description", framework)
         else:
             yield from frameworks.store_removal(framework, "tore itself down")
             tell(link, reply)
-            frameworks.remove(framework)
+            frameworks.remove(framework, caller.name)
 
     def _apply(self, link: FrameworkLink, framework: FrameworkRecord, call: calls.Call, reply: Reply) -> None:
         allocator = self._cluster.allocator
@@ -109,9 +120,7 @@ class SchedulerCalls:
             case calls.Acknowledge():
                 self._tasks.acknowledge(framework, call.updates)
             case calls.RequestResources():
-                if len(call.entries) > 1:
-                    link.holder.admit(self._cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
-                reply.demand = allocator.request(framework.id, call.role or _only_role(framework), call.entries)
+                self._request(link, framework, call, reply)
             case calls.Suppress():
                 allocator.suppress(framework.id, call.roles)
             case calls.Unsuppress():
@@ -125,10 +134,27 @@ class SchedulerCalls:
             case calls.Reconcile():
                 self._reconcile(link, framework, call, reply)
 
+    def _request(
+        self, link: FrameworkLink, framework: FrameworkRecord, call: calls.RequestResources, reply: Reply
+    ) -> None:
+        cluster, role = self._cluster, call.role or _only_role(framework)
+        if len(call.entries) > 1:
+            link.holder.admit(cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
+        reply.demand = cluster.allocator.request(framework.id, role, call.entries)
+        if not any(status.open != 0 for status in reply.demand):
+            framework.asked_at = None
+        elif framework.asked_at is None:
+            framework.asked_at = cluster.now
+        self._watch.watch(framework)
+        cluster.record("request.made", f"{framework} asks for {_wishes(call.entries)}", framework, role=role)
+
     def _decline(self, framework: FrameworkRecord, call: calls.Decline) -> None:
         check_refuse_seconds(call.refuse_seconds)
         refuse_seconds = DEFAULT_REFUSE_SECONDS if call.refuse_seconds is None else call.refuse_seconds
         self._offers.decline(dict.fromkeys(outstanding(framework, call.offer_ids)), refuse_seconds)
+        if call.reason:
+            framework.declined = call.reason[:MAX_NAME_LENGTH]
+            self._cluster.record("offer.declined", f"{framework} declined: {framework.declined!r}", framework)
 
     def _accept(self, caller: Principal, framework: FrameworkRecord, call: calls.Accept, reply: Reply) -> None:
         cluster = self._cluster
@@ -158,6 +184,8 @@ class SchedulerCalls:
                 launch = self._tasks.launch(framework, agent, task, outcome, owner)
                 results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
         launched = any(result.error is None for result in results)
+        cluster.stats.offers["accepted"] += len(offers)
+        framework.declined = "" if launched else framework.declined
         for offer in offers:
             self._offers.answered(offer, launched=launched)
         reply.launches = results
@@ -185,6 +213,11 @@ class SchedulerCalls:
     ) -> LaunchResult:
         update = TaskUpdate(task_id, state, time=self._cluster.now, reason=reason, message=error.message)
         self._cluster.tell_framework(framework.link, update)
+        message, details = (
+            f"task {task_id!r} was refused: {error.message}",
+            {"reason": reason.value, "owner": framework.owner},
+        )
+        self._cluster.record(f"task.{state.value}", message, framework, details, task_id=task_id)
         return LaunchResult(task_id, error=error)
 
     def _kill(self, framework: FrameworkRecord, call: calls.Kill) -> None:
@@ -216,6 +249,13 @@ def _subscribed(link: FrameworkLink) -> FrameworkRecord:
     if link.framework is None:
         raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first call must be SUBSCRIBE")
     return link.framework
+
+
+def _wishes(entries: Sequence[Demand]) -> str:
+    if len(entries) != 1:
+        return counted(len(entries), "kind") + " of task" if entries else "nothing"
+    count = entries[0].count
+    return wish(entries[0]) if count is None else f"{counted(count, 'task')} of {wish(entries[0])}"
 
 
 def _only_role(framework: FrameworkRecord) -> str:

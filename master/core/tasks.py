@@ -49,7 +49,8 @@ class Tasks:
             framework.owner,
         )
         launch.seal = seal_of(self._cluster.secret, launch, agent.spec.id)
-        self.book(launch, framework, agent, allocation)
+        task = self.book(launch, framework, agent, allocation)
+        self._cluster.history.add_task(task.launched_at, task.latest, launch)
         self._cluster.tell_agent(agent.link, launch)
         return launch
 
@@ -75,7 +76,7 @@ class Tasks:
         """Not so an earlier master's ended launch, which its framework may have acknowledged to that master."""
         return not task.latest.state.is_terminal or task.launch.launch_id.startswith(self._id_prefix)
 
-    def update(self, task: TaskRecord, update: TaskUpdate) -> None:
+    def update(self, task: TaskRecord, update: TaskUpdate, *, is_news: bool = True) -> None:
         """Takes the task's next update. A repeat, or a step that the state table forbids, is passed over."""
         latest, framework = task.latest, task.framework
         if update.sequence <= latest.sequence or not latest.state.may_become(update.state):
@@ -87,7 +88,10 @@ class Tasks:
         if len(update.message) > SHOWN_CHARACTERS:
             update = dataclasses.replace(update, message=update.message[:SHOWN_CHARACTERS])
         task.latest = update
+        if is_news:
+            self._cluster.history.add_task(self._cluster.now, update, task.launch)
         if update.state.is_terminal:
+            self._cluster.stats.ended_tasks[update.state] += 1
             framework.live_tasks -= 1
             if task.allocation is not None:
                 self._cluster.allocator.release(task.allocation)
@@ -148,6 +152,11 @@ class Tasks:
         """Of a settled task that is still remembered."""
         status = self.ended.get(launch_id) if launch_id else self._ended_by_name.get((framework_id, task_id))
         return status.update if status is not None and status.framework_id == framework_id else None
+
+    def announce(self, task: TaskRecord) -> None:
+        """Its agent has become unreachable, or is back."""
+        self._cluster.history.add_task(self._cluster.now, _shown_state(task), task.launch)
+        self.restate(task)
 
     def restate(self, task: TaskRecord) -> None:
         """Tells the framework the task's state, after the numbered updates that its stream has not had."""

@@ -45,16 +45,19 @@ class Views:
 
     def find_task(self, caller: Principal, name: str) -> TaskStatus:
         """By launch id, or else by task id: among the tasks on the books first, then the latest of each framework."""
-        is_anothers = False
-        for matches in self._tasks_called(name):
-            if own := [task for task in matches if self._may_see(caller, task)]:
-                return _the_one("task", name, own, lambda task: task.update.launch_id)
-            is_anothers = is_anothers or bool(matches)
-        if is_anothers:
+        if own := self.tasks_called(caller, name):
+            return _the_one("task", name, own, lambda task: task.update.launch_id)
+        if any(self._anyones_tasks_called(name)):
             raise forbidden(f"the task {quoted(name)} is not {quoted(caller.name)}'s")
         all_known = all(agent.has_reported for agent in self._cluster.agents.values())
         hint = "" if all_known else ", but the master has yet to hear from some agents"
         raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no task {quoted(name)}{hint}")
+
+    def tasks_called(self, caller: Principal, name: str) -> list[TaskStatus]:
+        visible = (
+            [task for task in tasks if self._may_see(caller, task)] for tasks in self._anyones_tasks_called(name)
+        )
+        return next(filter(None, visible), [])
 
     def cluster(self, version: str) -> ClusterStatus:
         cluster = self._cluster
@@ -117,7 +120,7 @@ class Views:
 
         return map(shown, members)
 
-    def _tasks_called(self, name: str) -> Iterator[Sequence[TaskStatus]]:
+    def _anyones_tasks_called(self, name: str) -> Iterator[Sequence[TaskStatus]]:
         cluster, ended = self._cluster, self._tasks.ended
         if name in cluster.tasks:
             yield [self._tasks.status(cluster.tasks[name])]

@@ -3,7 +3,7 @@ import sys
 import pytest
 
 from evenhand.cli.tables import print_table
-from evenhand.cli.text import duration, percent, short_amount
+from evenhand.model.phrases import duration, percent, short_amount
 
 HEADERS = ("ID", "TASKS", "COMMAND")
 LONG_ID = "0123456789abcdef-0123456789"

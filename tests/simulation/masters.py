@@ -120,8 +120,8 @@ class MasterNode:
                     self._flush(link)
             else:
                 break
-        for note in core.take_notes():
-            world.log(self.name, note)
+        for event in core.take_events_to_log():
+            world.log(self.name, event.message)
         if core.next_wake < self._wake_at:
             self._wake_at = core.next_wake
             world.at(self._wake_at, self._wake, self._wake_at)

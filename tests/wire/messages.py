@@ -113,7 +113,7 @@ CALLS = {
         },
         calls.UpdateFramework: {"framework": framework_specs, "suppressed_roles": few(roles)},
         calls.Accept: {"offer_ids": few(words), "tasks": few(task_specs), "refuse_seconds": maybe(seconds)},
-        calls.Decline: {"offer_ids": few(words), "refuse_seconds": maybe(seconds)},
+        calls.Decline: {"offer_ids": few(words), "refuse_seconds": maybe(seconds), "reason": text},
         calls.RequestResources: {"role": roles | st.just(""), "entries": few(demands)},
         calls.Suppress: {"roles": few(roles)},
         calls.Unsuppress: {"roles": few(roles)},
@@ -132,7 +132,49 @@ CALLS = {
 launch_results = st.builds(model.LaunchResult, words, error=errors) | every_field(
     model.LaunchResult, task_id=words, launch_id=words, resources=resources, error=st.none()
 )
+reason_kinds = st.sampled_from(model.ReasonKind)
+reasons = every_field(
+    model.Reason,
+    kind=reason_kinds,
+    agents=counts,
+    until=maybe(times),
+    **dict.fromkeys(("role", "framework_id", "constraint", "resource", "message", "remedy"), text),
+    **dict.fromkeys(("needed", "held", "bound"), large),
+    **dict.fromkeys(("share", "rival_share"), st.floats(0, 1)),
+)
+waitings = every_field(
+    model.Waiting,
+    demand=maybe(demands),
+    reasons=few(reasons, 1),
+    agents=counts,
+    agents_with_room=counts,
+    ruled_out=by(reason_kinds, counts),
+    nearest_miss=maybe(every_field(model.NearestMiss, agent_id=words, hostname=words, lacks=amounts)),
+    since=maybe(times),
+    **dict.fromkeys(("framework_id", "framework_name", "role", "declined", "summary"), text),
+)
+REASON_MESSAGES = {
+    "explanation": every_field(
+        model.Explanation,
+        kind=st.sampled_from(model.SubjectKind),
+        reasons=few(reasons),
+        waiting=few(waitings),
+        more=counts,
+        **dict.fromkeys(("id", "name", "summary"), text),
+    ),
+    "event": every_field(
+        model.ClusterEvent,
+        time=times,
+        first_time=times,
+        id=large,
+        count=large,
+        details=by(words, text),
+        **dict.fromkeys(("kind", "message", "cursor", "actor", "role", "framework_id", "framework_name"), text),
+        **dict.fromkeys(("agent_id", "task_id", "launch_id"), text),
+    ),
+}
 EVENTS = {
+    model.Waiting: waitings,
     events.Reply: every_field(
         events.Reply,
         call_id=large,

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenhand.model import EvenhandError, agent_messages, calls, events
-from evenhand.wire import agent, operator, scheduler
-from tests.wire.messages import CALLS, EVENTS, OPERATOR_MESSAGES, ORDERS, REPORTS, large
+from evenhand.wire import agent, operator, reasons, scheduler
+from tests.wire.messages import CALLS, EVENTS, OPERATOR_MESSAGES, ORDERS, REASON_MESSAGES, REPORTS, large
 
 # There are many kinds of message, and most have few fields.
 some_examples = settings(max_examples=max(40, settings().max_examples // 10))
@@ -81,6 +81,15 @@ def test_orders(kind, data):
 def test_operator_messages(name, data):
     value = data.draw(OPERATOR_MESSAGES[name])
     write, read = getattr(operator, f"write_{name}"), getattr(operator, f"read_{name}")
+    assert comparable(read(sent(write(value)))) == comparable(value)
+
+
+@pytest.mark.parametrize("name", REASON_MESSAGES)
+@some_examples
+@given(data=st.data())
+def test_explanations_and_events(name, data):
+    value = data.draw(REASON_MESSAGES[name])
+    write, read = getattr(reasons, f"write_{name}"), getattr(reasons, f"read_{name}")
     assert comparable(read(sent(write(value)))) == comparable(value)
 
 

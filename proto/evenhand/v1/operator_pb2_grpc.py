@@ -111,6 +111,16 @@ class OperatorServiceStub:
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.FromString,
                 _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/evenhand.v1.OperatorService/Explain',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.ExplainResponse.FromString,
+                _registered_method=True)
+        self.ReadEvents = channel.unary_stream(
+                '/evenhand.v1.OperatorService/ReadEvents',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.ReadEventsRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.ReadEventsResponse.FromString,
+                _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/evenhand.v1.OperatorService/CreateToken',
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.CreateTokenRequest.SerializeToString,
@@ -248,6 +258,20 @@ class OperatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Explain(self, request, context):
+        """Why the work of a framework, role, task or agent is waiting.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadEvents(self, request, context):
+        """What has happened, oldest first, and on request what goes on to happen.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateToken(self, request, context):
         """Makes a token. This is the only time that it is shown.
         """
@@ -360,6 +384,16 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.ListOffers,
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.ExplainRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.ExplainResponse.SerializeToString,
+            ),
+            'ReadEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadEvents,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.ReadEventsRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.ReadEventsResponse.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -794,6 +828,60 @@ class OperatorService:
             '/evenhand.v1.OperatorService/ListOffers',
             evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.SerializeToString,
             evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/Explain',
+            evenhand_dot_v1_dot_operator__pb2.ExplainRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.ExplainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/ReadEvents',
+            evenhand_dot_v1_dot_operator__pb2.ReadEventsRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.ReadEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -65,6 +65,10 @@ class OperatorServiceStub:
     """A task's output, read from its agent."""
     ListOffers: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]
     """Outstanding offers."""
+    Explain: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ExplainRequest, _operator_pb2.ExplainResponse]
+    """Why the work of a framework, role, task or agent is waiting."""
+    ReadEvents: _grpc.UnaryStreamMultiCallable[_operator_pb2.ReadEventsRequest, _operator_pb2.ReadEventsResponse]
+    """What has happened, oldest first, and on request what goes on to happen."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_operator_pb2.CreateTokenRequest, _operator_pb2.CreateTokenResponse]
     """Makes a token. This is the only time that it is shown."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListTokensRequest, _operator_pb2.ListTokensResponse]
@@ -113,6 +117,10 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     """A task's output, read from its agent."""
     ListOffers: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]  # type: ignore[assignment]
     """Outstanding offers."""
+    Explain: _aio.UnaryUnaryMultiCallable[_operator_pb2.ExplainRequest, _operator_pb2.ExplainResponse]  # type: ignore[assignment]
+    """Why the work of a framework, role, task or agent is waiting."""
+    ReadEvents: _aio.UnaryStreamMultiCallable[_operator_pb2.ReadEventsRequest, _operator_pb2.ReadEventsResponse]  # type: ignore[assignment]
+    """What has happened, oldest first, and on request what goes on to happen."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_operator_pb2.CreateTokenRequest, _operator_pb2.CreateTokenResponse]  # type: ignore[assignment]
     """Makes a token. This is the only time that it is shown."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListTokensRequest, _operator_pb2.ListTokensResponse]  # type: ignore[assignment]
@@ -248,6 +256,22 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.ListOffersResponse, _abc.Awaitable[_operator_pb2.ListOffersResponse]]:
         """Outstanding offers."""
+
+    @_abc_1.abstractmethod
+    def Explain(
+        self,
+        request: _operator_pb2.ExplainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.ExplainResponse, _abc.Awaitable[_operator_pb2.ExplainResponse]]:
+        """Why the work of a framework, role, task or agent is waiting."""
+
+    @_abc_1.abstractmethod
+    def ReadEvents(
+        self,
+        request: _operator_pb2.ReadEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_operator_pb2.ReadEventsResponse], _abc.AsyncIterator[_operator_pb2.ReadEventsResponse]]:
+        """What has happened, oldest first, and on request what goes on to happen."""
 
     @_abc_1.abstractmethod
     def CreateToken(

@@ -22,58 +22,59 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from evenhand.v1 import reasons_pb2 as evenhand_dot_v1_dot_reasons__pb2
 from evenhand.v1 import types_pb2 as evenhand_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65venhand/v1/scheduler.proto\x12\x0b\x65venhand.v1\x1a\x17\x65venhand/v1/types.proto\"3\n\x0fScheduleRequest\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.evenhand.v1.Call\"6\n\x10ScheduleResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.evenhand.v1.Event\"\xfe\x04\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\tsubscribe\x18\x02 \x01(\x0b\x32\x16.evenhand.v1.SubscribeH\x00\x12\x38\n\x10update_framework\x18\x03 \x01(\x0b\x32\x1c.evenhand.v1.UpdateFrameworkH\x00\x12%\n\x06\x61\x63\x63\x65pt\x18\x04 \x01(\x0b\x32\x13.evenhand.v1.AcceptH\x00\x12\'\n\x07\x64\x65\x63line\x18\x05 \x01(\x0b\x32\x14.evenhand.v1.DeclineH\x00\x12:\n\x11request_resources\x18\x06 \x01(\x0b\x32\x1d.evenhand.v1.RequestResourcesH\x00\x12.\n\x08suppress\x18\x07 \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12\x30\n\nunsuppress\x18\x08 \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12\x33\n\rclear_filters\x18\t \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12,\n\x06revive\x18\n \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12!\n\x04kill\x18\x0b \x01(\x0b\x32\x11.evenhand.v1.KillH\x00\x12/\n\x0b\x61\x63knowledge\x18\x0c \x01(\x0b\x32\x18.evenhand.v1.AcknowledgeH\x00\x12+\n\treconcile\x18\r \x01(\x0b\x32\x16.evenhand.v1.ReconcileH\x00\x12)\n\x08teardown\x18\x0e \x01(\x0b\x32\x15.evenhand.v1.TeardownH\x00\x42\x06\n\x04kind\"\xb3\x01\n\tSubscribe\x12-\n\tframework\x18\x01 \x01(\x0b\x32\x1a.evenhand.v1.FrameworkSpec\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x18\n\x10suppressed_roles\x18\x03 \x03(\t\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x14\n\x0creconnecting\x18\x05 \x01(\x08\x12\x1f\n\x04term\x18\x06 \x01(\x0b\x32\x11.evenhand.v1.Term\"Z\n\x0fUpdateFramework\x12-\n\tframework\x18\x01 \x01(\x0b\x32\x1a.evenhand.v1.FrameworkSpec\x12\x18\n\x10suppressed_roles\x18\x02 \x03(\t\"q\n\x06\x41\x63\x63\x65pt\x12\x11\n\toffer_ids\x18\x01 \x03(\t\x12$\n\x05tasks\x18\x02 \x03(\x0b\x32\x15.evenhand.v1.TaskSpec\x12\x1b\n\x0erefuse_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_refuse_seconds\"L\n\x07\x44\x65\x63line\x12\x11\n\toffer_ids\x18\x01 \x03(\t\x12\x1b\n\x0erefuse_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_refuse_seconds\"F\n\x10RequestResources\x12\x0c\n\x04role\x18\x01 \x01(\t\x12$\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x13.evenhand.v1.Demand\"\x1e\n\rRoleSelection\x12\r\n\x05roles\x18\x01 \x03(\t\"X\n\x04Kill\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x1a\n\rgrace_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tlaunch_id\x18\x03 \x01(\tB\x10\n\x0e_grace_seconds\"/\n\x08UpdateId\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\r\"5\n\x0b\x41\x63knowledge\x12&\n\x07updates\x18\x01 \x03(\x0b\x32\x15.evenhand.v1.UpdateId\"D\n\x0c\x45xpectedTask\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x11\n\tlaunch_id\x18\x03 \x01(\t\"J\n\tReconcile\x12\x10\n\x08task_ids\x18\x01 \x03(\t\x12+\n\x08\x65xpected\x18\x02 \x03(\x0b\x32\x19.evenhand.v1.ExpectedTask\"\n\n\x08Teardown\"\xb1\x02\n\x05\x45vent\x12#\n\x05reply\x18\x01 \x01(\x0b\x32\x12.evenhand.v1.ReplyH\x00\x12#\n\x05offer\x18\x02 \x01(\x0b\x32\x12.evenhand.v1.OfferH\x00\x12+\n\trescinded\x18\x03 \x01(\x0b\x32\x16.evenhand.v1.RescindedH\x00\x12)\n\x06update\x18\x04 \x01(\x0b\x32\x17.evenhand.v1.TaskUpdateH\x00\x12-\n\nreconciled\x18\x05 \x01(\x0b\x32\x17.evenhand.v1.ReconciledH\x00\x12)\n\x05\x64rain\x18\x06 \x01(\x0b\x32\x18.evenhand.v1.DrainNoticeH\x00\x12$\n\x06\x63losed\x18\x07 \x01(\x0b\x32\x12.evenhand.v1.ErrorH\x00\x42\x06\n\x04kind\"\xca\x01\n\x05Reply\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.evenhand.v1.Error\x12\x14\n\x0c\x66ramework_id\x18\x03 \x01(\t\x12+\n\x08launches\x18\x04 \x03(\x0b\x32\x19.evenhand.v1.LaunchResult\x12)\n\x06\x64\x65mand\x18\x05 \x03(\x0b\x32\x19.evenhand.v1.DemandStatus\x12\x1f\n\x04term\x18\x06 \x01(\x0b\x32\x11.evenhand.v1.Term\"\x80\x01\n\x0cLaunchResult\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12)\n\tresources\x18\x03 \x01(\x0b\x32\x16.evenhand.v1.Resources\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x12.evenhand.v1.Error\".\n\tRescinded\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x1d\n\nReconciled\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\"C\n\x0b\x44rainNotice\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x15\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_deadline2_\n\x10SchedulerService\x12K\n\x08Schedule\x12\x1c.evenhand.v1.ScheduleRequest\x1a\x1d.evenhand.v1.ScheduleResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1b\x65venhand/v1/scheduler.proto\x12\x0b\x65venhand.v1\x1a\x19\x65venhand/v1/reasons.proto\x1a\x17\x65venhand/v1/types.proto\"3\n\x0fScheduleRequest\x12 \n\x05\x63\x61lls\x18\x01 \x03(\x0b\x32\x11.evenhand.v1.Call\"6\n\x10ScheduleResponse\x12\"\n\x06\x65vents\x18\x01 \x03(\x0b\x32\x12.evenhand.v1.Event\"\xfe\x04\n\x04\x43\x61ll\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\tsubscribe\x18\x02 \x01(\x0b\x32\x16.evenhand.v1.SubscribeH\x00\x12\x38\n\x10update_framework\x18\x03 \x01(\x0b\x32\x1c.evenhand.v1.UpdateFrameworkH\x00\x12%\n\x06\x61\x63\x63\x65pt\x18\x04 \x01(\x0b\x32\x13.evenhand.v1.AcceptH\x00\x12\'\n\x07\x64\x65\x63line\x18\x05 \x01(\x0b\x32\x14.evenhand.v1.DeclineH\x00\x12:\n\x11request_resources\x18\x06 \x01(\x0b\x32\x1d.evenhand.v1.RequestResourcesH\x00\x12.\n\x08suppress\x18\x07 \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12\x30\n\nunsuppress\x18\x08 \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12\x33\n\rclear_filters\x18\t \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12,\n\x06revive\x18\n \x01(\x0b\x32\x1a.evenhand.v1.RoleSelectionH\x00\x12!\n\x04kill\x18\x0b \x01(\x0b\x32\x11.evenhand.v1.KillH\x00\x12/\n\x0b\x61\x63knowledge\x18\x0c \x01(\x0b\x32\x18.evenhand.v1.AcknowledgeH\x00\x12+\n\treconcile\x18\r \x01(\x0b\x32\x16.evenhand.v1.ReconcileH\x00\x12)\n\x08teardown\x18\x0e \x01(\x0b\x32\x15.evenhand.v1.TeardownH\x00\x42\x06\n\x04kind\"\xb3\x01\n\tSubscribe\x12-\n\tframework\x18\x01 \x01(\x0b\x32\x1a.evenhand.v1.FrameworkSpec\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x18\n\x10suppressed_roles\x18\x03 \x03(\t\x12\x10\n\x08instance\x18\x04 \x01(\t\x12\x14\n\x0creconnecting\x18\x05 \x01(\x08\x12\x1f\n\x04term\x18\x06 \x01(\x0b\x32\x11.evenhand.v1.Term\"Z\n\x0fUpdateFramework\x12-\n\tframework\x18\x01 \x01(\x0b\x32\x1a.evenhand.v1.FrameworkSpec\x12\x18\n\x10suppressed_roles\x18\x02 \x03(\t\"q\n\x06\x41\x63\x63\x65pt\x12\x11\n\toffer_ids\x18\x01 \x03(\t\x12$\n\x05tasks\x18\x02 \x03(\x0b\x32\x15.evenhand.v1.TaskSpec\x12\x1b\n\x0erefuse_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x11\n\x0f_refuse_seconds\"\\\n\x07\x44\x65\x63line\x12\x11\n\toffer_ids\x18\x01 \x03(\t\x12\x1b\n\x0erefuse_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06reason\x18\x03 \x01(\tB\x11\n\x0f_refuse_seconds\"F\n\x10RequestResources\x12\x0c\n\x04role\x18\x01 \x01(\t\x12$\n\x07\x65ntries\x18\x02 \x03(\x0b\x32\x13.evenhand.v1.Demand\"\x1e\n\rRoleSelection\x12\r\n\x05roles\x18\x01 \x03(\t\"X\n\x04Kill\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x1a\n\rgrace_seconds\x18\x02 \x01(\x01H\x00\x88\x01\x01\x12\x11\n\tlaunch_id\x18\x03 \x01(\tB\x10\n\x0e_grace_seconds\"/\n\x08UpdateId\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\r\"5\n\x0b\x41\x63knowledge\x12&\n\x07updates\x18\x01 \x03(\x0b\x32\x15.evenhand.v1.UpdateId\"D\n\x0c\x45xpectedTask\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x10\n\x08\x61gent_id\x18\x02 \x01(\t\x12\x11\n\tlaunch_id\x18\x03 \x01(\t\"J\n\tReconcile\x12\x10\n\x08task_ids\x18\x01 \x03(\t\x12+\n\x08\x65xpected\x18\x02 \x03(\x0b\x32\x19.evenhand.v1.ExpectedTask\"\n\n\x08Teardown\"\xda\x02\n\x05\x45vent\x12#\n\x05reply\x18\x01 \x01(\x0b\x32\x12.evenhand.v1.ReplyH\x00\x12#\n\x05offer\x18\x02 \x01(\x0b\x32\x12.evenhand.v1.OfferH\x00\x12+\n\trescinded\x18\x03 \x01(\x0b\x32\x16.evenhand.v1.RescindedH\x00\x12)\n\x06update\x18\x04 \x01(\x0b\x32\x17.evenhand.v1.TaskUpdateH\x00\x12-\n\nreconciled\x18\x05 \x01(\x0b\x32\x17.evenhand.v1.ReconciledH\x00\x12)\n\x05\x64rain\x18\x06 \x01(\x0b\x32\x18.evenhand.v1.DrainNoticeH\x00\x12$\n\x06\x63losed\x18\x07 \x01(\x0b\x32\x12.evenhand.v1.ErrorH\x00\x12\'\n\x07waiting\x18\x08 \x01(\x0b\x32\x14.evenhand.v1.WaitingH\x00\x42\x06\n\x04kind\"\xca\x01\n\x05Reply\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12!\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x12.evenhand.v1.Error\x12\x14\n\x0c\x66ramework_id\x18\x03 \x01(\t\x12+\n\x08launches\x18\x04 \x03(\x0b\x32\x19.evenhand.v1.LaunchResult\x12)\n\x06\x64\x65mand\x18\x05 \x03(\x0b\x32\x19.evenhand.v1.DemandStatus\x12\x1f\n\x04term\x18\x06 \x01(\x0b\x32\x11.evenhand.v1.Term\"\x80\x01\n\x0cLaunchResult\x12\x0f\n\x07task_id\x18\x01 \x01(\t\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12)\n\tresources\x18\x03 \x01(\x0b\x32\x16.evenhand.v1.Resources\x12!\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x12.evenhand.v1.Error\".\n\tRescinded\x12\x10\n\x08offer_id\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"\x1d\n\nReconciled\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\"C\n\x0b\x44rainNotice\x12\x10\n\x08\x61gent_id\x18\x01 \x01(\t\x12\x15\n\x08\x64\x65\x61\x64line\x18\x02 \x01(\x01H\x00\x88\x01\x01\x42\x0b\n\t_deadline2_\n\x10SchedulerService\x12K\n\x08Schedule\x12\x1c.evenhand.v1.ScheduleRequest\x1a\x1d.evenhand.v1.ScheduleResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'evenhand.v1.scheduler_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SCHEDULEREQUEST']._serialized_start=69
-  _globals['_SCHEDULEREQUEST']._serialized_end=120
-  _globals['_SCHEDULERESPONSE']._serialized_start=122
-  _globals['_SCHEDULERESPONSE']._serialized_end=176
-  _globals['_CALL']._serialized_start=179
-  _globals['_CALL']._serialized_end=817
-  _globals['_SUBSCRIBE']._serialized_start=820
-  _globals['_SUBSCRIBE']._serialized_end=999
-  _globals['_UPDATEFRAMEWORK']._serialized_start=1001
-  _globals['_UPDATEFRAMEWORK']._serialized_end=1091
-  _globals['_ACCEPT']._serialized_start=1093
-  _globals['_ACCEPT']._serialized_end=1206
-  _globals['_DECLINE']._serialized_start=1208
-  _globals['_DECLINE']._serialized_end=1284
-  _globals['_REQUESTRESOURCES']._serialized_start=1286
-  _globals['_REQUESTRESOURCES']._serialized_end=1356
-  _globals['_ROLESELECTION']._serialized_start=1358
-  _globals['_ROLESELECTION']._serialized_end=1388
-  _globals['_KILL']._serialized_start=1390
-  _globals['_KILL']._serialized_end=1478
-  _globals['_UPDATEID']._serialized_start=1480
-  _globals['_UPDATEID']._serialized_end=1527
-  _globals['_ACKNOWLEDGE']._serialized_start=1529
-  _globals['_ACKNOWLEDGE']._serialized_end=1582
-  _globals['_EXPECTEDTASK']._serialized_start=1584
-  _globals['_EXPECTEDTASK']._serialized_end=1652
-  _globals['_RECONCILE']._serialized_start=1654
-  _globals['_RECONCILE']._serialized_end=1728
-  _globals['_TEARDOWN']._serialized_start=1730
-  _globals['_TEARDOWN']._serialized_end=1740
-  _globals['_EVENT']._serialized_start=1743
-  _globals['_EVENT']._serialized_end=2048
-  _globals['_REPLY']._serialized_start=2051
-  _globals['_REPLY']._serialized_end=2253
-  _globals['_LAUNCHRESULT']._serialized_start=2256
-  _globals['_LAUNCHRESULT']._serialized_end=2384
-  _globals['_RESCINDED']._serialized_start=2386
-  _globals['_RESCINDED']._serialized_end=2432
-  _globals['_RECONCILED']._serialized_start=2434
-  _globals['_RECONCILED']._serialized_end=2463
-  _globals['_DRAINNOTICE']._serialized_start=2465
-  _globals['_DRAINNOTICE']._serialized_end=2532
-  _globals['_SCHEDULERSERVICE']._serialized_start=2534
-  _globals['_SCHEDULERSERVICE']._serialized_end=2629
+  _globals['_SCHEDULEREQUEST']._serialized_start=96
+  _globals['_SCHEDULEREQUEST']._serialized_end=147
+  _globals['_SCHEDULERESPONSE']._serialized_start=149
+  _globals['_SCHEDULERESPONSE']._serialized_end=203
+  _globals['_CALL']._serialized_start=206
+  _globals['_CALL']._serialized_end=844
+  _globals['_SUBSCRIBE']._serialized_start=847
+  _globals['_SUBSCRIBE']._serialized_end=1026
+  _globals['_UPDATEFRAMEWORK']._serialized_start=1028
+  _globals['_UPDATEFRAMEWORK']._serialized_end=1118
+  _globals['_ACCEPT']._serialized_start=1120
+  _globals['_ACCEPT']._serialized_end=1233
+  _globals['_DECLINE']._serialized_start=1235
+  _globals['_DECLINE']._serialized_end=1327
+  _globals['_REQUESTRESOURCES']._serialized_start=1329
+  _globals['_REQUESTRESOURCES']._serialized_end=1399
+  _globals['_ROLESELECTION']._serialized_start=1401
+  _globals['_ROLESELECTION']._serialized_end=1431
+  _globals['_KILL']._serialized_start=1433
+  _globals['_KILL']._serialized_end=1521
+  _globals['_UPDATEID']._serialized_start=1523
+  _globals['_UPDATEID']._serialized_end=1570
+  _globals['_ACKNOWLEDGE']._serialized_start=1572
+  _globals['_ACKNOWLEDGE']._serialized_end=1625
+  _globals['_EXPECTEDTASK']._serialized_start=1627
+  _globals['_EXPECTEDTASK']._serialized_end=1695
+  _globals['_RECONCILE']._serialized_start=1697
+  _globals['_RECONCILE']._serialized_end=1771
+  _globals['_TEARDOWN']._serialized_start=1773
+  _globals['_TEARDOWN']._serialized_end=1783
+  _globals['_EVENT']._serialized_start=1786
+  _globals['_EVENT']._serialized_end=2132
+  _globals['_REPLY']._serialized_start=2135
+  _globals['_REPLY']._serialized_end=2337
+  _globals['_LAUNCHRESULT']._serialized_start=2340
+  _globals['_LAUNCHRESULT']._serialized_end=2468
+  _globals['_RESCINDED']._serialized_start=2470
+  _globals['_RESCINDED']._serialized_end=2516
+  _globals['_RECONCILED']._serialized_start=2518
+  _globals['_RECONCILED']._serialized_end=2547
+  _globals['_DRAINNOTICE']._serialized_start=2549
+  _globals['_DRAINNOTICE']._serialized_end=2616
+  _globals['_SCHEDULERSERVICE']._serialized_start=2618
+  _globals['_SCHEDULERSERVICE']._serialized_end=2713
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ isort:skip_file
 """
 
 from collections import abc as _abc
+from evenhand.v1 import reasons_pb2 as _reasons_pb2
 from evenhand.v1 import types_pb2 as _types_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -293,8 +294,11 @@ class Decline(_message.Message):
 
     OFFER_IDS_FIELD_NUMBER: _builtins.int
     REFUSE_SECONDS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     refuse_seconds: _builtins.float
     """How long not to be offered the same again. Absent: 5. 0: no filter. Otherwise from 1 to a year."""
+    reason: _builtins.str
+    """Why, for whoever asks why the framework's work waits. One line; what is past 255 characters is cut."""
     @_builtins.property
     def offer_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The offers, on any agents."""
@@ -304,10 +308,11 @@ class Decline(_message.Message):
         *,
         offer_ids: _abc.Iterable[_builtins.str] | None = ...,
         refuse_seconds: _builtins.float | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_refuse_seconds", b"_refuse_seconds", "refuse_seconds", b"refuse_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_refuse_seconds", b"_refuse_seconds", "offer_ids", b"offer_ids", "refuse_seconds", b"refuse_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_refuse_seconds", b"_refuse_seconds", "offer_ids", b"offer_ids", "reason", b"reason", "refuse_seconds", b"refuse_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__refuse_seconds: _TypeAlias = _typing.Literal["refuse_seconds"]  # noqa: Y015
     _WhichOneofArgType__refuse_seconds: _TypeAlias = _typing.Literal["_refuse_seconds", b"_refuse_seconds"]  # noqa: Y015
@@ -544,6 +549,7 @@ class Event(_message.Message):
     RECONCILED_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
+    WAITING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def reply(self) -> Global___Reply:
         """The outcome of a call."""
@@ -572,6 +578,10 @@ class Event(_message.Message):
     def closed(self) -> _types_pb2.Error:
         """Why the master ends the stream."""
 
+    @_builtins.property
+    def waiting(self) -> _reasons_pb2.Waiting:
+        """Why a demand entry is not served. It comes after about a second of waiting, and again when the causes change."""
+
     def __init__(
         self,
         *,
@@ -582,12 +592,13 @@ class Event(_message.Message):
         reconciled: Global___Reconciled | None = ...,
         drain: Global___DrainNotice | None = ...,
         closed: _types_pb2.Error | None = ...,
+        waiting: _reasons_pb2.Waiting | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "update", b"update", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "update", b"update", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["reply", "offer", "rescinded", "update", "reconciled", "drain", "closed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["reply", "offer", "rescinded", "update", "reconciled", "drain", "closed", "waiting"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

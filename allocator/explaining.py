@@ -1,0 +1,207 @@
+"""Says why an entry is not served, by the checks that allocating makes. Nothing here runs unless it is asked."""
+
+import dataclasses
+from collections.abc import Iterator
+from operator import itemgetter
+
+from evenhand.allocator.census import Absence, AgentClasses, Census
+from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.quota import room_under_limit
+from evenhand.allocator.quota_reasons import quota_reasons
+from evenhand.allocator.ranking import Node
+from evenhand.allocator.records import Agent, Client, Entry
+from evenhand.allocator.vectors import Vector, excess, fits
+from evenhand.model.reasons import NearestMiss, Reason, ReasonKind, Waiting
+
+# What rules out an agent, nearest to serving first.
+_PASSING = (ReasonKind.FILTERED, ReasonKind.BACKED_OFF, ReasonKind.IN_OFFER, ReasonKind.CLUSTER_FULL)
+_ABSENT = (ReasonKind.DRAINING, ReasonKind.AGENT_AWAY)
+_LASTING = (ReasonKind.RESERVED, ReasonKind.FITS_NO_AGENT, ReasonKind.CONSTRAINT)
+_MOST_HOLDERS = 3
+
+# Where a node stands, and a client under it that is waiting.
+_Leader = tuple[float, Node[Client], Client]
+
+
+class Explainer:
+    """Good until the allocator next changes. `steps` grows by about one for each agent that it looks at."""
+
+    def __init__(self, ledger: Ledger, absence: Absence) -> None:
+        self._ledger = ledger
+        self._classes = AgentClasses(ledger, absence)
+        self._leaders: dict[Node[Client], list[_Leader]] | None = None
+
+    @property
+    def steps(self) -> int:
+        return self._classes.steps
+
+    def explain(self, entry: Entry) -> Waiting:
+        client, census = entry.client, self._classes.census(entry)
+        with_room = sum(count for _, count in census.with_room)
+        on_agents = [] if with_room else list(self._agent_reasons(entry, census))
+        # No limit matters to what could never run, and lack of room matters little to what a limit stops.
+        could_ever_run = with_room or any(census.ruled_out[kind] for kind in (*_PASSING, *_ABSENT))
+        own = [*self._standing(client), *self._quota(entry, census)]
+        reasons = own + on_agents if could_ever_run else on_agents + own
+        demand = entry.demand
+        if demand is not None and demand.count is not None:
+            demand = dataclasses.replace(demand, count=int(entry.count))
+        return Waiting(
+            client.framework.id,
+            client.role.name,
+            demand,
+            reasons or [Reason(ReasonKind.READY)],
+            len(self._ledger.pool.by_id),
+            with_room,
+            self._ruled_out(entry, census),
+            None if with_room else self._nearest_miss(census),
+        )
+
+    def reasons_on(self, entry: Entry, agent_id: str) -> Iterator[Reason]:
+        """What keeps the entry off one agent, if anything about that agent does."""
+        agent, selector = self._ledger.pool.by_id[agent_id], entry.selector
+        if selector is not None and not selector.agents.has(agent.slot):
+            rule = self._ledger.pool.selectors.first_failure(selector.constraints, agent.slot)
+            yield Reason(ReasonKind.CONSTRAINT, 1, constraint=str(rule))
+        else:
+            yield from self._agent_reasons(entry, self._classes.census_of(entry, agent))
+
+    def _standing(self, client: Client) -> Iterator[Reason]:
+        if client.suppressed:
+            yield Reason(ReasonKind.SUPPRESSED, role=client.role.name)
+        if client.framework.paused:
+            yield Reason(ReasonKind.BACKED_OFF)
+        if self._ledger.quota.is_on_hold(client.role):
+            yield Reason(ReasonKind.AGENTS_AWAITED, role=client.role.limiters[0].name)
+
+    def _quota(self, entry: Entry, census: Census) -> Iterator[Reason]:
+        placer, role = self._ledger.placer, entry.client.role
+        if (allowance := placer.allowance(role)) is None:
+            return
+        refused = census.refused.get(ReasonKind.FILTERED) or census.refused.get(ReasonKind.BACKED_OFF, [])
+        roomy = [agent for agent, _ in census.with_room] or refused
+        if not any(placer.cut(entry, agent.free, allowance) for agent in roomy):
+            need = self._unreserved_need(entry, roomy[0]) if roomy else placer.least_need(entry)
+            yield from quota_reasons(self._ledger, role, need)
+
+    def _unreserved_need(self, entry: Entry, agent: Agent) -> Vector:
+        """The least that a grant on the agent would count against a limit."""
+        lanes, usable = self._ledger.codec.lanes, agent.free.usable_by(entry.client.role.lineage)
+        need = self._ledger.placer.least_need(entry)
+        if entry.want.shape is None:
+            need = next(each for each in entry.client.framework.minimum if fits(each, usable.total))
+            # Without a minimum, a trace of anything would do.
+            need = need or lanes.pack(dict.fromkeys(lanes.unpack(usable.vector), 1))
+        return excess(need, usable.total - usable.vector)
+
+    def _agent_reasons(self, entry: Entry, census: Census) -> Iterator[Reason]:
+        counts = census.ruled_out
+        if not self._ledger.pool.by_id:
+            yield Reason(ReasonKind.NO_AGENTS)
+        if counts[ReasonKind.FILTERED]:
+            yield Reason(ReasonKind.FILTERED, counts[ReasonKind.FILTERED], until=census.filtered_until)
+        if counts[ReasonKind.BACKED_OFF]:
+            yield Reason(ReasonKind.BACKED_OFF, counts[ReasonKind.BACKED_OFF])
+        for holder, agents in census.holders.most_common(_MOST_HOLDERS):
+            yield Reason(ReasonKind.IN_OFFER, agents, framework_id=holder)
+        if counts[ReasonKind.CLUSTER_FULL]:
+            yield self._lack_of_room(entry, census)
+            yield from self._rival(entry.client)
+        yield from (Reason(kind, counts[kind]) for kind in _ABSENT if counts[kind])
+        if not any(counts[kind] for kind in (*_PASSING, *_ABSENT)):
+            yield from self._lasting_reasons(entry, census)
+
+    def _lasting_reasons(self, entry: Entry, census: Census) -> Iterator[Reason]:
+        counts = census.ruled_out
+        if counts[ReasonKind.RESERVED]:
+            yield Reason(ReasonKind.RESERVED, counts[ReasonKind.RESERVED], role=census.reserved_for)
+        if counts[ReasonKind.FITS_NO_AGENT]:
+            resource, needed, most = self._beyond_every_agent(entry, census)
+            agents = counts[ReasonKind.FITS_NO_AGENT]
+            yield Reason(ReasonKind.FITS_NO_AGENT, agents, resource=resource, needed=needed, bound=most)
+        if counts[ReasonKind.CONSTRAINT] and entry.selector is not None:
+            failures = self._ledger.pool.selectors.failures(entry.selector.constraints)
+            for constraint, agents in sorted(failures.items(), key=lambda failure: -failure[1]):
+                yield Reason(ReasonKind.CONSTRAINT, agents, constraint=str(constraint))
+
+    def _beyond_every_agent(self, entry: Entry, census: Census) -> tuple[str, int, int]:
+        """A resource, how much is needed, and how much the nearest agent has."""
+        lanes, shape = self._ledger.codec.lanes, entry.want.shape
+        if entry.want.need is None and shape is not None:
+            unknown = [(name, amount, 0) for name, amount in shape.scalars.items() if name not in lanes.scalar]
+            return [*unknown, *((name, 0, 0) for name in (*shape.ranges, *shape.sets) if name not in lanes.counted)][0]
+        if census.nearest is not None:
+            need = lanes.unpack_all(self._ledger.placer.least_need(entry))
+            resource, lacks = next(iter(lanes.unpack_all(census.nearest[1]).items()))
+            return resource, need[resource], need[resource] - lacks
+        return "", 0, 0
+
+    def _lack_of_room(self, entry: Entry, census: Census) -> Reason:
+        lanes, need = self._ledger.codec.lanes, self._ledger.placer.least_need(entry)
+        needed, free = lanes.unpack_all(need), lanes.unpack_all(census.free)
+        short = [name for name, amount in needed.items() if free.get(name, 0) < amount]
+        resource = next(iter(short or (lanes.unpack_all(census.nearest[1]) if census.nearest else ())), "")
+        kind, agents = self._kind_of_full(entry, census), census.ruled_out[ReasonKind.CLUSTER_FULL]
+        return Reason(kind, agents, resource=resource, needed=needed.get(resource, 0), bound=free.get(resource, 0))
+
+    def _kind_of_full(self, entry: Entry, census: Census) -> ReasonKind:
+        """Fragmented: enough is free on the agents that would do, but not on any one of them."""
+        is_enough = census.nearest is not None and fits(self._ledger.placer.least_need(entry), census.free)
+        return ReasonKind.FRAGMENTED if is_enough else ReasonKind.CLUSTER_FULL
+
+    def _ruled_out(self, entry: Entry, census: Census) -> dict[ReasonKind, int]:
+        full = self._kind_of_full(entry, census)
+        counts = ((kind, census.ruled_out[kind]) for kind in (*_PASSING, *_ABSENT, *_LASTING))
+        return {full if kind is ReasonKind.CLUSTER_FULL else kind: count for kind, count in counts if count}
+
+    def _nearest_miss(self, census: Census) -> NearestMiss | None:
+        if census.nearest is None:
+            return None
+        agent, lacks = census.nearest
+        return NearestMiss(agent.spec.id, agent.spec.hostname, self._ledger.codec.lanes.unpack_all(lacks))
+
+    def _rival(self, client: Client) -> Iterator[Reason]:
+        """Who is first for room that comes free, at the highest level of the tree at which the client is behind."""
+        if self._leaders is None:
+            self._leaders = self._rank_contenders()
+        ranking, path, node = self._ledger.ranking, [], client.node
+        while node.parent is not None:
+            path.append((node.parent, node))
+            node = node.parent
+        for parent, own in reversed(path):
+            for standing, other, rival in self._leaders.get(parent, ()):
+                if other is not own and standing < ranking.standing(own):
+                    share, rival_share = (ranking.shares.dominant(each.held) for each in (own, other))
+                    whose = (rival.role.name, rival.framework.id)
+                    yield Reason(ReasonKind.FAIR_SHARE, 0, *whose, share=share, rival_share=rival_share)
+                    return
+
+    def _rank_contenders(self) -> dict[Node[Client], list[_Leader]]:
+        """By node, its first two children that have demand which only lack of room stops, each with one such client."""
+        ledger = self._ledger
+        contenders: dict[Node[Client], dict[Node[Client], Client]] = {}
+        for role in ledger.roles.by_name.values():
+            for client in role.clients:
+                if client.enabled and self._contends(client):
+                    node = client.node
+                    while node.parent is not None and node not in contenders.setdefault(node.parent, {}):
+                        contenders[node.parent][node] = client
+                        node = node.parent
+        return {
+            parent: sorted(
+                ((ledger.ranking.standing(node), node, client) for node, client in children.items()), key=itemgetter(0)
+            )[:2]
+            for parent, children in contenders.items()
+        }
+
+    def _contends(self, client: Client) -> bool:
+        """By its first open entry alone, which keeps this to a step for each client."""
+        placer, role = self._ledger.placer, client.role
+        entry = next(filter(is_open, client.entries), None)
+        if entry is None or not placer.fits_an_empty_agent(entry):
+            return False
+        return all(fits(placer.least_need(entry), room_under_limit(limiter, role)) for limiter in role.limiters)
+
+
+def is_open(entry: Entry) -> bool:
+    return entry.offered < entry.count

@@ -1,0 +1,79 @@
+"""The latest events. Each topic has room of its own, so that busy tasks cannot push out a change to a limit."""
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from evenhand.model.agent_messages import Launch
+from evenhand.model.history import ClusterEvent
+from evenhand.model.tasks import TaskReason, TaskUpdate
+
+TASK_EVENTS = 50_000
+EVENTS_PER_TOPIC = 10_000
+TOPICS = ("task", "request", "offer", "framework", "role", "agent", "token", "master")
+# Routine, as are the states of launched tasks.
+_NOT_LOGGED = ("request.made", "request.waiting", "offer.declined", "task.error", "task.dropped")
+
+# Its sequence number, and then an event, or for a task just enough to make one if it is ever read.
+Stored = tuple[Any, ...]
+
+
+class History:
+    def __init__(self, epoch: str) -> None:
+        self._epoch = epoch
+        self.sequence = 0
+        self.to_log: list[ClusterEvent] = []
+        self._tasks: deque[Stored] = deque()
+        self._folded: dict[str, OrderedDict[object, Stored]] = {topic: OrderedDict() for topic in TOPICS}
+        # By topic, the latest sequence number that has been dropped.
+        self._dropped = dict.fromkeys(TOPICS, 0)
+
+    def cursor(self, sequence: int) -> str:
+        return f"{self._epoch}-{sequence}"
+
+    def add(self, time: float, kind: str, message: str, details: Mapping[str, str], about: Mapping[str, Any]) -> None:
+        """One that repeats an event which is still kept takes its place, with a higher count."""
+        topic, key = kind.partition(".")[0], (kind, message, *about.items())
+        kept = self._folded[topic]
+        self.sequence = sequence = self.sequence + 1
+        first = kept.pop(key)[1] if key in kept else None
+        id, count, since = (sequence, 1, time) if first is None else (first.id, first.count + 1, first.first_time)
+        event = ClusterEvent(kind, message, time, self.cursor(sequence), id, count, since, details=details, **about)
+        kept[key] = (sequence, event)
+        if len(kept) > EVENTS_PER_TOPIC:
+            self._dropped[topic] = max(self._dropped[topic], kept.popitem(last=False)[1][0])
+        if kind not in _NOT_LOGGED:
+            self.to_log.append(event)
+
+    def add_task(self, time: float, update: TaskUpdate, launch: Launch) -> None:
+        """Not the launch itself, whose command and environment may be large."""
+        self.sequence += 1
+        self._tasks.append(
+            (self.sequence, time, update, launch.framework_id, launch.framework_name, launch.role, launch.owner)
+        )
+        if len(self._tasks) > TASK_EVENTS:
+            self._dropped["task"] = max(self._dropped["task"], self._tasks.popleft()[0])
+
+    def after(self, sequence: int, topics: Sequence[str]) -> list[Stored]:
+        """Oldest first. The cost is that of the events returned."""
+        newest_first: list[Iterable[Stored]] = [reversed(self._folded[topic].values()) for topic in topics]
+        newest_first += [reversed(self._tasks)] if "task" in topics else []
+        found = [each for ring in newest_first for each in itertools.takewhile(lambda kept: kept[0] > sequence, ring)]
+        return sorted(found, key=lambda kept: kept[0])
+
+    def has_gap_after(self, sequence: int, topics: Sequence[str]) -> bool:
+        return any(self._dropped[topic] > sequence for topic in topics)
+
+    def event(self, stored: Stored) -> ClusterEvent:
+        if isinstance(stored[1], ClusterEvent):
+            return stored[1]
+        sequence, time, update, framework_id, framework_name, role, owner = stored
+        detail = f": {update.message}" if update.message else ""
+        message = f"task {update.task_id!r} is {update.state.value} on {update.agent_id!r}{detail}"
+        reason = "" if update.reason is TaskReason.NONE else update.reason.value
+        figures = {"owner": owner, "reason": reason, "exit_code": update.exit_code, "signal": update.signal}
+        details = {name: str(value) for name, value in figures.items() if value not in ("", None)}
+        about = (role, framework_id, framework_name, update.agent_id, update.task_id, update.launch_id)
+        kind = f"task.{update.state.value}"
+        return ClusterEvent(kind, message, time, self.cursor(sequence), sequence, 1, time, "", *about, details)

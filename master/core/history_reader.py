@@ -1,0 +1,105 @@
+"""One caller's place in the history, and the events that it wants and may see."""
+
+import re
+from collections.abc import Generator, Iterator, Sequence
+
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.history import TOPICS, Stored
+from evenhand.master.core.rights import OVERSEERS
+from evenhand.model.access import Principal, TokenKind
+from evenhand.model.checks import check_name
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.history import GAP, KINDS, NEW_MASTER, ClusterEvent
+from evenhand.model.roles import is_within
+
+_CURSOR = re.compile(r"([0-9a-z]{1,32})-([0-9]{1,18})")
+
+
+class HistoryReader:
+    """Without a cursor it starts with the `latest` events that match, or with all if that is None."""
+
+    def __init__(
+        self, cluster: Cluster, caller: Principal, about: str, kinds: Sequence[str], cursor: str, latest: int | None
+    ) -> None:
+        self._cluster, self._history, self._caller = cluster, cluster.history, caller
+        self._kinds = _checked_kinds(kinds)
+        self._topics = [each for each in TOPICS if not kinds or any(kind.split(".")[0] == each for kind in kinds)]
+        if about:
+            check_name("about", about)
+        self._about = about
+        self._agent_ids = {about, *(each.spec.id for each in cluster.agents.values() if each.spec.hostname == about)}
+        self._latest = None if cursor else latest
+        self._is_resuming = self._is_another_masters = False
+        self._sequence = self._place_of(cursor) if cursor else 0
+
+    @property
+    def cursor(self) -> str:
+        return self._history.cursor(self._sequence)
+
+    @property
+    def is_behind(self) -> bool:
+        return self._sequence < self._history.sequence
+
+    def catch_up(self) -> Iterator[ClusterEvent | None]:
+        """Up to the present. None stands for an event that is passed over, so that every step is short."""
+        history = self._history
+        end, found = history.sequence, history.after(self._sequence, self._topics)
+        has_gap = self._is_resuming and history.has_gap_after(self._sequence, self._topics)
+        if self._is_another_masters:
+            yield self._marker(NEW_MASTER, "another master has taken over, and the earlier history is gone")
+        if has_gap:
+            yield self._marker(GAP, "some events have left the history unread")
+        if self._latest is not None:
+            found = yield from self._latest_of(found, self._latest)
+        self._latest, self._is_resuming, self._is_another_masters = None, True, False
+        for stored in found:
+            self._sequence = stored[0]
+            yield event if self._is_wanted(event := history.event(stored)) else None
+        self._sequence = end
+
+    def _latest_of(self, found: list[Stored], count: int) -> Generator[None, None, list[Stored]]:
+        kept: list[Stored] = []
+        while found and len(kept) < count:
+            if self._is_wanted(self._history.event(stored := found.pop())):
+                kept.append(stored)
+            yield
+        return kept[::-1]
+
+    def _place_of(self, cursor: str) -> int:
+        match = _CURSOR.fullmatch(cursor)
+        if match is None or (match[1] == self._cluster.epoch and int(match[2]) > self._history.sequence):
+            raise invalid("cursor", f"{quoted(cursor)} is not the cursor of an event")
+        self._is_resuming, self._is_another_masters = True, match[1] != self._cluster.epoch
+        return 0 if self._is_another_masters else int(match[2])
+
+    def _marker(self, kind: str, message: str) -> ClusterEvent:
+        return ClusterEvent(kind, message, self._cluster.now, self.cursor, first_time=self._cluster.now)
+
+    def _is_wanted(self, event: ClusterEvent) -> bool:
+        if self._kinds and event.kind not in self._kinds:
+            return False
+        names = (event.framework_id, event.framework_name, event.task_id, event.launch_id, event.actor)
+        about = self._about
+        is_about = not about or about in names or event.agent_id in self._agent_ids or is_within(event.role, about)
+        return is_about and self._may_see(event)
+
+    def _may_see(self, event: ClusterEvent) -> bool:
+        caller = self._caller
+        if event.kind.startswith("token."):
+            return caller.kind is TokenKind.ADMIN
+        if not event.task_id or caller.kind in OVERSEERS or event.details.get("owner") == caller.name:
+            return True
+        framework = self._cluster.frameworks.get(event.framework_id)
+        return framework is not None and framework.owner == caller.name
+
+
+def _checked_kinds(kinds: Sequence[str]) -> set[str]:
+    """A topic stands for all its kinds."""
+    wanted: set[str] = set()
+    for index, kind in enumerate(kinds):
+        if not (matches := [each for each in KINDS if kind in (each, each.partition(".")[0])]):
+            topic = kind.partition(".")[0]
+            known = [each for each in KINDS if each.startswith(f"{topic}.")] or TOPICS
+            raise invalid(f"kinds[{index}]", f"{quoted(kind)} is no kind of event; there are {', '.join(known)}")
+        wanted.update(matches)
+    return wanted

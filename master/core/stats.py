@@ -1,0 +1,37 @@
+"""Running totals for the metrics, since this master began to lead."""
+
+from bisect import bisect_left
+from collections import Counter
+from dataclasses import dataclass, field
+
+from evenhand.model.tasks import TaskState
+
+
+class Histogram:
+    """`counts` has one for each upper bound, and a last for what is above them all. They are not cumulative."""
+
+    def __init__(self, *bounds: float) -> None:
+        self.bounds = bounds
+        self.counts = [0] * (len(bounds) + 1)
+        self.sum = 0.0
+
+    def observe(self, value: float) -> None:
+        self.counts[bisect_left(self.bounds, value)] += 1
+        self.sum += value
+
+
+@dataclass(slots=True)
+class Stats:
+    # By outcome: "abandoned" is by a framework that left, and "expired" is taken back for want of an answer.
+    offers: dict[str, int] = field(
+        default_factory=lambda: dict.fromkeys(("accepted", "declined", "rescinded", "expired", "abandoned"), 0)
+    )
+    ended_tasks: Counter[TaskState] = field(default_factory=Counter)
+    # The time spent in one allocation cycle, without that of other work between its slices.
+    cycle_seconds: Histogram = field(
+        default_factory=lambda: Histogram(0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)
+    )
+    # From a request to the framework's next offer.
+    offer_wait_seconds: Histogram = field(
+        default_factory=lambda: Histogram(0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600)
+    )

@@ -1,0 +1,177 @@
+"""Finds what a name stands for, and says how it stands and why its work waits."""
+
+import functools
+import itertools
+import shlex
+from collections.abc import Callable, Iterable, Iterator
+
+from evenhand.allocator.records import Entry
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.inquiry import Inquiry
+from evenhand.master.core.offers import Offers
+from evenhand.master.core.records import AgentRecord, FrameworkRecord
+from evenhand.master.core.views import Views
+from evenhand.master.core.wording import worded
+from evenhand.model.access import Principal
+from evenhand.model.checks import check_count, check_name
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.phrases import amounts_in_words, counted, duration
+from evenhand.model.reasons import Explanation, Reason, ReasonKind, SubjectKind
+from evenhand.model.roles import is_within
+from evenhand.model.status import AgentState, TaskStatus
+
+DEFAULT_ENTRIES = 10
+MAX_ENTRIES = 200
+_MOST_SUBJECTS = 5
+# Beyond the first look at all agents. Past this, further entries are only counted.
+_MOST_STEPS = 50_000
+
+
+class Why:
+    """One question."""
+
+    def __init__(self, cluster: Cluster, offers: Offers, frameworks: Frameworks, views: Views) -> None:
+        self._cluster = cluster
+        self._offers = offers
+        self._frameworks = frameworks
+        self._views = views
+        self._entries_left = DEFAULT_ENTRIES
+
+    def answer(self, caller: Principal, name: str, kind: SubjectKind | None, most: int) -> list[Explanation]:
+        """For everything of that name. No name means the whole cluster."""
+        check_count("most", most, MAX_ENTRIES)
+        self._entries_left = most or DEFAULT_ENTRIES
+        if not name:
+            return [self._whole_cluster()]
+        check_name("name", name)
+        finders: dict[SubjectKind, Callable[[], Iterable[Explanation]]] = {
+            SubjectKind.FRAMEWORK: lambda: map(self._framework, self._frameworks_called(name)),
+            SubjectKind.ROLE: lambda: self._roles_called(name),
+            SubjectKind.AGENT: lambda: map(self._agent, self._agents_called(name)),
+            SubjectKind.TASK: lambda: self._tasks_called(caller, name),
+        }
+        found = (each for wanted, find in finders.items() if kind in (None, wanted) for each in find())
+        if explanations := list(itertools.islice(found, _MOST_SUBJECTS)):
+            return explanations
+        what = "framework, role, task or agent" if kind is None else kind.value
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {what} {quoted(name)}")
+
+    @functools.cached_property
+    def _inquiry(self) -> Inquiry:
+        return Inquiry(self._cluster, self._offers)
+
+    def _explanation(
+        self,
+        subject: tuple[SubjectKind, str, str],
+        summary: str,
+        entries: Iterable[Entry] = (),
+        reasons: Iterable[Reason] = (),
+        agent_id: str = "",
+    ) -> Explanation:
+        waiting, more = [], 0
+        for entry in entries:
+            if self._entries_left and self._inquiry.steps < len(self._cluster.agents) + _MOST_STEPS:
+                self._entries_left -= 1
+                waiting.append(self._inquiry.explain(entry, agent_id))
+            else:
+                more += 1
+        return Explanation(*subject, summary, list(reasons), waiting, more)
+
+    def _declared(self, role: str = "") -> Iterator[Entry]:
+        """The longest waiting first."""
+        connected = [each for each in self._cluster.frameworks.values() if each.link is not None]
+        for framework in sorted(connected, key=self._waiting_since):
+            for entry in self._cluster.allocator.open_entries(framework.id):
+                if entry.demand is not None and (not role or is_within(entry.client.role.name, role)):
+                    yield entry
+
+    def _waiting_since(self, framework: FrameworkRecord) -> float:
+        return min((wait.since for wait in framework.waits.values()), default=self._cluster.now)
+
+    def _whole_cluster(self) -> Explanation:
+        status = self._views.cluster("")
+        summary = f"The cluster has {counted(status.agents, 'agent')} and runs {counted(status.tasks, 'task')}."
+        return self._explanation((SubjectKind.CLUSTER, "", ""), summary, self._declared())
+
+    def _frameworks_called(self, name: str) -> list[FrameworkRecord]:
+        return [
+            each for each in self._cluster.frameworks.values() if name in (each.id, each.spec.name) and not each.removed
+        ]
+
+    def _framework(self, framework: FrameworkRecord) -> Explanation:
+        subject, reasons = (SubjectKind.FRAMEWORK, framework.id, framework.spec.name), []
+        if framework.link is None:
+            reasons.append(Reason(ReasonKind.DISCONNECTED, until=self._frameworks.failover_deadline(framework)))
+        elif framework.offers:
+            agents, until = (
+                len({offer.agent for offer in framework.offers.values()}),
+                self._offers.expiry_of_all(framework),
+            )
+            reasons.append(Reason(ReasonKind.IN_OFFER, agents, framework_id=framework.id, until=until))
+        reasons = [worded(self._cluster, reason, framework.id) for reason in reasons]
+        entries = list(self._cluster.allocator.open_entries(framework.id))
+        summary = f"Framework {framework.spec.name!r} runs {counted(framework.live_tasks, 'task')}"
+        summary += "." if entries or reasons else ", and asks for nothing more."
+        return self._explanation(subject, summary, entries, reasons)
+
+    def _roles_called(self, name: str) -> Iterator[Explanation]:
+        if role := self._cluster.allocator.role(name):
+            limit = f" of a limit of {amounts_in_words(role.policy.limit)}" if role.policy.limit else ""
+            summary = f"Role {name} uses {amounts_in_words(role.used)}{limit}."
+            yield self._explanation((SubjectKind.ROLE, name, name), summary, self._declared(name))
+
+    def _agents_called(self, name: str) -> list[AgentRecord]:
+        return [each for each in self._cluster.agents.values() if name in (each.spec.id, each.spec.hostname)]
+
+    def _agent(self, agent: AgentRecord) -> Explanation:
+        status, subject = self._views.agent(agent), (SubjectKind.AGENT, agent.spec.id, agent.spec.hostname)
+        total = agent.spec.resources.flattened().scalars
+        free = {name: amount - status.used.get(name, 0) - status.offered.get(name, 0) for name, amount in total.items()}
+        summary = f"Agent {agent.spec.id} runs {counted(status.tasks, 'task')}, and has {amounts_in_words(free)} free."
+        if reasons := self._absence_of(agent):
+            return self._explanation(subject, summary, (), reasons)
+        for holder in dict.fromkeys(grant.framework_id for grant in self._cluster.allocator.offers_on(agent.spec.id)):
+            until = self._offers.expiry_of_all(self._cluster.frameworks[holder])
+            reasons.append(worded(self._cluster, Reason(ReasonKind.IN_OFFER, 1, framework_id=holder, until=until)))
+        return self._explanation(subject, summary, self._declared(), reasons[:_MOST_SUBJECTS], agent.spec.id)
+
+    def _absence_of(self, agent: AgentRecord) -> list[Reason]:
+        name, reasons = agent.spec.id, []
+        if agent.link is None:
+            state = self._views.agent(agent).state
+            how = state.value if state in (AgentState.AWAITED, AgentState.UNREACHABLE) else "disconnected"
+            remedy = "Check that `evenhand serve agent` runs there, and can reach the master."
+            reasons.append(Reason(ReasonKind.AGENT_AWAY, 1, message=f"agent {name} is {how}", remedy=remedy))
+        if agent.drain_deadline is not None:
+            message, remedy = (
+                f"agent {name} is draining, so it is not offered",
+                "End that with: evenhand agent activate ",
+            )
+            reasons.append(
+                Reason(
+                    ReasonKind.DRAINING,
+                    1,
+                    until=agent.drain_deadline,
+                    message=message,
+                    remedy=remedy + shlex.quote(name),
+                )
+            )
+        return reasons
+
+    def _tasks_called(self, caller: Principal, name: str) -> Iterator[Explanation]:
+        """A task that has not been launched is known only by its demand entry's id."""
+        if entries := [entry for entry in self._declared() if entry.demand and entry.demand.id == name]:
+            yield self._explanation((SubjectKind.TASK, name, name), f"{name!r} has not been launched.", entries)
+        yield from map(self._task, self._views.tasks_called(caller, name))
+
+    def _task(self, task: TaskStatus) -> Explanation:
+        update = task.update
+        agent = None if update.state.is_terminal else self._cluster.agents.get(update.agent_id)
+        detail = f": {update.message}" if update.message else ""
+        when = f"{duration(self._cluster.now - task.launched_at)} ago"
+        summary = (
+            f"Task {update.task_id!r} was launched on {update.agent_id} {when}, and is {update.state.value}{detail}."
+        )
+        subject = (SubjectKind.TASK, update.launch_id, update.task_id)
+        return self._explanation(subject, summary, (), self._absence_of(agent) if agent else ())

@@ -1,0 +1,49 @@
+"""What has happened in the cluster."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+# Events that the reader missed have left the history.
+GAP = "history.gap"
+# The cursor was another master's, whose history is gone. What follows is this master's, from its start.
+NEW_MASTER = "history.new_master"
+
+KINDS = tuple(
+    f"{topic}.{name}"
+    for topic, names in {
+        "request": "made waiting",
+        "offer": "declined unanswered",
+        "task": "staging running killing finished failed killed error dropped gone unreachable kill_ordered",
+        "framework": "subscribed updated disconnected removed refused",
+        "role": "changed",
+        "agent": "registered disconnected unreachable draining activated removed refused",
+        "token": "created revoked",
+        "master": "leading all_reported",
+    }.items()
+    for name in names.split()
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterEvent:
+    """`kind` is such as "task.failed"; docs/events.md lists them. `cursor` resumes after this event.
+
+    A repeat comes with the `id` of the first, and a higher `count`. `actor` is the principal that caused it, if one
+    did. The fields after it name what the event is about, and are empty where they do not apply.
+    """
+
+    kind: str
+    message: str
+    time: float
+    cursor: str = ""
+    id: int = 0
+    count: int = 1
+    first_time: float = 0.0
+    actor: str = ""
+    role: str = ""
+    framework_id: str = ""
+    framework_name: str = ""
+    agent_id: str = ""
+    task_id: str = ""
+    launch_id: str = ""
+    details: Mapping[str, str] = field(default_factory=dict)

@@ -1,0 +1,111 @@
+"""Why work is waiting. Amounts are thousandths, and times are Unix seconds."""
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from evenhand.model.demand import Demand
+
+
+class ReasonKind(enum.Enum):
+    """docs/why.md says which fields of a Reason each kind fills."""
+
+    NO_AGENTS = "no_agents"
+    CONSTRAINT = "constraint"
+    FITS_NO_AGENT = "fits_no_agent"
+    RESERVED = "reserved"
+    SUPPRESSED = "suppressed"
+    AGENTS_AWAITED = "agents_awaited"
+    LIMIT = "limit"
+    GUARANTEE = "guarantee"
+    FILTERED = "filtered"
+    BACKED_OFF = "backed_off"
+    IN_OFFER = "in_offer"
+    FRAGMENTED = "fragmented"
+    CLUSTER_FULL = "cluster_full"
+    FAIR_SHARE = "fair_share"
+    DRAINING = "draining"
+    AGENT_AWAY = "agent_away"
+    DISCONNECTED = "disconnected"
+    READY = "ready"
+    # A kind that only a newer master knows. The message still says what it is.
+    OTHER = "other"
+
+
+@dataclass(frozen=True, slots=True)
+class Reason:
+    """One cause. `agents` counts those that it rules out, and is 0 for one that holds whatever the agent.
+
+    `message` says it in words, and `remedy` says what would help, if anything would.
+    """
+
+    kind: ReasonKind
+    agents: int = 0
+    role: str = ""
+    framework_id: str = ""
+    constraint: str = ""
+    resource: str = ""
+    needed: int = 0
+    held: int = 0
+    bound: int = 0
+    share: float = 0.0
+    rival_share: float = 0.0
+    until: float | None = None
+    message: str = ""
+    remedy: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class NearestMiss:
+    """Of the agents that pass the constraints and lack room, the one that lacks least, and what it lacks."""
+
+    agent_id: str
+    hostname: str
+    lacks: Mapping[str, int]
+
+
+@dataclass(frozen=True, slots=True)
+class Waiting:
+    """One demand entry that is not being served, or with `demand` None, a framework's wish for classic offers.
+
+    `reasons` is never empty, and starts with the one that matters most. `ruled_out` counts, for each cause, the agents
+    that cannot serve it; with `agents_with_room` they add up to `agents`. `demand.count` is what is still to launch.
+    `declined` is what the framework last gave as its reason for declining. `summary` is all of it in a few sentences.
+    """
+
+    framework_id: str
+    role: str
+    demand: Demand | None
+    reasons: Sequence[Reason]
+    agents: int = 0
+    agents_with_room: int = 0
+    ruled_out: Mapping[ReasonKind, int] = field(default_factory=dict)
+    nearest_miss: NearestMiss | None = None
+    framework_name: str = ""
+    since: float | None = None
+    declined: str = ""
+    summary: str = ""
+
+
+class SubjectKind(enum.Enum):
+    CLUSTER = "cluster"
+    FRAMEWORK = "framework"
+    ROLE = "role"
+    TASK = "task"
+    AGENT = "agent"
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    """`summary` says how the subject stands. `reasons` are its own; `waiting` is the demand that it has or could serve.
+
+    `more` counts the waiting entries that were left out.
+    """
+
+    kind: SubjectKind
+    id: str
+    name: str
+    summary: str
+    reasons: Sequence[Reason] = ()
+    waiting: Sequence[Waiting] = ()
+    more: int = 0

@@ -1,0 +1,87 @@
+"""Reasons hold for any state that random calls reach: there always is one, and lifting it is enough."""
+
+import dataclasses
+from collections import Counter
+
+import pytest
+
+from evenhand.model import ReasonKind
+from tests.allocator.depth import DEEP, TIME_LIMIT
+from tests.allocator.random_calls import CALLS, RandomCalls
+
+pytestmark = TIME_LIMIT
+BATCHES = range(100 if DEEP else 3)
+_WALKS_PER_BATCH = 100
+
+
+def settled_states(batch, looks):
+    """Each walk is looked at several times, or once if looking spoils it."""
+    for seed in range(batch * _WALKS_PER_BATCH, (batch + 1) * _WALKS_PER_BATCH):
+        calls = RandomCalls(seed)
+        for look in range(looks):
+            for _ in range(60 // looks):
+                calls.make(calls.random.choice(CALLS))
+            calls.make("full_cycle")
+            print(f"seed {seed}, look {look}")
+            yield calls
+
+
+def everything_waiting(calls):
+    return [waiting for name in calls.model.frameworks for waiting in calls.allocator.explain(name)]
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+def test_open_demand_always_has_a_reason_and_every_agent_is_counted_once(batch):
+    seen = Counter()
+    for calls in settled_states(batch, looks=4):
+        allocator = calls.allocator
+        for name in calls.model.frameworks:
+            entries = [pair for role in allocator.demand_of(name) for pair in role.entries or ()]
+            explained = [waiting.demand.id for waiting in allocator.explain(name) if waiting.demand]
+            assert explained == [demand.id for demand, status in entries if status.open != 0]
+        for waiting in everything_waiting(calls):
+            kinds = [reason.kind for reason in waiting.reasons]
+            assert kinds and ReasonKind.READY not in kinds, waiting
+            assert waiting.agents_with_room + sum(waiting.ruled_out.values()) == waiting.agents
+            seen.update(kinds)
+        assert not allocator.has_work
+    assert len(seen) >= 13
+
+
+def lift_limits(allocator, waiting):
+    for reason in waiting.reasons:
+        policy = allocator.policy(reason.role)
+        limit = {name: amount for name, amount in policy.limit.items() if name != reason.resource}
+        allocator.set_policies({reason.role: dataclasses.replace(policy, limit=limit)}, force=True)
+
+
+LIFTS = {
+    ReasonKind.LIMIT: lift_limits,
+    ReasonKind.FILTERED: lambda allocator, waiting: allocator.clear_filters(waiting.framework_id, [waiting.role]),
+    ReasonKind.SUPPRESSED: lambda allocator, waiting: allocator.unsuppress(waiting.framework_id, [waiting.role]),
+}
+
+
+def is_stopped_alone_by(kind, waiting):
+    """After a filter come the causes that rule out other agents, which do not matter to the filtered ones."""
+    reasons = [each for each in waiting.reasons if kind is not ReasonKind.FILTERED or not each.agents]
+    others = {each.kind for each in reasons} - {kind, ReasonKind.FAIR_SHARE}
+    return waiting.reasons[0].kind is kind and not others
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("kind", LIFTS)
+def test_lifting_the_only_reason_brings_an_offer(batch, kind):
+    lifted = 0
+    for calls in settled_states(batch, looks=1):
+        allocator = calls.allocator
+        if waiting := next((each for each in everything_waiting(calls) if is_stopped_alone_by(kind, each)), None):
+            # Another framework under the same limit might be first in line.
+            for name in calls.model.frameworks.keys() - {waiting.framework_id}:
+                allocator.set_paused(name, True)
+            LIFTS[kind](allocator, waiting)
+            assert waiting.framework_id in {offer.framework_id for offer in allocator.allocate(calls.model.now)}, (
+                waiting
+            )
+            lifted += 1
+    assert lifted
