@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from evenhand.model import DrainNotice, Offer, Rescinded, TaskUpdate
+from evenhand.model import DrainNotice, Offer, Rescinded, TaskUpdate, Waiting
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,4 +12,4 @@ class ConnectionChanged:
     connected: bool
 
 
-Event = Offer | Rescinded | TaskUpdate | DrainNotice | ConnectionChanged
+Event = Offer | Rescinded | TaskUpdate | DrainNotice | Waiting | ConnectionChanged

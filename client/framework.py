@@ -168,10 +168,17 @@ class Framework:
         spent, launched = _offers(offers), _listed("tasks", tasks, TaskSpec)
         return list(await self._call(lambda: self._session.accept(spent, launched, refuse_seconds)))
 
-    async def decline(self, offers: Offer | Iterable[Offer], *, refuse_seconds: float | None = None) -> None:
-        """Returns offers, and filters the like of them for `refuse_seconds` (by default 5)."""
+    async def decline(
+        self, offers: Offer | Iterable[Offer], *, refuse_seconds: float | None = None, reason: str = ""
+    ) -> None:
+        """Returns offers, and filters the like of them for `refuse_seconds` (by default 5).
+
+        `reason` is for people: `evenhand why` and `evenhand events` show it.
+        """
+        if not isinstance(reason, str):
+            raise invalid("reason", f"must be text, not {quoted(reason)}")
         _check_optional_seconds("refuse_seconds", refuse_seconds)
-        await self._call(lambda: self._session.decline(_offers(offers), refuse_seconds))
+        await self._call(lambda: self._session.decline(_offers(offers), refuse_seconds, reason))
 
     async def suppress(self, roles: Iterable[str] | None = None) -> None:
         """Stops offers, by default in all roles. Filters stay."""

@@ -2,15 +2,15 @@
 
 The stream is always read, or a reply could be stuck behind events and deadlock a caller. What bounds the inbox
 instead is that it drops whatever went stale unread: it holds at most the live offers, the changes in tasks'
-states and one notice per agent.
+states, one notice per agent and one reason per demand entry.
 """
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 
 from evenhand.client.chores import Chores
 from evenhand.client.events import ConnectionChanged, Event
-from evenhand.model import DrainNotice, Offer, Rescinded, TaskState, TaskUpdate
+from evenhand.model import DrainNotice, Offer, Rescinded, TaskState, TaskUpdate, Waiting
 
 
 class Inbox:
@@ -20,6 +20,8 @@ class Inbox:
         self._in_hand: Event | None = None
         # By launch id, the newest update that would have been acknowledged but for a hold.
         self._held: dict[str, int] = {}
+        # By role, the entries that may have an unread reason.
+        self._explained: dict[str, set[str]] = {}
 
     def take(self) -> Event | None:
         self.mark_handled()
@@ -42,6 +44,8 @@ class Inbox:
         self._acknowledge(launch_id, self._held.pop(launch_id, 0))
 
     def add_offer(self, offer: Offer) -> None:
+        for entry_id in offer.entries:
+            self._waiting.pop((Waiting, offer.role, entry_id), None)
         self._put((Offer, offer.id), offer)
 
     def add_rescinded(self, rescinded: Rescinded) -> None:
@@ -59,6 +63,22 @@ class Inbox:
 
     def add_drain(self, notice: DrainNotice) -> None:
         self._put((DrainNotice, notice.agent_id), notice)
+
+    def add_reason(self, waiting: Waiting) -> None:
+        entry_id = waiting.demand.id if waiting.demand else ""
+        self._explained.setdefault(waiting.role, set()).add(entry_id)
+        self._put((Waiting, waiting.role, entry_id), waiting)
+
+    def keep_reasons_of_entries(self, role: str, entry_ids: Collection[str]) -> None:
+        explained = self._explained.get(role, set())
+        for entry_id in explained.difference(entry_ids):
+            explained.remove(entry_id)
+            self._waiting.pop((Waiting, role, entry_id), None)
+
+    def keep_reasons_of_roles(self, roles: Collection[str]) -> None:
+        for role in self._explained.keys() - roles:
+            self.keep_reasons_of_entries(role, ())
+            del self._explained[role]
 
     def add_connection_change(self, *, connected: bool) -> None:
         if connected or self._waiting.pop(ConnectionChanged(True), None) is None:

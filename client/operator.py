@@ -2,23 +2,27 @@
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 from evenhand.client.config import find_config
+from evenhand.client.history import read_events
 from evenhand.client.leader import DEADLINE_SECONDS, Leader
 from evenhand.client.logs import LogReader
 from evenhand.model import (
     AgentStatus,
+    ClusterEvent,
     ClusterStatus,
     EvenhandError,
+    Explanation,
     FrameworkStatus,
     LogStream,
     OfferStatus,
     Principal,
     RoleChange,
     RoleStatus,
+    SubjectKind,
     TaskStatus,
     TokenStatus,
     parse_amounts,
@@ -29,6 +33,7 @@ from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire import operator as wire
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection
+from evenhand.wire.reasons import SUBJECT_KINDS, read_explanation
 from evenhand.wire.tokens import checked_token
 from evenhand.wire.values import LOG_STREAMS
 
@@ -140,6 +145,39 @@ class Operator:
     async def list_offers(self) -> list[OfferStatus]:
         pages = await self._pages("ListOffers", pb.ListOffersRequest)
         return [wire.read_offer(offer) for page in pages for offer in page.offers]
+
+    async def why(self, name: str = "", *, kind: SubjectKind | None = None, max_entries: int = 0) -> list[Explanation]:
+        """How each framework, role, task or agent of this name or id stands, and why its work waits.
+
+        No name means the whole cluster. `max_entries` is how many waiting entries to explain, by default 10.
+        """
+        if kind is not None and not isinstance(kind, SubjectKind):
+            raise invalid("kind", f"must be a SubjectKind, not {quoted(kind)}")
+        number = None if kind is None else SUBJECT_KINDS.number(kind)
+        reply = await self._read("Explain", pb.ExplainRequest, name=name, kind=number, max_entries=max_entries)
+        return [read_explanation(explanation) for explanation in reply.explanations]
+
+    async def events(
+        self,
+        *,
+        about: str = "",
+        kinds: Iterable[str] = (),
+        cursor: str = "",
+        latest: int | None = None,
+        follow: bool = False,
+    ) -> AsyncGenerator[ClusterEvent, None]:
+        """The events after `cursor`, or else the `latest` that match, or else all that are kept. Oldest first.
+
+        `about` is a name or an id, and `kinds` holds kinds such as "task.failed" or topics such as "task". With
+        `follow` it goes on until it is closed. Once under way, it then waits for a master that is away however long
+        that takes, and resumes where it was. Whatever was missed is marked by an event of the topic "history".
+        """
+        if isinstance(kinds, str):
+            raise invalid("kinds", f"must be a list of str, not {quoted(kinds)}")
+        request = _request(pb.ReadEventsRequest, about=about, kinds=kinds, cursor=cursor, latest=latest, follow=follow)
+        async with contextlib.aclosing(read_events(self._leader, request)) as events:
+            async for event in events:
+                yield event
 
     async def create_token(self, principal: Principal, *, replace: bool = False) -> str:
         """The token cannot be shown again. With `replace`, the one that has this name now is revoked."""

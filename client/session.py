@@ -35,6 +35,7 @@ from evenhand.model import (
     TaskSpec,
     TaskState,
     TaskUpdate,
+    Waiting,
     calls,
     events,
 )
@@ -138,9 +139,9 @@ class Session:
             ticket.charged = (request, request.revision)
         return self._submit(ticket)
 
-    def decline(self, offers: Sequence[Offer], refuse_seconds: float | None) -> Ticket:
+    def decline(self, offers: Sequence[Offer], refuse_seconds: float | None, reason: str = "") -> Ticket:
         live = [offer for offer in offers if self._offers.pop(offer.id, None)]
-        ticket = Ticket(calls.Decline([offer.id for offer in live], refuse_seconds), offers=live)
+        ticket = Ticket(calls.Decline([offer.id for offer in live], refuse_seconds, reason), offers=live)
         return self._submit(ticket) if live else self._outbox.finish(ticket)
 
     def kill(self, call: calls.Kill) -> Ticket:
@@ -208,6 +209,7 @@ class Session:
         if self.connected:
             self._inbox.add_connection_change(connected=False)
         self.connected, self._reconciling = False, {}
+        self._inbox.keep_reasons_of_roles(())
         for offer_id in list(self._offers):
             self._rescind(Rescinded(offer_id, "the connection to the master was lost"))
         self._void_own_calls()
@@ -249,6 +251,8 @@ class Session:
                 self._rescind(event)
             case DrainNotice():
                 self._inbox.add_drain(event)
+            case Waiting():
+                self._inbox.add_reason(event)
             case events.Reconciled():
                 self._receive_reconciled(event.call_id)
             case events.Closed() if event.error.code in _FINAL:
@@ -289,6 +293,10 @@ class Session:
                     task.taken_kill = ticket.order
             case Request():
                 ticket.result = list(reply.demand)
+                wanted = [status.id for status in reply.demand if status.count != 0]
+                self._inbox.keep_reasons_of_entries(ticket.order.role, wanted)
+            case calls.UpdateFramework():
+                self._inbox.keep_reasons_of_roles(ticket.order.framework.roles)
             case calls.Teardown():
                 self.end()
 

@@ -19,7 +19,8 @@ async def answer(framework: Framework, offer: Offer, waiting: list[TaskSpec]) ->
         free -= tasks[-1].resources
     if not tasks:
         print(f"declined {offer.resources} on {offer.hostname}", flush=True)
-        await framework.decline(offer, refuse_seconds=REFUSE_SECONDS)
+        reason = f"the next task needs {waiting[0].resources}" if waiting else "no task is waiting"
+        await framework.decline(offer, refuse_seconds=REFUSE_SECONDS, reason=reason)
     elif waiting:
         await framework.accept(offer, tasks, refuse_seconds=REFUSE_SECONDS)
     else:

@@ -1,0 +1,18 @@
+"""Words a reason's remedy for whoever reads it."""
+
+from evenhand.model import Principal, Reason, ReasonKind, TokenKind
+
+_FOR_ADMINS = (
+    ReasonKind.NO_AGENTS,
+    ReasonKind.AGENTS_AWAITED,
+    ReasonKind.LIMIT,
+    ReasonKind.GUARANTEE,
+    ReasonKind.DRAINING,
+)
+
+
+def remedy_for(reader: Principal, reason: Reason) -> str:
+    remedy = reason.remedy
+    if remedy and reason.kind in _FOR_ADMINS and reader.kind is not TokenKind.ADMIN:
+        return f"Ask an admin to {remedy[0].lower()}{remedy[1:]}"
+    return remedy
