@@ -1,7 +1,9 @@
-"""The cluster's certificate authority, and the certificate that it gives a master at each start."""
+"""The cluster's certificate authority, and the certificates that it gives a master at each start."""
 
 import datetime
 import ipaddress
+import os
+import ssl
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -43,7 +45,18 @@ class Authority:
         return fingerprint_of(self.root_pem)
 
     def credentials(self, hosts: Iterable[str]) -> grpc.ServerCredentials:
-        """The key is made here and is never written anywhere. The chain includes the root, for clients to pin."""
+        return grpc.ssl_server_credentials([self._issue(hosts)])
+
+    def tls_context(self, hosts: Iterable[str]) -> ssl.SSLContext:
+        """For HTTPS. Python reads a key only from a path, so it gets that of a file in memory."""
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
+            file.write(b"".join(self._issue(hosts)))
+            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        return context
+
+    def _issue(self, hosts: Iterable[str]) -> tuple[bytes, bytes]:
+        """A new key, which never reaches a disk, and its chain. That includes the root, for clients to pin."""
         key, issuer = ec.generate_private_key(ec.SECP256R1()), self._chain[0]
         names = [_alternative_name(host) for host in dict.fromkeys([MASTER_NAME, *hosts]) if host and host.isascii()]
         certificate = (
@@ -51,10 +64,18 @@ class Authority:
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+            .add_extension(self._key_identifier(), critical=False)
             .sign(self._key, hashes.SHA256())
         )
         chain = b"".join(each.public_bytes(Encoding.PEM) for each in [certificate, *self._chain])
-        return grpc.ssl_server_credentials([(_key_pem(key), chain)])
+        return _key_pem(key), chain
+
+    def _key_identifier(self) -> x509.AuthorityKeyIdentifier:
+        """Strict clients, such as Python 3.13, refuse a certificate without one."""
+        for extension in self._chain[0].extensions:
+            if isinstance(extension.value, x509.SubjectKeyIdentifier):
+                return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(extension.value)
+        return x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())
 
     def _check(self) -> None:
         own, root = self._chain[0], self._chain[-1]

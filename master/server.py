@@ -1,4 +1,4 @@
-"""The master: its folder, its store, and its services on one gRPC server."""
+"""The master: its folder, its store, and its services on one gRPC server, and its web server."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import os
 import socket
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import grpc
 
@@ -30,6 +30,9 @@ from evenhand.wire.channels import (
 )
 from evenhand.wire.config import ClientConfig
 
+if TYPE_CHECKING:
+    from evenhand.master.web.server import WebServer
+
 DEFAULT_LEASE_SECONDS = 3
 
 _STOP_SECONDS = 1.0
@@ -46,7 +49,7 @@ class Master:
     missing or void. `advertise` is the host, or HOST:PORT, by which others reach this master.
 
     TLS is on unless `host` is loopback; `tls` overrides that. `ca` names the files of a CA's certificate and key, to
-    use in place of the cluster's own.
+    use in place of the cluster's own. With `http_port` it also serves the dashboard and the metrics, on the same host.
     """
 
     def __init__(
@@ -56,6 +59,7 @@ class Master:
         store: str = "",
         host: str = DEFAULT_HOST,
         port: int = DEFAULT_PORT,
+        http_port: int | None = None,
         advertise: str = "",
         tls: bool | None = None,
         ca: tuple[Path, Path] | None = None,
@@ -64,11 +68,17 @@ class Master:
         settings: MasterSettings | None = None,
     ) -> None:
         check_count("port", port, 65535)
+        if http_port is not None:
+            check_count("http_port", http_port, 65535)
+        if http_port and http_port == port:
+            raise invalid("http_port", f"must differ from the gRPC port, {port}")
         if ca is not None and tls is False:
             raise invalid("ca", "has no use without TLS")
         self._folder = MasterFolder(Path(dir).expanduser().absolute())
         self._store_url, self._lease_seconds = store, lease_seconds
         self._host, self._port, self._advertise = host, port, advertise
+        self._http_port = http_port
+        self._web: WebServer | None = None
         self._tls = (ca is not None or not is_loopback(host)) if tls is None else tls
         self._authority = None if ca is None else read_authority(*ca)
         self._renew_tokens = renew_tokens
@@ -85,6 +95,18 @@ class Master:
             return checked_address(self._advertise, self._port or DEFAULT_PORT)
         except EvenhandError as error:
             raise invalid("advertise", error.message) from None
+
+    @property
+    def http_url(self) -> str:
+        """Of the dashboard, without a closing slash, and with the real port once started. Empty without `http_port`."""
+        if self._http_port is None:
+            return ""
+        return f"{'https' if self._tls else 'http'}://{join_address(split_address(self.address)[0], self._http_port)}"
+
+    def sign_in_url(self) -> str:
+        """A link that signs in to the running dashboard as the admin of `dir`. Empty if either is missing."""
+        token = self._folder.token("admin")
+        return f"{self.http_url}/#code={self._web.issue_code(token)}" if self._web and token else ""
 
     @property
     def config(self) -> ClientConfig:
@@ -115,7 +137,9 @@ class Master:
             ping_seconds = max(self._settings.agent_timeout_seconds / 3, _SHORTEST_PING_SECONDS)
             server, gate = grpc.aio.server(options=server_options(ping_seconds)), Gate(leadership)
             gate.add_services(server)
-            with self._reserve_port():
+            with self._reserve_port(self._port) as reservation:
+                self._port = reservation.getsockname()[1]
+                http_socket = None if self._http_port is None else parts.enter_context(self._take_http_port())
                 # What cannot be read is refused before the store is touched.
                 cluster = await _stored_cluster(store)
                 campaign = asyncio.create_task(leadership.run(self.address, shared=bool(self._store_url)))
@@ -125,6 +149,8 @@ class Master:
             self._folder.mark_used(cluster.term.cluster)
             self._listen(server, cluster)
             await server.start()
+            if http_socket is not None:
+                await self._serve_http(http_socket, leadership, parts)
             self._parts = parts.pop_all()
 
     async def wait_leading(self) -> None:
@@ -180,22 +206,45 @@ class Master:
             if cluster is not None and (self.is_leader or not store.is_leading):
                 return cluster
 
-    def _reserve_port(self) -> socket.socket:
+    def _reserve_port(self, port: int, field: str = "") -> socket.socket:
         """Also names the cause of a failure, which gRPC would only log, at length."""
-        host, listen_on = self._host.strip("[]"), join_address(self._host, self._port)
+        host, listen_on = self._host.strip("[]"), join_address(self._host, port)
         with contextlib.ExitStack() as on_failure:
             try:
-                family, kind, _, _, address = socket.getaddrinfo(host, self._port, type=socket.SOCK_STREAM)[0]
+                family, kind, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
                 reservation = on_failure.enter_context(socket.socket(family, kind))
                 reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
                 reservation.bind(address)
             except (OSError, UnicodeError) as error:
                 cause = getattr(error, "strerror", None) or error
                 message = f"cannot listen on {listen_on}: {cause}; choose another address or port"
-                raise EvenhandError(ErrorCode.CONFLICT, message) from None
+                raise EvenhandError(ErrorCode.CONFLICT, message, field) from None
             on_failure.pop_all()
-        self._port = reservation.getsockname()[1]
         return reservation
+
+    def _take_http_port(self) -> socket.socket:
+        listener = self._reserve_port(self._http_port or 0, "http_port")
+        self._http_port = listener.getsockname()[1]
+        try:
+            listener.listen()
+        except OSError as error:
+            listener.close()
+            message = f"cannot listen on port {self._http_port}: {error.strerror}; choose another port"
+            raise EvenhandError(ErrorCode.CONFLICT, message, "http_port") from None
+        return listener
+
+    async def _serve_http(
+        self, listener: socket.socket, leadership: Leadership, parts: contextlib.AsyncExitStack
+    ) -> None:
+        # aiohttp is slow to import, and a master without HTTP has no use for it.
+        from evenhand.master.web.server import WebServer
+
+        tls = self._authority.tls_context(self._host_names()) if self._authority else None
+        self._web = await parts.enter_async_context(WebServer(listener, leadership, self._host_names(), tls))
+        parts.callback(setattr, self, "_web", None)
+
+    def _host_names(self) -> list[str]:
+        return [split_address(self.address)[0], socket.gethostname(), "localhost", "127.0.0.1"]
 
     def _listen(self, server: grpc.aio.Server, cluster: StoredCluster) -> None:
         listen_on = join_address(self._host, self._port)
@@ -204,8 +253,7 @@ class Master:
                 server.add_insecure_port(listen_on)
                 return
             self._authority = self._authority or Authority(cluster.authority.encode(), cluster.authority.encode())
-            hosts = [split_address(self.address)[0], socket.gethostname(), "localhost", "127.0.0.1"]
-            server.add_secure_port(listen_on, self._authority.credentials(hosts))
+            server.add_secure_port(listen_on, self._authority.credentials(self._host_names()))
         except RuntimeError:
             raise EvenhandError(ErrorCode.CONFLICT, f"cannot listen on {listen_on}") from None
 

@@ -1,0 +1,1 @@
+"""The master over HTTP: health, metrics and the dashboard."""
