@@ -5,17 +5,21 @@ from collections.abc import Mapping
 
 from evenhand.model import (
     AgentStatus,
+    ClusterEvent,
     Demand,
     DemandStatus,
+    Explanation,
     FrameworkStatus,
     OfferStatus,
     Principal,
+    Reason,
     Resources,
     RoleDemand,
     RolePolicy,
     RoleStatus,
     TaskStatus,
     TokenStatus,
+    Waiting,
 )
 from evenhand.model.amounts import display_order
 
@@ -130,27 +134,101 @@ def token_json(token: TokenStatus) -> JsonObject:
     return {**principal_json(token.principal), "created_at": token.created_at}
 
 
+def explanation_json(explanation: Explanation) -> JsonObject:
+    return {
+        "kind": explanation.kind.value,
+        "id": explanation.id or None,
+        "name": explanation.name or None,
+        "summary": explanation.summary,
+        "reasons": [_reason(reason) for reason in explanation.reasons],
+        "waiting": [_waiting(waiting) for waiting in explanation.waiting],
+        "more": explanation.more,
+    }
+
+
+def event_json(event: ClusterEvent) -> JsonObject:
+    return {
+        "time": event.time,
+        "kind": event.kind,
+        "message": event.message,
+        "cursor": event.cursor,
+        "id": event.id or None,
+        "count": event.count,
+        "first_time": event.first_time,
+        "actor": event.actor or None,
+        "role": event.role or None,
+        "framework_id": event.framework_id or None,
+        "framework_name": event.framework_name or None,
+        "agent_id": event.agent_id or None,
+        "task_id": event.task_id or None,
+        "launch_id": event.launch_id or None,
+        "details": dict(sorted(event.details.items())),
+    }
+
+
+def _waiting(waiting: Waiting) -> JsonObject:
+    miss = waiting.nearest_miss
+    return {
+        "framework_id": waiting.framework_id,
+        "framework_name": waiting.framework_name,
+        "role": waiting.role,
+        "demand": waiting.demand and _demand(waiting.demand),
+        "since": waiting.since,
+        "summary": waiting.summary,
+        "reasons": [_reason(reason) for reason in waiting.reasons],
+        "agents": waiting.agents,
+        "agents_with_room": waiting.agents_with_room,
+        "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
+        "nearest_miss": miss and {"agent_id": miss.agent_id, "hostname": miss.hostname, "lacks": _amounts(miss.lacks)},
+        "declined": waiting.declined or None,
+    }
+
+
+def _reason(reason: Reason) -> JsonObject:
+    return {
+        "kind": reason.kind.value,
+        "message": reason.message,
+        "remedy": reason.remedy or None,
+        "agents": reason.agents,
+        "role": reason.role or None,
+        "framework_id": reason.framework_id or None,
+        "constraint": reason.constraint or None,
+        "resource": reason.resource or None,
+        "needed": _amount(reason.needed),
+        "held": _amount(reason.held),
+        "bound": _amount(reason.bound),
+        "share": reason.share,
+        "rival_share": reason.rival_share,
+        "until": reason.until,
+    }
+
+
 def _role_demand(demand: RoleDemand) -> JsonObject:
     entries = None if demand.entries is None else [_entry(*entry) for entry in demand.entries]
     return {"role": demand.role, "suppressed": demand.suppressed, "entries": entries}
 
 
 def _entry(demand: Demand, status: DemandStatus) -> JsonObject:
+    return {**_demand(demand), "count": status.count, "open": status.open, "fits_no_agent": status.fits_no_agent}
+
+
+def _demand(demand: Demand) -> JsonObject:
     return {
         "id": demand.id,
         "shape": None if demand.shape is None else _resources(demand.shape),
         "ports": demand.ports,
         "constraints": [str(constraint) for constraint in demand.constraints],
-        "count": status.count,
-        "open": status.open,
-        "fits_no_agent": status.fits_no_agent,
+        "count": demand.count,
     }
 
 
 def _amounts(amounts: Mapping[str, int]) -> JsonObject:
+    return {name: _amount(amounts[name]) for name in sorted(amounts, key=display_order)}
+
+
+def _amount(thousandths: int) -> float:
     # An amount has at most 15 digits, which a float prints back exactly.
-    ordered = ((name, amounts[name]) for name in sorted(amounts, key=display_order))
-    return {name: amount / 1000 if amount % 1000 else amount // 1000 for name, amount in ordered}
+    return thousandths / 1000 if thousandths % 1000 else thousandths // 1000
 
 
 def _resources(resources: Resources) -> JsonObject:

@@ -1,21 +1,32 @@
 """The log of a command that serves. Whoever reads it, or does not, cannot hold the command up."""
 
 import contextlib
+import json
 import logging
 import os
 import queue
 import sys
 import threading
+from datetime import UTC, datetime
 
-from evenhand.cli.text import printable
+from evenhand.cli.json_output import JsonObject, event_json
+from evenhand.cli.options import LogFormat
+from evenhand.cli.text import divert_warnings, printable
+from evenhand.model import ClusterEvent
 
 _MOST_WAITING_LINES = 10_000
 _FLUSH_SECONDS = 2.0
 
 
-def log_to_stderr(level: int) -> None:
+def log_to_stderr(level: int, log_format: LogFormat = "text") -> None:
     handler = DroppingHandler(sys.stderr.fileno())
-    handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    if log_format == "json":
+        handler.setFormatter(JsonFormatter())
+        # Whoever parses standard error must find nothing else on it.
+        divert_warnings(_log_warning)
+        logging.captureWarnings(True)
+    else:
+        handler.setFormatter(_PrintableFormatter("%(asctime)s %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logging.basicConfig(handlers=[handler])
     logging.getLogger("evenhand").setLevel(level)
 
@@ -61,3 +72,28 @@ class DroppingHandler(logging.Handler):
 class _PrintableFormatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
         return printable(super().formatMessage(record))
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        fields: JsonObject = {
+            "time": _timestamp(record.created),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if isinstance(event := getattr(record, "event", None), ClusterEvent):
+            of_event = {**event_json(event), "first_time": _timestamp(event.first_time)}
+            fields |= {key: value for key, value in of_event.items() if value and key not in fields}
+        if record.exc_info:
+            fields["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(fields)
+
+
+def _timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def _log_warning(line: str) -> None:
+    level = logging.ERROR if line.startswith("error: ") else logging.WARNING
+    logging.getLogger("evenhand.cli").log(level, "%s", line.removeprefix("error: ").removeprefix("warning: "))

@@ -46,6 +46,7 @@ class MasterProcess:
             say(f"The master is up at {master.address}")
             say("It leads the cluster." if leads else "It is on standby, and takes over when no other master leads.")
             say(config_news)
+            self._show_dashboard()
             self._show_join_command(with_secret=may_be_first or sys.stdout.isatty())
             if not leads:
                 await master.wait_leading()
@@ -74,6 +75,13 @@ class MasterProcess:
         if clients_config_path() == path:
             return f"Commands on this machine find it through {path}"
         return f"To operate it, set EVENHAND_CONFIG to {path}"
+
+    def _show_dashboard(self) -> None:
+        if self.master.http_url:
+            say(f"The dashboard and the metrics are at {self.master.http_url}")
+        # Anywhere else, the link would end up in a log.
+        if sys.stdout.isatty() and (link := self.master.sign_in_url()):
+            say(f"Sign in as its admin: {link}")
 
     def _show_join_command(self, *, with_secret: bool) -> None:
         config = self._for_all_masters(self.master.agent_config)

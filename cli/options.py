@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -14,6 +14,8 @@ from evenhand.model import EvenhandError, Resources
 from evenhand.model.agents import parse_attributes
 from evenhand.model.amounts import parse_amount
 from evenhand.model.errors import invalid, quoted
+
+DEFAULT_HTTP_PORT = 5051
 
 _DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([smhd]?)")
 _UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -40,6 +42,19 @@ AttributesFlag = Annotated[
 PortFlag = Annotated[
     int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="The master's port; 0 picks a free one.")
 ]
+HttpPortFlag = Annotated[
+    int | None,
+    typer.Option(
+        "--http-port",
+        metavar="PORT",
+        min=0,
+        max=65535,
+        help=f"For the dashboard and metrics.  [default: {DEFAULT_HTTP_PORT} if free]",
+    ),
+]
+NoHttpFlag = Annotated[bool, typer.Option("--no-http", help="Serve no dashboard, metrics or health routes.")]
+LogFormat = Literal["text", "json"]
+LogFormatFlag = Annotated[LogFormat, typer.Option("--log-format", help="Of the log on standard error.")]
 StoreFlag = Annotated[
     str | None,
     typer.Option("--store", metavar="URL", parser=_checked_store, help="State in etcd, such as etcd://A:2379,B:2379."),

@@ -2,12 +2,14 @@
 
 import contextlib
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from evenhand.model.amounts import display_order
 from evenhand.model.phrases import short_amount
 
 ABSENT = "-"
+
+_diversion: Callable[[str], None] | None = None
 
 
 def printable(text: str) -> str:
@@ -21,7 +23,15 @@ def say(line: str = "") -> None:
     print(printable(line), flush=True)
 
 
+def divert_warnings(handle: Callable[[str], None]) -> None:
+    global _diversion
+    _diversion = handle
+
+
 def warn(line: str) -> None:
+    if _diversion is not None:
+        _diversion(line)
+        return
     with contextlib.suppress(OSError):
         print(printable(line), file=sys.stderr, flush=True)
 

@@ -33,7 +33,8 @@ class LocalCluster:
     state goes to a temporary folder. Leaving the block kills all tasks.
 
     A cluster on the same `dir` has the same roles, tokens and frameworks, and after a crash adopts the tasks. With
-    port 0 it tries its last port first, so that frameworks find it again.
+    port 0 it tries its last port first, so that frameworks find it again. With `http_port`, where 0 picks a free one,
+    the master also serves the dashboard and the metrics.
     """
 
     def __init__(
@@ -44,6 +45,7 @@ class LocalCluster:
         attributes: Mapping[str, str] | Sequence[Mapping[str, str]] | None = None,
         dir: str | os.PathLike[str] | None = None,
         port: int = 0,
+        http_port: int | None = None,
         tls: bool = False,
         settings: MasterSettings | None = None,
     ) -> None:
@@ -61,6 +63,7 @@ class LocalCluster:
         self._attributes = _one_per_agent("attributes", mappings, agents)
         self._dir = None if dir is None else Path(dir).expanduser().absolute()
         self._port = port
+        self._http_port = http_port
         self._tls = tls
         self._settings = settings or MasterSettings()
         self._running: tuple[Master, Path] | None = None
@@ -82,6 +85,15 @@ class LocalCluster:
     def config_path(self) -> Path:
         """The file to name in `EVENHAND_CONFIG`, so that other processes find this cluster."""
         return self._while_running()[1]
+
+    @property
+    def http_url(self) -> str:
+        """Of the dashboard, without a closing slash. Empty without `http_port`."""
+        return self._while_running()[0].http_url
+
+    def sign_in_url(self) -> str:
+        """A new link that signs in to the dashboard as the admin. Empty without `http_port`."""
+        return self._while_running()[0].sign_in_url()
 
     async def wait_stopped(self) -> None:
         """Raises if the master cannot go on. Leaving the block then spares the tasks, for the next start to adopt."""
@@ -130,12 +142,14 @@ class LocalCluster:
 
     async def _start_master(self, folder: Path) -> Master:
         async def start(port: int) -> Master:
-            master = Master(folder, port=port, tls=self._tls, renew_tokens=True, settings=self._settings)
+            master = Master(
+                folder, port=port, http_port=self._http_port, tls=self._tls, renew_tokens=True, settings=self._settings
+            )
             await master.start()
             return master
 
         last_port = read_last_run(folder).port
-        if last_port and not self._port:
+        if last_port and not self._port and last_port != self._http_port:
             try:
                 return await start(last_port)
             except EvenhandError as error:

@@ -3,6 +3,9 @@
 NAMES = (
     "up",
     "run",
+    "why",
+    "top",
+    "events",
     "role",
     "task",
     "framework",

@@ -12,11 +12,15 @@ from evenhand.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES
 from evenhand.agent.open_files import raise_open_file_limit
 from evenhand.agent.shell import MIN_LOG_BYTES
 from evenhand.cli.agent_process import AgentProcess
+from evenhand.cli.http_port import HttpPort
 from evenhand.cli.joining import complete_joining, given_joining
 from evenhand.cli.logs import log_to_stderr
 from evenhand.cli.master_process import MasterProcess
 from evenhand.cli.options import (
     AttributesFlag,
+    HttpPortFlag,
+    LogFormatFlag,
+    NoHttpFlag,
     PortFlag,
     StoreFlag,
     blaming,
@@ -52,6 +56,8 @@ def serve_master(
     store: StoreFlag = None,
     host: Annotated[str, typer.Option("--host", metavar="HOST", help="The address to listen on.")] = DEFAULT_HOST,
     port: PortFlag = DEFAULT_PORT,
+    http_port: HttpPortFlag = None,
+    no_http: NoHttpFlag = False,
     advertise: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="How others reach this master.")] = "",
     masters: Annotated[str, typer.Option(metavar="A,B,C", help="All masters, for clients and agents to dial.")] = "",
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS, even off loopback.")] = False,
@@ -80,8 +86,10 @@ def serve_master(
             metavar="TEXT", help="The least in a classic offer; repeat for alternatives.  [default: cpus:0.01;mem:32]"
         ),
     ] = None,
+    log_format: LogFormatFlag = "text",
 ) -> None:
     """Run a master until Ctrl-C. Tasks outlive it."""
+    log_to_stderr(logging.INFO, log_format)
     ca = _checked_ca(ca_cert, ca_key)
     if insecure and (tls or ca):
         raise invalid("--insecure", f"turns TLS off, which {'--tls' if tls else '--ca-cert'} turns on: keep one")
@@ -92,15 +100,15 @@ def serve_master(
     settings = _master_settings(offer_timeout, agent_timeout, max_call_rate, min_offer)
     if insecure and not is_loopback(host):
         warn("warning: without TLS, whoever can watch the network can take a token and run commands on every agent")
-    log_to_stderr(logging.INFO)
     tune_process()
-    flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease-seconds"}
-    with naming_flags(**flags, ca_certificate="--ca-cert", ca_key="--ca-key"):
+
+    async def serve_on(chosen_http_port: int | None) -> None:
         master = Master(
             folder,
             store=store or "",
             host=host,
             port=port,
+            http_port=chosen_http_port,
             advertise=advertise,
             tls=not insecure and (tls or ca is not None or not all(map(is_loopback, hosts))),
             ca=ca,
@@ -108,7 +116,11 @@ def serve_master(
             renew_tokens=renew_tokens,
             settings=settings,
         )
-        run_loop(MasterProcess(master, folder, masters, insecure, renew_tokens).run())
+        await MasterProcess(master, folder, masters, insecure, renew_tokens).run()
+
+    flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease-seconds"}
+    with naming_flags(**flags, ca_certificate="--ca-cert", ca_key="--ca-key", http_port="--http-port"):
+        run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
 
 
 @app.command("agent")
@@ -140,13 +152,14 @@ def serve_agent(
     isolation: Annotated[
         Literal["auto", "poll", "none"], typer.Option(help="Limit tasks by cgroups if possible, by polling, or not.")
     ] = "auto",
+    log_format: LogFormatFlag = "text",
 ) -> None:
     """Offer this machine to a cluster.
 
     Ctrl-C kills its tasks, while SIGTERM leaves them for the next agent to adopt. It remembers in DIR the masters,
     token, fingerprint and id that it joined with.
     """
-    log_to_stderr(logging.INFO)
+    log_to_stderr(logging.INFO, log_format)
     raise_open_file_limit()
     folder = (folder or default_folder() / "agent").expanduser().absolute()
     flags = {"dir": "--dir", "work_dir": "--dir", "id": "--id", "hostname": "--hostname", "resources": "--resources"}

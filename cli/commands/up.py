@@ -9,9 +9,13 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
+from evenhand.cli.http_port import HttpPort
 from evenhand.cli.logs import log_to_stderr
 from evenhand.cli.options import (
     AttributesFlag,
+    HttpPortFlag,
+    LogFormatFlag,
+    NoHttpFlag,
     PortFlag,
     checked_resources_text,
     clients_config_path,
@@ -37,6 +41,8 @@ def up(
         Path | None, typer.Option("--dir", metavar="DIR", help="Where state and logs go.  [default: ~/.evenhand]")
     ] = None,
     port: PortFlag = DEFAULT_PORT,
+    http_port: HttpPortFlag = None,
+    no_http: NoHttpFlag = False,
     agents: Annotated[int, typer.Option(metavar="N", help="How many agents to start.")] = 1,
     resources: Annotated[
         list[str] | None,
@@ -44,20 +50,28 @@ def up(
     ] = None,
     attributes: AttributesFlag = None,
     tls: Annotated[bool, typer.Option("--tls", help="Use TLS, so that no local user can pose as the master.")] = False,
+    log_format: LogFormatFlag = "text",
 ) -> None:
     """Run a whole cluster on this machine until Ctrl-C."""
-    log_to_stderr(logging.WARNING)
+    # Text is for a person, who wants the greeting to stay in view. JSON is for a program, which wants the events.
+    log_to_stderr(logging.INFO if log_format == "json" else logging.WARNING, log_format)
     tune_process()
-    with naming_flags(agents="--agents", dir="--dir", work_dir="--dir", port="--port", resources="--resources"):
+
+    async def serve_on(chosen_http_port: int | None) -> None:
         cluster = LocalCluster(
             agents=agents,
             resources=checked_resources_text(resources),
             attributes=read_attributes(attributes),
             dir=folder or default_folder(),
             port=port,
+            http_port=chosen_http_port,
             tls=tls,
         )
-        run_loop(_run_until_stopped(cluster))
+        await _run_until_stopped(cluster)
+
+    flags = {"agents": "--agents", "dir": "--dir", "work_dir": "--dir", "resources": "--resources"}
+    with naming_flags(**flags, port="--port", http_port="--http-port"):
+        run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
 
 
 async def _run_until_stopped(cluster: LocalCluster) -> None:
@@ -76,6 +90,8 @@ async def _greet(cluster: LocalCluster) -> None:
     say(f"Evenhand is up at {cluster.address} with {counted(status.agents, 'agent')}: {short_amounts(status.total)}")
     if status.tasks:
         say(f"Adopted {counted(status.tasks, 'task')} from its last run.")
+    if link := cluster.sign_in_url():
+        say(f"Sign in to the dashboard: {link}")
     say("In another terminal, try:")
     if clients_config_path() != cluster.config_path:
         say(f"  export EVENHAND_CONFIG={shlex.quote(str(cluster.config_path))}")

@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from evenhand.client import Framework, Operator
+from evenhand.client import ConnectionChanged, Framework, Operator
 from evenhand.frameworks.run.ending import agent_is_gone, exit_status
 from evenhand.frameworks.run.notes import Notes
 from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
-from evenhand.model import Demand, DemandStatus, ErrorCode, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate
+from evenhand.frameworks.run.wait_notice import WaitNotice
+from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate, Waiting
 
 INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
 
@@ -47,6 +48,7 @@ class Copies:
         self._out = out
         self._err = err
         self._notes = Notes(err)
+        self._wait_notice = WaitNotice(operator, err, lambda: bool(self._live))
         self._several = demand.count != 1
         self._unlaunched = range(demand.count or 0)
         self._dropped: deque[int] = deque()
@@ -62,21 +64,23 @@ class Copies:
         """Returns when every copy has ended and its output is written."""
         scheduling = asyncio.create_task(self._schedule())
         scheduling.add_done_callback(lambda _: self._all_ended.set())
+        noticing = asyncio.create_task(self._wait_notice.run())
         try:
             await self._all_ended.wait()
             if scheduling.done():
                 scheduling.result()
             await asyncio.gather(*self._closings)
         finally:
-            for task in (scheduling, *self._closings):
+            for task in (scheduling, noticing, *self._closings):
                 task.cancel()
-            await asyncio.wait([scheduling, *self._closings])
+            await asyncio.wait([scheduling, noticing, *self._closings])
             await asyncio.gather(*(relay.close() for relay in self._relays))
 
     async def kill_all(self) -> None:
         """Launches no more, and returns when the others have ended."""
         self._stopping, self._unlaunched = True, range(0)
         self._dropped.clear()
+        self._wait_notice.set_reason(None)
         self._check_all_ended()
         if self._live:
             kills = [_patiently(partial(self._framework.kill, task_id)) for task_id in self._live]
@@ -88,8 +92,7 @@ class Copies:
         return len(self._dropped) + len(self._unlaunched)
 
     async def _schedule(self) -> None:
-        if any(standing.fits_no_agent for standing in await _patiently(self._request)):
-            self._err.note(f"no agent could run this even when empty ({self._size()}); waiting for one to join")
+        await _patiently(self._request)
         async for event in self._framework:
             if isinstance(event, Offer):
                 await self._launch(event)
@@ -97,14 +100,14 @@ class Copies:
                 self._follow(event)
                 if event.state in (TaskState.DROPPED, TaskState.ERROR):
                     await _patiently(self._request)
+            elif isinstance(event, Waiting) and self._waiting:
+                self._wait_notice.set_reason(event)
+            elif isinstance(event, ConnectionChanged):
+                self._wait_notice.set_reason(None)
 
-    async def _request(self) -> list[DemandStatus]:
+    async def _request(self) -> None:
         entries = [dataclasses.replace(self._demand, count=self._waiting)] if self._waiting else []
-        return await self._framework.request(entries)
-
-    def _size(self) -> str:
-        ports = [f"{self._demand.ports} ports"] if self._demand.ports else []
-        return ", ".join([str(self._demand.shape), *ports, *map(str, self._demand.constraints)])
+        await self._framework.request(entries)
 
     async def _launch(self, offer: Offer) -> None:
         room = offer.entries.get(self._demand.id, 0)
@@ -112,7 +115,10 @@ class Copies:
             self._paused, room = True, 0
             await _patiently(self._framework.suppress)
         tasks = [self._next_task() for _ in range(min(self._waiting, room))]
+        if not self._waiting:
+            self._wait_notice.set_reason(None)
         if tasks:
+            self._wait_notice.note_progress()
             await _patiently(partial(self._framework.accept, offer, tasks))
         else:
             await _patiently(partial(self._framework.decline, offer, refuse_seconds=0))
@@ -142,6 +148,7 @@ class Copies:
         if not update.state.is_terminal:
             return
         del self._live[update.task_id]
+        self._wait_notice.note_progress()
         if update.state is not TaskState.DROPPED:
             self.status = self.status or exit_status(update)
             # Once a task's end is acknowledged, a restarted master can no longer find its output.

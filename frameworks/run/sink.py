@@ -35,7 +35,9 @@ class Sink:
         return written
 
     def note(self, text: str) -> asyncio.Future[None]:
-        return self.write(f"evenhand run: {text}\n".encode(errors="replace"))
+        """It may quote other users, so anything that a terminal might obey is spelled out."""
+        line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        return self.write(f"evenhand run: {line}\n".encode())
 
     def _write_pieces(self) -> None:
         failure: Exception | None = None

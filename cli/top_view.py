@@ -1,0 +1,151 @@
+"""Lays out one picture of the cluster for `evenhand top`."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from rich.cells import cell_len
+from rich.text import Text
+
+from evenhand.cli.text import ABSENT, printable
+from evenhand.cli.why_text import headline, left_out, sentence
+from evenhand.model import ClusterStatus, Explanation, RoleStatus
+from evenhand.model.amounts import display_order
+from evenhand.model.phrases import amount_of, counted, percent, short_amount
+
+LINES_PER_ENTRY = 2
+
+_HEADERS = ("ROLE", "USED+OFFERED", "SHARE", "ENTITLED", "WAITING")
+_GAP = "  "
+_NARROWEST_BAR, _WIDEST_BAR = 5, 40
+_LEAST_NAME_WIDTH = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    time: float
+    cluster: ClusterStatus
+    roles: Sequence[RoleStatus]
+    why: Explanation
+
+
+@dataclass(frozen=True, slots=True)
+class _Gauge:
+    resource: str
+    used: int
+    offered: int
+    bound: int
+    is_limit: bool
+
+    @property
+    def fullness(self) -> float:
+        return (self.used + self.offered) / max(self.bound, 1)
+
+    def __str__(self) -> str:
+        offered = f"+{short_amount(self.resource, self.offered)}" if self.offered else ""
+        bound = ("limit " if self.is_limit else "") + amount_of(self.resource, self.bound)
+        return f"{short_amount(self.resource, self.used)}{offered} of {bound}"
+
+
+@dataclass(frozen=True, slots=True)
+class TopView:
+    """With a `height` the lines fit it. They may be wider than `width`, and are for the caller to crop."""
+
+    width: int
+    height: int | None
+    ascii_only: bool
+
+    def lines(self, picture: Picture, trouble: str = "") -> list[Text]:
+        heading = [self._title(picture), _plain(trouble, "bold red")]
+        roles, entries = len(picture.roles), len(picture.why.waiting)
+        role_room, waiting_room = 1 + roles, 2 + LINES_PER_ENTRY * entries
+        if self.height is not None:
+            room = self.height - len(heading) - 1
+            role_room = min(role_room, max(room // 2, room - waiting_room))
+            waiting_room = room - role_room
+        lines = [*heading, *self._roles(picture, role_room), Text(), *_waiting(picture, waiting_room)]
+        return lines[: self.height]
+
+    def _title(self, picture: Picture) -> Text:
+        cluster = picture.cluster
+        counts = {"agent": cluster.agents, "framework": cluster.frameworks, "task": cluster.tasks}
+        figures = ", ".join(counted(count, noun) for noun, count in counts.items())
+        title = Text(f"{time.strftime('%H:%M:%S', time.localtime(picture.time))}  {figures}", "bold")
+        return title if self.height is None else title.append("  (q quits)", "not bold dim")
+
+    def _roles(self, picture: Picture, room: int) -> list[Text]:
+        roles = _fitting(picture.roles, room - 1)
+        gauges = [_fullest(role, picture.cluster) for role in roles]
+        rows = [list(_HEADERS), *map(self._cells, roles, gauges)]
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        spare = self.width - sum(widths) - len(_GAP) * (len(widths) - 1)
+        if spare < 0 and self.height is not None:
+            widths[0] = min(widths[0], max(_LEAST_NAME_WIDTH, widths[0] + spare))
+        bar_width = min(spare - len(_GAP), _WIDEST_BAR)
+        lines = []
+        for (name, held, *numbers), gauge in zip(rows, [None, *gauges], strict=True):
+            cells = [Text(name), Text(held.ljust(widths[1]))]
+            cells[0].truncate(widths[0], overflow="crop" if self.ascii_only else "ellipsis", pad=True)
+            cells += (Text(number.rjust(width)) for number, width in zip(numbers, widths[2:], strict=True))
+            if bar_width >= _NARROWEST_BAR:
+                cells.insert(1, self._bar(gauge, bar_width))
+            lines.append(Text(_GAP).join(cells))
+        lines[0].stylize("bold")
+        if hidden := len(picture.roles) - len(roles):
+            lines.append(Text(f"and {counted(hidden, 'more role')}: see `evenhand role list`", "dim"))
+        return lines
+
+    def _cells(self, role: RoleStatus, gauge: _Gauge) -> list[str]:
+        # A screen is short of room, while a single printout may lead to grep.
+        label = role.name if self.height is None else role.name.rpartition("/")[2]
+        figures = (percent(role.share), percent(role.entitlement), str(role.waiting_tasks or ABSENT))
+        return ["  " * role.name.count("/") + printable(label), printable(str(gauge)), *figures]
+
+    def _bar(self, gauge: _Gauge | None, width: int) -> Text:
+        if gauge is None:
+            return Text(" " * width)
+        used_mark, offered_mark, free_mark = "#+." if self.ascii_only else "█▒·"
+        scale = max(gauge.bound, gauge.used + gauge.offered, 1)
+        used = max(width * gauge.used // scale, bool(gauge.used))
+        held = min(width, max(width * (gauge.used + gauge.offered) // scale, used + bool(gauge.offered)))
+        colour = "red" if gauge.is_limit and gauge.fullness >= 1 else "green"
+        return Text.assemble(
+            (used_mark * used, colour), (offered_mark * (held - used), "yellow"), (free_mark * (width - held), "dim")
+        )
+
+
+def _fitting(roles: Sequence[RoleStatus], room: int) -> list[RoleStatus]:
+    """In tree order. Idle roles are the first to go, and then the deepest, so no role loses its parent."""
+    if len(roles) > room:
+        ranked = sorted(roles, key=lambda role: (not (role.share or role.waiting_tasks), role.name.count("/")))
+        roles = ranked[: max(0, room - 1)]
+    return sorted(roles, key=lambda role: role.name.split("/"))
+
+
+def _fullest(role: RoleStatus, cluster: ClusterStatus) -> _Gauge:
+    """The resource of which the role holds most, against its limit or else the cluster."""
+    limit = role.policy.limit
+    bounds = {"cpus": 0, **cluster.total, **limit}
+    gauges = (
+        _Gauge(name, role.used.get(name, 0), role.offered.get(name, 0), bounds[name], name in limit)
+        for name in sorted(bounds, key=display_order)
+    )
+    return max(gauges, key=lambda gauge: (gauge.fullness, gauge.is_limit))
+
+
+def _waiting(picture: Picture, room: int) -> list[Text]:
+    entries, more = picture.why.waiting, picture.why.more
+    if not entries and not more:
+        return [Text("Nothing is waiting.")]
+    if more or 1 + LINES_PER_ENTRY * len(entries) > room:
+        shown = entries[: max(0, room - 2) // LINES_PER_ENTRY]
+        entries, more = shown, more + len(entries) - len(shown)
+    lines = [Text("WAITING", "bold")]
+    for waiting in entries:
+        lines.append(_plain(headline(waiting, picture.time)))
+        lines.append(_plain("  " + " ".join(map(sentence, waiting.reasons)), "yellow"))
+    return [*lines, Text(f"{left_out(more)}: see `evenhand why`", "dim")] if more else lines
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)

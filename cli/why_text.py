@@ -1,0 +1,105 @@
+"""Explanations as lines for people."""
+
+import textwrap
+from collections.abc import Iterator
+
+from evenhand.cli.text import printable
+from evenhand.client.remedies import remedy_for
+from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
+from evenhand.model.phrases import amounts_in_words, counted, duration
+
+_RULED_OUT = {
+    ReasonKind.CONSTRAINT: "ruled out by a constraint",
+    ReasonKind.FITS_NO_AGENT: "too small",
+    ReasonKind.RESERVED: "reserved for another role",
+    ReasonKind.FILTERED: "declined",
+    ReasonKind.IN_OFFER: "on offer",
+    ReasonKind.FRAGMENTED: "too full",
+    ReasonKind.CLUSTER_FULL: "too full",
+    ReasonKind.AGENT_AWAY: "not connected",
+}
+
+
+class WhyText:
+    """With `width` None nothing is wrapped. A command always has a whole line, so that it can be pasted."""
+
+    def __init__(self, reader: Principal, now: float, width: int | None) -> None:
+        self._reader = reader
+        self._now = now
+        self._width = width
+
+    def lines(self, explanation: Explanation) -> Iterator[str]:
+        is_idle = not (explanation.waiting or explanation.more)
+        says_so = is_idle and explanation.kind in (SubjectKind.CLUSTER, SubjectKind.ROLE)
+        yield from self._wrapped(explanation.summary + (" Nothing is waiting." if says_so else ""))
+        for reason in explanation.reasons:
+            yield from self._reason(reason)
+        for waiting in explanation.waiting:
+            yield ""
+            yield from self._waiting(waiting)
+        if explanation.more:
+            yield ""
+            yield from self._wrapped(f"{left_out(explanation.more)}: raise --limit, or name a framework or a role.")
+
+    def _waiting(self, waiting: Waiting) -> Iterator[str]:
+        yield from self._wrapped(headline(waiting, self._now), hanging="    ")
+        for reason in waiting.reasons:
+            yield from self._reason(reason)
+        if waiting.agents:
+            yield from self._wrapped(_census(waiting), "  ", "    ")
+        if miss := waiting.nearest_miss:
+            lacking = f", which lacks {amounts_in_words(miss.lacks)}" if miss.lacks else ""
+            yield from self._wrapped(f"Nearest miss: {miss.agent_id}{lacking}", "  ", "    ")
+        if waiting.declined:
+            yield from self._wrapped(f"It last declined because: {waiting.declined}", "  ", "    ")
+
+    def _reason(self, reason: Reason) -> Iterator[str]:
+        advice, found, arguments = remedy_for(self._reader, reason).partition(": evenhand ")
+        yield from self._wrapped(f"{sentence(reason)} {advice}{':' if found else ''}".rstrip(), "  - ", "    ")
+        if found:
+            yield f"      evenhand {printable(arguments)}"
+
+    def _wrapped(self, text: str, first: str = "", hanging: str = "") -> list[str]:
+        text = printable(text)
+        if self._width is None:
+            return [first + text]
+        return textwrap.wrap(
+            text,
+            self._width,
+            initial_indent=first,
+            subsequent_indent=hanging,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+
+
+def headline(waiting: Waiting, now: float) -> str:
+    """Who waits, for what and how long."""
+    verb = "waits" if waiting.since is None else f"has waited {duration(now - waiting.since)}"
+    return f"{waiting.framework_name} in role {waiting.role} {verb} for {_wish(waiting.demand)}"
+
+
+def sentence(reason: Reason) -> str:
+    return f"{reason.message[:1].upper()}{reason.message[1:]}."
+
+
+def left_out(entries: int) -> str:
+    return "1 more entry waits" if entries == 1 else f"{entries} more entries wait"
+
+
+def _wish(demand: Demand | None) -> str:
+    if demand is None:
+        return "any offer"
+    where = f" where {' and '.join(map(str, demand.constraints))}" if demand.constraints else ""
+    if demand.shape is None:
+        return f"any offer{where}"
+    ports = demand.ports + demand.shape.ports.size
+    size = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * ports} if ports else {})})
+    return f"{'tasks' if demand.count is None else counted(demand.count, 'task')} of {size}{where}"
+
+
+def _census(waiting: Waiting) -> str:
+    counts = [f"{waiting.agents_with_room} with room"] if waiting.agents_with_room else []
+    for kind, agents in sorted(waiting.ruled_out.items(), key=lambda item: -item[1]):
+        counts.append(f"{agents} {_RULED_OUT.get(kind, kind.value.replace('_', ' '))}")
+    return f"Of {counted(waiting.agents, 'agent')}: {', '.join(counts)}"
