@@ -1,157 +1,184 @@
 """Counts, for one entry, which agents could serve it and what rules out the others."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from evenhand.allocator.bundles import Bundle
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.records import Agent, Entry
-from evenhand.allocator.vectors import Vector, excess, sum_of_fractions
+from evenhand.allocator.selectors import Selector
+from evenhand.allocator.vectors import Vector, closest_to, excess, fits
+from evenhand.model.constraints import Constraint
 from evenhand.model.reasons import ReasonKind
 
 # For an inactive agent's id: why it is inactive.
 Absence = Callable[[str], ReasonKind]
 
+# Agents that look the same to every entry, constraints and filters aside.
+_Alike = list[Agent]
+
 
 @dataclass(slots=True)
 class Census:
     ruled_out: Counter[ReasonKind] = field(default_factory=Counter)
-    # One agent for each way in which what is free could serve the entry, with how many agents are like it.
-    with_room: list[tuple[Agent, int]] = field(default_factory=list)
-    # One of each kind that only a filter or a back-off rules out, and the first filter to end.
-    refused: dict[ReasonKind, list[Agent]] = field(default_factory=dict)
+    with_room: int = 0
+    # Of the agents with room, or failing those the filtered, or the backed off: enough to stand for all.
+    examples: list[Agent] = field(default_factory=list)
     filtered_until: float = math.inf
     # By framework id, the agents on which its offers hold the room.
     holders: Counter[str] = field(default_factory=Counter)
     reserved_for: str = ""
-    # Summed over the active agents that would do if they were empty.
+    # By constraint, the agents that it is the first to rule out.
+    failures: dict[Constraint, int] = field(default_factory=dict)
+    # Summed over the active agents that lack room, but would do if they were empty.
     free: Vector = 0
+    # An agent, and what it lacks.
     nearest: tuple[Agent, Vector] | None = None
-    nearest_gap: tuple[bool, float] = (True, math.inf)
 
 
-class AgentClasses:
-    """The agents of one moment, with those that look alike taken together, since a cluster has few kinds."""
+@dataclass(slots=True)
+class _Sorted:
+    too_small: list[_Alike] = field(default_factory=list)
+    inactive: list[_Alike] = field(default_factory=list)
+    on_offer: list[_Alike] = field(default_factory=list)
+    full: list[_Alike] = field(default_factory=list)
+    roomy: list[_Alike] = field(default_factory=list)
+
+
+class CensusTaker:
+    """For the agents of one moment. `steps` grows by one for each agent or group of them that it looks at."""
 
     def __init__(self, ledger: Ledger, absence: Absence) -> None:
         self._ledger = ledger
-        classes: dict[object, list[Agent]] = {}
-        for agent in ledger.pool.by_slot.values():
-            standing = agent.active or absence(agent.spec.id)
-            key = agent if agent.total.reserved else (agent.total.vector, agent.free.vector, agent.used, standing)
-            classes.setdefault(key, []).append(agent)
-        self._classes = list(classes.values())
         self._absence = absence
+        groups: defaultdict[object, _Alike] = defaultdict(list)
+        for agent in ledger.pool.by_slot.values():
+            # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
+            looks = (agent.total, agent.free.vector, id(agent.free.members), agent.used, agent.active)
+            groups[agent if agent.total.reserved else looks].append(agent)
+        self._within: dict[Selector | None, list[_Alike]] = {None: list(groups.values())}
         self._shared: dict[object, Census] = {}
         self.steps = len(ledger.pool.by_slot)
 
-    def census(self, entry: Entry) -> Census:
+    def of_all(self, entry: Entry) -> Census:
         framework = entry.client.framework
-        if entry.filters.by_slot or framework.withheld:
-            return self._count(entry)
         role = entry.client.role if self._ledger.pool.reservations else None
-        key = (entry.want, entry.selector, role, framework.minimum)
+        is_own = entry.filters.by_slot or framework.withheld
+        key = entry if is_own else (entry.want, entry.selector, role, framework.minimum)
         if key not in self._shared:
-            self._shared[key] = self._count(entry)
+            self._shared[key] = self._with_failures(self._take(entry, self._passing(entry.selector)), entry)
         return self._shared[key]
 
-    def census_of(self, entry: Entry, agent: Agent) -> Census:
-        """Of one agent, which passes the entry's constraints."""
-        self._judge(entry, [agent], census := Census())
+    def of_one(self, entry: Entry, agent: Agent) -> Census:
+        passes = entry.selector is None or entry.selector.agents.has(agent.slot)
+        return self._with_failures(self._take(entry, [[agent]] * passes), entry, agent.slot)
+
+    def _with_failures(self, census: Census, entry: Entry, slot: int | None = None) -> Census:
+        if entry.selector is not None:
+            census.failures = self._ledger.pool.selectors.failures(entry.selector.constraints, slot)
+            census.ruled_out[ReasonKind.CONSTRAINT] = sum(census.failures.values())
         return census
 
-    def _count(self, entry: Entry) -> Census:
-        census = Census()
-        for agents in self._alike_for(entry, census):
-            self._judge(entry, agents, census)
+    def _passing(self, selector: Selector | None) -> list[_Alike]:
+        if selector is not None and selector not in self._within:
+            slots = set(selector.agents.slots())
+            parts = ([agent for agent in agents if agent.slot in slots] for agents in self._within[None])
+            self._within[selector] = list(filter(None, parts))
+            self.steps += len(self._ledger.pool.by_slot)
+        return self._within[selector]
+
+    def _take(self, entry: Entry, groups: Sequence[_Alike]) -> Census:
+        census, found = Census(), self._sort(entry, groups)
+        self._count_too_small(entry, found.too_small, census)
+        census.ruled_out.update(self._absence(agent.spec.id) for agents in found.inactive for agent in agents)
+        census.holders.update(next(iter(each.offers)).framework_id for agents in found.on_offer for each in agents)
+        census.ruled_out[ReasonKind.IN_OFFER] = _count(found.on_offer)
+        census.ruled_out[ReasonKind.CLUSTER_FULL] = _count(found.full)
+        self._count_roomy(entry, found.roomy, census)
+        self.steps += len(groups) + _count(found.inactive) + _count(found.on_offer)
+        if not census.with_room:
+            self._find_nearest(entry, found, census)
         return census
 
-    def _alike_for(self, entry: Entry, census: Census) -> Iterator[list[Agent]]:
-        """Counts those that fail its constraints, and yields the rest."""
-        within = None if entry.selector is None else set(entry.selector.agents.slots())
-        need = entry.want.need
-        for everyone in self._classes:
-            agents = everyone if within is None else [agent for agent in everyone if agent.slot in within]
-            self.steps += 1 if within is None else len(everyone)
-            if len(agents) < len(everyone):
-                census.ruled_out[ReasonKind.CONSTRAINT] += len(everyone) - len(agents)
-            if need is not None and not need.is_plain:
-                # It names ports or members, which equal amounts say nothing of.
-                self.steps += len(agents)
-                yield from ([agent] for agent in agents)
-            elif agents:
-                yield agents
+    def _sort(self, entry: Entry, groups: Sequence[_Alike]) -> _Sorted:
+        cut, found = self._ledger.placer.cut, _Sorted()
+        need, total, is_large = self._ledger.placer.plain_need(entry), None, False
+        for agents in groups:
+            agent = agents[0]
+            # Where only amounts matter, `cut` comes down to `fits`, which is ten times as quick.
+            if need is not None and not agent.total.reserved:
+                if agent.total is not total:
+                    total, is_large = agent.total, fits(need, agent.total.vector)
+                has_room = is_large and fits(need, agent.free.vector)
+                is_on_offer = bool(agent.offers) and fits(need, agent.total.vector - agent.used)
+            else:
+                self.steps += 10
+                total = None
+                is_large, has_room = bool(cut(entry, agent.total)), bool(cut(entry, agent.free))
+                is_on_offer = bool(agent.offers and cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
+            if not is_large:
+                found.too_small.append(agents)
+            elif not agent.active:
+                found.inactive.append(agents)
+            else:
+                (found.roomy if has_room else found.on_offer if is_on_offer else found.full).append(agents)
+        return found
 
-    def _judge(self, entry: Entry, agents: list[Agent], census: Census) -> None:
-        cut, agent = self._ledger.placer.cut, agents[0]
-        if cut(entry, agent.total) is None:
-            self._note_too_small(entry, agents, census)
-        elif not agent.active:
-            census.ruled_out[self._absence(agent.spec.id)] += len(agents)
-        elif cut(entry, agent.free) is not None:
-            census.free += len(agents) * agent.free.usable_by(entry.client.role.lineage).total
-            self._note_room(entry, agents, census)
-        else:
-            usable = agent.free.usable_by(entry.client.role.lineage).total
-            census.free += len(agents) * usable
-            self._note_miss(entry, agent, usable, census, too_small=False)
-            self._note_no_room(entry, agents, census)
+    def _count_too_small(self, entry: Entry, groups: Sequence[_Alike], census: Census) -> None:
+        lineage, cut = entry.client.role.lineage, self._ledger.placer.cut
+        for agent in (agents[0] for agents in groups if agents[0].total.reserved):
+            others = [role for role in agent.total.reserved if role not in lineage]
+            if others and cut(entry, _without_reservations(agent.total)):
+                census.ruled_out[ReasonKind.RESERVED] += 1
+                census.reserved_for = census.reserved_for or others[0]
+        census.ruled_out[ReasonKind.FITS_NO_AGENT] = _count(groups) - census.ruled_out[ReasonKind.RESERVED]
 
-    def _note_too_small(self, entry: Entry, agents: list[Agent], census: Census) -> None:
-        agent, lineage = agents[0], entry.client.role.lineage
-        others = [role for role in agent.total.reserved if role not in lineage]
-        if others and self._ledger.placer.cut(entry, _without_reservations(agent.total)) is not None:
-            census.ruled_out[ReasonKind.RESERVED] += len(agents)
-            census.reserved_for = census.reserved_for or others[0]
-        else:
-            census.ruled_out[ReasonKind.FITS_NO_AGENT] += len(agents)
-        self._note_miss(entry, agent, agent.total.usable_by(lineage).total, census, too_small=True)
+    def _count_roomy(self, entry: Entry, groups: Sequence[_Alike], census: Census) -> None:
+        usable, refused = [agent for agents in groups for agent in agents], list[Agent]()
+        if withheld := entry.client.framework.withheld:
+            self.steps += len(usable)
+            slots = set(withheld.slots())
+            refused = [agent for agent in usable if agent.slot in slots]
+            usable = [agent for agent in usable if agent.slot not in slots]
+            census.ruled_out[ReasonKind.BACKED_OFF] = len(refused)
+        if entry.filters.by_slot:
+            self.steps += 2 * len(usable)
+            ends = self._filter_ends(entry, usable)
+            refused, usable = list(ends) or refused, [agent for agent in usable if agent not in ends]
+            census.ruled_out[ReasonKind.FILTERED] = len(ends)
+            census.filtered_until = min(ends.values(), default=math.inf)
+        census.with_room, census.examples = len(usable), usable or refused
+        if self._ledger.placer.plain_need(entry) is not None:
+            reserved = [agent for agent in census.examples if agent.total.reserved]
+            census.examples = reserved + census.examples[:1]
 
-    def _note_room(self, entry: Entry, agents: list[Agent], census: Census) -> None:
-        withheld, filters = entry.client.framework.withheld, entry.filters
-        usable = agents
-        if withheld or filters.by_slot:
-            self.steps += len(agents)
-            usable, refused = [], {}
-            for agent in agents:
-                if withheld.has(agent.slot):
-                    census.ruled_out[ReasonKind.BACKED_OFF] += 1
-                    refused[ReasonKind.BACKED_OFF] = agent
-                elif agent.slot in filters.by_slot and (end := self._filter_end(entry, agent)) is not None:
-                    census.ruled_out[ReasonKind.FILTERED] += 1
-                    census.filtered_until = min(census.filtered_until, end)
-                    refused[ReasonKind.FILTERED] = agent
-                else:
-                    usable.append(agent)
-            for kind, agent in refused.items():
-                census.refused.setdefault(kind, []).append(agent)
-        if usable:
-            census.with_room.append((usable[0], len(usable)))
+    def _filter_ends(self, entry: Entry, agents: Sequence[Agent]) -> dict[Agent, float]:
+        placer, filters, ends = self._ledger.placer, entry.filters, {}
+        allowance = placer.allowance(entry.client.role)
+        for agent in agents:
+            if agent.slot in filters.by_slot:
+                offer = agent.free
+                # A shaped entry's filters do not look at the amounts.
+                if entry.want.shape is None:
+                    offer = placer.cut(entry, offer, allowance) or placer.cut(entry, offer) or offer
+                if (end := filters.withholds_until(agent.slot, offer)) is not None:
+                    ends[agent] = end
+        return ends
 
-    def _filter_end(self, entry: Entry, agent: Agent) -> float | None:
-        placer = self._ledger.placer
-        allowance = placer.allowance(entry.client.role) if entry.want.shape is None else None
-        bundle = placer.cut(entry, agent.free, allowance) or placer.cut(entry, agent.free)
-        return None if bundle is None else entry.filters.withholds_until(agent.slot, bundle)
+    def _find_nearest(self, entry: Entry, found: _Sorted, census: Census) -> None:
+        lineage, need = entry.client.role.lineage, self._ledger.placer.least_need(entry)
+        groups = [*found.full, *found.on_offer]
+        bundles = [agents[0].free for agents in groups] or [agents[0].total for agents in found.too_small]
+        vectors = [each.usable_by(lineage).total if each.reserved else each.vector for each in bundles]
+        census.free = sum(len(agents) * vector for agents, vector in zip(groups, vectors, strict=False))
+        if vectors and (lacks := excess(need, vectors[index := closest_to(need, vectors)])):
+            census.nearest = (groups or found.too_small)[index][0], lacks
 
-    def _note_no_room(self, entry: Entry, agents: list[Agent], census: Census) -> None:
-        agent = agents[0]
-        unused = sum((grant.bundle for grant in agent.offers), agent.free)
-        if agent.offers and self._ledger.placer.cut(entry, unused) is not None:
-            census.ruled_out[ReasonKind.IN_OFFER] += len(agents)
-            census.holders.update(next(iter(each.offers)).client.framework.id for each in agents)
-            self.steps += len(agents)
-        else:
-            census.ruled_out[ReasonKind.CLUSTER_FULL] += len(agents)
 
-    def _note_miss(self, entry: Entry, agent: Agent, has: Vector, census: Census, *, too_small: bool) -> None:
-        need = self._ledger.placer.least_need(entry)
-        if lacks := excess(need, has):
-            gap = too_small, sum_of_fractions(lacks, need)
-            if gap < census.nearest_gap:
-                census.nearest, census.nearest_gap = (agent, lacks), gap
+def _count(groups: Sequence[_Alike]) -> int:
+    return sum(map(len, groups))
 
 
 def _without_reservations(bundle: Bundle) -> Bundle:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from operator import itemgetter
 
-from evenhand.allocator.census import Absence, AgentClasses, Census
+from evenhand.allocator.census import Absence, Census, CensusTaker
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.quota import room_under_limit
 from evenhand.allocator.quota_reasons import quota_reasons
@@ -28,16 +28,18 @@ class Explainer:
 
     def __init__(self, ledger: Ledger, absence: Absence) -> None:
         self._ledger = ledger
-        self._classes = AgentClasses(ledger, absence)
+        self._taker = CensusTaker(ledger, absence)
         self._leaders: dict[Node[Client], list[_Leader]] | None = None
 
     @property
     def steps(self) -> int:
-        return self._classes.steps
+        return self._taker.steps
 
-    def explain(self, entry: Entry) -> Waiting:
-        client, census = entry.client, self._classes.census(entry)
-        with_room = sum(count for _, count in census.with_room)
+    def explain(self, entry: Entry, agent_id: str = "") -> Waiting:
+        """With `agent_id`, as if that were the only agent."""
+        client, pool = entry.client, self._ledger.pool
+        census = self._taker.of_one(entry, pool.by_id[agent_id]) if agent_id else self._taker.of_all(entry)
+        with_room = census.with_room
         on_agents = [] if with_room else list(self._agent_reasons(entry, census))
         # No limit matters to what could never run, and lack of room matters little to what a limit stops.
         could_ever_run = with_room or any(census.ruled_out[kind] for kind in (*_PASSING, *_ABSENT))
@@ -51,20 +53,11 @@ class Explainer:
             client.role.name,
             demand,
             reasons or [Reason(ReasonKind.READY)],
-            len(self._ledger.pool.by_id),
+            1 if agent_id else len(pool.by_id),
             with_room,
             self._ruled_out(entry, census),
             None if with_room else self._nearest_miss(census),
         )
-
-    def reasons_on(self, entry: Entry, agent_id: str) -> Iterator[Reason]:
-        """What keeps the entry off one agent, if anything about that agent does."""
-        agent, selector = self._ledger.pool.by_id[agent_id], entry.selector
-        if selector is not None and not selector.agents.has(agent.slot):
-            rule = self._ledger.pool.selectors.first_failure(selector.constraints, agent.slot)
-            yield Reason(ReasonKind.CONSTRAINT, 1, constraint=str(rule))
-        else:
-            yield from self._agent_reasons(entry, self._classes.census_of(entry, agent))
 
     def _standing(self, client: Client) -> Iterator[Reason]:
         if client.suppressed:
@@ -78,8 +71,7 @@ class Explainer:
         placer, role = self._ledger.placer, entry.client.role
         if (allowance := placer.allowance(role)) is None:
             return
-        refused = census.refused.get(ReasonKind.FILTERED) or census.refused.get(ReasonKind.BACKED_OFF, [])
-        roomy = [agent for agent, _ in census.with_room] or refused
+        roomy = census.examples
         if not any(placer.cut(entry, agent.free, allowance) for agent in roomy):
             need = self._unreserved_need(entry, roomy[0]) if roomy else placer.least_need(entry)
             yield from quota_reasons(self._ledger, role, need)
@@ -119,10 +111,8 @@ class Explainer:
             resource, needed, most = self._beyond_every_agent(entry, census)
             agents = counts[ReasonKind.FITS_NO_AGENT]
             yield Reason(ReasonKind.FITS_NO_AGENT, agents, resource=resource, needed=needed, bound=most)
-        if counts[ReasonKind.CONSTRAINT] and entry.selector is not None:
-            failures = self._ledger.pool.selectors.failures(entry.selector.constraints)
-            for constraint, agents in sorted(failures.items(), key=lambda failure: -failure[1]):
-                yield Reason(ReasonKind.CONSTRAINT, agents, constraint=str(constraint))
+        for constraint, agents in sorted(census.failures.items(), key=lambda failure: -failure[1]):
+            yield Reason(ReasonKind.CONSTRAINT, agents, constraint=str(constraint))
 
     def _beyond_every_agent(self, entry: Entry, census: Census) -> tuple[str, int, int]:
         """A resource, how much is needed, and how much the nearest agent has."""

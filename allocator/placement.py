@@ -67,6 +67,12 @@ class Placer:
             return next(iter(entry.client.framework.minimum), 0)
         return 0 if entry.want.need is None else entry.want.need.vector
 
+    def plain_need(self, entry: Entry) -> Vector | None:
+        """`least_need`, if unreserved resources serve the entry exactly when that fits in them."""
+        if entry.want.shape is None:
+            return (len(entry.client.framework.minimum) == 1 and self.least_need(entry)) or None
+        return entry.want.need.vector if entry.want.need is not None and entry.want.need.is_plain else None
+
     def has_room(self, want: Want) -> bool:
         """False only if no entry with this want could be given anything, whatever its role and filters."""
         pool = self._pool

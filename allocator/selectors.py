@@ -42,17 +42,14 @@ class Selectors:
         if not selector.users:
             del self._selectors[selector.constraints]
 
-    def failures(self, constraints: Iterable[Constraint]) -> dict[Constraint, int]:
-        """How many agents each is the first to rule out."""
-        left, failures = self._everyone, {}
+    def failures(self, constraints: Iterable[Constraint], slot: int | None) -> dict[Constraint, int]:
+        """How many agents each is the first to rule out, of all or of the one in `slot`."""
+        left, failures = self._everyone if slot is None else 1 << slot, {}
         for rule in constraints:
             if failing := left & ~self._mask_of(rule):
                 failures[rule] = failing.bit_count()
                 left ^= failing
         return failures
-
-    def first_failure(self, constraints: Iterable[Constraint], slot: int) -> Constraint:
-        return next(rule for rule in constraints if not self._mask_of(rule) >> slot & 1)
 
     def add_agent(self, slot: int, spec: AgentSpec) -> None:
         values = dict(_values_of(spec))

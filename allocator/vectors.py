@@ -5,7 +5,7 @@ borrows shows up there, and whole vectors are compared at once.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 Vector = int
 
@@ -58,10 +58,14 @@ def times(need: Vector, have: Vector) -> int:
     return min((have >> shift & LANE_MASK) // amount for shift in shifts if (amount := need >> shift & LANE_MASK))
 
 
-def sum_of_fractions(part: Vector, whole: Vector) -> float:
-    """Over the lanes of `whole`."""
-    shifts = range(0, whole.bit_length(), LANE_BITS)
-    return sum((part >> shift & LANE_MASK) / amount for shift in shifts if (amount := whole >> shift & LANE_MASK))
+def closest_to(need: Vector, vectors: Sequence[Vector]) -> int:
+    """The index of the one that lacks least, summing the fraction of `need` that it lacks in each lane."""
+    gaps = [0.0] * len(vectors)
+    for shift in range(0, need.bit_length(), LANE_BITS):
+        if amount := need >> shift & LANE_MASK:
+            lacks = [amount - (vector >> shift & LANE_MASK) for vector in vectors]
+            gaps = [gap + lack / amount if lack > 0 else gap for gap, lack in zip(gaps, lacks, strict=True)]
+    return gaps.index(min(gaps))
 
 
 def next_that_could_fit(need: Vector, have: Vector) -> Vector:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks import cycles, failover, growth, placement, restart, whole_master
+from benchmarks import cycles, explaining, failover, growth, placement, restart, whole_master
 from benchmarks.measure import Figures, Run
 from evenhand.master import MasterSettings
 
@@ -74,6 +74,10 @@ BENCHMARKS = {
     ),
     "storm": _over_grpc(whole_master.storm, _at_most("p99_ms", 100), context="one_lane_p99_ms"),
     "million": _over_grpc(whole_master.million, _at_most("growth_ratio", 1.1)),
+    "why": _over_grpc(
+        explaining.why, _at_most("worst_ms", 100), context="framework_ms role_ms agent_ms task_ms cluster_ms"
+    ),
+    "events": _over_grpc(explaining.events, _at_least("ratio", 0.9), context="with_events without_events"),
     "failover": _over_grpc(
         failover.failover,
         _at_most("kill_worst_seconds", 5),

@@ -13,7 +13,7 @@ from benchmarks.measure import WrongResult
 from evenhand.agent.shell import retry_delays
 from evenhand.client import ClientConfig, Framework
 from evenhand.master.tuning import tune_process
-from evenhand.model import AgentSpec, Demand, EvenhandError, Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import AgentSpec, Demand, EvenhandError, Offer, Resources, TaskSpec, TaskState, TaskUpdate, Waiting
 from evenhand.simulator.agents import Fleet, SimulatedAgent
 from evenhand.wire.dialing import dial
 
@@ -98,6 +98,8 @@ class Load:
                     tasks = [TaskSpec(f"t{next(self._task_numbers)}", "true") for _ in range(event.entries["work"])]
                     launched += len(tasks)
                     self._start(framework.accept(event, tasks))
+                elif isinstance(event, Waiting):
+                    continue
                 elif not isinstance(event, TaskUpdate) or event.state not in (TaskState.RUNNING, until):
                     raise WrongResult(f"expected offers and updates of healthy tasks, got {event}")
                 else:
@@ -112,6 +114,18 @@ class Load:
             return arrived
 
         return sum(await self._together(map(run_all, self._frameworks)))
+
+    async def fill_unevenly(self, agents: int) -> int:
+        """The first framework gives each agent one task that leaves it 4 CPUs and an amount of memory of its own."""
+        framework, launched = self._frameworks[0], 0
+        await framework.request([Demand("work", Resources.of(cpus=20, mem=1024), agents)])
+        while launched < agents:
+            if isinstance(event := await anext(framework), Offer):
+                size = Resources.of(cpus=20, mem=1024 - launched / 100)
+                self._start(framework.accept(event, [TaskSpec(f"t{launched}", "true", size)]))
+                launched += 1
+        await self._together([])
+        return launched
 
     async def _decline_soon(self, framework: Framework, batch: list[Offer]) -> None:
         offers, batch[:] = list(batch), []

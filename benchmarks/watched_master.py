@@ -1,12 +1,16 @@
 """The master's process in a benchmark: the ordinary master, and a clock on its event loop."""
 
 import asyncio
+import contextlib
 import time
 from pathlib import Path
 from unittest import mock
 
 from benchmarks.measure import Figures, WrongResult, peak_megabytes, resident_megabytes
 from evenhand.master import Master, engine
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.history import History
+from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.tokens import Holder
 from evenhand.master.tuning import tune_process
 from evenhand.model import EvenhandError
@@ -14,6 +18,7 @@ from evenhand.wire.config import ClientConfig
 from evenhand.workqueue import Lane, WorkQueue
 
 _TICK_SECONDS = 0.01
+_RECORDING = ((Cluster, "record"), (History, "add_task"), (ReasonWatch, "watch"))
 
 
 class _OneLane(WorkQueue[engine.Job]):
@@ -25,6 +30,7 @@ class WatchedMaster:
     async def start(self, folder: Path, one_lane: bool = False) -> tuple[ClientConfig, ClientConfig]:
         """Returns how an admin and how an agent reach it."""
         self._note_refusals()
+        self._without_events = contextlib.ExitStack()
         self._master = Master(folder, port=0)
         with mock.patch.object(engine, "WorkQueue", _OneLane if one_lane else WorkQueue):
             await self._master.start()
@@ -41,6 +47,12 @@ class WatchedMaster:
     async def check_nothing_was_refused(self) -> None:
         if self._refusals:
             raise WrongResult(f"the call-rate limit refused {len(self._refusals)} calls: {self._refusals[0]}")
+
+    async def set_recording(self, recording: bool) -> None:
+        """Without, the master makes no events and watches no demand. The product has no such switch."""
+        self._without_events.close()
+        for kind, name in () if recording else _RECORDING:
+            self._without_events.enter_context(mock.patch.object(kind, name, lambda *_, **__: None))
 
     async def lap(self) -> Figures:
         """CPU time, of all threads, and the longest stall since the last lap."""

@@ -17,7 +17,7 @@ from benchmarks.watched_master import WatchedMaster
 from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.model import Demand, Offer, Resources, TaskSpec, TaskState
 
-_SHORT_TASK_SECONDS = 0.05
+SHORT_TASK_SECONDS = 0.05
 _SMALL_TASK = Resources.of(cpus=1, mem=128)
 
 
@@ -31,7 +31,7 @@ class _Cluster:
 
 
 @contextlib.asynccontextmanager
-async def _cluster(agents: int, frameworks: int, task_seconds: float | None = None) -> AsyncIterator[_Cluster]:
+async def running_cluster(agents: int, frameworks: int, task_seconds: float | None = None) -> AsyncIterator[_Cluster]:
     with state_folder() as folder:
         async with remote(WatchedMaster) as master, remote(Load) as load:
             admin, agent = await master.call("start", folder)
@@ -50,7 +50,7 @@ async def offers(run: Run) -> Figures:
 
 
 async def _decline_everything(agents: int, frameworks: int) -> Figures:
-    async with _cluster(agents, frameworks) as cluster:
+    async with running_cluster(agents, frameworks) as cluster:
         await cluster.master.call("lap")
         count = await cluster.load.call("decline", agents)
         lap = await cluster.master.call("lap")
@@ -59,11 +59,11 @@ async def _decline_everything(agents: int, frameworks: int) -> Figures:
 
 async def tasks(run: Run) -> Figures:
     """20 frameworks each keep up to 200 tasks of 50 ms under way. Best fit packs them on about 170 of 1,000 agents."""
-    async with _cluster(run.sized(1000, 10), 20, _SHORT_TASK_SECONDS) as cluster:
+    async with running_cluster(run.sized(1000, 10), 20, SHORT_TASK_SECONDS) as cluster:
         await cluster.master.call("lap")
-        count = await _finish_tasks(cluster, run.sized(5000))
+        count = await finish_tasks(cluster, run.sized(5000))
         seconds = (await cluster.master.call("lap"))["cpu_seconds"]
-        alone = await _finish_tasks(cluster, run.sized(500), at_once=20, cpus=24)
+        alone = await finish_tasks(cluster, run.sized(500), at_once=20, cpus=24)
         seconds_alone = (await cluster.master.call("lap"))["cpu_seconds"]
     return {
         "tasks": count,
@@ -76,9 +76,9 @@ async def tasks(run: Run) -> Figures:
 async def million(run: Run) -> Figures:
     """The master's memory after each tenth of a million tasks, run as in `tasks`."""
     megabytes, count = [], 0
-    async with _cluster(run.sized(1000, 10), 20, _SHORT_TASK_SECONDS) as cluster:
+    async with running_cluster(run.sized(1000, 10), 20, SHORT_TASK_SECONDS) as cluster:
         for _ in range(10):
-            count += await _finish_tasks(cluster, run.sized(5000))
+            count += await finish_tasks(cluster, run.sized(5000))
             megabytes.append((await cluster.master.call("lap"))["megabytes"])
     return {"tasks": count, "megabytes": megabytes, "growth_ratio": megabytes[-1] / megabytes[0]}
 
@@ -101,7 +101,7 @@ async def latency(run: Run) -> Figures:
             [result] = await framework.accept(event, [TaskSpec(f"t{number}", "true")])
             expect("the offer and its launch", (event.resources, result.error), (_SMALL_TASK, None))
 
-    async with _cluster(run.sized(10_000), 0, 1.0) as cluster, contextlib.AsyncExitStack() as stack:
+    async with running_cluster(run.sized(10_000), 0, 1.0) as cluster, contextlib.AsyncExitStack() as stack:
         frameworks = [
             await stack.enter_async_context(Framework(f"f{n}", roles=[f"r{n}"], master=cluster.admin))
             for n in range(count)
@@ -114,7 +114,7 @@ async def latency(run: Run) -> Figures:
 async def scale(run: Run) -> Figures:
     """Stalls are watched from the first registration until the full cluster has been listed, changed and left idle."""
     agents, frameworks = run.sized(50_000), run.sized(1000)
-    async with _cluster(agents, frameworks) as cluster, Operator(cluster.admin) as operator:
+    async with running_cluster(agents, frameworks) as cluster, Operator(cluster.admin) as operator:
         laps = {"joining": await cluster.master.call("lap")}
         running = await cluster.load.call("run_tasks", 200, 200, QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         laps["launching"] = await cluster.master.call("lap")
@@ -139,7 +139,7 @@ async def storm(run: Run) -> Figures:
     """10,000 agents with four running tasks each find a restarted master, while a limit is changed every 20 ms."""
     figures: dict[bool, Figures] = {}
     agents, frameworks = run.sized(10_000), run.sized(200)
-    async with _cluster(agents, frameworks) as first:
+    async with running_cluster(agents, frameworks) as first:
         running = await first.load.call("run_tasks", 200, 200, QUARTER_OF_AN_AGENT, TaskState.RUNNING)
         await first.load.call("disconnect")
         first.master.kill()
@@ -159,7 +159,7 @@ async def storm(run: Run) -> Figures:
     return figures[False] | {f"one_lane_{key}": value for key, value in figures[True].items()}
 
 
-async def _finish_tasks(cluster: _Cluster, each: int, at_once: int = 200, cpus: int = 1) -> int:
+async def finish_tasks(cluster: _Cluster, each: int, at_once: int = 200, cpus: int = 1) -> int:
     count: int = await cluster.load.call("run_tasks", each, at_once, cpus, TaskState.FINISHED)
     async with Operator(cluster.admin) as operator:
         status = await operator.cluster()

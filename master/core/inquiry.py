@@ -22,22 +22,22 @@ class Inquiry:
         self._offers = offers
         self._explainer = cluster.allocator.explainer(self._absence)
         self._unreachable = len(cluster.agents) - self._explainer.steps
-        self._entries = 0
+        self.entries = 0
 
     @property
     def steps(self) -> int:
-        return self._explainer.steps + _STEPS_PER_ENTRY * self._entries
+        return self._explainer.steps + _STEPS_PER_ENTRY * self.entries
 
     def explain(self, entry: Entry, agent_id: str = "") -> Waiting:
-        """With `agent_id`, what keeps the entry off that agent comes first."""
-        self._entries += 1
-        waiting = self._with_unreachable_agents(self._explainer.explain(entry))
+        """With `agent_id`, as if that were the only agent."""
+        self.entries += 1
+        waiting = self._explainer.explain(entry, agent_id)
+        waiting = waiting if agent_id else self._with_unreachable_agents(waiting)
         framework = self._cluster.frameworks[waiting.framework_id]
-        reasons = [*self._explainer.reasons_on(entry, agent_id)] if agent_id else []
         watched = framework.waits.get(key_of(entry))
         waiting = dataclasses.replace(
             waiting,
-            reasons=[self._completed(reason, framework) for reason in reasons or waiting.reasons],
+            reasons=[self._completed(reason, framework) for reason in waiting.reasons],
             framework_name=framework.spec.name,
             since=watched.since if watched else framework.asked_at,
             declined=framework.declined,

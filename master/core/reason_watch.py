@@ -79,6 +79,7 @@ class ReasonWatch:
 
     def _tell(self, framework: FrameworkRecord, entry: Entry, waiting: Waiting) -> None:
         watched, first = framework.waits[key_of(entry)], waiting.reasons[0]
+        watched.latest = waiting
         # Without the figures that move with every task.
         causes = [each for each in waiting.reasons if each.kind is not ReasonKind.FAIR_SHARE]
         gist = [(each.kind, each.role, each.resource, each.constraint) for each in causes]

@@ -14,6 +14,7 @@ from evenhand.model.agents import AgentSpec
 from evenhand.model.calls import ExpectedTask
 from evenhand.model.events import Event
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.reasons import Waiting
 from evenhand.model.tasks import TaskUpdate
 
 
@@ -180,3 +181,4 @@ class WatchedWait:
     since: float
     # The gist of the reasons that its framework was last sent.
     told: object = None
+    latest: Waiting | None = None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from evenhand.allocator.records import Entry
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.inquiry import Inquiry
+from evenhand.master.core.inquiry import Inquiry, key_of
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
 from evenhand.master.core.views import Views
@@ -17,15 +17,15 @@ from evenhand.model.access import Principal
 from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.phrases import amounts_in_words, counted, duration
-from evenhand.model.reasons import Explanation, Reason, ReasonKind, SubjectKind
+from evenhand.model.reasons import Explanation, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.roles import is_within
 from evenhand.model.status import AgentState, TaskStatus
 
 DEFAULT_ENTRIES = 10
 MAX_ENTRIES = 200
 _MOST_SUBJECTS = 5
-# Beyond the first look at all agents. Past this, further entries are only counted.
-_MOST_STEPS = 50_000
+# Beyond the first look at all agents. Past this, an entry gets the reasons that its framework last had.
+_MOST_STEPS = 22_000
 
 
 class Why:
@@ -71,12 +71,18 @@ class Why:
     ) -> Explanation:
         waiting, more = [], 0
         for entry in entries:
-            if self._entries_left and self._inquiry.steps < len(self._cluster.agents) + _MOST_STEPS:
+            if self._entries_left and (explained := self._explained(entry, agent_id)):
                 self._entries_left -= 1
-                waiting.append(self._inquiry.explain(entry, agent_id))
+                waiting.append(explained)
             else:
                 more += 1
         return Explanation(*subject, summary, list(reasons), waiting, more)
+
+    def _explained(self, entry: Entry, agent_id: str) -> Waiting | None:
+        if self._inquiry.steps < len(self._cluster.agents) + _MOST_STEPS or not self._inquiry.entries:
+            return self._inquiry.explain(entry, agent_id)
+        watched = self._cluster.frameworks[entry.client.framework.id].waits.get(key_of(entry))
+        return None if watched is None or agent_id else watched.latest
 
     def _declared(self, role: str = "") -> Iterator[Entry]:
         """The longest waiting first."""

@@ -403,7 +403,7 @@ class Explanation(_message.Message):
 
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[Global___Waiting]:
-        """Its open demand. For an agent: everyone's, with what keeps each off that agent."""
+        """Its open demand. For an agent: everyone's, each explained as if that were the only agent."""
 
     def __init__(
         self,

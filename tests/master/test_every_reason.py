@@ -1,0 +1,184 @@
+"""Provokes each reason on a running cluster, with real agents, and gets it back from `why`."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+from evenhand.agent import Agent
+from evenhand.client import Framework, Operator
+from evenhand.master import Master, MasterSettings
+from evenhand.model import Constraint, Demand, Offer, ReasonKind, Resources, TaskSpec
+from tests.waiting import eventually
+
+PATIENT = MasterSettings(offer_timeout_seconds=600, rescind_after_seconds=600)
+
+
+class Stage:
+    def __init__(self, folder, stack):
+        self._folder, self._stack = folder, stack
+        self.master = None
+
+    async def start_master(self, settings=PATIENT):
+        port = 0 if self.master is None else int(self.master.address.rpartition(":")[2])
+        if self.master is not None:
+            await self.master.stop()
+        self.master = await self._stack.enter_async_context(
+            Master(self._folder / "master", port=port, settings=settings)
+        )
+        self.operator = await self._stack.enter_async_context(Operator(self.master.config))
+
+    async def agent(self, name="a1", resources="cpus:2"):
+        agent = Agent(self.master.agent_config, self._folder / name, resources=resources, agent_id=name, gpu_devices=[])
+        running = asyncio.create_task(agent.run())
+
+        async def stop(keep_tasks=False):
+            agent.stop(keep_tasks=keep_tasks)
+            await running
+
+        self._stack.push_async_callback(stop)
+        await agent.wait_registered()
+        return stop
+
+    async def ask(self, cpus=1, *, name="waiter", role="eng/web", where=(), **options):
+        framework = Framework(name, roles=[role], master=self.master.config, **options)
+        await self._stack.enter_async_context(framework)
+        await framework.request([Demand("work", Resources.of(cpus=cpus), 1, constraints=map(Constraint.parse, where))])
+        return framework
+
+    async def occupy(self, cpus, name="hog", role="eng/hog", **options):
+        framework = await self.ask(cpus, name=name, role=role, **options)
+        await framework.accept(await offer_to(framework), [TaskSpec(name, ["sleep", "600"])])
+        return framework
+
+
+async def offer_to(framework):
+    async for event in framework:
+        if isinstance(event, Offer):
+            return event
+
+
+async def no_agents(stage):
+    await stage.ask()
+
+
+async def constraint(stage):
+    await stage.agent()
+    await stage.ask(where=["rack=b"])
+    return "the constraint rack=b rules out 1 agent"
+
+
+async def fits_no_agent(stage):
+    await stage.agent()
+    await stage.ask(3)
+    return "it needs 3 cpus"
+
+
+async def reserved(stage):
+    await stage.agent(resources="cpus(ads):2")
+    await stage.ask()
+    return "reserved for role ads"
+
+
+async def suppressed(stage):
+    await (await stage.ask()).suppress()
+    await stage.agent()
+
+
+async def agents_awaited(stage):
+    stop = await stage.agent()
+    await stop(keep_tasks=True)
+    await stage.operator.set_role("eng", limit="cpus:9")
+    await stage.start_master()
+    await stage.ask()
+    return "role eng has a limit, and the master awaits 1 agent"
+
+
+async def limit(stage):
+    await stage.agent()
+    await stage.operator.set_role("eng", limit="cpus:1")
+    await stage.occupy(1)
+    await stage.ask()
+    return "role eng is at its limit (1 of 1 cpu)"
+
+
+async def guarantee(stage):
+    await stage.agent()
+    await stage.operator.set_role("ops", guarantee="cpus:2")
+    await stage.ask()
+    return "the guarantee of role ops"
+
+
+async def filtered(stage):
+    await stage.agent()
+    framework = await stage.ask()
+    await framework.decline(await offer_to(framework), refuse_seconds=600)
+    return "for up to 9m"
+
+
+async def backed_off(stage):
+    await stage.start_master(MasterSettings(offer_timeout_seconds=0.05))
+    await stage.agent()
+    await stage.ask()
+    return "left offers unanswered"
+
+
+async def in_offer(stage):
+    await stage.agent()
+    await offer_to(await stage.ask(2, name="sitter"))
+    await stage.ask()
+    return "offers to framework 'sitter'"
+
+
+async def fragmented(stage):
+    for name in ("a1", "a2"):
+        await stage.agent(name)
+        await stage.occupy(1, name=f"on {name}", where=[f"id={name}"])
+    await stage.ask(2)
+    return "2 cpus in all"
+
+
+async def cluster_full(stage):
+    await stage.agent()
+    await stage.occupy(2)
+    await stage.ask()
+
+
+async def fair_share(stage):
+    await stage.agent()
+    await stage.occupy(2)
+    await stage.ask(name="poorer", role="ops")
+    await stage.ask()
+    return "framework 'poorer' in role ops is ahead"
+
+
+async def draining(stage):
+    await stage.agent()
+    await stage.operator.drain_agent("a1")
+    await stage.ask()
+
+
+async def agent_away(stage):
+    stop = await stage.agent()
+    await stop(keep_tasks=True)
+    await stage.ask()
+
+
+async def disconnected(stage):
+    async with Framework("waiter", master=stage.master.config, keep_tasks=True):
+        pass
+
+
+# READY lasts only until the next allocation, and OTHER is a newer master's.
+@pytest.mark.parametrize("kind", [kind for kind in ReasonKind if kind not in (ReasonKind.READY, ReasonKind.OTHER)])
+async def test_why_gives(kind, tmp_path):
+    async def reason_given():
+        [answer] = await stage.operator.why("waiter")
+        reasons = [*answer.reasons, *(reason for waiting in answer.waiting for reason in waiting.reasons)]
+        return next((reason for reason in reasons if reason.kind is kind and words in reason.message), None)
+
+    async with contextlib.AsyncExitStack() as stack:
+        stage = Stage(tmp_path, stack)
+        await stage.start_master()
+        words = await globals()[kind.value](stage) or ""
+        assert (await eventually(reason_given)).message
