@@ -9,6 +9,7 @@ from rich.live import Live
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.keyboard import on_quit_key
+from evenhand.cli.text import say
 from evenhand.cli.top_view import LINES_PER_ENTRY, Picture, TopView
 from evenhand.client import Operator
 from evenhand.model import ErrorCode, EvenhandError
@@ -26,7 +27,10 @@ async def show_top(operator: Operator, interval_seconds: float, *, once: bool) -
         await _Screen(operator, console, picture).run(interval_seconds)
         return
     for line in TopView(console.width, None, console.options.ascii_only).lines(picture):
-        console.print(line, soft_wrap=True)
+        if console.file.isatty():
+            console.print(line)
+        else:
+            say(line.plain)
 
 
 class _Screen:

@@ -1,5 +1,6 @@
 """Lays out one picture of the cluster for `evenhand top`."""
 
+import textwrap
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from evenhand.cli.text import ABSENT, printable
 from evenhand.cli.why_text import headline, left_out, sentence
-from evenhand.model import ClusterStatus, Explanation, RoleStatus
+from evenhand.model import ClusterStatus, Explanation, RoleStatus, Waiting
 from evenhand.model.amounts import display_order
 from evenhand.model.phrases import amount_of, counted, percent, short_amount
 
@@ -63,7 +64,7 @@ class TopView:
             room = self.height - len(heading) - 1
             role_room = min(role_room, max(room // 2, room - waiting_room))
             waiting_room = room - role_room
-        lines = [*heading, *self._roles(picture, role_room), Text(), *_waiting(picture, waiting_room)]
+        lines = [*heading, *self._roles(picture, role_room), Text(), *self._waiting(picture, waiting_room)]
         return lines[: self.height]
 
     def _title(self, picture: Picture) -> Text:
@@ -113,6 +114,24 @@ class TopView:
             (used_mark * used, colour), (offered_mark * (held - used), "yellow"), (free_mark * (width - held), "dim")
         )
 
+    def _waiting(self, picture: Picture, room: int) -> list[Text]:
+        entries, more = picture.why.waiting, picture.why.more
+        if not entries and not more:
+            return [Text("Nothing is waiting.")]
+        blocks = [self._entry(each, picture.time, wrap=self.height is not None) for each in entries]
+        if 1 + sum(map(len, blocks)) + bool(more) > room:
+            blocks = [self._entry(each, picture.time, wrap=False) for each in entries]
+        if 1 + sum(map(len, blocks)) + bool(more) > room:
+            blocks = blocks[: max(0, room - 2) // LINES_PER_ENTRY]
+            more += len(entries) - len(blocks)
+        lines = [Text("WAITING", "bold"), *(line for block in blocks for line in block)]
+        return [*lines, Text(f"{left_out(more)}: see `evenhand why`", "dim")] if more else lines
+
+    def _entry(self, waiting: Waiting, now: float, *, wrap: bool) -> list[Text]:
+        reasons = printable(" ".join(map(sentence, waiting.reasons)))
+        pieces = textwrap.wrap(reasons, max(1, self.width - 2)) if wrap else [reasons]
+        return [_plain(headline(waiting, now)), *(Text(f"  {piece}", "yellow") for piece in pieces)]
+
 
 def _fitting(roles: Sequence[RoleStatus], room: int) -> list[RoleStatus]:
     """In tree order. Idle roles are the first to go, and then the deepest, so no role loses its parent."""
@@ -131,20 +150,6 @@ def _fullest(role: RoleStatus, cluster: ClusterStatus) -> _Gauge:
         for name in sorted(bounds, key=display_order)
     )
     return max(gauges, key=lambda gauge: (gauge.fullness, gauge.is_limit))
-
-
-def _waiting(picture: Picture, room: int) -> list[Text]:
-    entries, more = picture.why.waiting, picture.why.more
-    if not entries and not more:
-        return [Text("Nothing is waiting.")]
-    if more or 1 + LINES_PER_ENTRY * len(entries) > room:
-        shown = entries[: max(0, room - 2) // LINES_PER_ENTRY]
-        entries, more = shown, more + len(entries) - len(shown)
-    lines = [Text("WAITING", "bold")]
-    for waiting in entries:
-        lines.append(_plain(headline(waiting, picture.time)))
-        lines.append(_plain("  " + " ".join(map(sentence, waiting.reasons)), "yellow"))
-    return [*lines, Text(f"{left_out(more)}: see `evenhand why`", "dim")] if more else lines
 
 
 def _plain(text: str, style: str = "") -> Text:

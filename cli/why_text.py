@@ -76,7 +76,7 @@ class WhyText:
 def headline(waiting: Waiting, now: float) -> str:
     """Who waits, for what and how long."""
     verb = "waits" if waiting.since is None else f"has waited {duration(now - waiting.since)}"
-    return f"{waiting.framework_name} in role {waiting.role} {verb} for {_wish(waiting.demand)}"
+    return f"{waiting.framework_name!r} in role {waiting.role} {verb} for {_wish(waiting.demand)}"
 
 
 def sentence(reason: Reason) -> str:

@@ -293,8 +293,7 @@ class Session:
                     task.taken_kill = ticket.order
             case Request():
                 ticket.result = list(reply.demand)
-                wanted = [status.id for status in reply.demand if status.count != 0]
-                self._inbox.keep_reasons_of_entries(ticket.order.role, wanted)
+                self._inbox.keep_reasons_of_entries(ticket.order.role, ticket.order.wanted_ids)
             case calls.UpdateFramework():
                 self._inbox.keep_reasons_of_roles(ticket.order.framework.roles)
             case calls.Teardown():

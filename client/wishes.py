@@ -22,6 +22,10 @@ class Request:
         self._entries = {entry.id: entry for entry in entries}
         self._counts = {entry.id: entry.count for entry in entries if entry.count is not None}
 
+    @property
+    def wanted_ids(self) -> list[str]:
+        return [entry.id for entry in self._entries.values() if entry.count != 0]
+
     def as_call(self) -> calls.RequestResources:
         self.times_stated += 1
         entries = [

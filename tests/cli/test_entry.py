@@ -55,7 +55,7 @@ def test_an_error_never_echoes_a_terminal_escape(shell):
     assert "\\x1b[2J" in shell.error("role", "apply", "\x1b[2J\n.toml", status=1)
 
 
-@pytest.mark.parametrize("arguments", [["--help"], ["agent", "list"], ["role", "export"], ["run", "yes"]])
+@pytest.mark.parametrize("arguments", [["--help"], ["agent", "list"], ["role", "export"], ["run", "yes"], ["top"]])
 def test_a_closed_pipe_is_quiet(user, arguments):
     reading, writing = os.pipe()
     os.close(reading)

@@ -12,12 +12,15 @@ from evenhand.model import (
     FrameworkSpec,
     LaunchResult,
     Offer,
+    Reason,
+    ReasonKind,
     Rescinded,
     Resources,
     TaskReason,
     TaskSpec,
     TaskState,
     TaskUpdate,
+    Waiting,
     calls,
 )
 from evenhand.model.events import Closed, Reconciled, Reply
@@ -368,3 +371,33 @@ def test_losing_access_ends_the_session(session, code, way):
     else:
         session.stream_lost(error)
     assert (session.ended, session.error) == (True, error)
+
+
+def waiting(entry_id, kind=ReasonKind.CLUSTER_FULL):
+    return Waiting("f", "*", Demand(entry_id, SMALL, 5), [Reason(kind)])
+
+
+def unread_reasons(session):
+    return [event for event in iter(session.next_event, None) if isinstance(event, Waiting)]
+
+
+def test_only_the_newest_reason_of_each_entry_is_kept(session):
+    receive(session, waiting("small"), waiting("large"), waiting("small", ReasonKind.LIMIT))
+    assert unread_reasons(session) == [waiting("large"), waiting("small", ReasonKind.LIMIT)]
+
+
+@pytest.mark.parametrize(
+    ("happen", "left"),
+    [
+        (lambda session: offered(session, small=1), ["large"]),
+        (lambda session: session.request(None, [Demand("small", SMALL, 1)]), ["small"]),
+        (lambda session: session.request(None, [Demand("small", SMALL, 0), Demand("large", LARGE)]), ["large"]),
+        (lambda session: session.update(FrameworkSpec("test", ["other"])), []),
+        (reconnect, []),
+    ],
+)
+def test_a_reason_that_went_stale_unread_is_dropped(session, happen, left):
+    receive(session, waiting("small"), waiting("large"))
+    happen(session)
+    answer_all(session)
+    assert unread_reasons(session) == list(map(waiting, left))

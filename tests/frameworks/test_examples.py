@@ -50,6 +50,9 @@ async def test_commands_run_once_each_and_a_failure_shows(cluster, tmp_path, nam
     assert (status, errors) == (0, "")
     assert sorted((tmp_path / "log").read_text().split()) == list("01234")
     assert any(line.startswith("declined cpus:0.5") for line in lines) == (name == "classic")
+    async with evenhand.client.Operator(cluster.config) as operator:
+        declines = [event.message async for event in operator.events(kinds=["offer.declined"])]
+    assert any("needs cpus:1;mem:128" in message for message in declines) == (name == "classic")
     status, lines, _ = await example(cluster.config_path, name, "true", "exit 3")
     assert status == 1
     assert {"finished: true", "failed: exit 3"} <= set(lines)

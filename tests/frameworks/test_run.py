@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from evenhand.client import Operator, framework, write_config
-from evenhand.frameworks.run import command, copies
+from evenhand.frameworks.run import command, copies, wait_notice
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources
 from tests.client.rig import UNIX_USER, wait_for_file
 from tests.frameworks.background_run import Run
@@ -50,7 +50,8 @@ async def test_copies_take_turns_and_their_lines_do_not_tear(rig):
     assert (status, sorted(stdout.decode().splitlines())) == (9, [f"copy {index}" for index in range(7)])
 
 
-async def test_it_says_when_no_agent_fits_and_waits_for_one(rig):
+async def test_it_says_when_no_agent_fits_and_waits_for_one(rig, monkeypatch):
+    monkeypatch.setattr(wait_notice, "_QUIET_SECONDS", 0)
     run = Run(rig, "echo $EVENHAND_AGENT_ID ${PORT1:+ports}", ports=2, constraints=[Constraint.parse("rack=b")])
     await eventually(run.stderr.getvalue)
     await rig.add_agent(rack="b")

@@ -1,4 +1,6 @@
 import asyncio
+import contextlib
+import http.client
 import shutil
 import socket
 import tempfile
@@ -192,3 +194,13 @@ async def test_an_unreadable_record_of_the_last_run_is_refused_and_left(tmp_path
 async def test_with_tls_its_agents_and_clients_pin_the_ca():
     async with LocalCluster(tls=True) as cluster, Operator(read_config(cluster.config_path)) as operator:
         assert (cluster.config.ca_fingerprint[:7], (await operator.cluster()).agents) == ("sha256:", 1)
+
+
+def test_it_serves_http_only_on_request():
+    with LocalCluster(agents=0) as cluster:
+        assert (cluster.http_url, cluster.sign_in_url()) == ("", "")
+    with LocalCluster(agents=0, http_port=0) as cluster:
+        assert cluster.sign_in_url().startswith(f"{cluster.http_url}/#code=")
+        with contextlib.closing(http.client.HTTPConnection(cluster.http_url.removeprefix("http://"))) as connection:
+            connection.request("GET", "/metrics")
+            assert connection.getresponse().status == 401

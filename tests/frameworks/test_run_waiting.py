@@ -1,0 +1,73 @@
+"""What a run says while it waits."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from evenhand.client import Operator
+from evenhand.frameworks.run import wait_notice
+from evenhand.model import Reason, ReasonKind, Waiting
+from tests.client.rig import wait_for_file
+from tests.frameworks.background_run import Run
+from tests.waiting import PATIENCE_SECONDS, eventually
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr(wait_notice, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(wait_notice, "_SECONDS_BETWEEN_NOTES", 0)
+
+
+async def until_the_master_has_told(rig, reason):
+    async with (
+        asyncio.timeout(PATIENCE_SECONDS),
+        Operator(rig.config) as operator,
+        contextlib.aclosing(operator.events(kinds=["request.waiting"], follow=True)) as events,
+    ):
+        while (await anext(events)).details["reason"] != reason:
+            pass
+
+
+async def stopped(run):
+    run.stop.set()
+    return (await run.outcome())[2].decode().splitlines()
+
+
+async def test_a_user_hears_each_new_cause_and_whom_to_ask(rig):
+    run = Run(rig, "true", role="eng", master=await rig.user())
+    await eventually(run.stderr.getvalue)
+    await rig.ask("set_role", "eng", limit="cpus:0")
+    await rig.add_agent()
+    await eventually(lambda: b"limited" in run.stderr.getvalue())
+    first, *_, last = await stopped(run)
+    assert first.startswith("evenhand run: Waiting for 1 cpu and 64Mi mem: the cluster has no agents. Ask an admin")
+    assert last.endswith("Ask an admin to raise it with: evenhand role set eng --limit cpus:1")
+
+
+async def test_copies_that_take_turns_say_nothing_of_a_full_cluster_but_name_a_limit(rig):
+    await rig.add_agent("cpus:1;mem:1024")
+    run = Run(rig, wait_for_file(rig.folder / "never"), role="eng", count=2)
+    await until_the_master_has_told(rig, "cluster_full")
+    await rig.ask("set_role", "eng", limit="cpus:1")
+    await eventually(lambda: b"limit" in run.stderr.getvalue())
+    (line,) = await stopped(run)
+    assert line.endswith(" Raise it with: evenhand role set eng --limit cpus:2")
+
+
+@pytest.mark.parametrize(
+    ("long_pause", "told"),
+    [(None, ["cluster_full", "limit"]), ("_QUIET_SECONDS", []), ("_SECONDS_BETWEEN_NOTES", ["cluster_full"])],
+)
+async def test_it_tells_only_new_causes_and_keeps_its_pauses(monkeypatch, long_pause, told):
+    if long_pause:
+        monkeypatch.setattr(wait_notice, long_pause, 3600)
+    notes = []
+    notice = wait_notice.WaitNotice(None, SimpleNamespace(note=notes.append), has_live_copies=lambda: False)
+    noticing = asyncio.create_task(notice.run())
+    for kind in (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.LIMIT, ReasonKind.LIMIT):
+        notice.set_reason(Waiting("f", "*", None, [Reason(kind)], summary=kind.value))
+        await asyncio.sleep(0)
+    noticing.cancel()
+    assert notes == told
