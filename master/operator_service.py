@@ -26,6 +26,8 @@ from evenhand.wire.tokens import new_token
 from evenhand.wire.values import LOG_STREAMS
 
 _FOLLOW_WAIT_SECONDS = 10.0
+# An explanation looks at every agent, and is charged for it.
+_AGENTS_PER_CALL = 3
 _BACKUP_BYTES_PER_MESSAGE = 2**20
 
 # Calls about tasks and frameworks also check whose they are.
@@ -142,6 +144,7 @@ class OperatorService:
 
     async def Explain(self, caller: Principal, request: pb.ExplainRequest) -> pb.ExplainResponse:
         kind = SUBJECT_KINDS.member("kind", request.kind) if request.kind else None
+        self._core.tokens.charge(caller.name, now(), len(self._core.cluster.agents) // _AGENTS_PER_CALL)
         found = await self._call(lambda: self._core.explain(caller, request.name, kind, request.max_entries))
         return pb.ExplainResponse(explanations=map(write_explanation, found))
 

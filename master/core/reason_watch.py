@@ -4,6 +4,7 @@ It looks only while some demand is open and something has happened since its las
 the look cost. An entry is explained once it has been open at two looks in a row, so what is served costs nothing.
 """
 
+import functools
 import itertools
 from collections import OrderedDict
 
@@ -23,7 +24,32 @@ _STEPS_PER_LOOK = 10_000
 _STEPS_PER_FRAMEWORK = 5
 
 
+class _Look:
+    """`steps` leaves out the first pass over the agents, which every look that explains anything must make."""
+
+    def __init__(self, cluster: Cluster, offers: Offers) -> None:
+        self._begin = functools.partial(Inquiry, cluster, offers)
+        self._inquiry: Inquiry | None = None
+        self.steps = 0
+
+    @property
+    def is_spent(self) -> bool:
+        return self.steps > _STEPS_PER_LOOK
+
+    @property
+    def cost(self) -> int:
+        return max(self.steps, self._inquiry.steps if self._inquiry else 0)
+
+    def explain(self, entry: Entry) -> Waiting:
+        inquiry = self._inquiry = self._inquiry or self._begin()
+        before, waiting = inquiry.steps, inquiry.explain(entry)
+        self.steps += inquiry.steps - before
+        return waiting
+
+
 class ReasonWatch:
+    """Demand that has had no explanation yet goes first."""
+
     def __init__(self, cluster: Cluster, offers: Offers) -> None:
         self._cluster = cluster
         self._offers = offers
@@ -32,7 +58,9 @@ class ReasonWatch:
         self.is_resting = True
 
     def watch(self, framework: FrameworkRecord) -> None:
-        self._watched[framework] = None
+        if framework not in self._watched:
+            self._watched[framework] = None
+            self._watched.move_to_end(framework, last=False)
         self.stir()
 
     def stir(self) -> None:
@@ -42,44 +70,43 @@ class ReasonWatch:
             self._plan_look()
 
     def _look(self) -> None:
-        inquiry: Inquiry | None = None
-        steps, is_done = 0, True
-        for _ in range(len(self._watched)):
-            if steps > _STEPS_PER_LOOK:
-                is_done = False
-                break
+        look, unexplained, left = _Look(self._cluster, self._offers), [], len(self._watched)
+        while left and not look.is_spent:
             framework, _ = self._watched.popitem(last=False)
-            new, known = self._open_entries(framework)
-            for entry in known:
-                inquiry = inquiry or Inquiry(self._cluster, self._offers)
-                steps -= inquiry.steps
-                self._tell(framework, entry, inquiry.explain(entry))
-                steps += inquiry.steps
-            if new or known:
+            left -= 1
+            look.steps += _STEPS_PER_FRAMEWORK + len(framework.waits)
+            for entry in self._still_open(framework):
+                if look.is_spent:
+                    left += 1
+                    break
+                self._tell(framework, entry, look.explain(entry))
+            # What is on offer is open again if the offer is not used.
+            if framework.waits or framework.offers:
                 self._watched[framework] = None
-            steps += _STEPS_PER_FRAMEWORK
-            is_done = is_done and not new
-        self._rest_seconds = max(_REST_SECONDS, _REST_SECONDS_PER_STEP * (inquiry.steps if inquiry else 0))
-        self.is_resting = is_done
-        if not is_done:
+            if any(wait.latest is None for wait in framework.waits.values()):
+                unexplained.append(framework)
+        for framework in reversed(unexplained):
+            self._watched.move_to_end(framework, last=False)
+        self._rest_seconds = max(_REST_SECONDS, _REST_SECONDS_PER_STEP * look.cost)
+        self.is_resting = not left and not unexplained
+        if not self.is_resting:
             self._plan_look()
 
     def _plan_look(self) -> None:
         self._cluster.wake_at(self._cluster.now + self._rest_seconds, ReasonWatch._look, self)
 
-    def _open_entries(self, framework: FrameworkRecord) -> tuple[list[Entry], list[Entry]]:
-        """Those that are newly open, and those that were at the last look too."""
+    def _still_open(self, framework: FrameworkRecord) -> list[Entry]:
+        """Notes which entries are open, and gives those that were at the last look too, the stalest first."""
         entries = self._cluster.allocator.open_entries(framework.id) if framework.link else ()
         declared = itertools.islice((entry for entry in entries if entry.demand), ENTRIES_PER_FRAMEWORK)
         by_key, before = {key_of(entry): entry for entry in declared}, framework.waits
         since = self._cluster.now if framework.asked_at is None else framework.asked_at
         framework.waits = {key: before.get(key) or WatchedWait(since) for key in by_key}
-        new = [entry for key, entry in by_key.items() if key not in before]
-        return new, [entry for key, entry in by_key.items() if key in before]
+        return [by_key[key] for key in sorted(filter(before.get, by_key), key=lambda key: before[key].explained_at)]
 
     def _tell(self, framework: FrameworkRecord, entry: Entry, waiting: Waiting) -> None:
         watched, first = framework.waits[key_of(entry)], waiting.reasons[0]
-        watched.latest = waiting
+        watched.latest, watched.explained_at = waiting, self._cluster.now
         # Without the figures that move with every task.
         causes = [each for each in waiting.reasons if each.kind is not ReasonKind.FAIR_SHARE]
         gist = [(each.kind, each.role, each.resource, each.constraint) for each in causes]

@@ -182,3 +182,4 @@ class WatchedWait:
     # The gist of the reasons that its framework was last sent.
     told: object = None
     latest: Waiting | None = None
+    explained_at: float = 0.0

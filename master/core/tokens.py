@@ -64,6 +64,11 @@ class Tokens:
         cause = "the token is unknown to this cluster, or was revoked" if token else "this call needs a token"
         raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{cause}: an admin makes one with `evenhand token create`")
 
+    def charge(self, name: str, now: float, calls: int) -> None:
+        """For a call that costs more than it was admitted for."""
+        if calls and (holder := self._by_name.get(name)):
+            holder.admit(now, calls)
+
     def principal(self, name: str) -> Principal | None:
         return self._by_name[name].principal if name in self._by_name else None
 

@@ -149,6 +149,15 @@ class RandomCalls(RuleBasedStateMachine):
             assert not offered or (agent.connected and agent.drain_deadline is None)
         assert views.cluster("").tasks == len(tasks)
 
+    @invariant()
+    def everything_can_be_explained(self):
+        cluster = self.driver.core.cluster
+        names = ["", *cluster.agents, *(each.id for each in cluster.frameworks.values() if not each.removed)]
+        for answer in (answer for name in names for answer in self.driver.core.explain(ADMIN, name)):
+            for waiting in answer.waiting:
+                assert waiting.reasons and all(reason.message for reason in waiting.reasons)
+                assert waiting.agents_with_room + sum(waiting.ruled_out.values()) == waiting.agents
+
     def teardown(self):
         for framework in self.frameworks:
             framework.disconnect()

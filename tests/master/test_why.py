@@ -4,6 +4,7 @@ import shlex
 
 import pytest
 
+from evenhand.master.core import reason_watch
 from evenhand.model import (
     Constraint,
     Demand,
@@ -206,3 +207,25 @@ def test_every_framework_is_told_however_many_wait(driver):
     frameworks = [driver.framework(f"f{number}", demand=1) for number in range(400)]
     driver.advance(20)
     assert {len(framework.take(Waiting)) for framework in frameworks} == {1}
+
+
+def test_demand_that_was_on_offer_for_a_while_is_explained_once_it_is_declined(driver):
+    driver.agent()
+    framework = driver.framework(demand=1)
+    driver.advance(5)
+    framework.decline(framework.offers(), 100)
+    driver.advance(5)
+    assert [each.reasons[0].kind for each in framework.take(Waiting)] == [ReasonKind.FILTERED]
+
+
+def test_a_look_does_bounded_work_and_a_newcomer_does_not_wait_for_a_whole_round(driver, monkeypatch):
+    monkeypatch.setattr(reason_watch, "_STEPS_PER_LOOK", 500)
+    many = driver.framework("many", demand=0)
+    many.call(calls.RequestResources("", [Demand(f"d{number}", TWO_CPUS, 1) for number in range(50)]))
+    driver.advance(1)
+    assert 0 < len(first := many.take(Waiting)) < 10
+    driver.advance(30)
+    assert len({each.demand.id for each in first + many.take(Waiting)}) == 50
+    newcomer = driver.framework(demand=1)
+    driver.advance(1)
+    assert len(newcomer.take(Waiting)) == 1
