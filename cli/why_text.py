@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator
 
 from evenhand.cli.text import printable
-from evenhand.client.remedies import remedy_for
+from evenhand.client import remedy_for
 from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.phrases import amounts_in_words, counted, duration
 

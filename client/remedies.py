@@ -12,6 +12,7 @@ _FOR_ADMINS = (
 
 
 def remedy_for(reader: Principal, reason: Reason) -> str:
+    """What only an admin can do becomes advice to ask one."""
     remedy = reason.remedy
     if remedy and reason.kind in _FOR_ADMINS and reader.kind is not TokenKind.ADMIN:
         return f"Ask an admin to {remedy[0].lower()}{remedy[1:]}"

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import re
 import shlex
 import signal
 
@@ -35,7 +36,8 @@ def test_the_remedy_that_run_and_why_give_works_as_pasted(user):
     assert (explanation["kind"], waiting["demand"]["shape"]) == ("framework", {"cpus": 2, "mem": 128})
     assert {"kind": "limit", "role": "eng", "needed": 2, "bound": 1}.items() <= waiting["reasons"][0].items()
 
-    *_, command, census = user.output("why").splitlines()
+    _, _, headline, _, command, census = user.output("why").splitlines()
+    assert re.fullmatch(r"'build' in role eng/web has waited \d+s for 1 task of 2 cpus and 128Mi mem", headline)
     assert census == "  Of 2 agents: 2 with room" and notice.endswith(f": {command.strip()}\n")
     user.output(*shlex.split(command)[1:])
     result = finish(run)
@@ -48,7 +50,7 @@ def test_why_fits_a_terminal_and_shows_what_users_wrote_as_text(user):
         assert finish(terminal.start("why", "[bold]choosy")).returncode == 0
         text, limited = terminal.output, user.output("why", "--limit", 1)
     assert "\x1b" not in text and max(map(len, text.splitlines())) <= 60
-    assert "'[bold]choosy' in role * has waited" in text and r"declined because: \x1b[2J[red]no\n" in text
+    assert "'[bold]choosy' in role * " in text and r"declined because: \x1b[2J[red]no\n" in text
     assert "Of 2 agents: 2 declined" in text and "which lacks 5 cpus" in text
     assert "1 more entry waits" in limited and "1 more" not in text
 
