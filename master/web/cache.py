@@ -1,0 +1,44 @@
+"""Shares an answer between viewers: for a second, or for longer if it was slow to make."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Coroutine, Hashable
+from typing import Any, TypeVar, cast
+
+from evenhand.master.clock import now
+
+_Answer = TypeVar("_Answer")
+
+_MOST_ANSWERS = 256
+_SHORTEST_SECONDS = 1.0
+_LONGEST_SECONDS = 15.0
+# So one view takes at most a twentieth of the master's time, however many watch it.
+_KEPT_PER_SECOND_OF_WORK = 20
+
+
+class BriefCache:
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, asyncio.Task[Any]] = {}
+
+    async def get(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, _Answer]]) -> _Answer:
+        if (answer := self._answers.get(key)) is None:
+            answer = self._answers[key] = asyncio.create_task(make())
+            answer.add_done_callback(functools.partial(self._keep_a_while, key, now()))
+            if len(self._answers) > _MOST_ANSWERS:
+                del self._answers[next(iter(self._answers))]
+        # One viewer's leaving must not cancel it for the others.
+        return cast(_Answer, await asyncio.shield(answer))
+
+    def clear(self) -> None:
+        self._answers.clear()
+
+    def _keep_a_while(self, key: Hashable, began_at: float, answer: "asyncio.Task[Any]") -> None:
+        if answer.cancelled() or answer.exception() is not None:
+            self._drop(key, answer)
+        else:
+            seconds = min(max(_KEPT_PER_SECOND_OF_WORK * (now() - began_at), _SHORTEST_SECONDS), _LONGEST_SECONDS)
+            answer.get_loop().call_later(seconds, self._drop, key, answer)
+
+    def _drop(self, key: Hashable, answer: "asyncio.Task[Any]") -> None:
+        if self._answers.get(key) is answer:
+            del self._answers[key]

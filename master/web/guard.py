@@ -1,0 +1,108 @@
+"""What holds for every request, whoever makes it: where it may come from, and how it is answered."""
+
+import asyncio
+import ipaddress
+import re
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from evenhand.master.core.rights import forbidden
+from evenhand.master.engine import log
+from evenhand.master.web.connections import Connection
+from evenhand.model.errors import ErrorCode, EvenhandError, internal_error, quoted
+
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+)
+_HEADERS = {
+    "Content-Security-Policy": _POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+    "Server": "evenhand",
+}
+_STATUSES = {
+    ErrorCode.INVALID: 400,
+    ErrorCode.UNAUTHENTICATED: 401,
+    ErrorCode.FORBIDDEN: 403,
+    ErrorCode.NOT_FOUND: 404,
+    ErrorCode.OVERLOADED: 429,
+    ErrorCode.INTERNAL: 500,
+    ErrorCode.UNAVAILABLE: 503,
+    ErrorCode.NOT_LEADER: 503,
+    ErrorCode.NOT_STORED: 507,
+}
+# Probes and scrapers come under whatever name their network gives the master.
+_UNDER_ANY_NAME = ("/health", "/ready", "/metrics")
+_PORT = re.compile(r":[0-9]*$")
+
+
+def guard(host_names: Sequence[str] | None) -> Middleware:
+    """`host_names` is None under TLS, where the certificate already defeats DNS rebinding."""
+
+    @web.middleware
+    async def serve(request: web.Request, handler: Handler) -> web.StreamResponse:
+        # Pipelined requests would otherwise be served in one turn of the loop.
+        await asyncio.sleep(0)
+        try:
+            connection = Connection.of(request)
+            connection.note_progress()
+            if host_names is not None and request.path not in _UNDER_ANY_NAME:
+                _check_host(request.headers.get("Host", ""), host_names)
+            if request.path.startswith("/api/") or request.path == "/metrics":
+                _check_same_origin(request)
+            response = await handler(request)
+        except EvenhandError as error:
+            response = refusal(error)
+        except web.HTTPException:
+            raise
+        except ConnectionError:
+            return web.Response(status=400)
+        except Exception:
+            log.exception("a fault in the web server; it carries on")
+            response = refusal(internal_error())
+        if connection.is_worn:
+            response.force_close()
+        return response
+
+    return serve
+
+
+async def add_headers(_request: web.Request, response: web.StreamResponse) -> None:
+    response.headers.update(_HEADERS)
+
+
+def refusal(error: EvenhandError, **more: object) -> web.Response:
+    headers = {"WWW-Authenticate": "Bearer"} if error.code is ErrorCode.UNAUTHENTICATED else None
+    return web.json_response(error_json(error, **more), status=_STATUSES.get(error.code, 409), headers=headers)
+
+
+def error_json(error: EvenhandError, **more: object) -> dict[str, object]:
+    return {"error": {"code": error.code.value, "message": error.message, "field": error.field, **more}}
+
+
+def _check_host(header: str, host_names: Sequence[str]) -> None:
+    """A page that has rebound its own name to this address still sends that name."""
+    host = _PORT.sub("", header).strip("[]").lower()
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        if host not in map(str.lower, host_names):
+            cure = "use its IP address, or give it that name with --advertise"
+            raise forbidden(f"this master does not go by the name {quoted(host)}: {cure}") from None
+
+
+def _check_same_origin(request: web.Request) -> None:
+    """Another port of the same host counts as foreign, since tasks serve pages there."""
+    site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
+    if site is not None:
+        is_own = site in ("same-origin", "none")
+    else:
+        is_own = origin is None or origin.partition("://")[2] == request.headers.get("Host")
+    if not is_own:
+        raise forbidden("requests from other sites are refused")

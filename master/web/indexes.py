@@ -1,0 +1,106 @@
+"""Sorted, searchable lists of roles, agents, frameworks and tasks, from which pages are cut."""
+
+import heapq
+import operator
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from evenhand.master.core.machine import MasterCore
+from evenhand.master.web.steps import Work, listed
+from evenhand.model.access import Principal
+from evenhand.model.status import AgentState, AgentStatus, FrameworkStatus, RoleStatus
+
+_Item = TypeVar("_Item")
+
+PAGE_ROWS = 50
+AGENT_ORDERS = ("busiest", "idlest", "name")
+
+_ROWS_PER_SORT = 1000
+_ROWS_PER_SEARCH = 500
+
+# Each item with the text that a search looks in. Large indexes hold only ids, which cost the collector nothing.
+Index = Sequence[tuple[str, _Item]]
+
+
+def role_index(core: MasterCore) -> Work[Index[RoleStatus]]:
+    return (yield from listed((role.name.casefold(), role) for role in core.cluster.allocator.roles()))
+
+
+def agent_index(core: MasterCore, order: str) -> Work[Index[str]]:
+    def row(agent: AgentStatus) -> tuple[Any, str, str]:
+        spec = agent.spec
+        attributes = (f"{name}={value}" for name, value in spec.attributes.items())
+        text = " ".join([spec.id, spec.hostname, state_in_words(agent), *attributes]).casefold()
+        if order == "name":
+            return spec.id, text, spec.id
+        load = dominant_share(agent.used, spec.resources.flattened().scalars)
+        return -load if order == "busiest" else load, text, spec.id
+
+    rows = yield from listed(row(agent) if agent else None for agent in core.views.agents())
+    return (yield from _sorted(rows))
+
+
+def framework_index(core: MasterCore) -> Work[Index[FrameworkStatus]]:
+    total = core.cluster.allocator.total
+
+    def row(each: FrameworkStatus) -> tuple[Any, str, FrameworkStatus]:
+        text = " ".join([each.id, each.spec.name, each.owner, *each.spec.roles]).casefold()
+        return -dominant_share(each.used, total), text, each
+
+    rows = yield from listed(row(each) if each else None for each in core.views.frameworks())
+    return (yield from _sorted(rows))
+
+
+def task_index(core: MasterCore, caller: Principal, include_ended: bool) -> Work[Index[str]]:
+    """Newest first."""
+    rows: dict[str, tuple[Any, str, str]] = {}
+    for task in core.views.tasks(caller, "", "", "", include_ended):
+        if task is not None:
+            update = task.update
+            names = (update.task_id, update.launch_id, update.state.value, update.agent_id)
+            text = " ".join([*names, task.framework_id, task.framework_name, task.role, task.owner]).casefold()
+            rows[update.launch_id] = -task.launched_at, text, update.launch_id
+        yield
+    return (yield from _sorted(list(rows.values())))
+
+
+def agents_by_state(core: MasterCore) -> Work[Counter[str]]:
+    states: Counter[str] = Counter()
+    for agent in core.views.agents():
+        if agent is not None:
+            states[state_in_words(agent)] += 1
+        yield
+    return states
+
+
+def page_of(
+    index: Index[_Item], search: str, number: int, show: Callable[[_Item], object | None]
+) -> Work[dict[str, object]]:
+    """Of the items that hold every word of `search`. A number beyond the last page gives the last."""
+    for word in search.casefold().split():
+        kept = []
+        for start in range(0, len(index), _ROWS_PER_SEARCH):
+            kept += [row for row in index[start : start + _ROWS_PER_SEARCH] if word in row[0]]
+            yield
+        index = kept
+    number = max(0, min(number, (len(index) - 1) // PAGE_ROWS))
+    rows = yield from listed(show(item) for _, item in index[number * PAGE_ROWS : (number + 1) * PAGE_ROWS])
+    return {"rows": rows, "matches": len(index), "page": number, "page_rows": PAGE_ROWS}
+
+
+def dominant_share(used: Mapping[str, int], total: Mapping[str, int]) -> float:
+    return max((amount / total[name] for name, amount in used.items() if total.get(name)), default=0.0)
+
+
+def state_in_words(agent: AgentStatus) -> str:
+    return "disconnected" if agent.state is AgentState.ACTIVE and not agent.connected else agent.state.value
+
+
+def _sorted(rows: list[tuple[Any, str, _Item]]) -> Work[Index[_Item]]:
+    """By each row's first field. One sort of a long list would stall the master."""
+    key, runs = operator.itemgetter(0), []
+    for start in range(0, len(rows), _ROWS_PER_SORT):
+        runs.append(sorted(rows[start : start + _ROWS_PER_SORT], key=key))
+        yield
+    return (yield from listed((text, item) for _, text, item in heapq.merge(*runs, key=key)))

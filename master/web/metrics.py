@@ -1,0 +1,158 @@
+"""The Prometheus metrics. docs/metrics.md lists them."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from evenhand.master.core.stats import Histogram
+from evenhand.master.engine import Engine
+from evenhand.master.web.steps import Work
+from evenhand.model.amounts import SCALAR_NAMES
+from evenhand.model.status import AgentState, RoleStatus
+from evenhand.model.tasks import TaskState
+from evenhand.v1 import operator_pb2 as pb
+from evenhand.workqueue import Lane
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+MOST_ROLES = 500
+MOST_RESOURCES = 8
+
+_SAMPLES_PER_STEP = 100
+# With how many of it make one of the master's own.
+_UNITS = {"cpus": ("cores", 1), "mem": ("bytes", 2**20), "disk": ("bytes", 2**20)}
+_ROLE_FIGURES: dict[str, tuple[str, Callable[[RoleStatus], float]]] = {
+    "share_ratio": ("The largest fraction of any resource that the role holds.", lambda role: role.share),
+    "entitlement_ratio": ("The share that the weights of the active roles give it.", lambda role: role.entitlement),
+    "weight": ("Its weight among its siblings.", lambda role: role.policy.weight),
+    "waiting_tasks": ("Tasks that its open demand is for.", lambda role: role.waiting_tasks),
+}
+_ROLE_USE: dict[str, tuple[str, Callable[[RoleStatus], Mapping[str, int]]]] = {
+    "used": ("What the role's tasks hold.", lambda role: role.used),
+    "offered": ("What is on offer to the role.", lambda role: role.offered),
+    "waiting": ("The sum of the role's open demand that has a count.", lambda role: role.waiting),
+}
+_ROLE_QUOTA: dict[str, tuple[str, Callable[[RoleStatus], Mapping[str, int]]]] = {
+    "guarantee": ("What is kept for the role.", lambda role: role.policy.guarantee),
+    "limit": ("The most that the role may hold. Absent if unlimited.", lambda role: role.policy.limit),
+}
+
+
+@dataclass(frozen=True)
+class ClusterCollector(Collector):
+    engine: Engine
+    cluster: pb.GetClusterResponse
+    roles: Iterable[RoleStatus]
+    agents_by_state: Mapping[str, int]
+
+    def collect(self) -> Iterator[Metric]:
+        """A family with many samples comes in several pieces, so that making each is a short step."""
+        roles = list(self.roles)
+        names = {*self.cluster.total}
+        for role in roles:
+            if role.configured:
+                names.update(role.policy.limit, role.policy.guarantee)
+        resources = sorted(names, key=lambda name: (name not in SCALAR_NAMES, name not in self.cluster.total, name))
+        shown = heapq.nsmallest(MOST_ROLES, roles, key=lambda role: (not role.configured, role.name.count("/")))
+        left_out = {"role": len(roles) - len(shown), "resource": len(resources[MOST_RESOURCES:])}
+        yield from self._of_master()
+        yield from self._of_cluster(resources[:MOST_RESOURCES])
+        yield _by(GaugeMetricFamily, "labels_left_out", "Values that a label's cap leaves out.", "label", left_out)
+        yield from _of_roles(shown, resources[:MOST_RESOURCES])
+
+    def _of_master(self) -> Iterator[Metric]:
+        queue, stats = self.engine.queue, self.engine.core.cluster.stats
+        yield GaugeMetricFamily("evenhand_leader", "1, since only the leader serves metrics.", 1)
+        yield _by(GaugeMetricFamily, "build_info", "The master's version.", "version", {self.cluster.version: 1})
+        depths = {lane.value: queue.depth(lane) for lane in Lane}
+        yield _by(GaugeMetricFamily, "queue_depth", "Work that waits in the lane.", "lane", depths)
+        ages = {lane.value: queue.oldest_age(lane) for lane in Lane}
+        yield _by(GaugeMetricFamily, "queue_oldest_age_seconds", "How long its oldest work has waited.", "lane", ages)
+        yield _by(CounterMetricFamily, "offers_ended", "Offers, by how they ended.", "outcome", stats.offers)
+        ended = {state.value: stats.ended_tasks[state] for state in TaskState if state.is_terminal}
+        yield _by(CounterMetricFamily, "tasks_ended", "Tasks, by how they ended.", "state", ended)
+        yield _histogram("allocation_cycle_seconds", "Time spent in one allocation cycle.", stats.cycle_seconds)
+        yield _histogram("time_to_offer_seconds", "From a request to the next offer.", stats.offer_wait_seconds)
+
+    def _of_cluster(self, resources: Sequence[str]) -> Iterator[Metric]:
+        cluster = self.cluster
+        states = [*(state.value for state in AgentState), "disconnected"]
+        agents = {state: self.agents_by_state.get(state, 0) for state in states}
+        yield _by(GaugeMetricFamily, "agents", "Agents, by state.", "state", agents)
+        yield GaugeMetricFamily("evenhand_frameworks", "Frameworks, connected or not.", cluster.frameworks)
+        yield GaugeMetricFamily("evenhand_tasks", "Live tasks.", cluster.tasks)
+        yield GaugeMetricFamily("evenhand_offers", "Outstanding offers.", cluster.offers)
+        for name, text, amounts in (
+            ("capacity", "What all agents have.", cluster.total),
+            ("used", "What tasks hold.", cluster.used),
+            ("offered", "What offers hold.", cluster.offered),
+        ):
+            samples = (_amount(each, amounts.get(each, 0)) for each in resources)
+            yield from _gauge(f"cluster_{name}", text, ["resource", "unit"], samples)
+
+
+@dataclass(frozen=True)
+class _Piece(Collector):
+    family: Metric
+
+    def collect(self) -> Iterator[Metric]:
+        yield self.family
+
+
+def exposition(collector: Collector) -> Work[bytes]:
+    parts, last_name = [], ""
+    for family in collector.collect():
+        text = generate_latest(_Piece(family))
+        # The format allows the two lines of HELP and TYPE only once for a family.
+        parts.append(text.split(b"\n", 2)[2] if family.name == last_name else text)
+        last_name = family.name
+        yield
+    return b"".join(parts)
+
+
+def _of_roles(roles: Sequence[RoleStatus], resources: Sequence[str]) -> Iterator[Metric]:
+    for name, (text, figure_of) in _ROLE_FIGURES.items():
+        yield from _gauge(f"role_{name}", text, ["role"], (([role.name], figure_of(role)) for role in roles))
+    for name, (text, amounts_of) in (_ROLE_USE | _ROLE_QUOTA).items():
+        samples = (
+            _amount(resource, amounts_of(role).get(resource, 0), role.name)
+            for role in roles
+            for resource in resources
+            if name in _ROLE_USE or resource in amounts_of(role)
+        )
+        yield from _gauge(f"role_{name}", text, ["role", "resource", "unit"], samples)
+
+
+def _amount(resource: str, thousandths: int, *labels: str) -> tuple[list[str], float]:
+    unit, size = _UNITS.get(resource, ("count", 1))
+    return [*labels, resource, unit], thousandths * size / 1000
+
+
+def _gauge(name: str, text: str, labels: list[str], samples: Iterator[tuple[list[str], float]]) -> Iterator[Metric]:
+    while True:
+        piece = GaugeMetricFamily(f"evenhand_{name}", text, labels=labels)
+        for values, value in itertools.islice(samples, _SAMPLES_PER_STEP):
+            piece.add_metric(values, value)
+        yield piece
+        if len(piece.samples) < _SAMPLES_PER_STEP:
+            return
+
+
+def _by(
+    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, text: str, label: str, values: Mapping[str, float]
+) -> Metric:
+    family = kind(f"evenhand_{name}", text, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], value)
+    return family
+
+
+def _histogram(name: str, text: str, histogram: Histogram) -> Metric:
+    bounds = [*map(floatToGoString, histogram.bounds), "+Inf"]
+    buckets = list(zip(bounds, itertools.accumulate(histogram.counts), strict=True))
+    return HistogramMetricFamily(f"evenhand_{name}", text, buckets, histogram.sum)

@@ -1,0 +1,71 @@
+// One task, and its output as it is written.
+
+import { get, stream } from "./api.js";
+import { h, patch } from "./dom.js";
+import { amounts, sentence } from "./format.js";
+import { keepFresh } from "./live.js";
+import { badge, card, note, route, select } from "./widgets.js";
+
+const FIRST_BYTES = 65_536;
+const MOST_CHARACTERS = 262_144;
+// Colours and cursor movements, which mean something only to a terminal.
+const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
+
+export function log({ until, query }) {
+  const task = query.get("task") ?? "";
+  const [heading, about] = [h("h1", {}, "Task"), h("div", { class: "entry" })];
+  const output = h("pre", { class: "output", tabindex: 0, role: "region", "aria-label": "Output" });
+  const status = h("span", { class: "note", role: "status" });
+  const follow = h("input", { type: "checkbox", checked: true, onchange: () => scroll() });
+  const scroll = () => follow.checked && output.scrollTo(0, output.scrollHeight);
+  let offset, decoder, characters, isCut;
+
+  function reset() {
+    [offset, decoder, characters, isCut] = [-FIRST_BYTES, new TextDecoder(), 0, false];
+    output.replaceChildren();
+  }
+
+  function append(row) {
+    const bytes = Uint8Array.from(atob(row.data), (character) => character.charCodeAt(0));
+    const text = decoder.decode(bytes, { stream: true }).replace(ESCAPES, "");
+    isCut ||= row.offset > Math.max(offset, 0);
+    offset = row.offset + bytes.length;
+    output.append(text);
+    for (characters += text.length; characters > MOST_CHARACTERS && output.childNodes.length > 1; isCut = true) {
+      characters -= output.firstChild.length;
+      output.firstChild.remove();
+    }
+    scroll();
+  }
+
+  const say = (text) => patch(status, text, isCut && " Earlier output is left out; evenhand task logs has more.");
+
+  async function read(signal, answered) {
+    say("Following.");
+    for await (const row of stream("log", { task, stream: which.value, offset }, signal)) {
+      answered();
+      if (row.data) append(row);
+      say("Following.");
+    }
+    say(characters ? "The output has ended." : "The task wrote nothing here.");
+    return false;
+  }
+
+  async function describe(signal) {
+    const found = await get("task", { task }, signal);
+    patch(heading, `Task ${found.id}`);
+    const facts = [found.framework, found.role, `on ${found.agent_id}`, amounts(found.resources), found.message];
+    const line = h("div", { class: "headline" }, badge(found.state), note(facts.filter(Boolean).join(" · ")));
+    patch(about, line, h("code", {}, found.command));
+  }
+
+  const which = select("Stream", [["stdout", "Standard output"], ["stderr", "Standard error"]], () => {
+    reset();
+    restart();
+  });
+  reset();
+  const restart = keepFresh(until, read, (refusal) => say(sentence(refusal.message)));
+  keepFresh(until, describe, () => patch(about));
+  const tools = [h("a", { href: route("events", { about: task }) }, "Events"), which, h("label", {}, follow, "Follow")];
+  return card(heading, tools, about, output, h("div", { class: "card-foot" }, status));
+}

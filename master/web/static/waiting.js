@@ -1,0 +1,87 @@
+// Why work waits: for the whole cluster, or for one name.
+
+import { get } from "./api.js";
+import { h, patch } from "./dom.js";
+import { capitalised, counted, duration, number, sentence, words } from "./format.js";
+import { keepFresh } from "./live.js";
+import { badge, card, empty, note, route, whyLink } from "./widgets.js";
+
+const NOTHING = "Nothing is waiting.";
+
+export function waitingInBrief({ until }) {
+  const body = h("div");
+  const link = h("a", { href: route("waiting") }, "All waiting work");
+  keepFresh(until, async (signal) => {
+    const { explanations: [{ waiting, more }], now } = await get("why", { length: "brief" }, signal);
+    const entry = (each) => h("article", { class: "entry" }, headline(each, now), note(sentence(each.reasons[0].message)));
+    patch(body, waiting.length ? waiting.map(entry) : empty(NOTHING));
+    patch(link, more ? `All ${number(waiting.length + more)}, with remedies` : "Details and remedies");
+  });
+  return card(h("h2", {}, "Waiting"), link, body);
+}
+
+export function why({ until, query }) {
+  const name = query.get("name") ?? "";
+  const body = h("div", { class: "stack" });
+  const load = async (signal) => {
+    const { explanations, now } = await get("why", { name }, signal);
+    patch(body, explanations.map((each) => subject(each, now)));
+  };
+  keepFresh(until, load, (refusal) => patch(body, h("section", { class: "card" }, empty(sentence(refusal.message)))));
+  return [h("h1", {}, name ? `Why: ${name}` : "Waiting work"), body];
+}
+
+function subject({ kind, id, name, summary, reasons, waiting, more }, now) {
+  const links = kind !== "cluster" && [
+    kind === "task"
+      ? !waiting.length && h("a", { href: route("log", { task: id }) }, "Output")
+      : h("a", { href: route("tasks", { search: id }) }, "Tasks"),
+    h("a", { href: route("events", { about: id }) }, "Events"),
+  ];
+  return card(
+    h("h2", {}, `${capitalised(kind)} ${name}`),
+    links,
+    h("div", { class: "entry" }, h("p", {}, summary), reasonList(reasons)),
+    waiting.map((each) => entry(each, now)),
+    kind === "cluster" && !waiting.length && empty(NOTHING),
+    more > 0 && empty(`${number(more)} more are waiting. Look up a role or a framework to see them.`),
+  );
+}
+
+function headline({ framework, framework_id, role, count, wish, since, reasons }, now) {
+  const age = since === null ? "" : ` · for ${duration(now - since)}`;
+  return h(
+    "div",
+    { class: "headline" },
+    h("h3", {}, whyLink(framework_id, framework)),
+    h("span", { class: "note" }, `${role} · ${count > 1 ? `${number(count)} × ` : ""}${wish}${age}`),
+    badge(reasons[0].kind),
+  );
+}
+
+function entry(waiting, now) {
+  const [{ remedy }, ...others] = waiting.reasons;
+  const story = remedy && waiting.summary.endsWith(remedy) ? waiting.summary.slice(0, -remedy.length) : waiting.summary;
+  const untold = others.filter(({ message }) => !story.includes(message.slice(1)));
+  const counts = Object.entries(waiting.ruled_out).map(([kind, agents]) => `${words(kind)} ${number(agents)}`);
+  const census = `Of ${counted(waiting.agents, "agent")}: with room ${number(waiting.agents_with_room)}`;
+  return h(
+    "article",
+    { class: "entry", "data-key": JSON.stringify([waiting.framework_id, waiting.role, waiting.entry]) },
+    headline(waiting, now),
+    h("p", {}, story),
+    remedyOf(remedy),
+    reasonList(untold),
+    note([census, ...counts].join(" · ")),
+  );
+}
+
+function reasonList(reasons) {
+  const item = ({ kind, message, remedy }) => h("li", {}, badge(kind), " ", sentence(message), remedyOf(remedy));
+  return reasons.length > 0 && h("ul", { class: "reasons" }, reasons.map(item));
+}
+
+function remedyOf(remedy) {
+  const [, lead = remedy, command] = remedy.match(/^(.*?: )(evenhand .*)$/) ?? [];
+  return remedy && h("p", { class: "remedy" }, lead, command && h("code", {}, command));
+}

@@ -1,0 +1,113 @@
+"""The routes that read. Whatever grows with the cluster is made in steps, and shared between viewers."""
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from aiohttp import web
+
+from evenhand.master.clock import now
+from evenhand.master.core.rights import OVERSEERS
+from evenhand.master.web import indexes, metrics, rows
+from evenhand.master.web.access import Call
+from evenhand.master.web.cache import BriefCache
+from evenhand.master.web.inputs import choice_in, number_in, text_in
+from evenhand.master.web.share_history import ShareHistory, sample_of
+from evenhand.master.web.steps import Work, in_steps
+from evenhand.model.status import RoleStatus
+from evenhand.v1 import operator_pb2 as pb
+from evenhand.wire.reasons import read_explanation
+
+_Item = TypeVar("_Item")
+
+_ENTRIES_EXPLAINED = 50
+_ENTRIES_IN_BRIEF = 3
+
+
+class Views:
+    def __init__(self, cache: BriefCache, shares: ShareHistory) -> None:
+        self._cache = cache
+        self._shares = shares
+
+    async def cluster(self, call: Call) -> web.Response:
+        return _answer(rows.cluster_row(await self._cluster(call)))
+
+    async def roles(self, call: Call) -> web.Response:
+        return await _page(call, await self._roles(call), rows.role_row)
+
+    async def shares(self, call: Call) -> web.Response:
+        parent, roles = text_in(call.request, "parent"), await self._roles(call)
+
+        def chart() -> Work[dict[str, object]]:
+            return (yield from self._shares.chart(parent, sample_of((role for _, role in roles), now())))
+
+        return _answer(await self._shared(call, ("shares", parent), chart()))
+
+    async def agents(self, call: Call) -> web.Response:
+        core, order = call.reign.engine.core, choice_in(call.request, "order", *indexes.AGENT_ORDERS)
+
+        def show(agent_id: str) -> rows.Row | None:
+            agent = core.cluster.agents.get(agent_id)
+            return None if agent is None else rows.agent_row(core.views.agent(agent))
+
+        return await _page(call, await self._shared(call, ("agents", order), indexes.agent_index(core, order)), show)
+
+    async def frameworks(self, call: Call) -> web.Response:
+        index = await self._shared(call, "frameworks", indexes.framework_index(call.reign.engine.core))
+        return await _page(call, index, rows.framework_row)
+
+    async def tasks(self, call: Call) -> web.Response:
+        core, caller = call.reign.engine.core, call.caller
+        include_ended = choice_in(call.request, "show", "all", "live") == "all"
+
+        def show(launch_id: str) -> rows.Row | None:
+            return next(map(rows.task_row, core.views.tasks_called(caller, launch_id)), None)
+
+        key = ("tasks", include_ended, None if caller.kind in OVERSEERS else caller.name)
+        return await _page(call, await self._shared(call, key, indexes.task_index(core, caller, include_ended)), show)
+
+    async def task(self, call: Call) -> web.Response:
+        engine, name = call.reign.engine, text_in(call.request, "task")
+        return _answer(rows.task_row(await engine.call(lambda: engine.core.views.find_task(call.caller, name))))
+
+    async def why(self, call: Call) -> web.Response:
+        name = text_in(call.request, "name")
+        most = (
+            _ENTRIES_IN_BRIEF if choice_in(call.request, "length", "full", "brief") == "brief" else _ENTRIES_EXPLAINED
+        )
+
+        async def explain() -> list[rows.Row]:
+            answer = await call.reign.operator.Explain(call.caller, pb.ExplainRequest(name=name, max_entries=most))
+            return [rows.explanation_row(read_explanation(each)) for each in answer.explanations]
+
+        # A name may stand for a task, which not everyone may see.
+        key = (call.reign.engine.core.cluster.epoch, "why", name, most, call.caller if name else None)
+        return _answer({"explanations": await self._cache.get(key, explain)})
+
+    async def metrics(self, call: Call) -> web.Response:
+        engine = call.reign.engine
+        cluster, roles = await self._cluster(call), await self._roles(call)
+        agents = await self._shared(call, "agents by state", indexes.agents_by_state(engine.core))
+        collector = metrics.ClusterCollector(engine, cluster, (role for _, role in roles), agents)
+        body = await self._shared(call, "metrics", metrics.exposition(collector))
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def _cluster(self, call: Call) -> pb.GetClusterResponse:
+        key = (call.reign.engine.core.cluster.epoch, "cluster")
+        return await self._cache.get(key, lambda: call.reign.operator.GetCluster(call.caller, pb.GetClusterRequest()))
+
+    async def _roles(self, call: Call) -> indexes.Index[RoleStatus]:
+        return await self._shared(call, "roles", indexes.role_index(call.reign.engine.core))
+
+    async def _shared(self, call: Call, key: Hashable, work: Work[_Item]) -> _Item:
+        engine = call.reign.engine
+        return await self._cache.get((engine.core.cluster.epoch, key), lambda: in_steps(engine, work))
+
+
+async def _page(call: Call, index: indexes.Index[_Item], show: Callable[[_Item], rows.Row | None]) -> web.Response:
+    work = indexes.page_of(index, text_in(call.request, "search"), number_in(call.request, "page"), show)
+    return _answer(await in_steps(call.reign.engine, work))
+
+
+def _answer(fields: rows.Row) -> web.Response:
+    """With the master's time, since the browser's clock may be off."""
+    return web.json_response({**fields, "now": now()})
