@@ -45,7 +45,9 @@ export function roleEditor(role, close) {
         event.preventDefault();
         save(false);
       },
-      onkeydown: (event) => event.key === "Escape" && close(false),
+      onkeydown: (event) => {
+        if (event.key === "Escape") close(false);
+      },
       // Forcing applies to what was refused, not to what is typed next.
       oninput: () => (force.hidden = true),
     },

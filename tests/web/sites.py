@@ -1,0 +1,97 @@
+"""A real master with HTTP, and ways to give it work."""
+
+import asyncio
+import contextlib
+import itertools
+import json
+
+import aiohttp
+
+from evenhand.agent import Agent
+from evenhand.client import Framework, Operator
+from evenhand.master import Master
+from evenhand.model import AgentSpec, Demand, Offer, Resources, TaskSpec
+from evenhand.model.access import Principal, TokenKind
+from evenhand.simulator.agents import Fleet, SimulatedAgent
+from evenhand.wire.dialing import dial
+from tests.waiting import eventually
+
+
+class Site:
+    def __init__(self, master, operator, http, folder, stack):
+        self.master, self.operator, self.http = master, operator, http
+        self.url = master.http_url
+        self._folder, self._stack = folder, stack
+
+    def request(self, method, path, token=None, headers=(), **options):
+        """By default with the admin's token."""
+        token = self.master.config.token if token is None else token
+        headers = {**({"Authorization": f"Bearer {token}"} if token else {}), **dict(headers)}
+        return self.http.request(method, self.url + path, headers=headers, **options)
+
+    async def ask(self, method, path, token=None, **options):
+        async with self.request(method, path, token, **options) as response:
+            text = await response.text()
+            return response.status, json.loads(text) if "json" in response.content_type else text
+
+    async def get(self, path, token=None):
+        status, answer = await self.ask("GET", path, token)
+        assert status == 200, answer
+        return answer
+
+    async def session(self, token):
+        return (await self.ask("POST", "/api/session", "", json={"token": token}))[1]["session"]
+
+    async def token(self, kind, name=None):
+        details = {"roles": ["lab"], "user": "nobody"} if kind is TokenKind.USER else {}
+        return await self.operator.create_token(Principal(name or f"some-{kind.value}", kind, **details))
+
+    async def simulate_agents(self, resources_by_id, **attributes):
+        specs = [AgentSpec(id, Resources.parse(text), attributes=attributes) for id, text in resources_by_id.items()]
+        fleet = Fleet([SimulatedAgent(spec) for spec in specs])
+        connection = await self._stack.enter_async_context(await dial(self.master.agent_config))
+        self._stack.push_async_callback(fleet.disconnect)
+        await fleet.connect([connection])
+        return fleet
+
+    async def start_agent(self, id, **attributes):
+        folder, config = self._folder / "agent", self.master.agent_config
+        agent = Agent(config, folder, resources="cpus:4;mem:4096", agent_id=id, hostname=id, attributes=attributes)
+        running = asyncio.create_task(agent.run())
+        self._stack.push_async_callback(asyncio.wait_for, running, None)
+        self._stack.callback(agent.stop)
+        await agent.wait_registered()
+
+    async def run(self, name, role, count, *, fit, shape="cpus:1;mem:128", command="sleep 600"):
+        """Asks for `count` tasks, and returns once `fit` of them are launched."""
+        framework = Framework(name, roles=[role], master=self.master.config, keep_tasks=True)
+        await self._stack.enter_async_context(framework)
+        numbers, launched = itertools.count(), []
+
+        async def launch():
+            async for event in framework:
+                if isinstance(event, Offer):
+                    tasks = [TaskSpec(f"{name}-{next(numbers)}", command) for _ in range(event.entries["work"])]
+                    await framework.accept(event, tasks)
+                    launched.extend(tasks)
+
+        self._stack.callback(asyncio.create_task(launch()).cancel)
+        await framework.request([Demand("work", Resources.parse(shape), count)])
+        await eventually(lambda: len(launched) >= fit)
+        return framework
+
+
+@contextlib.asynccontextmanager
+async def open_site(folder, **options):
+    async with contextlib.AsyncExitStack() as stack:
+        master = await stack.enter_async_context(Master(folder / "master", port=0, http_port=0, **options))
+        operator = await stack.enter_async_context(Operator(master.config))
+        http = await stack.enter_async_context(aiohttp.ClientSession())
+        yield Site(master, operator, http, folder, stack)
+
+
+async def next_row(response):
+    """Of a stream, passing over heartbeats."""
+    while not (row := json.loads(await response.content.readline())):
+        pass
+    return row

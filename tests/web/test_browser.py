@@ -1,0 +1,220 @@
+import shlex
+
+import pytest
+import pytest_asyncio
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from playwright.async_api import expect
+
+from evenhand.model.access import TokenKind
+from tests.waiting import PATIENCE_SECONDS, eventually
+from tests.web.chromium import open_chromium
+from tests.web.sites import open_site
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
+expect.set_options(timeout=PATIENCE_SECONDS * 1000)
+
+MARKUP = "<script>alert(1)<b>"
+POLL_MS = 2000
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def browser():
+    async with open_chromium() as browser:
+        yield browser
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def site(tmp_path):
+    async with open_site(tmp_path) as site:
+        yield site
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def page(browser, site):
+    """Every test also checks that no script failed, the policy held, and no request left the origin."""
+    async with await browser.new_context() as context:
+        page, faults, urls = await context.new_page(), [], []
+        await page.clock.install()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda message: "Content Security Policy" in message.text and faults.append(message.text))
+        page.on("request", lambda request: urls.append(request.url))
+        yield page
+        assert faults == []
+        assert [url for url in urls if not url.startswith(f"{site.url}/") or "eh1_" in url or "ehs_" in url] == []
+
+
+async def soon(page, locator):
+    """Winds the page's clock on from one poll to the next, until the locator matches."""
+
+    async def is_there():
+        await page.clock.run_for(POLL_MS / 10)
+        return await locator.count()
+
+    await eventually(is_there)
+
+
+async def test_signing_in_by_link_and_by_token_and_out_again(site, page):
+    await site.operator.set_role("lab", weight=2)
+    await page.goto(site.master.sign_in_url())
+    await expect(page.get_by_role("button", name="Edit lab")).to_be_visible()
+    assert page.url == f"{site.url}/#/"
+    assert await page.context.cookies() == []
+
+    (session,) = await page.evaluate("Object.values(sessionStorage)")
+    await page.get_by_role("button", name="Sign out").click()
+    await page.get_by_label("Token").fill("eh1_wrong")
+    assert (await site.ask("GET", "/api/roles", session))[0] == 401
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("alert")).to_contain_text("unknown to this cluster")
+
+    await page.get_by_label("Token").fill(await site.token(TokenKind.READ_ONLY, "viewer"))
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("rowheader", name="lab")).to_be_visible()
+    assert await page.get_by_role("button", name="Edit").count() == 0
+    await site.operator.revoke_token("viewer")
+    await soon(page, page.get_by_role("heading", name="Sign in"))
+
+
+async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, page):
+    name = MARKUP + "w" * 80
+    await site.simulate_agents({name: "cpus:4;mem:4Gi"}, rack=MARKUP)
+    await site.operator.set_role(name, limit="cpus:1")
+    await site.run(name, name, 2, fit=1, command=MARKUP)
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await page.goto(site.master.sign_in_url())
+
+    async def check(*selectors):
+        for selector in selectors:
+            await expect(page.locator(selector).filter(has_text=MARKUP).first).to_be_visible()
+        assert await page.locator("main script, main b").count() == 0
+        assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+
+    await check(".roles th", ".chart li", ".entry")
+    views = {"Waiting": ".remedy", "Agents": ".agents th", "Frameworks": ".frameworks th", "Events": ".events li"}
+    for view, selector in {**views, "Tasks": ".tasks th"}.items():
+        await page.get_by_role("navigation").get_by_role("link", name=view).click()
+        await check(selector)
+    await page.get_by_role("link", name=f"{name}-0").click()
+    await check("h1", ".entry code")
+    await page.get_by_label("Framework, role, task or agent").fill(name)
+    await page.keyboard.press("Enter")
+    await expect(page.locator("h2")).to_have_text([f"{kind} {name}" for kind in ("Framework", "Role", "Agent")])
+    await check(".entry")
+
+
+async def test_a_role_is_edited_refused_and_forced_by_keyboard_alone(site, page):
+    await site.simulate_agents({"a": "cpus:4;mem:4Gi"})
+    await site.run("f", "lab", 3, fit=3)
+    await page.goto(site.master.sign_in_url())
+    edit, limit = page.get_by_role("button", name="Edit lab"), page.get_by_label("Limit")
+    await expect(edit).to_be_visible()
+
+    async def tab_to(target):
+        for _ in range(30):
+            await page.keyboard.press("Tab")
+            if await target.evaluate("element => element === document.activeElement"):
+                return
+        pytest.fail("the keyboard does not reach it")
+
+    await tab_to(edit)
+    await page.keyboard.press("Enter")
+    await tab_to(limit)
+    await page.keyboard.type("cpu")
+    await site.operator.set_role("first", weight=3)
+    await site.operator.set_role("lab", weight=5)
+    await soon(page, page.get_by_role("rowheader", name="first"))
+    await page.keyboard.type("s:2\n")
+    await expect(limit).to_have_accessible_description(
+        "the limit of 2 cpus is below the 3 that lab consumes; forcing it kills nothing"
+    )
+    await expect(limit).to_have_value("cpus:2")
+    await tab_to(page.get_by_role("button", name="Force it"))
+    await page.keyboard.press("Enter")
+    await expect(page.get_by_role("cell", name="3 · limit 2")).to_be_visible()
+    await expect(edit).to_be_focused()
+    policy = (await site.operator.list_roles())[-1].policy
+    assert (policy.weight, dict(policy.limit)) == (5, {"cpus": 2000})
+
+
+async def test_output_is_followed_to_its_end(site, page, tmp_path):
+    await site.start_agent("a")
+    wait = f"until [ -e {shlex.quote(str(tmp_path / 'go'))} ]; do sleep 0.02; done"
+    await site.run("f", "lab", 1, fit=1, command=f"echo '{MARKUP}'; {wait}; echo größer; echo oops >&2")
+    await page.goto(site.master.sign_in_url())
+    await page.get_by_role("link", name="Tasks", exact=True).click()
+    await page.get_by_role("link", name="f-0").click()
+    output = page.get_by_role("region", name="Output")
+    await expect(output).to_have_text(MARKUP)
+    (tmp_path / "go").touch()
+    await expect(page.get_by_text("The output has ended.")).to_be_visible()
+    await expect(output).to_have_text(f"{MARKUP}\ngrößer")
+    await page.get_by_label("Stream").select_option("stderr")
+    await expect(output).to_have_text("oops")
+
+
+async def test_events_arrive_live_fold_and_outlast_a_restart(site, page):
+    await page.goto(site.master.sign_in_url())
+    await page.get_by_role("link", name="Events").click()
+    raised = page.get_by_role("listitem").filter(has_text="weight from 1 to 2")
+    await site.operator.set_role("lab", weight=2)
+    await expect(raised).to_be_visible()
+    await site.operator.set_role("lab", weight=1)
+    await site.operator.set_role("lab", weight=2)
+    await expect(raised.first).to_contain_text("2 times since")
+    assert await raised.count() == 1
+
+    await site.master.stop()
+    await soon(page, page.get_by_text("The master does not answer."))
+    await site.master.start()
+    await soon(page, page.get_by_text("another master has taken over"))
+    await expect(page.locator("#trouble")).to_be_empty()
+    assert await raised.count() == 1
+
+
+async def test_a_hidden_tab_stops_polling(site, page):
+    await page.goto(site.master.sign_in_url())
+    await expect(page.get_by_text("There are no roles.")).to_be_visible()
+    set_hidden = """hidden => {
+        Object.defineProperty(document, "hidden", { value: hidden, configurable: true });
+        document.dispatchEvent(new Event("visibilitychange"));
+    }"""
+    await page.evaluate(set_hidden, True)
+    await page.evaluate("() => { const real = fetch; window.calls = 0; fetch = (...all) => (calls++, real(...all)); }")
+    await page.clock.run_for(10 * POLL_MS)
+    assert await page.evaluate("calls") == 0
+    await page.evaluate(set_hidden, False)
+    assert await page.evaluate("calls") > 0
+
+
+async def test_a_page_on_another_port_gets_nothing_and_changes_nothing(site, page):
+    seen = []
+
+    async def foreign_page(request):
+        seen.append(request.headers)
+        return web.Response(text="<p>A task's page", content_type="text/html")
+
+    await page.goto(site.master.sign_in_url())
+    await expect(page.get_by_role("navigation")).to_be_visible()
+    app = web.Application()
+    app.router.add_get("/", foreign_page)
+    async with TestServer(app, host="127.0.0.1") as foreign:
+        other = await page.context.new_page()
+        await other.goto(str(foreign.make_url("/")))
+        attempts = """async ([url, token]) => {
+            const body = JSON.stringify({ name: "lab", weight: "9" });
+            const headers = { "Content-Type": "application/json", Authorization: `Bearer ${token}` };
+            const outcomes = await Promise.allSettled([
+                fetch(`${url}/api/roles`, { credentials: "include" }),
+                fetch(`${url}/api/roles`, { method: "PATCH", headers, body }),
+                fetch(`${url}/api/session`, { method: "POST", mode: "no-cors", body: JSON.stringify({ token }) }),
+            ]);
+            const frame = Object.assign(document.createElement("iframe"), { src: url });
+            await new Promise((loaded) => (document.body.appendChild(frame).onload = loaded));
+            return outcomes.map((outcome) => outcome.status);
+        }"""
+        assert await other.evaluate(attempts, [site.url, site.master.config.token]) == ["rejected"] * 3
+        assert await other.frames[1].locator(".brand").count() == 0
+        await other.close()
+    assert "Cookie" not in seen[0]
+    assert await site.operator.list_roles() == []

@@ -1,0 +1,146 @@
+import asyncio
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from evenhand.master.web import cache, indexes, metrics, share_history
+from evenhand.master.web.share_history import SPAN_SECONDS, Sample, ShareHistory
+from evenhand.model.roles import RoleChange
+from tests.waiting import eventually
+from tests.web.sites import open_site
+
+
+async def scrape(site):
+    families = list(text_string_to_metric_families(await site.get("/metrics")))
+    assert len({family.name for family in families}) == len(families)
+    samples = [sample for family in families for sample in family.samples]
+    return {(s.name.removeprefix("evenhand_"), *(s.labels[key] for key in sorted(s.labels))): s.value for s in samples}
+
+
+async def test_metrics_give_roles_in_base_units(site):
+    role = 'q"uo\\te'
+    await site.simulate_agents({"a": "cpus:8;mem:8Gi"})
+    await (await site.simulate_agents({"b": "cpus:2;mem:2Gi"})).disconnect()
+    await site.operator.set_role(role, limit="cpus:2", guarantee="mem:1Gi")
+    await site.run("f", role, 5, fit=2)
+    expected = {
+        ("role_used", "cpus", role, "cores"): 2,
+        ("role_used", "mem", role, "bytes"): 256 * 2**20,
+        ("role_offered", "cpus", role, "cores"): 0,
+        ("role_waiting", "cpus", role, "cores"): 3,
+        ("role_limit", "cpus", role, "cores"): 2,
+        ("role_limit", "mem", role, "bytes"): None,
+        ("role_guarantee", "mem", role, "bytes"): 2**30,
+        ("role_share_ratio", role): 0.2,
+        ("role_entitlement_ratio", role): 1,
+        ("agents", "active"): 1,
+        ("agents", "disconnected"): 1,
+        ("offers_ended_total", "accepted"): 1,
+        ("time_to_offer_seconds_bucket", "+Inf"): 1,
+        ("queue_depth", "fast"): 0,
+        ("tasks",): 2,
+        ("frameworks",): 1,
+        ("leader",): 1,
+    }
+
+    async def matches():
+        found = await scrape(site)
+        return {key: found.get(key) for key in expected} == expected
+
+    await eventually(matches)
+
+
+async def test_metrics_cap_roles_and_resources_and_keep_configured_roles(site):
+    names = [f"parent/r{number}" for number in range(metrics.MOST_ROLES)]
+    await site.operator.update_roles([RoleChange(name, 2) for name in names])
+    await site.simulate_agents({"a": "mem:1;" + ";".join(f"custom{number}:1" for number in range(10))})
+    found = await scrape(site)
+    assert {key[1] for key in found if key[0] == "role_weight"} == set(names)
+    assert sum(key[0] == "role_used" for key in found) == metrics.MOST_ROLES * metrics.MOST_RESOURCES
+    assert (found["labels_left_out", "role"], found["labels_left_out", "resource"]) == (1, 3)
+    assert found["cluster_capacity", "mem", "bytes"] == 2**20
+
+
+async def test_agents_are_sorted_searched_and_paged(site, monkeypatch):
+    monkeypatch.setattr(indexes, "_ROWS_PER_SORT", 7)
+    await site.simulate_agents({f"n{number:02}": "cpus:1;mem:128" for number in reversed(range(59))}, rack="East")
+    await site.simulate_agents({"n59": "cpus:4;mem:128"})
+    await site.run("f", "lab", 1, fit=1, shape="cpus:3")
+
+    async def ids(query):
+        return [row["id"] for row in (await site.get(f"/api/agents?{query}"))["rows"]]
+
+    assert (await ids(""))[0] == (await ids("order=idlest&page=1"))[-1] == "n59"
+    assert await ids("order=name") + await ids("order=name&page=99") == [f"n{number:02}" for number in range(60)]
+    assert await ids("order=name&search=rack%3Deast+N5") == [f"n5{number}" for number in range(9)]
+
+
+@pytest.mark.parametrize(
+    ("edit", "field", "can_force"),
+    [
+        ({"weight": "heavy"}, "weight", None),
+        ({"weight": "nan"}, "weight", None),
+        ({"limit": "mem:1Zi"}, "limit", None),
+        ({"weight": "2", "limit": "cpus:1"}, "limit", True),
+        ({"guarantee": "cpus:9", "limit": "cpus:10"}, "guarantee", True),
+        ({"guarantee": "cpus:4", "limit": "cpus:3"}, "", False),
+    ],
+)
+async def test_a_refused_edit_names_its_field_and_whether_force_would_help(site, edit, field, can_force):
+    await site.simulate_agents({"a": "cpus:8;mem:1Gi"})
+    await site.run("f", "lab", 2, fit=2)
+    error = (await site.ask("PATCH", "/api/roles", json={"name": "lab", **edit}))[1]["error"]
+    assert (error["field"], error.get("can_force")) == (field, can_force)
+    status, _ = await site.ask("PATCH", "/api/roles", json={"name": "lab", **edit, "force": True})
+    assert (status == 200) == bool(can_force)
+
+
+async def test_an_edit_shows_at_once_and_unrounded(site, monkeypatch):
+    monkeypatch.setattr(cache, "_LONGEST_SECONDS", 60)
+    await site.get("/api/roles")
+    settings = {"weight": "123456.789", "guarantee": "mem:1025", "limit": "cpus:0.5;mem:8Gi;gpus:0"}
+    await site.simulate_agents({"a": "cpus:8;mem:2Gi"})
+    await site.ask("PATCH", "/api/roles", json={"name": "lab", **settings})
+    assert (await site.get("/api/roles"))["rows"][0]["settings"] == settings
+
+
+async def test_viewers_share_an_answer_even_if_the_first_leaves():
+    brief, made, may_finish = cache.BriefCache(), [], asyncio.Event()
+
+    async def make():
+        made.append(1)
+        await may_finish.wait()
+        return "answer"
+
+    first, second = (asyncio.create_task(brief.get("key", make)) for _ in range(2))
+    await eventually(lambda: made)
+    first.cancel()
+    may_finish.set()
+    assert (await second, made) == ("answer", [1])
+
+
+async def test_the_chart_remembers_a_share_that_is_gone(tmp_path, monkeypatch):
+    monkeypatch.setattr(share_history, "SAMPLE_SECONDS", 0.01)
+    async with open_site(tmp_path) as site:
+        await site.simulate_agents({"a": "cpus:4;mem:8Gi"})
+        framework = await site.run("f", "lab/x", 1, fit=1)
+
+        async def ends_with(*shares):
+            (line,) = (await site.get("/api/shares?parent=lab"))["lines"]
+            return line["role"] == "lab/x" and tuple(line["shares"][-len(shares) :]) == shares
+
+        await eventually(lambda: ends_with(0.25, 0.25))
+        await framework.kill("f-0")
+        await eventually(lambda: ends_with(0.25, 0, 0))
+
+
+def test_the_chart_covers_an_hour_and_starts_with_what_held_then():
+    history = ShareHistory()
+    for time, share in ((0, 0.1), (100, 0.2), (150, 0.2), (500, 0.3)):
+        history.add(Sample(time, {"lab": share}, 0.0))
+    with pytest.raises(StopIteration) as finished:
+        work = history.chart("", Sample(SPAN_SECONDS + 200, {}, None))
+        while True:
+            next(work)
+    assert finished.value.value["times"] == [200, 500, SPAN_SECONDS + 200]
+    assert finished.value.value["lines"] == [{"role": "lab", "shares": [0.2, 0.3, None]}]
