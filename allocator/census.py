@@ -12,6 +12,7 @@ from evenhand.allocator.selectors import Selector
 from evenhand.allocator.vectors import Vector, closest_to, excess, fits
 from evenhand.model.constraints import Constraint
 from evenhand.model.reasons import ReasonKind
+from evenhand.model.roles import is_within
 
 # For an inactive agent's id: why it is inactive.
 Absence = Callable[[str], ReasonKind]
@@ -30,6 +31,8 @@ class Census:
     # By framework id, the agents on which its offers hold the room.
     holders: Counter[str] = field(default_factory=Counter)
     reserved_for: str = ""
+    # By cause, the id of one inactive agent.
+    absent: dict[ReasonKind, str] = field(default_factory=dict)
     # By constraint, the agents that it is the first to rule out.
     failures: dict[Constraint, int] = field(default_factory=dict)
     # Summed over the active agents that lack room, but would do if they were empty.
@@ -56,8 +59,9 @@ class CensusTaker:
         groups: defaultdict[object, _Alike] = defaultdict(list)
         for agent in ledger.pool.by_slot.values():
             # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
-            looks = (agent.total, agent.free.vector, id(agent.free.members), agent.used, agent.active)
-            groups[agent if agent.total.reserved else looks].append(agent)
+            free = agent.free
+            reserved = free.reserved and [(role, part.vector, id(part.members)) for role, part in free.reserved.items()]
+            groups[agent.total, free.vector, id(free.members), agent.used, agent.active, *reserved].append(agent)
         self._within: dict[Selector | None, list[_Alike]] = {None: list(groups.values())}
         self._shared: dict[object, Census] = {}
         self.steps = len(ledger.pool.by_slot)
@@ -92,7 +96,9 @@ class CensusTaker:
     def _take(self, entry: Entry, groups: Sequence[_Alike]) -> Census:
         census, found = Census(), self._sort(entry, groups)
         self._count_too_small(entry, found.too_small, census)
-        census.ruled_out.update(self._absence(agent.spec.id) for agents in found.inactive for agent in agents)
+        for agent_id in (agent.spec.id for agents in found.inactive for agent in agents):
+            census.ruled_out[cause := self._absence(agent_id)] += 1
+            census.absent.setdefault(cause, agent_id)
         census.holders.update(next(iter(each.offers)).framework_id for agents in found.on_offer for each in agents)
         census.ruled_out[ReasonKind.IN_OFFER] = _count(found.on_offer)
         census.ruled_out[ReasonKind.CLUSTER_FULL] = _count(found.full)
@@ -108,16 +114,16 @@ class CensusTaker:
         for agents in groups:
             agent = agents[0]
             # Where only amounts matter, `cut` comes down to `fits`, which is ten times as quick.
-            if need is not None and not agent.total.reserved:
-                if agent.total is not total:
-                    total, is_large = agent.total, fits(need, agent.total.vector)
-                has_room = is_large and fits(need, agent.free.vector)
-                is_on_offer = bool(agent.offers) and fits(need, agent.total.vector - agent.used)
-            else:
+            is_plain = need is not None and not agent.total.reserved
+            if agent.total is not total:
+                total = agent.total
+                is_large = (need is None or fits(need, total.total)) and (is_plain or bool(cut(entry, total)))
+            has_room = is_large and (need is None or fits(need, agent.free.total))
+            is_on_offer = bool(agent.offers) and (need is None or fits(need, total.total - agent.used))
+            if not is_plain and (has_room or is_on_offer):
                 self.steps += 10
-                total = None
-                is_large, has_room = bool(cut(entry, agent.total)), bool(cut(entry, agent.free))
-                is_on_offer = bool(agent.offers and cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
+                has_room = bool(cut(entry, agent.free))
+                is_on_offer = is_on_offer and bool(cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
             if not is_large:
                 found.too_small.append(agents)
             elif not agent.active:
@@ -128,11 +134,12 @@ class CensusTaker:
 
     def _count_too_small(self, entry: Entry, groups: Sequence[_Alike], census: Census) -> None:
         lineage, cut = entry.client.role.lineage, self._ledger.placer.cut
-        for agent in (agents[0] for agents in groups if agents[0].total.reserved):
-            others = [role for role in agent.total.reserved if role not in lineage]
-            if others and cut(entry, _without_reservations(agent.total)):
-                census.ruled_out[ReasonKind.RESERVED] += 1
-                census.reserved_for = census.reserved_for or others[0]
+        for agents in (each for each in groups if each[0].total.reserved):
+            total, self.steps = agents[0].total, self.steps + 10
+            others = (role for role in total.reserved if role not in lineage)
+            if role := next((role for role in others if cut(entry, _as_unreserved(total, role))), ""):
+                census.ruled_out[ReasonKind.RESERVED] += len(agents)
+                census.reserved_for = census.reserved_for or role
         census.ruled_out[ReasonKind.FITS_NO_AGENT] = _count(groups) - census.ruled_out[ReasonKind.RESERVED]
 
     def _count_roomy(self, entry: Entry, groups: Sequence[_Alike], census: Census) -> None:
@@ -151,8 +158,13 @@ class CensusTaker:
             census.filtered_until = min(ends.values(), default=math.inf)
         census.with_room, census.examples = len(usable), usable or refused
         if self._ledger.placer.plain_need(entry) is not None:
-            reserved = [agent for agent in census.examples if agent.total.reserved]
-            census.examples = reserved + census.examples[:1]
+            # Only what is reserved for the entry makes one agent count differently against a limit than another.
+            lineage = entry.client.role.lineage
+            reserved = (
+                agent for agent in census.examples if agent.free.reserved and agent.free.reserved.keys() & lineage
+            )
+            unlike = {(agent.total, agent.free.total, agent.free.vector): agent for agent in reserved}
+            census.examples = [*unlike.values(), *census.examples[:1]]
 
     def _filter_ends(self, entry: Entry, agents: Sequence[Agent]) -> dict[Agent, float]:
         placer, filters, ends = self._ledger.placer, entry.filters, {}
@@ -181,5 +193,7 @@ def _count(groups: Sequence[_Alike]) -> int:
     return sum(map(len, groups))
 
 
-def _without_reservations(bundle: Bundle) -> Bundle:
-    return sum(bundle.reserved.values(), Bundle(bundle.vector, bundle.members))
+def _as_unreserved(bundle: Bundle, role: str) -> Bundle:
+    """What `role` could use of it."""
+    parts = (part for name, part in bundle.reserved.items() if is_within(role, name))
+    return sum(parts, Bundle(bundle.vector, bundle.members))

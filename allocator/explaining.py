@@ -7,7 +7,7 @@ from operator import itemgetter
 from evenhand.allocator.census import Absence, Census, CensusTaker
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.quota import room_under_limit
-from evenhand.allocator.quota_reasons import quota_reasons
+from evenhand.allocator.quota_reasons import guarantee_reasons, limit_reasons
 from evenhand.allocator.ranking import Node
 from evenhand.allocator.records import Agent, Client, Entry
 from evenhand.allocator.vectors import Vector, excess, fits
@@ -43,7 +43,11 @@ class Explainer:
         on_agents = [] if with_room else list(self._agent_reasons(entry, census))
         # No limit matters to what could never run, and lack of room matters little to what a limit stops.
         could_ever_run = with_room or any(census.ruled_out[kind] for kind in (*_PASSING, *_ABSENT))
-        own = [*self._standing(client), *self._quota(entry, census)]
+        own = list(self._standing(client))
+        if (need := self._need_beyond_allowance(entry, census)) is not None:
+            own += limit_reasons(self._ledger, client.role, need)
+            kept = guarantee_reasons(self._ledger, client.role, need, has_room=bool(census.examples))
+            (own if census.examples else on_agents).extend(kept)
         reasons = own + on_agents if could_ever_run else on_agents + own
         demand = entry.demand
         if demand is not None and demand.count is not None:
@@ -67,14 +71,15 @@ class Explainer:
         if self._ledger.quota.is_on_hold(client.role):
             yield Reason(ReasonKind.AGENTS_AWAITED, role=client.role.limiters[0].name)
 
-    def _quota(self, entry: Entry, census: Census) -> Iterator[Reason]:
-        placer, role = self._ledger.placer, entry.client.role
-        if (allowance := placer.allowance(role)) is None:
-            return
-        roomy = census.examples
-        if not any(placer.cut(entry, agent.free, allowance) for agent in roomy):
-            need = self._unreserved_need(entry, roomy[0]) if roomy else placer.least_need(entry)
-            yield from quota_reasons(self._ledger, role, need)
+    def _need_beyond_allowance(self, entry: Entry, census: Census) -> Vector | None:
+        """What to hold against limits and guarantees, unless they allow a grant."""
+        placer, roomy = self._ledger.placer, census.examples
+        if (allowance := placer.allowance(entry.client.role)) is None:
+            return None
+        self._taker.steps += 5 * len(roomy)
+        if any(placer.cut(entry, agent.free, allowance) for agent in roomy):
+            return None
+        return self._unreserved_need(entry, roomy[0]) if roomy else placer.least_need(entry)
 
     def _unreserved_need(self, entry: Entry, agent: Agent) -> Vector:
         """The least that a grant on the agent would count against a limit."""
@@ -99,7 +104,7 @@ class Explainer:
         if counts[ReasonKind.CLUSTER_FULL]:
             yield self._lack_of_room(entry, census)
             yield from self._rival(entry.client)
-        yield from (Reason(kind, counts[kind]) for kind in _ABSENT if counts[kind])
+        yield from (Reason(kind, counts[kind], agent_id=census.absent[kind]) for kind in _ABSENT if counts[kind])
         if not any(counts[kind] for kind in (*_PASSING, *_ABSENT)):
             yield from self._lasting_reasons(entry, census)
 

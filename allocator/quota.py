@@ -71,12 +71,21 @@ def room_under_limit(limiter: Role, role: Role) -> Vector:
     """What the limit leaves for `role`, which is at or below it, after the guarantees of others under it."""
     room = excess(limiter.limit | limiter.unlimited_lanes, limiter.consumption)
     if limiter.owed_below:
-        claim = 0
-        for guarantor in role.guarantors:
-            if len(guarantor.lineage) >= len(limiter.lineage):
-                claim += guarantor.owed - guarantor.owed_below
-        room = lane_min(room, claim + excess(room, limiter.owed))
+        room = lane_min(room, _claim_under(limiter, role) + excess(room, limiter.owed))
     return room | limiter.unlimited_lanes
+
+
+def room_needed_under(limiter: Role, role: Role, need: Vector) -> Vector:
+    """What must be left of the limit for `room_under_limit` to reach `need`."""
+    return need + limiter.owed - _claim_under(limiter, role) if limiter.owed_below else need
+
+
+def _claim_under(limiter: Role, role: Role) -> Vector:
+    claim = 0
+    for guarantor in role.guarantors:
+        if len(guarantor.lineage) >= len(limiter.lineage):
+            claim += guarantor.owed - guarantor.owed_below
+    return claim
 
 
 def over_limit(role: Role) -> Vector:

@@ -8,7 +8,7 @@ from evenhand.model.demand import Demand
 
 
 class ReasonKind(enum.Enum):
-    """docs/why.md says which fields of a Reason each kind fills."""
+    """reasons.proto says which fields of a Reason each kind fills."""
 
     NO_AGENTS = "no_agents"
     CONSTRAINT = "constraint"
@@ -43,11 +43,13 @@ class Reason:
     agents: int = 0
     role: str = ""
     framework_id: str = ""
+    agent_id: str = ""
     constraint: str = ""
     resource: str = ""
     needed: int = 0
     held: int = 0
     bound: int = 0
+    enough: int | None = None
     share: float = 0.0
     rival_share: float = 0.0
     until: float | None = None

@@ -13,7 +13,7 @@ REASON_KINDS = EnumCodec(ReasonKind, pb.ReasonKind, "REASON_KIND_", ReasonKind.O
 SUBJECT_KINDS = EnumCodec(SubjectKind, pb.SubjectKind, "SUBJECT_KIND_")
 
 # These have the same name and type on both sides.
-_REASON_FIELDS = [field.name for field in dataclasses.fields(Reason) if field.name not in ("kind", "until")]
+_REASON_FIELDS = [field.name for field in dataclasses.fields(Reason) if field.name != "kind"]
 _EVENT_FIELDS = [field.name for field in dataclasses.fields(ClusterEvent) if field.name != "details"]
 _WAITING_FIELDS = ("framework_id", "framework_name", "role", "agents", "agents_with_room", "declined", "summary")
 
@@ -70,10 +70,10 @@ def read_event(message: operator_pb2.ClusterEvent) -> ClusterEvent:
 
 def _write_reason(reason: Reason) -> pb.Reason:
     fields = {name: getattr(reason, name) for name in _REASON_FIELDS}
-    return pb.Reason(kind=REASON_KINDS.number(reason.kind), until=reason.until, **fields)
+    return pb.Reason(kind=REASON_KINDS.number(reason.kind), **fields)
 
 
 def _read_reason(message: pb.Reason) -> Reason:
-    fields = {name: getattr(message, name) for name in _REASON_FIELDS}
-    until = message.until if message.HasField("until") else None
-    return Reason(REASON_KINDS.member("kind", message.kind), until=until, **fields)
+    unset = [name for name in ("enough", "until") if not message.HasField(name)]
+    fields = {name: getattr(message, name) for name in _REASON_FIELDS if name not in unset}
+    return Reason(REASON_KINDS.member("kind", message.kind), **fields)

@@ -69,7 +69,7 @@ class Cluster:
             about |= {"framework_id": subject.id, "framework_name": subject.spec.name}
             about.setdefault("role", subject.spec.roles[0])
         elif subject is not None:
-            about["agent_id"] = subject.spec.id
+            about["agent_id"], details = subject.spec.id, {"hostname": subject.spec.hostname}
         self.history.add(self.now, kind, message, details or {}, about)
 
     def tell_framework(self, link: FrameworkLink | None, event: Event) -> None:

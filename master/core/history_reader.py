@@ -76,6 +76,8 @@ class HistoryReader:
         return ClusterEvent(kind, message, self._cluster.now, self.cursor, first_time=self._cluster.now)
 
     def _is_wanted(self, event: ClusterEvent) -> bool:
+        if event.details.get("hostname") == self._about:
+            self._agent_ids.add(event.agent_id)
         if self._kinds and event.kind not in self._kinds:
             return False
         names = (event.framework_id, event.framework_name, event.task_id, event.launch_id, event.actor)

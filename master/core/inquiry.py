@@ -1,17 +1,27 @@
 """One look at why demand waits: the allocator's reasons, with what only the master knows, in words."""
 
 import dataclasses
+from collections import Counter
 
 from evenhand.allocator.records import Entry
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import FrameworkRecord
 from evenhand.master.core.wording import summary_of, worded
+from evenhand.model.agents import AgentSpec
+from evenhand.model.demand import Demand
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
 
 # What wording an entry costs, in looks at an agent.
 _STEPS_PER_ENTRY = 100
 _MOST_AGENTS_FOR_A_TIME = 1000
+_UNTRUE_IF_AWAY = (
+    ReasonKind.NO_AGENTS,
+    ReasonKind.CONSTRAINT,
+    ReasonKind.FITS_NO_AGENT,
+    ReasonKind.RESERVED,
+    ReasonKind.AGENT_AWAY,
+)
 
 
 class Inquiry:
@@ -21,27 +31,35 @@ class Inquiry:
         self._cluster = cluster
         self._offers = offers
         self._explainer = cluster.allocator.explainer(self._absence)
-        self._unreachable = len(cluster.agents) - self._explainer.steps
-        self.entries = 0
+        self._unreachable = [agent.spec for agent in cluster.agents.values() if agent.unreachable]
+        self._own_steps = 0
+        # What had been spent after the first entry, which no inquiry can do without.
+        self._least_steps: int | None = None
 
     @property
     def steps(self) -> int:
-        return self._explainer.steps + _STEPS_PER_ENTRY * self.entries
+        return self._explainer.steps + self._own_steps
+
+    @property
+    def further_steps(self) -> int:
+        return 0 if self._least_steps is None else self.steps - self._least_steps
 
     def explain(self, entry: Entry, agent_id: str = "") -> Waiting:
         """With `agent_id`, as if that were the only agent."""
-        self.entries += 1
         waiting = self._explainer.explain(entry, agent_id)
-        waiting = waiting if agent_id else self._with_unreachable_agents(waiting)
+        if self._unreachable and not agent_id:
+            waiting = self._with_unreachable_agents(waiting)
         framework = self._cluster.frameworks[waiting.framework_id]
         watched = framework.waits.get(key_of(entry))
         waiting = dataclasses.replace(
             waiting,
-            reasons=[self._completed(reason, framework) for reason in waiting.reasons],
+            reasons=[self._completed(reason, waiting) for reason in waiting.reasons],
             framework_name=framework.spec.name,
-            since=watched.since if watched else framework.asked_at,
+            since=watched.since if watched else start_of_wait(self._cluster, framework),
             declined=framework.declined,
         )
+        self._own_steps += _STEPS_PER_ENTRY
+        self._least_steps = self._least_steps or self.steps
         return dataclasses.replace(waiting, summary=summary_of(waiting))
 
     def _absence(self, agent_id: str) -> ReasonKind:
@@ -50,20 +68,21 @@ class Inquiry:
 
     def _with_unreachable_agents(self, waiting: Waiting) -> Waiting:
         """The allocator does not have them, so it would say that the cluster is smaller than it is."""
-        if not self._unreachable:
-            return waiting
-        away = waiting.ruled_out.get(ReasonKind.AGENT_AWAY, 0) + self._unreachable
-        reasons = waiting.reasons
-        if not waiting.agents_with_room:
-            kept = [each for each in reasons if each.kind not in (ReasonKind.NO_AGENTS, ReasonKind.AGENT_AWAY)]
-            reasons = [*kept, Reason(ReasonKind.AGENT_AWAY, away)]
-        ruled_out = {**waiting.ruled_out, ReasonKind.AGENT_AWAY: away}
-        return dataclasses.replace(waiting, reasons=reasons, agents=len(self._cluster.agents), ruled_out=ruled_out)
+        self._own_steps += 3 * len(self._unreachable)
+        causes = {spec.id: _cause_for(spec, waiting.demand) for spec in self._unreachable}
+        ruled_out, reasons = Counter(waiting.ruled_out) + Counter(causes.values()), list(waiting.reasons)
+        away = [agent_id for agent_id, cause in causes.items() if cause is ReasonKind.AGENT_AWAY]
+        if away and not waiting.agents_with_room:
+            reasons = [each for each in reasons if each.kind not in _UNTRUE_IF_AWAY]
+            reasons.append(Reason(ReasonKind.AGENT_AWAY, ruled_out[ReasonKind.AGENT_AWAY], agent_id=away[0]))
+        return dataclasses.replace(
+            waiting, reasons=reasons, agents=len(self._cluster.agents), ruled_out=dict(ruled_out)
+        )
 
-    def _completed(self, reason: Reason, framework: FrameworkRecord) -> Reason:
-        if (until := self._end_of(reason, framework)) is not None:
+    def _completed(self, reason: Reason, waiting: Waiting) -> Reason:
+        if (until := self._end_of(reason, self._cluster.frameworks[waiting.framework_id])) is not None:
             reason = dataclasses.replace(reason, until=until)
-        return worded(self._cluster, reason, framework.id)
+        return worded(self._cluster, reason, waiting)
 
     def _end_of(self, reason: Reason, framework: FrameworkRecord) -> float | None:
         cluster = self._cluster
@@ -81,3 +100,16 @@ class Inquiry:
 
 def key_of(entry: Entry) -> tuple[str, str]:
     return entry.client.role.name, entry.demand.id if entry.demand else ""
+
+
+def start_of_wait(cluster: Cluster, framework: FrameworkRecord) -> float:
+    """For an entry that has not been looked at. The framework's oldest unanswered request may be another entry's."""
+    return cluster.now if framework.asked_at is None or framework.waits else framework.asked_at
+
+
+def _cause_for(unreachable: AgentSpec, demand: Demand | None) -> ReasonKind:
+    values = {"id": unreachable.id, "hostname": unreachable.hostname, **unreachable.attributes}
+    if demand is not None and not all(rule.allows(values.get(rule.key)) for rule in demand.constraints):
+        return ReasonKind.CONSTRAINT
+    fits = demand is None or demand.shape is None or unreachable.resources.flattened().contains(demand.shape)
+    return ReasonKind.AGENT_AWAY if fits else ReasonKind.FITS_NO_AGENT

@@ -10,7 +10,7 @@ from collections import OrderedDict
 
 from evenhand.allocator.records import Entry
 from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.inquiry import Inquiry, key_of
+from evenhand.master.core.inquiry import Inquiry, key_of, start_of_wait
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import FrameworkRecord, WatchedWait
 from evenhand.master.core.wording import wish
@@ -25,8 +25,6 @@ _STEPS_PER_FRAMEWORK = 5
 
 
 class _Look:
-    """`steps` leaves out the first pass over the agents, which every look that explains anything must make."""
-
     def __init__(self, cluster: Cluster, offers: Offers) -> None:
         self._begin = functools.partial(Inquiry, cluster, offers)
         self._inquiry: Inquiry | None = None
@@ -34,17 +32,15 @@ class _Look:
 
     @property
     def is_spent(self) -> bool:
-        return self.steps > _STEPS_PER_LOOK
+        return self.steps + (self._inquiry.further_steps if self._inquiry else 0) > _STEPS_PER_LOOK
 
     @property
     def cost(self) -> int:
-        return max(self.steps, self._inquiry.steps if self._inquiry else 0)
+        return self.steps + (self._inquiry.steps if self._inquiry else 0)
 
     def explain(self, entry: Entry) -> Waiting:
-        inquiry = self._inquiry = self._inquiry or self._begin()
-        before, waiting = inquiry.steps, inquiry.explain(entry)
-        self.steps += inquiry.steps - before
-        return waiting
+        self._inquiry = self._inquiry or self._begin()
+        return self._inquiry.explain(entry)
 
 
 class ReasonWatch:
@@ -70,6 +66,8 @@ class ReasonWatch:
             self._plan_look()
 
     def _look(self) -> None:
+        # Set first, so that after a fault the next change starts the watch again.
+        self.is_resting = True
         look, unexplained, left = _Look(self._cluster, self._offers), [], len(self._watched)
         while left and not look.is_spent:
             framework, _ = self._watched.popitem(last=False)
@@ -100,7 +98,7 @@ class ReasonWatch:
         entries = self._cluster.allocator.open_entries(framework.id) if framework.link else ()
         declared = itertools.islice((entry for entry in entries if entry.demand), ENTRIES_PER_FRAMEWORK)
         by_key, before = {key_of(entry): entry for entry in declared}, framework.waits
-        since = self._cluster.now if framework.asked_at is None else framework.asked_at
+        since = start_of_wait(self._cluster, framework)
         framework.waits = {key: before.get(key) or WatchedWait(since) for key in by_key}
         return [by_key[key] for key in sorted(filter(before.get, by_key), key=lambda key: before[key].explained_at)]
 
@@ -109,11 +107,11 @@ class ReasonWatch:
         watched.latest, watched.explained_at = waiting, self._cluster.now
         # Without the figures that move with every task.
         causes = [each for each in waiting.reasons if each.kind is not ReasonKind.FAIR_SHARE]
-        gist = [(each.kind, each.role, each.resource, each.constraint) for each in causes]
+        words = [(each.kind.value.replace("_", " "), each.role, each.resource, each.constraint) for each in causes]
+        gist = f"{wish(waiting.demand)}: " + "; ".join(" ".join(filter(None, each)) for each in words)
         if gist != watched.told and first.kind is not ReasonKind.READY:
             watched.told = gist
             self._cluster.tell_framework(framework.link, waiting)
-            cause = " ".join(filter(None, (first.kind.value.replace("_", " "), first.role, first.constraint)))
-            message = f"{framework} waits for {wish(waiting.demand)}: {cause}"
+            message = f"{key_of(entry)[1]!r} of {framework} waits for {gist}"
             details = {"reason": first.kind.value, "demand_id": key_of(entry)[1], "summary": waiting.summary}
             self._cluster.record("request.waiting", message, framework, details, role=waiting.role)

@@ -180,6 +180,6 @@ class Wait:
 class WatchedWait:
     since: float
     # The gist of the reasons that its framework was last sent.
-    told: object = None
+    told: str = ""
     latest: Waiting | None = None
     explained_at: float = 0.0

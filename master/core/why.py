@@ -24,8 +24,8 @@ from evenhand.model.status import AgentState, TaskStatus
 DEFAULT_ENTRIES = 10
 MAX_ENTRIES = 200
 _MOST_SUBJECTS = 5
-# Beyond the first look at all agents. Past this, an entry gets the reasons that its framework last had.
-_MOST_STEPS = 22_000
+# Beyond the first entry. Past this, an entry gets the reasons that its framework last had.
+_MOST_STEPS = 20_000
 
 
 class Why:
@@ -79,7 +79,7 @@ class Why:
         return Explanation(*subject, summary, list(reasons), waiting, more)
 
     def _explained(self, entry: Entry, agent_id: str) -> Waiting | None:
-        if self._inquiry.steps < len(self._cluster.agents) + _MOST_STEPS or not self._inquiry.entries:
+        if self._inquiry.further_steps < _MOST_STEPS:
             return self._inquiry.explain(entry, agent_id)
         watched = self._cluster.frameworks[entry.client.framework.id].waits.get(key_of(entry))
         return None if watched is None or agent_id else watched.latest
@@ -115,7 +115,7 @@ class Why:
                 self._offers.expiry_of_all(framework),
             )
             reasons.append(Reason(ReasonKind.IN_OFFER, agents, framework_id=framework.id, until=until))
-        reasons = [worded(self._cluster, reason, framework.id) for reason in reasons]
+        reasons = [worded(self._cluster, reason, None, framework.id) for reason in reasons]
         entries = list(self._cluster.allocator.open_entries(framework.id))
         summary = f"Framework {framework.spec.name!r} runs {counted(framework.live_tasks, 'task')}"
         summary += "." if entries or reasons else ", and asks for nothing more."

@@ -9,22 +9,27 @@ from evenhand.model.amounts import format_amounts
 from evenhand.model.demand import Demand
 from evenhand.model.phrases import amount_of, amounts_in_words, counted, duration, percent, short_amount
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
+from evenhand.model.resources import Resources
 
 _LACK_OF_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.FITS_NO_AGENT)
 _REASONS_IN_SUMMARY = 3
+_SHOWN_CHARACTERS = 60
+
+# A message and a remedy.
+_Words = tuple[str, str]
 
 
-def worded(cluster: Cluster, reason: Reason, own_framework_id: str = "") -> Reason:
-    message, remedy = (
-        _quota_words(cluster, reason) or _room_words(cluster, reason) or _offer_words(cluster, reason, own_framework_id)
-    )
+def worded(cluster: Cluster, reason: Reason, waiting: Waiting | None = None, own_framework_id: str = "") -> Reason:
+    """`waiting` is what it is one reason of."""
+    words = (_quota_words(cluster, reason, waiting) or _room_words(reason, waiting)) if waiting else None
+    message, remedy = words or _offer_words(cluster, reason, waiting.framework_id if waiting else own_framework_id)
     return dataclasses.replace(reason, message=message, remedy=remedy)
 
 
 def summary_of(waiting: Waiting) -> str:
-    first = waiting.reasons[0]
+    first, *others = shown = waiting.reasons[:_REASONS_IN_SUMMARY]
     sentences = [f"Waiting for {wish(waiting.demand)}: {first.message}."]
-    sentences += (f"{_capitalised(each.message)}." for each in waiting.reasons[1:_REASONS_IN_SUMMARY])
+    sentences += (f"{each.message[:1].upper()}{each.message[1:]}." for each in others)
     if waiting.agents_with_room:
         verb = "has" if waiting.agents_with_room == 1 else "have"
         sentences.append(f"{waiting.agents_with_room} of {counted(waiting.agents, 'agent')} {verb} room.")
@@ -33,37 +38,39 @@ def summary_of(waiting: Waiting) -> str:
         sentences.append(f"The nearest is {miss.agent_id}, which lacks {amounts_in_words(miss.lacks)}.")
     if waiting.declined:
         sentences.append(f"The framework last declined because: {waiting.declined!r}.")
-    return " ".join([*sentences, *filter(None, [first.remedy])])
+    return " ".join([*sentences, *[each.remedy for each in shown if each.remedy][:1]])
 
 
 def wish(demand: Demand | None) -> str:
     if demand is None or demand.shape is None:
         return "any offer"
-    ports = {"ports": 1000 * (demand.ports + demand.shape.ports.size)}
-    return amounts_in_words({**demand.shape.scalars, **(ports if ports["ports"] else {})})
+    amounts = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * demand.ports} if demand.ports else {})})
+    return f"{amounts} with {members}" if (members := _named_members(demand)) else amounts
 
 
-def _quota_words(cluster: Cluster, reason: Reason) -> tuple[str, str] | None:
+def _quota_words(cluster: Cluster, reason: Reason, waiting: Waiting) -> _Words | None:
     role, resource = reason.role, reason.resource
     held, bound = short_amount(resource, reason.held), amount_of(resource, reason.bound)
     match reason.kind:
         case ReasonKind.LIMIT:
-            limit = cluster.allocator.policy(role).limit
-            raised = _role_set(role, "--limit", {**limit, resource: reason.held + reason.needed})
             if reason.needed > reason.bound:
-                return (
-                    f"role {role} is limited to {bound}, which is less than one task needs",
-                    f"Raise it with: {raised}",
-                )
-            standing = "is at" if reason.held >= reason.bound else "is too near"
-            return f"role {role} {standing} its limit ({held} of {bound})", f"Raise it with: {raised}"
-        case ReasonKind.GUARANTEE:
-            guarantee = cluster.allocator.policy(role).guarantee
-            lowered = _role_set(
-                role, "--guarantee", {**guarantee, resource: max(reason.held, reason.bound - reason.needed)}
+                message = f"role {role} is limited to {bound}, which is less than one task needs"
+            elif reason.held + reason.needed <= reason.bound:
+                message = f"the limit of role {role} has room for no more than that ({held} of {bound} in use)"
+            else:
+                message = f"role {role} is {'at' if reason.held >= reason.bound else 'too near'} its limit"
+                message += f" ({held} of {bound})"
+            return (
+                message,
+                f"Raise it with: {_role_set(reason, waiting, '--limit', cluster.allocator.policy(role).limit)}",
             )
-            message = f"the room is kept for the guarantee of role {role}, which uses {held} of its {bound}"
-            return message, f"Add agents, or lower it with: {lowered}"
+        case ReasonKind.GUARANTEE:
+            message = f"room is kept for the guarantee of role {role}, which uses {held} of its {bound}"
+            if reason.enough is not None:
+                command = _role_set(reason, waiting, "--guarantee", cluster.allocator.policy(role).guarantee)
+                return message, f"Add agents, or lower it with: {command}"
+            is_under_limit = any(each.kind is ReasonKind.LIMIT for each in waiting.reasons)
+            return message, "" if is_under_limit else "Add agents, or review the guarantees in: evenhand role list"
         case ReasonKind.AGENTS_AWAITED:
             agents = counted(len(cluster.awaited), "agent")
             message = f"role {role} has a limit, and the master awaits {agents}{_within(cluster, reason)}"
@@ -75,9 +82,11 @@ def _quota_words(cluster: Cluster, reason: Reason) -> tuple[str, str] | None:
     return None
 
 
-def _room_words(cluster: Cluster, reason: Reason) -> tuple[str, str] | None:
+def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
     agents, resource = counted(reason.agents, "agent"), reason.resource
     needed, bound = amount_of(resource, reason.needed), amount_of(resource, reason.bound)
+    could_run_it = f"{agents} that could run it {'is' if reason.agents == 1 else 'are'}"
+    members = _named_members(waiting.demand)
     match reason.kind:
         case ReasonKind.NO_AGENTS:
             return "the cluster has no agents", "Start one with: evenhand serve agent"
@@ -85,42 +94,41 @@ def _room_words(cluster: Cluster, reason: Reason) -> tuple[str, str] | None:
             message = f"the constraint {reason.constraint} rules out {agents}"
             return message, "Compare it with the attributes in: evenhand agent list"
         case ReasonKind.FITS_NO_AGENT:
-            detail = f" (it needs {needed})" if reason.needed else f" (it needs {resource})" if resource else ""
-            return f"it fits no agent, even an empty one{detail}", "Ask for less, or add a larger agent."
+            which = "no agent that meets its constraints" if ReasonKind.CONSTRAINT in waiting.ruled_out else "no agent"
+            lacking = needed if reason.needed else members or "at least the minimum offer"
+            return (
+                f"it fits {which}, even an empty one (it needs {lacking})",
+                "Ask for less, or add an agent that has it.",
+            )
         case ReasonKind.RESERVED:
             return f"what it needs on {agents} is reserved for role {reason.role}", f"Run it in role {reason.role}."
+        case ReasonKind.CLUSTER_FULL if not resource and members:
+            return f"{members} is in use on the {agents} that could run it", "It starts when that task ends."
         case ReasonKind.CLUSTER_FULL:
-            detail = f" ({bound} free on the {agents} that could run it)" if resource else ""
-            return f"the cluster is full{detail}", "It starts when tasks end, or when agents are added."
+            full = "the cluster is full" if reason.agents == waiting.agents else f"the {could_run_it} full"
+            return full + (f" ({bound} free)" if resource else ""), "It starts when tasks end, or agents are added."
         case ReasonKind.FRAGMENTED:
             message = f"the free room is fragmented ({bound} in all, but not enough on any one of {agents})"
             return message, "It starts when tasks end; smaller tasks would start now."
         case ReasonKind.DRAINING:
             return (
-                f"{agents} that could run it {_is(reason.agents)} draining",
-                "End that with: evenhand agent activate AGENT",
+                f"{could_run_it} draining",
+                f"End a drain with: evenhand agent activate {shlex.quote(reason.agent_id)}",
             )
         case ReasonKind.AGENT_AWAY:
-            return (
-                f"{agents} that could run it {_is(reason.agents)} not connected",
-                "See which with: evenhand agent list",
-            )
+            return f"{could_run_it} not connected", f"See: evenhand why {shlex.quote(reason.agent_id)}"
     return None
 
 
-def _offer_words(cluster: Cluster, reason: Reason, own_framework_id: str) -> tuple[str, str]:
+def _offer_words(cluster: Cluster, reason: Reason, own_framework_id: str) -> _Words:
     agents, within = counted(reason.agents, "agent"), _within(cluster, reason)
     match reason.kind:
         case ReasonKind.SUPPRESSED:
-            return (
-                f"the framework has suppressed offers in role {reason.role}",
-                "It must call REVIVE, or send a request.",
-            )
+            message = f"the framework has suppressed offers in role {reason.role}"
+            return message, "It must call REVIVE, or send a request."
         case ReasonKind.FILTERED:
-            return (
-                f"the framework declined the {agents} with room, and its filter stands{within}",
-                "It can call CLEAR_FILTERS.",
-            )
+            message = f"the framework declined the {agents} with room, and its filter stands{within}"
+            return message, "It can call CLEAR_FILTERS."
         case ReasonKind.BACKED_OFF if reason.agents:
             return f"the framework let offers of {agents} go unused, and is backed off from them{within}", ""
         case ReasonKind.BACKED_OFF:
@@ -128,18 +136,25 @@ def _offer_words(cluster: Cluster, reason: Reason, own_framework_id: str) -> tup
         case ReasonKind.IN_OFFER if reason.framework_id == own_framework_id:
             return f"the room on {agents} sits in the framework's own offers", "It must accept or decline them."
         case ReasonKind.IN_OFFER:
-            holder = _framework(cluster, reason.framework_id)
-            return (
-                f"the room on {agents} sits in offers to {holder}{within}",
-                "An offer that is not answered is taken back.",
-            )
+            message = f"the room on {agents} sits in offers to {_framework(cluster, reason.framework_id)}{within}"
+            return message, "An offer that is not answered is taken back."
         case ReasonKind.DISCONNECTED:
             return f"the framework is disconnected, and its tasks are kept{within}", "Restart it."
     return "nothing stops it, and an offer is about to be made", ""
 
 
-def _role_set(role: str, flag: str, amounts: Mapping[str, int]) -> str:
-    return shlex.join(["evenhand", "role", "set", role, flag, format_amounts(amounts)])
+def _role_set(reason: Reason, waiting: Waiting, flag: str, present: Mapping[str, int]) -> str:
+    """The flag replaces the whole setting, so one command must mend every resource that is short."""
+    alike = [each for each in waiting.reasons if (each.kind, each.role) == (reason.kind, reason.role)]
+    amounts = {**present, **{each.resource: each.enough for each in alike if each.enough is not None}}
+    return shlex.join(["evenhand", "role", "set", reason.role, flag, format_amounts(amounts)])
+
+
+def _named_members(demand: Demand | None) -> str:
+    if demand is None or demand.shape is None or not (demand.shape.ranges or demand.shape.sets):
+        return ""
+    text = str(Resources(ranges=demand.shape.ranges, sets=demand.shape.sets))
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."
 
 
 def _framework(cluster: Cluster, framework_id: str) -> str:
@@ -148,11 +163,3 @@ def _framework(cluster: Cluster, framework_id: str) -> str:
 
 def _within(cluster: Cluster, reason: Reason) -> str:
     return "" if reason.until is None else f" for up to {duration(max(reason.until - cluster.now, 1))}"
-
-
-def _is(count: int) -> str:
-    return "is" if count == 1 else "are"
-
-
-def _capitalised(text: str) -> str:
-    return text[:1].upper() + text[1:]

@@ -49,9 +49,10 @@ def test_open_demand_always_has_a_reason_and_every_agent_is_counted_once(batch):
 
 
 def lift_limits(allocator, waiting):
+    """By no more than the reasons say is enough."""
     for reason in waiting.reasons:
         policy = allocator.policy(reason.role)
-        limit = {name: amount for name, amount in policy.limit.items() if name != reason.resource}
+        limit = {**policy.limit, reason.resource: reason.enough}
         allocator.set_policies({reason.role: dataclasses.replace(policy, limit=limit)}, force=True)
 
 

@@ -8,11 +8,11 @@ import pytest
 
 from evenhand.master.core import history
 from evenhand.master.core.history_reader import HistoryReader
-from evenhand.model import EvenhandError, FrameworkSpec, Resources, RoleChange, calls
+from evenhand.model import AgentSpec, EvenhandError, FrameworkSpec, Resources, RoleChange, calls
 from evenhand.model.history import GAP, KINDS, NEW_MASTER
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1 import operator_pb2_grpc
-from tests.master.driver import ADMIN, task
+from tests.master.driver import ADMIN, Agent, task
 from tests.master.raw_clients import open_channel
 
 
@@ -192,3 +192,14 @@ async def test_a_reader_that_stops_holds_nothing_up_and_is_later_told_of_the_gap
         while not events or (events[-1].details["weight_after"], events[-1].role[-3:]) != ("7", "999"):
             events += (await slow.read()).events
     assert GAP in {event.kind for event in events} and len(events) < 6000
+
+
+def test_a_hostname_finds_an_agent_that_joins_later_or_has_gone(driver):
+    following = reader(driver, about="node7")
+    Agent(driver, AgentSpec("a7", Resources.of(cpus=1), "node7")).register()
+    driver.operations.remove_agent("a7")
+    assert (
+        [event.kind for event in following.catch_up() if event]
+        == kinds(driver, about="node7")
+        == ["agent.registered", "agent.removed"]
+    )

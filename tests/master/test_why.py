@@ -63,18 +63,91 @@ def test_a_limit_is_named_with_its_figures_and_the_remedy_works(driver):
     assert len(framework.offers()) == 1
 
 
-@pytest.mark.parametrize("under_a_limit", [False, True])
-def test_a_guarantee_names_whose_it_is_and_the_remedy_works(driver, under_a_limit):
-    driver.agent(resources="cpus:40;mem:4096" if under_a_limit else "cpus:4;mem:4096")
-    if under_a_limit:
-        limit(driver, "eng", "cpus:4")
-    driver.operations.update_roles([RoleChange("eng/web", guarantee={"cpus": 3000})])
-    framework = driver.framework(role="eng/ci", demand=0)
-    framework.request(1, TWO_CPUS)
-    [reason] = waiting_of(driver).reasons
-    assert (reason.kind, reason.role, reason.bound) == (ReasonKind.GUARANTEE, "eng/web", 3000)
-    driver.operations.update_roles([RoleChange("eng/web", guarantee=parse_amounts(shlex.split(reason.remedy)[-1]))])
+def paste(driver, remedy):
+    *_, role, flag, text = shlex.split(remedy)
+    driver.operations.update_roles([RoleChange(role, **{flag[2:]: parse_amounts(text)})])
+
+
+@pytest.mark.parametrize(
+    ("cpus", "limit_text", "used", "shape", "kinds"),
+    [
+        (10, "", 6, "cpus:4", ["guarantee"]),
+        (40, "cpus:10", 6, "cpus:4", ["guarantee", "limit"]),
+        (40, "cpus:8", 6, "cpus:4", ["limit"]),
+        (40, "cpus:8;mem:768", 6, "cpus:1;mem:1", ["limit", "guarantee", "limit"]),
+    ],
+)
+def test_beside_a_siblings_guarantee_the_one_remedy_in_the_summary_is_enough(
+    driver, cpus, limit_text, used, shape, kinds
+):
+    driver.agent(resources=f"cpus:{cpus};mem:4096")
+    limit(driver, "eng", limit_text)
+    driver.operations.update_roles([RoleChange("eng/web", guarantee={"cpus": 2000})])
+    framework = fill(driver, "f", "eng/ci", used)
+    framework.request(1, Resources.parse(shape))
+    waiting = waiting_of(driver)
+    assert [reason.kind.value for reason in waiting.reasons] == kinds
+    assert {reason.role for reason in waiting.reasons if reason.kind is ReasonKind.GUARANTEE} <= {"eng/web"}
+    paste(driver, waiting.summary.rpartition(" with: ")[2])
     assert len(framework.offers()) == 1
+
+
+@pytest.mark.parametrize(
+    ("guarantees", "used", "first"),
+    [
+        ({"p": 8, "p/a": 4, "p/b": 4}, 0, "guarantee"),
+        ({"p": 8, "p/a": 3}, 0, "guarantee"),
+        ({"p": 1}, 7, "cluster_full"),
+    ],
+)
+def test_no_command_is_given_to_lower_a_guarantee_in_vain(driver, guarantees, used, first):
+    driver.agent(resources="cpus:8;mem:4096")
+    driver.operations.update_roles(
+        [RoleChange(role, guarantee={"cpus": 1000 * each}) for role, each in guarantees.items()]
+    )
+    fill(driver, "f", "other", used).request(1, Resources.of(cpus=4))
+    waiting = waiting_of(driver)
+    assert waiting.reasons[0].kind.value == first
+    assert not any("role set" in reason.remedy for reason in waiting.reasons)
+
+
+@pytest.mark.parametrize(("gpus", "kind"), [(1, ReasonKind.AGENT_AWAY), (2, ReasonKind.FITS_NO_AGENT)])
+def test_an_unreachable_agent_is_the_reason_only_if_it_could_run_the_work(driver, gpus, kind):
+    driver.agent()
+    driver.agent("gpu", "cpus:4;gpus:1").disconnect()
+    driver.advance(61)
+    driver.framework(demand=0).request(1, Resources.of(cpus=1, gpus=gpus))
+    assert [reason.kind for reason in waiting_of(driver).reasons] == [kind]
+
+
+@pytest.mark.parametrize(
+    ("resources", "shape", "where", "words"),
+    [
+        ("cpus:4", "cpus:8", ["id=a1"], "no agent that meets its constraints"),
+        ("cpus:4;ports:[1-9]", "cpus:1;ports:[80]", [], "it needs ports:[80"),
+        ("cpus(db):4;cpus(web):4", "cpus:6", ["id=a1"], "it fits no agent"),
+        ("cpus(db):4;cpus(web):6", "cpus:6", ["id=a1"], "Run it in role web"),
+    ],
+)
+def test_what_could_never_run_is_told_exactly(driver, resources, shape, where, words):
+    driver.agent("a1", resources), driver.agent("large", "cpus:32")
+    demand = Demand("d", Resources.parse(shape), 1, constraints=map(Constraint.parse, where))
+    driver.framework(demand=0).call(calls.RequestResources("", [demand]))
+    assert words in waiting_of(driver).summary
+
+
+def test_each_entry_has_its_own_age_and_event_and_a_new_shape_is_told_again(driver):
+    def request(**cpus):
+        framework.call(
+            calls.RequestResources("", [Demand(name, Resources.of(cpus=each), 1) for name, each in cpus.items()])
+        )
+        driver.advance(100)
+        return [each.demand.id for each in framework.take(Waiting)]
+
+    framework = driver.framework(demand=0)
+    assert [request(old=1), request(old=1, new=1), request(old=2, new=1)] == [["old"], ["new"], ["old"]]
+    assert [round(driver.now - each.since, -2) for each in why(driver).waiting] == [300, 200]
+    assert len(driver.core.cluster.history.after(0, ["request"])) == 2 + 3
 
 
 def test_every_agent_is_counted_under_one_cause_and_the_nearest_miss_is_shown(driver):

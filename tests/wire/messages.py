@@ -138,6 +138,8 @@ reasons = every_field(
     kind=reason_kinds,
     agents=counts,
     until=maybe(times),
+    enough=maybe(large),
+    agent_id=text,
     **dict.fromkeys(("role", "framework_id", "constraint", "resource", "message", "remedy"), text),
     **dict.fromkeys(("needed", "held", "bound"), large),
     **dict.fromkeys(("share", "rival_share"), st.floats(0, 1)),

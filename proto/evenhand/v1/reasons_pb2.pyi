@@ -164,6 +164,8 @@ class Reason(_message.Message):
     UNTIL_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     REMEDY_FIELD_NUMBER: _builtins.int
+    ENOUGH_FIELD_NUMBER: _builtins.int
+    AGENT_ID_FIELD_NUMBER: _builtins.int
     kind: Global___ReasonKind.ValueType
     """Says which other fields are set."""
     agents: _builtins.int
@@ -192,6 +194,10 @@ class Reason(_message.Message):
     """The cause, for people."""
     remedy: _builtins.str
     """What would help, for people. May be empty."""
+    enough: _builtins.int
+    """For a limit or a guarantee: the `bound` that would let one task through, if changing this one is enough."""
+    agent_id: _builtins.str
+    """For agents that are draining or away: one of them."""
     def __init__(
         self,
         *,
@@ -209,13 +215,20 @@ class Reason(_message.Message):
         until: _builtins.float | None = ...,
         message: _builtins.str = ...,
         remedy: _builtins.str = ...,
+        enough: _builtins.int | None = ...,
+        agent_id: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_until", b"_until", "until", b"until"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "enough", b"enough", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_until", b"_until", "agents", b"agents", "bound", b"bound", "constraint", b"constraint", "framework_id", b"framework_id", "held", b"held", "kind", b"kind", "message", b"message", "needed", b"needed", "remedy", b"remedy", "resource", b"resource", "rival_share", b"rival_share", "role", b"role", "share", b"share", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "agent_id", b"agent_id", "agents", b"agents", "bound", b"bound", "constraint", b"constraint", "enough", b"enough", "framework_id", b"framework_id", "held", b"held", "kind", b"kind", "message", b"message", "needed", b"needed", "remedy", b"remedy", "resource", b"resource", "rival_share", b"rival_share", "role", b"role", "share", b"share", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__enough: _TypeAlias = _typing.Literal["enough"]  # noqa: Y015
+    _WhichOneofArgType__enough: _TypeAlias = _typing.Literal["_enough", b"_enough"]  # noqa: Y015
     _WhichOneofReturnType__until: _TypeAlias = _typing.Literal["until"]  # noqa: Y015
     _WhichOneofArgType__until: _TypeAlias = _typing.Literal["_until", b"_until"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__enough) -> _WhichOneofReturnType__enough | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__until) -> _WhichOneofReturnType__until | None: ...
 
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
