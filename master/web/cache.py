@@ -12,7 +12,7 @@ _Answer = TypeVar("_Answer")
 _MOST_ANSWERS = 256
 _SHORTEST_SECONDS = 1.0
 _LONGEST_SECONDS = 15.0
-# So one view takes at most a twentieth of the master's time, however many watch it.
+# So one answer takes about a twentieth of the master's time, however many watch it.
 _KEPT_PER_SECOND_OF_WORK = 20
 
 

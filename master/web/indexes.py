@@ -2,6 +2,7 @@
 
 import heapq
 import operator
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ AGENT_ORDERS = ("busiest", "idlest", "name")
 
 _ROWS_PER_SORT = 1000
 _ROWS_PER_SEARCH = 500
+_TERM = re.compile(r'"([^"]+)"|(\S+)')
 
 # Each item with the text that a search looks in. Large indexes hold only ids, which cost the collector nothing.
 Index = Sequence[tuple[str, _Item]]
@@ -77,11 +79,11 @@ def agents_by_state(core: MasterCore) -> Work[Counter[str]]:
 def page_of(
     index: Index[_Item], search: str, number: int, show: Callable[[_Item], object | None]
 ) -> Work[dict[str, object]]:
-    """Of the items that hold every word of `search`. A number beyond the last page gives the last."""
-    for word in search.casefold().split():
-        kept = []
+    """Of the items that hold every word of `search`, and those in quotes whole. Beyond the last page is the last."""
+    for whole, part in _TERM.findall(search.casefold()):
+        word, kept = part or f" {whole} ", []
         for start in range(0, len(index), _ROWS_PER_SEARCH):
-            kept += [row for row in index[start : start + _ROWS_PER_SEARCH] if word in row[0]]
+            kept += [row for row in index[start : start + _ROWS_PER_SEARCH] if word in f" {row[0]} "]
             yield
         index = kept
     number = max(0, min(number, (len(index) - 1) // PAGE_ROWS))

@@ -89,6 +89,7 @@ async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, pa
             await expect(page.locator(selector).filter(has_text=MARKUP).first).to_be_visible()
         assert await page.locator("main script, main b").count() == 0
         assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+        assert await page.locator(".bar").evaluate_all("bars => bars.every((bar) => bar.clientWidth > 60)")
 
     await check(".roles th", ".chart li", ".entry")
     views = {"Waiting": ".remedy", "Agents": ".agents th", "Frameworks": ".frameworks th", "Events": ".events li"}

@@ -9,9 +9,10 @@ import pytest
 
 from evenhand.master import Master
 from evenhand.master.authority import Authority, new_authority
-from evenhand.master.web import connections
+from evenhand.master.web import access, connections, feeds
 from evenhand.model import EvenhandError
 from evenhand.wire.channels import split_address
+from tests.waiting import eventually
 from tests.web.sites import next_row, open_site
 
 
@@ -101,3 +102,19 @@ async def test_idle_connections_make_way_but_streams_stay(site, monkeypatch):
 async def test_a_long_lived_client_is_never_cut_off_in_a_request(site):
     for _ in range(150):
         assert (await site.ask("POST", "/api/session", json={"token": "x" * 8000}))[0] == 401
+
+
+async def test_a_reader_that_has_stopped_reading_loses_its_place(site, monkeypatch):
+    await site.start_agent("a")
+    await site.run("f", "lab", 1, fit=1, command="while :; do head -c 1000000 /dev/zero; sleep 0.02; done")
+    monkeypatch.setattr(access, "MOST_OPEN_REQUESTS", 1)
+    monkeypatch.setattr(feeds, "_PAUSE_SECONDS", 0)
+
+    async def has_room():
+        return (await site.ask("GET", "/api/session"))[0] == 200
+
+    async with site.request("GET", "/api/log?task=f-0") as response:
+        await response.content.readany()
+        assert not await has_room()
+        monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.3)
+        await eventually(has_room)

@@ -73,6 +73,7 @@ async def test_agents_are_sorted_searched_and_paged(site, monkeypatch):
     assert (await ids(""))[0] == (await ids("order=idlest&page=1"))[-1] == "n59"
     assert await ids("order=name") + await ids("order=name&page=99") == [f"n{number:02}" for number in range(60)]
     assert await ids("order=name&search=rack%3Deast+N5") == [f"n5{number}" for number in range(9)]
+    assert (await ids('search="n5"'), await ids('search="n59"')) == ([], ["n59"])
 
 
 @pytest.mark.parametrize(

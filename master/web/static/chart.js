@@ -71,5 +71,5 @@ function legend({ lines, more }) {
     const peak = h("span", { class: "unseen" }, `, at most ${percent(Math.max(...shares))}`);
     return h("li", {}, h("span", { class: `key series-${index}` }), `${role} `, h("strong", {}, present), peak);
   };
-  return h("ul", { class: "legend" }, lines.map(item), more > 0 && h("li", {}, `and ${more} smaller`));
+  return h("ul", { class: "legend" }, lines.map(item), more > 0 && h("li", {}, `and ${more} more`));
 }

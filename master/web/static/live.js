@@ -41,6 +41,7 @@ export function keepFresh(until, work, refused = null) {
   }
 
   function restart() {
+    finished = false;
     round.abort();
     round = new AbortController();
     if (!document.hidden) run(AbortSignal.any([until, round.signal]));

@@ -23,6 +23,7 @@ export function log({ until, query }) {
   function reset() {
     [offset, decoder, characters, isCut] = [-FIRST_BYTES, new TextDecoder(), 0, false];
     output.replaceChildren();
+    say("Following.");
   }
 
   function append(row) {
@@ -41,7 +42,6 @@ export function log({ until, query }) {
   const say = (text) => patch(status, text, isCut && " Earlier output is left out; evenhand task logs has more.");
 
   async function read(signal, answered) {
-    say("Following.");
     for await (const row of stream("log", { task, stream: which.value, offset }, signal)) {
       answered();
       if (row.data) append(row);

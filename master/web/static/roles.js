@@ -77,7 +77,7 @@ function resourceColumn(name, rows, total) {
   const figuresOf = (role) => Object.fromEntries(FIGURES.map((each) => [each, amountIn(role[each], name)]));
   const reach = ({ used = 0, offered = 0, guarantee = 0, limit = 0 }) => Math.max(used + offered, guarantee, limit);
   const longest = Math.max(0, ...rows.map((role) => reach(figuresOf(role))));
-  const scale = longest && (!total || longest < total / 8) ? longest : total;
+  const scale = longest && (!total || longest < total / 8) ? 2 * longest : total;
   const cell = (role) => {
     const figures = figuresOf(role);
     const others = FIGURES.slice(1).filter((each) => figures[each] !== undefined);

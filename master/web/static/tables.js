@@ -3,9 +3,9 @@
 import { h } from "./dom.js";
 import { amounts, counted, duration, number, percent, resourceTitle } from "./format.js";
 import { listing } from "./listing.js";
-import { badge, mainResources, note, route, usage, whyLink } from "./widgets.js";
+import { badge, mainResources, note, route, tasksLink, usage, whyLink } from "./widgets.js";
 
-const tasksLink = ({ id, tasks }) => h("a", { href: route("tasks", { search: id }) }, number(tasks));
+const tasksOf = ({ id, tasks }) => tasksLink(id, number(tasks));
 
 function table(title, { until, query }, options) {
   const common = { name: title.toLowerCase(), heading: h("h1", {}, title), search: query.get("search") };
@@ -19,7 +19,7 @@ export function agents(page) {
   const columns = ({ rows }) => [
     { title: "Agent", cell: (agent) => [whyLink(agent.id), note(about(agent))] },
     { title: "State", cell: (agent) => badge(agent.state) },
-    { title: "Tasks", kind: "figure", cell: tasksLink },
+    { title: "Tasks", kind: "figure", cell: tasksOf },
     { title: "Utilisation", kind: "figure", cell: (agent) => h("strong", {}, percent(agent.utilisation)) },
     ...mainResources(rows.flatMap((agent) => Object.keys(agent.total))).map(gauge),
   ];
@@ -37,7 +37,7 @@ export function frameworks(page) {
     { title: "Owner", cell: (each) => each.owner },
     { title: "Used", cell: (each) => amounts(each.used) },
     { title: "Offered", cell: (each) => amounts(each.offered) },
-    { title: "Tasks", kind: "figure", cell: tasksLink },
+    { title: "Tasks", kind: "figure", cell: tasksOf },
     { title: "Waiting", kind: "figure", cell: waiting },
   ];
   return table("Frameworks", page, { columns });

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capitalised, counted, duration, number, sentence, words } from "./format.js";
 import { keepFresh } from "./live.js";
-import { badge, card, empty, note, route, whyLink } from "./widgets.js";
+import { badge, card, empty, note, route, tasksLink, whyLink } from "./widgets.js";
 
 const NOTHING = "Nothing is waiting.";
 
@@ -15,7 +15,7 @@ export function waitingInBrief({ until }) {
     const { explanations: [{ waiting, more }], now } = await get("why", { length: "brief" }, signal);
     const entry = (each) => h("article", { class: "entry" }, headline(each, now), note(sentence(each.reasons[0].message)));
     patch(body, waiting.length ? waiting.map(entry) : empty(NOTHING));
-    patch(link, more ? `All ${number(waiting.length + more)}, with remedies` : "Details and remedies");
+    patch(link, more ? `${number(more)} more, and remedies` : "Details and remedies");
   });
   return card(h("h2", {}, "Waiting"), link, body);
 }
@@ -35,7 +35,7 @@ function subject({ kind, id, name, summary, reasons, waiting, more }, now) {
   const links = kind !== "cluster" && [
     kind === "task"
       ? !waiting.length && h("a", { href: route("log", { task: id }) }, "Output")
-      : h("a", { href: route("tasks", { search: id }) }, "Tasks"),
+      : tasksLink(id, "Tasks"),
     h("a", { href: route("events", { about: id }) }, "Events"),
   ];
   return card(
@@ -63,8 +63,8 @@ function entry(waiting, now) {
   const [{ remedy }, ...others] = waiting.reasons;
   const story = remedy && waiting.summary.endsWith(remedy) ? waiting.summary.slice(0, -remedy.length) : waiting.summary;
   const untold = others.filter(({ message }) => !story.includes(message.slice(1)));
-  const counts = Object.entries(waiting.ruled_out).map(([kind, agents]) => `${words(kind)} ${number(agents)}`);
-  const census = `Of ${counted(waiting.agents, "agent")}: with room ${number(waiting.agents_with_room)}`;
+  const counts = Object.entries(waiting.ruled_out).map(([kind, agents]) => `${words(kind)} (${number(agents)})`);
+  const room = `Room on ${number(waiting.agents_with_room)} of ${counted(waiting.agents, "agent")}.`;
   return h(
     "article",
     { class: "entry", "data-key": JSON.stringify([waiting.framework_id, waiting.role, waiting.entry]) },
@@ -72,7 +72,7 @@ function entry(waiting, now) {
     h("p", {}, story),
     remedyOf(remedy),
     reasonList(untold),
-    note([census, ...counts].join(" · ")),
+    note(room, counts.length > 0 && ` Ruled out: ${counts.join(", ")}.`),
   );
 }
 

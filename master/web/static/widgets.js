@@ -10,6 +10,7 @@ const TONES = {
 };
 
 export const route = (view, query = {}) => `#/${view}?${new URLSearchParams(query)}`;
+export const tasksLink = (id, text) => h("a", { href: route("tasks", { search: `"${id}"` }) }, text);
 export const whyLink = (name, text = name) => h("a", { href: route("why", { name }), title: "Explain" }, text);
 export const note = (...text) => h("div", { class: "note" }, text);
 export const empty = (...text) => h("p", { class: "empty" }, text);
