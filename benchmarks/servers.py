@@ -59,7 +59,8 @@ class Server:
 async def master(folder: Path, store: str = "") -> AsyncIterator[Server]:
     with reserved_port() as port:
         command = [sys.executable, "-m", "evenhand.cli", "serve", "master", f"--dir={folder}", f"--port={port}"]
-        async with _running(Server([*command, f"--store={store}"] if store else command, folder, port)) as server:
+        command += ["--http-port=0", *([f"--store={store}"] if store else [])]
+        async with _running(Server(command, folder, port)) as server:
             yield server
 
 

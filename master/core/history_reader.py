@@ -46,7 +46,8 @@ class HistoryReader:
         end, found = history.sequence, history.after(self._sequence, self._topics)
         has_gap = self._is_resuming and history.has_gap_after(self._sequence, self._topics)
         if self._is_another_masters:
-            yield self._marker(NEW_MASTER, "another master has taken over, and the earlier history is gone")
+            cause = "the master has restarted, or another master has taken over"
+            yield self._marker(NEW_MASTER, f"{cause}: the earlier history is gone")
         if has_gap:
             yield self._marker(GAP, "some events have left the history unread")
         if self._latest is not None:

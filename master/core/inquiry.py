@@ -47,7 +47,12 @@ class Inquiry:
     def explain(self, entry: Entry, agent_id: str = "") -> Waiting:
         """With `agent_id`, as if that were the only agent."""
         waiting = self._explainer.explain(entry, agent_id)
-        if self._unreachable and not agent_id:
+        if agent_id:
+            reasons = [
+                dataclasses.replace(each, agent_id=agent_id) if each.agents else each for each in waiting.reasons
+            ]
+            waiting = dataclasses.replace(waiting, reasons=reasons)
+        elif self._unreachable:
             waiting = self._with_unreachable_agents(waiting)
         framework = self._cluster.frameworks[waiting.framework_id]
         watched = framework.waits.get(key_of(entry))

@@ -33,7 +33,7 @@ def summary_of(waiting: Waiting) -> str:
     if waiting.agents_with_room:
         verb = "has" if waiting.agents_with_room == 1 else "have"
         sentences.append(f"{waiting.agents_with_room} of {counted(waiting.agents, 'agent')} {verb} room.")
-    elif waiting.nearest_miss and first.kind in _LACK_OF_ROOM:
+    elif waiting.nearest_miss and first.kind in _LACK_OF_ROOM and not first.agent_id:
         miss = waiting.nearest_miss
         sentences.append(f"The nearest is {miss.agent_id}, which lacks {amounts_in_words(miss.lacks)}.")
     if waiting.declined:
@@ -95,18 +95,21 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
             return message, "Compare it with the attributes in: evenhand agent list"
         case ReasonKind.FITS_NO_AGENT:
             which = "no agent that meets its constraints" if ReasonKind.CONSTRAINT in waiting.ruled_out else "no agent"
+            misfit = f"it fits {which}, even an empty one"
+            if reason.agent_id:
+                misfit = f"it would not fit agent {reason.agent_id} even if that were empty"
             lacking = needed if reason.needed else members or "at least the minimum offer"
-            return (
-                f"it fits {which}, even an empty one (it needs {lacking})",
-                "Ask for less, or add an agent that has it.",
-            )
+            return f"{misfit} (it needs {lacking})", "Ask for less, or add an agent that has it."
         case ReasonKind.RESERVED:
             return f"what it needs on {agents} is reserved for role {reason.role}", f"Run it in role {reason.role}."
         case ReasonKind.CLUSTER_FULL if not resource and members:
             return f"{members} is in use on the {agents} that could run it", "It starts when that task ends."
         case ReasonKind.CLUSTER_FULL:
-            full = "the cluster is full" if reason.agents == waiting.agents else f"the {could_run_it} full"
-            return full + (f" ({bound} free)" if resource else ""), "It starts when tasks end, or agents are added."
+            which = "the cluster is" if reason.agents == waiting.agents else f"the {could_run_it}"
+            if reason.agent_id:
+                which = f"agent {reason.agent_id} is"
+            message = f"{which} {'too full' if reason.bound else 'full'}" + (f" ({bound} free)" if resource else "")
+            return message, "It starts when tasks end, or agents are added."
         case ReasonKind.FRAGMENTED:
             message = f"the free room is fragmented ({bound} in all, but not enough on any one of {agents})"
             return message, "It starts when tasks end; smaller tasks would start now."

@@ -170,6 +170,7 @@ def test_every_agent_is_counted_under_one_cause_and_the_nearest_miss_is_shown(dr
     on = {name: why(driver, name, kind=SubjectKind.AGENT) for name in ("far", "small", "drained", "away")}
     assert on["far"].waiting[0].reasons[0].constraint == "rack=a"
     assert on["small"].waiting[0].reasons[0].kind is ReasonKind.FITS_NO_AGENT
+    assert "would not fit agent small even if that were empty" in on["small"].waiting[0].summary
     assert [on[name].reasons[0].kind.value for name in ("drained", "away")] == ["draining", "agent_away"]
 
 

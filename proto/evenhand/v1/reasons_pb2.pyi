@@ -197,7 +197,7 @@ class Reason(_message.Message):
     enough: _builtins.int
     """For a limit or a guarantee: the `bound` that would let one task through, if changing this one is enough."""
     agent_id: _builtins.str
-    """For agents that are draining or away: one of them."""
+    """For agents that are draining or away: one of them. In an answer about one agent: that agent."""
     def __init__(
         self,
         *,
