@@ -5,6 +5,7 @@ import ssl
 import subprocess
 import sys
 
+import aiohttp
 import pytest
 
 from evenhand.master import Master
@@ -111,7 +112,9 @@ async def test_a_reader_that_has_stopped_reading_loses_its_place(site, monkeypat
     monkeypatch.setattr(feeds, "_PAUSE_SECONDS", 0)
 
     async def has_room():
-        return (await site.ask("GET", "/api/session"))[0] == 200
+        # The short patience holds for this request too.
+        with contextlib.suppress(aiohttp.ClientConnectionError):
+            return (await site.ask("GET", "/api/session"))[0] == 200
 
     async with site.request("GET", "/api/log?task=f-0") as response:
         await response.content.readany()

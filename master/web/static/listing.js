@@ -18,7 +18,8 @@ export function listing({ name, heading, keyOf, columns, choice, after, ask, leg
   const search = searchBox(`Search ${name}`, initial, () => turnTo(0));
   const chosen = choice && select(choice.label, choice.options, () => turnTo(0));
   const [head, body, foot] = [h("tr"), h("tbody"), h("div", { class: "card-foot" }, empty("Loading…"))];
-  const table = h("table", { class: name, "aria-label": heading.textContent, hidden: true }, h("thead", {}, head), body);
+  const table = h("table", { class: name, "aria-label": heading.textContent, hidden: true });
+  table.append(h("thead", {}, head), body);
 
   function draw() {
     const shown = columns(answer);
@@ -27,7 +28,8 @@ export function listing({ name, heading, keyOf, columns, choice, after, ask, leg
         ? h("td", { class: kind, "data-label": title }, cell(row))
         : h("th", { class: kind, scope: "row" }, cell(row));
     const line = (row) => h("tr", { "data-key": `row ${keyOf(row)}` }, shown.map((each, at) => cell(row, each, at)));
-    const title = ({ title, hint, kind }) => h("th", { class: kind, scope: "col" }, title, hint && h("small", {}, hint));
+    const title = ({ title, hint, kind }) =>
+      h("th", { class: kind, scope: "col" }, title, hint && h("small", {}, hint));
     patch(head, shown.map(title));
     patch(body, answer.rows.map((row) => [line(row), after?.(row)]));
     table.hidden = !answer.rows.length;

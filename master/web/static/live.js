@@ -31,7 +31,10 @@ export function keepFresh(until, work, refused = null) {
       } catch (error) {
         if (signal.aborted) return;
         if (!(error instanceof Refusal)) throw error;
-        if (error.code === "unauthenticated") return void dispatchEvent(new CustomEvent("signedout", { detail: error }));
+        if (error.code === "unauthenticated") {
+          dispatchEvent(new CustomEvent("signedout", { detail: error }));
+          return;
+        }
         const isShown = refused && !PASSING.includes(error.code);
         report(isShown ? null : error);
         if (isShown) refused(error);

@@ -13,7 +13,8 @@ export function waitingInBrief({ until }) {
   const link = h("a", { href: route("waiting") }, "All waiting work");
   keepFresh(until, async (signal) => {
     const { explanations: [{ waiting, more }], now } = await get("why", { length: "brief" }, signal);
-    const entry = (each) => h("article", { class: "entry" }, headline(each, now), note(sentence(each.reasons[0].message)));
+    const entry = (each) =>
+      h("article", { class: "entry" }, headline(each, now), note(sentence(each.reasons[0].message)));
     patch(body, waiting.length ? waiting.map(entry) : empty(NOTHING));
     patch(link, more ? `${number(more)} more, and remedies` : "Details and remedies");
   });
