@@ -1,8 +1,8 @@
 """Counts, for one entry, which agents could serve it and what rules out the others."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from evenhand.allocator.bundles import Bundle
@@ -17,8 +17,19 @@ from evenhand.model.roles import is_within
 # For an inactive agent's id: why it is inactive.
 Absence = Callable[[str], ReasonKind]
 
-# Agents that look the same to every entry, constraints and filters aside.
-_Alike = list[Agent]
+
+@dataclass(slots=True)
+class _Alike:
+    """Agents that look the same to every entry, filters aside.
+
+    The other fields repeat what each entry asks of them, since visiting thousands of agents misses the CPU's cache.
+    """
+
+    agents: list[Agent]
+    total: Bundle
+    free: Vector
+    # Active, with nothing reserved and nothing on offer.
+    is_simple: bool
 
 
 @dataclass(slots=True)
@@ -56,15 +67,9 @@ class CensusTaker:
     def __init__(self, ledger: Ledger, absence: Absence) -> None:
         self._ledger = ledger
         self._absence = absence
-        groups: defaultdict[object, _Alike] = defaultdict(list)
-        for agent in ledger.pool.by_slot.values():
-            # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
-            free = agent.free
-            reserved = free.reserved and [(role, part.vector, id(part.members)) for role, part in free.reserved.items()]
-            groups[agent.total, free.vector, id(free.members), agent.used, agent.active, *reserved].append(agent)
-        self._within: dict[Selector | None, list[_Alike]] = {None: list(groups.values())}
+        self._groups: dict[Selector | None, list[_Alike]] = {}
         self._shared: dict[object, Census] = {}
-        self.steps = len(ledger.pool.by_slot)
+        self.steps = 0
 
     def of_all(self, entry: Entry) -> Census:
         framework = entry.client.framework
@@ -77,7 +82,7 @@ class CensusTaker:
 
     def of_one(self, entry: Entry, agent: Agent) -> Census:
         passes = entry.selector is None or entry.selector.agents.has(agent.slot)
-        return self._with_failures(self._take(entry, [[agent]] * passes), entry, agent.slot)
+        return self._with_failures(self._take(entry, _grouped([agent] * passes)), entry, agent.slot)
 
     def _with_failures(self, census: Census, entry: Entry, slot: int | None = None) -> Census:
         if entry.selector is not None:
@@ -86,20 +91,20 @@ class CensusTaker:
         return census
 
     def _passing(self, selector: Selector | None) -> list[_Alike]:
-        if selector is not None and selector not in self._within:
-            slots = set(selector.agents.slots())
-            parts = ([agent for agent in agents if agent.slot in slots] for agents in self._within[None])
-            self._within[selector] = list(filter(None, parts))
-            self.steps += len(self._ledger.pool.by_slot)
-        return self._within[selector]
+        if selector not in self._groups:
+            by_slot = self._ledger.pool.by_slot
+            agents = by_slot.values() if selector is None else [by_slot[slot] for slot in selector.agents.slots()]
+            self._groups[selector] = _grouped(agents)
+            self.steps += 2 * len(agents)
+        return self._groups[selector]
 
     def _take(self, entry: Entry, groups: Sequence[_Alike]) -> Census:
         census, found = Census(), self._sort(entry, groups)
         self._count_too_small(entry, found.too_small, census)
-        for agent_id in (agent.spec.id for agents in found.inactive for agent in agents):
+        for agent_id in (agent.spec.id for agent in _members(found.inactive)):
             census.ruled_out[cause := self._absence(agent_id)] += 1
             census.absent.setdefault(cause, agent_id)
-        census.holders.update(next(iter(each.offers)).framework_id for agents in found.on_offer for each in agents)
+        census.holders.update(next(iter(each.offers)).framework_id for each in _members(found.on_offer))
         census.ruled_out[ReasonKind.IN_OFFER] = _count(found.on_offer)
         census.ruled_out[ReasonKind.CLUSTER_FULL] = _count(found.full)
         self._count_roomy(entry, found.roomy, census)
@@ -111,39 +116,45 @@ class CensusTaker:
     def _sort(self, entry: Entry, groups: Sequence[_Alike]) -> _Sorted:
         cut, found = self._ledger.placer.cut, _Sorted()
         need, total, is_large = self._ledger.placer.plain_need(entry), None, False
-        for agents in groups:
-            agent = agents[0]
-            # Where only amounts matter, `cut` comes down to `fits`, which is ten times as quick.
-            is_plain = need is not None and not agent.total.reserved
-            if agent.total is not total:
-                total = agent.total
+        for group in groups:
+            if group.total is not total:
+                total = group.total
+                # Where only amounts matter, `cut` comes down to `fits`, which is ten times as quick.
+                is_plain = need is not None and not total.reserved
                 is_large = (need is None or fits(need, total.total)) and (is_plain or bool(cut(entry, total)))
-            has_room = is_large and (need is None or fits(need, agent.free.total))
-            is_on_offer = bool(agent.offers) and (need is None or fits(need, total.total - agent.used))
-            if not is_plain and (has_room or is_on_offer):
-                self.steps += 10
-                has_room = bool(cut(entry, agent.free))
-                is_on_offer = is_on_offer and bool(cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
             if not is_large:
-                found.too_small.append(agents)
-            elif not agent.active:
-                found.inactive.append(agents)
+                found.too_small.append(group)
+            elif need is not None and group.is_simple:
+                (found.roomy if fits(need, group.free) else found.full).append(group)
             else:
-                (found.roomy if has_room else found.on_offer if is_on_offer else found.full).append(agents)
+                self._place_for(entry, need, group.agents[0], found).append(group)
         return found
+
+    def _place_for(self, entry: Entry, need: Vector | None, agent: Agent, found: _Sorted) -> list[_Alike]:
+        """For an agent that is large enough."""
+        if not agent.active:
+            return found.inactive
+        has_room = need is None or fits(need, agent.free.total)
+        is_on_offer = bool(agent.offers) and (need is None or fits(need, agent.total.total - agent.used))
+        if (need is None or agent.total.reserved) and (has_room or is_on_offer):
+            self.steps += 10
+            cut = self._ledger.placer.cut
+            has_room = bool(cut(entry, agent.free))
+            is_on_offer = is_on_offer and bool(cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
+        return found.roomy if has_room else found.on_offer if is_on_offer else found.full
 
     def _count_too_small(self, entry: Entry, groups: Sequence[_Alike], census: Census) -> None:
         lineage, cut = entry.client.role.lineage, self._ledger.placer.cut
-        for agents in (each for each in groups if each[0].total.reserved):
-            total, self.steps = agents[0].total, self.steps + 10
+        for group in (each for each in groups if each.total.reserved):
+            total, self.steps = group.total, self.steps + 10
             others = (role for role in total.reserved if role not in lineage)
             if role := next((role for role in others if cut(entry, _as_unreserved(total, role))), ""):
-                census.ruled_out[ReasonKind.RESERVED] += len(agents)
+                census.ruled_out[ReasonKind.RESERVED] += len(group.agents)
                 census.reserved_for = census.reserved_for or role
         census.ruled_out[ReasonKind.FITS_NO_AGENT] = _count(groups) - census.ruled_out[ReasonKind.RESERVED]
 
     def _count_roomy(self, entry: Entry, groups: Sequence[_Alike], census: Census) -> None:
-        usable, refused = [agent for agents in groups for agent in agents], list[Agent]()
+        usable, refused = _members(groups), list[Agent]()
         if withheld := entry.client.framework.withheld:
             self.steps += len(usable)
             slots = set(withheld.slots())
@@ -160,9 +171,8 @@ class CensusTaker:
         if self._ledger.placer.plain_need(entry) is not None:
             # Only what is reserved for the entry makes one agent count differently against a limit than another.
             lineage = entry.client.role.lineage
-            reserved = (
-                agent for agent in census.examples if agent.free.reserved and agent.free.reserved.keys() & lineage
-            )
+            candidates = census.examples if self._ledger.pool.reservations else ()
+            reserved = (agent for agent in candidates if agent.free.reserved and agent.free.reserved.keys() & lineage)
             unlike = {(agent.total, agent.free.total, agent.free.vector): agent for agent in reserved}
             census.examples = [*unlike.values(), *census.examples[:1]]
 
@@ -182,15 +192,38 @@ class CensusTaker:
     def _find_nearest(self, entry: Entry, found: _Sorted, census: Census) -> None:
         lineage, need = entry.client.role.lineage, self._ledger.placer.least_need(entry)
         groups = [*found.full, *found.on_offer]
-        bundles = [agents[0].free for agents in groups] or [agents[0].total for agents in found.too_small]
-        vectors = [each.usable_by(lineage).total if each.reserved else each.vector for each in bundles]
-        census.free = sum(len(agents) * vector for agents, vector in zip(groups, vectors, strict=False))
+        vectors = [each.free if each.is_simple else each.agents[0].free.usable_by(lineage).total for each in groups]
+        census.free = sum([len(group.agents) * vector for group, vector in zip(groups, vectors, strict=True)])
+        if not groups:
+            groups = list({each.total: each for each in reversed(found.too_small)}.values())[::-1]
+            vectors = [each.total.usable_by(lineage).total for each in groups]
         if vectors and (lacks := excess(need, vectors[index := closest_to(need, vectors)])):
-            census.nearest = (groups or found.too_small)[index][0], lacks
+            census.nearest = groups[index].agents[0], lacks
+
+
+def _grouped(agents: Iterable[Agent]) -> list[_Alike]:
+    groups: dict[object, _Alike] = {}
+    for agent in agents:
+        total, free = agent.total, agent.free
+        is_simple = agent.active and not agent.offers and not total.reserved
+        # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
+        key: tuple[object, ...] = (id(total), free.vector, id(free.members))
+        if not is_simple:
+            key += (agent.used, agent.active)
+            key += tuple([(role, part.vector, id(part.members)) for role, part in free.reserved.items()])
+        if key in groups:
+            groups[key].agents.append(agent)
+        else:
+            groups[key] = _Alike([agent], total, free.vector, is_simple)
+    return list(groups.values())
+
+
+def _members(groups: Sequence[_Alike]) -> list[Agent]:
+    return [agent for group in groups for agent in group.agents]
 
 
 def _count(groups: Sequence[_Alike]) -> int:
-    return sum(map(len, groups))
+    return sum([len(group.agents) for group in groups])
 
 
 def _as_unreserved(bundle: Bundle, role: str) -> Bundle:

@@ -25,7 +25,7 @@ DEFAULT_ENTRIES = 10
 MAX_ENTRIES = 200
 _MOST_SUBJECTS = 5
 # Beyond the first entry. Past this, an entry gets the reasons that its framework last had.
-_MOST_STEPS = 20_000
+_MOST_STEPS = 10_000
 
 
 class Why:
