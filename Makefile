@@ -23,7 +23,7 @@ demo: $(RUNNABLE)
 	$(BIN)/evenhand demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 2 --quiet
+	$(BIN)/pytest --numprocesses 3 --quiet
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation --seeds 10000

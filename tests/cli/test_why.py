@@ -71,7 +71,7 @@ def test_events_are_followed_and_resumed(user):
     assert [event["id"] for event in user.json("events", "watched", "--cursor", first["cursor"])] == [second["id"]]
 
     marker, *lines = user.output("events", "watched", "--cursor", "earlier-1").splitlines()
-    assert marker.startswith("--- another master") and len(lines) == 2
+    assert marker.startswith("--- the master has restarted") and len(lines) == 2
 
 
 def test_bad_flags_are_refused_by_name(user):

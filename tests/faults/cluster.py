@@ -17,12 +17,12 @@ _AGENT_RESOURCES = "cpus:4;mem:1024"
 
 class Master(Served):
     def __init__(self, folder, log_file, port, flags):
-        super().__init__("master", folder, log_file, [f"--port={port}", *flags])
+        super().__init__("master", folder, log_file, [f"--port={port}", "--http-port=0", *flags])
         self.port = port
         self.address = f"127.0.0.1:{port}"
 
     def is_listening(self):
-        return self.has_socket(lambda socket: socket.status == psutil.CONN_LISTEN)
+        return self.has_socket(lambda socket: socket.status == psutil.CONN_LISTEN and socket.laddr.port == self.port)
 
 
 class Cluster:
