@@ -90,8 +90,9 @@ class Views:
         agents = self._cluster.agents
         return (self.agent(agents[each]) if each in agents else None for each in list(agents))
 
-    def frameworks(self) -> Listing[FrameworkStatus]:
-        return (None if each.removed else self._framework(each) for each in list(self._cluster.frameworks.values()))
+    def frameworks(self, *, with_demand: bool = True) -> Listing[FrameworkStatus]:
+        frameworks = list(self._cluster.frameworks.values())
+        return (None if each.removed else self._framework(each, with_demand) for each in frameworks)
 
     def offers(self) -> Listing[OfferStatus]:
         held = [offer for framework in self._cluster.frameworks.values() for offer in framework.offers.values()]
@@ -137,7 +138,7 @@ class Views:
         framework = self._cluster.frameworks.get(task.framework_id)
         return framework is not None and framework.owner == caller.name
 
-    def _framework(self, framework: FrameworkRecord) -> FrameworkStatus:
+    def _framework(self, framework: FrameworkRecord, with_demand: bool = True) -> FrameworkStatus:
         allocator = self._cluster.allocator
         usage = allocator.framework_usage(framework.id)
         return FrameworkStatus(
@@ -147,7 +148,7 @@ class Views:
             used=usage.used,
             offered=usage.offered,
             tasks=framework.live_tasks,
-            demand=allocator.demand_of(framework.id),
+            demand=allocator.demand_of(framework.id) if with_demand else [],
             failover_deadline=self._frameworks.failover_deadline(framework),
             owner=framework.owner,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, TypeVar, cast
 
@@ -19,6 +20,7 @@ _KEPT_PER_SECOND_OF_WORK = 20
 class BriefCache:
     def __init__(self) -> None:
         self._answers: dict[Hashable, asyncio.Task[Any]] = {}
+        self._viewers: Counter[asyncio.Task[Any]] = Counter()
 
     async def get(self, key: Hashable, make: Callable[[], Coroutine[Any, Any, _Answer]]) -> _Answer:
         if (answer := self._answers.get(key)) is None:
@@ -26,8 +28,17 @@ class BriefCache:
             answer.add_done_callback(functools.partial(self._keep_a_while, key, now()))
             if len(self._answers) > _MOST_ANSWERS:
                 del self._answers[next(iter(self._answers))]
-        # One viewer's leaving must not cancel it for the others.
-        return cast(_Answer, await asyncio.shield(answer))
+        self._viewers[answer] += 1
+        try:
+            # One viewer's leaving must not cancel it for the others.
+            return cast(_Answer, await asyncio.shield(answer))
+        finally:
+            self._viewers[answer] -= 1
+            if not self._viewers[answer]:
+                del self._viewers[answer]
+                # Or asking and hanging up would queue work without bound.
+                if answer.cancel():
+                    self._drop(key, answer)
 
     def clear(self) -> None:
         self._answers.clear()

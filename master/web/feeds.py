@@ -19,7 +19,7 @@ from evenhand.v1 import types_pb2
 
 _Message = TypeVar("_Message")
 
-_FIRST_EVENTS = 200
+_FIRST_EVENTS = 300
 _HEARTBEAT_SECONDS = 5.0
 # Nobody reads faster, and a flood of output must not keep the master busy.
 _PAUSE_SECONDS = 0.05

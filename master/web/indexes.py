@@ -1,6 +1,7 @@
 """Sorted, searchable lists of roles, agents, frameworks and tasks, from which pages are cut."""
 
 import heapq
+import itertools
 import operator
 import re
 from collections import Counter
@@ -43,14 +44,17 @@ def agent_index(core: MasterCore, order: str) -> Work[Index[str]]:
     return (yield from _sorted(rows))
 
 
-def framework_index(core: MasterCore) -> Work[Index[FrameworkStatus]]:
-    total = core.cluster.allocator.total
+def framework_index(core: MasterCore) -> Work[Index[tuple[FrameworkStatus, float]]]:
+    """Each with the number of tasks that it waits for, which may be infinite."""
+    allocator = core.cluster.allocator
+    total = allocator.total
 
-    def row(each: FrameworkStatus) -> tuple[Any, str, FrameworkStatus]:
+    def row(each: FrameworkStatus) -> tuple[Any, str, tuple[FrameworkStatus, float]]:
         text = " ".join([each.id, each.spec.name, each.owner, *each.spec.roles]).casefold()
-        return -dominant_share(each.used, total), text, each
+        entries = (entry for entry in allocator.open_entries(each.id) if entry.demand and not entry.client.suppressed)
+        return -dominant_share(each.used, total), text, (each, sum(entry.count - entry.offered for entry in entries))
 
-    rows = yield from listed(row(each) if each else None for each in core.views.frameworks())
+    rows = yield from listed(row(each) if each else None for each in core.views.frameworks(with_demand=False))
     return (yield from _sorted(rows))
 
 
@@ -61,7 +65,8 @@ def task_index(core: MasterCore, caller: Principal, include_ended: bool) -> Work
         if task is not None:
             update = task.update
             names = (update.task_id, update.launch_id, update.state.value, update.agent_id)
-            text = " ".join([*names, task.framework_id, task.framework_name, task.role, task.owner]).casefold()
+            roles = itertools.accumulate(task.role.split("/"), "{}/{}".format)
+            text = " ".join([*names, task.framework_id, task.framework_name, *roles, task.owner]).casefold()
             rows[update.launch_id] = -task.launched_at, text, update.launch_id
         yield
     return (yield from _sorted(list(rows.values())))

@@ -1,6 +1,7 @@
 """The cluster as the dashboard gets it in JSON. Amounts are thousandths by name, and times are Unix seconds."""
 
 import itertools
+import math
 import shlex
 from collections.abc import Mapping
 
@@ -56,8 +57,7 @@ def agent_row(agent: AgentStatus) -> Row:
     }
 
 
-def framework_row(framework: FrameworkStatus) -> Row:
-    entries = [status for role in framework.demand if not role.suppressed for _, status in role.entries or ()]
+def framework_row(framework: FrameworkStatus, waiting_tasks: float) -> Row:
     return {
         "id": framework.id,
         "name": framework.spec.name,
@@ -66,8 +66,8 @@ def framework_row(framework: FrameworkStatus) -> Row:
         "more_roles": max(0, len(framework.spec.roles) - _MOST_LISTED),
         "state": "connected" if framework.connected else "disconnected",
         "tasks": framework.tasks,
-        "waiting_tasks": sum(status.open or 0 for status in entries),
-        "wants_all": any(status.open is None for status in entries),
+        "waiting_tasks": 0 if waiting_tasks == math.inf else int(waiting_tasks),
+        "wants_all": waiting_tasks == math.inf,
         "used": _in_order(framework.used),
         "offered": _in_order(framework.offered),
     }

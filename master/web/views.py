@@ -53,7 +53,7 @@ class Views:
 
     async def frameworks(self, call: Call) -> web.Response:
         index = await self._shared(call, "frameworks", indexes.framework_index(call.reign.engine.core))
-        return await _page(call, index, rows.framework_row)
+        return await _page(call, index, lambda item: rows.framework_row(*item))
 
     async def tasks(self, call: Call) -> web.Response:
         core, caller = call.reign.engine.core, call.caller

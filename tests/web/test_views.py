@@ -103,6 +103,31 @@ async def test_an_edit_shows_at_once_and_unrounded(site, monkeypatch):
     await site.simulate_agents({"a": "cpus:8;mem:2Gi"})
     await site.ask("PATCH", "/api/roles", json={"name": "lab", **settings})
     assert (await site.get("/api/roles"))["rows"][0]["settings"] == settings
+    await site.ask("PATCH", "/api/roles", json={"name": "lab", "weight": "", "limit": "none"})
+    assert (await site.get("/api/roles"))["rows"][0]["settings"] == {**settings, "weight": "1", "limit": ""}
+
+
+async def test_a_role_finds_the_tasks_under_it_and_a_framework_counts_what_waits(site):
+    await site.simulate_agents({"a": "cpus:2;mem:8Gi"})
+    await site.run("f", "eng/web", 5, fit=2)
+    matches = [(await site.get(f"/api/tasks?search=%22{role}%22"))["matches"] for role in ("eng", "eng/web", "web")]
+    assert matches == [2, 2, 0]
+    [row] = (await site.get("/api/frameworks"))["rows"]
+    assert (row["waiting_tasks"], row["wants_all"]) == (3, False)
+
+
+async def test_an_answer_that_nobody_waits_for_is_given_up():
+    answers, making = cache.BriefCache(), asyncio.Future()
+
+    async def make():
+        making.set_result(asyncio.current_task())
+        await asyncio.Future()
+
+    viewer = asyncio.create_task(answers.get("key", make))
+    work = await making
+    viewer.cancel()
+    await eventually(work.cancelled)
+    assert await answers.get("key", lambda: asyncio.sleep(0, "fresh")) == "fresh"
 
 
 async def test_viewers_share_an_answer_even_if_the_first_leaves():
