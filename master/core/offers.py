@@ -46,6 +46,8 @@ class Offers:
             if framework.asked_at is not None:
                 cluster.stats.offer_wait_seconds.observe(now - framework.asked_at)
                 framework.asked_at = None
+            if framework.waits:
+                _forget_reasons_told(framework, grant)
             offer_id = f"{self._id_prefix}{grant.serial}"
             framework.offers[offer_id] = offer = OfferRecord(offer_id, grant, framework, agent, now)
             agent.on_offer = True
@@ -205,3 +207,10 @@ def outstanding(framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[Of
         elif not _OFFER_ID.fullmatch(offer_id):
             raise invalid(f"offer_ids[{index}]", f"{quoted(offer_id)} is not an offer id")
     return offers
+
+
+def _forget_reasons_told(framework: FrameworkRecord, grant: Grant) -> None:
+    """To a framework an offer ends the wait, so it must be told again if some of the entry goes on waiting."""
+    for entry_id in grant.entries:
+        if watched := framework.waits.get((grant.role, entry_id)):
+            watched.told = ""

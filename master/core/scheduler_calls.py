@@ -141,7 +141,7 @@ class SchedulerCalls:
         if len(call.entries) > 1:
             link.holder.admit(cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
         reply.demand = cluster.allocator.request(framework.id, role, call.entries)
-        if not any(status.open != 0 for status in reply.demand):
+        if not any(entry.demand for entry in cluster.allocator.open_entries(framework.id)):
             framework.asked_at = None
         elif framework.asked_at is None:
             framework.asked_at = cluster.now
@@ -213,6 +213,7 @@ class SchedulerCalls:
     ) -> LaunchResult:
         update = TaskUpdate(task_id, state, time=self._cluster.now, reason=reason, message=error.message)
         self._cluster.tell_framework(framework.link, update)
+        self._cluster.stats.ended_tasks[state] += 1
         message, details = (
             f"task {task_id!r} was refused: {error.message}",
             {"reason": reason.value, "owner": framework.owner},

@@ -10,10 +10,13 @@ from evenhand.model import (
     Demand,
     ErrorCode,
     EvenhandError,
+    FrameworkSpec,
     ReasonKind,
     Resources,
     RoleChange,
     SubjectKind,
+    TaskSpec,
+    TaskState,
     Waiting,
     calls,
     parse_amounts,
@@ -267,6 +270,36 @@ def test_a_framework_is_told_once_for_each_change_of_cause_and_then_the_master_r
     driver.core.set_time(driver.core.next_wake)
     driver.settle()
     assert driver.core.next_wake == float("inf")
+
+
+def test_what_still_waits_after_an_offer_is_told_again(driver):
+    def told():
+        driver.advance(5)
+        return [each.reasons[0].kind.value for each in framework.take(Waiting)]
+
+    driver.agent()
+    limit(driver, "eng", "cpus:0")
+    framework = driver.framework(role="eng", demand=3)
+    assert (told(), told()) == (["limit"], [])
+    limit(driver, "eng", "cpus:1")
+    assert len(framework.offers()) == 1
+    assert (told(), told()) == (["limit"], [])
+
+
+def test_a_request_in_another_role_does_not_reset_the_time_to_an_offer(driver):
+    framework = driver.framework(role="a", demand=1)
+    framework.call(calls.UpdateFramework(FrameworkSpec("f", ["a", "b"]), ["b"]))
+    framework.call(calls.RequestResources("b", []))
+    driver.advance(7)
+    driver.agent()
+    assert driver.core.cluster.stats.offer_wait_seconds.sum == pytest.approx(7, abs=1)
+
+
+def test_a_refused_launch_counts_as_an_ended_task(driver):
+    driver.agent()
+    framework = driver.framework(demand=1)
+    framework.accept(framework.offers(), TaskSpec("t", "true", Resources.of(cpus=99)))
+    assert driver.core.cluster.stats.ended_tasks[TaskState.ERROR] == 1
 
 
 def test_demand_that_is_served_promptly_is_never_explained(driver):
