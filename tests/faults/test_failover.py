@@ -19,7 +19,7 @@ from tests.faults.role_changes import changing_roles
 from tests.faults.workload import ROLE, running_workload
 
 STEPPED_DOWN = "has lost the lead, and is on standby"
-ADMISSIONS = ("registered with", "subscribed as")
+ADMISSIONS = ("registered with", ") subscribed")
 STALE_ROLE = "told-to-a-frozen-master"
 
 pytestmark = pytest.mark.timeout(300)

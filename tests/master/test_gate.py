@@ -198,7 +198,7 @@ async def test_a_short_chunk_is_not_taken_for_the_end_of_a_log(channel, operator
     answering.cancel()
 
 
-async def test_one_token_cannot_have_many_log_streams_stuck(master, channel, monkeypatch):
+async def test_one_token_cannot_have_many_log_streams_stuck(master, channel, operator, monkeypatch):
     monkeypatch.setattr(gate, "_MOST_UNREAD", 2)
     monkeypatch.setattr(gate, "_UNREAD_SECONDS", 0)
     agent, _scheduler = await agent_with_a_task(channel)
@@ -209,9 +209,20 @@ async def test_one_token_cannot_have_many_log_streams_stuck(master, channel, mon
         master, options=[("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)]
     ) as own:
         stub = operator_pb2_grpc.OperatorServiceStub(own)
-        _unread = [stub.ReadLog(pb.ReadLogRequest(task="t")) for _ in range(2)]
-        request = pb.ReadLogRequest(task="t").SerializeToString()
-        assert await status_of(channel, GUARDED["ReadLog"], request) == "RESOURCE_EXHAUSTED"
+        request, unread = pb.ReadLogRequest(task="t"), []
+
+        async def refusal():
+            # Any of them may be the one that is ended, so more are added until two are stuck.
+            unread.append(stub.ReadLog(request))
+            reading = operator.ReadLog(request)
+            try:
+                await reading.read()
+            except grpc.aio.AioRpcError as error:
+                return error
+            reading.cancel()
+
+        error = await eventually(refusal)
+        assert error.code() is grpc.StatusCode.RESOURCE_EXHAUSTED and "not being read" in error.details()
     answering.cancel()
 
 
