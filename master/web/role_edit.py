@@ -12,7 +12,7 @@ from evenhand.master.web.guard import refusal
 from evenhand.master.web.inputs import fields_in
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.resource_text import parse_amounts
-from evenhand.model.roles import RoleChange, RolePolicy
+from evenhand.model.roles import DEFAULT_POLICY, RoleChange
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire.operator import write_role_change
 
@@ -37,7 +37,7 @@ async def edit_role(cache: BriefCache, call: Call) -> web.Response:
 def _parsed(setting: str, text: str) -> float | Mapping[str, int]:
     try:
         if setting == "weight":
-            return float(text.strip() or RolePolicy().weight)
+            return float(text.strip() or DEFAULT_POLICY.weight)
         return {} if text.strip().lower() == "none" else parse_amounts(text)
     except ValueError:
         raise invalid(setting, f"{quoted(text)} is not a number") from None
