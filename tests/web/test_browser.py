@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -102,6 +103,22 @@ async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, pa
     await page.keyboard.press("Enter")
     await expect(page.locator("h2")).to_have_text([f"{kind} {name}" for kind in ("Framework", "Role", "Agent")])
     await check(".entry")
+
+
+@pytest.mark.parametrize("scheme", ["light", "dark"])
+async def test_the_page_follows_the_systems_light_or_dark(site, page, scheme):
+    await site.simulate_agents({"a": "cpus:4;mem:4Gi"})
+    await site.run("f", "lab", 6, fit=4)
+    await page.emulate_media(color_scheme=scheme)
+    await page.goto(site.master.sign_in_url())
+    await expect(page.get_by_role("rowheader", name="lab")).to_be_visible()
+
+    async def brightness(name):
+        colour = await page.evaluate("(name) => getComputedStyle(document.body)[name]", name)
+        return sum(map(int, re.fullmatch(r"rgb\((\d+), (\d+), (\d+)\)", colour).groups())) / 3
+
+    paper, ink = await brightness("backgroundColor"), await brightness("color")
+    assert (paper - ink if scheme == "light" else ink - paper) > 150
 
 
 async def test_a_role_is_edited_refused_and_forced_by_keyboard_alone(site, page):
