@@ -5,9 +5,11 @@ from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amounts
 from evenhand.model.constraints import Constraint, ConstraintTest
 from evenhand.model.demand import Demand, DemandStatus
+from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.health import HealthCheck
 from evenhand.model.history import ClusterEvent
 from evenhand.model.ranges import Ranges
 from evenhand.model.reasons import Explanation, NearestMiss, Reason, ReasonKind, SubjectKind, Waiting
@@ -38,11 +40,13 @@ __all__ = [
     "Demand",
     "DemandStatus",
     "DrainNotice",
+    "Endpoint",
     "ErrorCode",
     "EvenhandError",
     "Explanation",
     "FrameworkSpec",
     "FrameworkStatus",
+    "HealthCheck",
     "LaunchResult",
     "LogStream",
     "NearestMiss",

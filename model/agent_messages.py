@@ -44,12 +44,15 @@ class Forget:
 
 @dataclass(slots=True)
 class ReadLog:
+    """With a `reader`, the agent answers only if that is the task's owner or its framework's."""
+
     request_id: int
     launch_id: str
     stream: LogStream
     offset: int
     max_bytes: int
     wait_seconds: float
+    reader: str = ""
 
 
 @dataclass(slots=True)

@@ -1,9 +1,13 @@
 """Checks on the plain values that users supply."""
 
+from collections.abc import Sequence
+
 from evenhand.model.errors import invalid, quoted
 
 MAX_NAME_LENGTH = 255
 YEAR_SECONDS = 365 * 24 * 3600.0
+# Linux refuses to start a program with one argument of 128 KiB.
+MAX_COMMAND_BYTES = 120 * 1024
 
 
 def check_name(field: str, name: str) -> None:
@@ -25,6 +29,24 @@ def check_seconds(field: str, seconds: float) -> None:
         raise invalid(field, f"must be between 0 and {YEAR_SECONDS:.0f} seconds (a year), not {seconds}")
 
 
+def check_seconds_between(field: str, seconds: float, least: float, most: float) -> None:
+    if not isinstance(seconds, (int, float)) or not least <= seconds <= most:
+        raise invalid(field, f"must be between {least:g} and {most:g} seconds, not {quoted(seconds)}")
+
+
 def check_count(field: str, count: int, maximum: int) -> None:
     if not isinstance(count, int) or not 0 <= count <= maximum:
         raise invalid(field, f"must be a whole number from 0 to the maximum of {maximum}, not {quoted(count)}")
+
+
+def check_process_text(field: str, texts: Sequence[str]) -> None:
+    try:
+        joined = " ".join(texts).encode()
+    except TypeError:
+        raise invalid(field, "must hold only text") from None
+    except UnicodeEncodeError:
+        raise invalid(field, "holds bytes that are not UTF-8") from None
+    if b"\0" in joined:
+        raise invalid(field, "holds a NUL character")
+    if len(joined) > MAX_COMMAND_BYTES:
+        raise invalid(field, f"is {len(joined)} bytes long; the maximum is {MAX_COMMAND_BYTES}")

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from evenhand.model.amounts import checked_amounts
 from evenhand.model.checks import check_count, check_name, check_seconds
+from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.resources import MAX_PORT
 from evenhand.model.roles import DEFAULT_ROLE, check_role
@@ -19,13 +20,14 @@ MAX_ALTERNATIVES = 16
 class FrameworkSpec:
     """`min_offer` lists alternatives, in thousandths by name, of which a classic offer must contain one.
 
-    None takes the master's minimum, and an empty list admits anything.
+    None takes the master's minimum, and an empty list admits anything. `endpoint` publishes a service of its own.
     """
 
     name: str
     roles: Sequence[str] = (DEFAULT_ROLE,)
     failover_seconds: float = DEFAULT_FAILOVER_SECONDS
     min_offer: Sequence[Mapping[str, int]] | None = None
+    endpoint: Endpoint | None = None
 
     def __post_init__(self) -> None:
         check_name("name", self.name)
@@ -33,6 +35,8 @@ class FrameworkSpec:
         check_seconds("failover_seconds", self.failover_seconds)
         if self.min_offer is not None:
             object.__setattr__(self, "min_offer", checked_minimum(self.min_offer))
+        if self.endpoint is not None and not isinstance(self.endpoint, Endpoint):
+            raise invalid("endpoint", f"must be an Endpoint, not {quoted(self.endpoint)}")
 
 
 def checked_roles(field: str, roles: Sequence[str]) -> tuple[str, ...]:

@@ -4,13 +4,14 @@ import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from evenhand.model.checks import check_count, check_name, check_seconds
+from evenhand.model.checks import check_count, check_name, check_process_text, check_seconds, check_seconds_between
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.health import HealthCheck
 from evenhand.model.resources import MAX_PORT, NOTHING, Resources, check_request
 
 DEFAULT_GRACE_SECONDS = 5.0
-# Linux refuses to start a program with one argument of 128 KiB.
-MAX_COMMAND_BYTES = 120 * 1024
+MAX_KEEP_ROOM_SECONDS = 600.0
+MAX_PATH_BYTES = 4095
 SHOWN_CHARACTERS = 1024
 
 
@@ -38,7 +39,8 @@ class TaskState(enum.Enum):
 _ENDINGS = ("FINISHED", "FAILED", "KILLED", "GONE")
 _NEXT_STATES: dict[str, set[str]] = {
     "STAGING": {"RUNNING", "KILLING", "ERROR", "DROPPED", *_ENDINGS},
-    "RUNNING": {"KILLING", *_ENDINGS},
+    # RUNNING follows RUNNING when the task's health changes.
+    "RUNNING": {"RUNNING", "KILLING", *_ENDINGS},
     "KILLING": {*_ENDINGS},
     # These two are never numbered steps. They stand in for the true state while the master does not know it.
     "UNKNOWN": {"STAGING", "RUNNING", "KILLING", "ERROR", "DROPPED", *_ENDINGS},
@@ -65,6 +67,8 @@ class TaskReason(enum.Enum):
     AGENT_AWAITED = "agent_awaited"
     AGENT_UNREACHABLE = "agent_unreachable"
     FORBIDDEN = "forbidden"
+    REPLACED = "replaced"
+    NOTHING_TO_REPLACE = "nothing_to_replace"
 
 
 class LogStream(enum.Enum):
@@ -78,7 +82,10 @@ class TaskSpec:
 
     `ports` asks for that many ports beyond any named in `resources`. `demand_id` is the entry whose count
     the launch lowers; a task without resources takes that entry's shape. `owner` is the principal on whose behalf a
-    delegate or an admin launches it.
+    delegate or an admin launches it. `cwd` is the working folder, if not the sandbox.
+
+    If the task ends by itself, its room stays booked for `keep_room_seconds` or until its last update is acknowledged.
+    `replaces` is the launch whose room it takes over; `Framework.replace` sets it.
     """
 
     id: str
@@ -89,6 +96,10 @@ class TaskSpec:
     demand_id: str = ""
     grace_seconds: float = DEFAULT_GRACE_SECONDS
     owner: str = ""
+    health: HealthCheck | None = None
+    cwd: str = ""
+    keep_room_seconds: float = 0.0
+    replaces: str = ""
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -96,7 +107,7 @@ class TaskSpec:
             object.__setattr__(self, "command", tuple(self.command))
         if not self.command or not self.command[0]:
             raise invalid("command", "must not be empty")
-        _check_process_text("command", self.argv)
+        check_process_text("command", self.argv)
         check_request("resources", self.resources)
         check_count("ports", self.ports, MAX_PORT)
         if self.env:
@@ -106,6 +117,14 @@ class TaskSpec:
         check_seconds("grace_seconds", self.grace_seconds)
         if self.owner:
             check_name("owner", self.owner)
+        if self.health is not None and not isinstance(self.health, HealthCheck):
+            raise invalid("health", f"must be a HealthCheck, not {quoted(self.health)}")
+        if self.cwd != "":
+            _check_folder(self.cwd)
+        if self.keep_room_seconds != 0:
+            check_seconds_between("keep_room_seconds", self.keep_room_seconds, 0, MAX_KEEP_ROOM_SECONDS)
+        if self.replaces != "":
+            check_name("replaces", self.replaces)
 
     @property
     def argv(self) -> Sequence[str]:
@@ -119,6 +138,8 @@ class TaskUpdate:
     `launch_id` is unique in the cluster. `sequence` counts a launch's updates from 1; each is delivered until
     acknowledged. With sequence 0 the update is sent once: it answers a call (a refused launch, a reconciliation), or
     says that the task's agent has become unreachable or is back.
+
+    `healthy` is None without a health check or before its first verdict. When it is False, `message` has the cause.
     """
 
     task_id: str
@@ -131,6 +152,7 @@ class TaskUpdate:
     message: str = ""
     exit_code: int | None = None
     signal: int | None = None
+    healthy: bool | None = None
 
 
 def cut_short(argv: Sequence[str]) -> Sequence[str]:
@@ -144,20 +166,15 @@ def cut_short(argv: Sequence[str]) -> Sequence[str]:
 
 
 def _check_environment(env: Mapping[str, str]) -> None:
-    _check_process_text("env", [*env, *env.values()])
+    check_process_text("env", [*env, *env.values()])
     for name in env:
         if not name or "=" in name:
             raise invalid("env", f"{quoted(name)} cannot name an environment variable")
 
 
-def _check_process_text(field: str, texts: Sequence[str]) -> None:
-    try:
-        joined = " ".join(texts).encode()
-    except TypeError:
-        raise invalid(field, "must hold only text") from None
-    except UnicodeEncodeError:
-        raise invalid(field, "holds bytes that are not UTF-8") from None
-    if b"\0" in joined:
-        raise invalid(field, "holds a NUL character")
-    if len(joined) > MAX_COMMAND_BYTES:
-        raise invalid(field, f"is {len(joined)} bytes long; the maximum is {MAX_COMMAND_BYTES}")
+def _check_folder(cwd: str) -> None:
+    check_process_text("cwd", [cwd])
+    if not cwd.startswith("/"):
+        raise invalid("cwd", f"{quoted(cwd)} is not an absolute path")
+    if len(cwd.encode()) > MAX_PATH_BYTES:
+        raise invalid("cwd", f"is {len(cwd.encode())} bytes long; the maximum is {MAX_PATH_BYTES}")

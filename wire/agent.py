@@ -160,12 +160,19 @@ def _fill_log_query(message: pb.LogQuery, query: ReadLog) -> None:
     message.offset = query.offset
     message.max_bytes = query.max_bytes
     message.wait_seconds = query.wait_seconds
+    message.reader = query.reader
 
 
 def _read_log_query(message: pb.LogQuery) -> ReadLog:
     stream = values.LOG_STREAMS.member("stream", message.stream)
     return ReadLog(
-        message.request_id, message.launch_id, stream, message.offset, message.max_bytes, message.wait_seconds
+        message.request_id,
+        message.launch_id,
+        stream,
+        message.offset,
+        message.max_bytes,
+        message.wait_seconds,
+        message.reader,
     )
 
 

@@ -7,9 +7,11 @@ from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import MAX_NAMES
 from evenhand.model.constraints import Constraint, ConstraintTest
 from evenhand.model.demand import MAX_CONSTRAINTS, Demand, DemandStatus
+from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 from evenhand.model.events import Offer
 from evenhand.model.frameworks import DEFAULT_FAILOVER_SECONDS, FrameworkSpec
+from evenhand.model.health import DEFAULT_FAILURES, DEFAULT_INTERVAL_SECONDS, DEFAULT_TIMEOUT_SECONDS, HealthCheck
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.roles import DEFAULT_ROLE
@@ -100,6 +102,14 @@ def read_demand_status(message: pb.DemandStatus) -> DemandStatus:
     return DemandStatus(message.id, None, None, message.fits_no_agent)
 
 
+def write_endpoint(endpoint: Endpoint) -> pb.Endpoint:
+    return pb.Endpoint(service=endpoint.service, address=endpoint.address, certificate=endpoint.certificate)
+
+
+def read_endpoint(message: pb.Endpoint) -> Endpoint:
+    return Endpoint(message.service, message.address, message.certificate)
+
+
 def fill_framework_spec(message: pb.FrameworkSpec, spec: FrameworkSpec) -> None:
     message.name = spec.name
     message.roles.extend(spec.roles)
@@ -108,6 +118,8 @@ def fill_framework_spec(message: pb.FrameworkSpec, spec: FrameworkSpec) -> None:
         message.min_offer.SetInParent()
         for alternative in spec.min_offer:
             fill_amounts(message.min_offer.alternatives.add(), alternative)
+    if spec.endpoint is not None:
+        message.endpoint.CopyFrom(write_endpoint(spec.endpoint))
 
 
 def read_framework_spec(message: pb.FrameworkSpec) -> FrameworkSpec:
@@ -117,6 +129,7 @@ def read_framework_spec(message: pb.FrameworkSpec) -> FrameworkSpec:
         tuple(message.roles) or (DEFAULT_ROLE,),
         message.failover_seconds if message.HasField("failover_seconds") else DEFAULT_FAILOVER_SECONDS,
         minimum if message.HasField("min_offer") else None,
+        read_field("endpoint", read_endpoint, message.endpoint) if message.HasField("endpoint") else None,
     )
 
 
@@ -160,6 +173,28 @@ def read_offer(message: pb.Offer) -> Offer:
     )
 
 
+def write_health_check(check: HealthCheck) -> pb.HealthCheck:
+    return pb.HealthCheck(
+        command=check.command,
+        port=check.port,
+        path=check.path,
+        interval_seconds=check.interval_seconds,
+        timeout_seconds=check.timeout_seconds,
+        failures=check.failures,
+    )
+
+
+def read_health_check(message: pb.HealthCheck) -> HealthCheck:
+    return HealthCheck(
+        message.command,
+        message.port if message.HasField("port") else None,
+        message.path,
+        message.interval_seconds if message.HasField("interval_seconds") else DEFAULT_INTERVAL_SECONDS,
+        message.timeout_seconds if message.HasField("timeout_seconds") else DEFAULT_TIMEOUT_SECONDS,
+        message.failures if message.HasField("failures") else DEFAULT_FAILURES,
+    )
+
+
 def fill_task_spec(message: pb.TaskSpec, task: TaskSpec) -> None:
     message.id = task.id
     if isinstance(task.command, str):
@@ -175,6 +210,14 @@ def fill_task_spec(message: pb.TaskSpec, task: TaskSpec) -> None:
     message.grace_seconds = task.grace_seconds
     if task.owner:
         message.owner = task.owner
+    if task.health is not None:
+        message.health.CopyFrom(write_health_check(task.health))
+    if task.cwd:
+        message.cwd = task.cwd
+    if task.keep_room_seconds:
+        message.keep_room_seconds = task.keep_room_seconds
+    if task.replaces:
+        message.replaces = task.replaces
 
 
 def read_task_spec(message: pb.TaskSpec) -> TaskSpec:
@@ -189,6 +232,10 @@ def read_task_spec(message: pb.TaskSpec) -> TaskSpec:
         message.demand_id,
         message.grace_seconds if message.HasField("grace_seconds") else DEFAULT_GRACE_SECONDS,
         message.owner,
+        read_field("health", read_health_check, message.health) if message.HasField("health") else None,
+        message.cwd,
+        message.keep_room_seconds,
+        message.replaces,
     )
 
 
@@ -205,6 +252,8 @@ def fill_update(message: pb.TaskUpdate, update: TaskUpdate) -> None:
         message.exit_code = update.exit_code
     if update.signal is not None:
         message.signal = update.signal
+    if update.healthy is not None:
+        message.healthy = update.healthy
 
 
 def read_update(message: pb.TaskUpdate) -> TaskUpdate:
@@ -219,6 +268,7 @@ def read_update(message: pb.TaskUpdate) -> TaskUpdate:
         message.message,
         message.exit_code if message.HasField("exit_code") else None,
         message.signal if message.HasField("signal") else None,
+        message.healthy if message.HasField("healthy") else None,
     )
 
 

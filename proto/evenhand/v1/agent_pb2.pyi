@@ -447,6 +447,7 @@ class LogQuery(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     MAX_BYTES_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    READER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Repeated in the answer."""
     launch_id: _builtins.str
@@ -459,6 +460,8 @@ class LogQuery(_message.Message):
     """The most to return."""
     wait_seconds: _builtins.float
     """How long to wait for output if there is none at the offset and the task has not ended."""
+    reader: _builtins.str
+    """If set, the answer is NOT_FOUND unless this principal owns the task or its framework."""
     def __init__(
         self,
         *,
@@ -468,10 +471,11 @@ class LogQuery(_message.Message):
         offset: _builtins.int = ...,
         max_bytes: _builtins.int = ...,
         wait_seconds: _builtins.float = ...,
+        reader: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_id", b"launch_id", "max_bytes", b"max_bytes", "offset", b"offset", "request_id", b"request_id", "stream", b"stream", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_id", b"launch_id", "max_bytes", b"max_bytes", "offset", b"offset", "reader", b"reader", "request_id", b"request_id", "stream", b"stream", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -263,7 +263,7 @@ class Accept(_message.Message):
     """A filter on what is left. Absent: 5 for classic offers, none for shaped ones."""
     @_builtins.property
     def offer_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """One or more offers for the same agent and role, which are pooled."""
+        """Offers for the same agent and role, which are pooled. There may be none if every task replaces another."""
 
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TaskSpec]:

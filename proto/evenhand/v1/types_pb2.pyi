@@ -142,7 +142,7 @@ class _TaskStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskState.V
     TASK_STATE_STAGING: _TaskState.ValueType  # 1
     """Booked, and on its way to the agent."""
     TASK_STATE_RUNNING: _TaskState.ValueType  # 2
-    """Its process has started."""
+    """Its process has started. Sent again whenever its health changes."""
     TASK_STATE_KILLING: _TaskState.ValueType  # 3
     """It was sent TERM, and still holds its resources."""
     TASK_STATE_FINISHED: _TaskState.ValueType  # 4
@@ -170,7 +170,7 @@ TASK_STATE_UNSPECIFIED: TaskState.ValueType  # 0
 TASK_STATE_STAGING: TaskState.ValueType  # 1
 """Booked, and on its way to the agent."""
 TASK_STATE_RUNNING: TaskState.ValueType  # 2
-"""Its process has started."""
+"""Its process has started. Sent again whenever its health changes."""
 TASK_STATE_KILLING: TaskState.ValueType  # 3
 """It was sent TERM, and still holds its resources."""
 TASK_STATE_FINISHED: TaskState.ValueType  # 4
@@ -233,6 +233,10 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     """Its agent has been silent for too long."""
     TASK_REASON_FORBIDDEN: _TaskReason.ValueType  # 17
     """Its owner may not run it."""
+    TASK_REASON_REPLACED: _TaskReason.ValueType  # 18
+    """A replacing launch took its place."""
+    TASK_REASON_NOTHING_TO_REPLACE: _TaskReason.ValueType  # 19
+    """The launch that it was to replace holds no room, is being replaced or killed, or its agent is away or draining."""
 
 class TaskReason(_TaskReason, metaclass=_TaskReasonEnumTypeWrapper):
     """Why a task came to a state."""
@@ -273,6 +277,10 @@ TASK_REASON_AGENT_UNREACHABLE: TaskReason.ValueType  # 16
 """Its agent has been silent for too long."""
 TASK_REASON_FORBIDDEN: TaskReason.ValueType  # 17
 """Its owner may not run it."""
+TASK_REASON_REPLACED: TaskReason.ValueType  # 18
+"""A replacing launch took its place."""
+TASK_REASON_NOTHING_TO_REPLACE: TaskReason.ValueType  # 19
+"""The launch that it was to replace holds no room, is being replaced or killed, or its agent is away or draining."""
 Global___TaskReason: _TypeAlias = TaskReason  # noqa: Y015
 
 class _LogStream:
@@ -746,6 +754,36 @@ class MinOffer(_message.Message):
 Global___MinOffer: _TypeAlias = MinOffer  # noqa: Y015
 
 @_typing.final
+class Endpoint(_message.Message):
+    """Where a framework serves a gRPC service of its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    CERTIFICATE_FIELD_NUMBER: _builtins.int
+    service: _builtins.str
+    """The service's full name, such as "evenhand.v1.JobsService"."""
+    address: _builtins.str
+    """HOST:PORT."""
+    certificate: _builtins.str
+    """The PEM of its self-signed certificate, for the name "evenhand-master"."""
+    def __init__(
+        self,
+        *,
+        service: _builtins.str = ...,
+        address: _builtins.str = ...,
+        certificate: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "certificate", b"certificate", "service", b"service"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
+
+@_typing.final
 class FrameworkSpec(_message.Message):
     """What a framework says about itself."""
 
@@ -755,6 +793,7 @@ class FrameworkSpec(_message.Message):
     ROLES_FIELD_NUMBER: _builtins.int
     FAILOVER_SECONDS_FIELD_NUMBER: _builtins.int
     MIN_OFFER_FIELD_NUMBER: _builtins.int
+    ENDPOINT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For people; need not be unique."""
     failover_seconds: _builtins.float
@@ -767,6 +806,10 @@ class FrameworkSpec(_message.Message):
     def min_offer(self) -> Global___MinOffer:
         """Replaces the master's minimum for classic offers."""
 
+    @_builtins.property
+    def endpoint(self) -> Global___Endpoint:
+        """A service to publish. Callers send it their tokens, so only a delegate or an admin may set this."""
+
     def __init__(
         self,
         *,
@@ -774,10 +817,11 @@ class FrameworkSpec(_message.Message):
         roles: _abc.Iterable[_builtins.str] | None = ...,
         failover_seconds: _builtins.float | None = ...,
         min_offer: Global___MinOffer | None = ...,
+        endpoint: Global___Endpoint | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds", "failover_seconds", b"failover_seconds", "min_offer", b"min_offer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds", "endpoint", b"endpoint", "failover_seconds", b"failover_seconds", "min_offer", b"min_offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds", "failover_seconds", b"failover_seconds", "min_offer", b"min_offer", "name", b"name", "roles", b"roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds", "endpoint", b"endpoint", "failover_seconds", b"failover_seconds", "min_offer", b"min_offer", "name", b"name", "roles", b"roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__failover_seconds: _TypeAlias = _typing.Literal["failover_seconds"]  # noqa: Y015
     _WhichOneofArgType__failover_seconds: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds"]  # noqa: Y015
@@ -963,6 +1007,65 @@ class Offer(_message.Message):
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
 
 @_typing.final
+class HealthCheck(_message.Message):
+    """How an agent tells whether a running task is well. Nothing is killed for failing it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMMAND_FIELD_NUMBER: _builtins.int
+    PORT_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
+    TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    command: _builtins.str
+    """A command line for /bin/sh, run with the task's user, environment and folder. It passes on exit 0.
+    Give this or `port`.
+    """
+    port: _builtins.int
+    """An index into the task's ports: 0 is $PORT0. It passes if a TCP connection on 127.0.0.1 is taken."""
+    path: _builtins.str
+    """With `port`, makes it an HTTP GET that passes on 200 to 399. No redirect is followed."""
+    interval_seconds: _builtins.float
+    """The time between checks. Absent: 5."""
+    timeout_seconds: _builtins.float
+    """A check that takes longer fails. Absent: 2."""
+    failures: _builtins.int
+    """How many failures in a row make the task unhealthy. Absent: 3."""
+    def __init__(
+        self,
+        *,
+        command: _builtins.str = ...,
+        port: _builtins.int | None = ...,
+        path: _builtins.str = ...,
+        interval_seconds: _builtins.float | None = ...,
+        timeout_seconds: _builtins.float | None = ...,
+        failures: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_failures", b"_failures", "_interval_seconds", b"_interval_seconds", "_port", b"_port", "_timeout_seconds", b"_timeout_seconds", "failures", b"failures", "interval_seconds", b"interval_seconds", "port", b"port", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failures", b"_failures", "_interval_seconds", b"_interval_seconds", "_port", b"_port", "_timeout_seconds", b"_timeout_seconds", "command", b"command", "failures", b"failures", "interval_seconds", b"interval_seconds", "path", b"path", "port", b"port", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__failures: _TypeAlias = _typing.Literal["failures"]  # noqa: Y015
+    _WhichOneofArgType__failures: _TypeAlias = _typing.Literal["_failures", b"_failures"]  # noqa: Y015
+    _WhichOneofReturnType__interval_seconds: _TypeAlias = _typing.Literal["interval_seconds"]  # noqa: Y015
+    _WhichOneofArgType__interval_seconds: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__port: _TypeAlias = _typing.Literal["port"]  # noqa: Y015
+    _WhichOneofArgType__port: _TypeAlias = _typing.Literal["_port", b"_port"]  # noqa: Y015
+    _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
+    _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__failures) -> _WhichOneofReturnType__failures | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__interval_seconds) -> _WhichOneofReturnType__interval_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__port) -> _WhichOneofReturnType__port | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
+
+Global___HealthCheck: _TypeAlias = HealthCheck  # noqa: Y015
+
+@_typing.final
 class TaskSpec(_message.Message):
     """What to run."""
 
@@ -997,6 +1100,10 @@ class TaskSpec(_message.Message):
     DEMAND_ID_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    HEALTH_FIELD_NUMBER: _builtins.int
+    CWD_FIELD_NUMBER: _builtins.int
+    KEEP_ROOM_SECONDS_FIELD_NUMBER: _builtins.int
+    REPLACES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework. It may be used again once the task's last update is acknowledged."""
     shell: _builtins.str
@@ -1011,6 +1118,16 @@ class TaskSpec(_message.Message):
     """The principal whose task it is, and whose roles and Unix user apply. Empty: the framework's own.
     A delegate must name a user or an admin, an admin may, and a user may name only itself.
     """
+    cwd: _builtins.str
+    """The absolute working folder, entered as the task's user. Empty: the sandbox."""
+    keep_room_seconds: _builtins.float
+    """If the task ends as FINISHED or FAILED, its room stays booked until its last update is acknowledged or this
+    time has passed, so that a launch can still replace it. At most 600.
+    """
+    replaces: _builtins.str
+    """The launch id of a task of the same framework whose room this one takes over, ports included. Only the growth
+    comes from the offers. The agent kills that task, and starts this one when it is gone.
+    """
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. Give this or `shell`."""
@@ -1022,6 +1139,10 @@ class TaskSpec(_message.Message):
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Environment variables."""
+
+    @_builtins.property
+    def health(self) -> Global___HealthCheck:
+        """Its health check, if any."""
 
     def __init__(
         self,
@@ -1035,10 +1156,14 @@ class TaskSpec(_message.Message):
         demand_id: _builtins.str = ...,
         grace_seconds: _builtins.float | None = ...,
         owner: _builtins.str = ...,
+        health: Global___HealthCheck | None = ...,
+        cwd: _builtins.str = ...,
+        keep_room_seconds: _builtins.float = ...,
+        replaces: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds", "resources", b"resources"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds", "health", b"health", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "demand_id", b"demand_id", "env", b"env", "grace_seconds", b"grace_seconds", "id", b"id", "owner", b"owner", "ports", b"ports", "resources", b"resources", "shell", b"shell"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "cwd", b"cwd", "demand_id", b"demand_id", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "id", b"id", "keep_room_seconds", b"keep_room_seconds", "owner", b"owner", "ports", b"ports", "replaces", b"replaces", "resources", b"resources", "shell", b"shell"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
@@ -1062,6 +1187,7 @@ class TaskUpdate(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
+    HEALTHY_FIELD_NUMBER: _builtins.int
     task_id: _builtins.str
     """The id its framework gave it."""
     state: Global___TaskState.ValueType
@@ -1085,6 +1211,8 @@ class TaskUpdate(_message.Message):
     """The command's exit code, if it exited."""
     signal: _builtins.int
     """The signal that ended the command, if one did."""
+    healthy: _builtins.bool
+    """Its health check's verdict; if false, `message` has the cause. Absent without a check or before a verdict."""
     def __init__(
         self,
         *,
@@ -1098,17 +1226,22 @@ class TaskUpdate(_message.Message):
         message: _builtins.str = ...,
         exit_code: _builtins.int | None = ...,
         signal: _builtins.int | None = ...,
+        healthy: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_signal", b"_signal", "exit_code", b"exit_code", "signal", b"signal"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_healthy", b"_healthy", "_signal", b"_signal", "exit_code", b"exit_code", "healthy", b"healthy", "signal", b"signal"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_signal", b"_signal", "agent_id", b"agent_id", "exit_code", b"exit_code", "launch_id", b"launch_id", "message", b"message", "reason", b"reason", "sequence", b"sequence", "signal", b"signal", "state", b"state", "task_id", b"task_id", "time", b"time"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_healthy", b"_healthy", "_signal", b"_signal", "agent_id", b"agent_id", "exit_code", b"exit_code", "healthy", b"healthy", "launch_id", b"launch_id", "message", b"message", "reason", b"reason", "sequence", b"sequence", "signal", b"signal", "state", b"state", "task_id", b"task_id", "time", b"time"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
+    _WhichOneofReturnType__healthy: _TypeAlias = _typing.Literal["healthy"]  # noqa: Y015
+    _WhichOneofArgType__healthy: _TypeAlias = _typing.Literal["_healthy", b"_healthy"]  # noqa: Y015
     _WhichOneofReturnType__signal: _TypeAlias = _typing.Literal["signal"]  # noqa: Y015
     _WhichOneofArgType__signal: _TypeAlias = _typing.Literal["_signal", b"_signal"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__exit_code) -> _WhichOneofReturnType__exit_code | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__healthy) -> _WhichOneofReturnType__healthy | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__signal) -> _WhichOneofReturnType__signal | None: ...
 

@@ -1,0 +1,57 @@
+"""How an agent tells whether a running task is well."""
+
+import re
+from dataclasses import dataclass
+
+from evenhand.model.checks import check_count, check_process_text, check_seconds_between
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.resources import MAX_PORT
+
+DEFAULT_INTERVAL_SECONDS = 5.0
+DEFAULT_TIMEOUT_SECONDS = 2.0
+DEFAULT_FAILURES = 3
+# One task's checks must not keep its agent busy.
+MIN_CHECK_SECONDS = 0.05
+MAX_CHECK_SECONDS = 24 * 3600.0
+MAX_FAILURES = 10_000
+MAX_PATH_LENGTH = 2048
+
+_PATH = re.compile(r"/[!-~]*")
+
+
+@dataclass(frozen=True, slots=True)
+class HealthCheck:
+    """Give `command` or `port`. The task is unhealthy after `failures` failures in a row, and healthy after a pass.
+
+    `command` goes to `/bin/sh`, with the task's user, environment and folder, and passes on exit 0. `port` is an index
+    into the task's ports, so 0 is `$PORT0`. Alone it is a TCP connect on 127.0.0.1; with `path` it is an HTTP GET that
+    passes on 200 to 399 and follows no redirect.
+    """
+
+    command: str = ""
+    port: int | None = None
+    path: str = ""
+    interval_seconds: float = DEFAULT_INTERVAL_SECONDS
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    failures: int = DEFAULT_FAILURES
+
+    def __post_init__(self) -> None:
+        check_process_text("command", [self.command])
+        if bool(self.command) == (self.port is not None):
+            raise invalid("command", "give either command or port")
+        if self.port is not None:
+            check_count("port", self.port, MAX_PORT)
+        if self.path != "":
+            self._check_path()
+        check_seconds_between("interval_seconds", self.interval_seconds, MIN_CHECK_SECONDS, MAX_CHECK_SECONDS)
+        check_seconds_between("timeout_seconds", self.timeout_seconds, MIN_CHECK_SECONDS, MAX_CHECK_SECONDS)
+        if not isinstance(self.failures, int) or not 1 <= self.failures <= MAX_FAILURES:
+            raise invalid("failures", f"must be a whole number from 1 to {MAX_FAILURES}, not {quoted(self.failures)}")
+
+    def _check_path(self) -> None:
+        if self.port is None:
+            raise invalid("path", "needs a port, and cannot go with a command")
+        if not isinstance(self.path, str) or not _PATH.fullmatch(self.path):
+            raise invalid("path", f"{quoted(self.path)} must start with / and be printable ASCII without spaces")
+        if len(self.path) > MAX_PATH_LENGTH:
+            raise invalid("path", f"has {len(self.path)} characters; the maximum is {MAX_PATH_LENGTH}")
