@@ -14,6 +14,7 @@ from evenhand.model import (
     AgentStatus,
     ClusterEvent,
     ClusterStatus,
+    Endpoint,
     EvenhandError,
     Explanation,
     FrameworkStatus,
@@ -35,7 +36,7 @@ from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection
 from evenhand.wire.reasons import SUBJECT_KINDS, read_explanation
 from evenhand.wire.tokens import checked_token
-from evenhand.wire.values import LOG_STREAMS
+from evenhand.wire.values import LOG_STREAMS, read_endpoint
 
 _BACKUP_SECONDS = 300.0
 _LAUNCH_ID = re.compile(r"t-[0-9a-f]{8}-[0-9]+")
@@ -130,6 +131,13 @@ class Operator:
     async def teardown_framework(self, framework: str) -> None:
         await self._change("TeardownFramework", pb.TeardownFrameworkRequest, framework=framework)
 
+    async def find_service(self, name: str) -> Endpoint:
+        """Where a framework serves the gRPC service of this full name.
+
+        UNAVAILABLE while that framework is away, and NOT_FOUND if no framework publishes it.
+        """
+        return read_endpoint((await self._read("FindService", pb.FindServiceRequest, service=name)).endpoint)
+
     async def list_tasks(
         self, *, framework: str = "", role: str = "", agent: str = "", include_ended: bool = False
     ) -> list[TaskStatus]:
@@ -212,6 +220,7 @@ class Operator:
         self,
         task: str,
         *,
+        agent: str = "",
         stream: LogStream = LogStream.STDOUT,
         offset: int = 0,
         follow: bool = False,
@@ -224,11 +233,14 @@ class Operator:
         master or agent that is away, and resumes where it was. With `wait_while` it waits from the start, and
         the minute begins only when that returns false. `on_gap` is told how many bytes are skipped whenever the
         agent's cap on logs has dropped output that was yet to be read.
+
+        With `agent`, where it ran, `task` must be a launch id. The output can then be read even after the master
+        has forgotten the launch, for as long as the agent keeps the sandbox.
         """
         if not isinstance(stream, LogStream):
             raise invalid("stream", f"must be LogStream.STDOUT or LogStream.STDERR, not {quoted(stream)}")
-        request = _request(pb.ReadLogRequest, task=task, stream=LOG_STREAMS.number(stream), offset=offset)
-        if follow and not _LAUNCH_ID.fullmatch(request.task):
+        request = _request(pb.ReadLogRequest, task=task, agent=agent, stream=LOG_STREAMS.number(stream), offset=offset)
+        if follow and not agent and not _LAUNCH_ID.fullmatch(request.task):
             request.task = await self._launch_of(request.task)
         reader = LogReader(self._leader, request, on_gap)
         async with contextlib.aclosing(reader.read(follow=follow, wait_while=wait_while)) as pieces:

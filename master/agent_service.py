@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import grpc
 
 from evenhand.master.core.records import AgentLink
+from evenhand.master.core.views import LogSource
 from evenhand.master.engine import Engine
 from evenhand.master.streams import Stream
 from evenhand.model.agent_messages import LogChunk, ReadLog, ToAgent
@@ -42,7 +43,7 @@ class AgentStream(Stream[agent_pb2.AgentReport]):
                     answer.set_result(LogChunk(request_id, error=_unavailable("disconnected")))
 
     async def read_log(
-        self, reader: str, launch_id: str, stream: LogStream, offset: int, wait_seconds: float
+        self, reader: str, source: LogSource, stream: LogStream, offset: int, wait_seconds: float
     ) -> LogChunk:
         if not self._writable:
             raise _unavailable("disconnected")
@@ -53,7 +54,8 @@ class AgentStream(Stream[agent_pb2.AgentReport]):
         self._last_request_id = request_id = self._last_request_id + 1
         answer: asyncio.Future[LogChunk] = asyncio.get_running_loop().create_future()
         self._log_reads[request_id] = answer
-        self.link.outbox.append(ReadLog(request_id, launch_id, stream, offset, _LOG_CHUNK_BYTES, wait_seconds))
+        query = ReadLog(request_id, source.launch_id, stream, offset, _LOG_CHUNK_BYTES, wait_seconds, source.reader)
+        self.link.outbox.append(query)
         self.collect()
         try:
             async with asyncio.timeout(wait_seconds + _ANSWER_SECONDS):

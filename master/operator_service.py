@@ -16,14 +16,13 @@ from evenhand.master.event_feed import EventFeed
 from evenhand.master.paging import Pager
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.model.status import TaskStatus
 from evenhand.store import Store
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import operator as wire
 from evenhand.wire.fields import read_field, read_list
 from evenhand.wire.reasons import SUBJECT_KINDS, write_explanation
 from evenhand.wire.tokens import new_token
-from evenhand.wire.values import LOG_STREAMS
+from evenhand.wire.values import LOG_STREAMS, write_endpoint
 
 _FOLLOW_WAIT_SECONDS = 10.0
 # An explanation looks at every agent, and is charged for it.
@@ -33,7 +32,7 @@ _BACKUP_BYTES_PER_MESSAGE = 2**20
 # Calls about tasks and frameworks also check whose they are.
 ALLOWED_KINDS = {
     **dict.fromkeys(("GetCluster", "ListRoles", "ListAgents", "ListFrameworks", "ListOffers"), READERS),
-    **dict.fromkeys(("ListTasks", "ReadLog", "Explain", "ReadEvents"), READERS),
+    **dict.fromkeys(("ListTasks", "ReadLog", "Explain", "ReadEvents", "FindService"), READERS),
     **dict.fromkeys(("KillTask", "TeardownFramework"), SCHEDULERS),
     **dict.fromkeys(("UpdateRoles", "DeleteRole", "DrainAgent", "ActivateAgent", "RemoveAgent"), ADMINS),
     **dict.fromkeys(("CreateToken", "ListTokens", "RevokeToken", "Backup"), ADMINS),
@@ -107,6 +106,10 @@ class OperatorService:
         await self._change(lambda: self._operations.teardown_framework(caller, request.framework))
         return pb.TeardownFrameworkResponse()
 
+    async def FindService(self, caller: Principal, request: pb.FindServiceRequest) -> pb.FindServiceResponse:
+        endpoint = await self._call(lambda: self._views.find_service(request.service))
+        return pb.FindServiceResponse(endpoint=write_endpoint(endpoint))
+
     async def ListTasks(self, caller: Principal, request: pb.ListTasksRequest) -> pb.ListTasksResponse:
         start = functools.partial(
             self._views.tasks, caller, request.framework, request.role, request.agent, request.include_ended
@@ -129,13 +132,11 @@ class OperatorService:
 
     async def ReadLog(self, caller: Principal, request: pb.ReadLogRequest) -> AsyncIterator[pb.ReadLogResponse]:
         """Asks the agent for a chunk only when the last one is sent, so a slow reader buffers nothing here."""
-        task = await self._call(lambda: self._views.find_task(caller, request.task))
+        source = await self._call(lambda: self._views.find_log(caller, request.task, request.agent))
         output, offset = LOG_STREAMS.member("stream", request.stream), request.offset
         wait_seconds = _FOLLOW_WAIT_SECONDS if request.follow else 0.0
         while True:
-            chunk = await self._stream_of(task).read_log(
-                caller.name, task.update.launch_id, output, offset, wait_seconds
-            )
+            chunk = await self._stream_of(source.agent_id).read_log(caller.name, source, output, offset, wait_seconds)
             if chunk.data:
                 yield pb.ReadLogResponse(data=chunk.data, offset=chunk.offset)
             if chunk.complete or not (request.follow or chunk.more):
@@ -190,8 +191,7 @@ class OperatorService:
     async def _record(self, caller: Principal, kind: str, deed: str) -> None:
         await self._call(lambda: self._core.cluster.record(kind, f"{caller.name!r} {deed}", actor=caller.name))
 
-    def _stream_of(self, task: TaskStatus) -> AgentStream:
-        agent_id = task.update.agent_id
+    def _stream_of(self, agent_id: str) -> AgentStream:
         agent = self._core.cluster.agents.get(agent_id)
         if agent is None:
             raise EvenhandError(ErrorCode.NOT_FOUND, f"agent {agent_id}, which has the task's output, has left")

@@ -11,7 +11,8 @@ from evenhand.master.core.offers import Offers
 from evenhand.master.core.patience import Patience
 from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord
-from evenhand.master.core.rights import check_roles, forbidden
+from evenhand.master.core.rights import PUBLISHERS, check_roles, forbidden, require
+from evenhand.master.core.services import Services
 from evenhand.master.core.stored import REMOVED_FRAMEWORK, Removal, StoredFramework
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tombstones import Tombstones
@@ -49,6 +50,7 @@ class Frameworks:
         self._removed = Tombstones(REMOVED_FRAMEWORK, removed)
         self._patience = Patience(cluster, self._fail_over_in_vain)
         self._owned: Counter[str] = Counter()
+        self.services = Services()
 
     def recover(self, stored: Mapping[str, StoredFramework]) -> None:
         for framework_id, row in stored.items():
@@ -81,12 +83,13 @@ class Frameworks:
         if call.reconnecting and framework.instance not in ("", call.instance):
             raise _replaced()
         row = StoredFramework(call.framework, caller.name, framework.created_at, call.instance, None)
-        try:
-            yield from self._store(framework, row)
-        except EvenhandError:
-            # Merely being back is no change, so a full disk does not keep a framework from its tasks.
-            if framework.stored is None or row != framework.stored._replace(deadline=None):
-                raise
+        with self.services.claimed(framework, call.framework.endpoint):
+            try:
+                yield from self._store(framework, row)
+            except EvenhandError:
+                # Merely being back is no change, so a full disk does not keep a framework from its tasks.
+                if framework.stored is None or row != framework.stored._replace(deadline=None):
+                    raise
         return framework
 
     def subscribe(self, link: FrameworkLink, framework: FrameworkRecord, call: Subscribe) -> None:
@@ -115,10 +118,12 @@ class Frameworks:
     ) -> Steps[None]:
         _check_spec(caller, spec, suppressed)
         if spec != framework.spec:
-            yield from self._store(framework, framework.to_store()._replace(spec=spec))
+            with self.services.claimed(framework, spec.endpoint):
+                yield from self._store(framework, framework.to_store()._replace(spec=spec))
 
     def update(self, framework: FrameworkRecord, spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
         framework.spec = spec
+        self.services.note(framework)
         if framework.link is not None:
             roles = set(spec.roles)
             leaving = [offer for offer in framework.offers.values() if offer.grant.role not in roles]
@@ -139,6 +144,7 @@ class Frameworks:
         if link is not None:
             cluster.close(link, self._gone(framework.id))
         framework.removed = True
+        self.services.note(framework)
         self._owned[framework.owner] -= 1
         self._patience.cancel(framework)
         self._offers.forget_framework(framework)
@@ -195,6 +201,7 @@ class Frameworks:
         self._cluster.allocator.add_framework(framework.id, ())
         self._cluster.frameworks[framework.id] = framework
         self._owned[framework.owner] += not framework.removed
+        self.services.note(framework)
 
     def _detach(self, framework: FrameworkRecord) -> None:
         """Ends the subscription, with its offers, filters and demand. Tasks stay."""
@@ -244,6 +251,8 @@ def spec_of_owner(launch: Launch) -> FrameworkSpec:
 
 def _check_spec(caller: Principal, spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
     check_roles(caller, spec.roles)
+    if spec.endpoint is not None:
+        require(caller, PUBLISHERS, "publishing an endpoint")
     roles = set(spec.roles)
     for index, role in enumerate(suppressed):
         if role not in roles:

@@ -9,6 +9,8 @@ from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 ADMINS = (TokenKind.ADMIN,)
 ATTACHERS = (TokenKind.ADMIN, TokenKind.AGENT)
 VOUCHERS = (TokenKind.ADMIN, TokenKind.DELEGATE)
+# Those who call a published service send it their tokens.
+PUBLISHERS = VOUCHERS
 OWNERS = (TokenKind.ADMIN, TokenKind.USER)
 SCHEDULERS = (*OWNERS, TokenKind.DELEGATE)
 READERS = (*SCHEDULERS, TokenKind.READ_ONLY)

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.agents import AgentSpec
+from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.ranges import Ranges
@@ -68,8 +69,9 @@ class StoredFramework(NamedTuple):
         spec = self.spec
         minimum = None if spec.min_offer is None else [dict(each) for each in spec.min_offer]
         described = {"name": spec.name, "roles": spec.roles, "failover": spec.failover_seconds, "min_offer": minimum}
+        published = {} if spec.endpoint is None else {"endpoint": asdict(spec.endpoint)}
         standing = {"instance": self.instance, "deadline": self.deadline}
-        return _dump(**described, owner=self.owner, created_at=self.created_at, **standing)
+        return _dump(**described, **published, owner=self.owner, created_at=self.created_at, **standing)
 
 
 class StoredAgent(NamedTuple):
@@ -158,7 +160,8 @@ def _read_into(state: StoredState, kind: str, name: str, row: _Json) -> None:
         standing = _optional_seconds(row["drain_deadline"]), _typed(row["unreachable"], bool)
         state.agents[name] = StoredAgent(spec, _typed(row["key_sha256"], str), float(row["reborn_at"]), *standing)
     elif kind == FRAMEWORK:
-        described = FrameworkSpec(row["name"], row["roles"], row["failover"], row["min_offer"])
+        endpoint = Endpoint(**row["endpoint"]) if "endpoint" in row else None
+        described = FrameworkSpec(row["name"], row["roles"], row["failover"], row["min_offer"], endpoint)
         origin = _typed(row["owner"], str), float(row["created_at"])
         away_until = _optional_seconds(row["deadline"])
         state.frameworks[name] = StoredFramework(described, *origin, _typed(row["instance"], str), away_until)

@@ -1,7 +1,7 @@
 """Finds what an operator names, and describes it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks
@@ -10,6 +10,7 @@ from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferReco
 from evenhand.master.core.rights import OVERSEERS, forbidden
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.access import Principal, TokenKind
+from evenhand.model.checks import check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.roles import check_role, is_within
 from evenhand.model.status import AgentState, AgentStatus, ClusterStatus, FrameworkStatus, OfferStatus, TaskStatus
@@ -21,11 +22,20 @@ _Found = TypeVar("_Found")
 Listing = Iterator[_Found | None]
 
 
+class LogSource(NamedTuple):
+    """`reader` is the name whose right the agent must check, if the master cannot."""
+
+    agent_id: str
+    launch_id: str
+    reader: str = ""
+
+
 class Views:
     def __init__(self, cluster: Cluster, tasks: Tasks, frameworks: Frameworks) -> None:
         self._cluster = cluster
         self._tasks = tasks
         self._frameworks = frameworks
+        self.find_service = frameworks.services.find
 
     def find_agent(self, name: str) -> AgentRecord:
         agents = self._cluster.agents
@@ -52,6 +62,14 @@ class Views:
         all_known = all(agent.has_reported for agent in self._cluster.agents.values())
         hint = "" if all_known else ", but the master has yet to hear from some agents"
         raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no task {quoted(name)}{hint}")
+
+    def find_log(self, caller: Principal, name: str, agent: str) -> LogSource:
+        """With `agent`, the name is a launch id, which the master may have forgotten."""
+        if agent and name not in self._cluster.tasks and name not in self._tasks.ended:
+            check_name("task", name)
+            return LogSource(self.find_agent(agent).spec.id, name, "" if caller.kind in OVERSEERS else caller.name)
+        update = self.find_task(caller, name).update
+        return LogSource(update.agent_id, update.launch_id)
 
     def tasks_called(self, caller: Principal, name: str) -> list[TaskStatus]:
         visible = (

@@ -1217,6 +1217,52 @@ class TeardownFrameworkResponse(_message.Message):
 Global___TeardownFrameworkResponse: _TypeAlias = TeardownFrameworkResponse  # noqa: Y015
 
 @_typing.final
+class FindServiceRequest(_message.Message):
+    """Asks where a service is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SERVICE_FIELD_NUMBER: _builtins.int
+    service: _builtins.str
+    """Its full name, such as "evenhand.v1.JobsService"."""
+    def __init__(
+        self,
+        *,
+        service: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["service", b"service"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindServiceRequest: _TypeAlias = FindServiceRequest  # noqa: Y015
+
+@_typing.final
+class FindServiceResponse(_message.Message):
+    """Where the service is."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENDPOINT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def endpoint(self) -> _types_pb2.Endpoint:
+        """As the one connected framework that serves it has published it."""
+
+    def __init__(
+        self,
+        *,
+        endpoint: _types_pb2.Endpoint | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FindServiceResponse: _TypeAlias = FindServiceResponse  # noqa: Y015
+
+@_typing.final
 class TaskStatus(_message.Message):
     """A task."""
 
@@ -1404,6 +1450,7 @@ class ReadLogRequest(_message.Message):
     STREAM_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Its launch id, or a task id that only one framework uses."""
     stream: _types_pb2.LogStream.ValueType
@@ -1412,6 +1459,10 @@ class ReadLogRequest(_message.Message):
     """Where to start, in bytes. A negative offset counts back from the end."""
     follow: _builtins.bool
     """Go on until the task has ended and all its output is sent."""
+    agent: _builtins.str
+    """The agent that ran it, by id or hostname. Then `task` must be a launch id, and may be one that the master has
+    forgotten, for as long as the agent keeps its sandbox.
+    """
     def __init__(
         self,
         *,
@@ -1419,10 +1470,11 @@ class ReadLogRequest(_message.Message):
         stream: _types_pb2.LogStream.ValueType = ...,
         offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
+        agent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["follow", b"follow", "offset", b"offset", "stream", b"stream", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "follow", b"follow", "offset", b"offset", "stream", b"stream", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

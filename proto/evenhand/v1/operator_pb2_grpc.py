@@ -91,6 +91,11 @@ class OperatorServiceStub:
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.TeardownFrameworkRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_operator__pb2.TeardownFrameworkResponse.FromString,
                 _registered_method=True)
+        self.FindService = channel.unary_unary(
+                '/evenhand.v1.OperatorService/FindService',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.FindServiceRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.FindServiceResponse.FromString,
+                _registered_method=True)
         self.ListTasks = channel.unary_unary(
                 '/evenhand.v1.OperatorService/ListTasks',
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ListTasksRequest.SerializeToString,
@@ -230,6 +235,13 @@ class OperatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FindService(self, request, context):
+        """Where a framework serves a service of its own. UNAVAILABLE while it is away, and NOT_FOUND if there is none.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListTasks(self, request, context):
         """Live tasks, and on request those that ended lately.
         """
@@ -364,6 +376,11 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.TeardownFramework,
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.TeardownFrameworkRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_operator__pb2.TeardownFrameworkResponse.SerializeToString,
+            ),
+            'FindService': grpc.unary_unary_rpc_method_handler(
+                    servicer.FindService,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.FindServiceRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.FindServiceResponse.SerializeToString,
             ),
             'ListTasks': grpc.unary_unary_rpc_method_handler(
                     servicer.ListTasks,
@@ -720,6 +737,33 @@ class OperatorService:
             '/evenhand.v1.OperatorService/TeardownFramework',
             evenhand_dot_v1_dot_operator__pb2.TeardownFrameworkRequest.SerializeToString,
             evenhand_dot_v1_dot_operator__pb2.TeardownFrameworkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FindService(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/FindService',
+            evenhand_dot_v1_dot_operator__pb2.FindServiceRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.FindServiceResponse.FromString,
             options,
             channel_credentials,
             insecure,

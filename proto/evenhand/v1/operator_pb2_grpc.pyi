@@ -57,6 +57,8 @@ class OperatorServiceStub:
     """Every framework."""
     TeardownFramework: _grpc.UnaryUnaryMultiCallable[_operator_pb2.TeardownFrameworkRequest, _operator_pb2.TeardownFrameworkResponse]
     """Removes a framework and kills its tasks."""
+    FindService: _grpc.UnaryUnaryMultiCallable[_operator_pb2.FindServiceRequest, _operator_pb2.FindServiceResponse]
+    """Where a framework serves a service of its own. UNAVAILABLE while it is away, and NOT_FOUND if there is none."""
     ListTasks: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListTasksRequest, _operator_pb2.ListTasksResponse]
     """Live tasks, and on request those that ended lately."""
     KillTask: _grpc.UnaryUnaryMultiCallable[_operator_pb2.KillTaskRequest, _operator_pb2.KillTaskResponse]
@@ -109,6 +111,8 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     """Every framework."""
     TeardownFramework: _aio.UnaryUnaryMultiCallable[_operator_pb2.TeardownFrameworkRequest, _operator_pb2.TeardownFrameworkResponse]  # type: ignore[assignment]
     """Removes a framework and kills its tasks."""
+    FindService: _aio.UnaryUnaryMultiCallable[_operator_pb2.FindServiceRequest, _operator_pb2.FindServiceResponse]  # type: ignore[assignment]
+    """Where a framework serves a service of its own. UNAVAILABLE while it is away, and NOT_FOUND if there is none."""
     ListTasks: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListTasksRequest, _operator_pb2.ListTasksResponse]  # type: ignore[assignment]
     """Live tasks, and on request those that ended lately."""
     KillTask: _aio.UnaryUnaryMultiCallable[_operator_pb2.KillTaskRequest, _operator_pb2.KillTaskResponse]  # type: ignore[assignment]
@@ -224,6 +228,14 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.TeardownFrameworkResponse, _abc.Awaitable[_operator_pb2.TeardownFrameworkResponse]]:
         """Removes a framework and kills its tasks."""
+
+    @_abc_1.abstractmethod
+    def FindService(
+        self,
+        request: _operator_pb2.FindServiceRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.FindServiceResponse, _abc.Awaitable[_operator_pb2.FindServiceResponse]]:
+        """Where a framework serves a service of its own. UNAVAILABLE while it is away, and NOT_FOUND if there is none."""
 
     @_abc_1.abstractmethod
     def ListTasks(
