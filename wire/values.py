@@ -71,10 +71,8 @@ def fill_demand(message: pb.Demand, demand: Demand) -> None:
     if demand.count is not None:
         message.count = demand.count
     message.ports = demand.ports
-    for rule in demand.constraints:
-        message.constraints.add(
-            key=rule.key, test=_CONSTRAINT_TESTS.number(rule.test), values=rule.values, negated=rule.negated
-        )
+    if demand.constraints:
+        message.constraints.extend(map(write_constraint, demand.constraints))
 
 
 def read_demand(message: pb.Demand) -> Demand:
@@ -83,7 +81,7 @@ def read_demand(message: pb.Demand) -> Demand:
         read_field("shape", read_resources, message.shape) if message.HasField("shape") else None,
         message.count if message.HasField("count") else None,
         message.ports,
-        read_list("constraints", _read_constraint, message.constraints, MAX_CONSTRAINTS),
+        read_list("constraints", read_constraint, message.constraints, MAX_CONSTRAINTS),
     )
 
 
@@ -272,7 +270,12 @@ def read_update(message: pb.TaskUpdate) -> TaskUpdate:
     )
 
 
-def _read_constraint(message: pb.Constraint) -> Constraint:
+def write_constraint(rule: Constraint) -> pb.Constraint:
+    test = _CONSTRAINT_TESTS.number(rule.test)
+    return pb.Constraint(key=rule.key, test=test, values=rule.values, negated=rule.negated)
+
+
+def read_constraint(message: pb.Constraint) -> Constraint:
     test = _CONSTRAINT_TESTS.member("test", message.test)
     return Constraint(message.key, test, tuple(message.values), message.negated)
 

@@ -1,0 +1,186 @@
+"""The client of the jobs framework."""
+
+import asyncio
+import builtins
+import contextlib
+import time
+from dataclasses import dataclass
+from typing import Any, Self
+
+import grpc
+
+from evenhand.client import ClientConfig, Operator, find_config
+from evenhand.frameworks.jobs import messages
+from evenhand.frameworks.jobs.spec import JobSpec, check_job_name
+from evenhand.frameworks.jobs.status import JobAction, JobDetails, JobPlan, JobStatus
+from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.checks import check_count
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.roles import check_role
+from evenhand.v1 import jobs_pb2 as pb
+from evenhand.v1.jobs_pb2_grpc import JobsServiceStub
+from evenhand.wire.backoff import delays
+from evenhand.wire.channels import open_channel
+from evenhand.wire.rpc_errors import ERROR_METADATA_KEY, read_status
+from evenhand.wire.tokens import write_token
+
+_DEADLINE_SECONDS = 20.0
+_CONNECT_SECONDS = 5.0
+# Long enough to ride out a restart of the jobs framework.
+_PATIENCE_SECONDS = 5.0
+_LONGEST_PAUSE_SECONDS = 0.5
+_CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
+_MAX_NUMBER = 2**32 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Applied:
+    """`status` is None after a dry run."""
+
+    plan: JobPlan
+    status: JobStatus | None
+
+
+class Jobs:
+    """Submits, reads and controls jobs, inside `async with`. Every failure is an EvenhandError.
+
+    `master` is as for `find_config`, and is asked where the jobs framework is. No call waits for a task. A change
+    that lost its answer is not repeated: its error says so.
+    """
+
+    def __init__(self, master: str | ClientConfig | None = None) -> None:
+        self._config = find_config(master)
+        self._operator = Operator(self._config)
+        self._channel: grpc.aio.Channel | None = None
+        self._dialing = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        await self._operator.__aenter__()
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._hang_up()
+        await self._operator.__aexit__(*exception)
+
+    async def submit(self, spec: JobSpec) -> JobStatus:
+        """Creates a job, and is refused if one of that name has not ended."""
+        reply = await self._call("ApplyJob", pb.ApplyJobRequest(job=_written(spec), create_only=True), changes=True)
+        return messages.read_status(reply.status)
+
+    async def apply(self, spec: JobSpec, *, dry_run: bool = False) -> Applied:
+        """Creates a job, or starts an update. Applying the same again changes nothing while the job has not ended."""
+        request = pb.ApplyJobRequest(job=_written(spec), dry_run=dry_run)
+        reply = await self._call("ApplyJob", request, changes=not dry_run)
+        return Applied(messages.read_plan(reply.plan), None if dry_run else messages.read_status(reply.status))
+
+    async def get(
+        self, name: str, *, first_instance: int = 0, max_instances: int = 100, explain: bool = False
+    ) -> JobDetails:
+        """Lists at most 1,000 instances. With `explain`, the master is asked afresh why the job waits for room."""
+        check_job_name(name)
+        check_count("first_instance", first_instance, _MAX_NUMBER)
+        check_count("max_instances", max_instances, _MAX_NUMBER)
+        request = pb.GetJobRequest(
+            name=name, first_instance=first_instance, max_instances=max_instances, explain=explain
+        )
+        return messages.read_details(await self._call("GetJob", request))
+
+    async def list(self, *, role: str = "", include_ended: bool = False) -> builtins.list[JobStatus]:
+        """Oldest first. `role` selects a subtree."""
+        if role:
+            check_role("role", role)
+        request, jobs = pb.ListJobsRequest(role=role, include_ended=include_ended), []
+        while True:
+            page = await self._call("ListJobs", request)
+            jobs += [messages.read_status(job) for job in page.jobs]
+            if not page.next_page_token:
+                return jobs
+            request.page_token = page.next_page_token
+
+    async def pause(self, name: str) -> JobStatus:
+        """Holds the update, and stops its deadlines."""
+        return await self._control(name, JobAction.PAUSE)
+
+    async def resume(self, name: str) -> JobStatus:
+        return await self._control(name, JobAction.RESUME)
+
+    async def abort(self, name: str) -> JobStatus:
+        """Ends the update, leaving each instance as it is."""
+        return await self._control(name, JobAction.ABORT)
+
+    async def rollback(self, name: str) -> JobStatus:
+        """Undoes the latest update, whether that has ended or not."""
+        return await self._control(name, JobAction.ROLLBACK)
+
+    async def kill(self, name: str) -> JobStatus:
+        """Returns once the kills are under way."""
+        return await self._control(name, JobAction.KILL)
+
+    async def _control(self, name: str, action: JobAction) -> JobStatus:
+        check_job_name(name)
+        request = pb.ControlJobRequest(name=name, action=messages.ACTIONS.number(action))
+        return messages.read_status((await self._call("ControlJob", request, changes=True)).status)
+
+    async def _call(self, method: str, request: object, *, changes: bool = False) -> Any:
+        give_up_at, pauses = time.monotonic() + _PATIENCE_SECONDS, delays(_LONGEST_PAUSE_SECONDS)
+        while True:
+            try:
+                call = getattr(JobsServiceStub(await self._ready_channel()), method)
+                return await call(request, timeout=_DEADLINE_SECONDS, metadata=write_token(self._config.token))
+            except grpc.aio.AioRpcError as failure:
+                trailers = failure.trailing_metadata()
+                if trailers and trailers.get(ERROR_METADATA_KEY):
+                    error = read_status(failure, "")
+                else:
+                    error = _unanswered(failure, changes)
+                    if changes:
+                        raise error from None
+            except EvenhandError as refusal:
+                error = refusal
+            if error.code is not ErrorCode.UNAVAILABLE or time.monotonic() > give_up_at:
+                raise error
+            await asyncio.sleep(next(pauses))
+
+    async def _ready_channel(self) -> grpc.aio.Channel:
+        """Connected before a call is sent, so that a call that never left is not taken for one that may have."""
+        async with self._dialing:
+            if self._channel is None or self._channel.get_state() is not grpc.ChannelConnectivity.READY:
+                await self._hang_up()
+                self._channel = await self._dial()
+            return self._channel
+
+    async def _dial(self) -> grpc.aio.Channel:
+        try:
+            endpoint = await self._operator.find_service(messages.SERVICE_NAME)
+        except EvenhandError as error:
+            if error.code is ErrorCode.NOT_FOUND:
+                message = "this cluster has no jobs framework: start one with `evenhand serve jobs`"
+                raise EvenhandError(ErrorCode.NOT_FOUND, message) from None
+            raise
+        channel = self._channel = open_channel(endpoint.address, endpoint.certificate.encode())
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                while (state := channel.get_state(try_to_connect=True)) in _CONNECTING:
+                    await channel.wait_for_state_change(state)
+        if channel.get_state() is not grpc.ChannelConnectivity.READY:
+            cure = "check that `evenhand serve jobs` runs, and that its --advertise address can be reached from here"
+            message = f"the jobs framework does not answer at {endpoint.address}: {cure}"
+            raise EvenhandError(ErrorCode.UNAVAILABLE, message)
+        return channel
+
+    async def _hang_up(self) -> None:
+        channel, self._channel = self._channel, None
+        if channel is not None:
+            # Closing at once would cancel other callers' calls, which are about to fail with a proper error.
+            await channel.close(_DEADLINE_SECONDS)
+
+
+def _written(spec: JobSpec) -> pb.JobSpec:
+    if not isinstance(spec, JobSpec):
+        raise invalid("spec", f"must be a JobSpec, not {quoted(spec)}")
+    return messages.write_spec(spec)
+
+
+def _unanswered(failure: grpc.aio.AioRpcError, changes: bool) -> EvenhandError:
+    doubt = ", and the change may or may not have been applied: check before you repeat it" if changes else ""
+    return EvenhandError(ErrorCode.UNAVAILABLE, f"the jobs framework gave no answer ({failure.code().name}){doubt}")

@@ -1,0 +1,207 @@
+"""What a job is to run, as its submitter describes it."""
+
+import dataclasses
+import enum
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from fractions import Fraction
+
+from evenhand.model import Constraint, Demand, HealthCheck, Resources, TaskSpec
+from evenhand.model.checks import check_count, check_seconds
+from evenhand.model.demand import check_entries
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.roles import DEFAULT_ROLE, check_role
+from evenhand.model.tasks import DEFAULT_GRACE_SECONDS
+
+DEFAULT_RESOURCES = Resources.of(cpus=1, mem=128)
+MAX_NAME_LENGTH = 63
+MAX_SERVICE_INSTANCES = 10_000
+MAX_BATCH_INSTANCES = 100_000
+MAX_RETRIES = 1000
+MAX_PRIORITY = 1000
+MAX_LAUNCH_RATE = 10_000
+
+_MIN_LAUNCH_RATE = 0.01
+# Demand may have 32. The rest are for keeping to `max_per_agent`, and to one agent.
+_MAX_CONSTRAINTS = 16
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_PERCENT = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,6})?) ?%")
+
+
+class JobKind(enum.Enum):
+    BATCH = "batch"
+    SERVICE = "service"
+
+
+_TASK_SETTINGS = ("command", "role", "resources", "ports", "env", "cwd", "grace_seconds", "health")
+_ONLY_FOR = {
+    JobKind.SERVICE: ("health", "max_per_agent", "update"),
+    JobKind.BATCH: ("retries", "time_limit_seconds", "priority"),
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UpdatePolicy:
+    """How a service moves to a new version; docs/jobs.md explains each setting.
+
+    `min_available` is a count, text such as "80%", or None for all but one. `canary` lists instances by index.
+    """
+
+    batch_size: int = 1
+    watch_seconds: float = 45.0
+    start_deadline_seconds: float = 60.0
+    min_available: int | str | None = None
+    surge: int = 0
+    max_failures: int = 0
+    rollback: bool = True
+    fail_pending: bool = False
+    canary: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("batch_size", "surge", "max_failures"):
+            check_count(name, getattr(self, name), MAX_SERVICE_INSTANCES)
+        check_seconds("watch_seconds", self.watch_seconds)
+        check_seconds("start_deadline_seconds", self.start_deadline_seconds)
+        for name in ("batch_size", "start_deadline_seconds"):
+            if not getattr(self, name):
+                raise invalid(name, "must be above 0")
+        if isinstance(self.min_available, str):
+            _fraction(self.min_available)
+        elif self.min_available is not None:
+            check_count("min_available", self.min_available, MAX_SERVICE_INSTANCES)
+        for index in self.canary:
+            check_count("canary", index, MAX_SERVICE_INSTANCES)
+        object.__setattr__(self, "canary", tuple(sorted(set(self.canary))))
+
+
+@dataclass(frozen=True, slots=True)
+class JobSpec:
+    """A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments.
+
+    A batch job whose `name` is empty is given one. `health`, `max_per_agent` and `update` are for services, and
+    `retries`, `time_limit_seconds` and `priority` for batch jobs. For the limit and the maximum, 0 means none.
+    """
+
+    name: str
+    command: str | Sequence[str]
+    _: KW_ONLY
+    kind: JobKind = JobKind.BATCH
+    role: str = DEFAULT_ROLE
+    instances: int = 1
+    resources: Resources = DEFAULT_RESOURCES
+    ports: int = 0
+    env: Mapping[str, str] = field(default_factory=dict)
+    cwd: str = ""
+    constraints: Sequence[Constraint] = ()
+    grace_seconds: float = DEFAULT_GRACE_SECONDS
+    launch_rate: float = 50.0
+    health: HealthCheck | None = None
+    max_per_agent: int = 0
+    update: UpdatePolicy = UpdatePolicy()  # noqa: RUF009
+    retries: int = 0
+    time_limit_seconds: float = 0.0
+    priority: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, JobKind):
+            raise invalid("kind", f"must be a JobKind, not {quoted(self.kind)}")
+        if self.name or self.kind is JobKind.SERVICE:
+            check_job_name(self.name)
+        check_role("role", self.role)
+        object.__setattr__(self, "constraints", tuple(self.constraints))
+        object.__setattr__(self, "env", dict(self.env))
+        self._check_task()
+        check_launch_rate(self.launch_rate)
+        for kind, names in _ONLY_FOR.items():
+            for name in names if kind is not self.kind else ():
+                if getattr(self, name) != _DEFAULTS[name]:
+                    raise invalid(name, f"is for the kind {kind.value}, and this job's is {self.kind.value}")
+        if self.kind is JobKind.SERVICE:
+            self._check_service()
+        else:
+            self._check_batch()
+
+    def _check_task(self) -> None:
+        # With the longest values that its variables can have, so that no launch can be refused for its size.
+        task = task_of(self, "longest", MAX_BATCH_INSTANCES, 10**9)
+        object.__setattr__(self, "command", task.command)
+        if not self.resources.scalars:
+            raise invalid("resources", "must hold an amount of something, such as cpus")
+        if len(self.constraints) > _MAX_CONSTRAINTS:
+            raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {_MAX_CONSTRAINTS}")
+        check_entries([Demand("job", self.resources, 1, self.ports, self.constraints)])
+
+    def _check_service(self) -> None:
+        check_count("instances", self.instances, MAX_SERVICE_INSTANCES)
+        check_count("max_per_agent", self.max_per_agent, MAX_SERVICE_INSTANCES)
+        ports = self.ports + self.resources.ports.size
+        if self.health is not None and self.health.port is not None and self.health.port >= ports:
+            cure = f"0 means $PORT0, so it needs ports = {self.health.port + 1}"
+            raise invalid("health.port", f"is {self.health.port}, but the job has {ports} ports: {cure}")
+        if self.instances and self.update.canary and self.update.canary[-1] >= self.instances:
+            message = f"there is no instance {self.update.canary[-1]}: they go from 0 to {self.instances - 1}"
+            raise invalid("update.canary", message)
+
+    def _check_batch(self) -> None:
+        check_count("instances", self.instances, MAX_BATCH_INSTANCES)
+        if not self.instances:
+            raise invalid("instances", "must be at least 1 for a batch job")
+        check_count("retries", self.retries, MAX_RETRIES)
+        check_seconds("time_limit_seconds", self.time_limit_seconds)
+        if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:
+            message = f"must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {quoted(self.priority)}"
+            raise invalid("priority", message)
+
+
+_DEFAULTS = {each.name: each.default for each in dataclasses.fields(JobSpec)}
+
+
+def check_job_name(name: str) -> None:
+    if not isinstance(name, str) or len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
+        rule = f"up to {MAX_NAME_LENGTH} letters, digits and _.- that start with a letter or a digit"
+        raise invalid("name", f"{quoted(name)} cannot name a job: use {rule}")
+
+
+def check_launch_rate(rate: float) -> None:
+    if not isinstance(rate, (int, float)) or not _MIN_LAUNCH_RATE <= rate <= MAX_LAUNCH_RATE:
+        raise invalid("launch_rate", f"must be from {_MIN_LAUNCH_RATE} to {MAX_LAUNCH_RATE}, not {quoted(rate)}")
+
+
+def task_of(spec: JobSpec, task_id: str, index: int, launch: int) -> TaskSpec:
+    """What the `launch`th launch of an instance runs."""
+    identity = {"EVENHAND_JOB": spec.name, "EVENHAND_TASK_INDEX": str(index), "EVENHAND_TASK_ATTEMPT": str(launch)}
+    if spec.kind is JobKind.BATCH:
+        identity["EVENHAND_TASK_COUNT"] = str(spec.instances)
+    if taken := identity.keys() & spec.env.keys():
+        raise invalid("env", f"{min(taken)} is set for each task, so the job cannot set it")
+    return TaskSpec(
+        task_id,
+        spec.command,
+        spec.resources,
+        spec.ports,
+        {**spec.env, **identity},
+        grace_seconds=spec.grace_seconds,
+        cwd=spec.cwd,
+        health=spec.health,
+    )
+
+
+def runs_the_same(one: JobSpec, other: JobSpec) -> bool:
+    """Whether a task of the one would do for the other."""
+    return one is other or (
+        all(getattr(one, name) == getattr(other, name) for name in _TASK_SETTINGS)
+        and set(one.constraints) == set(other.constraints)
+    )
+
+
+def stated_minimum(min_available: int | str, instances: int) -> int:
+    return min_available if isinstance(min_available, int) else math.ceil(_fraction(min_available) * instances)
+
+
+def _fraction(text: str) -> Fraction:
+    match = _PERCENT.fullmatch(text.strip())
+    if match is None or Fraction(match[1]) > 100:
+        raise invalid("min_available", f'must be a count, or a part from "0%" to "100%", not {quoted(text)}')
+    return Fraction(match[1]) / 100

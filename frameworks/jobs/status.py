@@ -1,0 +1,138 @@
+"""How jobs stand. jobs.proto describes each field; times are Unix seconds."""
+
+import enum
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evenhand.frameworks.jobs.spec import JobKind, JobSpec
+from evenhand.model import Ranges, Waiting
+
+
+class JobAction(enum.Enum):
+    PAUSE = "pause"
+    RESUME = "resume"
+    ABORT = "abort"
+    ROLLBACK = "rollback"
+    KILL = "kill"
+
+
+class JobState(enum.Enum):
+    PENDING = "pending"
+    RUNNING = "running"
+    KILLING = "killing"
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+
+    @property
+    def is_terminal(self) -> bool:
+        return self in (JobState.FINISHED, JobState.FAILED, JobState.KILLED)
+
+
+class InstanceState(enum.Enum):
+    PENDING = "pending"
+    DELAYED = "delayed"
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    UNKNOWN = "unknown"
+    FINISHED = "finished"
+    FAILED = "failed"
+    KILLED = "killed"
+
+
+class UpdateState(enum.Enum):
+    ROLLING_FORWARD = "rolling_forward"
+    ROLLING_BACK = "rolling_back"
+    PAUSED = "paused"
+    ROLLED_FORWARD = "rolled_forward"
+    ROLLED_BACK = "rolled_back"
+    ABORTED = "aborted"
+    FAILED = "failed"
+
+    @property
+    def is_terminal(self) -> bool:
+        return self not in (UpdateState.ROLLING_FORWARD, UpdateState.ROLLING_BACK, UpdateState.PAUSED)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UpdateStatus:
+    """`summary` is such as "rolled forward, 2 pending". `message` says why it failed, is paused or waits."""
+
+    id: int
+    state: UpdateState
+    from_version: int
+    to_version: int
+    total: int
+    done: int
+    working: int
+    parked: int
+    failed: int
+    min_available: int
+    started_at: float
+    ended_at: float | None
+    summary: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class InstanceStatus:
+    """The task's fields are those of its present task, or else of its last."""
+
+    index: int
+    state: InstanceState
+    version: int
+    launches: int = 0
+    task_id: str = ""
+    launch_id: str = ""
+    agent_id: str = ""
+    hostname: str = ""
+    ports: Sequence[int] = ()
+    healthy: bool | None = None
+    started_at: float | None = None
+    exit_code: int | None = None
+    message: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobStatus:
+    """The counts are of instances. `waiting` has the master's reasons, and `notes` those that lie with the job."""
+
+    name: str
+    kind: JobKind
+    role: str
+    owner: str
+    state: JobState
+    version: int
+    instances: int
+    running: int
+    pending: int
+    available: int
+    finished: int = 0
+    failed: int = 0
+    killed: int = 0
+    submitted_at: float
+    ended_at: float | None
+    update: UpdateStatus | None = None
+    notes: Sequence[str] = ()
+    waiting: Sequence[Waiting] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class JobDetails:
+    status: JobStatus
+    spec: JobSpec
+    instances: Sequence[InstanceStatus]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobPlan:
+    """What applying a description does, by instance. `differences` and `notes` are for people."""
+
+    changed: bool
+    differences: Sequence[str] = ()
+    add: Ranges
+    replace: Ranges
+    remove: Ranges
+    keep: Ranges
+    notes: Sequence[str] = ()
