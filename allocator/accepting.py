@@ -7,7 +7,9 @@ from evenhand.allocator.bundles import EMPTY, Bundle
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, filter_end
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.records import Allocation, Client, Entry, Grant
+from evenhand.allocator.replacing import draw_replacement
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.ranges import Ranges
 from evenhand.model.resources import NOTHING, Resources
 
 
@@ -29,12 +31,7 @@ def accept(
     ledger: Ledger, grants: Sequence[Grant], tasks: Sequence[TaskRequest], now: float, refuse_seconds: float | None
 ) -> list[Allocation | EvenhandError]:
     client, agent = grants[0].client, grants[0].agent
-    left = EMPTY
-    units: dict[Entry, int] = {}
-    for grant in grants:
-        left += grant.bundle
-        for entry, count in grant.units.items():
-            units[entry] = units.get(entry, 0) + count
+    left, units = _pooled(grants)
     _check_sizes_are_known(client, tasks, units)
     served = list(units)
     results: list[Allocation | EvenhandError] = []
@@ -52,16 +49,61 @@ def accept(
                 units[serving] -= 1
             else:
                 units.pop(serving, None)
+    _close(ledger, grants, left, now, refuse_seconds, is_empty=not tasks)
+    return results
+
+
+def replace(
+    ledger: Ledger,
+    room: Allocation,
+    old_ports: Ranges,
+    grants: Sequence[Grant],
+    task: TaskRequest,
+    now: float,
+    refuse_seconds: float | None,
+) -> Resources | EvenhandError:
+    left, units = _pooled(grants)
+    drawn = draw_replacement(ledger.codec, room, left, task.resources, task.ports, old_ports)
+    if isinstance(drawn, EvenhandError):
+        _close(ledger, grants, left, now, refuse_seconds)
+        return drawn
+    kept, growth = drawn
+    ledger.grow_task(room, growth)
+    if grants and (serving := _entry_of(task, room.client, units, list(units))) is not None:
+        ledger.demand.count_launch(serving)
+    _close(ledger, grants, left - growth, now, refuse_seconds)
+    return ledger.codec.unpack(kept + growth)
+
+
+def _pooled(grants: Sequence[Grant]) -> tuple[Bundle, dict[Entry, int]]:
+    pooled = EMPTY
+    units: dict[Entry, int] = {}
+    for grant in grants:
+        pooled += grant.bundle
+        for entry, count in grant.units.items():
+            units[entry] = units.get(entry, 0) + count
+    return pooled, units
+
+
+def _close(
+    ledger: Ledger,
+    grants: Sequence[Grant],
+    left: Bundle,
+    now: float,
+    refuse_seconds: float | None,
+    *,
+    is_empty: bool = False,
+) -> None:
+    """Ends the offers and returns what is left of them. An empty answer is filtered like a decline."""
     for grant in grants:
         ledger.close_offer(grant)
     if left.total:
-        ledger.give_back(client, agent, left)
+        ledger.give_back(grants[0].client, grants[0].agent, left)
         for grant in grants:
-            if refuse_seconds or (refuse_seconds is None and not tasks):
+            if refuse_seconds or (refuse_seconds is None and is_empty):
                 ledger.demand.refuse(grant, left, filter_end(now, refuse_seconds or DEFAULT_REFUSE_SECONDS))
             elif refuse_seconds is None and grant.classic:
                 ledger.demand.refuse_amounts(grant, left, filter_end(now, DEFAULT_REFUSE_SECONDS))
-    return results
 
 
 def _check_sizes_are_known(client: Client, tasks: Sequence[TaskRequest], units: dict[Entry, int]) -> None:

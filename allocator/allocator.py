@@ -19,6 +19,7 @@ from evenhand.model.amounts import format_amount
 from evenhand.model.demand import Demand, DemandStatus, check_entries
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import checked_minimum, checked_roles
+from evenhand.model.ranges import Ranges
 from evenhand.model.reasons import ReasonKind, Waiting
 from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, check_role
@@ -239,14 +240,33 @@ class Allocator:
 
         By default what is left of a classic offer is filtered for 5 s, and what is left of a shaped one is not.
         """
-        if not offers or len(set(offers)) < len(offers):
-            raise invalid("offer_ids", "must list at least one offer, and none twice")
-        for offer in offers:
-            _check_outstanding(offer)
-            if offer.client is not offers[0].client or offer.agent is not offers[0].agent:
-                raise invalid("offer_ids", "offers can be pooled only if they are for the same agent and role")
+        _check_poolable(offers)
         check_refuse_seconds(refuse_seconds)
         return accepting.accept(self._ledger, offers, tasks, now, refuse_seconds)
+
+    def replace(
+        self,
+        room: Allocation,
+        old_ports: Ranges,
+        offers: Sequence[Grant],
+        task: TaskRequest,
+        now: float,
+        refuse_seconds: float | None = None,
+    ) -> Resources | EvenhandError:
+        """Like `accept`, for a task that takes what it can of `room`, `old_ports` first. Gives the task's resources.
+
+        The rest comes from the offers, of which there may be none, and is added to `room`. That never shrinks here.
+        """
+        _check_booked(room)
+        if offers:
+            _check_poolable(offers)
+            if offers[0].client is not room.client or offers[0].agent is not room.agent:
+                where = f"agent {quoted(room.agent_id)} and role {quoted(room.role)}"
+                raise invalid("offer_ids", f"must be for {where}, like the task that is replaced")
+        if not task.resources.scalars:
+            raise invalid("tasks[0].resources", "must hold all that a replacing task needs, such as its cpus")
+        check_refuse_seconds(refuse_seconds)
+        return accepting.replace(self._ledger, room, old_ports, offers, task, now, refuse_seconds)
 
     def adopt(self, framework_id: str, role: str, agent_id: str, resources: Resources) -> Allocation:
         """Books a task that is already running. Limits do not apply, and the framework need not have the role."""
@@ -260,8 +280,7 @@ class Allocator:
         return ledger.start_task(client, agent, bundle)
 
     def release(self, allocation: Allocation) -> None:
-        if allocation not in allocation.agent.tasks:
-            raise EvenhandError(ErrorCode.NOT_FOUND, "the allocation was already released")
+        _check_booked(allocation)
         self._ledger.end_task(allocation)
 
     def offers_over_quota(self) -> list[Grant]:
@@ -430,6 +449,20 @@ def _changes_quota(before: Mapping[str, RolePolicy], changes: Mapping[str, RoleP
 
 def _quota_of(policy: RolePolicy | None) -> tuple[Mapping[str, int], Mapping[str, int]]:
     return ({}, {}) if policy is None else (policy.guarantee, policy.limit)
+
+
+def _check_booked(allocation: Allocation) -> None:
+    if allocation not in allocation.agent.tasks:
+        raise EvenhandError(ErrorCode.NOT_FOUND, "the allocation was already released")
+
+
+def _check_poolable(offers: Sequence[Grant]) -> None:
+    if not offers or len(set(offers)) < len(offers):
+        raise invalid("offer_ids", "must list at least one offer, and none twice")
+    for offer in offers:
+        _check_outstanding(offer)
+        if offer.client is not offers[0].client or offer.agent is not offers[0].agent:
+            raise invalid("offer_ids", "offers can be pooled only if they are for the same agent and role")
 
 
 def _check_outstanding(offer: Grant) -> None:

@@ -139,7 +139,7 @@ class Codec:
             return None
         if not need.ports:
             return need.named
-        return Bundle(need.vector, named + _as_ports((source.members.ports - named.ports).lowest(need.ports)))
+        return Bundle(need.vector, named + as_ports((source.members.ports - named.ports).lowest(need.ports)))
 
     def _draw_across(self, parts: Sequence[tuple[str, Bundle]], need: Need) -> Bundle | None:
         amounts = need.named.vector - self._count(need.named.members)
@@ -150,7 +150,7 @@ class Codec:
             members = named - (named - part.members)
             any_ports = (part.members.ports - members.ports).lowest(ports)
             amounts, named, ports = amounts - vector, named - members, ports - any_ports.size
-            members = (members + _as_ports(any_ports)) or NOTHING
+            members = (members + as_ports(any_ports)) or NOTHING
             if vector or members:
                 taken[role] = Bundle(vector + self._count(members), members)
         if amounts or named or ports:
@@ -180,5 +180,5 @@ class Codec:
         return assemble(self.lanes.unpack(vector), {}, {}, {}) + members
 
 
-def _as_ports(ports: Ranges) -> Resources:
+def as_ports(ports: Ranges) -> Resources:
     return assemble({}, {"ports": ports}, {}, {}) if ports else NOTHING

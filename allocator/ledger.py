@@ -121,6 +121,13 @@ class Ledger:
         client.used_unreserved += bundle.vector
         return allocation
 
+    def grow_task(self, allocation: Allocation, growth: Bundle) -> None:
+        """Adds resources that the client already holds."""
+        allocation.bundle += growth
+        allocation.agent.used += growth.total
+        allocation.client.used += growth.total
+        allocation.client.used_unreserved += growth.vector
+
     def end_task(self, allocation: Allocation) -> None:
         client, agent, bundle = allocation.client, allocation.agent, allocation.bundle
         del client.tasks[allocation], agent.tasks[allocation]

@@ -17,6 +17,7 @@ from evenhand.client.ticket import Ticket
 from evenhand.model import (
     Demand,
     DemandStatus,
+    Endpoint,
     EvenhandError,
     FrameworkSpec,
     LaunchResult,
@@ -45,10 +46,12 @@ class Framework:
     classic offers. Leaving tears the framework down and kills its tasks. With `keep_tasks` they run on for
     `failover_seconds`, within which another process can take over by passing this one's `id` as `framework_id`.
     If that also passes the last update that was recorded of each task as `known_tasks`, it is told for certain what
-    became of them, even of those that the master no longer knows.
+    became of them, even of those that the master no longer knows. `endpoint` publishes a gRPC service of its
+    own, for `Operator.find_service`.
 
     A call returns when the master has answered, and raises EvenhandError if it was refused. While the master is
-    away, `accept` and `decline` return at once and the other calls wait. Cancelling a call does not withdraw it.
+    away, `accept`, `replace` and `decline` return at once and the other calls wait. Cancelling a call does not
+    withdraw it.
     """
 
     def __init__(
@@ -62,8 +65,9 @@ class Framework:
         known_tasks: Iterable[TaskUpdate] = (),
         min_offer: Iterable[Resources] | None = None,
         keep_tasks: bool = False,
+        endpoint: Endpoint | None = None,
     ) -> None:
-        spec = FrameworkSpec(name, _listed("roles", roles, str), failover_seconds, _minimum(min_offer))
+        spec = FrameworkSpec(name, _listed("roles", roles, str), failover_seconds, _minimum(min_offer), endpoint)
         if framework_id:
             check_name("framework_id", framework_id)
         self._config = find_config(master)
@@ -167,6 +171,22 @@ class Framework:
         _check_optional_seconds("refuse_seconds", refuse_seconds)
         spent, launched = _offers(offers), _listed("tasks", tasks, TaskSpec)
         return list(await self._call(lambda: self._session.accept(spent, launched, refuse_seconds)))
+
+    async def replace(self, old: TaskUpdate, task: TaskSpec, offers: Offer | Iterable[Offer] = ()) -> LaunchResult:
+        """Launches `task`, under a new id, in the room of the launch that `old` is about, with its ports.
+
+        The agent kills the old task, and starts the new one when that is gone. Only what the new one needs beyond
+        the old comes from `offers`, which are for the same agent and role. A refusal leaves the old task as it was.
+        The result and the updates are as for `accept`.
+        """
+        for field, value, kind in (("old", old, TaskUpdate), ("task", task, TaskSpec)):
+            if not isinstance(value, kind):
+                raise invalid(field, f"must be of type {kind.__name__}, not {quoted(value)}")
+        check_name("old.launch_id", old.launch_id)
+        check_name("old.agent_id", old.agent_id)
+        spent = _offers(offers)
+        results: list[LaunchResult] = await self._call(lambda: self._session.replace(old, task, spent))
+        return results[0]
 
     async def decline(
         self, offers: Offer | Iterable[Offer], *, refuse_seconds: float | None = None, reason: str = ""

@@ -2,7 +2,7 @@
 
 The stream is always read, or a reply could be stuck behind events and deadlock a caller. What bounds the inbox
 instead is that it drops whatever went stale unread: it holds at most the live offers, the changes in tasks'
-states, one notice per agent and one reason per demand entry.
+states, the latest few changes in each task's health, one notice per agent and one reason per demand entry.
 """
 
 from collections import OrderedDict
@@ -11,6 +11,8 @@ from collections.abc import Collection, Hashable
 from evenhand.client.chores import Chores
 from evenhand.client.events import ConnectionChanged, Event
 from evenhand.model import DrainNotice, Offer, Rescinded, TaskState, TaskUpdate, Waiting
+
+_UNREAD_PER_LAUNCH = 32
 
 
 class Inbox:
@@ -53,13 +55,18 @@ class Inbox:
             self._put((Rescinded, rescinded.offer_id), rescinded)
 
     def add_update(self, update: TaskUpdate) -> None:
-        # Only the answer about a task that nobody knows comes as often as it is asked for.
-        is_repeatable = update.state is TaskState.UNKNOWN and not update.agent_id
-        self._put((TaskUpdate, update.task_id) if is_repeatable else object(), update)
+        if update.state is TaskState.RUNNING and update.healthy is not None and update.sequence:
+            # A check may flap without end. Acknowledging a later update covers one that is pushed out.
+            self._put((TaskUpdate, update.launch_id, update.sequence % _UNREAD_PER_LAUNCH), update)
+        elif update.state is TaskState.UNKNOWN and not update.agent_id:
+            # The answer about a task that nobody knows comes as often as it is asked for.
+            self._put((TaskUpdate, update.task_id), update)
+        else:
+            self._put(object(), update)
 
     def add_duplicate(self, update: TaskUpdate) -> None:
         """It is never shown, but keeps its place so that it is acknowledged no sooner than the original."""
-        self._put((update.launch_id, update.sequence), update, shown=False)
+        self._put((update.launch_id, update.sequence % _UNREAD_PER_LAUNCH), update, shown=False)
 
     def add_drain(self, notice: DrainNotice) -> None:
         self._put((DrainNotice, notice.agent_id), notice)

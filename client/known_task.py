@@ -9,6 +9,13 @@ from evenhand.model import TaskReason, TaskState, TaskUpdate, calls
 # What the master says in place of a state that it does not know.
 STAND_INS = (TaskState.UNKNOWN, TaskState.UNREACHABLE)
 
+# With its time, since a task may have been unhealthy unseen between two passes.
+Verdict = tuple[bool, float] | None
+
+
+def verdict_in(update: TaskUpdate) -> Verdict:
+    return None if update.healthy is None else (update.healthy, update.time)
+
 
 @dataclass(slots=True, eq=False)
 class KnownTask:
@@ -20,6 +27,8 @@ class KnownTask:
     state: TaskState = TaskState.STAGING
     stand_in: TaskState | None = None
     sequence: int = 0
+    # The last verdict of its health check that the framework knows.
+    verdict: Verdict = None
     # Its ACCEPT is unanswered, so whatever arrives under its id is about an earlier launch.
     launching: bool = False
     # Its state came from a reconciliation, and the numbered update for that state may still follow.
@@ -64,13 +73,16 @@ class KnownTask:
         return update
 
     def _progress(self, update: TaskUpdate) -> TaskUpdate | None:
-        moves = self.state.may_become(update.state)
+        moves = update.state is not self.state and self.state.may_become(update.state)
         is_next = update.state is self.state and update.sequence > self.sequence
         self.sequence = max(self.sequence, update.sequence)
         # A redelivery does not show that the agent is back.
         if update.sequence and not (moves or is_next):
             return None
         is_news = moves or self.stand_in is not None or self.inherited or (is_next and not self.reconciled)
+        if update.state is TaskState.RUNNING and (moves or self.state is TaskState.RUNNING):
+            is_news = is_news or verdict_in(update) != self.verdict
+            self.verdict = verdict_in(update)
         self.stand_in, self.in_question, self.inherited = None, False, False
         if is_news or update.sequence:
             self.reconciled = not update.sequence

@@ -117,23 +117,35 @@ class Session:
     def accept(self, offers: Sequence[Offer], tasks: Sequence[TaskSpec], refuse_seconds: float | None) -> Ticket:
         if not offers:
             raise invalid("offers", "must not be empty")
+        return self._launch(offers[0].agent_id, offers, tasks, refuse_seconds)
+
+    def replace(self, old: TaskUpdate, task: TaskSpec, offers: Sequence[Offer]) -> Ticket:
+        return self._launch(old.agent_id, offers, [dataclasses.replace(task, replaces=old.launch_id)], None)
+
+    def _launch(
+        self, agent_id: str, offers: Sequence[Offer], tasks: Sequence[TaskSpec], refuse_seconds: float | None
+    ) -> Ticket:
         ticket = Ticket(calls.Accept([offer.id for offer in offers], tasks, refuse_seconds))
         launched: dict[str, KnownTask] = {}
         for index, task in enumerate(tasks):
             if task.id in self._book.live or task.id in launched:
                 raise EvenhandError(ErrorCode.CONFLICT, f"{quoted(task.id)} is already in use", f"tasks[{index}].id")
-            launched[task.id] = KnownTask(task.id, offers[0].agent_id, launching=True)
+            launched[task.id] = KnownTask(task.id, agent_id, launching=True)
         ticket.tasks = dict.fromkeys(launched.values())
         if any(offer.id not in self._offers for offer in offers):
             self.decline(offers, 0)
-            return self._drop_launches(ticket)
+            error = EvenhandError(ErrorCode.OFFER_GONE, "the offer was rescinded or already answered")
+            return self._drop_launches(ticket, TaskReason.OFFER_GONE, error)
+        if not offers and not self.connected:
+            error = EvenhandError(ErrorCode.UNAVAILABLE, "the framework is not connected to a master")
+            return self._drop_launches(ticket, TaskReason.NOTHING_TO_REPLACE, error)
         ticket.offers = offers
         for offer in offers:
             self._offers.pop(offer.id, None)
         # Demand that is restated ahead of this call must not count these launches yet.
         self._enqueue_prerequisites()
         self._book.live.update(launched)
-        if request := self._stance.intended.requests.get(offers[0].role):
+        if offers and (request := self._stance.intended.requests.get(offers[0].role)):
             for known, charge in zip(ticket.tasks, request.charge(offers, tasks), strict=True):
                 known.charge = charge
             ticket.charged = (request, request.revision)
@@ -375,10 +387,9 @@ class Session:
             request.revision += 1
             self._due.restate([request.role])
 
-    def _drop_launches(self, ticket: Ticket) -> Ticket:
-        error = EvenhandError(ErrorCode.OFFER_GONE, "the offer was rescinded or already answered")
+    def _drop_launches(self, ticket: Ticket, reason: TaskReason, error: EvenhandError) -> Ticket:
         for task in ticket.tasks:
-            self._end_task(task, TaskState.DROPPED, TaskReason.OFFER_GONE, error.message)
+            self._end_task(task, TaskState.DROPPED, reason, error.message)
         ticket.result = [LaunchResult(task.id, error=error) for task in ticket.tasks]
         return self._outbox.finish(ticket)
 

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 
 from evenhand.client.chores import Chores
-from evenhand.client.known_task import STAND_INS, KnownTask
+from evenhand.client.known_task import STAND_INS, KnownTask, verdict_in
 from evenhand.model import TaskReason, TaskState, TaskUpdate, calls
 
 _REMEMBERED_ENDINGS = 50_000
@@ -40,7 +40,9 @@ class TaskBook:
             return
         # A stand-in says nothing of whether it had started.
         state, inherited = (TaskState.STAGING, True) if last.state in STAND_INS else (last.state, False)
-        self.live[last.task_id] = KnownTask(last.task_id, last.agent_id, last.launch_id, state, inherited=inherited)
+        self.live[last.task_id] = KnownTask(
+            last.task_id, last.agent_id, last.launch_id, state, verdict=verdict_in(last), inherited=inherited
+        )
 
     def stream_opened(self) -> None:
         self._hidden_behind.clear()

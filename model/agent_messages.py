@@ -13,7 +13,10 @@ from evenhand.model.terms import NO_TERM, Term
 
 @dataclass(slots=True)
 class Launch:
-    """`resources` is what was booked, with the ports picked and reservations named. No `user` means the agent's own."""
+    """`resources` is what was booked, with the ports picked and reservations named. No `user` means the agent's own.
+
+    A replacing launch has as `room` the id of the first launch in its line of replacements.
+    """
 
     launch_id: str
     framework_id: str
@@ -26,6 +29,12 @@ class Launch:
     user: str = ""
     framework_owner: str = ""
     seal: bytes = b""
+    room: str = ""
+
+    @property
+    def room_id(self) -> str:
+        """The same for launches that share their resources, because one waits for the end of the other."""
+        return self.room or self.launch_id
 
 
 @dataclass(slots=True)

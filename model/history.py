@@ -13,7 +13,8 @@ KINDS = tuple(
     for topic, names in {
         "request": "made waiting",
         "offer": "declined unanswered",
-        "task": "staging running killing finished failed killed error dropped gone unreachable kill_ordered",
+        "task": "staging running healthy unhealthy killing finished failed killed error dropped gone unreachable"
+        " kill_ordered",
         "framework": "subscribed updated disconnected removed refused",
         "role": "changed",
         "agent": "registered disconnected unreachable draining activated removed refused",

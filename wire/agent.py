@@ -103,6 +103,8 @@ def _fill_launch(message: pb.Launch, launch: Launch) -> None:
     message.user = launch.user
     message.framework_owner = launch.framework_owner
     message.seal = launch.seal
+    if launch.room:
+        message.room = launch.room
 
 
 def _read_launch(message: pb.Launch) -> Launch:
@@ -118,6 +120,7 @@ def _read_launch(message: pb.Launch) -> Launch:
         message.user,
         message.framework_owner,
         message.seal,
+        message.room,
     )
 
 

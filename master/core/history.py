@@ -7,7 +7,7 @@ from typing import Any
 
 from evenhand.model.agent_messages import Launch
 from evenhand.model.history import ClusterEvent
-from evenhand.model.tasks import TaskReason, TaskUpdate
+from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
 
 TASK_EVENTS = 50_000
 EVENTS_PER_TOPIC = 10_000
@@ -70,10 +70,18 @@ class History:
             return stored[1]
         sequence, time, update, framework_id, framework_name, role, owner = stored
         detail = f": {update.message}" if update.message else ""
-        message = f"task {update.task_id!r} is {update.state.value} on {update.agent_id!r}{detail}"
+        state = _state_in_words(update)
+        message = f"task {update.task_id!r} is {state} on {update.agent_id!r}{detail}"
         reason = "" if update.reason is TaskReason.NONE else update.reason.value
         figures = {"owner": owner, "reason": reason, "exit_code": update.exit_code, "signal": update.signal}
         details = {name: str(value) for name, value in figures.items() if value not in ("", None)}
         about = (role, framework_id, framework_name, update.agent_id, update.task_id, update.launch_id)
-        kind = f"task.{update.state.value}"
+        kind = f"task.{state}"
         return ClusterEvent(kind, message, time, self.cursor(sequence), sequence, 1, time, "", *about, details)
+
+
+def _state_in_words(update: TaskUpdate) -> str:
+    """An update without a number only says that the task's agent is back."""
+    if update.state is TaskState.RUNNING and update.healthy is not None and update.sequence:
+        return "healthy" if update.healthy else "unhealthy"
+    return update.state.value

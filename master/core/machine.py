@@ -18,6 +18,7 @@ from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import AgentLink, FrameworkLink, Link
 from evenhand.master.core.reported_tasks import ReportedTasks
 from evenhand.master.core.rights import ATTACHERS, SCHEDULERS, require
+from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.scheduler_calls import SchedulerCalls
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import StoredState
@@ -57,12 +58,13 @@ class MasterCore:
         self.journal, self.tokens = cluster.journal, cluster.tokens
         self._backoff = backoff = AgentBackoff(cluster)
         self._offers = offers = Offers(cluster, backoff)
-        tasks = Tasks(cluster, backoff)
+        rooms = Rooms(cluster, backoff)
+        tasks = Tasks(cluster, rooms)
         reconciliation = Reconciliation(cluster, tasks)
         drains, kills = Drains(cluster, offers, tasks), OperatorKills(cluster, tasks, stored.kills)
         self._frameworks = frameworks = Frameworks(cluster, offers, tasks, reconciliation, stored.removed_frameworks)
-        self._reports = ReportedTasks(cluster, tasks, frameworks)
-        self._presence = presence = Presence(cluster, offers, backoff, tasks, reconciliation)
+        self._reports = ReportedTasks(cluster, rooms, tasks, frameworks)
+        self._presence = presence = Presence(cluster, offers, backoff, rooms, tasks, reconciliation)
         self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills)
         self.views = Views(cluster, tasks, frameworks)
         self.operations = Operations(cluster, offers, frameworks, agents, kills, self.views)

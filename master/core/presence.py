@@ -6,6 +6,7 @@ from evenhand.master.core.offers import Offers
 from evenhand.master.core.patience import Patience
 from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import AgentRecord
+from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import EvenhandError
@@ -13,11 +14,18 @@ from evenhand.model.errors import EvenhandError
 
 class Presence:
     def __init__(
-        self, cluster: Cluster, offers: Offers, backoff: AgentBackoff, tasks: Tasks, reconciliation: Reconciliation
+        self,
+        cluster: Cluster,
+        offers: Offers,
+        backoff: AgentBackoff,
+        rooms: Rooms,
+        tasks: Tasks,
+        reconciliation: Reconciliation,
     ) -> None:
         self._cluster = cluster
         self._offers = offers
         self._backoff = backoff
+        self._rooms = rooms
         self._tasks = tasks
         self._reconciliation = reconciliation
         self._patience = Patience(cluster, self._give_up)
@@ -48,8 +56,7 @@ class Presence:
             raise
         agent.spec, agent.unreachable = spec, False
         allocator.set_agent_active(spec.id, False)
-        for task in agent.live_tasks:
-            task.allocation = allocator.adopt(task.framework.id, task.launch.role, spec.id, task.launch.resources)
+        self._rooms.book_all(agent)
 
     def detach(self, agent: AgentRecord, why: str) -> None:
         if agent.link is not None:
@@ -89,6 +96,4 @@ class Presence:
             agent.unreachable = True
             self._backoff.forget_agent(agent)
             self._cluster.allocator.remove_agent(agent.spec.id)
-            agent.strays.clear()
-            for task in agent.live_tasks:
-                task.allocation = None
+            self._rooms.unbook_all(agent)

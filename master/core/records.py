@@ -119,7 +119,9 @@ class AgentRecord:
     # Tasks that are live or have unacknowledged updates, by launch id.
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
     # Tasks that it still runs although the master had written them off, by launch id.
-    strays: dict[str, Allocation] = field(default_factory=dict)
+    strays: dict[str, Launch] = field(default_factory=dict)
+    # What its tasks and strays hold, by `Launch.room_id`.
+    rooms: dict[str, Room] = field(default_factory=dict)
     drain_deadline: float | None = None
     # What was last returned on it has been offered again.
     on_offer: bool = False
@@ -153,8 +155,6 @@ class TaskRecord:
     launch: Launch
     framework: FrameworkRecord
     agent: AgentRecord
-    # None once it has ended, and while its agent is unreachable.
-    allocation: Allocation | None
     launched_at: float
     latest: TaskUpdate
     unacknowledged: tuple[TaskUpdate, ...] = ()
@@ -162,6 +162,17 @@ class TaskRecord:
     sent_at: float = 0.0
     kill: KillLaunch | None = None
     kills: int = 0
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Room:
+    """The resources of one launch, or of several that replace each other."""
+
+    tenants: tuple[Launch, ...]
+    # None while its agent is unreachable.
+    allocation: Allocation | None
+    # Set if its only tenant has ended.
+    kept_for: TaskRecord | None = None
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -4,29 +4,29 @@ from collections.abc import Sequence
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks, spec_of_owner
-from evenhand.master.core.records import AgentRecord
+from evenhand.master.core.records import AgentRecord, TaskRecord
+from evenhand.master.core.rooms import Rooms, is_being_replaced
 from evenhand.master.core.seals import is_sealed
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, ReportedTask
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, TaskReason, TaskState, TaskUpdate
 
-# The allocator's name for the owner of stray tasks; no framework's id can be empty.
-_NOBODY = ""
-
 
 class ReportedTasks:
-    def __init__(self, cluster: Cluster, tasks: Tasks, frameworks: Frameworks) -> None:
+    def __init__(self, cluster: Cluster, rooms: Rooms, tasks: Tasks, frameworks: Frameworks) -> None:
         self._cluster = cluster
+        self._rooms = rooms
         self._tasks = tasks
         self._frameworks = frameworks
-        cluster.allocator.add_framework(_NOBODY, ())
 
     def check(self, message: Register) -> None:
         """Everything that could refuse a reported task, before anything changes."""
         free, seen = message.agent.resources, set()
+        rooms: dict[str, Resources] = {}
         for index, reported in enumerate(message.tasks):
             launch = reported.launch
             try:
@@ -37,22 +37,24 @@ class ReportedTasks:
                     raise invalid("launch_id", f"{quoted(launch.launch_id)} is listed twice, or is another agent's")
                 seen.add(launch.launch_id)
                 if not has_ended(reported):
-                    resources = launch.resources if known is None else known.launch.resources
-                    if not resources or not free.contains(resources):
-                        raise invalid("resources", f"the agent's resources leave no {quoted(str(resources))}")
-                    free -= resources
+                    booked = launch if known is None else known.launch
+                    shared = rooms.get(booked.room_id, NOTHING)
+                    growth = booked.resources - shared
+                    if not booked.resources or not free.contains(growth):
+                        raise invalid("resources", f"the agent's resources leave no {quoted(str(growth))}")
+                    free, rooms[booked.room_id] = free - growth, shared + growth
             except EvenhandError as error:
                 raise error.within(f"tasks[{index}].launch") from None
 
     def catch_up(self, agent: AgentRecord, reports: Sequence[ReportedTask], *, remembers: bool) -> None:
         """For the tasks on the books. With `remembers`, the agent would know of any task that it had started."""
-        while agent.strays:
-            self._cluster.allocator.release(agent.strays.popitem()[1])
+        self._rooms.drop_strays(agent)
         reported = {each.launch.launch_id: each for each in reports}
-        for task in agent.live_tasks:
+        # Those that it lacks come first, so that a launch which never arrived is not taken to replace anything.
+        for task in sorted(agent.live_tasks, key=lambda task: task.launch.launch_id in reported):
             report = reported.get(task.launch.launch_id)
             for update in report.updates if report else ():
-                self._tasks.update(task, update)
+                self._update(task, update)
             if report is None and remembers and task.latest.state is TaskState.STAGING:
                 self._tasks.end(task, TaskState.DROPPED, TaskReason.AGENT_LOST_TASK, "it never reached its agent")
             elif report is None or has_ended(report):
@@ -66,6 +68,8 @@ class ReportedTasks:
                 cluster.tell_agent(agent.link, task.kill)
         elif task is not None:
             # The agent may have left and joined again, and it is this one that is to be told Forget.
+            if task.agent is not agent:
+                self._rooms.leave(task.agent, task.launch)
             agent.tasks[launch.launch_id], task.agent = task.agent.tasks.pop(launch.launch_id), agent
             if not ended:
                 self._kill_stray(agent, task.launch, task.launch.role)
@@ -79,18 +83,27 @@ class ReportedTasks:
     def update(self, agent: AgentRecord, update: TaskUpdate) -> None:
         if update.launch_id not in agent.strays:
             if task := agent.tasks.get(update.launch_id):
-                self._tasks.update(task, update)
+                self._update(task, update)
         elif update.state.is_terminal:
-            self._cluster.allocator.release(agent.strays.pop(update.launch_id))
+            self._rooms.leave(agent, agent.strays.pop(update.launch_id))
             self._cluster.tell_agent(agent.link, Forget(update.launch_id))
 
+    def _update(self, task: TaskRecord, update: TaskUpdate) -> None:
+        self._tasks.update(task, update)
+        if task.launch.room and task.latest.state.is_terminal and is_being_replaced(task):
+            # If the agent refused this one, then nothing has told it to kill the first of the three.
+            first = task.framework.tasks.get(task.launch.task.replaces)
+            if first is not None and first.latest.state is not TaskState.KILLING:
+                self._tasks.kill(first, TaskReason.REPLACED, first.launch.task.grace_seconds)
+
     def _adopt(self, agent: AgentRecord, reported: ReportedTask, ended: bool) -> None:
-        launch, allocator = reported.launch, self._cluster.allocator
+        launch = reported.launch
         framework = self._frameworks.owner_of(launch)
-        allocation = None if ended else allocator.adopt(framework.id, launch.role, agent.spec.id, launch.resources)
-        task = self._tasks.book(launch, framework, agent, allocation)
-        # That it started was an earlier master's news.
-        for update in reported.updates:
+        if not ended:
+            self._rooms.enter(agent, launch)
+        task = self._tasks.book(launch, framework, agent, ended)
+        # That it started, and how well it was, was an earlier master's news.
+        for update in _without_old_verdicts(reported):
             self._tasks.update(task, update, is_news=update.state.is_terminal)
         if framework.removed:
             self._tasks.kill(task, TaskReason.FRAMEWORK_REMOVED)
@@ -103,15 +116,21 @@ class ReportedTasks:
 
     def _kill_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
         """No framework hears of it. It holds its resources until it has ended."""
-        cluster = self._cluster
-        agent.strays[launch.launch_id] = cluster.allocator.adopt(_NOBODY, role, agent.spec.id, launch.resources)
-        cluster.tell_agent(agent.link, KillLaunch(launch.launch_id, DEFAULT_GRACE_SECONDS, TaskReason.AGENT_LOST_TASK))
+        self._rooms.enter_as_stray(agent, launch, role)
+        kill = KillLaunch(launch.launch_id, DEFAULT_GRACE_SECONDS, TaskReason.AGENT_LOST_TASK)
+        self._cluster.tell_agent(agent.link, kill)
 
 
 def has_ended(reported: ReportedTask) -> bool:
-    """Follows the updates just as booking them would."""
+    return any(update.state.is_terminal for update in _without_old_verdicts(reported))
+
+
+def _without_old_verdicts(reported: ReportedTask) -> list[TaskUpdate]:
+    """The updates that booking would take, with only the latest of those that say RUNNING."""
+    steps: dict[TaskState, TaskUpdate] = {}
     state, sequence = TaskState.STAGING, 0
     for update in reported.updates:
         if update.sequence > sequence and state.may_become(update.state):
             state, sequence = update.state, update.sequence
-    return state.is_terminal
+            steps[state] = update
+    return list(steps.values())

@@ -12,7 +12,8 @@ from evenhand.master.core.offers import Offers, outstanding
 from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.reconciliation import Reconciliation, find
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord, OfferRecord
-from evenhand.master.core.rights import owner_of_launch
+from evenhand.master.core.rights import forbidden, owner_of_launch
+from evenhand.master.core.rooms import allocation_to_take_over
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import CALLS_PER_ITEM, HEAVY_CALL
@@ -163,8 +164,10 @@ class SchedulerCalls:
         if len(offers) < len(call.offer_ids):
             self._drop_tasks(framework, call, offers, reply)
             return
+        if call.tasks and call.tasks[0].replaces:
+            self._replace(caller, framework, call, offers, reply)
+            return
         grants, agent = [offer.grant for offer in offers], offers[0].agent
-        named = [each for grant in grants for each in grant.entries] + [task.demand_id for task in call.tasks]
         owners = [self._owner(caller, task.owner, grants[0].role) for task in call.tasks]
         requests = [
             TaskRequest(task.resources, task.ports, task.demand_id)
@@ -181,15 +184,56 @@ class SchedulerCalls:
                 error = outcome.within(f"tasks[{index}]")
                 results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
             else:
-                launch = self._tasks.launch(framework, agent, task, outcome, owner)
+                launch = self._tasks.launch(framework, agent, task, owner, outcome, outcome.resources)
                 results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
-        launched = any(result.error is None for result in results)
+        reply.launches = results
+        self._offers_spent(framework, call, offers, reply)
+
+    def _replace(
+        self, caller: Principal, framework: FrameworkRecord, call: calls.Accept, offers: list[OfferRecord], reply: Reply
+    ) -> None:
+        cluster, task = self._cluster, call.tasks[0]
+
+        def refuse(state: TaskState, reason: TaskReason, error: EvenhandError) -> None:
+            reply.launches = [self._refuse(framework, task.id, state, reason, error.within("tasks[0]"))]
+
+        room = allocation_to_take_over(cluster, framework, task.replaces)
+        if isinstance(room, EvenhandError):
+            self._offers.decline(offers, 0)
+            refuse(TaskState.DROPPED, TaskReason.NOTHING_TO_REPLACE, room)
+            return
+        old, owner = framework.tasks[task.replaces], self._owner(caller, task.owner, room.role)
+        # Without an offer, nothing else shows that the framework may still use the role.
+        if room.role not in framework.spec.roles:
+            owner = forbidden(f"the framework has left the role {quoted(room.role)}", "replaces")
+        if isinstance(owner, EvenhandError):
+            self._offers.decline(offers, 0)
+            refuse(TaskState.ERROR, TaskReason.FORBIDDEN, owner)
+            return
+        old_ports, request = (
+            old.launch.resources.flattened().ports,
+            TaskRequest(task.resources, task.ports, task.demand_id),
+        )
+        grants = [offer.grant for offer in offers]
+        outcome = cluster.allocator.replace(room, old_ports, grants, request, cluster.now, call.refuse_seconds)
+        if isinstance(outcome, EvenhandError):
+            refuse(TaskState.ERROR, TaskReason.DOES_NOT_FIT, outcome)
+        else:
+            launch = self._tasks.launch(framework, old.agent, task, owner, room, outcome)
+            reply.launches = [LaunchResult(task.id, launch.launch_id, outcome.flattened())]
+        if offers:
+            self._offers_spent(framework, call, offers, reply)
+
+    def _offers_spent(
+        self, framework: FrameworkRecord, call: calls.Accept, offers: list[OfferRecord], reply: Reply
+    ) -> None:
+        cluster, launched = self._cluster, any(result.error is None for result in reply.launches)
+        named = [each for offer in offers for each in offer.grant.entries] + [task.demand_id for task in call.tasks]
         cluster.stats.offers["accepted"] += len(offers)
         framework.declined = "" if launched else framework.declined
         for offer in offers:
             self._offers.answered(offer, launched=launched)
-        reply.launches = results
-        reply.demand = cluster.allocator.demand_status(framework.id, grants[0].role, dict.fromkeys(named))
+        reply.demand = cluster.allocator.demand_status(framework.id, offers[0].grant.role, dict.fromkeys(named))
 
     def _owner(self, caller: Principal, named: str, role: str) -> Principal | EvenhandError:
         try:
@@ -267,13 +311,16 @@ def _only_role(framework: FrameworkRecord) -> str:
 
 def _check_accept(tasks: Tasks, framework: FrameworkRecord, call: calls.Accept) -> None:
     check_refuse_seconds(call.refuse_seconds)
-    if not call.offer_ids or len(set(call.offer_ids)) < len(call.offer_ids):
+    is_replacing = bool(call.tasks and call.tasks[0].replaces)
+    if not (call.offer_ids or is_replacing) or len(set(call.offer_ids)) < len(call.offer_ids):
         raise invalid("offer_ids", "must list at least one offer, and none twice")
     ids = set()
     for index, task in enumerate(call.tasks):
         if task.id in ids or (task.id in framework.tasks_by_id and tasks.holds_its_id(framework.tasks_by_id[task.id])):
             message = f"{quoted(task.id)} is in use by a task that is live or whose last update is not acknowledged"
             raise EvenhandError(ErrorCode.CONFLICT, message, f"tasks[{index}].id")
+        if task.replaces and len(call.tasks) > 1:
+            raise invalid(f"tasks[{index}].replaces", "a task that replaces another needs an ACCEPT of its own")
         ids.add(task.id)
     if len(framework.tasks) - framework.live_tasks >= _MAX_UNACKNOWLEDGED_ENDINGS:
         message = f"{_MAX_UNACKNOWLEDGED_ENDINGS} ended tasks have not been acknowledged; do that first"

@@ -13,6 +13,8 @@ def seal_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
     """Agents store this, so what goes into it is a stored format."""
     ids = (launch.launch_id, agent_id, launch.framework_id, launch.task.id)
     text = "\0".join((*ids, launch.role, launch.owner, launch.framework_owner))
+    if launch.room:
+        text += f"\0{launch.room}"
     return hashlib.blake2b(text.encode(), key=secret, digest_size=16).digest()
 
 

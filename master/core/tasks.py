@@ -5,12 +5,13 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 from evenhand.allocator import Allocation
-from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.cluster import Cluster, remember
 from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, TaskRecord
+from evenhand.master.core.rooms import Rooms, room_of
 from evenhand.master.core.seals import seal_of
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
+from evenhand.model.resources import Resources
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskState, TaskUpdate, cut_short
 
@@ -20,12 +21,13 @@ _LONGEST_REDELIVERY_SECONDS = 600.0
 _PROMPT_KILLS = 3
 _LATER_KILLS_SECONDS = 1.0
 _LONGEST_IMPOSED_GRACE_SECONDS = 60.0
+_OWN_ENDINGS = (TaskState.FINISHED, TaskState.FAILED)
 
 
 class Tasks:
-    def __init__(self, cluster: Cluster, backoff: AgentBackoff) -> None:
+    def __init__(self, cluster: Cluster, rooms: Rooms) -> None:
         self._cluster = cluster
-        self._backoff = backoff
+        self._rooms = rooms
         self._id_prefix = f"t-{cluster.epoch}-"
         self._launches = 0
         # The latest settled tasks, by launch id and by framework and task id.
@@ -33,8 +35,15 @@ class Tasks:
         self._ended_by_name: OrderedDict[tuple[str, str], TaskStatus] = OrderedDict()
 
     def launch(
-        self, framework: FrameworkRecord, agent: AgentRecord, spec: TaskSpec, allocation: Allocation, owner: Principal
+        self,
+        framework: FrameworkRecord,
+        agent: AgentRecord,
+        spec: TaskSpec,
+        owner: Principal,
+        allocation: Allocation,
+        resources: Resources,
     ) -> Launch:
+        """`resources` is the task's part of `allocation`: all of it, unless it replaces another."""
         self._launches += 1
         launch = Launch(
             f"{self._id_prefix}{self._launches}",
@@ -43,27 +52,28 @@ class Tasks:
             framework.spec.failover_seconds,
             allocation.role,
             spec,
-            allocation.resources,
+            resources,
             owner.name,
             owner.user,
             framework.owner,
         )
+        if spec.replaces:
+            launch.room = framework.tasks[spec.replaces].launch.room_id
         launch.seal = seal_of(self._cluster.secret, launch, agent.spec.id)
-        task = self.book(launch, framework, agent, allocation)
+        self._rooms.enter(agent, launch, allocation)
+        task = self.book(launch, framework, agent)
         self._cluster.history.add_task(task.launched_at, task.latest, launch)
         self._cluster.tell_agent(agent.link, launch)
         return launch
 
-    def book(
-        self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, allocation: Allocation | None
-    ) -> TaskRecord:
+    def book(self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, ended: bool = False) -> TaskRecord:
         now, launch_id = self._cluster.now, launch.launch_id
         staging = TaskUpdate(launch.task.id, TaskState.STAGING, launch_id, 0, agent.spec.id, now)
-        task = TaskRecord(launch, framework, agent, allocation, now, staging)
+        task = TaskRecord(launch, framework, agent, now, staging)
         self._cluster.tasks[launch_id] = framework.tasks[launch_id] = agent.tasks[launch_id] = task
         # After a restart, an agent may report an ended launch again beside a later one of the same task id.
         namesake = framework.tasks_by_id.setdefault(launch.task.id, task)
-        if namesake is not task and allocation is not None and namesake.latest.state.is_terminal:
+        if namesake is not task and not ended and namesake.latest.state.is_terminal:
             framework.tasks_by_id[launch.task.id] = task
         framework.live_tasks += 1
         return task
@@ -93,15 +103,18 @@ class Tasks:
         if update.state.is_terminal:
             self._cluster.stats.ended_tasks[update.state] += 1
             framework.live_tasks -= 1
-            if task.allocation is not None:
-                self._cluster.allocator.release(task.allocation)
-                task.allocation = None
-                self._backoff.resources_returned(task.agent)
+            if task.launch.task.keep_room_seconds and (seconds := self._time_to_keep_room(task)) > 0:
+                self._rooms.keep(task, seconds)
+            else:
+                self._rooms.leave(task.agent, task.launch)
         if framework.removed:
             self._settle_if_ended(task)
             return
         if not framework.unacknowledged:
             self._watch_acknowledgements(framework)
+        if update.state is latest.state:
+            # Only the latest verdict is kept, so that a check which flaps cannot fill the master.
+            task.unacknowledged = task.unacknowledged[:-1]
         task.unacknowledged += (update,)
         framework.unacknowledged[task] = None
         if task.sent_on is framework.link:
@@ -155,14 +168,14 @@ class Tasks:
 
     def announce(self, task: TaskRecord) -> None:
         """Its agent has become unreachable, or is back."""
-        self._cluster.history.add_task(self._cluster.now, _shown_state(task), task.launch)
+        self._cluster.history.add_task(self._cluster.now, _restated(task), task.launch)
         self.restate(task)
 
     def restate(self, task: TaskRecord) -> None:
         """Tells the framework the task's state, after the numbered updates that its stream has not had."""
         if task.sent_on is not task.framework.link:
             self._deliver(task)
-        self._cluster.tell_framework(task.framework.link, dataclasses.replace(_shown_state(task), sequence=0))
+        self._cluster.tell_framework(task.framework.link, _restated(task))
 
     def redeliver(self, link: FrameworkLink, sent_before: float) -> Iterator[None]:
         """Sends the unacknowledged updates that this stream has not had since `sent_before`."""
@@ -177,6 +190,14 @@ class Tasks:
         name = task.framework.spec.name
         booking = (launch.resources, task.launched_at, launch.owner)
         return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking)
+
+    def _time_to_keep_room(self, task: TaskRecord) -> float:
+        launch, ending = task.launch, task.latest
+        if ending.state not in _OWN_ENDINGS or task.kill is not None:
+            return 0.0
+        # An earlier master may have kept it for some of the time already.
+        is_ours = room_of(task.agent, launch) is not None
+        return launch.task.keep_room_seconds - (0.0 if is_ours else max(0.0, self._cluster.now - ending.time))
 
     def _send_kill(self, task: TaskRecord) -> None:
         if task.kill is not None:
@@ -219,7 +240,11 @@ class Tasks:
         status = self.status(task)
         remember(self.ended, launch_id, status)
         remember(self._ended_by_name, (framework.id, task_id), status)
-        self._cluster.tell_agent_lazily(task.agent.link, Forget(launch_id))
+        if task.launch.task.keep_room_seconds and self._rooms.leave(task.agent, task.launch):
+            # At once, or the next master would hear of the task and keep its room again.
+            self._cluster.tell_agent(task.agent.link, Forget(launch_id))
+        else:
+            self._cluster.tell_agent_lazily(task.agent.link, Forget(launch_id))
         if framework.removed:
             self._drop_if_spent(framework)
 
@@ -235,8 +260,12 @@ def grace_of(task: TaskRecord, reason: TaskReason) -> float:
     return own if reason is TaskReason.KILLED_BY_FRAMEWORK else min(own, _LONGEST_IMPOSED_GRACE_SECONDS)
 
 
+def _restated(task: TaskRecord) -> TaskUpdate:
+    return dataclasses.replace(_shown_state(task), sequence=0)
+
+
 def _shown_state(task: TaskRecord) -> TaskUpdate:
     if not task.agent.unreachable or task.latest.state.is_terminal:
         return task.latest
-    state, reason = TaskState.UNREACHABLE, TaskReason.AGENT_UNREACHABLE
-    return dataclasses.replace(task.latest, state=state, sequence=0, reason=reason, message="its agent is unreachable")
+    state, reason, message = TaskState.UNREACHABLE, TaskReason.AGENT_UNREACHABLE, "its agent is unreachable"
+    return dataclasses.replace(task.latest, state=state, sequence=0, reason=reason, message=message, healthy=None)

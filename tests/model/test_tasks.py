@@ -11,7 +11,7 @@ NEXT_STATES = {
     "unknown": {"staging", "running", "killing"} | NEVER_STARTED | ENDINGS,
     "unreachable": {"staging", "running", "killing"} | NEVER_STARTED | ENDINGS,
     "staging": {"running", "killing"} | NEVER_STARTED | ENDINGS,
-    "running": {"killing"} | ENDINGS,
+    "running": {"running", "killing"} | ENDINGS,
     "killing": ENDINGS,
 }
 
@@ -23,7 +23,7 @@ def test_the_state_table(state):
 
 
 def test_a_task_only_moves_forward_and_may_skip_steps():
-    assert not any(state.may_become(state) for state in TaskState)
+    assert [state for state in TaskState if state.may_become(state)] == [TaskState.RUNNING]
     for first, second, third in itertools.product(TaskState, repeat=3):
         if first.may_become(second) and second.may_become(third):
             assert first.may_become(third)

@@ -40,8 +40,28 @@ weights = st.floats(0.001, 1e6)
 terms = every_field(Term, cluster=text, number=large)
 errors = st.builds(model.EvenhandError, st.sampled_from(model.ErrorCode), text, text)
 
+endpoints = every_field(
+    model.Endpoint,
+    service=st.just("shop.v1.Orders"),
+    address=st.sampled_from(["shop:1", "[::1]:65535"]),
+    certificate=st.just("-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"),
+)
+health_checks = st.builds(model.HealthCheck, words) | every_field(
+    model.HealthCheck,
+    command=st.just(""),
+    port=counts,
+    path=st.sampled_from(["", "/up?deep=1"]),
+    interval_seconds=st.floats(0.05, 60),
+    timeout_seconds=st.floats(0.05, 60),
+    failures=st.integers(1, 9),
+)
 framework_specs = every_field(
-    model.FrameworkSpec, name=words, roles=few(roles, 1), failover_seconds=seconds, min_offer=maybe(few(amounts))
+    model.FrameworkSpec,
+    name=words,
+    roles=few(roles, 1),
+    failover_seconds=seconds,
+    min_offer=maybe(few(amounts)),
+    endpoint=maybe(endpoints),
 )
 agent_specs = every_field(
     model.AgentSpec,
@@ -62,6 +82,10 @@ task_specs = every_field(
     demand_id=words | st.just(""),
     grace_seconds=seconds,
     owner=words | st.just(""),
+    health=maybe(health_checks),
+    cwd=st.sampled_from(["", "/srv/my shop"]),
+    keep_room_seconds=st.floats(0, 600),
+    replaces=words | st.just(""),
 )
 demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | every_field(
     model.Demand,
@@ -86,6 +110,7 @@ updates = every_field(
     message=text,
     exit_code=maybe(st.integers(0, 255)),
     signal=maybe(st.integers(0, 64)),
+    healthy=maybe(flags),
 )
 offers = every_field(
     model.Offer,
@@ -207,6 +232,7 @@ launches = every_field(
     user=text,
     framework_owner=words,
     seal=st.binary(),
+    room=text,
 )
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
 REPORTS = {
@@ -248,6 +274,7 @@ ORDERS = {
         offset=st.integers(-(2**40), 2**40),
         max_bytes=counts,
         wait_seconds=seconds,
+        reader=text,
     ),
     events.Closed: closings,
 }

@@ -334,6 +334,7 @@ class Launch(_message.Message):
     USER_FIELD_NUMBER: _builtins.int
     FRAMEWORK_OWNER_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
+    ROOM_FIELD_NUMBER: _builtins.int
     launch_id: _builtins.str
     """Unique in the cluster; letters, digits and dashes only."""
     framework_id: _builtins.str
@@ -352,6 +353,8 @@ class Launch(_message.Message):
     """The principal whose framework launched it."""
     seal: _builtins.bytes
     """Shows a later master that this launch was ordered, and on this agent. To be reported back as it is."""
+    room: _builtins.str
+    """For a replacing launch, the id of the first launch in its line of replacements. All of those share resources."""
     @_builtins.property
     def task(self) -> _types_pb2.TaskSpec:
         """What to run."""
@@ -374,10 +377,11 @@ class Launch(_message.Message):
         user: _builtins.str = ...,
         framework_owner: _builtins.str = ...,
         seal: _builtins.bytes = ...,
+        room: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "launch_id", b"launch_id", "owner", b"owner", "resources", b"resources", "role", b"role", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "launch_id", b"launch_id", "owner", b"owner", "resources", b"resources", "role", b"role", "room", b"room", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

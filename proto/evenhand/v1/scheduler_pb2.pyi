@@ -263,11 +263,13 @@ class Accept(_message.Message):
     """A filter on what is left. Absent: 5 for classic offers, none for shaped ones."""
     @_builtins.property
     def offer_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Offers for the same agent and role, which are pooled. There may be none if every task replaces another."""
+        """Offers for the same agent and role, which are pooled. A task that replaces another may do without."""
 
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TaskSpec]:
-        """Booked in order from what is left. One that does not fit gets ERROR alone."""
+        """Booked in order from what is left. One that does not fit gets ERROR alone.
+        A task that replaces another must be the only one.
+        """
 
     def __init__(
         self,

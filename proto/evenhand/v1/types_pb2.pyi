@@ -1195,7 +1195,8 @@ class TaskUpdate(_message.Message):
     launch_id: _builtins.str
     """The id the master gave this launch; unique in the cluster. Empty if nothing was booked."""
     sequence: _builtins.int
-    """Counts the launch's updates from 1. They arrive in order, and again until acknowledged.
+    """Counts the launch's updates from 1. They arrive in order, and again until acknowledged,
+    but of those that say RUNNING only the latest is kept.
     0 marks what is sent once: the answer to a call (a refused launch, a reconciliation), UNREACHABLE,
     and the task's state when its agent is back.
     """

@@ -1,0 +1,166 @@
+"""What is booked on an agent for its tasks.
+
+A launch has a room to itself until another replaces it. The two then share the room, since they never run at once,
+and it is as large as the larger of them in each resource. A task that has ended may keep its room for a while.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+
+from evenhand.allocator import Allocation
+from evenhand.master.core.agent_backoff import AgentBackoff
+from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.records import AgentRecord, FrameworkRecord, Room, TaskRecord
+from evenhand.model.agent_messages import Launch
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.resources import NOTHING, Resources
+from evenhand.model.tasks import TaskState
+
+# The allocator's name for the owner of stray tasks; no framework's id can be empty.
+_NOBODY = ""
+
+
+class Rooms:
+    def __init__(self, cluster: Cluster, backoff: AgentBackoff) -> None:
+        self._cluster = cluster
+        self._backoff = backoff
+        cluster.allocator.add_framework(_NOBODY, ())
+
+    def enter(self, agent: AgentRecord, launch: Launch, allocation: Allocation | None = None) -> None:
+        """For a live launch. Without `allocation` it is running already, and the agent is known to have space."""
+        room = agent.rooms.get(launch.room_id)
+        if room is None:
+            room = agent.rooms[launch.room_id] = Room((launch,), allocation)
+            if allocation is not None:
+                return
+        else:
+            room.tenants = (launch,) if room.kept_for else (*room.tenants, launch)
+            self._stop_keeping(room)
+        self._book(agent, room)
+
+    def enter_as_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
+        stray = agent.strays[launch.launch_id] = dataclasses.replace(launch, framework_id=_NOBODY, role=role)
+        self.enter(agent, stray)
+
+    def leave(self, agent: AgentRecord, launch: Launch) -> bool:
+        """Frees what no other tenant needs. False if the launch was in no room."""
+        room = room_of(agent, launch)
+        if room is None:
+            return False
+        if len(room.tenants) == 1:
+            self._close(agent, room)
+        else:
+            room.tenants = tuple(each for each in room.tenants if each is not launch)
+            self._book(agent, room)
+        self._backoff.resources_returned(agent)
+        return True
+
+    def keep(self, task: TaskRecord, seconds: float) -> None:
+        """For a task that has ended. A room that it still shares goes on without it."""
+        agent, launch = task.agent, task.launch
+        room = agent.rooms.setdefault(launch.room_id, Room((launch,), None))
+        if room.kept_for and room.kept_for.latest.time < task.latest.time:
+            # An agent may report the endings of a task and of its replacement in either order.
+            room.tenants = (launch,)
+        if len(room.tenants) > 1 or room.tenants[0] is not launch:
+            self.leave(agent, launch)
+            return
+        room.kept_for = task
+        self._cluster.wake_at(self._cluster.now + seconds, self._expire, room)
+        self._book(agent, room)
+
+    def book_all(self, agent: AgentRecord) -> None:
+        """The allocator has just been given the agent."""
+        for room in sorted(agent.rooms.values(), key=lambda room: room.kept_for is not None):
+            self._book(agent, room)
+
+    def unbook_all(self, agent: AgentRecord) -> None:
+        """The allocator has just lost the agent, with all that was booked on it."""
+        for room in agent.rooms.values():
+            room.allocation = None
+        self.drop_strays(agent)
+
+    def drop_strays(self, agent: AgentRecord) -> None:
+        while agent.strays:
+            self.leave(agent, agent.strays.popitem()[1])
+
+    def _book(self, agent: AgentRecord, room: Room) -> None:
+        """Makes the allocation fit the tenants."""
+        if agent.unreachable:
+            return
+        allocator, booked, size = self._cluster.allocator, room.allocation, size_of(room.tenants)
+        payer = next((each for each in room.tenants if each.framework_id != _NOBODY), room.tenants[0])
+        if booked is not None:
+            if (booked.framework_id, booked.role, booked.resources) == (payer.framework_id, payer.role, size):
+                return
+            room.allocation = None
+            allocator.release(booked)
+        while room.allocation is None:
+            try:
+                room.allocation = allocator.adopt(payer.framework_id, payer.role, agent.spec.id, size)
+            except EvenhandError:
+                # A kept room may have been given away by an earlier master, so it yields to whatever runs.
+                if room.kept_for:
+                    self._close(agent, room)
+                    return
+                kept = [each for each in agent.rooms.values() if each.kept_for and each.allocation]
+                if not kept:
+                    raise
+                self._close(agent, kept[0])
+
+    def _close(self, agent: AgentRecord, room: Room) -> None:
+        del agent.rooms[room.tenants[0].room_id]
+        self._stop_keeping(room)
+        if room.allocation is not None:
+            self._cluster.allocator.release(room.allocation)
+
+    def _stop_keeping(self, room: Room) -> None:
+        if room.kept_for:
+            room.kept_for = None
+            self._cluster.cancel_wake(self._expire, room)
+
+    def _expire(self, room: Room) -> None:
+        if room.kept_for:
+            self.leave(room.kept_for.agent, room.kept_for.launch)
+
+
+def room_of(agent: AgentRecord, launch: Launch) -> Room | None:
+    room = agent.rooms.get(launch.room_id)
+    # By identity, since a stray has the id of the launch that was written off.
+    for tenant in room.tenants if room else ():
+        if tenant is launch:
+            return room
+    return None
+
+
+def size_of(tenants: Iterable[Launch]) -> Resources:
+    size = NOTHING
+    for launch in tenants:
+        size += launch.resources - size
+    return size
+
+
+def is_being_replaced(task: TaskRecord) -> bool:
+    room = task.agent.rooms.get(task.launch.room_id)
+    return room is not None and any(each.task.replaces == task.launch.launch_id for each in room.tenants)
+
+
+def allocation_to_take_over(cluster: Cluster, framework: FrameworkRecord, launch_id: str) -> Allocation | EvenhandError:
+    """That of the launch which is to be replaced, or why it cannot be now."""
+    task = framework.tasks.get(launch_id)
+    room = None if task is None else room_of(task.agent, task.launch)
+    if task is None and cluster.awaited:
+        code, why = ErrorCode.UNAVAILABLE, "may be on an agent that the master has yet to hear from"
+    elif task is None or room is None:
+        code, why = ErrorCode.NOT_FOUND, "holds no room"
+    elif task.agent.link is None or task.agent.removed or room.allocation is None:
+        code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
+    elif task.agent.drain_deadline is not None:
+        code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
+    elif is_being_replaced(task) or any(each.framework_id == _NOBODY for each in room.tenants):
+        code, why = ErrorCode.CONFLICT, "is already being replaced"
+    elif task.kill is not None or task.latest.state is TaskState.KILLING:
+        code, why = ErrorCode.CONFLICT, "is being killed"
+    else:
+        return room.allocation
+    return EvenhandError(code, f"launch {quoted(launch_id)} {why}", "replaces")
