@@ -7,7 +7,7 @@ host, where tasks listen.
 import contextlib
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -36,6 +36,7 @@ class Call:
     holder: Holder
     session: Session | None
     sessions: Sessions
+    token: str = field(repr=False)
 
     @property
     def caller(self) -> Principal:
@@ -91,7 +92,7 @@ class Access:
         if token.startswith(SESSION_PREFIX):
             session = self._sessions.open(reign.engine.core.cluster.secret, token, now())
             token = session.token
-        return Call(request, reign, _admit(reign, token), session, self._sessions)
+        return Call(request, reign, _admit(reign, token), session, self._sessions, token)
 
     @contextlib.contextmanager
     def _counted(self, name: str) -> Iterator[None]:

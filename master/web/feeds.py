@@ -40,6 +40,7 @@ async def log(call: Call) -> web.StreamResponse:
     is_stdout = choice_in(call.request, "stream", "stdout", "stderr") == "stdout"
     request = pb.ReadLogRequest(
         task=text_in(call.request, "task"),
+        agent=text_in(call.request, "agent"),
         stream=types_pb2.LOG_STREAM_STDOUT if is_stdout else types_pb2.LOG_STREAM_STDERR,
         offset=number_in(call.request, "offset"),
         follow=True,

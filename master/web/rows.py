@@ -20,7 +20,7 @@ _GIBIBYTE = 1024 * 1000
 
 def cluster_row(cluster: pb.GetClusterResponse) -> Row:
     counts = {name: getattr(cluster, name) for name in ("agents", "frameworks", "tasks", "offers", "awaited_agents")}
-    return counts | {name: _in_order(getattr(cluster, name)) for name in ("total", "used", "offered")}
+    return counts | {name: in_order(getattr(cluster, name)) for name in ("total", "used", "offered")}
 
 
 def role_row(role: RoleStatus) -> Row:
@@ -51,7 +51,7 @@ def agent_row(agent: AgentStatus) -> Row:
         "state": state_in_words(agent),
         "tasks": agent.tasks,
         "utilisation": dominant_share(agent.used, total),
-        "total": _in_order(total),
+        "total": in_order(total),
         "used": dict(agent.used),
         "offered": dict(agent.offered),
     }
@@ -68,8 +68,8 @@ def framework_row(framework: FrameworkStatus, waiting_tasks: float) -> Row:
         "tasks": framework.tasks,
         "waiting_tasks": 0 if waiting_tasks == math.inf else int(waiting_tasks),
         "wants_all": waiting_tasks == math.inf,
-        "used": _in_order(framework.used),
-        "offered": _in_order(framework.offered),
+        "used": in_order(framework.used),
+        "offered": in_order(framework.offered),
     }
 
 
@@ -85,7 +85,7 @@ def task_row(task: TaskStatus) -> Row:
         "role": task.role,
         "owner": task.owner,
         "command": shlex.join(task.command),
-        "resources": _in_order(task.resources.flattened().scalars),
+        "resources": in_order(task.resources.flattened().scalars),
         "launched_at": task.launched_at,
     }
 
@@ -97,7 +97,7 @@ def explanation_row(explanation: Explanation) -> Row:
         "name": explanation.name,
         "summary": explanation.summary,
         "reasons": list(map(_reason_row, explanation.reasons)),
-        "waiting": list(map(_waiting_row, explanation.waiting)),
+        "waiting": list(map(waiting_row, explanation.waiting)),
         "more": explanation.more,
     }
 
@@ -106,7 +106,7 @@ def event_row(event: pb.ClusterEvent) -> Row:
     return {name: getattr(event, name) for name in ("id", "kind", "message", "time", "count", "first_time")}
 
 
-def _waiting_row(waiting: Waiting) -> Row:
+def waiting_row(waiting: Waiting) -> Row:
     demand = waiting.demand
     return {
         "framework_id": waiting.framework_id,
@@ -128,7 +128,7 @@ def _reason_row(reason: Reason) -> Row:
     return {"kind": reason.kind.value, "message": reason.message, "remedy": reason.remedy}
 
 
-def _in_order(amounts: Mapping[str, int]) -> dict[str, int]:
+def in_order(amounts: Mapping[str, int]) -> dict[str, int]:
     return {name: amounts[name] for name in sorted(amounts, key=display_order)}
 
 
@@ -139,4 +139,4 @@ def _exact_text(amounts: Mapping[str, int]) -> str:
         is_whole_size = name in ("mem", "disk") and amount and not amount % _GIBIBYTE
         return f"{amount // _GIBIBYTE}Gi" if is_whole_size else format_amount(amount)
 
-    return ";".join(f"{name}:{text(name, amount)}" for name, amount in _in_order(amounts).items())
+    return ";".join(f"{name}:{text(name, amount)}" for name, amount in in_order(amounts).items())

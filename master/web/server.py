@@ -20,6 +20,7 @@ from evenhand.master.web.cache import BriefCache
 from evenhand.master.web.connections import accept_forever
 from evenhand.master.web.guard import add_headers, guard
 from evenhand.master.web.inputs import MOST_BODY_BYTES
+from evenhand.master.web.job_views import JobViews
 from evenhand.master.web.role_edit import edit_role
 from evenhand.master.web.share_history import ShareHistory
 from evenhand.master.web.views import Views
@@ -82,7 +83,7 @@ class WebServer:
 
     def _routes_with_token(self) -> Iterator[web.RouteDef]:
         access, cache = self._access, BriefCache()
-        views = Views(cache, self._shares)
+        views, jobs = Views(cache, self._shares), JobViews(cache)
         for method, path, rpc, serve in (
             ("GET", "/metrics", "ListRoles", views.metrics),
             ("GET", "/api/session", "Authenticate", access.describe),
@@ -96,6 +97,8 @@ class WebServer:
             ("GET", "/api/frameworks", "ListFrameworks", views.frameworks),
             ("GET", "/api/tasks", "ListTasks", views.tasks),
             ("GET", "/api/task", "ListTasks", views.task),
+            ("GET", "/api/jobs", "FindService", jobs.jobs),
+            ("GET", "/api/job", "FindService", jobs.job),
             ("GET", "/api/log", "ReadLog", feeds.log),
             ("GET", "/api/events", "ReadEvents", feeds.events),
         ):

@@ -29,10 +29,10 @@ class Views:
         self._shares = shares
 
     async def cluster(self, call: Call) -> web.Response:
-        return _answer(rows.cluster_row(await self._cluster(call)))
+        return answer_with(rows.cluster_row(await self._cluster(call)))
 
     async def roles(self, call: Call) -> web.Response:
-        return await _page(call, await self._roles(call), rows.role_row)
+        return await answer_with_page(call, await self._roles(call), rows.role_row)
 
     async def shares(self, call: Call) -> web.Response:
         parent, roles = text_in(call.request, "parent"), await self._roles(call)
@@ -40,7 +40,7 @@ class Views:
         def chart() -> Work[dict[str, object]]:
             return (yield from self._shares.chart(parent, sample_of((role for _, role in roles), now())))
 
-        return _answer(await self._shared(call, ("shares", parent), chart()))
+        return answer_with(await self._shared(call, ("shares", parent), chart()))
 
     async def agents(self, call: Call) -> web.Response:
         core, order = call.reign.engine.core, choice_in(call.request, "order", *indexes.AGENT_ORDERS)
@@ -49,11 +49,13 @@ class Views:
             agent = core.cluster.agents.get(agent_id)
             return None if agent is None else rows.agent_row(core.views.agent(agent))
 
-        return await _page(call, await self._shared(call, ("agents", order), indexes.agent_index(core, order)), show)
+        return await answer_with_page(
+            call, await self._shared(call, ("agents", order), indexes.agent_index(core, order)), show
+        )
 
     async def frameworks(self, call: Call) -> web.Response:
         index = await self._shared(call, "frameworks", indexes.framework_index(call.reign.engine.core))
-        return await _page(call, index, lambda item: rows.framework_row(*item))
+        return await answer_with_page(call, index, lambda item: rows.framework_row(*item))
 
     async def tasks(self, call: Call) -> web.Response:
         core, caller = call.reign.engine.core, call.caller
@@ -63,11 +65,13 @@ class Views:
             return next(map(rows.task_row, core.views.tasks_called(caller, launch_id)), None)
 
         key = ("tasks", include_ended, None if caller.kind in OVERSEERS else caller.name)
-        return await _page(call, await self._shared(call, key, indexes.task_index(core, caller, include_ended)), show)
+        return await answer_with_page(
+            call, await self._shared(call, key, indexes.task_index(core, caller, include_ended)), show
+        )
 
     async def task(self, call: Call) -> web.Response:
         engine, name = call.reign.engine, text_in(call.request, "task")
-        return _answer(rows.task_row(await engine.call(lambda: engine.core.views.find_task(call.caller, name))))
+        return answer_with(rows.task_row(await engine.call(lambda: engine.core.views.find_task(call.caller, name))))
 
     async def why(self, call: Call) -> web.Response:
         name = text_in(call.request, "name")
@@ -81,7 +85,7 @@ class Views:
 
         # A name may stand for a task, which not everyone may see.
         key = (call.reign.engine.core.cluster.epoch, "why", name, most, call.caller if name else None)
-        return _answer({"explanations": await self._cache.get(key, explain)})
+        return answer_with({"explanations": await self._cache.get(key, explain)})
 
     async def metrics(self, call: Call) -> web.Response:
         engine = call.reign.engine
@@ -103,11 +107,13 @@ class Views:
         return await self._cache.get((engine.core.cluster.epoch, key), lambda: in_steps(engine, work))
 
 
-async def _page(call: Call, index: indexes.Index[_Item], show: Callable[[_Item], rows.Row | None]) -> web.Response:
+async def answer_with_page(
+    call: Call, index: indexes.Index[_Item], show: Callable[[_Item], rows.Row | None]
+) -> web.Response:
     work = indexes.page_of(index, text_in(call.request, "search"), number_in(call.request, "page"), show)
-    return _answer(await in_steps(call.reign.engine, work))
+    return answer_with(await in_steps(call.reign.engine, work))
 
 
-def _answer(fields: rows.Row) -> web.Response:
+def answer_with(fields: rows.Row) -> web.Response:
     """With the master's time, since the browser's clock may be off."""
     return web.json_response({**fields, "now": now()})

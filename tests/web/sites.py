@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 import json
 
@@ -61,6 +62,12 @@ class Site:
         self._stack.push_async_callback(asyncio.wait_for, running, None)
         self._stack.callback(agent.stop)
         await agent.wait_registered()
+
+    async def publish(self, jobs, **changes):
+        """Serves a stand-in for the jobs framework. `changes` make its published endpoint differ."""
+        endpoint = dataclasses.replace(await self._stack.enter_async_context(jobs.serving()), **changes)
+        framework = Framework("jobs", master=self.master.config, endpoint=endpoint, keep_tasks=True)
+        return await self._stack.enter_async_context(framework)
 
     async def run(self, name, role, count, *, fit, shape="cpus:1;mem:128", command="sleep 600"):
         """Asks for `count` tasks, and returns once `fit` of them are launched."""

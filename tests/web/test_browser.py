@@ -1,3 +1,4 @@
+import functools
 import re
 import shlex
 
@@ -7,10 +8,12 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
-from evenhand.model.access import TokenKind
+from evenhand.model import ErrorCode, EvenhandError, TokenKind
+from evenhand.v1 import jobs_pb2 as pb
 from tests.waiting import PATIENCE_SECONDS, eventually
 from tests.web.chromium import open_chromium
 from tests.web.sites import open_site
+from tests.web.stand_in_jobs import StandInJobs, status
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
 expect.set_options(timeout=PATIENCE_SECONDS * 1000)
@@ -55,6 +58,14 @@ async def soon(page, locator):
     await eventually(is_there)
 
 
+async def check_markup_and_width(page, *selectors):
+    for selector in selectors:
+        await expect(page.locator(selector).filter(has_text=MARKUP).first).to_be_visible()
+    assert await page.locator("main script, main b").count() == 0
+    assert await page.evaluate("document.documentElement.scrollWidth") <= 360
+    assert await page.locator(".bar").evaluate_all("bars => bars.every((bar) => bar.clientWidth > 60)")
+
+
 async def test_signing_in_by_link_and_by_token_and_out_again(site, page):
     await site.operator.set_role("lab", weight=2)
     await page.goto(site.master.sign_in_url())
@@ -85,13 +96,7 @@ async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, pa
     await page.set_viewport_size({"width": 360, "height": 740})
     await page.goto(site.master.sign_in_url())
 
-    async def check(*selectors):
-        for selector in selectors:
-            await expect(page.locator(selector).filter(has_text=MARKUP).first).to_be_visible()
-        assert await page.locator("main script, main b").count() == 0
-        assert await page.evaluate("document.documentElement.scrollWidth") <= 360
-        assert await page.locator(".bar").evaluate_all("bars => bars.every((bar) => bar.clientWidth > 60)")
-
+    check = functools.partial(check_markup_and_width, page)
     await check(".roles th", ".chart li", ".entry")
     views = {"Waiting": ".remedy", "Agents": ".agents th", "Frameworks": ".frameworks th", "Events": ".events li"}
     for view, selector in {**views, "Tasks": ".tasks th"}.items():
@@ -103,6 +108,40 @@ async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, pa
     await page.keyboard.press("Enter")
     await expect(page.locator("h2")).to_have_text([f"{kind} {name}" for kind in ("Framework", "Role", "Agent")])
     await check(".entry")
+
+
+async def test_jobs_show_markup_as_text_fit_a_narrow_screen_and_say_what_is_wrong(site, page):
+    text = MARKUP + "w" * 80
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await page.goto(site.master.sign_in_url())
+    await page.get_by_role("navigation").get_by_role("link", name="Jobs").click()
+    await expect(page.get_by_text("This cluster has no jobs framework")).to_be_visible()
+
+    update = {"state": pb.UPDATE_STATE_PAUSED, "total": 3, "done": 1, "summary": text, "message": text}
+    waiting = {"framework_name": text, "summary": text, "reasons": [{"message": text, "remedy": text}]}
+    job = status(text, role=text, owner=text, pending=1, update=update, notes=[text], waiting=[waiting])
+    instance = pb.InstanceStatus(launch_id=text, agent_id=text, hostname=MARKUP, message=text, healthy=False, ports=[1])
+    jobs = StandInJobs(job, instances=[instance], spec=pb.JobSpec(shell=text))
+    await site.publish(jobs)
+    await soon(page, page.get_by_role("rowheader"))
+    await check_markup_and_width(page, ".jobs th", ".jobs .prose")
+    await page.get_by_role("link", name=text).click()
+    await check_markup_and_width(page, "h1", "code", ".update", ".remedy", ".instances td")
+    await page.get_by_label("Framework, role, task or agent").fill(text)
+    await page.keyboard.press("Enter")
+    await expect(page.locator("h2")).to_have_text([f"Job {text}"])
+    await check_markup_and_width(page, ".remedy")
+    assert await page.locator(".empty").count() == 0
+
+    await page.get_by_role("link", name="Instances").click()
+    await expect(page.get_by_text("unhealthy")).to_be_visible()
+    jobs.error = EvenhandError(ErrorCode.UNAUTHENTICATED, "no")
+    await soon(page, page.locator("#trouble").get_by_text("cannot answer: no."))
+    await expect(page.get_by_text("unhealthy")).to_be_visible()
+    jobs.error, jobs.jobs = None, []
+    await soon(page, page.get_by_text("There is no such job."))
+    await expect(page.get_by_text("unhealthy")).to_be_hidden()
+    await expect(page.locator("#trouble")).to_be_empty()
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -2,13 +2,15 @@
 
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
-import { number } from "./format.js";
+import { number, sentence } from "./format.js";
 import { keepFresh } from "./live.js";
 import { card, empty, searchBox, select } from "./widgets.js";
 
 // `columns(answer)` gives {title, hint, kind, cell(row)} for each. `choice` is an optional {name, label, options}.
 // `after(row)` may give a row to put below it. `ask(query, signal)` replaces the plain request.
-export function listing({ name, heading, keyOf, columns, choice, after, ask, legend, search: initial }, until) {
+// `refused()` is called when the table gives way to a refusal.
+export function listing({ name, heading, keyOf, columns, choice, after, ask, legend, refused, ...options }, until) {
+  const { search: initial, isSearchable = true } = options;
   let page = 0;
   let answer = null;
   const turnTo = (number) => {
@@ -53,6 +55,10 @@ export function listing({ name, heading, keyOf, columns, choice, after, ask, leg
     draw();
   }
 
-  const refresh = keepFresh(until, load, (refusal) => patch(foot, empty(refusal.message)));
-  return { element: card(heading, [search, chosen], table, foot), refresh, draw };
+  const refresh = keepFresh(until, load, (refusal) => {
+    table.hidden = true;
+    patch(foot, empty(sentence(refusal.message)));
+    refused?.();
+  });
+  return { element: card(heading, [isSearchable && search, chosen], table, foot), refresh, draw };
 }

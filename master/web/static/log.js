@@ -12,8 +12,9 @@ const MOST_CHARACTERS = 262_144;
 const ESCAPES = /\x1b\[[0-9;?]*[A-Za-z]/g;
 
 export function log({ until, query }) {
-  const task = query.get("task") ?? "";
-  const [heading, about] = [h("h1", {}, "Task"), h("div", { class: "entry" })];
+  // With the agent, the output is found even when the master has forgotten the task.
+  const [task, agent] = [query.get("task") ?? "", query.get("agent") ?? ""];
+  const [heading, about] = [h("h1", {}, `Task ${task}`), h("div", { class: "entry" })];
   const output = h("pre", { class: "output", tabindex: 0, role: "region", "aria-label": "Output" });
   const status = h("span", { class: "note", role: "status" });
   const follow = h("input", { type: "checkbox", checked: true, onchange: () => scroll() });
@@ -42,7 +43,7 @@ export function log({ until, query }) {
   const say = (text) => patch(status, text, isCut && " Earlier output is left out; evenhand task logs has more.");
 
   async function read(signal, answered) {
-    for await (const row of stream("log", { task, stream: which.value, offset }, signal)) {
+    for await (const row of stream("log", { task, agent, stream: which.value, offset }, signal)) {
       answered();
       if (row.data) append(row);
       say("Following.");

@@ -4,6 +4,7 @@ import { forgetSession, get, hasSession, send, signIn } from "./api.js";
 import { patch } from "./dom.js";
 import { events } from "./events.js";
 import { capitalised } from "./format.js";
+import { job, jobs } from "./jobs.js";
 import { keepFresh } from "./live.js";
 import { log } from "./log.js";
 import { overview } from "./overview.js";
@@ -12,7 +13,7 @@ import { agents, frameworks, tasks } from "./tables.js";
 import { why } from "./waiting.js";
 import { route } from "./widgets.js";
 
-const VIEWS = new Map(Object.entries({ waiting: why, why, agents, frameworks, tasks, log, events }));
+const VIEWS = new Map(Object.entries({ waiting: why, why, jobs, job, agents, frameworks, tasks, log, events }));
 const main = document.querySelector("main");
 let principal = null;
 let shown = new AbortController();

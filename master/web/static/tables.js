@@ -7,7 +7,7 @@ import { badge, mainResources, note, route, tasksLink, usage, whyLink } from "./
 
 const tasksOf = ({ id, tasks }) => tasksLink(id, number(tasks));
 
-function table(title, { until, query }, options) {
+export function table(title, { until, query }, options) {
   const common = { name: title.toLowerCase(), heading: h("h1", {}, title), search: query.get("search") };
   return listing({ keyOf: (row) => row.id, ...common, ...options }, until).element;
 }

@@ -4,7 +4,7 @@ import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capitalised, counted, duration, number, sentence, words } from "./format.js";
 import { keepFresh } from "./live.js";
-import { badge, card, empty, note, route, tasksLink, whyLink } from "./widgets.js";
+import { badge, card, empty, jobLink, note, route, tasksLink, whyLink } from "./widgets.js";
 
 const NOTHING = "Nothing is waiting.";
 
@@ -24,12 +24,44 @@ export function waitingInBrief({ until }) {
 export function why({ until, query }) {
   const name = query.get("name") ?? "";
   const body = h("div", { class: "stack" });
+  let [explained, job, refusal] = [null, null, null];
+
+  function draw() {
+    const missing = refusal && !job && h("section", { class: "card" }, empty(sentence(refusal.message)));
+    const subjects = explained?.explanations.map((each) => subject(each, explained.now));
+    patch(body, job && jobSubject(job.job, job.now), subjects, missing);
+  }
+
   const load = async (signal) => {
-    const { explanations, now } = await get("why", { name }, signal);
-    patch(body, explanations.map((each) => subject(each, now)));
+    [explained, refusal] = [await get("why", { name }, signal), null];
+    draw();
   };
-  keepFresh(until, load, (refusal) => patch(body, h("section", { class: "card" }, empty(sentence(refusal.message)))));
+  keepFresh(until, load, (error) => {
+    [explained, refusal] = [null, error];
+    draw();
+  });
+  // Asked apart, so that a slow or absent jobs framework keeps nothing else from being explained.
+  const loadJob = async (signal) => {
+    job = await get("job", { name }, signal).catch(() => null);
+    if (!signal.aborted) draw();
+  };
+  if (name) keepFresh(until, loadJob);
   return [h("h1", {}, name ? `Why: ${name}` : "Waiting work"), body];
+}
+
+export const jobCauses = ({ notes, waiting }, now) => [
+  ...notes.map((text) => h("p", { class: "entry" }, sentence(text))),
+  ...waiting.map((each) => entry(each, now)),
+];
+
+function jobSubject(job, now) {
+  const lines = [`${number(job.running)} running, ${number(job.pending)} pending`, job.update?.message];
+  return card(
+    h("h2", {}, `Job ${job.name}`),
+    jobLink(job.name, "Instances"),
+    h("p", { class: "entry" }, lines.filter(Boolean).map(sentence).join(" ")),
+    jobCauses(job, now),
+  );
 }
 
 function subject({ kind, id, name, summary, reasons, waiting, more }, now) {

@@ -4,13 +4,16 @@ import { h, svg } from "./dom.js";
 import { amount, amountIn, words } from "./format.js";
 
 const TONES = {
-  good: "active connected running ready",
-  warn: "draining drained awaited disconnected staging killing limit guarantee waiting unanswered gap new_master",
-  bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away",
+  good: "active connected running ready healthy rolled_forward",
+  warn: "draining drained awaited disconnected staging killing limit guarantee waiting unanswered gap new_master " +
+    "pending delayed starting stopping unknown paused rolling_back rolled_back aborted",
+  bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away unhealthy",
+  busy: "rolling_forward",
 };
 
 export const route = (view, query = {}) => `#/${view}?${new URLSearchParams(query)}`;
 export const tasksLink = (id, text) => h("a", { href: route("tasks", { search: `"${id}"` }) }, text);
+export const jobLink = (name, text = name) => h("a", { href: route("job", { name }) }, text);
 export const whyLink = (name, text = name) => h("a", { href: route("why", { name }), title: "Explain" }, text);
 export const note = (...text) => h("div", { class: "note" }, text);
 export const empty = (...text) => h("p", { class: "empty" }, text);

@@ -1,0 +1,125 @@
+// The list of jobs, and one job with its update and its instances.
+
+import { get } from "./api.js";
+import { h, patch } from "./dom.js";
+import { amounts, capitalised, counted, duration, number, sentence } from "./format.js";
+import { listing } from "./listing.js";
+import { table } from "./tables.js";
+import { jobCauses } from "./waiting.js";
+import { badge, bar, card, jobLink, note, route, whyLink } from "./widgets.js";
+
+const ago = (now, time) => `${duration(now - time)} ago`;
+const dotted = (...parts) => parts.filter(Boolean).join(" · ");
+// Such as "2 failed", for each that is not zero.
+const tally = (holder, ...names) =>
+  names.filter((name) => holder[name]).map((name) => `${number(holder[name])} ${name}`);
+
+function progress(update) {
+  const { total, done, working } = update;
+  const figures = [`${number(done)} of ${number(total)} done`, ...tally(update, "working", "parked", "failed")];
+  return [bar(total, { used: done, offered: working }), note(figures.join(", "))];
+}
+
+export function jobs(page) {
+  const options = [["all", "Live and ended"], ["live", "Live only"]];
+  const updateOf = ({ update }) => update && [badge(update.state), update.ended_at === null && progress(update)];
+  const causeOf = ({ cause, update }) => cause || (update?.state !== "rolled_forward" && update?.message);
+  const columns = ({ now }) => [
+    { title: "Job", cell: (job) => [jobLink(job.name), note(dotted(job.kind, ago(now, job.submitted_at)))] },
+    { title: "Role", cell: (job) => [job.role, note(job.owner)] },
+    { title: "State", cell: (job) => [badge(job.state), note(tally(job, "finished", "failed", "killed").join(", "))] },
+    { title: "Running", kind: "figure", cell: (job) => `${number(job.running)} of ${number(job.instances)}` },
+    { title: "Pending", kind: "figure", cell: (job) => number(job.pending) },
+    { title: "Update", kind: "gauge", cell: updateOf },
+    { title: "Why", kind: "prose", cell: (job) => causeOf(job) && note(sentence(causeOf(job))) },
+  ];
+  const choice = { name: "show", label: "Jobs to show", options };
+  return table("Jobs", page, { columns, choice, keyOf: (job) => job.name });
+}
+
+export function job({ until, query }) {
+  const name = query.get("name") ?? "";
+  const top = h("div", { class: "stack" }, h("h1", {}, `Job ${name}`));
+
+  async function ask({ page }, signal) {
+    const answer = await get("job", { name, page }, signal);
+    const { job, now } = answer;
+    const causes = jobCauses(job, now);
+    const waiting = causes.length > 0 && card(h("h2", {}, job.pending ? "Why it waits" : "Notes"), [], causes);
+    patch(top, summary(job, now), job.update && updateCard(job.update, now), waiting);
+    return answer;
+  }
+
+  const options = { name: "instances", heading: h("h2", {}, "Instances"), keyOf: (each) => each.index };
+  const refused = () => patch(top, h("h1", {}, `Job ${name}`));
+  return [top, listing({ ...options, columns: instanceColumns, ask, refused, isSearchable: false }, until).element];
+}
+
+function summary(job, now) {
+  const ended = job.ended_at !== null && `ended ${ago(now, job.ended_at)}`;
+  const submitted = `submitted ${ago(now, job.submitted_at)}`;
+  const facts = dotted(job.kind, job.role, job.owner, `version ${job.version}`, submitted, ended);
+  const available = job.kind === "service" ? [`${number(job.available)} available`] : [];
+  const others = tally(job, "pending", "finished", "failed", "killed");
+  const counts = [`${number(job.running)} running`, ...available, ...others];
+  const size = Object.keys(job.resources).length > 0 ? ` of ${amounts(job.resources)}` : "";
+  return card(
+    h("h1", {}, `Job ${job.name}`),
+    [],
+    h(
+      "div",
+      { class: "entry" },
+      h("div", { class: "headline" }, badge(job.state), note(facts)),
+      h("p", {}, `${counted(job.instances, "instance")}${size}: ${counts.join(", ")}.`),
+      h("code", {}, job.command),
+    ),
+  );
+}
+
+function updateCard(update, now) {
+  const { from_version: from, to_version: to, ended_at, min_available } = update;
+  const facts = dotted(
+    from ? `version ${from} to ${to}` : "first version",
+    `began ${ago(now, update.started_at)}`,
+    ended_at === null ? min_available > 0 && `keeps ${number(min_available)} available` : `ended ${ago(now, ended_at)}`,
+  );
+  return card(
+    h("h2", {}, `Update ${update.id}`),
+    [],
+    h(
+      "div",
+      { class: "entry update" },
+      h("div", { class: "headline" }, badge(update.state), note(facts)),
+      h("p", {}, h("strong", {}, capitalised(update.summary))),
+      update.message && h("p", {}, sentence(update.message)),
+      update.total > 0 && progress(update),
+    ),
+  );
+}
+
+function instanceColumns({ job, rows, now }) {
+  const state = ({ state, message, exit_code }) => [
+    badge(state),
+    note(message || (exit_code ? `exit code ${exit_code}` : "")),
+  ];
+  const health = ({ healthy, state }) =>
+    healthy !== null ? badge(healthy ? "healthy" : "unhealthy") : state === "running" && note("no verdict yet");
+  const agent = ({ agent_id: id, hostname }) => id && [whyLink(id), hostname !== id && note(hostname)];
+  const ports = ({ ports, more_ports }) => ports.join(", ") + (more_ports ? ` and ${number(more_ports)} more` : "");
+  const started = ({ started_at, launches }) => [
+    started_at !== null && ago(now, started_at),
+    launches > 1 && note(`launched ${number(launches)} times`),
+  ];
+  const output = ({ index, launch_id: task, agent_id: agent }) =>
+    task && h("a", { href: route("log", { task, agent }), "aria-label": `Output of instance ${index}` }, "Output");
+  return [
+    { title: "Instance", cell: (each) => `#${each.index}` },
+    { title: "State", cell: state },
+    (job.has_check || rows.some((each) => each.healthy !== null)) && { title: "Health", cell: health },
+    { title: "Version", cell: (each) => each.version },
+    { title: "Agent", cell: agent },
+    rows.some((each) => each.ports.length) && { title: "Ports", cell: ports },
+    { title: "Started", kind: "figure", cell: started },
+    { title: "Logs", kind: "action", cell: output },
+  ].filter(Boolean);
+}
