@@ -4,7 +4,16 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from evenhand.agent.core import AdoptProcess, Disconnect, DropTask, Effect, KillProcess, StartProcess, StoreEffect
+from evenhand.agent.core import (
+    AdoptProcess,
+    Disconnect,
+    DropTask,
+    Effect,
+    KillProcess,
+    StartProcess,
+    StoreEffect,
+    StoreTask,
+)
 from evenhand.agent.record_store import RecordStore
 from evenhand.agent.stream import MasterStream
 from evenhand.agent.tasks import Tasks
@@ -30,6 +39,8 @@ class EffectQueue:
         for effect in effects:
             if isinstance(effect, StartProcess):
                 self._tasks.expect(effect.launch)
+            elif isinstance(effect, StoreTask) and effect.record.awaits:
+                self._tasks.note_waiting(effect.record)
             if isinstance(effect, Disconnect):
                 stream.drop(effect.error)
             else:

@@ -1,6 +1,7 @@
 """Keeps on disk what the core asks to have stored.
 
 A record is a journal. Its first entry has the launch, and each later one the task's progress, of which the last counts.
+It is written afresh when the launch in it changes, and at each health verdict, since those have no end.
 """
 
 import base64
@@ -9,6 +10,7 @@ import logging
 import os
 import zlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,9 @@ from evenhand.v1 import agent_pb2, types_pb2
 from evenhand.wire.agent import read_orders, write_orders
 from evenhand.wire.values import fill_update, read_update
 
-VERSION = 1
+# Version 1 had no launches that wait for another's end.
+VERSION = 2
+_TERM_VERSION = 1
 
 # Enough for all of a task's updates, so that a full disk cannot lose its ending.
 _ROOM_BYTES = 12 * 1024
@@ -79,7 +83,7 @@ class RecordStore:
                 if isinstance(effect, DropTask):
                     self._drop_task(effect.launch_id)
                 elif not isinstance(effect, StoreTask):
-                    journal.create(self._term_path, VERSION, [_entry(effect.term)], 0, sync=True)
+                    journal.create(self._term_path, _TERM_VERSION, [_entry(effect.term)], 0, sync=True)
                     journal.sync_folder(self._work_dir.path)
             except OSError as error:
                 logger.warning("cannot store %r: %s", effect, error)
@@ -89,15 +93,27 @@ class RecordStore:
         """Whether the file is new."""
         path = self._work_dir.records / record.launch.launch_id
         updates = [_write_update(update) for update in record.updates]
-        deadline = record.kill_deadline
-        progress = _entry({"updates": updates, "kill_reason": record.kill_reason.value, "kill_deadline": deadline})
-        if path.exists():
-            journal.append(path, progress)
-            return False
+        kill = {"kill_reason": record.kill_reason.value, "kill_deadline": record.kill_deadline}
+        progress = _entry({"updates": updates, **kill, "awaits": record.awaits})
+        if not record.updates:
+            # It has yet to start, so it will run in this boot even if it has waited since an earlier one.
+            self.before_boot.discard(record.launch.launch_id)
+        if not record.updates or not path.exists():
+            self._create(path, record, progress)
+            return True
+        if record.launch.task.replaces or record.updates[-1].healthy is not None:
+            # On a full disk there is still the room in the old file.
+            with suppress(OSError):
+                self._create(path, record, progress)
+                return True
+        journal.append(path, progress)
+        return False
+
+    def _create(self, path: Path, record: TaskRecord, progress: bytes) -> None:
         launch = base64.b64encode(write_orders([record.launch]).SerializeToString()).decode()
-        head = _entry({"agent": self._agent_id, "boot": self._boot_id, "launch": launch, "gpus": record.gpu_devices})
+        boot_id = "earlier" if record.launch.launch_id in self.before_boot else self._boot_id
+        head = _entry({"agent": self._agent_id, "boot": boot_id, "launch": launch, "gpus": record.gpu_devices})
         journal.create(path, VERSION, [head, progress], _ROOM_BYTES, sync=True)
-        return True
 
     def _drop_task(self, launch_id: str) -> None:
         # Neither step is synced: a record that comes back is only reported once more.
@@ -114,6 +130,7 @@ class RecordStore:
                 updates=tuple(map(_read_update, progress["updates"])),
                 kill_reason=TaskReason(progress["kill_reason"]),
                 kill_deadline=float(progress["kill_deadline"]),
+                awaits=str(progress.get("awaits", "")),
             )
             agent_id, boot_id = head["agent"], head["boot"]
         except journal.NewerFormat:
@@ -130,7 +147,7 @@ class RecordStore:
 
     def _load_term(self) -> Term:
         try:
-            [[cluster, number]] = map(_read_entry, journal.read(self._term_path, VERSION))
+            [[cluster, number]] = map(_read_entry, journal.read(self._term_path, _TERM_VERSION))
             return Term(str(cluster), int(number))
         except FileNotFoundError:
             return NO_TERM

@@ -19,6 +19,7 @@ from evenhand.agent.sandboxes import SandboxCollector
 from evenhand.agent.spawn import Spawner
 from evenhand.agent.stream import MasterStream
 from evenhand.agent.tasks import Tasks
+from evenhand.agent.vetting import Vetter
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError
 from evenhand.model.agent_messages import Registered
@@ -93,6 +94,7 @@ class Agent:
                 raise self._work_dir.unusable(error) from None
             on_failure.pop_all()
         self._logs = LogReader(self._work_dir, self._tasks.live, self._may_have_output)
+        self._vetter = Vetter(self._work_dir.tasks)
         self._stream = self._new_stream()
         self._loop: asyncio.AbstractEventLoop | None = None
         # None until it is settled how the agent stops.
@@ -158,7 +160,7 @@ class Agent:
         return self._core.knows(launch_id) and not self._sandboxes.has_collected(launch_id)
 
     def _new_stream(self) -> MasterStream:
-        return MasterStream(self._config, self._logs, self._handle, lambda: self._core.registered)
+        return MasterStream(self._config, self._logs, self._vetter, self._handle, lambda: self._core.registered)
 
     async def _end_tasks_and_leave(self, connection: "asyncio.Task[None]") -> None:
         self._handle(Stop())

@@ -19,9 +19,11 @@ from evenhand.agent.isolation import Isolation
 from evenhand.agent.open_files import ORDINARY_LIMIT
 from evenhand.agent.status import create_status
 from evenhand.agent.supervisor.child import Instructions
-from evenhand.agent.users import admit, find_account
+from evenhand.agent.users import admit_user
 from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import AgentSpec
+
+PYTHON = (sys.executable, "-I", "-S")
 
 # Each after those that it imports.
 _MODULES = ("events", "libc", "link", "output", "tree", "groups", "memory", "child", "main")
@@ -75,24 +77,19 @@ class Spawner:
             if instructions["credentials"]:
                 folder.path.chmod(0o711)
             supervisor = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _COMMAND, "evenhand-supervisor", folder.path],
+                [*PYTHON, "-c", _COMMAND, "evenhand-supervisor", folder.path],
                 stdin=stdin,
                 stdout=listener.fileno(),
                 stderr=log,
                 cwd=folder.path,
-                # Some builds of Python need this to find their own library.
-                env={name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ},
+                env=python_environment(),
                 start_new_session=True,
             )
             on_failure.pop_all()
         return supervisor, connection
 
     def _instruct(self, start: StartProcess, folder: TaskFolder) -> Instructions:
-        account = find_account(start.launch.user) if start.launch.user else None
-        credentials = None
-        if account is not None and not account.is_the_agents:
-            admit(account, folder.path.parent)
-            credentials = (account.uid, account.gid, account.groups)
+        account, credentials = admit_user(start.launch.user, folder.path.parent)
         environment = task_environment(start, self._spec, folder.sandbox, account)
         confinement = self._isolation.confine(start.launch)
         return Instructions(
@@ -107,6 +104,11 @@ class Spawner:
             oom_counter=confinement.oom_counter,
             expendable=confinement.expendable,
         )
+
+
+def python_environment() -> dict[str, str]:
+    """Some builds of Python need this to find their own library."""
+    return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
 
 
 def connect(folder: TaskFolder) -> socket.socket:

@@ -26,6 +26,10 @@ def setup_failure(cause: object) -> StartFailed:
     return start_failure(f"the agent cannot set up the task: {cause}")
 
 
+def folder_failure(cwd: str, number: int) -> StartFailed:
+    return start_failure(f"cannot enter the working folder {quoted(cwd)}: {os.strerror(number)}")
+
+
 class ProcessIdentity(NamedTuple):
     """Good until the machine restarts."""
 

@@ -7,10 +7,11 @@ from contextlib import suppress
 
 import grpc
 
-from evenhand.agent.core import Connected, Event
+from evenhand.agent.core import Connected, Event, Refused
 from evenhand.agent.logs import LogReader
+from evenhand.agent.vetting import LaunchOrder, OrderGate, Vetter
 from evenhand.model import ErrorCode, EvenhandError
-from evenhand.model.agent_messages import FromAgent, Leave, LogChunk, ReadLog
+from evenhand.model.agent_messages import FromAgent, Leave, LogChunk, ReadLog, Registered
 from evenhand.model.events import Closed
 from evenhand.v1 import agent_pb2, agent_pb2_grpc
 from evenhand.wire.agent import read_orders, write_reports
@@ -28,11 +29,17 @@ class MasterStream:
     """What is unsent when the stream breaks is dropped: the next one's Register says it all again."""
 
     def __init__(
-        self, config: ClientConfig, logs: LogReader, on_event: Callable[[Event], None], takes_orders: Callable[[], bool]
+        self,
+        config: ClientConfig,
+        logs: LogReader,
+        vetter: Vetter,
+        on_event: Callable[[Event], None],
+        takes_orders: Callable[[], bool],
     ) -> None:
         self._config = config
         self.address = config.master
         self._logs = logs
+        self._gate = OrderGate(vetter.vet, self._obey)
         self._on_event = on_event
         self._takes_orders = takes_orders
         self._dropped_for: EvenhandError | None = None
@@ -67,7 +74,7 @@ class MasterStream:
             except grpc.aio.AioRpcError as failure:
                 return read_status(failure, self.address)
             finally:
-                helpers = [writer, *self._queries]
+                helpers = [writer, *self._gate.held, *self._queries]
                 for helper in helpers:
                     helper.cancel()
                 await asyncio.wait(helpers)
@@ -83,10 +90,10 @@ class MasterStream:
             for order in orders:
                 if isinstance(order, Closed):
                     return order.error
-                if not isinstance(order, ReadLog):
+                if isinstance(order, Registered):
                     self._on_event(order)
                 elif self._takes_orders():
-                    self._start_query(order)
+                    self._gate.take(order)
                 if self._dropped_for is not None:
                     return self._dropped_for
         return EvenhandError(ErrorCode.UNAVAILABLE, f"the master at {self.address} ended the stream")
@@ -105,6 +112,12 @@ class MasterStream:
                     if written is not None:
                         written.set()
             await call.done_writing()
+
+    def _obey(self, order: LaunchOrder | Refused) -> None:
+        if isinstance(order, ReadLog):
+            self._start_query(order)
+        else:
+            self._on_event(order)
 
     def _start_query(self, query: ReadLog) -> None:
         if len(self._queries) >= MAX_OPEN_QUERIES:

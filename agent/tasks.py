@@ -4,11 +4,14 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 
-from evenhand.agent.core import Event, Outcome, ProcessEnded, ProcessStarted, StartProcess, TaskRecord
+from evenhand.agent.core import Event, NeverStarted, Outcome, ProcessEnded, ProcessStarted, StartProcess, TaskRecord
 from evenhand.agent.process import TaskProcess
+from evenhand.agent.sandboxes import remove_tree
 from evenhand.agent.spawn import Spawner, is_listening
 from evenhand.agent.status import Status, recover_status, setup_failure
+from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import Launch
 
@@ -26,7 +29,7 @@ class Tasks:
         self._on_event = on_event
         self._spawn_slots = asyncio.Semaphore(_CONCURRENT_SPAWNS)
         self._watchers: dict[str, asyncio.Task[None]] = {}
-        self._found: dict[str, tuple[Status, bool]] = {}
+        self._found: dict[str, tuple[TaskRecord, Status, bool]] = {}
         self._found_dead: list[str] = []
         self._letting_go = False
 
@@ -36,10 +39,12 @@ class Tasks:
         for launch_id, record in records.items():
             if record.ended:
                 continue
+            self.expect(record.launch)
+            if record.awaits:
+                continue
             folder = self._work_dir.task_folder(launch_id)
             status = recover_status(folder, before_boot=launch_id in before_boot)
-            self._found[launch_id] = (status, launch_id in before_boot)
-            self.expect(record.launch)
+            self._found[launch_id] = (record, status, launch_id in before_boot)
             if status.ending is None and is_listening(folder):
                 running.append(record)
             else:
@@ -49,10 +54,18 @@ class Tasks:
     def expect(self, launch: Launch) -> None:
         """From now on, followers of its output wait for it."""
         launch_id = launch.launch_id
-        folder = self._work_dir.task_folder(launch_id)
-        self.live[launch_id] = TaskProcess(
-            folder, launch.task.argv[0], lambda: self._on_event(ProcessStarted(launch_id))
-        )
+        if launch_id not in self.live:
+            folder = self._work_dir.task_folder(launch_id)
+            self.live[launch_id] = TaskProcess(
+                folder, launch.task.argv[0], lambda: self._on_event(ProcessStarted(launch_id))
+            )
+
+    def note_waiting(self, record: TaskRecord) -> None:
+        """A launch that waits for another's end has followers too, and may end without a process."""
+        if not record.ended:
+            self.expect(record.launch)
+        elif process := self.live.pop(record.launch.launch_id, None):
+            process.wake_readers()
 
     def start(self, start: StartProcess, store_failure: OSError | None) -> None:
         async def run(process: TaskProcess) -> Outcome:
@@ -63,8 +76,17 @@ class Tasks:
         self._watch(start.launch.launch_id, run)
 
     def adopt(self, launch_id: str) -> None:
-        status, before_boot = self._found.pop(launch_id)
-        self._watch(launch_id, lambda process: process.adopt(status, before_boot=before_boot))
+        record, status, before_boot = self._found.pop(launch_id)
+
+        async def run(process: TaskProcess) -> Outcome:
+            outcome = await process.adopt(status, before_boot=before_boot)
+            if isinstance(outcome, NeverStarted) and record.launch.task.replaces and not record.updates:
+                # The core starts it after all, which what is left of the first attempt would prevent.
+                with suppress(OSError):
+                    await in_thread(lambda: remove_tree(self._work_dir.task_folder(launch_id).path, lambda: False))
+            return outcome
+
+        self._watch(launch_id, run)
 
     def kill(self, launch_id: str, grace_seconds: float) -> None:
         if process := self.live.get(launch_id):

@@ -9,6 +9,9 @@ from pathlib import Path
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import quoted
 
+# The user, the group and the further groups.
+Credentials = tuple[int, int, list[int]]
+
 
 @dataclass(frozen=True, slots=True)
 class Account:
@@ -24,7 +27,16 @@ class Account:
         return self.uid == os.geteuid()
 
 
-def find_account(name: str) -> Account:
+def admit_user(name: str, tasks: Path) -> tuple[Account | None, Credentials | None]:
+    """No name means no account, and the agent's own user needs no credentials. Raises if the user is refused."""
+    account = _find_account(name) if name else None
+    if account is None or account.is_the_agents:
+        return account, None
+    _admit(account, tasks)
+    return account, (account.uid, account.gid, account.groups)
+
+
+def _find_account(name: str) -> Account:
     """May wait for a directory server."""
     try:
         entry = pwd.getpwnam(name)
@@ -38,7 +50,7 @@ def find_account(name: str) -> Account:
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell or "/bin/sh")
 
 
-def admit(account: Account, tasks: Path) -> None:
+def _admit(account: Account, tasks: Path) -> None:
     """Lets other users pass through `tasks` and the work dir, unless this one could swap them for its own."""
     own = (tasks, tasks.parent)
     for folder in (tasks, *tasks.parents):

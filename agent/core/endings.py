@@ -13,6 +13,7 @@ class Change:
     message: str = ""
     exit_code: int | None = None
     signal: int | None = None
+    healthy: bool | None = None
 
 
 def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason) -> Change:

@@ -59,10 +59,27 @@ class Connected:
 
 
 @dataclass(frozen=True, slots=True)
+class Refused:
+    """Comes in place of a Launch that the driver has found unable to start, so that nothing is killed for it."""
+
+    launch: Launch
+    failure: StartFailed
+
+
+@dataclass(frozen=True, slots=True)
 class ProcessStarted:
     """May be repeated, or left out, before ProcessEnded."""
 
     launch_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class HealthChanged:
+    """Comes after ProcessStarted, and may repeat the last verdict."""
+
+    launch_id: str
+    healthy: bool
+    cause: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +129,6 @@ class KillProcess:
 
 
 Order = Registered | Launch | KillLaunch | Forget | Closed
-Event = Order | Resume | Connected | ProcessStarted | ProcessEnded | Stop | LogsQuiet
+Event = Order | Refused | Resume | Connected | ProcessStarted | HealthChanged | ProcessEnded | Stop | LogsQuiet
 # Register, Confirm, TaskUpdate and Leave are to be sent on the open stream, in order.
 Effect = Register | Confirm | TaskUpdate | Leave | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect

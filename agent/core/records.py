@@ -13,13 +13,17 @@ from evenhand.model.terms import NO_TERM, Term
 
 @dataclass(frozen=True, slots=True)
 class TaskRecord:
-    """`launch` is as Register reports it, without the environment: a restarted agent starts nothing from it."""
+    """`launch` is cut short and has no environment, unless it replaces another and has yet to start.
+
+    With `awaits`, it has no process: it waits, or did until it ended, for that launch's tree to be gone.
+    """
 
     launch: Launch
     gpu_devices: tuple[str, ...] = ()
     updates: tuple[TaskUpdate, ...] = ()
     kill_reason: TaskReason = TaskReason.NONE
     kill_deadline: float = math.inf
+    awaits: str = ""
 
     @property
     def ended(self) -> bool:

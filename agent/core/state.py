@@ -1,7 +1,10 @@
 """The agent's tasks, the ports and GPUs they hold, and its standing with the master.
 
 Updates are kept until the master says Forget. While a stream is open they are also sent as they happen, and each new
-stream starts with all that are kept, so the master misses none and sees no gap.
+stream starts with all that are kept, so the master misses none but health verdicts that later ones have overtaken.
+
+A launch that replaces a running task shares that task's ports and GPUs, and waits with no process until its tree is
+gone. A launch that replaces a waiting one takes its place in the wait, so at most one waits for each running task.
 
 The contract with whoever drives the core:
 
@@ -16,7 +19,6 @@ import math
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 from evenhand.agent.core.endings import Change, ending
@@ -26,21 +28,24 @@ from evenhand.agent.core.events import (
     Disconnect,
     Effect,
     Event,
+    HealthChanged,
     KillProcess,
     LogsQuiet,
+    NeverStarted,
     Outcome,
     ProcessEnded,
     ProcessStarted,
+    Refused,
     Resume,
     StartProcess,
     Stop,
 )
-from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord
+from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm
+from evenhand.agent.core.task import Task
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
-from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered, ReportedTask
+from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
-from evenhand.model.tasks import cut_short
 from evenhand.model.terms import NO_TERM, Term
 
 STOP_GRACE_SECONDS = 5.0
@@ -55,20 +60,6 @@ _MISTAKES = (ErrorCode.INVALID, ErrorCode.CONFLICT, ErrorCode.FORBIDDEN, ErrorCo
 def is_launch_id(text: str) -> bool:
     """Launch ids name folders, so nothing else may pass for one."""
     return _LAUNCH_ID.fullmatch(text) is not None
-
-
-@dataclass(slots=True)
-class _Task:
-    launch: Launch
-    updates: list[TaskUpdate] = field(default_factory=list)
-    ports: Ranges = field(default_factory=Ranges)
-    gpu_devices: tuple[str, ...] = ()
-    kill_reason: TaskReason = TaskReason.NONE
-    kill_deadline: float = math.inf
-
-    @property
-    def state(self) -> TaskState:
-        return self.updates[-1].state if self.updates else TaskState.STAGING
 
 
 class AgentCore:
@@ -96,8 +87,10 @@ class AgentCore:
         self._free_ports = spec.resources.flattened().ports
         self._gpu_devices = tuple(gpu_devices)
         self._free_gpus = list(gpu_devices)
-        self._tasks: dict[str, _Task] = {}
-        self._live: dict[str, _Task] = {}
+        self._tasks: dict[str, Task] = {}
+        self._live: dict[str, Task] = {}
+        # Those of the live tasks that wait for another's end.
+        self._waiting: dict[str, Task] = {}
         self._forgotten: OrderedDict[str, None] = OrderedDict()
         self._connected = False
         self._registered = False
@@ -124,6 +117,10 @@ class AgentCore:
     def knows(self, launch_id: str) -> bool:
         return launch_id in self._tasks or launch_id in self._forgotten
 
+    def launch_of(self, launch_id: str) -> Launch | None:
+        """None once it is forgotten."""
+        return task.launch if (task := self._tasks.get(launch_id)) else None
+
     def handle(self, event: Event, now: float) -> list[Effect]:
         effects = self._apply(event, now)
         if self.finished and self._connected and not self._lingering:
@@ -133,16 +130,21 @@ class AgentCore:
 
     def _apply(self, event: Event, now: float) -> list[Effect]:
         match event:
-            case Launch() | KillLaunch() | Forget() if not self._registered:
+            case Launch() | Refused() | KillLaunch() | Forget() if not self._registered:
                 return []
             case Launch():
                 return self._launch(event, now)
             case ProcessStarted():
-                return self._change(self._live[event.launch_id], Change(TaskState.RUNNING), now)
+                task = self._live[event.launch_id]
+                return self._change(task, Change(TaskState.RUNNING), now) if task.state is TaskState.STAGING else []
             case ProcessEnded():
                 return self._end(event.launch_id, event.outcome, now)
             case KillLaunch():
                 return self._kill(event, now)
+            case HealthChanged():
+                return self._judge(event, now)
+            case Refused():
+                return self._launch(event.launch, now, ending(event.failure, TaskState.STAGING, TaskReason.NONE))
             case Connected():
                 return self._register(now)
             case Closed():
@@ -164,25 +166,44 @@ class AgentCore:
     def _restore(self, stored: Stored) -> None:
         self._term = stored.term
         self._forgotten = OrderedDict.fromkeys(stored.forgotten[-REMEMBERED_LAUNCHES:])
+        offered_ports = self._free_ports
         for launch_id, record in stored.tasks.items():
-            task = self._tasks[launch_id] = _Task(record.launch, list(record.updates))
+            task = self._tasks[launch_id] = Task(record.launch, list(record.updates), awaits=record.awaits)
             task.kill_reason, task.kill_deadline = record.kill_reason, record.kill_deadline
             if not record.ended:
                 # What was taken from the agent while it was down must not come back when the task ends.
-                ports = record.launch.resources.flattened().ports
-                self._hold(task, ports - (ports - self._free_ports), record.gpu_devices)
+                self._hold(task, record.launch.resources.flattened().ports & offered_ports, record.gpu_devices)
 
     def _resume(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
         for launch_id, task in self._live.items():
-            effects.append(AdoptProcess(launch_id))
+            if not task.awaits:
+                effects.append(AdoptProcess(launch_id))
             if task.state is TaskState.KILLING:
                 effects.append(KillProcess(launch_id, max(task.kill_deadline - now, 0.0)))
+        # The crash may have come at any step between the storing of a replacing launch and its start.
+        for task in list(self._waiting.values()):
+            if task.id in self._waiting:
+                effects += self._displace(task, now)
+        for task in list(self._waiting.values()):
+            if not self._still_fits(task):
+                message = "the agent restarted with too little for the task"
+                effects += self._conclude(task, Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, message), now)
+            elif task.awaits not in self._live:
+                effects += self._start(task)
         return effects
+
+    def _still_fits(self, waiting: Task) -> bool:
+        """Running tasks keep a restart from taking their resources away, but waiting ones do not."""
+        free = self.spec.resources.flattened()
+        for task in self._live.values():
+            if not task.awaits and task.id != waiting.awaits:
+                free -= task.launch.resources.flattened()
+        return free.contains(waiting.launch.resources.flattened()) and {*waiting.gpu_devices} <= {*self._gpu_devices}
 
     def _register(self, now: float) -> list[Effect]:
         self._connected, self._registered = True, False
-        tasks = [ReportedTask(_brief(task.launch), tuple(task.updates)) for task in self._tasks.values()]
+        tasks = [task.report() for task in self._tasks.values()]
         return [Register(self.spec, tasks, self._was_registered, key=self._key, term=self._term, sent_at=now)]
 
     def _accept(self, term: Term) -> list[Effect]:
@@ -213,7 +234,7 @@ class AgentCore:
     def _stop(self, reason: TaskReason, now: float) -> list[Effect]:
         self.stopping = True
         effects: list[Effect] = []
-        for launch_id, task in self._live.items():
+        for launch_id, task in list(self._live.items()):
             grace_seconds = min(task.launch.task.grace_seconds, STOP_GRACE_SECONDS)
             if task.state is TaskState.KILLING:
                 # An earlier kill set its own grace period, which only the cap may shorten.
@@ -221,42 +242,111 @@ class AgentCore:
             effects += self._kill(KillLaunch(launch_id, grace_seconds, reason), now)
         return effects
 
-    def _launch(self, launch: Launch, now: float) -> list[Effect]:
+    def _launch(self, launch: Launch, now: float, refusal: Change | None = None) -> list[Effect]:
         if self.knows(launch.launch_id):
             return []
-        task = self._tasks[launch.launch_id] = _Task(launch)
+        task = self._tasks[launch.launch_id] = Task(launch)
         resources = launch.resources.flattened()
         gpus = resources.scalars.get("gpus", 0) // 1000
-        if refusal := self._launch_refusal(launch.launch_id, resources.ports, gpus):
+        ports, devices = self._free_ports, self._free_gpus
+        if old := self._replaced_by(task):
+            task.awaits = old.awaits or old.id
+            running = self._live[task.awaits]
+            ports = ports | running.ports | old.ports
+            devices = list(dict.fromkeys([*running.gpu_devices, *old.gpu_devices, *devices]))
+        refusal = (
+            self._launch_refusal(launch, resources.ports)
+            or (old and self._replacing_refusal(launch, old))
+            or _shortage(resources.ports - ports, gpus, len(devices))
+            or refusal
+        )
+        if refusal:
+            task.awaits = ""
             return self._change(task, refusal, now)
-        self._hold(task, resources.ports, tuple(self._free_gpus[:gpus]))
-        return [*self._store(task), StartProcess(launch, task.gpu_devices)]
+        self._hold(task, resources.ports, tuple(devices[:gpus]))
+        return self._store(task) + self._displace(task, now) if old else self._start(task)
 
-    def _hold(self, task: _Task, ports: Ranges, gpu_devices: tuple[str, ...]) -> None:
+    def _replaced_by(self, task: Task) -> Task | None:
+        """The live task that it names. One that ended without starting passes on the one that it was to replace."""
+        seen, launch_id = {task.id}, task.launch.task.replaces
+        while launch_id not in seen and (old := self._tasks.get(launch_id)):
+            if launch_id in self._live:
+                return old
+            seen.add(launch_id)
+            launch_id = old.awaits or old.launch.task.replaces
+        return None
+
+    def _displace(self, task: Task, now: float) -> list[Effect]:
+        effects: list[Effect] = []
+        for old in (self._replaced_by(task), self._live.get(task.awaits)):
+            if old is not None and old.state is not TaskState.KILLING:
+                effects += self._kill(KillLaunch(old.id, old.launch.task.grace_seconds, TaskReason.REPLACED), now)
+        return effects
+
+    def _start(self, task: Task) -> list[Effect]:
+        if self._waiting.pop(task.id, None):
+            task.launch, task.awaits = task.as_successor(), ""
+        return [*self._store(task), StartProcess(task.launch, task.gpu_devices)]
+
+    def _hold(self, task: Task, ports: Ranges, gpu_devices: tuple[str, ...]) -> None:
         task.ports, task.gpu_devices = ports, gpu_devices
         self._free_ports -= ports
         if gpu_devices:
             self._free_gpus = [device for device in self._free_gpus if device not in gpu_devices]
-        self._live[task.launch.launch_id] = task
+        self._live[task.id] = task
+        if task.awaits:
+            self._waiting[task.id] = task
 
-    def _launch_refusal(self, launch_id: str, ports: Ranges, gpus: int) -> Change | None:
-        if not is_launch_id(launch_id):
-            message = f"the launch id {quoted(launch_id)} is not 1 to 255 letters, digits and dashes"
+    def _release(self, task: Task) -> None:
+        del self._live[task.id]
+        self._waiting.pop(task.id, None)
+        ports, devices = task.ports, set(task.gpu_devices)
+        running = task.awaits or task.id
+        for sharer in (self._live.get(running), *self._waiting_for(running)):
+            if sharer is not None:
+                ports -= sharer.ports
+                devices.difference_update(sharer.gpu_devices)
+        self._free_ports |= ports
+        if devices:
+            devices.update(self._free_gpus)
+            self._free_gpus = [device for device in self._gpu_devices if device in devices]
+
+    def _waiting_for(self, launch_id: str) -> list[Task]:
+        return [task for task in self._waiting.values() if task.awaits == launch_id]
+
+    def _launch_refusal(self, launch: Launch, ports: Ranges) -> Change | None:
+        if not is_launch_id(launch.launch_id):
+            message = f"the launch id {quoted(launch.launch_id)} is not 1 to 255 letters, digits and dashes"
+            return Change(TaskState.ERROR, TaskReason.START_FAILED, message)
+        if (health := launch.task.health) and health.port is not None and health.port >= ports.size:
+            has = f"its last is port {ports.size - 1}" if ports else "it has no ports"
+            message = f"the health check is for the task's port {health.port}, counting from 0, but {has}"
             return Change(TaskState.ERROR, TaskReason.START_FAILED, message)
         if self.stopping:
             return Change(TaskState.DROPPED, TaskReason.AGENT_STOPPED, "the agent is stopping")
-        if taken := ports - self._free_ports:
-            message = f"the ports {quoted(str(taken))} are not free on the agent"
-            return Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, message)
-        if gpus > len(self._free_gpus):
-            message = f"the task needs {gpus} of the agent's GPUs, which has {len(self._free_gpus)} free"
-            return Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, message)
         return None
+
+    def _replacing_refusal(self, launch: Launch, old: Task) -> Change | None:
+        if old.launch.framework_id != launch.framework_id:
+            cause = "is another framework's"
+        elif self._waiting_for(old.id):
+            cause = "is already being replaced"
+        else:
+            return None
+        return Change(TaskState.DROPPED, TaskReason.NOTHING_TO_REPLACE, f"launch {quoted(old.id)} {cause}")
+
+    def _judge(self, verdict: HealthChanged, now: float) -> list[Effect]:
+        task = self._live[verdict.launch_id]
+        if task.state is not TaskState.RUNNING or task.updates[-1].healthy == verdict.healthy:
+            return []
+        return self._change(task, Change(TaskState.RUNNING, message=verdict.cause, healthy=verdict.healthy), now)
 
     def _kill(self, order: KillLaunch, now: float) -> list[Effect]:
         task = self._live.get(order.launch_id)
         if task is None:
             return []
+        if task.awaits:
+            return self._conclude(task, ending(NeverStarted(), TaskState.KILLING, order.reason), now)
         grace_seconds = order.grace_seconds if 0 <= order.grace_seconds < math.inf else task.launch.task.grace_seconds
         if now + grace_seconds >= task.kill_deadline:
             return []
@@ -268,13 +358,16 @@ class AgentCore:
         return [*self._change(task, Change(TaskState.KILLING, order.reason), now), kill]
 
     def _end(self, launch_id: str, outcome: Outcome, now: float) -> list[Effect]:
-        task = self._live.pop(launch_id)
-        self._free_ports |= task.ports
-        if task.gpu_devices:
-            free = {*self._free_gpus, *task.gpu_devices}
-            self._free_gpus = [device for device in self._gpu_devices if device in free]
-        effects = self._change(task, ending(outcome, task.state, task.kill_reason), now)
-        return effects + self._forget(launch_id) if self._dismissed else effects
+        task = self._live[launch_id]
+        if isinstance(outcome, NeverStarted) and task.outlasts_restart:
+            return self._start(task)
+        effects = self._conclude(task, ending(outcome, task.state, task.kill_reason), now)
+        return effects + [effect for successor in self._waiting_for(launch_id) for effect in self._start(successor)]
+
+    def _conclude(self, task: Task, change: Change, now: float) -> list[Effect]:
+        self._release(task)
+        effects = self._change(task, change, now)
+        return effects + self._forget(task.id) if self._dismissed else effects
 
     def _forget(self, launch_id: str) -> list[Effect]:
         if launch_id in self._live or self._tasks.pop(launch_id, None) is None:
@@ -284,37 +377,35 @@ class AgentCore:
             self._forgotten.popitem(last=False)
         return [DropTask(launch_id)] if self._durable and is_launch_id(launch_id) else []
 
-    def _store(self, task: _Task) -> list[Effect]:
+    def _store(self, task: Task) -> list[Effect]:
         # A bad id cannot name a file, and earns the same refusal every time.
-        if not self._durable or not is_launch_id(task.launch.launch_id):
-            return []
-        updates = tuple(task.updates)
-        record = TaskRecord(_brief(task.launch), task.gpu_devices, updates, task.kill_reason, task.kill_deadline)
-        return [StoreTask(record)]
+        return [StoreTask(task.record())] if self._durable and is_launch_id(task.id) else []
 
-    def _change(self, task: _Task, change: Change, now: float) -> list[Effect]:
+    def _change(self, task: Task, change: Change, now: float) -> list[Effect]:
         if not task.state.may_become(change.state):
             return []
         update = TaskUpdate(
             task_id=task.launch.task.id,
             state=change.state,
             launch_id=task.launch.launch_id,
-            sequence=len(task.updates) + 1,
+            sequence=task.next_sequence,
             agent_id=self.spec.id,
             time=now,
             reason=change.reason,
             message=change.message,
             exit_code=change.exit_code,
             signal=change.signal,
+            healthy=change.healthy,
         )
-        task.updates.append(update)
+        task.add(update)
         return [*self._store(task), update] if self._connected else self._store(task)
 
 
-def _brief(launch: Launch) -> Launch:
-    """Without what only starting it needed, so that a registration stays small."""
-    task, argv = launch.task, launch.task.argv
-    shown = cut_short(argv)
-    if shown is argv and not task.env:
-        return launch
-    return replace(launch, task=replace(task, command=task.command if shown is argv else shown, env={}))
+def _shortage(taken_ports: Ranges, gpus: int, free_gpus: int) -> Change | None:
+    if taken_ports:
+        message = f"the ports {quoted(str(taken_ports))} are not free on the agent"
+    elif gpus > free_gpus:
+        message = f"the task needs {gpus} of the agent's GPUs, which has {free_gpus} free"
+    else:
+        return None
+    return Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, message)

@@ -194,7 +194,7 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
         check_refused("hold GPU 4", gpu_devices=["7"])
         check_refused(f"ran on agent '{agent.spec.id}': keep that id", agent_id="another")
         for name, old, new, cause in [
-            ("records/a", b"version 1", b"version 2", "newer"),
+            ("records/a", b"version 2", b"version 3", "newer"),
             ("records/a", b'"4"', b'"7"', "damaged"),
             ("records/a", b"\n", b"\0", "damaged"),
             ("tasks/a/status", b"version 1", b"version 2", "newer"),
