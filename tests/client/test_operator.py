@@ -7,6 +7,7 @@ import pytest
 from evenhand.client import Framework, Operator, leader
 from evenhand.model import (
     AgentState,
+    Endpoint,
     ErrorCode,
     EvenhandError,
     LogStream,
@@ -137,6 +138,47 @@ async def test_following_a_launch_id_lists_no_tasks(rig, operator, monkeypatch):
         (task,) = await operator.list_tasks(include_ended=True)
         monkeypatch.delattr(Operator, "list_tasks")
         assert await collect(operator.read_log(task.update.launch_id, follow=True)) == b"out"
+
+
+async def test_the_output_of_a_forgotten_launch_is_read_through_its_agent_by_its_owner_alone(rig, operator):
+    ann, bob = await rig.user("ann"), await rig.user("bob")
+    async with Framework("f", roles=["eng"], master=ann) as framework:
+        await launch(framework, "printf out")
+        *_, end = await events_until(framework, lambda event: getattr(event, "state", None) is TaskState.FINISHED)
+
+    async def read(config, task=end.launch_id, **options):
+        async with Operator(config) as reader:
+            try:
+                return await collect(reader.read_log(task, **options))
+            except EvenhandError as error:
+                return error.code
+
+    assert [await read(each, agent="agent-1") for each in (ann, bob)] == [b"out", ErrorCode.FORBIDDEN]
+
+    async def is_forgotten():
+        await rig.restart_master()
+        await eventually(has_reported)
+        return await read(ann) is ErrorCode.NOT_FOUND
+
+    async def has_reported():
+        return not (await rig.ask("cluster")).awaited_agents
+
+    await eventually(is_forgotten)
+    found = [await read(each, agent="agent-1", follow=True) for each in (rig.config, ann, bob)]
+    assert found == [b"out", b"out", ErrorCode.NOT_FOUND]
+    assert await read(ann, agent="agent-9") is ErrorCode.NOT_FOUND
+    assert await read(rig.config, "../tasks", agent="agent-1") is ErrorCode.NOT_FOUND
+    assert await read(rig.config, "t" * 256, agent="agent-1") is ErrorCode.INVALID
+
+
+async def test_a_published_service_is_found(rig, operator):
+    certificate = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+    endpoint = Endpoint("shop.v1.Orders", "127.0.0.1:1", certificate)
+    async with Framework("shop", master=rig.config, endpoint=endpoint), Operator(await rig.user()) as user:
+        assert await user.find_service("shop.v1.Orders") == endpoint
+        with pytest.raises(EvenhandError, match="only one may") as refusal:
+            await Framework("rival", master=rig.config, endpoint=endpoint).__aenter__()
+        assert refusal.value.code is ErrorCode.CONFLICT
 
 
 async def test_tokens_are_made_replaced_and_revoked(rig, operator):
