@@ -46,7 +46,8 @@ export function job({ until, query }) {
     const { job, now } = answer;
     const causes = jobCauses(job, now);
     const waiting = causes.length > 0 && card(h("h2", {}, job.pending ? "Why it waits" : "Notes"), [], causes);
-    patch(top, summary(job, now), job.update && updateCard(job.update, now), waiting);
+    const about = summary(job, now);
+    patch(top, job.update ? h("div", { class: "pair" }, about, updateCard(job.update, now)) : about, waiting);
     return answer;
   }
 
