@@ -1,17 +1,19 @@
 """A real master and real agents in this process."""
 
+import asyncio
 import contextlib
 import os
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 from evenhand.agent.detect import detect_gpus, with_detected
 from evenhand.client import ClientConfig
 from evenhand.local.agents import LocalAgents
 from evenhand.local.background import in_background
 from evenhand.local.config_file import CONFIG_NAME, check_replaceable, publish_config, withdraw_config
+from evenhand.local.jobs_token import JOBS, delegate_config
 from evenhand.local.last_run import AgentPlan, LastRun, read_last_run, write_last_run
 from evenhand.local.leftovers import remove_lost_agents, remove_unwanted_agents
 from evenhand.local.machine import divide_machine
@@ -19,6 +21,9 @@ from evenhand.master import Master, MasterSettings
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid, quoted
 from evenhand.wire.channels import split_address
+
+if TYPE_CHECKING:
+    from evenhand.frameworks.jobs.server import JobsServer
 
 MAX_AGENTS = 256
 
@@ -34,7 +39,8 @@ class LocalCluster:
 
     A cluster on the same `dir` has the same roles, tokens and frameworks, and after a crash adopts the tasks. With
     port 0 it tries its last port first, so that frameworks find it again. With `http_port`, where 0 picks a free one,
-    the master also serves the dashboard and the metrics.
+    the master also serves the dashboard and the metrics. With `jobs`, the jobs framework runs too; its jobs outlast
+    the block, and go on at the next start on the same `dir`.
     """
 
     def __init__(
@@ -47,6 +53,7 @@ class LocalCluster:
         port: int = 0,
         http_port: int | None = None,
         tls: bool = False,
+        jobs: bool = False,
         settings: MasterSettings | None = None,
     ) -> None:
         if not isinstance(agents, int) or not 0 <= agents <= MAX_AGENTS:
@@ -65,6 +72,8 @@ class LocalCluster:
         self._port = port
         self._http_port = http_port
         self._tls = tls
+        self._wants_jobs = jobs
+        self._jobs: JobsServer | None = None
         self._settings = settings or MasterSettings()
         self._running: tuple[Master, Path] | None = None
         self._keeps_tasks = False
@@ -96,12 +105,22 @@ class LocalCluster:
         return self._while_running()[0].sign_in_url()
 
     async def wait_stopped(self) -> None:
-        """Raises if the master cannot go on. Leaving the block then spares the tasks, for the next start to adopt."""
+        """Raises if the master or the jobs framework cannot go on.
+
+        Leaving the block then spares the tasks, for the next start to adopt.
+        """
+        parts = (self._while_running()[0], self._jobs)
+        waits = [asyncio.create_task(part.wait_stopped()) for part in parts if part is not None]
         try:
-            await self._while_running()[0].wait_stopped()
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+            next(wait for wait in waits if wait.done()).result()
         except Exception:
             self._keeps_tasks = self._dir is not None
             raise
+        finally:
+            for wait in waits:
+                wait.cancel()
+            await asyncio.gather(*waits, return_exceptions=True)
 
     async def __aenter__(self) -> Self:
         if self._running is not None:
@@ -118,6 +137,8 @@ class LocalCluster:
             parts.push_async_callback(master.stop)
             withdraw_config(config_path)
             await parts.enter_async_context(self._agents_running(master, folder))
+            if self._wants_jobs:
+                self._jobs = await parts.enter_async_context(await _jobs_server(master.config, folder / JOBS))
             parts.callback(withdraw_config, config_path)
             publish_config(config_path, master.config)
             self._running, self._keeps_tasks = (master, config_path), False
@@ -187,6 +208,12 @@ class LocalCluster:
             AgentPlan(f"agent-{number}", portion.text, portion.gpu_devices, dict(attributes))
             for number, (portion, attributes) in enumerate(zip(portions, self._attributes, strict=True), start=1)
         ]
+
+
+async def _jobs_server(admin: ClientConfig, folder: Path) -> "JobsServer":
+    from evenhand.frameworks.jobs.server import JobsServer
+
+    return JobsServer(await delegate_config(admin, folder, renew=True), folder)
 
 
 def _one_per_agent(field: str, values: Sequence[_Value], agents: int) -> list[_Value]:

@@ -28,8 +28,11 @@ def read_json_file(path: Path, version: int, read: Callable[[dict[str, Any]], _V
 
 
 def write_json_file(path: Path, version: int, fields: Mapping[str, object]) -> None:
+    write_private_file(path, json.dumps({"version": version, **fields}, indent=2) + "\n")
+
+
+def write_private_file(path: Path, text: str) -> None:
     """A file that already says this is left alone, so that a full disk is no obstacle."""
-    text = json.dumps({"version": version, **fields}, indent=2) + "\n"
     draft = path.with_name(f".{path.name}.draft")
     try:
         if path.is_file() and path.read_bytes() == text.encode():
