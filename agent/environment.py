@@ -32,6 +32,7 @@ def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path, accou
         "EVENHAND_ROLE": launch.role,
         "EVENHAND_RESOURCES": str(resources),
         SANDBOX_VARIABLE: str(sandbox),
+        "PWD": str(Path(launch.task.cwd) if launch.task.cwd else sandbox),
         **_port_variables(resources.ports),
         "CUDA_VISIBLE_DEVICES": ",".join(start.gpu_devices),
         # CUDA numbers the fastest device first unless told to count as nvidia-smi does.

@@ -12,12 +12,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import NamedTuple
 
+from evenhand.agent.core import is_launch_id
+from evenhand.agent.owners import owners_of, read_owners
 from evenhand.agent.process import TaskProcess
 from evenhand.agent.supervisor.output import piece_name
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import TaskFolder, WorkDir
 from evenhand.model import ErrorCode, EvenhandError, LogStream
-from evenhand.model.agent_messages import LogChunk, ReadLog
+from evenhand.model.agent_messages import Launch, LogChunk, ReadLog
 from evenhand.model.errors import quoted
 
 MAX_CHUNK_BYTES = 2**20
@@ -32,10 +34,17 @@ class _Piece(NamedTuple):
 
 
 class LogReader:
-    def __init__(self, work_dir: WorkDir, live: Mapping[str, TaskProcess], is_known: Callable[[str], bool]) -> None:
+    def __init__(
+        self,
+        work_dir: WorkDir,
+        live: Mapping[str, TaskProcess],
+        is_known: Callable[[str], bool],
+        launch_of: Callable[[str], Launch | None],
+    ) -> None:
         self._work_dir = work_dir
         self._live = live
         self._is_known = is_known
+        self._launch_of = launch_of
         self._chunk_slots = asyncio.Semaphore(_CHUNKS_IN_MEMORY)
         self._open_queries = 0
         self._last_answer = -math.inf
@@ -49,10 +58,20 @@ class LogReader:
         """Delivers one chunk. It holds a slot until `deliver` returns, so a slow master costs no memory."""
         self._open_queries += 1
         try:
-            await self._answer(query, deliver)
+            if query.reader and query.reader not in await self._owners(query.launch_id):
+                await deliver(_not_found(query))
+            else:
+                await self._answer(query, deliver)
         finally:
             self._open_queries -= 1
             self._last_answer = time.monotonic()
+
+    async def _owners(self, launch_id: str) -> list[str]:
+        if launch := self._launch_of(launch_id):
+            return owners_of(launch)
+        if not is_launch_id(launch_id):
+            return []
+        return await in_thread(lambda: read_owners(self._work_dir.task_folder(launch_id)))
 
     async def _answer(self, query: ReadLog, deliver: Callable[[LogChunk], Awaitable[None]]) -> None:
         loop = asyncio.get_running_loop()
@@ -79,11 +98,16 @@ class LogReader:
         except (EvenhandError, FileNotFoundError):
             if known:
                 return LogChunk(query.request_id, offset=max(query.offset, 0), complete=ended)
-            error = EvenhandError(ErrorCode.NOT_FOUND, f"the agent has no output of launch {quoted(query.launch_id)}")
+            return _not_found(query)
         except OSError as failure:
             message = f"cannot read the {query.stream.value} of launch {quoted(query.launch_id)}: {failure.strerror}"
-            error = EvenhandError(ErrorCode.INTERNAL, message)
-        return LogChunk(query.request_id, error=error)
+            return LogChunk(query.request_id, error=EvenhandError(ErrorCode.INTERNAL, message))
+
+
+def _not_found(query: ReadLog) -> LogChunk:
+    """The same for another's launch as for none, so that it gives nothing away."""
+    message = f"the agent has no output of launch {quoted(query.launch_id)}"
+    return LogChunk(query.request_id, error=EvenhandError(ErrorCode.NOT_FOUND, message))
 
 
 def _read_chunk(folder: TaskFolder, query: ReadLog, ended: bool) -> LogChunk:

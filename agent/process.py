@@ -9,7 +9,16 @@ import subprocess
 from collections.abc import Callable
 from contextlib import suppress
 
-from evenhand.agent.core import MachineRestarted, NeverStarted, Outcome, StartProcess, SupervisorLost
+from evenhand.agent.core import (
+    Event,
+    HealthChanged,
+    MachineRestarted,
+    NeverStarted,
+    Outcome,
+    ProcessStarted,
+    StartProcess,
+    SupervisorLost,
+)
 from evenhand.agent.orphans import end_groups, end_orphans
 from evenhand.agent.spawn import Spawner, connect
 from evenhand.agent.status import ProcessIdentity, Status, setup_failure, start_failure
@@ -17,6 +26,7 @@ from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import EvenhandError
+from evenhand.model.agent_messages import Launch
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +40,10 @@ class TaskProcess:
     `start` and `adopt` return once the whole tree is gone, whatever fails on the way. Cancelled, they leave it running.
     """
 
-    def __init__(self, folder: TaskFolder, program: str, on_started: Callable[[], None]) -> None:
+    def __init__(self, folder: TaskFolder, launch: Launch, on_event: Callable[[Event], None]) -> None:
         self._folder = folder
-        self._program = program
-        self._on_started = on_started
+        self._launch = launch
+        self._on_event = on_event
         self._status = Status()
         self._child: subprocess.Popen[bytes] | None = None
         self._socket: socket.socket | None = None
@@ -63,9 +73,9 @@ class TaskProcess:
     async def adopt(self, status: Status, *, before_boot: bool) -> Outcome:
         self._status = status
         if status.started:
-            self._on_started()
+            self._on_event(ProcessStarted(self._launch.launch_id))
         if before_boot:
-            return status.outcome(self._program) or MachineRestarted()
+            return status.outcome(self._launch.task) or MachineRestarted()
         return await self._watch()
 
     def kill(self, grace_seconds: float) -> None:
@@ -129,12 +139,23 @@ class TaskProcess:
             while data := await asyncio.get_running_loop().sock_recv(self._socket, 4096):
                 *lines, unread = (unread + data).split(b"\n")
                 for line in lines:
-                    if line == b"output":
-                        self.wake_readers()
-                    else:
-                        self._status.take(line)
-                    if line == b"started":
-                        self._on_started()
+                    self._take(line)
+
+    def _take(self, line: bytes) -> None:
+        kind, _, cause = line.decode(errors="replace").partition(" ")
+        if kind == "output":
+            self.wake_readers()
+        elif kind in ("healthy", "unhealthy"):
+            # The cause quotes a probe's output, and will be shown on terminals.
+            cause = "".join(each if each.isprintable() else "?" for each in cause)
+            self._on_event(HealthChanged(self._launch.launch_id, kind == "healthy", cause))
+            self._send("judge")
+        else:
+            self._status.take(line)
+        if kind == "started":
+            self._on_event(ProcessStarted(self._launch.launch_id))
+            if self._launch.task.health is not None:
+                self._send("judge")
 
     async def _conclude(self, cause: str | None) -> Outcome:
         status = self._status
@@ -142,7 +163,7 @@ class TaskProcess:
             await in_thread(lambda: status.take_file(self._folder))
         except (OSError, ValueError, EvenhandError) as error:
             cause = cause or f"the task's status cannot be read ({error})"
-        outcome = status.outcome(self._program)
+        outcome = status.outcome(self._launch.task)
         if outcome is None and status.supervisor is None and cause is None:
             return NeverStarted()
         if outcome is None:

@@ -93,7 +93,7 @@ class Agent:
             except OSError as error:
                 raise self._work_dir.unusable(error) from None
             on_failure.pop_all()
-        self._logs = LogReader(self._work_dir, self._tasks.live, self._may_have_output)
+        self._logs = LogReader(self._work_dir, self._tasks.live, self._may_have_output, self._core.launch_of)
         self._vetter = Vetter(self._work_dir.tasks)
         self._stream = self._new_stream()
         self._loop: asyncio.AbstractEventLoop | None = None

@@ -10,6 +10,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.abc import InspectLoader
+from itertools import islice
 from types import CodeType
 from typing import Any
 
@@ -17,16 +18,18 @@ from evenhand.agent.core import StartProcess
 from evenhand.agent.environment import task_environment
 from evenhand.agent.isolation import Isolation
 from evenhand.agent.open_files import ORDINARY_LIMIT
+from evenhand.agent.owners import write_owners
 from evenhand.agent.status import create_status
-from evenhand.agent.supervisor.child import Instructions
+from evenhand.agent.supervisor.child import Check, Instructions
 from evenhand.agent.users import admit_user
 from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import AgentSpec
+from evenhand.model.agent_messages import Launch
 
 PYTHON = (sys.executable, "-I", "-S")
 
 # Each after those that it imports.
-_MODULES = ("events", "libc", "link", "output", "tree", "groups", "memory", "child", "main")
+_MODULES = ("events", "libc", "link", "output", "tree", "groups", "memory", "child", "probes", "health", "main")
 _LOADER = """
 modules, instructions = marshal.loads(sys.stdin.buffer.read())
 for name, code in modules:
@@ -59,6 +62,7 @@ class Spawner:
         instructions = self._instruct(start, folder)
         # An existing folder fails here, which stops even a launch that is too old to be remembered.
         folder.path.mkdir(0o700)
+        write_owners(folder, start.launch)
         create_status(folder, list(instructions["groups"]))
         with ExitStack() as files, ExitStack() as on_failure:
             # The socket exists before the supervisor, so there is no moment at which an agent would miss it.
@@ -95,6 +99,8 @@ class Spawner:
         return Instructions(
             argv=[_encoded(argument) for argument in start.launch.task.argv],
             environment={_encoded(name): _encoded(value) for name, value in environment.items()},
+            cwd=_encoded(start.launch.task.cwd),
+            check=_check_of(start.launch),
             grace_seconds=float(start.launch.task.grace_seconds),
             open_files=ORDINARY_LIMIT,
             max_log_bytes=self._max_log_bytes,
@@ -104,6 +110,19 @@ class Spawner:
             oom_counter=confinement.oom_counter,
             expendable=confinement.expendable,
         )
+
+
+def _check_of(launch: Launch) -> Check | None:
+    if (health := launch.task.health) is None:
+        return None
+    return Check(
+        command=_encoded(health.command),
+        port=0 if health.port is None else next(islice(launch.resources.flattened().ports, health.port, None)),
+        path=health.path,
+        interval_seconds=float(health.interval_seconds),
+        timeout_seconds=float(health.timeout_seconds),
+        failures=health.failures,
+    )
 
 
 def python_environment() -> dict[str, str]:

@@ -11,6 +11,7 @@ from evenhand.agent.core import Exited, NeverStarted, Outcome, StartFailed
 from evenhand.agent.supervisor import VERSION
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.work_dir import TaskFolder
+from evenhand.model import TaskSpec
 from evenhand.model.errors import quoted
 
 # As a shell would exit.
@@ -60,7 +61,7 @@ class Status:
             self.started = True
         elif kind == "ended":
             ending = {name: int(number) for name, number in (pair.split("=") for pair in detail.split())}
-            _outcome(ending, "")  # Damage is to show now, and not when the task is reported.
+            _outcome(ending, "", "")  # Damage is to show now, and not when the task is reported.
             self.ending = ending
         else:
             raise ValueError(f"{quoted(fact)} is not a fact")
@@ -73,15 +74,17 @@ class Status:
         except FileNotFoundError:
             return
 
-    def outcome(self, program: str) -> Outcome | None:
-        return None if self.ending is None else _outcome(self.ending, program)
+    def outcome(self, task: TaskSpec) -> Outcome | None:
+        return None if self.ending is None else _outcome(self.ending, task.argv[0], task.cwd)
 
 
-def _outcome(ending: dict[str, int], program: str) -> Outcome:
+def _outcome(ending: dict[str, int], program: str, cwd: str) -> Outcome:
     if not ending:
         return NeverStarted()
     if number := ending.get("setup_errno"):
         return setup_failure(os.strerror(number))
+    if number := ending.get("cwd_errno"):
+        return folder_failure(cwd, number)
     if number := ending.get("start_errno"):
         message = f"cannot run {quoted(program)}: {os.strerror(number)}"
         return StartFailed(message, _NOT_FOUND if number == errno.ENOENT else _CANNOT_RUN)

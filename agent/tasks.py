@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from evenhand.agent.core import Event, NeverStarted, Outcome, ProcessEnded, ProcessStarted, StartProcess, TaskRecord
+from evenhand.agent.core import Event, NeverStarted, Outcome, ProcessEnded, StartProcess, TaskRecord
 from evenhand.agent.process import TaskProcess
 from evenhand.agent.sandboxes import remove_tree
 from evenhand.agent.spawn import Spawner, is_listening
@@ -55,10 +55,7 @@ class Tasks:
         """From now on, followers of its output wait for it."""
         launch_id = launch.launch_id
         if launch_id not in self.live:
-            folder = self._work_dir.task_folder(launch_id)
-            self.live[launch_id] = TaskProcess(
-                folder, launch.task.argv[0], lambda: self._on_event(ProcessStarted(launch_id))
-            )
+            self.live[launch_id] = TaskProcess(self._work_dir.task_folder(launch_id), launch, self._on_event)
 
     def note_waiting(self, record: TaskRecord) -> None:
         """A launch that waits for another's end has followers too, and may end without a process."""

@@ -37,6 +37,10 @@ class TaskFolder:
         return self.path / "status"
 
     @property
+    def owners(self) -> Path:
+        return self.path / "owners"
+
+    @property
     def supervisor_log(self) -> Path:
         return self.path / "supervisor.log"
 

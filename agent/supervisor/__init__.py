@@ -10,7 +10,8 @@ can connect has found the right process, and one that is refused knows that it h
 
     from the agent   kill SECONDS   TERM now and KILL after that long, or sooner if an earlier line said so
                      watch          say `output` once, as soon as there is some that has not been announced
-    to the agent     output, and every fact so far
+                     judge          say the health check's verdict once, as soon as there is one that has not been said
+    to the agent     output, healthy, unhealthy CAUSE, and every fact so far
 
 Facts also go to the file `status`, a journal that the agent has made. The version at its head covers the socket's lines
 and the names of the output files too. Later agents adopt this supervisor, so any change to those needs a new one.
@@ -20,4 +21,5 @@ and the names of the output files too. Later agents adopt this supervisor, so an
     ended NAME=NUMBER ...  the whole tree is gone; with no numbers, a kill came before the start
 """
 
-VERSION = 1
+# Version 1 had no health checks and no working folders.
+VERSION = 2

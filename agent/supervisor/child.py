@@ -1,4 +1,4 @@
-"""Starts the task's main process."""
+"""Starts the task's main process, and its health commands."""
 
 import errno
 import os
@@ -13,10 +13,23 @@ else:
     TypedDict = dict
 
 
+class Check(TypedDict):
+    # Empty for a check of the port, which is a number here and not an index.
+    command: bytes
+    port: int
+    path: str
+    interval_seconds: float
+    timeout_seconds: float
+    failures: int
+
+
 class Instructions(TypedDict):
     argv: list[bytes]
     # Only ever an argument to exec, so it cannot affect the supervisor.
     environment: dict[bytes, bytes]
+    # Empty for the sandbox.
+    cwd: bytes
+    check: Check | None
     grace_seconds: float
     open_files: int
     max_log_bytes: int
@@ -31,27 +44,51 @@ class Instructions(TypedDict):
 
 
 def start(instructions: Instructions, outputs: tuple[int, int]) -> tuple[int, int]:
-    """The process's id, and a pipe that closes at the exec or else says `setup_errno N` or `start_errno N`."""
+    """Makes the sandbox, forks the main process, and closes `outputs`."""
     os.mkdir("sandbox", 0o700)
     if credentials := instructions["credentials"]:
-        # The pipes too, or the task could not open /dev/stdout.
-        for target in ("sandbox", *outputs):
-            os.chown(target, credentials[0], credentials[1])
-    failure_reader, failure_writer = os.pipe()
-    pid = os.fork()
-    if not pid:
-        step = b"setup_errno"
-        try:
-            _prepare(instructions, outputs)
-            step = b"start_errno"
-            _execute(instructions["argv"], instructions["environment"])
-        except Exception as error:
-            os.write(failure_writer, b"%s %d" % (step, getattr(error, "errno", None) or errno.EINVAL))
-        finally:
-            os._exit(127)
-    for descriptor in (failure_writer, *outputs):
+        os.chown("sandbox", credentials[0], credentials[1])
+    started = fork_as_task(instructions, instructions["argv"], outputs)
+    for descriptor in outputs:
         os.close(descriptor)
+    return started
+
+
+def fork_as_task(instructions: Instructions, argv: list[bytes], outputs: tuple[int, int]) -> tuple[int, int]:
+    """The process's id, and a pipe that closes at the exec or else names the step that failed, as in `cwd_errno N`."""
+    if credentials := instructions["credentials"]:
+        # Or it could not open /dev/stdout.
+        for pipe in outputs:
+            os.chown(pipe, credentials[0], credentials[1])
+    failure_reader, failure_writer = os.pipe()
+    try:
+        pid = os.fork()
+        if not pid:
+            _become(instructions, argv, outputs, failure_writer)
+    except OSError:
+        os.close(failure_reader)
+        raise
+    finally:
+        os.close(failure_writer)
     return pid, failure_reader
+
+
+def _become(instructions: Instructions, argv: list[bytes], outputs: tuple[int, int], failure_writer: int) -> None:
+    step, environment = b"setup_errno", instructions["environment"]
+    try:
+        _prepare(instructions, outputs)
+        if cwd := instructions["cwd"]:
+            step = b"cwd_errno"
+            os.chdir(cwd)
+            # PWD may not hold `..`, and after a link only the kernel knows where that leads.
+            if b".." in cwd.split(b"/"):
+                environment[b"PWD"] = os.getcwdb()
+        step = b"start_errno"
+        _execute(argv, environment)
+    except Exception as error:
+        os.write(failure_writer, b"%s %d" % (step, getattr(error, "errno", None) or errno.EINVAL))
+    finally:
+        os._exit(127)
 
 
 def _prepare(instructions: Instructions, outputs: tuple[int, int]) -> None:

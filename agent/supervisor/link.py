@@ -25,6 +25,8 @@ class Link:
         self._unread = b""
         self._watched = False
         self._unannounced = False
+        self._verdict = self._verdict_said = b""
+        self._verdict_wanted = False
         events.watch(_LISTENER, self._accept)
 
     def state(self, fact: str) -> bool:
@@ -49,7 +51,15 @@ class Link:
         self._unannounced = True
         self._announce()
 
+    def note_verdict(self, verdict: bytes) -> None:
+        self._verdict = verdict
+        self._announce()
+
     def _announce(self) -> None:
+        """Only what was asked for, so that the socket cannot fill up while the agent is not reading."""
+        if self._verdict_wanted and self._verdict != self._verdict_said:
+            self._verdict_wanted, self._verdict_said = False, self._verdict
+            self._tell(self._verdict + b"\n")
         if self._watched and self._unannounced:
             self._watched = self._unannounced = False
             self._tell(b"output\n")
@@ -74,6 +84,7 @@ class Link:
         if self._agent is not None:
             self._events.close(self._agent)
         self._agent, self._unread, self._watched = None, b"", False
+        self._verdict_wanted, self._verdict_said = False, b""
 
     def _read_orders(self) -> None:
         if self._agent is None or (data := read_ready(self._agent)) is None:
@@ -86,6 +97,8 @@ class Link:
             order, _, argument = line.partition(b" ")
             if order == b"watch":
                 self._watched = True
+            elif order == b"judge":
+                self._verdict_wanted = True
             elif order == b"kill":
                 self._on_kill(float(argument))
         self._announce()

@@ -8,11 +8,12 @@ import time
 from evenhand.agent.supervisor.child import Instructions, start
 from evenhand.agent.supervisor.events import END_SIGNALS, NEVER, Events, catch_signals, read_ready, signal
 from evenhand.agent.supervisor.groups import create_groups, remove_groups
+from evenhand.agent.supervisor.health import Health
 from evenhand.agent.supervisor.libc import become_subreaper
 from evenhand.agent.supervisor.link import Link
 from evenhand.agent.supervisor.memory import KernelWatch, MemoryWatch, PollingWatch
 from evenhand.agent.supervisor.output import Output
-from evenhand.agent.supervisor.tree import signal_tree, start_ticks
+from evenhand.agent.supervisor.tree import reap, signal_tree, start_ticks
 
 _KILL_AGAIN_SECONDS = 0.2
 _WRITE_AGAIN_SECONDS = 1.0
@@ -25,6 +26,7 @@ class Supervisor:
         self._signals = catch_signals()
         self._events.watch(self._signals, self._read_signals)
         self._link = Link(self._events, self._take_kill)
+        self._health = Health(self._events, self._link.note_verdict)
         self._memory = MemoryWatch()
         self._outputs: list[Output] = []
         self._main_pid = 0
@@ -54,7 +56,7 @@ class Supervisor:
             self._start()
         except OSError as error:
             return {"setup_errno": error.errno or errno.EIO}
-        while self._reap():
+        while reap(self._take_end):
             self._events.handle(self._enforce_limits() - time.monotonic())
         self._read_failure()
         for output in self._outputs:
@@ -75,7 +77,7 @@ class Supervisor:
         if instructions["oom_counter"]:
             self._memory = KernelWatch(self._events, instructions["oom_counter"])
         elif instructions["memory_mib"]:
-            self._memory = PollingWatch(instructions["memory_mib"])
+            self._memory = PollingWatch(instructions["memory_mib"], lambda: self._health.checker_pid)
         stdout, stderr = self._outputs = [
             Output(self._events, stream, instructions["max_log_bytes"], self._link.note_output)
             for stream in ("stdout", "stderr")
@@ -92,26 +94,21 @@ class Supervisor:
         if report:
             step, number = report.decode().split()
             self._failure = {step: int(number)}
-        else:
-            self._link.state("started")
+            return
+        self._link.state("started")
+        if (check := self._instructions["check"]) and self._deadline == NEVER:
+            self._health.start(self._instructions, check)
 
-    def _reap(self) -> bool:
-        """Whether any process is left. Orphans become a subreaper's children, so no child means no tree."""
-        while True:
-            try:
-                pid, wait_status = os.waitpid(-1, os.WNOHANG)
-            except ChildProcessError:
-                return False
-            if not pid:
-                return True
-            if pid == self._main_pid and self._wait_status is None:
-                # A signal sent to the whole tree at once may have ended the task before it was read here.
-                self._read_signals()
-                self._wait_status = wait_status
-                if self._deadline == NEVER:
-                    self._end_within(self._instructions["grace_seconds"])
+    def _take_end(self, pid: int, wait_status: int) -> None:
+        if pid == self._main_pid and self._wait_status is None:
+            # A signal sent to the whole tree at once may have ended the task before it was read here.
+            self._read_signals()
+            self._wait_status = wait_status
+            if self._deadline == NEVER:
+                self._end_within(self._instructions["grace_seconds"])
 
     def _end_within(self, seconds: float) -> None:
+        self._health.stop()
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def _enforce_limits(self) -> float:
@@ -124,6 +121,7 @@ class Supervisor:
             signal_tree(signal.SIGTERM, signal.SIGCONT)
         if time.monotonic() < self._deadline and not self._memory.exceeded:
             return min(self._deadline, self._memory.next_look)
+        self._health.stop()
         signal_tree(signal.SIGKILL)
         return time.monotonic() + _KILL_AGAIN_SECONDS
 
@@ -136,7 +134,7 @@ class Supervisor:
 
     def _take_kill(self, grace_seconds: float) -> None:
         # A task that has already ended, or run out of memory, keeps its own status.
-        self._reap()
+        reap(self._take_end)
         self._memory.catch_up()
         self._killed = self._killed or (self._wait_status is None and not self._memory.exceeded)
         self._end_within(grace_seconds)

@@ -7,6 +7,10 @@ from evenhand.agent.supervisor.events import NEVER, Events, read_ready
 from evenhand.agent.supervisor.groups import write_control
 from evenhand.agent.supervisor.tree import descendants, read_proc
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _POLL_SECONDS = 0.5
 _SOON_SECONDS = 0.05
 # The kernel raises the alarm before it kills, and for a parent group's shortage too.
@@ -64,15 +68,16 @@ class KernelWatch(MemoryWatch):
 
 
 class PollingWatch(MemoryWatch):
-    """Counts what the kernel could not take back, so no file's pages."""
+    """Counts what the kernel could not take back, so no file's pages. One process, `exempt`, is not the task's."""
 
-    def __init__(self, limit_mib: int) -> None:
+    def __init__(self, limit_mib: int, exempt: "Callable[[], int]") -> None:
+        self._exempt = exempt
         self._limit_kib = limit_mib * 1024
         self._was_over = False
         self.next_look = time.monotonic() + _SOON_SECONDS
 
     def look(self) -> None:
-        pids = descendants()
+        pids = descendants() - {self._exempt()}
         over = sum(map(_resident_kib, pids)) > self._limit_kib and sum(map(_share_kib, pids)) > self._limit_kib
         # It takes two looks, since between vfork and exec a process counts double.
         self.exceeded = self.exceeded or (over and self._was_over)

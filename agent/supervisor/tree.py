@@ -2,11 +2,27 @@
 
 import os
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 
 def start_ticks(pid: int) -> int | None:
     """When the process started, in clock ticks since boot. With the id, it names a process until the next boot."""
     fields = read_proc(f"{pid}/stat").rpartition(b")")[2].split()
     return int(fields[19]) if fields else None
+
+
+def reap(on_end: "Callable[[int, int], None]") -> bool:
+    """Whether any process is left. Orphans become a subreaper's children, so no child means no tree."""
+    while True:
+        try:
+            pid, wait_status = os.waitpid(-1, os.WNOHANG)
+        except ChildProcessError:
+            return False
+        if not pid:
+            return True
+        on_end(pid, wait_status)
 
 
 def signal_tree(*numbers: int) -> None:

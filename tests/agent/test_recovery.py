@@ -197,7 +197,7 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
             ("records/a", b"version 2", b"version 3", "newer"),
             ("records/a", b'"4"', b'"7"', "damaged"),
             ("records/a", b"\n", b"\0", "damaged"),
-            ("tasks/a/status", b"version 1", b"version 2", "newer"),
+            ("tasks/a/status", b"version 2", b"version 3", "newer"),
             ("tasks/a/status", b"started", b"stunted", "damaged"),
             ("tasks/a/status", b"started", b"ended killed=1", "damaged"),
             ("term", b"version 1", b"version 2", "newer"),
