@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -69,7 +70,7 @@ def given_joining(
 def complete_joining(given: Joining, folder: Path) -> Joining:
     cure = "delete it, and start the agent with its join command"
     saved = read_json_file(folder / _NAME, _VERSION, _read, cure=cure)
-    joining = given.over(_found_by_clients(given) if saved is None else _followed(saved))
+    joining = given.over(_found_by_clients(given, _as_agent) if saved is None else _followed(saved))
     if not joining.master:
         message = f"this agent has joined no cluster yet, and there is none on this machine: {_CURE}"
         raise EvenhandError(ErrorCode.NOT_FOUND, message, "--master")
@@ -77,6 +78,15 @@ def complete_joining(given: Joining, folder: Path) -> Joining:
         message = f"there is no token in {TOKEN_VARIABLE} or --token-file: {_CURE}"
         raise EvenhandError(ErrorCode.UNAUTHENTICATED, message)
     return joining
+
+
+def with_clients_config(given: Joining) -> ClientConfig:
+    """For a process that remembers nothing, and takes the config file's token as it is."""
+    joining = given.over(_found_by_clients(given, lambda config, _: Joining(**dataclasses.asdict(config))))
+    if not joining.master:
+        message = "there is no cluster on this machine: name its masters, or set EVENHAND_CONFIG to its client.toml"
+        raise EvenhandError(ErrorCode.NOT_FOUND, message, "--master")
+    return joining.config
 
 
 def save_joining(joining: Joining, folder: Path) -> None:
@@ -110,7 +120,7 @@ def _followed(saved: Joining) -> Joining:
     return saved
 
 
-def _found_by_clients(given: Joining) -> Joining:
+def _found_by_clients(given: Joining, adapt: Callable[[ClientConfig, Path], Joining]) -> Joining:
     path = clients_config_path()
     if path is None or not os.path.exists(path):
         return Joining()
@@ -123,7 +133,7 @@ def _found_by_clients(given: Joining) -> Joining:
     # The file's token is not for a master that is trusted on other grounds than the file's.
     if (given.ca_fingerprint or given.insecure) and given.ca_fingerprint != config.ca_fingerprint:
         config = dataclasses.replace(config, token="")
-    return _as_agent(config, path)
+    return adapt(config, path)
 
 
 def _as_agent(config: ClientConfig, path: Path) -> Joining:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,12 +12,10 @@ from evenhand.client.config import default_dir
 from evenhand.model import EvenhandError, Resources
 from evenhand.model.agents import parse_attributes
 from evenhand.model.amounts import parse_amount
-from evenhand.model.errors import invalid, quoted
+from evenhand.model.errors import invalid
 
 DEFAULT_HTTP_PORT = 5051
 
-_DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([smhd]?)")
-_UNIT_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
 # An error's field that says no more than the flag does.
 _PLAIN_FIELDS = ("key", "values", "master", "token", "ca_fingerprint")
 
@@ -106,13 +103,6 @@ def read_bytes(flag: str, size: str) -> int:
         return parse_amount("disk", size) * 2**20 // 1000
     except EvenhandError as error:
         raise invalid(flag, error.message) from None
-
-
-def read_seconds(flag: str, text: str) -> float:
-    match = _DURATION.fullmatch(text.strip())
-    if match is None:
-        raise invalid(flag, f"{quoted(text)} is not a time such as 90s, 30m, 12h or 7d")
-    return float(match[1]) * _UNIT_SECONDS[match[2]]
 
 
 def joined(texts: Sequence[str] | None) -> str:

@@ -1,8 +1,5 @@
 """The TOML file that `role apply` reads and `role export` prints."""
 
-import difflib
-import json
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,15 +7,14 @@ from typing import Any
 import pydantic
 
 from evenhand.client.toml_file import read_toml
+from evenhand.client.toml_keys import check_version, key_path, spelling_suggestion
 from evenhand.model import EvenhandError, RoleChange, RolePolicy, format_amounts, parse_amounts
 from evenhand.model.amounts import canonical_name, parse_amount
 from evenhand.model.errors import invalid, quoted
 
 VERSION = 1
 
-_BARE_KEY = re.compile(r"[A-Za-z0-9_-]+")
 _EXPECTED = {
-    "version": "the number 1",
     "roles": "a table for each role, such as [roles.eng]",
     "weight": "a number without quotes",
 }
@@ -48,7 +44,7 @@ def write_role_file(policies: Mapping[str, RolePolicy]) -> str:
     if not policies:
         lines.append("roles = {}")
     for name, policy in policies.items():
-        lines += ["", f"[{_key_path('roles', name)}]", f"weight = {format_weight(policy.weight)}"]
+        lines += ["", f"[{key_path('roles', name)}]", f"weight = {format_weight(policy.weight)}"]
         if policy.guarantee:
             lines.append(f'guarantee = "{format_amounts(policy.guarantee)}"')
         if policy.limit:
@@ -70,10 +66,7 @@ def format_weight(weight: float) -> str:
 
 
 def _validated(document: Mapping[str, Any]) -> _RoleFile:
-    # Checked first, since a newer file's other keys would only mislead.
-    version = document.get("version", VERSION)
-    if isinstance(version, int) and version != VERSION:
-        raise invalid("version", f"is {quoted(version)}, but this Evenhand reads only version {VERSION}")
+    check_version(document, VERSION)
     try:
         return _RoleFile.model_validate(document)
     except pydantic.ValidationError as failure:
@@ -83,17 +76,17 @@ def _validated(document: Mapping[str, Any]) -> _RoleFile:
     if fault["type"] == "missing":
         raise invalid("", "names no role: add one as [roles.NAME], or write roles = {} to drop every role")
     if fault["type"] == "extra_forbidden":
-        raise invalid(_key_path(*keys), f"is not a known key: {_cure_for_unknown_key(keys, fault['input'])}")
+        raise invalid(key_path(*keys), f"is not a known key: {_cure_for_unknown_key(keys, fault['input'])}")
     expected = "a table of weight, guarantee and limit" if len(keys) == 2 else _EXPECTED[keys[-1]]
-    raise invalid(_key_path(*keys), f"must be {expected}, not {quoted(fault['input'])}")
+    raise invalid(key_path(*keys), f"must be {expected}, not {quoted(fault['input'])}")
 
 
 def _cure_for_unknown_key(keys: Sequence[str], value: object) -> str:
     known = list((_RoleFile if len(keys) == 1 else _Role).model_fields)
-    if close := difflib.get_close_matches(keys[-1].lower(), known, n=1):
-        return f"did you mean {close[0]}?"
+    if suggestion := spelling_suggestion(keys[-1], known):
+        return suggestion
     if isinstance(value, dict):
-        return f"if it is a role, write [{_key_path('roles', '/'.join(keys[1:] or keys))}]"
+        return f"if it is a role, write [{key_path('roles', '/'.join(keys[1:] or keys))}]"
     return f"use {', '.join(known)}"
 
 
@@ -101,7 +94,7 @@ def _role_change(name: str, role: _Role) -> RoleChange:
     try:
         return RoleChange(name, role.weight, _amounts("guarantee", role.guarantee), _amounts("limit", role.limit))
     except EvenhandError as error:
-        key = _key_path("roles", name)
+        key = key_path("roles", name)
         raise (invalid(key, error.message) if error.field == "name" else error.within(key)) from None
 
 
@@ -121,8 +114,3 @@ def _amount(name: str, value: object) -> int:
         cure = " (put a name that holds a dot in quotes)" if isinstance(value, dict) else ""
         raise invalid(name, f"must be a number or text, not {quoted(value)}{cure}")
     return parse_amount(name, value)
-
-
-def _key_path(*keys: str) -> str:
-    # For printable text, which role names are, JSON's quoting is also TOML's.
-    return ".".join(key if _BARE_KEY.fullmatch(key) else json.dumps(key, ensure_ascii=False) for key in keys)

@@ -13,7 +13,7 @@ from evenhand.agent.open_files import raise_open_file_limit
 from evenhand.agent.shell import MIN_LOG_BYTES
 from evenhand.cli.agent_process import AgentProcess
 from evenhand.cli.http_port import HttpPort
-from evenhand.cli.joining import complete_joining, given_joining
+from evenhand.cli.joining import complete_joining, given_joining, with_clients_config
 from evenhand.cli.logs import log_to_stderr
 from evenhand.cli.master_process import MasterProcess
 from evenhand.cli.options import (
@@ -29,23 +29,32 @@ from evenhand.cli.options import (
     naming_flags,
     read_attributes,
     read_bytes,
-    read_seconds,
 )
 from evenhand.cli.text import warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig
+from evenhand.local.jobs_token import JOBS
 from evenhand.local.loop import run_loop
 from evenhand.master import Master, MasterSettings
 from evenhand.master.server import DEFAULT_LEASE_SECONDS
 from evenhand.master.tuning import tune_process
 from evenhand.model import parse_amounts
+from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid
 from evenhand.model.phrases import duration
 from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, checked_address, is_loopback, split_address
 
-app = typer.Typer(name="serve", help="Run a master or an agent, for a cluster of many machines.")
+app = typer.Typer(name="serve", help="Run a master, an agent or the jobs framework, for a cluster of many machines.")
 
 _DEFAULTS = MasterSettings()
+
+_MastersFlag = Annotated[str | None, typer.Option("--master", metavar="A,B", help="Each master's HOST:PORT.")]
+_FingerprintFlag = Annotated[
+    str | None, typer.Option(metavar="SHA256", envvar="EVENHAND_CA_FINGERPRINT", help="From the join command.")
+]
+_TokenFileFlag = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Holds its token, instead of EVENHAND_TOKEN.")
+]
 
 
 @app.command("master")
@@ -125,14 +134,10 @@ def serve_master(
 
 @app.command("agent")
 def serve_agent(
-    master: Annotated[str | None, typer.Option("--master", metavar="A,B", help="Each master's HOST:PORT.")] = None,
-    ca_fingerprint: Annotated[
-        str | None, typer.Option(metavar="SHA256", envvar="EVENHAND_CA_FINGERPRINT", help="From the join command.")
-    ] = None,
+    master: _MastersFlag = None,
+    ca_fingerprint: _FingerprintFlag = None,
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS, even off loopback.")] = False,
-    token_file: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Holds its token, instead of EVENHAND_TOKEN.")
-    ] = None,
+    token_file: _TokenFileFlag = None,
     folder: Annotated[
         Path | None,
         typer.Option("--dir", metavar="DIR", help="Where state, sandboxes and logs go.  [default: ~/.evenhand/agent]"),
@@ -164,7 +169,7 @@ def serve_agent(
     folder = (folder or default_folder() / "agent").expanduser().absolute()
     flags = {"dir": "--dir", "work_dir": "--dir", "id": "--id", "hostname": "--hostname", "resources": "--resources"}
     resources_text, labels = checked_resources_text(resources), read_attributes(attributes)
-    keep_sandboxes_seconds = read_seconds("--keep-sandboxes", keep_sandboxes)
+    keep_sandboxes_seconds = parse_duration("--keep-sandboxes", keep_sandboxes)
     max_log_bytes = read_bytes("--max-log-size", max_log_size)
     if max_log_bytes < MIN_LOG_BYTES:
         raise invalid("--max-log-size", f"must be at least {MIN_LOG_BYTES // 1024}Ki")
@@ -183,6 +188,41 @@ def serve_agent(
             isolation=isolation,
         )
     run_loop(AgentProcess(agent, joining, folder).run())
+
+
+@app.command("jobs")
+def serve_jobs(
+    master: _MastersFlag = None,
+    ca_fingerprint: _FingerprintFlag = None,
+    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS to the master, even off loopback.")] = False,
+    token_file: _TokenFileFlag = None,
+    folder: Annotated[
+        Path | None,
+        typer.Option("--dir", metavar="DIR", help="Where jobs and its token go.  [default: ~/.evenhand/jobs]"),
+    ] = None,
+    store: StoreFlag = None,
+    host: Annotated[str, typer.Option("--host", metavar="HOST", help="The address to listen on.")] = DEFAULT_HOST,
+    port: Annotated[
+        int, typer.Option("--port", metavar="PORT", min=0, max=65535, help="Its own port; 0 picks a free one.")
+    ] = 0,
+    advertise: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="How clients reach it.")] = "",
+    launch_rate: Annotated[float, typer.Option(metavar="N", help="The most launches a second, over all jobs.")] = 200,
+    log_format: LogFormatFlag = "text",
+) -> None:
+    """Run the jobs framework until Ctrl-C. Tasks outlive it.
+
+    It needs a delegate token. Given an admin's, it makes one and keeps it in DIR.
+    """
+    from evenhand.cli.jobs.process import JobsProcess
+    from evenhand.frameworks.jobs.spec import check_launch_rate
+
+    log_to_stderr(logging.INFO, log_format)
+    folder = (folder or default_folder() / JOBS).expanduser().absolute()
+    flags = {"dir": "--dir", "store": "--store", "host": "--host", "port": "--port", "advertise": "--advertise"}
+    with naming_flags(**flags, launch_rate="--launch-rate"):
+        check_launch_rate(launch_rate)
+        config = with_clients_config(given_joining(master, token_file, ca_fingerprint, insecure, None))
+        run_loop(JobsProcess(config, folder, store, host, port, advertise, launch_rate).run())
 
 
 def _checked_ca(certificate: Path | None, key: Path | None) -> tuple[Path, Path] | None:

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.options import MasterFlag, read_seconds
+from evenhand.cli.options import MasterFlag
 from evenhand.cli.top_screen import show_top
+from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid
 
 app = typer.Typer()
@@ -21,7 +22,7 @@ def top(
     master: MasterFlag = None,
 ) -> None:
     """Watch the role tree and the waiting work, until q or Ctrl-C."""
-    seconds = read_seconds("--interval", interval)
+    seconds = parse_duration("--interval", interval)
     if seconds < _LEAST_INTERVAL_SECONDS:
         raise invalid("--interval", f"must be at least {_LEAST_INTERVAL_SECONDS} seconds")
     call_master(master, lambda operator: show_top(operator, seconds, once=once))

@@ -1,0 +1,1 @@
+"""What `evenhand job` and `evenhand why JOB` are made of."""

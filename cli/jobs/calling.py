@@ -1,0 +1,62 @@
+"""Calls the jobs framework from a command."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from evenhand.cli.calling import read_client_config
+from evenhand.cli.text import warn
+from evenhand.cli.tls_mismatch import explaining_silence
+from evenhand.client import ClientConfig
+from evenhand.frameworks.jobs import JobDetails, Jobs
+from evenhand.model import ErrorCode, EvenhandError
+
+OUTAGES = (ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER, ErrorCode.OVERLOADED)
+# The most instances that one answer lists.
+PAGE = 1000
+
+_FIRST_PAUSE_SECONDS = 0.05
+_LONGEST_PAUSE_SECONDS = 1.0
+
+_Result = TypeVar("_Result")
+
+
+def call_jobs(master: str | ClientConfig | None, call: Callable[[Jobs], Awaitable[_Result]]) -> _Result:
+    config = read_client_config(master)
+
+    async def connected() -> _Result:
+        async with explaining_silence(config), Jobs(config) as jobs:
+            return await call(jobs)
+
+    return asyncio.run(connected())
+
+
+class Poller:
+    """Reads one job again and again, through outages of any length."""
+
+    def __init__(self, jobs: Jobs, name: str) -> None:
+        self._jobs = jobs
+        self._name = name
+        self._pause_seconds = _FIRST_PAUSE_SECONDS
+
+    async def pause(self) -> None:
+        """Short at first, so that a quick job is seen to end quickly."""
+        await asyncio.sleep(self._pause_seconds)
+        self._pause_seconds = min(self._pause_seconds * 1.2, _LONGEST_PAUSE_SECONDS)
+
+    async def get(self, first_instance: int = 0, max_instances: int = 0) -> JobDetails:
+        was_away = False
+        while True:
+            try:
+                details = await self._jobs.get(self._name, first_instance=first_instance, max_instances=max_instances)
+            except EvenhandError as error:
+                if error.code not in OUTAGES:
+                    raise
+                if not was_away:
+                    warn(f"Waiting for an answer: {error}")
+                was_away = True
+                await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
+            else:
+                if was_away:
+                    warn("The jobs framework answers again.")
+                return details

@@ -1,0 +1,210 @@
+import re
+from pathlib import Path
+
+import pytest
+
+from evenhand.frameworks.jobs import JobKind, JobSpec, UpdatePolicy
+from evenhand.frameworks.jobs.job_file import naming_keys, read_job_file
+from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, Resources
+from evenhand.model.durations import parse_duration
+from tests.model.refusals import refusal
+
+LEAST = 'name = "web"\ncommand = "serve"\n'
+SERVICE = '''version = 1
+name = "web"
+role = "eng/web"
+instances = 5
+command = """
+echo café
+serve $PORT0
+"""
+resources = "memory:1Gi;gpus:1"
+ports = 2
+where = ["rack=a", "!slow"]
+cwd = "/srv"
+grace = 1.5
+launch_rate = 5
+max_per_agent = 2
+
+[env]
+MODE = "fast"
+WORKERS = 4
+
+[health]
+http = "/ok"
+port = 1
+interval = "500ms"
+timeout = 1
+failures = 2
+
+[update]
+batch_size = 2
+watch = "45s"
+start_deadline = "1m30s"
+min_available = "80%"
+surge = 1
+max_failures = 1
+rollback = false
+pending = "fail"
+canary = 2
+'''
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **saved):
+        (tmp_path / "job.toml").write_text(text, **{"encoding": "utf-8"} | saved)
+        return read_job_file(tmp_path / "job.toml")
+
+    return read
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_a_service_reads_the_same_however_it_was_saved(read, encoding, newline):
+    assert read(SERVICE, encoding=encoding, newline=newline) == JobSpec(
+        "web",
+        "echo café\nserve $PORT0\n",
+        kind=JobKind.SERVICE,
+        role="eng/web",
+        instances=5,
+        resources=Resources.of(cpus=1, mem=1024, gpus=1),
+        ports=2,
+        env={"MODE": "fast", "WORKERS": "4"},
+        cwd="/srv",
+        constraints=[Constraint.parse("rack=a"), Constraint.parse("!slow")],
+        grace_seconds=1.5,
+        launch_rate=5,
+        max_per_agent=2,
+        health=HealthCheck(port=1, path="/ok", interval_seconds=0.5, timeout_seconds=1, failures=2),
+        update=UpdatePolicy(
+            batch_size=2,
+            start_deadline_seconds=90,
+            min_available="80%",
+            surge=1,
+            max_failures=1,
+            rollback=False,
+            fail_pending=True,
+            canary=[0, 1],
+        ),
+    )
+
+
+def test_a_batch_job(read):
+    text = 'name = "a"\nkind = "batch"\ncommand = ["ls", "a b"]\nretries = 2\ntime_limit = "1d"\npriority = -3\n'
+    assert read(text + 'where = "rack=a,b"\nresources = "cpus:500m;mem:0"') == JobSpec(
+        "a",
+        ["ls", "a b"],
+        retries=2,
+        time_limit_seconds=86400,
+        priority=-3,
+        constraints=[Constraint.parse("rack=a,b")],
+        resources=Resources.of(cpus=0.5),
+    )
+
+
+def test_defaults_and_the_other_forms(read):
+    assert read(LEAST) == JobSpec("web", "serve", kind=JobKind.SERVICE)
+    assert read(LEAST + "ports = 1\nhealth.tcp = true").health == HealthCheck(port=0)
+    assert read(LEAST + "[health]\ntcp = false\ncommand = 'true'").health == HealthCheck("true")
+    assert read(LEAST + "instances = 4\nupdate.canary = [3, 1]").update.canary == (1, 3)
+    assert read(LEAST + "[env]\nname = 'x'\nversion = '2'").env == {"name": "x", "version": "2"}
+
+
+def test_the_manual_s_examples_are_read(read):
+    examples = re.findall(r"```toml\n(.*?)```", (Path(__file__).parents[2] / "docs/job-file.md").read_text(), re.S)
+    assert [read(text).kind for text in examples] == [JobKind.SERVICE, JobKind.BATCH]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("version = 2\nfuture = 1", "version: is 2"),
+        ("instanses = 2", "instanses: is not a known key: did you mean instances?"),
+        ("[updates]", "updates: is not a known key: did you mean update?"),
+        ("[update]\nbatchsize = 2", "update.batchsize: is not a known key here: did you mean batch_size?"),
+        ("[update]\ninstances = 2", "update.instances: is not a known key here: move it above the first table"),
+        ("[update.health]", "update.health: is not a known key here: write it as [health]"),
+        ("[health]\nsurge = 1", "health.surge: is not a known key here: move it under [update]"),
+        ("watch = 3", "watch: is not a known key: move it under [update]"),
+        ("port = 1", "move it under [health], or did you mean ports?"),
+        ("cpus = 2", 'resources = "cpus:2'),
+        ("[env]\ncwd = '/srv'", "env.cwd: looks like a key of the job itself"),
+        ("[env]\nV = 1.10", "env.V: must be text in quotes"),
+        ("env = ['A=1']", "env: must be a table"),
+        ("env.EVENHAND_JOB = 'x'", "env: EVENHAND_JOB is set for each task"),
+        ("kind = 'daemon'", 'kind: must be "batch" or "service"'),
+        ("kind = ['batch']", 'kind: must be "batch" or "service"'),
+        ("instances = true", "instances: must be a whole number without quotes, not true"),
+        ("instances = -1", "instances: must be a whole number from 0"),
+        ("resources = { cpus = 1 }", "resources: must be text"),
+        ("resources = 'cpus:1,mem:2'", "resources.cpus: "),
+        ("resources = 'cpus(ads):1'", "resources: cannot name a reservation"),
+        ("where = 'a~('", "where: '(' is not an RE2 pattern"),
+        ("where = [" + "'a'," * 17 + "]", "where: there are 17"),
+        ("cwd = 'srv'", "cwd: 'srv' is not an absolute path"),
+        ("grace = -1", "grace: must be between"),
+        ("grace = nan", "grace: must be between"),
+        ("time_limit = '1h'", "time_limit: is for the kind batch"),
+        ("kind = 'batch'\n[update]\nsurge = 1", "update: is for the kind service"),
+        ("[[update]]", "update: must be a table, written [update]"),
+        ("[update]\nwatch = '5 minutes'", "update.watch: '5 minutes' is not a time"),
+        ("[update]\nwatch = 00:00:45", "update.watch: must be a time such as"),
+        ("[update]\nstart_deadline = 0", "update.start_deadline: must be above 0"),
+        ("[update]\nmin_available = 0.8", 'update.min_available: must be a count, or a part such as "80%"'),
+        ("[update]\nmin_available = '120%'", "update.min_available: must be a count"),
+        ("[update]\npending = 'wait'", 'update.pending: must be "park" or "fail"'),
+        ("[update]\ncanary = [1]", "update.canary: there is no instance 1"),
+        ("[update]\ncanary = 1_000_000_000_000", "update.canary: must be a whole number"),
+        ("[health]", "health: names no check"),
+        ("[health]\ntcp = true\nhttp = '/'", "health: has tcp and http"),
+        ("[health]\ntcp = 8080", "health.tcp: must be true or false"),
+        ("[health]\ntcp = true", "health.port: is 0, but the job has 0 ports"),
+        ("[health]\nhttp = ''", "health.http: must be a path"),
+        ("[health]\nhttp = 'ok'", "health.http: 'ok' must start with /"),
+        ("[health]\ncommand = 'true'\nport = 0", "health.port: is for tcp and http"),
+        ("[health]\ncommand = 'true'\ninterval = '1ms'", "health.interval: must be between"),
+        ("name = 'again'", "line 3"),
+    ],
+    ids=lambda text: text[:30],
+)
+def test_a_wrong_file_is_refused_with_file_key_and_cause(read, tmp_path, text, message):
+    error = str(refusal(read, LEAST + text))
+    assert error.startswith(str(tmp_path / "job.toml")) and message in error
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "name: is missing"),
+        ("name = ''\nkind = 'batch'\ncommand = 'x'", "name: '' cannot name a job"),
+        ("name = 'a'\n[health]\ncommand = 'x'", "above the first table"),
+        ("name = 'a'\ncommand = ' '", "command: must not be empty"),
+        ("name = 'a'\ncommand = ['sleep', 5]", "command: must be text, or a list with each item in quotes"),
+    ],
+)
+def test_a_job_needs_a_name_and_a_command(read, text, message):
+    assert message in str(refusal(read, text))
+
+
+@pytest.mark.parametrize(
+    ("field", "shown"),
+    [
+        ("job.update.watch_seconds", "web.toml: update.watch: no"),
+        ("role", "web.toml: role: no"),
+        ("constraints[0].values", "web.toml: where: no"),
+        ("token", "token: no"),
+        ("", "no"),
+    ],
+)
+def test_the_server_s_refusals_name_the_file_if_they_are_about_it(field, shown):
+    with pytest.raises(EvenhandError) as raised, naming_keys("web.toml"):
+        raise EvenhandError(ErrorCode.FORBIDDEN, "no", field)
+    assert (str(raised.value), raised.value.code) == (shown, ErrorCode.FORBIDDEN)
+
+
+def test_durations():
+    seconds = {"45": 45, " 1.5 s": 1.5, "500ms": 0.5, "2m": 120, "1h30m": 5400, "1h 30m 5ms": 5400.005, "1d": 86400}
+    assert {text: parse_duration("t", text) for text in seconds} == seconds
+    for text in ("", "s", "1h30", "30m1h", "1m1m", "-1s", "1w", "1,5s", "1M", "inf"):
+        assert "is not a time" in str(refusal(parse_duration, "t", text))
