@@ -57,7 +57,7 @@ def agent_json(agent: AgentStatus) -> JsonObject:
         "hostname": agent.spec.hostname,
         "state": agent.state.value,
         "connected": agent.connected,
-        "resources": _resources(agent.spec.resources.flattened()),
+        "resources": resources_json(agent.spec.resources.flattened()),
         "reservations": _reservations(agent.spec.resources.reserved),
         "attributes": dict(sorted(agent.spec.attributes.items())),
         "used": _amounts(agent.used),
@@ -97,7 +97,7 @@ def task_json(task: TaskStatus) -> JsonObject:
         "exit_code": task.update.exit_code,
         "signal": task.update.signal,
         "command": list(task.command),
-        "resources": _resources(task.resources.flattened()),
+        "resources": resources_json(task.resources.flattened()),
         "launched_at": task.launched_at,
         "updated_at": task.update.time,
         "owner": task.owner,
@@ -112,7 +112,7 @@ def offer_json(status: OfferStatus) -> JsonObject:
         "role": status.offer.role,
         "agent_id": status.offer.agent_id,
         "hostname": status.offer.hostname,
-        "resources": _resources(status.offer.resources),
+        "resources": resources_json(status.offer.resources),
         "reservations": _reservations(status.offer.reserved),
         "entries": dict(sorted(status.offer.entries.items())),
         "made_at": status.made_at,
@@ -140,8 +140,8 @@ def explanation_json(explanation: Explanation) -> JsonObject:
         "id": explanation.id or None,
         "name": explanation.name or None,
         "summary": explanation.summary,
-        "reasons": [_reason(reason) for reason in explanation.reasons],
-        "waiting": [_waiting(waiting) for waiting in explanation.waiting],
+        "reasons": [reason_json(reason) for reason in explanation.reasons],
+        "waiting": [waiting_json(waiting) for waiting in explanation.waiting],
         "more": explanation.more,
     }
 
@@ -166,7 +166,7 @@ def event_json(event: ClusterEvent) -> JsonObject:
     }
 
 
-def _waiting(waiting: Waiting) -> JsonObject:
+def waiting_json(waiting: Waiting) -> JsonObject:
     miss = waiting.nearest_miss
     return {
         "framework_id": waiting.framework_id,
@@ -175,7 +175,7 @@ def _waiting(waiting: Waiting) -> JsonObject:
         "demand": waiting.demand and _demand(waiting.demand),
         "since": waiting.since,
         "summary": waiting.summary,
-        "reasons": [_reason(reason) for reason in waiting.reasons],
+        "reasons": [reason_json(reason) for reason in waiting.reasons],
         "agents": waiting.agents,
         "agents_with_room": waiting.agents_with_room,
         "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
@@ -184,7 +184,7 @@ def _waiting(waiting: Waiting) -> JsonObject:
     }
 
 
-def _reason(reason: Reason) -> JsonObject:
+def reason_json(reason: Reason) -> JsonObject:
     return {
         "kind": reason.kind.value,
         "message": reason.message,
@@ -215,7 +215,7 @@ def _entry(demand: Demand, status: DemandStatus) -> JsonObject:
 def _demand(demand: Demand) -> JsonObject:
     return {
         "id": demand.id,
-        "shape": None if demand.shape is None else _resources(demand.shape),
+        "shape": None if demand.shape is None else resources_json(demand.shape),
         "ports": demand.ports,
         "constraints": [str(constraint) for constraint in demand.constraints],
         "count": demand.count,
@@ -231,7 +231,7 @@ def _amount(thousandths: int) -> float:
     return thousandths / 1000 if thousandths % 1000 else thousandths // 1000
 
 
-def _resources(resources: Resources) -> JsonObject:
+def resources_json(resources: Resources) -> JsonObject:
     return {
         **_amounts(resources.scalars),
         **{name: ranges.spans for name, ranges in sorted(resources.ranges.items())},
@@ -240,4 +240,4 @@ def _resources(resources: Resources) -> JsonObject:
 
 
 def _reservations(reserved: Mapping[str, Resources]) -> JsonObject:
-    return {role: _resources(reserved[role]) for role in sorted(reserved)}
+    return {role: resources_json(reserved[role]) for role in sorted(reserved)}

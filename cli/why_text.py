@@ -1,13 +1,17 @@
 """Explanations as lines for people."""
 
+import shutil
+import sys
 import textwrap
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 
 from evenhand.cli.text import printable
 from evenhand.client import remedy_for
 from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.phrases import amounts_in_words, counted, duration
 
+_WIDEST = 100
 _RULED_OUT = {
     ReasonKind.CONSTRAINT: "ruled out by a constraint",
     ReasonKind.FITS_NO_AGENT: "too small",
@@ -28,38 +32,47 @@ class WhyText:
         self._now = now
         self._width = width
 
+    @classmethod
+    def for_stdout(cls, reader: Principal) -> "WhyText":
+        # A pipe may lead to grep.
+        width = min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else None
+        return cls(reader, time.time(), width)
+
     def lines(self, explanation: Explanation) -> Iterator[str]:
         is_idle = not (explanation.waiting or explanation.more)
         says_so = is_idle and explanation.kind in (SubjectKind.CLUSTER, SubjectKind.ROLE)
-        yield from self._wrapped(explanation.summary + (" Nothing is waiting." if says_so else ""))
-        for reason in explanation.reasons:
+        yield from self.wrapped(explanation.summary + (" Nothing is waiting." if says_so else ""))
+        yield from self.causes(explanation.reasons, explanation.waiting, explanation.more)
+
+    def causes(self, reasons: Sequence[Reason], entries: Sequence[Waiting], more: int = 0) -> Iterator[str]:
+        for reason in reasons:
             yield from self._reason(reason)
-        for waiting in explanation.waiting:
+        for waiting in entries:
             yield ""
             yield from self._waiting(waiting)
-        if explanation.more:
+        if more:
             yield ""
-            yield from self._wrapped(f"{left_out(explanation.more)}: raise --limit, or name a framework or a role.")
+            yield from self.wrapped(f"{left_out(more)}: raise --limit, or name a framework or a role.")
 
     def _waiting(self, waiting: Waiting) -> Iterator[str]:
-        yield from self._wrapped(headline(waiting, self._now), hanging="    ")
+        yield from self.wrapped(headline(waiting, self._now), hanging="    ")
         for reason in waiting.reasons:
             yield from self._reason(reason)
         if waiting.agents:
-            yield from self._wrapped(_census(waiting), "  ", "    ")
+            yield from self.wrapped(_census(waiting), "  ", "    ")
         if miss := waiting.nearest_miss:
             lacking = f", which lacks {amounts_in_words(miss.lacks)}" if miss.lacks else ""
-            yield from self._wrapped(f"Nearest miss: {miss.agent_id}{lacking}", "  ", "    ")
+            yield from self.wrapped(f"Nearest miss: {miss.agent_id}{lacking}", "  ", "    ")
         if waiting.declined:
-            yield from self._wrapped(f"It last declined because: {waiting.declined}", "  ", "    ")
+            yield from self.wrapped(f"It last declined because: {waiting.declined}", "  ", "    ")
 
     def _reason(self, reason: Reason) -> Iterator[str]:
         advice, found, arguments = remedy_for(self._reader, reason).partition(": evenhand ")
-        yield from self._wrapped(f"{sentence(reason)} {advice}{':' if found else ''}".rstrip(), "  - ", "    ")
+        yield from self.wrapped(f"{sentence(reason)} {advice}{':' if found else ''}".rstrip(), "  - ", "    ")
         if found:
             yield f"      evenhand {printable(arguments)}"
 
-    def _wrapped(self, text: str, first: str = "", hanging: str = "") -> list[str]:
+    def wrapped(self, text: str, first: str = "", hanging: str = "") -> list[str]:
         text = printable(text)
         if self._width is None:
             return [first + text]
@@ -80,7 +93,7 @@ def headline(waiting: Waiting, now: float) -> str:
 
 
 def sentence(reason: Reason) -> str:
-    return f"{reason.message[:1].upper()}{reason.message[1:]}."
+    return f"{reason.message[:1].upper()}{reason.message[1:].removesuffix('.')}."
 
 
 def left_out(entries: int) -> str:

@@ -3,6 +3,7 @@
 NAMES = (
     "up",
     "run",
+    "job",
     "why",
     "top",
     "events",

@@ -1,22 +1,17 @@
 """`evenhand task`."""
 
-import codecs
-import contextlib
-import json
 import shlex
-import sys
 import time
-from collections.abc import AsyncIterator
 from typing import Annotated
 
 import typer
 
 from evenhand.cli.calling import call_master
 from evenhand.cli.json_output import print_json, task_json
+from evenhand.cli.log_output import StderrFlag, print_log
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
 from evenhand.cli.text import say
-from evenhand.client import Operator
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
 from evenhand.model.phrases import duration
@@ -54,26 +49,17 @@ def list_tasks(
 def print_logs(
     task: TaskName,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the task ends.")] = False,
-    stderr: Annotated[bool, typer.Option("--stderr", help="Its standard error instead.")] = False,
+    stderr: StderrFlag = False,
     as_json: JsonFlag = False,
     master: MasterFlag = None,
 ) -> None:
     """Print a task's standard output."""
     stream = LogStream.STDERR if stderr else LogStream.STDOUT
 
-    async def copy(operator: Operator) -> None:
-        async with contextlib.aclosing(operator.read_log(task, stream=stream, follow=follow)) as chunks:
-            if not as_json:
-                async for chunk in chunks:
-                    sys.stdout.buffer.write(chunk)
-                    sys.stdout.buffer.flush()
-            elif follow:
-                async for text in _decoded(chunks):
-                    print(json.dumps({"text": text}), flush=True)
-            else:
-                print(json.dumps({"text": "".join([text async for text in _decoded(chunks)])}))
-
-    call_master(master, copy)
+    call_master(
+        master,
+        lambda operator: print_log(operator.read_log(task, stream=stream, follow=follow), as_json, follow=follow),
+    )
 
 
 @app.command("kill")
@@ -89,14 +75,6 @@ def kill_task(
         check_seconds("--grace", grace)
     update = call_master(master, lambda operator: operator.kill_task(task, grace_seconds=grace)).update
     say(f"{task} has already ended: {_state(update)}" if update.state.is_terminal else f"killing {task}")
-
-
-async def _decoded(chunks: AsyncIterator[bytes]) -> AsyncIterator[str]:
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    async for chunk in chunks:
-        yield decoder.decode(chunk)
-    if rest := decoder.decode(b"", final=True):
-        yield rest
 
 
 def _row(task: TaskStatus) -> list[str]:

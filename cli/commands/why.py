@@ -1,34 +1,33 @@
 """`evenhand why`."""
 
-import shutil
-import sys
-import time
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from evenhand.cli.calling import call_master
+from evenhand.cli.calling import call_master, read_client_config
 from evenhand.cli.json_output import explanation_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
 from evenhand.cli.text import say
 from evenhand.cli.why_text import WhyText
-from evenhand.client import Operator
-from evenhand.model import Explanation, Principal, SubjectKind
+from evenhand.client import ClientConfig, Operator
+from evenhand.model import ErrorCode, EvenhandError, Explanation, Principal, SubjectKind
 from evenhand.model.errors import invalid
+
+if TYPE_CHECKING:
+    from evenhand.frameworks.jobs import JobStatus
 
 app = typer.Typer()
 
 _MAX_ENTRIES = 200
-_WIDEST = 100
 
 
 @app.command()
 def why(
     name: Annotated[
-        str, typer.Argument(metavar="[NAME]", show_default=False, help="A framework, role, task or agent.")
+        str, typer.Argument(metavar="[NAME]", show_default=False, help="A job, framework, role, task or agent.")
     ] = "",
     kind: Annotated[
-        Literal["framework", "role", "task", "agent"] | None, typer.Option(help="What NAME stands for.")
+        Literal["job", "framework", "role", "task", "agent"] | None, typer.Option(help="What NAME stands for.")
     ] = None,
     limit: Annotated[
         int, typer.Option(metavar="N", min=1, max=_MAX_ENTRIES, help="How many waiting entries to explain.")
@@ -42,21 +41,44 @@ def why(
     """
     if kind and not name:
         raise invalid("--kind", f"says what NAME stands for: add the name of the {kind}")
-
-    async def ask(operator: Operator) -> tuple[list[Explanation], Principal]:
-        explanations = await operator.why(name, kind=SubjectKind(kind) if kind else None, max_entries=limit)
-        return explanations, await operator.authenticate()
-
+    config = read_client_config(master)
     with naming_flags(name="NAME"):
-        explanations, reader = call_master(master, ask)
+        answer = call_master(config, lambda operator: _ask(config, operator, name, kind, limit))
+    _print(*answer, as_json)
+
+
+async def _ask(
+    config: ClientConfig, operator: Operator, name: str, kind: str | None, limit: int
+) -> "tuple[JobStatus | None, list[Explanation], Principal]":
+    reader = await operator.authenticate()
+    if not name or kind not in (None, "job"):
+        return None, await operator.why(name, kind=SubjectKind(kind) if kind else None, max_entries=limit), reader
+    from evenhand.cli.jobs import why as jobs
+
+    if kind:
+        return await jobs.explain_job(config, name), [], reader
+    try:
+        explanations = await operator.why(name, max_entries=limit)
+    except EvenhandError as error:
+        if error.code is not ErrorCode.NOT_FOUND:
+            raise
+        return await jobs.job_or_nothing_called(config, name), [], reader
+    return await jobs.job_also_called(config, operator, name), explanations, reader
+
+
+def _print(job: "JobStatus | None", explanations: list[Explanation], reader: Principal, as_json: bool) -> None:
+    text = WhyText.for_stdout(reader)
+    objects, blocks = list(map(explanation_json, explanations)), list(map(text.lines, explanations))
+    if job is not None:
+        from evenhand.cli.jobs.why import job_explanation_json, job_lines
+
+        objects.insert(0, job_explanation_json(job))
+        blocks.insert(0, job_lines(job, text))
     if as_json:
-        print_json([explanation_json(explanation) for explanation in explanations])
+        print_json(objects)
         return
-    # A pipe may lead to grep.
-    width = min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else None
-    text = WhyText(reader, time.time(), width)
-    for index, explanation in enumerate(explanations):
+    for index, lines in enumerate(blocks):
         if index:
             say()
-        for line in text.lines(explanation):
+        for line in lines:
             say(line)

@@ -1,0 +1,68 @@
+"""Reads an instance's output, from one launch to the next."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+
+from evenhand.cli.jobs.calling import OUTAGES, Poller
+from evenhand.cli.text import warn
+from evenhand.client import Operator
+from evenhand.frameworks.jobs import InstanceState, InstanceStatus, JobDetails, Jobs
+from evenhand.model import ErrorCode, EvenhandError, LogStream
+from evenhand.model.phrases import counted
+
+_ENDED = (InstanceState.FINISHED, InstanceState.FAILED, InstanceState.KILLED)
+
+
+async def read_output(
+    jobs: Jobs, operator: Operator, name: str, index: int | None, stream: LogStream, *, follow: bool
+) -> AsyncGenerator[bytes, None]:
+    """That of its present task, or else its last. With `follow` it goes on until the instance has ended."""
+    details = await jobs.get(name, first_instance=index or 0, max_instances=1)
+    instance = _found(details, index or 0)
+    if instance is None:
+        count = details.status.instances
+        known = f"they go from 0 to {count - 1}" if count > 1 else f"it has {counted(count, 'instance')}"
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"job {name!r} has no instance {index or 0}: {known}")
+    if index is None and details.status.instances > 1:
+        warn(f"This is instance 0 of {details.status.instances}. Choose another with --instance.")
+    if not instance.launch_id and (instance.state in _ENDED or not follow):
+        cure = "" if instance.state in _ENDED else f": add --follow to wait for it, or see `evenhand why {name}`"
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"instance {instance.index} of {name!r} has not been launched{cure}")
+    if follow:
+        chunks = _follow(Poller(jobs, name), operator, instance, stream)
+    else:
+        chunks = operator.read_log(instance.launch_id, agent=instance.agent_id, stream=stream)
+    async with contextlib.aclosing(chunks):
+        async for chunk in chunks:
+            yield chunk
+
+
+def _found(details: JobDetails, index: int) -> InstanceStatus | None:
+    return next((each for each in details.instances if each.index == index), None)
+
+
+async def _follow(
+    poller: Poller, operator: Operator, instance: InstanceStatus | None, stream: LogStream
+) -> AsyncGenerator[bytes, None]:
+    if instance and not instance.launch_id:
+        warn(f"Waiting for instance {instance.index} to start.")
+    last_read = ""
+    while instance:
+        if instance.launch_id not in ("", last_read) and instance.state is not InstanceState.STARTING:
+            if last_read:
+                warn(f"--- launch {instance.launches} of instance {instance.index}, on {instance.agent_id} ---")
+            last_read = instance.launch_id
+            chunks = operator.read_log(last_read, agent=instance.agent_id, stream=stream, follow=True)
+            try:
+                async with contextlib.aclosing(chunks):
+                    async for chunk in chunks:
+                        yield chunk
+            except EvenhandError as error:
+                # Its agent may be gone for good, and the next launch somewhere else.
+                if instance.state in _ENDED or error.code not in (*OUTAGES, ErrorCode.NOT_FOUND):
+                    raise
+                warn(f"warning: the output of launch {instance.launches} cannot be read to its end: {error}")
+        if instance.state in _ENDED:
+            return
+        await poller.pause()
+        instance = _found(await poller.get(instance.index, 1), instance.index)

@@ -1,0 +1,150 @@
+"""Jobs as lines for people."""
+
+import dataclasses
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+
+from evenhand.cli.tables import print_table
+from evenhand.cli.text import ABSENT, say, short_amounts
+from evenhand.cli.why_text import WhyText
+from evenhand.frameworks.jobs import (
+    InstanceState,
+    InstanceStatus,
+    JobDetails,
+    JobKind,
+    JobPlan,
+    JobState,
+    JobStatus,
+    UpdateState,
+    UpdateStatus,
+)
+from evenhand.model import Ranges, Reason, ReasonKind
+from evenhand.model.phrases import counted, duration
+
+_JOB_HEADERS = ("NAME", "KIND", "ROLE", "OWNER", "STATE", "AGE", "ENDED", "INSTANCES")
+_INSTANCE_HEADERS = ("INSTANCE", "STATE", "VERSION", "LAUNCHES", "AGENT", "PORTS", "NOTE")
+_MOST_SPANS = 10
+_RANKS = {
+    InstanceState.FAILED: -1,
+    InstanceState.RUNNING: 1,
+    InstanceState.PENDING: 2,
+    InstanceState.KILLED: 3,
+    InstanceState.FINISHED: 3,
+}
+
+
+def counts(job: JobStatus) -> str:
+    """Such as "3 running, 2 pending"."""
+    parts = [
+        f"{count} {state}"
+        for state in ("running", "pending", "finished", "failed", "killed")
+        if (count := getattr(job, state))
+    ]
+    if job.kind is JobKind.SERVICE and job.available < job.running:
+        parts[0] += f" ({job.available} available)"
+    return ", ".join(parts) or "no instances"
+
+
+def update_line(update: UpdateStatus) -> str:
+    return f"{update.summary}: {update.message}" if update.message else update.summary
+
+
+def summary(job: JobStatus) -> str:
+    kind = "Service" if job.kind is JobKind.SERVICE else "Batch job"
+    if job.ended_at is None:
+        state = "is being killed" if job.state is JobState.KILLING else f"is {job.state.value}"
+    else:
+        state = f"{ending(job)} {duration(time.time() - job.ended_at)} ago"
+    return f"{kind} {job.name!r} {state}: {counts(job)}."
+
+
+def ending(job: JobStatus) -> str:
+    return "was killed" if job.state is JobState.KILLED else job.state.value
+
+
+def own_reasons(job: JobStatus) -> list[Reason]:
+    """The causes that lie with the job, in the form of the master's."""
+    reasons = [Reason(ReasonKind.OTHER, message=note) for note in job.notes]
+    if (update := job.update) and update.state is UpdateState.PAUSED:
+        message, remedy = f"its update is {update_line(update)}", f"Go on with: evenhand job resume {job.name}"
+        return [Reason(ReasonKind.OTHER, message=message, remedy=remedy), *reasons]
+    if update and (update.message or not update.state.is_terminal):
+        return [Reason(ReasonKind.OTHER, message=f"update {update.id}: {update_line(update)}"), *reasons]
+    return reasons
+
+
+def causes(job: JobStatus, text: WhyText, reasons: Sequence[Reason] | None = None) -> Iterator[str]:
+    # To the master, it is the jobs framework that waits.
+    entries = [dataclasses.replace(waiting, framework_name=job.name) for waiting in job.waiting]
+    if reasons is None:
+        reasons = [Reason(ReasonKind.OTHER, message=note) for note in job.notes]
+    return text.causes(reasons, entries)
+
+
+def pause_advice(name: str) -> str:
+    return f"Go on with `evenhand job resume {name}`, or undo it with `evenhand job rollback {name}`."
+
+
+def plan_lines(plan: JobPlan) -> Iterator[str]:
+    yield from (f"  {difference}" for difference in plan.differences)
+    for verb, indexes in (("Add", plan.add), ("Replace", plan.replace), ("Remove", plan.remove), ("Keep", plan.keep)):
+        if indexes:
+            yield f"  {verb} {counted(indexes.size, 'instance')}: {_spans(indexes)}"
+    yield from (f"  {note[:1].upper()}{note[1:]}" for note in plan.notes)
+
+
+def print_jobs(jobs: Sequence[JobStatus]) -> None:
+    print_table(_JOB_HEADERS, map(_job_row, jobs), right=("AGE",), whole=("NAME", "STATE"))
+
+
+def print_details(details: JobDetails, text: WhyText) -> None:
+    job, spec = details.status, details.spec
+    say(summary(job))
+    say(f"Role:     {job.role}, for {job.owner}, submitted {duration(time.time() - job.submitted_at)} ago")
+    say(f"Command:  {spec.command if isinstance(spec.command, str) else shlex.join(spec.command)}")
+    say(f"Size:     {short_amounts(spec.resources.scalars)}")
+    if update := job.update:
+        say(f"Update {update.id}: {update_line(update)} ({_versions(update)})")
+        if update.state is UpdateState.PAUSED:
+            say(pause_advice(job.name))
+    for line in causes(job, text):
+        say(line)
+    if details.instances:
+        say()
+        rows = map(_instance_row, details.instances)
+        print_table(_INSTANCE_HEADERS, rows, right=("INSTANCE", "VERSION", "LAUNCHES"), whole=("STATE", "PORTS"))
+
+
+def most_telling(instances: Sequence[InstanceStatus], count: int) -> list[InstanceStatus]:
+    """In a large array, the few that failed must not be lost among the rest."""
+    ranked = sorted(instances, key=lambda each: (_RANKS.get(each.state, 0), each.healthy is not False))
+    return sorted(ranked[:count], key=lambda each: each.index)
+
+
+def _versions(update: UpdateStatus) -> str:
+    return f"version {update.from_version} to {update.to_version}" if update.from_version else "the first version"
+
+
+def _spans(indexes: Ranges) -> str:
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in indexes.spans[:_MOST_SPANS]]
+    return ", ".join(spans) + (", ..." if len(indexes.spans) > _MOST_SPANS else "")
+
+
+def _job_row(job: JobStatus) -> list[str]:
+    now, update = time.time(), job.update
+    ended = ABSENT if job.ended_at is None else f"{duration(now - job.ended_at)} ago"
+    is_news = update and job.ended_at is None and update.state is not UpdateState.ROLLED_FORWARD
+    instances = f"{counts(job)}; update {update.state.value.replace('_', ' ')}" if update and is_news else counts(job)
+    age = duration(now - job.submitted_at)
+    return [job.name, job.kind.value, job.role, job.owner, job.state.value, age, ended, instances]
+
+
+def _instance_row(instance: InstanceStatus) -> list[str]:
+    state = instance.state.value
+    if instance.state is InstanceState.RUNNING and instance.healthy is not None:
+        state += "(healthy)" if instance.healthy else "(unhealthy)"
+    elif instance.state is InstanceState.FAILED and instance.exit_code is not None:
+        state += f"({instance.exit_code})"
+    agent, ports = instance.agent_id or ABSENT, ",".join(map(str, instance.ports)) or ABSENT
+    return [str(instance.index), state, str(instance.version), str(instance.launches), agent, ports, instance.message]

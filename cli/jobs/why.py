@@ -1,0 +1,69 @@
+"""A job's part in `evenhand why`."""
+
+import asyncio
+from collections.abc import Iterator
+
+from evenhand.cli.jobs.json_output import job_json
+from evenhand.cli.jobs.text import causes, own_reasons, summary
+from evenhand.cli.json_output import JsonObject, reason_json
+from evenhand.cli.text import warn
+from evenhand.cli.why_text import WhyText
+from evenhand.client import ClientConfig, Operator
+from evenhand.frameworks.jobs import Jobs, JobStatus
+from evenhand.frameworks.jobs.messages import SERVICE_NAME
+from evenhand.frameworks.jobs.spec import check_job_name
+from evenhand.model import ErrorCode, EvenhandError
+
+# The most that a jobs framework that hangs may add to an answer about something else.
+_ASIDE_SECONDS = 1.0
+
+
+async def explain_job(config: ClientConfig, name: str) -> JobStatus:
+    async with Jobs(config) as jobs:
+        return (await jobs.get(name, max_instances=0, explain=True)).status
+
+
+async def job_also_called(config: ClientConfig, operator: Operator, name: str) -> JobStatus | None:
+    """For a name that stands for something else, as when a role and its job are both `web`. It never fails."""
+    try:
+        check_job_name(name)
+        # This tells at once that the framework is away, where its client would wait for it.
+        await operator.find_service(SERVICE_NAME)
+        async with asyncio.timeout(_ASIDE_SECONDS):
+            return await explain_job(config, name)
+    except TimeoutError:
+        warn("The jobs framework is slow to answer, so jobs are left out. Add --kind job to wait for it.")
+    except EvenhandError:
+        pass
+    return None
+
+
+async def job_or_nothing_called(config: ClientConfig, name: str) -> JobStatus:
+    """For a name that the master does not know."""
+    try:
+        return await explain_job(config, name)
+    except EvenhandError as error:
+        if error.code in (ErrorCode.NOT_FOUND, ErrorCode.INVALID):
+            message = f"there is no job, framework, role, task or agent {name!r}"
+            raise EvenhandError(ErrorCode.NOT_FOUND, message) from None
+        message = f"there is no framework, role, task or agent {name!r}, and jobs cannot be looked up: {error}"
+        raise EvenhandError(error.code, message) from None
+
+
+def job_lines(job: JobStatus, text: WhyText) -> Iterator[str]:
+    reasons = own_reasons(job)
+    is_idle = not (reasons or job.waiting or job.pending or job.state.is_terminal)
+    yield from text.wrapped(summary(job) + (" Nothing is waiting." if is_idle else ""))
+    yield from causes(job, text, reasons)
+
+
+def job_explanation_json(job: JobStatus) -> JsonObject:
+    return {
+        "kind": "job",
+        "id": job.name,
+        "name": job.name,
+        "summary": summary(job),
+        "reasons": [reason_json(reason) for reason in own_reasons(job)],
+        "waiting": job_json(job)["waiting"],
+        "more": 0,
+    }

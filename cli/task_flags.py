@@ -1,0 +1,69 @@
+"""The flags that describe a task, which `run` and `job submit` share."""
+
+import os
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from evenhand.cli.options import blaming, joined
+from evenhand.model import Constraint, Resources
+from evenhand.model.demand import MAX_COUNT
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.resource_text import read_items
+from evenhand.model.resources import MAX_PORT, check_request
+
+# Flags end at the command, so that `evenhand run ls -l` needs no `--`.
+ENDING_AT_COMMAND = {"allow_interspersed_args": False}
+
+CommandArgument = Annotated[list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments.")]
+RoleFlag = Annotated[str, typer.Option("--role", metavar="ROLE", help="The role to charge.")]
+CpusFlag = Annotated[str | None, typer.Option("--cpus", metavar="N", help="Such as 2 or 500m.  [default: 1]")]
+MemFlag = Annotated[str | None, typer.Option("--mem", metavar="SIZE", help="MiB, or such as 8Gi.  [default: 128]")]
+GpusFlag = Annotated[str | None, typer.Option("--gpus", metavar="N", help="Whole GPUs.")]
+ResourcesFlag = Annotated[
+    list[str] | None, typer.Option("--resources", metavar="TEXT", help="Such as 'disk:10Gi;fpga:1'.")
+]
+PortsFlag = Annotated[int, typer.Option("--ports", metavar="N", min=0, max=MAX_PORT, help="How many ports to assign.")]
+WhereFlag = Annotated[
+    list[str] | None,
+    typer.Option("--where", metavar="KEY=VALUE", help="Only on such agents; also KEY!=A,B or KEY~PATTERN."),
+]
+EnvFlag = Annotated[
+    list[str] | None, typer.Option("--env", metavar="NAME=VALUE", help="Set a variable; NAME alone passes on yours.")
+]
+CountFlag = Annotated[int, typer.Option("--count", metavar="N", min=1, max=MAX_COUNT, help="How many copies to run.")]
+
+_DEFAULT_SIZE = {"cpus": "1", "mem": "128"}
+
+
+def read_constraints(texts: Sequence[str] | None) -> list[Constraint]:
+    with blaming("--where"):
+        return [Constraint.parse(text) for text in texts or ()]
+
+
+def read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
+    text = joined(texts)
+    with blaming("--resources"):
+        size = Resources.parse(text)
+        check_request("", size)
+    in_text = {item.name for item in read_items(text)}
+    for name, amount in flags.items():
+        if name not in in_text:
+            with blaming(f"--{name}"):
+                size += Resources.of(**{name: _DEFAULT_SIZE.get(name, "0") if amount is None else amount})
+        elif amount is not None:
+            raise invalid(f"--{name}", f"--resources also gives {name}: keep one of the two")
+    if not size.scalars:
+        raise invalid("--cpus", "a task needs an amount of something: give it some CPU or memory")
+    return size
+
+
+def read_environment(settings: Sequence[str] | None) -> dict[str, str]:
+    variables = {}
+    for setting in settings or ():
+        name, equals, value = setting.partition("=")
+        if not name or not (equals or name in os.environ):
+            raise invalid("--env", f"{quoted(setting)} is neither NAME=VALUE nor a variable that is set here")
+        variables[name] = value if equals else os.environ[name]
+    return variables
