@@ -115,14 +115,15 @@ class Spawner:
 def _check_of(launch: Launch) -> Check | None:
     if (health := launch.task.health) is None:
         return None
-    return Check(
-        command=_encoded(health.command),
-        port=0 if health.port is None else next(islice(launch.resources.flattened().ports, health.port, None)),
-        path=health.path,
-        interval_seconds=float(health.interval_seconds),
-        timeout_seconds=float(health.timeout_seconds),
-        failures=health.failures,
-    )
+    # Not `Check(...)`, which makes a subclass of dict that marshal refuses.
+    return {
+        "command": _encoded(health.command),
+        "port": 0 if health.port is None else next(islice(launch.resources.flattened().ports, health.port, None)),
+        "path": health.path,
+        "interval_seconds": float(health.interval_seconds),
+        "timeout_seconds": float(health.timeout_seconds),
+        "failures": health.failures,
+    }
 
 
 def python_environment() -> dict[str, str]:
