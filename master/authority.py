@@ -1,6 +1,5 @@
 """The cluster's certificate authority, and the certificates that it gives a master at each start."""
 
-import datetime
 import ipaddress
 import os
 import ssl
@@ -11,18 +10,12 @@ import grpc
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from evenhand.model.errors import invalid
+from evenhand.wire.certificates import LIFETIME, Key, draft, key_pem, named, new_key, now
 from evenhand.wire.tls import MASTER_NAME, fingerprint_of
-
-# Agents pin the CA, so its expiry would cut them all off at once.
-_LIFETIME = datetime.timedelta(days=50 * 365)
-_CLOCK_SLACK = datetime.timedelta(days=2)
-
-_Key = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
 
 class Authority:
@@ -57,10 +50,10 @@ class Authority:
 
     def _issue(self, hosts: Iterable[str]) -> tuple[bytes, bytes]:
         """A new key, which never reaches a disk, and its chain. That includes the root, for clients to pin."""
-        key, issuer = ec.generate_private_key(ec.SECP256R1()), self._chain[0]
+        key, issuer = new_key(), self._chain[0]
         names = [_alternative_name(host) for host in dict.fromkeys([MASTER_NAME, *hosts]) if host and host.isascii()]
         certificate = (
-            _draft(_named(MASTER_NAME), issuer.subject, key, issuer.not_valid_after_utc)
+            draft(named(MASTER_NAME), issuer.subject, key, issuer.not_valid_after_utc)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
@@ -68,7 +61,7 @@ class Authority:
             .sign(self._key, hashes.SHA256())
         )
         chain = b"".join(each.public_bytes(Encoding.PEM) for each in [certificate, *self._chain])
-        return _key_pem(key), chain
+        return key_pem(key), chain
 
     def _key_identifier(self) -> x509.AuthorityKeyIdentifier:
         """Strict clients, such as Python 3.13, refuse a certificate without one."""
@@ -85,7 +78,7 @@ class Authority:
             raise invalid("ca_certificate", "is not a CA's: the master signs its own certificate with it")
         if root.issuer != root.subject:
             raise invalid("ca_certificate", "does not end with a root: append the certificates above it")
-        if (end := min(each.not_valid_after_utc for each in self._chain)) < _now():
+        if (end := min(each.not_valid_after_utc for each in self._chain)) < now():
             raise invalid("ca_certificate", f"expired on {end:%Y-%m-%d}")
 
 
@@ -95,28 +88,15 @@ def read_authority(certificate: Path, key: Path) -> Authority:
 
 def new_authority(cluster_id: str) -> str:
     """Its certificate and its key, as one PEM text."""
-    key, name = ec.generate_private_key(ec.SECP256R1()), _named(f"Evenhand cluster {cluster_id}")
+    key, name = new_key(), named(f"Evenhand cluster {cluster_id}")
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     certificate = (
-        _draft(name, name, key, _now() + _LIFETIME)
+        draft(name, name, key, now() + LIFETIME)
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(signs_certificates, critical=True)
         .sign(key, hashes.SHA256())
     )
-    return (certificate.public_bytes(Encoding.PEM) + _key_pem(key)).decode()
-
-
-def _draft(subject: x509.Name, issuer: x509.Name, key: _Key, end: datetime.datetime) -> x509.CertificateBuilder:
-    return (
-        x509.CertificateBuilder()
-        .subject_name(subject)
-        .issuer_name(issuer)
-        .public_key(key.public_key())
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(_now() - _CLOCK_SLACK)
-        .not_valid_after(end)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
-    )
+    return (certificate.public_bytes(Encoding.PEM) + key_pem(key)).decode()
 
 
 def _read_file(field: str, path: Path) -> bytes:
@@ -126,24 +106,16 @@ def _read_file(field: str, path: Path) -> bytes:
         raise invalid(field, f"cannot read {path}: {error.strerror}") from None
 
 
-def _read_key(pem: bytes) -> _Key:
+def _read_key(pem: bytes) -> Key:
     try:
         key = load_pem_private_key(pem, None)
     except TypeError:
         raise invalid("ca_key", "has a passphrase, which the master cannot ask for") from None
     except (ValueError, UnsupportedAlgorithm):
         raise invalid("ca_key", "holds no private key in PEM") from None
-    if not isinstance(key, _Key):
+    if not isinstance(key, Key):
         raise invalid("ca_key", "must be an RSA or an elliptic-curve (ECDSA) key")
     return key
-
-
-def _key_pem(key: _Key) -> bytes:
-    return key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
-
-
-def _named(common_name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, common_name)])
 
 
 def _alternative_name(host: str) -> x509.GeneralName:
@@ -151,7 +123,3 @@ def _alternative_name(host: str) -> x509.GeneralName:
         return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
         return x509.DNSName(host)
-
-
-def _now() -> datetime.datetime:
-    return datetime.datetime.now(datetime.UTC)

@@ -22,7 +22,7 @@ from evenhand.store import Store, open_store
 from evenhand.wire.channels import (
     DEFAULT_HOST,
     DEFAULT_PORT,
-    checked_address,
+    advertised_address,
     is_loopback,
     join_address,
     server_options,
@@ -38,7 +38,6 @@ DEFAULT_LEASE_SECONDS = 3
 _STOP_SECONDS = 1.0
 _SET_UP_POLL_SECONDS = 0.2
 _SHORTEST_PING_SECONDS = 1.0
-_ANY_HOST = ("0.0.0.0", "::", "[::]")
 
 
 class Master:
@@ -89,12 +88,7 @@ class Master:
     @property
     def address(self) -> str:
         """`HOST:PORT` by which it is reached, with the real port once started."""
-        if not self._advertise:
-            return join_address(socket.getfqdn() if self._host in _ANY_HOST else self._host, self._port)
-        try:
-            return checked_address(self._advertise, self._port or DEFAULT_PORT)
-        except EvenhandError as error:
-            raise invalid("advertise", error.message) from None
+        return advertised_address(self._host, self._port, self._advertise)
 
     @property
     def http_url(self) -> str:

@@ -2,13 +2,15 @@
 
 import ipaddress
 import re
+import socket
 
 import grpc
 
-from evenhand.model.errors import invalid, quoted
+from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.wire.tls import MASTER_NAME
 
 DEFAULT_HOST = "127.0.0.1"
+ANY_HOST = ("0.0.0.0", "::", "[::]")
 DEFAULT_PORT = 5050
 MAX_MESSAGE_BYTES = 16 * 2**20
 
@@ -51,6 +53,16 @@ def checked_address(address: str, default_port: int = DEFAULT_PORT) -> str:
     if match is None or not 0 < int(match["port"] or default_port) <= 65535:
         raise invalid("master", f"{quoted(address)} is not HOST:PORT, such as {DEFAULT_HOST}:{DEFAULT_PORT}")
     return join_address(match["host"], int(match["port"] or default_port))
+
+
+def advertised_address(host: str, port: int, advertise: str) -> str:
+    """By which others reach a server that listens on `host`."""
+    if not advertise:
+        return join_address(socket.getfqdn() if host in ANY_HOST else host, port)
+    try:
+        return checked_address(advertise, port or DEFAULT_PORT)
+    except EvenhandError as error:
+        raise invalid("advertise", error.message) from None
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -93,7 +93,7 @@ def read_status(message: pb.JobStatus) -> JobStatus:
         state=_JOB_STATES.member("state", message.state),
         update=_read_update(message.update) if message.HasField("update") else None,
         waiting=tuple(map(read_waiting, message.waiting)),
-        **{"ended_at": None} | _read(JobStatus, message, _CONVERTED_IN_STATUS),
+        **_read(JobStatus, message, _CONVERTED_IN_STATUS),
     )
 
 
@@ -122,7 +122,7 @@ def write_plan(plan: JobPlan) -> pb.JobPlan:
 
 def read_plan(message: pb.JobPlan) -> JobPlan:
     ranges = {name: Ranges((span.first, span.last) for span in getattr(message, name).spans) for name in _PLAN_RANGES}
-    return JobPlan(**ranges | _read(JobPlan, message, _PLAN_RANGES))
+    return JobPlan(**_read(JobPlan, message, _PLAN_RANGES) | ranges)
 
 
 def _read_policy(message: pb.UpdatePolicy) -> UpdatePolicy:
@@ -135,7 +135,7 @@ def _read_policy(message: pb.UpdatePolicy) -> UpdatePolicy:
 
 def _read_update(message: pb.UpdateStatus) -> UpdateStatus:
     state = _UPDATE_STATES.member("state", message.state)
-    return UpdateStatus(state=state, **{"ended_at": None} | _read(UpdateStatus, message))
+    return UpdateStatus(state=state, **_read(UpdateStatus, message))
 
 
 def _written(value: Any, converted: Collection[str] = ("state",)) -> dict[str, Any]:

@@ -26,6 +26,9 @@ MAX_LAUNCH_RATE = 10_000
 _MIN_LAUNCH_RATE = 0.01
 # Demand may have 32. The rest are for keeping to `max_per_agent`, and to one agent.
 _MAX_CONSTRAINTS = 16
+_MAX_PORTS = 1024
+# The demand of a thousand jobs must fit in one message.
+_MAX_DEMAND_BYTES = 2048
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _PERCENT = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,6})?) ?%")
 
@@ -99,7 +102,7 @@ class JobSpec:
     launch_rate: float = 50.0
     health: HealthCheck | None = None
     max_per_agent: int = 0
-    update: UpdatePolicy = UpdatePolicy()  # noqa: RUF009
+    update: UpdatePolicy = UpdatePolicy()
     retries: int = 0
     time_limit_seconds: float = 0.0
     priority: int = 0
@@ -131,6 +134,11 @@ class JobSpec:
             raise invalid("resources", "must hold an amount of something, such as cpus")
         if len(self.constraints) > _MAX_CONSTRAINTS:
             raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {_MAX_CONSTRAINTS}")
+        if self.ports + self.resources.ports.size > _MAX_PORTS:
+            raise invalid("ports", f"one instance may have a maximum of {_MAX_PORTS}")
+        for name, text in (("resources", str(self.resources)), ("constraints", "".join(map(str, self.constraints)))):
+            if len(text.encode()) > _MAX_DEMAND_BYTES:
+                raise invalid(name, f"are longer than the maximum of {_MAX_DEMAND_BYTES} bytes")
         check_entries([Demand("job", self.resources, 1, self.ports, self.constraints)])
 
     def _check_service(self) -> None:

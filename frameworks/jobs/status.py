@@ -70,7 +70,7 @@ class UpdateStatus:
     failed: int
     min_available: int
     started_at: float
-    ended_at: float | None
+    ended_at: float | None = None
     summary: str
     message: str
 
@@ -112,7 +112,7 @@ class JobStatus:
     failed: int = 0
     killed: int = 0
     submitted_at: float
-    ended_at: float | None
+    ended_at: float | None = None
     update: UpdateStatus | None = None
     notes: Sequence[str] = ()
     waiting: Sequence[Waiting] = ()

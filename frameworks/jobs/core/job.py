@@ -1,0 +1,211 @@
+"""What batch jobs and services have in common: launching, following and stopping their instances' tasks."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import enum
+import math
+from dataclasses import dataclass, field
+
+from evenhand.frameworks.jobs.core.effects import Abandon, Acknowledge, Effects, Kill
+from evenhand.frameworks.jobs.core.lines import Lines, Want
+from evenhand.frameworks.jobs.core.pace import Pace
+from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, JobRecord
+from evenhand.frameworks.jobs.spec import JobSpec, task_of
+from evenhand.frameworks.jobs.status import JobState
+from evenhand.model import Offer, TaskReason, TaskSpec, TaskState, TaskUpdate
+
+_FIRST_DELAY_SECONDS = 1.0
+_LONGEST_DELAY_SECONDS = 300.0
+_STAND_INS = (TaskState.UNKNOWN, TaskState.UNREACHABLE)
+
+
+class Ending(enum.Enum):
+    NEVER_STARTED = enum.auto()
+    SUCCEEDED = enum.auto()
+    FAILED = enum.auto()
+    # The master would refuse it again.
+    REFUSED = enum.auto()
+    KILLED_BY_HAND = enum.auto()
+    # Through no fault of its own.
+    LOST = enum.auto()
+
+
+@dataclass(slots=True, eq=False)
+class Shared:
+    """What all jobs work with."""
+
+    counters: Counters
+    pace: Pace
+    now: float = 0.0
+    # After an outage, deadlines wait until then, so that what was held up has a chance.
+    judge_from: float = 0.0
+    lines: Lines = field(default_factory=Lines)
+    effects: Effects = field(default_factory=Effects)
+    tasks: dict[str, tuple[Job, Instance, Attempt]] = field(default_factory=dict)
+
+
+class Job(abc.ABC):
+    def __init__(
+        self, shared: Shared, record: JobRecord, specs: dict[int, JobSpec], instances: dict[int, Instance]
+    ) -> None:
+        self.shared = shared
+        self.record = record
+        self.specs = specs
+        self.instances = instances
+        self.pace = Pace(self.spec.launch_rate)
+        # When `sync` is next due even if nothing happens.
+        self.wake_at = math.inf
+        for instance in instances.values():
+            for attempt in instance.attempts:
+                shared.tasks[attempt.task_id] = (self, instance, attempt)
+                if attempt.killed:
+                    shared.effects.actions.append(Kill(attempt.task_id))
+
+    @property
+    def spec(self) -> JobSpec:
+        return self.specs[self.record.version]
+
+    @property
+    def has_ended(self) -> bool:
+        return self.record.outcome is not None
+
+    @property
+    def launches_allowed(self) -> int:
+        return min(self.pace.allowed(self.shared.now), self.shared.pace.allowed(self.shared.now))
+
+    def sync(self) -> None:
+        """Does whatever is due, and states what room the job waits for. Repeating it is harmless."""
+        now, self.wake_at = self.shared.now, math.inf
+        wants = {} if self.has_ended else self._advance()
+        if wants:
+            self.wake_by(self.pace.changes_at(now))
+        asked = {want: self.pace.to_ask_for(count, now) for want, count in wants.items()}
+        self.shared.lines.set_wants(self.record.serial, asked)
+
+    @abc.abstractmethod
+    def place(self, want: Want, offer: Offer, units: int) -> list[TaskSpec]:
+        """The tasks to launch on up to `units` of the offer."""
+
+    @abc.abstractmethod
+    def _advance(self) -> dict[Want, int]: ...
+
+    @abc.abstractmethod
+    def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending, reason: TaskReason) -> None:
+        """Must call `forget`, at once or later."""
+
+    def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
+        if not attempt.is_live:
+            return
+        self.save(instance)
+        attempt.launch_id = update.launch_id or attempt.launch_id
+        attempt.stand_in = update.state if update.state in _STAND_INS else None
+        if attempt.stand_in is None:
+            attempt.state, attempt.message = update.state, update.message
+        if update.state is TaskState.RUNNING:
+            attempt.started_at = self.shared.now if attempt.started_at is None else attempt.started_at
+            attempt.healthy = update.healthy
+            attempt.was_healthy |= bool(update.healthy)
+        if update.state.is_terminal:
+            attempt.ended_at, attempt.exit_code = self.shared.now, update.exit_code
+            self._task_ended(instance, attempt, _ending_of(update), update.reason)
+        else:
+            self.shared.effects.actions.append(Acknowledge(update))
+
+    def kill(self) -> None:
+        self.record.killed = True
+        self.save_record()
+        for instance in self.instances.values():
+            for attempt in list(instance.attempts):
+                self.stop(instance, attempt)
+
+    def launch(self, instance: Instance, where: Offer | Attempt) -> tuple[Attempt, TaskSpec]:
+        shared, spec = self.shared, self.specs[instance.version]
+        self.pace.spend(shared.now)
+        shared.pace.spend(shared.now)
+        shared.counters.launches += 1
+        shared.effects.counters = shared.counters
+        instance.launches += 1
+        task_id = f"{spec.name}.{instance.index}.{shared.counters.launches}"
+        attempt = Attempt(task_id, instance.version, where.agent_id, where.hostname, is_checked=spec.health is not None)
+        instance.attempts.append(attempt)
+        shared.tasks[task_id] = (self, instance, attempt)
+        self.save(instance)
+        task = task_of(spec, task_id, instance.index, instance.launches)
+        return attempt, dataclasses.replace(task, owner=self.record.owner)
+
+    def stop(self, instance: Instance, attempt: Attempt) -> None:
+        if not attempt.is_live:
+            self.forget(instance, attempt)
+        elif not attempt.killed:
+            attempt.killed = True
+            self.save(instance)
+            self.shared.effects.actions.append(Kill(attempt.task_id))
+
+    def give_up_if_unreachable(self, attempt: Attempt) -> None:
+        if attempt.is_live and attempt.stand_in is TaskState.UNREACHABLE:
+            self.shared.effects.actions.append(Abandon(attempt.task_id))
+
+    def forget(self, instance: Instance, attempt: Attempt) -> None:
+        """Acknowledges an ended task, which frees any room that it kept."""
+        instance.attempts.remove(attempt)
+        del self.shared.tasks[attempt.task_id]
+        if attempt.state is not TaskState.DROPPED:
+            attempt.attributes, instance.last = {}, attempt
+        self.save(instance)
+        self.shared.effects.actions.append(Acknowledge(attempt.as_update()))
+
+    def end(self, outcome: JobState) -> None:
+        self.record.outcome, self.record.ended_at = outcome, self.shared.now
+        self.save_record()
+
+    def adopt(self, spec: JobSpec) -> None:
+        """Makes this description the job's newest version."""
+        self.record.newest_version += 1
+        version = self.record.newest_version
+        self.specs[version] = self.shared.effects.specs[self.record.serial, version] = spec
+        self.set_version(version)
+
+    def set_version(self, version: int) -> None:
+        self.record.version = version
+        self.pace.rate = self.spec.launch_rate
+        self.save_record()
+
+    def keep_only_specs(self, versions: set[int]) -> None:
+        for version in self.specs.keys() - versions:
+            del self.specs[version]
+            self.shared.effects.specs[self.record.serial, version] = None
+
+    def wake_by(self, time: float) -> None:
+        self.wake_at = min(self.wake_at, time)
+
+    def save(self, instance: Instance) -> None:
+        self.shared.effects.instances[self.record.serial, instance.index] = instance
+
+    def save_record(self) -> None:
+        self.shared.effects.jobs[self.record.serial] = self.record
+
+
+def delay_after(failures: int) -> float:
+    """1 s after the first failure, doubling to 5 minutes."""
+    return min(_FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 30), _LONGEST_DELAY_SECONDS) if failures > 0 else 0.0
+
+
+def how_it_ended(attempt: Attempt) -> str:
+    return f"task {attempt.task_id} {attempt.state.value}" + (f": {attempt.message}" if attempt.message else "")
+
+
+def _ending_of(update: TaskUpdate) -> Ending:
+    match update.state, update.reason:
+        case TaskState.DROPPED, _:
+            return Ending.NEVER_STARTED
+        case TaskState.FINISHED, _:
+            return Ending.SUCCEEDED
+        case TaskState.ERROR, _:
+            return Ending.REFUSED
+        case TaskState.KILLED, TaskReason.KILLED_BY_OPERATOR:
+            return Ending.KILLED_BY_HAND
+        case TaskState.FAILED, _:
+            return Ending.FAILED
+    return Ending.LOST

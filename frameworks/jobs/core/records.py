@@ -1,0 +1,174 @@
+"""What is stored about jobs. These field names and enum values are the stored format: add, but never rename."""
+
+import enum
+from dataclasses import dataclass, field
+
+from evenhand.frameworks.jobs.status import InstanceState, JobState, UpdateState
+from evenhand.model import TaskState, TaskUpdate
+
+# In place of a version: the instance is not to exist.
+NO_VERSION = 0
+
+
+@dataclass(slots=True, eq=False)
+class Counters:
+    """The framework's own record."""
+
+    framework_id: str = ""
+    jobs: int = 0
+    launches: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One launch of an instance. It is stored before it is sent."""
+
+    task_id: str
+    version: int
+    agent_id: str
+    hostname: str
+    attributes: dict[str, str] = field(default_factory=dict)
+    launch_id: str = ""
+    ports: list[int] = field(default_factory=list)
+    # Its last true state, and what the master says in place of it while it has no word from the agent.
+    state: TaskState = TaskState.STAGING
+    stand_in: TaskState | None = None
+    started_at: float | None = None
+    ended_at: float | None = None
+    exit_code: int | None = None
+    message: str = ""
+    is_checked: bool = False
+    healthy: bool | None = None
+    was_healthy: bool = False
+    # It was found unhealthy, or over its time limit, and that was counted as a failure.
+    at_fault: bool = False
+    killed: bool = False
+    # The task id of the launch that takes over its room.
+    replaced_by: str = ""
+    draining: bool = False
+
+    @property
+    def is_live(self) -> bool:
+        return self.ended_at is None
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.killed or bool(self.replaced_by) or self.state is TaskState.KILLING
+
+    @property
+    def may_be_serving(self) -> bool:
+        """Stopping such a task must be within the minimum, even if it cannot be counted on."""
+        return self.state is TaskState.RUNNING and not self.is_leaving and (self.healthy or not self.is_checked)
+
+    @property
+    def is_available(self) -> bool:
+        return self.stand_in is None and self.may_be_serving
+
+    def as_update(self) -> TaskUpdate:
+        return TaskUpdate(self.task_id, self.state, self.launch_id, agent_id=self.agent_id, healthy=self.healthy)
+
+
+class StepState(enum.Enum):
+    UNTOUCHED = "untouched"
+    WAITING = "waiting"
+    WORKING = "working"
+    PARKED = "parked"
+    DONE = "done"
+    FAILED = "failed"
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """One instance's part in its service's latest update. Times are on the update's clock."""
+
+    before: int
+    after: int
+    was_running: bool = False
+    state: StepState = StepState.UNTOUCHED
+    # It takes one of the batch's places, since it replaces a task that serves.
+    in_batch: bool = False
+    # Its old task stays until the new one has passed its watch.
+    surges: bool = False
+    deadline: float = 0.0
+    # The task and its state that the deadline was last set for, and how often that was.
+    timed: str = ""
+    renewals: int = 0
+    healthy_since: float | None = None
+    passed: bool = False
+    # What went wrong with its new task. During a pause it waits here to be judged.
+    fault: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Instance:
+    index: int
+    # The version that it is to run.
+    version: int
+    # Its live tasks, and an ended one for as long as that keeps its room. Oldest first.
+    attempts: list[Attempt] = field(default_factory=list)
+    last: Attempt | None = None
+    launches: int = 0
+    # For a service, those in a row.
+    failures: int = 0
+    # Tasks that it lost through no fault of theirs.
+    losses: int = 0
+    not_before: float = 0.0
+    message: str = ""
+    outcome: InstanceState | None = None
+    step: Step | None = None
+
+    @property
+    def is_available(self) -> bool:
+        return any(attempt.is_available for attempt in self.attempts)
+
+    @property
+    def may_be_serving(self) -> bool:
+        return any(attempt.may_be_serving for attempt in self.attempts)
+
+    @property
+    def is_running(self) -> bool:
+        return any(attempt.is_live and attempt.started_at is not None for attempt in self.attempts)
+
+    @property
+    def versions(self) -> set[int]:
+        """That it is to run, or still runs."""
+        return {self.version, *(attempt.version for attempt in self.attempts)}
+
+    @property
+    def working_step(self) -> Step | None:
+        return self.step if self.step is not None and self.step.state is StepState.WORKING else None
+
+
+@dataclass(slots=True, eq=False)
+class Update:
+    id: int
+    from_version: int
+    to_version: int
+    started_at: float
+    backward: bool = False
+    # Only the canary's instances may start.
+    in_canary: bool = False
+    paused_at: float | None = None
+    paused_for: float = 0.0
+    # On its clock: since when nothing is under way and the minimum lets nothing start.
+    stalled_since: float | None = None
+    outcome: UpdateState | None = None
+    ended_at: float | None = None
+    message: str = ""
+
+    def clock(self, now: float) -> float:
+        """A time that stands still during pauses."""
+        return (now if self.paused_at is None else self.paused_at) - self.paused_for
+
+
+@dataclass(slots=True, eq=False)
+class JobRecord:
+    serial: int
+    owner: str
+    submitted_at: float
+    version: int = 1
+    newest_version: int = 1
+    killed: bool = False
+    outcome: JobState | None = None
+    ended_at: float | None = None
+    update: Update | None = None

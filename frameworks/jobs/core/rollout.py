@@ -1,0 +1,70 @@
+"""What a service runs: its versions, and how they stand in its latest update. Its keeper and updater both read this."""
+
+import abc
+
+from evenhand.frameworks.jobs.core.availability import Budget, is_counted, minimum_of
+from evenhand.frameworks.jobs.core.job import Job
+from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, Step, Update
+from evenhand.frameworks.jobs.spec import UpdatePolicy, runs_the_same
+
+
+class Rollout(Job, abc.ABC):
+    @property
+    def update(self) -> Update:
+        """A service is created by its first update."""
+        assert self.record.update is not None
+        return self.record.update
+
+    @property
+    def is_updating(self) -> bool:
+        return self.update.outcome is None
+
+    @property
+    def is_paused(self) -> bool:
+        return self.update.paused_at is not None
+
+    @property
+    def policy(self) -> UpdatePolicy:
+        """An update goes by its own settings in both directions."""
+        return (self.specs[self.update.to_version] if self.is_updating else self.spec).update
+
+    def steps(self) -> list[tuple[Instance, Step]]:
+        """In the order of the update's direction."""
+        steps = [(instance, instance.step) for instance in self.instances.values() if instance.step is not None]
+        return steps[::-1] if self.update.backward else steps
+
+    def target(self, step: Step) -> int:
+        return step.before if self.update.backward else step.after
+
+    def runs_the_same(self, version: int, other: int) -> bool:
+        if NO_VERSION in (version, other):
+            return version == other
+        return runs_the_same(self.specs[version], self.specs[other])
+
+    def assign(self, instance: Instance, version: int) -> None:
+        """Tasks that will do for this version take its number, so that comparing numbers is enough from then on."""
+        if not self.runs_the_same(instance.version, version):
+            # Each version has its own history of flapping.
+            instance.failures, instance.not_before = 0, 0.0
+            instance.message = "" if version else instance.message
+        instance.version = version
+        for attempt in instance.attempts:
+            if self.runs_the_same(attempt.version, version):
+                attempt.version = version
+        self.save(instance)
+
+    def minimum(self) -> int:
+        if not self.is_updating:
+            size = sum(instance.version != NO_VERSION for instance in self.instances.values())
+            return minimum_of(self.policy.min_available, size=size, size_before=size, up=size)
+        steps = self.steps()
+        sizes = [
+            sum(step.before != NO_VERSION for _, step in steps),
+            sum(step.after != NO_VERSION for _, step in steps),
+        ]
+        size_before, size = reversed(sizes) if self.update.backward else sizes
+        up = sum(step.was_running or is_counted(instance) for instance, step in steps)
+        return minimum_of(self.policy.min_available, size=size, size_before=size_before, up=up)
+
+    def budget(self) -> Budget:
+        return Budget(self.instances.values(), self.minimum())

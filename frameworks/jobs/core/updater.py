@@ -1,0 +1,356 @@
+"""Moves a service from one version to another, by deciding when each instance is to run which.
+
+It starts and stops nothing: the keeper makes each instance run what it is assigned, within the minimum. Every step has
+a deadline, and so has a stall, so an update that is not paused always ends.
+"""
+
+from collections import Counter
+
+from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, Step, StepState, Update
+from evenhand.frameworks.jobs.core.rollout import Rollout
+from evenhand.frameworks.jobs.status import UpdateState
+from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.phrases import counted
+
+# The deadline starts afresh when a task is launched and when it starts. This allows for three tasks.
+_MOST_RENEWALS = 6
+_OPEN = (StepState.WAITING, StepState.WORKING)
+
+
+class Updater:
+    def __init__(self, service: Rollout) -> None:
+        self._service = service
+
+    # What people ask for
+
+    def begin(self, from_version: int) -> None:
+        """Towards the service's present version."""
+        service, record, size = self._service, self._service.record, self._service.spec.instances
+        number = 1 if record.update is None else record.update.id + 1
+        record.update = Update(number, from_version, record.version, service.shared.now)
+        self._resize(size)
+        for instance in service.instances.values():
+            after = record.version if instance.index < size else NO_VERSION
+            instance.step = Step(instance.version, after, instance.may_be_serving)
+        self._plan_steps()
+        record.update.in_canary = self._has_canary()
+        in_use = {version for instance in service.instances.values() for version in instance.versions}
+        service.keep_only_specs(in_use | {from_version, record.version})
+
+    def pause(self, message: str = "") -> None:
+        update = self._active_update("pause")
+        if update.paused_at is None:
+            update.paused_at = self._service.shared.now
+            update.message = message or update.message
+            self._service.save_record()
+
+    def resume(self) -> None:
+        update = self._active_update("resume")
+        if update.paused_at is not None:
+            self._unpause()
+            update.message = update.message if update.backward else ""
+
+    def abort(self, message: str = "") -> None:
+        self._end(UpdateState.ABORTED, message or self._active_update("abort").message)
+
+    def roll_back(self) -> None:
+        update = self._service.update
+        if update.outcome is UpdateState.ROLLED_BACK:
+            raise EvenhandError(ErrorCode.CONFLICT, "its last update was rolled back already: apply the file you want")
+        if update.outcome is None and update.backward:
+            self.resume()
+            return
+        if update.outcome is not None:
+            update.outcome = update.ended_at = None
+            for instance, step in self._service.steps():
+                step.was_running = instance.may_be_serving
+        self._turn_back("it was asked to roll back")
+
+    # What time and events bring
+
+    def advance(self) -> None:
+        service = self._service
+        while service.is_updating and not service.is_paused:
+            for instance, step in service.steps():
+                if step.state is StepState.WORKING:
+                    self._judge(instance, step)
+            if not (self._has_failed() or self._start_steps() or self._conclude()):
+                return
+
+    def _judge(self, instance: Instance, step: Step) -> None:
+        clock, policy = self._clock, self._service.policy
+        task = self._new_task(instance)
+        self._renew_deadline(instance, step, task)
+        is_healthy = task is not None and task.is_available
+        if is_healthy != (step.healthy_since is not None) and not (task and task.stand_in):
+            step.healthy_since = clock if is_healthy else None
+            self._service.save(instance)
+        if step.fault:
+            self._close(instance, step, StepState.FAILED)
+        elif step.passed or instance.version == NO_VERSION:
+            self._await_old_tasks(instance, step)
+        elif not is_healthy or step.healthy_since is None:
+            if self._is_overdue(step.deadline):
+                self._miss_deadline(instance, step, task)
+        elif self._is_due(watched_at := step.healthy_since + policy.watch_seconds):
+            step.passed, step.deadline = True, max(clock, watched_at) + self._time_to_stop(instance)
+            self._service.save(instance)
+            self._await_old_tasks(instance, step)
+        else:
+            # Should its agent fall silent near the end, the task is not at once past its deadline.
+            step.deadline = max(step.deadline, watched_at + policy.start_deadline_seconds)
+
+    def _renew_deadline(self, instance: Instance, step: Step, task: Attempt | None) -> None:
+        """Waiting for room, or for the old task to stop, takes nothing from the time to become healthy."""
+        if task is None or step.passed or step.renewals >= _MOST_RENEWALS:
+            return
+        timed = f"{task.task_id} {'launched' if task.started_at is None else 'started'}"
+        if timed != step.timed:
+            wait = (
+                self._time_to_stop(instance) if task.started_at is None else self._service.policy.start_deadline_seconds
+            )
+            step.timed, step.renewals, step.deadline = timed, step.renewals + 1, self._clock + wait
+            self._service.save(instance)
+
+    def _await_old_tasks(self, instance: Instance, step: Step) -> None:
+        old = [attempt for attempt in instance.attempts if attempt.is_live and attempt.version != instance.version]
+        if not old or self._is_overdue(step.deadline):
+            if step.passed or all(attempt.is_leaving for attempt in old):
+                self._close(instance, step, StepState.DONE)
+            else:
+                step.fault = "it could not be stopped without going below min_available"
+                self._close(instance, step, StepState.FAILED)
+
+    def _miss_deadline(self, instance: Instance, step: Step, task: Attempt | None) -> None:
+        service = self._service
+        within = f"within {service.policy.start_deadline_seconds:g}s"
+        if task is not None:
+            what = "did not start" if task.started_at is None else "did not become healthy"
+            step.fault = f"task {task.task_id} {what} {within}" + (f": {task.message}" if task.message else "")
+        elif not step.was_running and (service.update.backward or not service.policy.fail_pending):
+            self._close(instance, step, StepState.PARKED)
+            return
+        else:
+            reasons = (
+                line.waiting.summary for line in service.shared.lines.of_job(service.record.serial) if line.waiting
+            )
+            spared = ", so its old task was not stopped" if instance.may_be_serving else ""
+            if (reason := next(reasons, "")) or not instance.message:
+                step.fault = f"no room was found for it {within}{spared}. {reason}".strip()
+            else:
+                step.fault = f"it was not launched {within}{spared}: {instance.message}"
+        self._close(instance, step, StepState.FAILED)
+
+    def _has_failed(self) -> bool:
+        """A rollback goes on past failures, since every instance that returns is a gain."""
+        service = self._service
+        if service.update.backward or len(self._failures()) <= service.policy.max_failures:
+            return False
+        self._fail(self._failures_in_words())
+        return True
+
+    def _start_steps(self) -> bool:
+        service, policy = self._service, self._service.policy
+        steps = [(instance, step) for instance, step in self._steps_in_play() if step.state in _OPEN]
+        budget, used, started = service.budget(), Counter[str](), False
+        is_replacing = any(service.target(step) != NO_VERSION for _, step in steps)
+        for instance, step in steps:
+            if step.state is StepState.WORKING:
+                used.update(batch=step.in_batch, surge=step.surges, unlaunched=not step.timed)
+                if not step.surges:
+                    budget.write_off(instance)
+        for instance, step in steps:
+            if step.state is not StepState.WAITING:
+                continue
+            if instance.may_be_serving:
+                stays = service.target(step) != NO_VERSION
+                # Removals come last, so that a rollback finds those instances still running.
+                if (used["batch"] >= policy.batch_size) if stays else is_replacing:
+                    continue
+                surges = stays and used["surge"] < policy.surge
+                if not surges and not budget.can_spare(instance):
+                    continue
+                step.in_batch, step.surges = stays, surges
+            if not step.surges:
+                budget.write_off(instance)
+            self._start(instance, step, launches_ahead=used["unlaunched"])
+            used.update(batch=step.in_batch, surge=step.surges, unlaunched=True)
+            started = True
+        return started
+
+    def _start(self, instance: Instance, step: Step, launches_ahead: int) -> None:
+        service, now = self._service, self._service.shared.now
+        service.assign(instance, service.target(step))
+        queueing = service.pace.ready_at(now) - now + launches_ahead / min(service.pace.rate, service.shared.pace.rate)
+        wait = queueing + service.policy.start_deadline_seconds if instance.version else self._time_to_stop(instance)
+        step.state, step.deadline = StepState.WORKING, self._clock + wait
+        if service.update.backward and instance.version and not (step.was_running or instance.attempts):
+            # It is back where it was, and a rollback has nothing to learn from waiting for its room.
+            step.state = StepState.PARKED
+        if service.update.stalled_since is not None:
+            service.update.stalled_since = None
+            service.save_record()
+
+    def _conclude(self) -> bool:
+        """Once nothing is under way, the update is through, at the end of its canary, or stalled."""
+        update = self._service.update
+        states = {step.state for _, step in self._steps_in_play()}
+        if StepState.WORKING in states:
+            return False
+        if StepState.WAITING in states:
+            return self._watch_stall()
+        failures = self._failures_in_words()
+        if update.in_canary:
+            update.in_canary = False
+            doubt = failures or ("part of it is parked, and proves nothing" if StepState.PARKED in states else "")
+            self.pause(f"the canary is through{', but ' + doubt if doubt else ''}")
+        elif not update.backward:
+            self._end(UpdateState.ROLLED_FORWARD, failures)
+        elif failures:
+            self._end(UpdateState.FAILED, f"{update.message}; then the rollback failed too: {failures}")
+        else:
+            self._end(UpdateState.ROLLED_BACK, update.message)
+        return True
+
+    def _watch_stall(self) -> bool:
+        service, update = self._service, self._service.update
+        if update.stalled_since is None:
+            update.stalled_since = self._clock
+            service.save_record()
+        if not self._is_overdue(update.stalled_since + service.policy.start_deadline_seconds):
+            return False
+        cause = f"for {service.policy.start_deadline_seconds:g}s, {stall_in_words(service)}"
+        if update.backward:
+            self._end(UpdateState.FAILED, f"{update.message}; then the rollback failed too: {cause}")
+        else:
+            self._fail(cause)
+        return True
+
+    # Changes of course
+
+    def _fail(self, cause: str) -> None:
+        if self._service.policy.rollback:
+            self._turn_back(cause)
+        else:
+            self._end(UpdateState.FAILED, cause)
+
+    def _turn_back(self, cause: str) -> None:
+        service, update = self._service, self._service.update
+        self._unpause()
+        update.backward, update.in_canary, update.stalled_since, update.message = True, False, None, cause
+        service.set_version(update.from_version or update.to_version)
+        for instance, step in service.steps():
+            self._keep_what_serves(instance)
+            instance.step = Step(step.before, step.after, step.was_running)
+        self._plan_steps()
+
+    def _end(self, outcome: UpdateState, message: str) -> None:
+        service, update = self._service, self._service.update
+        self._unpause()
+        update.outcome, update.ended_at, update.message = outcome, service.shared.now, message
+        for instance, step in service.steps():
+            if step.state is StepState.WORKING:
+                self._close(instance, step, StepState.DONE if step.passed else StepState.WAITING)
+
+    def _close(self, instance: Instance, step: Step, state: StepState) -> None:
+        step.state = state
+        if state in (StepState.FAILED, StepState.WAITING):
+            self._keep_what_serves(instance)
+        self._service.save(instance)
+
+    def _keep_what_serves(self, instance: Instance) -> None:
+        """An old task that has not been stopped yet is spared."""
+        for attempt in instance.attempts:
+            if attempt.may_be_serving:
+                self._service.assign(instance, attempt.version)
+                return
+
+    def _plan_steps(self) -> None:
+        service = self._service
+        for instance, step in service.steps():
+            if service.runs_the_same(instance.version, service.target(step)):
+                service.assign(instance, service.target(step))
+            else:
+                step.state = StepState.WAITING
+                service.save(instance)
+
+    def _resize(self, size: int) -> None:
+        """Removed instances were kept for their last task's sake."""
+        service, instances = self._service, self._service.instances
+        for index in range(len(instances), size):
+            instances[index] = Instance(index, NO_VERSION)
+        while len(instances) > size and not (last := instances[len(instances) - 1]).version and not last.attempts:
+            del instances[last.index]
+            service.shared.effects.instances[service.record.serial, last.index] = None
+
+    def _unpause(self) -> None:
+        update = self._service.update
+        if update.paused_at is not None:
+            update.paused_for += self._service.shared.now - update.paused_at
+            update.paused_at = None
+        self._service.save_record()
+
+    # Reading
+
+    @property
+    def _clock(self) -> float:
+        return self._service.update.clock(self._service.shared.now)
+
+    def _is_due(self, time: float, not_before: float = 0.0) -> bool:
+        """Otherwise the service is woken when it is."""
+        service = self._service
+        due_at = max(time + service.update.paused_for, not_before)
+        if service.shared.now < due_at:
+            service.wake_by(due_at)
+        return service.shared.now >= due_at
+
+    def _is_overdue(self, deadline: float) -> bool:
+        return self._is_due(deadline, self._service.shared.judge_from)
+
+    def _active_update(self, verb: str) -> Update:
+        update = self._service.update
+        if update.outcome is not None:
+            state = update.outcome.value.replace("_", " ")
+            raise EvenhandError(ErrorCode.CONFLICT, f"there is no update to {verb}: its last one ended as {state}")
+        return update
+
+    def _steps_in_play(self) -> list[tuple[Instance, Step]]:
+        service = self._service
+        if not service.update.in_canary:
+            return service.steps()
+        canary = set(service.policy.canary)
+        return [(instance, step) for instance, step in service.steps() if instance.index in canary]
+
+    def _has_canary(self) -> bool:
+        service, canary = self._service, set(self._service.policy.canary)
+        waiting = [(each.index in canary, step) for each, step in service.steps() if step.state is StepState.WAITING]
+        return any(step.before and step.after for _, step in waiting) and len({chosen for chosen, _ in waiting}) == 2
+
+    def _new_task(self, instance: Instance) -> Attempt | None:
+        """Of two, as while it moves off a draining agent, the one that is available."""
+        tasks = [
+            each
+            for each in instance.attempts
+            if each.version == instance.version and each.is_live and not each.is_leaving
+        ]
+        return max(tasks, key=lambda attempt: attempt.is_available, default=None)
+
+    def _time_to_stop(self, instance: Instance) -> float:
+        graces = (self._service.specs[attempt.version].grace_seconds for attempt in instance.attempts)
+        return max(graces, default=0.0) + self._service.policy.start_deadline_seconds
+
+    def _failures(self) -> list[tuple[Instance, Step]]:
+        return [(instance, step) for instance, step in self._service.steps() if step.state is StepState.FAILED]
+
+    def _failures_in_words(self) -> str:
+        failures = self._failures()
+        if not failures:
+            return ""
+        instance, step = failures[0]
+        others = f" ({counted(len(failures) - 1, 'other')} failed too)" if len(failures) > 1 else ""
+        return f"instance {instance.index} failed{others}: {step.fault}"
+
+
+def stall_in_words(service: Rollout) -> str:
+    budget = service.budget()
+    return f"no instance can be stopped: {budget.counted} are available, and min_available is {budget.minimum}"

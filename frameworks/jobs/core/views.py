@@ -1,0 +1,192 @@
+"""How a job stands, as its owner is shown it."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from evenhand.frameworks.jobs.core.batch import Batch
+from evenhand.frameworks.jobs.core.job import Job
+from evenhand.frameworks.jobs.core.lines import MAX_ENTRIES
+from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, StepState
+from evenhand.frameworks.jobs.core.rollout import Rollout
+from evenhand.frameworks.jobs.core.updater import stall_in_words
+from evenhand.frameworks.jobs.status import (
+    InstanceState,
+    InstanceStatus,
+    JobState,
+    JobStatus,
+    UpdateState,
+    UpdateStatus,
+)
+from evenhand.model.demand import MAX_PATTERNS
+from evenhand.model.phrases import counted, duration
+
+MOST_REASONS = 3
+
+_SETBACKS = ((StepState.PARKED, "pending"), (StepState.FAILED, "failed"))
+
+
+def job_status(job: Job, *, with_place_in_line: bool = False) -> JobStatus:
+    record, spec = job.record, job.spec
+    instances = list((job.active if isinstance(job, Batch) else job.instances).values())
+    running = sum(instance.is_running for instance in instances)
+    if isinstance(job, Batch):
+        outcomes = job.outcomes
+        unstarted = spec.instances - outcomes.total() - running
+    else:
+        outcomes = Counter()
+        unstarted = sum(_is_pending(job, instance) for instance in instances)
+    live_state = (
+        JobState.KILLING if record.killed else JobState.RUNNING if running or not unstarted else JobState.PENDING
+    )
+    lines = job.shared.lines.of_job(record.serial)
+    return JobStatus(
+        name=spec.name,
+        kind=spec.kind,
+        role=spec.role,
+        owner=record.owner,
+        state=record.outcome or live_state,
+        version=record.version,
+        instances=spec.instances,
+        running=running,
+        pending=0 if record.killed else unstarted,
+        available=sum(instance.is_available for instance in instances),
+        finished=outcomes[InstanceState.FINISHED],
+        failed=outcomes[InstanceState.FAILED],
+        killed=outcomes[InstanceState.KILLED] + (unstarted if record.killed else 0),
+        submitted_at=record.submitted_at,
+        ended_at=record.ended_at,
+        update=_update_status(job) if isinstance(job, Rollout) else None,
+        notes=[*_instance_notes(job, instances), *_line_notes(job, with_place_in_line)],
+        waiting=[line.waiting for line in lines if line.waiting][:MOST_REASONS],
+    )
+
+
+def instance_statuses(job: Job, first: int, most: int) -> list[InstanceStatus]:
+    size = job.spec.instances if isinstance(job, Batch) else len(job.instances)
+    instances = (job.instances.get(index) or Instance(index, job.record.version) for index in range(first, size))
+    shown = (each for each in instances if each.version or each.attempts or each.last or _is_pending(job, each))
+    return [_instance_status(job, instance) for instance, _ in zip(shown, range(most), strict=False)]
+
+
+def _is_pending(job: Job, instance: Instance) -> bool:
+    step = instance.step
+    if isinstance(job, Rollout) and job.is_updating and step is not None:
+        return job.target(step) != NO_VERSION and not instance.is_running
+    return instance.version != NO_VERSION and not instance.is_running
+
+
+def _instance_status(job: Job, instance: Instance) -> InstanceStatus:
+    live = [attempt for attempt in instance.attempts if attempt.is_live]
+    # Of two, the one that serves, and otherwise the newer.
+    present = max(reversed(live), key=lambda attempt: attempt.is_available, default=None)
+    task = present or (instance.attempts[-1] if instance.attempts else instance.last)
+    state = _state_of_task(present) if present else _state_without_task(job, instance)
+    if task is None:
+        return InstanceStatus(index=instance.index, state=state, version=instance.version, message=instance.message)
+    return InstanceStatus(
+        index=instance.index,
+        state=state,
+        version=task.version if present or not instance.version else instance.version,
+        launches=instance.launches,
+        task_id=task.task_id,
+        launch_id=task.launch_id,
+        agent_id=task.agent_id,
+        hostname=task.hostname,
+        ports=tuple(task.ports),
+        healthy=task.healthy if present else None,
+        started_at=task.started_at,
+        exit_code=task.exit_code,
+        message=task.message if present and task.healthy is False else instance.message,
+    )
+
+
+def _state_of_task(attempt: Attempt) -> InstanceState:
+    if attempt.stand_in is not None:
+        return InstanceState.UNKNOWN
+    if attempt.is_leaving:
+        return InstanceState.STOPPING
+    return InstanceState.STARTING if attempt.started_at is None else InstanceState.RUNNING
+
+
+def _state_without_task(job: Job, instance: Instance) -> InstanceState:
+    if instance.outcome is not None:
+        return instance.outcome
+    if job.record.killed or not _is_pending(job, instance):
+        return InstanceState.KILLED
+    return InstanceState.DELAYED if instance.not_before > job.shared.now else InstanceState.PENDING
+
+
+def _update_status(service: Rollout) -> UpdateStatus:
+    update = service.update
+    counts: Counter[StepState] = Counter(
+        StepState.DONE if step.state is StepState.PARKED and instance.is_running else step.state
+        for instance, step in service.steps()
+        if step.state is not StepState.UNTOUCHED
+    )
+    rolling = UpdateState.ROLLING_BACK if update.backward else UpdateState.ROLLING_FORWARD
+    state = update.outcome or (UpdateState.PAUSED if service.is_paused else rolling)
+    parts = [state.value.replace("_", " ")]
+    if state not in (UpdateState.ROLLED_FORWARD, UpdateState.ROLLED_BACK):
+        parts.append(f"{counts[StepState.DONE]} of {counts.total()} {'back' if update.backward else 'done'}")
+    parts += [f"{counts[key]} {word}" for key, word in _SETBACKS if counts[key]]
+    stall = stall_in_words(service) if service.is_updating and update.stalled_since is not None else ""
+    return UpdateStatus(
+        id=update.id,
+        state=state,
+        from_version=update.from_version,
+        to_version=update.to_version,
+        total=counts.total(),
+        done=counts[StepState.DONE],
+        working=counts[StepState.WORKING],
+        parked=counts[StepState.PARKED],
+        failed=counts[StepState.FAILED],
+        min_available=service.minimum(),
+        started_at=update.started_at,
+        ended_at=update.ended_at,
+        summary=", ".join(parts),
+        message="; ".join(filter(None, (update.message, stall))),
+    )
+
+
+def _instance_notes(job: Job, instances: list[Instance]) -> Iterator[str]:
+    now = job.shared.now
+    if isinstance(job, Batch) and (failed := job.latest_failure):
+        yield _about([failed], job.outcomes[InstanceState.FAILED], f"failed: {failed.message}")
+    if job.has_ended:
+        return
+    waiting = [job.instances[index] for _, index in job.delayed[:1]] if isinstance(job, Batch) else instances
+    if delayed := [each for each in waiting if each.not_before > now and each.version and not job.record.killed]:
+        first, count = delayed[0], len(job.delayed) if isinstance(job, Batch) else len(delayed)
+        what = f"runs again in {duration(first.not_before - now)}, after {counted(first.failures, 'failure')}"
+        yield _about(delayed, count, f"{what}: {first.message}")
+    if silent := [each for each in instances if any(attempt.stand_in for attempt in each.attempts)]:
+        what = f"is on {silent[0].attempts[0].agent_id}, from which the master has no word"
+        cure = "; it may still be running, so it waits until that agent is back or removed"
+        yield _about(silent, len(silent), what + (cure if isinstance(job, Batch) else ""))
+    if moving := [each for each in instances if any(attempt.draining for attempt in each.attempts)]:
+        what = "runs again elsewhere if the drain kills it" if isinstance(job, Batch) else "moves once it has room"
+        yield _about(moving, len(moving), f"is on {moving[0].attempts[0].agent_id}, which is draining, and {what}")
+
+
+def _about(instances: list[Instance], count: int, what: str) -> str:
+    others = f" (and {counted(count - 1, 'other')})" if count > 1 else ""
+    return f"Instance {instances[0].index}{others} {what}."
+
+
+def _line_notes(job: Job, with_place_in_line: bool) -> Iterator[str]:
+    shared, now = job.shared, job.shared.now
+    lines = shared.lines.of_job(job.record.serial)
+    if not lines:
+        return
+    if job.pace.is_tight(now):
+        yield f"It launches at most {job.pace.rate:g} tasks a second (its launch_rate)."
+    elif shared.pace.is_tight(now):
+        yield f"All jobs together launch at most {shared.pace.rate:g} tasks a second (--launch-rate)."
+    if any(line.left_out for line in lines):
+        most = f"{MAX_ENTRIES} kinds of task, or {MAX_PATTERNS} patterns,"
+        yield f"It is not asked for yet: {most} are ahead of it in role {job.spec.role}."
+    if with_place_in_line and isinstance(job, Batch):
+        want = lines[0].want
+        urgent = sum(line.total for line in shared.lines.by_role[want.role].values() if line.want.rank < want.rank)
+        if ahead := urgent + lines[0].tasks_ahead_of(job.record.serial):
+            yield f"In role {want.role}, {counted(ahead, 'task')} of earlier or more urgent jobs would go first."

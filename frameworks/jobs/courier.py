@@ -1,0 +1,114 @@
+"""Carries the scheduler's actions to the master, and reports how they went."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from typing import Any
+
+from evenhand.client import Framework
+from evenhand.frameworks.jobs.core.effects import Abandon, Accept, Acknowledge, Action, Decline, Kill, Replace, Request
+from evenhand.frameworks.jobs.scheduler import Scheduler
+from evenhand.model import ErrorCode, EvenhandError, LaunchResult, Offer, TaskSpec, TaskState, TaskUpdate
+from evenhand.wire.backoff import delays
+
+log = logging.getLogger("evenhand.jobs")
+
+_AGAIN_SECONDS = 1.0
+
+
+class Courier:
+    """Calls are started in order and not waited for, which the SDK keeps in order. `wake` follows each report."""
+
+    def __init__(
+        self, framework: Framework, scheduler: Scheduler, calls: asyncio.TaskGroup, wake: Callable[[], None]
+    ) -> None:
+        self._framework = framework
+        self._scheduler = scheduler
+        self._calls = calls
+        self._wake = wake
+        self._roles: set[str] = set()
+        # By launch id, the newest update that is not acknowledged.
+        self._held: dict[str, TaskUpdate] = {}
+
+    def hold(self, update: TaskUpdate) -> None:
+        if update.launch_id:
+            self._framework.hold(update)
+            self._held[update.launch_id] = update
+
+    def take_roles(self, roles: Collection[str]) -> None:
+        if self._roles != set(roles):
+            self._roles = set(roles)
+            self._start(self._update_roles(sorted(roles)))
+
+    def perform(self, action: Action) -> None:
+        match action:
+            case Acknowledge(update):
+                # Releasing covers every update that has been read, and a later one may not be stored yet.
+                if update.state.is_terminal or self._held.get(update.launch_id) is update:
+                    self._framework.release(self._held.pop(update.launch_id, update))
+            case Accept(offer, tasks):
+                self._start(self._launch(tasks, lambda: self._framework.accept(offer, tasks), offer))
+            case Replace(old, task):
+                self._start(self._launch([task], lambda: self._replace(old, task), None))
+            case Decline(offer):
+                self._start(self._decline(offer))
+            case Kill(task_id):
+                self._start(_insist(lambda: self._framework.kill(task_id)))
+            case Abandon(task_id):
+                self._framework.abandon(task_id)
+            case Request() if action.role in self._roles:
+                self._start(self._request(action))
+
+    def _start(self, call: Coroutine[Any, Any, None]) -> None:
+        self._calls.create_task(call)
+
+    async def _replace(self, old: TaskUpdate, task: TaskSpec) -> list[LaunchResult]:
+        return [await self._framework.replace(old, task)]
+
+    async def _launch(
+        self, tasks: Sequence[TaskSpec], call: Callable[[], Awaitable[list[LaunchResult]]], offer: Offer | None
+    ) -> None:
+        try:
+            for result in await call():
+                if result.resources is not None:
+                    self._scheduler.booked(result.task_id, result.launch_id, result.resources)
+        except EvenhandError as error:
+            # The whole call was refused, so no update will come.
+            state = TaskState.ERROR if error.code is ErrorCode.INVALID else TaskState.DROPPED
+            for task in tasks:
+                self._scheduler.receive(TaskUpdate(task.id, state, message=str(error)))
+            if offer is not None:
+                self._start(self._decline(offer))
+        self._wake()
+
+    async def _decline(self, offer: Offer) -> None:
+        await _insist(lambda: self._framework.decline(offer, refuse_seconds=0))
+
+    async def _request(self, request: Request) -> None:
+        try:
+            await self._framework.request(request.entries, role=request.role)
+        except EvenhandError as error:
+            log.warning("Could not ask for room in role %r, and will try again: %s", request.role, error)
+            await asyncio.sleep(_AGAIN_SECONDS)
+            self._scheduler.restate(request.role)
+            self._wake()
+
+    async def _update_roles(self, roles: list[str]) -> None:
+        try:
+            await self._framework.update(roles=roles)
+        except EvenhandError as error:
+            log.warning("Could not change roles, and will try again: %s", error)
+            await asyncio.sleep(_AGAIN_SECONDS)
+            self._roles = set()
+            self._wake()
+
+
+async def _insist(call: Callable[[], Awaitable[None]]) -> None:
+    """Any other refusal means that the subscription is over, which the reader of events reports."""
+    for pause in delays():
+        try:
+            return await call()
+        except EvenhandError as error:
+            if error.code is not ErrorCode.OVERLOADED:
+                return None
+        await asyncio.sleep(pause)
