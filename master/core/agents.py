@@ -155,6 +155,11 @@ class Agents:
                 # Being back is no change of the agent's making, so a full disk does not keep it out.
                 if before != row._replace(unreachable=True):
                     raise
+        elif not message.rejoining and _lacks_a_launch(message, agent):
+            # A later master may have removed the agent, which then forgot a task that did start. A write is fenced,
+            # so a deposed master stops here instead of calling that task dropped.
+            with contextlib.suppress(EvenhandError):
+                yield {}
         try:
             self._admit(link, message, agent, row)
         except EvenhandError:
@@ -206,6 +211,11 @@ class Agents:
         cluster.record("agent.registered", f"agent {spec.id!r} registered with {len(message.tasks)} tasks", agent)
         if link.closed:
             self.disconnected(agent)
+
+
+def _lacks_a_launch(message: Register, agent: AgentRecord) -> bool:
+    staging = {task.launch.launch_id for task in agent.live_tasks if task.latest.state is TaskState.STAGING}
+    return bool(staging and staging.difference(each.launch.launch_id for each in message.tasks))
 
 
 def _removed(agent_id: str) -> EvenhandError:

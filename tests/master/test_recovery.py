@@ -379,3 +379,13 @@ def test_a_task_is_not_called_lost_while_a_deposed_master_could_still_launch_it(
     assert ask(framework) == [("UNKNOWN", "AGENT_AWAITED")]
     agent.register(rejoining=True, confirms=False, term=driver.core.cluster.term)
     assert answers(framework) == [("GONE", "AGENT_LOST_TASK")]
+
+
+def test_a_launch_that_a_restarted_agent_lacks_is_called_dropped_only_after_a_fenced_write(driver):
+    agent, framework = driver.agent(key="k"), driver.framework(demand=0)
+    framework.launch("t")
+    driver.disk_is_stuck = True
+    agent.register()
+    assert framework.states() == []
+    driver.disk_is_stuck, driver.disk_is_full = False, True
+    assert framework.states() == [("t", "DROPPED")]
