@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.frameworks import Frameworks, spec_of_owner
-from evenhand.master.core.records import AgentRecord, TaskRecord
-from evenhand.master.core.rooms import Rooms, is_being_replaced
+from evenhand.master.core.records import AgentRecord
+from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.seals import is_sealed
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, ReportedTask
@@ -50,11 +50,11 @@ class ReportedTasks:
         """For the tasks on the books. With `remembers`, the agent would know of any task that it had started."""
         self._rooms.drop_strays(agent)
         reported = {each.launch.launch_id: each for each in reports}
-        # Those that it lacks come first, so that a launch which never arrived is not taken to replace anything.
+        # Those that it lacks come first, so that a replacement which never arrived costs no ended task its kept room.
         for task in sorted(agent.live_tasks, key=lambda task: task.launch.launch_id in reported):
             report = reported.get(task.launch.launch_id)
             for update in report.updates if report else ():
-                self._update(task, update)
+                self._tasks.update(task, update)
             if report is None and remembers and task.latest.state is TaskState.STAGING:
                 self._tasks.end(task, TaskState.DROPPED, TaskReason.AGENT_LOST_TASK, "it never reached its agent")
             elif report is None or has_ended(report):
@@ -83,18 +83,10 @@ class ReportedTasks:
     def update(self, agent: AgentRecord, update: TaskUpdate) -> None:
         if update.launch_id not in agent.strays:
             if task := agent.tasks.get(update.launch_id):
-                self._update(task, update)
+                self._tasks.update(task, update)
         elif update.state.is_terminal:
             self._rooms.leave(agent, agent.strays.pop(update.launch_id))
             self._cluster.tell_agent(agent.link, Forget(update.launch_id))
-
-    def _update(self, task: TaskRecord, update: TaskUpdate) -> None:
-        self._tasks.update(task, update)
-        if task.launch.room and task.latest.state.is_terminal and is_being_replaced(task):
-            # If the agent refused this one, then nothing has told it to kill the first of the three.
-            first = task.framework.tasks.get(task.launch.task.replaces)
-            if first is not None and first.latest.state is not TaskState.KILLING:
-                self._tasks.kill(first, TaskReason.REPLACED, first.launch.task.grace_seconds)
 
     def _adopt(self, agent: AgentRecord, reported: ReportedTask, ended: bool) -> None:
         launch = reported.launch

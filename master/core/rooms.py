@@ -18,6 +18,8 @@ from evenhand.model.tasks import TaskState
 
 # The allocator's name for the owner of stray tasks; no framework's id can be empty.
 _NOBODY = ""
+# An agent ends all but two at once, so only a flood gets here, and each change to a room looks at every tenant.
+_MAX_TENANTS = 16
 
 
 class Rooms:
@@ -140,11 +142,6 @@ def size_of(tenants: Iterable[Launch]) -> Resources:
     return size
 
 
-def is_being_replaced(task: TaskRecord) -> bool:
-    room = task.agent.rooms.get(task.launch.room_id)
-    return room is not None and any(each.task.replaces == task.launch.launch_id for each in room.tenants)
-
-
 def allocation_to_take_over(cluster: Cluster, framework: FrameworkRecord, launch_id: str) -> Allocation | EvenhandError:
     """That of the launch which is to be replaced, or why it cannot be now."""
     task = framework.tasks.get(launch_id)
@@ -157,10 +154,22 @@ def allocation_to_take_over(cluster: Cluster, framework: FrameworkRecord, launch
         code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
     elif task.agent.drain_deadline is not None:
         code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
-    elif is_being_replaced(task) or any(each.framework_id == _NOBODY for each in room.tenants):
+    elif len(room.tenants) >= _MAX_TENANTS:
+        code, why = ErrorCode.UNAVAILABLE, f"is the last of {_MAX_TENANTS} launches in one room: wait for the agent"
+    elif not _is_last_in_line(task, room):
         code, why = ErrorCode.CONFLICT, "is already being replaced"
     elif task.kill is not None or task.latest.state is TaskState.KILLING:
         code, why = ErrorCode.CONFLICT, "is being killed"
     else:
         return room.allocation
     return EvenhandError(code, f"launch {quoted(launch_id)} {why}", "replaces")
+
+
+def _is_last_in_line(task: TaskRecord, room: Room) -> bool:
+    """Every other tenant is on its way out. Their order tells nothing, since agents report them in any."""
+    replaced = {each.task.replaces for each in room.tenants}
+    others = (task.framework.tasks.get(each.launch_id) for each in room.tenants if each is not task.launch)
+    return task.launch.launch_id not in replaced and all(
+        other is not None and (other.launch.launch_id in replaced or other.latest.state is TaskState.KILLING)
+        for other in others
+    )

@@ -43,6 +43,7 @@ _HOW_OFTEN = {
     "short_cycle": 3,
     "decline": 6,
     "accept": 7,
+    "replace": 3,
     "adopt": 1,
     "release": 5,
     "rescind_over_quota": 2,
@@ -195,6 +196,29 @@ class RandomCalls:
                 self.spent_offers.append(grant)
                 shapes_too = seconds is not None or not tasks
                 model.refuse(model.offers.pop(grant), left, 5 if seconds is None else seconds, shapes_too=shapes_too)
+
+    def replace(self):
+        random, model = self.random, self.model
+        for room in self._one(model.tasks):
+            held = model.tasks[room]
+            place, old = (held.framework, held.role, held.agent), held.resources
+            alike = [each for each in model.offers if (each.framework_id, each.role, each.agent_id) == place]
+            grants = random.sample(alike, random.randint(0, len(alike)))
+            offered = sum((grant.resources for grant in grants), NOTHING)
+            task = TaskRequest(random.shape(), ports=random.sometimes("members", 0.5))
+            result = self.allocator.replace(room, old.flattened().ports, grants, task, model.now, 0)
+            assert holds(old + offered, task.resources, task.ports) != isinstance(result, EvenhandError)
+            units = [entry for grant in grants for entry in model.offers.pop(grant).units]
+            self.spent_offers += grants
+            if isinstance(result, EvenhandError):
+                continue
+            assert holds(result, task.resources, task.ports) and offered.contains(result - old)
+            assert quantities(result) == quantities(task.resources) + Counter(ports=task.ports * 1000)
+            assert Counter((result - old).flattened().scalars) == Counter((task.resources - old.flattened()).scalars)
+            held.resources += result - old
+            for entry in ([each for each in units if each.shape == task.resources] + units)[:1]:
+                if entry in model.frameworks[held.framework].roles[held.role].entries:
+                    entry.count = max(0, entry.count - 1)
 
     def adopt(self):
         for name in self._one(self.model.frameworks):

@@ -199,6 +199,10 @@ class Framework(Peer):
         self.request(1, entry=task_id)
         return self.accept(self.offers(), task(task_id, **options)).launches[0].launch_id
 
+    def replace(self, launch_id, task_id, resources=ONE_CPU, offers=(), **options):
+        [result] = self.accept(offers, task(task_id, resources, replaces=launch_id, **options)).launches
+        return result
+
     def states(self):
         return [(update.task_id, update.state.name) for update in self.take(TaskUpdate)]
 
@@ -228,12 +232,12 @@ class Agent(Peer):
     def receive_launches(self):
         self.tasks |= {launch.launch_id: ReportedTask(launch, []) for launch in self.take(Launch)}
 
-    def update(self, launch_id, state):
+    def update(self, launch_id, state, **fields):
         """Recorded even while disconnected, as a real agent would."""
         self.receive_launches()
         reported = self.tasks[launch_id]
         sequence = len(reported.updates) + 1
-        update = TaskUpdate(reported.launch.task.id, TaskState[state], launch_id, sequence, self.spec.id)
+        update = TaskUpdate(reported.launch.task.id, TaskState[state], launch_id, sequence, self.spec.id, **fields)
         reported.updates.append(update)
         self.driver.core.report(self.link, update)
         self.driver.settle()

@@ -52,7 +52,9 @@ def test_every_kind_is_made_and_is_in_the_manual(driver):
         agent.update(framework.launch(state), state)
     driver.operations.kill_task(ADMIN, "KILLING", None)
     agent.update(list(agent.tasks)[-1], "KILLED")
-    agent.update(framework.launch("lost"), "RUNNING")
+    lost = framework.launch("lost")
+    for healthy in (None, True, False):
+        agent.update(lost, "RUNNING", healthy=healthy)
     framework.request(1)
     [offer] = framework.offers()
     for _ in range(2):

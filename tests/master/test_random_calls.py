@@ -23,7 +23,10 @@ class RandomCalls(RuleBasedStateMachine):
         self.driver = Driver()
         self.agents = [self.driver.agent(f"a{n}", "cpus:3;mem:1024;cpus(a):1;ports:[1-9]") for n in range(2)]
         self.frameworks = [self.driver.framework("first", "a/x"), self.driver.framework("second", "b", demand=3)]
-        self.offers = []
+        # Few runs get as far as a launch by themselves, and a replacement needs one.
+        first, *others = self.frameworks[0].offers()
+        self.frameworks[0].accept([first], task("t0", ports=1, keep_room_seconds=30), task("t1"), seconds=0)
+        self.offers = [(0, offer) for offer in others]
         self.last_sequence = {}
 
     def call(self, who, call):
@@ -43,7 +46,20 @@ class RandomCalls(RuleBasedStateMachine):
     @rule(which=PICK, ids=st.lists(TASK_IDS, max_size=3), ports=st.integers(0, 4), seconds=SECONDS)
     def accept(self, which, ids, ports, seconds):
         who, offer = self.offers[-1 - which % len(self.offers)]
-        self.call(who, calls.Accept([offer.id], [task(each, ports=ports) for each in ids], seconds))
+        self.call(
+            who, calls.Accept([offer.id], [task(each, ports=ports, keep_room_seconds=30) for each in ids], seconds)
+        )
+
+    @precondition(lambda self: self.driver.core.cluster.tasks)
+    @rule(which=PICK, task_id=TASK_IDS, cpus=st.sampled_from([0.5, 1, 2]), ports=st.integers(0, 4), keep=st.booleans())
+    def replace(self, which, task_id, cpus, ports, keep):
+        tasks = list(self.driver.core.cluster.tasks.values())
+        old = tasks[-1 - which % len(tasks)]
+        size, launch_id = Resources.of(cpus=cpus, mem=128), old.launch.launch_id
+        new = task(task_id, size, ports=ports, keep_room_seconds=30 * keep, replaces=launch_id)
+        offer_ids = [offer.id for offer in old.framework.offers.values() if offer.agent is old.agent]
+        if link := old.framework.link:
+            link.peer.try_call(calls.Accept(offer_ids, [new]))
 
     @rule(who=PICK, seconds=SECONDS)
     def decline(self, who, seconds):
@@ -79,7 +95,7 @@ class RandomCalls(RuleBasedStateMachine):
         agent = self.agents[which % 2]
         agent.receive_launches()
         if agent.tasks:
-            agent.update(list(agent.tasks)[which % len(agent.tasks)], state)
+            agent.update(list(agent.tasks)[which % len(agent.tasks)], state, time=self.driver.now)
 
     @rule(which=PICK, action=st.sampled_from(["disconnect", "rejoin", "restart", "leave"]))
     def trouble_agent(self, which, action):
@@ -140,7 +156,7 @@ class RandomCalls(RuleBasedStateMachine):
                     "UNREACHABLE"
                 }
                 continue
-            used = [each.resources.flattened() for each in tasks if each.update.agent_id == agent.spec.id]
+            used = [each.flattened() for each in self.rooms_on(agent.spec.id)]
             offered = [each.resources for each in offers if each.agent_id == agent.spec.id]
             assert dict(sum(used, Resources()).scalars) == agent.used
             assert dict(sum(offered, Resources()).scalars) == agent.offered
@@ -148,6 +164,16 @@ class RandomCalls(RuleBasedStateMachine):
             assert max(Counter(port for each in used + offered for port in each.ports).values(), default=1) == 1
             assert not offered or (agent.connected and agent.drain_deadline is None)
         assert views.cluster("").tasks == len(tasks)
+
+    def rooms_on(self, agent_id):
+        """What each line of replacements needs, and what is kept for ended tasks."""
+        agent, rooms = self.driver.core.cluster.agents[agent_id], {}
+        kept = [room.kept_for for room in agent.rooms.values() if room.kept_for]
+        assert all(each.unacknowledged and each.latest.state.name == "FINISHED" for each in kept)
+        for launch in (each.launch for each in agent.live_tasks + kept):
+            shared = rooms.get(launch.room_id, Resources())
+            rooms[launch.room_id] = shared + (launch.resources - shared)
+        return rooms.values()
 
     @invariant()
     def everything_can_be_explained(self):

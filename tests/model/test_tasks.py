@@ -58,3 +58,15 @@ def test_text_goes_to_the_shell_and_a_list_does_not():
 )
 def test_a_malformed_task_is_refused_naming_the_field(field, value):
     assert refusal(TaskSpec, **{"id": "t", "command": "true", field: value}).field == field
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        *(("cwd", folder) for folder in ("srv", "/a\0b", "/" * 4096, None)),
+        *(("keep_room_seconds", seconds) for seconds in (-1, 601, float("nan"), None)),
+        ("replaces", "t-1\n"),
+    ],
+)
+def test_a_wrong_folder_time_or_launch_is_refused_by_field(field, value):
+    assert refusal(TaskSpec, "t", "true", **{field: value}).field == field

@@ -8,6 +8,7 @@ from evenhand.agent.core import (
     Connected,
     Disconnect,
     Exited,
+    HealthChanged,
     KillProcess,
     MachineRestarted,
     NeverStarted,
@@ -106,7 +107,8 @@ class AgentNode:
             self._adopt(core, effect.launch_id)
         elif isinstance(effect, KillProcess):
             if process := self.running.get(effect.launch_id):
-                self._world.after(self._world.delay(), self._end, process, Exited(signal=15, killed=True))
+                lingering = self._world.rng.choice([0, 0, 2])
+                self._world.after(self._world.delay() + lingering, self._end, process, Exited(signal=15, killed=True))
         elif isinstance(effect, Disconnect):
             self._handle(core, Closed(effect.error))
         elif self._stream is not None:
@@ -118,6 +120,14 @@ class AgentNode:
         self._checks.task_started(self, launch)
         self._world.after(0, self._handle, core, ProcessStarted(launch.launch_id))
         self._world.after(float(seconds), self._end, process, Exited(exit_code=int(code)))
+        if launch.task.health:
+            self._world.after(0.5, self._judge, process, True)
+
+    def _judge(self, process, healthy):
+        if process.outcome is None:
+            self._handle(process.watcher, HealthChanged(process.launch.launch_id, healthy))
+            if self._world.rng.random() < 0.5:
+                self._world.after(self._world.rng.uniform(0.1, 3), self._judge, process, not healthy)
 
     def _adopt(self, core, launch_id):
         process = self.processes.get(launch_id)

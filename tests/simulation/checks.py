@@ -25,7 +25,11 @@ class Checks:
     def task_started(self, agent, launch):
         self.starts[launch.task.id] += 1
         assert self.starts[launch.task.id] == 1, f"{launch.task.id} started twice"
-        assert len(agent.running) <= agent.spec.resources.amount("cpus"), f"{agent.spec.id} is overbooked"
+        running = [process.launch for process in agent.running.values()]
+        assert sum(map(_cpus, running)) <= _cpus(agent.spec), f"{agent.spec.id} is overbooked"
+        assert len({each.room_id for each in running}) == len(running), f"{launch.task.id} runs beside what it replaces"
+        if launch.room:
+            self._world.seen["larger replacement" if _cpus(launch) > 1000 else "replacement"] += 1
 
     def may_kill(self, task_id):
         self._killable.add(task_id)
@@ -60,7 +64,9 @@ class Checks:
             assert not offered[agent] or (agent.link and agent.drain_deadline is None), "an absent agent is on offer"
             if not agent.unreachable:
                 usage, size = cluster.allocator.agent_usage(agent.spec.id), _cpus(agent.spec)
-                used = sum(_cpus(task.launch) for task in agent.live_tasks) + sum(map(_cpus, agent.strays.values()))
+                kept = [room.kept_for for room in agent.rooms.values() if room.kept_for]
+                assert all(task.unacknowledged for task in kept), "a room is kept for nothing"
+                used = _cpus_of_rooms([*(task.launch for task in agent.live_tasks + kept), *agent.strays.values()])
                 booked = usage.used.get("cpus", 0), usage.offered.get("cpus", 0)
                 assert booked == (used, offered[agent]) and sum(booked) <= size, f"{agent.spec.id} is not conserved"
                 total += size
@@ -79,10 +85,10 @@ class Checks:
         for role in {offer.grant.role for offer in offers if offer not in before}:
             for limiter, policy in cluster.allocator.policies.items():
                 if policy.limit and is_within(role, limiter):
-                    held = [(offer.grant.role, _cpus(offer.grant)) for offer in offers]
-                    held += [(launch.role, _cpus(launch)) for launch in self._launches_counted_by(master)]
+                    launches = self._launches_counted_by(master)
                     self._world.seen["grant under a limit"] += 1
-                    consumed = sum(cpus for each, cpus in held if is_within(each, limiter))
+                    consumed = sum(_cpus(offer.grant) for offer in offers if is_within(offer.grant.role, limiter))
+                    consumed += _cpus_of_rooms(each for each in launches if is_within(each.role, limiter))
                     assert consumed <= policy.limit["cpus"], f"{limiter} was granted past its limit"
 
     def _launches_counted_by(self, master):
@@ -140,6 +146,14 @@ class Checks:
 
 def _cpus(holder):
     return holder.resources.scalars.get("cpus", 0)
+
+
+def _cpus_of_rooms(launches):
+    """Launches that replace each other count once."""
+    rooms = Counter()
+    for launch in launches:
+        rooms[launch.room_id] = max(rooms[launch.room_id], _cpus(launch))
+    return rooms.total()
 
 
 def _facts(policies, has_guest, drains):

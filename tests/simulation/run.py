@@ -154,6 +154,20 @@ class _Run:
             scheduler.kill(rng.choice(launched))
             return True
 
+    def fault_replacement(self, rng):
+        scheduler = rng.choice(self.schedulers)
+        launched = [job for job in scheduler.jobs.values() if job.last and not job.ending]
+        for job in rng.sample(launched, min(2, len(launched))):
+            job.growth_wanted = rng.random() < 0.4
+            if not job.growth_wanted and scheduler.replace(job):
+                # Soon enough to find the successor still waiting.
+                self.world.after(rng.uniform(0, 1), self._replace_latest, scheduler)
+        return bool(launched)
+
+    def _replace_latest(self, scheduler):
+        if (job := list(scheduler.jobs.values())[-1]).last and not job.ending:
+            scheduler.replace(job)
+
 
 def _first_records():
     principals = [Principal(name, TokenKind.USER, [role], "nobody") for name, role in _ROLES.items()]

@@ -4,11 +4,13 @@ import itertools
 from dataclasses import dataclass
 
 from evenhand.client.session import Session
-from evenhand.model import Demand, EvenhandError, Offer, Resources, TaskSpec, TaskState, TaskUpdate, calls
+from evenhand.model import Demand, EvenhandError, HealthCheck, Offer, Resources, TaskSpec, TaskState, TaskUpdate, calls
 from tests.simulation.world import BROKEN
 
 SHAPE = Resources.parse("cpus:1;mem:64")
 FOR_EVER = 10**7
+_CHECK = HealthCheck("true")
+_MOST_JOBS = 18
 
 
 @dataclass(eq=False)
@@ -20,6 +22,12 @@ class Job:
     last: TaskUpdate | None = None
     kill_wanted: bool = False
     ending: TaskUpdate | None = None
+    # It is to be replaced by a larger one, with the next offer of its agent.
+    growth_wanted: bool = False
+
+    def spec(self, shape):
+        health = _CHECK if self.seconds > 1 else None
+        return TaskSpec(self.id, [str(self.seconds), str(self.code)], shape, health=health, keep_room_seconds=3)
 
 
 class SchedulerNode:
@@ -56,6 +64,22 @@ class SchedulerNode:
         if self.session is not None:
             self.session.kill(calls.Kill(job.id))
             self._pump()
+
+    def replace(self, job):
+        if self.session is not None and self._stated and self._replace(job, job.last):
+            self._pump()
+            return True
+
+    def _replace(self, job, old, offers=()):
+        """The successor is a job of its own, which waits for an offer like any other if it is dropped."""
+        if not old.launch_id or len(self.jobs) >= _MOST_JOBS:
+            return False
+        successor = Job(f"{job.id}+{len(self.jobs)}", self._world.rng.choice([1, 3]), 0)
+        successor.last = TaskUpdate(successor.id, TaskState.STAGING, agent_id=old.agent_id)
+        self.jobs[successor.id] = successor
+        self._checks.may_kill(job.id)
+        self.session.replace(old, successor.spec(SHAPE + SHAPE if offers else SHAPE), offers)
+        return True
 
     def _start(self):
         self.session = Session(self.spec, self.framework_id, f"run{next(self._instances)}", lambda: self._world.now)
@@ -118,13 +142,17 @@ class SchedulerNode:
             self.session.request(None, [Demand("work", SHAPE, len(self._waiting()))])
 
     def _use(self, offer):
-        jobs = self._waiting()[: int(offer.resources.amount("cpus"))]
+        for job in self.jobs.values():
+            if job.growth_wanted and job.last and job.last.agent_id == offer.agent_id and not job.ending:
+                job.growth_wanted = False
+                if offer.resources.contains(SHAPE) and self._replace(job, job.last, [offer]):
+                    self._state_demand()
+                    return
+        jobs = self._waiting()[: int(min(offer.resources.amount("cpus"), offer.resources.amount("mem") / 64))]
         for job in jobs:
             job.last = TaskUpdate(job.id, TaskState.STAGING, agent_id=offer.agent_id)
         if jobs:
-            self.session.accept(
-                [offer], [TaskSpec(job.id, [str(job.seconds), str(job.code)], SHAPE) for job in jobs], 1
-            )
+            self.session.accept([offer], [job.spec(SHAPE) for job in jobs], 1)
         else:
             self.session.decline([offer], 5)
 
@@ -133,6 +161,9 @@ class SchedulerNode:
         self._world.log(self.spec.name, "sees", update)
         self._world.seen[f"{update.state.name} {update.reason.name}"] += 1
         assert not job.ending, f"{update} came after {job.ending}"
+        if update.healthy is not None and job.last.launch_id == update.launch_id:
+            self._world.seen["verdict"] += 1
+            assert job.last.healthy is None or update.time >= job.last.time, f"{update} came after {job.last}"
         if update.state not in (TaskState.UNKNOWN, TaskState.UNREACHABLE):
             job.last = update
         if update.state is TaskState.DROPPED:
@@ -142,5 +173,7 @@ class SchedulerNode:
         elif update.state.is_terminal:
             self._checks.task_ended(job, update)
             job.ending = update
+            if update.state is TaskState.FAILED and self._world.rng.random() < 0.2:
+                self._replace(job, update)
         elif update.state is TaskState.RUNNING and job.kill_wanted:
             self.session.kill(calls.Kill(job.id))

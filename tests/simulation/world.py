@@ -5,7 +5,7 @@ import itertools
 import random
 from collections import Counter
 
-from evenhand.model import ErrorCode, EvenhandError, TaskUpdate, calls
+from evenhand.model import ErrorCode, EvenhandError, TaskState, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
 
 BROKEN = EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke")
@@ -67,7 +67,7 @@ class End:
     def send(self, message):
         world = self._world
         self._post(self.other._arrive, message)
-        if isinstance(message[1] if type(message) is tuple else message, _REPEATABLE):
+        if _may_repeat(message[1] if type(message) is tuple else message):
             self._sent.append(message)
             if world.fault(0.05):
                 world.note("duplicate")
@@ -92,6 +92,12 @@ class End:
         if self.open and self._world.now < self.cut_at:
             self._world.log(self.other.name, "->", self.name, message)
             self.receive(message)
+
+
+def _may_repeat(message):
+    """Only its place in the stream says how new an unnumbered verdict on a task's health is."""
+    is_verdict = isinstance(message, TaskUpdate) and message.state is TaskState.RUNNING and not message.sequence
+    return isinstance(message, _REPEATABLE) and not is_verdict
 
 
 def connect(world, client_name, server_name):
