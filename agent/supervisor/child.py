@@ -3,7 +3,7 @@
 import errno
 import os
 
-from evenhand.agent.supervisor.events import signal
+from evenhand.agent.supervisor.events import fork_deaf, signal
 from evenhand.agent.supervisor.groups import GroupPlan, join_groups, write_control
 
 TYPE_CHECKING = False
@@ -62,7 +62,7 @@ def fork_as_task(instructions: Instructions, argv: list[bytes], outputs: tuple[i
             os.chown(pipe, credentials[0], credentials[1])
     failure_reader, failure_writer = os.pipe()
     try:
-        pid = os.fork()
+        pid = fork_deaf()
         if not pid:
             _become(instructions, argv, outputs, failure_writer)
     except OSError:
@@ -100,6 +100,7 @@ def _prepare(instructions: Instructions, outputs: tuple[int, int]) -> None:
         os.dup2(source, target)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if instructions["expendable"] and os.access("/proc/self/oom_score_adj", os.W_OK):
         write_control("/proc/self/oom_score_adj", "1000")
     join_groups(instructions["groups"])

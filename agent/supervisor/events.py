@@ -56,3 +56,15 @@ def catch_signals() -> int:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     return reader
+
+
+def fork_deaf() -> int:
+    """The child starts with all signals blocked, or one sent to it early would pass for one to its parent."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    pid = -1
+    try:
+        pid = os.fork()
+    finally:
+        if pid:
+            signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    return pid

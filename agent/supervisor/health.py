@@ -8,7 +8,7 @@ import os
 import time
 
 from evenhand.agent.supervisor.child import Check, Instructions
-from evenhand.agent.supervisor.events import Events, catch_signals, read_ready, signal
+from evenhand.agent.supervisor.events import Events, catch_signals, fork_deaf, read_ready, signal
 from evenhand.agent.supervisor.libc import become_subreaper
 from evenhand.agent.supervisor.probes import CommandProbe, probe_port
 
@@ -139,24 +139,17 @@ def _discard(descriptor: int) -> None:
 
 
 def _fork_checker(instructions: Instructions, check: Check, pipe: int) -> int:
-    # Until the checker has its own handlers, a signal to it would pass for one to the supervisor.
-    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    if pid := fork_deaf():
+        return pid
     try:
-        if pid := os.fork():
-            return pid
-        try:
-            # Standard output was the socket, which only the supervisor may hold.
-            os.dup2(pipe, _PIPE)
-            for descriptor in map(int, os.listdir("/proc/self/fd")):
-                if descriptor > 2:
-                    os.closerange(descriptor, descriptor + 1)
-            become_subreaper()
-            _Checker(instructions, check).run()
-        except BrokenPipeError:
-            pass
-        except Exception as error:
-            os.write(2, f"the health checker failed: {error!r}\n".encode())
-        finally:
-            os._exit(0)
+        # Standard output was the socket, which only the supervisor may hold.
+        os.dup2(pipe, _PIPE)
+        os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
+        become_subreaper()
+        _Checker(instructions, check).run()
+    except BrokenPipeError:
+        pass
+    except Exception as error:
+        os.write(2, f"the health checker failed: {error!r}\n".encode())
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        os._exit(0)
