@@ -117,8 +117,8 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
         self.send(launch_of(launch_id, command, **options))
         return await self.ending(launch_id)
 
-    def query(self, launch_id, offset=0, max_bytes=2**20, wait_seconds=0, stream=LogStream.STDOUT):
-        return ReadLog(next(self._request_ids), launch_id, stream, offset, max_bytes, wait_seconds)
+    def query(self, launch_id, offset=0, max_bytes=2**20, wait_seconds=0, stream=LogStream.STDOUT, reader=""):
+        return ReadLog(next(self._request_ids), launch_id, stream, offset, max_bytes, wait_seconds, reader)
 
     async def answer(self, query):
         return await eventually(

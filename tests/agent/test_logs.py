@@ -1,5 +1,7 @@
 """Reading and following output."""
 
+from dataclasses import replace
+
 import pytest
 
 from evenhand.agent.logs import MAX_CHUNK_BYTES
@@ -87,6 +89,26 @@ async def test_output_outlasts_forget_and_the_agent(master, agent, start_agent):
     await start_agent().wait_registered()
     chunk = await master.read("a")
     assert (chunk.data, chunk.complete) == (b"kept\n", True)
+
+
+async def test_a_reader_must_own_the_task_or_its_framework_however_long_ago_it_ran(master, agent, restart, tmp_path):
+    async def answers(launch_id="a"):
+        chunks = [await master.read(launch_id, reader=name) for name in ("ann", "jobs", "", "bob")]
+        return [chunk.error.code if chunk.error else chunk.data for chunk in chunks]
+
+    master.send(replace(launch_of("a", "echo kept"), owner="ann", framework_owner="jobs"))
+    await master.ending("a")
+    expected = [*[b"kept\n"] * 3, ErrorCode.NOT_FOUND]
+    assert await answers() == expected
+    master.send(Forget("a"))
+    assert await answers() == expected
+    await restart(agent)
+    assert await answers() == expected
+    assert await answers("../tasks/a") == await answers("unknown") == [ErrorCode.NOT_FOUND] * 4
+    owners = tmp_path / "work/tasks/a/owners"
+    for content in (owners.read_text().replace("1", "2"), "", '{"version": 1, "owners": "ann jobs bob"}'):
+        owners.write_text(content)
+        assert await answers() == [ErrorCode.NOT_FOUND, ErrorCode.NOT_FOUND, b"kept\n", ErrorCode.NOT_FOUND]
 
 
 @pytest.mark.parametrize("launch_id", ["unknown", "", "../tasks/a", "x" * 5000])

@@ -11,7 +11,7 @@ import threading
 import psutil
 import pytest
 
-from evenhand.agent import journal, spawn
+from evenhand.agent import journal, record_store, spawn
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.model import EvenhandError, TaskReason, TaskState
 from evenhand.model.agent_messages import Forget, Leave
@@ -214,6 +214,22 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
     assert is_alive(process)
 
 
+async def test_a_task_in_the_first_formats_is_adopted(master, agent, restart, tmp_path):
+    master.send(launch_of("a", WAITER))
+    await eventually(lambda: master.updates("a"))
+
+    async def downgrade():
+        record, status = tmp_path / "work/records/a", tmp_path / "work/tasks/a/status"
+        entries = [record_store._read_entry(line) for line in journal.read(record, 2)]
+        entries = [{name: value for name, value in entry.items() if name != "awaits"} for entry in entries]
+        journal.create(record, 1, list(map(record_store._entry, entries)), 0, sync=False)
+        status.write_bytes(status.read_bytes().replace(b"version 2", b"version 1"))
+
+    await restart(agent, downgrade)
+    master.kill("a")
+    assert (await master.ending("a")).signal == signal.SIGTERM
+
+
 def test_a_torn_line_of_a_journal_is_left_out_and_written_over(tmp_path):
     path = tmp_path / "journal"
     path.write_bytes(b"version 1\nwhole\nto\0\0\0\0\0\0rn\n\0")
@@ -250,6 +266,7 @@ async def test_a_full_disk_costs_output_and_new_launches_but_no_exit_code(small_
     with pytest.raises(OSError, match="No space"):
         (small_disk / "filler").write_bytes(bytes(2**21))
     assert "No space left" in (await master.run("b", "true")).message
+    assert "No space left" in (await master.run("successor", "true", replaces="a")).message
 
     async def end_the_task():
         (tmp_path / "go").touch()

@@ -56,6 +56,29 @@ async def test_a_program_is_looked_up_on_the_tasks_own_path(master, tmp_path):
     assert (await master.run("a", ["tool"], env={"PATH": str(tmp_path)})).exit_code == 7
 
 
+@pytest.mark.parametrize(
+    ("cwd", "pwd"), [("", "work/tasks/a/sandbox"), ("link//./", "link"), ("link/..", "real"), ("réal", "réal")]
+)
+async def test_pwd_names_the_working_folder_and_a_variable_the_sandbox(master, tmp_path, cwd, pwd):
+    (tmp_path / "real/inner").mkdir(parents=True)
+    (tmp_path / "réal").mkdir()
+    (tmp_path / "link").symlink_to("real/inner")
+    command = 'pwd -P; tr "\\0" "\\n" < /proc/$$/environ | grep -E "^(PWD|EVENHAND_SANDBOX)=" | sort'
+    await master.run("a", command, cwd=cwd and f"{tmp_path}/{cwd}", env={"PWD": "/wrong"})
+    assert (await master.output("a")).splitlines() == [
+        str((tmp_path / pwd).resolve()),
+        f"EVENHAND_SANDBOX={tmp_path}/work/tasks/a/sandbox",
+        f"PWD={tmp_path / pwd}",
+    ]
+
+
+@pytest.mark.parametrize(("cwd", "cause"), [("/no/such", "No such file or directory"), (os.devnull, "Not a directory")])
+async def test_a_working_folder_that_cannot_be_entered_says_why(master, cwd, cause):
+    ending = await master.run("a", "true", cwd=cwd)
+    assert (ending.state, ending.reason, ending.exit_code) == (TaskState.FAILED, TaskReason.START_FAILED, 126)
+    assert ending.message == f"cannot enter the working folder '{cwd}': {cause}"
+
+
 async def test_the_environment_is_clean_and_ours_cannot_be_overridden(master, agent, tmp_path, monkeypatch):
     monkeypatch.setenv("EVENHAND_CONFIG", "/somewhere/client.toml")
     monkeypatch.setenv("CLOUD_SECRET", "hush")

@@ -59,13 +59,20 @@ async def test_a_task_reaches_its_sandbox_and_nothing_else_in_the_work_dir(open_
         await master.run("admins", "echo secret | tee file")
         master.send(launch_of("others", f"echo secret > file; {WAITER}", user="daemon"))
         await master.lines("others", 1)
-        own = [f"tasks/a/{name}" for name in ("", "status", "stdout", "socket", "supervisor.log", "sandbox")]
+        own = [f"tasks/a/{name}" for name in ("", "status", "stdout", "socket", "owners", "supervisor.log", "sandbox")]
         paths = [work, *work.rglob("*"), work / "records/a", *(work / name for name in own)]
         check = f"for path in {' '.join(map(str, paths))}; do [ -r $path -o -w $path ] && echo $path; done"
         await master.run("a", check, user="nobody")
     finally:
         os.umask(umask)
     assert (await master.output("a")).split() == [str(work / "tasks/a/sandbox")]
+
+
+async def test_a_working_folder_is_entered_as_the_tasks_user(master, agent, open_folder):
+    (open_folder / "closed/open").mkdir(0o755, parents=True)
+    (open_folder / "closed").chmod(0o700)
+    ending = await master.run("a", "true", user="nobody", cwd=str(open_folder / "closed/open"))
+    assert ending.reason is TaskReason.START_FAILED and "Permission denied" in ending.message
 
 
 async def test_the_tasks_environment_reaches_only_the_task(master, agent):
