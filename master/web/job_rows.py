@@ -16,7 +16,7 @@ _MOST_CAUSES = 50
 _JOB_FIELDS = ("name", "role", "owner", "version", "instances", "submitted_at")
 _JOB_COUNTS = ("running", "pending", "available", "finished", "failed", "killed")
 _UPDATE_FIELDS = ("id", "from_version", "to_version", "min_available", "started_at", "summary", "message")
-_UPDATE_COUNTS = ("total", "done", "working", "parked", "failed")
+_UPDATE_COUNTS = ("total", "done", "working")
 _INSTANCE_FIELDS = ("index", "version", "launches", "launch_id", "agent_id", "hostname", "message")
 
 

@@ -63,7 +63,12 @@ def _job_index(pages: Sequence[pb.ListJobsResponse]) -> Work[Index[bytes]]:
 async def _job(client: JobsClient, name: str, page: int) -> Row:
     """A page is a range of indexes. A service that shrinks has some beyond its count, so one more is asked for."""
     first = page * PAGE_ROWS
-    answer = await client.get(pb.GetJobRequest(name=name, first_instance=first, max_instances=PAGE_ROWS + 1))
+    request = pb.GetJobRequest(name=name, first_instance=first, max_instances=PAGE_ROWS + 1)
+    answer = await client.get(request)
+    if answer.status.pending and not answer.status.waiting:
+        # The master volunteers reasons for only so many entries. Asking is paid from the framework's own rate.
+        request.explain = True
+        answer = await client.get(request)
     count = max(answer.status.instances, answer.instances[-1].index + 1 if answer.instances else 0)
     if page and first >= count:
         return await _job(client, name, max(0, count - 1) // PAGE_ROWS)

@@ -10,11 +10,13 @@ import aiohttp
 
 from evenhand.agent import Agent
 from evenhand.client import Framework, Operator
+from evenhand.frameworks.jobs.server import JobsServer
 from evenhand.master import Master
 from evenhand.model import AgentSpec, Demand, Offer, Resources, TaskSpec
 from evenhand.model.access import Principal, TokenKind
 from evenhand.simulator.agents import Fleet, SimulatedAgent
 from evenhand.wire.dialing import dial
+from tests.client.rig import UNIX_USER
 from tests.waiting import eventually
 
 
@@ -44,7 +46,7 @@ class Site:
         return (await self.ask("POST", "/api/session", "", json={"token": token}))[1]["session"]
 
     async def token(self, kind, name=None):
-        details = {"roles": ["lab"], "user": "nobody"} if kind is TokenKind.USER else {}
+        details = {"roles": ["lab"], "user": UNIX_USER} if kind is TokenKind.USER else {}
         return await self.operator.create_token(Principal(name or f"some-{kind.value}", kind, **details))
 
     async def simulate_agents(self, resources_by_id, **attributes):
@@ -62,6 +64,10 @@ class Site:
         self._stack.push_async_callback(asyncio.wait_for, running, None)
         self._stack.callback(agent.stop)
         await agent.wait_registered()
+
+    async def start_jobs(self):
+        config = dataclasses.replace(self.master.config, token=await self.token(TokenKind.DELEGATE))
+        await self._stack.enter_async_context(JobsServer(config, self._folder / "jobs"))
 
     async def publish(self, jobs, **changes):
         """Serves a stand-in for the jobs framework. `changes` make its published endpoint differ."""

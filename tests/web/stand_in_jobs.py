@@ -32,6 +32,7 @@ class StandInJobs(JobsServiceServicer):
         self.jobs, self.instances, self.spec = jobs, instances, spec
         self.tokens, self.error, self.is_awake = [], None, asyncio.Event()
         self.is_awake.set()
+        self.explained = []
 
     @contextlib.asynccontextmanager
     async def serving(self):
@@ -55,6 +56,8 @@ class StandInJobs(JobsServiceServicer):
         job = next((job for job in self.jobs if job.name == request.name), None)
         if job is None:
             await context.abort(*write_status(EvenhandError(ErrorCode.NOT_FOUND, "there is no such job")))
+        if request.explain:
+            self.explained.append(job.name)
         instances = [each for each in self.instances if each.index >= request.first_instance]
         return pb.GetJobResponse(status=job, job=self.spec, instances=instances[: request.max_instances])
 

@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import re
 import shlex
@@ -8,7 +9,8 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
-from evenhand.model import ErrorCode, EvenhandError, TokenKind
+from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, UpdatePolicy, UpdateState
+from evenhand.model import ErrorCode, EvenhandError, HealthCheck, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
 from tests.waiting import PATIENCE_SECONDS, eventually
 from tests.web.chromium import open_chromium
@@ -142,6 +144,45 @@ async def test_jobs_show_markup_as_text_fit_a_narrow_screen_and_say_what_is_wron
     await soon(page, page.get_by_text("There is no such job."))
     await expect(page.get_by_text("unhealthy")).to_be_hidden()
     await expect(page.locator("#trouble")).to_be_empty()
+
+
+async def test_a_user_follows_their_own_service_in_mid_update_down_to_its_output(site, page):
+    await site.start_agent("a")
+    await site.start_jobs()
+    await site.operator.set_role("lab", limit="cpus:2")
+    ann, bob = [await site.token(TokenKind.USER, name) for name in ("ann", "bob")]
+    settings = {"kind": JobKind.SERVICE, "role": "lab", "instances": 2, "ports": 1, "health": HealthCheck("true")}
+    async with Jobs(dataclasses.replace(site.master.config, token=ann)) as jobs:
+
+        async def apply(text, end, **policy):
+            update = UpdatePolicy(watch_seconds=0, **policy)
+            await jobs.apply(JobSpec("web", f"echo {text}; exec sleep 600", update=update, **settings))
+
+            async def has_ended():
+                return (await jobs.get("web")).status.update.state is end
+
+            await eventually(has_ended)
+
+        await apply("old", UpdateState.ROLLED_FORWARD)
+        await apply("new", UpdateState.PAUSED, canary=[0])
+        await jobs.submit(JobSpec("late", "true", role="lab"))
+        ports = [str(each.ports[0]) for each in (await jobs.get("web")).instances]
+    viewers = (None, await site.token(TokenKind.READ_ONLY), ann, bob)
+    assert [(await site.get("/api/jobs", each))["matches"] for each in viewers] == [2, 2, 2, 0]
+    assert (await site.ask("GET", "/api/job?name=web", bob))[0] in (403, 404)
+
+    await page.goto(f"{site.url}/#/jobs")
+    await page.get_by_label("Token").fill(ann)
+    await page.keyboard.press("Enter")
+    await expect(page.locator("tbody tr").first).to_contain_text(re.compile("web.*ann.*2 of 2.*paused.*1 of 2 done"))
+    await soon(page, page.get_by_role("row", name=re.compile("late.*pending.*limit")))
+    await page.get_by_role("link", name="web", exact=True).click()
+    await expect(page.locator(".update")).to_contain_text("version 1 to 2")
+    for row, version, port in zip(await page.locator("tbody tr").all(), "21", ports, strict=True):
+        await expect(row.get_by_role("cell")).to_contain_text(["running", "healthy", version, "a", port])
+    await page.get_by_role("link", name="Output of instance 0").click()
+    await expect(page.get_by_role("region", name="Output")).to_have_text("new")
+    assert "agent=a" in page.url
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

@@ -68,6 +68,15 @@ async def test_instances_are_paged_even_beyond_a_shrinking_count_and_variables_s
     assert await refusal(site, "/api/job") == (400, "must not be empty")
 
 
+async def test_fresh_reasons_are_asked_for_only_when_a_job_waits_without_any(site):
+    told = status("told", pending=1, waiting=[{"reasons": [{"message": "no room"}]}])
+    jobs = StandInJobs(status("served"), told, status("untold", pending=1))
+    await site.publish(jobs)
+    for job in jobs.jobs:
+        await site.get(f"/api/job?name={job.name}")
+    assert jobs.explained == ["untold"]
+
+
 async def test_a_missing_slow_failing_or_absent_framework_is_named_and_stalls_nothing(site, monkeypatch):
     assert await refusal(site, "/api/jobs") == (
         404,

@@ -2,7 +2,7 @@
 
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
-import { amounts, capitalised, counted, duration, number, sentence } from "./format.js";
+import { amounts, counted, duration, number, sentence, words } from "./format.js";
 import { listing } from "./listing.js";
 import { table } from "./tables.js";
 import { jobCauses } from "./waiting.js";
@@ -14,23 +14,24 @@ const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 const tally = (holder, ...names) =>
   names.filter((name) => holder[name]).map((name) => `${number(holder[name])} ${name}`);
 
-function progress(update) {
-  const { total, done, working } = update;
-  const figures = [`${number(done)} of ${number(total)} done`, ...tally(update, "working", "parked", "failed")];
-  return [bar(total, { used: done, offered: working }), note(figures.join(", "))];
+const progressBar = ({ total, done, working }) => bar(total, { used: done, offered: working });
+
+function updateInBrief(update) {
+  // The summary begins with the state, which the badge has.
+  const figures = update.summary.replace(words(update.state), "").replace(/^, /, "");
+  return [badge(update.state), update.ended_at === null && progressBar(update), note(figures)];
 }
 
 export function jobs(page) {
   const options = [["all", "Live and ended"], ["live", "Live only"]];
-  const updateOf = ({ update }) => update && [badge(update.state), update.ended_at === null && progress(update)];
-  const causeOf = ({ cause, update }) => cause || (update?.state !== "rolled_forward" && update?.message);
+  const causeOf = ({ cause, update }) => cause || update?.message;
   const columns = ({ now }) => [
     { title: "Job", cell: (job) => [jobLink(job.name), note(dotted(job.kind, ago(now, job.submitted_at)))] },
     { title: "Role", cell: (job) => [job.role, note(job.owner)] },
     { title: "State", cell: (job) => [badge(job.state), note(tally(job, "finished", "failed", "killed").join(", "))] },
     { title: "Running", kind: "figure", cell: (job) => `${number(job.running)} of ${number(job.instances)}` },
     { title: "Pending", kind: "figure", cell: (job) => number(job.pending) },
-    { title: "Update", kind: "gauge", cell: updateOf },
+    { title: "Update", kind: "gauge", cell: ({ update }) => update && updateInBrief(update) },
     { title: "Why", kind: "prose", cell: (job) => causeOf(job) && note(sentence(causeOf(job))) },
   ];
   const choice = { name: "show", label: "Jobs to show", options };
@@ -91,9 +92,9 @@ function updateCard(update, now) {
       "div",
       { class: "entry update" },
       h("div", { class: "headline" }, badge(update.state), note(facts)),
-      h("p", {}, h("strong", {}, capitalised(update.summary))),
+      update.total > 0 && progressBar(update),
+      h("p", {}, sentence([update.summary, ...tally(update, "working")].join(", "))),
       update.message && h("p", {}, sentence(update.message)),
-      update.total > 0 && progress(update),
     ),
   );
 }
