@@ -14,7 +14,11 @@ from evenhand.model.errors import invalid
 from evenhand.model.phrases import counted
 from evenhand.store import Store, open_store
 
-StateFolderFlag = Annotated[Path | None, typer.Option("--dir", metavar="DIR", help="State in this master's folder.")]
+StateFolderFlag = Annotated[
+    Path | None, typer.Option("--dir", metavar="DIR", help="A master's or a jobs framework's folder.")
+]
+
+_JOBS_MARK = "jobs-format"
 
 _Result = TypeVar("_Result")
 
@@ -43,6 +47,21 @@ def checked_state(records: Mapping[str, bytes], source: object) -> StoredState:
         return decode_state(records)
     except EvenhandError as error:
         raise invalid("", f"{source}: {error}".replace("restore a backup", "use an earlier backup")) from None
+
+
+def holds_jobs(records: Mapping[str, bytes]) -> bool:
+    """Whether they are a jobs framework's, and not a master's."""
+    return _JOBS_MARK in records
+
+
+def checked_jobs(records: Mapping[str, bytes], source: object) -> str:
+    """Reads the records as the jobs framework would, and says how many jobs they hold."""
+    from evenhand.frameworks.jobs import storage
+
+    try:
+        return counted(len(storage.decode(records, str(source))[1]), "job")
+    except EvenhandError as error:
+        raise invalid("", error.message.replace("restore it from a backup", "use an earlier backup")) from None
 
 
 def described(state: StoredState) -> str:

@@ -6,7 +6,15 @@ from typing import Annotated
 
 import typer
 
-from evenhand.cli.backups import StateFolderFlag, call_store, checked_state, chosen_store, described
+from evenhand.cli.backups import (
+    StateFolderFlag,
+    call_store,
+    checked_jobs,
+    checked_state,
+    chosen_store,
+    described,
+    holds_jobs,
+)
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import MasterFlag, StoreFlag
 from evenhand.cli.text import say
@@ -27,7 +35,8 @@ def backup(
 ) -> None:
     """Save the cluster's state in a file.
 
-    It asks the master, or with --dir or --store reads the store itself, whether or not a master runs.
+    It asks the master, or with --dir or --store reads the store itself, whether or not a master runs. Jobs have a
+    store of their own, which needs a backup of its own.
     """
     location = chosen_store(folder, store)
     if location is not None and master is not None:
@@ -37,6 +46,11 @@ def backup(
     if os.path.lexists(file) and not force:
         raise EvenhandError(ErrorCode.CONFLICT, f"{file} exists: choose another name, or add --force to replace it")
     records = call_master(master, lambda operator: operator.backup()) if location is None else _read(location)
+    if holds_jobs(records):
+        jobs = checked_jobs(records, location)
+        write_backup(file, records, replace=force)
+        say(f"Saved {jobs} in {file}. It holds their commands and variables, so keep it private.")
+        return
     state = checked_state(records, location or "the master's store")
     write_backup(file, records, replace=force)
     say(f"Saved {described(state)} in {file}. It holds the cluster's keys, so keep it private.")

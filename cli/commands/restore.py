@@ -9,7 +9,15 @@ from typing import Annotated
 
 import typer
 
-from evenhand.cli.backups import StateFolderFlag, call_store, checked_state, chosen_store, described
+from evenhand.cli.backups import (
+    StateFolderFlag,
+    call_store,
+    checked_jobs,
+    checked_state,
+    chosen_store,
+    described,
+    holds_jobs,
+)
 from evenhand.cli.options import StoreFlag, naming_flags
 from evenhand.cli.text import say
 from evenhand.master.core.restoring import restorable
@@ -32,11 +40,18 @@ def restore_backup(
     store: StoreFlag = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the state that is there.")] = False,
 ) -> None:
-    """Put a backup into a store that no master uses."""
+    """Put a backup into a store that no master or jobs framework uses."""
     location = chosen_store(folder, store)
     if location is None:
         raise invalid("", "say where to restore it: add --dir DIR for a master's folder, or --store URL for etcd")
     records = read_backup(file)
+    if holds_jobs(records):
+        jobs = checked_jobs(records, file)
+        call_store(location, lambda opened: _restore(opened, records, location, force))
+        flag = "--dir" if isinstance(location, Path) else "--store"
+        say(f"Restored {jobs} into {location}.")
+        say(f"Next, start `evenhand serve jobs {flag} {shlex.quote(str(location))}`, with the token that it had.")
+        return
     state = checked_state(records, file)
     records = restorable(records, time.time())
     with _keeping_masters_out(location):
@@ -60,6 +75,11 @@ def _keeping_masters_out(location: Path | str) -> Iterator[None]:
 
 
 async def _restore(store: Store, records: Mapping[str, bytes], location: Path | str, force: bool) -> None:
+    of_jobs = holds_jobs(records)
+    if force and (present := await store.read()) and holds_jobs(present) != of_jobs:
+        kinds = ("jobs", "a master's state")
+        cause = f"{location} holds {kinds[of_jobs]}, and this is a backup of {kinds[not of_jobs]}"
+        raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: choose another store")
     try:
         await restore(store, records, replace=force)
     except EvenhandError as error:
@@ -67,6 +87,8 @@ async def _restore(store: Store, records: Mapping[str, bytes], location: Path | 
             raise
         if store.is_leading:
             message = f"{location} holds a cluster's state already: choose an empty store, or add --force to replace it"
+        elif of_jobs:
+            message = f"another process is using {location}: stop every `evenhand serve jobs` or `evenhand up` on it"
         else:
             leader = f"the master at {store.leader}" if store.leader else "another process"
             message = f"{leader} is using {location}: stop all its masters, and wait for their lease to end"
