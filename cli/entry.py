@@ -75,6 +75,8 @@ def _cure_for(error: EvenhandError) -> str | None:
         return "See your rights with `evenhand token whoami`; an admin gives others with `evenhand token create`."
     if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master"):
         return "Start one with `evenhand up`, or name a running one with --master or EVENHAND_CONFIG."
+    if error.code is ErrorCode.UNAVAILABLE and error.message.endswith("JobsService', is away"):
+        return "An admin starts it with `evenhand serve jobs`, or with `evenhand up` without --no-jobs."
     if error.code is ErrorCode.CONFLICT and re.search(r"\bforc(e|ing) (it|the)\b", error.message):
         return "Add --force to do it anyway."
     return None

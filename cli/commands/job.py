@@ -114,7 +114,7 @@ async def _submit(jobs: Jobs, spec: JobSpec, goal: Goal, as_json: bool) -> int:
         say(job.name)
         if goal == "accepted":
             warn(f"Submitted. See `evenhand job status {job.name}` and `evenhand job logs {job.name}`.")
-    watch = Watch(jobs, job, None, warn)
+    watch = Watch(jobs, job, warn)
     status = await _wait(watch, goal)
     if as_json:
         print_json(job_json(watch.job))
@@ -145,7 +145,7 @@ def apply_file(
             _print_plan(spec.name, applied.plan, applied.status, wait_until)
         status, job = 0, applied.status
         if job is not None:
-            watch = Watch(jobs, job, applied.plan, warn if as_json else say)
+            watch = Watch(jobs, job, warn if as_json else say, changed=applied.plan.changed)
             status, job = await _wait(watch, wait_until), watch.job
             if not (as_json or status) and wait_until == "finished" and job.pending:
                 await _print_why_pending(config, jobs, job)
@@ -307,7 +307,7 @@ def _add_control(action: Callable[[Jobs, str], Awaitable[JobStatus]], descriptio
         elif action is Jobs.kill or job.update is None:
             say(text.summary(job))
         else:
-            say(f"{name}: {text.update_line(job.update)} ({text.counts(job)})")
+            say(text.progress(job))
             if job.update.state is UpdateState.PAUSED:
                 say(text.pause_advice(name))
 

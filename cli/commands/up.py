@@ -50,6 +50,7 @@ def up(
     ] = None,
     attributes: AttributesFlag = None,
     tls: Annotated[bool, typer.Option("--tls", help="Use TLS, so that no local user can pose as the master.")] = False,
+    no_jobs: Annotated[bool, typer.Option("--no-jobs", help="Do not start the jobs framework.")] = False,
     log_format: LogFormatFlag = "text",
 ) -> None:
     """Run a whole cluster on this machine until Ctrl-C."""
@@ -66,25 +67,26 @@ def up(
             port=port,
             http_port=chosen_http_port,
             tls=tls,
+            jobs=not no_jobs,
         )
-        await _run_until_stopped(cluster)
+        await _run_until_stopped(cluster, has_jobs=not no_jobs)
 
     flags = {"agents": "--agents", "dir": "--dir", "work_dir": "--dir", "resources": "--resources"}
     with naming_flags(**flags, port="--port", http_port="--http-port"):
         run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
 
 
-async def _run_until_stopped(cluster: LocalCluster) -> None:
+async def _run_until_stopped(cluster: LocalCluster, *, has_jobs: bool) -> None:
     stop = stop_on_signals()
     async with cluster:
         # Leaving the block kills the tasks, which is too much for a greeting that nobody reads.
         with contextlib.suppress(OSError):
-            await _greet(cluster)
+            await _greet(cluster, has_jobs)
         await until_stopped(stop, cluster.wait_stopped())
         warn("Stopping the cluster and its tasks.")
 
 
-async def _greet(cluster: LocalCluster) -> None:
+async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
     async with Operator(cluster.config) as operator:
         status = await operator.cluster()
     say(f"Evenhand is up at {cluster.address} with {counted(status.agents, 'agent')}: {short_amounts(status.total)}")
@@ -99,4 +101,7 @@ async def _greet(cluster: LocalCluster) -> None:
     size = f"--cpus {format_amount(cpus_each)} " if 0 < cpus_each < 1000 else ""
     say(f"  evenhand run {size}-- echo hello")
     say("  evenhand role list")
+    if has_jobs:
+        say(f"  evenhand job submit {size}-- sleep 60")
+        say("  evenhand job list")
     say("Ctrl-C stops the cluster and its tasks.")

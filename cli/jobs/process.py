@@ -42,6 +42,8 @@ class JobsProcess:
             advertise=self.advertise,
             launch_rate=self.launch_rate,
         )
+        if self.store:
+            say("It serves once no other jobs framework leads the store.")
         async with server:
             with contextlib.suppress(OSError):
                 self._greet(server.address)

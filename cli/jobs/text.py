@@ -50,6 +50,11 @@ def update_line(update: UpdateStatus) -> str:
     return f"{update.summary}: {update.message}" if update.message else update.summary
 
 
+def progress(job: JobStatus, *, with_update: bool = True) -> str:
+    update = f"; update {update_line(job.update)}" if job.update and with_update else ""
+    return f"{job.name}: {counts(job)}{update}"
+
+
 def summary(job: JobStatus) -> str:
     kind = "Service" if job.kind is JobKind.SERVICE else "Batch job"
     if job.ended_at is None:

@@ -4,10 +4,9 @@ from collections.abc import Callable
 from typing import Literal
 
 from evenhand.cli.jobs.calling import PAGE, Poller
-from evenhand.cli.jobs.text import counts, ending, pause_advice, update_line
+from evenhand.cli.jobs.text import counts, ending, pause_advice, progress, update_line
 from evenhand.cli.why_text import sentence
-from evenhand.frameworks.jobs import InstanceState, JobKind, JobPlan, Jobs, JobState, JobStatus, UpdateState
-from evenhand.model import Ranges
+from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
 
 Goal = Literal["accepted", "running", "finished"]
 
@@ -17,18 +16,16 @@ _SETBACKS = (UpdateState.ROLLED_BACK, UpdateState.ABORTED, UpdateState.FAILED)
 class Watch:
     """`applied` is the job as its change left it. Afterwards, `job` is the job as it was last seen."""
 
-    def __init__(self, jobs: Jobs, applied: JobStatus, plan: JobPlan | None, tell: Callable[[str], None]) -> None:
+    def __init__(self, jobs: Jobs, applied: JobStatus, tell: Callable[[str], None], *, changed: bool = True) -> None:
         self.job = self._applied = applied
         self._poller = Poller(jobs, applied.name)
         self._tell = tell
         self._told_progress = ""
         self._told_causes: set[object] = set()
         self._was_paused = False
-        self._renewed = plan.add | plan.replace if plan else Ranges()
         # An update that had ended before is not this command's.
-        has_work = plan is not None and plan.changed and bool(self._renewed | plan.remove)
         update = applied.update
-        self._update_id = update.id if update and (has_work or not update.state.is_terminal) else None
+        self._update_id = update.id if update and (changed or not update.state.is_terminal) else None
 
     async def until(self, goal: Goal) -> str:
         """Why the goal will not be reached, or empty once it has been."""
@@ -38,6 +35,8 @@ class Watch:
                 return failure + await self._first_fault()
             if await self._is_running() if goal == "running" else self._is_finished():
                 return ""
+            if goal == "running" and (failure := self._left_behind()):
+                return failure
             await self._poller.pause()
             self.job = (await self._poller.get()).status
 
@@ -51,6 +50,13 @@ class Watch:
             return f"job {job.name!r} {ending(job)}: {counts(job)}"
         if update and self._update_id not in (None, update.id):
             return f"update {self._update_id} of {job.name!r} was overtaken by update {update.id}: {update.summary}"
+        return ""
+
+    def _left_behind(self) -> str:
+        """Once an update has ended, nothing moves an instance from one version to another."""
+        job, update = self.job, self.job.update
+        if update and update.state.is_terminal and (update.failed or job.version != self._applied.version):
+            return f"not every instance of {job.name!r} runs version {self._applied.version}: {update_line(update)}"
         return ""
 
     async def _first_fault(self) -> str:
@@ -84,10 +90,9 @@ class Watch:
     def _report(self) -> None:
         job = self.job
         update = job.update if self._update_id is not None else None
-        progress = f"{update_line(update)} ({counts(job)})" if update else counts(job)
-        if progress != self._told_progress:
-            self._tell(f"{job.name}: {progress}")
-            self._told_progress = progress
+        if (line := progress(job, with_update=update is not None)) != self._told_progress:
+            self._tell(line)
+            self._told_progress = line
         is_paused = update is not None and update.state is UpdateState.PAUSED
         if is_paused and not self._was_paused:
             self._tell(f"  {pause_advice(job.name)}")

@@ -43,6 +43,8 @@ async def job_or_nothing_called(config: ClientConfig, name: str) -> JobStatus:
     try:
         return await explain_job(config, name)
     except EvenhandError as error:
+        if error.code is ErrorCode.FORBIDDEN:
+            raise
         if error.code in (ErrorCode.NOT_FOUND, ErrorCode.INVALID):
             message = f"there is no job, framework, role, task or agent {name!r}"
             raise EvenhandError(ErrorCode.NOT_FOUND, message) from None

@@ -50,8 +50,12 @@ class Shell:
         assert "a bug" not in result.stderr
         return result.stderr
 
-    def up(self, *arguments, **options):
-        return self._start_until("Ctrl-C stops", "up", "--port", 0, *arguments, **options)
+    def up(self, *arguments, jobs=False, **options):
+        flags = () if jobs else ("--no-jobs",)
+        return self._start_until("Ctrl-C stops", "up", "--port", 0, *flags, *arguments, **options)
+
+    def jobs(self, *arguments, **options):
+        return self._start_until("Ctrl-C and SIGTERM", "serve", "jobs", *arguments, **options)
 
     def master(self, *arguments, **options):
         return self._start_until("evenhand serve agent", "serve", "master", "--port", 0, *arguments, **options)

@@ -1,0 +1,263 @@
+"""`job`, `why JOB` and `serve jobs`. Most commands run in this process, which is far cheaper than starting them."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import stat
+from typing import NamedTuple
+
+import pytest
+
+from evenhand.cli.entry import _exit_status
+from evenhand.client import read_config
+from evenhand.frameworks.jobs import Jobs, JobSpec
+from evenhand.model import Resources
+from tests.cli.shell import Shell, finish
+from tests.local.processes import alive
+from tests.waiting import eventually, wait_until
+
+SERVICE = """
+name = "web"
+role = "web"
+instances = {instances}
+command = "{command}"
+ports = 1
+[update]
+watch = "{watch}"
+start_deadline = "{deadline}"
+{more}
+"""
+
+
+class Result(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+class Commands:
+    def __init__(self, capsys, folder):
+        self._capsys, self.file = capsys, folder / "web.toml"
+
+    def __call__(self, *arguments):
+        return Result(_exit_status(list(map(str, arguments))), *self._capsys.readouterr())
+
+    def output(self, *arguments):
+        result = self(*arguments)
+        assert result.status == 0, result.err
+        return result.out
+
+    def json(self, *arguments):
+        return json.loads(self.output(*arguments, "--json"))
+
+    def error(self, *arguments, status=1):
+        result = self(*arguments)
+        assert result.status == status and "error: " in result.err and "a bug" not in result.err, result
+        return result.err
+
+    def service(self, instances=2, command="sleep 300", watch="50ms", deadline="60s", more=""):
+        self.file.write_text(
+            SERVICE.format(instances=instances, command=command, watch=watch, deadline=deadline, more=more)
+        )
+        return "job", "apply", self.file
+
+
+@pytest.fixture
+def commands(capsys, tmp_path):
+    return Commands(capsys, tmp_path)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with contextlib.closing(Shell(tmp_path_factory.mktemp("jobs"))) as shell:
+        up = shell.up("--resources", "cpus:3;mem:4Gi;ports:[31100-31109]", jobs=True)
+        assert "evenhand job submit -- sleep 60" in up.greeting
+        yield shell
+        up.terminate()
+        result = finish(up)
+        assert (result.returncode, result.stderr) == (0, "Stopping the cluster and its tasks.\n")
+
+
+@pytest.fixture
+def evenhand(cluster, commands, monkeypatch):
+    monkeypatch.setenv("EVENHAND_CONFIG", str(cluster.config_path))
+    yield commands
+
+    async def kill_all(jobs):
+        return not [await jobs.kill(job.name) for job in await jobs.list()]
+
+    ask(cluster, lambda jobs: eventually(lambda: kill_all(jobs)))
+
+
+def ask(shell, call):
+    async def connected():
+        async with Jobs(read_config(shell.config_path)) as jobs:
+            return await call(jobs)
+
+    return asyncio.run(connected())
+
+
+def read_until(stream, text):
+    assert any(text in line for line in stream), f"it ended without saying {text!r}"
+
+
+def test_an_array_is_submitted_and_found_again(evenhand, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    script = "echo $EVENHAND_TASK_INDEX/$EVENHAND_TASK_COUNT $WORD $(pwd); echo oops >&2"
+    flags = ("--count", 2, "--env", "WORD=hi", "--cwd", ".", "--role", "eng", "--cpus", "500m")
+    (name,) = evenhand.output("job", "submit", *flags, "sh", "-c", script).splitlines()
+    assert evenhand.output("job", "logs", name, "--instance", 1, "--follow") == f"1/2 hi {tmp_path}\n"
+    wait_until(lambda: evenhand.json("job", "status", name)["state"] == "finished")
+    assert evenhand("job", "logs", name, "--stderr")[1:] == (
+        "oops\n",
+        "This is instance 0 of 2. Choose another with --instance.\n",
+    )
+    assert "no instance 2: they go from 0 to 1" in evenhand.error("job", "logs", name, "--instance", 2)
+    assert evenhand.json("job", "status", name)["resources"] == {"cpus": 0.5, "mem": 128}
+    assert [(job["name"], job["finished"]) for job in evenhand.json("job", "list", "--role", "eng")] == [(name, 2)]
+
+
+def test_a_job_that_fails_is_followed_through_its_retry_and_gives_the_cause(evenhand):
+    script = "echo try $EVENHAND_TASK_ATTEMPT; exit 3"
+    evenhand.output("job", "submit", "--name", "flaky", "--retries", 1, "sh", "-c", script)
+    followed = evenhand("job", "logs", "flaky", "--follow")
+    # On a slow machine the first launch is over and the second under way before the command looks.
+    assert followed.out in ("try 1\ntry 2\n", "try 2\n") and followed.status == 0
+    assert "failed(3)" in evenhand.output("job", "status", "flaky")
+    error = evenhand.error("job", "submit", "--time-limit", "100ms", "--wait-until", "finished", "sleep", 300)
+    assert "time limit" in error and "--instance 0 --stderr" in error
+
+
+def test_a_job_that_waits_says_why(evenhand):
+    evenhand.output("job", "submit", "--name", "big", "--role", "big", "--cpus", 9, "--count", 1200, "true")
+    assert "add --follow" in evenhand.error("job", "logs", "big")
+    assert "--name: " in evenhand.error("job", "submit", "--name", "big", "true")
+    wait_until(lambda: "'big' in role big" in evenhand.output("why", "big", "--kind", "job"))
+    job, role = evenhand.json("why", "big")
+    assert (job["kind"], role["kind"], job.keys()) == ("job", "role", role.keys())
+    assert job["waiting"][0]["reasons"][0]["kind"] == "fits_no_agent"
+    assert [each["index"] for each in evenhand.json("job", "status", "big")["instances"]] == list(range(1200))
+    assert "--all also shows 1150 other instances" in evenhand.output("job", "status", "big")
+    assert "there is no job, framework, role" in evenhand.error("why", "nobody")
+    assert evenhand.json("job", "kill", "big")["killed"] == 1200
+
+
+def test_the_list_has_the_live_jobs_and_those_that_ended_last(evenhand, cluster):
+    async def fill(jobs):
+        for number in range(23):
+            await jobs.submit(JobSpec(f"j{number}", "true", role="many", resources=Resources.of(cpus=9)))
+        for number in reversed(range(1, 23)):
+            await jobs.kill(f"j{number}")
+
+    ask(cluster, fill)
+    listed = evenhand("job", "list", "--role", "many")
+    assert [line.split()[0] for line in listed.out.splitlines()[1:]] == [f"j{number}" for number in range(21)]
+    assert listed.err == "--all also shows 2 jobs that ended earlier.\n"
+    assert len(evenhand.json("job", "list", "--role", "many", "--all")) == 23
+
+
+def test_a_service_grows_beyond_the_room_and_a_bad_version_is_rolled_back(evenhand):
+    assert "Add 2 instances: 0-1" in evenhand.output(*evenhand.service(), "--dry-run")
+    assert "web" not in [job["name"] for job in evenhand.json("job", "list") if job["ended_at"] is None]
+    evenhand.output(*evenhand.service(), "--wait-until", "finished")
+
+    error = evenhand.error(*evenhand.service(command="exit 3", watch="1s"), "--wait-until", "finished")
+    assert "rolled back" in error and "exited with 3" in error
+    assert "nothing changes" in evenhand.output(*evenhand.service(), "--wait-until", "finished")
+
+    stuck = evenhand.service(command="sleep 301", more='min_available = "100%"')
+    assert f"{evenhand.file}: update.min_available: " in evenhand.error(*stuck, status=2)
+
+    grown = evenhand.output(*evenhand.service(instances=5, deadline="3s"), "--wait-until", "finished")
+    assert "rolled forward, 2 pending" in grown and "cluster is full" in grown.partition("forward, 2 pending")[2]
+    job = evenhand.json("job", "status", "web")
+    assert (job["running"], job["pending"], job["update"]["state"]) == (3, 2, "rolled_forward")
+    assert [(each["agent_id"], len(each["ports"])) for each in job["instances"]][2:4] == [("agent-1", 1), (None, 0)]
+
+
+def test_running_means_the_applied_version_and_a_canary_is_watched_through_its_pause(evenhand, cluster):
+    evenhand.output(*evenhand.service(), "--wait-until", "finished")
+    apply = evenhand.service(command="sleep 301")
+    watcher = cluster.start(*apply, "--canary", "[1]", "--wait-until", "running")
+    read_until(watcher.stdout, "evenhand job resume web")
+    assert [each["version"] for each in evenhand.json("job", "status", "web")["instances"]] == [1, 2]
+    assert "evenhand job resume web" in evenhand.output("why", "web")
+    assert watcher.poll() is None
+    assert "rolling forward" in evenhand.output("job", "resume", "web")
+    assert finish(watcher).returncode == 0
+    instances = evenhand.json("job", "status", "web")["instances"]
+    assert [(each["state"], each["version"]) for each in instances] == [("running", 2)] * 2
+
+
+def test_an_update_is_paused_rolled_back_and_aborted(evenhand):
+    applied = evenhand.json(*evenhand.service(instances=1, watch="1h"), "--wait-until", "running")
+    assert (applied["plan"]["add"], applied["job"]["running"]) == ([[0, 0]], 1)
+    assert evenhand.json("job", "pause", "web")["update"]["state"] == "paused"
+    assert evenhand.json("job", "abort", "web")["update"]["state"] == "aborted"
+    assert "no update to resume" in evenhand.error("job", "resume", "web")
+    evenhand.output(*evenhand.service(instances=2, watch="1h"))
+    assert evenhand.json("job", "rollback", "web")["update"]["state"] in ("rolling_back", "rolled_back")
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--time-limit", "soon"], "--time-limit: 'soon'"),
+        (["--retries", -1], "--retries: "),
+        (["--priority", 5000], "--priority: "),
+        (["--launch-rate", 0], "--launch-rate: "),
+        (["--name", ""], "--name: "),
+        (["--cwd", ""], "--cwd: "),
+        (["--role", "a b"], "--role: "),
+        (["--count", 100_001], "--count"),
+        (["--env", "EVENHAND_JOB=x"], "--env: "),
+    ],
+)
+def test_a_bad_flag_of_submit_is_named(commands, flags, named):
+    assert named in commands.error("job", "submit", *flags, "true", status=2)
+
+
+@pytest.mark.parametrize("canary", ["3", "0,2", "-1", "one"])
+def test_a_bad_canary_is_named(commands, canary):
+    assert "--canary: " in commands.error(*commands.service(), "--canary", canary, status=2)
+
+
+def test_jobs_have_a_backup_of_their_own(evenhand, cluster, tmp_path):
+    evenhand.output("job", "submit", "--cpus", 9, "true")
+    count, state = len(evenhand.json("job", "list", "--all")), cluster.config_path.parent
+    assert f"Saved {count} job" in evenhand.output("backup", tmp_path / "file", "--dir", state / "jobs")
+    assert f"Restored {count} job" in evenhand.output("restore", tmp_path / "file", "--dir", tmp_path / "copy")
+    assert "holds a master's state" in evenhand.error("restore", tmp_path / "file", "--dir", state, "--force")
+    assert "another process" in evenhand.error("restore", tmp_path / "file", "--dir", state / "jobs", "--force")
+
+
+def test_serve_jobs_keeps_its_token_and_tasks_and_a_watch_outlasts_it(user, commands, held, monkeypatch):
+    monkeypatch.setenv("EVENHAND_CONFIG", str(user.config_path))
+    assert "evenhand serve jobs" in commands.error("job", "list")
+    assert "there is no job, framework" in commands.error("why", "held")
+    server, token = user.jobs(), user.home / ".evenhand/jobs/jobs.token"
+    first_token = token.read_text()
+    assert stat.S_IMODE(token.stat().st_mode) == 0o600
+    assert "has a jobs framework already" in user.error("serve", "jobs", "--dir", "other", status=1)
+
+    watcher = user.start("job", "submit", "--name", "held", "--wait-until", "finished", *held.argv)
+    read_until(watcher.stderr, "held: 1 running")
+    processes = held.wait_started()
+    server.terminate()
+    stopped = finish(server)
+    assert stopped.returncode == 0 and "Its tasks keep running" in stopped.stderr
+    assert commands("why", "agent-1")[::2] == (0, "")
+    read_until(watcher.stderr, "Waiting for an answer")
+
+    # The folder's token is enough.
+    server = user.jobs("--master", read_config(user.env.pop("EVENHAND_CONFIG")).master)
+    read_until(watcher.stderr, "answers again")
+    watcher.send_signal(signal.SIGINT)
+    interrupted = finish(watcher)
+    assert (interrupted.returncode, interrupted.stdout) == (130, "held\n") and "The job goes on" in interrupted.stderr
+    assert alive(processes) and held.starts == 1 and token.read_text() == first_token
+    assert commands.json("job", "status", "held")["running"] == 1
+
+    commands.output("token", "revoke", "jobs")
+    assert finish(server).returncode == 1

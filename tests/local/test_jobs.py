@@ -1,0 +1,61 @@
+import dataclasses
+
+import pytest
+
+from evenhand.client import Operator
+from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec
+from evenhand.local import LocalCluster
+from evenhand.local.jobs_token import delegate_config
+from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
+from tests.waiting import eventually
+
+
+async def launches_once_running(jobs):
+    (instance,) = (details := await jobs.get("web")).instances
+    return details.status.running and instance.started_at and instance.launches
+
+
+async def test_a_service_returns_with_the_cluster_even_if_the_token_was_lost(tmp_path):
+    cluster = LocalCluster(dir=tmp_path, resources="cpus:1", jobs=True)
+    async with cluster, Jobs(cluster.config) as jobs:
+        await jobs.apply(JobSpec("web", "sleep 300", kind=JobKind.SERVICE))
+        assert await eventually(lambda: launches_once_running(jobs)) == 1
+    (tmp_path / "jobs/jobs.token").unlink()
+    async with cluster, Jobs(cluster.config) as jobs, Operator(cluster.config) as operator:
+        assert await eventually(lambda: launches_once_running(jobs)) == 2
+        await operator.revoke_token("jobs")
+        with pytest.raises(EvenhandError, match="revoked"):
+            await cluster.wait_stopped()
+        await operator.teardown_framework("jobs")
+
+        async def is_empty():
+            return not (await operator.cluster()).tasks
+
+        await eventually(is_empty)
+
+
+async def test_only_a_delegate_token_is_used_and_no_other_is_replaced(tmp_path):
+    async with LocalCluster(agents=0) as cluster, Operator(cluster.config) as operator:
+
+        async def config_of(principal):
+            return dataclasses.replace(cluster.config, token=await operator.create_token(principal))
+
+        async def refusal(config, folder=tmp_path, **options):
+            with pytest.raises(EvenhandError) as raised:
+                await delegate_config(config, folder, **options)
+            return raised.value
+
+        delegate = await config_of(Principal("own", TokenKind.DELEGATE))
+        assert await delegate_config(delegate, tmp_path) == delegate
+
+        steve = await config_of(Principal("jobs", roles=["eng"], user="steve"))
+        assert "of the kind user" in (await refusal(steve)).message
+        assert (await refusal(cluster.config, renew=True)).code is ErrorCode.CONFLICT
+        await operator.revoke_token("jobs")
+
+        (tmp_path / "file").touch()
+        assert (await refusal(cluster.config, tmp_path / "file")).field == "dir"
+        made = await delegate_config(cluster.config, tmp_path)
+        assert (await refusal(cluster.config, tmp_path / "other")).code is ErrorCode.CONFLICT
+        assert await delegate_config(cluster.config, tmp_path) == made
+        assert await operator.authenticate(made.token) == Principal("jobs", TokenKind.DELEGATE)
