@@ -40,7 +40,7 @@ def restore_backup(
     store: StoreFlag = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the state that is there.")] = False,
 ) -> None:
-    """Put a backup into a store that no master or jobs framework uses."""
+    """Put a backup into a store that is not in use."""
     location = chosen_store(folder, store)
     if location is None:
         raise invalid("", "say where to restore it: add --dir DIR for a master's folder, or --store URL for etcd")

@@ -44,7 +44,7 @@ from evenhand.model.errors import invalid
 from evenhand.model.phrases import duration
 from evenhand.wire.channels import DEFAULT_HOST, DEFAULT_PORT, checked_address, is_loopback, split_address
 
-app = typer.Typer(name="serve", help="Run a master, an agent or the jobs framework, for a cluster of many machines.")
+app = typer.Typer(name="serve", help="Run a master, an agent or the jobs framework on its own.")
 
 _DEFAULTS = MasterSettings()
 
