@@ -93,6 +93,8 @@ class JobsApi:
         try:
             return await self._operator.authenticate(token)
         except EvenhandError as error:
+            if error.code is ErrorCode.NOT_FOUND:
+                raise EvenhandError(ErrorCode.UNAUTHENTICATED, "the token is unknown or was revoked") from None
             if error.code is ErrorCode.NOT_LEADER:
                 raise EvenhandError(ErrorCode.UNAVAILABLE, error.message) from None
             raise

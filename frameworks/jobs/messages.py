@@ -121,7 +121,9 @@ def write_plan(plan: JobPlan) -> pb.JobPlan:
 
 
 def read_plan(message: pb.JobPlan) -> JobPlan:
-    ranges = {name: Ranges((span.first, span.last) for span in getattr(message, name).spans) for name in _PLAN_RANGES}
+    ranges: dict[str, Any] = {
+        name: Ranges((span.first, span.last) for span in getattr(message, name).spans) for name in _PLAN_RANGES
+    }
     return JobPlan(**_read(JobPlan, message, _PLAN_RANGES) | ranges)
 
 

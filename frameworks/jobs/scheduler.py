@@ -202,7 +202,9 @@ class Scheduler:
             offered = [lines.by_id[entry_id] for entry_id in offer.entries if entry_id in lines.by_id]
             for line in sorted(offered, key=lambda line: line.want.rank):
                 units = min(offer.entries[line.id], _MOST_TASKS_PER_OFFER - len(tasks))
-                tasks += self._fill(line, offer, units, launchers)
+                tasks += self._fill(line, offer, units, launchers, is_first=not tasks)
+                if tasks and tasks[0].replaces:
+                    break
             self.shared.effects.actions.append(Accept(offer, tasks) if tasks else Decline(offer))
             self.restate(offer.role)
         # At once, or the demand that follows would still count what has just been launched.
@@ -210,7 +212,9 @@ class Scheduler:
             self._stale.add(serial)
             self._sync_if_stale(serial)
 
-    def _fill(self, line: Line, offer: Offer, units: int, launchers: dict[int, None]) -> list[TaskSpec]:
+    def _fill(
+        self, line: Line, offer: Offer, units: int, launchers: dict[int, None], *, is_first: bool
+    ) -> list[TaskSpec]:
         tasks: list[TaskSpec] = []
         line.waiting, passed = None, set[int]()
         while len(tasks) < units and self.shared.pace.allowed(self.shared.now):
@@ -220,7 +224,8 @@ class Scheduler:
             passed.add(serial)
             self._sync_if_stale(serial)
             if serial in line.counts:
-                tasks += self.catalogue.by_serial[serial].place(line.want, offer, units - len(tasks))
+                job = self.catalogue.by_serial[serial]
+                tasks += job.place(line.want, offer, units - len(tasks), is_first=is_first)
                 launchers[serial] = None
         return [dataclasses.replace(task, demand_id=line.id) for task in tasks]
 

@@ -44,7 +44,7 @@ class Batch(Job):
         self.specs[self.record.version] = self.shared.effects.specs[self.record.serial, self.record.version] = spec
         self.set_version(self.record.version)
 
-    def place(self, want: Want, offer: Offer, units: int) -> list[TaskSpec]:
+    def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
         tasks = []
         for _ in range(min(units, self.queued, self.launches_allowed)):
             index = heapq.heappop(self._ready) if self._ready else len(self.instances)

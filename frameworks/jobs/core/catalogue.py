@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
 
 from evenhand.frameworks.jobs.core.batch import Batch, differs_in_priority_only
@@ -23,8 +23,6 @@ MAX_ENDED_INSTANCES = 200_000
 _WRITERS = (TokenKind.ADMIN, TokenKind.USER)
 _OVERSEERS = (TokenKind.ADMIN, TokenKind.READ_ONLY)
 _STEM = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
-# The rest are for the roles of older versions that still run.
-_MOST_ROLES, _MOST_ROLE_LEVELS = MAX_ROLES // 2, MAX_ROLE_LEVELS // 2
 
 StoredJob = tuple[JobRecord, dict[int, JobSpec], dict[int, Instance]]
 
@@ -37,7 +35,8 @@ class Catalogue:
         self._by_name: dict[str, Job] = {}
         self._ended: OrderedDict[Job, None] = OrderedDict()
         self._ended_instances = 0
-        self._open_by_role: dict[str, set[Job]] = {}
+        self._roles_of: dict[Job, set[str]] = {}
+        self._jobs_by_role: Counter[str] = Counter()
         for each in sorted(stored, key=lambda each: each[0].serial):
             self._add(*each)
         for job in sorted((job for job in self.by_serial.values() if job.has_ended), key=_ended_at):
@@ -46,7 +45,7 @@ class Catalogue:
     @property
     def roles(self) -> Collection[str]:
         """Of the jobs that have not ended."""
-        return self._open_by_role.keys()
+        return self._jobs_by_role.keys()
 
     def find(self, caller: Principal, name: str) -> Job:
         check_job_name(name)
@@ -74,10 +73,8 @@ class Catalogue:
         if create_only or job.record.killed or job.spec.kind is not spec.kind:
             cure = "wait until it has" if job.record.killed else "kill it first, or choose another name"
             raise _conflict(f"the {job.spec.kind.value} job {quoted(spec.name)} has not ended: {cure}", "name")
-        role = job.spec.role
         plan = _update(job, spec, dry_run) if isinstance(job, Service) else _reprioritise(job, spec, dry_run)
-        if job.spec.role != role:
-            self._open_by_role.setdefault(spec.role, set()).add(job)
+        self._file_roles(job)
         return plan, None if dry_run else job
 
     def control(self, caller: Principal, name: str, action: JobAction) -> Job:
@@ -104,10 +101,7 @@ class Catalogue:
         """Keeps an ended job among the latest."""
         if job in self._ended:
             return
-        for role in [role for role, jobs in self._open_by_role.items() if job in jobs]:
-            self._open_by_role[role].remove(job)
-            if not self._open_by_role[role]:
-                del self._open_by_role[role]
+        self._file_roles(job)
         self._ended[job] = None
         self._ended_instances += len(job.instances)
         while len(self._ended) > MAX_ENDED_JOBS or self._ended_instances > MAX_ENDED_INSTANCES:
@@ -137,9 +131,15 @@ class Catalogue:
         spec = specs[record.version]
         job = (Service if spec.kind is JobKind.SERVICE else Batch)(self._shared, record, specs, instances)
         self.by_serial[record.serial] = self._by_name[spec.name] = job
-        if not job.has_ended:
-            self._open_by_role.setdefault(spec.role, set()).add(job)
+        self._file_roles(job)
         return job
+
+    def _file_roles(self, job: Job) -> None:
+        """Those of its older versions too, to which it may roll back."""
+        self._jobs_by_role -= Counter(self._roles_of.pop(job, ()))
+        if not job.has_ended:
+            self._roles_of[job] = {spec.role for spec in job.specs.values()}
+            self._jobs_by_role.update(self._roles_of[job])
 
     def _delete(self, job: Job) -> None:
         effects, serial = self._shared.effects, job.record.serial
@@ -150,10 +150,10 @@ class Catalogue:
         effects.instances.update(dict.fromkeys((serial, index) for index in job.instances))
 
     def _check_room_for_role(self, role: str) -> None:
-        if role not in self._open_by_role:
-            roles = [*self._open_by_role, role]
-            if len(roles) > _MOST_ROLES or count_levels(roles) > _MOST_ROLE_LEVELS:
-                most = f"{_MOST_ROLES} roles, with {_MOST_ROLE_LEVELS} levels between them"
+        if role not in self._jobs_by_role:
+            roles = [*self._jobs_by_role, role]
+            if len(roles) > MAX_ROLES or count_levels(roles) > MAX_ROLE_LEVELS:
+                most = f"{MAX_ROLES} roles, with {MAX_ROLE_LEVELS} levels between them"
                 raise EvenhandError(ErrorCode.OVERLOADED, f"jobs that have not ended may use {most}", "role")
 
     def _free_name(self, spec: JobSpec, serial: int) -> str:

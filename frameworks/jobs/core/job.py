@@ -85,8 +85,8 @@ class Job(abc.ABC):
         self.shared.lines.set_wants(self.record.serial, asked)
 
     @abc.abstractmethod
-    def place(self, want: Want, offer: Offer, units: int) -> list[TaskSpec]:
-        """The tasks to launch on up to `units` of the offer."""
+    def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+        """The tasks to launch on up to `units` of the offer. A replacing launch must have its offer to itself."""
 
     @abc.abstractmethod
     def _advance(self) -> dict[Want, int]: ...

@@ -53,7 +53,7 @@ class Keeper:
     def wants(self) -> dict[Want, int]:
         return {want: len(instances) for want, instances in self._needs.items()}
 
-    def place(self, want: Want, offer: Offer, units: int) -> list[TaskSpec]:
+    def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
         tasks: list[TaskSpec] = []
         for instance in self._needs.get(want, ()):
             if len(tasks) >= units or not self._service.launches_allowed:
@@ -62,7 +62,8 @@ class Keeper:
                 continue
             room = self._own_room(instance)
             if room is not None and room.agent_id == offer.agent_id:
-                tasks.append(self._launch(instance, room, replaces=room))
+                if is_first and not tasks:
+                    return [self._launch(instance, room, replaces=room)]
             elif want == self._fresh_wants.get(instance.version):
                 if self._is_full(offer.agent_id):
                     break

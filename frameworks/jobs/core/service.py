@@ -19,6 +19,10 @@ class Service(Rollout):
     def __init__(
         self, shared: Shared, record: JobRecord, specs: dict[int, JobSpec], instances: dict[int, Instance]
     ) -> None:
+        if not record.killed:
+            # A kill that never went out was within the minimum then, but may not be now. It is decided again.
+            for attempt in (attempt for instance in instances.values() for attempt in instance.attempts):
+                attempt.killed = False
         super().__init__(shared, record, specs, instances)
         self._keeper: Keeper | None = None
 
@@ -31,8 +35,8 @@ class Service(Rollout):
             self.updater.abort("the job was killed")
         super().kill()
 
-    def place(self, want: Want, offer: Offer, units: int) -> list[TaskSpec]:
-        return [] if self._keeper is None else self._keeper.place(want, offer, units)
+    def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+        return [] if self._keeper is None else self._keeper.place(want, offer, units, is_first=is_first)
 
     def _advance(self) -> dict[Want, int]:
         wanting, self._keeper = self._keeper.wanting if self._keeper else {}, None

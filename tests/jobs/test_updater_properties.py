@@ -1,0 +1,211 @@
+"""Whatever is applied, asked and broken, no kill takes a service below its minimum, and every update ends."""
+
+import math
+from fractions import Fraction
+
+from hypothesis import Phase, event, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+
+from evenhand.agent.core import Exited
+from evenhand.frameworks.jobs import UpdateState
+from evenhand.model import Constraint, ErrorCode, EvenhandError, TaskReason
+from tests.jobs.rig import CHECK, Rig, cpus, service
+
+MOST_INSTANCES, WATCH, DEADLINE, GRACE = 6, 5, 20, 5
+# In each direction, an instance can stall, wait for room, be launched three times and be watched.
+LONGEST_UPDATE = 2 * MOST_INSTANCES * (9 * (DEADLINE + GRACE) + 3 * WATCH)
+
+policies = st.fixed_dictionaries(
+    {
+        "batch_size": st.integers(1, 3),
+        "watch_seconds": st.just(WATCH),
+        "start_deadline_seconds": st.just(DEADLINE),
+        "min_available": st.sampled_from([None, None, 1, 2, 3, "50%", "80%", "100%"]),
+        "surge": st.sampled_from([0, 0, 1, 2]),
+        "max_failures": st.sampled_from([0, 0, 1, 5]),
+        "rollback": st.sampled_from([True, True, False]),
+        "fail_pending": st.sampled_from([False, False, True]),
+        "canary": st.sampled_from([(), (), (0,)]),
+    }
+)
+versions = st.builds(
+    service,
+    st.sampled_from(["good 1", "good 2", "good 3", "stubborn", "sick", "exit 0.5 1", "exit 3 1", "exit 12 0"]),
+    st.sampled_from([4, 4, 4, 1, 2, 3, 5, MOST_INSTANCES]),
+    update=policies,
+    resources=st.sampled_from([cpus(1), cpus(1), cpus(2), cpus(0.5)]),
+    health=st.sampled_from([CHECK, CHECK, None]),
+    ports=st.sampled_from([0, 1]),
+    max_per_agent=st.sampled_from([0, 0, 0, 2]),
+    constraints=st.sampled_from([(), (), (), (Constraint.parse("rack=other"),)]),
+)
+picks = st.integers(0, 100)
+jobs_is_up = precondition(lambda self: self.rig.node.scheduler is not None)
+
+
+def promised(policy, sizes, serving):
+    """The least that the docs promise, for an update between these sizes that finds so many instances serving."""
+    size = min(sizes)
+    if policy.min_available is None:
+        return min(size, serving) - 1
+    if isinstance(policy.min_available, int):
+        return min(size, policy.min_available)
+    return math.ceil(Fraction(int(policy.min_available[:-1]), 100) * size)
+
+
+class Updates(RuleBasedStateMachine):
+    @initialize(sizes=st.lists(st.integers(2, 5), min_size=2, max_size=3), rival=st.booleans(), spec=versions)
+    def start(self, sizes, rival, spec):
+        self.rig = Rig(*sizes)
+        self.rig.on_kill = self.check_kill
+        self.minimum, self.breaches, self.draining = 0, [], set()
+        self.rig.roll_out(service("good 0", 4, update={"watch_seconds": WATCH}))
+        self.undo = None
+        if rival:
+            self.rig.add_rival()
+        self.apply(spec)
+
+    def check_kill(self, process, served):
+        """A drain's deadline and the return of a task that was given up are not the updater's doing."""
+        rig, agent = self.rig, process.machine.spec.id
+        record = rig.master.core.cluster.tasks.get(process.launch.launch_id)
+        is_ours = not (record and record.kill and record.kill.reason is TaskReason.AGENT_DRAINED)
+        stays_up = any(other.serves and other.index == process.index for other in rig.processes())
+        if served and is_ours and not stays_up and not self.is_disturbed:
+            event("a serving instance was stopped")
+            if rig.serving() < self.minimum:
+                self.breaches.append(f"killing {process.index} on {agent} left {rig.serving()} of {self.minimum}")
+
+    is_disturbed = False
+
+    @jobs_is_up
+    @rule(spec=versions)
+    def apply(self, spec):
+        rig = self.rig
+        if not rig.status().update.state.is_terminal:
+            self.let_it_end()
+        sizes = (spec.instances, sum(each.version != 0 for each in rig.job().instances.values()))
+        minimum, self.minimum = self.minimum, promised(spec.update, sizes, rig.serving())
+        try:
+            changed = rig.apply(spec).changed
+        except EvenhandError as error:
+            assert error.field == "update.min_available" and not spec.update.surge
+            assert spec.update.min_available is not None
+            changed = False
+        self.minimum, self.undo = (self.minimum, (spec.update, sizes)) if changed else (minimum, self.undo)
+
+    @jobs_is_up
+    @rule(action=st.sampled_from(["pause", "resume", "abort", "rollback"]))
+    def control(self, action):
+        minimum = self.minimum
+        if action == "rollback":
+            if self.undo is None:
+                return
+            if self.rig.status().update.state.is_terminal:
+                self.minimum = promised(*self.undo, self.rig.serving())
+        try:
+            self.rig.control(action)
+        except EvenhandError as error:
+            assert error.code is ErrorCode.CONFLICT and self.rig.status().update.state.is_terminal
+            self.minimum = minimum
+
+    @rule(seconds=st.sampled_from([0.5, 1, 3, 7, 30]))
+    def wait(self, seconds):
+        self.rig.advance(seconds)
+
+    @rule(pick=picks, how=st.sampled_from(["exit", "fall ill"]))
+    def break_a_task(self, pick, how):
+        if processes := self.rig.processes():
+            process = processes[pick % len(processes)]
+            if how == "exit":
+                process.machine.end(process, Exited(exit_code=1))
+            else:
+                process.machine.judge(process, False)
+            self.rig.settle()
+
+    @jobs_is_up
+    @rule(moment=st.sampled_from(["now", "store", "act"]))
+    def crash_jobs(self, moment):
+        if moment == "now":
+            self.rig.node.crash()
+        else:
+            self.rig.node.crash_at = moment
+
+    @precondition(lambda self: self.rig.node.scheduler is None)
+    @rule()
+    def start_jobs(self):
+        self.rig.restart_jobs()
+
+    @rule()
+    def restart_master(self):
+        self.rig.restart_master()
+
+    @rule(pick=picks)
+    def drain_or_activate(self, pick):
+        agent = self.rig.machines[pick % len(self.rig.machines)].spec.id
+        self.draining ^= {agent}
+        if agent in self.draining:
+            self.rig.master.operations.drain_agent(agent, 40)
+        else:
+            self.rig.master.operations.activate_agent(agent)
+        self.rig.settle()
+
+    @rule(pick=picks, seconds=st.sampled_from([3, 90]))
+    def cut_off_an_agent(self, pick, seconds):
+        """The master's word on its tasks is out of date meanwhile, which no updater can make up for."""
+        machine = self.rig.machines[pick % len(self.rig.machines)]
+        self.is_disturbed = True
+        machine.disconnect()
+        self.rig.advance(seconds)
+        machine.connect()
+        if self.rig.node.scheduler is None:
+            self.rig.restart_jobs()
+        self.rig.settle()
+        self.is_disturbed = False
+
+    @rule()
+    def add_room(self):
+        if len(self.rig.machines) < 5:
+            self.rig.add_machine(3)
+            self.rig.settle()
+
+    @invariant()
+    def the_minimum_held(self):
+        assert not self.breaches
+
+    def let_it_end(self):
+        rig = self.rig
+        rig.node.crash_at = None
+        for _ in range(2):
+            if rig.status().update.state is UpdateState.PAUSED:
+                rig.control("resume")
+            rig.run_until(
+                lambda: rig.status().update.state.name not in ("ROLLING_FORWARD", "ROLLING_BACK"), LONGEST_UPDATE
+            )
+        assert rig.status().update.state.is_terminal
+        event(rig.status().update.state.value)
+
+    def teardown(self):
+        if not hasattr(self, "rig"):
+            return
+        rig = self.rig
+        rig.node.crash_at = None
+        if rig.node.scheduler is None:
+            rig.restart_jobs()
+        self.let_it_end()
+        rig.advance(2 * GRACE)
+        assert not self.breaches
+        known = {attempt.task_id for each in rig.job().instances.values() for attempt in each.attempts}
+        assert {process.launch.task.id for process in rig.processes()} <= known
+        self.is_disturbed = True
+        rig.control("kill")
+        rig.run_until(lambda: rig.status().state.is_terminal, 2 * GRACE)
+        assert not rig.processes()
+        assert not rig.master.core.cluster.allocator.framework_usage(rig.node.session.framework_id).used
+
+
+TestUpdates = Updates.TestCase
+TestUpdates.settings = settings(
+    max_examples=max(60, settings().max_examples // 2), stateful_step_count=25, phases=[Phase.generate]
+)
