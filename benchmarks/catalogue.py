@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks import cycles, explaining, failover, growth, placement, restart, whole_master
+from benchmarks import cycles, explaining, failover, growth, jobs, placement, restart, whole_master
 from benchmarks.measure import Figures, Run
 from evenhand.master import MasterSettings
 
@@ -78,6 +78,7 @@ BENCHMARKS = {
         explaining.why, _at_most("worst_ms", 100), context="framework_ms role_ms agent_ms task_ms cluster_ms"
     ),
     "events": _over_grpc(explaining.events, _at_least("ratio", 0.9), context="with_events without_events"),
+    "jobs": _over_grpc(jobs.jobs, _at_most("worst_ratio", 1.5), context="restart_seconds"),
     "failover": _over_grpc(
         failover.failover,
         _at_most("kill_worst_seconds", 5),

@@ -60,7 +60,7 @@ async def master(folder: Path, store: str = "") -> AsyncIterator[Server]:
     with reserved_port() as port:
         command = [sys.executable, "-m", "evenhand.cli", "serve", "master", f"--dir={folder}", f"--port={port}"]
         command += ["--http-port=0", *([f"--store={store}"] if store else [])]
-        async with _running(Server(command, folder, port)) as server:
+        async with running(Server(command, folder, port)) as server:
             yield server
 
 
@@ -82,7 +82,7 @@ async def etcd(folder: Path) -> AsyncIterator[str]:
             f"--initial-advertise-peer-urls={peer_url}",
             f"--initial-cluster=default={peer_url}",
         ]
-        async with _running(Server(command, folder, port)) as server:
+        async with running(Server(command, folder, port)) as server:
             yield f"etcd://{server.address}/benchmark"
 
 
@@ -93,7 +93,7 @@ def config_for(kind: str, masters: Sequence[Server]) -> ClientConfig:
 
 
 @contextlib.asynccontextmanager
-async def _running(server: Server) -> AsyncIterator[Server]:
+async def running(server: Server) -> AsyncIterator[Server]:
     try:
         await server.start()
         yield server

@@ -107,7 +107,9 @@ class JobsServer:
         try:
             port = server.add_secure_port(listen_on, grpc.ssl_server_credentials([(key, certificate)]))
         except RuntimeError:
-            raise EvenhandError(ErrorCode.CONFLICT, f"cannot listen on {listen_on}", "port") from None
+            raise EvenhandError(
+                ErrorCode.CONFLICT, f"cannot listen on {listen_on}: check the host and the port"
+            ) from None
         await server.start()
         parts.push_async_callback(server.stop, _STOP_SECONDS)
         self.address = advertised_address(self._host, port, self._advertise)

@@ -117,6 +117,7 @@ def test_a_canary_goes_first_and_the_update_waits(then, commands):
     rig.control(then)
     rig.finish()
     assert rig.commands() == commands
+    assert not rig.apply(service(commands[0])).changed
 
 
 def test_abort_leaves_the_mixture_and_each_instance_restarts_as_it_was():
@@ -340,3 +341,16 @@ def test_an_update_survives_a_crash_at_each_decision(moment, command):
     assert crashes >= 2
     assert rig.commands() == ["good new" if command == "good new" else "good old"] * 3
     assert (rival_cpus(rig), rig.lowest) == (1, 2)
+
+
+def test_a_version_that_only_some_instances_had_is_kept_for_the_rollback():
+    rig = running(8)
+    rig.apply(service("good one"))
+    rig.control("abort")
+    rig.advance(5)
+    rig.apply(service("good two", update={"min_available": 3, "surge": 1}))
+    rig.control("abort")
+    rig.advance(5)
+    rig.roll_out(service("good one"))
+    rig.control("rollback")
+    assert (rig.finish().state, rig.commands()) == (UpdateState.ROLLED_BACK, ["good one", "good old", "good old"])

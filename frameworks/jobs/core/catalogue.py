@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 
 from evenhand.frameworks.jobs.core.batch import Batch, differs_in_priority_only
 from evenhand.frameworks.jobs.core.job import Job, Shared
-from evenhand.frameworks.jobs.core.plan import plan_creation, plan_update, plan_without_tasks
+from evenhand.frameworks.jobs.core.plan import differs, plan_creation, plan_update, plan_without_tasks
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, JobRecord
 from evenhand.frameworks.jobs.core.service import Service
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec, check_job_name
@@ -173,11 +173,14 @@ def may_see(caller: Principal, job: Job) -> bool:
 
 def _update(service: Service, spec: JobSpec, dry_run: bool) -> JobPlan:
     if service.is_updating:
-        if spec == service.spec and not service.update.backward:
+        if not (differs(service.spec, spec) or service.update.backward):
             return plan_without_tasks(spec, spec)
+        cure = "wait for it, or end it with `evenhand job abort` or `evenhand job rollback`"
+        busy = f"update {service.update.id} of {quoted(spec.name)} has not ended: {cure}"
         if not dry_run:
-            cure = "wait for it, or end it with `evenhand job abort` or `evenhand job rollback`"
-            raise _conflict(f"update {service.update.id} of {quoted(spec.name)} has not ended: {cure}")
+            raise _conflict(busy)
+        plan = plan_update(service, spec)
+        return dataclasses.replace(plan, notes=[*plan.notes, f"It would be refused now, since {busy}."])
     plan = plan_update(service, spec)
     if plan.changed and not dry_run:
         from_version = service.record.version

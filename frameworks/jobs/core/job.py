@@ -108,8 +108,10 @@ class Job(abc.ABC):
             attempt.healthy = update.healthy
             attempt.was_healthy |= bool(update.healthy)
         if update.state.is_terminal:
-            attempt.ended_at, attempt.exit_code = self.shared.now, update.exit_code
-            self._task_ended(instance, attempt, _ending_of(update), update.reason)
+            attempt.ended_at, attempt.exit_code, ending = self.shared.now, update.exit_code, _ending_of(update)
+            if ending is Ending.LOST and update.reason is not TaskReason.NONE:
+                attempt.message = f"{update.message} ({update.reason.value.replace('_', ' ')})".strip()
+            self._task_ended(instance, attempt, ending, update.reason)
         else:
             self.shared.effects.actions.append(Acknowledge(update))
 

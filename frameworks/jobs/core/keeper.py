@@ -143,12 +143,12 @@ class Keeper:
             # Demand must hold an amount. Memory is the least likely to be exactly at a limit.
             shape += Resources(scalars={"mem" if "mem" in new.resources.scalars else min(new.resources.scalars): 1})
         here = Constraint("id", ConstraintTest.EQUALS, (room.agent_id,))
-        return Want(f"{new.name}/growth", new.role, _RANK - 1, shape, ports, (here,))
+        return Want(f"{new.name}/growth", new.role, _RANK - 1, shape, ports, (here,), is_growth=True)
 
     def _fresh_want(self, version: int) -> Want:
         if version not in self._fresh_wants:
             spec, full = self._service.specs[version], tuple(sorted(filter(self._is_full, self._per_agent)))
-            want = Want(spec.name, spec.role, _RANK, spec.resources, spec.ports, tuple(spec.constraints), full)
+            want = Want(spec.name, spec.role, _RANK, spec.resources, spec.ports, tuple(spec.constraints), avoided=full)
             self._fresh_wants[version] = want
         return self._fresh_wants[version]
 

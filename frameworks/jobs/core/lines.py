@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from evenhand.model import Constraint, ConstraintTest, Demand, Resources, Waiting
 from evenhand.model.constraints import MAX_VALUES
@@ -25,6 +25,8 @@ class Want:
     shape: Resources
     ports: int
     constraints: tuple[Constraint, ...]
+    # It is only what a new version needs beyond the old one, on that one's agent.
+    is_growth: bool = False
     # Agent ids. They change with each launch, and the line stays the same.
     avoided: tuple[str, ...] = field(default=(), compare=False)
 
@@ -41,6 +43,9 @@ class Line:
     # It did not fit in the last request.
     left_out: bool = False
 
+    def worded(self, waiting: Waiting) -> Waiting:
+        return replace(waiting, summary=f"To grow where it is: {waiting.summary}") if self.want.is_growth else waiting
+
     def tasks_ahead_of(self, serial: int) -> int:
         return sum(count for _, count in itertools.takewhile(lambda each: each[0] != serial, self.counts.items()))
 
@@ -54,7 +59,11 @@ class Lines:
         self._numbers = itertools.count(1)
 
     def of_job(self, serial: int) -> list[Line]:
+        """Those for whole tasks first, since their reasons say more."""
         return self._of_job.get(serial, [])
+
+    def reasons_of(self, serial: int) -> list[Waiting]:
+        return [line.worded(line.waiting) for line in self.of_job(serial) if line.waiting]
 
     def find(self, want: Want) -> Line | None:
         return self.by_role.get(want.role, {}).get(want)
@@ -65,7 +74,8 @@ class Lines:
             if line.want not in wants:
                 self._leave(line, serial)
         if wants:
-            self._of_job[serial] = [self._join(want, serial, count) for want, count in wants.items()]
+            lines = [self._join(want, serial, count) for want, count in wants.items()]
+            self._of_job[serial] = sorted(lines, key=lambda line: line.want.is_growth)
 
     def entries(self, role: str, to_ask_for: Callable[[int], int]) -> list[Demand]:
         entries: list[Demand] = []

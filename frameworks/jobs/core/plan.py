@@ -43,15 +43,22 @@ def plan_update(service: Rollout, spec: JobSpec) -> JobPlan:
             cure = "lower min_available, or set surge = 1"
             raise invalid("update.min_available", f"running instances must be replaced, but {arithmetic}: {cure}")
         notes += _pace_in_words(spec, len(versions), len(serving), len(add))
+    changed = bool(add or replace or remove) or differs(service.spec, spec)
     return JobPlan(
-        changed=bool(add or replace or remove) or spec != service.spec,
-        differences=list(_differences(service.spec, spec)),
+        changed=changed,
+        differences=list(_differences(service.spec, spec)) if changed else [],
         add=_ranges(add),
         replace=_ranges(replace),
         remove=_ranges(remove),
         keep=_ranges(keep),
         notes=notes,
     )
+
+
+def differs(old: JobSpec, new: JobSpec) -> bool:
+    """A canary is for one update, so dropping it afterwards is no change."""
+    plain = [dataclasses.replace(spec, update=dataclasses.replace(spec.update, canary=())) for spec in (old, new)]
+    return plain[0] != plain[1]
 
 
 def _why_stuck(spec: JobSpec, size_before: int, serving: int) -> str:
@@ -101,7 +108,7 @@ def _shown(name: str, value: object) -> str:
     if name == "health":
         return "none" if value is None else "a check"
     if isinstance(value, tuple):
-        return quoted([str(each) for each in value])
+        return quoted([each if isinstance(each, int) else str(each) for each in value])
     if value is None:
         return "default"
     return str(value).lower() if isinstance(value, (int, float)) else quoted(str(value))

@@ -58,7 +58,8 @@ class Attempt:
     @property
     def may_be_serving(self) -> bool:
         """Stopping such a task must be within the minimum, even if it cannot be counted on."""
-        return self.state is TaskState.RUNNING and not self.is_leaving and (self.healthy or not self.is_checked)
+        is_well = self.state is TaskState.RUNNING and (self.healthy or not self.is_checked)
+        return self.is_live and not self.is_leaving and (is_well or self.stand_in is not None)
 
     @property
     def is_available(self) -> bool:

@@ -13,6 +13,8 @@ from evenhand.model import Offer, TaskReason, TaskSpec, TaskState
 # A task that ran for this long did not flap.
 STEADY_SECONDS = 300.0
 _REFUSED_REPLACEMENT_SECONDS = 1.0
+# Each look covers all instances, so a large service handles deadlines that are close together in one.
+_REST_SECONDS_PER_INSTANCE = 0.0002
 
 
 class Service(Rollout):
@@ -50,6 +52,7 @@ class Service(Rollout):
         was_undone = self.update.outcome is UpdateState.ROLLED_BACK and self.update.from_version == NO_VERSION
         if (self.record.killed or was_undone) and not any(each.attempts for each in self.instances.values()):
             self.end(JobState.KILLED if self.record.killed else JobState.FAILED)
+        self.wake_at = max(self.wake_at, self.shared.now + _REST_SECONDS_PER_INSTANCE * len(self.instances))
         return self._keeper.wants() if self._keeper else {}
 
     def _look_at(self, instance: Instance, attempt: Attempt) -> None:

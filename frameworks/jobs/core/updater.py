@@ -32,10 +32,10 @@ class Updater:
         for instance in service.instances.values():
             after = record.version if instance.index < size else NO_VERSION
             instance.step = Step(instance.version, after, instance.may_be_serving)
-        self._plan_steps()
-        record.update.in_canary = self._has_canary()
         in_use = {version for instance in service.instances.values() for version in instance.versions}
         service.keep_only_specs(in_use | {from_version, record.version})
+        self._plan_steps()
+        record.update.in_canary = self._has_canary()
 
     def pause(self, message: str = "") -> None:
         update = self._active_update("pause")
@@ -74,8 +74,16 @@ class Updater:
             for instance, step in service.steps():
                 if step.state is StepState.WORKING:
                     self._judge(instance, step)
+                elif step.state is StepState.UNTOUCHED:
+                    self._reopen_if_overtaken(instance, step)
             if not (self._has_failed() or self._start_steps() or self._conclude()):
                 return
+
+    def _reopen_if_overtaken(self, instance: Instance, step: Step) -> None:
+        """The task that was spared has died, and left one of the other version as the only one that serves."""
+        if len(instance.versions) > 1 and instance.may_be_serving and self._new_task(instance) is None:
+            self._keep_what_serves(instance)
+            step.state = StepState.WAITING
 
     def _judge(self, instance: Instance, step: Step) -> None:
         clock, policy = self._clock, self._service.policy
@@ -131,9 +139,7 @@ class Updater:
             self._close(instance, step, StepState.PARKED)
             return
         else:
-            reasons = (
-                line.waiting.summary for line in service.shared.lines.of_job(service.record.serial) if line.waiting
-            )
+            reasons = (waiting.summary for waiting in service.shared.lines.reasons_of(service.record.serial))
             spared = ", so its old task was not stopped" if instance.may_be_serving else ""
             if (reason := next(reasons, "")) or not instance.message:
                 step.fault = f"no room was found for it {within}{spared}. {reason}".strip()

@@ -38,7 +38,6 @@ def job_status(job: Job, *, with_place_in_line: bool = False) -> JobStatus:
     live_state = (
         JobState.KILLING if record.killed else JobState.RUNNING if running or not unstarted else JobState.PENDING
     )
-    lines = job.shared.lines.of_job(record.serial)
     return JobStatus(
         name=spec.name,
         kind=spec.kind,
@@ -57,7 +56,7 @@ def job_status(job: Job, *, with_place_in_line: bool = False) -> JobStatus:
         ended_at=record.ended_at,
         update=_update_status(job) if isinstance(job, Rollout) else None,
         notes=[*_instance_notes(job, instances), *_line_notes(job, with_place_in_line)],
-        waiting=[line.waiting for line in lines if line.waiting][:MOST_REASONS],
+        waiting=job.shared.lines.reasons_of(record.serial)[:MOST_REASONS],
     )
 
 

@@ -1,0 +1,238 @@
+"""The jobs framework over real gRPC, with a real master, agent and store."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import grpc
+import pytest
+
+from evenhand.client import ClientConfig, Operator
+from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, JobState, UpdatePolicy, api, storage
+from evenhand.frameworks.jobs.core import views
+from evenhand.frameworks.jobs.messages import SERVICE_NAME, read_spec, write_spec
+from evenhand.frameworks.jobs.scheduler import Scheduler
+from evenhand.frameworks.jobs.server import JobsServer
+from evenhand.local import LocalCluster
+from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, Principal, Resources, TokenKind
+from evenhand.v1 import jobs_pb2 as pb
+from evenhand.wire.channels import open_channel
+from evenhand.wire.tokens import write_token
+from tests.master.driver import ADMIN
+from tests.waiting import eventually
+
+SMALL = Resources.of(cpus=0.1, mem=32)
+NEVER = Resources.of(cpus=99)
+
+
+class Site:
+    def __init__(self, cluster, operator, folder):
+        self.cluster, self.operator, self.folder = cluster, operator, folder
+
+    async def config(self, *principal, **rights):
+        return ClientConfig(self.cluster.address, await self.operator.create_token(Principal(*principal, **rights)))
+
+    def server(self):
+        return JobsServer(self.delegate, self.folder)
+
+
+@pytest.fixture
+async def site(tmp_path):
+    async with LocalCluster(resources="cpus:2;mem:1024") as cluster, Operator(cluster.config) as operator:
+        site = Site(cluster, operator, tmp_path / "jobs")
+        site.delegate = await site.config("jobs", TokenKind.DELEGATE)
+        async with Jobs(cluster.config) as site.jobs:
+            yield site
+
+
+async def refusal(call):
+    with pytest.raises(EvenhandError) as raised:
+        await call
+    return raised.value
+
+
+async def state_of(jobs, name, *wanted):
+    async def reached():
+        details = await jobs.get(name)
+        return details.status.state in wanted and details
+
+    return await eventually(reached)
+
+
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can run a task as another user")
+async def test_a_task_runs_as_its_submitter_whose_token_is_not_stored(site):
+    ann = await site.config("ann", roles=["eng"], user="nobody")
+    async with site.server(), Jobs(ann) as jobs, Operator(ann) as operator:
+        await jobs.submit(JobSpec("who", "id -un; pwd", role="eng/a", resources=SMALL, cwd="/"))
+        [task] = (await state_of(jobs, "who", JobState.FINISHED)).instances
+        output = [data async for data in operator.read_log(task.launch_id, agent=task.agent_id)]
+    assert b"".join(output) == b"nobody\n/\n"
+    assert not any(ann.token.encode() in file.read_bytes() for file in site.folder.iterdir())
+
+
+async def test_callers_see_what_their_tokens_allow(site, monkeypatch):
+    monkeypatch.setattr(api, "_PAGE", 2)
+    ann, reader = await site.config("ann", roles=["eng"], user="ann"), await site.config("r", TokenKind.READ_ONLY)
+    async with site.server(), Jobs(ann) as anns, Jobs(reader) as readers:
+        for number in range(3):
+            await anns.submit(JobSpec(f"a{number}", "true", role=f"eng/{number}", resources=NEVER, env={"K": "secret"}))
+            await site.jobs.submit(JobSpec(f"b{number}", "true", resources=NEVER))
+        assert [job.name for job in await anns.list()] == ["a0", "a1", "a2"]
+        assert [job.name for job in await readers.list(role="eng/1")] == ["a1"]
+        assert len(await readers.list()) == 6
+        assert [(await who.get("a0")).spec.env for who in (anns, readers)] == [{"K": "secret"}, {"K": ""}]
+        assert "fits no agent" in (await anns.get("a0", explain=True)).status.waiting[0].summary
+        assert (await refusal(anns.kill("b0"))).code is ErrorCode.FORBIDDEN
+        await site.operator.revoke_token("ann")
+        assert (await refusal(anns.get("a0"))).code is ErrorCode.UNAUTHENTICATED
+
+
+async def test_bad_calls_are_refused_and_change_nothing(site):
+    def applying(**fields):
+        job = pb.JobSpec(**{"kind": pb.JOB_KIND_BATCH, "shell": "true", **fields})
+        return "ApplyJob", pb.ApplyJobRequest(job=job).SerializeToString()
+
+    service = {"name": "web", "kind": pb.JOB_KIND_SERVICE}
+    calls = {
+        "not a valid ApplyJobRequest": ("ApplyJob", b"\xff\xff\xff"),
+        "kind: is missing": applying(kind=0),
+        "name: 'a/b' cannot name a job": applying(name="a/b"),
+        "instances: must be a whole number": applying(instances=2**32 - 1),
+        "launch_rate: must be from": applying(launch_rate=float("nan")),
+        "env: EVENHAND_JOB is set for each task": applying(env={"EVENHAND_JOB": "x"}),
+        "job: is larger than": applying(shell="x" * 600_000),
+        "ports: one instance may have": applying(ports=60_000),
+        "retries: is for the kind batch": applying(**service, retries=1),
+        "update.min_available: must be a count": applying(**service, update={"min_available": "101%"}),
+        "health.port: is 0, but the job has 0 ports": applying(**service, health={"port": 0}),
+        "action: is missing": ("ControlJob", pb.ControlJobRequest(name="web").SerializeToString()),
+        "page_token:": ("ListJobs", pb.ListJobsRequest(page_token="²").SerializeToString()),
+    }
+    async with site.server():
+        endpoint = await site.operator.find_service(SERVICE_NAME)
+        async with open_channel(endpoint.address, endpoint.certificate.encode()) as channel:
+
+            async def failure(method, data, token):
+                with pytest.raises(grpc.aio.AioRpcError) as raised:
+                    await channel.unary_unary(f"/{SERVICE_NAME}/{method}")(data, metadata=write_token(token))
+                return raised.value
+
+            for message, call in calls.items():
+                error = await failure(*call, site.cluster.config.token)
+                assert (error.code(), message in error.details()) == (grpc.StatusCode.INVALID_ARGUMENT, True), error
+            for token in ("", "eh1_unknown"):
+                assert (await failure(*applying(), token)).code() is grpc.StatusCode.UNAUTHENTICATED
+        assert await site.jobs.list(include_ended=True) == []
+
+
+async def test_a_change_that_cannot_be_stored_is_refused_and_leaves_no_trace(site, monkeypatch):
+    async def no_room(_change):
+        monkeypatch.undo()
+        raise EvenhandError(ErrorCode.NOT_STORED, "the disk is full")
+
+    async with site.server() as server:
+        monkeypatch.setattr(server._store, "write", no_room)
+        error = await refusal(site.jobs.submit(JobSpec("lost", "true", resources=SMALL)))
+        assert (error.code, "the disk is full" in error.message) == (ErrorCode.NOT_STORED, True)
+        await site.jobs.submit(JobSpec("kept", "true", resources=SMALL))
+        await state_of(site.jobs, "kept", JobState.FINISHED)
+        assert [job.name for job in await site.jobs.list(include_ended=True)] == ["kept"]
+    assert len(await site.operator.list_tasks(include_ended=True)) == 1
+
+
+async def test_services_outlast_the_server_and_return_after_a_teardown(site):
+    async def launches():
+        [instance] = (await site.jobs.get("web")).instances
+        return instance.launches if instance.started_at and instance.state.name == "RUNNING" else 0
+
+    async def has_returned():
+        return await launches() == 2
+
+    async with site.server():
+        await site.jobs.apply(JobSpec("web", "exec sleep 600", kind=JobKind.SERVICE, resources=SMALL))
+        await eventually(launches)
+    async with site.server():
+        assert await launches() == 1
+        await site.operator.teardown_framework("jobs")
+        await eventually(has_returned)
+
+
+async def test_it_runs_only_as_a_delegate_and_only_on_a_store_of_its_own(site, tmp_path):
+    assert (
+        "needs a delegate token" in (await refusal(JobsServer(site.cluster.config, site.folder).__aenter__())).message
+    )
+    masters = JobsServer(site.delegate, site.cluster.config_path.parent)
+    assert "something other than jobs" in (await refusal(masters.__aenter__())).message
+    async with site.server() as server:
+        assert (await refusal(JobsServer(site.delegate, tmp_path / "other").__aenter__())).code is ErrorCode.CONFLICT
+        await site.operator.revoke_token("jobs")
+        async with asyncio.timeout(30):
+            assert (await refusal(server.wait_stopped())).code is ErrorCode.UNAUTHENTICATED
+
+
+def test_every_setting_crosses_the_wire():
+    policy = UpdatePolicy(
+        batch_size=2,
+        watch_seconds=0,
+        start_deadline_seconds=1.5,
+        min_available="66.7%",
+        surge=1,
+        max_failures=3,
+        rollback=False,
+        fail_pending=True,
+        canary=[1, 0],
+    )
+    common = {"role": "a/b", "resources": SMALL, "ports": 1, "env": {"A": "é"}, "cwd": "/x", "grace_seconds": 0}
+    common |= {"constraints": [Constraint.parse("rack!=a,b")], "launch_rate": 0.5}
+    service = {"kind": JobKind.SERVICE, "health": HealthCheck(port=0, path="/"), "max_per_agent": 2}
+    for spec in (
+        JobSpec("", ["a", ""], retries=1, time_limit_seconds=2, priority=-3, **common),
+        JobSpec("web", "a", instances=2, update=policy, **service, **common),
+        JobSpec("web", "a", instances=0, update=UpdatePolicy(min_available=0), **service, **common),
+    ):
+        assert read_spec(pb.JobSpec.FromString(write_spec(spec).SerializeToString())) == spec
+
+
+def stored_in_format_1():
+    records = json.loads(Path(__file__).with_name("format_1.json").read_text())
+    return {key: bytes.fromhex(text) if key.startswith("spec/") else text.encode() for key, text in records.items()}
+
+
+def test_a_store_of_format_1_opens_whole():
+    scheduler = Scheduler(*storage.decode(stored_in_format_1(), "it"), 200, lambda: 2000.0)
+    web, work = (views.job_status(scheduler.catalogue.find(ADMIN, name)) for name in ("web", "work"))
+    assert (web.update.summary, web.version, web.running, web.available) == ("paused, 1 of 3 done", 2, 3, 3)
+    assert (work.failed, work.running, work.pending) == (1, 1, 2)
+    for job in scheduler.catalogue.by_serial.values():
+        job.save_record()
+        for instance in job.instances.values():
+            job.save(instance)
+    for key, record in storage.encode(scheduler.take_effects()).items():
+        assert json.loads(record).items() >= json.loads(stored_in_format_1()[key]).items()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"jobs-format": b"2"}, "has format 2, newer than the 1"),
+        ({"job/1": b"{}"}, "the record 'job/1' cannot be read"),
+        ({"spec/1/2": None}, "records of job/1 are missing"),
+        ({"instance/1/1": None}, "records of job/1 are missing"),
+    ],
+)
+def test_a_newer_or_damaged_store_is_refused(change, message):
+    records = {key: record for key, record in (stored_in_format_1() | change).items() if record is not None}
+    with pytest.raises(EvenhandError, match=message):
+        storage.decode(records, "it")
+
+
+async def test_the_manuals_program_runs(site):
+    manual = Path(__file__).parents[2] / "docs" / "jobs.md"
+    program = manual.read_text().partition("```python")[2].partition("```")[0]
+    async with site.server():
+        env = os.environ | {"EVENHAND_CONFIG": str(site.cluster.config_path)}
+        process = await asyncio.create_subprocess_exec(sys.executable, "-c", program, stdout=subprocess.PIPE, env=env)
+        assert (await process.communicate())[0] == b"3 of 3 finished\n"
