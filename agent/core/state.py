@@ -41,7 +41,7 @@ from evenhand.agent.core.events import (
     Stop,
 )
 from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm
-from evenhand.agent.core.task import Task
+from evenhand.agent.core.task import Task, naming
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered
 from evenhand.model.errors import quoted
@@ -249,7 +249,9 @@ class AgentCore:
         resources = launch.resources.flattened()
         gpus = resources.scalars.get("gpus", 0) // 1000
         ports, devices = self._free_ports, self._free_gpus
-        if old := self._replaced_by(task):
+        if (old := self._replaced_by(task)) is None and (old := self._last_in_room(launch)):
+            task.launch = naming(launch, old.id)
+        if old:
             task.awaits = old.awaits or old.id
             running = self._live[task.awaits]
             ports = ports | running.ports | old.ports
@@ -275,6 +277,13 @@ class AgentCore:
             seen.add(launch_id)
             launch_id = old.awaits or old.launch.task.replaces
         return None
+
+    def _last_in_room(self, launch: Launch) -> Task | None:
+        """For a line of replacements that cannot be followed, because a launch in its middle has been forgotten."""
+        if not launch.room:
+            return None
+        tasks = (*self._waiting.values(), *self._live.values())
+        return next((task for task in tasks if task.launch.room_id == launch.room), None)
 
     def _displace(self, task: Task, now: float) -> list[Effect]:
         effects: list[Effect] = []

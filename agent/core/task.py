@@ -49,9 +49,7 @@ class Task:
 
     def as_successor(self) -> Launch:
         """The launch, replacing the one that it waits for rather than one that was itself waiting and has gone."""
-        if not self.awaits:
-            return self.launch
-        return replace(self.launch, task=replace(self.launch.task, replaces=self.awaits))
+        return naming(self.launch, self.awaits) if self.awaits else self.launch
 
     def record(self) -> TaskRecord:
         launch = self.launch if self.outlasts_restart else _brief(self.launch)
@@ -60,6 +58,10 @@ class Task:
 
     def report(self) -> ReportedTask:
         return ReportedTask(_brief(self.as_successor()), tuple(self.updates))
+
+
+def naming(launch: Launch, replaces: str) -> Launch:
+    return replace(launch, task=replace(launch.task, replaces=replaces))
 
 
 def _brief(launch: Launch) -> Launch:

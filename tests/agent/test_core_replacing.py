@@ -123,6 +123,19 @@ def test_replacing_a_launch_that_was_just_refused_replaces_the_task_that_it_left
     assert told(machine.feed(successor("c", "b"))) == ["a killing/replaced", "kill a"]
 
 
+@pytest.mark.parametrize("one_waits", [False, True])
+def test_a_line_whose_middle_is_forgotten_still_ends_what_is_in_its_room(machine, one_waits):
+    def in_room(launch_id, old):
+        return replace(successor(launch_id, old, "cpus:1"), room="a")
+
+    if one_waits:
+        machine.feed(in_room("w", "a"))
+    machine.feed(Refused(in_room("b", "w" if one_waits else "a"), NO_USER), Refused(in_room("c", "b"), NO_USER))
+    expected = ["w killed/replaced"] if one_waits else ["a killing/replaced", "kill a"]
+    assert told(machine.feed(Forget("b"), in_room("d", "c"))) == expected
+    assert told(machine.feed(killed("a"))) == ["a killed/replaced", "start d"]
+
+
 def test_stopping_starts_no_waiting_task(machine):
     machine.feed(successor("b", "a"))
     assert told(machine.feed(Stop(), killed("a"))) == ["kill a", "b killed/agent_stopped", "a killed/replaced"]
