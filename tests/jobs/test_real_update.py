@@ -50,14 +50,15 @@ def version(name):
     return dataclasses.replace(WEB, command=[sys.executable, "-I", "-S", "-c", SERVER, name])
 
 
-def free_ports():
-    """Below those that outgoing connections take."""
-    for first in range(24000, 25000, INSTANCES):
-        with contextlib.suppress(OSError), contextlib.ExitStack() as held:
-            for port in range(first, first + INSTANCES):
-                held.enter_context(socket.create_server(("127.0.0.1", port)))
-            return range(first, first + INSTANCES)
-    raise AssertionError("no ports are free")
+@pytest.fixture
+def ports():
+    """Bound, though not listening, until the test ends, so that no other test gets one while its instance is down."""
+    with contextlib.ExitStack() as stack:
+        reservations = [stack.enter_context(socket.socket()) for _ in range(INSTANCES)]
+        for reservation in reservations:
+            reservation.bind(("127.0.0.1", 0))
+            reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield sorted(reservation.getsockname()[1] for reservation in reservations)
 
 
 class Caller:
@@ -99,10 +100,10 @@ def shell(tmp_path):
         yield shell
 
 
-async def test_the_minimum_answers_throughout_an_update_and_a_rollback(shell):
-    ports, grabbed = free_ports(), []
+async def test_the_minimum_answers_throughout_an_update_and_a_rollback(ports, shell):
+    grabbed = []
     callers = [Caller(port) for port in ports]
-    resources = f"cpus:{INSTANCES + 1};mem:4096;ports:[{ports[0]}-{ports[-1]}]"
+    resources = f"cpus:{INSTANCES + 1};mem:4096;ports:[{','.join(map(str, ports))}]"
 
     def answers():
         return [caller.answer for caller in callers]
