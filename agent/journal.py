@@ -6,8 +6,9 @@ from pathlib import Path
 
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid
+from evenhand.store.files import replace_file
 
-# No launch id has a dot.
+# No launch id has a dot, and one may be too long to be part of another name.
 _DRAFT = ".draft"
 
 
@@ -26,8 +27,9 @@ def check_version(path: Path, found: int, known: int) -> None:
 
 
 def create(path: Path, version: int, lines: Sequence[bytes], room_bytes: int, *, sync: bool) -> None:
+    """One at a time in a folder. The new name is durable only once the folder is synced."""
     text = b"".join(line + b"\n" for line in (b"version %d" % version, *lines))
-    replace_file(path, text + bytes(room_bytes), sync=sync)
+    replace_file(path, text + bytes(room_bytes), draft_name=_DRAFT, durable=sync)
 
 
 def append(path: Path, line: bytes) -> None:
@@ -46,30 +48,6 @@ def read(path: Path, version: int) -> list[bytes]:
         raise ValueError("no version")
     check_version(path, int(head.removeprefix(b"version ")), version)
     return lines
-
-
-def replace_file(path: Path, data: bytes, *, sync: bool) -> None:
-    """All or nothing, and private. The new name is durable only after `sync_folder`. One at a time in a folder."""
-    draft = path.with_name(_DRAFT)
-    draft.unlink(missing_ok=True)
-    try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-            file.write(data)
-            file.flush()
-            if sync:
-                os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError:
-        draft.unlink(missing_ok=True)
-        raise
-
-
-def sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
 
 
 def _written(content: bytes) -> bytes:

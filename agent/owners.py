@@ -3,9 +3,9 @@
 import json
 import os
 
-from evenhand.agent import journal
 from evenhand.agent.work_dir import TaskFolder
 from evenhand.model.agent_messages import Launch
+from evenhand.store.files import replace_file
 
 _VERSION = 1
 _MOST_BYTES = 2**14
@@ -17,7 +17,7 @@ def owners_of(launch: Launch) -> list[str]:
 
 def write_owners(folder: TaskFolder, launch: Launch) -> None:
     text = json.dumps({"version": _VERSION, "owners": owners_of(launch)})
-    journal.replace_file(folder.owners, f"{text}\n".encode(), sync=False)
+    replace_file(folder.owners, f"{text}\n".encode(), durable=False)
 
 
 def read_owners(folder: TaskFolder) -> list[str]:

@@ -24,6 +24,7 @@ from evenhand.model import EvenhandError, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.terms import NO_TERM, Term
+from evenhand.store.files import sync
 from evenhand.v1 import agent_pb2, types_pb2
 from evenhand.wire.agent import read_orders, write_orders
 from evenhand.wire.values import fill_update, read_update
@@ -75,7 +76,7 @@ class RecordStore:
                 failures[launch_id] = error
         try:
             if created:
-                journal.sync_folder(self._work_dir.records)
+                sync(self._work_dir.records)
         except OSError as error:
             failures |= dict.fromkeys(created, error)
         for effect in effects:
@@ -84,7 +85,7 @@ class RecordStore:
                     self._drop_task(effect.launch_id)
                 elif not isinstance(effect, StoreTask):
                     journal.create(self._term_path, _TERM_VERSION, [_entry(effect.term)], 0, sync=True)
-                    journal.sync_folder(self._work_dir.path)
+                    sync(self._work_dir.path)
             except OSError as error:
                 logger.warning("cannot store %r: %s", effect, error)
         return failures

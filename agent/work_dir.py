@@ -11,6 +11,7 @@ from evenhand.agent import journal
 from evenhand.agent.core import is_launch_id
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid, quoted
+from evenhand.store.files import replace_file, sync
 
 # It stands for the layout of the whole folder too. Version 1 had no key and no records.
 IDENTITY_VERSION = 2
@@ -86,8 +87,8 @@ class WorkDir:
         if not identity.key:
             identity = Identity(identity.id, secrets.token_urlsafe(32))
             text = json.dumps({"version": IDENTITY_VERSION, "id": identity.id, "key": identity.key})
-            journal.replace_file(path, f"{text}\n".encode(), sync=True)
-            journal.sync_folder(self.path)
+            replace_file(path, f"{text}\n".encode())
+            sync(self.path)
         return identity
 
     def unusable(self, error: OSError) -> EvenhandError:

@@ -8,6 +8,7 @@ from typing import Any
 
 from evenhand.client.toml_file import read_toml
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.store.files import replace_file
 from evenhand.wire.channels import is_loopback, split_address
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.tls import checked_fingerprint
@@ -59,21 +60,12 @@ def find_config(master: str | ClientConfig | None = None) -> ClientConfig:
 def write_config(path: str | os.PathLike[str], config: ClientConfig) -> None:
     """Replaces the file in one step, so that no reader sees half of it. Only its owner can read it."""
     file = Path(path)
-    draft = file.with_name(f".{file.name}.{os.urandom(6).hex()}")
     settings = {"version": _VERSION} | {key: getattr(config, key) for key in _KEYS}
     # For ASCII text, numbers and booleans, JSON's spelling is TOML's.
     lines = [f"{key} = {json.dumps(value)}\n" for key, value in settings.items() if value]
     try:
         file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-        try:
-            with open(descriptor, "w", encoding="utf-8") as stream:
-                stream.writelines(lines)
-                stream.flush()
-                os.fsync(descriptor)
-            draft.replace(file)
-        finally:
-            draft.unlink(missing_ok=True)
+        replace_file(file, "".join(lines).encode(), draft_name=f".{file.name}.{os.urandom(6).hex()}")
     except OSError as error:
         raise invalid("", f"{file}: cannot be written: {error.strerror}") from None
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid
-from evenhand.store.files import open_private, sync
+from evenhand.store.files import replace_file, sync
 
 _Value = TypeVar("_Value")
 
@@ -33,15 +33,10 @@ def write_json_file(path: Path, version: int, fields: Mapping[str, object]) -> N
 
 def write_private_file(path: Path, text: str) -> None:
     """A file that already says this is left alone, so that a full disk is no obstacle."""
-    draft = path.with_name(f".{path.name}.draft")
     try:
         if path.is_file() and path.read_bytes() == text.encode():
             return
-        draft.unlink(missing_ok=True)
-        with open(open_private(draft), "w") as file:
-            file.write(text)
-        sync(draft)
-        draft.replace(path)
+        replace_file(path, text.encode())
         sync(path.parent)
     except OSError as error:
         raise invalid("dir", f"cannot write {path}: {error.strerror}") from None

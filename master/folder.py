@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
-from evenhand.store.files import open_private, sync
+from evenhand.store.files import open_private, sync, write_draft
 from evenhand.wire.tokens import checked_token, new_token
 
 _MARK = "cluster.id"
@@ -60,10 +60,7 @@ class MasterFolder:
     async def renew(self, name: str, store: Callable[[str], Awaitable[None]]) -> None:
         token, draft = new_token(), self._draft(name)
         try:
-            draft.unlink(missing_ok=True)
-            with open(open_private(draft), "w") as file:
-                file.write(token + "\n")
-            sync(draft)
+            write_draft(draft, f"{token}\n".encode())
             sync(self.path)
             await store(token)
             draft.replace(self._file(name))

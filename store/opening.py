@@ -6,7 +6,6 @@ from pathlib import Path
 from evenhand.model.errors import invalid
 from evenhand.store.etcd.url import parse_url
 from evenhand.store.interface import Store
-from evenhand.store.sqlite.backend import SqliteBackend
 from evenhand.store.threaded import ThreadedStore
 
 _MAX_LEASE_SECONDS = 3600
@@ -15,6 +14,9 @@ _MAX_LEASE_SECONDS = 3600
 def open_store(location: str | Path, *, lease_seconds: float = 3.0) -> Store:
     """The store in a state folder (a Path) or at an etcd URL (a str). Touches neither disk nor network."""
     if isinstance(location, Path):
+        # Not above, since clients and agents import this folder for its files module, and need no SQLite.
+        from evenhand.store.sqlite.backend import SqliteBackend
+
         return ThreadedStore(SqliteBackend(location))
     url = parse_url(location)
     if not 0 < lease_seconds <= _MAX_LEASE_SECONDS:
