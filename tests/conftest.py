@@ -1,5 +1,8 @@
+import faulthandler
 import os
+import sys
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -7,3 +10,25 @@ settings.register_profile(
 )
 settings.register_profile("deep", parent=settings.get_profile("quick"), derandomize=False, max_examples=5000)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+BACKSTOP_SECONDS = 30
+STDERR = pytest.StashKey()
+
+
+def pytest_configure(config):
+    # Later it is captured, and what is captured is lost when the process exits.
+    config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_timeout_set_timer(item, settings):
+    """An event loop can swallow the exception of pytest-timeout. The process then prints its stacks and exits.
+
+    Unlike pytest's `faulthandler_timeout`, this follows each test's own limit.
+    """
+    faulthandler.dump_traceback_later(settings.timeout + BACKSTOP_SECONDS, exit=True, file=item.config.stash[STDERR])
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_timeout_cancel_timer():
+    faulthandler.cancel_dump_traceback_later()
