@@ -30,14 +30,15 @@ class Rooms:
 
     def enter(self, agent: AgentRecord, launch: Launch, allocation: Allocation | None = None) -> None:
         """For a live launch. Without `allocation` it is running already, and the agent is known to have space."""
-        room = agent.rooms.get(launch.room_id)
+        room = agent.rooms.get(room_id := launch.room_id)
         if room is None:
-            room = agent.rooms[launch.room_id] = Room((launch,), allocation)
+            room = agent.rooms[room_id] = Room((launch,), allocation)
             if allocation is not None:
                 return
         else:
             room.tenants = (launch,) if room.kept_for else (*room.tenants, launch)
-            self._stop_keeping(room)
+            if room.kept_for:
+                self._stop_keeping(room)
         self._book(agent, room)
 
     def enter_as_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
@@ -112,14 +113,14 @@ class Rooms:
 
     def _close(self, agent: AgentRecord, room: Room) -> None:
         del agent.rooms[room.tenants[0].room_id]
-        self._stop_keeping(room)
+        if room.kept_for:
+            self._stop_keeping(room)
         if room.allocation is not None:
             self._cluster.allocator.release(room.allocation)
 
     def _stop_keeping(self, room: Room) -> None:
-        if room.kept_for:
-            room.kept_for = None
-            self._cluster.cancel_wake(self._expire, room)
+        room.kept_for = None
+        self._cluster.cancel_wake(self._expire, room)
 
     def _expire(self, room: Room) -> None:
         if room.kept_for:
