@@ -10,6 +10,7 @@ from evenhand.allocator.census import Absence
 from evenhand.allocator.explaining import Explainer, is_open
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
 from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.quota import over_limit
 from evenhand.allocator.records import Agent, Allocation, Client, Entry, Framework, Grant
 from evenhand.allocator.reports import Usage
 from evenhand.allocator.shares import Shares
@@ -306,6 +307,14 @@ class Allocator:
     def agent_usage(self, agent_id: str) -> Usage:
         agent = self._agent(agent_id)
         return reports.usage(self._ledger, agent.used, agent.total.total - agent.free.total)
+
+    def is_over_limit(self, allocation: Allocation) -> bool:
+        """Whether its role, or one above that, holds more than its limit."""
+        return any(map(over_limit, allocation.client.role.limiters))
+
+    def may_be_over_limit(self, allocation: Allocation) -> bool:
+        """Whether it is under a limit while the usage is not known."""
+        return self._ledger.quota.is_on_hold(allocation.client.role)
 
     def has_spare_room(self, agent_id: str) -> bool:
         """Whether the agent is active, and what is free on it would make a classic offer."""

@@ -69,7 +69,7 @@ class MasterCore:
         self.views = Views(cluster, tasks, frameworks)
         self.operations = Operations(cluster, offers, frameworks, agents, kills, self.views)
         self._watch = watch = ReasonWatch(cluster, offers)
-        self.call = SchedulerCalls(cluster, offers, tasks, frameworks, drains, reconciliation, watch).apply
+        self.call = SchedulerCalls(cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch).apply
         frameworks.recover(stored.frameworks)
         agents.recover(stored.agents)
         cluster.record("master.leading", f"this master leads, and awaits {counted(len(cluster.awaited), 'agent')}")

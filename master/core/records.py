@@ -173,6 +173,8 @@ class Room:
     allocation: Allocation | None
     # Set if its only tenant has ended.
     kept_for: TaskRecord | None = None
+    # Kept on an agent's word alone. An earlier master may have freed it, and let the role use its limit elsewhere.
+    inherited: bool = False
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -61,7 +61,7 @@ class Rooms:
     def keep(self, task: TaskRecord, seconds: float) -> None:
         """For a task that has ended. A room that it still shares goes on without it."""
         agent, launch = task.agent, task.launch
-        room = agent.rooms.setdefault(launch.room_id, Room((launch,), None))
+        room = agent.rooms.setdefault(launch.room_id, Room((launch,), None, inherited=True))
         if room.kept_for and room.kept_for.latest.time < task.latest.time:
             # An agent may report the endings of a task and of its replacement in either order.
             room.tenants = (launch,)
@@ -71,6 +71,33 @@ class Rooms:
         room.kept_for = task
         self._cluster.wake_at(self._cluster.now + seconds, self._expire, room)
         self._book(agent, room)
+
+    def allocation_to_take_over(self, framework: FrameworkRecord, launch_id: str) -> Allocation | EvenhandError:
+        """That of the launch which is to be replaced, or why it cannot be now."""
+        cluster, task = self._cluster, framework.tasks.get(launch_id)
+        room = None if task is None else room_of(task.agent, task.launch)
+        if task is None and cluster.awaited:
+            code, why = ErrorCode.UNAVAILABLE, "may be on an agent that the master has yet to hear from"
+        elif task is None or room is None:
+            code, why = ErrorCode.NOT_FOUND, "holds no room"
+        elif task.agent.link is None or task.agent.removed or room.allocation is None:
+            code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
+        elif task.agent.drain_deadline is not None:
+            code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
+        elif len(room.tenants) >= _MAX_TENANTS:
+            code, why = ErrorCode.UNAVAILABLE, f"is the last of {_MAX_TENANTS} launches in one room: wait for the agent"
+        elif not _is_last_in_line(task, room):
+            code, why = ErrorCode.CONFLICT, "is already being replaced"
+        elif task.kill is not None or task.latest.state is TaskState.KILLING:
+            code, why = ErrorCode.CONFLICT, "is being killed"
+        elif room.inherited and cluster.allocator.may_be_over_limit(room.allocation):
+            code, why = ErrorCode.UNAVAILABLE, "is in a role under a limit, and some agents have yet to report"
+        elif room.inherited and cluster.allocator.is_over_limit(room.allocation):
+            self.leave(task.agent, task.launch)
+            code, why = ErrorCode.NOT_FOUND, "ended under an earlier master, and its role's limit leaves it no room"
+        else:
+            return room.allocation
+        return EvenhandError(code, f"launch {quoted(launch_id)} {why}", "replaces")
 
     def book_all(self, agent: AgentRecord) -> None:
         """The allocator has just been given the agent."""
@@ -119,7 +146,7 @@ class Rooms:
             self._cluster.allocator.release(room.allocation)
 
     def _stop_keeping(self, room: Room) -> None:
-        room.kept_for = None
+        room.kept_for, room.inherited = None, False
         self._cluster.cancel_wake(self._expire, room)
 
     def _expire(self, room: Room) -> None:
@@ -141,29 +168,6 @@ def size_of(tenants: Iterable[Launch]) -> Resources:
     for launch in tenants:
         size += launch.resources - size
     return size
-
-
-def allocation_to_take_over(cluster: Cluster, framework: FrameworkRecord, launch_id: str) -> Allocation | EvenhandError:
-    """That of the launch which is to be replaced, or why it cannot be now."""
-    task = framework.tasks.get(launch_id)
-    room = None if task is None else room_of(task.agent, task.launch)
-    if task is None and cluster.awaited:
-        code, why = ErrorCode.UNAVAILABLE, "may be on an agent that the master has yet to hear from"
-    elif task is None or room is None:
-        code, why = ErrorCode.NOT_FOUND, "holds no room"
-    elif task.agent.link is None or task.agent.removed or room.allocation is None:
-        code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
-    elif task.agent.drain_deadline is not None:
-        code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
-    elif len(room.tenants) >= _MAX_TENANTS:
-        code, why = ErrorCode.UNAVAILABLE, f"is the last of {_MAX_TENANTS} launches in one room: wait for the agent"
-    elif not _is_last_in_line(task, room):
-        code, why = ErrorCode.CONFLICT, "is already being replaced"
-    elif task.kill is not None or task.latest.state is TaskState.KILLING:
-        code, why = ErrorCode.CONFLICT, "is being killed"
-    else:
-        return room.allocation
-    return EvenhandError(code, f"launch {quoted(launch_id)} {why}", "replaces")
 
 
 def _is_last_in_line(task: TaskRecord, room: Room) -> bool:

@@ -13,7 +13,7 @@ from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.reconciliation import Reconciliation, find
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord, OfferRecord
 from evenhand.master.core.rights import forbidden, owner_of_launch
-from evenhand.master.core.rooms import allocation_to_take_over
+from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import CALLS_PER_ITEM, HEAVY_CALL
@@ -39,6 +39,7 @@ class SchedulerCalls:
         self,
         cluster: Cluster,
         offers: Offers,
+        rooms: Rooms,
         tasks: Tasks,
         frameworks: Frameworks,
         drains: Drains,
@@ -47,6 +48,7 @@ class SchedulerCalls:
     ) -> None:
         self._cluster = cluster
         self._offers = offers
+        self._rooms = rooms
         self._tasks = tasks
         self._frameworks = frameworks
         self._drains = drains
@@ -197,7 +199,7 @@ class SchedulerCalls:
         def refuse(state: TaskState, reason: TaskReason, error: EvenhandError) -> None:
             reply.launches = [self._refuse(framework, task.id, state, reason, error.within("tasks[0]"))]
 
-        room = allocation_to_take_over(cluster, framework, task.replaces)
+        room = self._rooms.allocation_to_take_over(framework, task.replaces)
         if isinstance(room, EvenhandError):
             self._offers.decline(offers, 0)
             refuse(TaskState.DROPPED, TaskReason.NOTHING_TO_REPLACE, room)

@@ -355,3 +355,27 @@ def test_an_agent_that_left_and_joined_again_keeps_no_room(driver, keeping):
     keeping.agent.register()
     driver.advance(30)
     assert (keeping.cpus, keeping.refusal(keeping.old)) == (0, nothing_to_replace("NOT_FOUND"))
+
+
+@pytest.mark.parametrize(("limit", "code"), [(1000, ErrorCode.NOT_FOUND), (2000, None)])
+def test_a_room_that_a_new_master_keeps_again_is_no_way_past_a_limit(driver, limit, code):
+    scene = Scene(driver, keep_room_seconds=30)
+    driver.operations.update_roles([RoleChange("eng", limit={"cpus": limit})])
+    scene.end(scene.old)
+    second = scene.replace(scene.old, "second")
+    scene.framework.acknowledge(second, scene.end(second).sequence)
+    del scene.agent.tasks[second]
+    scene.agent.update(scene.framework.launch("other"), "RUNNING")
+    scene.restart_master()
+    error = scene.framework.replace(scene.old, "third").error
+    assert (error and error.code, scene.cpus) == (code, limit / 1000)
+
+
+def test_under_a_limit_such_a_room_waits_for_all_agents(driver, keeping):
+    driver.operations.update_roles([RoleChange("eng", limit={"cpus": 1000})])
+    late = driver.agent("a2")
+    keeping.end(keeping.old)
+    keeping.restart_master()
+    assert keeping.refusal(keeping.old) == nothing_to_replace("UNAVAILABLE")
+    late.register(rejoining=True)
+    keeping.replace(keeping.old, "new")
