@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -24,6 +25,8 @@ from evenhand.wire.channels import split_address
 
 if TYPE_CHECKING:
     from evenhand.frameworks.jobs.server import JobsServer
+
+_log = logging.getLogger(__name__)
 
 MAX_AGENTS = 256
 
@@ -107,10 +110,13 @@ class LocalCluster:
     async def wait_stopped(self) -> None:
         """Raises if the master or the jobs framework cannot go on.
 
-        Leaving the block then spares the tasks, for the next start to adopt.
+        Leaving the block then spares the tasks, for the next start to adopt. Revoking the jobs framework's token is an
+        operator's choice, so that stops nothing else.
         """
-        parts = (self._while_running()[0], self._jobs)
-        waits = [asyncio.create_task(part.wait_stopped()) for part in parts if part is not None]
+        master = self._while_running()[0]
+        waits = [asyncio.create_task(master.wait_stopped())]
+        if self._jobs is not None:
+            waits.append(asyncio.create_task(_outlasting_revocation(self._jobs)))
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             next(wait for wait in waits if wait.done()).result()
@@ -214,6 +220,21 @@ async def _jobs_server(admin: ClientConfig, folder: Path) -> "JobsServer":
     from evenhand.frameworks.jobs.server import JobsServer
 
     return JobsServer(await delegate_config(admin, folder, renew=True), folder)
+
+
+async def _outlasting_revocation(jobs: "JobsServer") -> None:
+    try:
+        await jobs.wait_stopped()
+    except EvenhandError as error:
+        if error.code is not ErrorCode.UNAUTHENTICATED:
+            raise
+        # This frees its folder for `evenhand serve jobs`.
+        await jobs.__aexit__()
+        _log.warning(
+            "The jobs framework has stopped: %s. Its tasks keep running, and the next start gives it a new token.",
+            error,
+        )
+        await asyncio.Event().wait()
 
 
 def _one_per_agent(field: str, values: Sequence[_Value], agents: int) -> list[_Value]:

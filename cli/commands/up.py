@@ -10,6 +10,7 @@ import typer
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.http_port import HttpPort
+from evenhand.cli.jobs.orphans import warn_of_orphans
 from evenhand.cli.logs import log_to_stderr
 from evenhand.cli.options import (
     AttributesFlag,
@@ -89,6 +90,8 @@ async def _run_until_stopped(cluster: LocalCluster, *, has_jobs: bool) -> None:
 async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
     async with Operator(cluster.config) as operator:
         status = await operator.cluster()
+        if has_jobs:
+            await warn_of_orphans(operator)
     say(f"Evenhand is up at {cluster.address} with {counted(status.agents, 'agent')}: {short_amounts(status.total)}")
     if status.tasks:
         say(f"Adopted {counted(status.tasks, 'task')} from its last run.")

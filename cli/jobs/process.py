@@ -7,9 +7,10 @@ from pathlib import Path
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.jobs.calling import OUTAGES
+from evenhand.cli.jobs.orphans import warn_of_orphans
 from evenhand.cli.text import say, warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
-from evenhand.client import ClientConfig
+from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs.server import JobsServer
 from evenhand.local.jobs_token import delegate_config
 from evenhand.model import EvenhandError
@@ -34,8 +35,9 @@ class JobsProcess:
         warn("Stopped the jobs framework. Its tasks keep running, and it takes them up when it is started again.")
 
     async def _serve(self) -> None:
+        config = await self._delegate_config()
         server = JobsServer(
-            await self._delegate_config(),
+            config,
             self.store or self.folder,
             host=self.host,
             port=self.port,
@@ -47,6 +49,9 @@ class JobsProcess:
         async with server:
             with contextlib.suppress(OSError):
                 self._greet(server.address)
+            with contextlib.suppress(OSError, EvenhandError):
+                async with Operator(config) as operator:
+                    await warn_of_orphans(operator)
             await server.wait_stopped()
 
     async def _delegate_config(self) -> ClientConfig:

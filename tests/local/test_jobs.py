@@ -1,7 +1,9 @@
+import asyncio
 import dataclasses
 
 import pytest
 
+from evenhand.cli.jobs.orphans import warn_of_orphans
 from evenhand.client import Operator
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec
 from evenhand.local import LocalCluster
@@ -15,7 +17,7 @@ async def launches_once_running(jobs):
     return details.status.running and instance.started_at and instance.launches
 
 
-async def test_a_service_returns_with_the_cluster_even_if_the_token_was_lost(tmp_path):
+async def test_a_service_returns_with_the_cluster_even_if_the_token_was_lost(tmp_path, caplog, capsys):
     cluster = LocalCluster(dir=tmp_path, resources="cpus:1", jobs=True)
     async with cluster, Jobs(cluster.config) as jobs:
         await jobs.apply(JobSpec("web", "sleep 300", kind=JobKind.SERVICE))
@@ -23,15 +25,20 @@ async def test_a_service_returns_with_the_cluster_even_if_the_token_was_lost(tmp
     (tmp_path / "jobs/jobs.token").unlink()
     async with cluster, Jobs(cluster.config) as jobs, Operator(cluster.config) as operator:
         assert await eventually(lambda: launches_once_running(jobs)) == 2
+        waiting = asyncio.create_task(cluster.wait_stopped())
         await operator.revoke_token("jobs")
-        with pytest.raises(EvenhandError, match="revoked"):
-            await cluster.wait_stopped()
-        await operator.teardown_framework("jobs")
 
-        async def is_empty():
-            return not (await operator.cluster()).tasks
+        async def has_warned():
+            return "The jobs framework has stopped: the token 'jobs' was revoked" in caplog.text
 
-        await eventually(is_empty)
+        await eventually(has_warned)
+        assert not waiting.done() and (await operator.cluster()).tasks == 1
+        waiting.cancel()
+        await asyncio.wait([waiting])
+
+        await warn_of_orphans(operator)
+        (framework,) = await operator.list_frameworks()
+        assert f"evenhand framework teardown {framework.id}" in capsys.readouterr().err
 
 
 async def test_only_a_delegate_token_is_used_and_no_other_is_replaced(tmp_path):
