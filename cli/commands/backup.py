@@ -16,6 +16,7 @@ from evenhand.cli.backups import (
     holds_jobs,
 )
 from evenhand.cli.calling import call_master
+from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
 from evenhand.cli.options import MasterFlag, StoreFlag
 from evenhand.cli.text import say
 from evenhand.model import ErrorCode, EvenhandError
@@ -54,6 +55,8 @@ def backup(
     state = checked_state(records, location or "the master's store")
     write_backup(file, records, replace=force)
     say(f"Saved {described(state)} in {file}. It holds the cluster's keys, so keep it private.")
+    if any(each.spec.name == FRAMEWORK_NAME for each in state.frameworks.values()):
+        say("Jobs are not in it. Save them too, with --dir and the jobs framework's folder: for `up`, DIR/jobs.")
 
 
 def _read(location: Path | str) -> dict[str, bytes]:

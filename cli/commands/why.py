@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from evenhand.cli.calling import call_master, read_client_config
+from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
 from evenhand.cli.json_output import explanation_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
 from evenhand.cli.text import say
@@ -82,3 +83,7 @@ def _print(job: "JobStatus | None", explanations: list[Explanation], reader: Pri
             say()
         for line in lines:
             say(line)
+    entries = (waiting for explanation in explanations for waiting in explanation.waiting)
+    if job is None and any(waiting.framework_name == FRAMEWORK_NAME for waiting in entries):
+        say()
+        say(f"{FRAMEWORK_NAME!r} waits on behalf of jobs: see `evenhand job list`, and then `evenhand why JOB`.")

@@ -1,6 +1,7 @@
 """Jobs as lines for people."""
 
 import dataclasses
+import re
 import shlex
 import time
 from collections.abc import Iterator, Sequence
@@ -91,6 +92,12 @@ def pause_advice(name: str) -> str:
     return f"Go on with `evenhand job resume {name}`, or undo it with `evenhand job rollback {name}`."
 
 
+def failed_task_logs(job: JobStatus) -> str:
+    """The command for the task that the update blames, if any. After a rollback, `job logs` shows its successor."""
+    task = job.update and re.search(rf"\btask ({re.escape(job.name)}\.[0-9]+\.[0-9]+) ", job.update.message)
+    return f"evenhand task logs {task[1]} --stderr" if task else ""
+
+
 def plan_lines(plan: JobPlan) -> Iterator[str]:
     yield from (f"  {difference}" for difference in plan.differences)
     for verb, indexes in (("Add", plan.add), ("Replace", plan.replace), ("Remove", plan.remove), ("Keep", plan.keep)):
@@ -110,7 +117,9 @@ def print_details(details: JobDetails, text: WhyText) -> None:
     say(f"Command:  {spec.command if isinstance(spec.command, str) else shlex.join(spec.command)}")
     say(f"Size:     {short_amounts(spec.resources.scalars)}")
     if update := job.update:
-        say(f"Update {update.id}: {update_line(update)} ({_versions(update)})")
+        say(f"Update {update.id} ({_versions(update)}): {update_line(update)}")
+        if command := failed_task_logs(job):
+            say(f"See what that task wrote with `{command}`.")
         if update.state is UpdateState.PAUSED:
             say(pause_advice(job.name))
     for line in causes(job, text):
@@ -152,4 +161,7 @@ def _instance_row(instance: InstanceStatus) -> list[str]:
     elif instance.state is InstanceState.FAILED and instance.exit_code is not None:
         state += f"({instance.exit_code})"
     agent, ports = instance.agent_id or ABSENT, ",".join(map(str, instance.ports)) or ABSENT
-    return [str(instance.index), state, str(instance.version), str(instance.launches), agent, ports, instance.message]
+    note = instance.message
+    if instance.state is InstanceState.RUNNING and note.startswith("task ") and f" {instance.task_id} " not in note:
+        note = f"earlier, {note}"
+    return [str(instance.index), state, str(instance.version), str(instance.launches), agent, ports, note]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from evenhand.cli.jobs.calling import PAGE, Poller
-from evenhand.cli.jobs.text import counts, ending, pause_advice, progress, update_line
+from evenhand.cli.jobs.text import counts, ending, failed_task_logs, pause_advice, progress, update_line
 from evenhand.cli.why_text import sentence
 from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
 
@@ -30,9 +30,9 @@ class Watch:
     async def until(self, goal: Goal) -> str:
         """Why the goal will not be reached, or empty once it has been."""
         while True:
-            self._report()
             if failure := self._failure():
                 return failure + await self._first_fault()
+            self._report()
             if await self._is_running() if goal == "running" else self._is_finished():
                 return ""
             if goal == "running" and (failure := self._left_behind()):
@@ -66,7 +66,7 @@ class Watch:
                     if each.state is InstanceState.FAILED:
                         logs = f"evenhand job logs {self.job.name} --instance {each.index} --stderr"
                         return f"; instance {each.index}: {each.message or 'failed'} (see `{logs}`)"
-        return ""
+        return f" (see `{logs}`)" if (logs := failed_task_logs(self.job)) else ""
 
     def _is_finished(self) -> bool:
         if self.job.kind is JobKind.BATCH:

@@ -251,7 +251,7 @@ _JOB = {
 }
 _HEALTH = {
     "command": _Key(_shell_text),
-    "tcp": _Key(_switch),
+    "tcp": _Key(_of_type("true or false (true checks $PORT0, and port = 1 beside it $PORT1)", bool)),
     "http": _Key(_text, "path"),
     "port": _Key(_whole),
     "interval": _Key(_seconds, "interval_seconds"),

@@ -134,6 +134,7 @@ def test_a_job_that_waits_says_why(evenhand):
     assert "add --follow" in evenhand.error("job", "logs", "big")
     assert "--name: " in evenhand.error("job", "submit", "--name", "big", "true")
     wait_until(lambda: "'big' in role big" in evenhand.output("why", "big", "--kind", "job"))
+    assert "evenhand why JOB" in evenhand.output("why")
     job, role = evenhand.json("why", "big")
     assert (job["kind"], role["kind"], job.keys()) == ("job", "role", role.keys())
     assert job["waiting"][0]["reasons"][0]["kind"] == "fits_no_agent"
@@ -162,8 +163,10 @@ def test_a_service_grows_beyond_the_room_and_a_bad_version_is_rolled_back(evenha
     assert "web" not in [job["name"] for job in evenhand.json("job", "list") if job["ended_at"] is None]
     evenhand.output(*evenhand.service(), "--wait-until", "finished")
 
-    error = evenhand.error(*evenhand.service(command="exit 3", watch="1s"), "--wait-until", "finished")
+    error = evenhand.error(*evenhand.service(command="echo boom >&2; exit 3", watch="1s"), "--wait-until", "finished")
     assert "rolled back" in error and "exited with 3" in error
+    advice = error.split("`")[1]
+    assert evenhand.output(*advice.split()[1:]) == "boom\n" and advice in evenhand.output("job", "status", "web")
     assert "nothing changes" in evenhand.output(*evenhand.service(), "--wait-until", "finished")
 
     stuck = evenhand.service(command="sleep 301", more='min_available = "100%"')
@@ -227,6 +230,7 @@ def test_jobs_have_a_backup_of_their_own(evenhand, cluster, tmp_path):
     evenhand.output("job", "submit", "--cpus", 9, "true")
     count, state = len(evenhand.json("job", "list", "--all")), cluster.config_path.parent
     assert f"Saved {count} job" in evenhand.output("backup", tmp_path / "file", "--dir", state / "jobs")
+    assert "Jobs are not in it" in evenhand.output("backup", tmp_path / "master")
     assert f"Restored {count} job" in evenhand.output("restore", tmp_path / "file", "--dir", tmp_path / "copy")
     assert "holds a master's state" in evenhand.error("restore", tmp_path / "file", "--dir", state, "--force")
     assert "another process" in evenhand.error("restore", tmp_path / "file", "--dir", state / "jobs", "--force")
