@@ -122,11 +122,13 @@ async def test_jobs_show_markup_as_text_fit_a_narrow_screen_and_say_what_is_wron
     update = {"state": pb.UPDATE_STATE_PAUSED, "total": 3, "done": 1, "summary": text, "message": text}
     waiting = {"framework_name": text, "summary": text, "reasons": [{"message": text, "remedy": text}]}
     job = status(text, role=text, owner=text, pending=1, update=update, notes=[text], waiting=[waiting])
+    job.kind, job.running, job.available = pb.JOB_KIND_SERVICE, 2, 1
     instance = pb.InstanceStatus(launch_id=text, agent_id=text, hostname=MARKUP, message=text, healthy=False, ports=[1])
     jobs = StandInJobs(job, instances=[instance], spec=pb.JobSpec(shell=text))
     await site.publish(jobs)
     await soon(page, page.get_by_role("rowheader"))
     await check_markup_and_width(page, ".jobs th", ".jobs .prose")
+    await expect(page.locator(".jobs")).to_contain_text("1 available")
     await page.get_by_role("link", name=text).click()
     await check_markup_and_width(page, "h1", "code", ".update", ".remedy", ".instances td")
     await page.get_by_label("Framework, role, task or agent").fill(text)

@@ -22,6 +22,12 @@ function updateInBrief(update) {
   return [badge(update.state), update.ended_at === null && progressBar(update), note(figures)];
 }
 
+function runningCell({ kind, running, available, instances }) {
+  // A task that fails its health check still runs.
+  const isShort = kind === "service" && available < running;
+  return [`${number(running)} of ${number(instances)}`, isShort && note(`${number(available)} available`)];
+}
+
 export function jobs(page) {
   const options = [["all", "Live and ended"], ["live", "Live only"]];
   const causeOf = ({ cause, update }) => cause || update?.message;
@@ -29,7 +35,7 @@ export function jobs(page) {
     { title: "Job", cell: (job) => [jobLink(job.name), note(dotted(job.kind, ago(now, job.submitted_at)))] },
     { title: "Role", cell: (job) => [job.role, note(job.owner)] },
     { title: "State", cell: (job) => [badge(job.state), note(tally(job, "finished", "failed", "killed").join(", "))] },
-    { title: "Running", kind: "figure", cell: (job) => `${number(job.running)} of ${number(job.instances)}` },
+    { title: "Running", kind: "figure", cell: runningCell },
     { title: "Pending", kind: "figure", cell: (job) => number(job.pending) },
     { title: "Update", kind: "gauge", cell: ({ update }) => update && updateInBrief(update) },
     { title: "Why", kind: "prose", cell: (job) => causeOf(job) && note(sentence(causeOf(job))) },
