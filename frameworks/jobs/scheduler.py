@@ -4,6 +4,7 @@ A changed job goes in the fast lane. After a restart all jobs go in the slow one
 """
 
 import dataclasses
+import functools
 import heapq
 import logging
 import math
@@ -14,7 +15,7 @@ from evenhand.frameworks.jobs.core.catalogue import Catalogue, StoredJob
 from evenhand.frameworks.jobs.core.effects import Accept, Acknowledge, Decline, Effects, Kill, Request
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.lines import Line
-from evenhand.frameworks.jobs.core.pace import Pace
+from evenhand.frameworks.jobs.core.pace import Pace, Turns
 from evenhand.frameworks.jobs.core.records import Counters
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec
 from evenhand.frameworks.jobs.status import JobAction, JobPlan
@@ -25,10 +26,11 @@ log = logging.getLogger("evenhand.jobs")
 
 _GRACE_AFTER_OUTAGE_SECONDS = 5.0
 # Keeps one ACCEPT below the limit on messages, however long the commands are.
-_MOST_TASKS_PER_OFFER = 50
+_MOST_TASKS_PER_OFFER = 40
 # Restating a role's demand costs in proportion to its lines, so many lines are restated less often.
 _REST_SECONDS_PER_LINE = 0.0002
 _LONGEST_REST_SECONDS = 1.0
+_AFTER_FAULT_SECONDS = 5.0
 
 
 class Scheduler:
@@ -46,7 +48,7 @@ class Scheduler:
         self._timers: list[tuple[float, int]] = []
         self._timer_of: dict[int, float] = {}
         self._restate_at = -math.inf
-        self._pace_changes_at = math.inf
+        self._turns = Turns(self.shared.pace)
         self.connection_lost()
         for job in sorted(self.catalogue.by_serial.values(), key=_urgency):
             if not job.has_ended:
@@ -59,7 +61,7 @@ class Scheduler:
             return math.inf
         if len(self._queue) or self._offers:
             return -math.inf
-        restate_at = self._restate_at if self.shared.lines.changed_roles else self._pace_changes_at
+        restate_at = max(self._restate_at, -math.inf if self.shared.lines.changed_roles else self._turns.round_ends_at)
         return min(restate_at, self._timers[0][0] if self._timers else math.inf)
 
     def take_effects(self) -> Effects:
@@ -70,8 +72,12 @@ class Scheduler:
         return [attempt.as_update() for _, _, attempt in self.shared.tasks.values() if attempt.is_live]
 
     def tick(self) -> float:
-        self.shared.now = self._clock()
-        return self.shared.now
+        now = self._clock()
+        if now < self.shared.now:
+            # A clock that is set back must not silence the demand for as long as the step.
+            self._restate_at = self._turns.round_ends_at = now
+        self.shared.now = now
+        return now
 
     # Callers
 
@@ -146,14 +152,8 @@ class Scheduler:
         for _ in range(turns):
             if (turn := self._queue.take()) is None:
                 break
-            try:
-                self._sync_if_stale(turn)
-            except Exception:
-                log.exception("Job %d failed in an unforeseen way, and will be looked at again", turn)
-                self._stale.add(turn)
-                self._queue.retry(turn)
-            else:
-                self._queue.done(turn)
+            self._sync_if_stale(turn)
+            self._queue.done(turn)
         self._answer_offers()
         self._restate_demand()
 
@@ -170,12 +170,24 @@ class Scheduler:
         self._stale.remove(serial)
         if (job := self.catalogue.by_serial.get(serial)) is None:
             return
-        job.sync()
+        try:
+            job.sync()
+        except Exception:
+            log.exception("The job %r failed in an unforeseen way, and will be looked at again", job.spec.name)
+            self.shared.lines.set_wants(serial, {})
+            job.wake_at = self.shared.now + _AFTER_FAULT_SECONDS
         if job.has_ended:
+            self._timer_of.pop(serial, None)
             self.catalogue.retire(job)
         elif job.wake_at < self._timer_of.get(serial, math.inf):
-            self._timer_of[serial] = job.wake_at
-            heapq.heappush(self._timers, (job.wake_at, serial))
+            self._set_timer(serial, job.wake_at)
+
+    def _set_timer(self, serial: int, time: float) -> None:
+        self._timer_of[serial] = time
+        heapq.heappush(self._timers, (time, serial))
+        # One that is no longer needed, such as for a time limit, may be far off.
+        if len(self._timers) > 2 * len(self._timer_of) + 16:
+            self._timers = sorted((time, serial) for serial, time in self._timer_of.items())
 
     def _take_update(self, update: TaskUpdate) -> None:
         if found := self.shared.tasks.get(update.task_id):
@@ -206,6 +218,7 @@ class Scheduler:
                 if tasks and tasks[0].replaces:
                     break
             self.shared.effects.actions.append(Accept(offer, tasks) if tasks else Decline(offer))
+            self._turns.note_offer(offer.role, self.shared.now, was_used=bool(tasks))
             self.restate(offer.role)
         # At once, or the demand that follows would still count what has just been launched.
         for serial in launchers:
@@ -218,8 +231,9 @@ class Scheduler:
         tasks: list[TaskSpec] = []
         line.waiting, passed = None, set[int]()
         while len(tasks) < units and self.shared.pace.allowed(self.shared.now):
-            serial = next((serial for serial in line.counts if serial not in passed), None)
-            if serial is None:
+            # Any number of jobs may be ahead that wait only for their launch rate.
+            asking = (serial for serial, count in line.counts.items() if count and serial not in passed)
+            if (serial := next(asking, None)) is None:
                 break
             passed.add(serial)
             self._sync_if_stale(serial)
@@ -230,16 +244,17 @@ class Scheduler:
         return [dataclasses.replace(task, demand_id=line.id) for task in tasks]
 
     def _restate_demand(self) -> None:
-        lines, pace, now = self.shared.lines, self.shared.pace, self.shared.now
-        if now >= self._pace_changes_at:
-            self._pace_changes_at = math.inf
+        lines, now = self.shared.lines, self.shared.now
+        if now < self._restate_at:
+            return
+        if self._turns.advance(now):
             lines.changed_roles.update(dict.fromkeys(lines.by_role))
-        self._pace_changes_at = min(self._pace_changes_at, pace.changes_at(now))
-        if not lines.changed_roles or now < self._restate_at:
+        if not lines.changed_roles:
             return
         roles, lines.changed_roles = lines.changed_roles, {}
         for role in roles:
-            self.shared.effects.actions.append(Request(role, lines.entries(role, lambda n: pace.to_ask_for(n, now))))
+            entries = lines.entries(role, functools.partial(self._turns.to_ask_for, role, now))
+            self.shared.effects.actions.append(Request(role, entries))
         work = sum(len(lines.by_role.get(role, ())) for role in roles)
         self._restate_at = now + min(_REST_SECONDS_PER_LINE * work, _LONGEST_REST_SECONDS)
 

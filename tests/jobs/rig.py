@@ -5,6 +5,7 @@ import heapq
 import itertools
 import logging
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -43,6 +44,7 @@ from tests.master.driver import ADMIN, Driver, task
 BROKEN = EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke")
 CHECK = HealthCheck("true")
 HEALTHY_AFTER = 1.0
+_DROPPED_MARKS = re.compile(rb'"killed":\w+,"replaced_by"|"draining":\w+')
 
 
 def cpus(count):
@@ -129,6 +131,8 @@ class Machine:
     def _start(self, launch):
         process = self.running[launch.launch_id] = Process(launch, self, self.rig.now)
         self.rig.started.append(process)
+        if process.job:
+            self.rig.on_start(process)
         used = sum(each.launch.resources.amount("cpus") for each in self.running.values())
         assert used <= self.spec.resources.amount("cpus"), "an agent runs more than it has room for"
         self.rig.after(0, self.handle, ProcessStarted(launch.launch_id))
@@ -154,10 +158,16 @@ class JobsNode:
         self.rig, self.launch_rate = rig, launch_rate
         self.records, self.inbox = {}, []
         self.scheduler = self.link = self.crash_at = None
+        self.clock_error = 0.0
         self._runs = itertools.count()
 
+    @property
+    def wake_at(self):
+        """A little late if the clock is off, or rounding could make it early."""
+        return self.scheduler.wake_at - self.clock_error * (1 + 1e-9) if self.scheduler else math.inf
+
     def start(self):
-        scheduler = Scheduler(*storage.decode(self.records, "the store"), self.launch_rate, lambda: self.rig.now)
+        scheduler = Scheduler(*storage.decode(self.records, "the store"), self.launch_rate, self._clock)
         self.scheduler, self._held, self._roles = scheduler, {}, {"*"}
         spec, run = FrameworkSpec("jobs", failover_seconds=10**7), str(next(self._runs))
         self.session = Session(spec, scheduler.shared.counters.framework_id, run, lambda: self.rig.now)
@@ -201,7 +211,7 @@ class JobsNode:
         for call_id, call in (outgoing := session.take_outgoing()):
             self.rig.master.core.call(self.link, call_id, call)
             self.rig.master.settle()
-        return bool(received or finished or acted or outgoing or scheduler.wake_at <= self.rig.now)
+        return bool(received or finished or acted or outgoing or self.wake_at <= self.rig.now)
 
     def flush(self):
         scheduler = self.scheduler
@@ -225,6 +235,22 @@ class JobsNode:
             self.records[key] = value
             if value is None:
                 del self.records[key]
+
+    def check_store(self):
+        """What a restart would read is what is in memory, but for the marks that a restart drops."""
+        memory = effects.Effects(self.scheduler.shared.counters)
+        for serial, job in self.scheduler.catalogue.by_serial.items():
+            memory.jobs[serial] = job.record
+            memory.specs.update({(serial, version): spec for version, spec in job.specs.items()})
+            memory.instances.update({(serial, index): each for index, each in job.instances.items()})
+        expected, stored = (
+            {key: _DROPPED_MARKS.sub(b"", value) for key, value in records.items()}
+            for records in (storage.encode(memory), self.records)
+        )
+        assert stored == expected
+
+    def _clock(self):
+        return self.rig.now + self.clock_error
 
     def _take(self, event):
         if isinstance(event, TaskUpdate) and event.launch_id:
@@ -298,6 +324,9 @@ class Rig:
     def change_role(self, change):
         self.master.operations.update_roles([change], force=True)
 
+    def on_start(self, process):
+        """For a test to replace."""
+
     def on_kill(self, process, served):
         self.kills.append(process)
 
@@ -323,7 +352,7 @@ class Rig:
         self.settle()
         while not condition() and self.now < end:
             wakes = [end, self.master.core.next_wake, self._timers[0][0] if self._timers else math.inf]
-            self.master.core.set_time(min(*wakes, self.node.scheduler.wake_at if self.node.scheduler else end))
+            self.master.core.set_time(min(*wakes, self.node.wake_at))
             self.settle()
         assert condition() or not must_hold, f"it did not come about within {seconds} s"
         return self.now - start

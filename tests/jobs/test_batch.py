@@ -1,10 +1,12 @@
 """Batch jobs, rights and the work queue, on the real cores in virtual time."""
 
+import logging
+
 import pytest
 
 from evenhand.frameworks.jobs import InstanceState, JobSpec, JobState
 from evenhand.frameworks.jobs.core import catalogue, lines
-from evenhand.frameworks.jobs.core.batch import MAX_LOSSES
+from evenhand.frameworks.jobs.core.batch import MAX_LOSSES, Batch
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Principal, TokenKind
 from tests.jobs.rig import Rig, cpus, service
 from tests.master.driver import ADMIN
@@ -192,3 +194,44 @@ def test_a_user_reaches_only_their_own_jobs_and_roles():
     rig.finish()
     rig.roll_out(service("good by admin", role="eng"))
     assert {process.launch.owner for process in rig.started} == {"ann"}
+
+
+def test_a_fault_in_one_job_stops_no_other_and_it_is_looked_at_again(monkeypatch, caplog):
+    rig, advance = Rig(), Batch._advance
+    rig.apply(JobSpec("work", "exit 1 0"))
+    rig.apply(JobSpec("other", "exit 1 0"))
+    with monkeypatch.context() as patch:
+        patch.setattr(logging.getLogger("evenhand.jobs"), "handlers", [caplog.handler])
+        patch.setattr(Batch, "_advance", lambda job: 1 / 0 if job.spec.name == "work" else advance(job))
+        rig.apply(JobSpec("work", "exit 1 0", priority=0))
+        rig.add_machine(2)
+        assert ended(rig, "other").state is JobState.FINISHED
+    assert "The job 'work' failed in an unforeseen way" in caplog.text
+    assert rig.run_until(lambda: rig.status("work").finished) < 10
+
+
+def test_jobs_that_wait_for_their_own_rate_cost_a_launch_nothing(monkeypatch):
+    rig, asked, place = Rig(30), [], Batch.place
+    for _ in range(20):
+        rig.apply(JobSpec("", "good", instances=2, launch_rate=0.01))
+    rig.advance(1)
+    monkeypatch.setattr(Batch, "place", lambda job, *args, **more: asked.append(job) or place(job, *args, **more))
+    rig.apply(JobSpec("work", "good"))
+    assert (asked, len(rig.started)) == ([rig.job("work")], 21)
+
+
+def test_the_time_limits_of_ended_jobs_are_forgotten():
+    rig = Rig(1)
+    for _ in range(40):
+        rig.apply(JobSpec("work", "exit 1 0", time_limit_seconds=10**6))
+        ended(rig)
+    assert len(rig.node.scheduler._timers) < 20
+
+
+def test_a_clock_that_is_set_back_holds_up_no_demand():
+    rig = Rig(2)
+    rig.apply(JobSpec("first", "good"))
+    rig.advance(1)
+    rig.node.clock_error = -600
+    rig.apply(JobSpec("work", "good"))
+    assert rig.run_until(lambda: rig.processes("work")) < 1

@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from evenhand.agent.core import Exited
-from evenhand.frameworks.jobs import InstanceState, JobState
+from evenhand.frameworks.jobs import InstanceState, JobSpec, JobState
 from evenhand.model import RoleChange
 from tests.jobs.rig import Rig, cpus, service
 from tests.master.driver import ADMIN
@@ -61,6 +61,8 @@ def test_an_instance_that_falls_ill_is_restarted_unless_it_recovers_first():
     rig.settle()
     assert (rig.status().running, rig.status().available) == (3, 1)
     second.machine.judge(second, True)
+    rig.settle()
+    assert rig.status().notes[0].startswith("Instance 0 runs again in 1s")
     rig.advance(5)
     assert (rig.kills, rig.serving()) == ([first], 3)
 
@@ -177,3 +179,17 @@ def test_all_jobs_together_keep_to_the_overall_rate_and_none_fails_for_it():
     assert [rig.finish(name).summary for name in names] == ["rolled forward"] * 3
     assert most_in_a_second(rig.started) <= 6
     assert all(later.started_at - earlier.started_at < 1 for earlier, later in itertools.pairwise(rig.started))
+
+
+@pytest.mark.parametrize("rate", [2, 20])
+def test_roles_take_turns_at_the_overall_rate_and_one_without_room_wastes_none_of_it(rate):
+    rig = Rig(50, 50, launch_rate=rate)
+    rig.apply(JobSpec("flood", "exit 0.1 0", instances=1000, role="a", resources=cpus(0.1)))
+    rig.apply(JobSpec("huge", "good", role="d", resources=cpus(99)))
+    rig.advance(1)
+    start, before = rig.now, len(rig.started)
+    rig.apply(service(instances=8, role="b"))
+    rig.apply(JobSpec("work", "good", instances=8, role="c"))
+    rig.run_until(lambda: len(rig.processes()) == len(rig.processes("work")) == 8, 40 / rate)
+    rig.advance(10 / rate)
+    assert len(rig.started) - before == pytest.approx(rate * (rig.now - start), abs=4)

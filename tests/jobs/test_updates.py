@@ -131,6 +131,15 @@ def test_abort_leaves_the_mixture_and_each_instance_restarts_as_it_was():
     assert list(rig.apply(service("good new")).replace) == [1, 2]
 
 
+def test_applying_the_same_file_after_an_abort_finishes_the_update_even_across_a_restart():
+    rig = running(8)
+    rig.apply(service("good new"))
+    rig.control("abort")
+    rig.apply(service("good new"))
+    rig.restart_jobs()
+    assert (rig.finish().id, rig.commands()) == (3, ["good new"] * 3)
+
+
 def test_an_update_that_has_ended_can_be_rolled_back_once():
     rig = running(8)
     rig.roll_out(service("good new", 4, role="other"))
@@ -238,6 +247,14 @@ def test_a_service_that_is_at_its_stated_minimum_loses_nothing_and_the_update_en
     update = rig.roll_out(service("good new", 5, update={"min_available": 3}))
     assert (update.state, rig.kills) == (UpdateState.ROLLED_BACK, [])
     assert "no instance can be stopped: 3 are available, and min_available is 3" in update.message
+
+
+def test_a_parked_instance_is_not_done_while_it_runs_the_old_version():
+    rig = Rig(8)
+    rig.apply(service("good old", 1))
+    rig.control("abort")
+    update = rig.roll_out(service("good new", 1, resources=cpus(9)))
+    assert (update.summary, update.done, rig.commands()) == ("rolled forward, 1 pending", 0, ["good old"])
 
 
 def test_the_strict_setting_fails_an_instance_that_finds_no_room():

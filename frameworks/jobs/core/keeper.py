@@ -35,6 +35,7 @@ class Keeper:
         self._crowded: set[Attempt] = set()
         self._count_per_agent()
         self._fresh_wants: dict[int, Want] = {}
+        self._is_stopping = any(attempt.killed for each in service.instances.values() for attempt in each.attempts)
 
     def converge(self) -> None:
         for instance in self._service.instances.values():
@@ -166,7 +167,7 @@ class Keeper:
     def _only_limit_blocks(self, want: Want) -> bool:
         line = self._service.shared.lines.find(want)
         waiting = line and line.waiting
-        if not waiting or any(attempt.killed for each in self._service.instances.values() for attempt in each.attempts):
+        if not waiting or self._is_stopping:
             return False
         return waiting.reasons[0].kind is ReasonKind.LIMIT and waiting.agents_with_room > 0
 
@@ -197,6 +198,7 @@ class Keeper:
 
     def _stop(self, instance: Instance, attempt: Attempt) -> None:
         self._service.stop(instance, attempt)
+        self._is_stopping |= attempt.killed
         self._budget.recount(instance)
 
     def _is_full(self, agent_id: str) -> bool:

@@ -50,3 +50,41 @@ class Pace:
         # A clock that is set back must not stop launches for as long as the step.
         self._full_at = min(self._full_at, now + self._burst / self.rate)
         return max(0.0, self._full_at - now) * self.rate
+
+
+class Turns:
+    """Shares a tight pace between roles. Otherwise the one whose offers come first would take every launch.
+
+    Roles that had room but got no launch in one round are the only ones to ask for room in the next.
+    """
+
+    def __init__(self, pace: Pace) -> None:
+        self._pace = pace
+        self._served: set[str] = set()
+        self._turned_away: set[str] = set()
+        self._favoured: set[str] = set()
+        # When every role's demand is to be restated.
+        self.round_ends_at = math.inf
+
+    def note_offer(self, role: str, now: float, *, was_used: bool) -> None:
+        if was_used:
+            self._served.add(role)
+        elif not self._pace.allowed(now):
+            self._turned_away.add(role)
+
+    def advance(self, now: float) -> bool:
+        """Whether a round has ended."""
+        has_ended = now >= self.round_ends_at
+        if has_ended:
+            self.round_ends_at = math.inf
+            if self._pace.allowed(now):
+                self._favoured, self._served, self._turned_away = self._turned_away - self._served, set(), set()
+                if self._favoured:
+                    # Their room may be gone, and the others must not wait for it.
+                    self.round_ends_at = now + _BURST_SECONDS / 2
+        self.round_ends_at = min(self.round_ends_at, self._pace.changes_at(now))
+        return has_ended
+
+    def to_ask_for(self, role: str, now: float, count: int) -> int:
+        must_wait = self._favoured and role not in self._favoured and self._pace.is_tight(now)
+        return 0 if must_wait else self._pace.to_ask_for(count, now)

@@ -52,6 +52,10 @@ class Attempt:
         return self.ended_at is None
 
     @property
+    def is_running(self) -> bool:
+        return self.is_live and self.started_at is not None
+
+    @property
     def is_leaving(self) -> bool:
         return self.killed or bool(self.replaced_by) or self.state is TaskState.KILLING
 
@@ -128,7 +132,7 @@ class Instance:
 
     @property
     def is_running(self) -> bool:
-        return any(attempt.is_live and attempt.started_at is not None for attempt in self.attempts)
+        return any(attempt.is_running for attempt in self.attempts)
 
     @property
     def versions(self) -> set[int]:

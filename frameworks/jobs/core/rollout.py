@@ -28,6 +28,20 @@ class Rollout(Job, abc.ABC):
         """An update goes by its own settings in both directions."""
         return (self.specs[self.update.to_version] if self.is_updating else self.spec).update
 
+    @property
+    def clock(self) -> float:
+        return self.update.clock(self.shared.now)
+
+    def is_due(self, time: float, not_before: float = 0.0) -> bool:
+        """For a time on the update's clock. Otherwise the service is woken when it is."""
+        due_at = max(time + self.update.paused_for, not_before)
+        if self.shared.now < due_at:
+            self.wake_by(due_at)
+        return self.shared.now >= due_at
+
+    def is_overdue(self, deadline: float) -> bool:
+        return self.is_due(deadline, self.shared.judge_from)
+
     def steps(self) -> list[tuple[Instance, Step]]:
         """In the order of the update's direction."""
         steps = [(instance, instance.step) for instance in self.instances.values() if instance.step is not None]

@@ -6,20 +6,20 @@ a deadline, and so has a stall, so an update that is not paused always ends.
 
 from collections import Counter
 
-from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, Step, StepState, Update
+from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, Step, StepState, Update
 from evenhand.frameworks.jobs.core.rollout import Rollout
+from evenhand.frameworks.jobs.core.stepper import Stepper
 from evenhand.frameworks.jobs.status import UpdateState
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.phrases import counted
 
-# The deadline starts afresh when a task is launched and when it starts. This allows for three tasks.
-_MOST_RENEWALS = 6
 _OPEN = (StepState.WAITING, StepState.WORKING)
 
 
 class Updater:
     def __init__(self, service: Rollout) -> None:
         self._service = service
+        self._stepper = Stepper(service)
 
     # What people ask for
 
@@ -28,6 +28,7 @@ class Updater:
         service, record, size = self._service, self._service.record, self._service.spec.instances
         number = 1 if record.update is None else record.update.id + 1
         record.update = Update(number, from_version, record.version, service.shared.now)
+        service.save_record()
         self._resize(size)
         for instance in service.instances.values():
             after = record.version if instance.index < size else NO_VERSION
@@ -73,79 +74,11 @@ class Updater:
         while service.is_updating and not service.is_paused:
             for instance, step in service.steps():
                 if step.state is StepState.WORKING:
-                    self._judge(instance, step)
+                    self._stepper.judge(instance, step)
                 elif step.state is StepState.UNTOUCHED:
-                    self._reopen_if_overtaken(instance, step)
+                    self._stepper.reopen_if_overtaken(instance, step)
             if not (self._has_failed() or self._start_steps() or self._conclude()):
                 return
-
-    def _reopen_if_overtaken(self, instance: Instance, step: Step) -> None:
-        """The task that was spared has died, and left one of the other version as the only one that serves."""
-        if len(instance.versions) > 1 and instance.may_be_serving and self._new_task(instance) is None:
-            self._keep_what_serves(instance)
-            step.state = StepState.WAITING
-
-    def _judge(self, instance: Instance, step: Step) -> None:
-        clock, policy = self._clock, self._service.policy
-        task = self._new_task(instance)
-        self._renew_deadline(instance, step, task)
-        is_healthy = task is not None and task.is_available
-        if is_healthy != (step.healthy_since is not None) and not (task and task.stand_in):
-            step.healthy_since = clock if is_healthy else None
-            self._service.save(instance)
-        if step.fault:
-            self._close(instance, step, StepState.FAILED)
-        elif step.passed or instance.version == NO_VERSION:
-            self._await_old_tasks(instance, step)
-        elif not is_healthy or step.healthy_since is None:
-            if self._is_overdue(step.deadline):
-                self._miss_deadline(instance, step, task)
-        elif self._is_due(watched_at := step.healthy_since + policy.watch_seconds):
-            step.passed, step.deadline = True, max(clock, watched_at) + self._time_to_stop(instance)
-            self._service.save(instance)
-            self._await_old_tasks(instance, step)
-        else:
-            # Should its agent fall silent near the end, the task is not at once past its deadline.
-            step.deadline = max(step.deadline, watched_at + policy.start_deadline_seconds)
-
-    def _renew_deadline(self, instance: Instance, step: Step, task: Attempt | None) -> None:
-        """Waiting for room, or for the old task to stop, takes nothing from the time to become healthy."""
-        if task is None or step.passed or step.renewals >= _MOST_RENEWALS:
-            return
-        timed = f"{task.task_id} {'launched' if task.started_at is None else 'started'}"
-        if timed != step.timed:
-            wait = (
-                self._time_to_stop(instance) if task.started_at is None else self._service.policy.start_deadline_seconds
-            )
-            step.timed, step.renewals, step.deadline = timed, step.renewals + 1, self._clock + wait
-            self._service.save(instance)
-
-    def _await_old_tasks(self, instance: Instance, step: Step) -> None:
-        old = [attempt for attempt in instance.attempts if attempt.is_live and attempt.version != instance.version]
-        if not old or self._is_overdue(step.deadline):
-            if step.passed or all(attempt.is_leaving for attempt in old):
-                self._close(instance, step, StepState.DONE)
-            else:
-                step.fault = "it could not be stopped without going below min_available"
-                self._close(instance, step, StepState.FAILED)
-
-    def _miss_deadline(self, instance: Instance, step: Step, task: Attempt | None) -> None:
-        service = self._service
-        within = f"within {service.policy.start_deadline_seconds:g}s"
-        if task is not None:
-            what = "did not start" if task.started_at is None else "did not become healthy"
-            step.fault = f"task {task.task_id} {what} {within}" + (f": {task.message}" if task.message else "")
-        elif not step.was_running and (service.update.backward or not service.policy.fail_pending):
-            self._close(instance, step, StepState.PARKED)
-            return
-        else:
-            reasons = (waiting.summary for waiting in service.shared.lines.reasons_of(service.record.serial))
-            spared = ", so its old task was not stopped" if instance.may_be_serving else ""
-            if (reason := next(reasons, "")) or not instance.message:
-                step.fault = f"no room was found for it {within}{spared}. {reason}".strip()
-            else:
-                step.fault = f"it was not launched {within}{spared}: {instance.message}"
-        self._close(instance, step, StepState.FAILED)
 
     def _has_failed(self) -> bool:
         """A rollback goes on past failures, since every instance that returns is a gain."""
@@ -179,23 +112,13 @@ class Updater:
                 step.in_batch, step.surges = stays, surges
             if not step.surges:
                 budget.write_off(instance)
-            self._start(instance, step, launches_ahead=used["unlaunched"])
+            self._stepper.start(instance, step, launches_ahead=used["unlaunched"])
             used.update(batch=step.in_batch, surge=step.surges, unlaunched=True)
             started = True
-        return started
-
-    def _start(self, instance: Instance, step: Step, launches_ahead: int) -> None:
-        service, now = self._service, self._service.shared.now
-        service.assign(instance, service.target(step))
-        queueing = service.pace.ready_at(now) - now + launches_ahead / min(service.pace.rate, service.shared.pace.rate)
-        wait = queueing + service.policy.start_deadline_seconds if instance.version else self._time_to_stop(instance)
-        step.state, step.deadline = StepState.WORKING, self._clock + wait
-        if service.update.backward and instance.version and not (step.was_running or instance.attempts):
-            # It is back where it was, and a rollback has nothing to learn from waiting for its room.
-            step.state = StepState.PARKED
-        if service.update.stalled_since is not None:
+        if started and service.update.stalled_since is not None:
             service.update.stalled_since = None
             service.save_record()
+        return started
 
     def _conclude(self) -> bool:
         """Once nothing is under way, the update is through, at the end of its canary, or stalled."""
@@ -221,9 +144,9 @@ class Updater:
     def _watch_stall(self) -> bool:
         service, update = self._service, self._service.update
         if update.stalled_since is None:
-            update.stalled_since = self._clock
+            update.stalled_since = self._service.clock
             service.save_record()
-        if not self._is_overdue(update.stalled_since + service.policy.start_deadline_seconds):
+        if not self._service.is_overdue(update.stalled_since + service.policy.start_deadline_seconds):
             return False
         cause = f"for {service.policy.start_deadline_seconds:g}s, {stall_in_words(service)}"
         if update.backward:
@@ -246,7 +169,7 @@ class Updater:
         update.backward, update.in_canary, update.stalled_since, update.message = True, False, None, cause
         service.set_version(update.from_version or update.to_version)
         for instance, step in service.steps():
-            self._keep_what_serves(instance)
+            self._stepper.keep_what_serves(instance)
             instance.step = Step(step.before, step.after, step.was_running)
         self._plan_steps()
 
@@ -256,20 +179,7 @@ class Updater:
         update.outcome, update.ended_at, update.message = outcome, service.shared.now, message
         for instance, step in service.steps():
             if step.state is StepState.WORKING:
-                self._close(instance, step, StepState.DONE if step.passed else StepState.WAITING)
-
-    def _close(self, instance: Instance, step: Step, state: StepState) -> None:
-        step.state = state
-        if state in (StepState.FAILED, StepState.WAITING):
-            self._keep_what_serves(instance)
-        self._service.save(instance)
-
-    def _keep_what_serves(self, instance: Instance) -> None:
-        """An old task that has not been stopped yet is spared."""
-        for attempt in instance.attempts:
-            if attempt.may_be_serving:
-                self._service.assign(instance, attempt.version)
-                return
+                self._stepper.close(instance, step, StepState.DONE if step.passed else StepState.WAITING)
 
     def _plan_steps(self) -> None:
         service = self._service
@@ -298,21 +208,6 @@ class Updater:
 
     # Reading
 
-    @property
-    def _clock(self) -> float:
-        return self._service.update.clock(self._service.shared.now)
-
-    def _is_due(self, time: float, not_before: float = 0.0) -> bool:
-        """Otherwise the service is woken when it is."""
-        service = self._service
-        due_at = max(time + service.update.paused_for, not_before)
-        if service.shared.now < due_at:
-            service.wake_by(due_at)
-        return service.shared.now >= due_at
-
-    def _is_overdue(self, deadline: float) -> bool:
-        return self._is_due(deadline, self._service.shared.judge_from)
-
     def _active_update(self, verb: str) -> Update:
         update = self._service.update
         if update.outcome is not None:
@@ -331,19 +226,6 @@ class Updater:
         service, canary = self._service, set(self._service.policy.canary)
         waiting = [(each.index in canary, step) for each, step in service.steps() if step.state is StepState.WAITING]
         return any(step.before and step.after for _, step in waiting) and len({chosen for chosen, _ in waiting}) == 2
-
-    def _new_task(self, instance: Instance) -> Attempt | None:
-        """Of two, as while it moves off a draining agent, the one that is available."""
-        tasks = [
-            each
-            for each in instance.attempts
-            if each.version == instance.version and each.is_live and not each.is_leaving
-        ]
-        return max(tasks, key=lambda attempt: attempt.is_available, default=None)
-
-    def _time_to_stop(self, instance: Instance) -> float:
-        graces = (self._service.specs[attempt.version].grace_seconds for attempt in instance.attempts)
-        return max(graces, default=0.0) + self._service.policy.start_deadline_seconds
 
     def _failures(self) -> list[tuple[Instance, Step]]:
         return [(instance, step) for instance, step in self._service.steps() if step.state is StepState.FAILED]

@@ -118,7 +118,7 @@ def _state_without_task(job: Job, instance: Instance) -> InstanceState:
 def _update_status(service: Rollout) -> UpdateStatus:
     update = service.update
     counts: Counter[StepState] = Counter(
-        StepState.DONE if step.state is StepState.PARKED and instance.is_running else step.state
+        StepState.DONE if step.state is StepState.PARKED and _runs_its_version(instance) else step.state
         for instance, step in service.steps()
         if step.state is not StepState.UNTOUCHED
     )
@@ -147,6 +147,10 @@ def _update_status(service: Rollout) -> UpdateStatus:
     )
 
 
+def _runs_its_version(instance: Instance) -> bool:
+    return any(each.is_running and each.version == instance.version for each in instance.attempts)
+
+
 def _instance_notes(job: Job, instances: list[Instance]) -> Iterator[str]:
     now = job.shared.now
     if isinstance(job, Batch) and (failed := job.latest_failure):
@@ -154,7 +158,8 @@ def _instance_notes(job: Job, instances: list[Instance]) -> Iterator[str]:
     if job.has_ended:
         return
     waiting = [job.instances[index] for _, index in job.delayed[:1]] if isinstance(job, Batch) else instances
-    if delayed := [each for each in waiting if each.not_before > now and each.version and not job.record.killed]:
+    delayed = [each for each in waiting if each.not_before > now and each.version and not each.is_available]
+    if delayed and not job.record.killed:
         first, count = delayed[0], len(job.delayed) if isinstance(job, Batch) else len(delayed)
         what = f"runs again in {duration(first.not_before - now)}, after {counted(first.failures, 'failure')}"
         yield _about(delayed, count, f"{what}: {first.message}")
