@@ -1,7 +1,6 @@
 """Tasks, and the one table of their states that master, agent and client share."""
 
 import enum
-import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -29,7 +28,7 @@ class TaskState(enum.Enum):
     UNKNOWN = "unknown"  # an answer only: the master has no record of it
     UNREACHABLE = "unreachable"  # its agent has been silent for too long; it may be running, and may come back
 
-    @functools.cached_property
+    @property
     def is_terminal(self) -> bool:
         return not _NEXT_STATES[self._name_]
 

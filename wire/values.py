@@ -245,8 +245,7 @@ def fill_update(message: pb.TaskUpdate, update: TaskUpdate) -> None:
     message.agent_id = update.agent_id
     message.time = update.time
     message.reason = TASK_REASONS.number(update.reason)
-    if update.message:
-        message.message = update.message
+    message.message = update.message
     if update.exit_code is not None:
         message.exit_code = update.exit_code
     if update.signal is not None:
