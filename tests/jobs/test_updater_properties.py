@@ -12,7 +12,7 @@ from evenhand.frameworks.jobs import UpdateState
 from evenhand.model import Constraint, ErrorCode, EvenhandError, TaskReason
 from tests.jobs.rig import CHECK, Rig, cpus, service
 
-MOST_INSTANCES, WATCH, DEADLINE, GRACE = 6, 5, 20, 5
+MOST_INSTANCES, WATCH, DEADLINE, GRACE, LONGEST_DELAY = 6, 5, 20, 5, 300
 # In each direction, an instance can stall, wait for room, be launched three times and be watched.
 LONGEST_UPDATE = 2 * MOST_INSTANCES * (9 * (DEADLINE + GRACE) + 3 * WATCH)
 
@@ -58,7 +58,7 @@ class Updates(RuleBasedStateMachine):
     @initialize(sizes=st.lists(st.integers(2, 5), min_size=2, max_size=3), rival=st.booleans(), spec=versions)
     def start(self, sizes, rival, spec):
         self.rig = Rig(*sizes)
-        self.rig.on_kill = self.check_kill
+        self.rig.on_kill, self.rig.on_start = self.check_kill, self.check_start
         self.minimum, self.breaches, self.draining = 0, [], set()
         self.rig.roll_out(service("good 0", 4, update={"watch_seconds": WATCH}))
         self.undo = None
@@ -77,12 +77,29 @@ class Updates(RuleBasedStateMachine):
             if rig.serving() < self.minimum:
                 self.breaches.append(f"killing {process.index} on {agent} left {rig.serving()} of {self.minimum}")
 
-    is_disturbed = False
+    def check_start(self, process):
+        """Tasks that were told to stop, or were given up with their agent, do not count."""
+        rig = self.rig
+        if rig.node.scheduler is None or self.is_disturbed:
+            return
+        job, agent = rig.job(), process.machine.spec.id
+        alive = [each for each in rig.processes() if not each.was_killed]
+        here = sum(each.machine is process.machine for each in alive)
+        if 0 < job.spec.max_per_agent < here and not process.launch.task.replaces:
+            self.breaches.append(f"starting {process.index} put too many on {agent}")
+        surging = sum(bool(each.working_step and each.step.surges) for each in job.instances.values())
+        if surging > job.policy.surge:
+            self.breaches.append(f"{surging} instances surge, of {job.policy.surge}")
+        twins = [each for each in alive if each.index == process.index and each.serves]
+        if len(twins) > 2 and not (self.was_drained or job.spec.max_per_agent):
+            self.breaches.append(f"instance {process.index} is served three times, and is not moving")
+
+    is_disturbed = was_drained = False
 
     @jobs_is_up
     @rule(spec=versions)
     def apply(self, spec):
-        rig = self.rig
+        rig, self.latest = self.rig, spec
         if not rig.status().update.state.is_terminal:
             self.let_it_end()
         sizes = (spec.instances, sum(each.version != 0 for each in rig.job().instances.values()))
@@ -94,6 +111,11 @@ class Updates(RuleBasedStateMachine):
             assert spec.update.min_available is not None
             changed = False
         self.minimum, self.undo = (self.minimum, (spec.update, sizes)) if changed else (minimum, self.undo)
+
+    @jobs_is_up
+    @rule()
+    def apply_again(self):
+        self.apply(self.latest)
 
     @jobs_is_up
     @rule(action=st.sampled_from(["pause", "resume", "abort", "rollback"]))
@@ -145,6 +167,7 @@ class Updates(RuleBasedStateMachine):
     def drain_or_activate(self, pick):
         agent = self.rig.machines[pick % len(self.rig.machines)].spec.id
         self.draining ^= {agent}
+        self.was_drained = True
         if agent in self.draining:
             self.rig.master.operations.drain_agent(agent, 40)
         else:
@@ -174,6 +197,29 @@ class Updates(RuleBasedStateMachine):
     def the_minimum_held(self):
         assert not self.breaches
 
+    @jobs_is_up
+    @invariant()
+    def all_is_stored(self):
+        self.rig.node.check_store()
+
+    def check_convergence(self):
+        """With room and no faults, each instance comes to run its version once, within the most per agent."""
+        rig, job = self.rig, self.rig.job()
+        assigned = {index: job.specs[each.version] for index, each in job.instances.items() if each.version}
+        if not all(spec.command.startswith(("good", "stubborn")) for spec in assigned.values()):
+            return
+        for _ in range(MOST_INSTANCES // 2):
+            rig.add_machine(4)
+        wanted, most = [(index, spec.command) for index, spec in assigned.items()], job.spec.max_per_agent
+
+        def has_converged():
+            running = [(process.index, process.command) for process in rig.processes()]
+            is_spread = not most or all(count <= most for count in rig.per_agent().values())
+            return running == wanted and rig.serving() == len(wanted) and is_spread
+
+        rig.run_until(has_converged, LONGEST_DELAY + DEADLINE + 2 * GRACE)
+        event("it converged")
+
     def let_it_end(self):
         rig = self.rig
         rig.node.crash_at = None
@@ -195,6 +241,9 @@ class Updates(RuleBasedStateMachine):
             rig.restart_jobs()
         self.let_it_end()
         rig.advance(2 * GRACE)
+        if rig.rival is None:
+            self.check_convergence()
+        rig.node.check_store()
         assert not self.breaches
         known = {attempt.task_id for each in rig.job().instances.values() for attempt in each.attempts}
         assert {process.launch.task.id for process in rig.processes()} <= known
