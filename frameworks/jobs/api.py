@@ -157,7 +157,11 @@ class JobsApi:
             with contextlib.suppress(EvenhandError):
                 for explanation in await self._operator.why(line.id, kind=SubjectKind.TASK):
                     ours = job.shared.counters.framework_id
-                    reasons += [line.worded(each) for each in explanation.waiting if each.framework_id == ours]
+                    reasons += [
+                        line.worded(each, job.record.serial)
+                        for each in explanation.waiting
+                        if each.framework_id == ours
+                    ]
         return reasons
 
     async def _list(self, runner: Runner, caller: Principal, request: pb.ListJobsRequest) -> pb.ListJobsResponse:

@@ -49,7 +49,7 @@ def test_a_failure_is_retried_after_growing_delays_and_then_fails_the_job():
     assert [round(process.started_at - rig.started[0].started_at) for process in rig.started] == [0, 11, 23]
     assert [process.launch.task.env["EVENHAND_TASK_ATTEMPT"] for process in rig.started] == ["1", "2", "3"]
     assert (status.state, status.failed, rig.instances("work")[0].exit_code) == (JobState.FAILED, 1, 3)
-    assert status.notes == ["Instance 0 failed: task work.0.3 failed: exited with 3."]
+    assert status.notes == ["Instance 0 failed: task work.0.3 exited with 3."]
 
 
 def test_the_time_limit_counts_from_each_start_and_across_a_restart():
@@ -235,3 +235,11 @@ def test_a_clock_that_is_set_back_holds_up_no_demand():
     rig.node.clock_error = -600
     rig.apply(JobSpec("work", "good"))
     assert rig.run_until(lambda: rig.processes("work")) < 1
+
+
+def test_jobs_that_share_a_line_each_show_their_own_count():
+    rig = Rig()
+    for count in (2, 5):
+        rig.apply(JobSpec(f"of{count}", "good", instances=count))
+    rig.advance(2)
+    assert [rig.status(name).waiting[0].demand.count for name in ("of2", "of5")] == [2, 5]

@@ -201,6 +201,13 @@ def stored_in_format_1():
     return {key: bytes.fromhex(text) if key.startswith("spec/") else text.encode() for key, text in records.items()}
 
 
+def holds_all_of(new, old):
+    """A later release may add fields."""
+    if isinstance(old, dict):
+        return all(key in new and holds_all_of(new[key], value) for key, value in old.items())
+    return len(new) == len(old) and all(map(holds_all_of, new, old)) if isinstance(old, list) else new == old
+
+
 def test_a_store_of_format_1_opens_whole():
     scheduler = Scheduler(*storage.decode(stored_in_format_1(), "it"), 200, lambda: 2000.0)
     web, work = (views.job_status(scheduler.catalogue.find(ADMIN, name)) for name in ("web", "work"))
@@ -211,7 +218,7 @@ def test_a_store_of_format_1_opens_whole():
         for instance in job.instances.values():
             job.save(instance)
     for key, record in storage.encode(scheduler.take_effects()).items():
-        assert json.loads(record).items() >= json.loads(stored_in_format_1()[key]).items()
+        assert holds_all_of(json.loads(record), json.loads(stored_in_format_1()[key])), key
 
 
 @pytest.mark.parametrize(

@@ -171,6 +171,7 @@ def test_an_update_outlives_neither_its_deadline_nor_loses_time_to_a_pause():
     assert rig.run_until(lambda: rig.status().update.state is UpdateState.ROLLING_BACK) == pytest.approx(30)
     assert "did not become healthy within 60s: no answer" in rig.status().update.message
     assert (rig.finish().state, rig.commands()) == (UpdateState.ROLLED_BACK, ["good old"] * 3)
+    assert (rig.status().update.failed, rig.status().update.summary) == (1, "rolled back")
     assert rig.roll_out(service("good new")).state is UpdateState.ROLLED_FORWARD
 
 

@@ -195,6 +195,8 @@ def delay_after(failures: int) -> float:
 
 
 def how_it_ended(attempt: Attempt) -> str:
+    if attempt.state is TaskState.FAILED and attempt.message.startswith("exited"):
+        return f"task {attempt.task_id} {attempt.message}"
     return f"task {attempt.task_id} {attempt.state.value}" + (f": {attempt.message}" if attempt.message else "")
 
 

@@ -43,7 +43,10 @@ class Line:
     # It did not fit in the last request.
     left_out: bool = False
 
-    def worded(self, waiting: Waiting) -> Waiting:
+    def worded(self, waiting: Waiting, serial: int) -> Waiting:
+        """For one job of the line. Its count is 0 here while it only waits for its launch rate."""
+        if waiting.demand is not None and (count := self.counts.get(serial)):
+            waiting = replace(waiting, demand=replace(waiting.demand, count=count))
         return replace(waiting, summary=f"To grow where it is: {waiting.summary}") if self.want.is_growth else waiting
 
     def tasks_ahead_of(self, serial: int) -> int:
@@ -63,7 +66,7 @@ class Lines:
         return self._of_job.get(serial, [])
 
     def reasons_of(self, serial: int) -> list[Waiting]:
-        return [line.worded(line.waiting) for line in self.of_job(serial) if line.waiting]
+        return [line.worded(line.waiting, serial) for line in self.of_job(serial) if line.waiting]
 
     def find(self, want: Want) -> Line | None:
         return self.by_role.get(want.role, {}).get(want)

@@ -75,10 +75,11 @@ def _why_stuck(spec: JobSpec, size_before: int, serving: int) -> str:
 def _pace_in_words(spec: JobSpec, size_before: int, serving: int, added: int) -> Iterator[str]:
     policy = spec.update
     minimum = minimum_of(policy.min_available, size=spec.instances, size_before=size_before, up=serving)
+    at_once = max(1, min(policy.batch_size, max(spec.instances, serving) - minimum + policy.surge))
     surge = f", {min(policy.surge, policy.batch_size)} of them beside the old task" if policy.surge else ""
     yield (
-        f"Running instances are replaced {policy.batch_size} at a time{surge}, and each is watched for "
-        f"{policy.watch_seconds:g}s. At least {minimum} stay available."
+        f"Running instances are replaced {at_once} at a time{surge}, and each is watched for "
+        f"{policy.watch_seconds:g}s. At least {minimum} will stay available."
     )
     if policy.canary:
         yield f"The canary goes first ({counted(len(policy.canary), 'instance')}), and then the update pauses."

@@ -151,6 +151,8 @@ class Update:
     to_version: int
     started_at: float
     backward: bool = False
+    # How many instances had failed when it turned back.
+    failed_forward: int = 0
     # Only the canary's instances may start.
     in_canary: bool = False
     paused_at: float | None = None

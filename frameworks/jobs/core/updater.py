@@ -52,7 +52,9 @@ class Updater:
             update.message = update.message if update.backward else ""
 
     def abort(self, message: str = "") -> None:
-        self._end(UpdateState.ABORTED, message or self._active_update("abort").message)
+        update = self._active_update("abort")
+        doing = f"it was rolling back, because {update.message}" if update.backward else ""
+        self._end(UpdateState.ABORTED, message or doing)
 
     def roll_back(self) -> None:
         update = self._service.update
@@ -166,6 +168,7 @@ class Updater:
     def _turn_back(self, cause: str) -> None:
         service, update = self._service, self._service.update
         self._unpause()
+        update.failed_forward += len(self._failures())
         update.backward, update.in_canary, update.stalled_since, update.message = True, False, None, cause
         service.set_version(update.from_version or update.to_version)
         for instance, step in service.steps():
@@ -235,8 +238,8 @@ class Updater:
         if not failures:
             return ""
         instance, step = failures[0]
-        others = f" ({counted(len(failures) - 1, 'other')} failed too)" if len(failures) > 1 else ""
-        return f"instance {instance.index} failed{others}: {step.fault}"
+        others = f" (and {counted(len(failures) - 1, 'other')})" if len(failures) > 1 else ""
+        return f"instance {instance.index}{others} failed: {step.fault}"
 
 
 def stall_in_words(service: Rollout) -> str:

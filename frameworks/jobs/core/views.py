@@ -138,7 +138,7 @@ def _update_status(service: Rollout) -> UpdateStatus:
         done=counts[StepState.DONE],
         working=counts[StepState.WORKING],
         parked=counts[StepState.PARKED],
-        failed=counts[StepState.FAILED],
+        failed=counts[StepState.FAILED] + update.failed_forward,
         min_available=service.minimum(),
         started_at=update.started_at,
         ended_at=update.ended_at,

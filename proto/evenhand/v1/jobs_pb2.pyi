@@ -427,7 +427,7 @@ Global___JobSpec: _TypeAlias = JobSpec  # noqa: Y015
 
 @_typing.final
 class UpdateStatus(_message.Message):
-    """A service's latest update. The counts are of instances, in its present direction."""
+    """A service's latest update. The counts are of instances, and but for `failed` in its present direction."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -462,7 +462,7 @@ class UpdateStatus(_message.Message):
     parked: _builtins.int
     """Parked, and not yet running."""
     failed: _builtins.int
-    """Failed."""
+    """Failed, in either direction."""
     min_available: _builtins.int
     """It stops no instance if fewer than this would be left available."""
     started_at: _builtins.float
@@ -648,7 +648,7 @@ class JobStatus(_message.Message):
 
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_reasons_pb2.Waiting]:
-        """The master's reasons for the room that it waits for. Batch jobs of one size and priority share an entry."""
+        """The master's reasons for the room that it waits for."""
 
     def __init__(
         self,
