@@ -18,11 +18,14 @@ from evenhand.model import (
     EvenhandError,
     Explanation,
     FrameworkStatus,
+    HoldStatus,
     LogStream,
     OfferStatus,
     Principal,
     RoleChange,
     RoleStatus,
+    ShardSpec,
+    ShardStatus,
     SubjectKind,
     TaskStatus,
     TokenStatus,
@@ -35,6 +38,7 @@ from evenhand.wire import operator as wire
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection
 from evenhand.wire.reasons import SUBJECT_KINDS, read_explanation
+from evenhand.wire.shards import read_shard, write_shard_spec
 from evenhand.wire.tokens import checked_token
 from evenhand.wire.values import LOG_STREAMS, read_endpoint
 
@@ -153,6 +157,21 @@ class Operator:
     async def list_offers(self) -> list[OfferStatus]:
         pages = await self._pages("ListOffers", pb.ListOffersRequest)
         return [wire.read_offer(offer) for page in pages for offer in page.offers]
+
+    async def list_holds(self) -> list[HoldStatus]:
+        """The room that is set aside for waiting tasks, oldest first."""
+        pages = await self._pages("ListHolds", pb.ListHoldsRequest)
+        return [wire.read_hold(hold) for page in pages for hold in page.holds]
+
+    async def set_shards(self, specs: Sequence[ShardSpec]) -> list[ShardStatus]:
+        """Replaces all shards, and returns them with their agents. No task is killed."""
+        if not isinstance(specs, Sequence) or not all(isinstance(spec, ShardSpec) for spec in specs):
+            raise invalid("specs", f"must be a list of ShardSpec, not {quoted(specs)}")
+        reply = await self._change("SetShards", pb.SetShardsRequest, shards=[write_shard_spec(spec) for spec in specs])
+        return [read_shard(shard) for shard in reply.shards]
+
+    async def list_shards(self) -> list[ShardStatus]:
+        return [read_shard(shard) for shard in (await self._read("ListShards", pb.ListShardsRequest)).shards]
 
     async def why(self, name: str = "", *, kind: SubjectKind | None = None, max_entries: int = 0) -> list[Explanation]:
         """How each framework, role, task or agent of this name or id stands, and why its work waits.

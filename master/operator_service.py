@@ -16,11 +16,13 @@ from evenhand.master.event_feed import EventFeed
 from evenhand.master.paging import Pager
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.shards import MAX_SHARDS
 from evenhand.store import Store
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import operator as wire
 from evenhand.wire.fields import read_field, read_list
 from evenhand.wire.reasons import SUBJECT_KINDS, write_explanation
+from evenhand.wire.shards import read_shard_spec, write_shard
 from evenhand.wire.tokens import new_token
 from evenhand.wire.values import LOG_STREAMS, write_endpoint
 
@@ -33,9 +35,10 @@ _BACKUP_BYTES_PER_MESSAGE = 2**20
 ALLOWED_KINDS = {
     **dict.fromkeys(("GetCluster", "ListRoles", "ListAgents", "ListFrameworks", "ListOffers"), READERS),
     **dict.fromkeys(("ListTasks", "ReadLog", "Explain", "ReadEvents", "FindService"), READERS),
+    **dict.fromkeys(("ListHolds", "ListShards"), READERS),
     **dict.fromkeys(("KillTask", "TeardownFramework"), SCHEDULERS),
     **dict.fromkeys(("UpdateRoles", "DeleteRole", "DrainAgent", "ActivateAgent", "RemoveAgent"), ADMINS),
-    **dict.fromkeys(("CreateToken", "ListTokens", "RevokeToken", "Backup"), ADMINS),
+    **dict.fromkeys(("CreateToken", "ListTokens", "RevokeToken", "Backup", "SetShards"), ADMINS),
     "Authenticate": EVERYONE,
 }
 
@@ -129,6 +132,20 @@ class OperatorService:
             request.page_size, request.page_token, self._views.offers, wire.write_offer
         )
         return pb.ListOffersResponse(offers=offers, next_page_token=token)
+
+    async def ListHolds(self, caller: Principal, request: pb.ListHoldsRequest) -> pb.ListHoldsResponse:
+        holds, token = await self._pagers[caller.name].page(
+            request.page_size, request.page_token, self._views.holds, wire.write_hold
+        )
+        return pb.ListHoldsResponse(holds=holds, next_page_token=token)
+
+    async def SetShards(self, caller: Principal, request: pb.SetShardsRequest) -> pb.SetShardsResponse:
+        specs = read_list("shards", read_shard_spec, request.shards, MAX_SHARDS)
+        shards = await self._change(lambda: self._operations.set_shards(specs, caller.name))
+        return pb.SetShardsResponse(shards=map(write_shard, shards))
+
+    async def ListShards(self, caller: Principal, request: pb.ListShardsRequest) -> pb.ListShardsResponse:
+        return pb.ListShardsResponse(shards=map(write_shard, await self._call(self._views.shards)))
 
     async def ReadLog(self, caller: Principal, request: pb.ReadLogRequest) -> AsyncIterator[pb.ReadLogResponse]:
         """Asks the agent for a chunk only when the last one is sent, so a slow reader buffers nothing here."""

@@ -7,15 +7,17 @@ from evenhand.model.constraints import Constraint, ConstraintTest
 from evenhand.model.demand import Demand, DemandStatus
 from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded
+from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, ShardChanged
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.health import HealthCheck
 from evenhand.model.history import ClusterEvent
+from evenhand.model.holds import HoldCause, HoldStatus
 from evenhand.model.ranges import Ranges
 from evenhand.model.reasons import Explanation, NearestMiss, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.resource_text import parse_amounts
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RoleChange, RolePolicy
+from evenhand.model.shards import ShardMode, ShardSpec, ShardStatus, check_shards
 from evenhand.model.status import (
     AgentState,
     AgentStatus,
@@ -47,6 +49,8 @@ __all__ = [
     "FrameworkSpec",
     "FrameworkStatus",
     "HealthCheck",
+    "HoldCause",
+    "HoldStatus",
     "LaunchResult",
     "LogStream",
     "NearestMiss",
@@ -62,6 +66,10 @@ __all__ = [
     "RoleDemand",
     "RolePolicy",
     "RoleStatus",
+    "ShardChanged",
+    "ShardMode",
+    "ShardSpec",
+    "ShardStatus",
     "SubjectKind",
     "TaskReason",
     "TaskSpec",
@@ -71,6 +79,7 @@ __all__ = [
     "TokenKind",
     "TokenStatus",
     "Waiting",
+    "check_shards",
     "format_amounts",
     "parse_amounts",
 ]

@@ -30,6 +30,7 @@ class Launch:
     framework_owner: str = ""
     seal: bytes = b""
     room: str = ""
+    preemptible: bool = False
 
     @property
     def room_id(self) -> str:
@@ -42,6 +43,7 @@ class KillLaunch:
     launch_id: str
     grace_seconds: float
     reason: TaskReason
+    message: str = ""
 
 
 @dataclass(slots=True)

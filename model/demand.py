@@ -21,6 +21,8 @@ class Demand:
     `shape` and `ports` (a number of any ports) are what one task needs on one agent, and `count` is how many
     tasks are still to launch. Without a count there is no end; without a shape either, the entry asks for
     everything free on the agents that pass all its constraints.
+
+    The tasks of a `preemptible` entry may borrow room that others have a claim to, and are evicted when it is needed.
     """
 
     id: str
@@ -28,6 +30,7 @@ class Demand:
     count: int | None = None
     ports: int = 0
     constraints: Sequence[Constraint] = ()
+    preemptible: bool = False
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -35,6 +38,8 @@ class Demand:
         object.__setattr__(self, "constraints", tuple(self.constraints))
         if len(self.constraints) > MAX_CONSTRAINTS:
             raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {MAX_CONSTRAINTS}")
+        if not isinstance(self.preemptible, bool):
+            raise invalid("preemptible", f"must be True or False, not {quoted(self.preemptible)}")
         if self.count is not None:
             check_count("count", self.count, MAX_COUNT)
         if self.shape is not None:

@@ -18,6 +18,7 @@ class Offer(NamedTuple):
 
     `resources` is everything on offer, and `reserved` tells which part of that is reserved for which role.
     `entries` gives the units for each demand entry that a shaped offer serves, and is empty in a classic one.
+    Tasks that are launched from a `preemptible` offer may be evicted.
     """
 
     id: str
@@ -28,6 +29,7 @@ class Offer(NamedTuple):
     reserved: Mapping[str, Resources]
     attributes: Mapping[str, str]
     entries: Mapping[str, int]
+    preemptible: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,21 @@ class DrainNotice:
 
     agent_id: str
     deadline: float | None
+
+
+@dataclass(frozen=True, slots=True)
+class ShardChanged:
+    """The agents, by id, that a shard of this framework has gained and lost with this version.
+
+    With `complete`, `added` is all that the shard has: forget what you knew of it. That is so when the framework
+    subscribes or becomes a member, and, with no agents, when it stops being one.
+    """
+
+    shard: str
+    version: int
+    added: Sequence[str]
+    removed: Sequence[str]
+    complete: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,4 +93,4 @@ class Closed:
     error: EvenhandError
 
 
-Event = Reply | Offer | Rescinded | TaskUpdate | Reconciled | DrainNotice | Waiting | Closed
+Event = Reply | Offer | Rescinded | TaskUpdate | Reconciled | DrainNotice | ShardChanged | Waiting | Closed

@@ -28,6 +28,10 @@ class ReasonKind(enum.Enum):
     AGENT_AWAY = "agent_away"
     DISCONNECTED = "disconnected"
     READY = "ready"
+    OUTSIDE_SHARD = "outside_shard"
+    HELD = "held"
+    HOLDING = "holding"
+    EVICTING = "evicting"
     # A kind that only a newer master knows. The message still says what it is.
     OTHER = "other"
 
@@ -55,6 +59,7 @@ class Reason:
     until: float | None = None
     message: str = ""
     remedy: str = ""
+    shard: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -61,15 +61,20 @@ class AgentStatus:
     offered: Mapping[str, int]
     tasks: int
     drain_deadline: float | None
+    shard: str = ""  # empty in the shared pool
 
 
 @dataclass(frozen=True, slots=True)
 class RoleDemand:
-    """A framework's standing in one role. `entries` is None while it has sent no request."""
+    """A framework's standing in one role. `entries` is None while it has sent no request.
+
+    `shard` is the one whose agents it gets in this role, and is empty for the shared pool.
+    """
 
     role: str
     suppressed: bool
     entries: Sequence[tuple[Demand, DemandStatus]] | None
+    shard: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +102,7 @@ class TaskStatus:
     resources: Resources
     launched_at: float
     owner: str
+    preemptible: bool = False
 
 
 @dataclass(frozen=True, slots=True)

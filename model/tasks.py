@@ -69,6 +69,7 @@ class TaskReason(enum.Enum):
     FORBIDDEN = "forbidden"
     REPLACED = "replaced"
     NOTHING_TO_REPLACE = "nothing_to_replace"
+    EVICTED = "evicted"
 
 
 class LogStream(enum.Enum):

@@ -70,6 +70,7 @@ def fill_order(message: pb.AgentOrder, order: ToAgent) -> None:
         message.kill.launch_id = order.launch_id
         message.kill.grace_seconds = order.grace_seconds
         message.kill.reason = values.TASK_REASONS.number(order.reason)
+        message.kill.message = order.message
     elif isinstance(order, ReadLog):
         _fill_log_query(message.log_query, order)
     elif isinstance(order, Registered):
@@ -105,6 +106,8 @@ def _fill_launch(message: pb.Launch, launch: Launch) -> None:
     message.seal = launch.seal
     if launch.room:
         message.room = launch.room
+    if launch.preemptible:
+        message.preemptible = True
 
 
 def _read_launch(message: pb.Launch) -> Launch:
@@ -121,6 +124,7 @@ def _read_launch(message: pb.Launch) -> Launch:
         message.framework_owner,
         message.seal,
         message.room,
+        message.preemptible,
     )
 
 
@@ -209,6 +213,7 @@ _ORDER_READERS: dict[str | None, Callable[[pb.AgentOrder], ToAgent]] = {
         order.kill.launch_id,
         order.kill.grace_seconds,
         values.TASK_REASONS.member("reason", order.kill.reason),
+        order.kill.message,
     ),
     "forget": lambda order: Forget(order.forget.launch_id),
     "log_query": lambda order: _read_log_query(order.log_query),

@@ -1,6 +1,7 @@
 """The messages of operator.proto."""
 
 from evenhand.model.access import Principal, TokenKind
+from evenhand.model.holds import HoldCause, HoldStatus
 from evenhand.model.roles import RoleChange, RolePolicy
 from evenhand.model.status import (
     AgentState,
@@ -18,6 +19,7 @@ from evenhand.wire import values
 from evenhand.wire.fields import EnumCodec
 
 _AGENT_STATES = EnumCodec(AgentState, pb.AgentState, "AGENT_STATE_")
+_HOLD_CAUSES = EnumCodec(HoldCause, pb.HoldCause, "HOLD_CAUSE_")
 _TOKEN_KINDS = EnumCodec(TokenKind, pb.TokenKind, "TOKEN_KIND_")
 
 
@@ -101,6 +103,7 @@ def write_agent(status: AgentStatus) -> pb.AgentStatus:
         offered=status.offered,
         tasks=status.tasks,
         drain_deadline=status.drain_deadline,
+        shard=status.shard,
     )
     values.fill_agent_spec(message.spec, status.spec)
     return message
@@ -115,6 +118,7 @@ def read_agent(message: pb.AgentStatus) -> AgentStatus:
         offered=dict(message.offered),
         tasks=message.tasks,
         drain_deadline=message.drain_deadline if message.HasField("drain_deadline") else None,
+        shard=message.shard,
     )
 
 
@@ -131,6 +135,7 @@ def write_framework(status: FrameworkStatus) -> pb.FrameworkStatus:
     values.fill_framework_spec(message.spec, status.spec)
     for role in status.demand:
         wanted = message.demand.add(role=role.role, suppressed=role.suppressed, requested=role.entries is not None)
+        wanted.shard = role.shard
         for demand, standing in role.entries or ():
             entry = wanted.entries.add()
             values.fill_demand(entry.demand, demand)
@@ -154,7 +159,7 @@ def read_framework(message: pb.FrameworkStatus) -> FrameworkStatus:
 
 def _read_role_demand(message: pb.RoleDemand) -> RoleDemand:
     entries = [(values.read_demand(entry.demand), values.read_demand_status(entry.status)) for entry in message.entries]
-    return RoleDemand(message.role, message.suppressed, entries if message.requested else None)
+    return RoleDemand(message.role, message.suppressed, entries if message.requested else None, message.shard)
 
 
 def write_task(status: TaskStatus) -> pb.TaskStatus:
@@ -164,6 +169,7 @@ def write_task(status: TaskStatus) -> pb.TaskStatus:
         role=status.role,
         command=status.command,
         launched_at=status.launched_at,
+        preemptible=status.preemptible,
         owner=status.owner,
     )
     values.fill_update(message.update, status.update)
@@ -180,6 +186,7 @@ def read_task(message: pb.TaskStatus) -> TaskStatus:
         command=tuple(message.command),
         resources=values.read_resources(message.resources),
         launched_at=message.launched_at,
+        preemptible=message.preemptible,
         owner=message.owner,
     )
 
@@ -198,6 +205,37 @@ def write_offer(status: OfferStatus) -> pb.OfferStatus:
 def read_offer(message: pb.OfferStatus) -> OfferStatus:
     offer = values.read_offer(message.offer)
     return OfferStatus(offer, message.framework_id, message.framework_name, message.made_at, message.expires_at)
+
+
+def write_hold(status: HoldStatus) -> pb.HoldStatus:
+    message = pb.HoldStatus(
+        framework_id=status.framework_id,
+        framework_name=status.framework_name,
+        role=status.role,
+        agent_id=status.agent_id,
+        cause=_HOLD_CAUSES.number(status.cause),
+        held=status.held,
+        since=status.since,
+        until=status.until,
+        evicting=status.evicting,
+    )
+    values.fill_demand(message.demand, status.demand)
+    return message
+
+
+def read_hold(message: pb.HoldStatus) -> HoldStatus:
+    return HoldStatus(
+        framework_id=message.framework_id,
+        framework_name=message.framework_name,
+        role=message.role,
+        demand=values.read_demand(message.demand),
+        agent_id=message.agent_id,
+        cause=_HOLD_CAUSES.member("cause", message.cause),
+        held=dict(message.held),
+        since=message.since,
+        until=message.until,
+        evicting=message.evicting,
+    )
 
 
 def write_principal(principal: Principal) -> pb.Principal:

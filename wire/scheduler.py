@@ -14,6 +14,7 @@ from evenhand.model.events import (
     Reconciled,
     Reply,
     Rescinded,
+    ShardChanged,
 )
 from evenhand.model.frameworks import MAX_ROLES
 from evenhand.model.reasons import Waiting
@@ -65,6 +66,8 @@ def fill_event(message: pb.Event, event: Event) -> None:
         message.drain.CopyFrom(pb.DrainNotice(agent_id=event.agent_id, deadline=event.deadline))
     elif isinstance(event, Waiting):
         message.waiting.CopyFrom(write_waiting(event))
+    elif isinstance(event, ShardChanged):
+        message.shard_changed.CopyFrom(_write_shard_changed(event))
     else:
         values.fill_error(message.closed, event.error)
 
@@ -220,6 +223,16 @@ def _read_launch_result(message: pb.LaunchResult) -> LaunchResult:
     return LaunchResult(message.task_id, message.launch_id, values.read_resources(message.resources))
 
 
+def _write_shard_changed(event: ShardChanged) -> pb.ShardChanged:
+    return pb.ShardChanged(
+        shard=event.shard, version=event.version, added=event.added, removed=event.removed, complete=event.complete
+    )
+
+
+def _read_shard_changed(message: pb.ShardChanged) -> ShardChanged:
+    return ShardChanged(message.shard, message.version, tuple(message.added), tuple(message.removed), message.complete)
+
+
 _EVENT_READERS: dict[str | None, Callable[[pb.Event], Event]] = {
     "reply": lambda event: _read_reply(event.reply),
     "offer": lambda event: values.read_offer(event.offer),
@@ -230,5 +243,6 @@ _EVENT_READERS: dict[str | None, Callable[[pb.Event], Event]] = {
         event.drain.agent_id, event.drain.deadline if event.drain.HasField("deadline") else None
     ),
     "waiting": lambda event: read_waiting(event.waiting),
+    "shard_changed": lambda event: _read_shard_changed(event.shard_changed),
     "closed": lambda event: Closed(values.read_error(event.closed)),
 }

@@ -73,6 +73,8 @@ def fill_demand(message: pb.Demand, demand: Demand) -> None:
     message.ports = demand.ports
     if demand.constraints:
         message.constraints.extend(map(write_constraint, demand.constraints))
+    if demand.preemptible:
+        message.preemptible = True
 
 
 def read_demand(message: pb.Demand) -> Demand:
@@ -82,6 +84,7 @@ def read_demand(message: pb.Demand) -> Demand:
         message.count if message.HasField("count") else None,
         message.ports,
         read_list("constraints", read_constraint, message.constraints, MAX_CONSTRAINTS),
+        message.preemptible,
     )
 
 
@@ -156,6 +159,8 @@ def fill_offer(message: pb.Offer, offer: Offer) -> None:
         message.attributes.update(offer.attributes)
     if offer.entries:
         message.entries.update(offer.entries)
+    if offer.preemptible:
+        message.preemptible = True
 
 
 def read_offer(message: pb.Offer) -> Offer:
@@ -168,6 +173,7 @@ def read_offer(message: pb.Offer) -> Offer:
         {role: read_resources(part) for role, part in message.reserved.items()} if message.reserved else {},
         dict(message.attributes) if message.attributes else {},
         dict(message.entries) if message.entries else {},
+        message.preemptible,
     )
 
 

@@ -18,6 +18,10 @@ class MasterSettings:
     `min_offer` lists alternatives, in thousandths by name, of which a classic offer must contain one. An agent
     that has been away for `agent_timeout_seconds`, or has not reported that long after the master's start, is
     unreachable. `max_calls_per_second` holds for each token.
+
+    Room is held for a large task that has waited `hold_after_seconds`, for at most `hold_for_seconds` (0: never). A
+    preemptible task is safe for its first `min_runtime_seconds`. An agent stays with its shard for at least
+    `shard_dwell_seconds`.
     """
 
     offer_timeout_seconds: float = 30.0
@@ -25,8 +29,14 @@ class MasterSettings:
     min_offer: Sequence[Mapping[str, int]] = DEFAULT_MIN_OFFER
     agent_timeout_seconds: float = 60.0
     max_calls_per_second: int = 50_000
+    hold_after_seconds: float = 30.0
+    hold_for_seconds: float = 900.0
+    min_runtime_seconds: float = 60.0
+    shard_dwell_seconds: float = 30.0
 
     def __post_init__(self) -> None:
+        for field in ("hold_after_seconds", "hold_for_seconds", "min_runtime_seconds", "shard_dwell_seconds"):
+            check_seconds(field, getattr(self, field))
         for field in ("offer_timeout_seconds", "rescind_after_seconds", "agent_timeout_seconds"):
             check_seconds(field, getattr(self, field))
             if not getattr(self, field):

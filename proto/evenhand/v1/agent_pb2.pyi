@@ -335,6 +335,7 @@ class Launch(_message.Message):
     FRAMEWORK_OWNER_FIELD_NUMBER: _builtins.int
     SEAL_FIELD_NUMBER: _builtins.int
     ROOM_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     launch_id: _builtins.str
     """Unique in the cluster; letters, digits and dashes only."""
     framework_id: _builtins.str
@@ -355,6 +356,8 @@ class Launch(_message.Message):
     """Shows a later master that this launch was ordered, and on this agent. To be reported back as it is."""
     room: _builtins.str
     """For a replacing launch, the id of the first launch in its line of replacements. All of those share resources."""
+    preemptible: _builtins.bool
+    """It may be evicted. Kept for a later master."""
     @_builtins.property
     def task(self) -> _types_pb2.TaskSpec:
         """What to run."""
@@ -378,10 +381,11 @@ class Launch(_message.Message):
         framework_owner: _builtins.str = ...,
         seal: _builtins.bytes = ...,
         room: _builtins.str = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "launch_id", b"launch_id", "owner", b"owner", "resources", b"resources", "role", b"role", "room", b"room", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "launch_id", b"launch_id", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "room", b"room", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -396,22 +400,26 @@ class KillLaunch(_message.Message):
     LAUNCH_ID_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
     launch_id: _builtins.str
     """The task."""
     grace_seconds: _builtins.float
     """The grace period."""
     reason: _types_pb2.TaskReason.ValueType
     """The reason to give in its updates."""
+    message: _builtins.str
+    """Detail to give with the reason, for people. May be empty."""
     def __init__(
         self,
         *,
         launch_id: _builtins.str = ...,
         grace_seconds: _builtins.float = ...,
         reason: _types_pb2.TaskReason.ValueType = ...,
+        message: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_seconds", b"grace_seconds", "launch_id", b"launch_id", "reason", b"reason"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["grace_seconds", b"grace_seconds", "launch_id", b"launch_id", "message", b"message", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,6 +57,58 @@ AGENT_STATE_UNREACHABLE: AgentState.ValueType  # 5
 """It has been silent for too long. Its resources and tasks are not counted until it is back."""
 Global___AgentState: _TypeAlias = AgentState  # noqa: Y015
 
+class _HoldCause:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _HoldCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HoldCause.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    HOLD_CAUSE_UNSPECIFIED: _HoldCause.ValueType  # 0
+    """Never sent."""
+    HOLD_CAUSE_LARGE_TASK: _HoldCause.ValueType  # 1
+    """Smaller tasks kept taking the room as it came free."""
+    HOLD_CAUSE_GUARANTEE: _HoldCause.ValueType  # 2
+    """The role is below its guarantee."""
+    HOLD_CAUSE_FAIR_SHARE: _HoldCause.ValueType  # 3
+    """The role is below its fair share."""
+
+class HoldCause(_HoldCause, metaclass=_HoldCauseEnumTypeWrapper):
+    """Why room is held."""
+
+HOLD_CAUSE_UNSPECIFIED: HoldCause.ValueType  # 0
+"""Never sent."""
+HOLD_CAUSE_LARGE_TASK: HoldCause.ValueType  # 1
+"""Smaller tasks kept taking the room as it came free."""
+HOLD_CAUSE_GUARANTEE: HoldCause.ValueType  # 2
+"""The role is below its guarantee."""
+HOLD_CAUSE_FAIR_SHARE: HoldCause.ValueType  # 3
+"""The role is below its fair share."""
+Global___HoldCause: _TypeAlias = HoldCause  # noqa: Y015
+
+class _ShardMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ShardModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ShardMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    SHARD_MODE_UNSPECIFIED: _ShardMode.ValueType  # 0
+    """Hard."""
+    SHARD_MODE_HARD: _ShardMode.ValueType  # 1
+    """Only its members."""
+    SHARD_MODE_SOFT: _ShardMode.ValueType  # 2
+    """Anyone, once its members want nothing more there."""
+
+class ShardMode(_ShardMode, metaclass=_ShardModeEnumTypeWrapper):
+    """Who may use a shard's agents."""
+
+SHARD_MODE_UNSPECIFIED: ShardMode.ValueType  # 0
+"""Hard."""
+SHARD_MODE_HARD: ShardMode.ValueType  # 1
+"""Only its members."""
+SHARD_MODE_SOFT: ShardMode.ValueType  # 2
+"""Anyone, once its members want nothing more there."""
+Global___ShardMode: _TypeAlias = ShardMode  # noqa: Y015
+
 class _TokenKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -717,6 +769,7 @@ class AgentStatus(_message.Message):
     OFFERED_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     DRAIN_DEADLINE_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
     state: Global___AgentState.ValueType
     """Whether it takes work."""
     connected: _builtins.bool
@@ -725,6 +778,8 @@ class AgentStatus(_message.Message):
     """How many tasks are live on it."""
     drain_deadline: _builtins.float
     """When a drain kills the remaining tasks."""
+    shard: _builtins.str
+    """Its shard. Empty in the shared pool."""
     @_builtins.property
     def spec(self) -> _types_pb2.AgentSpec:
         """What it says about itself."""
@@ -747,10 +802,11 @@ class AgentStatus(_message.Message):
         offered: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         tasks: _builtins.int = ...,
         drain_deadline: _builtins.float | None = ...,
+        shard: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "drain_deadline", b"drain_deadline", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "offered", b"offered", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "offered", b"offered", "shard", b"shard", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drain_deadline: _TypeAlias = _typing.Literal["drain_deadline"]  # noqa: Y015
     _WhichOneofArgType__drain_deadline: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline"]  # noqa: Y015
@@ -993,12 +1049,15 @@ class RoleDemand(_message.Message):
     SUPPRESSED_FIELD_NUMBER: _builtins.int
     REQUESTED_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """The role."""
     suppressed: _builtins.bool
     """It takes no offers in this role."""
     requested: _builtins.bool
     """It has sent a request. Until then it gets classic offers."""
+    shard: _builtins.str
+    """The shard whose agents it gets in this role. Empty for the shared pool."""
     @_builtins.property
     def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___DemandEntry]:
         """Its demand."""
@@ -1010,10 +1069,11 @@ class RoleDemand(_message.Message):
         suppressed: _builtins.bool = ...,
         requested: _builtins.bool = ...,
         entries: _abc.Iterable[Global___DemandEntry] | None = ...,
+        shard: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "requested", b"requested", "role", b"role", "suppressed", b"suppressed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries", "requested", b"requested", "role", b"role", "shard", b"shard", "suppressed", b"suppressed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1276,6 +1336,7 @@ class TaskStatus(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     LAUNCHED_AT_FIELD_NUMBER: _builtins.int
     OWNER_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """Its framework."""
     framework_name: _builtins.str
@@ -1286,6 +1347,8 @@ class TaskStatus(_message.Message):
     """When it was booked."""
     owner: _builtins.str
     """The principal whose task it is."""
+    preemptible: _builtins.bool
+    """It may be evicted."""
     @_builtins.property
     def update(self) -> _types_pb2.TaskUpdate:
         """Its newest update, which holds its ids and its state."""
@@ -1309,10 +1372,11 @@ class TaskStatus(_message.Message):
         resources: _types_pb2.Resources | None = ...,
         launched_at: _builtins.float = ...,
         owner: _builtins.str = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "launched_at", b"launched_at", "owner", b"owner", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "launched_at", b"launched_at", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1599,6 +1663,354 @@ class ListOffersResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ListOffersResponse: _TypeAlias = ListOffersResponse  # noqa: Y015
+
+@_typing.final
+class HoldStatus(_message.Message):
+    """Room on one agent that is set aside for one waiting task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class HeldEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_NAME_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
+    AGENT_ID_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    EVICTING_FIELD_NUMBER: _builtins.int
+    framework_id: _builtins.str
+    """Whose task it is."""
+    framework_name: _builtins.str
+    """That framework's name."""
+    role: _builtins.str
+    """The role that is charged."""
+    agent_id: _builtins.str
+    """The agent."""
+    cause: Global___HoldCause.ValueType
+    """Why."""
+    since: _builtins.float
+    """When it began."""
+    until: _builtins.float
+    """When it lapses."""
+    evicting: _builtins.int
+    """How many tasks have been told to make way for it and have yet to end."""
+    @_builtins.property
+    def demand(self) -> _types_pb2.Demand:
+        """The task's entry."""
+
+    @_builtins.property
+    def held(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """What has been gathered so far."""
+
+    def __init__(
+        self,
+        *,
+        framework_id: _builtins.str = ...,
+        framework_name: _builtins.str = ...,
+        role: _builtins.str = ...,
+        demand: _types_pb2.Demand | None = ...,
+        agent_id: _builtins.str = ...,
+        cause: Global___HoldCause.ValueType = ...,
+        held: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        since: _builtins.float = ...,
+        until: _builtins.float = ...,
+        evicting: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cause", b"cause", "demand", b"demand", "evicting", b"evicting", "framework_id", b"framework_id", "framework_name", b"framework_name", "held", b"held", "role", b"role", "since", b"since", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___HoldStatus: _TypeAlias = HoldStatus  # noqa: Y015
+
+@_typing.final
+class ListHoldsRequest(_message.Message):
+    """Asks for a page of holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: _builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    page_size: _builtins.int
+    """The most to return. 0: the master's maximum of 1000."""
+    page_token: _builtins.str
+    """From the previous page, and good once, for a minute. Empty for the first."""
+    def __init__(
+        self,
+        *,
+        page_size: _builtins.int = ...,
+        page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["page_size", b"page_size", "page_token", b"page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListHoldsRequest: _TypeAlias = ListHoldsRequest  # noqa: Y015
+
+@_typing.final
+class ListHoldsResponse(_message.Message):
+    """A page of holds. It may be short, or empty, and still not be the last."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOLDS_FIELD_NUMBER: _builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _builtins.int
+    next_page_token: _builtins.str
+    """Empty on the last page."""
+    @_builtins.property
+    def holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___HoldStatus]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        holds: _abc.Iterable[Global___HoldStatus] | None = ...,
+        next_page_token: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds", "next_page_token", b"next_page_token"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListHoldsResponse: _TypeAlias = ListHoldsResponse  # noqa: Y015
+
+@_typing.final
+class ShardSpec(_message.Message):
+    """A set of agents that is kept for some roles and frameworks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    FRAMEWORKS_FIELD_NUMBER: _builtins.int
+    MIN_UTILIZATION_FIELD_NUMBER: _builtins.int
+    MAX_UTILIZATION_FIELD_NUMBER: _builtins.int
+    PREFER_WARM_FIELD_NUMBER: _builtins.int
+    MIN_AGENTS_FIELD_NUMBER: _builtins.int
+    MAX_AGENTS_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Unique."""
+    min_utilization: _builtins.float
+    """The least fraction of its CPUs that an agent's tasks must use for it to be taken."""
+    max_utilization: _builtins.float
+    """The most. Absent: 1."""
+    prefer_warm: _builtins.bool
+    """Takes warm agents first."""
+    min_agents: _builtins.int
+    """How many agents it should have at least."""
+    max_agents: _builtins.int
+    """How many it may have. Absent: no end."""
+    mode: Global___ShardMode.ValueType
+    """Who else may use them."""
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Members, with their sub-roles."""
+
+    @_builtins.property
+    def frameworks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Members, by name or id. A listed framework wins over a listed role."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+        frameworks: _abc.Iterable[_builtins.str] | None = ...,
+        min_utilization: _builtins.float = ...,
+        max_utilization: _builtins.float | None = ...,
+        prefer_warm: _builtins.bool = ...,
+        min_agents: _builtins.int = ...,
+        max_agents: _builtins.int | None = ...,
+        mode: Global___ShardMode.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_agents", b"_max_agents", "_max_utilization", b"_max_utilization", "max_agents", b"max_agents", "max_utilization", b"max_utilization"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_agents", b"_max_agents", "_max_utilization", b"_max_utilization", "frameworks", b"frameworks", "max_agents", b"max_agents", "max_utilization", b"max_utilization", "min_agents", b"min_agents", "min_utilization", b"min_utilization", "mode", b"mode", "name", b"name", "prefer_warm", b"prefer_warm", "roles", b"roles"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_agents: _TypeAlias = _typing.Literal["max_agents"]  # noqa: Y015
+    _WhichOneofArgType__max_agents: _TypeAlias = _typing.Literal["_max_agents", b"_max_agents"]  # noqa: Y015
+    _WhichOneofReturnType__max_utilization: _TypeAlias = _typing.Literal["max_utilization"]  # noqa: Y015
+    _WhichOneofArgType__max_utilization: _TypeAlias = _typing.Literal["_max_utilization", b"_max_utilization"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_agents) -> _WhichOneofReturnType__max_agents | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_utilization) -> _WhichOneofReturnType__max_utilization | None: ...
+
+Global___ShardSpec: _TypeAlias = ShardSpec  # noqa: Y015
+
+@_typing.final
+class ShardStatus(_message.Message):
+    """A shard as it stands."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AgentsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    AGENTS_FIELD_NUMBER: _builtins.int
+    SHORTFALL_FIELD_NUMBER: _builtins.int
+    version: _builtins.int
+    """Rises whenever its agents change."""
+    shortfall: _builtins.int
+    """How many agents it lacks for its minimum."""
+    @_builtins.property
+    def spec(self) -> Global___ShardSpec:
+        """What was asked for."""
+
+    @_builtins.property
+    def agents(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By id, its agents and why it has each."""
+
+    def __init__(
+        self,
+        *,
+        spec: Global___ShardSpec | None = ...,
+        version: _builtins.int = ...,
+        agents: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        shortfall: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agents", b"agents", "shortfall", b"shortfall", "spec", b"spec", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardStatus: _TypeAlias = ShardStatus  # noqa: Y015
+
+@_typing.final
+class SetShardsRequest(_message.Message):
+    """Asks to replace all shards."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardSpec]:
+        """At most 256. With none, every agent returns to the shared pool."""
+
+    def __init__(
+        self,
+        *,
+        shards: _abc.Iterable[Global___ShardSpec] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetShardsRequest: _TypeAlias = SetShardsRequest  # noqa: Y015
+
+@_typing.final
+class SetShardsResponse(_message.Message):
+    """The shards are stored, and agents assigned."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]:
+        """In the order given."""
+
+    def __init__(
+        self,
+        *,
+        shards: _abc.Iterable[Global___ShardStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetShardsResponse: _TypeAlias = SetShardsResponse  # noqa: Y015
+
+@_typing.final
+class ListShardsRequest(_message.Message):
+    """Asks for the shards."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListShardsRequest: _TypeAlias = ListShardsRequest  # noqa: Y015
+
+@_typing.final
+class ListShardsResponse(_message.Message):
+    """The shards at one moment."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]:
+        """In the order in which they were given."""
+
+    def __init__(
+        self,
+        *,
+        shards: _abc.Iterable[Global___ShardStatus] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ListShardsResponse: _TypeAlias = ListShardsResponse  # noqa: Y015
 
 @_typing.final
 class ExplainRequest(_message.Message):

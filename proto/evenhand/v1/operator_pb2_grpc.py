@@ -116,6 +116,21 @@ class OperatorServiceStub:
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.FromString,
                 _registered_method=True)
+        self.ListHolds = channel.unary_unary(
+                '/evenhand.v1.OperatorService/ListHolds',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.ListHoldsRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.ListHoldsResponse.FromString,
+                _registered_method=True)
+        self.SetShards = channel.unary_unary(
+                '/evenhand.v1.OperatorService/SetShards',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.SetShardsRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.SetShardsResponse.FromString,
+                _registered_method=True)
+        self.ListShards = channel.unary_unary(
+                '/evenhand.v1.OperatorService/ListShards',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.ListShardsRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.ListShardsResponse.FromString,
+                _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/evenhand.v1.OperatorService/Explain',
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ExplainRequest.SerializeToString,
@@ -270,6 +285,27 @@ class OperatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListHolds(self, request, context):
+        """The room that is set aside for waiting tasks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetShards(self, request, context):
+        """Replaces all shards, all or nothing, and assigns agents to them. Kills no task.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListShards(self, request, context):
+        """Every shard with its agents.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """Why the work of a framework, role, task or agent is waiting.
         """
@@ -401,6 +437,21 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.ListOffers,
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.SerializeToString,
+            ),
+            'ListHolds': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListHolds,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.ListHoldsRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.ListHoldsResponse.SerializeToString,
+            ),
+            'SetShards': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetShards,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.SetShardsRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.SetShardsResponse.SerializeToString,
+            ),
+            'ListShards': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListShards,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.ListShardsRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.ListShardsResponse.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -872,6 +923,87 @@ class OperatorService:
             '/evenhand.v1.OperatorService/ListOffers',
             evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.SerializeToString,
             evenhand_dot_v1_dot_operator__pb2.ListOffersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListHolds(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/ListHolds',
+            evenhand_dot_v1_dot_operator__pb2.ListHoldsRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.ListHoldsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetShards(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/SetShards',
+            evenhand_dot_v1_dot_operator__pb2.SetShardsRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.SetShardsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListShards(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/ListShards',
+            evenhand_dot_v1_dot_operator__pb2.ListShardsRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.ListShardsResponse.FromString,
             options,
             channel_credentials,
             insecure,

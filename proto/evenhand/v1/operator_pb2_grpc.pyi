@@ -67,6 +67,12 @@ class OperatorServiceStub:
     """A task's output, read from its agent."""
     ListOffers: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]
     """Outstanding offers."""
+    ListHolds: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListHoldsRequest, _operator_pb2.ListHoldsResponse]
+    """The room that is set aside for waiting tasks."""
+    SetShards: _grpc.UnaryUnaryMultiCallable[_operator_pb2.SetShardsRequest, _operator_pb2.SetShardsResponse]
+    """Replaces all shards, all or nothing, and assigns agents to them. Kills no task."""
+    ListShards: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListShardsRequest, _operator_pb2.ListShardsResponse]
+    """Every shard with its agents."""
     Explain: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ExplainRequest, _operator_pb2.ExplainResponse]
     """Why the work of a framework, role, task or agent is waiting."""
     ReadEvents: _grpc.UnaryStreamMultiCallable[_operator_pb2.ReadEventsRequest, _operator_pb2.ReadEventsResponse]
@@ -121,6 +127,12 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     """A task's output, read from its agent."""
     ListOffers: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]  # type: ignore[assignment]
     """Outstanding offers."""
+    ListHolds: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListHoldsRequest, _operator_pb2.ListHoldsResponse]  # type: ignore[assignment]
+    """The room that is set aside for waiting tasks."""
+    SetShards: _aio.UnaryUnaryMultiCallable[_operator_pb2.SetShardsRequest, _operator_pb2.SetShardsResponse]  # type: ignore[assignment]
+    """Replaces all shards, all or nothing, and assigns agents to them. Kills no task."""
+    ListShards: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListShardsRequest, _operator_pb2.ListShardsResponse]  # type: ignore[assignment]
+    """Every shard with its agents."""
     Explain: _aio.UnaryUnaryMultiCallable[_operator_pb2.ExplainRequest, _operator_pb2.ExplainResponse]  # type: ignore[assignment]
     """Why the work of a framework, role, task or agent is waiting."""
     ReadEvents: _aio.UnaryStreamMultiCallable[_operator_pb2.ReadEventsRequest, _operator_pb2.ReadEventsResponse]  # type: ignore[assignment]
@@ -268,6 +280,30 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.ListOffersResponse, _abc.Awaitable[_operator_pb2.ListOffersResponse]]:
         """Outstanding offers."""
+
+    @_abc_1.abstractmethod
+    def ListHolds(
+        self,
+        request: _operator_pb2.ListHoldsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.ListHoldsResponse, _abc.Awaitable[_operator_pb2.ListHoldsResponse]]:
+        """The room that is set aside for waiting tasks."""
+
+    @_abc_1.abstractmethod
+    def SetShards(
+        self,
+        request: _operator_pb2.SetShardsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.SetShardsResponse, _abc.Awaitable[_operator_pb2.SetShardsResponse]]:
+        """Replaces all shards, all or nothing, and assigns agents to them. Kills no task."""
+
+    @_abc_1.abstractmethod
+    def ListShards(
+        self,
+        request: _operator_pb2.ListShardsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.ListShardsResponse, _abc.Awaitable[_operator_pb2.ListShardsResponse]]:
+        """Every shard with its agents."""
 
     @_abc_1.abstractmethod
     def Explain(

@@ -64,6 +64,14 @@ class _ReasonKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonKind
     """The framework is disconnected, and is kept `until`."""
     REASON_KIND_READY: _ReasonKind.ValueType  # 18
     """Nothing: an offer is about to be made."""
+    REASON_KIND_OUTSIDE_SHARD: _ReasonKind.ValueType  # 19
+    """`agents` are out of reach from `shard`, which is the entry's own, and empty if it is in none."""
+    REASON_KIND_HELD: _ReasonKind.ValueType  # 20
+    """The room on `agents` is held for `framework_id` in `role`, `until` at the latest."""
+    REASON_KIND_HOLDING: _ReasonKind.ValueType  # 21
+    """Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and stands `until`."""
+    REASON_KIND_EVICTING: _ReasonKind.ValueType  # 22
+    """Tasks on `agent_id` are being evicted for it, and are gone `until` at the latest."""
 
 class ReasonKind(_ReasonKind, metaclass=_ReasonKindEnumTypeWrapper):
     """What keeps work waiting. Each names the fields of Reason that it fills."""
@@ -106,6 +114,14 @@ REASON_KIND_DISCONNECTED: ReasonKind.ValueType  # 17
 """The framework is disconnected, and is kept `until`."""
 REASON_KIND_READY: ReasonKind.ValueType  # 18
 """Nothing: an offer is about to be made."""
+REASON_KIND_OUTSIDE_SHARD: ReasonKind.ValueType  # 19
+"""`agents` are out of reach from `shard`, which is the entry's own, and empty if it is in none."""
+REASON_KIND_HELD: ReasonKind.ValueType  # 20
+"""The room on `agents` is held for `framework_id` in `role`, `until` at the latest."""
+REASON_KIND_HOLDING: ReasonKind.ValueType  # 21
+"""Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and stands `until`."""
+REASON_KIND_EVICTING: ReasonKind.ValueType  # 22
+"""Tasks on `agent_id` are being evicted for it, and are gone `until` at the latest."""
 Global___ReasonKind: _TypeAlias = ReasonKind  # noqa: Y015
 
 class _SubjectKind:
@@ -166,6 +182,7 @@ class Reason(_message.Message):
     REMEDY_FIELD_NUMBER: _builtins.int
     ENOUGH_FIELD_NUMBER: _builtins.int
     AGENT_ID_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
     kind: Global___ReasonKind.ValueType
     """Says which other fields are set."""
     agents: _builtins.int
@@ -198,6 +215,8 @@ class Reason(_message.Message):
     """For a limit or a guarantee: the `bound` that would let one task through, if changing this one is enough."""
     agent_id: _builtins.str
     """For agents that are draining or away: one of them. In an answer about one agent: that agent."""
+    shard: _builtins.str
+    """A shard's name."""
     def __init__(
         self,
         *,
@@ -217,10 +236,11 @@ class Reason(_message.Message):
         remedy: _builtins.str = ...,
         enough: _builtins.int | None = ...,
         agent_id: _builtins.str = ...,
+        shard: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "enough", b"enough", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "agent_id", b"agent_id", "agents", b"agents", "bound", b"bound", "constraint", b"constraint", "enough", b"enough", "framework_id", b"framework_id", "held", b"held", "kind", b"kind", "message", b"message", "needed", b"needed", "remedy", b"remedy", "resource", b"resource", "rival_share", b"rival_share", "role", b"role", "share", b"share", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "agent_id", b"agent_id", "agents", b"agents", "bound", b"bound", "constraint", b"constraint", "enough", b"enough", "framework_id", b"framework_id", "held", b"held", "kind", b"kind", "message", b"message", "needed", b"needed", "remedy", b"remedy", "resource", b"resource", "rival_share", b"rival_share", "role", b"role", "shard", b"shard", "share", b"share", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enough: _TypeAlias = _typing.Literal["enough"]  # noqa: Y015
     _WhichOneofArgType__enough: _TypeAlias = _typing.Literal["_enough", b"_enough"]  # noqa: Y015

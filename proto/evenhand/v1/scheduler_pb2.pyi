@@ -552,6 +552,7 @@ class Event(_message.Message):
     DRAIN_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    SHARD_CHANGED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def reply(self) -> Global___Reply:
         """The outcome of a call."""
@@ -584,6 +585,10 @@ class Event(_message.Message):
     def waiting(self) -> _reasons_pb2.Waiting:
         """Why a demand entry is not served. It comes after about a second of waiting, and again when the causes change."""
 
+    @_builtins.property
+    def shard_changed(self) -> Global___ShardChanged:
+        """The agents of a shard that this framework belongs to have changed."""
+
     def __init__(
         self,
         *,
@@ -595,12 +600,13 @@ class Event(_message.Message):
         drain: Global___DrainNotice | None = ...,
         closed: _types_pb2.Error | None = ...,
         waiting: _reasons_pb2.Waiting | None = ...,
+        shard_changed: Global___ShardChanged | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "update", b"update", "waiting", b"waiting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "shard_changed", b"shard_changed", "update", b"update", "waiting", b"waiting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "update", b"update", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "drain", b"drain", "kind", b"kind", "offer", b"offer", "reconciled", b"reconciled", "reply", b"reply", "rescinded", b"rescinded", "shard_changed", b"shard_changed", "update", b"update", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["reply", "offer", "rescinded", "update", "reconciled", "drain", "closed", "waiting"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["reply", "offer", "rescinded", "update", "reconciled", "drain", "closed", "waiting", "shard_changed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -769,3 +775,47 @@ class DrainNotice(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline) -> _WhichOneofReturnType__deadline | None: ...
 
 Global___DrainNotice: _TypeAlias = DrainNotice  # noqa: Y015
+
+@_typing.final
+class ShardChanged(_message.Message):
+    """What a shard has gained and lost. Offers for lost agents are rescinded, and tasks there run on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SHARD_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    COMPLETE_FIELD_NUMBER: _builtins.int
+    shard: _builtins.str
+    """The shard's name."""
+    version: _builtins.int
+    """Rises whenever its agents change."""
+    complete: _builtins.bool
+    """`added` is all that it has. Set after SUBSCRIBE, when the framework becomes a member,
+    and, with no agents, when it stops being one.
+    """
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the agents that it gained."""
+
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The ids of the agents that it lost."""
+
+    def __init__(
+        self,
+        *,
+        shard: _builtins.str = ...,
+        version: _builtins.int = ...,
+        added: _abc.Iterable[_builtins.str] | None = ...,
+        removed: _abc.Iterable[_builtins.str] | None = ...,
+        complete: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "complete", b"complete", "removed", b"removed", "shard", b"shard", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ShardChanged: _TypeAlias = ShardChanged  # noqa: Y015

@@ -237,6 +237,8 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     """A replacing launch took its place."""
     TASK_REASON_NOTHING_TO_REPLACE: _TaskReason.ValueType  # 19
     """The launch that it was to replace holds no room, is being replaced or killed, or its agent is away or draining."""
+    TASK_REASON_EVICTED: _TaskReason.ValueType  # 20
+    """It was preemptible, and its room was needed. The message says by whom and why."""
 
 class TaskReason(_TaskReason, metaclass=_TaskReasonEnumTypeWrapper):
     """Why a task came to a state."""
@@ -281,6 +283,8 @@ TASK_REASON_REPLACED: TaskReason.ValueType  # 18
 """A replacing launch took its place."""
 TASK_REASON_NOTHING_TO_REPLACE: TaskReason.ValueType  # 19
 """The launch that it was to replace holds no room, is being replaced or killed, or its agent is away or draining."""
+TASK_REASON_EVICTED: TaskReason.ValueType  # 20
+"""It was preemptible, and its room was needed. The message says by whom and why."""
 Global___TaskReason: _TypeAlias = TaskReason  # noqa: Y015
 
 class _LogStream:
@@ -655,12 +659,15 @@ class Demand(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     PORTS_FIELD_NUMBER: _builtins.int
     CONSTRAINTS_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework; unique within the role."""
     count: _builtins.int
     """Tasks still to launch as of this point in the stream. Absent: no end. Needs a shape."""
     ports: _builtins.int
     """How many ports, of any number, one task needs. Needs a shape."""
+    preemptible: _builtins.bool
+    """Its tasks may borrow room that others have a claim to, and are evicted when that is needed."""
     @_builtins.property
     def shape(self) -> Global___Resources:
         """What one task needs on one agent. Absent: everything free on the matching agents."""
@@ -677,10 +684,11 @@ class Demand(_message.Message):
         count: _builtins.int | None = ...,
         ports: _builtins.int = ...,
         constraints: _abc.Iterable[Global___Constraint] | None = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "count", b"count", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "id", b"id", "ports", b"ports", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "id", b"id", "ports", b"ports", "preemptible", b"preemptible", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__count: _TypeAlias = _typing.Literal["count"]  # noqa: Y015
     _WhichOneofArgType__count: _TypeAlias = _typing.Literal["_count", b"_count"]  # noqa: Y015
@@ -962,6 +970,7 @@ class Offer(_message.Message):
     RESERVED_FIELD_NUMBER: _builtins.int
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the offer in ACCEPT and DECLINE."""
     agent_id: _builtins.str
@@ -970,6 +979,8 @@ class Offer(_message.Message):
     """The agent's hostname."""
     role: _builtins.str
     """The role that is charged."""
+    preemptible: _builtins.bool
+    """It serves preemptible entries, so tasks launched from it may be evicted. It cannot be pooled with other offers."""
     @_builtins.property
     def resources(self) -> Global___Resources:
         """Everything on offer, reserved or not."""
@@ -997,10 +1008,11 @@ class Offer(_message.Message):
         reserved: _abc.Mapping[_builtins.str, Global___Resources] | None = ...,
         attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         entries: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "hostname", b"hostname", "id", b"id", "reserved", b"reserved", "resources", b"resources", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "hostname", b"hostname", "id", b"id", "preemptible", b"preemptible", "reserved", b"reserved", "resources", b"resources", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
