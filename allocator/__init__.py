@@ -2,7 +2,18 @@
 
 from evenhand.allocator.accepting import TaskRequest
 from evenhand.allocator.allocator import Allocator
+from evenhand.allocator.holds import Eviction, HoldBegan, HoldEnded, HoldOutcome
 from evenhand.allocator.records import Allocation, Grant
 from evenhand.allocator.reports import Usage
 
-__all__ = ["Allocation", "Allocator", "Grant", "TaskRequest", "Usage"]
+__all__ = [
+    "Allocation",
+    "Allocator",
+    "Eviction",
+    "Grant",
+    "HoldBegan",
+    "HoldEnded",
+    "HoldOutcome",
+    "TaskRequest",
+    "Usage",
+]

@@ -1,5 +1,6 @@
 """Turns offers into tasks."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -42,7 +43,7 @@ def accept(
             results.append(drawn)
             continue
         left -= drawn
-        results.append(ledger.start_task(client, agent, drawn))
+        results.append(ledger.start_task(client, agent, drawn, grants[0].preemptible, now))
         if serving is not None:
             ledger.demand.count_launch(serving)
             if units.get(serving, 0) > 1:
@@ -96,9 +97,11 @@ def _close(
 ) -> None:
     """Ends the offers and returns what is left of them. An empty answer is filtered like a decline."""
     for grant in grants:
+        if grant is grant.client.offer_from_hold and not left.contains(grant.bundle):
+            grant.client.penalty_seconds, grant.client.no_holds_until = 0.0, -math.inf
         ledger.close_offer(grant)
     if left.total:
-        ledger.give_back(grants[0].client, grants[0].agent, left)
+        ledger.give_back(grants[0].client, grants[0].agent, left, grants[0].preemptible)
         for grant in grants:
             if refuse_seconds or (refuse_seconds is None and is_empty):
                 ledger.demand.refuse(grant, left, filter_end(now, refuse_seconds or DEFAULT_REFUSE_SECONDS))

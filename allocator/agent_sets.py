@@ -39,23 +39,31 @@ class AgentSet(dict[int, int]):
 
 
 class Scope:
-    """The agents that may serve an entry: those `within` its constraints, less the `hidden` and the `withheld`."""
+    """The agents that may serve an entry.
 
-    __slots__ = ("hidden", "withheld", "within")
+    They are those `within` its constraints and in its shard's `reach`, less the `hidden` and the `withheld`.
+    """
 
-    def __init__(self, within: AgentSet | None = None, withheld: AgentSet | None = None) -> None:
+    __slots__ = ("hidden", "reach", "withheld", "within")
+
+    def __init__(
+        self,
+        within: AgentSet | None = None,
+        withheld: AgentSet | None = None,
+        reach: AgentSet | None = None,
+        hidden: AgentSet | None = None,
+    ) -> None:
         self.within = within
+        self.reach = reach
         self.withheld = AgentSet() if withheld is None else withheld
-        self.hidden = AgentSet()
+        self.hidden = AgentSet() if hidden is None else hidden
 
     def admits(self, slot: int) -> bool:
-        return (
-            (self.within is None or self.within.has(slot)) and not self.hidden.has(slot) and not self.withheld.has(slot)
-        )
+        return self._admitted(slot >> _CHUNK_SHIFT, _BITS[slot % _CHUNK_SLOTS]) != 0
 
     def first(self, agents: AgentSet) -> int | None:
         for number, bits in agents.items():
-            if self.within is not None or self.hidden or self.withheld:
+            if self.within is not None or self.hidden or self.withheld or self.reach is not None:
                 bits = self._admitted(number, bits)
             if bits:
                 return (number << _CHUNK_SHIFT) + (bits & -bits).bit_length() - 1
@@ -72,6 +80,8 @@ class Scope:
     def _admitted(self, number: int, bits: int) -> int:
         if self.within is not None:
             bits &= self.within.get(number, 0)
+        if self.reach is not None:
+            bits &= self.reach.get(number, 0)
         if number in self.hidden:
             bits ^= bits & self.hidden[number]
         if number in self.withheld:

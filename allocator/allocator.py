@@ -1,49 +1,56 @@
 """The allocator's public face: checks its input, then drives the parts."""
 
-import itertools
 import sys
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from evenhand.allocator import accepting, policy_checks, reports, rescinding
 from evenhand.allocator.accepting import TaskRequest
-from evenhand.allocator.census import Absence
-from evenhand.allocator.explaining import Explainer, is_open
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
+from evenhand.allocator.holding_checks import check_booked, check_outstanding, check_poolable
+from evenhand.allocator.holds import Notice
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.quota import over_limit
-from evenhand.allocator.records import Agent, Allocation, Client, Entry, Framework, Grant
-from evenhand.allocator.reports import Usage
-from evenhand.allocator.shares import Shares
+from evenhand.allocator.reading import AllocatorReader
+from evenhand.allocator.records import Allocation, Client, Framework, Grant, Hold
+from evenhand.allocator.reviews import Reviews
 from evenhand.allocator.vectors import MAX_SUM, fits
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amount
+from evenhand.model.checks import check_seconds
 from evenhand.model.demand import Demand, DemandStatus, check_entries
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import checked_minimum, checked_roles
 from evenhand.model.ranges import Ranges
-from evenhand.model.reasons import ReasonKind, Waiting
 from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, check_role
-from evenhand.model.status import RoleDemand, RoleStatus
+from evenhand.model.shards import ShardSpec, check_shards
 
 MinOffer = Sequence[Mapping[str, int]]
 DEFAULT_MIN_OFFER: MinOffer = ({"cpus": 10, "mem": 32_000},)
 
 
-class Allocator:
+class Allocator(AllocatorReader):
     """Shares agents between frameworks by hierarchical DRF; docs/allocation.md has the rules.
 
     It does no I/O and reads no clock: calls that depend on time take `now`, in seconds. A call that raises
-    EvenhandError has changed nothing. Only `allocate` makes offers.
+    EvenhandError has changed nothing. Only `allocate` makes offers, and only `review` holds room or evicts.
     """
 
-    def __init__(self, *, min_offer: MinOffer = DEFAULT_MIN_OFFER) -> None:
-        self._ledger = Ledger()
-        self._frameworks: dict[str, Framework] = {}
+    def __init__(
+        self,
+        *,
+        min_offer: MinOffer = DEFAULT_MIN_OFFER,
+        hold_after_seconds: float = 30.0,
+        hold_for_seconds: float = 900.0,
+        min_runtime_seconds: float = 60.0,
+    ) -> None:
+        check_seconds("hold_after_seconds", hold_after_seconds)
+        check_seconds("hold_for_seconds", hold_for_seconds)
+        check_seconds("min_runtime_seconds", min_runtime_seconds)
+        ledger = Ledger()
+        super().__init__(ledger, Reviews(ledger, hold_after_seconds, hold_for_seconds, min_runtime_seconds))
         self._min_offer = checked_minimum(min_offer)
         self._ledger.pool.minimum = self._ledger.codec.minimum(self._min_offer)
         self._regained_agents: dict[Framework, None] = {}
-        self._totals_changed = False
 
     # Agents
 
@@ -60,6 +67,7 @@ class Allocator:
         if total.reserved and not ledger.pool.reservations:
             ledger.waiting.reservations_appeared(ledger.roles.by_name.values())
         agent = ledger.pool.add(spec, total)
+        ledger.reach.add(agent)
         ledger.reserve(agent, 1)
         ledger.pool.set_active(agent, True)
         self._totals_changed = True
@@ -68,6 +76,7 @@ class Allocator:
         """Its offers, tasks and filters vanish."""
         ledger, agent = self._ledger, self._agent(agent_id)
         ledger.pool.set_active(agent, False)
+        self._recheck(agent.holds)
         ledger.withdraw_offers(list(agent.offers))
         for allocation in list(agent.tasks):
             ledger.end_task(allocation)
@@ -76,12 +85,53 @@ class Allocator:
                 framework.withheld.discard(agent.slot)
             ledger.demand.forget_agent(agent, framework.clients.values())
         ledger.reserve(agent, -1)
+        ledger.reach.remove(agent)
         ledger.pool.remove(agent)
         self._totals_changed = True
 
     def set_agent_active(self, agent_id: str, active: bool) -> None:
         """An inactive agent gets no new offers, but still counts in the cluster's total."""
-        self._ledger.pool.set_active(self._agent(agent_id), active)
+        agent = self._agent(agent_id)
+        self._ledger.pool.set_active(agent, active)
+        self._recheck(agent.holds)
+
+    # Shards
+
+    def set_shards(self, specs: Sequence[ShardSpec]) -> None:
+        """Agents of a shard that is dropped return to the shared pool. Offers stay: see `offers_out_of_reach`."""
+        check_shards(specs)
+        self._ledger.reach.set_shards(specs, self._ledger.pool.by_id.values())
+        self._place_again(self._frameworks.values())
+
+    def set_shard_of_agent(self, agent_id: str, name: str) -> None:
+        """The empty name is the shared pool, where every agent starts."""
+        ledger, agent = self._ledger, self._agent(agent_id)
+        if not ledger.reach.has_shard(name):
+            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no shard {quoted(name)}")
+        if agent.shard != name:
+            ledger.reach.remove(agent)
+            ledger.reach.add(agent, name)
+            if agent.active:
+                ledger.pool.grown[agent] = None
+            self._recheck(agent.holds)
+
+    def set_framework_name(self, framework_id: str, name: str) -> None:
+        """A shard may list it by this."""
+        framework = self._framework(framework_id)
+        if framework.name != name:
+            framework.name = name
+            if self._ledger.reach.is_in_use:
+                self._place_again([framework])
+
+    def offers_out_of_reach(self) -> list[Grant]:
+        """Those on agents that their frameworks may no longer use."""
+        clients = (client for each in self._frameworks.values() for client in each.clients.values())
+        return [
+            grant
+            for client in clients
+            for grant in client.offers
+            if not self._ledger.reach.may_use(client, grant.agent)
+        ]
 
     # Frameworks
 
@@ -125,6 +175,7 @@ class Allocator:
         check_entries(entries)
         client.suppressed = False
         self._ledger.demand.replace(client, entries, self._ledger.last_serial)
+        self._recheck(client.holds)
         if any(entry.shape is None and not entry.constraints for entry in entries):
             self._ledger.demand.clear_filters(client)
         return reports.demand_statuses(self._ledger, client)
@@ -151,6 +202,7 @@ class Allocator:
             framework.paused = paused
             for client in framework.clients.values():
                 self._ledger.demand.refresh(client)
+                self._recheck(client.holds)
 
     def set_withheld(self, framework_id: str, agent_id: str, withheld: bool) -> None:
         """Stops or resumes offers of one agent to a framework, whatever it asks."""
@@ -192,18 +244,22 @@ class Allocator:
             self._ledger.roles.set_policy(name, policy)
         if quota_changed:
             self._ledger.reread_policies()
+            self._reviews.holds.trim()
+        self._recheck(self._reviews.holds.all)
 
     def set_usage_known(self, known: bool) -> None:
         """While tasks may be missing from the books, roles under a limit get nothing and all guarantees are kept."""
         self._ledger.quota.usage_known = known
         self._ledger.reread_policies()
+        self._recheck(self._reviews.holds.all)
 
     # Offers and tasks
 
     @property
     def has_work(self) -> bool:
         """Whether `allocate` could make an offer now. Time alone changes that only at `next_filter_end`."""
-        return bool(self._ledger.waiting.hopeful or self._ledger.pool.grown or self._regained_agents)
+        ledger, has_loans = self._ledger, self._reviews.large_tasks.borrowers
+        return bool(ledger.waiting.hopeful or ledger.pool.grown or self._regained_agents or has_loans)
 
     @property
     def next_filter_end(self) -> float:
@@ -218,7 +274,26 @@ class Allocator:
         while self._regained_agents:
             for client in self._regained_agents.popitem()[0].clients.values():
                 ledger.demand.refresh(client)
-        return ledger.run_cycle(range(max_steps))
+        return self._reviews.before_cycle(now) + ledger.run_cycle(range(max_steps))
+
+    @property
+    def next_review(self) -> float:
+        """When to call `review`, once `has_work` is false. Infinity if nothing is due."""
+        return self._reviews.next_at
+
+    def review(self, now: float) -> None:
+        """Begins and ends holds, and decides evictions. Call `allocate` next, and act on `take_notices`."""
+        self._rescale()
+        self._reviews.review(now)
+
+    @property
+    def has_notices(self) -> bool:
+        return bool(self._reviews.holds.notices)
+
+    def take_notices(self) -> list[Notice]:
+        """The holds that have begun and ended since the last call, and the evictions to carry out, in order."""
+        notices, self._reviews.holds.notices = self._reviews.holds.notices, []
+        return notices
 
     def decline(
         self, offers: Grant | Iterable[Grant], now: float, refuse_seconds: float = DEFAULT_REFUSE_SECONDS
@@ -226,7 +301,7 @@ class Allocator:
         """Returns one offer or many, each with a filter unless `refuse_seconds` is 0."""
         grants = (offers,) if isinstance(offers, Grant) else dict.fromkeys(offers)
         for grant in grants:
-            _check_outstanding(grant)
+            check_outstanding(grant)
         check_refuse_seconds(refuse_seconds)
         self._ledger.withdraw_offers(grants)
         if refuse_seconds:
@@ -241,8 +316,9 @@ class Allocator:
 
         By default what is left of a classic offer is filtered for 5 s, and what is left of a shaped one is not.
         """
-        _check_poolable(offers)
+        check_poolable(offers)
         check_refuse_seconds(refuse_seconds)
+        self._reviews.is_stirred = True
         return accepting.accept(self._ledger, offers, tasks, now, refuse_seconds)
 
     def replace(
@@ -258,30 +334,46 @@ class Allocator:
 
         The rest comes from the offers, of which there may be none, and is added to `room`. That never shrinks here.
         """
-        _check_booked(room)
+        check_booked(room)
         if offers:
-            _check_poolable(offers)
+            check_poolable(offers)
             if offers[0].client is not room.client or offers[0].agent is not room.agent:
                 where = f"agent {quoted(room.agent_id)} and role {quoted(room.role)}"
                 raise invalid("offer_ids", f"must be for {where}, like the task that is replaced")
+            if offers[0].preemptible != room.preemptible:
+                raise invalid("offer_ids", "must be preemptible exactly if the task that is replaced is")
         if not task.resources.scalars:
             raise invalid("tasks[0].resources", "must hold all that a replacing task needs, such as its cpus")
         check_refuse_seconds(refuse_seconds)
         return accepting.replace(self._ledger, room, old_ports, offers, task, now, refuse_seconds)
 
-    def adopt(self, framework_id: str, role: str, agent_id: str, resources: Resources) -> Allocation:
-        """Books a task that is already running. Limits do not apply, and the framework need not have the role."""
+    def adopt(
+        self, framework_id: str, role: str, agent_id: str, resources: Resources, preemptible_since: float | None = None
+    ) -> Allocation:
+        """Books a task that is already running. Limits do not apply, and the framework need not have the role.
+
+        `preemptible_since` is its start, if it is preemptible.
+        """
         ledger, framework, agent = self._ledger, self._framework(framework_id), self._agent(agent_id)
         check_role("role", role)
         bundle = ledger.codec.pack(resources)
-        if bundle is None or not bundle.total or not agent.free.contains(bundle):
+        if (
+            bundle is None
+            or not bundle.total
+            or not sum((each.kept for each in agent.holds), agent.free).contains(bundle)
+        ):
             raise EvenhandError(ErrorCode.DOES_NOT_FIT, f"{resources!s:.200} is not free on {agent_id}", "resources")
         client = framework.clients.get(role) or ledger.roles.add_client(framework, role)
-        ledger.take(client, agent, bundle)
-        return ledger.start_task(client, agent, bundle)
+        preemptible = preemptible_since is not None
+        # What runs already comes before what is held. The next cycle gathers again.
+        for hold in agent.holds:
+            self._reviews.holds.let_go(hold)
+        ledger.take(client, agent, bundle, preemptible)
+        self._reviews.is_stirred = True
+        return ledger.start_task(client, agent, bundle, preemptible, preemptible_since or 0.0)
 
     def release(self, allocation: Allocation) -> None:
-        _check_booked(allocation)
+        check_booked(allocation)
         self._ledger.end_task(allocation)
 
     def offers_over_quota(self) -> list[Grant]:
@@ -291,73 +383,6 @@ class Allocator:
     def offers_in_the_way(self, overdue: Collection[Grant]) -> list[Grant]:
         """Those of `overdue` that keep another framework's shaped demand waiting."""
         return rescinding.offers_in_the_way(self._ledger, overdue)
-
-    # Reading
-
-    @property
-    def total(self) -> dict[str, int]:
-        return self._ledger.codec.lanes.unpack(self._ledger.pool.total)
-
-    def usage(self) -> Usage:
-        return self._usage_of(client for each in self._frameworks.values() for client in each.clients.values())
-
-    def framework_usage(self, framework_id: str) -> Usage:
-        return self._usage_of(self._framework(framework_id).clients.values())
-
-    def agent_usage(self, agent_id: str) -> Usage:
-        agent = self._agent(agent_id)
-        return reports.usage(self._ledger, agent.used, agent.total.total - agent.free.total)
-
-    def is_over_limit(self, allocation: Allocation) -> bool:
-        """Whether its role, or one above that, holds more than its limit."""
-        return any(map(over_limit, allocation.client.role.limiters))
-
-    def may_be_over_limit(self, allocation: Allocation) -> bool:
-        """Whether it is under a limit while the usage is not known."""
-        return self._ledger.quota.is_on_hold(allocation.client.role)
-
-    def has_spare_room(self, agent_id: str) -> bool:
-        """Whether the agent is active, and what is free on it would make a classic offer."""
-        return self._agent(agent_id).shelf is self._ledger.pool.offerable
-
-    def offers_on(self, agent_id: str) -> Collection[Grant]:
-        """A live view, oldest first."""
-        return self._agent(agent_id).offers.keys()
-
-    def demand_of(self, framework_id: str) -> list[RoleDemand]:
-        return [reports.role_demand(self._ledger, client) for client in self._clients(framework_id, ())]
-
-    def demand_status(self, framework_id: str, role: str, ids: Iterable[str]) -> list[DemandStatus]:
-        """The counts of the entries among `ids` that exist. It does not work out `fits_no_agent`."""
-        known = self._client(self._framework(framework_id), "role", role).entries_by_id
-        return [reports.entry_status(known[each]) for each in ids if each in known and known[each].position is not None]
-
-    def explain(self, framework_id: str) -> list[Waiting]:
-        """Why each of the framework's open entries is not served. Call `allocate` first, or some will be READY."""
-        explainer = self.explainer(lambda _: ReasonKind.AGENT_AWAY)
-        return [explainer.explain(entry) for entry in self.open_entries(framework_id)]
-
-    def explainer(self, absence: Absence) -> Explainer:
-        """Explains many entries from one look at the agents. `absence` says why an inactive agent is so."""
-        self._rescale()
-        return Explainer(self._ledger, absence)
-
-    def open_entries(self, framework_id: str) -> Iterator[Entry]:
-        clients = self._framework(framework_id).clients.values()
-        return (entry for client in clients if client.subscribed for entry in client.entries if is_open(entry))
-
-    def withheld_from(self, framework_id: str, most: int) -> list[str]:
-        slots = itertools.islice(self._framework(framework_id).withheld.slots(), most)
-        return [self._ledger.pool.by_slot[slot].spec.id for slot in slots]
-
-    def role(self, name: str) -> RoleStatus | None:
-        self._rescale()
-        return next(reports.role_statuses(self._ledger, name), None)
-
-    def roles(self) -> Iterator[RoleStatus]:
-        """A snapshot, parents first, that may be read a little at a time."""
-        self._rescale()
-        return reports.role_statuses(self._ledger)
 
     def _describe(
         self, framework: Framework, roles: Sequence[str], suppressed: Collection[str], min_offer: MinOffer | None
@@ -379,13 +404,16 @@ class Allocator:
             client.suppressed = name in suppressed
             if client.subscribed:
                 ledger.demand.refresh(client)
+                self._recheck(client.holds)
             else:
                 client.subscribed = True
+                ledger.reach.place(client)
                 ledger.demand.replace(client, None, ledger.last_serial)
 
     def _leave(self, client: Client) -> None:
         ledger = self._ledger
         ledger.demand.replace(client, (), ledger.last_serial)
+        self._recheck(client.holds)
         ledger.withdraw_offers(list(client.offers))
         client.subscribed = client.enabled = False
         ledger.remove_if_empty(client)
@@ -395,6 +423,19 @@ class Allocator:
             if client.suppressed != suppressed:
                 client.suppressed = suppressed
                 self._ledger.demand.refresh(client)
+                self._recheck(client.holds)
+
+    def _recheck(self, holds: Collection[Hold]) -> None:
+        """After any change that a review should see."""
+        self._reviews.is_stirred = True
+        if holds:
+            self._reviews.holds.end_unwanted(holds)
+
+    def _place_again(self, frameworks: Iterable[Framework]) -> None:
+        for client in (client for framework in frameworks for client in framework.clients.values()):
+            self._ledger.reach.place(client)
+            self._ledger.demand.refresh(client)
+            self._recheck(client.holds)
 
     def _reread_minimum(self, framework: Framework) -> None:
         ledger, own = self._ledger, framework.min_offer
@@ -414,43 +455,6 @@ class Allocator:
         for framework in self._frameworks.values():
             self._reread_minimum(framework)
 
-    def _rescale(self) -> None:
-        if self._totals_changed:
-            self._totals_changed = False
-            self._ledger.ranking.rescale(Shares(self._ledger.pool.total, self._ledger.codec.lanes.scalar.values()))
-
-    def _usage_of(self, clients: Iterable[Client]) -> Usage:
-        used = held = 0
-        for client in clients:
-            used += client.used
-            held += client.node.held
-        return reports.usage(self._ledger, used, held)
-
-    def _agent(self, agent_id: str) -> Agent:
-        agent = self._ledger.pool.by_id.get(agent_id)
-        if agent is None:
-            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no agent {quoted(agent_id)}")
-        return agent
-
-    def _framework(self, framework_id: str) -> Framework:
-        framework = self._frameworks.get(framework_id)
-        if framework is None:
-            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no framework {quoted(framework_id)}")
-        return framework
-
-    def _client(self, framework: Framework, field: str, role: str) -> Client:
-        client = framework.clients.get(role)
-        if client is None or not client.subscribed:
-            check_role(field, role)
-            raise invalid(field, f"{quoted(role)} is not one of the framework's roles")
-        return client
-
-    def _clients(self, framework_id: str, roles: Sequence[str]) -> list[Client]:
-        framework = self._framework(framework_id)
-        if not roles:
-            return [client for client in framework.clients.values() if client.subscribed]
-        return [self._client(framework, f"roles[{index}]", role) for index, role in enumerate(roles)]
-
 
 def _changes_quota(before: Mapping[str, RolePolicy], changes: Mapping[str, RolePolicy | None]) -> bool:
     return any(_quota_of(before.get(name)) != _quota_of(policy) for name, policy in changes.items())
@@ -458,22 +462,3 @@ def _changes_quota(before: Mapping[str, RolePolicy], changes: Mapping[str, RoleP
 
 def _quota_of(policy: RolePolicy | None) -> tuple[Mapping[str, int], Mapping[str, int]]:
     return ({}, {}) if policy is None else (policy.guarantee, policy.limit)
-
-
-def _check_booked(allocation: Allocation) -> None:
-    if allocation not in allocation.agent.tasks:
-        raise EvenhandError(ErrorCode.NOT_FOUND, "the allocation was already released")
-
-
-def _check_poolable(offers: Sequence[Grant]) -> None:
-    if not offers or len(set(offers)) < len(offers):
-        raise invalid("offer_ids", "must list at least one offer, and none twice")
-    for offer in offers:
-        _check_outstanding(offer)
-        if offer.client is not offers[0].client or offer.agent is not offers[0].agent:
-            raise invalid("offer_ids", "offers can be pooled only if they are for the same agent and role")
-
-
-def _check_outstanding(offer: Grant) -> None:
-    if offer not in offer.agent.offers:
-        raise EvenhandError(ErrorCode.OFFER_GONE, "the offer is no longer outstanding")

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 
 from evenhand.allocator.bundles import Bundle
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.records import Agent, Entry
+from evenhand.allocator.records import Agent, Entry, Hold
+from evenhand.allocator.reports import kept_by
 from evenhand.allocator.selectors import Selector
-from evenhand.allocator.vectors import Vector, closest_to, excess, fits
+from evenhand.allocator.vectors import Vector, closest_to, excess, fits, lane_max
 from evenhand.model.constraints import Constraint
 from evenhand.model.reasons import ReasonKind
 from evenhand.model.roles import is_within
@@ -28,7 +29,7 @@ class _Alike:
     agents: list[Agent]
     total: Bundle
     free: Vector
-    # Active, with nothing reserved and nothing on offer.
+    # Active, with nothing reserved, held or on offer.
     is_simple: bool
 
 
@@ -41,6 +42,8 @@ class Census:
     filtered_until: float = math.inf
     # By framework id, the agents on which its offers hold the room.
     holders: Counter[str] = field(default_factory=Counter)
+    # One of the holds that have the room.
+    hold: Hold | None = None
     reserved_for: str = ""
     # By cause, the id of one inactive agent.
     absent: dict[ReasonKind, str] = field(default_factory=dict)
@@ -57,6 +60,7 @@ class _Sorted:
     too_small: list[_Alike] = field(default_factory=list)
     inactive: list[_Alike] = field(default_factory=list)
     on_offer: list[_Alike] = field(default_factory=list)
+    held: list[_Alike] = field(default_factory=list)
     full: list[_Alike] = field(default_factory=list)
     roomy: list[_Alike] = field(default_factory=list)
 
@@ -67,36 +71,43 @@ class CensusTaker:
     def __init__(self, ledger: Ledger, absence: Absence) -> None:
         self._ledger = ledger
         self._absence = absence
-        self._groups: dict[Selector | None, list[_Alike]] = {}
+        self._groups: dict[tuple[Selector | None, str], list[_Alike]] = {}
         self._shared: dict[object, Census] = {}
         self.steps = 0
 
     def of_all(self, entry: Entry) -> Census:
         framework = entry.client.framework
         role = entry.client.role if self._ledger.pool.reservations else None
-        is_own = entry.filters.by_slot or framework.withheld
-        key = entry if is_own else (entry.want, entry.selector, role, framework.minimum)
+        is_own = entry.filters.by_slot or framework.withheld or entry.client.holds
+        key = entry if is_own else (entry.want, entry.selector, role, framework.minimum, entry.client.shard)
         if key not in self._shared:
-            self._shared[key] = self._with_failures(self._take(entry, self._passing(entry.selector)), entry)
+            self._shared[key] = self._with_failures(self._take(entry, self._passing(entry)), entry)
         return self._shared[key]
 
     def of_one(self, entry: Entry, agent: Agent) -> Census:
         passes = entry.selector is None or entry.selector.agents.has(agent.slot)
+        passes = passes and self._ledger.reach.may_use(entry.client, agent)
         return self._with_failures(self._take(entry, _grouped([agent] * passes)), entry, agent.slot)
 
     def _with_failures(self, census: Census, entry: Entry, slot: int | None = None) -> Census:
         if entry.selector is not None:
             census.failures = self._ledger.pool.selectors.failures(entry.selector.constraints, slot)
             census.ruled_out[ReasonKind.CONSTRAINT] = sum(census.failures.values())
+        agents = len(self._ledger.pool.by_id) if slot is None else 1
+        census.ruled_out[ReasonKind.OUTSIDE_SHARD] = agents - census.with_room - census.ruled_out.total()
         return census
 
-    def _passing(self, selector: Selector | None) -> list[_Alike]:
-        if selector not in self._groups:
+    def _passing(self, entry: Entry) -> list[_Alike]:
+        """The agents that pass its constraints and are in its reach."""
+        selector, client = entry.selector, entry.client
+        if (selector, client.shard) not in self._groups:
             by_slot = self._ledger.pool.by_slot
             agents = by_slot.values() if selector is None else [by_slot[slot] for slot in selector.agents.slots()]
-            self._groups[selector] = _grouped(agents)
             self.steps += 2 * len(agents)
-        return self._groups[selector]
+            if client.own_agents is not None:
+                agents = [agent for agent in agents if self._ledger.reach.may_use(client, agent)]
+            self._groups[selector, client.shard] = _grouped(agents)
+        return self._groups[selector, client.shard]
 
     def _take(self, entry: Entry, groups: Sequence[_Alike]) -> Census:
         census, found = Census(), self._sort(entry, groups)
@@ -106,6 +117,8 @@ class CensusTaker:
             census.absent.setdefault(cause, agent_id)
         census.holders.update(next(iter(each.offers)).framework_id for each in _members(found.on_offer))
         census.ruled_out[ReasonKind.IN_OFFER] = _count(found.on_offer)
+        census.ruled_out[ReasonKind.HELD] = _count(found.held)
+        census.hold = next((hold for agent in _members(found.held) for hold in _others_holds(entry, agent)), None)
         census.ruled_out[ReasonKind.CLUSTER_FULL] = _count(found.full)
         self._count_roomy(entry, found.roomy, census)
         self.steps += len(groups) + _count(found.inactive) + _count(found.on_offer)
@@ -135,13 +148,19 @@ class CensusTaker:
         if not agent.active:
             return found.inactive
         has_room = need is None or fits(need, agent.free.total)
-        is_on_offer = bool(agent.offers) and (need is None or fits(need, agent.total.total - agent.used))
+        is_on_offer = bool(agent.offers) and (
+            need is None or fits(need, agent.total.total - agent.used - kept_by(agent.holds))
+        )
         if (need is None or agent.total.reserved) and (has_room or is_on_offer):
             self.steps += 10
             cut = self._ledger.placer.cut
             has_room = bool(cut(entry, agent.free))
             is_on_offer = is_on_offer and bool(cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
-        return found.roomy if has_room else found.on_offer if is_on_offer else found.full
+        if has_room or is_on_offer:
+            return found.roomy if has_room else found.on_offer
+        holds = _others_holds(entry, agent)
+        is_held = holds and self._ledger.placer.cut(entry, sum((hold.kept for hold in holds), agent.free))
+        return found.held if is_held else found.full
 
     def _count_too_small(self, entry: Entry, groups: Sequence[_Alike], census: Census) -> None:
         lineage, cut = entry.client.role.lineage, self._ledger.placer.cut
@@ -178,20 +197,22 @@ class CensusTaker:
 
     def _filter_ends(self, entry: Entry, agents: Sequence[Agent]) -> dict[Agent, float]:
         placer, filters, ends = self._ledger.placer, entry.filters, {}
-        allowance = placer.allowance(entry.client.role)
+        allowance = placer.allowance(entry.client.role, entry.preemptible)
+        # Where that is too little, the offer to test is the one that the least lifting of it would bring.
+        lifted = None if allowance is None else lane_max(allowance, placer.least_need(entry))
         for agent in agents:
             if agent.slot in filters.by_slot:
                 offer = agent.free
                 # A shaped entry's filters do not look at the amounts.
                 if entry.want.shape is None:
-                    offer = placer.cut(entry, offer, allowance) or placer.cut(entry, offer) or offer
+                    offer = placer.cut(entry, offer, allowance) or placer.cut(entry, offer, lifted) or offer
                 if (end := filters.withholds_until(agent.slot, offer)) is not None:
                     ends[agent] = end
         return ends
 
     def _find_nearest(self, entry: Entry, found: _Sorted, census: Census) -> None:
         lineage, need = entry.client.role.lineage, self._ledger.placer.least_need(entry)
-        groups = [*found.full, *found.on_offer]
+        groups = [*found.full, *found.on_offer, *found.held]
         vectors = [each.free if each.is_simple else each.agents[0].free.usable_by(lineage).total for each in groups]
         census.free = sum([len(group.agents) * vector for group, vector in zip(groups, vectors, strict=True)])
         if not groups:
@@ -205,17 +226,21 @@ def _grouped(agents: Iterable[Agent]) -> list[_Alike]:
     groups: dict[object, _Alike] = {}
     for agent in agents:
         total, free = agent.total, agent.free
-        is_simple = agent.active and not agent.offers and not total.reserved
+        is_simple = agent.active and not agent.offers and not total.reserved and not agent.holds
         # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
         key: tuple[object, ...] = (id(total), free.vector, id(free.members))
         if not is_simple:
-            key += (agent.used, agent.active)
+            key += (agent.used, agent.active, agent.holds)
             key += tuple([(role, part.vector, id(part.members)) for role, part in free.reserved.items()])
         if key in groups:
             groups[key].agents.append(agent)
         else:
             groups[key] = _Alike([agent], total, free.vector, is_simple)
     return list(groups.values())
+
+
+def _others_holds(entry: Entry, agent: Agent) -> list[Hold]:
+    return [hold for hold in agent.holds if hold.entry is not entry]
 
 
 def _members(groups: Sequence[_Alike]) -> list[Agent]:

@@ -151,8 +151,9 @@ class DemandBook:
         count = math.inf if demand is None or demand.count is None else demand.count
         if entry is None or not _same_need(entry.demand, demand):
             entry = Entry(client, demand, self._anything, Scope(withheld=client.framework.withheld))
+            entry.preemptible = demand is not None and demand.preemptible
         if entry.position is None:
-            entry.want = self._want_for(client, demand)
+            entry.want, entry.scope.reach = self._want_for(client, demand), client.own_agents
             if demand is not None and demand.constraints:
                 entry.selector = self._pool.selectors.acquire(tuple(demand.constraints))
                 entry.scope.within = entry.selector.agents
@@ -195,4 +196,5 @@ class DemandBook:
 def _same_need(old: Demand | None, new: Demand | None) -> bool:
     if old is None or new is None:
         return False
-    return (old.shape, old.ports, old.constraints) == (new.shape, new.ports, new.constraints)
+    is_same_task = (old.shape, old.ports, old.constraints) == (new.shape, new.ports, new.constraints)
+    return is_same_task and old.preemptible == new.preemptible

@@ -9,14 +9,14 @@ from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.quota import room_under_limit
 from evenhand.allocator.quota_reasons import guarantee_reasons, limit_reasons
 from evenhand.allocator.ranking import Node
-from evenhand.allocator.records import Agent, Client, Entry
+from evenhand.allocator.records import Agent, Client, Entry, Hold
 from evenhand.allocator.vectors import Vector, excess, fits
 from evenhand.model.reasons import NearestMiss, Reason, ReasonKind, Waiting
 
 # What rules out an agent, nearest to serving first.
-_PASSING = (ReasonKind.FILTERED, ReasonKind.BACKED_OFF, ReasonKind.IN_OFFER, ReasonKind.CLUSTER_FULL)
+_PASSING = (ReasonKind.FILTERED, ReasonKind.BACKED_OFF, ReasonKind.IN_OFFER, ReasonKind.HELD, ReasonKind.CLUSTER_FULL)
 _ABSENT = (ReasonKind.DRAINING, ReasonKind.AGENT_AWAY)
-_LASTING = (ReasonKind.RESERVED, ReasonKind.FITS_NO_AGENT, ReasonKind.CONSTRAINT)
+_LASTING = (ReasonKind.OUTSIDE_SHARD, ReasonKind.RESERVED, ReasonKind.FITS_NO_AGENT, ReasonKind.CONSTRAINT)
 _MOST_HOLDERS = 3
 
 # Where a node stands, and a client under it that is waiting.
@@ -44,10 +44,16 @@ class Explainer:
         # No limit matters to what could never run, and lack of room matters little to what a limit stops.
         could_ever_run = with_room or any(census.ruled_out[kind] for kind in (*_PASSING, *_ABSENT))
         own = list(self._standing(client))
-        if (need := self._need_beyond_allowance(entry, census)) is not None:
-            own += limit_reasons(self._ledger, client.role, need)
-            kept = guarantee_reasons(self._ledger, client.role, need, has_room=bool(census.examples))
-            (own if census.examples else on_agents).extend(kept)
+        if hold := next(
+            (each for each in client.holds if each.entry is entry and agent_id in ("", each.agent.spec.id)), None
+        ):
+            # What it has gathered counts against its limit, so the limit would be blamed wrongly.
+            own.append(self._own_hold(hold))
+        elif (need := self._need_beyond_allowance(entry, census)) is not None:
+            own += limit_reasons(self._ledger, client.role, need, entry.preemptible)
+            if not (entry.preemptible and self._ledger.quota.usage_known):
+                kept = guarantee_reasons(self._ledger, client.role, need, has_room=bool(census.examples))
+                (own if census.examples else on_agents).extend(kept)
         reasons = own + on_agents if could_ever_run else on_agents + own
         demand = entry.demand
         if demand is not None and demand.count is not None:
@@ -71,10 +77,25 @@ class Explainer:
         if self._ledger.quota.is_on_hold(client.role):
             yield Reason(ReasonKind.AGENTS_AWAITED, role=client.role.limiters[0].name)
 
+    def _own_hold(self, hold: Hold) -> Reason:
+        agent_id, lanes = hold.agent.spec.id, self._ledger.codec.lanes
+        if hold.awaited:
+            return Reason(ReasonKind.EVICTING, agent_id=agent_id, until=hold.until)
+        needed, held = lanes.unpack_all(self._ledger.placer.least_need(hold.entry)), lanes.unpack_all(hold.kept.total)
+        resource = min(needed, key=lambda name: held.get(name, 0) / needed[name])
+        return Reason(
+            ReasonKind.HOLDING,
+            agent_id=agent_id,
+            resource=resource,
+            needed=needed[resource],
+            held=held.get(resource, 0),
+            until=hold.until,
+        )
+
     def _need_beyond_allowance(self, entry: Entry, census: Census) -> Vector | None:
         """What to hold against limits and guarantees, unless they allow a grant."""
         placer, roomy = self._ledger.placer, census.examples
-        if (allowance := placer.allowance(entry.client.role)) is None:
+        if (allowance := placer.allowance(entry.client.role, entry.preemptible)) is None:
             return None
         self._taker.steps += 5 * len(roomy)
         if any(placer.cut(entry, agent.free, allowance) for agent in roomy):
@@ -101,10 +122,16 @@ class Explainer:
             yield Reason(ReasonKind.BACKED_OFF, counts[ReasonKind.BACKED_OFF])
         for holder, agents in census.holders.most_common(_MOST_HOLDERS):
             yield Reason(ReasonKind.IN_OFFER, agents, framework_id=holder)
+        if census.hold is not None:
+            claimant = census.hold.entry.client
+            whose = (claimant.role.name, claimant.framework.id, census.hold.agent.spec.id)
+            yield Reason(ReasonKind.HELD, counts[ReasonKind.HELD], *whose, until=census.hold.until)
         if counts[ReasonKind.CLUSTER_FULL]:
             yield self._lack_of_room(entry, census)
             yield from self._rival(entry.client)
         yield from (Reason(kind, counts[kind], agent_id=census.absent[kind]) for kind in _ABSENT if counts[kind])
+        if counts[ReasonKind.OUTSIDE_SHARD]:
+            yield Reason(ReasonKind.OUTSIDE_SHARD, counts[ReasonKind.OUTSIDE_SHARD], shard=entry.client.shard)
         if not any(counts[kind] for kind in (*_PASSING, *_ABSENT)):
             yield from self._lasting_reasons(entry, census)
 
@@ -195,7 +222,10 @@ class Explainer:
         entry = next(filter(is_open, client.entries), None)
         if entry is None or not placer.fits_an_empty_agent(entry):
             return False
-        return all(fits(placer.least_need(entry), room_under_limit(limiter, role)) for limiter in role.limiters)
+        return all(
+            fits(placer.least_need(entry), room_under_limit(limiter, role, entry.preemptible))
+            for limiter in role.limiters
+        )
 
 
 def is_open(entry: Entry) -> bool:

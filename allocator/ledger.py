@@ -11,12 +11,13 @@ from evenhand.allocator.placement import Blocker, Placer
 from evenhand.allocator.pool import Pool
 from evenhand.allocator.quota import Quota
 from evenhand.allocator.ranking import Ranking
-from evenhand.allocator.records import Agent, Allocation, Client, Grant
+from evenhand.allocator.reach import Reach
+from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant, Role
 from evenhand.allocator.role_tree import RoleTree
 from evenhand.allocator.vectors import Vector
 from evenhand.allocator.waiting import Waiting
 
-_CLIENT = attrgetter("client")
+_KIND = attrgetter("client", "preemptible")
 
 
 class Ledger:
@@ -26,10 +27,14 @@ class Ledger:
         self.ranking: Ranking[Client] = Ranking()
         self.roles = RoleTree(self.ranking)
         self.quota = Quota()
-        self.placer = Placer(self.codec, self.pool, self.quota)
-        self.waiting = Waiting(self.ranking, self.pool, self.quota, self.placer)
+        self.reach = Reach()
+        self.placer = Placer(self.codec, self.pool, self.quota, self.reach)
+        self.waiting = Waiting(self.ranking, self.pool, self.quota, self.placer, self.reach)
         self.demand = DemandBook(self.codec, self.pool, self.quota, self.ranking, self.waiting)
         self.last_serial = 0
+        self.preemptible_tasks: dict[Role, dict[Allocation, None]] = {}
+        # Those of them that are being evicted.
+        self.doomed_tasks: dict[Allocation, None] = {}
 
     def run_cycle(self, steps: range) -> list[Grant]:
         """Each step gives the first in line one grant, or finds that it can be given none."""
@@ -39,14 +44,18 @@ class Ledger:
             waiting.take_in_growth()
         waiting.drop_hopeless()
         grants: list[Grant] = []
-        growing: defaultdict[Client, dict[Agent, Grant]] = defaultdict(dict)
+        # Ordinary offers, and preemptible ones.
+        growing: list[defaultdict[Client, dict[Agent, Grant]]] = [defaultdict(dict), defaultdict(dict)]
         for _ in steps:
             if not waiting.hopeful or (client := first()) is None:
                 waiting.hopeful.clear()
                 break
-            first_pass = len(client.owed) > 0
-            entry = client.entries[client.owed[0] if first_pass else client.awake[0]]
-            placement = place(entry, first_pass)
+            if client.awake and not client.owed:
+                entry = client.entries[client.awake[0]]
+                placement = place(entry, False)
+            else:
+                entry = client.entries[(client.owed or client.borrowing)[0]]
+                placement = self.placer.place_widely(entry, len(client.owed) > 0)
             if not isinstance(placement, tuple):
                 waiting.park(entry, placement)
                 waiting.drop_hopeless()
@@ -54,18 +63,19 @@ class Ledger:
             agent, bundle, units = placement
             take(agent, bundle)
             serve(client.node, bundle.total)
-            if client.role.bounds:
-                self.quota.charge(client.role, bundle.vector)
+            preemptible = entry.preemptible
+            if client.role.bounds or preemptible:
+                self.quota.charge(client.role, bundle.vector, preemptible)
             # A client that has sent no request takes all it may have on an agent at once, so its offers never grow.
-            if client.requested and (grant := growing[client].get(agent)):
+            if client.requested and (grant := growing[preemptible][client].get(agent)):
                 grant.bundle += bundle
             else:
                 self.last_serial += 1
-                grant = Grant(self.codec, client, agent, bundle, self.last_serial)
+                grant = Grant(self.codec, client, agent, bundle, self.last_serial, preemptible)
                 client.offers[grant] = agent.offers[grant] = None
                 grants.append(grant)
                 if client.requested:
-                    growing[client][agent] = grant
+                    growing[preemptible][client][agent] = grant
             if not units:
                 grant.classic = True
                 continue
@@ -76,49 +86,66 @@ class Ledger:
                 waiting.park(entry, Blocker.SATISFIED)
         return grants
 
+    def offer(self, entry: Entry, agent: Agent, bundle: Bundle) -> Grant:
+        """One unit, out of turn."""
+        client = entry.client
+        self.take(client, agent, bundle, entry.preemptible)
+        self.last_serial += 1
+        grant = Grant(self.codec, client, agent, bundle, self.last_serial, entry.preemptible)
+        client.offers[grant] = agent.offers[grant] = None
+        grant.add_units(entry, 1)
+        entry.offered += 1
+        client.offered_units += 1
+        return grant
+
     def close_offer(self, grant: Grant) -> None:
         """Ends the offer. The caller gives its resources back or books them."""
         del grant.client.offers[grant], grant.agent.offers[grant]
         if grant.client.offered_units:
             self.demand.reopen(grant)
+            if grant is grant.client.offer_from_hold:
+                grant.client.offer_from_hold = None
 
     def withdraw_offers(self, grants: Iterable[Grant]) -> None:
         """A run of one client's offers moves it in the ranking only once."""
-        for client, run in itertools.groupby(grants, key=_CLIENT):
+        for (client, preemptible), run in itertools.groupby(grants, key=_KIND):
             total = unreserved = 0
             for grant in run:
                 self.close_offer(grant)
                 self.pool.give_back(grant.agent, grant.bundle)
                 total += grant.bundle.total
                 unreserved += grant.bundle.vector
-            self._credit(client, total, unreserved)
+            self._credit(client, total, unreserved, preemptible)
 
-    def take(self, client: Client, agent: Agent, bundle: Bundle) -> None:
+    def take(self, client: Client, agent: Agent, bundle: Bundle, preemptible: bool = False) -> None:
         """Charges resources that were never on offer."""
         self.pool.take(agent, bundle)
         self.ranking.adjust(client.node, bundle.total)
-        self.quota.charge(client.role, bundle.vector)
+        self.quota.charge(client.role, bundle.vector, preemptible)
         self.waiting.owed_changed(client.role)
 
-    def give_back(self, client: Client, agent: Agent, bundle: Bundle) -> None:
+    def give_back(self, client: Client, agent: Agent, bundle: Bundle, preemptible: bool = False) -> None:
         self.pool.give_back(agent, bundle)
-        self._credit(client, bundle.total, bundle.vector)
+        self._credit(client, bundle.total, bundle.vector, preemptible)
 
-    def _credit(self, client: Client, total: Vector, unreserved: Vector) -> None:
+    def _credit(self, client: Client, total: Vector, unreserved: Vector, preemptible: bool) -> None:
         self.ranking.adjust(client.node, -total)
-        if client.role.bounds:
-            self.quota.charge(client.role, -unreserved)
+        if client.role.bounds or preemptible:
+            self.quota.charge(client.role, -unreserved, preemptible)
             self.waiting.consumption_fell(client.role)
         if not client.subscribed:
             self.remove_if_empty(client)
 
-    def start_task(self, client: Client, agent: Agent, bundle: Bundle) -> Allocation:
+    def start_task(self, client: Client, agent: Agent, bundle: Bundle, preemptible: bool, now: float) -> Allocation:
         """Books resources that the client already holds."""
-        allocation = Allocation(self.codec, client, agent, bundle)
+        allocation = Allocation(self.codec, client, agent, bundle, preemptible, now)
         client.tasks[allocation] = agent.tasks[allocation] = None
         agent.used += bundle.total
         client.used += bundle.total
         client.used_unreserved += bundle.vector
+        if preemptible:
+            client.used_preemptible += bundle.vector
+            self.preemptible_tasks.setdefault(client.role, {})[allocation] = None
         return allocation
 
     def grow_task(self, allocation: Allocation, growth: Bundle) -> None:
@@ -127,6 +154,8 @@ class Ledger:
         allocation.agent.used += growth.total
         allocation.client.used += growth.total
         allocation.client.used_unreserved += growth.vector
+        if allocation.preemptible:
+            allocation.client.used_preemptible += growth.vector
 
     def end_task(self, allocation: Allocation) -> None:
         client, agent, bundle = allocation.client, allocation.agent, allocation.bundle
@@ -134,7 +163,13 @@ class Ledger:
         agent.used -= bundle.total
         client.used -= bundle.total
         client.used_unreserved -= bundle.vector
-        self.give_back(client, agent, bundle)
+        if allocation.preemptible:
+            client.used_preemptible -= bundle.vector
+            self.doomed_tasks.pop(allocation, None)
+            del self.preemptible_tasks[client.role][allocation]
+            if not self.preemptible_tasks[client.role]:
+                del self.preemptible_tasks[client.role]
+        self.give_back(client, agent, bundle, allocation.preemptible)
 
     def remove_if_empty(self, client: Client) -> None:
         if not client.tasks and not client.offers:

@@ -9,6 +9,7 @@ from evenhand.allocator.bundles import Bundle, Codec, Need
 from evenhand.allocator.fit_index import Pick
 from evenhand.allocator.pool import Pool, meets
 from evenhand.allocator.quota import Quota
+from evenhand.allocator.reach import Reach
 from evenhand.allocator.records import Agent, Entry, Role, Want
 from evenhand.allocator.vectors import Vector, fits, lane_min, overlap, times
 
@@ -33,7 +34,8 @@ Placement = tuple[Agent, Bundle, int]
 
 
 class Placer:
-    def __init__(self, codec: Codec, pool: Pool, quota: Quota) -> None:
+    def __init__(self, codec: Codec, pool: Pool, quota: Quota, reach: Reach) -> None:
+        self._reach = reach
         self._codec = codec
         self._pool = pool
         self._quota = quota
@@ -44,19 +46,40 @@ class Placer:
         claim = self._quota.claim(role) if first_pass else 0
         if first_pass and not claim:
             return Blocker.NOT_OWED
-        allowance = self.allowance(role) if role.limiters or self._quota.owed else None
+        allowance = self.allowance(role, entry.preemptible) if role.limiters or self._quota.owed else None
         if entry.want.shape is None:
             return self._place_classic(entry, allowance, claim)
         return self._place_shaped(entry, allowance, claim)
 
-    def allowance(self, role: Role) -> Vector | None:
-        return self._quota.allowance(role, self._pool.free)
+    def place_widely(self, entry: Entry, first_pass: bool) -> Placement | Blocker:
+        """On the agents of soft shards too."""
+        if not self._reach.lendable:
+            return self.place(entry, first_pass)
+        placement = self.place(entry, first_pass) if first_pass else None
+        if not isinstance(placement, tuple):
+            entry.scope.reach = self._reach.widened(entry.client)
+            placement = self.place(entry, first_pass)
+            entry.scope.reach = entry.client.own_agents
+        return placement
+
+    def allowance(self, role: Role, preemptible: bool = False) -> Vector | None:
+        return self._quota.allowance(role, self._pool.free, preemptible)
+
+    def present_fit(self, entry: Entry) -> Agent | None:
+        """An agent that has room for its shape now, whatever its limits, filters and back-off."""
+        need, pool = entry.want.need, self._pool
+        if need is None:
+            return None
+        scope = Scope(entry.scope.within, reach=self._reach.widened(entry.client))
+        reserved = pool.reserved_for(entry.client.role.lineage, scope, pool.free_reservations)
+        agent = next((agent for agent in reserved if self.cut(entry, agent.free)), None)
+        return agent or self.best_unreserved_fit(entry, need, scope)
 
     def cut(self, entry: Entry, source: Bundle, allowance: Vector | None = None) -> Bundle | None:
         """What one grant to the entry would take of `source`, filters aside. None if that is too little."""
         need, lineage = entry.want.need, entry.client.role.lineage
         if entry.want.shape is None:
-            bundle = _cut_to(source.usable_by(lineage) if source.reserved else source, allowance)
+            bundle = cut_to(source.usable_by(lineage) if source.reserved else source, allowance)
             return bundle if _is_large_enough(entry, bundle) else None
         drawn = None if need is None else self._codec.draw(source, need, lineage)
         return drawn if drawn and (allowance is None or fits(drawn.vector, allowance)) else None
@@ -102,8 +125,8 @@ class Placer:
             return True
         return any(map(would_fit, pool.reserved_for(lineage, scope, pool.reservations)))
 
-    def best_unreserved_fit(self, entry: Entry, need: Need) -> Agent | None:
-        pool, scope, selector = self._pool, entry.scope, entry.selector
+    def best_unreserved_fit(self, entry: Entry, need: Need, scope: Scope) -> Agent | None:
+        pool, selector = self._pool, entry.selector
         if selector is not None and selector.size <= _FEW_AGENTS:
             agents = filter(functools.partial(_has_unreserved, need), self._agents_in(selector.agents, scope))
             return min(agents, key=lambda agent: (agent.has_gpus, agent.free.vector, agent.slot), default=None)
@@ -126,7 +149,7 @@ class Placer:
             return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
         if allowance is not None and not fits(need.vector, allowance):
             return _ROOM_OR_QUOTA if self._pool.reservations else Blocker.QUOTA
-        agent = self.best_unreserved_fit(entry, need)
+        agent = self.best_unreserved_fit(entry, need, entry.scope)
         if agent is None:
             self.has_room(want)  # Spares the other entries of this shape the search, if it fits nowhere.
             return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
@@ -202,7 +225,7 @@ class Placer:
             bundle = bundle.usable_by(entry.client.role.lineage)
         is_cut = allowance is not None and not fits(bundle.vector, allowance)
         if is_cut:
-            bundle = _cut_to(bundle, allowance)
+            bundle = cut_to(bundle, allowance)
         if is_cut or not large_enough:
             large_enough = _is_large_enough(entry, bundle)
         if large_enough and not (agent.slot in entry.filters.by_slot and entry.filters.withholds(agent.slot, bundle)):
@@ -219,7 +242,7 @@ class Placer:
         return map(self._pool.by_slot.__getitem__, scope.each(agents))
 
 
-def _cut_to(bundle: Bundle, allowance: Vector | None) -> Bundle:
+def cut_to(bundle: Bundle, allowance: Vector | None) -> Bundle:
     return bundle if allowance is None else Bundle(lane_min(bundle.vector, allowance), bundle.members, bundle.reserved)
 
 

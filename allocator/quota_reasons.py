@@ -9,12 +9,12 @@ from evenhand.allocator.vectors import Vector, excess, lane_min
 from evenhand.model.reasons import Reason, ReasonKind
 
 
-def limit_reasons(ledger: Ledger, role: Role, need: Vector) -> Iterator[Reason]:
+def limit_reasons(ledger: Ledger, role: Role, need: Vector, preemptible: bool) -> Iterator[Reason]:
     """A limit that has room but for others' guarantees under it comes after the largest of those."""
     lanes = ledger.codec.lanes
     for limiter in role.limiters:
-        enough = limiter.consumption + room_needed_under(limiter, role, need)
-        for resource in lanes.unpack(excess(need, room_under_limit(limiter, role))):
+        enough = limiter.consumption + (need if preemptible else room_needed_under(limiter, role, need))
+        for resource in lanes.unpack(excess(need, room_under_limit(limiter, role, preemptible))):
             needed, held, bound = (lanes.amount(each, resource) for each in (need, limiter.consumption, limiter.limit))
             if held + needed <= bound and (owed := _most_owed(ledger, role, resource, limiter)):
                 yield _kept_for(ledger, owed, resource, needed, None)
@@ -35,7 +35,7 @@ def guarantee_reasons(ledger: Ledger, role: Role, need: Vector, *, has_room: boo
     kept = excess(lane_min(need, free), quota.outside_guarantees(role, free)) if quota.owed else 0
     for resource in lanes.unpack(kept):
         if owed := _most_owed(ledger, role, resource, None):
-            too_much = lanes.amount(excess(need + quota.owed, quota.claim(role) + free), resource)
+            too_much = lanes.amount(excess(need + quota.owed, quota.claim(role) + free + quota.evictable), resource)
             # Where guarantees are nested, lowering one frees nothing, or is refused.
             is_lone = len(owed.guarantors) == 1 and not _has_guarantees_below(ledger, owed)
             would_do = has_room and is_lone and too_much <= lanes.amount(owed.owed, resource)

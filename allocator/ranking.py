@@ -14,7 +14,7 @@ from evenhand.allocator.shares import Shares, rounded
 from evenhand.allocator.vectors import Vector
 
 # A node's tier is the best of its children's, and a better tier goes first whatever the shares.
-OWED, WAITING, IDLE = 0, 1, 2
+OWED, WAITING, BORROWING, IDLE = 0, 1, 2, 3
 
 # Weights are summed as integers, so that the sums never drift.
 _WEIGHT_UNIT = 10**9

@@ -14,6 +14,7 @@ from evenhand.allocator.selectors import Selector
 from evenhand.allocator.vectors import Vector
 from evenhand.model.agents import AgentSpec
 from evenhand.model.demand import Demand
+from evenhand.model.holds import HoldCause
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy
 
@@ -32,6 +33,9 @@ class Agent:
     used: Vector = 0
     offers: dict[Grant, None] = field(default_factory=dict)
     tasks: dict[Allocation, None] = field(default_factory=dict)
+    # In the order in which they gather.
+    holds: tuple[Hold, ...] = ()
+    shard: str = ""
     # Where the pool has filed it.
     shelf: AgentSet | None = None
     indexed_as: Vector = 0
@@ -62,6 +66,9 @@ class Role:
     consumption: Vector = 0
     owed: Vector = 0
     owed_below: Vector = 0
+    # What preemptible holdings under it could give up: with every guarantee from it down kept, and those below it.
+    evictable: Vector = 0
+    evictable_below: Vector = 0
     stopped_by_limit: Waitlist = field(default_factory=dict)
     claimants: Waitlist = field(default_factory=dict)
 
@@ -69,6 +76,7 @@ class Role:
 @dataclass(slots=True, eq=False, repr=False)
 class Framework:
     id: str
+    name: str = ""
     min_offer: Sequence[Mapping[str, int]] | None = None
     minimum: tuple[Vector, ...] = ()
     paused: bool = False
@@ -95,10 +103,22 @@ class Client:
     # Heaps of positions in `entries`: those worth trying, and of them those worth trying in the first pass.
     awake: list[int] = field(default_factory=list)
     owed: list[int] = field(default_factory=list)
+    # And those that are worth trying on other shards' agents, once nobody else is waiting.
+    borrowing: list[int] = field(default_factory=list)
+    shard: str = ""
+    # None without shards.
+    own_agents: AgentSet | None = None
     used: Vector = 0
     used_unreserved: Vector = 0
+    # The part of that which preemptible tasks use.
+    used_preemptible: Vector = 0
     offers: dict[Grant, None] = field(default_factory=dict)
     tasks: dict[Allocation, None] = field(default_factory=dict)
+    holds: dict[Hold, None] = field(default_factory=dict)
+    # Launching from this offer lifts the penalty.
+    offer_from_hold: Grant | None = None
+    penalty_seconds: float = 0.0
+    no_holds_until: float = -math.inf
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -137,17 +157,40 @@ class Entry:
     cut_to: Vector | None = None
     is_awake: bool = False
     is_owed: bool = False
+    is_borrowing: bool = False
+    preemptible: bool = False
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Hold:
+    """Room on one agent that is being gathered for one task of an entry."""
+
+    entry: Entry
+    agent: Agent
+    cause: HoldCause
+    since: float
+    until: float
+    # The tasks whose eviction is to complete it.
+    awaited: Sequence[Allocation] = ()
+    kept: Bundle = EMPTY
+    # A limit or a guarantee kept it from some of what was free, so any change may let it have more.
+    is_capped: bool = False
+
+    @property
+    def still_awaited(self) -> list[Allocation]:
+        return [task for task in self.awaited if task in task.agent.tasks]
 
 
 class Holding:
     """Resources that one framework holds in one role on one agent."""
 
-    __slots__ = ("_codec", "agent", "bundle", "client")
+    __slots__ = ("_codec", "agent", "bundle", "client", "preemptible")
 
     _codec: Codec
     agent: Agent
     bundle: Bundle
     client: Client
+    preemptible: bool
 
     @property
     def framework_id(self) -> str:
@@ -170,18 +213,21 @@ class Holding:
 
 
 class Grant(Holding):
-    """An outstanding offer. Its public attributes are `serial`, `framework_id`, `role`, `agent_id`, `resources`
-    and `entries`.
+    """An outstanding offer. Its public attributes are `serial`, `framework_id`, `role`, `agent_id`, `resources`,
+    `entries` and `preemptible`.
     """
 
     __slots__ = ("_first_entry", "_first_units", "_other_units", "classic", "serial")
 
-    def __init__(self, codec: Codec, client: Client, agent: Agent, bundle: Bundle, serial: int) -> None:
+    def __init__(
+        self, codec: Codec, client: Client, agent: Agent, bundle: Bundle, serial: int, preemptible: bool
+    ) -> None:
         self._codec = codec
         self.client = client
         self.agent = agent
         self.bundle = bundle
         self.serial = serial
+        self.preemptible = preemptible
         self.classic = False
         # Nearly every offer serves at most one entry, and a dict would be larger than all the rest of it.
         self._first_entry: Entry | None = None
@@ -209,11 +255,17 @@ class Grant(Holding):
 
 
 class Allocation(Holding):
-    """What one task uses. Its public attributes are `framework_id`, `role`, `agent_id` and `resources`."""
+    """What one task uses. Its public attributes are `framework_id`, `role`, `agent_id`, `resources` and
+    `preemptible`.
+    """
 
-    __slots__ = ()
+    __slots__ = ("started_at",)
 
-    def __init__(self, codec: Codec, client: Client, agent: Agent, bundle: Bundle) -> None:
+    def __init__(
+        self, codec: Codec, client: Client, agent: Agent, bundle: Bundle, preemptible: bool, started_at: float
+    ) -> None:
+        self.preemptible = preemptible
+        self.started_at = started_at
         self._codec = codec
         self.client = client
         self.agent = agent

@@ -1,13 +1,13 @@
 """The allocator's state as plain values."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.records import Client, Entry, Role
+from evenhand.allocator.records import Client, Entry, Hold, Role
 from evenhand.allocator.vectors import Vector
-from evenhand.model.demand import Demand, DemandStatus
+from evenhand.model.demand import DemandStatus
 from evenhand.model.roles import DEFAULT_POLICY
 from evenhand.model.status import RoleDemand, RoleStatus
 
@@ -24,6 +24,7 @@ class Usage:
 class _Subtree:
     held: Vector
     used: Vector = 0
+    kept: Vector = 0
     reserved: Vector = 0
     waiting: dict[str, int] = field(default_factory=dict)
     waiting_tasks: int = 0
@@ -31,6 +32,10 @@ class _Subtree:
 
 def usage(ledger: Ledger, used: Vector, held: Vector) -> Usage:
     return Usage(ledger.codec.lanes.unpack(used), ledger.codec.lanes.unpack(held - used))
+
+
+def kept_by(holds: Iterable[Hold]) -> Vector:
+    return sum(hold.kept.total for hold in holds)
 
 
 def entry_status(entry: Entry, fits_no_agent: bool = False) -> DemandStatus:
@@ -49,7 +54,7 @@ def role_demand(ledger: Ledger, client: Client) -> RoleDemand:
     if not client.requested:
         return RoleDemand(client.role.name, client.suppressed, None)
     entries = [
-        (Demand(demand.id, demand.shape, status.count, demand.ports, demand.constraints), status)
+        (replace(demand, count=status.count), status)
         for entry, status in zip(client.entries, demand_statuses(ledger, client), strict=True)
         if (demand := entry.demand) is not None
     ]
@@ -74,6 +79,7 @@ def role_statuses(ledger: Ledger, top: str = "") -> Iterator[RoleStatus]:
         if role.parent is not None and role.name != top:
             own, above = subtrees[role], subtrees[role.parent]
             above.used += own.used
+            above.kept += own.kept
             above.reserved += own.reserved
             above.waiting_tasks += own.waiting_tasks
             for name, amount in own.waiting.items():
@@ -89,7 +95,7 @@ def _role_status(ledger: Ledger, role: Role, subtree: _Subtree) -> RoleStatus:
         policy=role.policy or DEFAULT_POLICY,
         configured=role.policy is not None,
         used=unpack(subtree.used),
-        offered=unpack(subtree.held - subtree.used),
+        offered=unpack(subtree.held - subtree.used - subtree.kept),
         reserved=unpack(subtree.reserved),
         # A billion tasks of the largest shape would not fit the API's 64 bits.
         waiting={name: min(amount, 2**63 - 1) for name, amount in subtree.waiting.items()},
@@ -104,6 +110,7 @@ def _own_figures(role: Role) -> _Subtree:
     figures = _Subtree(role.node.held, reserved=role.reservation)
     for client in role.clients:
         figures.used += client.used
+        figures.kept += kept_by(client.holds)
         for entry in () if client.suppressed else client.entries:
             if entry.want.shape is not None and entry.offered < entry.count < math.inf:
                 tasks = int(entry.count) - entry.offered

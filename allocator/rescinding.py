@@ -8,46 +8,15 @@ from evenhand.allocator.bundles import Bundle, Need
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.quota import over_limit, owed_over_limit
 from evenhand.allocator.records import Agent, Entry, Grant, Role
-from evenhand.allocator.vectors import Vector, excess, fits, lane_min, times
+from evenhand.allocator.trial import Trial
+from evenhand.allocator.vectors import Vector, fits, times
 
 # How many agents and offers one search may look at. What it misses is found by the next one, or expires.
 _SEARCH_STEPS = 20_000
 _ALTERNATIVE_AGENTS = 8
 
 
-class _Trial:
-    """Returns offers in the quota's books alone, to see what that would allow, and puts everything back."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        self._quota = ledger.quota
-        self._charges: dict[Role, Vector] = {}
-        self._free = ledger.pool.free
-        self._free_on: dict[Agent, Bundle] = {}
-        self.returned: dict[Grant, None] = {}
-
-    def free_on(self, agent: Agent) -> Bundle:
-        return self._free_on.get(agent, agent.free)
-
-    def take(self, role: Role, agent: Agent, bundle: Bundle) -> None:
-        self._free_on[agent] = self.free_on(agent) - bundle
-        self._charge(role, agent, bundle.vector)
-
-    def give_back(self, grant: Grant) -> None:
-        self._free_on[grant.agent] = self.free_on(grant.agent) + grant.bundle
-        self._charge(grant.client.role, grant.agent, -grant.bundle.vector)
-        self.returned[grant] = None
-
-    def keep(self, grant: Grant) -> None:
-        self.take(grant.client.role, grant.agent, grant.bundle)
-        del self.returned[grant]
-
-    def allowed(self, role: Role, amount: Vector) -> Vector:
-        allowance = self._quota.allowance(role, self._free)
-        return amount if allowance is None else lane_min(amount, allowance)
-
-    def owed_over_free(self) -> Vector:
-        return excess(self._quota.owed, self._free)
-
+class _Trial(Trial[Grant]):
     def give_back_until(self, candidates: Iterable[Grant], shortfall: Callable[[], Vector]) -> list[Grant]:
         """One that is no use alone may be of use with the next, so none is passed over."""
         given = []
@@ -59,22 +28,12 @@ class _Trial:
                 given.append(grant)
         return given
 
-    def close(self) -> None:
-        for role, amount in self._charges.items():
-            self._quota.charge(role, -amount)
-
-    def _charge(self, role: Role, agent: Agent, amount: Vector) -> None:
-        self._quota.charge(role, amount)
-        self._charges[role] = self._charges.get(role, 0) + amount
-        if agent.active:
-            self._free -= amount
-
 
 def offers_over_quota(ledger: Ledger) -> list[Grant]:
     """The offers that put a role over a limit or take guaranteed room. Given a choice, the newer ones go."""
     roles = ledger.roles.by_name.values()
     over = [role for role in reversed(roles) if role in role.limiters and owed_over_limit(role)]
-    if not over and fits(ledger.quota.owed, ledger.pool.free):
+    if not over and fits(ledger.quota.owed, ledger.pool.free + ledger.quota.evictable):
         return []
     offers = [grant for role in roles for client in role.clients for grant in client.offers]
     offers.sort(key=lambda grant: -grant.serial)
@@ -124,7 +83,7 @@ def offers_in_the_way(ledger: Ledger, overdue: Collection[Grant]) -> list[Grant]
         starving = [
             (entry, need)
             for entry, need in starving
-            if trial.allowed(entry.client.role, need.vector) == need.vector
+            if trial.allowed(entry, need.vector) == need.vector
             or any(name in ledger.pool.reservations for name in entry.client.role.lineage)
         ]
     starving.sort(key=lambda pair: ledger.ranking.shares.dominant(pair[0].client.node.held))
@@ -161,7 +120,7 @@ class _Search:
     def _candidates(self, entry: Entry, need: Need) -> Iterator[Agent]:
         """Agents that have room already, if only the quota is in the way; then those that overdue offers fill."""
         pool = self._ledger.pool
-        if self._steps > 0 and (agent := self._ledger.placer.best_unreserved_fit(entry, need)):
+        if self._steps > 0 and (agent := self._ledger.placer.best_unreserved_fit(entry, need, entry.scope)):
             yield agent
         for agent in pool.reserved_for(entry.client.role.lineage, entry.scope, pool.free_reservations):
             self._steps -= 1
@@ -189,7 +148,7 @@ class _Search:
 
         def shortfall(agent: Agent = candidate) -> Vector:
             drawn = draw(agent)
-            return need.vector if drawn is None else drawn.vector - trial.allowed(role, drawn.vector)
+            return need.vector if drawn is None else drawn.vector - trial.allowed(entry, drawn.vector)
 
         given = trial.give_back_until(self._others(entry, self._on_agent.get(candidate, ())), shortfall)
         if draw(candidate) is not None:
@@ -211,12 +170,12 @@ class _Search:
         """Sets aside as many units as the agent would take, so that the next entry does not count on them too."""
         role = entry.client.role
         room = self._trial.free_on(agent).usable_by(role.lineage)
-        within_reach = room.total - room.vector + self._trial.allowed(role, room.vector)
+        within_reach = room.total - room.vector + self._trial.allowed(entry, room.vector)
         units = int(min(wanted, times(need.vector, within_reach))) if need.is_plain else 1
         many = Need(Bundle(need.named.vector * units), need.ports * units) if units > 1 else need
         drawn = self._ledger.codec.draw(room, many, role.lineage)
         assert drawn is not None
-        self._trial.take(role, agent, drawn)
+        self._trial.take(role, agent, drawn, entry.preemptible)
         return units
 
     def _others(self, entry: Entry, grants: Iterable[Grant]) -> Iterator[Grant]:

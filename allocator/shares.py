@@ -13,6 +13,10 @@ def rounded(value: float) -> float:
     return spread - (spread - value)
 
 
+def is_below(share: float, other: float) -> bool:
+    return rounded(share) < rounded(other)
+
+
 class Shares:
     """Covers the lanes at `shifts` in which the cluster has anything."""
 

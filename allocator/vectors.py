@@ -52,6 +52,19 @@ def overlap(a: Vector, b: Vector) -> bool:
     return lane_min(a, b) != 0
 
 
+def lanes_of(vector: Vector) -> int:
+    """A mask of the lanes that are not zero."""
+    return _at_least(vector, _TOP_BITS[vector.bit_length() // LANE_BITS] >> (LANE_BITS - 1))
+
+
+def fraction_covered(need: Vector, have: Vector) -> float:
+    """Summed over the lanes of `need`."""
+    shifts = range(0, need.bit_length(), LANE_BITS)
+    return sum(
+        min(1, (have >> shift & LANE_MASK) / amount) for shift in shifts if (amount := need >> shift & LANE_MASK)
+    )
+
+
 def times(need: Vector, have: Vector) -> int:
     """How many of `need`, which is not empty, fit in `have`."""
     shifts = range(0, need.bit_length(), LANE_BITS)

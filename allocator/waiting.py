@@ -11,13 +11,15 @@ from collections.abc import Iterable
 from evenhand.allocator.placement import Blocker, Placer
 from evenhand.allocator.pool import Pool
 from evenhand.allocator.quota import Quota, room_under_limit
-from evenhand.allocator.ranking import IDLE, OWED, WAITING, Ranking
+from evenhand.allocator.ranking import BORROWING, IDLE, OWED, WAITING, Ranking
+from evenhand.allocator.reach import Reach
 from evenhand.allocator.records import Client, Entry, Role, Waitlist, Want
 from evenhand.allocator.vectors import fits, lane_max
 
 
 class Waiting:
-    def __init__(self, ranking: Ranking[Client], pool: Pool, quota: Quota, placer: Placer) -> None:
+    def __init__(self, ranking: Ranking[Client], pool: Pool, quota: Quota, placer: Placer, reach: Reach) -> None:
+        self._reach = reach
         self._ranking = ranking
         self._pool = pool
         self._quota = quota
@@ -50,11 +52,18 @@ class Waiting:
         if client.owed:
             heapq.heappop(client.owed)
             entry.is_owed = False
-        else:
+        elif client.awake:
             heapq.heappop(client.awake)
             entry.is_awake = False
             entry.want.awake -= 1
-        self._ranking.set_tier(client.node, OWED if client.owed else WAITING if client.awake else IDLE)
+            if self._reach.lendable and Blocker.ROOM in blocker:
+                self._await_loan(entry)
+        else:
+            heapq.heappop(client.borrowing)
+            entry.is_borrowing = False
+            entry.want.awake -= 1
+        tier = OWED if client.owed else WAITING if client.awake else BORROWING if client.borrowing else IDLE
+        self._ranking.set_tier(client.node, tier)
         if blocker is Blocker.SATISFIED:
             return
         if Blocker.ROOM in blocker:
@@ -68,8 +77,8 @@ class Waiting:
     def withdraw(self, client: Client) -> None:
         """Takes all the client's entries out of the running and off every waitlist."""
         for entry in client.entries:
-            entry.want.awake -= entry.is_awake
-            entry.is_awake = entry.is_owed = False
+            entry.want.awake -= entry.is_awake + entry.is_borrowing
+            entry.is_awake = entry.is_owed = entry.is_borrowing = False
             entry.want.parked.pop(entry, None)
             self._kept_out_by_guarantees.pop(entry, None)
             for bound in client.role.bounds:
@@ -77,6 +86,7 @@ class Waiting:
                 bound.claimants.pop(entry, None)
         client.awake.clear()
         client.owed.clear()
+        client.borrowing.clear()
         self._ranking.set_tier(client.node, IDLE)
 
     def forget(self, want: Want) -> None:
@@ -125,12 +135,18 @@ class Waiting:
                 self._wake_all(want.parked)
                 self.hopeful[want] = None
 
+    def _await_loan(self, entry: Entry) -> None:
+        if not entry.is_borrowing and entry.position is not None:
+            entry.is_borrowing = True
+            heapq.heappush(entry.client.borrowing, entry.position)
+            entry.want.awake += 1
+
     def _await_allowance(self, entry: Entry) -> None:
         role, need = entry.client.role, entry.want.need
         if need is not None and not self._pool.reservations:
             # One limit that stops the shape is enough: nothing else matters until that one gives way.
             for limiter in role.limiters:
-                if not fits(need.vector, room_under_limit(limiter, role)):
+                if not fits(need.vector, room_under_limit(limiter, role, entry.preemptible)):
                     limiter.stopped_by_limit[entry] = None
                     return
         else:

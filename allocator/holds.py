@@ -1,0 +1,180 @@
+"""Keeps what comes free on an agent for one task, and offers it once it is enough.
+
+`large_tasks` and `reclaim` decide who gets a hold. What a hold has gathered is charged like an offer, so it counts in
+the role's share and limits, and is out of everyone else's sight.
+"""
+
+import dataclasses
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from evenhand.allocator.bundles import EMPTY
+from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.placement import cut_to
+from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant, Hold
+from evenhand.allocator.vectors import Vector
+from evenhand.model.holds import HoldCause, HoldStatus
+
+_FIRST_PENALTY_SECONDS = 30.0
+_LONGEST_PENALTY_SECONDS = 3600.0
+
+
+class HoldOutcome(enum.Enum):
+    SERVED = "served"
+    WITHDRAWN = "withdrawn"
+    UNQUALIFIED = "unqualified"
+    EXPIRED = "expired"
+    AGENT_GONE = "agent_gone"
+    # By another hold for the same task, which will be served sooner.
+    SUPERSEDED = "superseded"
+
+
+@dataclass(frozen=True, slots=True)
+class HoldBegan:
+    hold: HoldStatus
+
+
+@dataclass(frozen=True, slots=True)
+class HoldEnded:
+    hold: HoldStatus
+    outcome: HoldOutcome
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    """The caller is to stop the task, and release `allocation` once it is gone. The rest is about the claimant."""
+
+    allocation: Allocation
+    cause: HoldCause
+    framework_id: str
+    role: str
+
+
+Notice = HoldBegan | HoldEnded | Eviction
+
+
+class Holds:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self.all: dict[Hold, None] = {}
+        self.notices: list[Notice] = []
+        self._served: list[Entry] = []
+
+    def take_served(self) -> list[Entry]:
+        served, self._served = self._served, []
+        return served
+
+    def begin(
+        self, entry: Entry, agent: Agent, cause: HoldCause, now: float, until: float, awaited: Sequence[Allocation] = ()
+    ) -> Hold:
+        """It gathers from the next cycle on, before anyone else is served."""
+        hold = Hold(entry, agent, cause, now, until, awaited)
+        self.all[hold] = entry.client.holds[hold] = None
+        # What was evicted for one task must not go to another that merely waits.
+        agent.holds = (*agent.holds, hold) if cause is HoldCause.LARGE_TASK else (hold, *agent.holds)
+        self._ledger.pool.grown[agent] = None
+        self.notices.append(HoldBegan(self.status(hold)))
+        return hold
+
+    def evict_for(self, hold: Hold, victims: Iterable[Allocation]) -> None:
+        client = hold.entry.client
+        for victim in victims:
+            self._ledger.doomed_tasks[victim] = None
+            self.notices.append(Eviction(victim, hold.cause, client.framework.id, client.role.name))
+
+    def end(self, hold: Hold, outcome: HoldOutcome) -> None:
+        self.notices.append(HoldEnded(self.status(hold), outcome))
+        self.let_go(hold)
+        del self.all[hold], hold.entry.client.holds[hold]
+        hold.agent.holds = tuple(each for each in hold.agent.holds if each is not hold)
+
+    def end_unwanted(self, holds: Iterable[Hold]) -> None:
+        """Those whose demand or agent is no longer there for them."""
+        wanted: dict[Entry, int] = {}
+        for hold in list(holds):
+            entry, agent = hold.entry, hold.agent
+            wanted[entry] = wanted.get(entry, 0) + 1
+            if entry.position is None or not entry.client.enabled or entry.offered + wanted[entry] > entry.count:
+                self.end(hold, HoldOutcome.WITHDRAWN)
+            elif not agent.active or not self._ledger.reach.may_use(entry.client, agent):
+                self.end(hold, HoldOutcome.AGENT_GONE)
+
+    def gather(self, now: float) -> list[Grant]:
+        """For the holds that something may have come free for. Returns the offers of those that are complete."""
+        grown = self._ledger.pool.grown
+        agents = dict.fromkeys(hold.agent for hold in self.all if hold.is_capped or hold.agent in grown)
+        return [grant for agent in agents for grant in self.gather_on(agent, now)]
+
+    def gather_on(self, agent: Agent, now: float) -> list[Grant]:
+        self.end_unwanted(agent.holds)
+        holds, grants = agent.holds, []
+        # Afresh, so that two holds cannot each sit on a part of what would do for one.
+        for hold in holds:
+            self.let_go(hold)
+        for hold in holds:
+            entry = hold.entry
+            if entry.offered < entry.count and (whole := self._ledger.placer.cut(entry, agent.free, self._room(hold))):
+                self.end(hold, HoldOutcome.SERVED)
+                grants.append(self._ledger.offer(entry, agent, whole))
+                entry.client.offer_from_hold = grants[-1]
+                self._served.append(entry)
+                penalise(entry.client, now)
+        for hold in agent.holds:
+            self.take_part(hold)
+        return grants
+
+    def trim(self) -> None:
+        """To new limits and guarantees."""
+        for hold in self.all:
+            self.let_go(hold)
+        for hold in self.all:
+            self.take_part(hold)
+
+    def take_part(self, hold: Hold) -> None:
+        """As much of the shape as is free and allowed."""
+        ledger, entry = self._ledger, hold.entry
+        shape, lineage, room = entry.want.shape, entry.client.role.lineage, self._room(hold)
+        assert shape is not None
+        usable = hold.agent.free.usable_by(lineage)
+        source = cut_to(usable, room)
+        there = ledger.codec.unpack(source).flattened()
+        part = shape - (shape - there)
+        need = ledger.codec.need(part, min(entry.want.ports, (there.ports - part.ports).size))
+        hold.kept = (need and ledger.codec.draw(source, need, lineage)) or EMPTY
+        hold.is_capped = source.vector != usable.vector
+        if hold.kept.total:
+            ledger.take(entry.client, hold.agent, hold.kept)
+
+    def let_go(self, hold: Hold) -> None:
+        kept, hold.kept = hold.kept, EMPTY
+        if kept.total:
+            self._ledger.give_back(hold.entry.client, hold.agent, kept)
+
+    def status(self, hold: Hold) -> HoldStatus:
+        client, demand = hold.entry.client, hold.entry.demand
+        assert demand is not None
+        return HoldStatus(
+            client.framework.id,
+            client.role.name,
+            dataclasses.replace(demand, count=1),
+            hold.agent.spec.id,
+            hold.cause,
+            self._ledger.codec.lanes.unpack(hold.kept.total),
+            hold.since,
+            hold.until,
+            len(hold.still_awaited),
+            client.framework.name,
+        )
+
+    def _room(self, hold: Hold) -> Vector | None:
+        """Held room cannot be evicted, so only an eviction's, which is brief, may borrow a guarantee."""
+        borrows = hold.entry.preemptible and hold.cause is not HoldCause.LARGE_TASK
+        return self._ledger.placer.allowance(hold.entry.client.role, borrows)
+
+
+def penalise(client: Client, now: float) -> None:
+    """Until it launches from a hold's offer, a client waits ever longer for its next hold, which costs others room."""
+    if now >= client.no_holds_until:
+        seconds = min(2 * client.penalty_seconds, _LONGEST_PENALTY_SECONDS) or _FIRST_PENALTY_SECONDS
+        client.penalty_seconds, client.no_holds_until = seconds, now + seconds

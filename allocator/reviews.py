@@ -1,0 +1,67 @@
+"""Runs the policies that look at waiting demand as a whole, no more often than their cost allows."""
+
+import itertools
+import math
+
+from evenhand.allocator.holds import Holds
+from evenhand.allocator.large_tasks import LargeTasks
+from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.reclaim import Reclaim
+from evenhand.allocator.records import Entry, Grant
+
+ENTRIES_PER_CLIENT = 100
+
+_REST_SECONDS = 0.25
+# A step takes about a microsecond. Evictions are urgent, and may have a tenth of the time; the rest gets a fiftieth.
+_REST_SECONDS_PER_STEP = 0.00005
+_REST_SECONDS_PER_RECLAIM_STEP = 0.00001
+_STEPS_PER_ENTRY = 4
+
+
+class Reviews:
+    def __init__(
+        self, ledger: Ledger, hold_after_seconds: float, hold_for_seconds: float, min_runtime_seconds: float
+    ) -> None:
+        self._ledger = ledger
+        self.holds = Holds(ledger)
+        self.large_tasks = LargeTasks(ledger, self.holds, hold_after_seconds, hold_for_seconds)
+        self._reclaim = Reclaim(ledger, self.holds, min_runtime_seconds)
+        # Something has happened since the last review.
+        self.is_stirred = False
+        self._rested_at = -math.inf
+        self._due_at = math.inf
+
+    @property
+    def next_at(self) -> float:
+        has_subject = self._ledger.demand.shapes or self.holds.all or self.large_tasks.watched
+        return max(self._rested_at, -math.inf if self.is_stirred else self._due_at) if has_subject else math.inf
+
+    def review(self, now: float) -> None:
+        self.is_stirred = False
+        self.holds.end_unwanted(self.holds.all)
+        entries, clients = self._open_entries()
+        self._due_at = min(self._reclaim.review(now, entries), self.large_tasks.review(now, entries))
+        steps = clients + _STEPS_PER_ENTRY * len(entries) + self.large_tasks.steps
+        rest = _REST_SECONDS_PER_STEP * steps + _REST_SECONDS_PER_RECLAIM_STEP * self._reclaim.steps
+        self._rested_at = now + max(_REST_SECONDS, rest)
+
+    def before_cycle(self, now: float) -> list[Grant]:
+        """Holds come first for what has been freed."""
+        self.is_stirred = True
+        grants = self.holds.gather(now) if self.holds.all else []
+        if self.large_tasks.watched and self._ledger.pool.grown:
+            grants += self.large_tasks.note_growth(now)
+        if self.large_tasks.borrowers:
+            grants += self.large_tasks.lend()
+        return grants
+
+    def _open_entries(self) -> tuple[list[Entry], int]:
+        """None while tasks may be missing from the books, since shares are then not known."""
+        ledger = self._ledger
+        clients = [client for role in ledger.roles.by_name.values() for client in role.clients]
+        entries: list[Entry] = []
+        for client in clients if ledger.quota.usage_known else ():
+            if client.enabled and client.requested and client.unfinished_entries:
+                shaped = (each for each in client.entries if each.want.need and each.offered < each.count)
+                entries += itertools.islice(shaped, ENTRIES_PER_CLIENT)
+        return entries, len(clients)
