@@ -29,8 +29,8 @@ from evenhand.v1 import agent_pb2, types_pb2
 from evenhand.wire.agent import read_orders, write_orders
 from evenhand.wire.values import fill_update, read_update
 
-# Version 1 had no launches that wait for another's end.
-VERSION = 2
+# Version 1 had no launches that wait for another's end, and version 2 none that are preemptible.
+VERSION = 3
 _TERM_VERSION = 1
 
 # Enough for all of a task's updates, so that a full disk cannot lose its ending.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from evenhand.model import DrainNotice, Offer, Rescinded, TaskUpdate, Waiting
+from evenhand.model import DrainNotice, Offer, Rescinded, ShardChanged, TaskUpdate, Waiting
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,4 +12,4 @@ class ConnectionChanged:
     connected: bool
 
 
-Event = Offer | Rescinded | TaskUpdate | DrainNotice | Waiting | ConnectionChanged
+Event = Offer | Rescinded | TaskUpdate | DrainNotice | ShardChanged | Waiting | ConnectionChanged

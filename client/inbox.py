@@ -2,7 +2,8 @@
 
 The stream is always read, or a reply could be stuck behind events and deadlock a caller. What bounds the inbox
 instead is that it drops whatever went stale unread: it holds at most the live offers, the changes in tasks'
-states, the latest few changes in each task's health, one notice per agent and one reason per demand entry.
+states, the latest few changes in each task's health, one notice per agent and per shard, and one reason per
+demand entry.
 """
 
 from collections import OrderedDict
@@ -10,7 +11,7 @@ from collections.abc import Collection, Hashable
 
 from evenhand.client.chores import Chores
 from evenhand.client.events import ConnectionChanged, Event
-from evenhand.model import DrainNotice, Offer, Rescinded, TaskState, TaskUpdate, Waiting
+from evenhand.model import DrainNotice, Offer, Rescinded, ShardChanged, TaskState, TaskUpdate, Waiting
 
 _UNREAD_PER_LAUNCH = 32
 
@@ -71,6 +72,12 @@ class Inbox:
     def add_drain(self, notice: DrainNotice) -> None:
         self._put((DrainNotice, notice.agent_id), notice)
 
+    def add_shard_change(self, change: ShardChanged) -> None:
+        unread, _ = self._waiting.get((ShardChanged, change.shard), (None, False))
+        if isinstance(unread, ShardChanged) and not change.complete:
+            change = _combined(unread, change)
+        self._put((ShardChanged, change.shard), change)
+
     def add_reason(self, waiting: Waiting) -> None:
         entry_id = waiting.demand.id if waiting.demand else ""
         self._explained.setdefault(waiting.role, set()).add(entry_id)
@@ -100,3 +107,11 @@ class Inbox:
     def _put(self, key: Hashable, event: Event, *, shown: bool = True) -> None:
         self._waiting[key] = (event, shown)
         self._waiting.move_to_end(key)
+
+
+def _combined(first: ShardChanged, second: ShardChanged) -> ShardChanged:
+    """An agent that came and went, or went and came back, is in neither list."""
+    gained, lost = {*first.added}, {*first.removed}
+    added = gained.difference(second.removed) | ({*second.added} - lost)
+    removed = lost.difference(second.added) | ({*second.removed} - gained)
+    return ShardChanged(second.shard, second.version, tuple(sorted(added)), tuple(sorted(removed)), first.complete)

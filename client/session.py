@@ -31,6 +31,7 @@ from evenhand.model import (
     LaunchResult,
     Offer,
     Rescinded,
+    ShardChanged,
     TaskReason,
     TaskSpec,
     TaskState,
@@ -263,6 +264,8 @@ class Session:
                 self._rescind(event)
             case DrainNotice():
                 self._inbox.add_drain(event)
+            case ShardChanged():
+                self._inbox.add_shard_change(event)
             case Waiting():
                 self._inbox.add_reason(event)
             case events.Reconciled():

@@ -211,6 +211,8 @@ class Engine:
                 queue.add(job, lane)
             if core.has_offers_to_make:
                 queue.add(self._allocate)
+            if core.has_slow_work:
+                queue.add(core.do_slow_work, Lane.SLOW)
             moment = now()
         writes = 0
         try:

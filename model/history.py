@@ -14,7 +14,9 @@ KINDS = tuple(
         "request": "made waiting",
         "offer": "declined unanswered",
         "task": "staging running healthy unhealthy killing finished failed killed error dropped gone unreachable"
-        " kill_ordered",
+        " kill_ordered evicted",
+        "hold": "began evicting ended",
+        "shard": "configured dropped changed agent_moved short filled",
         "framework": "subscribed updated disconnected removed refused",
         "role": "changed",
         "agent": "registered disconnected unreachable draining activated removed refused",

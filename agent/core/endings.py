@@ -1,6 +1,6 @@
 """Turns what happened to a task's processes into its last update."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evenhand.agent.core.events import Exited, MachineRestarted, NeverStarted, Outcome, StartFailed, SupervisorLost
 from evenhand.model import TaskReason, TaskState
@@ -31,6 +31,13 @@ def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason) -> Chang
         case NeverStarted() if state is TaskState.STAGING:
             return Change(TaskState.DROPPED, TaskReason.AGENT_STOPPED, "the agent stopped before it started the task")
     return Change(TaskState.GONE, TaskReason.AGENT_LOST_TASK, "the task's files have gone from the agent's work dir")
+
+
+def with_cause(change: Change, cause: str) -> Change:
+    """`cause` is what the master gave with its order to kill."""
+    if not cause or change.state is not TaskState.KILLED:
+        return change
+    return replace(change, message=f"{cause}; {change.message}")
 
 
 def _exit(outcome: Exited, kill_reason: TaskReason) -> Change:

@@ -21,7 +21,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import assert_never
 
-from evenhand.agent.core.endings import Change, ending
+from evenhand.agent.core.endings import Change, ending, with_cause
 from evenhand.agent.core.events import (
     AdoptProcess,
     Connected,
@@ -46,6 +46,7 @@ from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReas
 from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
+from evenhand.model.tasks import SHOWN_CHARACTERS
 from evenhand.model.terms import NO_TERM, Term
 
 STOP_GRACE_SECONDS = 5.0
@@ -354,8 +355,10 @@ class AgentCore:
         task = self._live.get(order.launch_id)
         if task is None:
             return []
+        message = order.message[:SHOWN_CHARACTERS]
         if task.awaits:
-            return self._conclude(task, ending(NeverStarted(), TaskState.KILLING, order.reason), now)
+            unstarted = ending(NeverStarted(), TaskState.KILLING, order.reason)
+            return self._conclude(task, with_cause(unstarted, message), now)
         grace_seconds = order.grace_seconds if 0 <= order.grace_seconds < math.inf else task.launch.task.grace_seconds
         if now + grace_seconds >= task.kill_deadline:
             return []
@@ -364,13 +367,14 @@ class AgentCore:
         if task.state is TaskState.KILLING:
             return [*self._store(task), kill]
         task.kill_reason = order.reason
-        return [*self._change(task, Change(TaskState.KILLING, order.reason), now), kill]
+        return [*self._change(task, Change(TaskState.KILLING, order.reason, message), now), kill]
 
     def _end(self, launch_id: str, outcome: Outcome, now: float) -> list[Effect]:
         task = self._live[launch_id]
         if isinstance(outcome, NeverStarted) and task.outlasts_restart:
             return self._start(task)
-        effects = self._conclude(task, ending(outcome, task.state, task.kill_reason), now)
+        change = with_cause(ending(outcome, task.state, task.kill_reason), task.kill_message)
+        effects = self._conclude(task, change, now)
         return effects + [effect for successor in self._waiting_for(launch_id) for effect in self._start(successor)]
 
     def _conclude(self, task: Task, change: Change, now: float) -> list[Effect]:

@@ -33,6 +33,10 @@ class Task:
         return self.updates[-1].state if self.updates else TaskState.STAGING
 
     @property
+    def kill_message(self) -> str:
+        return self.updates[-1].message if self.state is TaskState.KILLING else ""
+
+    @property
     def next_sequence(self) -> int:
         return self.updates[-1].sequence + 1 if self.updates else 1
 

@@ -79,6 +79,11 @@ class AgentBackoff:
             for wait in waits:
                 self._withhold(wait, True)
 
+    def clear(self, agent: AgentRecord) -> None:
+        for wait in agent.waits.values():
+            self._end(wait)
+        self.forget_agent(agent)
+
     def forget_agent(self, agent: AgentRecord) -> None:
         for wait in agent.waits.values():
             wait.over = True

@@ -11,6 +11,7 @@ from evenhand.master.core.history import History
 from evenhand.master.core.journal import Journal, Steps, StoredChange
 from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkLink, FrameworkRecord, Link, TaskRecord
 from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.shards.book import ShardBook
 from evenhand.master.core.stats import Stats
 from evenhand.master.core.stored import REMOVED_AGENT, StoredState
 from evenhand.master.core.tokens import Tokens
@@ -43,8 +44,14 @@ class Cluster:
         self.term, self.secret = stored.cluster.term, stored.cluster.secret
         self.journal = Journal()
         self.tokens = Tokens(stored.tokens, settings.max_calls_per_second)
-        self.allocator = Allocator(min_offer=settings.min_offer)
+        self.allocator = Allocator(
+            min_offer=settings.min_offer,
+            hold_after_seconds=settings.hold_after_seconds,
+            hold_for_seconds=settings.hold_for_seconds,
+            min_runtime_seconds=settings.min_runtime_seconds,
+        )
         self.allocator.set_policies(stored.roles, force=True)
+        self.shards = ShardBook(stored, now)
         self.agents: dict[str, AgentRecord] = {}
         # Those from the store that have neither reported nor timed out.
         self.awaited: dict[AgentRecord, None] = {}
@@ -69,7 +76,7 @@ class Cluster:
             about |= {"framework_id": subject.id, "framework_name": subject.spec.name}
             about.setdefault("role", subject.spec.roles[0])
         elif subject is not None:
-            about["agent_id"], details = subject.spec.id, {"hostname": subject.spec.hostname}
+            about["agent_id"], details = subject.spec.id, {"hostname": subject.spec.hostname, **(details or {})}
         self.history.add(self.now, kind, message, details or {}, about)
 
     def tell_framework(self, link: FrameworkLink | None, event: Event) -> None:

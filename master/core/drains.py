@@ -3,16 +3,18 @@
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
+from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.events import DrainNotice
 from evenhand.model.tasks import TaskReason
 
 
 class Drains:
-    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks) -> None:
+    def __init__(self, cluster: Cluster, offers: Offers, tasks: Tasks, shards: Shards) -> None:
         self._cluster = cluster
         self._offers = offers
         self._tasks = tasks
+        self._shards = shards
         self._draining: dict[AgentRecord, None] = {}
 
     def set_deadline(self, agent: AgentRecord, deadline: float | None) -> None:
@@ -23,6 +25,7 @@ class Drains:
             self._draining[agent] = None
             self._cluster.wake_at(deadline, self._kill_stragglers, agent)
         self._offers.review_agent(agent, "the agent is being drained")
+        self._shards.agents_changed()
         for framework in dict.fromkeys(task.framework for task in agent.live_tasks):
             self._cluster.tell_framework(framework.link, DrainNotice(agent.spec.id, deadline))
 

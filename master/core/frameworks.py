@@ -13,6 +13,7 @@ from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord
 from evenhand.master.core.rights import PUBLISHERS, check_roles, forbidden, require
 from evenhand.master.core.services import Services
+from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.stored import REMOVED_FRAMEWORK, Removal, StoredFramework
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tombstones import Tombstones
@@ -40,12 +41,14 @@ class Frameworks:
         offers: Offers,
         tasks: Tasks,
         reconciliation: Reconciliation,
+        shards: Shards,
         removed: Mapping[str, Removal],
     ) -> None:
         self._cluster = cluster
         self._offers = offers
         self._tasks = tasks
         self._reconciliation = reconciliation
+        self._shards = shards
         self._subscriptions = 0
         self._removed = Tombstones(REMOVED_FRAMEWORK, removed)
         self._patience = Patience(cluster, self._fail_over_in_vain)
@@ -122,7 +125,7 @@ class Frameworks:
                 yield from self._store(framework, framework.to_store()._replace(spec=spec))
 
     def update(self, framework: FrameworkRecord, spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
-        framework.spec = spec
+        is_renamed, framework.spec = spec.name != framework.spec.name, spec
         self.services.note(framework)
         if framework.link is not None:
             roles = set(spec.roles)
@@ -130,6 +133,7 @@ class Frameworks:
             self._offers.give_up(leaving, "the framework left the role")
             allocator = self._cluster.allocator
             allocator.update_framework(framework.id, spec.roles, suppressed=suppressed, min_offer=spec.min_offer)
+            self._shards.framework_changed(framework, is_renamed=is_renamed)
 
     def store_removal(self, framework: FrameworkRecord, why: str) -> Steps[None]:
         if framework.removed:

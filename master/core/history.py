@@ -11,7 +11,7 @@ from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
 
 TASK_EVENTS = 50_000
 EVENTS_PER_TOPIC = 10_000
-TOPICS = ("task", "request", "offer", "framework", "role", "agent", "token", "master")
+TOPICS = ("task", "request", "offer", "hold", "shard", "framework", "role", "agent", "token", "master")
 # Routine, as are the states of launched tasks.
 _NOT_LOGGED = ("request.made", "request.waiting", "offer.declined", "task.error", "task.dropped")
 

@@ -2,21 +2,23 @@
 
 A stored change is a generator. It checks, yields what must be written, and applies the change when it is resumed. If
 the write fails, the error is raised at the `yield`, and memory is still as it was. Changes to one subject run one after
-another, so what a change has checked of its subject still holds when it is resumed.
+another, so what a change has checked of its subject still holds when it is resumed. A change with much to do
+yields None between slices of it, and is resumed behind live work.
 """
 
 from collections import deque
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from evenhand.model.errors import EvenhandError, internal_error
 
 _Result = TypeVar("_Result")
+_Item = TypeVar("_Item")
 
 # By key, the new record, or None to delete it.
 Records = Mapping[str, bytes | None]
-Steps = Generator[Records, None, _Result]
+Steps = Generator[Records | None, None, _Result]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +42,7 @@ class Journal:
     def __init__(self) -> None:
         self._lines: dict[str, deque[tuple[StoredChange, Callable[[Any], None]]]] = {}
         self._writes: list[Write] = []
+        self.paused: deque[str] = deque()
 
     def run(self, change: StoredChange, finish: Callable[[Any], None] = lambda _: None) -> None:
         """`finish` gets what the steps return, or the EvenhandError that they raise."""
@@ -56,13 +59,21 @@ class Journal:
     def settle(self, write: Write, error: EvenhandError | None = None) -> None:
         self._advance(write.subject, error)
 
+    def resume(self) -> None:
+        """Gives the change that has been paused longest its next slice."""
+        if self.paused:
+            self._advance(self.paused.popleft(), None)
+
     def _advance(self, subject: str, error: EvenhandError | None) -> None:
         line, fault = self._lines[subject], None
         while line:
             change, finish = line[0]
             try:
                 records = next(change.steps) if error is None else change.steps.throw(error)
-                self._writes.append(Write(subject, records, change.is_bulk))
+                if records is None:
+                    self.paused.append(subject)
+                else:
+                    self._writes.append(Write(subject, records, change.is_bulk))
                 break
             except StopIteration as end:
                 outcome = end.value
@@ -78,3 +89,11 @@ class Journal:
             del self._lines[subject]
         if fault is not None:
             raise fault
+
+
+def in_slices(items: Sequence[_Item], size: int, action: Callable[[_Item], None]) -> Steps[None]:
+    for start in range(0, len(items), size):
+        if start:
+            yield None
+        for item in items[start : start + size]:
+            action(item)

@@ -9,6 +9,7 @@ from evenhand.master.core.agents import Agents
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.drains import Drains
 from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.holds import Holds
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.operations import Operations
 from evenhand.master.core.operator_kills import OperatorKills
@@ -21,6 +22,7 @@ from evenhand.master.core.rights import ATTACHERS, SCHEDULERS, require
 from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.scheduler_calls import SchedulerCalls
 from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import HEAVY_CALL
@@ -46,6 +48,7 @@ class MasterCore:
     """Its driver sets the time, passes in what arrives, and then:
 
     - calls `allocate` while `has_offers_to_make`, and `run_timers` from `next_wake` on;
+    - calls `do_slow_work`, behind live work, while `has_slow_work`;
     - stores each write from `journal.take_writes`, and gives the outcome to `journal.settle`;
     - sends the outbox of each link in `take_ready_links`, ends its stream if it is closed, goes on with its input if it
       is no longer busy, and calls `continue_backlog` while it has one.
@@ -58,16 +61,19 @@ class MasterCore:
         self.journal, self.tokens = cluster.journal, cluster.tokens
         self._backoff = backoff = AgentBackoff(cluster)
         self._offers = offers = Offers(cluster, backoff)
-        rooms = Rooms(cluster, backoff)
+        shards = Shards(cluster, offers, backoff)
+        rooms = Rooms(cluster, backoff, shards)
         tasks = Tasks(cluster, rooms)
+        self._holds = Holds(cluster, rooms, tasks)
         reconciliation = Reconciliation(cluster, tasks)
-        drains, kills = Drains(cluster, offers, tasks), OperatorKills(cluster, tasks, stored.kills)
-        self._frameworks = frameworks = Frameworks(cluster, offers, tasks, reconciliation, stored.removed_frameworks)
+        drains, kills = Drains(cluster, offers, tasks, shards), OperatorKills(cluster, tasks, stored.kills)
+        frameworks = Frameworks(cluster, offers, tasks, reconciliation, shards, stored.removed_frameworks)
+        self._frameworks = frameworks
         self._reports = ReportedTasks(cluster, rooms, tasks, frameworks)
-        self._presence = presence = Presence(cluster, offers, backoff, rooms, tasks, reconciliation)
+        self._presence = presence = Presence(cluster, offers, backoff, rooms, tasks, reconciliation, shards)
         self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills)
         self.views = Views(cluster, tasks, frameworks)
-        self.operations = Operations(cluster, offers, frameworks, agents, kills, self.views)
+        self.operations = Operations(cluster, offers, frameworks, agents, kills, shards, self.views)
         self._watch = watch = ReasonWatch(cluster, offers)
         self.call = SchedulerCalls(cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch).apply
         frameworks.recover(stored.frameworks)
@@ -138,15 +144,26 @@ class MasterCore:
 
     @property
     def has_offers_to_make(self) -> bool:
-        return self._offers.has_work
+        return self._offers.has_work or self.cluster.allocator.has_notices
 
     def allocate(self) -> None:
         self._offers.make(STEPS)
+        self._holds.follow_allocator()
+
+    @property
+    def has_slow_work(self) -> bool:
+        return bool(self.journal.paused)
+
+    def do_slow_work(self) -> None:
+        self.journal.resume()
 
     @property
     def next_wake(self) -> float:
         """Infinity if nothing is due."""
-        return min(self.cluster.timers.earliest, self._backoff.next_end, self.cluster.allocator.next_filter_end)
+        allocator = self.cluster.allocator
+        wake = min(self.cluster.timers.earliest, self._backoff.next_end, allocator.next_filter_end)
+        # A cycle that is under way ends with the review, if that is due by then.
+        return allocator.next_review if allocator.next_review < wake and not allocator.has_work else wake
 
     def run_timers(self) -> None:
         cluster = self.cluster
@@ -158,7 +175,7 @@ class MasterCore:
                 self._watch.stir()
         if self._backoff.next_end <= cluster.now:
             self._backoff.end_due(10 * STEPS)
-        if cluster.allocator.next_filter_end <= cluster.now:
+        if min(cluster.allocator.next_filter_end, cluster.allocator.next_review) <= cluster.now:
             self.allocate()
 
     def continue_backlog(self, link: FrameworkLink) -> None:

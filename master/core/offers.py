@@ -88,6 +88,7 @@ class Offers:
         if not agent.unreachable:
             allocator = self._cluster.allocator
             in_service = agent.link is not None and agent.drain_deadline is None and not agent.removed
+            in_service = in_service and not self._cluster.shards.is_unassigned(agent.spec.id)
             allocator.set_agent_active(agent.spec.id, in_service)
             if not in_service:
                 self.rescind(allocator.offers_on(agent.spec.id), why_not)
@@ -195,7 +196,17 @@ def describe(offer: OfferRecord) -> Offer:
     resources, reserved = grant.resources, _UNRESERVED
     if grant.bundle.reserved:
         resources, reserved = resources.flattened(), resources.reserved
-    return Offer(offer.id, spec.id, spec.hostname, grant.role, resources, reserved, spec.attributes, grant.entries)
+    return Offer(
+        offer.id,
+        spec.id,
+        spec.hostname,
+        grant.role,
+        resources,
+        reserved,
+        spec.attributes,
+        grant.entries,
+        grant.preemptible,
+    )
 
 
 def outstanding(framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[OfferRecord]:

@@ -8,6 +8,7 @@ from evenhand.master.core.offers import Offers
 from evenhand.master.core.operator_kills import OperatorKills
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
 from evenhand.master.core.role_changes import RoleChanges
+from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.views import Views
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_seconds
@@ -24,10 +25,12 @@ class Operations:
         frameworks: Frameworks,
         agents: Agents,
         kills: OperatorKills,
+        shards: Shards,
         views: Views,
     ) -> None:
         roles = RoleChanges(cluster, offers)
         self.update_roles, self.delete_role = roles.update, roles.delete
+        self.set_shards = shards.replace_all
         self._frameworks = frameworks
         self._agents = agents
         self._kills = kills

@@ -7,6 +7,7 @@ from evenhand.master.core.patience import Patience
 from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import AgentRecord
 from evenhand.master.core.rooms import Rooms
+from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import EvenhandError
@@ -21,6 +22,7 @@ class Presence:
         rooms: Rooms,
         tasks: Tasks,
         reconciliation: Reconciliation,
+        shards: Shards,
     ) -> None:
         self._cluster = cluster
         self._offers = offers
@@ -28,6 +30,7 @@ class Presence:
         self._rooms = rooms
         self._tasks = tasks
         self._reconciliation = reconciliation
+        self._shards = shards
         self._patience = Patience(cluster, self._give_up)
 
     def expect(self, agent: AgentRecord) -> None:
@@ -56,6 +59,8 @@ class Presence:
             raise
         agent.spec, agent.unreachable = spec, False
         allocator.set_agent_active(spec.id, False)
+        if shard := self._cluster.shards.owner_of(spec.id):
+            allocator.set_shard_of_agent(spec.id, shard)
         self._rooms.book_all(agent)
 
     def detach(self, agent: AgentRecord, why: str) -> None:
@@ -74,6 +79,7 @@ class Presence:
         cluster = self._cluster
         self._patience.cancel(agent)
         self._reconciliation.agent_changed(agent.spec.id)
+        self._shards.agents_changed()
         if agent in cluster.awaited:
             del cluster.awaited[agent]
             if not cluster.awaited:

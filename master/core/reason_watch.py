@@ -14,7 +14,7 @@ from evenhand.master.core.inquiry import Inquiry, key_of, start_of_wait
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import FrameworkRecord, WatchedWait
 from evenhand.master.core.wording import wish
-from evenhand.model.reasons import ReasonKind, Waiting
+from evenhand.model.reasons import Reason, ReasonKind, Waiting
 
 ENTRIES_PER_FRAMEWORK = 100
 _REST_SECONDS = 0.5
@@ -107,7 +107,7 @@ class ReasonWatch:
         watched.latest, watched.explained_at = waiting, self._cluster.now
         # Without the figures that move with every task.
         causes = [each for each in waiting.reasons if each.kind is not ReasonKind.FAIR_SHARE]
-        words = [(each.kind.value.replace("_", " "), each.role, each.resource, each.constraint) for each in causes]
+        words = [(each.kind.value.replace("_", " "), *_names_in(each)) for each in causes]
         gist = f"{wish(waiting.demand)}: " + "; ".join(" ".join(filter(None, each)) for each in words)
         if gist != watched.told and first.kind is not ReasonKind.READY:
             watched.told = gist
@@ -115,3 +115,7 @@ class ReasonWatch:
             message = f"{key_of(entry)[1]!r} of {framework} waits for {gist}"
             details = {"reason": first.kind.value, "demand_id": key_of(entry)[1], "summary": waiting.summary}
             self._cluster.record("request.waiting", message, framework, details, role=waiting.role)
+
+
+def _names_in(reason: Reason) -> tuple[str, ...]:
+    return reason.role, reason.shard, reason.resource, reason.constraint

@@ -36,6 +36,8 @@ class FrameworkLink:
     open_questions: int = 0
     # Questions that have a new answer.
     reopened: deque[ExpectedTask] = field(default_factory=deque)
+    # The shards that it has been told it is a member of, and the latest version of each.
+    shards: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -175,6 +177,10 @@ class Room:
     kept_for: TaskRecord | None = None
     # Kept on an agent's word alone. An earlier master may have freed it, and let the role use its limit elsewhere.
     inherited: bool = False
+    # When its first tenant started. A replacement does not make it young again, or it could dodge eviction so.
+    since: float = 0.0
+    # Its tenants are being evicted.
+    condemned: bool = False
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -91,9 +91,11 @@ class ReportedTasks:
     def _adopt(self, agent: AgentRecord, reported: ReportedTask, ended: bool) -> None:
         launch = reported.launch
         framework = self._frameworks.owner_of(launch)
+        started_at = _start_of(reported, self._cluster.now)
         if not ended:
-            self._rooms.enter(agent, launch)
+            self._rooms.enter(agent, launch, started_at)
         task = self._tasks.book(launch, framework, agent, ended)
+        task.launched_at = started_at
         # That it started, and how well it was, was an earlier master's news.
         for update in _without_old_verdicts(reported):
             self._tasks.update(task, update, is_news=update.state.is_terminal)
@@ -115,6 +117,11 @@ class ReportedTasks:
 
 def has_ended(reported: ReportedTask) -> bool:
     return any(update.state.is_terminal for update in _without_old_verdicts(reported))
+
+
+def _start_of(reported: ReportedTask, now: float) -> float:
+    """By its agent's clock, unless that is ahead."""
+    return reported.updates[0].time if reported.updates and 0 < reported.updates[0].time < now else now
 
 
 def _without_old_verdicts(reported: ReportedTask) -> list[TaskUpdate]:

@@ -11,6 +11,7 @@ from evenhand.allocator import Allocation
 from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, Room, TaskRecord
+from evenhand.master.core.shards.rounds import Shards
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.resources import NOTHING, Resources
@@ -23,33 +24,40 @@ _MAX_TENANTS = 16
 
 
 class Rooms:
-    def __init__(self, cluster: Cluster, backoff: AgentBackoff) -> None:
+    def __init__(self, cluster: Cluster, backoff: AgentBackoff, shards: Shards) -> None:
         self._cluster = cluster
         self._backoff = backoff
+        self._shards = shards
         cluster.allocator.add_framework(_NOBODY, ())
 
-    def enter(self, agent: AgentRecord, launch: Launch, allocation: Allocation | None = None) -> None:
+    def enter(self, agent: AgentRecord, launch: Launch, since: float, allocation: Allocation | None = None) -> None:
         """For a live launch. Without `allocation` it is running already, and the agent is known to have space."""
+        if self._shards.watches_load:
+            self._shards.load_changed()
         room = agent.rooms.get(room_id := launch.room_id)
         if room is None:
-            room = agent.rooms[room_id] = Room((launch,), allocation)
+            room = agent.rooms[room_id] = Room((launch,), allocation, since=since)
             if allocation is not None:
                 return
         else:
             room.tenants = (launch,) if room.kept_for else (*room.tenants, launch)
+            room.since = min(room.since, since)
             if room.kept_for:
                 self._stop_keeping(room)
         self._book(agent, room)
 
     def enter_as_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
-        stray = agent.strays[launch.launch_id] = dataclasses.replace(launch, framework_id=_NOBODY, role=role)
-        self.enter(agent, stray)
+        stray = dataclasses.replace(launch, framework_id=_NOBODY, role=role, preemptible=False)
+        agent.strays[launch.launch_id] = stray
+        self.enter(agent, stray, self._cluster.now)
 
     def leave(self, agent: AgentRecord, launch: Launch) -> bool:
         """Frees what no other tenant needs. False if the launch was in no room."""
         room = room_of(agent, launch)
         if room is None:
             return False
+        if self._shards.watches_load:
+            self._shards.load_changed()
         if len(room.tenants) == 1:
             self._close(agent, room)
         else:
@@ -61,16 +69,27 @@ class Rooms:
     def keep(self, task: TaskRecord, seconds: float) -> None:
         """For a task that has ended. A room that it still shares goes on without it."""
         agent, launch = task.agent, task.launch
-        room = agent.rooms.setdefault(launch.room_id, Room((launch,), None, inherited=True))
+        room = agent.rooms.setdefault(launch.room_id, Room((launch,), None, inherited=True, since=task.launched_at))
         if room.kept_for and room.kept_for.latest.time < task.latest.time:
             # An agent may report the endings of a task and of its replacement in either order.
             room.tenants = (launch,)
-        if len(room.tenants) > 1 or room.tenants[0] is not launch:
+        if len(room.tenants) > 1 or room.tenants[0] is not launch or room.condemned:
             self.leave(agent, launch)
             return
         room.kept_for = task
         self._cluster.wake_at(self._cluster.now + seconds, self._expire, room)
         self._book(agent, room)
+
+    def condemn(self, agent: AgentRecord, allocation: Allocation) -> list[TaskRecord]:
+        """Gives the tasks that must end for the allocation to be free. A room that is only kept is free at once."""
+        room = next((each for each in agent.rooms.values() if each.allocation is allocation), None)
+        if room is None:
+            return []
+        if room.kept_for:
+            self.leave(agent, room.kept_for.launch)
+            return []
+        room.condemned = True
+        return [agent.tasks[each.launch_id] for each in room.tenants if each.framework_id != _NOBODY]
 
     def allocation_to_take_over(self, framework: FrameworkRecord, launch_id: str) -> Allocation | EvenhandError:
         """That of the launch which is to be replaced, or why it cannot be now."""
@@ -84,6 +103,8 @@ class Rooms:
             code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
         elif task.agent.drain_deadline is not None:
             code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
+        elif room.condemned:
+            code, why = ErrorCode.CONFLICT, "is being evicted"
         elif len(room.tenants) >= _MAX_TENANTS:
             code, why = ErrorCode.UNAVAILABLE, f"is the last of {_MAX_TENANTS} launches in one room: wait for the agent"
         elif not _is_last_in_line(task, room):
@@ -116,7 +137,8 @@ class Rooms:
 
     def _book(self, agent: AgentRecord, room: Room) -> None:
         """Makes the allocation fit the tenants."""
-        if agent.unreachable:
+        # Booked afresh, a condemned room would no longer be its claimant's.
+        if agent.unreachable or (room.condemned and room.allocation and _covers(room.allocation, room.tenants)):
             return
         allocator, booked, size = self._cluster.allocator, room.allocation, size_of(room.tenants)
         payer = next((each for each in room.tenants if each.framework_id != _NOBODY), room.tenants[0])
@@ -125,9 +147,12 @@ class Rooms:
                 return
             room.allocation = None
             allocator.release(booked)
+        since = room.since if payer.preemptible else None
         while room.allocation is None:
             try:
-                room.allocation = allocator.adopt(payer.framework_id, payer.role, agent.spec.id, size)
+                room.allocation = allocator.adopt(
+                    payer.framework_id, payer.role, agent.spec.id, size, preemptible_since=since
+                )
             except EvenhandError:
                 # A kept room may have been given away by an earlier master, so it yields to whatever runs.
                 if room.kept_for:
@@ -168,6 +193,10 @@ def size_of(tenants: Iterable[Launch]) -> Resources:
     for launch in tenants:
         size += launch.resources - size
     return size
+
+
+def _covers(allocation: Allocation, tenants: Iterable[Launch]) -> bool:
+    return allocation.resources.contains(size_of(tenants))
 
 
 def _is_last_in_line(task: TaskRecord, room: Room) -> bool:

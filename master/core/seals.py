@@ -15,6 +15,8 @@ def seal_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
     text = "\0".join((*ids, launch.role, launch.owner, launch.framework_owner))
     if launch.room:
         text += f"\0{launch.room}"
+    if launch.preemptible:
+        text += "\0\0preemptible"
     return hashlib.blake2b(text.encode(), key=secret, digest_size=16).digest()
 
 

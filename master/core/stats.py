@@ -4,6 +4,8 @@ from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, field
 
+from evenhand.allocator import HoldOutcome
+from evenhand.model.holds import HoldCause
 from evenhand.model.tasks import TaskState
 
 
@@ -27,6 +29,12 @@ class Stats:
         default_factory=lambda: dict.fromkeys(("accepted", "declined", "rescinded", "expired", "abandoned"), 0)
     )
     ended_tasks: Counter[TaskState] = field(default_factory=Counter)
+    holds_begun: Counter[HoldCause] = field(default_factory=Counter)
+    holds_ended: Counter[HoldOutcome] = field(default_factory=Counter)
+    # Tasks that were told to make way.
+    evictions: Counter[HoldCause] = field(default_factory=Counter)
+    # Agents that joined a shard, left one, or passed from one to another.
+    shard_moves: int = 0
     # The time spent in one allocation cycle, without that of other work between its slices.
     cycle_seconds: Histogram = field(
         default_factory=lambda: Histogram(0.0001, 0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3)

@@ -13,9 +13,11 @@ from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy, check_role
+from evenhand.model.shards import ShardMode, ShardSpec, check_shards
 from evenhand.model.terms import Term
 
-VERSION = 1
+# Version 1 had no shards.
+VERSION = 2
 
 CLUSTER = "cluster"
 ROLE = "role/"
@@ -23,6 +25,9 @@ TOKEN = "token/"
 FRAMEWORK = "framework/"
 AGENT = "agent/"
 KILL = "kill/"
+SHARD = "shard/"
+SHARD_VERSION = "shard-version/"
+PLACE = "place/"
 REMOVED_FRAMEWORK = "removed-framework/"
 REMOVED_AGENT = "removed-agent/"
 
@@ -101,6 +106,36 @@ class StoredKill(NamedTuple):
         return _dump(agent_id=self.agent_id, grace=self.grace_seconds)
 
 
+class StoredShard(NamedTuple):
+    """`position` keeps the operator's order, which settles ties."""
+
+    position: int
+    spec: ShardSpec
+
+    def encoded(self) -> bytes:
+        spec = self.spec
+        return _dump(
+            position=self.position,
+            roles=spec.roles,
+            frameworks=spec.frameworks,
+            utilization=spec.utilization,
+            prefer_warm=spec.prefer_warm,
+            min_agents=spec.min_agents,
+            max_agents=spec.max_agents,
+            mode=spec.mode.value,
+        )
+
+
+class Place(NamedTuple):
+    """An agent's shard, which is empty for the shared pool, and since when it has been there."""
+
+    shard: str
+    since: float
+
+    def encoded(self) -> bytes:
+        return _dump(shard=self.shard, since=self.since)
+
+
 class Removal(NamedTuple):
     time: float
     why: str
@@ -121,6 +156,17 @@ class StoredState:
     kills: dict[str, StoredKill] = field(default_factory=dict)
     removed_frameworks: dict[str, Removal] = field(default_factory=dict)
     removed_agents: dict[str, Removal] = field(default_factory=dict)
+    shards: dict[str, StoredShard] = field(default_factory=dict)
+    shard_versions: dict[str, int] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)
+
+    @property
+    def shard_specs(self) -> list[ShardSpec]:
+        return [shard.spec for shard in sorted(self.shards.values(), key=lambda shard: shard.position)]
+
+
+def encode_shard_version(version: int) -> bytes:
+    return _dump(version=version)
 
 
 def encode_policy(policy: RolePolicy) -> bytes:
@@ -135,6 +181,8 @@ def decode_state(records: Mapping[str, bytes]) -> StoredState:
         for key in sorted(records.keys() - {CLUSTER}):
             kind, slash, name = key.partition("/")
             _read_into(state, kind + slash, name, json.loads(records[key]))
+        key = SHARD
+        check_shards(state.shard_specs)
     except _Newer as newer:
         message = f"the state is in format {newer}, and this Evenhand reads up to {VERSION}: upgrade Evenhand"
         raise invalid("", message) from None
@@ -173,6 +221,14 @@ def _read_into(state: StoredState, kind: str, name: str, row: _Json) -> None:
         state.tokens[name] = StoredToken(principal, _typed(row["sha256"], str), float(row["created_at"]))
     elif kind == KILL:
         state.kills[name] = StoredKill(_typed(row["agent_id"], str), float(row["grace"]))
+    elif kind == SHARD:
+        members, sizes = (row["roles"], row["frameworks"]), (row["min_agents"], row["max_agents"])
+        shard = ShardSpec(name, *members, row["utilization"], row["prefer_warm"], *sizes, ShardMode(row["mode"]))
+        state.shards[name] = StoredShard(_typed(row["position"], int), shard)
+    elif kind == SHARD_VERSION:
+        state.shard_versions[name] = _typed(row["version"], int)
+    elif kind == PLACE:
+        state.places[name] = Place(_typed(row["shard"], str), float(row["since"]))
     else:
         removals = {REMOVED_AGENT: state.removed_agents, REMOVED_FRAMEWORK: state.removed_frameworks}[kind]
         removals[name] = Removal(float(row["time"]), _typed(row["why"], str), _typed(row["key_sha256"], str))

@@ -57,10 +57,11 @@ class Tasks:
             owner.user,
             framework.owner,
         )
+        launch.preemptible = allocation.preemptible
         if spec.replaces:
             launch.room = framework.tasks[spec.replaces].launch.room_id
         launch.seal = seal_of(self._cluster.secret, launch, agent.spec.id)
-        self._rooms.enter(agent, launch, allocation)
+        self._rooms.enter(agent, launch, self._cluster.now, allocation)
         task = self.book(launch, framework, agent)
         self._cluster.history.add_task(task.launched_at, task.latest, launch)
         self._cluster.tell_agent(agent.link, launch)
@@ -139,14 +140,14 @@ class Tasks:
             else:
                 self._all_acknowledged(task)
 
-    def kill(self, task: TaskRecord, reason: TaskReason, grace_seconds: float | None = None) -> None:
+    def kill(self, task: TaskRecord, reason: TaskReason, grace_seconds: float | None = None, message: str = "") -> None:
         """The order is kept, and sent again if the agent reconnects."""
         if task.latest.state.is_terminal:
             return
         grace = grace_of(task, reason) if grace_seconds is None else grace_seconds
         if task.kill is not None and grace >= task.kill.grace_seconds:
             return
-        task.kill = KillLaunch(task.launch.launch_id, grace, reason)
+        task.kill = KillLaunch(task.launch.launch_id, grace, reason, message)
         task.kills += 1
         if task.kills <= _PROMPT_KILLS:
             self._send_kill(task)
@@ -188,7 +189,7 @@ class Tasks:
         launch = task.launch
         command = cut_short(launch.task.argv)
         name = task.framework.spec.name
-        booking = (launch.resources, task.launched_at, launch.owner)
+        booking = (launch.resources, task.launched_at, launch.owner, launch.preemptible)
         return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking)
 
     def _time_to_keep_room(self, task: TaskRecord) -> float:

@@ -1,5 +1,6 @@
 """Finds what an operator names, and describes it."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -12,7 +13,9 @@ from evenhand.master.core.tasks import Tasks
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.holds import HoldStatus
 from evenhand.model.roles import check_role, is_within
+from evenhand.model.shards import ShardStatus
 from evenhand.model.status import AgentState, AgentStatus, ClusterStatus, FrameworkStatus, OfferStatus, TaskStatus
 
 _Found = TypeVar("_Found")
@@ -93,15 +96,15 @@ class Views:
         )
 
     def agent(self, agent: AgentRecord) -> AgentStatus:
-        tasks = len(agent.live_tasks)
+        tasks, shard = len(agent.live_tasks), self._cluster.shards.owner_of(agent.spec.id)
         if agent.unreachable:
-            return AgentStatus(agent.spec, AgentState.UNREACHABLE, False, {}, {}, tasks, agent.drain_deadline)
+            return AgentStatus(agent.spec, AgentState.UNREACHABLE, False, {}, {}, tasks, agent.drain_deadline, shard)
         usage = self._cluster.allocator.agent_usage(agent.spec.id)
         drained = AgentState.DRAINING if tasks else AgentState.DRAINED
         known = AgentState.ACTIVE if agent.drain_deadline is None else drained
         state = known if agent.has_reported else AgentState.AWAITED
         return AgentStatus(
-            agent.spec, state, agent.link is not None, usage.used, usage.offered, tasks, agent.drain_deadline
+            agent.spec, state, agent.link is not None, usage.used, usage.offered, tasks, agent.drain_deadline, shard
         )
 
     def agents(self) -> Listing[AgentStatus]:
@@ -115,6 +118,13 @@ class Views:
     def offers(self) -> Listing[OfferStatus]:
         held = [offer for framework in self._cluster.frameworks.values() for offer in framework.offers.values()]
         return (self._offer(offer) if offer.id in offer.framework.offers else None for offer in held)
+
+    def holds(self) -> Iterator[HoldStatus]:
+        """Oldest first."""
+        return iter(sorted(self._cluster.allocator.holds(), key=lambda hold: hold.since))
+
+    def shards(self) -> list[ShardStatus]:
+        return [shard.status() for shard in self._cluster.shards.by_name.values()]
 
     def tasks(
         self, caller: Principal, framework: str, role: str, agent: str, include_ended: bool
@@ -159,6 +169,9 @@ class Views:
     def _framework(self, framework: FrameworkRecord, with_demand: bool = True) -> FrameworkStatus:
         allocator = self._cluster.allocator
         usage = allocator.framework_usage(framework.id)
+        demand = allocator.demand_of(framework.id) if with_demand else []
+        if self._cluster.shards.by_name:
+            demand = [dataclasses.replace(each, shard=allocator.shard_of(framework.id, each.role)) for each in demand]
         return FrameworkStatus(
             id=framework.id,
             spec=framework.spec,
@@ -166,7 +179,7 @@ class Views:
             used=usage.used,
             offered=usage.offered,
             tasks=framework.live_tasks,
-            demand=allocator.demand_of(framework.id) if with_demand else [],
+            demand=demand,
             failover_deadline=self._frameworks.failover_deadline(framework),
             owner=framework.owner,
         )

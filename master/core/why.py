@@ -12,14 +12,16 @@ from evenhand.master.core.inquiry import Inquiry, key_of
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
 from evenhand.master.core.views import Views
-from evenhand.master.core.wording import worded
+from evenhand.master.core.wording import CAUSES_OF_HOLDS, wish, worded
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.holds import HoldStatus
 from evenhand.model.phrases import amounts_in_words, counted, duration
 from evenhand.model.reasons import Explanation, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.roles import is_within
 from evenhand.model.status import AgentState, TaskStatus
+from evenhand.model.tasks import TaskReason
 
 DEFAULT_ENTRIES = 10
 MAX_ENTRIES = 200
@@ -134,13 +136,27 @@ class Why:
         status, subject = self._views.agent(agent), (SubjectKind.AGENT, agent.spec.id, agent.spec.hostname)
         total = agent.spec.resources.flattened().scalars
         free = {name: amount - status.used.get(name, 0) - status.offered.get(name, 0) for name, amount in total.items()}
+        holds = [hold for hold in self._views.holds() if hold.agent_id == agent.spec.id]
+        free = {name: max(0, amount - sum(each.held.get(name, 0) for each in holds)) for name, amount in free.items()}
         summary = f"Agent {agent.spec.id} runs {counted(status.tasks, 'task')}, and has {amounts_in_words(free)} free."
+        summary = " ".join([summary, *self._place_of(agent.spec.id), *map(_hold_in_words, holds)])
         if reasons := self._absence_of(agent):
             return self._explanation(subject, summary, (), reasons)
+        for hold in holds:
+            held = Reason(ReasonKind.HELD, 1, hold.role, hold.framework_id, hold.agent_id, until=hold.until)
+            reasons.append(worded(self._cluster, held))
         for holder in dict.fromkeys(grant.framework_id for grant in self._cluster.allocator.offers_on(agent.spec.id)):
             until = self._offers.expiry_of_all(self._cluster.frameworks[holder])
             reasons.append(worded(self._cluster, Reason(ReasonKind.IN_OFFER, 1, framework_id=holder, until=until)))
         return self._explanation(subject, summary, self._declared(), reasons[:_MOST_SUBJECTS], agent.spec.id)
+
+    def _place_of(self, agent_id: str) -> list[str]:
+        book = self._cluster.shards
+        if shard := next((each for each in book.by_name.values() if agent_id in each.agents), None):
+            return [f"It is in the {shard.spec.mode.value} shard {shard.spec.name!r}: {shard.agents[agent_id]}."]
+        if book.is_unassigned(agent_id):
+            return ["It is assigned to a shard or to the shared pool once it is in service."]
+        return ["It is in the shared pool."] if book.by_name else []
 
     def _absence_of(self, agent: AgentRecord) -> list[Reason]:
         name, reasons = agent.spec.id, []
@@ -180,4 +196,28 @@ class Why:
             f"Task {update.task_id!r} was launched on {update.agent_id} {when}, and is {update.state.value}{detail}."
         )
         subject = (SubjectKind.TASK, update.launch_id, update.task_id)
+        summary = " ".join([summary, *self._standing_of(task)]) if agent else summary
         return self._explanation(subject, summary, (), self._absence_of(agent) if agent else ())
+
+    def _standing_of(self, task: TaskStatus) -> Iterator[str]:
+        """For a live task."""
+        cluster, update = self._cluster, task.update
+        kill = cluster.tasks[update.launch_id].kill
+        if update.reason is TaskReason.EVICTED:
+            return
+        if kill is not None and kill.reason is TaskReason.EVICTED:
+            yield f"It is being {kill.message}."
+        elif task.preemptible:
+            yield "It is preemptible, so it may be evicted."
+        if shard := cluster.shards.owner_of(update.agent_id):
+            yield f"Its agent is in shard {shard!r}."
+        for hold in self._views.holds():
+            if hold.agent_id == update.agent_id:
+                yield f"Room that comes free on its agent is held for framework {hold.framework_name!r}."
+
+
+def _hold_in_words(hold: HoldStatus) -> str:
+    held = amounts_in_words(hold.held) if any(hold.held.values()) else "nothing yet"
+    evicting = f", and is evicting {counted(hold.evicting, 'task')}" if hold.evicting else ""
+    claim = f"Framework {hold.framework_name!r} has a hold for {wish(hold.demand)}"
+    return f"{claim}, because {CAUSES_OF_HOLDS[hold.cause]}; it has gathered {held}{evicting}."

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from evenhand.master.core.cluster import Cluster
 from evenhand.model.amounts import format_amounts
 from evenhand.model.demand import Demand
+from evenhand.model.holds import HoldCause
 from evenhand.model.phrases import amount_of, amounts_in_words, counted, duration, percent, short_amount
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
 from evenhand.model.resources import Resources
@@ -15,6 +16,12 @@ _LACK_OF_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.FITS
 _REASONS_IN_SUMMARY = 3
 _SHOWN_CHARACTERS = 60
 
+CAUSES_OF_HOLDS = {
+    HoldCause.LARGE_TASK: "smaller tasks kept taking the room",
+    HoldCause.GUARANTEE: "its role is below its guarantee",
+    HoldCause.FAIR_SHARE: "its role is below its fair share",
+}
+
 # A message and a remedy.
 _Words = tuple[str, str]
 
@@ -22,6 +29,7 @@ _Words = tuple[str, str]
 def worded(cluster: Cluster, reason: Reason, waiting: Waiting | None = None, own_framework_id: str = "") -> Reason:
     """`waiting` is what it is one reason of."""
     words = (_quota_words(cluster, reason, waiting) or _room_words(reason, waiting)) if waiting else None
+    words = words or _claim_words(cluster, reason, waiting)
     message, remedy = words or _offer_words(cluster, reason, waiting.framework_id if waiting else own_framework_id)
     return dataclasses.replace(reason, message=message, remedy=remedy)
 
@@ -121,6 +129,41 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
         case ReasonKind.AGENT_AWAY:
             return f"{could_run_it} not connected", f"See: evenhand why {shlex.quote(reason.agent_id)}"
     return None
+
+
+def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _Words | None:
+    agents, within = counted(reason.agents, "agent"), _within(cluster, reason)
+    agents = f"agent {reason.agent_id}" if reason.agent_id and reason.agents == 1 else agents
+    match reason.kind:
+        case ReasonKind.OUTSIDE_SHARD:
+            return _shard_words(cluster, reason, f"{agents} {'is' if reason.agents == 1 else 'are'}")
+        case ReasonKind.HELD:
+            claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
+            remedy = "It is offered again when that task has started."
+            if waiting and waiting.demand and not waiting.demand.preemptible:
+                remedy += " Preemptible tasks may borrow room while it is gathered."
+            return f"the room on {agents} is held for {claimant}{within}", remedy
+        case ReasonKind.HOLDING:
+            resource = reason.resource
+            so_far = f" ({short_amount(resource, reason.held)} of {amount_of(resource, reason.needed)} so far)"
+            message = f"room on agent {reason.agent_id} is held for it{so_far if resource else ''}{within}"
+            return message, "It starts when enough tasks there have ended."
+        case ReasonKind.EVICTING:
+            message = f"preemptible tasks on agent {reason.agent_id} are being evicted for it"
+            return message, "It starts when they have ended, after their grace period of at most a minute."
+    return None
+
+
+def _shard_words(cluster: Cluster, reason: Reason, agents_are: str) -> _Words:
+    if (shard := cluster.shards.by_name.get(reason.shard)) is None:
+        remedy = "Make it a member, or make a shard soft or smaller. See: evenhand shard list"
+        return f"it is in no shard, and {agents_are} kept for shards", remedy
+    message = f"{agents_are} outside its shard {reason.shard!r}, which has {counted(len(shard.agents), 'agent')}"
+    if shard.shortfall:
+        return f"{message} and is {shard.shortfall} short of its minimum", "Add agents, or lower other minimums."
+    is_full = shard.spec.max_agents is not None and len(shard.agents) >= shard.spec.max_agents
+    change = "Raise the shard's max_agents" if is_full else "Raise the shard's min_agents or widen its utilization"
+    return message, f"{change} with: evenhand shard apply FILE"
 
 
 def _offer_words(cluster: Cluster, reason: Reason, own_framework_id: str) -> _Words:

@@ -97,6 +97,8 @@ class Driver:
                 core.allocate()
             elif core.next_wake <= self.now:
                 core.run_timers()
+            elif core.has_slow_work:
+                core.do_slow_work()
             elif links := core.take_ready_links():
                 for link in links:
                     while getattr(link, "backlog", None):
@@ -182,8 +184,8 @@ class Framework(Peer):
         assert reply.error is None, reply.error
         return reply
 
-    def request(self, count, shape=ONE_CPU, entry="work"):
-        return self.call(calls.RequestResources("", [Demand(entry, shape, count)]))
+    def request(self, count, shape=ONE_CPU, entry="work", **options):
+        return self.call(calls.RequestResources("", [Demand(entry, shape, count, **options)]))
 
     def offers(self):
         return self.take(Offer)
@@ -194,9 +196,9 @@ class Framework(Peer):
     def accept(self, offers, *tasks, seconds=None):
         return self.call(calls.Accept([offer.id for offer in offers], tasks, seconds))
 
-    def launch(self, task_id, **options):
+    def launch(self, task_id, preemptible=False, **options):
         """Asks for one task, launches it, and returns its launch id."""
-        self.request(1, entry=task_id)
+        self.request(1, entry=task_id, preemptible=preemptible)
         return self.accept(self.offers(), task(task_id, **options)).launches[0].launch_id
 
     def replace(self, launch_id, task_id, resources=ONE_CPU, offers=(), **options):
