@@ -43,7 +43,8 @@ def accept(
             results.append(drawn)
             continue
         left -= drawn
-        results.append(ledger.start_task(client, agent, drawn, grants[0].preemptible, now))
+        results.append(allocation := ledger.start_task(client, agent, drawn, grants[0].preemptible, now))
+        allocation.offer_serial = grants[-1].serial
         if serving is not None:
             ledger.demand.count_launch(serving)
             if units.get(serving, 0) > 1:

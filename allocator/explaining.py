@@ -79,7 +79,7 @@ class Explainer:
 
     def _own_hold(self, hold: Hold) -> Reason:
         agent_id, lanes = hold.agent.spec.id, self._ledger.codec.lanes
-        if hold.awaited:
+        if not hold.is_waiting:
             return Reason(ReasonKind.EVICTING, agent_id=agent_id, until=hold.until)
         needed, held = lanes.unpack_all(self._ledger.placer.least_need(hold.entry)), lanes.unpack_all(hold.kept.total)
         resource = min(needed, key=lambda name: held.get(name, 0) / needed[name])

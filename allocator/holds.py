@@ -59,10 +59,10 @@ class Holds:
         self._ledger = ledger
         self.all: dict[Hold, None] = {}
         self.notices: list[Notice] = []
-        self._served: list[Entry] = []
+        self._served: set[Entry] = set()
 
-    def take_served(self) -> list[Entry]:
-        served, self._served = self._served, []
+    def take_served(self) -> set[Entry]:
+        served, self._served = self._served, set()
         return served
 
     def begin(
@@ -71,8 +71,7 @@ class Holds:
         """It gathers from the next cycle on, before anyone else is served."""
         hold = Hold(entry, agent, cause, now, until, awaited)
         self.all[hold] = entry.client.holds[hold] = None
-        # What was evicted for one task must not go to another that merely waits.
-        agent.holds = (*agent.holds, hold) if cause is HoldCause.LARGE_TASK else (hold, *agent.holds)
+        agent.holds += (hold,)
         self._ledger.pool.grown[agent] = None
         self.notices.append(HoldBegan(self.status(hold)))
         return hold
@@ -102,34 +101,36 @@ class Holds:
 
     def gather(self, now: float) -> list[Grant]:
         """For the holds that something may have come free for. Returns the offers of those that are complete."""
-        grown = self._ledger.pool.grown
-        agents = dict.fromkeys(hold.agent for hold in self.all if hold.is_capped or hold.agent in grown)
-        return [grant for agent in agents for grant in self.gather_on(agent, now)]
-
-    def gather_on(self, agent: Agent, now: float) -> list[Grant]:
-        self.end_unwanted(agent.holds)
-        holds, grants = agent.holds, []
-        # Afresh, so that two holds cannot each sit on a part of what would do for one.
-        for hold in holds:
-            self.let_go(hold)
-        for hold in holds:
-            entry = hold.entry
-            if entry.offered < entry.count and (whole := self._ledger.placer.cut(entry, agent.free, self._room(hold))):
+        ledger, grants = self._ledger, []
+        stirred = [hold for hold in self.all if hold.is_capped or hold.agent in ledger.pool.grown]
+        agents = dict.fromkeys(hold.agent for hold in stirred)
+        if any(not hold.is_waiting for hold in stirred):
+            # Those that merely wait may be using up a limit that these need.
+            agents.update((hold.agent, None) for hold in self.all if hold.is_waiting)
+        self.end_unwanted([hold for agent in agents for hold in agent.holds])
+        for hold in self._let_go_of([hold for agent in agents for hold in agent.holds]):
+            entry, agent = hold.entry, hold.agent
+            if entry.offered < entry.count and (whole := ledger.placer.cut(entry, agent.free, self._room(hold))):
                 self.end(hold, HoldOutcome.SERVED)
-                grants.append(self._ledger.offer(entry, agent, whole))
+                grants.append(ledger.offer(entry, agent, whole))
                 entry.client.offer_from_hold = grants[-1]
-                self._served.append(entry)
+                self._served.add(entry)
                 penalise(entry.client, now)
-        for hold in agent.holds:
-            self.take_part(hold)
+            else:
+                self.take_part(hold)
         return grants
 
     def trim(self) -> None:
         """To new limits and guarantees."""
-        for hold in self.all:
-            self.let_go(hold)
-        for hold in self.all:
+        for hold in self._let_go_of(self.all):
             self.take_part(hold)
+
+    def _let_go_of(self, holds: Iterable[Hold]) -> list[Hold]:
+        """Gives them in the order to gather in: what was evicted for one task must not go to one that merely waits."""
+        in_order = sorted(holds, key=lambda hold: hold.is_waiting)
+        for hold in in_order:
+            self.let_go(hold)
+        return in_order
 
     def take_part(self, hold: Hold) -> None:
         """As much of the shape as is free and allowed."""

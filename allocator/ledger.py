@@ -32,6 +32,8 @@ class Ledger:
         self.waiting = Waiting(self.ranking, self.pool, self.quota, self.placer, self.reach)
         self.demand = DemandBook(self.codec, self.pool, self.quota, self.ranking, self.waiting)
         self.last_serial = 0
+        # Not counting evictions.
+        self.tasks_ended = 0
         self.preemptible_tasks: dict[Role, dict[Allocation, None]] = {}
         # Those of them that are being evicted.
         self.doomed_tasks: dict[Allocation, None] = {}
@@ -160,6 +162,8 @@ class Ledger:
     def end_task(self, allocation: Allocation) -> None:
         client, agent, bundle = allocation.client, allocation.agent, allocation.bundle
         del client.tasks[allocation], agent.tasks[allocation]
+        self.tasks_ended += allocation not in self.doomed_tasks
+        agent.last_ending = self.tasks_ended
         agent.used -= bundle.total
         client.used -= bundle.total
         client.used_unreserved -= bundle.vector

@@ -11,7 +11,7 @@ from evenhand.allocator.agent_sets import Scope
 from evenhand.allocator.holds import HoldOutcome, Holds, penalise
 from evenhand.allocator.large_tasks import borrowers_of, hold_for_size
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.records import Agent, Allocation, Entry, Hold, Role
+from evenhand.allocator.records import Agent, Allocation, Entry, Role
 from evenhand.allocator.shares import is_below
 from evenhand.allocator.vectors import excess, overlap
 from evenhand.allocator.victims import Claim, Outlook
@@ -49,7 +49,7 @@ class Reclaim:
         self.steps = 0
         self._end_spent_holds(now)
         due = math.inf
-        if self._ledger.preemptible_tasks:
+        if self._ledger.preemptible_tasks or self._holds.all:
             with contextlib.closing(Outlook(self._ledger)) as outlook:
                 search = _Search(self._ledger, outlook, now - self._min_runtime_seconds, self._tried)
                 search.foresee(self._holds)
@@ -63,13 +63,13 @@ class Reclaim:
                 self._tried.clear()
             penalties = (entry.client.no_holds_until for entry in entries)
             due = min(due, min((time for time in penalties if time > now), default=math.inf))
-        return min(due, min((hold.until for hold in self._holds.all if hold.awaited), default=math.inf))
+        return min(due, min((hold.until for hold in self._holds.all if not hold.is_waiting), default=math.inf))
 
     def _end_spent_holds(self, now: float) -> None:
-        for hold in [hold for hold in self._holds.all if hold.awaited]:
+        for hold in [hold for hold in self._holds.all if not hold.is_waiting]:
             if now >= hold.until:
                 self._holds.end(hold, HoldOutcome.EXPIRED)
-            elif not hold.still_awaited:
+            elif not hold.still_awaited and self._ledger.doomed_tasks.keys().isdisjoint(hold.agent.tasks):
                 # Its victims are gone and it is still short, so something changed meanwhile, such as a limit.
                 self._holds.end(hold, HoldOutcome.UNQUALIFIED)
                 penalise(hold.entry.client, now)
@@ -97,7 +97,7 @@ class Reclaim:
     def _carry_out(self, plan: _Plan, now: float) -> None:
         hold, until = hold_for_size(plan.entry), now + EVICTION_SECONDS
         if plan.cause is not HoldCause.LARGE_TASK:
-            if hold is not None and not hold.awaited:
+            if hold is not None and hold.is_waiting:
                 self._holds.end(hold, HoldOutcome.SUPERSEDED)
             # It may count on room that others' victims free.
             doomed = [task for task in plan.agent.tasks if task in self._ledger.doomed_tasks]
@@ -124,6 +124,7 @@ class _Search:
         self._planned: dict[Entry, int] = {}
         # Agents on which victims leave more than is claimed so far.
         self._vacated: dict[Agent, None] = {}
+        self._held: list[Agent] = []
         # The start of the oldest task that was passed over as too young.
         self.youngest_due = math.inf
 
@@ -132,57 +133,44 @@ class _Search:
         return self._outlook.steps > _STEPS_PER_REVIEW
 
     def foresee(self, holds: Holds) -> None:
-        outlook, pending = self._outlook, [hold for hold in holds.all if hold.awaited]
+        """What is held for a large task is left out, or it would count towards a guarantee that it does not meet."""
+        outlook = self._outlook
         for task in self._ledger.doomed_tasks:
             outlook.give_back(task)
             self._vacated[task.agent] = None
-        for hold in pending:
+        for hold in holds.all:
             outlook.free_up(hold.entry.client.role, hold.agent, hold.kept, False)
-        for hold in pending:
-            self._book(hold.entry, hold.agent, hold.cause)
+        for hold in holds.all:
+            if hold.is_waiting:
+                self._held.append(hold.agent)
+            else:
+                self._book(hold.entry, hold.agent)
         # However many evictions are under way, the search itself gets its full time.
         outlook.steps = 0
 
     def recall_loans(self, holds: Holds) -> Iterator[_Plan]:
-        for hold in [hold for hold in holds.all if not hold.awaited]:
-            if borrowers := set(borrowers_of(hold)):
-                with self._counting_on(hold) as commit:
-                    claim = Claim(self._ledger, self._outlook, hold.entry, hold.cause)
-                    if victims := claim.victims_on(hold.agent, borrowers.__contains__):
-                        commit.append(self._adopt(_Plan(hold.entry, hold.agent, hold.cause, victims)))
-                yield from commit
+        for hold in holds.all:
+            if hold.is_waiting and (borrowers := set(borrowers_of(hold))):
+                claim = Claim(self._ledger, self._outlook, hold.entry, hold.cause)
+                if victims := claim.victims_on(hold.agent, borrowers.__contains__):
+                    yield self._adopt(_Plan(hold.entry, hold.agent, hold.cause, victims))
 
     def rank(self, entry: Entry) -> tuple[bool, float, float] | None:
         """None if it has no claim."""
-        client, need = entry.client, entry.want.need
-        if need is None or entry.offered + self._planned.get(entry, 0) >= entry.count or client.role.group is None:
+        client = entry.client
+        if entry.offered + self._planned.get(entry, 0) >= entry.count or client.role.group is None:
             return None
         self._outlook.steps += 5
-        kept = hold.kept.total if (hold := hold_for_size(entry)) and entry not in self._planned else 0
-        share, entitlement = self._outlook.standing(client.role.group, -kept)
-        is_owed = self._is_owed(entry) or (bool(kept) and bool(client.role.guarantors))
+        (share, entitlement), is_owed = self._outlook.standing(client.role.group), self._is_owed(entry)
         if not is_owed and not is_below(share, entitlement):
             return None
         return not is_owed, share / (entitlement or 1), self._ledger.ranking.shares.dominant(client.node.held)
 
     def plan_for(self, entry: Entry) -> _Plan | None:
-        hold = hold_for_size(entry) if entry not in self._planned else None
-        with self._counting_on(hold) as commit:
-            causes = [HoldCause.GUARANTEE] * self._is_owed(entry) + [HoldCause.FAIR_SHARE]
-            plans = (self._plan(entry, Claim(self._ledger, self._outlook, entry, cause)) for cause in causes)
-            if plan := next(filter(None, plans), None):
-                commit.append(self._adopt(plan))
-        return plan
-
-    @contextlib.contextmanager
-    def _counting_on(self, hold: Hold | None) -> Iterator[list[_Plan]]:
-        """What its hold has gathered counts as free. It is taken again unless a plan is put in the list."""
-        plans: list[_Plan] = []
-        if hold is not None:
-            self._outlook.free_up(hold.entry.client.role, hold.agent, hold.kept, False)
-        yield plans
-        if hold is not None and not plans:
-            self._outlook.take(hold.entry.client.role, hold.agent, hold.kept, False)
+        for cause in [HoldCause.GUARANTEE] * self._is_owed(entry) + [HoldCause.FAIR_SHARE]:
+            if plan := self._plan(entry, Claim(self._ledger, self._outlook, entry, cause)):
+                return self._adopt(plan)
+        return None
 
     def _is_owed(self, entry: Entry) -> bool:
         return overlap(self._ledger.quota.claim(entry.client.role), self._ledger.placer.least_need(entry))
@@ -196,7 +184,7 @@ class _Search:
         if roomy is not None and roomy not in self._vacated and not claim.shortfall(roomy):
             # It could be offered that, so it must have refused it, and evicting would gain it nothing.
             return None
-        for agent in self._vacated:
+        for agent in [*self._vacated, *(self._held if claim.cause is HoldCause.GUARANTEE else ())]:
             self._outlook.steps += 2
             if agent.active and scope.admits(agent.slot) and not claim.shortfall(agent):
                 return _Plan(entry, agent, claim.cause, [])
@@ -222,7 +210,11 @@ class _Search:
         latest_start = self._old_enough_at if claim.cause is HoldCause.FAIR_SHARE else math.inf
 
         def is_eligible(task: Allocation) -> bool:
-            return task.preemptible and task.client.role in roles and task.started_at <= latest_start
+            if not task.preemptible or task.client.role not in roles or task.started_at > latest_start:
+                return False
+            # Held room that was lent goes back to its hold, unless it is guaranteed.
+            holds = (hold for hold in task.agent.holds if hold.entry is not entry)
+            return claim.cause is HoldCause.GUARANTEE or not any(task.offer_serial in hold.loans for hold in holds)
 
         best, further, seen = None, _FURTHER_AGENTS, set[Agent]()
         stops = ((task.agent, task.started_at) for task in self._youngest(roles, latest_start))
@@ -258,12 +250,12 @@ class _Search:
             self._outlook.give_back(victim)
             self._by_age.get(victim.client.role, {}).pop(victim, None)
             self._vacated[victim.agent] = None
-        self._book(plan.entry, plan.agent, plan.cause)
+        self._book(plan.entry, plan.agent)
         return plan
 
-    def _book(self, entry: Entry, agent: Agent, cause: HoldCause) -> None:
+    def _book(self, entry: Entry, agent: Agent) -> None:
         self._planned[entry] = self._planned.get(entry, 0) + 1
-        if drawn := Claim(self._ledger, self._outlook, entry, cause).drawn_on(agent):
+        if drawn := self._ledger.placer.cut(entry, self._outlook.free_on(agent)):
             # As not preemptible, since no other claim can evict what has yet to start.
             self._outlook.take(entry.client.role, agent, drawn, False)
 

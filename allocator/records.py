@@ -33,8 +33,9 @@ class Agent:
     used: Vector = 0
     offers: dict[Grant, None] = field(default_factory=dict)
     tasks: dict[Allocation, None] = field(default_factory=dict)
-    # In the order in which they gather.
     holds: tuple[Hold, ...] = ()
+    # The ledger's count of ended tasks when one last ended here.
+    last_ending: int = 0
     shard: str = ""
     # Where the pool has filed it.
     shelf: AgentSet | None = None
@@ -173,8 +174,15 @@ class Hold:
     # The tasks whose eviction is to complete it.
     awaited: Sequence[Allocation] = ()
     kept: Bundle = EMPTY
+    # The serials of the offers in which it has lent room.
+    loans: set[int] = field(default_factory=set)
     # A limit or a guarantee kept it from some of what was free, so any change may let it have more.
     is_capped: bool = False
+
+    @property
+    def is_waiting(self) -> bool:
+        """For tasks to end by themselves. Any other hold is about to be served."""
+        return self.cause is HoldCause.LARGE_TASK and not self.awaited
 
     @property
     def still_awaited(self) -> list[Allocation]:
@@ -259,13 +267,15 @@ class Allocation(Holding):
     `preemptible`.
     """
 
-    __slots__ = ("started_at",)
+    __slots__ = ("offer_serial", "started_at")
 
     def __init__(
         self, codec: Codec, client: Client, agent: Agent, bundle: Bundle, preemptible: bool, started_at: float
     ) -> None:
         self.preemptible = preemptible
         self.started_at = started_at
+        # Of the offer that it came from.
+        self.offer_serial = 0
         self._codec = codec
         self.client = client
         self.agent = agent

@@ -47,10 +47,11 @@ class Reviews:
 
     def before_cycle(self, now: float) -> list[Grant]:
         """Holds come first for what has been freed."""
-        self.is_stirred = True
-        grants = self.holds.gather(now) if self.holds.all else []
+        # A cycle that only tries loans must not bring on the next review, which would bring on the next such cycle.
+        self.is_stirred |= bool(self._ledger.pool.grown or self._ledger.waiting.hopeful)
         if self.large_tasks.watched and self._ledger.pool.grown:
-            grants += self.large_tasks.note_growth(now)
+            self.large_tasks.note_growth(now)
+        grants = self.holds.gather(now) if self.holds.all else []
         if self.large_tasks.borrowers:
             grants += self.large_tasks.lend()
         return grants

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
-from evenhand.allocator.bundles import Bundle
+from evenhand.allocator.bundles import EMPTY, Bundle
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.ranking import Node
 from evenhand.allocator.records import Agent, Allocation, Client, Entry, Role
@@ -69,23 +69,23 @@ class Claim:
         )
 
     def drawn_on(self, agent: Agent) -> Bundle | None:
-        return self._ledger.codec.draw(self._outlook.free_on(agent), self._need, self._role.lineage)
+        return self._ledger.codec.draw(self._free_on(agent), self._need, self._role.lineage)
 
     def shortfall(self, agent: Agent) -> Vector:
         """What the agent lacks for it, or else what its role is not allowed."""
         if (drawn := self.drawn_on(agent)) is not None:
             return drawn.vector - self._outlook.allowed(self._entry, drawn.vector)
-        usable = self._outlook.free_on(agent).usable_by(self._role.lineage)
+        usable = self._free_on(agent).usable_by(self._role.lineage)
         return excess(self._need.vector, usable.total) or self._need.vector
 
     def victims_on(
         self, agent: Agent, is_eligible: Callable[[Allocation], bool], elsewhere: Iterable[Allocation] = ()
     ) -> list[Allocation] | None:
-        """None if no eviction would do. `elsewhere` has eligible tasks of any agent, youngest first."""
+        """None if no eviction would do. `elsewhere` has tasks of any agent, youngest first."""
         outlook = self._outlook
         outlook.steps += len(agent.tasks)
         here = youngest_first(task for task in agent.tasks if task not in outlook.returned and is_eligible(task))
-        if not fits(self._need.vector, outlook.free_on(agent).total + sum(task.bundle.total for task in here)):
+        if not fits(self._need.vector, self._free_on(agent).total + sum(task.bundle.total for task in here)):
             return None
         contested = lanes_of(self.shortfall(agent))
         if self.cause is HoldCause.GUARANTEE and self._has_its_guarantee_of(contested):
@@ -94,6 +94,7 @@ class Claim:
         self._gather(agent, here, victims, contested, lambda: self.drawn_on(agent) is not None)
         if self.drawn_on(agent) is not None and (gap := self.shortfall(agent)):
             others = (task for task in itertools.islice(elsewhere, _FROM_ELSEWHERE) if task not in outlook.returned)
+            others = (task for task in others if is_eligible(task))
             here = youngest_first(dict.fromkeys([*here, *others]))
             contested |= lanes_of(gap)
             self._gather(agent, here, victims, contested, lambda: False)
@@ -104,6 +105,14 @@ class Claim:
         for victim in victims:
             outlook.keep(victim)
         return victims if is_enough else None
+
+    def _free_on(self, agent: Agent) -> Bundle:
+        """In the outlook, room that is held for a large task is free. Only a guarantee may take it."""
+        free = self._outlook.free_on(agent)
+        for hold in agent.holds if self.cause is HoldCause.FAIR_SHARE else ():
+            if hold.is_waiting and hold.entry is not self._entry:
+                free = free - hold.kept if free.contains(hold.kept) else EMPTY
+        return free
 
     def _gather(
         self,

@@ -8,8 +8,10 @@ def policy(weight=1, guarantee="", limit=""):
     return RolePolicy(weight, parse_amounts(guarantee), parse_amounts(limit))
 
 
-def entry(name, shape=None, count=None, *, ports=0, where=()):
-    return Demand(name, shape and Resources.parse(shape), count, ports, [Constraint.parse(each) for each in where])
+def entry(name, shape=None, count=None, *, ports=0, where=(), preemptible=False):
+    return Demand(
+        name, shape and Resources.parse(shape), count, ports, [Constraint.parse(each) for each in where], preemptible
+    )
 
 
 def task(resources="", **options):
@@ -23,8 +25,8 @@ def rows(offers):
 class Rig(Allocator):
     """Takes agents as `name="cpus:4"`. Any offer is large enough, and a framework is named after its role."""
 
-    def __init__(self, **agents):
-        super().__init__(min_offer=[])
+    def __init__(self, settings=(), **agents):
+        super().__init__(min_offer=[], **dict(settings))
         for name, resources in agents.items():
             self.agent(name, resources)
 

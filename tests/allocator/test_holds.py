@@ -1,0 +1,223 @@
+"""Room for large tasks."""
+
+import random
+
+import pytest
+
+from evenhand.model import HoldCause
+from tests.allocator.busy_cluster import GRACE_SECONDS, BusyCluster
+
+
+def small_stream(cluster=None, *, role="small", cpus=8, **options):
+    """Tasks of one CPU and ten seconds, evenly staggered."""
+    cluster = cluster or BusyCluster(a=f"cpus:{cpus}")
+    for count in range(1, cpus + 1):
+        cluster.want(role, "cpus:1", 1, seconds=10, name=f"slot{count}", **options)
+        cluster.advance(10 / cpus)
+    cluster.want(role, "cpus:1", seconds=10, **options)
+    return cluster
+
+
+def wait_for(cluster, role, seconds=600):
+    return cluster.advance(seconds, until=lambda: cluster.running(role))
+
+
+def test_small_tasks_do_not_starve_a_large_one():
+    """The case "Small tasks starve a large one"."""
+    cluster = small_stream()
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(29)
+    assert (cluster.holds(), cluster.running("small")) == ([], 8)
+    cluster.advance(6)
+    [hold] = cluster.holds()
+    assert (hold.role, hold.agent_id, hold.cause, hold.held) == ("large", "a", HoldCause.LARGE_TASK, {"cpus": 4000})
+    assert (cluster.reasons("large")[0], cluster.reasons("small")[0]) == ("HOLDING", "HELD")
+    assert 35 + wait_for(cluster, "large") <= 30.25 + 10
+    assert (cluster.outcomes(), cluster.evictions) == (["SERVED"], [])
+
+
+def test_without_holds_it_would_starve():
+    cluster = small_stream(BusyCluster({"hold_for_seconds": 0}, a="cpus:8"))
+    cluster.want("large", "cpus:8", 1)
+    assert wait_for(cluster, "large") == 600
+
+
+def test_a_hold_is_charged_to_the_share_but_is_neither_used_nor_offered():
+    cluster = small_stream()
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(38.5)
+    [large] = (role for role in cluster.roles() if role.name == "large")
+    assert large.share > large.entitlement and cluster.holds()
+    assert (large.used, large.offered, cluster.usage().offered, cluster.agent_usage("a").offered) == ({}, {}, {}, {})
+
+
+@pytest.mark.parametrize(
+    ("cancel", "outcome"),
+    [
+        (lambda cluster: cluster.want("large", "cpus:8", 0), "WITHDRAWN"),
+        (lambda cluster: cluster.suppress("large"), "WITHDRAWN"),
+        (lambda cluster: cluster.remove_framework("large"), "WITHDRAWN"),
+        (lambda cluster: cluster.role("large", limit="cpus:2"), "UNQUALIFIED"),
+    ],
+)
+def test_a_hold_ends_when_its_demand_does_and_the_room_is_used_again(cancel, outcome):
+    cluster = small_stream()
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(35)
+    cancel(cluster)
+    cluster.advance(0.25)
+    assert (cluster.outcomes(), cluster.running("small")) == ([outcome], 8)
+
+
+@pytest.mark.parametrize("options", [{"shape": "cpus:9"}, {"shape": "cpus:8", "where": ["id=b"]}, {"shape": "fpga:1"}])
+def test_demand_that_can_never_fit_holds_nothing(options):
+    cluster = small_stream()
+    cluster.want("large", count=1, **options)
+    cluster.advance(200)
+    assert (cluster.began, cluster.reasons("large")[0] in ("FITS_NO_AGENT", "CONSTRAINT")) == ([], True)
+
+
+def test_demand_that_its_limit_rules_out_holds_nothing():
+    cluster = small_stream()
+    cluster.role("large", limit="cpus:7")
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(200)
+    assert cluster.began == []
+
+
+def test_demand_that_fits_and_is_only_behind_holds_nothing():
+    cluster = BusyCluster(a="cpus:9")
+    cluster.want("rich", "cpus:1", 8)
+    cluster.want("poor", "cpus:1", seconds=10)
+    cluster.want("rich", "cpus:1", 1, name="more")
+    cluster.advance(200)
+    assert (cluster.began, cluster.running("rich")) == ([], 8)
+
+
+def test_in_one_role_only_the_first_in_line_gets_a_hold():
+    cluster = small_stream(role="team")
+    cluster.want("team", "cpus:8", 1, name="behind the stream")
+    cluster.advance(100)
+    assert cluster.began == []
+    cluster.want("team", "cpus:8", 1, framework="newcomer")
+    assert cluster.advance(100, until=lambda: cluster.outcomes() == ["SERVED"]) <= 40.25
+    assert cluster.began[0].hold.framework_id == "newcomer"
+
+
+def test_a_hold_keeps_only_what_its_task_needs():
+    cluster = BusyCluster(a="cpus:8;gpus:2")
+    cluster.want("one", "gpus:1", 1)
+    cluster.want("large", "cpus:1;gpus:2", 1)
+    cluster.advance(31)
+    cluster.want("other", "cpus:1")
+    assert (cluster.holds()[0].held, cluster.running("other")) == ({"cpus": 1000, "gpus": 1000}, 7)
+
+
+def test_a_hold_that_runs_out_gives_way_for_longer_each_time_and_tries_another_agent():
+    cluster = BusyCluster({"hold_for_seconds": 100}, a="cpus:8", b="cpus:8")
+    cluster.want("service", "cpus:5", 2)
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(1100)
+    assert [(round(each.hold.since), each.hold.agent_id) for each in cluster.began] == [
+        (30, "a"),
+        (230, "b"),
+        (530, "a"),
+        (1030, "b"),
+    ]
+
+
+def test_holds_are_few():
+    cluster = BusyCluster(**{f"a{number}": "cpus:8" for number in range(25)})
+    cluster.want("service", "cpus:5", 25)
+    for number in range(6):
+        cluster.want(f"large{number}", "cpus:8", 10)
+    cluster.advance(31)
+    assert [hold.role for hold in cluster.holds()] == ["large0", "large1"]
+
+
+def test_room_that_appears_elsewhere_serves_a_hold_although_that_fills_the_limit():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("large", limit="cpus:8")
+    cluster.want("service", "cpus:1", 1)
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(31)
+    cluster.agent("b", "cpus:8")
+    cluster.settle()
+    assert (cluster.running("large"), cluster.holds()) == (1, [])
+
+
+def test_a_hold_takes_nothing_that_is_owed_to_a_guarantee():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.want("service", "cpus:1", 1)
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(31)
+    cluster.role("owed", guarantee="cpus:3")
+    cluster.want("owed", "cpus:1", 3)
+    assert (cluster.running("owed"), cluster.holds()[0].held) == (3, {"cpus": 4000})
+
+
+def test_a_hold_gathers_reservations_and_ports():
+    cluster = BusyCluster(a="cpus:4;cpus(eng):4;ports:[1-8]")
+    small_stream(cluster, role="eng/small", ports=1)
+    cluster.want("eng/large", "cpus:7;ports:[8-8]", 1, ports=6)
+    assert wait_for(cluster, "eng/large") <= 40.25
+
+
+def test_preemptible_tasks_borrow_held_room_and_give_it_back_at_once():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.want("slow", "cpus:2", 1, seconds=100)
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(31)
+    cluster.want("slow", "cpus:2", 0)
+    cluster.want("firm", "cpus:1")
+    cluster.want("filler", "cpus:1", preemptible=True)
+    cluster.advance(1)
+    assert (cluster.running("filler"), cluster.running("firm")) == (6, 0)
+    assert 32 + wait_for(cluster, "large") <= 100.25 + GRACE_SECONDS
+    assert [each.cause for each in cluster.evictions] == [HoldCause.LARGE_TASK] * 6
+
+
+def test_a_framework_that_declines_what_was_held_waits_ever_longer():
+    cluster = small_stream()
+    cluster.want("large", "cpus:8", 1, declines=True)
+    cluster.advance(2000)
+    assert len(cluster.began) <= 7
+    assert cluster.running("small") == 8
+
+
+def test_nothing_is_due_when_nothing_waits():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.want("small", "cpus:1", 3)
+    cluster.advance(1)
+    assert cluster.next_review == float("inf")
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_in_a_full_cluster_with_slow_turnover_holds_do_not_upset_the_shares(seed):
+    cluster = BusyCluster(**{f"a{number}": "cpus:1" for number in range(20)})
+    cluster.role("poor", weight=3)
+    cluster.want("rich", "cpus:1")
+    cluster.want("poor", "cpus:1")
+    for task in random.Random(seed).sample(list(cluster.tasks), 15):
+        cluster.advance(50)
+        cluster.end(task)
+    cluster.settle()
+    assert cluster.running() == {"rich": 5, "poor": 15}
+
+
+def test_an_agent_whose_tasks_turn_over_is_held_rather_than_one_that_lacks_little_for_ever():
+    cluster = BusyCluster(a="cpus:8", b="cpus:8")
+    cluster.want("service", "cpus:1", 1)
+    small_stream(cluster, where=["id=b"])
+    cluster.want("large", "cpus:8", 1)
+    assert wait_for(cluster, "large") <= 40.25
+
+
+def test_a_hold_that_has_gathered_nothing_gives_way_to_a_role_that_is_further_behind():
+    cluster = BusyCluster(a="cpus:8", b="cpus:8")
+    cluster.want("service", "cpus:1", where=["id=a"])
+    cluster.advance(31)
+    assert [hold.role for hold in cluster.holds()] == ["service"]
+    small_stream(cluster, where=["id=b"])
+    cluster.want("large", "cpus:8", 1)
+    assert wait_for(cluster, "large") <= 40.25
