@@ -69,6 +69,14 @@ def test_a_bad_launch_id_starts_nothing(core, launch_id):
     assert [effect.state for effect in feed(core, launch)] == [TaskState.ERROR]
 
 
+def test_the_cause_that_the_master_gives_for_a_kill_is_in_both_updates(core):
+    feed(core, launch_of("a"), ProcessStarted("a"))
+    killing, _ = feed(core, KillLaunch("a", 10, TaskReason.EVICTED, "evicted for eng"))
+    *_, killed = feed(core, kill("a", 1), ProcessEnded("a", Exited(exit_code=0, killed=True)))
+    assert (killing.message, killed.message) == ("evicted for eng", "evicted for eng; exited with 0")
+    assert (killed.state, killed.reason) == (TaskState.KILLED, TaskReason.EVICTED)
+
+
 def test_a_repeated_kill_only_brings_the_deadline_forward(core):
     feed(core, launch_of("a"), ProcessStarted("a"), kill("a", 10))
     assert feed(core, kill("a", 8), now=3) == []

@@ -14,6 +14,8 @@ from evenhand.model import (
     Principal,
     Resources,
     RoleChange,
+    ShardChanged,
+    ShardSpec,
     TaskSpec,
     TaskState,
     TokenKind,
@@ -241,3 +243,16 @@ async def test_a_change_that_was_never_sent_is_not_in_doubt(rig):
         with pytest.raises(EvenhandError) as failure:
             await operator.set_role("eng", weight=2)
     assert str(failure.value) == f"no master answers at {rig.config.master}"
+
+
+async def test_shards_are_set_listed_and_told_to_their_members(rig, operator):
+    spec = ShardSpec("quick", frameworks=["member"], min_agents=2)
+    [status] = await operator.set_shards([spec])
+    assert (status.spec, status.version, list(status.agents), status.shortfall) == (spec, 1, ["agent-1"], 1)
+    for wrong, field in [([spec, spec], "shards[1].name"), (spec, "specs")]:
+        with pytest.raises(EvenhandError) as refusal:
+            await operator.set_shards(wrong)
+        assert (refusal.value.code, refusal.value.field) == (ErrorCode.INVALID, field)
+    assert await operator.list_shards() == [status]
+    async with Framework("member", master=rig.config) as framework:
+        assert await anext(framework) == ShardChanged("quick", 1, ("agent-1",), (), complete=True)

@@ -16,6 +16,7 @@ from evenhand.model import (
     ReasonKind,
     Rescinded,
     Resources,
+    ShardChanged,
     TaskReason,
     TaskSpec,
     TaskState,
@@ -401,3 +402,17 @@ def test_a_reason_that_went_stale_unread_is_dropped(session, happen, left):
     happen(session)
     answer_all(session)
     assert unread_reasons(session) == list(map(waiting, left))
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "shown"),
+    [
+        ((["a", "b"], ["c", "d"]), (["c", "e"], ["a", "f"]), (("b", "e"), ("d", "f"))),
+        ((["a", "b"], [], True), (["c"], ["a"]), (("b", "c"), (), True)),
+        ((["a"], ["b"]), (("c",), (), True), (("c",), (), True)),
+    ],
+)
+def test_unread_changes_to_a_shard_become_one(session, first, second, shown):
+    other = ShardChanged("other", 9, ("z",), ())
+    receive(session, other, ShardChanged("quick", 1, *first), ShardChanged("quick", 2, *second))
+    assert list(iter(session.next_event, None)) == [other, ShardChanged("quick", 2, *shown)]

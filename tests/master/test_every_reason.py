@@ -2,13 +2,25 @@
 
 import asyncio
 import contextlib
+import dataclasses
 
 import pytest
 
 from evenhand.agent import Agent
 from evenhand.client import Framework, Operator
 from evenhand.master import Master, MasterSettings
-from evenhand.model import Constraint, Demand, Offer, ReasonKind, Resources, TaskSpec
+from evenhand.model import (
+    Constraint,
+    Demand,
+    Offer,
+    ReasonKind,
+    Resources,
+    ShardSpec,
+    TaskReason,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+)
 from tests.waiting import eventually
 
 PATIENT = MasterSettings(offer_timeout_seconds=600, rescind_after_seconds=600)
@@ -16,45 +28,50 @@ PATIENT = MasterSettings(offer_timeout_seconds=600, rescind_after_seconds=600)
 
 class Stage:
     def __init__(self, folder, stack):
-        self._folder, self._stack = folder, stack
+        self.folder, self.stack = folder, stack
         self.master = None
 
     async def start_master(self, settings=PATIENT):
         port = 0 if self.master is None else int(self.master.address.rpartition(":")[2])
         if self.master is not None:
             await self.master.stop()
-        self.master = await self._stack.enter_async_context(
-            Master(self._folder / "master", port=port, settings=settings)
-        )
-        self.operator = await self._stack.enter_async_context(Operator(self.master.config))
+        self.master = await self.stack.enter_async_context(Master(self.folder / "master", port=port, settings=settings))
+        self.operator = await self.stack.enter_async_context(Operator(self.master.config))
 
     async def agent(self, name="a1", resources="cpus:2"):
-        agent = Agent(self.master.agent_config, self._folder / name, resources=resources, agent_id=name, gpu_devices=[])
+        agent = Agent(self.master.agent_config, self.folder / name, resources=resources, agent_id=name, gpu_devices=[])
         running = asyncio.create_task(agent.run())
 
         async def stop(keep_tasks=False):
             agent.stop(keep_tasks=keep_tasks)
             await running
 
-        self._stack.push_async_callback(stop)
+        self.stack.push_async_callback(stop)
         await agent.wait_registered()
         return stop
 
-    async def ask(self, cpus=1, *, name="waiter", role="eng/web", where=(), **options):
+    async def ask(self, cpus=1, *, name="waiter", role="eng/web", where=(), preemptible=False, **options):
         framework = Framework(name, roles=[role], master=self.master.config, **options)
-        await self._stack.enter_async_context(framework)
-        await framework.request([Demand("work", Resources.of(cpus=cpus), 1, constraints=map(Constraint.parse, where))])
+        await self.stack.enter_async_context(framework)
+        constraints = map(Constraint.parse, where)
+        await framework.request([Demand("work", Resources.of(cpus=cpus), 1, 0, constraints, preemptible)])
         return framework
 
-    async def occupy(self, cpus, name="hog", role="eng/hog", **options):
+    async def occupy(self, cpus, name="hog", role="eng/hog", command=("sleep", "600"), **options):
         framework = await self.ask(cpus, name=name, role=role, **options)
-        await framework.accept(await offer_to(framework), [TaskSpec(name, ["sleep", "600"])])
+        await framework.accept(await offer_to(framework), [TaskSpec(name, command)])
         return framework
 
 
 async def offer_to(framework):
     async for event in framework:
         if isinstance(event, Offer):
+            return event
+
+
+async def update_to(framework, state):
+    async for event in framework:
+        if isinstance(event, TaskUpdate) and event.state is state:
             return event
 
 
@@ -167,6 +184,57 @@ async def agent_away(stage):
 async def disconnected(stage):
     async with Framework("waiter", master=stage.master.config, keep_tasks=True):
         pass
+
+
+async def outside_shard(stage):
+    await stage.agent()
+    await stage.operator.set_shards([ShardSpec("quick", ["eng"], max_agents=0)])
+    await stage.ask()
+    return "1 agent is outside its shard 'quick'"
+
+
+async def holding(stage, name="waiter"):
+    await stage.start_master(dataclasses.replace(PATIENT, hold_after_seconds=0))
+    await stage.agent()
+    await stage.occupy(1)
+    await stage.ask(2, name=name, role="ops")
+    return "room on agent a1 is held for it (1 of 2 cpus so far)"
+
+
+async def held(stage):
+    await holding(stage, "large")
+    await eventually(stage.operator.list_holds)
+    await stage.ask()
+    return "held for framework 'large' in role ops"
+
+
+async def evicting(stage):
+    await stage.agent()
+    await stage.operator.set_role("eng/web", guarantee="cpus:2")
+    ready = stage.folder / "ready"
+    await stage.occupy(2, role="batch", preemptible=True, command=f"trap '' TERM; touch {ready}; sleep 600")
+    await eventually(ready.exists)
+    await stage.ask()
+    stage.stack.push_async_callback(stage.operator.kill_task, "hog", grace_seconds=0)
+    return "preemptible tasks on agent a1 are being evicted for it"
+
+
+async def test_an_evicted_process_ends_and_its_framework_is_told_why(tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        stage = Stage(tmp_path, stack)
+        await stage.start_master()
+        stop = await stage.agent()
+        await stage.operator.set_role("eng/web", guarantee="cpus:2")
+        victim = await stage.occupy(2, role="batch", preemptible=True)
+        await update_to(victim, TaskState.RUNNING)
+        # Only the agent's record then says that the task is preemptible.
+        await stop(keep_tasks=True)
+        await stage.start_master()
+        await stage.agent()
+        assert (await offer_to(await stage.ask())).resources == Resources.of(cpus=1)
+        ending = await update_to(victim, TaskState.KILLED)
+        cause = "evicted for framework 'waiter' in role eng/web, which is below its guarantee"
+        assert (ending.reason, ending.message) == (TaskReason.EVICTED, f"{cause}; ended by signal 15")
 
 
 # READY lasts only until the next allocation, and OTHER is a newer master's.

@@ -22,7 +22,7 @@ GUARDED = {
 }
 ANYONE = {"Authenticate", "Reflection"}
 READING = ANYONE | {"GetCluster", "ListRoles", "ListAgents", "ListFrameworks", "ListOffers", "ListTasks", "ReadLog"}
-READING |= {"Explain", "ReadEvents", "FindService"}
+READING |= {"Explain", "ReadEvents", "FindService", "ListHolds", "ListShards"}
 SCHEDULING = READING | {"Schedule", "KillTask", "TeardownFramework"}
 USER = {"kind": "TOKEN_KIND_USER", "roles": ["*"], "user": "nobody"}
 

@@ -21,7 +21,7 @@ from evenhand.model import (
     calls,
     parse_amounts,
 )
-from tests.master.driver import ADMIN, task
+from tests.master.driver import ADMIN, Driver, task
 
 TWO_CPUS = Resources.of(cpus=2)
 
@@ -256,11 +256,12 @@ def test_the_longest_waiting_come_first_and_the_rest_are_counted(driver):
     assert answer.waiting[0].since == driver.now - 5
 
 
-def test_a_framework_is_told_once_for_each_change_of_cause_and_then_the_master_rests(driver):
+def test_a_framework_is_told_once_for_each_change_of_cause_and_then_the_master_rests():
     def told():
         driver.advance(5)
         return [each.reasons[0].kind.value for each in framework.take(Waiting)]
 
+    driver = Driver(hold_for_seconds=0)
     framework = driver.framework(role="eng", demand=1)
     assert (told(), told()) == (["no_agents"], [])
     limit(driver, "eng", "cpus:0")

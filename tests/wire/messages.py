@@ -94,6 +94,7 @@ demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | 
     count=maybe(counts),
     ports=counts,
     constraints=few(values.constraints),
+    preemptible=flags,
 )
 demand_statuses = st.builds(model.DemandStatus, words, st.none(), st.none(), flags) | every_field(
     model.DemandStatus, id=words, count=counts, open=counts, fits_no_agent=flags
@@ -122,6 +123,7 @@ offers = every_field(
     reserved=by(roles, plain_resources),
     attributes=by(words, words),
     entries=by(words, counts),
+    preemptible=flags,
 )
 closings = every_field(events.Closed, error=errors)
 
@@ -165,7 +167,7 @@ reasons = every_field(
     until=maybe(times),
     enough=maybe(large),
     agent_id=text,
-    **dict.fromkeys(("role", "framework_id", "constraint", "resource", "message", "remedy"), text),
+    **dict.fromkeys(("role", "framework_id", "constraint", "resource", "message", "remedy", "shard"), text),
     **dict.fromkeys(("needed", "held", "bound"), large),
     **dict.fromkeys(("share", "rival_share"), st.floats(0, 1)),
 )
@@ -216,6 +218,9 @@ EVENTS = {
     model.TaskUpdate: updates,
     events.Reconciled: every_field(events.Reconciled, call_id=large),
     model.DrainNotice: every_field(model.DrainNotice, agent_id=words, deadline=maybe(times)),
+    model.ShardChanged: every_field(
+        model.ShardChanged, shard=words, version=large, added=few(words), removed=few(words), complete=flags
+    ),
     events.Closed: closings,
 }
 
@@ -233,6 +238,7 @@ launches = every_field(
     framework_owner=words,
     seal=st.binary(),
     room=text,
+    preemptible=flags,
 )
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
 REPORTS = {
@@ -263,7 +269,11 @@ ORDERS = {
     agent_messages.Registered: every_field(agent_messages.Registered, term=terms),
     agent_messages.Launch: launches,
     agent_messages.KillLaunch: every_field(
-        agent_messages.KillLaunch, launch_id=words, grace_seconds=seconds, reason=st.sampled_from(model.TaskReason)
+        agent_messages.KillLaunch,
+        launch_id=words,
+        grace_seconds=seconds,
+        reason=st.sampled_from(model.TaskReason),
+        message=text,
     ),
     agent_messages.Forget: every_field(agent_messages.Forget, launch_id=words),
     agent_messages.ReadLog: every_field(
@@ -281,7 +291,7 @@ ORDERS = {
 
 _holdings = {"used": amounts, "offered": amounts}
 _role_demands = every_field(
-    model.RoleDemand, role=roles, suppressed=flags, entries=maybe(few(st.tuples(demands, demand_statuses)))
+    model.RoleDemand, role=roles, shard=text, suppressed=flags, entries=maybe(few(st.tuples(demands, demand_statuses)))
 )
 _principals = (
     st.builds(model.Principal, words, st.sampled_from(model.TokenKind).filter(lambda kind: kind.name != "USER"))
@@ -332,6 +342,7 @@ OPERATOR_MESSAGES = {
         connected=flags,
         tasks=counts,
         drain_deadline=maybe(times),
+        shard=text,
         **_holdings,
     ),
     "framework": every_field(
@@ -355,8 +366,38 @@ OPERATOR_MESSAGES = {
         resources=resources,
         launched_at=times,
         owner=words,
+        preemptible=flags,
+    ),
+    "hold": every_field(
+        model.HoldStatus,
+        role=roles,
+        demand=demands,
+        cause=st.sampled_from(model.HoldCause),
+        held=amounts,
+        since=times,
+        until=times,
+        evicting=counts,
+        **dict.fromkeys(("framework_id", "framework_name", "agent_id"), words),
     ),
     "offer": every_field(
         model.OfferStatus, offer=offers, framework_id=words, framework_name=words, made_at=times, expires_at=times
     ),
 }
+
+shard_statuses = every_field(
+    model.ShardStatus,
+    spec=every_field(
+        model.ShardSpec,
+        name=words,
+        roles=few(roles),
+        frameworks=few(words),
+        utilization=st.tuples(st.floats(0, 1), st.floats(0, 1)).map(sorted),
+        prefer_warm=flags,
+        min_agents=st.integers(0, 1),
+        max_agents=maybe(st.integers(1, 9)),
+        mode=st.sampled_from(model.ShardMode),
+    ),
+    version=large,
+    agents=by(words, text),
+    shortfall=counts,
+)

@@ -7,8 +7,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenhand.model import EvenhandError, agent_messages, calls, events
-from evenhand.wire import agent, operator, reasons, scheduler
-from tests.wire.messages import CALLS, EVENTS, OPERATOR_MESSAGES, ORDERS, REASON_MESSAGES, REPORTS, large
+from evenhand.wire import agent, operator, reasons, scheduler, shards
+from tests.wire.messages import (
+    CALLS,
+    EVENTS,
+    OPERATOR_MESSAGES,
+    ORDERS,
+    REASON_MESSAGES,
+    REPORTS,
+    large,
+    shard_statuses,
+)
 
 # There are many kinds of message, and most have few fields.
 some_examples = settings(max_examples=max(40, settings().max_examples // 10))
@@ -91,6 +100,12 @@ def test_explanations_and_events(name, data):
     value = data.draw(REASON_MESSAGES[name])
     write, read = getattr(reasons, f"write_{name}"), getattr(reasons, f"read_{name}")
     assert comparable(read(sent(write(value)))) == comparable(value)
+
+
+@some_examples
+@given(shard_statuses)
+def test_shards(status):
+    assert shards.read_shard(sent(shards.write_shard(status))) == status
 
 
 def test_a_batch_keeps_its_order():

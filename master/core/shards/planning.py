@@ -46,8 +46,7 @@ class Planner:
         candidates: dict[str, ShardCandidate] = {}
 
         def describe(agent: AgentRecord) -> None:
-            if not agent.removed:
-                candidates[agent.spec.id] = self._candidate(agent)
+            candidates[agent.spec.id] = self._candidate(agent)
 
         yield from in_slices(agents, _AGENTS_PER_SLICE, describe)
         before = set(book.specs)

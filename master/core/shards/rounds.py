@@ -22,8 +22,8 @@ _EVERY_SECONDS = 60.0
 _AFTER_LOAD_SECONDS = 1.0
 _STORE_AGAIN_SECONDS = 5.0
 _REST_SECONDS = 0.2
-# A round takes about 10 microseconds per agent, so this keeps rounds to a twentieth of the master's time.
-_REST_SECONDS_PER_AGENT = 0.0002
+# A round takes about 15 microseconds per agent, so this keeps rounds to a twentieth of the master's time.
+_REST_SECONDS_PER_AGENT = 0.0003
 _PER_SLICE = 100
 _OUT_OF_REACH = "the agent is no longer in the framework's shard"
 
