@@ -10,6 +10,7 @@ from evenhand.model import (
     DemandStatus,
     Explanation,
     FrameworkStatus,
+    HoldStatus,
     OfferStatus,
     Principal,
     Reason,
@@ -17,6 +18,7 @@ from evenhand.model import (
     RoleDemand,
     RolePolicy,
     RoleStatus,
+    ShardStatus,
     TaskStatus,
     TokenStatus,
     Waiting,
@@ -64,6 +66,7 @@ def agent_json(agent: AgentStatus) -> JsonObject:
         "offered": _amounts(agent.offered),
         "tasks": agent.tasks,
         "drain_deadline": agent.drain_deadline,
+        "shard": agent.shard or None,
     }
 
 
@@ -101,6 +104,7 @@ def task_json(task: TaskStatus) -> JsonObject:
         "launched_at": task.launched_at,
         "updated_at": task.update.time,
         "owner": task.owner,
+        "preemptible": task.preemptible,
     }
 
 
@@ -117,6 +121,40 @@ def offer_json(status: OfferStatus) -> JsonObject:
         "entries": dict(sorted(status.offer.entries.items())),
         "made_at": status.made_at,
         "expires_at": status.expires_at,
+        "preemptible": status.offer.preemptible,
+    }
+
+
+def shard_json(shard: ShardStatus) -> JsonObject:
+    spec = shard.spec
+    return {
+        "name": spec.name,
+        "version": shard.version,
+        "agents": sorted(shard.agents),
+        "reasons": dict(sorted(shard.agents.items())),
+        "shortfall": shard.shortfall,
+        "roles": list(spec.roles),
+        "frameworks": list(spec.frameworks),
+        "utilization": list(spec.utilization),
+        "prefer_warm": spec.prefer_warm,
+        "min_agents": spec.min_agents,
+        "max_agents": spec.max_agents,
+        "mode": spec.mode.value,
+    }
+
+
+def hold_json(hold: HoldStatus) -> JsonObject:
+    return {
+        "framework_id": hold.framework_id,
+        "framework_name": hold.framework_name,
+        "role": hold.role,
+        "agent_id": hold.agent_id,
+        "cause": hold.cause.value,
+        "demand": _demand(hold.demand),
+        "held": _amounts(hold.held),
+        "evicting": hold.evicting,
+        "since": hold.since,
+        "until": hold.until,
     }
 
 
@@ -200,12 +238,14 @@ def reason_json(reason: Reason) -> JsonObject:
         "share": reason.share,
         "rival_share": reason.rival_share,
         "until": reason.until,
+        "shard": reason.shard or None,
+        "agent_id": reason.agent_id or None,
     }
 
 
 def _role_demand(demand: RoleDemand) -> JsonObject:
     entries = None if demand.entries is None else [_entry(*entry) for entry in demand.entries]
-    return {"role": demand.role, "suppressed": demand.suppressed, "entries": entries}
+    return {"role": demand.role, "suppressed": demand.suppressed, "entries": entries, "shard": demand.shard or None}
 
 
 def _entry(demand: Demand, status: DemandStatus) -> JsonObject:
@@ -219,6 +259,7 @@ def _demand(demand: Demand) -> JsonObject:
         "ports": demand.ports,
         "constraints": [str(constraint) for constraint in demand.constraints],
         "count": demand.count,
+        "preemptible": demand.preemptible,
     }
 
 

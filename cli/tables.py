@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from evenhand.cli.text import printable
+from evenhand.cli.text import ABSENT, printable
 
 # Folding costs about a millisecond a row.
 _MAX_FOLDED_ROWS = 1000
@@ -20,13 +20,22 @@ def print_table(
     *,
     right: Collection[str] = (),
     whole: Collection[str] = (),
+    optional: Collection[str] = (),
     clip_last: bool = False,
 ) -> None:
     """Columns named in `right` hold numbers. Those in `whole` hold ids to copy, so others are folded first.
 
+    Those in `optional` are left out if no row has a value.
     With `clip_last`, a terminal shows only as much of the last column as there is room for.
     """
     lines = [list(headers), *([printable(cell) for cell in row] for row in rows)]
+    unused = {
+        index
+        for index, header in enumerate(headers)
+        if header in optional and all(line[index] == ABSENT for line in lines[1:])
+    }
+    lines = [[cell for index, cell in enumerate(line) if index not in unused] for line in lines]
+    headers = lines[0]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     on_terminal = sys.stdout.isatty()
     room = shutil.get_terminal_size().columns if on_terminal else _USUAL_WIDTH

@@ -33,6 +33,9 @@ EnvFlag = Annotated[
     list[str] | None, typer.Option("--env", metavar="NAME=VALUE", help="Set a variable; NAME alone passes on yours.")
 ]
 CountFlag = Annotated[int, typer.Option("--count", metavar="N", min=1, max=MAX_COUNT, help="How many copies to run.")]
+PreemptibleFlag = Annotated[
+    bool, typer.Option("--preemptible", help="May borrow others' idle room; a copy that is evicted runs again.")
+]
 
 _DEFAULT_SIZE = {"cpus": "1", "mem": "128"}
 

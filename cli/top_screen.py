@@ -73,4 +73,4 @@ async def _take_picture(operator: Operator, height: int | None) -> Picture:
     entries = 0 if height is None else min(height // LINES_PER_ENTRY, _MOST_ENTRIES)
     cluster, roles = await operator.cluster(), await operator.list_roles()
     (why,) = await operator.why(max_entries=entries)
-    return Picture(time.time(), cluster, roles, why)
+    return Picture(time.time(), cluster, roles, why, await operator.list_shards(), await operator.list_holds())

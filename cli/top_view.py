@@ -10,7 +10,7 @@ from rich.text import Text
 
 from evenhand.cli.text import ABSENT, printable
 from evenhand.cli.why_text import headline, left_out, sentence
-from evenhand.model import ClusterStatus, Explanation, RoleStatus, Waiting
+from evenhand.model import ClusterStatus, Explanation, HoldStatus, RoleStatus, ShardStatus, Waiting
 from evenhand.model.amounts import display_order
 from evenhand.model.phrases import amount_of, counted, percent, short_amount
 
@@ -28,6 +28,8 @@ class Picture:
     cluster: ClusterStatus
     roles: Sequence[RoleStatus]
     why: Explanation
+    shards: Sequence[ShardStatus] = ()
+    holds: Sequence[HoldStatus] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +59,7 @@ class TopView:
     ascii_only: bool
 
     def lines(self, picture: Picture, trouble: str = "") -> list[Text]:
-        heading = [self._title(picture), _plain(trouble, "bold red")]
+        heading = [self._title(picture), *_policies(picture), _plain(trouble, "bold red")]
         roles, entries = len(picture.roles), len(picture.why.waiting)
         role_room, waiting_room = 1 + roles, 2 + LINES_PER_ENTRY * entries
         if self.height is not None:
@@ -131,6 +133,23 @@ class TopView:
         reasons = printable(" ".join(map(sentence, waiting.reasons)))
         pieces = textwrap.wrap(reasons, max(1, self.width - 2)) if wrap else [reasons]
         return [_plain(headline(waiting, now)), *(Text(f"  {piece}", "yellow") for piece in pieces)]
+
+
+def _policies(picture: Picture) -> list[Text]:
+    """A line for shards and one for holds, if there are any. What matters most is first, as lines may be cropped."""
+    lines = []
+    if picture.shards:
+        shared = max(0, picture.cluster.agents - sum(len(shard.agents) for shard in picture.shards))
+        sizes = (
+            f"{shard.spec.name} {len(shard.agents)}" + (f" ({shard.shortfall} short)" if shard.shortfall else "")
+            for shard in sorted(picture.shards, key=lambda shard: not shard.shortfall)
+        )
+        is_amiss = not shared or any(shard.shortfall for shard in picture.shards)
+        lines.append(_plain(f"Agents by shard: shared pool {shared}, {', '.join(sizes)}", "yellow" if is_amiss else ""))
+    if picture.holds:
+        holds = (f"{hold.agent_id} for {hold.framework_name or hold.framework_id!r}" for hold in picture.holds)
+        lines.append(_plain(f"Room is held on {', '.join(holds)}"))
+    return lines
 
 
 def _fitting(roles: Sequence[RoleStatus], room: int) -> list[RoleStatus]:

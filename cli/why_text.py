@@ -21,6 +21,8 @@ _RULED_OUT = {
     ReasonKind.FRAGMENTED: "too full",
     ReasonKind.CLUSTER_FULL: "too full",
     ReasonKind.AGENT_AWAY: "not connected",
+    ReasonKind.OUTSIDE_SHARD: "out of reach because of shards",
+    ReasonKind.HELD: "held for another task",
 }
 
 
@@ -108,7 +110,8 @@ def _wish(demand: Demand | None) -> str:
         return f"any offer{where}"
     ports = demand.ports + demand.shape.ports.size
     size = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * ports} if ports else {})})
-    return f"{'tasks' if demand.count is None else counted(demand.count, 'task')} of {size}{where}"
+    noun = "preemptible task" if demand.preemptible else "task"
+    return f"{noun + 's' if demand.count is None else counted(demand.count, noun)} of {size}{where}"
 
 
 def _census(waiting: Waiting) -> str:

@@ -12,6 +12,8 @@ NAMES = (
     "framework",
     "agent",
     "offer",
+    "shard",
+    "hold",
     "token",
     "serve",
     "backup",

@@ -20,7 +20,7 @@ AgentName = Annotated[str, typer.Argument(metavar="AGENT", help="Its id, or a ho
 
 _RESOURCES = ("cpus", "mem", "gpus")
 _ABSENT_STATES = (AgentState.AWAITED, AgentState.UNREACHABLE)
-_HEADERS = ("ID", "HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "GPUS", "ATTRIBUTES")
+_HEADERS = ("ID", "HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "GPUS", "SHARD", "ATTRIBUTES")
 
 
 @app.command("list")
@@ -30,7 +30,8 @@ def list_agents(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     if as_json:
         print_json([agent_json(agent) for agent in agents])
     else:
-        print_table(_HEADERS, map(_row, agents), right=("TASKS", "CPUS", "MEM", "GPUS"), whole=("ID",))
+        numbers = ("TASKS", "CPUS", "MEM", "GPUS")
+        print_table(_HEADERS, map(_row, agents), right=numbers, whole=("ID",), optional=("SHARD",))
 
 
 @app.command("drain")
@@ -80,4 +81,12 @@ def _row(agent: AgentStatus) -> list[str]:
     ]
     state = agent.state.value if agent.connected or agent.state in _ABSENT_STATES else "disconnected"
     attributes = ";".join(f"{name}:{value}" for name, value in sorted(agent.spec.attributes.items()))
-    return [agent.spec.id, agent.spec.hostname, state, str(agent.tasks), *usage, attributes or ABSENT]
+    return [
+        agent.spec.id,
+        agent.spec.hostname,
+        state,
+        str(agent.tasks),
+        *usage,
+        agent.shard or ABSENT,
+        attributes or ABSENT,
+    ]

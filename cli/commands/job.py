@@ -73,6 +73,7 @@ def submit_job(
     where: task_flags.WhereFlag = None,
     env: task_flags.EnvFlag = None,
     count: task_flags.CountFlag = 1,
+    preemptible: task_flags.PreemptibleFlag = False,
     cwd: Annotated[
         str | None, typer.Option(metavar="DIR", help="Where it starts.  [default: an empty sandbox]")
     ] = None,
@@ -104,6 +105,7 @@ def submit_job(
             retries=retries,
             time_limit_seconds=0 if time_limit is None else parse_duration("--time-limit", time_limit),
             priority=priority,
+            preemptible=preemptible,
         )
         raise typer.Exit(call_jobs(master, lambda jobs: _submit(jobs, spec, wait_until, as_json)))
 

@@ -31,6 +31,7 @@ def run(
     where: task_flags.WhereFlag = None,
     env: task_flags.EnvFlag = None,
     count: task_flags.CountFlag = 1,
+    preemptible: task_flags.PreemptibleFlag = False,
     master: MasterFlag = None,
 ) -> None:
     """Run a command on the cluster and exit with its status."""
@@ -51,6 +52,7 @@ def run(
                 name=name,
                 constraints=constraints,
                 count=count,
+                preemptible=preemptible,
                 env=variables,
                 master=config,
                 stdout=sys.stdout.buffer,

@@ -11,6 +11,7 @@ import typer
 from evenhand.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES, Agent
 from evenhand.agent.open_files import raise_open_file_limit
 from evenhand.agent.shell import MIN_LOG_BYTES
+from evenhand.cli import policy_flags
 from evenhand.cli.agent_process import AgentProcess
 from evenhand.cli.http_port import HttpPort
 from evenhand.cli.joining import complete_joining, given_joining, with_clients_config
@@ -95,6 +96,10 @@ def serve_master(
             metavar="TEXT", help="The least in a classic offer; repeat for alternatives.  [default: cpus:0.01;mem:32]"
         ),
     ] = None,
+    hold_after: policy_flags.HoldAfterFlag = policy_flags.HOLD_AFTER,
+    hold_for: policy_flags.HoldForFlag = policy_flags.HOLD_FOR,
+    min_runtime: policy_flags.MinRuntimeFlag = policy_flags.MIN_RUNTIME,
+    shard_dwell: policy_flags.ShardDwellFlag = policy_flags.SHARD_DWELL,
     log_format: LogFormatFlag = "text",
 ) -> None:
     """Run a master until Ctrl-C. Tasks outlive it."""
@@ -106,7 +111,8 @@ def serve_master(
         raise invalid("--lease-seconds", "is for masters that share a store: add --store etcd://HOST:PORT")
     hosts = [host, *_hosts_told_to_others(advertise, masters)]
     folder = (folder or default_folder()).expanduser().absolute()
-    settings = _master_settings(offer_timeout, agent_timeout, max_call_rate, min_offer)
+    policies = policy_flags.read_settings(hold_after, hold_for, min_runtime, shard_dwell)
+    settings = _master_settings(policies, offer_timeout, agent_timeout, max_call_rate, min_offer)
     if insecure and not is_loopback(host):
         warn("warning: without TLS, whoever can watch the network can take a token and run commands on every agent")
     tune_process()
@@ -242,15 +248,22 @@ def _hosts_told_to_others(advertise: str, masters: str) -> list[str]:
 
 
 def _master_settings(
-    offer_timeout: float, agent_timeout: float, max_call_rate: int, min_offer: list[str] | None
+    policies: MasterSettings,
+    offer_timeout: float,
+    agent_timeout: float,
+    max_call_rate: int,
+    min_offer: list[str] | None,
 ) -> MasterSettings:
     with naming_flags(
         offer_timeout_seconds="--offer-timeout",
         agent_timeout_seconds="--agent-timeout",
         max_calls_per_second="--max-call-rate",
     ):
-        settings = MasterSettings(
-            offer_timeout_seconds=offer_timeout, agent_timeout_seconds=agent_timeout, max_calls_per_second=max_call_rate
+        settings = dataclasses.replace(
+            policies,
+            offer_timeout_seconds=offer_timeout,
+            agent_timeout_seconds=agent_timeout,
+            max_calls_per_second=max_call_rate,
         )
     if not min_offer:
         return settings

@@ -11,7 +11,7 @@ from evenhand.cli.json_output import print_json, task_json
 from evenhand.cli.log_output import StderrFlag, print_log
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
-from evenhand.cli.text import say
+from evenhand.cli.text import ABSENT, say
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
 from evenhand.model.phrases import duration
@@ -22,7 +22,7 @@ TaskName = Annotated[
     str, typer.Argument(metavar="TASK", help="Its launch id, or a task id that only one framework uses.")
 ]
 
-_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE", "AGE", "COMMAND")
+_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE", "PREEMPTIBLE", "AGE", "COMMAND")
 
 
 @app.command("list")
@@ -42,7 +42,14 @@ def list_tasks(
     if as_json:
         print_json([task_json(task) for task in tasks])
     else:
-        print_table(_HEADERS, map(_row, tasks), right=("AGE",), whole=("LAUNCH", "STATE"), clip_last=True)
+        print_table(
+            _HEADERS,
+            map(_row, tasks),
+            right=("AGE",),
+            whole=("LAUNCH", "STATE"),
+            optional=("PREEMPTIBLE",),
+            clip_last=True,
+        )
 
 
 @app.command("logs")
@@ -88,6 +95,7 @@ def _row(task: TaskStatus) -> list[str]:
         task.role,
         update.agent_id,
         _state(update),
+        "yes" if task.preemptible else ABSENT,
         age,
         shlex.join(task.command),
     ]
@@ -96,6 +104,8 @@ def _row(task: TaskStatus) -> list[str]:
 def _state(update: TaskUpdate) -> str:
     if update.reason is TaskReason.OUT_OF_MEMORY:
         return f"{update.state.value}(oom)"
+    if update.reason is TaskReason.EVICTED:
+        return f"{update.state.value}(evicted)"
     if update.state is TaskState.FAILED and update.exit_code is not None:
         return f"failed({update.exit_code})"
     return update.state.value

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from evenhand.cli import policy_flags
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.http_port import HttpPort
 from evenhand.cli.jobs.orphans import warn_of_orphans
@@ -52,11 +53,16 @@ def up(
     attributes: AttributesFlag = None,
     tls: Annotated[bool, typer.Option("--tls", help="Use TLS, so that no local user can pose as the master.")] = False,
     no_jobs: Annotated[bool, typer.Option("--no-jobs", help="Do not start the jobs framework.")] = False,
+    hold_after: policy_flags.HoldAfterFlag = policy_flags.HOLD_AFTER,
+    hold_for: policy_flags.HoldForFlag = policy_flags.HOLD_FOR,
+    min_runtime: policy_flags.MinRuntimeFlag = policy_flags.MIN_RUNTIME,
+    shard_dwell: policy_flags.ShardDwellFlag = policy_flags.SHARD_DWELL,
     log_format: LogFormatFlag = "text",
 ) -> None:
     """Run a whole cluster on this machine until Ctrl-C."""
     # Text is for a person, who wants the greeting to stay in view. JSON is for a program, which wants the events.
     log_to_stderr(logging.INFO if log_format == "json" else logging.WARNING, log_format)
+    settings = policy_flags.read_settings(hold_after, hold_for, min_runtime, shard_dwell)
     tune_process()
 
     async def serve_on(chosen_http_port: int | None) -> None:
@@ -69,6 +75,7 @@ def up(
             http_port=chosen_http_port,
             tls=tls,
             jobs=not no_jobs,
+            settings=settings,
         )
         await _run_until_stopped(cluster, has_jobs=not no_jobs)
 

@@ -33,6 +33,7 @@ def details_json(details: JobDetails) -> JsonObject:
         **job_json(details.status),
         "command": command if isinstance(command, str) else list(command),
         "resources": resources_json(details.spec.resources),
+        "preemptible": details.spec.preemptible,
         "instances": [_instance(instance) for instance in details.instances],
     }
 

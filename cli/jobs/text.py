@@ -115,7 +115,7 @@ def print_details(details: JobDetails, text: WhyText) -> None:
     say(summary(job))
     say(f"Role:     {job.role}, for {job.owner}, submitted {duration(time.time() - job.submitted_at)} ago")
     say(f"Command:  {spec.command if isinstance(spec.command, str) else shlex.join(spec.command)}")
-    say(f"Size:     {short_amounts(spec.resources.scalars)}")
+    say(f"Size:     {short_amounts(spec.resources.scalars)}{', preemptible' if spec.preemptible else ''}")
     if update := job.update:
         say(f"Update {update.id} ({_versions(update)}): {update_line(update)}")
         if command := failed_task_logs(job):

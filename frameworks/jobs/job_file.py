@@ -246,6 +246,7 @@ _JOB = {
     "retries": _Key(_whole),
     "time_limit": _Key(_seconds, "time_limit_seconds"),
     "priority": _Key(_whole),
+    "preemptible": _Key(_switch),
     "health": _Key(_health),
     "update": _Key(_update),
 }

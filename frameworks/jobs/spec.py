@@ -38,7 +38,7 @@ class JobKind(enum.Enum):
     SERVICE = "service"
 
 
-_TASK_SETTINGS = ("command", "role", "resources", "ports", "env", "cwd", "grace_seconds", "health")
+_TASK_SETTINGS = ("command", "role", "resources", "ports", "env", "cwd", "grace_seconds", "health", "preemptible")
 _ONLY_FOR = {
     JobKind.SERVICE: ("health", "max_per_agent", "update"),
     JobKind.BATCH: ("retries", "time_limit_seconds", "priority"),
@@ -84,7 +84,8 @@ class JobSpec:
     """A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments.
 
     A batch job whose `name` is empty is given one. `health`, `max_per_agent` and `update` are for services, and
-    `retries`, `time_limit_seconds` and `priority` for batch jobs. For the limit and the maximum, 0 means none.
+    `retries`, `time_limit_seconds`, `priority` and `preemptible` for batch jobs. For the limit and the maximum, 0
+    means none.
     """
 
     name: str
@@ -106,6 +107,7 @@ class JobSpec:
     retries: int = 0
     time_limit_seconds: float = 0.0
     priority: int = 0
+    preemptible: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, JobKind):
@@ -139,9 +141,11 @@ class JobSpec:
         for name, text in (("resources", str(self.resources)), ("constraints", "".join(map(str, self.constraints)))):
             if len(text.encode()) > _MAX_DEMAND_BYTES:
                 raise invalid(name, f"are longer than the maximum of {_MAX_DEMAND_BYTES} bytes")
-        check_entries([Demand("job", self.resources, 1, self.ports, self.constraints)])
+        check_entries([Demand("job", self.resources, 1, self.ports, self.constraints, self.preemptible)])
 
     def _check_service(self) -> None:
+        if self.preemptible:
+            raise invalid("preemptible", "is for the kind batch: evictions would not keep to a service's min_available")
         check_count("instances", self.instances, MAX_SERVICE_INSTANCES)
         check_count("max_per_agent", self.max_per_agent, MAX_SERVICE_INSTANCES)
         ports = self.ports + self.resources.ports.size

@@ -30,6 +30,7 @@ async def run_command(
     name: str | None = None,
     constraints: Sequence[Constraint] = (),
     count: int = 1,
+    preemptible: bool = False,
     env: Mapping[str, str] | None = None,
     master: str | ClientConfig | None = None,
     stdout: BinaryIO,
@@ -37,6 +38,8 @@ async def run_command(
     stop: asyncio.Event | None = None,
 ) -> int:
     """Runs `count` copies of the command, streams their output, and returns the first status that is not 0.
+
+    A `preemptible` copy that is evicted runs again from the start, and its status does not count.
 
     Setting `stop` kills them and gives 130; closing `stdout` kills them and gives 141. It raises EvenhandError for
     bad input, if no master answers at the start, if the token does not allow the role or is revoked, and if an
@@ -47,7 +50,7 @@ async def run_command(
     name = _default_name(command) if name is None else name
     config = find_config(master)
     framework = Framework(name, roles=[role], master=config)
-    demand = Demand("copies", resources, count, ports, constraints)
+    demand = Demand("copies", resources, count, ports, constraints, preemptible)
     task = TaskSpec(name[:_LONGEST_TASK_ID], command, env=env or {}, demand_id=demand.id, grace_seconds=_GRACE_SECONDS)
     async with contextlib.AsyncExitStack() as stack:
         out = stack.enter_context(Sink(stdout))

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ from evenhand.frameworks.run.notes import Notes
 from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
 from evenhand.frameworks.run.wait_notice import WaitNotice
-from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, TaskSpec, TaskState, TaskUpdate, Waiting
+from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
 
 INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
 
@@ -52,6 +52,9 @@ class Copies:
         self._several = demand.count != 1
         self._unlaunched = range(demand.count or 0)
         self._dropped: deque[int] = deque()
+        self._evictions: Counter[int] = Counter()
+        # Evicted copies that run again once their output is written, so that the two runs' lines do not mix.
+        self._returning = 0
         self._live: dict[str, _Copy] = {}
         self._relays: set[Relay] = set()
         self._closings: set[asyncio.Task[None]] = set()
@@ -129,6 +132,8 @@ class Copies:
         else:
             index, self._unlaunched = self._unlaunched[0], self._unlaunched[1:]
         task_id = f"{self._task.id}-{index}" if self._several else self._task.id
+        if evictions := self._evictions[index]:
+            task_id += f".{evictions + 1}"
         self._live[task_id] = _Copy(index)
         return dataclasses.replace(self._task, id=task_id, env={**self._task.env, INDEX_VARIABLE: str(index)})
 
@@ -150,7 +155,11 @@ class Copies:
         del self._live[update.task_id]
         self._wait_notice.note_progress()
         if update.state is not TaskState.DROPPED:
-            self.status = self.status or exit_status(update)
+            if update.reason is TaskReason.EVICTED:
+                self._evictions[copy.index] += 1
+                self._returning += 1
+            else:
+                self.status = self.status or exit_status(update)
             # Once a task's end is acknowledged, a restarted master can no longer find its output.
             self._framework.hold(update)
             self._unrelayed += 1
@@ -162,7 +171,7 @@ class Copies:
         self._check_all_ended()
 
     def _check_all_ended(self) -> None:
-        if not self._live and not self._waiting:
+        if not self._live and not self._waiting and (self._stopping or not self._returning):
             self._all_ended.set()
 
     async def _close(self, copy: _Copy, update: TaskUpdate) -> None:
@@ -171,18 +180,28 @@ class Copies:
             fault = await copy.relay.finish(_LAST_OUTPUT_SECONDS if agent_is_gone(update) else None)
             self._relays.discard(copy.relay)
         self._framework.release(update)
-        self._notes.explain_ending(update)
+        was_evicted = update.reason is TaskReason.EVICTED
+        self._notes.explain_ending(update, runs_again=was_evicted and not self._stopping)
         if fault:
-            self.status = self.status or 1
+            self.status = self.status or int(not was_evicted)
             self._err.note(f"some output of {update.task_id} could not be read: {fault}")
         # Last lines and notes are only queued so far, and a stalled reader would let them pile up.
         await asyncio.gather(self._out.write(b""), self._err.write(b""))
         self._unrelayed -= 1
+        if was_evicted:
+            await self._requeue(copy)
         if self._paused and self._waiting and self._unrelayed <= _MAX_UNRELAYED // 2:
             self._paused = False
             # If the framework has ended, the scheduling loop reports why.
             with contextlib.suppress(EvenhandError):
                 await _patiently(self._framework.unsuppress)
+
+    async def _requeue(self, copy: _Copy) -> None:
+        self._returning -= 1
+        if not self._stopping:
+            self._dropped.append(copy.index)
+            with contextlib.suppress(EvenhandError):
+                await _patiently(self._request)
 
 
 async def _patiently(call: Callable[[], Awaitable[_Result]]) -> _Result:

@@ -2,6 +2,7 @@
 
 import signal
 
+from evenhand.frameworks.evictions import eviction_in_words
 from evenhand.model import TaskReason, TaskState, TaskUpdate
 
 SIGNALED = 128
@@ -32,6 +33,8 @@ def explanation(update: TaskUpdate) -> str:
         return ""
     if update.reason is TaskReason.OUT_OF_MEMORY:
         return f"{update.task_id} {update.message or 'ran out of memory'}: raise --mem"
+    if update.reason is TaskReason.EVICTED:
+        return f"{update.task_id} was {eviction_in_words(update.message)}"
     if update.state is TaskState.KILLED:
         return f"{update.task_id} was killed {_KILLERS.get(update.reason, 'by the cluster')}"
     if update.reason is TaskReason.SIGNALED:

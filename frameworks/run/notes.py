@@ -24,10 +24,10 @@ class Notes:
             if update.reason is not TaskReason.AGENT_REMOVED:
                 self._err.note(f"agent {agent} is back")
 
-    def explain_ending(self, update: TaskUpdate) -> None:
+    def explain_ending(self, update: TaskUpdate, *, runs_again: bool) -> None:
         if was_refused(update):
             if update.message in self._refusals:
                 return
             self._refusals.add(update.message)
         if line := explanation(update):
-            self._err.note(line)
+            self._err.note(f"{line}; it will run again" if runs_again else line)

@@ -208,3 +208,11 @@ def test_durations():
     assert {text: parse_duration("t", text) for text in seconds} == seconds
     for text in ("", "s", "1h30", "30m1h", "1m1m", "-1s", "1w", "1,5s", "1M", "inf"):
         assert "is not a time" in str(refusal(parse_duration, "t", text))
+
+
+def test_only_a_batch_job_can_be_preemptible(tmp_path):
+    file = tmp_path / "job.toml"
+    file.write_text(LEAST + 'preemptible = true\nkind = "batch"')
+    assert read_job_file(file).preemptible
+    file.write_text(LEAST + "preemptible = true")
+    assert f"{file}: preemptible: is for the kind batch" in str(refusal(read_job_file, file))

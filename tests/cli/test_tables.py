@@ -58,3 +58,8 @@ def test_short_amounts(name, thousandths, text):
 
 def test_small_figures_are_not_shown_as_nothing_or_negative():
     assert (percent(0), percent(0.001), duration(-1), duration(90), duration(7200)) == ("0%", "<1%", "0s", "90s", "2h")
+
+
+def test_an_optional_column_appears_only_when_a_row_has_a_value(capsys):
+    print_table(("A", "B", "C"), [("-", "-", "-"), ("-", "-", "x")], optional=("B", "C"))
+    assert capsys.readouterr().out == "A  C\n-  -\n-  x\n"

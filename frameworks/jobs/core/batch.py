@@ -7,6 +7,7 @@ import dataclasses
 import heapq
 from collections import Counter
 
+from evenhand.frameworks.evictions import eviction_in_words
 from evenhand.frameworks.jobs.core.job import Ending, Job, Shared, delay_after, how_it_ended
 from evenhand.frameworks.jobs.core.lines import Want
 from evenhand.frameworks.jobs.core.records import Attempt, Instance, JobRecord
@@ -70,7 +71,8 @@ class Batch(Job):
         spec = self.spec
         if self.outcomes.total() == spec.instances:
             self.end(JobState.FINISHED if self.outcomes[InstanceState.FINISHED] == spec.instances else JobState.FAILED)
-        want = Want("batch", spec.role, -spec.priority, spec.resources, spec.ports, tuple(spec.constraints))
+        where = tuple(spec.constraints)
+        want = Want("batch", spec.role, -spec.priority, spec.resources, spec.ports, where, preemptible=spec.preemptible)
         return {want: self.queued} if self.queued else {}
 
     def _end_delays(self) -> None:
@@ -110,6 +112,8 @@ class Batch(Job):
         instance.message = how_it_ended(attempt)
         if self.record.killed or ending is Ending.KILLED_BY_HAND:
             instance.outcome = InstanceState.KILLED
+        elif ending is Ending.EVICTED and not attempt.at_fault:
+            instance.message = f"task {attempt.task_id} was {eviction_in_words(attempt.message)}"
         elif attempt.at_fault or ending is not Ending.LOST:
             if attempt.at_fault:
                 limit = self.spec.time_limit_seconds

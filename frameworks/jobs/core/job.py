@@ -28,6 +28,8 @@ class Ending(enum.Enum):
     # The master would refuse it again.
     REFUSED = enum.auto()
     KILLED_BY_HAND = enum.auto()
+    # It had borrowed room, and that was needed.
+    EVICTED = enum.auto()
     # Through no fault of its own.
     LOST = enum.auto()
 
@@ -210,6 +212,8 @@ def _ending_of(update: TaskUpdate) -> Ending:
             return Ending.REFUSED
         case TaskState.KILLED, TaskReason.KILLED_BY_OPERATOR:
             return Ending.KILLED_BY_HAND
+        case TaskState.KILLED, TaskReason.EVICTED:
+            return Ending.EVICTED
         case TaskState.FAILED, _:
             return Ending.FAILED
     return Ending.LOST

@@ -27,6 +27,7 @@ class Want:
     constraints: tuple[Constraint, ...]
     # It is only what a new version needs beyond the old one, on that one's agent.
     is_growth: bool = False
+    preemptible: bool = False
     # Agent ids. They change with each launch, and the line stays the same.
     avoided: tuple[str, ...] = field(default=(), compare=False)
 
@@ -87,7 +88,7 @@ class Lines:
             line.left_out = len(entries) >= MAX_ENTRIES
             if not line.left_out:
                 want, count = line.want, to_ask_for(min(line.total, MAX_COUNT))
-                entry = Demand(line.id, want.shape, count, want.ports, tuple(_constraints(want)))
+                entry = Demand(line.id, want.shape, count, want.ports, tuple(_constraints(want)), want.preemptible)
                 line.left_out = len(patterns.union(patterns_in(entry))) > MAX_PATTERNS
                 if not line.left_out:
                     patterns.update(patterns_in(entry))

@@ -333,6 +333,7 @@ class JobSpec(_message.Message):
     RETRIES_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the cluster: up to 63 letters, digits and "_.-". A batch job without one is given one."""
     kind: Global___JobKind.ValueType
@@ -359,6 +360,8 @@ class JobSpec(_message.Message):
     """Batch: a run that takes longer is killed, and has failed. 0: no limit."""
     priority: _builtins.int
     """Batch: within a role, higher goes first."""
+    preemptible: _builtins.bool
+    """Batch: its tasks may borrow idle room. One that is evicted runs again, and spends no retry."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. Give this or `shell`."""
@@ -405,10 +408,11 @@ class JobSpec(_message.Message):
         retries: _builtins.int = ...,
         time_limit_seconds: _builtins.float = ...,
         priority: _builtins.int = ...,
+        preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "_instances", b"_instances", "_launch_rate", b"_launch_rate", "grace_seconds", b"grace_seconds", "health", b"health", "instances", b"instances", "launch_rate", b"launch_rate", "resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "_instances", b"_instances", "_launch_rate", b"_launch_rate", "argv", b"argv", "constraints", b"constraints", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "instances", b"instances", "kind", b"kind", "launch_rate", b"launch_rate", "max_per_agent", b"max_per_agent", "name", b"name", "ports", b"ports", "priority", b"priority", "resources", b"resources", "retries", b"retries", "role", b"role", "shell", b"shell", "time_limit_seconds", b"time_limit_seconds", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "_instances", b"_instances", "_launch_rate", b"_launch_rate", "argv", b"argv", "constraints", b"constraints", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "instances", b"instances", "kind", b"kind", "launch_rate", b"launch_rate", "max_per_agent", b"max_per_agent", "name", b"name", "ports", b"ports", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "retries", b"retries", "role", b"role", "shell", b"shell", "time_limit_seconds", b"time_limit_seconds", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015

@@ -1,0 +1,46 @@
+"""`evenhand hold`."""
+
+import time
+
+import typer
+
+from evenhand.cli.calling import call_master
+from evenhand.cli.json_output import hold_json, print_json
+from evenhand.cli.options import JsonFlag, MasterFlag
+from evenhand.cli.tables import print_table
+from evenhand.cli.text import ABSENT
+from evenhand.model import HoldStatus
+from evenhand.model.amounts import display_order
+from evenhand.model.phrases import duration, short_amount
+
+app = typer.Typer(name="hold", help="See the room that is set aside for waiting tasks.")
+
+_HEADERS = ("AGENT", "FRAMEWORK", "ROLE", "CAUSE", "AGE", "LEFT", "EVICTING", "HELD")
+
+
+@app.command("list")
+def list_holds(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
+    """Show each hold, with its resources as held/needed."""
+    holds = call_master(master, lambda operator: operator.list_holds())
+    if as_json:
+        print_json([hold_json(hold) for hold in holds])
+    else:
+        print_table(_HEADERS, map(_row, holds), right=("AGE", "LEFT", "EVICTING"), whole=("AGENT",))
+
+
+def _row(hold: HoldStatus) -> list[str]:
+    now, needed = time.time(), hold.demand.shape.scalars if hold.demand.shape else {}
+    progress = (
+        f"{name}:{short_amount(name, hold.held.get(name, 0))}/{short_amount(name, needed[name])}"
+        for name in sorted(needed, key=display_order)
+    )
+    return [
+        hold.agent_id,
+        hold.framework_name or hold.framework_id,
+        hold.role,
+        hold.cause.value,
+        duration(now - hold.since),
+        duration(max(0, hold.until - now)),
+        str(hold.evicting or ABSENT),
+        " ".join(progress) or ABSENT,
+    ]
