@@ -14,7 +14,7 @@ from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.records import Agent, Allocation, Entry, Role
 from evenhand.allocator.shares import is_below
 from evenhand.allocator.vectors import excess, overlap
-from evenhand.allocator.victims import Claim, Outlook
+from evenhand.allocator.victims import Claim, Outlook, path_of
 from evenhand.model.holds import HoldCause
 
 # The longest grace period that the master grants a victim, and time for the agent to report.
@@ -177,6 +177,8 @@ class _Search:
 
     def _plan(self, entry: Entry, claim: Claim) -> _Plan | None:
         ledger, client, scope = self._ledger, entry.client, entry.scope
+        if claim.cause is HoldCause.FAIR_SHARE and claim.would_pass_entitlement(path_of(client.role)[:1]):
+            return None
         if claim.cause is HoldCause.GUARANTEE:
             scope = Scope(scope.within, scope.withheld, ledger.reach.widened(client), scope.hidden)
         self._outlook.steps += 20 + 5 * len(ledger.preemptible_tasks)

@@ -62,11 +62,11 @@ class Claim:
         if self.cause is HoldCause.GUARANTEE:
             return overlap(self._owed_against(victim), self._need.vector)
         own, other = _branches(self._role, victim)
-        return (
-            bool(own)
-            and not any(is_below(*reversed(self._outlook.standing(node, self._need.vector))) for node in own)
-            and all(is_below(*reversed(self._outlook.standing(node))) for node in other)
-        )
+        is_ahead = all(is_below(*reversed(self._outlook.standing(node))) for node in other)
+        return bool(own) and is_ahead and not self.would_pass_entitlement(own)
+
+    def would_pass_entitlement(self, nodes: Iterable[Node[Client]]) -> bool:
+        return any(is_below(*reversed(self._outlook.standing(node, self._need.vector))) for node in nodes)
 
     def drawn_on(self, agent: Agent) -> Bundle | None:
         return self._ledger.codec.draw(self._free_on(agent), self._need, self._role.lineage)
