@@ -69,8 +69,6 @@ class Inquiry:
 
     def _absence(self, agent_id: str) -> ReasonKind:
         agent = self._cluster.agents[agent_id]
-        if agent.link is not None and agent.drain_deadline is None and self._cluster.shards.is_unassigned(agent_id):
-            return ReasonKind.OUTSIDE_SHARD
         return ReasonKind.AGENT_AWAY if agent.drain_deadline is None else ReasonKind.DRAINING
 
     def _with_unreachable_agents(self, waiting: Waiting) -> Waiting:

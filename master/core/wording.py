@@ -28,8 +28,9 @@ _Words = tuple[str, str]
 
 def worded(cluster: Cluster, reason: Reason, waiting: Waiting | None = None, own_framework_id: str = "") -> Reason:
     """`waiting` is what it is one reason of."""
-    words = (_quota_words(cluster, reason, waiting) or _room_words(reason, waiting)) if waiting else None
-    words = words or _claim_words(cluster, reason, waiting)
+    words = _claim_words(cluster, reason, waiting)
+    if waiting and not words:
+        words = _quota_words(cluster, reason, waiting) or _room_words(reason, waiting)
     message, remedy = words or _offer_words(cluster, reason, waiting.framework_id if waiting else own_framework_id)
     return dataclasses.replace(reason, message=message, remedy=remedy)
 
@@ -137,6 +138,9 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
     match reason.kind:
         case ReasonKind.OUTSIDE_SHARD:
             return _shard_words(cluster, reason, f"{agents} {'is' if reason.agents == 1 else 'are'}")
+        case ReasonKind.AGENT_AWAY if cluster.shards.is_unassigned(reason.agent_id):
+            if cluster.agents[reason.agent_id].link is not None:
+                return f"agent {reason.agent_id} has yet to be assigned to a shard or to the shared pool", ""
         case ReasonKind.HELD:
             claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
             remedy = "It is offered again when that task has started."

@@ -194,7 +194,7 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
         check_refused("hold GPU 4", gpu_devices=["7"])
         check_refused(f"ran on agent '{agent.spec.id}': keep that id", agent_id="another")
         for name, old, new, cause in [
-            ("records/a", b"version 2", b"version 3", "newer"),
+            ("records/a", b"version 3", b"version 4", "newer"),
             ("records/a", b'"4"', b'"7"', "damaged"),
             ("records/a", b"\n", b"\0", "damaged"),
             ("tasks/a/status", b"version 2", b"version 3", "newer"),
@@ -220,7 +220,7 @@ async def test_a_task_in_the_first_formats_is_adopted(master, agent, restart, tm
 
     async def downgrade():
         record, status = tmp_path / "work/records/a", tmp_path / "work/tasks/a/status"
-        entries = [record_store._read_entry(line) for line in journal.read(record, 2)]
+        entries = [record_store._read_entry(line) for line in journal.read(record, record_store.VERSION)]
         entries = [{name: value for name, value in entry.items() if name != "awaits"} for entry in entries]
         journal.create(record, 1, list(map(record_store._entry, entries)), 0, sync=False)
         status.write_bytes(status.read_bytes().replace(b"version 2", b"version 1"))

@@ -120,6 +120,7 @@ def test_a_new_agent_is_offered_to_nobody_until_it_is_assigned(driver):
     driver.agent("a2")
     assert offered(outsider) == offered(member) == []
     assert why(driver, "notebook").waiting[0].reasons[0].kind is ReasonKind.OUTSIDE_SHARD
+    assert "agent a1 has yet to be assigned" in why(driver, "batch").waiting[0].summary
     driver.advance(0.2)
     assert (offered(outsider), offered(member), outsider.take(Rescinded)) == (["a2"], ["a1"], [])
     assert member.take(ShardChanged) == [ShardChanged("quick", 1, (), (), True), ShardChanged("quick", 2, ("a1",), ())]
@@ -266,7 +267,10 @@ def test_a_large_handover_goes_in_slices_between_which_the_master_works(driver):
     core, sizes = driver.core, [0]
     core.journal.run(core.operations.set_shards([quick(max_agents=None)]))
     while core.has_slow_work or (writes := core.journal.take_writes()):
-        core.do_slow_work() if core.has_slow_work else core.journal.settle(*writes)
+        if core.has_slow_work:
+            core.do_slow_work()
+        else:
+            core.journal.settle(*writes)
         sizes.append(len(core.cluster.shards.places))
     assert sorted(set(sizes)) == list(range(0, 601, 100))
     assert [each.kind for each in events(driver)] == ["shard.configured", "shard.changed"]
