@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from evenhand.allocator.bundles import Bundle, Codec
+from evenhand.allocator.by_age import TasksByAge
 from evenhand.allocator.demand_book import DemandBook
 from evenhand.allocator.placement import Blocker, Placer
 from evenhand.allocator.pool import Pool
 from evenhand.allocator.quota import Quota
 from evenhand.allocator.ranking import Ranking
 from evenhand.allocator.reach import Reach
-from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant, Role
+from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant
 from evenhand.allocator.role_tree import RoleTree
 from evenhand.allocator.vectors import Vector
 from evenhand.allocator.waiting import Waiting
@@ -34,7 +35,7 @@ class Ledger:
         self.last_serial = 0
         # Not counting evictions.
         self.tasks_ended = 0
-        self.preemptible_tasks: dict[Role, dict[Allocation, None]] = {}
+        self.preemptible = TasksByAge()
         # Those of them that are being evicted.
         self.doomed_tasks: dict[Allocation, None] = {}
 
@@ -147,7 +148,7 @@ class Ledger:
         client.used_unreserved += bundle.vector
         if preemptible:
             client.used_preemptible += bundle.vector
-            self.preemptible_tasks.setdefault(client.role, {})[allocation] = None
+            self.preemptible.add(allocation)
         return allocation
 
     def grow_task(self, allocation: Allocation, growth: Bundle) -> None:
@@ -170,9 +171,7 @@ class Ledger:
         if allocation.preemptible:
             client.used_preemptible -= bundle.vector
             self.doomed_tasks.pop(allocation, None)
-            del self.preemptible_tasks[client.role][allocation]
-            if not self.preemptible_tasks[client.role]:
-                del self.preemptible_tasks[client.role]
+            self.preemptible.remove(allocation)
         self.give_back(client, agent, bundle, allocation.preemptible)
 
     def remove_if_empty(self, client: Client) -> None:

@@ -9,7 +9,7 @@ from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.reclaim import Reclaim
 from evenhand.allocator.records import Entry, Grant
 
-ENTRIES_PER_CLIENT = 100
+_ENTRIES_PER_CLIENT = 100
 
 _REST_SECONDS = 0.25
 # A step takes about a microsecond. Evictions are urgent, and may have a tenth of the time; the rest gets a fiftieth.
@@ -64,5 +64,5 @@ class Reviews:
         for client in clients if ledger.quota.usage_known else ():
             if client.enabled and client.requested and client.unfinished_entries:
                 shaped = (each for each in client.entries if each.want.need and each.offered < each.count)
-                entries += itertools.islice(shaped, ENTRIES_PER_CLIENT)
+                entries += itertools.islice(shaped, _ENTRIES_PER_CLIENT)
         return entries, len(clients)

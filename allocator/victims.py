@@ -1,18 +1,20 @@
 """Who may be evicted for one task, and the fewest and youngest of them that make room for it on one agent."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from evenhand.allocator.bundles import EMPTY, Bundle
+from evenhand.allocator.by_age import start_of
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.ranking import Node
 from evenhand.allocator.records import Agent, Allocation, Client, Entry, Role
 from evenhand.allocator.shares import is_below
 from evenhand.allocator.trial import Trial
-from evenhand.allocator.vectors import Vector, excess, fits, fraction_covered, lanes_of, overlap
+from evenhand.allocator.vectors import Vector, excess, fits, fraction_covered, lane_max, lanes_of, overlap
 from evenhand.model.holds import HoldCause
 
-_STEPS_PER_TRY = 20
+_STEPS_PER_CHANGE = 10
 # How many tasks on other agents are considered when only a limit or a guarantee is in the way.
 _FROM_ELSEWHERE = 256
 
@@ -42,7 +44,7 @@ class Outlook(Trial[Allocation]):
         return self._ranking.shares.dominant(self.held(node) + more), self._ranking.entitlement(node)
 
     def _change_held(self, role: Role, amount: Vector) -> None:
-        self.steps += _STEPS_PER_TRY // 2
+        self.steps += _STEPS_PER_CHANGE
         for node in path_of(role):
             self._held_changes[node] = self._held_changes.get(node, 0) + amount
 
@@ -77,6 +79,12 @@ class Claim:
             return drawn.vector - self._outlook.allowed(self._entry, drawn.vector)
         usable = self._free_on(agent).usable_by(self._role.lineage)
         return excess(self._need.vector, usable.total) or self._need.vector
+
+    def could_do_with(self, count: int, agent: Agent) -> bool:
+        """False only if no `count` victims there would make room. Much quicker than finding them."""
+        self._outlook.steps += len(agent.tasks) // 2
+        largest = functools.reduce(lane_max, {task.bundle.total for task in agent.tasks if task.preemptible}, 0)
+        return fits(self._need.vector, self._free_on(agent).total + count * largest)
 
     def victims_on(
         self, agent: Agent, is_eligible: Callable[[Allocation], bool], elsewhere: Iterable[Allocation] = ()
@@ -125,11 +133,12 @@ class Claim:
         """Takes whatever covers most of what is still short, which gives the fewest if one resource is."""
         left = [task for task in candidates if task not in self._outlook.returned]
         while (gap := self.shortfall(agent)) and not is_done():
-            self._outlook.steps += len(left)
-            left = [task for task in left if overlap(gap, task.bundle.total)]
-            if not left:
+            self._outlook.steps += len(left) // 4
+            covers = {size: fraction_covered(gap, size) for size in {task.bundle.total for task in left}}
+            self._outlook.steps += 3 * len(covers)
+            if not (most := max(covers.values(), default=0)):
                 return
-            task = max(left, key=lambda task: fraction_covered(gap, task.bundle.total))
+            task = next(task for task in left if covers[task.bundle.total] == most)
             left.remove(task)
             if self._try_to_take(task, contested):
                 victims.append(task)
@@ -194,7 +203,7 @@ def path_of(role: Role) -> list[Node[Client]]:
 
 def youngest_first(tasks: Iterable[Allocation]) -> list[Allocation]:
     """Of tasks that started together, the one that was booked last."""
-    return sorted(tasks, key=lambda task: task.started_at)[::-1]
+    return sorted(tasks, key=start_of)[::-1]
 
 
 def _branches(one: Role, other: Role) -> tuple[list[Node[Client]], list[Node[Client]]]:

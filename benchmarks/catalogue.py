@@ -5,7 +5,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks import cycles, explaining, failover, growth, jobs, placement, restart, sharding, whole_master
+from benchmarks import cycles, explaining, failover, growth, jobs, placement, restart, reviews, sharding, whole_master
 from benchmarks.measure import Figures, Run
 from evenhand.master import MasterSettings
 
@@ -64,6 +64,9 @@ BENCHMARKS = {
     "demand": Benchmark(placement.demand, (_at_least("placements_per_second", 50_000),)),
     "openb": Benchmark(placement.openb, (_at_most("cpu_seconds", 0.5),), context=("placed",)),
     "growth": Benchmark(growth.growth, (_at_most("worst_ratio", 1.5),)),
+    "reclaim": Benchmark(
+        reviews.reclaim, (_at_most("longest_review_ms", 100),), context=("median_review_ms", "reviews")
+    ),
     "shards": Benchmark(
         sharding.shards, (_at_most("worst_ms", 100),), context=("from_scratch_ms", "steady_ms", "all_loads_changed_ms")
     ),

@@ -2,7 +2,7 @@
 
 import pytest
 
-from evenhand.allocator import TaskRequest, reclaim
+from evenhand.allocator import TaskRequest, eviction_search
 from evenhand.model import EvenhandError, HoldCause
 from tests.allocator.busy_cluster import GRACE_SECONDS, BusyCluster
 from tests.allocator.rig import entry
@@ -224,7 +224,7 @@ def test_nothing_is_borrowed_or_evicted_while_usage_is_not_known():
 
 
 def test_a_search_that_is_cut_short_goes_on_where_it_was(monkeypatch):
-    monkeypatch.setattr(reclaim, "_STEPS_PER_REVIEW", 100)
+    monkeypatch.setattr(eviction_search, "_STEPS_PER_REVIEW", 100)
     cluster = BusyCluster(**{f"a{number}": "cpus:1" for number in range(200)}, large="cpus:2")
     borrow(cluster, "spot", "cpus:2", 1, name="old")
     cluster.advance(1)
