@@ -49,13 +49,10 @@ def apply_shards(
 async def _show(operator: Operator) -> None:
     shards, agents = await operator.list_shards(), await operator.list_agents()
     print_table(_HEADERS, map(_row, shards), right=("VERSION", "MIN", "MAX", "AGENTS"), whole=("NAME",))
+    if rows := [row for shard in shards for row in _rows_by_reason(shard)]:
+        say()
+        print_table(("SHARD", "AGENTS", "WHY EACH IS THERE"), rows, whole=("SHARD",))
     say()
-    for shard in shards:
-        by_reason = defaultdict(list)
-        for agent_id, reason in shard.agents.items():
-            by_reason[reason].append(agent_id)
-        for reason, agent_ids in sorted(by_reason.items()):
-            say(f"{shard.spec.name} has {_some(agent_ids)}: {reason}")
     _report_standing(shards, agents)
 
 
@@ -131,6 +128,13 @@ def _row(shard: ShardStatus) -> list[str]:
         str(len(shard.agents)),
         _members(spec) or ABSENT,
     ]
+
+
+def _rows_by_reason(shard: ShardStatus) -> list[list[str]]:
+    by_reason = defaultdict(list)
+    for agent_id, reason in shard.agents.items():
+        by_reason[reason].append(agent_id)
+    return [[shard.spec.name, _some(agent_ids), reason] for reason, agent_ids in sorted(by_reason.items())]
 
 
 def _members(spec: ShardSpec) -> str:

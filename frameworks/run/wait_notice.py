@@ -13,6 +13,7 @@ _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_NOTES = 5.0
 # To the user these are one cause, and on a busy cluster they follow each other all the time.
 _NO_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.IN_OFFER, ReasonKind.FAIR_SHARE)
+_ROOM_IS_COMING = (ReasonKind.HOLDING, ReasonKind.EVICTING)
 
 
 class WaitNotice:
@@ -55,7 +56,7 @@ class WaitNotice:
     def _is_news(self, waiting: Waiting) -> bool:
         kind = waiting.reasons[0].kind
         # A run suppresses its offers only while its own reader is slow.
-        is_own_doing = kind is ReasonKind.SUPPRESSED or (kind in _NO_ROOM and self._has_live_copies())
+        is_own_doing = kind is ReasonKind.SUPPRESSED or (kind in _NO_ROOM + _ROOM_IS_COMING and self._has_live_copies())
         return not is_own_doing and _cause(waiting) != self._told
 
     async def _worded(self, waiting: Waiting) -> str:

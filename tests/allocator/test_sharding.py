@@ -1,3 +1,4 @@
+import dataclasses
 import math
 import random
 
@@ -169,6 +170,15 @@ def test_any_assignment_is_within_bounds_final_and_blind_to_the_order_of_agents(
         assert assign(shards, again, NOW, dwell_seconds=dwell).owners == assignment.owners, seed
         if assignment.next_due == math.inf:
             assert assign(shards, again, NOW + 1000).owners == assignment.owners, seed
+
+
+def test_only_a_minimum_or_a_maximum_moves_an_agent_within_its_dwell_time():
+    for seed in range(200):
+        shards, agents = random_cluster(random.Random(seed))
+        unbounded = {each.name: dataclasses.replace(each, min_agents=0, max_agents=None) for each in shards}
+        owners = assign(list(unbounded.values()), agents, NOW).owners
+        dwelling = [each for each in agents if each.shard in unbounded and each.since > NOW - 30]
+        assert all(owners[each.id] == each.shard for each in dwelling), seed
 
 
 def launch(rng, agents, waiting, packs):

@@ -87,6 +87,7 @@ def test_an_agent_is_listed_drained_and_activated(user):
         "offered": {},
         "tasks": 1,
         "drain_deadline": None,
+        "shard": None,
     }
     assert user.output("agent", "list").split()[-6:] == ["active", "1", "1/4", "128Mi/4Gi", "0/1", "rack:01"]
     refusal = user.error("agent", "remove", "agent-2", status=1)

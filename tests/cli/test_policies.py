@@ -38,7 +38,7 @@ def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):
     )
     [shard] = shell.json("shard", "list")
     assert shard == shard | {"name": "quick", "version": 2, "agents": ["agent-1"], "shortfall": 0, "mode": "hard"}
-    assert f"quick has agent-1: {shard['reasons']['agent-1']}" in shell.output("shard", "list")
+    assert f"quick  agent-1  {shard['reasons']['agent-1']}" in shell.output("shard", "list")
 
     shell.start("run", "--role", "small", "--preemptible", "sleep", 600)
     [task] = wait_until(lambda: shell.ask(lambda operator: operator.list_tasks()))
