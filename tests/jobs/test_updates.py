@@ -222,7 +222,7 @@ def test_growing_from_2_to_5_with_room_for_3_rolls_forward_with_2_pending():
     status = rig.status()
     assert (status.update.summary, status.update.failed) == ("rolled forward, 2 pending", 0)
     assert (status.running, status.pending, status.waiting[0].demand.count) == (3, 2, 2)
-    assert "the cluster is full" in status.waiting[0].summary
+    assert "the cluster is full" in status.waiting[0].summary.lower()
     rig.add_machine(2)
     rig.settle()
     assert (rig.status().running, rig.status().update.summary, rig.status().waiting) == (5, "rolled forward", [])
