@@ -13,7 +13,7 @@ from evenhand.allocator.bundles import EMPTY
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.placement import cut_to
 from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant, Hold
-from evenhand.allocator.vectors import Vector
+from evenhand.allocator.vectors import Vector, fits
 from evenhand.model.holds import HoldCause, HoldStatus
 
 _FIRST_PENALTY_SECONDS = 30.0
@@ -133,17 +133,21 @@ class Holds:
         return in_order
 
     def take_part(self, hold: Hold) -> None:
-        """As much of the shape as is free and allowed."""
+        """As much of the shape as is free, and for a hold that merely waits, allowed.
+
+        Any other may be short only of a limit that its victims elsewhere will free, and must not lose its agent's room
+        meanwhile. It is offered nothing until the limit does allow it.
+        """
         ledger, entry = self._ledger, hold.entry
         shape, lineage, room = entry.want.shape, entry.client.role.lineage, self._room(hold)
         assert shape is not None
         usable = hold.agent.free.usable_by(lineage)
-        source = cut_to(usable, room)
+        source = cut_to(usable, room if hold.is_waiting else None)
         there = ledger.codec.unpack(source).flattened()
         part = shape - (shape - there)
         need = ledger.codec.need(part, min(entry.want.ports, (there.ports - part.ports).size))
         hold.kept = (need and ledger.codec.draw(source, need, lineage)) or EMPTY
-        hold.is_capped = source.vector != usable.vector
+        hold.is_capped = room is not None and not fits(usable.vector, room)
         if hold.kept.total:
             ledger.take(entry.client, hold.agent, hold.kept)
 

@@ -85,7 +85,8 @@ class CheckedCluster(BusyCluster):
             assert whole.contains(agent.total) and agent.total.contains(whole)
         assert not self.usage().offered
         for role in self.roles():
-            held = sum(hold.held.get("cpus", 0) for hold in self.holds() if is_within(hold.role, role.name))
+            holds = (hold for hold in self.holds() if hold.cause is HoldCause.LARGE_TASK and not hold.evicting)
+            held = sum(hold.held.get("cpus", 0) for hold in holds if is_within(hold.role, role.name))
             if not role.reserved and not is_within(role.name, "a"):
                 assert role.used.get("cpus", 0) + held <= role.policy.limit.get("cpus", math.inf)
         assert all(reason != "READY" for name, _ in self.work for reason in self.reasons(name))

@@ -180,8 +180,9 @@ def test_a_guarantee_under_a_limit_is_lent_and_reclaimed_across_agents():
     cluster.want("eng/web", "cpus:3", 1, where=["id=b"])
     cluster.advance(0.25)
     cluster.end(victims(cluster)[0])
+    cluster.want("other", "cpus:1", where=["id=b"])
     cluster.advance(600)
-    assert (cluster.running(), len(cluster.evictions)) == ({"eng/ci": 1, "eng/web": 1}, 3)
+    assert (cluster.running(), len(cluster.evictions)) == ({"eng/ci": 1, "eng/web": 1, "other": 37}, 3)
 
 
 def test_a_parents_guarantee_moves_nothing_between_its_children():
