@@ -13,7 +13,7 @@ _BORROWERS = 10
 
 
 def reclaim(run: Run) -> Figures:
-    """Ten roles fill 10,000 agents with preemptible tasks. Then 100 roles claim ten tasks of 4 CPUs each."""
+    """Ten roles fill 10,000 agents with preemptible tasks; 100 roles claim ten tasks of 4 CPUs each."""
     allocator, agents, owners = Allocator(), run.sized(10_000, 10), run.sized(100)
     for number in range(agents):
         allocator.add_agent(AgentSpec(f"a{number}", Resources.of(cpus=_TASKS_PER_AGENT, mem="1Ti")))
