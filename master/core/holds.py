@@ -69,7 +69,7 @@ class Holds:
             self._tasks.kill(task, TaskReason.EVICTED, message=why)
             self._record_victim(task, eviction, why)
         if victims:
-            cluster.stats.evictions[eviction.cause] += len(victims)
+            cluster.stats.count_evictions(eviction.cause, victims[0].launch.role, len(victims))
             # The claimant may not see another's tasks, so it gets an event that names none.
             loser, role = victims[0].framework, victims[0].launch.role
             tasks = f"{counted(len(victims), 'task')} of {loser} in role {role}"

@@ -8,6 +8,8 @@ from evenhand.allocator import HoldOutcome
 from evenhand.model.holds import HoldCause
 from evenhand.model.tasks import TaskState
 
+MOST_EVICTED_ROLES = 500
+
 
 class Histogram:
     """`counts` has one for each upper bound, and a last for what is above them all. They are not cumulative."""
@@ -33,6 +35,8 @@ class Stats:
     holds_ended: Counter[HoldOutcome] = field(default_factory=Counter)
     # Tasks that were told to make way.
     evictions: Counter[HoldCause] = field(default_factory=Counter)
+    # The same by their role. Users can invent roles, so only the first few get a count.
+    evictions_by_role: dict[str, Counter[HoldCause]] = field(default_factory=dict)
     # Agents that joined a shard, left one, or passed from one to another.
     shard_moves: int = 0
     # The time spent in one allocation cycle, without that of other work between its slices.
@@ -43,3 +47,8 @@ class Stats:
     offer_wait_seconds: Histogram = field(
         default_factory=lambda: Histogram(0.001, 0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600)
     )
+
+    def count_evictions(self, cause: HoldCause, role: str, tasks: int) -> None:
+        self.evictions[cause] += tasks
+        if role in self.evictions_by_role or len(self.evictions_by_role) < MOST_EVICTED_ROLES:
+            self.evictions_by_role.setdefault(role, Counter())[cause] += tasks

@@ -1,4 +1,4 @@
-"""Sorted, searchable lists of roles, agents, frameworks and tasks, from which pages are cut."""
+"""Sorted, searchable lists of roles, agents, shards, holds, frameworks and tasks, from which pages are cut."""
 
 import heapq
 import itertools
@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.web.steps import Work, listed
 from evenhand.model.access import Principal
-from evenhand.model.status import AgentState, AgentStatus, FrameworkStatus, RoleStatus
+from evenhand.model.holds import HoldStatus
+from evenhand.model.shards import ShardStatus
+from evenhand.model.status import AgentState, AgentStatus, FrameworkStatus, RoleStatus, TaskStatus
+from evenhand.model.tasks import TaskReason
 
 _Item = TypeVar("_Item")
 
@@ -34,7 +37,8 @@ def agent_index(core: MasterCore, order: str) -> Work[Index[str]]:
     def row(agent: AgentStatus) -> tuple[Any, str, str]:
         spec = agent.spec
         attributes = (f"{name}={value}" for name, value in spec.attributes.items())
-        text = " ".join([spec.id, spec.hostname, state_in_words(agent), *attributes]).casefold()
+        shard = [f"shard={agent.shard}"] if agent.shard else []
+        text = " ".join([spec.id, spec.hostname, state_in_words(agent), *shard, *attributes]).casefold()
         if order == "name":
             return spec.id, text, spec.id
         load = dominant_share(agent.used, spec.resources.flattened().scalars)
@@ -42,6 +46,24 @@ def agent_index(core: MasterCore, order: str) -> Work[Index[str]]:
 
     rows = yield from listed(row(agent) if agent else None for agent in core.views.agents())
     return (yield from _sorted(rows))
+
+
+def shard_index(core: MasterCore) -> Work[Index[ShardStatus]]:
+    def text(shard: ShardStatus) -> str:
+        spec = shard.spec
+        return " ".join([f"shard={spec.name}", spec.mode.value, *spec.roles, *spec.frameworks]).casefold()
+
+    return (yield from listed((text(shard), shard) for shard in core.views.shards()))
+
+
+def hold_index(holds: Sequence[HoldStatus]) -> Work[Index[tuple[int, HoldStatus]]]:
+    """Each with its place in the list."""
+
+    def text(hold: HoldStatus) -> str:
+        cause = hold.cause.value.replace("_", " ")
+        return " ".join([hold.framework_id, hold.framework_name, hold.role, hold.agent_id, cause]).casefold()
+
+    return (yield from listed((text(hold), (number, hold)) for number, hold in enumerate(holds)))
 
 
 def framework_index(core: MasterCore) -> Work[Index[tuple[FrameworkStatus, float]]]:
@@ -64,7 +86,7 @@ def task_index(core: MasterCore, caller: Principal, include_ended: bool) -> Work
     for task in core.views.tasks(caller, "", "", "", include_ended):
         if task is not None:
             update = task.update
-            names = (update.task_id, update.launch_id, update.state.value, update.agent_id)
+            names = (update.task_id, update.launch_id, update.state.value, update.agent_id, *marks_of(task))
             roles = itertools.accumulate(task.role.split("/"), "{}/{}".format)
             text = " ".join([*names, task.framework_id, task.framework_name, *roles, task.owner]).casefold()
             rows[update.launch_id] = -task.launched_at, text, update.launch_id
@@ -102,6 +124,10 @@ def dominant_share(used: Mapping[str, int], total: Mapping[str, int]) -> float:
 
 def state_in_words(agent: AgentStatus) -> str:
     return "disconnected" if agent.state is AgentState.ACTIVE and not agent.connected else agent.state.value
+
+
+def marks_of(task: TaskStatus) -> list[str]:
+    return ["preemptible"] * task.preemptible + ["evicted"] * (task.update.reason is TaskReason.EVICTED)
 
 
 def _sorted(rows: list[tuple[Any, str, _Item]]) -> Work[Index[_Item]]:

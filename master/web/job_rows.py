@@ -39,6 +39,7 @@ def full_row(answer: pb.GetJobResponse) -> Row:
     return _status_row(job) | {
         "command": command[:_COMMAND_CHARACTERS] + ("..." if len(command) > _COMMAND_CHARACTERS else ""),
         "resources": in_order(read_resources(spec.resources).flattened().scalars),
+        "preemptible": spec.preemptible,
         "has_check": spec.HasField("health"),
         "notes": job.notes[:_MOST_CAUSES],
         "waiting": [waiting_row(read_waiting(each)) for each in job.waiting[:_MOST_CAUSES] if each.reasons],

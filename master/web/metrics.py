@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +11,14 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from evenhand.allocator import HoldOutcome
 from evenhand.master.core.stats import Histogram
 from evenhand.master.engine import Engine
+from evenhand.master.web.claims import Amounts, Claims
 from evenhand.master.web.steps import Work
 from evenhand.model.amounts import SCALAR_NAMES
+from evenhand.model.holds import HoldCause
+from evenhand.model.shards import ShardStatus
 from evenhand.model.status import AgentState, RoleStatus
 from evenhand.model.tasks import TaskState
 from evenhand.v1 import operator_pb2 as pb
@@ -22,6 +27,9 @@ from evenhand.workqueue import Lane
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_ROLES = 500
 MOST_RESOURCES = 8
+
+_Kind = type[GaugeMetricFamily | CounterMetricFamily]
+_Samples = Iterator[tuple[list[str], float]]
 
 _SAMPLES_PER_STEP = 100
 # With how many of it make one of the master's own.
@@ -41,6 +49,15 @@ _ROLE_QUOTA: dict[str, tuple[str, Callable[[RoleStatus], Mapping[str, int]]]] = 
     "guarantee": ("What is kept for the role.", lambda role: role.policy.guarantee),
     "limit": ("The most that the role may hold. Absent if unlimited.", lambda role: role.policy.limit),
 }
+_ROLE_CLAIMS: dict[str, tuple[str, Callable[[Amounts], Mapping[str, int]]]] = {
+    "held": ("What holds have gathered for the role. Absent if none.", lambda amounts: amounts.held),
+    "preemptible": ("What the role's preemptible tasks hold. Absent if none.", lambda amounts: amounts.preemptible),
+}
+_SHARD_FIGURES: dict[str, tuple[str, Callable[[ShardStatus], int]]] = {
+    "agents": ("Agents in the shard.", lambda shard: len(shard.agents)),
+    "shortfall_agents": ("How many more its minimum asks for.", lambda shard: shard.shortfall),
+    "version": ("Rises whenever its agents change.", lambda shard: shard.version),
+}
 
 
 @dataclass(frozen=True)
@@ -49,6 +66,7 @@ class ClusterCollector(Collector):
     cluster: pb.GetClusterResponse
     roles: Iterable[RoleStatus]
     agents_by_state: Mapping[str, int]
+    claims: Claims
 
     def collect(self) -> Iterator[Metric]:
         """A family with many samples comes in several pieces, so that making each is a short step."""
@@ -64,6 +82,9 @@ class ClusterCollector(Collector):
         yield from self._of_cluster(resources[:MOST_RESOURCES])
         yield _by(GaugeMetricFamily, "labels_left_out", "Values that a label's cap leaves out.", "label", left_out)
         yield from _of_roles(shown, resources[:MOST_RESOURCES])
+        yield from self._of_claims(shown, resources[:MOST_RESOURCES])
+        yield from self._of_holds()
+        yield from self._of_shards()
 
     def _of_master(self) -> Iterator[Metric]:
         queue, stats = self.engine.queue, self.engine.core.cluster.stats
@@ -91,9 +112,44 @@ class ClusterCollector(Collector):
             ("capacity", "What all agents have.", cluster.total),
             ("used", "What tasks hold.", cluster.used),
             ("offered", "What offers hold.", cluster.offered),
+            ("held", "What holds have gathered.", self.claims.cluster.held),
+            ("preemptible", "What preemptible tasks hold.", self.claims.cluster.preemptible),
         ):
             samples = (_amount(each, amounts.get(each, 0)) for each in resources)
             yield from _gauge(f"cluster_{name}", text, ["resource", "unit"], samples)
+
+    def _of_claims(self, roles: Sequence[RoleStatus], resources: Sequence[str]) -> Iterator[Metric]:
+        for name, (text, amounts_of) in _ROLE_CLAIMS.items():
+            samples = (
+                _amount(resource, amount, role.name)
+                for role in roles
+                for resource in resources
+                if (amount := amounts_of(self.claims.of_role(role.name)).get(resource))
+            )
+            yield from _gauge(f"role_{name}", text, ["role", "resource", "unit"], samples)
+
+    def _of_holds(self) -> Iterator[Metric]:
+        stats, present = self.engine.core.cluster.stats, Counter(hold.cause for hold in self.claims.holds)
+        yield _by(GaugeMetricFamily, "holds", "Holds, by cause.", "cause", _by_cause(present))
+        yield _by(CounterMetricFamily, "holds_begun", "Holds that began.", "cause", _by_cause(stats.holds_begun))
+        ended = {outcome.value: stats.holds_ended[outcome] for outcome in HoldOutcome}
+        yield _by(CounterMetricFamily, "holds_ended", "Holds, by how they ended.", "outcome", ended)
+        yield _by(CounterMetricFamily, "evictions", "Tasks that were evicted.", "cause", _by_cause(stats.evictions))
+        samples = (
+            ([role, cause], float(tasks))
+            for role, counts in list(stats.evictions_by_role.items())
+            for cause, tasks in _by_cause(counts).items()
+        )
+        text = "Tasks of exactly this role that were evicted."
+        yield from _in_pieces(CounterMetricFamily, "role_evictions", text, ["role", "cause"], samples)
+
+    def _of_shards(self) -> Iterator[Metric]:
+        core = self.engine.core
+        shards, moves = core.views.shards(), core.cluster.stats.shard_moves
+        yield CounterMetricFamily("evenhand_shard_moves", "Agents that joined, left or changed their shard.", moves)
+        for name, (text, figure_of) in _SHARD_FIGURES.items():
+            samples = (([shard.spec.name], figure_of(shard)) for shard in shards)
+            yield from _gauge(f"shard_{name}", text, ["shard"], samples)
 
 
 @dataclass(frozen=True)
@@ -133,9 +189,17 @@ def _amount(resource: str, thousandths: int, *labels: str) -> tuple[list[str], f
     return [*labels, resource, unit], thousandths * size / 1000
 
 
-def _gauge(name: str, text: str, labels: list[str], samples: Iterator[tuple[list[str], float]]) -> Iterator[Metric]:
+def _by_cause(counts: Counter[HoldCause]) -> dict[str, int]:
+    return {cause.value: counts[cause] for cause in HoldCause}
+
+
+def _gauge(name: str, text: str, labels: list[str], samples: _Samples) -> Iterator[Metric]:
+    return _in_pieces(GaugeMetricFamily, name, text, labels, samples)
+
+
+def _in_pieces(kind: _Kind, name: str, text: str, labels: list[str], samples: _Samples) -> Iterator[Metric]:
     while True:
-        piece = GaugeMetricFamily(f"evenhand_{name}", text, labels=labels)
+        piece = kind(f"evenhand_{name}", text, labels=labels)
         for values, value in itertools.islice(samples, _SAMPLES_PER_STEP):
             piece.add_metric(values, value)
         yield piece
@@ -143,9 +207,7 @@ def _gauge(name: str, text: str, labels: list[str], samples: Iterator[tuple[list
             return
 
 
-def _by(
-    kind: type[GaugeMetricFamily | CounterMetricFamily], name: str, text: str, label: str, values: Mapping[str, float]
-) -> Metric:
+def _by(kind: _Kind, name: str, text: str, label: str, values: Mapping[str, float]) -> Metric:
     family = kind(f"evenhand_{name}", text, labels=[label])
     for key, value in values.items():
         family.add_metric([key], value)

@@ -6,9 +6,12 @@ import shlex
 from collections.abc import Mapping
 
 from evenhand.master.core.wording import wish
-from evenhand.master.web.indexes import dominant_share, state_in_words
+from evenhand.master.web.claims import Amounts
+from evenhand.master.web.indexes import dominant_share, marks_of, state_in_words
 from evenhand.model.amounts import display_order, format_amount
+from evenhand.model.holds import HoldStatus
 from evenhand.model.reasons import Explanation, Reason, Waiting
+from evenhand.model.shards import ShardStatus
 from evenhand.model.status import AgentStatus, FrameworkStatus, RoleStatus, TaskStatus
 from evenhand.v1 import operator_pb2 as pb
 
@@ -21,6 +24,10 @@ _GIBIBYTE = 1024 * 1000
 def cluster_row(cluster: pb.GetClusterResponse) -> Row:
     counts = {name: getattr(cluster, name) for name in ("agents", "frameworks", "tasks", "offers", "awaited_agents")}
     return counts | {name: in_order(getattr(cluster, name)) for name in ("total", "used", "offered")}
+
+
+def claims_row(amounts: Amounts) -> Row:
+    return {"held": dict(+amounts.held), "preemptible": dict(amounts.preemptible)}
 
 
 def role_row(role: RoleStatus) -> Row:
@@ -42,18 +49,47 @@ def role_row(role: RoleStatus) -> Row:
     }
 
 
-def agent_row(agent: AgentStatus) -> Row:
+def agent_row(agent: AgentStatus, shard_reason: str) -> Row:
     spec, total = agent.spec, agent.spec.resources.flattened().scalars
     return {
         "id": spec.id,
         "hostname": spec.hostname,
         "attributes": [f"{name}={value}" for name, value in itertools.islice(spec.attributes.items(), _MOST_LISTED)],
         "state": state_in_words(agent),
+        "shard": agent.shard,
+        "shard_reason": shard_reason,
         "tasks": agent.tasks,
         "utilisation": dominant_share(agent.used, total),
         "total": in_order(total),
         "used": dict(agent.used),
         "offered": dict(agent.offered),
+    }
+
+
+def shard_row(shard: ShardStatus) -> Row:
+    spec = shard.spec
+    return {
+        **{name: getattr(spec, name) for name in ("name", "utilization", "prefer_warm", "min_agents", "max_agents")},
+        "mode": spec.mode.value,
+        "roles": spec.roles[:_MOST_LISTED],
+        "more_roles": len(spec.roles[_MOST_LISTED:]),
+        "frameworks": spec.frameworks[:_MOST_LISTED],
+        "more_frameworks": len(spec.frameworks[_MOST_LISTED:]),
+        "version": shard.version,
+        "agents": len(shard.agents),
+        "shortfall": shard.shortfall,
+    }
+
+
+def hold_row(number: int, hold: HoldStatus) -> Row:
+    shape = hold.demand.shape
+    return {
+        **{name: getattr(hold, name) for name in ("framework_id", "role", "agent_id", "since", "until", "evicting")},
+        "number": number,
+        "framework": hold.framework_name,
+        "cause": hold.cause.value,
+        "needed": in_order(shape.flattened().scalars if shape else {}),
+        "held": dict(hold.held),
     }
 
 
@@ -79,6 +115,7 @@ def task_row(task: TaskStatus) -> Row:
         "id": update.task_id,
         "launch_id": update.launch_id,
         "state": update.state.value,
+        "marks": marks_of(task),
         "message": update.message,
         "agent_id": update.agent_id,
         "framework": task.framework_name,

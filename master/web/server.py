@@ -94,6 +94,8 @@ class WebServer:
             ("GET", "/api/shares", "ListRoles", views.shares),
             ("GET", "/api/why", "Explain", views.why),
             ("GET", "/api/agents", "ListAgents", views.agents),
+            ("GET", "/api/shards", "ListShards", views.shards),
+            ("GET", "/api/holds", "ListHolds", views.holds),
             ("GET", "/api/frameworks", "ListFrameworks", views.frameworks),
             ("GET", "/api/tasks", "ListTasks", views.tasks),
             ("GET", "/api/task", "ListTasks", views.task),

@@ -10,6 +10,7 @@ from evenhand.master.core.rights import OVERSEERS
 from evenhand.master.web import indexes, metrics, rows
 from evenhand.master.web.access import Call
 from evenhand.master.web.cache import BriefCache
+from evenhand.master.web.claims import Claims, gather_claims
 from evenhand.master.web.inputs import choice_in, number_in, text_in
 from evenhand.master.web.share_history import ShareHistory, sample_of
 from evenhand.master.web.steps import Work, in_steps
@@ -29,10 +30,17 @@ class Views:
         self._shares = shares
 
     async def cluster(self, call: Call) -> web.Response:
-        return answer_with(rows.cluster_row(await self._cluster(call)))
+        cluster, claims = await self._cluster(call), await self._claims(call)
+        shards = call.reign.engine.core.cluster.shards.by_name.values()
+        short = sum(shard.shortfall > 0 for shard in shards)
+        counts = {"holds": len(claims.holds), "shards": len(shards), "short_shards": short}
+        return answer_with(rows.cluster_row(cluster) | rows.claims_row(claims.cluster) | counts)
 
     async def roles(self, call: Call) -> web.Response:
-        return await answer_with_page(call, await self._roles(call), rows.role_row)
+        index, claims = await self._roles(call), await self._claims(call)
+        return await answer_with_page(
+            call, index, lambda role: rows.role_row(role) | rows.claims_row(claims.of_role(role.name))
+        )
 
     async def shares(self, call: Call) -> web.Response:
         parent, roles = text_in(call.request, "parent"), await self._roles(call)
@@ -44,14 +52,27 @@ class Views:
 
     async def agents(self, call: Call) -> web.Response:
         core, order = call.reign.engine.core, choice_in(call.request, "order", *indexes.AGENT_ORDERS)
+        claims = await self._claims(call)
 
         def show(agent_id: str) -> rows.Row | None:
-            agent = core.cluster.agents.get(agent_id)
-            return None if agent is None else rows.agent_row(core.views.agent(agent))
+            if (agent := core.cluster.agents.get(agent_id)) is None:
+                return None
+            status = core.views.agent(agent)
+            shard = core.cluster.shards.by_name.get(status.shard)
+            reason = shard.agents.get(agent_id, "") if shard else ""
+            return rows.agent_row(status, reason) | rows.claims_row(claims.of_agent(agent_id))
 
         return await answer_with_page(
             call, await self._shared(call, ("agents", order), indexes.agent_index(core, order)), show
         )
+
+    async def shards(self, call: Call) -> web.Response:
+        index = await self._shared(call, "shards", indexes.shard_index(call.reign.engine.core))
+        return await answer_with_page(call, index, rows.shard_row)
+
+    async def holds(self, call: Call) -> web.Response:
+        index = await self._shared(call, "holds", indexes.hold_index((await self._claims(call)).holds))
+        return await answer_with_page(call, index, lambda item: rows.hold_row(*item))
 
     async def frameworks(self, call: Call) -> web.Response:
         index = await self._shared(call, "frameworks", indexes.framework_index(call.reign.engine.core))
@@ -91,7 +112,8 @@ class Views:
         engine = call.reign.engine
         cluster, roles = await self._cluster(call), await self._roles(call)
         agents = await self._shared(call, "agents by state", indexes.agents_by_state(engine.core))
-        collector = metrics.ClusterCollector(engine, cluster, (role for _, role in roles), agents)
+        claims = await self._claims(call)
+        collector = metrics.ClusterCollector(engine, cluster, (role for _, role in roles), agents, claims)
         body = await self._shared(call, "metrics", metrics.exposition(collector))
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
@@ -101,6 +123,9 @@ class Views:
 
     async def _roles(self, call: Call) -> indexes.Index[RoleStatus]:
         return await self._shared(call, "roles", indexes.role_index(call.reign.engine.core))
+
+    async def _claims(self, call: Call) -> Claims:
+        return await self._shared(call, "claims", gather_claims(call.reign.engine.core))
 
     async def _shared(self, call: Call, key: Hashable, work: Work[_Item]) -> _Item:
         engine = call.reign.engine

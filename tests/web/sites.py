@@ -11,13 +11,15 @@ import aiohttp
 from evenhand.agent import Agent
 from evenhand.client import Framework, Operator
 from evenhand.frameworks.jobs.server import JobsServer
-from evenhand.master import Master
-from evenhand.model import AgentSpec, Demand, Offer, Resources, TaskSpec
+from evenhand.master import Master, MasterSettings
+from evenhand.model import AgentSpec, Demand, Offer, Resources, ShardSpec, TaskSpec
 from evenhand.model.access import Principal, TokenKind
 from evenhand.simulator.agents import Fleet, SimulatedAgent
 from evenhand.wire.dialing import dial
 from tests.client.rig import UNIX_USER
 from tests.waiting import eventually
+
+EAGER_TO_HOLD = MasterSettings(hold_after_seconds=0)
 
 
 class Site:
@@ -75,7 +77,7 @@ class Site:
         framework = Framework("jobs", master=self.master.config, endpoint=endpoint, keep_tasks=True)
         return await self._stack.enter_async_context(framework)
 
-    async def run(self, name, role, count, *, fit, shape="cpus:1;mem:128", command="sleep 600"):
+    async def run(self, name, role, count, *, fit, shape="cpus:1;mem:128", command="sleep 600", preemptible=False):
         """Asks for `count` tasks, and returns once `fit` of them are launched."""
         framework = Framework(name, roles=[role], master=self.master.config, keep_tasks=True)
         await self._stack.enter_async_context(framework)
@@ -89,9 +91,28 @@ class Site:
                     launched.extend(tasks)
 
         self._stack.callback(asyncio.create_task(launch()).cancel)
-        await framework.request([Demand("work", Resources.parse(shape), count)])
+        await framework.request([Demand("work", Resources.parse(shape), count, preemptible=preemptible)])
         await eventually(lambda: len(launched) >= fit)
         return framework
+
+    async def use_every_policy(self, name):
+        """Needs EAGER_TO_HOLD. The shard, the role and the agent `name` have a hold for 1 of 4 CPUs, and wait.
+
+        On the other agent, one of the two tasks that `spare` had in lab/x has been evicted for a guarantee.
+        """
+        await self.simulate_agents({name: "cpus:4;mem:4Gi"})
+        await self.operator.set_shards([ShardSpec(name, roles=[name], min_agents=1, max_agents=1)])
+        await self.simulate_agents({"pooled": "cpus:2;mem:4Gi"})
+        await self.run("spare", "lab/x", 2, fit=2, preemptible=True)
+        await self.operator.set_role("ops", guarantee="cpus:1")
+        await self.run("owed", "ops", 1, fit=1)
+        await self.run("small", f"{name}/small", 3, fit=3)
+        await self.run(name, f"{name}/large", 1, fit=0, shape="cpus:4;mem:1Gi")
+
+        async def has_gathered():
+            return any(hold.held for hold in await self.operator.list_holds())
+
+        await eventually(has_gathered)
 
 
 @contextlib.asynccontextmanager

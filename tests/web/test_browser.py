@@ -14,7 +14,7 @@ from evenhand.model import ErrorCode, EvenhandError, HealthCheck, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
 from tests.waiting import PATIENCE_SECONDS, eventually
 from tests.web.chromium import open_chromium
-from tests.web.sites import open_site
+from tests.web.sites import EAGER_TO_HOLD, open_site
 from tests.web.stand_in_jobs import StandInJobs, status
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -31,8 +31,8 @@ async def browser():
 
 
 @pytest_asyncio.fixture(loop_scope="module")
-async def site(tmp_path):
-    async with open_site(tmp_path) as site:
+async def site(tmp_path, request):
+    async with open_site(tmp_path, settings=getattr(request, "param", None)) as site:
         yield site
 
 
@@ -104,12 +104,38 @@ async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, pa
     for view, selector in {**views, "Tasks": ".tasks th"}.items():
         await page.get_by_role("navigation").get_by_role("link", name=view).click()
         await check(selector)
+        await expect(page.get_by_text(re.compile("^(Shards?|Holds)$")).locator("visible=true")).to_have_count(0)
     await page.get_by_role("link", name=f"{name}-0").click()
     await check("h1", ".entry code")
     await page.get_by_label("Framework, role, task or agent").fill(name)
     await page.keyboard.press("Enter")
     await expect(page.locator("h2")).to_have_text([f"{kind} {name}" for kind in ("Framework", "Role", "Agent")])
     await check(".entry")
+
+
+@pytest.mark.parametrize("site", [EAGER_TO_HOLD], indirect=True)
+async def test_shards_holds_and_evictions_show_as_text_on_a_narrow_screen(site, page):
+    name = MARKUP + "w" * 80
+    await site.use_every_policy(name)
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await page.goto(site.master.sign_in_url())
+    await expect(page.locator(".roles")).to_contain_text(re.compile(r"held\s1.*preemptible\s1"))
+    await expect(page.locator(".card-foot .legend")).to_contain_text("preemptibleheld")
+
+    await page.get_by_role("link", name="room held for 1 more").click()
+    await expect(page.locator(".holds tbody")).to_contain_text(re.compile("large task.*1 of 4.*lapses in 14m"))
+    await expect(page.locator(".entry .badge").filter(has_text="holding")).to_be_visible()
+    await check_markup_and_width(page, ".holds th", ".holds td", ".entry")
+
+    await page.get_by_role("navigation").get_by_role("link", name="Agents").click()
+    await expect(page.locator(".agents tbody tr")).to_have_count(2)
+    await page.locator(".shards th a").click()
+    await expect(page.locator(".agents .owner .note")).to_have_text(["its load is in the range"])
+    await check_markup_and_width(page, ".shards th", ".shards td", ".agents td.owner")
+
+    await page.get_by_role("navigation").get_by_role("link", name="Tasks").click()
+    await page.get_by_label("Search tasks").fill("evicted")
+    await expect(page.locator(".tasks .badge")).to_have_text(["killed", "preemptible", "evicted"])
 
 
 async def test_jobs_show_markup_as_text_fit_a_narrow_screen_and_say_what_is_wrong(site, page):

@@ -3,11 +3,13 @@ import asyncio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from evenhand.master.core.stats import MOST_EVICTED_ROLES, Stats
 from evenhand.master.web import cache, indexes, metrics, share_history
 from evenhand.master.web.share_history import SPAN_SECONDS, Sample, ShareHistory
+from evenhand.model import HoldCause, ShardSpec
 from evenhand.model.roles import RoleChange
 from tests.waiting import eventually
-from tests.web.sites import open_site
+from tests.web.sites import EAGER_TO_HOLD, open_site
 
 
 async def scrape(site):
@@ -59,6 +61,56 @@ async def test_metrics_cap_roles_and_resources_and_keep_configured_roles(site):
     assert sum(key[0] == "role_used" for key in found) == metrics.MOST_ROLES * metrics.MOST_RESOURCES
     assert (found["labels_left_out", "role"], found["labels_left_out", "resource"]) == (1, 3)
     assert found["cluster_capacity", "mem", "bytes"] == 2**20
+
+
+async def test_shards_holds_and_evictions_are_in_the_metrics_and_the_lists(tmp_path):
+    async with open_site(tmp_path, settings=EAGER_TO_HOLD) as site:
+        await site.use_every_policy("big")
+        [shard] = await site.operator.list_shards()
+        expected = {
+            ("shard_agents", "big"): 1,
+            ("shard_version", "big"): shard.version,
+            ("shard_shortfall_agents", "big"): 0,
+            ("shard_moves_total",): 1,
+            ("holds", "large_task"): 1,
+            ("holds", "guarantee"): 0,
+            ("holds_begun_total", "guarantee"): 1,
+            ("holds_ended_total", "served"): 1,
+            ("evictions_total", "guarantee"): 1,
+            ("role_evictions_total", "guarantee", "lab/x"): 1,
+            ("role_evictions_total", "guarantee", "ops"): None,
+            ("role_held", "cpus", "big", "cores"): 1,
+            ("role_held", "mem", "big/large", "bytes"): 2**30,
+            ("role_held", "cpus", "big/small", "cores"): None,
+            ("role_offered", "cpus", "big", "cores"): 0,
+            ("role_preemptible", "cpus", "lab", "cores"): 1,
+            ("role_preemptible", "cpus", "ops", "cores"): None,
+            ("cluster_held", "cpus", "cores"): 1,
+            ("cluster_preemptible", "mem", "bytes"): 128 * 2**20,
+        }
+        found = await scrape(site)
+        assert {key: found.get(key) for key in expected} == expected
+
+        [agent] = (await site.get('/api/agents?search="shard=big"'))["rows"]
+        assert (agent["shard"], agent["shard_reason"], agent["held"]["cpus"]) == ("big", shard.agents["big"], 1000)
+        [hold] = (await site.get("/api/holds?search=large+task"))["rows"]
+        assert (hold["agent_id"], hold["held"]["cpus"], hold["needed"]["cpus"]) == ("big", 1000, 4000)
+        marks = [task["marks"] for task in (await site.get("/api/tasks?search=preemptible"))["rows"]]
+        assert sorted(marks) == [["preemptible"], ["preemptible", "evicted"]]
+
+        await site.operator.set_shards([ShardSpec("short", frameworks=list("abcdefghij"), min_agents=5)])
+        found = await scrape(site)
+        assert (found["shard_shortfall_agents", "short"], found.get(("shard_agents", "big"))) == (3, None)
+        [row] = (await site.get("/api/shards"))["rows"]
+        assert (row["agents"], row["shortfall"], row["more_frameworks"]) == (2, 3, 2)
+
+
+def test_evictions_are_counted_for_a_bounded_number_of_roles():
+    stats = Stats()
+    for number in [*range(MOST_EVICTED_ROLES + 1), 0]:
+        stats.count_evictions(HoldCause.GUARANTEE, f"r{number}", 1)
+    assert len(stats.evictions_by_role) == MOST_EVICTED_ROLES
+    assert (stats.evictions_by_role["r0"].total(), stats.evictions.total()) == (2, MOST_EVICTED_ROLES + 2)
 
 
 async def test_agents_are_sorted_searched_and_paged(site, monkeypatch):

@@ -7,7 +7,7 @@ import { keepFresh } from "./live.js";
 import { badge, card, empty, searchBox, select } from "./widgets.js";
 
 const MOST_ROWS = 300;
-const TOPICS = ["request", "offer", "task", "framework", "role", "agent", "token", "master"];
+const TOPICS = ["request", "offer", "task", "hold", "shard", "framework", "role", "agent", "token", "master"];
 
 export function events({ until, query }) {
   const [list, foot] = [h("ol", { class: "events", "aria-label": "Events" }), h("div")];

@@ -66,7 +66,8 @@ export function job({ until, query }) {
 function summary(job, now) {
   const ended = job.ended_at !== null && `ended ${ago(now, job.ended_at)}`;
   const submitted = `submitted ${ago(now, job.submitted_at)}`;
-  const facts = dotted(job.kind, job.role, job.owner, `version ${job.version}`, submitted, ended);
+  const kind = job.preemptible ? `preemptible ${job.kind}` : job.kind;
+  const facts = dotted(kind, job.role, job.owner, `version ${job.version}`, submitted, ended);
   const available = job.kind === "service" ? [`${number(job.available)} available`] : [];
   const others = tally(job, "pending", "finished", "failed", "killed");
   const counts = [`${number(job.running)} running`, ...available, ...others];

@@ -8,9 +8,10 @@ import { card, empty, searchBox, select } from "./widgets.js";
 
 // `columns(answer)` gives {title, hint, kind, cell(row)} for each. `choice` is an optional {name, label, options}.
 // `after(row)` may give a row to put below it. `ask(query, signal)` replaces the plain request.
-// `refused()` is called when the table gives way to a refusal.
+// `refused()` is called when the table gives way to a refusal. With `isOptional`, it is hidden while there is
+// nothing to list.
 export function listing({ name, heading, keyOf, columns, choice, after, ask, legend, refused, ...options }, until) {
-  const { search: initial, isSearchable = true } = options;
+  const { search: initial, isSearchable = true, isOptional = false } = options;
   let page = 0;
   let answer = null;
   const turnTo = (number) => {
@@ -22,6 +23,8 @@ export function listing({ name, heading, keyOf, columns, choice, after, ask, leg
   const [head, body, foot] = [h("tr"), h("tbody"), h("div", { class: "card-foot" }, empty("Loading…"))];
   const table = h("table", { class: name, "aria-label": heading.textContent, hidden: true });
   table.append(h("thead", {}, head), body);
+  const element = card(heading, [isSearchable && search, chosen], table, foot);
+  element.hidden = isOptional;
 
   function draw() {
     const shown = columns(answer);
@@ -35,6 +38,7 @@ export function listing({ name, heading, keyOf, columns, choice, after, ask, leg
     patch(head, shown.map(title));
     patch(body, answer.rows.map((row) => [line(row), after?.(row)]));
     table.hidden = !answer.rows.length;
+    element.hidden = isOptional && !answer.matches && !search.value && document.activeElement !== search;
     patch(foot, answer.matches ? pager() : empty(search.value ? `No ${name} match.` : `There are no ${name}.`));
   }
 
@@ -46,7 +50,7 @@ export function listing({ name, heading, keyOf, columns, choice, after, ask, leg
       h("button", { "aria-disabled": String(!works), onclick: () => works && turnTo(answer.page + step) }, text);
     const buttons = [button("Previous", -1, first > 0), button("Next", 1, last < answer.matches)];
     const range = h("span", { class: "note" }, `${number(first + 1)}–${number(last)} of ${number(answer.matches)}`);
-    return [legend?.(), h("div", { class: "pager" }, range, answer.matches > answer.page_rows && buttons)];
+    return [legend?.(answer), h("div", { class: "pager" }, range, answer.matches > answer.page_rows && buttons)];
   }
 
   async function load(signal) {
@@ -60,5 +64,5 @@ export function listing({ name, heading, keyOf, columns, choice, after, ask, leg
     patch(foot, empty(sentence(refusal.message)));
     refused?.();
   });
-  return { element: card(heading, [isSearchable && search, chosen], table, foot), refresh, draw };
+  return { element, refresh, draw };
 }

@@ -4,7 +4,7 @@ import { get, stream } from "./api.js";
 import { h, patch } from "./dom.js";
 import { amounts, sentence } from "./format.js";
 import { keepFresh } from "./live.js";
-import { badge, card, note, route, select } from "./widgets.js";
+import { card, note, route, select, taskBadges } from "./widgets.js";
 
 const FIRST_BYTES = 65_536;
 const MOST_CHARACTERS = 262_144;
@@ -56,7 +56,7 @@ export function log({ until, query }) {
     const found = await get("task", { task }, signal);
     patch(heading, `Task ${found.id}`);
     const facts = [found.framework, found.role, `on ${found.agent_id}`, amounts(found.resources), found.message];
-    const line = h("div", { class: "headline" }, badge(found.state), note(facts.filter(Boolean).join(" · ")));
+    const line = h("div", { class: "headline" }, taskBadges(found), note(facts.filter(Boolean).join(" · ")));
     patch(about, line, h("code", {}, found.command));
   }
 

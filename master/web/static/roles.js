@@ -7,7 +7,8 @@ import { listing } from "./listing.js";
 import { roleEditor } from "./role_editor.js";
 import { bar, mainResources, note, route, whyLink } from "./widgets.js";
 
-const FIGURES = ["used", "offered", "guarantee", "limit"];
+const FIGURES = ["used", "preemptible", "held", "offered", "guarantee", "limit"];
+const RARE_FIGURES = ["preemptible", "held"];
 const DEEPEST_INDENT = 6;
 
 export function roleTree({ until, principal }) {
@@ -67,7 +68,7 @@ function nameOf(role, rows) {
 }
 
 function resourcesOf(rows, total) {
-  const met = rows.flatMap((role) => [role.used, role.guarantee, role.limit].flatMap(Object.keys));
+  const met = rows.flatMap((role) => [role.used, role.held, role.guarantee, role.limit].flatMap(Object.keys));
   const usual = Object.keys(total).filter((name) => met.includes(name) || name === "cpus" || name === "mem");
   return mainResources([...usual, ...met], 4);
 }
@@ -75,7 +76,8 @@ function resourcesOf(rows, total) {
 // Bars span the whole cluster, unless all on the page would then be too short to read.
 function resourceColumn(name, rows, total) {
   const figuresOf = (role) => Object.fromEntries(FIGURES.map((each) => [each, amountIn(role[each], name)]));
-  const reach = ({ used = 0, offered = 0, guarantee = 0, limit = 0 }) => Math.max(used + offered, guarantee, limit);
+  const reach = ({ used = 0, held = 0, offered = 0, guarantee = 0, limit = 0 }) =>
+    Math.max(used + held + offered, guarantee, limit);
   const longest = Math.max(0, ...rows.map((role) => reach(figuresOf(role))));
   const scale = longest && (!total || longest < total / 8) ? 2 * longest : total;
   const cell = (role) => {
@@ -87,5 +89,8 @@ function resourceColumn(name, rows, total) {
   return { title: resourceTitle(name), hint: `0 to ${amount(name, scale)}`, kind: "gauge", cell };
 }
 
-const legend = () =>
-  h("ul", { class: "legend" }, FIGURES.map((kind) => h("li", {}, h("span", { class: `key ${kind}` }), kind)));
+function legend({ rows }) {
+  const isShown = (kind) => !RARE_FIGURES.includes(kind) || rows.some((role) => Object.keys(role[kind]).length);
+  const item = (kind) => h("li", {}, h("span", { class: `key ${kind}` }), kind);
+  return h("ul", { class: "legend" }, FIGURES.filter(isShown).map(item));
+}

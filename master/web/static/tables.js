@@ -3,7 +3,8 @@
 import { h } from "./dom.js";
 import { amounts, counted, duration, number, percent, resourceTitle } from "./format.js";
 import { listing } from "./listing.js";
-import { badge, mainResources, note, route, tasksLink, usage, whyLink } from "./widgets.js";
+import { shardLink, shards } from "./shards.js";
+import { badge, mainResources, note, route, taskBadges, tasksLink, usage, whyLink } from "./widgets.js";
 
 const tasksOf = ({ id, tasks }) => tasksLink(id, number(tasks));
 
@@ -16,14 +17,18 @@ export function agents(page) {
   const options = [["busiest", "Busiest first"], ["idlest", "Idlest first"], ["name", "By id"]];
   const gauge = (name) => ({ title: resourceTitle(name), kind: "gauge", cell: (agent) => usage(agent, name) });
   const about = ({ id, hostname, attributes }) => [...(hostname === id ? [] : [hostname]), ...attributes].join(" · ");
+  const owner = ({ shard, shard_reason }) => (shard ? [shardLink(shard), note(shard_reason)] : note("none"));
   const columns = ({ rows }) => [
     { title: "Agent", cell: (agent) => [whyLink(agent.id), note(about(agent))] },
     { title: "State", cell: (agent) => badge(agent.state) },
+    ...(rows.some((agent) => agent.shard) ? [{ title: "Shard", kind: "owner", cell: owner }] : []),
     { title: "Tasks", kind: "figure", cell: tasksOf },
     { title: "Utilisation", kind: "figure", cell: (agent) => h("strong", {}, percent(agent.utilisation)) },
     ...mainResources(rows.flatMap((agent) => Object.keys(agent.total))).map(gauge),
   ];
-  return table("Agents", page, { columns, choice: { name: "order", label: "Order", options } });
+  const shard = page.query.has("shard") ? `"shard=${page.query.get("shard")}"` : null;
+  const [choice, search] = [{ name: "order", label: "Order", options }, shard ?? page.query.get("search")];
+  return [shards(page, shard), table("Agents", page, { columns, choice, search })];
 }
 
 export function frameworks(page) {
@@ -51,7 +56,7 @@ export function tasks(page) {
   ];
   const columns = ({ now }) => [
     { title: "Task", cell: name },
-    { title: "State", cell: (task) => [badge(task.state), note(task.message)] },
+    { title: "State", kind: "prose", cell: (task) => [taskBadges(task), note(task.message)] },
     { title: "Framework", cell: (task) => [task.framework, note(`${task.role} · ${task.owner}`)] },
     { title: "Agent", cell: (task) => whyLink(task.agent_id) },
     { title: "Resources", cell: (task) => amounts(task.resources) },

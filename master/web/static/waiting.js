@@ -3,6 +3,7 @@
 import { get } from "./api.js";
 import { h, patch } from "./dom.js";
 import { capitalised, counted, duration, number, sentence, words } from "./format.js";
+import { holds } from "./holds.js";
 import { keepFresh } from "./live.js";
 import { badge, card, empty, jobLink, note, route, tasksLink, whyLink } from "./widgets.js";
 
@@ -46,7 +47,7 @@ export function why({ until, query }) {
     if (!signal.aborted) draw();
   };
   if (name) keepFresh(until, loadJob);
-  return [h("h1", {}, name ? `Why: ${name}` : "Waiting work"), body];
+  return [h("h1", {}, name ? `Why: ${name}` : "Waiting work"), !name && holds({ until }), body];
 }
 
 export const jobCauses = ({ notes, waiting }, now) => [

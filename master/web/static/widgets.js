@@ -6,9 +6,10 @@ import { amount, amountIn, words } from "./format.js";
 const TONES = {
   good: "active connected running ready healthy rolled_forward",
   warn: "draining drained awaited disconnected staging killing limit guarantee waiting unanswered gap new_master " +
-    "pending delayed starting stopping unknown paused rolling_back rolled_back aborted",
+    "pending delayed starting stopping unknown paused rolling_back rolled_back aborted " +
+    "evicted shortfall outside_shard held",
   bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away unhealthy",
-  busy: "rolling_forward",
+  busy: "rolling_forward holding evicting",
 };
 
 export const route = (view, query = {}) => `#/${view}?${new URLSearchParams(query)}`;
@@ -22,6 +23,9 @@ export function badge(kind, text = words(kind)) {
   const tone = Object.keys(TONES).find((tone) => TONES[tone].split(" ").includes(kind)) ?? "plain";
   return h("span", { class: `badge ${tone}` }, text);
 }
+
+export const taskBadges = ({ state, marks }) =>
+  h("span", { class: "badges" }, [state, ...marks].map((each) => badge(each)));
 
 export const card = (heading, tools, ...body) =>
   h("section", { class: "card" }, h("div", { class: "card-head" }, heading, h("div", { class: "tools" }, tools)), body);
@@ -38,8 +42,8 @@ export function searchBox(label, value, changed) {
   return h("input", { type: "search", "aria-label": label, placeholder: label, maxlength: 255, value, oninput });
 }
 
-// Decoration: the figures beside it say the same.
-export function bar(scale, { used = 0, offered = 0, guarantee, limit }) {
+// Decoration: the figures beside it say the same. `preemptible` is a part of `used`.
+export function bar(scale, { used = 0, preemptible = 0, held = 0, offered = 0, guarantee, limit }) {
   const at = (value) => `${scale ? Math.min(100, (100 * value) / scale) : 0}%`;
   const span = (kind, value) => svg("rect", { class: kind, y: 4, height: 8, rx: 2, width: at(value) });
   const mark = (kind, value) =>
@@ -48,19 +52,23 @@ export function bar(scale, { used = 0, offered = 0, guarantee, limit }) {
     "svg",
     { class: "bar", "aria-hidden": "true" },
     span("track", scale),
-    span("offered", used + offered),
-    span("used", used),
+    span("offered", used + held + offered),
+    held > 0 && span("held", used + held),
+    preemptible > 0 && span("preemptible", used),
+    span("used", Math.max(0, used - preemptible)),
     guarantee !== undefined && svg("rect", { class: "guarantee", y: 13.5, height: 2.5, width: at(guarantee) }),
     mark("limit", limit),
   );
 }
 
-// `holder` has the amounts `total`, `used` and `offered`.
+// `holder` has the amounts `total`, `used`, `preemptible`, `held` and `offered`.
 export function usage(holder, name) {
-  const [total, used, offered] = [holder.total, holder.used, holder.offered].map((each) => amountIn(each, name));
+  const [total, used] = [amountIn(holder.total, name), amountIn(holder.used, name)];
   if (!total) return "";
-  const onOffer = offered ? `, ${amount(name, offered)} offered` : "";
-  return [bar(total, { used, offered }), note(`${amount(name, used)} of ${amount(name, total)}${onOffer}`)];
+  const others = ["preemptible", "held", "offered"].map((kind) => [kind, amountIn(holder[kind], name)]);
+  const text = others.map(([kind, value]) => (value ? `, ${amount(name, value)} ${kind}` : "")).join("");
+  const figures = { used, ...Object.fromEntries(others) };
+  return [bar(total, figures), note(`${amount(name, used)} of ${amount(name, total)}${text}`)];
 }
 
 // The first few that matter, in the order in which they were met. Disk comes last, as it seldom runs short.
