@@ -22,12 +22,13 @@ def main():
     parser.add_argument("--seeds", type=int, default=10_000, help="how many to run")
     parser.add_argument("--first", type=int, default=0, help="the first of them")
     parser.add_argument("--seed", type=int, help="replay this one, printing every message")
+    parser.add_argument("--processes", type=int, help="how many to run them in, by default one for each core")
     options = parser.parse_args()
     if options.seed is not None:
         run_seed(options.seed, trace=True)
         return 0
     total, failures = Counter(), 0
-    with multiprocessing.Pool() as pool:
+    with multiprocessing.Pool(options.processes) as pool:
         for seed, seen, failure in pool.imap(_attempt, range(options.first, options.first + options.seeds), 10):
             total += seen
             if failure:

@@ -18,8 +18,8 @@ from evenhand.agent.core import (
     StartProcess,
 )
 from evenhand.agent.core.records import Stored, StoreEffect
-from evenhand.model import ErrorCode
-from evenhand.model.agent_messages import Launch
+from evenhand.model import ErrorCode, TaskReason
+from evenhand.model.agent_messages import KillLaunch, Launch
 from evenhand.model.events import Closed
 from tests.simulation.world import BROKEN
 
@@ -30,6 +30,7 @@ class Process:
     outcome: object = None
     # The core that is to hear of its end.
     watcher: AgentCore | None = None
+    was_adopted: bool = False
 
 
 class AgentNode:
@@ -86,6 +87,8 @@ class AgentNode:
         if isinstance(event, Closed):
             self._hang_up()
             world.after(world.rng.uniform(0.01, 0.5), self._dial, core)
+        elif isinstance(event, KillLaunch) and event.reason is TaskReason.EVICTED and event.launch_id in self.running:
+            self._checks.policies.eviction_ordered(self.running[event.launch_id])
         for effect in core.handle(event, world.now):
             if world.fault(0.006):
                 world.note("agent crash between effects", self.spec.id, effect)
@@ -133,7 +136,7 @@ class AgentNode:
         process = self.processes.get(launch_id)
         if process is not None and process.outcome is None:
             self._world.note("adoption")
-            process.watcher = core
+            process.watcher, process.was_adopted = core, True
             self._world.after(0, self._handle, core, ProcessStarted(launch_id))
         else:
             self._world.note("ended while its agent was down")

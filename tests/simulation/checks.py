@@ -4,14 +4,16 @@ import contextlib
 from collections import Counter
 
 from evenhand.master.core.stored import FRAMEWORK, decode_state
-from evenhand.model import TaskState
+from evenhand.model import TaskReason, TaskState
 from evenhand.model.roles import DEFAULT_POLICY, is_within
+from tests.simulation.policy_checks import PolicyChecks
 
 
 class Checks:
     def __init__(self, world, store):
         self._world, self._store = world, store
         self.agents = {}
+        self.policies = PolicyChecks(world, store)
         self.starts = Counter()
         # By fact, the values that it may have: one, unless an answer was lost.
         self._possible = {}
@@ -25,6 +27,7 @@ class Checks:
     def task_started(self, agent, launch):
         self.starts[launch.task.id] += 1
         assert self.starts[launch.task.id] == 1, f"{launch.task.id} started twice"
+        self.policies.task_started(launch)
         running = [process.launch for process in agent.running.values()]
         assert sum(map(_cpus, running)) <= _cpus(agent.spec), f"{agent.spec.id} is overbooked"
         assert len({each.room_id for each in running}) == len(running), f"{launch.task.id} runs beside what it replaces"
@@ -42,7 +45,10 @@ class Checks:
 
     def task_ended(self, job, update):
         is_lossy = update.agent_id in self._lossy
-        if update.state is TaskState.KILLED:
+        if update.reason is TaskReason.EVICTED:
+            assert job.preemptible, f"{job.id} was evicted, but is not preemptible"
+            assert update.state is TaskState.KILLED, update
+        elif update.state is TaskState.KILLED:
             assert job.kill_wanted or job.id in self._killable or update.agent_id in self._drained or is_lossy, update
         elif update.state is TaskState.GONE:
             assert is_lossy, update
@@ -59,7 +65,10 @@ class Checks:
             assert framework.live_tasks == sum(not task.latest.state.is_terminal for task in framework.tasks.values())
             for offer in framework.offers.values():
                 offered[offer.agent] += _cpus(offer.grant)
-        total = 0
+        total, holds, held = 0, cluster.allocator.holds(), Counter()
+        for hold in holds:
+            held[hold.agent_id] += _cpus_held(hold)
+            assert _cpus_held(hold) <= hold.demand.shape.scalars["cpus"], f"{hold} has more than its task needs"
         for agent in cluster.agents.values():
             assert not offered[agent] or (agent.link and agent.drain_deadline is None), "an absent agent is on offer"
             if not agent.unreachable:
@@ -67,28 +76,39 @@ class Checks:
                 kept = [room.kept_for for room in agent.rooms.values() if room.kept_for]
                 assert all(task.unacknowledged for task in kept), "a room is kept for nothing"
                 used = _cpus_of_rooms([*(task.launch for task in agent.live_tasks + kept), *agent.strays.values()])
+                used += sum(map(_surplus_kept, agent.rooms.values()))
                 booked = usage.used.get("cpus", 0), usage.offered.get("cpus", 0)
-                assert booked == (used, offered[agent]) and sum(booked) <= size, f"{agent.spec.id} is not conserved"
+                fits = sum(booked) + held.pop(agent.spec.id, 0) <= size
+                assert booked == (used, offered[agent]) and fits, f"{agent.spec.id} is not conserved"
                 total += size
         assert cluster.allocator.total.get("cpus", 0) == total
+        assert not held, "room is held on an agent that is gone"
+        if holds:
+            assert cluster.allocator.usage().offered.get("cpus", 0) == offered.total(), "shares are not conserved"
+        self.policies.master_stepped(master)
         if master is self._store.leader:
             self._check_facts(_facts_in_memory(master.core), "the master")
 
-    # No grant passes a limit
+    # No grant passes a limit, and nor does held room
 
     @contextlib.contextmanager
     def grants_watched(self, master):
         cluster = master.core.cluster
         before = {offer for framework in cluster.frameworks.values() for offer in framework.offers.values()}
+        held_before = _held_by_role(cluster)
         yield
+        held = _held_by_role(cluster)
         offers = [offer for framework in cluster.frameworks.values() for offer in framework.offers.values()]
-        for role in {offer.grant.role for offer in offers if offer not in before}:
+        granted = [offer for offer in offers if offer not in before]
+        self.policies.offers_made(master, granted)
+        for role in {offer.grant.role for offer in granted} | set(held - held_before):
             for limiter, policy in cluster.allocator.policies.items():
                 if policy.limit and is_within(role, limiter):
                     launches = self._launches_counted_by(master)
                     self._world.seen["grant under a limit"] += 1
                     consumed = sum(_cpus(offer.grant) for offer in offers if is_within(offer.grant.role, limiter))
                     consumed += _cpus_of_rooms(each for each in launches if is_within(each.role, limiter))
+                    consumed += sum(cpus for holder, cpus in held.items() if is_within(holder, limiter))
                     assert consumed <= policy.limit["cpus"], f"{limiter} was granted past its limit"
 
     def _launches_counted_by(self, master):
@@ -127,7 +147,8 @@ class Checks:
             self._checked_writes = self._store.writes
             state = decode_state(self._store.records)
             drains = {agent_id: row.drain_deadline for agent_id, row in state.agents.items()}
-            self._check_facts(_facts(state.roles, "guest" in state.tokens, drains), "the store")
+            self._check_facts(_facts(state.roles, "guest" in state.tokens, drains, state.shard_specs), "the store")
+            self.policies.store_changed(state)
             assert all(each in state.frameworks for each in self._lasting_frameworks), "a framework was lost"
 
     def _values_of(self, fact):
@@ -148,6 +169,24 @@ def _cpus(holder):
     return holder.resources.scalars.get("cpus", 0)
 
 
+def _surplus_kept(room):
+    """A room that is being evicted does not shrink when its larger tenant is the first to go."""
+    return max(0, _cpus(room.allocation) - max(map(_cpus, room.tenants))) if room.condemned else 0
+
+
+def _cpus_held(hold):
+    return hold.held.get("cpus", 0)
+
+
+def _held_by_role(cluster):
+    """Not for an eviction, whose hold may pass a limit while its victims free that on other agents."""
+    held, holds = Counter(), cluster.allocator._reviews.holds
+    for hold in holds.all:
+        if hold.is_waiting:
+            held[hold.entry.client.role.name] += _cpus_held(holds.status(hold))
+    return held
+
+
 def _cpus_of_rooms(launches):
     """Launches that replace each other count once."""
     rooms = Counter()
@@ -156,8 +195,10 @@ def _cpus_of_rooms(launches):
     return rooms.total()
 
 
-def _facts(policies, has_guest, drains):
+def _facts(policies, has_guest, drains, shards):
     def value_of(kind, name):
+        if kind == "shards":
+            return shards
         if kind == "token":
             return has_guest
         if kind == "drain":
@@ -169,4 +210,5 @@ def _facts(policies, has_guest, drains):
 
 def _facts_in_memory(core):
     drains = {agent_id: agent.drain_deadline for agent_id, agent in core.cluster.agents.items()}
-    return _facts(core.cluster.allocator.policies, core.tokens.principal("guest") is not None, drains)
+    has_guest = core.tokens.principal("guest") is not None
+    return _facts(core.cluster.allocator.policies, has_guest, drains, core.cluster.shards.specs)

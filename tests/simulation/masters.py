@@ -12,7 +12,14 @@ from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.events import Closed
 from tests.simulation.world import connect
 
-SETTINGS = MasterSettings(agent_timeout_seconds=8, offer_timeout_seconds=10)
+SETTINGS = MasterSettings(
+    agent_timeout_seconds=8,
+    offer_timeout_seconds=10,
+    hold_after_seconds=1,
+    hold_for_seconds=10,
+    min_runtime_seconds=2,
+    shard_dwell_seconds=3,
+)
 _HANG_UP = object()
 
 
@@ -45,6 +52,8 @@ class MasterNode:
         self._streams = []
         self._wake_at = math.inf
         self._held_up = deque()
+        self._slow_work_is_queued = False
+        self.was_refused_a_write = False
         self.do(lambda: None)
 
     def open(self, client_name, token, *, agent):
@@ -111,7 +120,8 @@ class MasterNode:
             for write in core.journal.take_writes():
                 world.after(world.delay(), self._write, write)
             if core.next_wake <= world.now:
-                core.run_timers()
+                with self._checks.grants_watched(self):
+                    core.run_timers()
             elif core.has_offers_to_make:
                 with self._checks.grants_watched(self):
                     core.allocate()
@@ -122,9 +132,17 @@ class MasterNode:
                 break
         for event in core.take_events_to_log():
             world.log(self.name, event.message)
+            self._checks.policies.event_recorded(self, event)
+        if core.has_slow_work and not self._slow_work_is_queued:
+            self._slow_work_is_queued = True
+            world.after(world.rng.uniform(0, 0.02), self.do, self._do_slow_work)
         if core.next_wake < self._wake_at:
             self._wake_at = core.next_wake
             world.at(self._wake_at, self._wake, self._wake_at)
+
+    def _do_slow_work(self):
+        self._slow_work_is_queued = False
+        self.core.do_slow_work()
 
     def _wake(self, planned):
         if planned == self._wake_at:
@@ -150,6 +168,7 @@ class MasterNode:
                 self.crash()
         elif store.is_full:
             world.note("failed write")
+            self.was_refused_a_write = True
             self.do(self.core.journal.settle, write, EvenhandError(ErrorCode.NOT_STORED, "the disk is full"))
         else:
             world.log(self.name, "stores", write.records)

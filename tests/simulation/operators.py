@@ -1,10 +1,18 @@
 """An operator who makes one change at a time, and remembers what was acknowledged."""
 
+import dataclasses
+
 from evenhand.master.core.stored import StoredToken
-from evenhand.model import EvenhandError, Principal, RoleChange, TokenKind
+from evenhand.model import EvenhandError, Principal, RoleChange, ShardMode, ShardSpec, TokenKind
 from tests.master.driver import ADMIN
 
 ROLES = ("eng", "eng/a", "ops")
+SHARDS = ("shards", "")
+_LARGEST_TASK = {"cpus": 2000}
+_MEMBERS = {
+    "east": [{"roles": ["eng"]}, {"roles": ["eng", "lab"]}, {"roles": ["ops", "lab"]}],
+    "west": [{"roles": ["eng/a"]}, {"frameworks": ["other", "spare"]}, {"frameworks": ["classic"]}],
+}
 
 
 class OperatorNode:
@@ -15,14 +23,13 @@ class OperatorNode:
 
     def act(self):
         rng = self._world.rng
-        action = rng.choice(
-            [self._limit, self._limit, self._guarantee, self._token, self._drain, self._kill, self._remove]
-        )
+        policies = [self._limit, self._limit, self._guarantee, self.change_shards, self.change_shards]
+        action = rng.choice([*policies, self._token, self._drain, self._kill, self._remove])
         if not self.is_busy and (master := self._masters.pick()):
             action(rng, master)
 
     def undo_next_obstacle(self):
-        """Whether there was one, among drains and guarantees, that could keep work from finishing."""
+        """Whether there was one, among drains, quotas and shards, that could keep work from finishing."""
         master = self._masters.leader
         if self.is_busy or master is None:
             return True
@@ -34,13 +41,37 @@ class OperatorNode:
             if policy.guarantee:
                 self._set_role(master, role, "guarantee", {})
                 return True
+            if policy.limit and policy.limit["cpus"] < _LARGEST_TASK["cpus"]:
+                self._set_role(master, role, "limit", _LARGEST_TASK)
+                return True
+        specs = master.core.cluster.shards.specs
+        if (harmless := list(map(_with_an_agent_for_everyone, specs))) != specs:
+            self._set_shards(master, harmless)
+            return True
         return False
+
+    def change_shards(self, rng, master):
+        specs = [
+            ShardSpec(
+                name,
+                **rng.choice(_MEMBERS[name]),
+                utilization=rng.choice([(0, 1), (0, 0.5), (0.5, 1)]),
+                min_agents=rng.choice([0, 1, 1, 2]),
+                max_agents=rng.choice([2, 2, None]),
+                mode=rng.choice(list(ShardMode)),
+            )
+            for name in rng.sample(list(_MEMBERS), rng.choice([0, 1, 1, 2, 2]))
+        ]
+        self._set_shards(master, specs)
+
+    def _set_shards(self, master, specs):
+        self._ask(master, lambda core: core.operations.set_shards(specs), SHARDS, specs)
 
     def _limit(self, rng, master):
         self._set_role(master, rng.choice(ROLES), "limit", {"cpus": 1000 * rng.randint(1, 4)})
 
     def _guarantee(self, rng, master):
-        self._set_role(master, rng.choice(ROLES), "guarantee", rng.choice([{}, {"cpus": 1000}]))
+        self._set_role(master, rng.choice(ROLES), "guarantee", rng.choice([{}, {"cpus": 1000}, {"cpus": 2000}]))
 
     def _set_role(self, master, role, setting, amounts):
         change = RoleChange(role, **{setting: amounts})
@@ -104,3 +135,8 @@ class OperatorNode:
         self._checks.change_begun(fact, value)
         master.on_death.append(give_up)
         master.do(start)
+
+
+def _with_an_agent_for_everyone(spec):
+    """There are at least three agents, so two hard shards leave one to the shared pool."""
+    return dataclasses.replace(spec, min_agents=1, max_agents=1 if spec.mode is ShardMode.HARD else spec.max_agents)

@@ -7,37 +7,51 @@ from tests.master.driver import first_records
 from tests.simulation.agents import AgentNode
 from tests.simulation.checks import Checks
 from tests.simulation.masters import Masters, Store
-from tests.simulation.operators import OperatorNode
+from tests.simulation.operators import SHARDS, OperatorNode
 from tests.simulation.schedulers import FOR_EVER, Job, SchedulerNode
 from tests.simulation.world import World, cut
 
 _STORM_SECONDS = 45
 _CALM_SECONDS = 1000
-_ROLES = {"batch": "eng/a", "classic": "eng/b", "other": "ops", "deserter": "misc"}
+_ROLES = {"batch": "eng/a", "classic": "eng/b", "other": "ops", "spare": "lab", "deserter": "misc"}
 _LIMIT = {"cpus": 3000}
+_GUARANTEE = {"cpus": 2000}
+# By framework, the entry of each job: those that it has from the start, and those that come later.
+_WORK = {
+    "batch": (["work"] * 4 + ["spare"], ["large", "work", "spare"]),
+    "classic": (["work"] * 6, []),
+    "other": (["work"] * 2, ["large", "large", "work", "work"]),
+    "spare": (["spare"] * 6, ["spare", "large spare"]),
+}
 
 
-def run_seed(seed, trace=False):
-    """Raises if a check fails. Returns how often each kind of thing happened."""
+def run_seed(seed, trace=False, faults=()):
+    """Raises if a check fails. Returns how often each kind of thing happened.
+
+    `faults` names the only ones to strike with, which then come thick and fast.
+    """
     try:
-        return _Run(seed, trace).to_the_end()
+        return _Run(seed, trace, faults).to_the_end()
     except Exception as error:
         error.add_note(f"replay it with: python -m tests.simulation --seed {seed}")
         raise
 
 
 class _Run:
-    def __init__(self, seed, trace):
+    def __init__(self, seed, trace, only_faults):
         self.world = world = World(seed, trace)
-        self.store = Store(_first_records())
+        guarantee = world.rng.choice([{}, _GUARANTEE])
+        self.store = Store(_first_records(guarantee))
         self.checks = checks = Checks(world, self.store)
         checks.expect(("limit", "eng"), _LIMIT)
+        checks.expect(("guarantee", "ops"), guarantee)
+        checks.expect(SHARDS, [])
         self.masters = Masters(world, self.store, checks)
         for number in range(1, world.rng.randint(3, 4) + 1):
             spec = AgentSpec(f"a{number}", Resources.of(cpus=world.rng.randint(2, 3), mem=1024))
             checks.agents[spec.id] = AgentNode(world, self.masters, checks, spec)
         self.agents = list(checks.agents.values())
-        self.schedulers = [self._scheduler(name) for name in ("batch", "classic", "other")]
+        self.schedulers = [self._scheduler(name) for name in _WORK]
         spec, job = FrameworkSpec("deserter", ["misc"], failover_seconds=20), Job("endless", FOR_EVER, 0)
         self.deserter = SchedulerNode(world, self.masters, checks, spec, [job], classic=False)
         checks.may_kill(job.id)
@@ -46,9 +60,12 @@ class _Run:
         # Each run leaves some kinds out, so that the others get to pile up.
         self._faults = world.rng.sample(faults, world.rng.randint(3, len(faults)))
         self._fault_gap = world.rng.choice([0.5, 1.5, 4])
+        if only_faults:
+            self._faults, self._fault_gap = [getattr(self, f"fault_{name}") for name in only_faults], 0.5
 
     def to_the_end(self):
         world = self.world
+        self.operator.change_shards(world.rng, self.masters.leader)
         world.after(0, self._strike)
         world.after(1, self._operate)
         world.after(world.rng.uniform(1, 8), self.deserter.crash)
@@ -62,10 +79,14 @@ class _Run:
         return world.seen
 
     def _scheduler(self, name):
-        rng = self.world.rng
-        jobs = [Job(f"{name}{n}", rng.choice([0.01, 1, 3, 12]), rng.choice([0, n + 1])) for n in range(10)]
+        rng, (early, late) = self.world.rng, _WORK[name]
+        lengths = [3, 12, 30] if name == "spare" else [0.01, 1, 3, 12]
+        jobs = [Job(f"{name}{n}", rng.choice(lengths), rng.choice([0, n + 1]), e) for n, e in enumerate(early + late)]
         spec = FrameworkSpec(name, [_ROLES[name]], failover_seconds=3600)
-        return SchedulerNode(self.world, self.masters, self.checks, spec, jobs, classic=name == "classic")
+        node = SchedulerNode(self.world, self.masters, self.checks, spec, jobs[: len(early)], classic=name == "classic")
+        for job in jobs[len(early) :]:
+            self.world.after(rng.uniform(1, 25), node.submit, job)
+        return node
 
     def _strike(self):
         if not self.world.calm:
@@ -93,6 +114,7 @@ class _Run:
             [job for scheduler in self.schedulers for job in scheduler.jobs.values() if not job.ending]
             or [process.launch for agent in self.agents for process in agent.running.values()]
             or list(cluster.tasks)
+            or cluster.allocator.holds()
             or [each.id for each in cluster.frameworks.values() if each.spec.name == "deserter"]
             or [agent.spec.id for agent in self.agents if not getattr(cluster.agents.get(agent.spec.id), "link", None)]
             or [key for key in self.store.records if key.startswith(KILL)]
@@ -169,8 +191,9 @@ class _Run:
             scheduler.replace(job)
 
 
-def _first_records():
+def _first_records(guarantee):
     principals = [Principal(name, TokenKind.USER, [role], "nobody") for name, role in _ROLES.items()]
     principals.append(Principal("agents", TokenKind.AGENT))
     tokens = {TOKEN + each.name: StoredToken(each, digest_of(each.name), 0).encoded() for each in principals}
-    return first_records() | tokens | {ROLE + "eng": encode_policy(RolePolicy(limit=_LIMIT))}
+    policies = {"eng": RolePolicy(limit=_LIMIT), "ops": RolePolicy(guarantee=guarantee)}
+    return first_records() | tokens | {ROLE + role: encode_policy(policy) for role, policy in policies.items()}

@@ -4,13 +4,27 @@ import itertools
 from dataclasses import dataclass
 
 from evenhand.client.session import Session
-from evenhand.model import Demand, EvenhandError, HealthCheck, Offer, Resources, TaskSpec, TaskState, TaskUpdate, calls
+from evenhand.model import (
+    Demand,
+    EvenhandError,
+    HealthCheck,
+    Offer,
+    Resources,
+    TaskReason,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+    calls,
+)
 from tests.simulation.world import BROKEN
 
 SHAPE = Resources.parse("cpus:1;mem:64")
+LARGE = SHAPE + SHAPE
 FOR_EVER = 10**7
 _CHECK = HealthCheck("true")
 _MOST_JOBS = 18
+# By id, the shape of each entry of demand, and whether it is preemptible.
+_ENTRIES = {"large": (LARGE, False), "work": (SHAPE, False), "large spare": (LARGE, True), "spare": (SHAPE, True)}
 
 
 @dataclass(eq=False)
@@ -18,6 +32,7 @@ class Job:
     id: str
     seconds: float
     code: int
+    entry: str = "work"
     # Of its present launch; none while it waits.
     last: TaskUpdate | None = None
     kill_wanted: bool = False
@@ -25,17 +40,23 @@ class Job:
     # It is to be replaced by a larger one, with the next offer of its agent.
     growth_wanted: bool = False
 
+    @property
+    def preemptible(self):
+        return _ENTRIES[self.entry][1]
+
     def spec(self, shape):
         health = _CHECK if self.seconds > 1 else None
         return TaskSpec(self.id, [str(self.seconds), str(self.code)], shape, health=health, keep_room_seconds=3)
 
 
 class SchedulerNode:
-    """Its jobs are its database, and outlive a restart. Only a launch that is DROPPED is tried again."""
+    """Its jobs are its database, and outlive a restart. Only what is dropped or evicted is tried again."""
 
     def __init__(self, world, masters, checks, spec, jobs, *, classic):
         self._world, self._masters, self._checks = world, masters, checks
-        self.spec, self.jobs = spec, {job.id: job for job in jobs}
+        self.spec, self.jobs = spec, {}
+        for job in jobs:
+            self._add(job)
         self._classic = classic
         self._instances = itertools.count()
         self._dropped = []
@@ -59,6 +80,17 @@ class SchedulerNode:
         if down_seconds is not None:
             self._world.after(down_seconds, self._start)
 
+    def submit(self, job):
+        self._add(job)
+        if self.session is not None and self._stated:
+            self._state_demand()
+            self._pump()
+
+    def _add(self, job):
+        self.jobs[job.id] = job
+        if job.preemptible:
+            self._checks.policies.preemptible.add(job.id)
+
     def kill(self, job):
         job.kill_wanted = True
         if self.session is not None:
@@ -74,11 +106,12 @@ class SchedulerNode:
         """The successor is a job of its own, which waits for an offer like any other if it is dropped."""
         if not old.launch_id or len(self.jobs) >= _MOST_JOBS:
             return False
-        successor = Job(f"{job.id}+{len(self.jobs)}", self._world.rng.choice([1, 3]), 0)
+        entry = "spare" if job.preemptible else "work"
+        successor = Job(f"{job.id}+{len(self.jobs)}", self._world.rng.choice([1, 3]), 0, entry)
         successor.last = TaskUpdate(successor.id, TaskState.STAGING, agent_id=old.agent_id)
-        self.jobs[successor.id] = successor
+        self._add(successor)
         self._checks.may_kill(job.id)
-        self.session.replace(old, successor.spec(SHAPE + SHAPE if offers else SHAPE), offers)
+        self.session.replace(old, successor.spec(LARGE if offers else SHAPE), offers)
         return True
 
     def _start(self):
@@ -134,25 +167,34 @@ class SchedulerNode:
         for numbered_call in session.take_outgoing() if self._stream else ():
             self._stream.send(numbered_call)
 
-    def _waiting(self):
-        return [job for job in self.jobs.values() if not job.last]
+    def _waiting(self, entry):
+        return [job for job in self.jobs.values() if not job.last and job.entry == entry]
 
     def _state_demand(self):
         if not self._classic:
-            self.session.request(None, [Demand("work", SHAPE, len(self._waiting()))])
+            used = {job.entry for job in self.jobs.values()}
+            demand = [
+                Demand(entry, shape, len(self._waiting(entry)), preemptible=preemptible)
+                for entry, (shape, preemptible) in _ENTRIES.items()
+                if entry in used
+            ]
+            self.session.request(None, demand)
 
     def _use(self, offer):
         for job in self.jobs.values():
             if job.growth_wanted and job.last and job.last.agent_id == offer.agent_id and not job.ending:
                 job.growth_wanted = False
-                if offer.resources.contains(SHAPE) and self._replace(job, job.last, [offer]):
+                suits = offer.resources.contains(SHAPE) and offer.preemptible == job.preemptible
+                if suits and self._replace(job, job.last, [offer]):
                     self._state_demand()
                     return
-        jobs = self._waiting()[: int(min(offer.resources.amount("cpus"), offer.resources.amount("mem") / 64))]
+        fitting = int(min(offer.resources.amount("cpus"), offer.resources.amount("mem") / 64))
+        entries = {"work": fitting} if self._classic else offer.entries
+        jobs = [job for entry, units in entries.items() for job in self._waiting(entry)[:units]]
         for job in jobs:
             job.last = TaskUpdate(job.id, TaskState.STAGING, agent_id=offer.agent_id)
         if jobs:
-            self.session.accept([offer], [job.spec(SHAPE) for job in jobs], 1)
+            self.session.accept([offer], [job.spec(_ENTRIES[job.entry][0]) for job in jobs], 1)
         else:
             self.session.decline([offer], 5)
 
@@ -173,7 +215,10 @@ class SchedulerNode:
         elif update.state.is_terminal:
             self._checks.task_ended(job, update)
             job.ending = update
-            if update.state is TaskState.FAILED and self._world.rng.random() < 0.2:
+            if update.reason is TaskReason.EVICTED:
+                self._add(Job(f"{job.id}~", min(job.seconds, 3), job.code, job.entry))
+                self._state_demand()
+            elif update.state is TaskState.FAILED and self._world.rng.random() < 0.2:
                 self._replace(job, update)
         elif update.state is TaskState.RUNNING and job.kill_wanted:
             self.session.kill(calls.Kill(job.id))

@@ -3,14 +3,19 @@ from collections import Counter
 import pytest
 
 from evenhand.agent.core import AgentCore
-from evenhand.allocator import Allocator
+from evenhand.allocator import Allocator, HoldOutcome
+from evenhand.allocator.bundles import EMPTY
+from evenhand.allocator.holds import Holds
 from evenhand.master.core.frameworks import Frameworks
 from evenhand.master.core.journal import Journal
 from evenhand.master.core.reconciliation import Reconciliation
+from evenhand.master.core.shards.planning import Planner
+from evenhand.model import HoldCause
 from evenhand.model.terms import Term
 from tests.simulation.run import run_seed
 
-SEEDS = 300
+SEEDS = 140
+BATCH = 70
 # Each batch must reach these, or the faults no longer land where they should.
 PATHS = [
     "adoption",
@@ -30,12 +35,21 @@ PATHS = [
     "DROPPED AGENT_LOST_TASK",
     "UNKNOWN AGENT_AWAITED",
     "UNREACHABLE AGENT_UNREACHABLE",
+    *(f"{event} {cause.value}" for event in ("hold.began", "task.evicted") for cause in HoldCause),
+    *(f"hold.ended {outcome.value}" for outcome in HoldOutcome),
+    "loan of held room",
+    "KILLED EVICTED",
+    "eviction under a later master",
+    "eviction under a restarted agent",
+    "shard move",
+    "offer in its own shard",
+    "offer in another's shard",
 ]
 
 
-@pytest.mark.parametrize("first", range(0, SEEDS, 50))
+@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
 def test_seeds(first):
-    seen = sum(map(run_seed, range(first, first + 50)), Counter())
+    seen = sum(map(run_seed, range(first, first + BATCH)), Counter())
     assert [path for path in PATHS if not seen[path]] == []
 
 
@@ -55,8 +69,29 @@ def acknowledge_before_storing(journal):
     return [write for write in writes if write.subject != "role/"]
 
 
+def adopt_all_as_preemptible(allocator, *arguments, preemptible_since, adopt=Allocator.adopt):
+    return adopt(allocator, *arguments, preemptible_since=0.0)
+
+
+def forget_held_room(_, hold):
+    hold.kept = EMPTY
+
+
+def raise_every_version(planner, assignment, describe=Planner._describe_shards):
+    describe(planner, assignment)
+    for shard in planner._plan.shards.values():
+        shard.version += 1
+
+
 def nothing(*_):
     pass
+
+
+# For the bugs that a mixed storm seldom brings out.
+FAULTS_THAT_SHOW = {
+    "precedes": ["leader_deposed_unawares", "dropped_connection", "agent_crash", "scheduler_crash"],
+    "adopt": ["master_crash"],
+}
 
 
 @pytest.mark.parametrize(
@@ -69,10 +104,14 @@ def nothing(*_):
         (Journal, "take_writes", acknowledge_before_storing, "the store has"),
         (Frameworks, "_fail_over_in_vain", nothing, "work is stuck"),
         (Reconciliation, "agent_changed", nothing, "work is stuck"),
+        (Allocator, "adopt", adopt_all_as_preemptible, "is not preemptible|the wrong kind"),
+        (Holds, "let_go", forget_held_room, "not conserved"),
+        (Allocator, "set_shard_of_agent", nothing, "out of reach"),
+        (Planner, "_describe_shards", raise_every_version, "the version of"),
     ],
 )
 def test_it_finds_a_planted_bug(monkeypatch, kind, name, sabotage, words):
     monkeypatch.setattr(kind, name, sabotage)
     with pytest.raises(AssertionError, match=words):
         for seed in range(SEEDS):
-            run_seed(seed)
+            run_seed(seed, faults=FAULTS_THAT_SHOW.get(name, ()))
