@@ -102,6 +102,9 @@ class Search:
         return not is_owed, share / (entitlement or 1), self._ledger.ranking.shares.dominant(client.node.held)
 
     def plan_for(self, entry: Entry) -> Plan | None:
+        self._outlook.steps += 10
+        if not self._ledger.placer.fits_an_empty_agent(entry):
+            return None
         for cause in [HoldCause.GUARANTEE] * self._is_owed(entry) + [HoldCause.FAIR_SHARE]:
             if plan := self._plan(entry, Claim(self._ledger, self._outlook, entry, cause)):
                 return self._adopt(plan)

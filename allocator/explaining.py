@@ -47,8 +47,11 @@ class Explainer:
         if hold := next(
             (each for each in client.holds if each.entry is entry and agent_id in ("", each.agent.spec.id)), None
         ):
-            # What it has gathered counts against its limit, so the limit would be blamed wrongly.
             own.append(self._own_hold(hold))
+            if hold.is_waiting and hold.is_capped:
+                # What it has gathered counts against its limit already.
+                rest = excess(self._ledger.placer.least_need(entry), hold.kept.total)
+                own += limit_reasons(self._ledger, client.role, rest, False)
         elif (need := self._need_beyond_allowance(entry, census)) is not None:
             own += limit_reasons(self._ledger, client.role, need, entry.preemptible)
             if not (entry.preemptible and self._ledger.quota.usage_known):

@@ -80,6 +80,7 @@ class Holds:
         client = hold.entry.client
         for victim in victims:
             self._ledger.doomed_tasks[victim] = None
+            victim.client.was_evicted |= hold.cause is not HoldCause.LARGE_TASK
             self.notices.append(Eviction(victim, hold.cause, client.framework.id, client.role.name))
 
     def end(self, hold: Hold, outcome: HoldOutcome) -> None:
@@ -96,8 +97,14 @@ class Holds:
             wanted[entry] = wanted.get(entry, 0) + 1
             if entry.position is None or not entry.client.enabled or entry.offered + wanted[entry] > entry.count:
                 self.end(hold, HoldOutcome.WITHDRAWN)
-            elif not agent.active or not self._ledger.reach.may_use(entry.client, agent):
+            elif not agent.active or not self._is_in_reach(hold):
                 self.end(hold, HoldOutcome.AGENT_GONE)
+
+    def _is_in_reach(self, hold: Hold) -> bool:
+        """A hold is served first, and only a guarantee comes before a soft shard's members."""
+        if hold.cause is HoldCause.GUARANTEE:
+            return self._ledger.reach.may_use(hold.entry.client, hold.agent)
+        return hold.agent.shard == hold.entry.client.shard
 
     def gather(self, now: float) -> list[Grant]:
         """For the holds that something may have come free for. Returns the offers of those that are complete."""

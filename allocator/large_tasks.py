@@ -1,16 +1,19 @@
 """Holds an agent's freed room for a task that the gaps between smaller ones never fit. docs/holds.md has the rules."""
 
 import functools
+import heapq
 import itertools
 import math
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from evenhand.allocator.bundles import Bundle
 from evenhand.allocator.holds import HoldOutcome, Holds
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.records import Agent, Allocation, Entry, Grant, Hold, Want
-from evenhand.allocator.standing import Standing, turn_of
-from evenhand.allocator.vectors import closest_to, fits, lane_max, overlap
+from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant, Hold, Role, Want
+from evenhand.allocator.standing import Standing, lacking_under, turn_of
+from evenhand.allocator.vectors import closest_to, excess, fits, lane_max, overlap
 from evenhand.model.holds import HoldCause
 
 _AGENTS_PER_HOLD = 10
@@ -56,14 +59,14 @@ class LargeTasks:
             wait = wait or _Wait(now, now + self._after_seconds, self._ledger.tasks_ended)
             wait.due_at = max(wait.due_at, entry.client.no_holds_until)
             waits[entry] = self.watched.setdefault(entry.want, {})[entry] = wait
-        standing = Standing(self._ledger, entries, self._own_holds())
+        standing = Standing(self._ledger, {entry: wait.tasks_ended for entry, wait in waits.items()}, self._own_holds())
         for hold in self._own_holds():
             self._end_if_over(hold, now, standing, waits.get(hold.entry))
         self._begin_holds({entry: wait for entry, wait in waits.items() if wait.due_at <= now}, standing, now)
         own = self._own_holds()
         self.borrowers = [entry for entry in entries if entry.preemptible] if own else []
         is_cut_short = self.steps > _STEPS_PER_REVIEW
-        self.steps += standing.steps
+        self.steps += standing.steps + len(own) * len(self.borrowers)
         if is_cut_short:
             return now
         times = (*(wait.due_at for wait in waits.values()), *(hold.until for hold in own))
@@ -83,36 +86,47 @@ class LargeTasks:
                 del self.watched[want]
 
     def lend(self) -> list[Grant]:
-        """Offers held room to preemptible demand, unless evicting the borrowers would complete the hold already."""
+        """Offers held room to preemptible demand, unless getting back what is lent would complete the hold already."""
         borrowers, self.borrowers, grants = self.borrowers, [], []
         for hold in self._own_holds():
-            need, lent = hold.entry.want.need, sum(task.bundle.total for task in borrowers_of(hold))
+            # Offers count too, or frameworks that sit on them in turn would keep a part of the room out for ever.
+            on_offer = [grant for grant in hold.agent.offers if grant.serial in hold.loans]
+            tasks, need = borrowers_of(hold), hold.entry.want.need
+            lent = sum(each.bundle.total for each in (*on_offer, *tasks))
             if hold.kept.total and need and not hold.awaited and not fits(need.vector, hold.kept.total + lent):
                 self._holds.let_go(hold)
                 loans = self._lend_on(hold.agent, [entry for entry in borrowers if entry is not hold.entry])
-                hold.loans = {task.offer_serial for task in borrowers_of(hold)} | {
-                    grant.serial for grant in hold.agent.offers if grant.serial in hold.loans or grant in loans
-                }
+                hold.loans = {task.offer_serial for task in tasks} | {grant.serial for grant in (*on_offer, *loans)}
                 grants += loans
                 self._holds.take_part(hold)
         return grants
 
     def _lend_on(self, agent: Agent, entries: list[Entry]) -> list[Grant]:
         ledger, grants = self._ledger, list[Grant]()
-        entries = [each for each in entries if each.position is not None and each.client.enabled]
-        entries = [each for each in entries if each.scope.admits(agent.slot)]
-        while entries and len(grants) < _LOANS_PER_REVIEW:
-            entries = [each for each in entries if fits(ledger.placer.least_need(each), agent.free.total)]
-            if (entry := min(entries, key=functools.partial(turn_of, ledger), default=None)) is None:
-                break
-            role = entry.client.role
-            bundle = ledger.placer.cut(entry, agent.free, ledger.placer.allowance(role, True))
-            # A task that goes towards a guarantee could not be evicted again.
-            if bundle and entry.offered < entry.count and not overlap(ledger.quota.claim(role), bundle.vector):
-                grants.append(ledger.offer(entry, agent, bundle))
-            else:
-                entries.remove(entry)
+        untried: dict[Client, deque[Entry]] = {}
+        for entry in entries:
+            is_wanted = entry.position is not None and entry.client.enabled
+            if is_wanted and fits(ledger.placer.least_need(entry), agent.free.total) and entry.scope.admits(agent.slot):
+                untried.setdefault(entry.client, deque()).append(entry)
+        queue = [(turn_of(ledger, own[0]), number, own) for number, own in enumerate(untried.values())]
+        heapq.heapify(queue)
+        while queue and len(grants) < _LOANS_PER_REVIEW:
+            before, number, own = heapq.heappop(queue)
+            while own and not (bundle := self._loan_for(own[0], agent)):
+                own.popleft()
+            if own and bundle:
+                # A loan to another framework of its role may have moved it back.
+                if turn_of(ledger, own[0]) <= before:
+                    grants.append(ledger.offer(own[0], agent, bundle))
+                heapq.heappush(queue, (turn_of(ledger, own[0]), number, own))
         return grants
+
+    def _loan_for(self, entry: Entry, agent: Agent) -> Bundle | None:
+        ledger, role = self._ledger, entry.client.role
+        bundle = ledger.placer.cut(entry, agent.free, ledger.placer.allowance(role, True))
+        # A task that goes towards a guarantee could not be evicted again.
+        is_loan = bundle and entry.offered < entry.count and not overlap(ledger.quota.claim(role), bundle.vector)
+        return bundle if is_loan else None
 
     def _own_holds(self) -> list[Hold]:
         return [hold for hold in self._holds.all if hold.cause is HoldCause.LARGE_TASK]
@@ -153,6 +167,9 @@ class LargeTasks:
             return False
         if standing.is_behind(entry.client.role):
             return True
+        if entry.preemptible and entry.client.was_evicted and standing.has_several_roles:
+            # It would be evicted again, and get the next hold, without end.
+            return False
         # Until a task has ended and left too little, it may be only the full cluster that stops it. A hold would then
         # give it the next room that comes free, ahead of the roles that are behind.
         is_passed_over = self._ledger.tasks_ended > wait.tasks_ended
@@ -169,11 +186,25 @@ class LargeTasks:
             if agent.active and agent.holds in ((), (ending,)) and fits_total(agent.total)
         ]
         agents = [agent for agent in agents if entry.scope.admits(agent.slot)]
+        for limiter in entry.client.role.limiters:
+            agents = self._freeing_enough_of(limiter, entry, agents)
         agents = [agent for agent in agents if agent is not wait.expired_on] or agents
         busy = itertools.islice((agent for agent in agents if agent.last_ending > wait.tasks_ended), _MOST_BUSY_AGENTS)
         agents = [agent for agent in busy if self._has_turned_over(agent, entry, wait.since)] or agents
         free = [agent.free.usable_by(lineage).total if agent.free.reserved else agent.free.total for agent in agents]
         return agents[closest_to(placer.least_need(entry), free)] if agents else None
+
+    def _freeing_enough_of(self, limiter: Role, entry: Entry, agents: list[Agent]) -> list[Agent]:
+        """A hold takes room only while the limit allows, so what the limit lacks must come free on the same agent."""
+        if not (lacking := lacking_under(self._ledger, limiter, entry)):
+            return agents
+        under: Counter[Agent] = Counter()
+        for role in self._ledger.roles.by_name.values():
+            for client in role.clients if limiter in role.limiters else ():
+                self.steps += len(client.tasks)
+                for task in client.tasks:
+                    under[task.agent] += task.bundle.vector
+        return [agent for agent in agents if fits(lacking, under[agent])]
 
     def _has_turned_over(self, agent: Agent, entry: Entry, since: float) -> bool:
         """Whether a hold from then on would be complete by now. An agent that lacks little may lack it for ever."""
@@ -185,6 +216,10 @@ class LargeTasks:
         """It has waited for its turn, and what it holds may be all that keeps its role's limit from allowing this."""
         entry = hold.entry
         if agent.holds or hold.awaited or not entry.scope.admits(agent.slot):
+            return
+        placer = self._ledger.placer
+        allowance, drawn = placer.allowance(entry.client.role), placer.cut(entry, agent.free)
+        if drawn and allowance is not None and not fits(excess(drawn.vector, hold.kept.vector), allowance):
             return
         self._holds.end(hold, HoldOutcome.SUPERSEDED)
         self._holds.begin(entry, agent, HoldCause.LARGE_TASK, now, hold.until)

@@ -163,7 +163,11 @@ class Ledger:
     def end_task(self, allocation: Allocation) -> None:
         client, agent, bundle = allocation.client, allocation.agent, allocation.bundle
         del client.tasks[allocation], agent.tasks[allocation]
-        self.tasks_ended += allocation not in self.doomed_tasks
+        if allocation not in self.doomed_tasks:
+            self.tasks_ended += 1
+            client.was_evicted = False
+            for limiter in client.role.limiters:
+                limiter.last_ending = self.tasks_ended
         agent.last_ending = self.tasks_ended
         agent.used -= bundle.total
         client.used -= bundle.total

@@ -121,7 +121,8 @@ class Placer:
 
         if entry.selector is not None and entry.selector.size <= _FEW_AGENTS:
             return any(map(would_fit, self._agents_in(entry.selector.agents, scope)))
-        if pool.by_total.find(need.vector, self._first_that(would_fit, scope)) is not None:
+        having = scope if need.is_plain else Scope(scope.within, reach=pool.with_members(need.named.members))
+        if pool.by_total.find(need.vector, having.first) is not None:
             return True
         return any(map(would_fit, pool.reserved_for(lineage, scope, pool.reservations)))
 

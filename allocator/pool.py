@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 from evenhand.allocator.agent_sets import AgentSet, Scope
 from evenhand.allocator.bundles import EMPTY, Bundle, Codec
@@ -10,6 +11,9 @@ from evenhand.allocator.records import Agent, Entry
 from evenhand.allocator.selectors import Selectors
 from evenhand.allocator.vectors import Vector, fits
 from evenhand.model.agents import AgentSpec
+from evenhand.model.resources import Resources
+
+_Key = TypeVar("_Key")
 
 
 def meets(minimum: tuple[Vector, ...], vector: Vector) -> bool:
@@ -39,6 +43,7 @@ class Pool:
         self._by_free = (FitIndex(), FitIndex())
         self._unindexed: dict[Agent, None] = {}
         self.by_total = FitIndex()
+        self._by_members: dict[Resources, AgentSet] = {}
         self.reservations: dict[str, AgentSet] = {}
 
     def add(self, spec: AgentSpec, total: Bundle) -> Agent:
@@ -49,6 +54,7 @@ class Pool:
         self.total += total.total
         self.selectors.add_agent(slot, spec)
         self.by_total.add(slot, total.vector)
+        _file_under(self._by_members, total.members, slot, True)
         for role in total.reserved:
             _file_under(self.reservations, role, slot, True)
         return agent
@@ -62,6 +68,7 @@ class Pool:
         for role in agent.total.reserved:
             _file_under(self.reservations, role, agent.slot, False)
         self.by_total.remove(agent.slot, agent.total.vector)
+        _file_under(self._by_members, agent.total.members, agent.slot, False)
         self.selectors.remove_agent(agent.slot, agent.spec)
         self.total -= agent.total.total
         del self.by_id[agent.spec.id], self.by_slot[agent.slot]
@@ -124,6 +131,14 @@ class Pool:
                 return self.by_slot[slot]
         return None
 
+    def with_members(self, members: Resources) -> AgentSet:
+        """The agents that have these ports and other members unreserved, whether free or not."""
+        found = AgentSet()
+        for present, agents in self._by_members.items():
+            if present.contains(members):
+                found.update({number: found.get(number, 0) | bits for number, bits in agents.items()})
+        return found
+
     def reserved_for(self, lineage: Sequence[str], scope: Scope, filed: dict[str, AgentSet]) -> Iterator[Agent]:
         """The agents in `scope` that `filed` lists under any role of `lineage`."""
         for role in lineage:
@@ -160,10 +175,10 @@ class Pool:
         agent.hiders = None
 
 
-def _file_under(filed: dict[str, AgentSet], role: str, slot: int, present: bool) -> None:
+def _file_under(filed: dict[_Key, AgentSet], key: _Key, slot: int, present: bool) -> None:
     if present:
-        filed.setdefault(role, AgentSet()).add(slot)
-    elif role in filed:
-        filed[role].discard(slot)
-        if not filed[role]:
-            del filed[role]
+        filed.setdefault(key, AgentSet()).add(slot)
+    elif key in filed:
+        filed[key].discard(slot)
+        if not filed[key]:
+            del filed[key]

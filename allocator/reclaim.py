@@ -3,6 +3,7 @@
 import contextlib
 import heapq
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from evenhand.allocator.eviction_search import Plan, Search, Tried
@@ -61,14 +62,21 @@ class Reclaim:
 
     def _claims(self, search: Search, entries: Sequence[Entry], now: float) -> Iterator[Plan]:
         """One task at a time, for whoever is furthest behind."""
+        # Searches in vain are the costly ones, so a framework with many must not make the others wait for them all.
+        failures = Counter(entry.client for entry in self._searched)
+
+        def rank_of(entry: Entry) -> tuple[float, ...] | None:
+            rank = search.rank(entry)
+            return rank and (rank[0], failures[entry.client], *rank[1:])
+
         entries = [each for each in entries if now >= each.client.no_holds_until and each not in self._searched]
-        queue = [(rank, number) for number, entry in enumerate(entries) if (rank := search.rank(entry))]
+        queue = [(rank, number) for number, entry in enumerate(entries) if (rank := rank_of(entry))]
         heapq.heapify(queue)
         room = _MOST_HOLDS - len(self._holds.all)
         while queue and room > 0 and not search.is_long:
             before, number = heapq.heappop(queue)
             entry = entries[number]
-            if (rank := search.rank(entry)) is None:
+            if (rank := rank_of(entry)) is None:
                 continue
             if rank == before:
                 if (plan := search.plan_for(entry)) is None:

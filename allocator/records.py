@@ -70,6 +70,8 @@ class Role:
     # What preemptible holdings under it could give up: with every guarantee from it down kept, and those below it.
     evictable: Vector = 0
     evictable_below: Vector = 0
+    # The ledger's count of ended tasks when one last ended under its limit.
+    last_ending: int = 0
     stopped_by_limit: Waitlist = field(default_factory=dict)
     claimants: Waitlist = field(default_factory=dict)
 
@@ -120,6 +122,8 @@ class Client:
     offer_from_hold: Grant | None = None
     penalty_seconds: float = 0.0
     no_holds_until: float = -math.inf
+    # Another role has reclaimed one of its tasks, and none has ended by itself since.
+    was_evicted: bool = False
 
 
 @dataclass(slots=True, eq=False, repr=False)

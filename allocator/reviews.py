@@ -10,6 +10,8 @@ from evenhand.allocator.reclaim import Reclaim
 from evenhand.allocator.records import Entry, Grant
 
 _ENTRIES_PER_CLIENT = 100
+# Shared equally between the clients that have demand, with at least one each.
+_ENTRIES_PER_REVIEW = 5000
 
 _REST_SECONDS = 0.25
 # A step takes about a microsecond. Evictions are urgent, and may have a tenth of the time; the rest gets a fiftieth.
@@ -61,8 +63,19 @@ class Reviews:
         ledger = self._ledger
         clients = [client for role in ledger.roles.by_name.values() for client in role.clients]
         entries: list[Entry] = []
-        for client in clients if ledger.quota.usage_known else ():
-            if client.enabled and client.requested and client.unfinished_entries:
-                shaped = (each for each in client.entries if each.want.need and each.offered < each.count)
-                entries += itertools.islice(shaped, _ENTRIES_PER_CLIENT)
+        asking = [client for client in clients if client.enabled and client.requested and client.unfinished_entries]
+        most = _most_each([min(client.unfinished_entries, _ENTRIES_PER_CLIENT) for client in asking])
+        for client in asking if ledger.quota.usage_known else ():
+            shaped = (each for each in client.entries if each.want.need and each.offered < each.count)
+            entries += itertools.islice(shaped, most)
         return entries, len(clients)
+
+
+def _most_each(counts: list[int]) -> int:
+    """What those with few entries leave of their part goes to the others."""
+    left = _ENTRIES_PER_REVIEW
+    for done, count in enumerate(sorted(counts)):
+        if count > (part := left // (len(counts) - done)):
+            return max(1, part)
+        left -= count
+    return _ENTRIES_PER_CLIENT

@@ -1,19 +1,23 @@
 """Where waiting demand stands, with what is held for large tasks left out. Good until the books next change."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.quota import room_under_limit
 from evenhand.allocator.records import Client, Entry, Hold, Role
 from evenhand.allocator.reports import kept_by
 from evenhand.allocator.shares import is_below
-from evenhand.allocator.vectors import excess, fits
+from evenhand.allocator.vectors import Vector, excess, fits, lane_max, lane_min
 
 
 class Standing:
-    """`entries` is the open shaped demand. `steps` counts about a microsecond each."""
+    """`entries` is the open shaped demand, each with the ledger's count of ended tasks when its wait began.
 
-    def __init__(self, ledger: Ledger, entries: Sequence[Entry], holds: Sequence[Hold]) -> None:
+    `steps` counts about a microsecond each.
+    """
+
+    def __init__(self, ledger: Ledger, entries: Mapping[Entry, int], holds: Sequence[Hold]) -> None:
         self._ledger = ledger
         self._entries = entries
         self._holds = holds
@@ -23,17 +27,48 @@ class Standing:
         self.steps = 0
 
     def could_run(self, entry: Entry) -> bool:
-        """Whether it fits an empty agent, and its limits. Guarantees only slow a hold down, which leaves them alone."""
+        """Whether a hold could ever be complete, as far as agents, limits and others' guarantees go."""
         if entry not in self._could_run:
             self.steps += 20
-            ledger, role = self._ledger, entry.client.role
-            room = ledger.quota.allowance(role, 0, preemptible=True) if role.limiters else None
-            # Its reservations and its own hold are counted against the limit already.
-            paid = sum(ledger.roles.by_name[name].reservation for name in role.lineage)
-            paid += sum(hold.kept.vector for hold in entry.client.holds if hold.entry is entry)
-            is_allowed = room is None or fits(excess(ledger.placer.least_need(entry), paid), room)
-            self._could_run[entry] = is_allowed and ledger.placer.fits_an_empty_agent(entry)
+            placer, role = self._ledger.placer, entry.client.role
+            self._could_run[entry] = (
+                fits(placer.least_need(entry), self._beside_guarantees(role))
+                and all(self._limit_would_allow(entry, limiter) for limiter in role.limiters)
+                and placer.fits_an_empty_agent(entry)
+            )
         return self._could_run[entry]
+
+    def _limit_would_allow(self, entry: Entry, limiter: Role) -> bool:
+        """A limit that is used up by tasks that come and go is gathered like an agent's room."""
+        if limiter.last_ending <= self._entries[entry]:
+            return not lacking_under(self._ledger, limiter, entry)
+        most = self._left_by_others(entry.client.role, limiter, limiter.limit | limiter.unlimited_lanes)
+        return fits(self._ledger.placer.least_need(entry), most)
+
+    def _beside_guarantees(self, role: Role) -> Vector:
+        return self._left_by_others(role, None, self._ledger.pool.total)
+
+    def _left_by_others(self, role: Role, top: Role | None, whole: Vector) -> Vector:
+        """The most that `role` can have of `whole` while the other roles under `top` have their guarantees."""
+        depth = len(top.lineage) if top else 0
+        own = [each for each in role.guarantors if len(each.lineage) > depth]
+        guarantees = sum(each.guarantee for each in own)
+        others = excess(sum(self._guaranteed_under.get(each, 0) for each in (top, *own)), guarantees)
+        # Guarantees may add up to more than there is, and its own is then as good as any.
+        return lane_max(excess(whole, others), lane_min(whole, guarantees))
+
+    @functools.cached_property
+    def _guaranteed_under(self) -> dict[Role | None, Vector]:
+        """The outermost guarantees below each role, and under None those of the whole cluster."""
+        sums: dict[Role | None, Vector] = {}
+        for role in self._ledger.roles.by_name.values():
+            above = role if role.guarantee else None
+            while above is not None:
+                above = above.parent
+                sums[above] = sums.get(above, 0) + role.guarantee
+                if above is not None and above.guarantee:
+                    break
+        return sums
 
     def is_behind(self, role: Role) -> bool:
         if role not in self._is_behind:
@@ -47,6 +82,10 @@ class Standing:
     def has_role_behind(self) -> bool:
         """Whether any role is below its entitlement and waits."""
         return any(self.is_behind(entry.client.role) and self.could_run(entry) for entry in self._entries)
+
+    @property
+    def has_several_roles(self) -> bool:
+        return len(self._by_role) > 1
 
     def is_first_in_line(self, entry: Entry) -> bool:
         """The first entry that could run, of a framework with the lowest share in its role among those with one."""
@@ -70,6 +109,14 @@ class Standing:
 
     def _share_of(self, client: Client) -> float:
         return self._ledger.ranking.shares.dominant(client.node.held - kept_by(client.holds))
+
+
+def lacking_under(ledger: Ledger, limiter: Role, entry: Entry) -> Vector:
+    """Its reservations and its own hold are counted against the limit already."""
+    role = entry.client.role
+    paid = sum(ledger.roles.by_name[name].reservation for name in role.lineage)
+    paid += sum(hold.kept.vector for hold in entry.client.holds if hold.entry is entry)
+    return excess(excess(ledger.placer.least_need(entry), paid), room_under_limit(limiter, role, preemptible=True))
 
 
 def turn_of(ledger: Ledger, entry: Entry) -> tuple[float, float]:

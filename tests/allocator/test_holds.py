@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from evenhand.model import HoldCause
+from evenhand.model import HoldCause, ShardMode, ShardSpec
 from tests.allocator.busy_cluster import GRACE_SECONDS, BusyCluster
+from tests.allocator.rig import entry
 
 
 def small_stream(cluster=None, *, role="small", cpus=8, **options):
@@ -147,8 +148,8 @@ def test_room_that_appears_elsewhere_serves_a_hold_although_that_fills_the_limit
 
 
 def test_a_hold_takes_nothing_that_is_owed_to_a_guarantee():
-    cluster = BusyCluster(a="cpus:8")
-    cluster.want("service", "cpus:1", 1)
+    cluster = BusyCluster(a="cpus:8", b="cpus:4")
+    cluster.want("service", "cpus:1", 5)
     cluster.want("large", "cpus:8", 1)
     cluster.advance(31)
     cluster.role("owed", guarantee="cpus:3")
@@ -221,3 +222,113 @@ def test_a_hold_that_has_gathered_nothing_gives_way_to_a_role_that_is_further_be
     small_stream(cluster, where=["id=b"])
     cluster.want("large", "cpus:8", 1)
     assert wait_for(cluster, "large") <= 40.25
+
+
+class UnevenCluster(BusyCluster):
+    """Tasks never end together, and frameworks that decline take three seconds over it."""
+
+    def __init__(self, **agents):
+        super().__init__(**agents)
+        self.rng = random.Random(1)
+
+    def after(self, seconds, action, *arguments):
+        super().after(seconds * self.rng.uniform(0.5, 1.5), action, *arguments)
+
+    def _answer(self, offer):
+        if self.work[offer.framework_id, next(iter(offer.entries))].declines:
+            self.after(3, super()._answer, offer)
+        else:
+            super()._answer(offer)
+
+
+def test_loans_that_frameworks_sit_on_do_not_keep_a_hold_from_completing():
+    cluster = small_stream(UnevenCluster(a="cpus:8"))
+    for number in range(4):
+        cluster.want(f"slow{number}", "cpus:1", preemptible=True, declines=True)
+        cluster.advance(0.7)
+    cluster.want("large", "cpus:8", 1)
+    assert wait_for(cluster, "large", 100) < 60
+
+
+def test_a_preemptible_task_is_not_held_for_and_evicted_in_turns():
+    cluster = UnevenCluster(a="cpus:8", b="cpus:8")
+    cluster.want("large", "cpus:8", 1, preemptible=True)
+    small_stream(cluster)
+    cluster.want("large", "cpus:8", 2, preemptible=True)
+    cluster.advance(400)
+    assert (len(cluster.evictions), cluster.running()) == (1, {"large": 1, "small": 8})
+
+
+@pytest.mark.parametrize("owner", ["idle", "small", "team/idle"])
+def test_demand_that_cannot_fit_beside_a_guarantee_holds_nothing(owner):
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("team", guarantee="cpus:2" if "/" in owner else "")
+    cluster.role(owner, guarantee="cpus:2")
+    small_stream(cluster).want("team/large", "cpus:7", 1)
+    cluster.advance(60)
+    assert cluster.began == []
+    cluster.want("team/large", "cpus:6", 1)
+    assert wait_for(cluster, "team/large") <= 40.25
+
+
+@pytest.mark.parametrize(("sizes", "outcomes"), [((8, 8), ["SERVED"]), ((4, 4, 8), [])])
+def test_a_limit_that_small_tasks_use_up_is_gathered_where_they_run(sizes, outcomes):
+    cluster = BusyCluster(**{f"n{number}": f"cpus:{size}" for number, size in enumerate(sizes)})
+    cluster.role("eng", limit="cpus:8")
+    small_stream(cluster, role="eng/small").advance(0.5)
+    small_stream(cluster, role="other")
+    cluster.want("eng/large", "cpus:8", 1)
+    cluster.advance(41)
+    assert (cluster.outcomes(), cluster.holds(), cluster.running("eng/large")) == (outcomes, [], len(outcomes))
+
+
+def test_a_hold_that_a_limit_stops_says_so():
+    cluster = small_stream()
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(35)
+    assert "LIMIT" not in cluster.reasons("large")
+    cluster.role("large", limit="cpus:3")
+    assert cluster.reasons("large")[:2] == ["HOLDING", "LIMIT"]
+
+
+def test_small_tasks_that_only_queue_at_their_limit_hold_nothing():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("small", limit="cpus:8")
+    small_stream(cluster).advance(100)
+    assert cluster.began == []
+
+
+def test_a_hold_ends_when_its_agent_moves_to_a_soft_shard():
+    cluster = small_stream()
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(35)
+    cluster.set_shards([ShardSpec("soft", roles=["owner"], mode=ShardMode.SOFT)])
+    cluster.set_shard_of_agent("a", "soft")
+    cluster.want("owner", "cpus:1")
+    cluster.advance(10)
+    assert (cluster.outcomes(), cluster.running()) == (["AGENT_GONE"], {"owner": 8})
+
+
+def count_cuts(cluster, monkeypatch):
+    codec, calls = cluster._ledger.codec, []
+    draw = codec.draw
+    monkeypatch.setattr(codec, "draw", lambda *arguments: calls.append(None) or draw(*arguments))
+    return calls
+
+
+def test_a_review_does_not_try_every_agent_for_a_port_that_none_has(monkeypatch):
+    cluster = BusyCluster(**{f"n{number}": "cpus:1;ports:[100-200]" for number in range(50)})
+    cluster.want("full", "cpus:1", 50)
+    cluster.want("web", "cpus:1;ports:[80-80]", 1)
+    cuts = count_cuts(cluster, monkeypatch)
+    cluster.advance(31)
+    assert (cluster.began, cuts) == ([], [])
+
+
+def test_a_review_looks_at_a_bounded_number_of_entries_and_at_everyone(monkeypatch):
+    monkeypatch.setattr("evenhand.allocator.reviews._ENTRIES_PER_REVIEW", 21)
+    cluster = BusyCluster(a="cpus:1")
+    for role, count in {"a": 50, "b": 1, "c": 50}.items():
+        cluster.join(role, *(entry(f"e{number}", "cpus:2") for number in range(count)))
+    entries, _ = cluster._reviews._open_entries()
+    assert "".join(each.client.role.name for each in entries) == "a" * 10 + "b" + "c" * 10

@@ -233,3 +233,16 @@ def test_a_search_that_is_cut_short_goes_on_where_it_was(monkeypatch):
     cluster.role("owner", guarantee="cpus:2")
     cluster.want("owner", "cpus:2", 1)
     assert 0.25 < cluster.advance(29, until=lambda: cluster.evictions) < 29
+
+
+@pytest.mark.parametrize("shape", ["cpus:9", "cpus:8"])
+def test_a_claim_does_not_wait_for_all_of_anothers_searches_in_vain(monkeypatch, shape):
+    monkeypatch.setattr(eviction_search, "_STEPS_PER_REVIEW", 400)
+    cluster = BusyCluster(a="cpus:8")
+    cluster.want("firm", "cpus:1", 1)
+    cluster.role("owed", guarantee="cpus:7")
+    borrow(cluster, "spot")
+    cluster.join("owed/hopeless", *(entry(f"e{number}", shape) for number in range(50)))
+    cluster.want("owed/modest", "cpus:1", 1)
+    cluster.advance(1)
+    assert [each.role for each in cluster.evictions] == ["owed/modest"]
