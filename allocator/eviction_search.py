@@ -126,7 +126,7 @@ class Search:
             return None
         for agent in [*self._vacated, *(self._held if claim.cause is HoldCause.GUARANTEE else ())]:
             self._outlook.steps += 2
-            if agent.active and scope.admits(agent.slot) and not claim.shortfall(agent):
+            if agent.active and scope.admits(agent.slot) and claim.is_served_on(agent):
                 return Plan(entry, agent, claim.cause, [])
         roles = sorted(
             filter(claim.may_take_from, ledger.preemptible.by_role), key=lambda role: -self._lead(role, claim)

@@ -47,7 +47,7 @@ class Explainer:
         if hold := next(
             (each for each in client.holds if each.entry is entry and agent_id in ("", each.agent.spec.id)), None
         ):
-            own.append(self._own_hold(hold))
+            (on_agents if hold.is_idle else own).append(self._own_hold(hold))
             if hold.is_waiting and hold.is_capped:
                 # What it has gathered counts against its limit already.
                 rest = excess(self._ledger.placer.least_need(entry), hold.kept.total)

@@ -142,12 +142,12 @@ class LargeTasks:
             self._holds.end(hold, HoldOutcome.UNQUALIFIED)
 
     def _begin_holds(self, due: dict[Entry, _Wait], standing: Standing, now: float) -> None:
-        """The role that is furthest behind goes first, and takes the place of a hold that has gathered nothing."""
+        """The role that is furthest behind goes first, and takes the place of an idle hold."""
         ledger, turn = self._ledger, functools.partial(turn_of, self._ledger)
         holds = {hold.entry.client.role: hold for hold in self._own_holds()}
         most = min(max(1, len(ledger.pool.by_id) // _AGENTS_PER_HOLD), _MOST_HOLDS)
         for entry in sorted(due, key=turn):
-            idle = [hold for hold in holds.values() if not (hold.kept.total or hold.loans) and hold.since < now]
+            idle = [hold for hold in holds.values() if hold.is_idle and hold.since < now]
             last = max(idle, key=lambda hold: turn(hold.entry), default=None) if len(holds) >= most else None
             if self.steps > _STEPS_PER_REVIEW or (len(holds) >= most and (not last or turn(last.entry) <= turn(entry))):
                 return

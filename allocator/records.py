@@ -11,7 +11,7 @@ from evenhand.allocator.bundles import EMPTY, Bundle, Codec, Need
 from evenhand.allocator.filters import Filters
 from evenhand.allocator.ranking import Node
 from evenhand.allocator.selectors import Selector
-from evenhand.allocator.vectors import Vector
+from evenhand.allocator.vectors import Vector, lanes_of
 from evenhand.model.agents import AgentSpec
 from evenhand.model.demand import Demand
 from evenhand.model.holds import HoldCause
@@ -187,6 +187,17 @@ class Hold:
     def is_waiting(self) -> bool:
         """For tasks to end by themselves. Any other hold is about to be served."""
         return self.cause is HoldCause.LARGE_TASK and not self.awaited
+
+    @property
+    def is_idle(self) -> bool:
+        """It has none yet of something that it needs. What it has of the rest was merely lying about."""
+        need = self.entry.want.need
+        return (
+            self.is_waiting
+            and not self.loans
+            and need is not None
+            and lanes_of(self.kept.total) != lanes_of(need.vector)
+        )
 
     @property
     def still_awaited(self) -> list[Allocation]:

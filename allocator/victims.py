@@ -80,6 +80,12 @@ class Claim:
         usable = self._free_on(agent).usable_by(self._role.lineage)
         return excess(self._need.vector, usable.total) or self._need.vector
 
+    def is_served_on(self, agent: Agent) -> bool:
+        """A task in a reservation meets no more of a guarantee, so evicting for it would never stop."""
+        if (drawn := self.drawn_on(agent)) is None or self.shortfall(agent):
+            return False
+        return self.cause is not HoldCause.GUARANTEE or overlap(self._ledger.quota.claim(self._role), drawn.vector)
+
     def could_do_with(self, count: int, agent: Agent) -> bool:
         """False only if no `count` victims there would make room. Much quicker than finding them."""
         self._outlook.steps += len(agent.tasks) // 2
@@ -110,6 +116,7 @@ class Claim:
         if is_enough:
             self._spare_the_needless(agent, victims)
             self._swap_for_younger(agent, here, victims, contested)
+            is_enough = self.is_served_on(agent)
         for victim in victims:
             outlook.keep(victim)
         return victims if is_enough else None

@@ -17,7 +17,7 @@ _REASONS_IN_SUMMARY = 3
 _SHOWN_CHARACTERS = 60
 
 CAUSES_OF_HOLDS = {
-    HoldCause.LARGE_TASK: "smaller tasks kept taking the room",
+    HoldCause.LARGE_TASK: "no agent has had room for it",
     HoldCause.GUARANTEE: "its role is below its guarantee",
     HoldCause.FAIR_SHARE: "its role is below its fair share",
 }

@@ -215,10 +215,10 @@ def test_an_agent_whose_tasks_turn_over_is_held_rather_than_one_that_lacks_littl
 
 
 def test_a_hold_that_has_gathered_nothing_gives_way_to_a_role_that_is_further_behind():
-    cluster = BusyCluster(a="cpus:8", b="cpus:8")
-    cluster.want("service", "cpus:1", where=["id=a"])
+    cluster = BusyCluster(a="cpus:8;mem:99", b="cpus:8")
+    cluster.want("service", "cpus:1;mem:1", where=["id=a"])
     cluster.advance(31)
-    assert [hold.role for hold in cluster.holds()] == ["service"]
+    assert cluster.reasons("service")[:2] == ["CLUSTER_FULL", "HOLDING"]
     small_stream(cluster, where=["id=b"])
     cluster.want("large", "cpus:8", 1)
     assert wait_for(cluster, "large") <= 40.25

@@ -246,3 +246,13 @@ def test_a_claim_does_not_wait_for_all_of_anothers_searches_in_vain(monkeypatch,
     cluster.want("owed/modest", "cpus:1", 1)
     cluster.advance(1)
     assert [each.role for each in cluster.evictions] == ["owed/modest"]
+
+
+def test_a_guarantee_evicts_for_no_task_that_would_run_in_a_parents_reservation():
+    cluster = BusyCluster(a="cpus(eng):4", b="cpus:1")
+    cluster.want("other", "cpus:1", 1)
+    cluster.role("eng/owed", guarantee="cpus:1")
+    borrow(cluster, "eng/owed")
+    borrow(cluster, "eng/late")
+    cluster.advance(3600)
+    assert [each.cause for each in cluster.evictions] == [HoldCause.FAIR_SHARE]
