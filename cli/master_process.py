@@ -47,6 +47,8 @@ class MasterProcess:
             say("It leads the cluster." if leads else "It is on standby, and takes over when no other master leads.")
             say(config_news)
             self._show_dashboard()
+            if master.mesos_url:
+                say(f"The Mesos API is at {master.mesos_url}")
             self._show_join_command(with_secret=may_be_first or sys.stdout.isatty())
             if not leads:
                 await master.wait_leading()

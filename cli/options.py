@@ -49,6 +49,13 @@ HttpPortFlag = Annotated[
         help=f"For the dashboard and metrics.  [default: {DEFAULT_HTTP_PORT} if free]",
     ),
 ]
+MesosPortFlag = Annotated[
+    int | None,
+    typer.Option("--mesos-port", metavar="PORT", min=0, max=65535, help="Serve Mesos' HTTP API; 0 picks a free port."),
+]
+MesosAnonymousFlag = Annotated[
+    str, typer.Option("--mesos-anonymous", metavar="NAME", help="Mesos callers without a token act as this token.")
+]
 NoHttpFlag = Annotated[bool, typer.Option("--no-http", help="Serve no dashboard, metrics or health routes.")]
 LogFormat = Literal["text", "json"]
 LogFormatFlag = Annotated[LogFormat, typer.Option("--log-format", help="Of the log on standard error.")]

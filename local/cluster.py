@@ -43,7 +43,7 @@ class LocalCluster:
     A cluster on the same `dir` has the same roles, tokens and frameworks, and after a crash adopts the tasks. With
     port 0 it tries its last port first, so that frameworks find it again. With `http_port`, where 0 picks a free one,
     the master also serves the dashboard and the metrics. With `jobs`, the jobs framework runs too; its jobs outlast
-    the block, and go on at the next start on the same `dir`.
+    the block, and go on at the next start on the same `dir`. `mesos_port` and `mesos_anonymous` are the Master's.
     """
 
     def __init__(
@@ -55,6 +55,8 @@ class LocalCluster:
         dir: str | os.PathLike[str] | None = None,
         port: int = 0,
         http_port: int | None = None,
+        mesos_port: int | None = None,
+        mesos_anonymous: str = "",
         tls: bool = False,
         jobs: bool = False,
         settings: MasterSettings | None = None,
@@ -74,6 +76,7 @@ class LocalCluster:
         self._dir = None if dir is None else Path(dir).expanduser().absolute()
         self._port = port
         self._http_port = http_port
+        self._mesos_port, self._mesos_anonymous = mesos_port, mesos_anonymous
         self._tls = tls
         self._wants_jobs = jobs
         self._jobs: JobsServer | None = None
@@ -102,6 +105,11 @@ class LocalCluster:
     def http_url(self) -> str:
         """Of the dashboard, without a closing slash. Empty without `http_port`."""
         return self._while_running()[0].http_url
+
+    @property
+    def mesos_url(self) -> str:
+        """Of the Mesos API, without a closing slash. Empty without `mesos_port`."""
+        return self._while_running()[0].mesos_url
 
     def sign_in_url(self) -> str:
         """A new link that signs in to the dashboard as the admin. Empty without `http_port`."""
@@ -170,13 +178,20 @@ class LocalCluster:
     async def _start_master(self, folder: Path) -> Master:
         async def start(port: int) -> Master:
             master = Master(
-                folder, port=port, http_port=self._http_port, tls=self._tls, renew_tokens=True, settings=self._settings
+                folder,
+                port=port,
+                http_port=self._http_port,
+                mesos_port=self._mesos_port,
+                mesos_anonymous=self._mesos_anonymous,
+                tls=self._tls,
+                renew_tokens=True,
+                settings=self._settings,
             )
             await master.start()
             return master
 
         last_port = read_last_run(folder).port
-        if last_port and not self._port and last_port != self._http_port:
+        if last_port and not self._port and last_port not in (self._http_port, self._mesos_port):
             try:
                 return await start(last_port)
             except EvenhandError as error:

@@ -48,10 +48,19 @@ class Leadership:
     def is_leading(self) -> bool:
         return self._reign is not None and self._reign.engine.is_running
 
+    @property
+    def leaders_mesos_url(self) -> str:
+        """Empty unless another master leads, and serves the Mesos API."""
+        return "" if self._store.is_leading else self._store.leader.partition(" ")[2]
+
     def reign(self) -> Reign:
         if self._reign is None or not self.is_leading:
             elsewhere = self._store.leader and not self._store.is_leading
-            news = f"the leader is {self._store.leader}" if elsewhere else "no master leads at the moment"
+            news = (
+                f"the leader is {self._store.leader.partition(' ')[0]}"
+                if elsewhere
+                else "no master leads at the moment"
+            )
             raise EvenhandError(ErrorCode.NOT_LEADER, f"this master is on standby, and {news}")
         return self._reign
 
@@ -60,11 +69,11 @@ class Leadership:
         while not condition():
             await self._changed.wait()
 
-    async def run(self, address: str, *, shared: bool) -> None:
+    async def run(self, address: str, *, shared: bool, mesos_url: str = "") -> None:
         """Ends only by being cancelled, or with the error that keeps this master from leading."""
         while True:
             try:
-                await self._store.lead(address)
+                await self._store.lead(f"{address} {mesos_url}".rstrip())
                 await self._serve_term()
                 # The old state is free only once its streams have ended.
                 await asyncio.sleep(_WIND_DOWN_SECONDS)

@@ -16,7 +16,7 @@ from evenhand.master.core.stored import CLUSTER, StoredCluster, decode_state
 from evenhand.master.folder import MasterFolder
 from evenhand.master.gate import Gate
 from evenhand.master.leadership import Leadership
-from evenhand.model.checks import check_count
+from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 from evenhand.store import Store, open_store
 from evenhand.wire.channels import (
@@ -49,6 +49,9 @@ class Master:
 
     TLS is on unless `host` is loopback; `tls` overrides that. `ca` names the files of a CA's certificate and key, to
     use in place of the cluster's own. With `http_port` it also serves the dashboard and the metrics, on the same host.
+
+    With `mesos_port` it serves Mesos' HTTP API there. Its callers without a token act as `mesos_anonymous`, the name of
+    a token, if that is given.
     """
 
     def __init__(
@@ -59,6 +62,8 @@ class Master:
         host: str = DEFAULT_HOST,
         port: int = DEFAULT_PORT,
         http_port: int | None = None,
+        mesos_port: int | None = None,
+        mesos_anonymous: str = "",
         advertise: str = "",
         tls: bool | None = None,
         ca: tuple[Path, Path] | None = None,
@@ -71,12 +76,14 @@ class Master:
             check_count("http_port", http_port, 65535)
         if http_port and http_port == port:
             raise invalid("http_port", f"must differ from the gRPC port, {port}")
+        _check_mesos(mesos_port, mesos_anonymous, taken=(port, http_port))
         if ca is not None and tls is False:
             raise invalid("ca", "has no use without TLS")
         self._folder = MasterFolder(Path(dir).expanduser().absolute())
         self._store_url, self._lease_seconds = store, lease_seconds
         self._host, self._port, self._advertise = host, port, advertise
         self._http_port = http_port
+        self._mesos_port, self._mesos_anonymous = mesos_port, mesos_anonymous
         self._web: WebServer | None = None
         self._tls = (ca is not None or not is_loopback(host)) if tls is None else tls
         self._authority = None if ca is None else read_authority(*ca)
@@ -93,9 +100,12 @@ class Master:
     @property
     def http_url(self) -> str:
         """Of the dashboard, without a closing slash, and with the real port once started. Empty without `http_port`."""
-        if self._http_port is None:
-            return ""
-        return f"{'https' if self._tls else 'http'}://{join_address(split_address(self.address)[0], self._http_port)}"
+        return self._url(self._http_port)
+
+    @property
+    def mesos_url(self) -> str:
+        """Of the Mesos API, like `http_url`. Empty without `mesos_port`."""
+        return self._url(self._mesos_port)
 
     def sign_in_url(self) -> str:
         """A link that signs in to the running dashboard as the admin of `dir`. Empty if either is missing."""
@@ -133,10 +143,14 @@ class Master:
             gate.add_services(server)
             with self._reserve_port(self._port) as reservation:
                 self._port = reservation.getsockname()[1]
-                http_socket = None if self._http_port is None else parts.enter_context(self._take_http_port())
+                # Before the dashboard's, which may give way.
+                mesos_socket, self._mesos_port = self._take_port(self._mesos_port, "mesos_port", parts)
+                http_socket, self._http_port = self._take_port(self._http_port, "http_port", parts)
                 # What cannot be read is refused before the store is touched.
                 cluster = await _stored_cluster(store)
-                campaign = asyncio.create_task(leadership.run(self.address, shared=bool(self._store_url)))
+                campaign = asyncio.create_task(
+                    leadership.run(self.address, shared=bool(self._store_url), mesos_url=self.mesos_url)
+                )
                 parts.push_async_callback(_shut_down, campaign, server, gate)
                 self._running = leadership, campaign
                 cluster = await self._await_set_up(store, cluster)
@@ -145,6 +159,8 @@ class Master:
             await server.start()
             if http_socket is not None:
                 await self._serve_http(http_socket, leadership, parts)
+            if mesos_socket is not None:
+                await self._serve_mesos(mesos_socket, leadership, parts)
             self._parts = parts.pop_all()
 
     async def wait_leading(self) -> None:
@@ -216,16 +232,18 @@ class Master:
             on_failure.pop_all()
         return reservation
 
-    def _take_http_port(self) -> socket.socket:
-        listener = self._reserve_port(self._http_port or 0, "http_port")
-        self._http_port = listener.getsockname()[1]
+    def _take_port(
+        self, port: int | None, field: str, parts: contextlib.AsyncExitStack
+    ) -> tuple[socket.socket | None, int | None]:
+        if port is None:
+            return None, None
+        listener = parts.enter_context(self._reserve_port(port, field))
         try:
             listener.listen()
         except OSError as error:
-            listener.close()
-            message = f"cannot listen on port {self._http_port}: {error.strerror}; choose another port"
-            raise EvenhandError(ErrorCode.CONFLICT, message, "http_port") from None
-        return listener
+            message = f"cannot listen on port {port}: {error.strerror}; choose another port"
+            raise EvenhandError(ErrorCode.CONFLICT, message, field) from None
+        return listener, listener.getsockname()[1]
 
     async def _serve_http(
         self, listener: socket.socket, leadership: Leadership, parts: contextlib.AsyncExitStack
@@ -236,6 +254,21 @@ class Master:
         tls = self._authority.tls_context(self._host_names()) if self._authority else None
         self._web = await parts.enter_async_context(WebServer(listener, leadership, self._host_names(), tls))
         parts.callback(setattr, self, "_web", None)
+
+    async def _serve_mesos(
+        self, listener: socket.socket, leadership: Leadership, parts: contextlib.AsyncExitStack
+    ) -> None:
+        from evenhand.master.mesos.server import MesosServer
+
+        names = self._host_names()
+        tls = self._authority.tls_context(names) if self._authority else None
+        server = MesosServer(listener, leadership, names, tls, url=self.mesos_url, anonymous=self._mesos_anonymous)
+        await parts.enter_async_context(server)
+
+    def _url(self, port: int | None) -> str:
+        if port is None:
+            return ""
+        return f"{'https' if self._tls else 'http'}://{join_address(split_address(self.address)[0], port)}"
 
     def _host_names(self) -> list[str]:
         return [split_address(self.address)[0], socket.gethostname(), "localhost", "127.0.0.1"]
@@ -250,6 +283,17 @@ class Master:
             server.add_secure_port(listen_on, self._authority.credentials(self._host_names()))
         except RuntimeError:
             raise EvenhandError(ErrorCode.CONFLICT, f"cannot listen on {listen_on}") from None
+
+
+def _check_mesos(port: int | None, anonymous: str, taken: tuple[int | None, ...]) -> None:
+    if port is not None:
+        check_count("mesos_port", port, 65535)
+    if port and port in taken:
+        raise invalid("mesos_port", f"must differ from the master's other ports, and {port} is one")
+    if anonymous:
+        check_name("mesos_anonymous", anonymous)
+        if port is None:
+            raise invalid("mesos_anonymous", "has no use without a Mesos port")
 
 
 async def _stored_cluster(store: Store) -> StoredCluster | None:

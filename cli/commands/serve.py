@@ -21,6 +21,8 @@ from evenhand.cli.options import (
     AttributesFlag,
     HttpPortFlag,
     LogFormatFlag,
+    MesosAnonymousFlag,
+    MesosPortFlag,
     NoHttpFlag,
     PortFlag,
     StoreFlag,
@@ -68,6 +70,8 @@ def serve_master(
     port: PortFlag = DEFAULT_PORT,
     http_port: HttpPortFlag = None,
     no_http: NoHttpFlag = False,
+    mesos_port: MesosPortFlag = None,
+    mesos_anonymous: MesosAnonymousFlag = "",
     advertise: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="How others reach this master.")] = "",
     masters: Annotated[str, typer.Option(metavar="A,B,C", help="All masters, for clients and agents to dial.")] = "",
     insecure: Annotated[bool, typer.Option("--insecure", help="No TLS, even off loopback.")] = False,
@@ -124,6 +128,8 @@ def serve_master(
             host=host,
             port=port,
             http_port=chosen_http_port,
+            mesos_port=mesos_port,
+            mesos_anonymous=mesos_anonymous,
             advertise=advertise,
             tls=not insecure and (tls or ca is not None or not all(map(is_loopback, hosts))),
             ca=ca,
@@ -134,6 +140,7 @@ def serve_master(
         await MasterProcess(master, folder, masters, insecure, renew_tokens).run()
 
     flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease-seconds"}
+    flags |= {"mesos_port": "--mesos-port", "mesos_anonymous": "--mesos-anonymous"}
     with naming_flags(**flags, ca_certificate="--ca-cert", ca_key="--ca-key", http_port="--http-port"):
         run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
 

@@ -17,6 +17,8 @@ from evenhand.cli.options import (
     AttributesFlag,
     HttpPortFlag,
     LogFormatFlag,
+    MesosAnonymousFlag,
+    MesosPortFlag,
     NoHttpFlag,
     PortFlag,
     checked_resources_text,
@@ -45,6 +47,8 @@ def up(
     port: PortFlag = DEFAULT_PORT,
     http_port: HttpPortFlag = None,
     no_http: NoHttpFlag = False,
+    mesos_port: MesosPortFlag = None,
+    mesos_anonymous: MesosAnonymousFlag = "",
     agents: Annotated[int, typer.Option(metavar="N", help="How many agents to start.")] = 1,
     resources: Annotated[
         list[str] | None,
@@ -73,6 +77,8 @@ def up(
             dir=folder or default_folder(),
             port=port,
             http_port=chosen_http_port,
+            mesos_port=mesos_port,
+            mesos_anonymous=mesos_anonymous,
             tls=tls,
             jobs=not no_jobs,
             settings=settings,
@@ -80,6 +86,7 @@ def up(
         await _run_until_stopped(cluster, has_jobs=not no_jobs)
 
     flags = {"agents": "--agents", "dir": "--dir", "work_dir": "--dir", "resources": "--resources"}
+    flags |= {"mesos_port": "--mesos-port", "mesos_anonymous": "--mesos-anonymous"}
     with naming_flags(**flags, port="--port", http_port="--http-port"):
         run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
 
@@ -104,6 +111,8 @@ async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
         say(f"Adopted {counted(status.tasks, 'task')} from its last run.")
     if link := cluster.sign_in_url():
         say(f"Sign in to the dashboard: {link}")
+    if cluster.mesos_url:
+        say(f"The Mesos API is at {cluster.mesos_url}")
     say("In another terminal, try:")
     if clients_config_path() != cluster.config_path:
         say(f"  export EVENHAND_CONFIG={shlex.quote(str(cluster.config_path))}")

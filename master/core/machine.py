@@ -25,7 +25,7 @@ from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tasks import Tasks
-from evenhand.master.core.tokens import HEAVY_CALL
+from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.master.core.views import Views
 from evenhand.master.core.why import Why
 from evenhand.model.access import Principal
@@ -81,7 +81,9 @@ class MasterCore:
         cluster.record("master.leading", f"this master leads, and awaits {counted(len(cluster.awaited), 'agent')}")
 
     def open_framework_link(self, token: str, now: float, peer: object = None) -> FrameworkLink:
-        holder = self.tokens.authenticate(token)
+        return self.open_link_for(self.tokens.authenticate(token), now, peer)
+
+    def open_link_for(self, holder: Holder, now: float, peer: object = None) -> FrameworkLink:
         require(holder.principal, SCHEDULERS, "running a framework")
         holder.admit(now, HEAVY_CALL)
         return self._opened(FrameworkLink(holder, peer))

@@ -69,6 +69,9 @@ class Tokens:
         if calls and (holder := self._by_name.get(name)):
             holder.admit(now, calls)
 
+    def named(self, name: str) -> Holder | None:
+        return self._by_name.get(name)
+
     def principal(self, name: str) -> Principal | None:
         return self._by_name[name].principal if name in self._by_name else None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
 import ssl
 from collections.abc import Callable, Iterator
@@ -17,12 +18,17 @@ _BYTES_PER_READ = 4096
 _MOST_BYTES = 2**19
 _ACCEPT_AGAIN_SECONDS = 0.5
 
+# aiohttp logs a traceback for each malformed request, with which a stranger could fill the disk. The guard logs faults.
+protocol_log = logging.getLogger("evenhand.master.http")
+protocol_log.setLevel(logging.CRITICAL)
+
 
 class Connection(asyncio.BufferedProtocol):
     """Stands between a transport and aiohttp's protocol."""
 
-    def __init__(self, http: asyncio.Protocol) -> None:
+    def __init__(self, http: asyncio.Protocol, most_bytes: int | None = None) -> None:
         self._http = http
+        self._most_bytes = most_bytes or _MOST_BYTES
         self._buffer = bytearray(_BYTES_PER_READ)
         self._received = 0
         self._transport: asyncio.Transport | None = None
@@ -30,6 +36,8 @@ class Connection(asyncio.BufferedProtocol):
         self._timer: asyncio.TimerHandle | None = None
         self._ended = asyncio.Event()
         self.is_busy = False
+        # Between requests, too, newcomers cannot push it out.
+        self.is_kept = False
 
     @classmethod
     def of(cls, request: web.Request) -> "Connection":
@@ -40,7 +48,7 @@ class Connection(asyncio.BufferedProtocol):
     @property
     def is_worn(self) -> bool:
         """It should be closed after this response, well before it is cut off for having sent too much."""
-        return self._received > _MOST_BYTES // 2
+        return self._received > self._most_bytes // 2
 
     def note_progress(self) -> None:
         if self._timer is not None:
@@ -85,7 +93,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def buffer_updated(self, nbytes: int) -> None:
         self._received += nbytes
-        if self._received > _MOST_BYTES:
+        if self._received > self._most_bytes:
             self.abort()
         else:
             self._http.data_received(bytes(self._buffer[:nbytes]))
@@ -98,7 +106,12 @@ class Connection(asyncio.BufferedProtocol):
 
 
 async def accept_forever(
-    listener: socket.socket, new_protocol: Callable[[], asyncio.Protocol], tls: ssl.SSLContext | None
+    listener: socket.socket,
+    new_protocol: Callable[[], asyncio.Protocol],
+    tls: ssl.SSLContext | None,
+    *,
+    most_connections: int | None = None,
+    most_bytes: int | None = None,
 ) -> None:
     """When all places are taken, the oldest connection that is not busy makes way."""
     loop = asyncio.get_running_loop()
@@ -117,14 +130,14 @@ async def accept_forever(
                 # Such as for want of file descriptors.
                 await asyncio.sleep(_ACCEPT_AGAIN_SECONDS)
                 continue
-            connection = Connection(new_protocol())
+            connection = Connection(new_protocol(), most_bytes)
             task = asyncio.create_task(connection.serve(accepted, tls))
             serving[task] = connection
             task.add_done_callback(lambda done: serving.pop(done, None))
             # Accepting returns at once while more are queued, and would keep the loop to itself.
             await asyncio.sleep(0)
-            if len(serving) > MOST_CONNECTIONS:
-                end(next((each for each in serving if not serving[each].is_busy), task))
+            if len(serving) > (most_connections or MOST_CONNECTIONS):
+                end(next((each for each, held in serving.items() if not (held.is_busy or held.is_kept)), task))
     finally:
         tasks = list(serving)
         for each in tasks:

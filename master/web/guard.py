@@ -26,7 +26,7 @@ _HEADERS = {
     "Cache-Control": "no-store",
     "Server": "evenhand",
 }
-_STATUSES = {
+STATUSES = {
     ErrorCode.INVALID: 400,
     ErrorCode.UNAUTHENTICATED: 401,
     ErrorCode.FORBIDDEN: 403,
@@ -53,9 +53,9 @@ def guard(host_names: Sequence[str] | None) -> Middleware:
             connection = Connection.of(request)
             connection.note_progress()
             if host_names is not None and request.path not in _UNDER_ANY_NAME:
-                _check_host(request.headers.get("Host", ""), host_names)
+                check_host(request.headers.get("Host", ""), host_names)
             if request.path.startswith("/api/") or request.path == "/metrics":
-                _check_same_origin(request)
+                check_same_origin(request)
             response = await handler(request)
         except EvenhandError as error:
             response = refusal(error)
@@ -79,14 +79,14 @@ async def add_headers(_request: web.Request, response: web.StreamResponse) -> No
 
 def refusal(error: EvenhandError, **more: object) -> web.Response:
     headers = {"WWW-Authenticate": "Bearer"} if error.code is ErrorCode.UNAUTHENTICATED else None
-    return web.json_response(error_json(error, **more), status=_STATUSES.get(error.code, 409), headers=headers)
+    return web.json_response(error_json(error, **more), status=STATUSES.get(error.code, 409), headers=headers)
 
 
 def error_json(error: EvenhandError, **more: object) -> dict[str, object]:
     return {"error": {"code": error.code.value, "message": error.message, "field": error.field, **more}}
 
 
-def _check_host(header: str, host_names: Sequence[str]) -> None:
+def check_host(header: str, host_names: Sequence[str]) -> None:
     """A page that has rebound its own name to this address still sends that name."""
     host = _PORT.sub("", header).strip("[]").lower()
     try:
@@ -97,7 +97,7 @@ def _check_host(header: str, host_names: Sequence[str]) -> None:
             raise forbidden(f"this master does not go by the name {quoted(host)}: {cure}") from None
 
 
-def _check_same_origin(request: web.Request) -> None:
+def check_same_origin(request: web.Request) -> None:
     """Another port of the same host counts as foreign, since tasks serve pages there."""
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     if site is not None:

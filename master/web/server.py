@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import logging
 import socket
 import ssl
 from collections.abc import Iterator, Sequence
@@ -17,7 +16,7 @@ from evenhand.master.leadership import Leadership
 from evenhand.master.web import feeds
 from evenhand.master.web.access import Access
 from evenhand.master.web.cache import BriefCache
-from evenhand.master.web.connections import accept_forever
+from evenhand.master.web.connections import accept_forever, protocol_log
 from evenhand.master.web.guard import add_headers, guard
 from evenhand.master.web.inputs import MOST_BODY_BYTES
 from evenhand.master.web.job_views import JobViews
@@ -27,10 +26,6 @@ from evenhand.master.web.views import Views
 
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _STOP_SECONDS = 0.5
-
-# aiohttp logs a traceback for each malformed request, with which a stranger could fill the disk. The guard logs faults.
-_protocol_log = logging.getLogger("evenhand.master.http")
-_protocol_log.setLevel(logging.CRITICAL)
 
 
 class WebServer:
@@ -48,7 +43,7 @@ class WebServer:
         self._runner = web.AppRunner(
             app,
             access_log=None,
-            logger=_protocol_log,
+            logger=protocol_log,
             handler_cancellation=True,
             auto_decompress=False,
             shutdown_timeout=_STOP_SECONDS,

@@ -1,0 +1,111 @@
+"""Who is calling. As with gRPC, a request gets past only on the leader, with a token that allows it, in the rate."""
+
+import base64
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from evenhand.master.clock import now
+from evenhand.master.core.rights import require
+from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
+from evenhand.master.leadership import Leadership, Reign
+from evenhand.master.mesos.bodies import check_accepts_json, read_body
+from evenhand.master.mesos.reading import Fields
+from evenhand.master.operator_service import ALLOWED_KINDS
+from evenhand.master.web.connections import Connection
+from evenhand.master.web.guard import check_host
+from evenhand.model.access import Principal
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+
+MOST_OPEN_REQUESTS = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A request that has been let in."""
+
+    request: web.Request
+    reign: Reign
+    holder: Holder
+
+    @property
+    def caller(self) -> Principal:
+        return self.holder.principal
+
+    def require(self, rpc: str) -> None:
+        """Refuses whoever may not make that call of the Operator service."""
+        require(self.caller, ALLOWED_KINDS[rpc], "this call")
+
+    async def body(self) -> Fields:
+        check_accepts_json(self.request)
+        body = await read_body(self.request)
+        # The client chooses how long that takes.
+        if self.holder.revoked:
+            raise revoked(self.holder)
+        return body
+
+
+class Access:
+    """`host_names` is None under TLS, where the certificate already defeats DNS rebinding."""
+
+    def __init__(self, leadership: Leadership, anonymous: str, host_names: Sequence[str] | None) -> None:
+        self.leadership = leadership
+        self._anonymous, self._host_names = anonymous, host_names
+        self._open_requests: Counter[str] = Counter()
+
+    def like(self, rpc: str, serve: Callable[[Call], Awaitable[web.StreamResponse]]) -> Handler:
+        """A handler for whoever may make that call of the Operator service."""
+
+        async def handle(request: web.Request) -> web.StreamResponse:
+            reign = self.leadership.reign()
+            call = Call(request, reign, self.identify(request, reign))
+            call.holder.admit(now(), HEAVY_CALL)
+            call.require(rpc)
+            with self.serving(request, call.holder):
+                return await serve(call)
+
+        return handle
+
+    def identify(self, request: web.Request, reign: Reign, secret: str = "") -> Holder:
+        """`secret` is from the body. A wrong token is refused, and never taken for none."""
+        tokens = reign.engine.core.tokens
+        if token := token_in(request) or secret:
+            return tokens.authenticate(token)
+        if not self._anonymous:
+            message = "this call needs a token, as the password of HTTP Basic: `evenhand token create` makes one"
+            raise EvenhandError(ErrorCode.UNAUTHENTICATED, message)
+        if self._host_names is not None:
+            check_host(request.headers.get("Host", ""), self._host_names)
+        if holder := tokens.named(self._anonymous):
+            return holder
+        message = f"callers without a token act as {quoted(self._anonymous)}, but there is no token of that name"
+        raise EvenhandError(ErrorCode.UNAUTHENTICATED, message)
+
+    @contextlib.contextmanager
+    def serving(self, request: web.Request, holder: Holder) -> Iterator[None]:
+        """Keeps newcomers from pushing the connection out, and one token from taking all connections."""
+        name = holder.principal.name
+        if self._open_requests[name] >= MOST_OPEN_REQUESTS:
+            message = f"{quoted(name)} has {MOST_OPEN_REQUESTS} Mesos requests open already, the maximum"
+            raise EvenhandError(ErrorCode.OVERLOADED, message)
+        self._open_requests[name] += 1
+        try:
+            with Connection.of(request).busy():
+                yield
+        finally:
+            self._open_requests -= Counter([name])
+
+
+def token_in(request: web.Request) -> str:
+    """Empty if there is none. The user name of HTTP Basic is not looked at."""
+    scheme, _, value = request.headers.get("Authorization", "").strip().partition(" ")
+    if not scheme or scheme.lower() == "bearer":
+        return value.strip()
+    with contextlib.suppress(ValueError):
+        if scheme.lower() == "basic":
+            return base64.b64decode(value).decode().rpartition(":")[2].strip()
+    raise EvenhandError(ErrorCode.UNAUTHENTICATED, "Authorization must be Basic, with a token as password, or Bearer")
