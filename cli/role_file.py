@@ -1,18 +1,27 @@
-"""The TOML file that `role apply` reads and `role export` prints."""
+"""The files that `role apply` reads, told apart by content, and the TOML that `role export` prints."""
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import pydantic
 
-from evenhand.client.toml_file import read_toml
+from evenhand.cli.role_imports.imported import RoleFile
+from evenhand.cli.role_imports.mesos import read_mesos
+from evenhand.client.toml_file import parse_toml, read_text
 from evenhand.client.toml_keys import check_version, key_path, spelling_suggestion
 from evenhand.model import EvenhandError, RoleChange, RolePolicy, format_amounts, parse_amounts
 from evenhand.model.amounts import canonical_name, parse_amount
 from evenhand.model.errors import invalid, quoted
 
 VERSION = 1
+
+# No TOML file starts in either of these ways.
+_JSON_START = re.compile(r"\s*(?:\{|\[\s*[{\]])")
+_YAML_START = re.compile(r"""---|%YAML|- |["']?[\w./-]+["']?[ \t]*:""")
+_YUNIKORN_KEYS = {"partitions", "kind", "yunikornDefaults"}
 
 _EXPECTED = {
     "roles": "a table for each role, such as [roles.eng]",
@@ -31,10 +40,15 @@ class _RoleFile(pydantic.BaseModel, extra="forbid", strict=True):
     roles: dict[str, _Role]
 
 
-def read_role_file(path: Path) -> list[RoleChange]:
-    document = read_toml(path)
+def read_role_file(path: Path) -> RoleFile:
+    text = read_text(path)
+    first_line = next((line for line in map(str.strip, text.split("\n")) if line and line[0] != "#"), "")
+    is_json, is_yaml = _JSON_START.match(text), _YAML_START.match(first_line)
+    document = {} if is_json or is_yaml else parse_toml(path, text)
     try:
-        return [_role_change(name, role) for name, role in _validated(document).roles.items()]
+        if is_json or is_yaml:
+            return _read_json(text) if is_json else _read_yaml(text)
+        return RoleFile([_role_change(name, role) for name, role in _validated(document).roles.items()])
     except EvenhandError as error:
         raise invalid("", f"{path}: {error}") from None
 
@@ -63,6 +77,36 @@ def parse_setting(text: str) -> dict[str, int]:
 
 def format_weight(weight: float) -> str:
     return repr(weight).removesuffix(".0")
+
+
+def _read_json(text: str) -> RoleFile:
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats)
+    except json.JSONDecodeError as error:
+        cure = "; apply one reply at a time" if error.msg == "Extra data" else ""
+        raise invalid(f"line {error.lineno}, column {error.colno}", f"this is not JSON: {error.msg}{cure}") from None
+    except (RecursionError, ValueError):
+        raise invalid("", "its values are nested too deeply, or a number has thousands of digits") from None
+    if isinstance(document, dict) and _YUNIKORN_KEYS & document.keys():
+        # JSON is YAML, except for tabs, which it can have only between values.
+        return _read_yaml(text.replace("\t", " "))
+    return read_mesos(document)
+
+
+def _without_repeats(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
+    fields: dict[str, object] = {}
+    for key, value in pairs:
+        if key in fields:
+            raise invalid("", f"the key {quoted(key)} is given twice in one object")
+        fields[key] = value
+    return fields
+
+
+def _read_yaml(text: str) -> RoleFile:
+    # Only this dialect pays for importing a YAML parser.
+    from evenhand.cli.role_imports.yunikorn import read_yunikorn
+
+    return read_yunikorn(text)
 
 
 def _validated(document: Mapping[str, Any]) -> _RoleFile:

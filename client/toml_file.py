@@ -16,9 +16,15 @@ _POSITION = re.compile(r"(?P<cause>.*) \(at (?:line (?P<line>\d+), column \d+|en
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    return parse_toml(Path(path), read_text(Path(path)))
+
+
+def read_text(file: Path) -> str:
     """Takes UTF-8, or UTF-16 with a byte order mark. A missing file is NOT_FOUND, and any other fault INVALID."""
-    file = Path(path)
-    text = _LONE_RETURN.sub("\n", _decoded(file, _contents(file)))
+    return _LONE_RETURN.sub("\n", _decoded(file, _contents(file)))
+
+
+def parse_toml(file: Path, text: str) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except RecursionError:

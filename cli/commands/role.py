@@ -11,6 +11,7 @@ from evenhand.cli.calling import call_master
 from evenhand.cli.json_output import policy_json, print_json, role_json
 from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined, naming_flags
 from evenhand.cli.role_file import VERSION, format_weight, parse_setting, read_role_file, write_role_file
+from evenhand.cli.role_imports.imported import RoleFile
 from evenhand.cli.tables import print_table
 from evenhand.cli.text import ABSENT, say, warn
 from evenhand.client import Operator
@@ -72,16 +73,25 @@ def delete_role(name: RoleName, master: MasterFlag = None) -> None:
 
 @app.command("apply")
 def apply_roles(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="TOML, as `role export` prints it.")],
+    file: Annotated[
+        Path,
+        typer.Argument(
+            metavar="FILE", help="TOML as `role export` prints it, Mesos quota or weights, or a queues.yaml."
+        ),
+    ],
     force: ForceFlag = False,
     master: MasterFlag = None,
 ) -> None:
-    """Set the whole tree from a file, all or nothing.
+    """Set roles from a file, all or nothing.
 
-    Roles that the file leaves out lose their settings.
+    TOML sets the whole tree: roles that it leaves out lose their settings.
+    A file of Mesos or YuniKorn changes only the quota, or the weights, of the roles that it names.
     """
-    changes = read_role_file(file)
-    call_master(master, lambda operator: _update(operator, changes, replace_all=True, force=force))
+    read = read_role_file(file)
+    if read.dialect:
+        call_master(master, lambda operator: _import(operator, read, force=force))
+    else:
+        call_master(master, lambda operator: _update(operator, read.changes, replace_all=True, force=force))
 
 
 @app.command("export")
@@ -114,6 +124,21 @@ def _under_a_limit(roles_in_tree_order: Sequence[RoleStatus]) -> set[str]:
 
 async def _configured_policies(operator: Operator) -> dict[str, RolePolicy]:
     return {role.name: role.policy for role in _in_tree_order(await operator.list_roles()) if role.configured}
+
+
+async def _import(operator: Operator, read: RoleFile, *, force: bool) -> None:
+    sets, keeps = ("weight", "guarantees and limits") if read.sets_weights else ("guarantee and limit", "weights")
+    roles = counted(len(read.changes), "role")
+    warn(f"note: read as {read.dialect}: sets the {sets} of {roles}; {keeps}, and all other roles, stay as they are")
+    for note in read.notes:
+        warn(f"note: {note}")
+    for each in read.dropped:
+        warn(f"not carried over: {each}")
+    await _update(operator, read.changes, replace_all=False, force=force)
+    named = {change.name for change in read.changes}
+    for name, policy in (await _configured_policies(operator)).items():
+        if name not in named and (policy.weight != 1 if read.sets_weights else policy.guarantee or policy.limit):
+            say(f"kept {name}, which the file does not name: {_described(policy)}")
 
 
 async def _update(operator: Operator, changes: Sequence[RoleChange], *, replace_all: bool, force: bool) -> None:

@@ -31,7 +31,9 @@ def is_role(name):
 def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline):
     file = tmp_path / "roles.toml"
     file.write_text(SAMPLE, encoding=encoding, newline=newline)
-    assert [(change.name, change.applied_to(RolePolicy(9, {"x": 1}, {"x": 1}))) for change in read_role_file(file)] == [
+    assert [
+        (change.name, change.applied_to(RolePolicy(9, {"x": 1}, {"x": 1}))) for change in read_role_file(file).changes
+    ] == [
         ("équipe", RolePolicy(2, {"cpus": 500}, {"cpus": 1500, "mem": 1_024_000, "gpus": 0})),
         ("équipe/web", RolePolicy()),
     ]
@@ -44,7 +46,7 @@ names = st.text(st.sampled_from("a./\\\"'#[]=😀") | st.characters(), min_size=
 def test_what_is_written_reads_back(tmp_path_factory, policies):
     file = tmp_path_factory.getbasetemp() / "written-roles.toml"
     file.write_text(write_role_file(policies), encoding="utf-8")
-    assert {change.name: change.applied_to(RolePolicy()) for change in read_role_file(file)} == policies
+    assert {change.name: change.applied_to(RolePolicy()) for change in read_role_file(file).changes} == policies
 
 
 @pytest.mark.parametrize(

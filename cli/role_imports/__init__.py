@@ -1,0 +1,1 @@
+"""Readers of the files in which other schedulers keep quota and weights."""

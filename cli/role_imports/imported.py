@@ -1,0 +1,17 @@
+"""What a file for `role apply` turned out to say."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from evenhand.model import RoleChange
+
+
+@dataclass(frozen=True, slots=True)
+class RoleFile:
+    """`dialect` is empty for our own, which alone describes the whole tree. The others set either weights or quota."""
+
+    changes: Sequence[RoleChange]
+    dialect: str = ""
+    sets_weights: bool = False
+    dropped: Sequence[str] = ()
+    notes: Sequence[str] = ()
