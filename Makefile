@@ -23,7 +23,7 @@ demo: $(RUNNABLE)
 	$(BIN)/evenhand demo
 
 test: $(INSTALLED)
-	$(BIN)/pytest --numprocesses 3 --quiet
+	$(BIN)/pytest --numprocesses 3 --dist worksteal --quiet
 
 simulate: $(INSTALLED)
 	$(BIN)/python -m tests.simulation --seeds 10000

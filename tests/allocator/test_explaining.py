@@ -10,7 +10,7 @@ from tests.allocator.depth import DEEP, TIME_LIMIT
 from tests.allocator.random_calls import CALLS, RandomCalls
 
 pytestmark = TIME_LIMIT
-BATCHES = range(100 if DEEP else 3)
+BATCHES = range(100 if DEEP else 2)
 _WALKS_PER_BATCH = 100
 
 

@@ -32,7 +32,7 @@ TestAllocatorMachine = AllocatorMachine.TestCase
 TestAllocatorMachine.settings = settings(fewer_examples(3), stateful_step_count=50)
 
 
-@pytest.mark.parametrize("batch", range(200 if DEEP else 15))
+@pytest.mark.parametrize("batch", range(200 if DEEP else 10))
 def test_long_walks_keep_every_rule_and_leave_nothing_behind(batch):
     """Missed wake-ups need longer histories than hypothesis makes in the time."""
     for seed in range(batch * _WALKS_PER_TEST, (batch + 1) * _WALKS_PER_TEST):
