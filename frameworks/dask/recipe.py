@@ -1,0 +1,86 @@
+"""What one worker books, and the task that runs it."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dask.config
+from distributed import Security
+
+from evenhand.frameworks.dask import program
+from evenhand.model import Demand, ErrorCode, EvenhandError, TaskSpec
+
+# One for Dask's own protocol, and one for the HTTP server that every worker starts.
+PORTS = 2
+
+_PROGRAM_VARIABLE = "EVENHAND_DASK_PROGRAM"
+_CONNECT_SECONDS = 60
+_THOUSANDTHS = 1000
+_MIB = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    """`task` lacks only a worker's name and the scheduler's address. `options` are for Dask's `Worker`."""
+
+    demand: Demand
+    task: TaskSpec
+    options: Mapping[str, Any]
+    security: Mapping[str, Any]
+
+    def task_for(self, name: str, scheduler: str) -> TaskSpec:
+        # Not on the command line, which listings and other users of the machine can see.
+        settings = json.dumps({"scheduler": scheduler, "options": self.options, "security": self.security})
+        return dataclasses.replace(self.task, id=name, env={**self.task.env, program.SETTINGS_VARIABLE: settings})
+
+
+def command(python: str | os.PathLike[str]) -> list[str]:
+    return [os.fspath(python), "-c", f"import os; exec(os.environ.pop('{_PROGRAM_VARIABLE}'))"]
+
+
+def environment(given: Mapping[str, str]) -> dict[str, str]:
+    """Evenhand does a nanny's job, so it also sets what a nanny would, such as one thread for each BLAS call."""
+    for name, value in given.items():
+        if not isinstance(value, str):
+            raise EvenhandError(ErrorCode.INVALID, f"the value of {name} must be text, not {value!r}", "env")
+    nanny = dask.config.get("distributed.nanny.pre-spawn-environ") | dask.config.get("distributed.nanny.environ")
+    usual = {"PYTHONHASHSEED": "6640", "PYTHONUNBUFFERED": "1"}
+    usual |= {name: str(value) for name, value in nanny.items() if value is not None}
+    return {**usual, **given, _PROGRAM_VARIABLE: Path(program.__file__).read_text()}
+
+
+def worker_settings(booked: Mapping[str, int], given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in ("name", "port", "security", "dashboard_address"):
+        if name in given:
+            raise EvenhandError(ErrorCode.INVALID, f"{name} is set by the cluster", "worker_options")
+    try:
+        json.dumps(dict(given))
+    except (TypeError, ValueError) as error:
+        raise EvenhandError(ErrorCode.INVALID, f"must be plain data: {error}", "worker_options") from None
+    options = {
+        "nthreads": max(1, booked["cpus"] // _THOUSANDTHS),
+        "memory_limit": booked["mem"] * _MIB // _THOUSANDTHS,
+        "death_timeout": _CONNECT_SECONDS,
+        **given,
+    }
+    if "gpus" in booked:
+        options["resources"] = {"GPU": booked["gpus"] // _THOUSANDTHS, **given.get("resources", {})}
+    return options
+
+
+def worker_security(security: Security) -> dict[str, Any]:
+    """With the contents of the files, which other machines may not have."""
+    fields: dict[str, Any] = {"require_encryption": security.require_encryption}
+    for name in ("tls_ca_file", "tls_worker_cert", "tls_worker_key"):
+        if text := getattr(security, name):
+            try:
+                fields[name] = text if "\n" in text else Path(text).read_text()
+            except OSError as error:
+                raise EvenhandError(ErrorCode.INVALID, f"cannot read {text}: {error.strerror}", "security") from None
+    if ciphers := getattr(security, "tls_ciphers", None):
+        fields["tls_ciphers"] = ciphers
+    return fields
