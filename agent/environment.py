@@ -32,6 +32,8 @@ def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path, accou
         "EVENHAND_ROLE": launch.role,
         "EVENHAND_RESOURCES": str(resources),
         SANDBOX_VARIABLE: str(sandbox),
+        # A task from the Mesos gateway asks for this by leaving it empty.
+        **({"MESOS_SANDBOX": str(sandbox)} if launch.task.env.get("MESOS_SANDBOX") == "" else {}),
         "PWD": str(Path(launch.task.cwd) if launch.task.cwd else sandbox),
         **_port_variables(resources.ports),
         "CUDA_VISIBLE_DEVICES": ",".join(start.gpu_devices),

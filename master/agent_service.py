@@ -8,7 +8,7 @@ import grpc
 from evenhand.master.core.records import AgentLink
 from evenhand.master.core.views import LogSource
 from evenhand.master.engine import Engine
-from evenhand.master.streams import Stream
+from evenhand.master.streams import GrpcStream
 from evenhand.model.agent_messages import LogChunk, ReadLog, ToAgent
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.tasks import LogStream
@@ -23,7 +23,7 @@ _QUERIES_PER_READER = 1024
 _MAX_REGISTRATION_BYTES = 256 * 2**20
 
 
-class AgentStream(Stream[agent_pb2.AgentReport]):
+class AgentStream(GrpcStream[agent_pb2.AgentReport]):
     link: AgentLink
 
     def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes], token: str) -> None:

@@ -5,27 +5,18 @@ from collections.abc import Sequence
 import grpc
 
 from evenhand.master.clock import now
-from evenhand.master.core.records import FrameworkLink
 from evenhand.master.engine import Engine
-from evenhand.master.streams import Stream
+from evenhand.master.streams import FrameworkStream, GrpcStream
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Event, Reply
 from evenhand.v1 import scheduler_pb2
 from evenhand.wire.scheduler import read_call, write_events
-from evenhand.workqueue import Lane
 
 
-class SchedulerStream(Stream[scheduler_pb2.Call]):
-    link: FrameworkLink
-
+class SchedulerStream(GrpcStream[scheduler_pb2.Call], FrameworkStream[scheduler_pb2.Call]):
     def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes], token: str) -> None:
         super().__init__(engine, context)
         self.link = engine.core.open_framework_link(token, now(), self)
-
-    def collect(self) -> None:
-        super().collect()
-        if self.link.backlog:
-            self._engine.submit(self._continue_backlog, Lane.SLOW)
 
     def _parse(self, data: bytes) -> Sequence[scheduler_pb2.Call]:
         return scheduler_pb2.ScheduleRequest.FromString(data).calls
@@ -42,20 +33,3 @@ class SchedulerStream(Stream[scheduler_pb2.Call]):
 
     def _encode(self, items: Sequence[Event]) -> bytes:
         return write_events(items).SerializeToString()
-
-    def _has_backlog(self) -> bool:
-        return bool(self.link.backlog)
-
-    def _resume(self) -> None:
-        super()._resume()
-        self._engine.submit(self._continue_backlog, Lane.SLOW)
-
-    def _continue_backlog(self) -> Lane | None:
-        if self._must_pause():
-            return None
-        self._engine.core.continue_backlog(self.link)
-        if self.link.backlog:
-            return Lane.SLOW
-        if self._input_ended:
-            self._end_input()
-        return None

@@ -1,4 +1,4 @@
-"""What scheduler and agent streams have in common: bounded buffers between gRPC and the engine."""
+"""What scheduler and agent streams have in common: bounded buffers between the network and the engine."""
 
 import abc
 import asyncio
@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message import DecodeError
 
-from evenhand.master.core.records import Link
+from evenhand.master.core.records import FrameworkLink, Link
 from evenhand.master.engine import Engine, log
 from evenhand.model.errors import ErrorCode, EvenhandError, internal_error, invalid
 from evenhand.workqueue import Lane
@@ -35,9 +35,8 @@ class Stream(abc.ABC, Generic[_Incoming]):
 
     link: Link
 
-    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._context = context
         self._inbox: deque[Iterator[_Incoming]] = deque()
         self._unsent: deque[Any] = deque()
         self._input_ended = False
@@ -52,7 +51,11 @@ class Stream(abc.ABC, Generic[_Incoming]):
         self._handler: asyncio.Task[Any] | None = None
 
     @abc.abstractmethod
-    def _parse(self, data: bytes) -> Sequence[_Incoming]: ...
+    async def _read(self) -> None:
+        """Fills the inbox for as long as the stream is served."""
+
+    @abc.abstractmethod
+    async def _send(self, data: bytes) -> None: ...
 
     @abc.abstractmethod
     def _apply(self, item: _Incoming) -> None: ...
@@ -72,7 +75,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
         reader = asyncio.create_task(self._read())
         try:
             await self._write()
-        except grpc.aio.BaseError:
+        except (grpc.aio.BaseError, ConnectionError):
             pass  # The peer went away in the middle of a write.
         finally:
             reader.cancel()
@@ -97,7 +100,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
             self._writable = False
             self._end_input(EvenhandError(ErrorCode.OVERLOADED, "it had stopped reading"))
             self.cut_off()
-        _release(self._something_to_write)
+        self._wake_writer()
 
     def hang_up(self) -> None:
         """Ends the stream once what it holds is sent, for a master that stops or steps down."""
@@ -108,22 +111,8 @@ class Stream(abc.ABC, Generic[_Incoming]):
         if self._handler is not None:
             self._handler.cancel()
 
-    async def _read(self) -> None:
-        try:
-            while isinstance(data := await self._context.read(), bytes):
-                self._inbox.append(iter(self._parse(data)))
-                self._engine.submit(self._take_turn, self._lane())
-                if len(self._inbox) >= _BATCHES_READ_AHEAD:
-                    self._room_to_read = asyncio.get_running_loop().create_future()
-                    await self._room_to_read
-        except DecodeError:
-            self._end_input(not_protobuf())
-        except EvenhandError as error:
-            self._end_input(error.with_traceback(None))
-        except grpc.aio.BaseError:
-            self._end_input()
-        else:
-            self._end_input()
+    def _wake_writer(self) -> None:
+        _release(self._something_to_write)
 
     async def _write(self) -> None:
         unsent = self._unsent
@@ -135,7 +124,7 @@ class Stream(abc.ABC, Generic[_Incoming]):
             items = [unsent.popleft() for _ in range(min(len(unsent), _ITEMS_PER_MESSAGE))]
             for data in self._messages(items):
                 self._writing_since = time.monotonic()
-                await self._context.write(data)
+                await self._send(data)
             self._writing_since = math.inf
             if self._paused and len(unsent) < _UNSENT_TO_PAUSE:
                 self._resume()
@@ -192,6 +181,63 @@ class Stream(abc.ABC, Generic[_Incoming]):
         if link.closed and not self._writable:
             # Unties the cycle, as master/tuning.py needs.
             link.peer = None
+        return None
+
+
+class GrpcStream(Stream[_Incoming]):
+    def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes]) -> None:
+        super().__init__(engine)
+        self._context = context
+
+    @abc.abstractmethod
+    def _parse(self, data: bytes) -> Sequence[_Incoming]: ...
+
+    async def _send(self, data: bytes) -> None:
+        await self._context.write(data)
+
+    async def _read(self) -> None:
+        try:
+            while isinstance(data := await self._context.read(), bytes):
+                self._inbox.append(iter(self._parse(data)))
+                self._engine.submit(self._take_turn, self._lane())
+                if len(self._inbox) >= _BATCHES_READ_AHEAD:
+                    self._room_to_read = asyncio.get_running_loop().create_future()
+                    await self._room_to_read
+        except DecodeError:
+            self._end_input(not_protobuf())
+        except EvenhandError as error:
+            self._end_input(error.with_traceback(None))
+        except grpc.aio.BaseError:
+            self._end_input()
+        else:
+            self._end_input()
+
+
+class FrameworkStream(Stream[_Incoming]):
+    """Also works off long answers, such as a reconciliation, as fast as they are read."""
+
+    link: FrameworkLink
+
+    def collect(self) -> None:
+        super().collect()
+        if self.link.backlog:
+            self._engine.submit(self._continue_backlog, Lane.SLOW)
+
+    def _has_backlog(self) -> bool:
+        return bool(self.link.backlog)
+
+    def _resume(self) -> None:
+        super()._resume()
+        self._engine.submit(self._continue_backlog, Lane.SLOW)
+
+    def _continue_backlog(self) -> Lane | None:
+        if self._must_pause():
+            return None
+        self._engine.core.continue_backlog(self.link)
+        if self.link.backlog:
+            return Lane.SLOW
+        if self._input_ended:
+            self._end_input()
         return None
 
 

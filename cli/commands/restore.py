@@ -90,7 +90,7 @@ async def _restore(store: Store, records: Mapping[str, bytes], location: Path | 
         elif of_jobs:
             message = f"another process is using {location}: stop every `evenhand serve jobs` or `evenhand up` on it"
         else:
-            leader = f"the master at {store.leader}" if store.leader else "another process"
+            leader = f"the master at {store.leader.split()[0]}" if store.leader else "another process"
             message = f"{leader} is using {location}: stop all its masters, and wait for their lease to end"
         raise EvenhandError(error.code, message) from None
 

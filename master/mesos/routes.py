@@ -7,6 +7,10 @@ from aiohttp.typedefs import Handler
 
 from evenhand.master.mesos.access import Access
 from evenhand.master.mesos.bodies import json_response
+from evenhand.master.mesos.operator_api import operator_routes
+from evenhand.master.mesos.scheduler_api import SchedulerApi
+from evenhand.master.mesos.state import state_routes
+from evenhand.master.mesos.state_stream import Streamer
 from evenhand.master.operator_service import version
 
 # The release whose API this follows. Clients parse it, and turn features on by it.
@@ -16,8 +20,8 @@ MESOS_VERSION = "1.11.0"
 Route = tuple[str, str, Handler]
 
 
-def routes(access: Access) -> Iterator[web.RouteDef]:
-    for method, path, handler in (*_open_routes(), *_scheduler_routes(access), *_operator_routes(access)):
+def routes(access: Access, url: str) -> Iterator[web.RouteDef]:
+    for method, path, handler in (*_open_routes(), *_scheduler_routes(access, url), *_operator_routes(access)):
         for spelling in (path, f"{path}/", f"/master{path}", f"/master{path}/"):
             yield web.route(method, spelling, handler)
     # libmesos posts each message to a path that is named after it.
@@ -30,12 +34,14 @@ def _open_routes() -> Iterator[Route]:
     yield "POST", "/api/v1/executor", _refuse_executor
 
 
-def _scheduler_routes(access: Access) -> Iterator[Route]:
-    yield from ()
+def _scheduler_routes(access: Access, url: str) -> Iterator[Route]:
+    yield "POST", "/api/v1/scheduler", SchedulerApi(access, url, MESOS_VERSION).handle
 
 
 def _operator_routes(access: Access) -> Iterator[Route]:
-    yield from ()
+    streamer = Streamer()
+    yield from state_routes(access, streamer)
+    yield from operator_routes(access, streamer, {"version": MESOS_VERSION})
 
 
 async def _version(_request: web.Request) -> web.Response:

@@ -37,7 +37,7 @@ class MesosServer:
         self._listener, self._tls = listener, tls
         app = web.Application(middlewares=[guard(leadership, url)], client_max_size=MOST_BODY_BYTES)
         app.on_response_prepare.append(add_headers)
-        app.add_routes(routes(Access(leadership, anonymous, None if tls else host_names)))
+        app.add_routes(routes(Access(leadership, anonymous, None if tls else host_names), url))
         self._runner = web.AppRunner(
             app,
             access_log=None,
