@@ -10,7 +10,8 @@ from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.roles import RoleChange, RolePolicy, check_role
 
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?", re.ASCII)
-_MAX_ENTRIES = 4 * MAX_NAMES
+_MAX_ENTRIES = 2 * MAX_NAMES
+_MAX_KEYS = 16
 
 
 class RoleReader:
@@ -26,8 +27,8 @@ class RoleReader:
     def fields(self, place: str, value: object, *known: str) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise invalid(place, "is missing" if value is None else f"must be an object, not {quoted(value)}")
-        if len(value) > _MAX_ENTRIES:
-            raise invalid(place, f"has {len(value)} keys; the maximum is {_MAX_ENTRIES}")
+        if len(value) > _MAX_KEYS:
+            raise invalid(place, f"has {len(value)} keys; the maximum is {_MAX_KEYS}")
         for key in value:
             if key in known or value[key] is None:
                 continue

@@ -38,6 +38,9 @@ class Fields:
     def __iter__(self) -> Iterator[str]:
         return (name for name, value in self._values.items() if value is not None)
 
+    def raw(self, name: str) -> object:
+        return self._values.get(name)
+
     def is_filled(self, name: str) -> bool:
         """Some clients send an empty list or object for what they do not use."""
         return self._values.get(name) not in (None, "", [], {})
