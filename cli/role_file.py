@@ -19,7 +19,7 @@ from evenhand.model.errors import invalid, quoted
 VERSION = 1
 
 # No TOML file starts in either of these ways.
-_JSON_START = re.compile(r"\s*(?:\{|\[\s*[{\]])")
+_JSON_START = re.compile(r"(?:\s|(?:#|//).*+)*+(?:\{|\[\s*[{\]])")
 _YAML_START = re.compile(r"""---|%YAML|- |["']?[\w./-]+["']?[ \t]*:""")
 _YUNIKORN_KEYS = {"partitions", "kind", "yunikornDefaults"}
 
@@ -84,6 +84,8 @@ def _read_json(text: str) -> RoleFile:
         document = json.loads(text, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
         cure = "; apply one reply at a time" if error.msg == "Extra data" else ""
+        if text.startswith(("#", "//"), error.pos):
+            cure = "; remove the comment"
         raise invalid(f"line {error.lineno}, column {error.colno}", f"this is not JSON: {error.msg}{cure}") from None
     except (RecursionError, ValueError):
         raise invalid("", "its values are nested too deeply, or a number has thousands of digits") from None

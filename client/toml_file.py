@@ -35,10 +35,10 @@ def parse_toml(file: Path, text: str) -> dict[str, Any]:
             raise invalid("", f"{file}: {error}") from None
         lines = text.rstrip().split("\n")
         number = min(int(match["line"] or len(lines)), len(lines))
-        raise invalid("", f"{file}, line {number}: {match['cause']}{_hint(lines[number - 1])}") from None
+        raise invalid("", f"{file}, line {number}: {match['cause']}{pasting_hint(lines[number - 1])}") from None
 
 
-def _hint(line: str) -> str:
+def pasting_hint(line: str) -> str:
     """Names what pasting from a web page or a word processor leaves behind, which is hard to see."""
     if line.lstrip().startswith("```"):
         return "; remove the Markdown fence"

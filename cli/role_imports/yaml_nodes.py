@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import yaml
 
+from evenhand.client.toml_file import pasting_hint
 from evenhand.client.toml_keys import spelling_suggestion
 from evenhand.model.errors import EvenhandError, invalid, quoted
 
@@ -55,9 +56,11 @@ def read_documents(text: str, first_line: int = 1) -> list[Node]:
         expander = _Expander(first_line)
         return [expander.expand(each, 0) for each in yaml.compose_all(text, yaml.SafeLoader)]
     except yaml.MarkedYAMLError as error:
-        line = first_line + (error.problem_mark.line if error.problem_mark else 0)
+        index = error.problem_mark.line if error.problem_mark else 0
+        # A key that is not ended is noticed only on the next line.
+        hint = pasting_hint("".join(text.split("\n")[max(0, index - 1) : index + 1]))
         cause = ", ".join(filter(None, (error.context, error.problem)))
-        raise invalid(f"line {line}", f"this is not valid YAML: {cause}") from None
+        raise invalid(f"line {first_line + index}", f"this is not valid YAML: {cause}{hint}") from None
     except yaml.reader.ReaderError as error:
         line = first_line + text.count("\n", 0, error.position)
         raise invalid(f"line {line}", "holds a character that YAML does not allow") from None
@@ -69,7 +72,8 @@ def _check_depth(text: str, first_line: int) -> None:
     for event in yaml.parse(text, yaml.SafeLoader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_DEPTH:
-            raise invalid(f"line {first_line + event.start_mark.line}", "its values are nested too deeply")
+            line = first_line + (event.start_mark.line if event.start_mark else 0)
+            raise invalid(f"line {line}", "its values are nested too deeply")
 
 
 class _Expander:
