@@ -192,6 +192,9 @@ class EvenhandCluster(SpecCluster):
             await self._close()
             raise
         await super()._start()
+        # The scheduler may end by itself, as at its idle timeout.
+        self._scheduler_end = asyncio.ensure_future(self.scheduler.finished())
+        self._scheduler_end.add_done_callback(lambda end: None if end.cancelled() else self._give_up())
 
     async def _close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._close_once())
@@ -199,6 +202,8 @@ class EvenhandCluster(SpecCluster):
 
     async def _close_once(self) -> None:
         self._fleet.stop()
+        if self.scheduler is not None and self.scheduler.status in (Status.closing, Status.closed):
+            self.shutdown_scheduler = False  # or Dask would try to reach it for 30 s
         try:
             await super()._close()
         finally:
@@ -240,10 +245,7 @@ class EvenhandCluster(SpecCluster):
         Cluster._update_worker_status(self, op, msg)
 
     def _replace(self, name: str) -> str | None:
-        if self.scheduler.status is not Status.running:  # as after its idle timeout
-            self._give_up()
-            return None
-        if self.worker_spec.pop(name, None) is None:
+        if self.scheduler.status is not Status.running or self.worker_spec.pop(name, None) is None:
             return None
         successor = next(self._names)
         self.worker_spec[successor] = self.new_spec

@@ -175,6 +175,15 @@ async def test_a_worker_that_cannot_start_is_tried_ever_later_and_its_output_sho
     assert second - first >= 0.25 and third - second >= 0.5
 
 
+async def test_the_cluster_leaves_when_its_scheduler_ends(site, tmp_path):
+    async with site.cluster(1, python=script(tmp_path / "python", "exec sleep 600"), security=False) as cluster:
+        await until_live(site, 1)
+        await cluster.scheduler.close()
+        async with asyncio.timeout(10):  # less than Dask takes to give up on reaching a scheduler
+            await until_live(site, 0)
+    assert await site.operator.list_frameworks() == []
+
+
 async def test_bad_options_are_refused_and_leave_nothing_behind(site):
     for field, value in [
         ("n_workers", -1),
