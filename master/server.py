@@ -161,6 +161,8 @@ class Master:
                 await self._serve_http(http_socket, leadership, parts)
             if mesos_socket is not None:
                 await self._serve_mesos(mesos_socket, leadership, parts)
+                # While it leads, a closed connection would count against the framework's failover timeout.
+                parts.push_async_callback(_step_down, campaign)
             self._parts = parts.pop_all()
 
     async def wait_leading(self) -> None:
@@ -301,9 +303,13 @@ async def _stored_cluster(store: Store) -> StoredCluster | None:
     return decode_state(records).cluster if records else None
 
 
-async def _shut_down(campaign: "asyncio.Task[None]", server: grpc.aio.Server, gate: Gate) -> None:
+async def _step_down(campaign: "asyncio.Task[None]") -> None:
     campaign.cancel()
     await asyncio.gather(campaign, return_exceptions=True)
+
+
+async def _shut_down(campaign: "asyncio.Task[None]", server: grpc.aio.Server, gate: Gate) -> None:
+    await _step_down(campaign)
     await server.stop(_STOP_SECONDS)
     # gRPC's tasks for a call outlive the server a little, and log a traceback if the loop closes on them.
     for _ in range(10):

@@ -13,6 +13,7 @@ import pytest
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
 from evenhand.master import Master
+from evenhand.master.mesos.events import write_update
 from evenhand.model import EvenhandError, Principal, TaskReason, TaskState, TaskUpdate
 from tests.etcd_server import EtcdServer
 from tests.mesos.framework import MesosFramework, amount, basic, scalars, task_info
@@ -266,9 +267,30 @@ async def test_a_framework_that_stops_reading_is_dropped(subscribed, operator, m
 
 
 def test_a_task_whose_agent_is_awaited_is_not_called_lost():
-    from evenhand.master.mesos.events import write_update
-
     assert not list(write_update(TaskUpdate("t", TaskState.UNKNOWN, reason=TaskReason.AGENT_AWAITED), frozenset()))
+
+
+async def test_a_master_that_stops_keeps_a_framework_without_a_failover_timeout(tmp_path):
+    master = Master(tmp_path, port=0, mesos_port=0)
+    await master.start()
+    async with MesosFramework(master.mesos_url, master.config.token) as before:
+        await master.stop()
+    async with master, MesosFramework(master.mesos_url, master.config.token, id=before.id) as after:
+        assert after.id == before.id
+
+
+async def test_a_removed_agent_is_told_as_rescind_loss_and_failure():
+    async with (
+        LocalCluster(resources="cpus:1;mem:256", mesos_port=0) as cluster,
+        Operator(cluster.config) as operator,
+        MesosFramework(cluster.mesos_url, cluster.config.token) as framework,
+    ):
+        await framework.launch(await framework.offer(), task_info("long", "sleep 600"))
+        running, offer = await framework.update(), await framework.offer()
+        await operator.remove_agent("agent-1", force=True)
+        assert await framework.next("RESCIND") == {"offer_id": offer["id"]}
+        assert (await framework.update())["state"] == "TASK_LOST"
+        assert await framework.next("FAILURE") == {"agent_id": running["agent_id"]}
 
 
 def test_the_anonymous_name_needs_the_port(tmp_path):
