@@ -16,7 +16,7 @@ from evenhand.model import calls
 from evenhand.model.access import Principal
 from evenhand.model.checks import YEAR_SECONDS, check_name
 from evenhand.model.constraints import Constraint, ConstraintTest
-from evenhand.model.demand import Demand, check_entries
+from evenhand.model.demand import MAX_ENTRIES, Demand
 from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.tasks import TaskSpec
@@ -82,7 +82,10 @@ async def read_call(call: Fields, caller: Principal, spec: FrameworkSpec) -> Mes
             # mesoshttp puts the list at the top.
             return await _read_request(call if "requests" in call else call.child("request", required=True), spec)
         case "UPDATE_FRAMEWORK":
-            return read_framework(call.child("update_framework", required=True), caller)
+            info = read_framework(call.child("update_framework", required=True), caller)
+            if info.id not in ("", call.id("framework_id")):
+                raise invalid("framework_id", "differs from update_framework.framework_info.id")
+            return info
         case "TEARDOWN":
             return calls.Teardown()
     raise invalid("type", f"{quoted(kind)} is not a call of the scheduler API")
@@ -131,27 +134,35 @@ async def _read_reconcile(body: Fields) -> calls.Reconcile:
 
 
 async def _read_request(body: Fields, spec: FrameworkSpec) -> Request:
-    """Each request stands for one task, and equal ones become one entry with a count."""
+    """Each request stands for one task, and equal ones become one entry with a count.
+
+    One without resources, as in Mesos' own example, asks for whatever is free.
+    """
     counts: Counter[tuple[str, Demand]] = Counter()
     async for request in _paced(body, "requests"):
-        shape, agent_id = read_resources(request), _agent_id(request)
+        shape = read_resources(request) if request.is_filled("resources") else None
+        agent_id = _agent_id(request)
+        if shape is not None and not shape.scalars:
+            raise invalid(request.path_of("resources"), "must hold an amount of something, such as cpus")
         # An entry that is asked for again keeps its id, and with that its place in the queue.
         entry_id = "request-" + hashlib.sha256(f"{shape} {agent_id}".encode()).hexdigest()[:12]
         constraints = [Constraint("id", ConstraintTest.EQUALS, (agent_id,))] if agent_id else []
         with request.blamed():
             entry = Demand(entry_id, shape, constraints=constraints)
-        counts[_role_of_request(request, spec), entry] += 1
+        for role in spec.roles if shape is None else [_role_of_request(request, spec)]:
+            counts[role, entry] += 1
+        if len(counts) > MAX_ENTRIES:
+            raise invalid(body.path_of("requests"), f"may ask for a maximum of {MAX_ENTRIES} different things")
     by_role: dict[str, list[Demand]] = {}
     for (role, entry), count in counts.items():
-        by_role.setdefault(role, []).append(dataclasses.replace(entry, count=count))
-    for entries in by_role.values():
-        check_entries(entries)
+        by_role.setdefault(role, []).append(entry if entry.shape is None else dataclasses.replace(entry, count=count))
     return Request(by_role)
 
 
 def _role_of_request(request: Fields, spec: FrameworkSpec) -> str:
-    parts = (each.child("allocation_info") for each in request.children("resources"))
-    roles = {role for part in parts for role in own_roles(part, "role", spec)} or set(spec.roles)
+    entries = request.children("resources")
+    roles = {role for each in entries for role in own_roles(each.child("allocation_info"), "role", spec)}
+    roles = roles or {each.text("role", "") for each in entries}.intersection(spec.roles) or set(spec.roles)
     if len(roles) > 1:
         raise invalid(request.path_of("resources"), "must name one role in allocation_info, as there are several")
     return roles.pop()

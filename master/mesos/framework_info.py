@@ -29,7 +29,9 @@ def read_framework(call: Fields, caller: Principal) -> FrameworkInfo:
     for parent, field in ((info, "offer_filters"), (call.child("offer_constraints"), "role_constraints")):
         if parent.is_filled(field):
             raise invalid(parent.path_of(field), "Evenhand does not support this: say what you need with REQUEST")
-    check_user(info, caller)
+    # Some clients send root when nobody chose a user. The token's is used all the same.
+    if info.text("user", "") != "root":
+        check_user(info, caller)
     name, roles = info.text("name") or "mesos", info.texts("roles") or [info.text("role", "") or DEFAULT_ROLE]
     failover_seconds = min(max(info.number("failover_timeout", 0), 0), YEAR_SECONDS)
     with info.blamed():

@@ -12,9 +12,10 @@ from evenhand.model.resources import MAX_PIECES, NOTHING, Resources
 Json = dict[str, Any]
 
 _MOST_ENTRIES = 4 * MAX_NAMES
+# An empty object is how Mesos sets most of these.
 _UNSUPPORTED = {
-    "disk": "persistent volumes and disk sources",
     "shared": "shared resources",
+    "revocable": "revocable resources",
     "provider_id": "resource providers",
     "reservation": "dynamic reservations",
 }
@@ -81,8 +82,10 @@ def _entries(part: Resources) -> Iterator[Json]:
 
 def _read_entry(entry: Fields) -> Resources:
     for field, what in _UNSUPPORTED.items():
-        if entry.is_filled(field):
+        if field in entry:
             raise invalid(entry.path_of(field), f"Evenhand does not support {what}")
+    if entry.is_filled("disk"):
+        raise invalid(entry.path_of("disk"), "Evenhand does not support persistent volumes and disk sources")
     if any(each.text("type", "STATIC") != "STATIC" for each in entry.children("reservations")):
         raise invalid(entry.path_of("reservations"), "Evenhand does not support dynamic reservations")
     name, kind = entry.text("name"), entry.text("type")

@@ -1,6 +1,7 @@
 """`POST /api/v1/scheduler`."""
 
 import asyncio
+import contextlib
 import ipaddress
 from urllib.parse import urlsplit
 
@@ -26,6 +27,8 @@ MOST_SUBSCRIPTIONS = 128
 _MOST_STRANGERS_BYTES = 2**16
 # A large call counts as many.
 _BYTES_PER_CALL = 512
+_RATE_PATIENCE_SECONDS = 10.0
+_RATE_RETRY_SECONDS = 0.1
 
 
 class SchedulerApi:
@@ -87,7 +90,7 @@ class SchedulerApi:
 
     async def _call(self, request: web.Request, stream: MesosStream) -> web.Response:
         holder = stream.link.holder
-        holder.admit(now(), _calls_in(request))
+        await _wait_for_rate(holder, _calls_in(request))
         body = await read_body(request)
         if holder.revoked:
             raise revoked(holder)
@@ -111,6 +114,16 @@ class SchedulerApi:
 def _check_no_stream_id(request: web.Request) -> None:
     if STREAM_ID in request.headers:
         raise invalid("", f"SUBSCRIBE must not have the header {STREAM_ID}")
+
+
+async def _wait_for_rate(holder: Holder, calls: int) -> None:
+    """On a 429, some clients lose the call without a word and others tear their framework down."""
+    deadline = now() + _RATE_PATIENCE_SECONDS
+    while now() < deadline:
+        with contextlib.suppress(EvenhandError):
+            return holder.admit(now(), calls)
+        await asyncio.sleep(_RATE_RETRY_SECONDS)
+    return holder.admit(now(), calls)
 
 
 def _calls_in(request: web.Request) -> int:

@@ -69,6 +69,11 @@ class Session:
                 self._call(calls.UpdateFramework(call.spec, call.suppressed_roles))
             case calls.Decline():
                 self._decline(framework, call.offer_ids, call.refuse_seconds)
+            case calls.Reconcile():
+                # As in Mesos, the agent's id matters only for a task that the master does not know.
+                known = [each.task_id for each in call.expected if each.task_id in framework.tasks_by_id]
+                unknown = [each for each in call.expected if each.task_id not in framework.tasks_by_id]
+                self._call(calls.Reconcile([*call.task_ids, *known], unknown))
             case calls.Revive():
                 self._withdraw_spent_requests(framework, call.roles or framework.spec.roles)
                 self._call(call)

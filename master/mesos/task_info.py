@@ -18,20 +18,23 @@ _UNSUPPORTED = {
     "max_completion_time": "a time limit on a task",
     "limits": "limits apart from a task's resources",
 }
+_NOT_FOR_THE_HOST = {
+    "container": "containers",
+    "docker": "containers",
+    "image": "containers",
+    "executor": "custom executors",
+}
 
 
 def read_task(task: Fields, caller: Principal) -> TaskSpec:
-    # Even an empty one says that the command is not meant for the bare host.
-    for field, what in (("container", "containers"), ("executor", "custom executors")):
-        if field in task:
-            raise invalid(task.path_of(field), f"Evenhand does not support {what}, only plain commands")
+    _check_meant_for_host(task)
     for field, what in _UNSUPPORTED.items():
         if task.is_filled(field):
             raise invalid(task.path_of(field), f"Evenhand does not support {what}")
     command = task.child("command", required=True)
-    for field, what in (("container", "containers"), ("uris", "fetching URIs")):
-        if command.is_filled(field):
-            raise invalid(command.path_of(field), f"Evenhand does not support {what}")
+    _check_meant_for_host(command)
+    if command.is_filled("uris"):
+        raise invalid(command.path_of("uris"), "Evenhand does not support fetching URIs")
     check_user(command, caller)
     task_id, words, resources, grace = task.id("task_id"), _words(command), read_resources(task), read_grace(task)
     if not resources.scalars:
@@ -49,6 +52,13 @@ def read_grace(parent: Fields) -> float | None:
     if (nanoseconds := policy.child("grace_period").number("nanoseconds")) < 0:
         raise invalid(policy.path_of("grace_period"), "must not be negative")
     return min(nanoseconds / 1e9, YEAR_SECONDS)
+
+
+def _check_meant_for_host(parent: Fields) -> None:
+    """Even an empty field counts, and one that Mesos would pass over, such as `containerInfo`."""
+    for field in parent:
+        if what := _NOT_FOR_THE_HOST.get(field.lower().removesuffix("info").rstrip("_")):
+            raise invalid(parent.path_of(field), f"Evenhand does not support {what}, only plain commands")
 
 
 def _words(command: Fields) -> str | Sequence[str]:

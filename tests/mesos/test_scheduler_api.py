@@ -13,7 +13,10 @@ import pytest
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
 from evenhand.master import Master
+from evenhand.master.clock import now
+from evenhand.master.core.tokens import Holder
 from evenhand.master.mesos.events import write_update
+from evenhand.master.mesos.scheduler_api import _wait_for_rate
 from evenhand.model import EvenhandError, Principal, TaskReason, TaskState, TaskUpdate
 from tests.etcd_server import EtcdServer
 from tests.mesos.framework import MesosFramework, amount, basic, scalars, task_info
@@ -96,6 +99,10 @@ async def test_what_is_unsupported_ends_in_an_event_and_never_runs(subscribed, t
     tasks = [
         task_info("containers", touch, container={"type": "DOCKER", "docker": {"image": "alpine"}}),
         task_info("container", touch, container={}),
+        task_info("command.container", {"value": touch, "container": {}}),
+        task_info("containerInfo", touch, containerInfo={"type": "DOCKER"}),
+        task_info("executor_info", touch, executor_info={}),
+        task_info("shared", touch) | {"resources": [scalars(cpus=1)[0] | {"shared": {}}]},
         task_info("custom executors", touch, executor={"executor_id": {"value": "e"}}),
         task_info("URIs", {"value": touch, "uris": {"value": "file:///a"}}),
         task_info("health checks", touch, health_check={"type": "TCP"}),
@@ -156,7 +163,7 @@ async def test_a_successor_gets_the_same_uuid_reconciles_kills_and_tears_down(su
             assert "is in use" in (await second.update())["message"]
     async with subscribed(id=first.id, failover_timeout=60) as third:
         named = {"task_id": running["task_id"]}
-        for tasks in ([], [named], [named | {"agent_id": running["agent_id"]}]):
+        for tasks in ([], [named], *([named | {"agent_id": id}] for id in (running["agent_id"], {"value": "old"}))):
             await third.call("RECONCILE", tasks=tasks)
             status = await third.update()
             assert (status["state"], status["reason"]) == ("TASK_RUNNING", "REASON_RECONCILIATION")
@@ -187,6 +194,46 @@ async def test_a_request_brings_offers_of_its_size_until_it_is_withdrawn_or_spen
         await framework.endings(1)
         await framework.call("REVIVE")
         assert amount(await framework.offer(), "disk") == 100
+
+
+async def test_a_request_may_name_only_an_agent_or_its_role_in_the_old_way(subscribed):
+    async with subscribed(roles=["ads", "web"], subscribe={"suppressed_roles": ["ads", "web"]}) as framework:
+        await framework.call("REQUEST", requests={"resources": scalars(cpus=0.5)[0] | {"role": "web"}})
+        offer = await framework.offer()
+        assert (offer["allocation_info"], amount(offer, "cpus")) == ({"role": "web"}, 0.5)
+    async with subscribed(subscribe={"suppressed_roles": "*"}) as framework:
+        await framework.call("REQUEST", requests={"agent_id": offer["agent_id"], "resources": {}})
+        assert amount(await framework.offer(), "disk") == 100
+
+
+async def test_an_update_changes_the_roles_of_its_own_framework_only(subscribed):
+    async with subscribed(role="ads") as framework:
+        offer, info = await framework.offer(), {"name": "renamed", "roles": ["web"], "id": framework.id}
+        assert (await framework.post("UPDATE_FRAMEWORK", framework_info=info | {"id": {"value": "other"}}))[0] == 400
+        assert (await framework.post("UPDATE_FRAMEWORK", framework_info=info))[0] == 200
+        assert await framework.next("RESCIND") == {"offer_id": offer["id"]}
+        assert (await framework.offer())["allocation_info"] == {"role": "web"}
+
+
+async def test_a_framework_of_root_gets_its_tokens_user_and_no_task_does_better(subscribed, operator):
+    token = await operator.create_token(Principal("etl", roles=["etl"], user="nobody"))
+    async with subscribed(token, role="etl", user="root") as framework:
+        tasks = task_info("plain", 'test "$(id -un)" = nobody'), task_info("root", {"value": "true", "user": "root"})
+        await framework.launch(await framework.offer(), *tasks)
+        ended = await framework.endings(2)
+    assert ended["root"]["state"] == "TASK_ERROR"
+    # An agent that is not root cannot change users.
+    assert ended["plain"]["state"] == "TASK_FINISHED" or "the agent is not root" in ended["plain"]["message"]
+
+
+async def test_a_call_over_the_rate_waits_before_it_is_refused(monkeypatch):
+    holder = Holder(Principal("busy", roles=["ads"], user="nobody"), "", 0, calls_per_second=100)
+    for _ in range(2):
+        holder.admit(now(), 499)
+    await _wait_for_rate(holder, 10)
+    monkeypatch.setattr("evenhand.master.mesos.scheduler_api._RATE_PATIENCE_SECONDS", 0.01)
+    with pytest.raises(EvenhandError, match="slow down"):
+        await _wait_for_rate(holder, 499)
 
 
 async def test_bad_requests_get_the_statuses_of_mesos(cluster, subscribed):
@@ -227,7 +274,7 @@ async def test_anonymous_callers_have_the_named_tokens_rights_and_no_web_page_do
         assert (await send(cluster.mesos_url, json=SUBSCRIBE, headers=headers))[0] == 403
     assert (await send(cluster.mesos_url, data=json.dumps(SUBSCRIBE)))[0] == 415
     assert (await send(cluster.mesos_url, json=SUBSCRIBE, headers=basic("wrong")))[0] == 401
-    for info, cause in (({"role": "web"}, "may not use the role"), ({"role": "ads", "user": "root"}, "'nobody'")):
+    for info, cause in (({"role": "web"}, "may not use the role"), ({"role": "ads", "user": "bin"}, "'nobody'")):
         async with subscribed("", **info) as refused:
             assert (refused.response.status, cause in await refused.response.text()) == (403, True)
     async with subscribed() as admins, subscribed("", role="ads", id=admins.id) as thief:
