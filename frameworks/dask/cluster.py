@@ -27,6 +27,14 @@ from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, Resourc
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
 _POLL_SECONDS = 0.05
 _LONGEST_PREFIX = 200
+# What LocalCluster and dask-jobqueue call them.
+_FOREIGN_OPTIONS = {
+    "cores": "cpus",
+    "threads_per_worker": "cpus",
+    "memory": "mem",
+    "memory_limit": "mem",
+    "processes": "n_workers, since each worker is one process",
+}
 
 
 class WorkerTask(ProcessInterface):
@@ -86,6 +94,9 @@ class EvenhandCluster(SpecCluster):
         silence_logs: int | bool = logging.WARNING,
         **options: Any,
     ) -> None:
+        for foreign, ours in _FOREIGN_OPTIONS.items():
+            if foreign in options:
+                raise TypeError(f"EvenhandCluster has no option {foreign!r}: use {ours}")
         n_workers = _count("n_workers", n_workers)
         name = f"dask-{secrets.token_hex(3)}" if name is None else name
         config, shape, security = find_config(master), _shape(cpus, mem, gpus), _security(security)
@@ -253,6 +264,12 @@ class EvenhandCluster(SpecCluster):
         return successor
 
     async def _retire(self, name: str) -> bool:
+        running = self.scheduler.running
+        if all(worker.name == name for worker in running) and any(
+            worker.name == name and any(len(task.who_has or ()) == 1 for task in worker.has_what)
+            for worker in self.scheduler.workers.values()
+        ):
+            return False  # Dask would find the same, but warn of it at each attempt of a long drain
         # SpecCluster tries this too, but passes names where the scheduler expects addresses.
         return bool(await self.scheduler.retire_workers(names=[name], close_workers=True))
 

@@ -98,6 +98,7 @@ class Fleet:
         self._stopping = False
         self._demand_changed = asyncio.Event()
         self._task_ended = asyncio.Event()
+        self._turn_to_retire = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
         self._stack = contextlib.AsyncExitStack()
 
@@ -228,8 +229,11 @@ class Fleet:
         self._last_failure = ending
         _log.log(logging.WARNING if update.state is TaskState.FAILED else logging.INFO, "Dask worker %s", ending)
         before = worker.record
-        if update.state is TaskState.DROPPED or update.reason is TaskReason.EVICTED:
+        if update.reason is TaskReason.EVICTED:
             self._succeed(worker, before)
+        elif update.state is TaskState.DROPPED:
+            # No fault of the worker, but an agent that is stopping drops launches as fast as they come.
+            self._succeed(worker, _Record(before.early_ends + 1, before.failed_starts))
         elif worker.joined_at is not None:
             was_steady = time.monotonic() - worker.joined_at >= _STEADY_SECONDS
             self._succeed(worker, _Record(1 if was_steady else before.early_ends + 1))
@@ -254,10 +258,17 @@ class Fleet:
             self._inherited[successor] = record
 
     async def _retire(self, worker: _Worker, *, until_data_is_safe: bool = False) -> None:
-        while worker.connected and not self._stopping and worker.name in self._launched:
-            if await self._dask.retire(worker.name) or not until_data_is_safe:
-                break
+        async def attempt() -> bool:
+            is_there = worker.connected and not self._stopping and worker.name in self._launched
+            return not is_there or await self._dask.retire(worker.name)
+
+        is_done = await attempt()
+        while until_data_is_safe and not is_done:
             await asyncio.sleep(_RETRY_SECONDS)
+            # A retiring worker takes no data, so those that try together refuse each other. In turns, one leaves
+            # and frees the room that its successor may need.
+            async with self._turn_to_retire:
+                is_done = await attempt()
         await self._kill(worker.name)
 
     async def _see_off(self, worker: _Worker) -> None:

@@ -22,13 +22,22 @@ class TaskWorker(Worker):
         return await super().close(*arguments, **options)
 
 
+def scratch_folder(starts_in_sandbox: bool) -> str | None:
+    """The sandbox, unless there is no way to it. None leaves the choice to Dask."""
+    sandbox = os.environ["EVENHAND_SANDBOX"]
+    if os.access(sandbox, os.W_OK):
+        return sandbox
+    # A folder above it is closed to this user, as under `evenhand up`, and Dask makes a relative path absolute.
+    return f"/proc/{os.getpid()}/fd/{os.open('.', os.O_RDONLY)}" if starts_in_sandbox else None
+
+
 async def serve(settings: dict[str, Any]) -> None:
     host = get_ip(get_address_host(settings["scheduler"]))
     options = {
         "host": f"[{host}]" if ":" in host else host,
         "port": int(os.environ["PORT0"]),
         "dashboard_address": f"127.0.0.1:{os.environ['PORT1']}",
-        "local_directory": os.environ["EVENHAND_SANDBOX"],
+        "local_directory": scratch_folder(settings["starts_in_sandbox"]),
     } | settings["options"]
     if "interface" in options:
         del options["host"]

@@ -34,7 +34,14 @@ class Recipe:
 
     def task_for(self, name: str, scheduler: str) -> TaskSpec:
         # Not on the command line, which listings and other users of the machine can see.
-        settings = json.dumps({"scheduler": scheduler, "options": self.options, "security": self.security})
+        settings = json.dumps(
+            {
+                "scheduler": scheduler,
+                "options": self.options,
+                "security": self.security,
+                "starts_in_sandbox": not self.task.cwd,
+            }
+        )
         return dataclasses.replace(self.task, id=name, env={**self.task.env, program.SETTINGS_VARIABLE: settings})
 
 

@@ -197,6 +197,8 @@ async def test_bad_options_are_refused_and_leave_nothing_behind(site):
     ]:
         with pytest.raises(EvenhandError, match=field):
             site.cluster(**{field: value})
+    with pytest.raises(TypeError, match="no option 'memory': use mem"):
+        site.cluster(memory="2GB")
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(RuntimeError, match="failed to start"):
         await site.cluster(1, scheduler_port=taken.getsockname()[1], security=False)
     assert await site.operator.list_frameworks() == []
@@ -225,3 +227,14 @@ def test_importing_without_dask_names_the_extra(monkeypatch):
     monkeypatch.delitem(sys.modules, "evenhand.frameworks.dask", raising=False)
     with pytest.raises(ModuleNotFoundError, match=r"pip install '\.\[dask\]'"):
         importlib.import_module("evenhand.frameworks.dask")
+
+
+def test_a_worker_spills_to_a_sandbox_that_it_cannot_reach_by_its_path(monkeypatch, tmp_path):
+    from evenhand.frameworks.dask.program import scratch_folder
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EVENHAND_SANDBOX", str(tmp_path / "out-of-reach"))
+    assert scratch_folder(starts_in_sandbox=False) is None
+    folder = Path(scratch_folder(starts_in_sandbox=True))
+    assert folder.is_absolute() and folder.samefile(tmp_path)
+    os.close(int(folder.name))
