@@ -4,13 +4,12 @@ import asyncio
 import contextlib
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Middleware
 
-from evenhand.master.engine import log
 from evenhand.master.leadership import Leadership
-from evenhand.master.web.connections import Connection
 from evenhand.master.web.guard import STATUSES, check_same_origin
-from evenhand.model.errors import ErrorCode, EvenhandError, internal_error
+from evenhand.master.web.serving import new_guard
+from evenhand.model.errors import ErrorCode, EvenhandError
 
 # Some clients try again at once, for as long as they are refused.
 PAUSE_SECONDS = 1.0
@@ -29,30 +28,11 @@ def guard(leadership: Leadership, own_url: str) -> Middleware:
         # Without a scheme, as from Mesos: clients put their own in front.
         return web.Response(status=307, headers={"Location": url.partition(":")[2] + request.rel_url.raw_path_qs})
 
-    @web.middleware
-    async def serve(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Pipelined requests would otherwise be served in one turn of the loop.
-        await asyncio.sleep(0)
-        try:
-            connection = Connection.of(request)
-            connection.note_progress()
-            # A browser adds a password that it remembers to any page's request, and anonymous callers need none.
-            check_same_origin(request)
-            response = await handler(request)
-        except EvenhandError as error:
-            response = await send_on(request, error) if error.code is ErrorCode.NOT_LEADER else refusal(error)
-        except web.HTTPException:
-            raise
-        except ConnectionError:
-            return web.Response(status=400)
-        except Exception:
-            log.exception("a fault in the Mesos gateway; it carries on")
-            response = refusal(internal_error())
-        if connection.is_worn:
-            response.force_close()
-        return response
+    async def refuse(request: web.Request, error: EvenhandError) -> web.Response:
+        return await send_on(request, error) if error.code is ErrorCode.NOT_LEADER else refusal(error)
 
-    return serve
+    # A browser adds a password that it remembers to any page's request, and anonymous callers need none.
+    return new_guard("the Mesos gateway", check_same_origin, refuse)
 
 
 def refusal(error: EvenhandError) -> web.Response:

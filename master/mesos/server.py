@@ -6,19 +6,16 @@ import ssl
 from collections.abc import Sequence
 from typing import Self
 
-from aiohttp import web
-
 from evenhand.master.leadership import Leadership
 from evenhand.master.mesos.access import Access
 from evenhand.master.mesos.bodies import MOST_BODY_BYTES
 from evenhand.master.mesos.guard import guard
 from evenhand.master.mesos.routes import routes
-from evenhand.master.web.connections import accept_forever, protocol_log
-from evenhand.master.web.guard import add_headers
+from evenhand.master.web.connections import accept_forever
+from evenhand.master.web.serving import new_runner
 from evenhand.model.checks import YEAR_SECONDS
 
 MOST_CONNECTIONS = 1024
-_STOP_SECONDS = 0.5
 
 
 class MesosServer:
@@ -35,19 +32,9 @@ class MesosServer:
         anonymous: str,
     ) -> None:
         self._listener, self._tls = listener, tls
-        app = web.Application(middlewares=[guard(leadership, url)], client_max_size=MOST_BODY_BYTES)
-        app.on_response_prepare.append(add_headers)
-        app.add_routes(routes(Access(leadership, anonymous, None if tls else host_names), url))
-        self._runner = web.AppRunner(
-            app,
-            access_log=None,
-            logger=protocol_log,
-            handler_cancellation=True,
-            auto_decompress=False,
-            shutdown_timeout=_STOP_SECONDS,
-            # Connection ends those that are idle.
-            keepalive_timeout=YEAR_SECONDS,
-        )
+        served = routes(Access(leadership, anonymous, None if tls else host_names), url)
+        # Connection ends those that are idle.
+        self._runner = new_runner(guard(leadership, url), served, MOST_BODY_BYTES, keepalive_timeout=YEAR_SECONDS)
 
     async def __aenter__(self) -> Self:
         await self._runner.setup()

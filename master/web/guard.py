@@ -1,31 +1,16 @@
 """What holds for every request, whoever makes it: where it may come from, and how it is answered."""
 
-import asyncio
 import ipaddress
 import re
 from collections.abc import Sequence
 
 from aiohttp import web
-from aiohttp.typedefs import Handler, Middleware
+from aiohttp.typedefs import Middleware
 
 from evenhand.master.core.rights import forbidden
-from evenhand.master.engine import log
-from evenhand.master.web.connections import Connection
-from evenhand.model.errors import ErrorCode, EvenhandError, internal_error, quoted
+from evenhand.master.web.serving import new_guard
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 
-_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
-    "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
-)
-_HEADERS = {
-    "Content-Security-Policy": _POLICY,
-    "X-Content-Type-Options": "nosniff",
-    "Referrer-Policy": "no-referrer",
-    "Cross-Origin-Opener-Policy": "same-origin",
-    "Cross-Origin-Resource-Policy": "same-origin",
-    "Cache-Control": "no-store",
-    "Server": "evenhand",
-}
 STATUSES = {
     ErrorCode.INVALID: 400,
     ErrorCode.UNAUTHENTICATED: 401,
@@ -45,36 +30,16 @@ _PORT = re.compile(r":[0-9]*$")
 def guard(host_names: Sequence[str] | None) -> Middleware:
     """`host_names` is None under TLS, where the certificate already defeats DNS rebinding."""
 
-    @web.middleware
-    async def serve(request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Pipelined requests would otherwise be served in one turn of the loop.
-        await asyncio.sleep(0)
-        try:
-            connection = Connection.of(request)
-            connection.note_progress()
-            if host_names is not None and request.path not in _UNDER_ANY_NAME:
-                check_host(request.headers.get("Host", ""), host_names)
-            if request.path.startswith("/api/") or request.path == "/metrics":
-                check_same_origin(request)
-            response = await handler(request)
-        except EvenhandError as error:
-            response = refusal(error)
-        except web.HTTPException:
-            raise
-        except ConnectionError:
-            return web.Response(status=400)
-        except Exception:
-            log.exception("a fault in the web server; it carries on")
-            response = refusal(internal_error())
-        if connection.is_worn:
-            response.force_close()
-        return response
+    def check(request: web.Request) -> None:
+        if host_names is not None and request.path not in _UNDER_ANY_NAME:
+            check_host(request.headers.get("Host", ""), host_names)
+        if request.path.startswith("/api/") or request.path == "/metrics":
+            check_same_origin(request)
 
-    return serve
+    async def refuse(_request: web.Request, error: EvenhandError) -> web.Response:
+        return refusal(error)
 
-
-async def add_headers(_request: web.Request, response: web.StreamResponse) -> None:
-    response.headers.update(_HEADERS)
+    return new_guard("the web server", check, refuse)
 
 
 def refusal(error: EvenhandError, **more: object) -> web.Response:

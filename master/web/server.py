@@ -16,16 +16,16 @@ from evenhand.master.leadership import Leadership
 from evenhand.master.web import feeds
 from evenhand.master.web.access import Access
 from evenhand.master.web.cache import BriefCache
-from evenhand.master.web.connections import accept_forever, protocol_log
-from evenhand.master.web.guard import add_headers, guard
+from evenhand.master.web.connections import accept_forever
+from evenhand.master.web.guard import guard
 from evenhand.master.web.inputs import MOST_BODY_BYTES
 from evenhand.master.web.job_views import JobViews
 from evenhand.master.web.role_edit import edit_role
+from evenhand.master.web.serving import new_runner
 from evenhand.master.web.share_history import ShareHistory
 from evenhand.master.web.views import Views
 
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_STOP_SECONDS = 0.5
 
 
 class WebServer:
@@ -37,17 +37,8 @@ class WebServer:
         self._listener, self._leadership, self._tls = listener, leadership, tls
         self._access, self._shares = Access(leadership), ShareHistory()
         self._tasks: list[asyncio.Task[None]] = []
-        app = web.Application(middlewares=[guard(None if tls else host_names)], client_max_size=MOST_BODY_BYTES)
-        app.on_response_prepare.append(add_headers)
-        app.add_routes([*self._open_routes(), *self._routes_with_token()])
-        self._runner = web.AppRunner(
-            app,
-            access_log=None,
-            logger=protocol_log,
-            handler_cancellation=True,
-            auto_decompress=False,
-            shutdown_timeout=_STOP_SECONDS,
-        )
+        routes = [*self._open_routes(), *self._routes_with_token()]
+        self._runner = new_runner(guard(None if tls else host_names), routes, MOST_BODY_BYTES)
 
     def issue_code(self, token: str) -> str:
         return self._access.codes.issue(token, now())
