@@ -12,11 +12,6 @@ from evenhand.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES
 from evenhand.agent.open_files import raise_open_file_limit
 from evenhand.agent.shell import MIN_LOG_BYTES
 from evenhand.cli import policy_flags
-from evenhand.cli.agent_process import AgentProcess
-from evenhand.cli.http_port import HttpPort
-from evenhand.cli.joining import complete_joining, given_joining, with_clients_config
-from evenhand.cli.logs import log_to_stderr
-from evenhand.cli.master_process import MasterProcess
 from evenhand.cli.options import (
     AttributesFlag,
     HttpPortFlag,
@@ -33,6 +28,11 @@ from evenhand.cli.options import (
     read_attributes,
     read_bytes,
 )
+from evenhand.cli.serving.agent_process import AgentProcess
+from evenhand.cli.serving.http_port import HttpPort
+from evenhand.cli.serving.joining import complete_joining, given_joining, with_clients_config
+from evenhand.cli.serving.logs import log_to_stderr
+from evenhand.cli.serving.master_process import MasterProcess
 from evenhand.cli.text import warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig
@@ -226,7 +226,7 @@ def serve_jobs(
 
     It needs a delegate token. Given an admin's, it makes one and keeps it in DIR.
     """
-    from evenhand.cli.jobs.process import JobsProcess
+    from evenhand.cli.serving.jobs_process import JobsProcess
     from evenhand.frameworks.jobs.spec import check_launch_rate
 
     log_to_stderr(logging.INFO, log_format)

@@ -6,7 +6,7 @@ import typer
 
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import MasterFlag
-from evenhand.cli.top_screen import show_top
+from evenhand.cli.top.screen import show_top
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid
 

@@ -10,9 +10,7 @@ import typer
 
 from evenhand.cli import policy_flags
 from evenhand.cli.foreground import stop_on_signals, until_stopped
-from evenhand.cli.http_port import HttpPort
 from evenhand.cli.jobs.orphans import warn_of_orphans
-from evenhand.cli.logs import log_to_stderr
 from evenhand.cli.options import (
     AttributesFlag,
     HttpPortFlag,
@@ -27,6 +25,8 @@ from evenhand.cli.options import (
     naming_flags,
     read_attributes,
 )
+from evenhand.cli.serving.http_port import HttpPort
+from evenhand.cli.serving.logs import log_to_stderr
 from evenhand.cli.text import say, short_amounts, warn
 from evenhand.client import Operator
 from evenhand.local import LocalCluster

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from evenhand.cli.http_port import HttpPort
+from evenhand.cli.serving.http_port import HttpPort
 from tests.cli.shell import finish
 from tests.cli.terminal import Terminal
 from tests.waiting import wait_until

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from evenhand.cli.joining import Joining, complete_joining, given_joining, save_joining
+from evenhand.cli.serving.joining import Joining, complete_joining, given_joining, save_joining
 from evenhand.client import ClientConfig, read_config, write_config
 from evenhand.local.config_file import publish_config
 from evenhand.model import AgentState, EvenhandError

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from evenhand.cli.top_view import Picture, TopView
+from evenhand.cli.top.view import Picture, TopView
 from evenhand.model import (
     ClusterStatus,
     Demand,

@@ -8,9 +8,9 @@ from rich.console import Console, Group
 from rich.live import Live
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
-from evenhand.cli.keyboard import on_quit_key
 from evenhand.cli.text import say
-from evenhand.cli.top_view import LINES_PER_ENTRY, Picture, TopView
+from evenhand.cli.top.keyboard import on_quit_key
+from evenhand.cli.top.view import LINES_PER_ENTRY, Picture, TopView
 from evenhand.client import Operator
 from evenhand.model import ErrorCode, EvenhandError
 

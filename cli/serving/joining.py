@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from evenhand.cli.join_command import TOKEN_PLACEHOLDER
 from evenhand.cli.options import blaming, clients_config_path
+from evenhand.cli.serving.join_command import TOKEN_PLACEHOLDER
 from evenhand.client import ClientConfig, find_config, read_config
 from evenhand.client.config import TOKEN_VARIABLE
 from evenhand.local.config_file import is_users_own

@@ -10,7 +10,7 @@ import typer
 
 from evenhand.agent import Agent
 from evenhand.cli.foreground import on_stop_signals
-from evenhand.cli.joining import Joining, save_joining
+from evenhand.cli.serving.joining import Joining, save_joining
 from evenhand.cli.text import say, warn
 from evenhand.model import ErrorCode, EvenhandError
 

@@ -1,0 +1,1 @@
+"""What `evenhand up` and `evenhand serve` are made of."""
