@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
+from evenhand.cli.csv_output import check_one_format, print_machines_csv
 from evenhand.cli.json_output import agent_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.tables import print_table
@@ -24,11 +25,18 @@ _HEADERS = ("ID", "HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "GPUS", "SHARD", 
 
 
 @app.command("list")
-def list_agents(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
+def list_agents(
+    as_json: JsonFlag = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV for `evenhand simulate`.")] = False,
+    master: MasterFlag = None,
+) -> None:
     """Show each agent, with its resources as used/total."""
+    check_one_format(as_json, as_csv)
     agents = call_master(master, lambda operator: operator.list_agents())
     if as_json:
         print_json([agent_json(agent) for agent in agents])
+    elif as_csv:
+        print_machines_csv(agents)
     else:
         numbers = ("TASKS", "CPUS", "MEM", "GPUS")
         print_table(_HEADERS, map(_row, agents), right=numbers, whole=("ID",), optional=("SHARD",))

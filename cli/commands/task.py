@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
+from evenhand.cli.csv_output import check_one_format, print_tasks_csv
 from evenhand.cli.json_output import print_json, task_json
 from evenhand.cli.log_output import StderrFlag, print_log
 from evenhand.cli.options import JsonFlag, MasterFlag
@@ -32,15 +33,20 @@ def list_tasks(
     agent: Annotated[str, typer.Option(metavar="NAME", help="Only this agent's, by id or hostname.")] = "",
     include_ended: Annotated[bool, typer.Option("--all", "-a", help="Also those that ended lately.")] = False,
     as_json: JsonFlag = False,
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV for `evenhand simulate`. Implies --all.")] = False,
     master: MasterFlag = None,
 ) -> None:
     """Show the live tasks."""
+    check_one_format(as_json, as_csv)
+    include_ended |= as_csv
     tasks = call_master(
         master,
         lambda operator: operator.list_tasks(framework=framework, role=role, agent=agent, include_ended=include_ended),
     )
     if as_json:
         print_json([task_json(task) for task in tasks])
+    elif as_csv:
+        print_tasks_csv(tasks)
     else:
         print_table(
             _HEADERS,

@@ -1,0 +1,53 @@
+"""What a format's reader hands back."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from evenhand.model import AgentSpec, Constraint, Resources
+from evenhand.model.errors import quoted
+from evenhand.simulator.inputs.source import Source
+
+MAX_MACHINES = 100_000
+
+
+class TaskRow(NamedTuple):
+    """A task whose role has yet to be named, and whose arrival counts from any origin."""
+
+    role_values: tuple[str, ...]
+    arrival: float
+    duration: float
+    shape: Resources
+    copies: int = 1
+    constraints: tuple[Constraint, ...] = ()
+    preemptible: bool = False
+
+
+class FoundTasks(NamedTuple):
+    rows: Sequence[TaskRow]
+    notes: Sequence[str]
+
+
+class FoundMachines(NamedTuple):
+    machines: Sequence[AgentSpec]
+    notes: Sequence[str] = ()
+
+
+def distinct_machines(source: Source, rows: Iterable[tuple[int, Sequence[AgentSpec]]]) -> list[AgentSpec]:
+    machines: dict[str, AgentSpec] = {}
+    for line, group in rows:
+        if taken := next((machine.id for machine in group if machine.id in machines), None):
+            source.skip(line, f"an earlier machine is already called {quoted(taken)}")
+            continue
+        machines.update((machine.id, machine) for machine in group)
+        if len(machines) > MAX_MACHINES:
+            raise source.error(f"this makes more than the maximum of {MAX_MACHINES} machines", line)
+    return list(machines.values())
+
+
+def notes_on(counts: Mapping[str, int]) -> list[str]:
+    """Each sentence whose count is not 0, with `{}` standing for "1 task" or "2,388 tasks"."""
+    return [text.format(tasks_counted(count)) for text, count in counts.items() if count]
+
+
+def tasks_counted(count: int) -> str:
+    return "1 task" if count == 1 else f"{count:,} tasks"

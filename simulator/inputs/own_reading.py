@@ -1,0 +1,182 @@
+"""Reads our own CSV files of tasks and of machines."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+from evenhand.model import AgentSpec, Constraint, Demand, EvenhandError, Resources
+from evenhand.model.agents import parse_attributes
+from evenhand.model.amounts import parse_amount
+from evenhand.model.errors import invalid, quoted
+from evenhand.simulator.inputs.found import (
+    MAX_MACHINES,
+    FoundMachines,
+    FoundTasks,
+    TaskRow,
+    distinct_machines,
+    notes_on,
+)
+from evenhand.simulator.inputs.numbers import Numbers, parse_number
+from evenhand.simulator.inputs.own_format import (
+    MACHINE_COLUMNS,
+    RESOURCE_COLUMNS,
+    TASK_COLUMNS,
+    VERSION,
+    VERSION_COLUMN,
+)
+from evenhand.simulator.inputs.source import refusal
+from evenhand.simulator.inputs.table import Row, Table, column_name
+from evenhand.simulator.inputs.times import Times
+
+ROLE_COLUMN = "role"
+MAX_COPIES = 1_000_000
+
+_NUMBER_COLUMNS = ("arrival", "duration", "cpus", "mem", "gpus", "disk", "count")
+_WITH_UNIT = re.compile(r"(?P<name>[a-z]+)_?(?:[(\[].*[)\]]|_(?:[kmgt]i?b?|m?s|secs?|seconds|min|minutes|h|hours))")
+_YES, _NO = ("yes", "y", "true", "1"), ("no", "n", "false", "0", "")
+_LIVE_STATES = ("staging", "running", "killing", "unreachable")
+_UNSTARTED_STATES = ("dropped", "error")
+
+_FRACTIONS = "Fractional GPUs: {} asked for a part of a GPU, which was rounded up, since GPUs are not shared."
+_NO_FRACTIONS = "Fractional GPUs: no task asked for one."
+_COPIES = "Multi-machine jobs: rows with a count make {}, which start independently, not as a gang."
+_NO_COPIES = "Multi-machine jobs: there are none, since each row is one task on one machine."
+_LIVE = "For {} still running at the export, the duration is the time until then."
+_LAUNCHES = "The arrival of {} exported from a cluster is the launch, so it leaves out any wait before that."
+
+
+class _Read(NamedTuple):
+    task: TaskRow
+    launch_id: str
+    is_fraction: bool
+    is_live: bool
+
+
+def read_tasks(table: Table, role_columns: Sequence[str]) -> FoundTasks:
+    column_notes = _check_columns(table, "tasks", (*TASK_COLUMNS, *role_columns), ("arrival", "duration"))
+    read = _latest_of_each_launch(table, table.read(_task_reader(table, role_columns)))
+    tasks = [each.task for each in read]
+    fractions = notes_on({_FRACTIONS: sum(each.task.copies for each in read if each.is_fraction)})
+    copies = notes_on({_COPIES: sum(task.copies for task in tasks if task.copies > 1)})
+    exported = {
+        _LAUNCHES: sum(each.task.copies for each in read if each.launch_id),
+        _LIVE: sum(each.task.copies for each in read if each.is_live),
+    }
+    notes = [*(fractions or [_NO_FRACTIONS]), *(copies or [_NO_COPIES]), *notes_on(exported), *column_notes]
+    return FoundTasks(tasks, notes)
+
+
+def read_machines(table: Table) -> FoundMachines:
+    notes = _check_columns(table, "machines", MACHINE_COLUMNS, ("name",))
+    numbers = Numbers(table, _NUMBER_COLUMNS)
+    cells = table.cells("name", "hostname", "count", "attributes", VERSION_COLUMN)
+    amounts, state = table.cells(*RESOURCE_COLUMNS), table.cell("state")
+    resources_of = functools.cache(functools.partial(_resources, numbers))
+
+    def read_row(row: Row) -> list[AgentSpec]:
+        name, hostname, count_text, attributes_text, version = cells(row)
+        _check_version(version)
+        if not name:
+            raise invalid("name", "is empty")
+        resources, attributes = resources_of(*amounts(row)), parse_attributes(attributes_text)
+        count = _count(numbers, count_text, MAX_MACHINES)
+        names = [name] if count == 1 else [f"{name}-{number}" for number in range(1, count + 1)]
+        return [AgentSpec(each, resources, hostname, attributes) for each in names]
+
+    if any(state(row).lower() not in ("", "active") for _, row in table.rows):
+        notes.append("Machines that were drained or unreachable at the export take tasks like the others.")
+    return FoundMachines(distinct_machines(table.source, table.read(read_row)), notes)
+
+
+def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _Read]:
+    numbers = Numbers(table, _NUMBER_COLUMNS)
+    times = Times(numbers)
+    roles, wishes = table.cells(*role_columns), table.cells("count", "preemptible", "where", *RESOURCE_COLUMNS)
+    cells = table.cells("arrival", "duration", "launch_id", "state", VERSION_COLUMN)
+
+    @functools.cache
+    def demand_of(count: str, preemptible: str, where: str, *amounts: str) -> tuple[Demand, bool]:
+        cpus, mem, gpus, *others = amounts
+        asked = parse_number("gpus", numbers.plain("gpus", gpus or "0"))
+        whole = -(-asked // 1)
+        shape = _resources(numbers, cpus, mem, f"{whole:.0f}", *others)
+        copies = _count(numbers, count, MAX_COPIES)
+        return Demand("row", shape, copies, 0, _constraints(where), _yes_or_no(preemptible)), whole != asked
+
+    def read_row(row: Row) -> _Read:
+        arrival, duration, launch_id, state, version = cells(row)
+        _check_version(version)
+        if state.lower() in _UNSTARTED_STATES:
+            raise invalid("", "its state says that it never started")
+        demand, is_fraction = demand_of(*wishes(row))
+        assert demand.shape is not None and demand.count is not None
+        timing = times.moment("arrival", arrival), times.length("duration", duration)
+        task = TaskRow(roles(row), *timing, demand.shape, demand.count, tuple(demand.constraints), demand.preemptible)
+        return _Read(task, launch_id, is_fraction, state.lower() in _LIVE_STATES)
+
+    return read_row
+
+
+def _latest_of_each_launch(table: Table, rows: Iterable[tuple[int, _Read]]) -> list[_Read]:
+    """So that exports can be appended to one file."""
+    latest: dict[str | int, tuple[int, _Read]] = {}
+    for line, read in rows:
+        if earlier := latest.get(read.launch_id):
+            table.source.skip(earlier[0], "a later row has the same launch_id")
+        latest[read.launch_id or line] = line, read
+    return [read for _, read in latest.values()]
+
+
+def _check_columns(table: Table, things: str, known: Sequence[str], required: Sequence[str]) -> list[str]:
+    unused = [name for name in table.columns if name not in known]
+    for name in unused:
+        meant = column_name(match["name"]) if (match := _WITH_UNIT.fullmatch(name)) else ""
+        if meant in _NUMBER_COLUMNS and meant not in table.columns:
+            raise table.error(f"call the column {quoted(name)} {meant}, and put units in its cells, as in 8Gi or 90m")
+    table.require(*required)
+    if not set(RESOURCE_COLUMNS) & set(table.columns):
+        table.require(*RESOURCE_COLUMNS)
+    return [f"These columns of the {things} were not used: {table.listed(unused)}."] if unused else []
+
+
+def _check_version(text: str) -> None:
+    if text and text.replace(",", ".").partition(".")[0] != str(VERSION):
+        if not text.isdigit():
+            raise invalid(VERSION_COLUMN, f"{quoted(text)} is not a version")
+        raise refusal(f"{VERSION_COLUMN} is {quoted(text)}, and this Evenhand reads only {VERSION}: upgrade it")
+
+
+def _resources(numbers: Numbers, *cells: str) -> Resources:
+    *amounts, text = cells
+    named = zip(RESOURCE_COLUMNS, amounts, strict=False)
+    common = Resources(scalars={name: parse_amount(name, numbers.plain(name, cell)) for name, cell in named if cell})
+    try:
+        others = Resources.parse(text)
+    except EvenhandError as error:
+        raise error.within("resources") from None
+    if twice := sorted(common.scalars.keys() & others.scalars.keys()):
+        raise invalid(twice[0], "is given both in its own column and under resources")
+    if not (common or others):
+        raise invalid("", "it names no resources")
+    return common + others
+
+
+def _count(numbers: Numbers, text: str, most: int) -> int:
+    count = numbers.integer("count", text or "1")
+    if not 1 <= count <= most:
+        raise invalid("count", f"{quoted(text)} is not from 1 to {most}")
+    return count
+
+
+def _constraints(text: str) -> list[Constraint]:
+    try:
+        return [Constraint.parse(part) for part in re.split(r"[;\n]", text) if part.strip()]
+    except EvenhandError as error:
+        raise invalid("where", error.message) from None
+
+
+def _yes_or_no(text: str) -> bool:
+    if text.lower() not in _YES + _NO:
+        raise invalid("preemptible", f"{quoted(text)} is not yes or no")
+    return text.lower() in _YES

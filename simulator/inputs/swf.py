@@ -1,0 +1,177 @@
+"""The Standard Workload Format of the Parallel Workloads Archive."""
+
+import functools
+import io
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from evenhand.model import AgentSpec, EvenhandError, Resources
+from evenhand.model.errors import invalid, quoted
+from evenhand.simulator.inputs.found import FoundTasks, TaskRow, notes_on
+from evenhand.simulator.inputs.numbers import parse_number
+from evenhand.simulator.inputs.source import Source
+from evenhand.simulator.inputs.times import checked_seconds
+
+ROLE_COLUMN = "group"
+ROLE_FIELDS = {"user": 11, "group": 12, "executable": 13, "queue": 14, "partition": 15}
+
+_FIELDS = 18
+_SUBMIT, _RUN, _PROCESSORS, _MEMORY, _ASKED_PROCESSORS, _ASKED_MEMORY, _STATUS, _PRECEDING = 1, 3, 4, 6, 7, 9, 10, 16
+_UNKNOWN = ("-1", "-1.0", "-1.00")
+_PARTIAL_RUNS = ("2", "3", "4")
+_MAX_PROCESSORS = 10**8
+_MAX_MEMORY_KB = 2**32
+_LEAST_MEMORY = 1024 * 1000
+_LINES_SEARCHED = 50
+
+_NO_GPUS = "Fractional GPUs: there are none, since the format has no GPUs."
+_WHOLE = "Multi-machine jobs: each job is one task that starts whole on one machine, including {} on several CPUs."
+_NONE_SPLIT = "Multi-machine jobs: none was split, since every job fits the processors of one machine."
+_SPLIT = (
+    "Multi-machine jobs: {jobs:,} had more processors than any machine, and became {tasks:,} like tasks that fit. "
+    "These start independently, not as a gang, so such jobs wait less than they really would."
+)
+_NO_MEMORY = "The trace gives no memory for {}, so none is asked for."
+_DEPENDENT = "The preceding job is not waited for by {} with one."
+
+
+class _Job(NamedTuple):
+    """`memory` is for each processor, in thousandths of a MiB."""
+
+    role_values: tuple[str, ...]
+    arrival: float
+    duration: float
+    processors: int
+    memory: int
+
+
+def is_swf(source: Source) -> bool:
+    first = itertools.islice(_records(source), _LINES_SEARCHED)
+    has_job = any(len(fields) == _FIELDS and all(map(_is_numeric, fields)) for _, fields in first)
+    return has_job or bool(_header_value(source, "MaxProcs") or _header_value(source, "MaxNodes"))
+
+
+def read_swf(
+    source: Source, role_columns: Sequence[str], machines: Sequence[AgentSpec] | None
+) -> tuple[FoundTasks, Sequence[AgentSpec]]:
+    counts = Counter[str]()
+    jobs = list(_jobs(source, role_columns, counts))
+    if not jobs:
+        raise source.nothing_usable("jobs")
+    notes = [_NO_GPUS]
+    if machines is None:
+        machines = [_whole_computer(source, max(job.memory for job in jobs))]
+        cpus = machines[0].resources.amount("cpus")
+        notes.append(f"The computer in the trace's header is one machine with {cpus:,.0f} CPUs and ample memory.")
+    sizes = _sizes(machines)
+    split = functools.cache(lambda processors, memory: _split(processors, memory, sizes))
+    rows = [TaskRow(job.role_values, job.arrival, job.duration, *split(job.processors, job.memory)) for job in jobs]
+    if parts := [row.copies for row in rows if row.copies > 1]:
+        notes.append(_SPLIT.format(jobs=len(parts), tasks=sum(parts)))
+    else:
+        notes += notes_on({_WHOLE: sum(job.processors > 1 for job in jobs)}) or [_NONE_SPLIT]
+    return FoundTasks(rows, notes + notes_on(counts)), machines
+
+
+def _records(source: Source) -> Iterator[tuple[int, list[str]]]:
+    for line, text in enumerate(io.StringIO(source.text), 1):
+        if fields := text.partition(";")[0].split():
+            yield line, fields
+
+
+def _jobs(source: Source, role_columns: Sequence[str], counts: Counter[str]) -> Iterator[_Job]:
+    role_fields = [ROLE_FIELDS[name] for name in role_columns]
+    size_of = functools.cache(_size)
+
+    @functools.cache
+    def role_values(*texts: str) -> tuple[str, ...]:
+        numbers = zip(role_columns, map(_known, role_columns, texts), strict=True)
+        return tuple(f"{name}-{'unknown' if number is None else f'{number:.15g}'}" for name, number in numbers)
+
+    for line, fields in _records(source):
+        try:
+            if len(fields) != _FIELDS:
+                raise invalid("", f"it has {len(fields)} fields, and a job has {_FIELDS}")
+            if fields[_STATUS] in _PARTIAL_RUNS:
+                raise invalid("", "it is one part of a job that has a line of its own")
+            job = _Job(
+                role_values(*[fields[index] for index in role_fields]),
+                _seconds("submit time", fields[_SUBMIT]),
+                _seconds("run time", fields[_RUN]),
+                *size_of(fields[_PROCESSORS], fields[_ASKED_PROCESSORS], fields[_ASKED_MEMORY], fields[_MEMORY]),
+            )
+        except EvenhandError as error:
+            source.skip(line, error)
+            continue
+        counts[_NO_MEMORY] += not job.memory
+        counts[_DEPENDENT] += fields[_PRECEDING] not in ("-1", "0")
+        yield job
+
+
+def _size(allocated: str, asked: str, asked_memory: str, used_memory: str) -> tuple[int, int]:
+    processors = _known("processors", allocated) or _known("requested processors", asked)
+    if not processors:
+        raise invalid("processors", "is unknown or 0")
+    if not processors.is_integer() or processors > _MAX_PROCESSORS:
+        raise invalid("processors", f"{processors:g} is not a whole number up to {_MAX_PROCESSORS}")
+    kilobytes = _known("requested memory", asked_memory) or _known("used memory", used_memory) or 0
+    if kilobytes > _MAX_MEMORY_KB or kilobytes * processors > 1e14:
+        raise invalid("memory", f"{kilobytes:g} KB for each processor is too large")
+    return int(processors), math.ceil(kilobytes * 1000 / 1024)
+
+
+def _seconds(field: str, text: str) -> float:
+    seconds = _known(field, text)
+    if seconds is None:
+        raise invalid(field, "is unknown")
+    return checked_seconds(field, seconds)
+
+
+def _known(field: str, text: str) -> float | None:
+    return None if text in _UNKNOWN else parse_number(field, text)
+
+
+def _is_numeric(text: str) -> bool:
+    return text.lstrip("-").replace(".", "", 1).isdigit()
+
+
+def _header_value(source: Source, key: str) -> str:
+    match = re.search(rf"^[ \t]*;[ \t]*{key}[ \t]*:[ \t]*(\S+)", source.text[:100_000], re.MULTILINE | re.IGNORECASE)
+    return match[1] if match and match[1] != "-1" else ""
+
+
+def _whole_computer(source: Source, most_memory: int) -> AgentSpec:
+    """With as much memory to a processor as any job wants, memory is never the reason to wait, nor dominant."""
+    text = _header_value(source, "MaxProcs") or _header_value(source, "MaxNodes")
+    if not text:
+        raise source.error("its header has no MaxProcs or MaxNodes, so a file of machines is needed")
+    if not re.fullmatch(r"[1-9][0-9]{0,7}", text):
+        raise source.error(f"its header gives {quoted(text)} as the number of processors")
+    memory = min(int(text) * max(most_memory, _LEAST_MEMORY), 10**15)
+    return AgentSpec("computer", Resources(scalars={"cpus": int(text) * 1000, "mem": memory}))
+
+
+def _sizes(machines: Sequence[AgentSpec]) -> set[tuple[int, int]]:
+    """The CPUs and memory of each kind of machine, without what is reserved unless that is all."""
+    for view in (Resources.unreserved, Resources.flattened):
+        amounts = (view(machine.resources).scalars for machine in machines)
+        if sizes := {(each["cpus"], each.get("mem", 0)) for each in amounts if "cpus" in each}:
+            return sizes
+    return set()
+
+
+def _split(processors: int, memory: int, sizes: set[tuple[int, int]]) -> tuple[Resources, int]:
+    """The fewest like parts of which one fits some machine."""
+    cpus, mem, copies = processors * 1000, processors * memory, 1
+    if sizes and all(cpus > most for most, _ in sizes):
+        needed = (max(_ceil(cpus, most), _ceil(mem, most_mem) if most_mem else 1) for most, most_mem in sizes)
+        copies = min(*needed, processors)
+    return Resources(scalars={"cpus": _ceil(cpus, copies), "mem": _ceil(mem, copies)}), copies
+
+
+def _ceil(amount: int, parts: int) -> int:
+    return -(-amount // parts)

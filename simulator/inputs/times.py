@@ -1,0 +1,62 @@
+"""Arrivals and durations in our own CSV."""
+
+import datetime
+import re
+
+from evenhand.model.durations import parse_duration
+from evenhand.model.errors import invalid, quoted
+from evenhand.simulator.inputs.numbers import Numbers, parse_number
+from evenhand.simulator.inputs.source import refusal
+
+# Over 300 years. A Unix time in seconds is below it, and one in milliseconds above.
+MAX_SECONDS = 1e10
+
+_CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII)
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
+_OTHER_DATE = re.compile(r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}\b|.*\b[A-Za-z]{3,9},? \d", re.ASCII)
+_NUMBER_END = re.compile(r"[\d.]$")
+
+
+def checked_seconds(column: str, seconds: float) -> float:
+    if seconds > MAX_SECONDS:
+        raise invalid(column, f"{seconds:.0f} is too large for a number of seconds")
+    return seconds
+
+
+class Times:
+    def __init__(self, numbers: Numbers) -> None:
+        self._numbers = numbers
+        self._first: tuple[str, str] | None = None
+
+    def length(self, column: str, text: str) -> float:
+        if clock := _CLOCK.fullmatch(text):
+            days, hours, minutes, seconds = map(float, clock.groups("0"))
+            return checked_seconds(column, ((days * 24 + hours) * 60 + minutes) * 60 + seconds)
+        text = self._numbers.plain(column, text)
+        if ":" in text:
+            raise invalid(column, f"{quoted(text)} is not hours:minutes:seconds, as in 1:30:00")
+        is_bare = not text or _NUMBER_END.search(text)
+        return checked_seconds(column, parse_number(column, text) if is_bare else parse_duration(column, text))
+
+    def moment(self, column: str, text: str) -> float:
+        """Seconds from any origin, so all of a file's must be of one kind."""
+        if _ISO_DATE.match(text):
+            kind, seconds = _date(column, text)
+        elif _OTHER_DATE.match(self._numbers.plain(column, text)[:40]):
+            raise refusal(f"{column}: {quoted(text)} is not an ISO 8601 date: write it as in 2026-01-31 14:30:00")
+        else:
+            kind, seconds = "a length of time", self.length(column, text)
+        first_kind, first_text = self._first = self._first or (kind, text)
+        if kind != first_kind:
+            raise refusal(f"{column}: {quoted(text)} is {kind}, but {quoted(first_text)} above is {first_kind}")
+        return seconds
+
+
+def _date(column: str, text: str) -> tuple[str, float]:
+    try:
+        date = datetime.datetime.fromisoformat(text.upper().replace(" UTC", "Z"))
+    except ValueError:
+        raise invalid(column, f"{quoted(text)} is not a date and time such as 2026-01-31T14:30:00Z") from None
+    if date.tzinfo is None:
+        return "a date without a time zone", date.replace(tzinfo=datetime.UTC).timestamp()
+    return "a date with a time zone", date.timestamp()
