@@ -39,6 +39,8 @@ ALLOWED_KINDS = {
     **dict.fromkeys(("KillTask", "TeardownFramework"), SCHEDULERS),
     **dict.fromkeys(("UpdateRoles", "DeleteRole", "DrainAgent", "ActivateAgent", "RemoveAgent"), ADMINS),
     **dict.fromkeys(("CreateToken", "ListTokens", "RevokeToken", "Backup", "SetShards"), ADMINS),
+    # A dry run is refused whenever the change would be.
+    "PreviewRoles": ADMINS,
     "Authenticate": EVERYONE,
 }
 

@@ -104,9 +104,14 @@ class Confirm:
 
 
 @dataclass(slots=True)
+class Stopping:
+    pass
+
+
+@dataclass(slots=True)
 class Leave:
     pass
 
 
-FromAgent = Register | Confirm | TaskUpdate | LogChunk | Leave
+FromAgent = Register | Confirm | TaskUpdate | LogChunk | Stopping | Leave
 ToAgent = Registered | Launch | KillLaunch | Forget | ReadLog | Closed

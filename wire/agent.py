@@ -15,6 +15,7 @@ from evenhand.model.agent_messages import (
     Register,
     Registered,
     ReportedTask,
+    Stopping,
     ToAgent,
 )
 from evenhand.model.errors import invalid
@@ -48,6 +49,8 @@ def write_reports(reports: Iterable[FromAgent]) -> Iterator[pb.AttachRequest]:
             _fill_log_chunk(message.log_chunk, report)
         elif isinstance(report, Confirm):
             message.confirm.SetInParent()
+        elif isinstance(report, Stopping):
+            message.stopping.SetInParent()
         else:
             message.leave.SetInParent()
     yield request
@@ -203,6 +206,7 @@ _REPORT_READERS: dict[str | None, Callable[[pb.AgentReport], FromAgent]] = {
     "update": lambda report: _read_update(report.update),
     "log_chunk": lambda report: _read_log_chunk(report.log_chunk),
     "confirm": lambda report: Confirm(),
+    "stopping": lambda report: Stopping(),
     "leave": lambda report: Leave(),
 }
 

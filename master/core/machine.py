@@ -29,7 +29,7 @@ from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.master.core.views import Views
 from evenhand.master.core.why import Why
 from evenhand.model.access import Principal
-from evenhand.model.agent_messages import Confirm, Leave, Register
+from evenhand.model.agent_messages import Confirm, Leave, Register, Stopping
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.history import ClusterEvent
 from evenhand.model.phrases import counted
@@ -54,9 +54,12 @@ class MasterCore:
       is no longer busy, and calls `continue_backlog` while it has one.
 
     `stored` is what the store holds, with this master's term. `epoch` is text that no earlier master has had.
+    Without `watches_reasons`, frameworks are not told why their demand waits; `explain` still answers.
     """
 
-    def __init__(self, settings: MasterSettings, stored: StoredState, epoch: str, now: float) -> None:
+    def __init__(
+        self, settings: MasterSettings, stored: StoredState, epoch: str, now: float, *, watches_reasons: bool = True
+    ) -> None:
         self.cluster = cluster = Cluster(settings, stored, epoch, now)
         self.journal, self.tokens = cluster.journal, cluster.tokens
         self._backoff = backoff = AgentBackoff(cluster)
@@ -74,7 +77,7 @@ class MasterCore:
         self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills)
         self.views = Views(cluster, tasks, frameworks)
         self.operations = Operations(cluster, offers, frameworks, agents, kills, shards, self.views)
-        self._watch = watch = ReasonWatch(cluster, offers)
+        self._watch = watch = ReasonWatch(cluster, offers, is_on=watches_reasons)
         self.call = SchedulerCalls(cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch).apply
         frameworks.recover(stored.frameworks)
         agents.recover(stored.agents)
@@ -107,7 +110,7 @@ class MasterCore:
     ) -> list[Explanation]:
         return Why(self.cluster, self._offers, self._frameworks, self.views).answer(caller, name, kind, most)
 
-    def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Leave) -> None:
+    def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Stopping | Leave) -> None:
         """A report that makes no sense closes the link."""
         if link.closed:
             return
@@ -124,6 +127,9 @@ class MasterCore:
                 self._reports.update(agent, report)
             elif isinstance(report, Confirm):
                 self._presence.term_confirmed(agent)
+            elif isinstance(report, Stopping):
+                link.is_stopping = True
+                self._offers.review_agent(agent, "the agent is stopping")
             else:
                 self._agents.leave(link, agent)
         except EvenhandError as error:

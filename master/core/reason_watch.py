@@ -46,7 +46,8 @@ class _Look:
 class ReasonWatch:
     """Demand that has had no explanation yet goes first."""
 
-    def __init__(self, cluster: Cluster, offers: Offers) -> None:
+    def __init__(self, cluster: Cluster, offers: Offers, *, is_on: bool) -> None:
+        self._is_on = is_on
         self._cluster = cluster
         self._offers = offers
         self._watched: OrderedDict[FrameworkRecord, None] = OrderedDict()
@@ -54,7 +55,7 @@ class ReasonWatch:
         self.is_resting = True
 
     def watch(self, framework: FrameworkRecord) -> None:
-        if framework not in self._watched:
+        if self._is_on and framework not in self._watched:
             self._watched[framework] = None
             self._watched.move_to_end(framework, last=False)
         self.stir()

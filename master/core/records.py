@@ -50,6 +50,7 @@ class AgentLink:
     closed: bool = False
     busy: bool = False
     agent: AgentRecord | None = None
+    is_stopping: bool = False
     # From the earlier parts of a Register.
     reported: list[ReportedTask] = field(default_factory=list)
 
@@ -130,6 +131,10 @@ class AgentRecord:
     waits: dict[FrameworkRecord, Wait] = field(default_factory=dict)
     # Waits whose time is up, and that last only until the agent has been to everyone else.
     passed: list[Wait] = field(default_factory=list)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.link is not None and self.link.is_stopping
 
     @property
     def live_tasks(self) -> list[TaskRecord]:

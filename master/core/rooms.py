@@ -101,6 +101,8 @@ class Rooms:
             code, why = ErrorCode.NOT_FOUND, "holds no room"
         elif task.agent.link is None or task.agent.removed or room.allocation is None:
             code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
+        elif task.agent.is_stopping:
+            code, why = ErrorCode.CONFLICT, "is on an agent that is stopping"
         elif task.agent.drain_deadline is not None:
             code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
         elif room.condemned:

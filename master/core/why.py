@@ -165,6 +165,8 @@ class Why:
             how = state.value if state in (AgentState.AWAITED, AgentState.UNREACHABLE) else "disconnected"
             remedy = "Check that `evenhand serve agent` runs there, and can reach the master."
             reasons.append(Reason(ReasonKind.AGENT_AWAY, 1, message=f"agent {name} is {how}", remedy=remedy))
+        if agent.is_stopping:
+            reasons.append(Reason(ReasonKind.AGENT_AWAY, 1, message=f"agent {name} is stopping, so it is not offered"))
         if agent.drain_deadline is not None:
             message, remedy = (
                 f"agent {name} is draining, so it is not offered",

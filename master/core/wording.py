@@ -141,6 +141,8 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
         case ReasonKind.AGENT_AWAY if cluster.shards.is_unassigned(reason.agent_id):
             if cluster.agents[reason.agent_id].link is not None:
                 return f"agent {reason.agent_id} has yet to be assigned to a shard or to the shared pool", ""
+        case ReasonKind.AGENT_AWAY if reason.agents == 1 and cluster.agents[reason.agent_id].is_stopping:
+            return f"{agents}, which could run it, is stopping", ""
         case ReasonKind.HELD:
             claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
             remedy = "It is offered again when that task has started."

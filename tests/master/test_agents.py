@@ -3,8 +3,9 @@ import dataclasses
 import pytest
 
 from evenhand.model import AgentState, DrainNotice, ErrorCode, EvenhandError, Rescinded, Resources, TaskReason, calls
-from evenhand.model.agent_messages import Forget, KillLaunch, Leave
+from evenhand.model.agent_messages import Forget, KillLaunch, Leave, Stopping
 from evenhand.model.events import Closed
+from tests.master.driver import ADMIN
 
 
 @pytest.fixture
@@ -163,3 +164,17 @@ def test_many_acknowledgements_do_not_pile_up_for_the_agent(driver, agent, frame
         agent.update(launch_id, "FINISHED")
     framework.call(calls.Acknowledge([(launch_id, 1) for launch_id in agent.tasks]))
     assert len(agent.take(Forget)) == 300
+
+
+def test_an_agent_that_is_stopping_is_not_offered_until_it_starts_again(driver, agent, framework, running):
+    framework.request(1)
+    [offer] = framework.offers()
+    driver.core.report(agent.link, Stopping())
+    assert framework.take(Rescinded) == [Rescinded(offer.id, "the agent is stopping")]
+    assert "on an agent that is stopping" in framework.replace(running, "new").error.message
+    agent.update(running, "KILLED", reason=TaskReason.AGENT_STOPPED)
+    assert framework.offers() == []
+    assert "agent a1, which could run it, is stopping" in driver.core.explain(ADMIN, "f")[0].waiting[0].summary
+    assert "is stopping" in driver.core.explain(ADMIN, "a1")[0].reasons[0].message
+    agent.register()
+    assert len(framework.offers()) == 1

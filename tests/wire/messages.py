@@ -263,6 +263,7 @@ REPORTS = {
         error=maybe(errors),
     ),
     agent_messages.Confirm: every_field(agent_messages.Confirm),
+    agent_messages.Stopping: every_field(agent_messages.Stopping),
     agent_messages.Leave: every_field(agent_messages.Leave),
 }
 ORDERS = {

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from evenhand.v1 import types_pb2 as evenhand_dot_v1_dot_types__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x65venhand/v1/agent.proto\x12\x0b\x65venhand.v1\x1a\x17\x65venhand/v1/types.proto\":\n\rAttachRequest\x12)\n\x07reports\x18\x01 \x03(\x0b\x32\x18.evenhand.v1.AgentReport\"9\n\x0e\x41ttachResponse\x12\'\n\x06orders\x18\x01 \x03(\x0b\x32\x17.evenhand.v1.AgentOrder\"\xe5\x01\n\x0b\x41gentReport\x12)\n\x08register\x18\x01 \x01(\x0b\x32\x15.evenhand.v1.RegisterH\x00\x12)\n\x06update\x18\x02 \x01(\x0b\x32\x17.evenhand.v1.TaskUpdateH\x00\x12*\n\tlog_chunk\x18\x03 \x01(\x0b\x32\x15.evenhand.v1.LogChunkH\x00\x12#\n\x05leave\x18\x04 \x01(\x0b\x32\x12.evenhand.v1.LeaveH\x00\x12\'\n\x07\x63onfirm\x18\x05 \x01(\x0b\x32\x14.evenhand.v1.ConfirmH\x00\x42\x06\n\x04kind\"\x8c\x02\n\nAgentOrder\x12-\n\nregistered\x18\x01 \x01(\x0b\x32\x17.evenhand.v1.RegisteredH\x00\x12%\n\x06launch\x18\x02 \x01(\x0b\x32\x13.evenhand.v1.LaunchH\x00\x12\'\n\x04kill\x18\x03 \x01(\x0b\x32\x17.evenhand.v1.KillLaunchH\x00\x12%\n\x06\x66orget\x18\x04 \x01(\x0b\x32\x13.evenhand.v1.ForgetH\x00\x12*\n\tlog_query\x18\x05 \x01(\x0b\x32\x15.evenhand.v1.LogQueryH\x00\x12$\n\x06\x63losed\x18\x06 \x01(\x0b\x32\x12.evenhand.v1.ErrorH\x00\x42\x06\n\x04kind\"\xc1\x01\n\x08Register\x12%\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x16.evenhand.v1.AgentSpec\x12(\n\x05tasks\x18\x02 \x03(\x0b\x32\x19.evenhand.v1.ReportedTask\x12\x11\n\trejoining\x18\x03 \x01(\x08\x12\x12\n\nmore_tasks\x18\x04 \x01(\x08\x12\x0b\n\x03key\x18\x05 \x01(\t\x12\x1f\n\x04term\x18\x06 \x01(\x0b\x32\x11.evenhand.v1.Term\x12\x0f\n\x07sent_at\x18\x07 \x01(\x01\"]\n\x0cReportedTask\x12#\n\x06launch\x18\x01 \x01(\x0b\x32\x13.evenhand.v1.Launch\x12(\n\x07updates\x18\x02 \x03(\x0b\x32\x17.evenhand.v1.TaskUpdate\"-\n\nRegistered\x12\x1f\n\x04term\x18\x01 \x01(\x0b\x32\x11.evenhand.v1.Term\"\t\n\x07\x43onfirm\"\x07\n\x05Leave\"\xa8\x02\n\x06Launch\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x16\n\x0e\x66ramework_name\x18\x03 \x01(\t\x12\x18\n\x10\x66\x61ilover_seconds\x18\x04 \x01(\x01\x12\x0c\n\x04role\x18\x05 \x01(\t\x12#\n\x04task\x18\x06 \x01(\x0b\x32\x15.evenhand.v1.TaskSpec\x12)\n\tresources\x18\x07 \x01(\x0b\x32\x16.evenhand.v1.Resources\x12\r\n\x05owner\x18\x08 \x01(\t\x12\x0c\n\x04user\x18\t \x01(\t\x12\x17\n\x0f\x66ramework_owner\x18\n \x01(\t\x12\x0c\n\x04seal\x18\x0b \x01(\x0c\x12\x0c\n\x04room\x18\x0c \x01(\t\x12\x13\n\x0bpreemptible\x18\r \x01(\x08\"p\n\nKillLaunch\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\'\n\x06reason\x18\x03 \x01(\x0e\x32\x17.evenhand.v1.TaskReason\x12\x0f\n\x07message\x18\x04 \x01(\t\"\x1b\n\x06\x46orget\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\"\xa2\x01\n\x08LogQuery\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12&\n\x06stream\x18\x03 \x01(\x0e\x32\x16.evenhand.v1.LogStream\x12\x0e\n\x06offset\x18\x04 \x01(\x12\x12\x11\n\tmax_bytes\x18\x05 \x01(\r\x12\x14\n\x0cwait_seconds\x18\x06 \x01(\x01\x12\x0e\n\x06reader\x18\x07 \x01(\t\"\x7f\n\x08LogChunk\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x10\n\x08\x63omplete\x18\x04 \x01(\x08\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.evenhand.v1.Error\x12\x0c\n\x04more\x18\x06 \x01(\x08\x32U\n\x0c\x41gentService\x12\x45\n\x06\x41ttach\x12\x1a.evenhand.v1.AttachRequest\x1a\x1b.evenhand.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17\x65venhand/v1/agent.proto\x12\x0b\x65venhand.v1\x1a\x17\x65venhand/v1/types.proto\":\n\rAttachRequest\x12)\n\x07reports\x18\x01 \x03(\x0b\x32\x18.evenhand.v1.AgentReport\"9\n\x0e\x41ttachResponse\x12\'\n\x06orders\x18\x01 \x03(\x0b\x32\x17.evenhand.v1.AgentOrder\"\x90\x02\n\x0b\x41gentReport\x12)\n\x08register\x18\x01 \x01(\x0b\x32\x15.evenhand.v1.RegisterH\x00\x12)\n\x06update\x18\x02 \x01(\x0b\x32\x17.evenhand.v1.TaskUpdateH\x00\x12*\n\tlog_chunk\x18\x03 \x01(\x0b\x32\x15.evenhand.v1.LogChunkH\x00\x12#\n\x05leave\x18\x04 \x01(\x0b\x32\x12.evenhand.v1.LeaveH\x00\x12\'\n\x07\x63onfirm\x18\x05 \x01(\x0b\x32\x14.evenhand.v1.ConfirmH\x00\x12)\n\x08stopping\x18\x06 \x01(\x0b\x32\x15.evenhand.v1.StoppingH\x00\x42\x06\n\x04kind\"\x8c\x02\n\nAgentOrder\x12-\n\nregistered\x18\x01 \x01(\x0b\x32\x17.evenhand.v1.RegisteredH\x00\x12%\n\x06launch\x18\x02 \x01(\x0b\x32\x13.evenhand.v1.LaunchH\x00\x12\'\n\x04kill\x18\x03 \x01(\x0b\x32\x17.evenhand.v1.KillLaunchH\x00\x12%\n\x06\x66orget\x18\x04 \x01(\x0b\x32\x13.evenhand.v1.ForgetH\x00\x12*\n\tlog_query\x18\x05 \x01(\x0b\x32\x15.evenhand.v1.LogQueryH\x00\x12$\n\x06\x63losed\x18\x06 \x01(\x0b\x32\x12.evenhand.v1.ErrorH\x00\x42\x06\n\x04kind\"\xc1\x01\n\x08Register\x12%\n\x05\x61gent\x18\x01 \x01(\x0b\x32\x16.evenhand.v1.AgentSpec\x12(\n\x05tasks\x18\x02 \x03(\x0b\x32\x19.evenhand.v1.ReportedTask\x12\x11\n\trejoining\x18\x03 \x01(\x08\x12\x12\n\nmore_tasks\x18\x04 \x01(\x08\x12\x0b\n\x03key\x18\x05 \x01(\t\x12\x1f\n\x04term\x18\x06 \x01(\x0b\x32\x11.evenhand.v1.Term\x12\x0f\n\x07sent_at\x18\x07 \x01(\x01\"]\n\x0cReportedTask\x12#\n\x06launch\x18\x01 \x01(\x0b\x32\x13.evenhand.v1.Launch\x12(\n\x07updates\x18\x02 \x03(\x0b\x32\x17.evenhand.v1.TaskUpdate\"-\n\nRegistered\x12\x1f\n\x04term\x18\x01 \x01(\x0b\x32\x11.evenhand.v1.Term\"\t\n\x07\x43onfirm\"\n\n\x08Stopping\"\x07\n\x05Leave\"\xa8\x02\n\x06Launch\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x14\n\x0c\x66ramework_id\x18\x02 \x01(\t\x12\x16\n\x0e\x66ramework_name\x18\x03 \x01(\t\x12\x18\n\x10\x66\x61ilover_seconds\x18\x04 \x01(\x01\x12\x0c\n\x04role\x18\x05 \x01(\t\x12#\n\x04task\x18\x06 \x01(\x0b\x32\x15.evenhand.v1.TaskSpec\x12)\n\tresources\x18\x07 \x01(\x0b\x32\x16.evenhand.v1.Resources\x12\r\n\x05owner\x18\x08 \x01(\t\x12\x0c\n\x04user\x18\t \x01(\t\x12\x17\n\x0f\x66ramework_owner\x18\n \x01(\t\x12\x0c\n\x04seal\x18\x0b \x01(\x0c\x12\x0c\n\x04room\x18\x0c \x01(\t\x12\x13\n\x0bpreemptible\x18\r \x01(\x08\"p\n\nKillLaunch\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\x12\x15\n\rgrace_seconds\x18\x02 \x01(\x01\x12\'\n\x06reason\x18\x03 \x01(\x0e\x32\x17.evenhand.v1.TaskReason\x12\x0f\n\x07message\x18\x04 \x01(\t\"\x1b\n\x06\x46orget\x12\x11\n\tlaunch_id\x18\x01 \x01(\t\"\xa2\x01\n\x08LogQuery\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x11\n\tlaunch_id\x18\x02 \x01(\t\x12&\n\x06stream\x18\x03 \x01(\x0e\x32\x16.evenhand.v1.LogStream\x12\x0e\n\x06offset\x18\x04 \x01(\x12\x12\x11\n\tmax_bytes\x18\x05 \x01(\r\x12\x14\n\x0cwait_seconds\x18\x06 \x01(\x01\x12\x0e\n\x06reader\x18\x07 \x01(\t\"\x7f\n\x08LogChunk\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x10\n\x08\x63omplete\x18\x04 \x01(\x08\x12!\n\x05\x65rror\x18\x05 \x01(\x0b\x32\x12.evenhand.v1.Error\x12\x0c\n\x04more\x18\x06 \x01(\x08\x32U\n\x0c\x41gentService\x12\x45\n\x06\x41ttach\x12\x1a.evenhand.v1.AttachRequest\x1a\x1b.evenhand.v1.AttachResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,29 +37,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ATTACHRESPONSE']._serialized_start=125
   _globals['_ATTACHRESPONSE']._serialized_end=182
   _globals['_AGENTREPORT']._serialized_start=185
-  _globals['_AGENTREPORT']._serialized_end=414
-  _globals['_AGENTORDER']._serialized_start=417
-  _globals['_AGENTORDER']._serialized_end=685
-  _globals['_REGISTER']._serialized_start=688
-  _globals['_REGISTER']._serialized_end=881
-  _globals['_REPORTEDTASK']._serialized_start=883
-  _globals['_REPORTEDTASK']._serialized_end=976
-  _globals['_REGISTERED']._serialized_start=978
-  _globals['_REGISTERED']._serialized_end=1023
-  _globals['_CONFIRM']._serialized_start=1025
-  _globals['_CONFIRM']._serialized_end=1034
-  _globals['_LEAVE']._serialized_start=1036
-  _globals['_LEAVE']._serialized_end=1043
-  _globals['_LAUNCH']._serialized_start=1046
-  _globals['_LAUNCH']._serialized_end=1342
-  _globals['_KILLLAUNCH']._serialized_start=1344
-  _globals['_KILLLAUNCH']._serialized_end=1456
-  _globals['_FORGET']._serialized_start=1458
-  _globals['_FORGET']._serialized_end=1485
-  _globals['_LOGQUERY']._serialized_start=1488
-  _globals['_LOGQUERY']._serialized_end=1650
-  _globals['_LOGCHUNK']._serialized_start=1652
-  _globals['_LOGCHUNK']._serialized_end=1779
-  _globals['_AGENTSERVICE']._serialized_start=1781
-  _globals['_AGENTSERVICE']._serialized_end=1866
+  _globals['_AGENTREPORT']._serialized_end=457
+  _globals['_AGENTORDER']._serialized_start=460
+  _globals['_AGENTORDER']._serialized_end=728
+  _globals['_REGISTER']._serialized_start=731
+  _globals['_REGISTER']._serialized_end=924
+  _globals['_REPORTEDTASK']._serialized_start=926
+  _globals['_REPORTEDTASK']._serialized_end=1019
+  _globals['_REGISTERED']._serialized_start=1021
+  _globals['_REGISTERED']._serialized_end=1066
+  _globals['_CONFIRM']._serialized_start=1068
+  _globals['_CONFIRM']._serialized_end=1077
+  _globals['_STOPPING']._serialized_start=1079
+  _globals['_STOPPING']._serialized_end=1089
+  _globals['_LEAVE']._serialized_start=1091
+  _globals['_LEAVE']._serialized_end=1098
+  _globals['_LAUNCH']._serialized_start=1101
+  _globals['_LAUNCH']._serialized_end=1397
+  _globals['_KILLLAUNCH']._serialized_start=1399
+  _globals['_KILLLAUNCH']._serialized_end=1511
+  _globals['_FORGET']._serialized_start=1513
+  _globals['_FORGET']._serialized_end=1540
+  _globals['_LOGQUERY']._serialized_start=1543
+  _globals['_LOGQUERY']._serialized_end=1705
+  _globals['_LOGCHUNK']._serialized_start=1707
+  _globals['_LOGCHUNK']._serialized_end=1834
+  _globals['_AGENTSERVICE']._serialized_start=1836
+  _globals['_AGENTSERVICE']._serialized_end=1921
 # @@protoc_insertion_point(module_scope)

@@ -78,6 +78,7 @@ class AgentReport(_message.Message):
     LOG_CHUNK_FIELD_NUMBER: _builtins.int
     LEAVE_FIELD_NUMBER: _builtins.int
     CONFIRM_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
         """It joins, or rejoins."""
@@ -98,6 +99,10 @@ class AgentReport(_message.Message):
     def confirm(self) -> Global___Confirm:
         """It has stored the term in Registered."""
 
+    @_builtins.property
+    def stopping(self) -> Global___Stopping:
+        """It has begun to shut down."""
+
     def __init__(
         self,
         *,
@@ -106,12 +111,13 @@ class AgentReport(_message.Message):
         log_chunk: Global___LogChunk | None = ...,
         leave: Global___Leave | None = ...,
         confirm: Global___Confirm | None = ...,
+        stopping: Global___Stopping | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave", "confirm"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave", "confirm", "stopping"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -299,6 +305,25 @@ class Confirm(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Confirm: _TypeAlias = Confirm  # noqa: Y015
+
+@_typing.final
+class Stopping(_message.Message):
+    """The agent is ending its tasks and starts no more, so it is no longer offered. It holds for this stream:
+    an agent that is still stopping sends it again after each Register.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Stopping: _TypeAlias = Stopping  # noqa: Y015
 
 @_typing.final
 class Leave(_message.Message):

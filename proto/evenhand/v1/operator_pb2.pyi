@@ -21,6 +21,42 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _DemandEffect:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DemandEffectEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DemandEffect.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DEMAND_EFFECT_UNSPECIFIED: _DemandEffect.ValueType  # 0
+    """Never sent."""
+    DEMAND_EFFECT_OFFERED: _DemandEffect.ValueType  # 1
+    """It would be offered more at once."""
+    DEMAND_EFFECT_OFFERED_AFTER_EVICTION: _DemandEffect.ValueType  # 2
+    """It would be offered more once the evicted tasks have ended."""
+    DEMAND_EFFECT_UNBLOCKED: _DemandEffect.ValueType  # 3
+    """No limit or guarantee would hold it back any longer, but it would still wait, as for room."""
+    DEMAND_EFFECT_LOSES_OFFERS: _DemandEffect.ValueType  # 4
+    """It would have less on offer."""
+    DEMAND_EFFECT_BLOCKED: _DemandEffect.ValueType  # 5
+    """It waits already, and a limit or a guarantee would now hold it back even if there were room."""
+
+class DemandEffect(_DemandEffect, metaclass=_DemandEffectEnumTypeWrapper):
+    """What a change of roles would do to a demand entry."""
+
+DEMAND_EFFECT_UNSPECIFIED: DemandEffect.ValueType  # 0
+"""Never sent."""
+DEMAND_EFFECT_OFFERED: DemandEffect.ValueType  # 1
+"""It would be offered more at once."""
+DEMAND_EFFECT_OFFERED_AFTER_EVICTION: DemandEffect.ValueType  # 2
+"""It would be offered more once the evicted tasks have ended."""
+DEMAND_EFFECT_UNBLOCKED: DemandEffect.ValueType  # 3
+"""No limit or guarantee would hold it back any longer, but it would still wait, as for room."""
+DEMAND_EFFECT_LOSES_OFFERS: DemandEffect.ValueType  # 4
+"""It would have less on offer."""
+DEMAND_EFFECT_BLOCKED: DemandEffect.ValueType  # 5
+"""It waits already, and a limit or a guarantee would now hold it back even if there were room."""
+Global___DemandEffect: _TypeAlias = DemandEffect  # noqa: Y015
+
 class _AgentState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -676,6 +712,186 @@ class UpdateRolesResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___UpdateRolesResponse: _TypeAlias = UpdateRolesResponse  # noqa: Y015
+
+@_typing.final
+class PreviewRolesRequest(_message.Message):
+    """Asks what a change of roles would do. The fields are those of UpdateRolesRequest."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGES_FIELD_NUMBER: _builtins.int
+    REPLACE_ALL_FIELD_NUMBER: _builtins.int
+    FORCE_FIELD_NUMBER: _builtins.int
+    replace_all: _builtins.bool
+    """The changes are the whole tree: every other setting goes back to its default."""
+    force: _builtins.bool
+    """Allows a limit below what a role consumes, and guarantees beyond the cluster."""
+    @_builtins.property
+    def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoleChange]:
+        """The changes."""
+
+    def __init__(
+        self,
+        *,
+        changes: _abc.Iterable[Global___RoleChange] | None = ...,
+        replace_all: _builtins.bool = ...,
+        force: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changes", b"changes", "force", b"force", "replace_all", b"replace_all"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewRolesRequest: _TypeAlias = PreviewRolesRequest  # noqa: Y015
+
+@_typing.final
+class DemandPreview(_message.Message):
+    """One effect on one demand entry. An entry may have several, each for other tasks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AmountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_NAME_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    DEMAND_FIELD_NUMBER: _builtins.int
+    EFFECT_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    AMOUNTS_FIELD_NUMBER: _builtins.int
+    REASONS_FIELD_NUMBER: _builtins.int
+    SUMMARY_FIELD_NUMBER: _builtins.int
+    framework_id: _builtins.str
+    """Whose it is."""
+    framework_name: _builtins.str
+    """That framework's name."""
+    role: _builtins.str
+    """Its role."""
+    effect: Global___DemandEffect.ValueType
+    """What would happen."""
+    tasks: _builtins.int
+    """To how many of its tasks. 0 without a shape, and for an entry without a count that is blocked or unblocked."""
+    summary: _builtins.str
+    """All of it in a sentence, for people."""
+    @_builtins.property
+    def demand(self) -> _types_pb2.Demand:
+        """The entry, with what is still to launch as its count. Absent if the framework has sent no request."""
+
+    @_builtins.property
+    def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """How much more or less it would have on offer. Empty if it is blocked or unblocked."""
+
+    @_builtins.property
+    def reasons(self) -> _containers.RepeatedCompositeFieldContainer[_reasons_pb2.Reason]:
+        """The limits and guarantees that would hold back what is left of it. They have no remedy."""
+
+    def __init__(
+        self,
+        *,
+        framework_id: _builtins.str = ...,
+        framework_name: _builtins.str = ...,
+        role: _builtins.str = ...,
+        demand: _types_pb2.Demand | None = ...,
+        effect: Global___DemandEffect.ValueType = ...,
+        tasks: _builtins.int = ...,
+        amounts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        reasons: _abc.Iterable[_reasons_pb2.Reason] | None = ...,
+        summary: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "demand", b"demand", "effect", b"effect", "framework_id", b"framework_id", "framework_name", b"framework_name", "reasons", b"reasons", "role", b"role", "summary", b"summary", "tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DemandPreview: _TypeAlias = DemandPreview  # noqa: Y015
+
+@_typing.final
+class PreviewRolesResponse(_message.Message):
+    """What the change would do, beyond what is about to happen without it. Each list but `changed` has at most 100 members."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHANGED_FIELD_NUMBER: _builtins.int
+    RESCINDED_FIELD_NUMBER: _builtins.int
+    MORE_RESCINDED_FIELD_NUMBER: _builtins.int
+    EVICTED_FIELD_NUMBER: _builtins.int
+    MORE_EVICTED_FIELD_NUMBER: _builtins.int
+    STARTING_FIELD_NUMBER: _builtins.int
+    MORE_STARTING_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
+    MORE_STOPPING_FIELD_NUMBER: _builtins.int
+    CUT_SHORT_FIELD_NUMBER: _builtins.int
+    more_rescinded: _builtins.int
+    """How many more of them there are."""
+    more_evicted: _builtins.int
+    """How many more of them there are."""
+    more_starting: _builtins.int
+    """How many more such effects there are."""
+    more_stopping: _builtins.int
+    """How many more such effects there are."""
+    cut_short: _builtins.bool
+    """The master stopped short of the end, so only `changed` and the rescinded offers are exact."""
+    @_builtins.property
+    def changed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The roles whose settings would differ, including those that would be dropped."""
+
+    @_builtins.property
+    def rescinded(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferStatus]:
+        """The offers that would be rescinded, newest first."""
+
+    @_builtins.property
+    def evicted(self) -> _containers.RepeatedCompositeFieldContainer[Global___TaskStatus]:
+        """The preemptible tasks that would be evicted."""
+
+    @_builtins.property
+    def starting(self) -> _containers.RepeatedCompositeFieldContainer[Global___DemandPreview]:
+        """The demand that would start to fit, by effect and then with the most tasks first."""
+
+    @_builtins.property
+    def stopping(self) -> _containers.RepeatedCompositeFieldContainer[Global___DemandPreview]:
+        """The demand that would stop fitting, in the same order."""
+
+    def __init__(
+        self,
+        *,
+        changed: _abc.Iterable[_builtins.str] | None = ...,
+        rescinded: _abc.Iterable[Global___OfferStatus] | None = ...,
+        more_rescinded: _builtins.int = ...,
+        evicted: _abc.Iterable[Global___TaskStatus] | None = ...,
+        more_evicted: _builtins.int = ...,
+        starting: _abc.Iterable[Global___DemandPreview] | None = ...,
+        more_starting: _builtins.int = ...,
+        stopping: _abc.Iterable[Global___DemandPreview] | None = ...,
+        more_stopping: _builtins.int = ...,
+        cut_short: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["changed", b"changed", "cut_short", b"cut_short", "evicted", b"evicted", "more_evicted", b"more_evicted", "more_rescinded", b"more_rescinded", "more_starting", b"more_starting", "more_stopping", b"more_stopping", "rescinded", b"rescinded", "starting", b"starting", "stopping", b"stopping"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewRolesResponse: _TypeAlias = PreviewRolesResponse  # noqa: Y015
 
 @_typing.final
 class DeleteRoleRequest(_message.Message):

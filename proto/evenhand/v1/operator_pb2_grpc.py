@@ -56,6 +56,11 @@ class OperatorServiceStub:
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.UpdateRolesRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_operator__pb2.UpdateRolesResponse.FromString,
                 _registered_method=True)
+        self.PreviewRoles = channel.unary_unary(
+                '/evenhand.v1.OperatorService/PreviewRoles',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.PreviewRolesRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.PreviewRolesResponse.FromString,
+                _registered_method=True)
         self.DeleteRole = channel.unary_unary(
                 '/evenhand.v1.OperatorService/DeleteRole',
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.DeleteRoleRequest.SerializeToString,
@@ -196,6 +201,13 @@ class OperatorServiceServicer:
 
     def UpdateRoles(self, request, context):
         """Changes weights, guarantees and limits, all or nothing. Kills no task.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PreviewRoles(self, request, context):
+        """What UpdateRoles would do now. It is refused whenever that would be, and changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -377,6 +389,11 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.UpdateRoles,
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.UpdateRolesRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_operator__pb2.UpdateRolesResponse.SerializeToString,
+            ),
+            'PreviewRoles': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewRoles,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.PreviewRolesRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.PreviewRolesResponse.SerializeToString,
             ),
             'DeleteRole': grpc.unary_unary_rpc_method_handler(
                     servicer.DeleteRole,
@@ -599,6 +616,33 @@ class OperatorService:
             '/evenhand.v1.OperatorService/UpdateRoles',
             evenhand_dot_v1_dot_operator__pb2.UpdateRolesRequest.SerializeToString,
             evenhand_dot_v1_dot_operator__pb2.UpdateRolesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewRoles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/PreviewRoles',
+            evenhand_dot_v1_dot_operator__pb2.PreviewRolesRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.PreviewRolesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -43,6 +43,8 @@ class OperatorServiceStub:
     """Every role that is configured or in use."""
     UpdateRoles: _grpc.UnaryUnaryMultiCallable[_operator_pb2.UpdateRolesRequest, _operator_pb2.UpdateRolesResponse]
     """Changes weights, guarantees and limits, all or nothing. Kills no task."""
+    PreviewRoles: _grpc.UnaryUnaryMultiCallable[_operator_pb2.PreviewRolesRequest, _operator_pb2.PreviewRolesResponse]
+    """What UpdateRoles would do now. It is refused whenever that would be, and changes nothing."""
     DeleteRole: _grpc.UnaryUnaryMultiCallable[_operator_pb2.DeleteRoleRequest, _operator_pb2.DeleteRoleResponse]
     """Drops a role's settings."""
     ListAgents: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListAgentsRequest, _operator_pb2.ListAgentsResponse]
@@ -103,6 +105,8 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     """Every role that is configured or in use."""
     UpdateRoles: _aio.UnaryUnaryMultiCallable[_operator_pb2.UpdateRolesRequest, _operator_pb2.UpdateRolesResponse]  # type: ignore[assignment]
     """Changes weights, guarantees and limits, all or nothing. Kills no task."""
+    PreviewRoles: _aio.UnaryUnaryMultiCallable[_operator_pb2.PreviewRolesRequest, _operator_pb2.PreviewRolesResponse]  # type: ignore[assignment]
+    """What UpdateRoles would do now. It is refused whenever that would be, and changes nothing."""
     DeleteRole: _aio.UnaryUnaryMultiCallable[_operator_pb2.DeleteRoleRequest, _operator_pb2.DeleteRoleResponse]  # type: ignore[assignment]
     """Drops a role's settings."""
     ListAgents: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListAgentsRequest, _operator_pb2.ListAgentsResponse]  # type: ignore[assignment]
@@ -184,6 +188,14 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.UpdateRolesResponse, _abc.Awaitable[_operator_pb2.UpdateRolesResponse]]:
         """Changes weights, guarantees and limits, all or nothing. Kills no task."""
+
+    @_abc_1.abstractmethod
+    def PreviewRoles(
+        self,
+        request: _operator_pb2.PreviewRolesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.PreviewRolesResponse, _abc.Awaitable[_operator_pb2.PreviewRolesResponse]]:
+        """What UpdateRoles would do now. It is refused whenever that would be, and changes nothing."""
 
     @_abc_1.abstractmethod
     def DeleteRole(
