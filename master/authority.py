@@ -1,9 +1,10 @@
 """The cluster's certificate authority, and the certificates that it gives a master at each start."""
 
+import contextlib
 import ipaddress
 import os
 import ssl
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import grpc
@@ -41,11 +42,10 @@ class Authority:
         return grpc.ssl_server_credentials([self._issue(hosts)])
 
     def tls_context(self, hosts: Iterable[str]) -> ssl.SSLContext:
-        """For HTTPS. Python reads a key only from a path, so it gets that of a file in memory."""
-        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-        with open(os.memfd_create("certificate"), "wb", buffering=0) as file:
-            file.write(b"".join(self._issue(hosts)))
-            context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+        """For HTTPS. Python reads a key only from a path, so it gets that of a pipe."""
+        context, (key, chain) = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), self._issue(hosts)
+        with _piped(chain) as chain_path, _piped(key) as key_path:
+            context.load_cert_chain(chain_path, key_path)
         return context
 
     def _issue(self, hosts: Iterable[str]) -> tuple[bytes, bytes]:
@@ -97,6 +97,18 @@ def new_authority(cluster_id: str) -> str:
         .sign(key, hashes.SHA256())
     )
     return (certificate.public_bytes(Encoding.PEM) + key_pem(key)).decode()
+
+
+@contextlib.contextmanager
+def _piped(data: bytes) -> Iterator[str]:
+    """A path to read it from once. Some builds of Python, such as conda-forge's, have no `os.memfd_create`."""
+    reading, writing = os.pipe()
+    with open(reading, "rb"):
+        with open(writing, "wb", buffering=0) as pipe:
+            os.set_blocking(writing, False)
+            if (written := pipe.write(data)) != len(data):
+                raise invalid("ca_certificate", f"makes a chain of {len(data)} bytes; the maximum is {written}")
+        yield f"/proc/self/fd/{reading}"
 
 
 def _read_file(field: str, path: Path) -> bytes:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import shutil
+import ssl
 import subprocess
 
 import grpc
@@ -113,3 +114,11 @@ def test_an_unfit_ca_is_refused_with_the_cause(tmp_path):
     ]:
         with pytest.raises(EvenhandError, match=words):
             Master(tmp_path, ca=ca)
+
+
+def test_https_needs_no_memory_files_and_refuses_a_chain_that_no_pipe_holds(monkeypatch):
+    monkeypatch.delattr("os.memfd_create", raising=False)
+    pem = new_authority("test").encode()
+    assert Authority(pem, pem).tls_context(["localhost"]).protocol is ssl.PROTOCOL_TLS_SERVER
+    with pytest.raises(EvenhandError, match="ca_certificate: makes a chain of"):
+        Authority(pem * 2000, pem).tls_context(["localhost"])
