@@ -1,5 +1,6 @@
 """`evenhand agent`."""
 
+import re
 import time
 from typing import Annotated
 
@@ -13,6 +14,7 @@ from evenhand.cli.tables import print_table
 from evenhand.cli.text import ABSENT, say
 from evenhand.model import AgentState, AgentStatus, EvenhandError
 from evenhand.model.checks import check_seconds
+from evenhand.model.durations import parse_duration
 from evenhand.model.phrases import counted, duration, short_amount
 
 app = typer.Typer(name="agent", help="See, drain and remove machines.")
@@ -32,7 +34,7 @@ def list_agents(
 ) -> None:
     """Show each agent, with its resources as used/total."""
     check_one_format(as_json, as_csv)
-    agents = call_master(master, lambda operator: operator.list_agents())
+    agents = sorted(call_master(master, lambda operator: operator.list_agents()), key=_order)
     if as_json:
         print_json([agent_json(agent) for agent in agents])
     elif as_csv:
@@ -45,12 +47,13 @@ def list_agents(
 @app.command("drain")
 def drain_agent(
     agent: AgentName,
-    deadline: Annotated[float, typer.Option(metavar="SECONDS", help="How long its tasks may go on.")] = 600,
+    deadline: Annotated[str, typer.Option(metavar="TIME", help="How long its tasks may go on.")] = "10m",
     master: MasterFlag = None,
 ) -> None:
     """Stop offering an agent, and kill what is left at a deadline."""
-    check_seconds("--deadline", deadline)
-    status = call_master(master, lambda operator: operator.drain_agent(agent, deadline_seconds=deadline))
+    seconds = parse_duration("--deadline", deadline)
+    check_seconds("--deadline", seconds)
+    status = call_master(master, lambda operator: operator.drain_agent(agent, deadline_seconds=seconds))
     if status.tasks and status.drain_deadline is not None:
         left = duration(status.drain_deadline - time.time())
         say(f"{status.spec.id} is draining: {counted(status.tasks, 'task')} may go on for {left}")
@@ -79,6 +82,11 @@ def remove_agent(
             error.code, error.message.replace("force the removal", "add --force"), error.field
         ) from None
     say(f"removed {agent}")
+
+
+def _order(agent: AgentStatus) -> str:
+    """By id, with agent-2 before agent-10."""
+    return re.sub(r"[0-9]+", lambda digits: digits[0].zfill(20), agent.spec.id)
 
 
 def _row(agent: AgentStatus) -> list[str]:

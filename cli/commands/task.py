@@ -15,6 +15,7 @@ from evenhand.cli.tables import print_table
 from evenhand.cli.text import ABSENT, say
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
+from evenhand.model.durations import parse_duration
 from evenhand.model.phrases import duration
 
 app = typer.Typer(name="task", help="See tasks, read their output and kill them.")
@@ -28,9 +29,11 @@ _HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE", "P
 
 @app.command("list")
 def list_tasks(
-    framework: Annotated[str, typer.Option(metavar="NAME", help="Only this framework's, by id or name.")] = "",
-    role: Annotated[str, typer.Option(metavar="NAME", help="Only this role's and its sub-roles'.")] = "",
-    agent: Annotated[str, typer.Option(metavar="NAME", help="Only this agent's, by id or hostname.")] = "",
+    framework: Annotated[
+        str, typer.Option("--framework", metavar="FRAMEWORK", help="Only this framework's, by id or name.")
+    ] = "",
+    role: Annotated[str, typer.Option("--role", metavar="ROLE", help="Only this role's and its sub-roles'.")] = "",
+    agent: Annotated[str, typer.Option("--agent", metavar="AGENT", help="Only this agent's, by id or hostname.")] = "",
     include_ended: Annotated[bool, typer.Option("--all", "-a", help="Also those that ended lately.")] = False,
     as_json: JsonFlag = False,
     as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV for `evenhand simulate`. Implies --all.")] = False,
@@ -79,14 +82,14 @@ def print_logs(
 def kill_task(
     task: TaskName,
     grace: Annotated[
-        float | None, typer.Option(metavar="SECONDS", help="The time between TERM and KILL.  [default: the task's]")
+        str | None, typer.Option(metavar="TIME", help="The time between TERM and KILL.  [default: the task's]")
     ] = None,
     master: MasterFlag = None,
 ) -> None:
     """Kill a task and all its processes."""
-    if grace is not None:
-        check_seconds("--grace", grace)
-    update = call_master(master, lambda operator: operator.kill_task(task, grace_seconds=grace)).update
+    seconds = None if grace is None else parse_duration("--grace", grace)
+    check_seconds("--grace", seconds or 0)
+    update = call_master(master, lambda operator: operator.kill_task(task, grace_seconds=seconds)).update
     say(f"{task} has already ended: {_state(update)}" if update.state.is_terminal else f"killing {task}")
 
 

@@ -72,7 +72,7 @@ class Numbers:
             return text.replace(mark, "")
         raise refusal(
             f"{column}: {quoted(text)} could be thousands or a fraction: "
-            f"write {text.replace(mark, '')} or {text}0, and save numbers without thousands separators"
+            "save numbers without thousands separators, and give such a fraction a fourth decimal"
         )
 
     @functools.cached_property
@@ -80,5 +80,10 @@ class Numbers:
         """Those of the file's numbers that can be read in only one way."""
         cells = self._table.cells(*self._columns)
         texts = {text for _, row in self._table.rows for text in cells(row) if not text.isdigit()}
-        fractions = (_FRACTION.fullmatch(text) for text in texts if not _TWO_WAYS.fullmatch(text))
-        return {match[1] for match in fractions if match}
+        return {mark for text in texts if not _TWO_WAYS.fullmatch(text) and (mark := _decimal_mark(text))}
+
+
+def _decimal_mark(text: str) -> str | None:
+    if grouped := _GROUPED.fullmatch(text):
+        return {".": ",", ",": "."}.get(grouped["mark"])
+    return fraction[1] if (fraction := _FRACTION.fullmatch(text)) else None

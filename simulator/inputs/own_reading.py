@@ -27,7 +27,7 @@ from evenhand.simulator.inputs.own_format import (
 )
 from evenhand.simulator.inputs.source import refusal
 from evenhand.simulator.inputs.table import Row, Table, column_name
-from evenhand.simulator.inputs.times import Times
+from evenhand.simulator.inputs.times import Times, are_spreadsheet_dates
 
 ROLE_COLUMN = "role"
 MAX_COPIES = 1_000_000
@@ -55,6 +55,10 @@ class _Read(NamedTuple):
 
 def read_tasks(table: Table, role_columns: Sequence[str]) -> FoundTasks:
     column_notes = _check_columns(table, "tasks", (*TASK_COLUMNS, *role_columns), ("arrival", "duration"))
+    arrival = table.cell("arrival")
+    if are_spreadsheet_dates({arrival(row) for _, row in table.rows} - {""}):
+        cure = "format them as in 2026-01-31 14:30:00, or if they are seconds, put an s after one"
+        raise table.error(f"the arrivals look like a spreadsheet's numbers for dates: {cure}")
     read = _latest_of_each_launch(table, table.read(_task_reader(table, role_columns)))
     tasks = [each.task for each in read]
     fractions = notes_on({_FRACTIONS: sum(each.task.copies for each in read if each.is_fraction)})
@@ -137,7 +141,13 @@ def _check_columns(table: Table, things: str, known: Sequence[str], required: Se
     table.require(*required)
     if not set(RESOURCE_COLUMNS) & set(table.columns):
         table.require(*RESOURCE_COLUMNS)
-    return [f"These columns of the {things} were not used: {table.listed(unused)}."] if unused else []
+    notes = [f"These columns of the {things} were not used: {table.listed(unused)}."] if unused else []
+    # An empty cell for GPUs or disk is usual, but these are more likely forgotten.
+    for name in ("cpus", "mem"):
+        cell = table.cell(name)
+        if empty := sum(not cell(row) for _, row in table.rows):
+            notes.append(f"The {things} give no {name} in {empty:,} of {len(table.rows):,} rows, which counts as 0.")
+    return notes
 
 
 def _check_version(text: str) -> None:

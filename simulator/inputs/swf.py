@@ -95,7 +95,7 @@ def _jobs(source: Source, role_columns: Sequence[str], counts: Counter[str]) -> 
     for line, fields in _records(source):
         try:
             if len(fields) != _FIELDS:
-                raise invalid("", f"it has {len(fields)} fields, and a job has {_FIELDS}")
+                raise invalid("", f"a job has {_FIELDS} fields, not {len(fields)}")
             if fields[_STATUS] in _PARTIAL_RUNS:
                 raise invalid("", "it is one part of a job that has a line of its own")
             job = _Job(

@@ -55,6 +55,7 @@ class Table:
         self.header = header
         self.columns = [name for name in header.columns if name]
         self.short_rows = 0
+        self._short_lines: set[int] = set()
         self._width = max(index for index, name in enumerate(header.columns) if name) + 1
         self.rows = list(self._data_rows())
         if self.rows and _TOTAL.fullmatch(next(filter(None, self.rows[-1][1]), "")):
@@ -84,9 +85,12 @@ class Table:
         """Each row's line and value. A row for which `read_row` raises is counted as skipped."""
         for line, row in self.rows:
             try:
-                yield line, read_row(row)
+                value = read_row(row)
             except EvenhandError as error:
                 self.source.skip(line, error)
+            else:
+                self.short_rows += line in self._short_lines
+                yield line, value
 
     @staticmethod
     def listed(names: Sequence[str]) -> str:
@@ -103,7 +107,7 @@ class Table:
                 # With commas even an empty extra cell may come from a 0,5 that has shifted the rest.
                 self.source.skip(line, f"it has {len(row)} cells, and the header has {len(columns)}")
             elif len(row) < width:
-                self.short_rows += 1
+                self._short_lines.add(line)
                 yield line, row + [""] * (width - len(row))
             elif row[width - 1][:1].casefold() == last_name[0] and self._is_header(row):
                 self.source.skip(line, "it repeats the header")

@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from collections.abc import Collection
 
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
@@ -14,7 +15,15 @@ MAX_SECONDS = 1e10
 _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
 _OTHER_DATE = re.compile(r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}\b|.*\b[A-Za-z]{3,9},? \d", re.ASCII)
+# From 2009 to 2036.
+_SERIAL_DATE = re.compile(r"4\d{4}(?:[.,](\d+))?", re.ASCII)
 _NUMBER_END = re.compile(r"[\d.]$")
+
+
+def are_spreadsheet_dates(texts: Collection[str]) -> bool:
+    """A date that has lost its format is a number of days since 1900, with a long fraction."""
+    matches = [_SERIAL_DATE.fullmatch(text) for text in texts]
+    return all(matches) and any(match and len(match[1] or "") >= 4 for match in matches)
 
 
 def checked_seconds(column: str, seconds: float) -> float:

@@ -1,0 +1,90 @@
+"""What `--csv` prints is what the simulation reads."""
+
+import asyncio
+import contextlib
+import csv
+
+from evenhand.client import Framework
+from evenhand.local import LocalCluster
+from evenhand.model import (
+    AgentSpec,
+    AgentState,
+    AgentStatus,
+    Demand,
+    Offer,
+    Resources,
+    TaskSpec,
+    TaskState,
+    TaskStatus,
+    TaskUpdate,
+)
+from evenhand.simulator.inputs import read_workload
+from evenhand.simulator.inputs.own_format import machines_csv, tasks_csv
+from tests.cli.shell import Shell
+
+SHAPE = Resources.parse("cpus:1.125;mem:100.5;licences:1")
+FORMULA = '=HYPERLINK("x,y";+1)'
+
+
+async def test_a_live_cluster_is_exported_and_read_back(tmp_path):
+    resources = "cpus:4;mem:4Gi;disk:1Gi;gpus:0;cpus(ads):2;licences:3;ports:[31000-31009]"
+    async with (
+        LocalCluster(resources=[resources], attributes={"rack": "01"}) as cluster,
+        Framework(FORMULA, roles=["eng/ml"], master=cluster.config) as framework,
+    ):
+        await framework.request([Demand("d", SHAPE, 2, ports=1, preemptible=True)])
+        commands, awaited = {"-ends": "true", "@stays": "exec sleep 600"}, {"-ends": "finished", "@stays": "running"}
+        async for event in framework:
+            if isinstance(event, Offer):
+                await framework.accept(event, [TaskSpec(*commands.popitem()) for _ in range(event.entries["d"])])
+            elif isinstance(event, TaskUpdate) and awaited.get(event.task_id) == event.state.value:
+                del awaited[event.task_id]
+                if not awaited:
+                    break
+        with contextlib.closing(Shell(tmp_path)) as shell:
+            shell.env["EVENHAND_CONFIG"] = str(cluster.config_path)
+            for noun in ("task", "agent"):
+                (tmp_path / noun).write_text(await asyncio.to_thread(shell.output, noun, "list", "--csv"))
+            assert "either --json or --csv" in await asyncio.to_thread(shell.error, "task", "list", "--csv", "--json")
+
+    workload = read_workload(tmp_path / "task", tmp_path / "agent")
+    assert [(task.role, task.shape, task.preemptible) for task in workload.tasks] == [("eng/ml", SHAPE, True)] * 2
+    assert [(each.resources, each.attributes) for each in workload.machines] == [
+        (Resources.parse(resources), {"rack": "01"})
+    ]
+    assert "For 1 task still running" in " ".join(workload.notes) and not workload.skipped
+    assert {
+        task.role for task in read_workload(tmp_path / "task", tmp_path / "agent", role_column="framework").tasks
+    } == {FORMULA}
+    cells = [cell for row in csv.reader((tmp_path / "task").read_text().splitlines()) for cell in row]
+    assert not [cell for cell in cells if cell.startswith(tuple("=+-@"))]
+
+
+def status(launch_id, state, launched_at, updated_at):
+    update = TaskUpdate("t", state, launch_id, time=updated_at)
+    return TaskStatus(update, "f", "f", "eng", ["true"], SHAPE, launched_at, "ann")
+
+
+def test_exports_can_be_appended_to_one_file(tmp_path):
+    first = [status("a", TaskState.RUNNING, 1000.25, 1001), status("b", TaskState.DROPPED, 1002, 1002)]
+    second = [status("c", TaskState.RUNNING, 1010, 1011), status("a", TaskState.FAILED, 1000.25, 1030)]
+    (tmp_path / "tasks").write_text(tasks_csv(first, now=1005) + tasks_csv(second, now=1100))
+    workload = read_workload(tmp_path / "tasks", [AgentSpec("m", SHAPE)])
+    assert [(task.arrival, task.duration) for task in workload.tasks] == [(0, 29.75), (9.75, 90)]
+    assert [(each.cause, each.lines) for each in workload.skipped] == [
+        ("a later row has the same launch_id", (2,)),
+        ("its state says that it never started", (3,)),
+        ("it repeats the header", (4,)),
+    ]
+
+
+def test_odd_machines_read_back_unchanged_but_for_attributes_that_cannot_be_written(tmp_path):
+    def spec(**more):
+        return AgentSpec(" =a, 'b' ", Resources.parse("cpus:0.001;zones:{a,b}"), "'h;-1", {"-k": "é:1", **more})
+
+    (tmp_path / "machines").write_text(
+        machines_csv([AgentStatus(spec(bad="x;y:z"), AgentState.DRAINED, True, {}, {}, 0, 0)])
+    )
+    (tmp_path / "tasks").write_text("role,arrival,duration,cpus\na,0,1,1\n")
+    workload = read_workload(tmp_path / "tasks", tmp_path / "machines")
+    assert workload.machines == [spec()] and "drained or unreachable" in workload.notes[-1]

@@ -1,0 +1,107 @@
+"""The public trace formats. The rows here are made up."""
+
+from pathlib import Path
+
+import pytest
+
+from evenhand.model import AgentSpec, Constraint, ConstraintTest, EvenhandError, Resources
+from evenhand.simulator.inputs import read_workload
+from evenhand.simulator.workload import Task
+
+TRACES = Path(__file__).parents[3] / "shared/traces"
+
+PODS = """\
+name,cpu_milli,memory_mib,num_gpu,gpu_milli,gpu_spec,qos,pod_phase,creation_time,deletion_time,scheduled_time
+a,1500,1024,1,250,T4|A10|T4,LS,Running,110,200,150
+b,1000,0,0,0,nan,BE,Pending,100,130,
+c,1000,1,2,1000,,BE,Failed,100,130,140
+"""
+NODES = "sn,cpu_milli,memory_mib,gpu,model\nx,8000,4096,0,\ny,8000,4096,2,T4\n"
+
+
+def job(submit=0, run=10, processors=1, asked=-1, memory=-1, status=1, user=7, group=1):
+    return f"1 {submit} -1 {run} {processors} -1 -1 {asked} -1 {memory} {status} {user} {group} -1 -1 -1 -1 -1\n"
+
+
+@pytest.fixture
+def file(tmp_path):
+    def file(text, name="trace"):
+        (tmp_path / name).write_text(text)
+        return tmp_path / name
+
+    return file
+
+
+def test_alibaba(file):
+    workload = read_workload(file(PODS), file(NODES, "nodes"))
+    models = Constraint("model", ConstraintTest.ONE_OF, ("A10", "T4"))
+    assert workload.tasks == [
+        Task("BE", 0, 30, Resources.of(cpus=1)),
+        Task("LS", 10, 50, Resources.of(cpus=1.5, mem=1024, gpus=1), constraints=(models,)),
+    ]
+    assert workload.machines == [
+        AgentSpec("x", Resources.of(cpus=8, mem=4096)),
+        AgentSpec("y", Resources.of(cpus=8, mem=4096, gpus=2), attributes={"model": "T4"}),
+    ]
+    assert [(each.cause, each.lines) for each in workload.skipped] == [
+        ("deletion_time: is before the pod's start", (4,))
+    ]
+    assert workload.notes[0].startswith("Fractional GPUs: 1 task asked")
+
+
+def test_a_point_in_a_format_of_whole_numbers_is_not_taken_for_a_fraction(file):
+    with pytest.raises(EvenhandError, match=r"line 2: cpu_milli: '8\.000' could be thousands"):
+        read_workload(file(PODS), file(NODES.replace("8000", "8.000"), "nodes"))
+
+
+def test_swf_jobs_start_whole_on_the_computer_in_the_header(file):
+    jobs = job(50, processors=-1, asked=16, memory=2 * 2**20) + job(20, group=-1)
+    unusable = job(run=-1) + job(status=2) + job(processors=-1) + job()[:20]
+    workload = read_workload(file(f"; MaxNodes: 4\n; MaxProcs: 16\n{jobs}{unusable}"), None, role_column="Group/user")
+    assert workload.tasks == [
+        Task("group-unknown/user-7", 0, 10, Resources.of(cpus=1)),
+        Task("group-1/user-7", 30, 10, Resources.of(cpus=16, mem="32Gi")),
+    ]
+    assert [machine.resources for machine in workload.machines] == [workload.tasks[1].shape]
+    assert [each.lines for each in workload.skipped] == [(5,), (6,), (7,), (8,)]
+    assert "no memory for 1 task" in " ".join(workload.notes)
+
+
+def test_an_swf_job_larger_than_any_machine_is_split_into_parts_that_fit(file):
+    machines = [AgentSpec("a", Resources.of(cpus=6, mem=4)), AgentSpec("b", Resources.of(cpus=2, mem=100))]
+    workload = read_workload(file(job(processors=6) + job(processors=16) + job(processors=16, memory=1024)), machines)
+    assert [(task.copies, str(task.shape)) for task in workload.tasks] == [
+        (1, "cpus:6"),
+        (3, "cpus:5.334"),
+        (4, "cpus:4;mem:4"),
+    ]
+    assert "2 had more processors than any machine, and became 7" in " ".join(workload.notes)
+
+
+@pytest.mark.parametrize(
+    ("text", "column", "message"),
+    [
+        (job(), None, "no MaxProcs or MaxNodes"),
+        ("; MaxProcs: many\n" + job(), None, "gives 'many' as the number of processors"),
+        ("; MaxProcs: 4\n", None, "holds no jobs"),
+        (job(), "qos", "no column 'qos'.*'user', 'group'"),
+    ],
+)
+def test_swf_refusals(file, text, column, message):
+    with pytest.raises(EvenhandError, match=message):
+        read_workload(file(text), None, role_column=column)
+
+
+@pytest.mark.skipif(not TRACES.is_dir(), reason="the public traces are not at hand")
+def test_the_public_traces_give_their_known_totals():
+    pods = read_workload(TRACES / "openb_pod_list_gpuspec33.csv", TRACES / "openb_node_list_all_node.csv")
+    assert sum((task.shape for task in pods.tasks), Resources()) == Resources.of(
+        cpus=85436.012, mem=303546211, gpus=7433
+    )
+    assert sum((each.resources for each in pods.machines), Resources()) == Resources.of(
+        cpus=125514, mem=612028416, gpus=6212
+    )
+    assert sum(bool(task.constraints) for task in pods.tasks) == 2388 and "3,078 tasks" in pods.notes[0]
+    jobs = read_workload(TRACES / "NASA-iPSC-1993-3.1-cln.swf.gz", None)
+    assert (len(jobs.tasks), sum(task.role == "group-2" for task in jobs.tasks)) == (18239, 3287)
+    assert not pods.skipped and not jobs.skipped
