@@ -32,6 +32,7 @@ async def run_command(
     count: int = 1,
     preemptible: bool = False,
     env: Mapping[str, str] | None = None,
+    cwd: str = "",
     master: str | ClientConfig | None = None,
     stdout: BinaryIO,
     stderr: BinaryIO,
@@ -51,7 +52,9 @@ async def run_command(
     config = find_config(master)
     framework = Framework(name, roles=[role], master=config)
     demand = Demand("copies", resources, count, ports, constraints, preemptible)
-    task = TaskSpec(name[:_LONGEST_TASK_ID], command, env=env or {}, demand_id=demand.id, grace_seconds=_GRACE_SECONDS)
+    task = TaskSpec(
+        name[:_LONGEST_TASK_ID], command, env=env or {}, demand_id=demand.id, grace_seconds=_GRACE_SECONDS, cwd=cwd
+    )
     async with contextlib.AsyncExitStack() as stack:
         out = stack.enter_context(Sink(stdout))
         err = out if same_destination(stdout, stderr) else stack.enter_context(Sink(stderr))
