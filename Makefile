@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/installed
 FOLDERS := agent allocator cli client frameworks local master model simulator store wire workqueue
 TREE := build/tree
 
-.PHONY: install demo test simulate bench lint format stubs check-stubs tree clean
+.PHONY: install demo test simulate bench lint format stubs check-stubs promise tree clean
 
 install: $(INSTALLED)
 
@@ -37,6 +37,11 @@ lint: $(INSTALLED) tree check-stubs
 	$(BIN)/mypy --package evenhand --package benchmarks
 	cd $(TREE) && "$(CURDIR)/$(BIN)/lint-imports" --no-cache --config "$(CURDIR)/pyproject.toml"
 	$(BIN)/buf lint proto
+	$(BIN)/python -m tests.compatibility check-protobuf
+
+# Records the public surface as it is now. See docs/compatibility.md.
+promise: $(INSTALLED)
+	$(BIN)/python -m tests.compatibility record $(if $(filter 1,$(ALLOW_BREAKS)),--allow-breaks)
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .
