@@ -5,6 +5,7 @@ from pathlib import Path
 
 from evenhand.client import ClientConfig, write_config
 from evenhand.model import ErrorCode, EvenhandError
+from evenhand.store.files import replace_file
 
 CONFIG_NAME = "client.toml"
 
@@ -26,9 +27,8 @@ def publish_config(path: Path, config: ClientConfig) -> None:
     draft = path.with_name(f".{path.name}.draft")
     try:
         write_config(draft, config)
-        draft.write_bytes(_MARK + draft.read_bytes())
         check_replaceable(path)
-        draft.replace(path)
+        replace_file(path, _MARK + draft.read_bytes())
     except OSError as error:
         raise EvenhandError(ErrorCode.INVALID, f"cannot write {path}: {error.strerror}", "dir") from None
     finally:
