@@ -40,7 +40,7 @@ def apply_shards(
 ) -> None:
     """Set all shards from a file, all or nothing. No task is killed.
 
-    Shards that the file leaves out are removed, so an empty file removes them all.
+    Shards that the file leaves out are removed. To remove them all, write `shard = []`.
     """
     specs = read_shard_file(file)
     call_master(master, lambda operator: _apply(operator, file, specs))

@@ -1,7 +1,7 @@
 import pytest
 
 from evenhand.cli.shard_file import read_shard_file
-from evenhand.model import ShardMode, ShardSpec
+from evenhand.model import EvenhandError, ShardMode, ShardSpec
 from tests.model.refusals import refusal
 
 SAMPLE = """[[shard]]
@@ -68,3 +68,9 @@ def test_a_wrong_file_is_refused_with_file_key_and_cause(tmp_path, text, message
     file.write_text(text)
     error = str(refusal(read_shard_file, file))
     assert error.startswith(str(file)) and message in error
+
+
+def test_an_empty_file_is_not_taken_for_a_wish_to_remove_every_shard(tmp_path):
+    (tmp_path / "shards.toml").write_text("version = 1\n")
+    with pytest.raises(EvenhandError, match=r"write shard = \[\]"):
+        read_shard_file(tmp_path / "shards.toml")
