@@ -45,7 +45,10 @@ def _exit_status(arguments: Sequence[str]) -> int:
     except typer.TyperException as error:
         warn(f"error: {error.format_message()}")
         if context := getattr(error, "ctx", None):
-            warn(f"See: {context.command_path} --help")
+            # `job cancel` and `role create` are too far from any command for a "Did you mean".
+            choices = getattr(context.command, "commands", None) if context.parent else None
+            listing = f"Choose from {', '.join(choices)}. " if choices else ""
+            warn(f"{listing}See: {context.command_path} --help")
         return error.exit_code
     except EvenhandError as error:
         warn(f"error: {error}")
@@ -82,14 +85,18 @@ def _cure_for(error: EvenhandError) -> str | None:
     return None
 
 
-def _dispatch(arguments: Sequence[str]) -> int:
+def build_app(names: Sequence[str] = commands.NAMES) -> typer.Typer:
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.callback()(_root)
+    for name in names:
+        app.add_typer(importlib.import_module(f"{commands.__name__}.{name}").app)
+    return app
+
+
+def _dispatch(arguments: Sequence[str]) -> int:
     # Only what is called gets imported, which keeps `evenhand run` quick.
     called = [name for name in arguments[:1] if name in commands.NAMES]
-    for name in called or commands.NAMES:
-        app.add_typer(importlib.import_module(f"{commands.__name__}.{name}").app)
-    command = typer.main.get_command(app)
+    command = typer.main.get_command(build_app(called or commands.NAMES))
     try:
         with command.make_context("evenhand", list(arguments or ["--help"]), help_option_names=["-h", "--help"]) as ctx:
             command.invoke(ctx)

@@ -1,11 +1,12 @@
 """What `--json` prints. Scripts rely on these keys, so add to them but never rename or remove one."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from evenhand.model import (
     AgentStatus,
     ClusterEvent,
+    ClusterStatus,
     Demand,
     DemandStatus,
     Explanation,
@@ -19,6 +20,7 @@ from evenhand.model import (
     RolePolicy,
     RoleStatus,
     ShardStatus,
+    TaskReason,
     TaskStatus,
     TokenStatus,
     Waiting,
@@ -34,6 +36,26 @@ def print_json(value: object) -> None:
 
 def policy_json(policy: RolePolicy) -> JsonObject:
     return {"weight": policy.weight, "guarantee": _amounts(policy.guarantee), "limit": _amounts(policy.limit)}
+
+
+def roles_json(roles: Sequence[RoleStatus], *, awaits_agents: bool) -> list[JsonObject]:
+    """In tree order. While agents are awaited, the roles under a limit are on hold."""
+    ordered, limited = sorted(roles, key=lambda role: role.name.split("/")), set()
+    for role in ordered:
+        if role.policy.limit or role.name.rpartition("/")[0] in limited:
+            limited.add(role.name)
+    return [role_json(role, on_hold=awaits_agents and role.name in limited) for role in ordered]
+
+
+def cluster_json(cluster: ClusterStatus) -> JsonObject:
+    return {
+        "agents": cluster.agents,
+        "frameworks": cluster.frameworks,
+        "tasks": cluster.tasks,
+        "total": _amounts(cluster.total),
+        "used": _amounts(cluster.used),
+        "offered": _amounts(cluster.offered),
+    }
 
 
 def role_json(role: RoleStatus, *, on_hold: bool) -> JsonObject:
@@ -95,8 +117,8 @@ def task_json(task: TaskStatus) -> JsonObject:
         "role": task.role,
         "agent_id": task.update.agent_id,
         "state": task.update.state.value,
-        "reason": task.update.reason.value,
-        "message": task.update.message,
+        "reason": None if task.update.reason is TaskReason.NONE else task.update.reason.value,
+        "message": task.update.message or None,
         "exit_code": task.update.exit_code,
         "signal": task.update.signal,
         "command": list(task.command),
@@ -131,7 +153,7 @@ def shard_json(shard: ShardStatus) -> JsonObject:
         "name": spec.name,
         "version": shard.version,
         "agents": sorted(shard.agents),
-        "reasons": dict(sorted(shard.agents.items())),
+        "agent_reasons": dict(sorted(shard.agents.items())),
         "shortfall": shard.shortfall,
         "roles": list(spec.roles),
         "frameworks": list(spec.frameworks),
@@ -172,14 +194,14 @@ def token_json(token: TokenStatus) -> JsonObject:
     return {**principal_json(token.principal), "created_at": token.created_at}
 
 
-def explanation_json(explanation: Explanation) -> JsonObject:
+def explanation_json(explanation: Explanation, jobs_of: Callable[[Waiting], Sequence[str]]) -> JsonObject:
     return {
         "kind": explanation.kind.value,
         "id": explanation.id or None,
         "name": explanation.name or None,
         "summary": explanation.summary,
         "reasons": [reason_json(reason) for reason in explanation.reasons],
-        "waiting": [waiting_json(waiting) for waiting in explanation.waiting],
+        "waiting": [waiting_json(waiting, jobs_of(waiting)) for waiting in explanation.waiting],
         "more": explanation.more,
     }
 
@@ -204,11 +226,12 @@ def event_json(event: ClusterEvent) -> JsonObject:
     }
 
 
-def waiting_json(waiting: Waiting) -> JsonObject:
+def waiting_json(waiting: Waiting, jobs: Sequence[str] = ()) -> JsonObject:
     miss = waiting.nearest_miss
     return {
         "framework_id": waiting.framework_id,
         "framework_name": waiting.framework_name,
+        "jobs": list(jobs),
         "role": waiting.role,
         "demand": waiting.demand and _demand(waiting.demand),
         "since": waiting.since,

@@ -7,17 +7,24 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.options import blaming, joined
+from evenhand.client import ClientConfig, Operator
 from evenhand.model import Constraint, Resources
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resource_text import read_items
 from evenhand.model.resources import MAX_PORT, check_request
+from evenhand.model.roles import DEFAULT_ROLE
 
 # Flags end at the command, so that `evenhand run ls -l` needs no `--`.
 ENDING_AT_COMMAND = {"allow_interspersed_args": False}
 
 CommandArgument = Annotated[list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments.")]
-RoleFlag = Annotated[str, typer.Option("--role", metavar="ROLE", help="The role to charge.")]
+RoleFlag = Annotated[
+    str | None, typer.Option("--role", metavar="ROLE", help="The role to charge.  [default: your only one, or *]")
+]
+CwdFlag = Annotated[
+    str | None, typer.Option("--cwd", metavar="DIR", help="Where it starts.  [default: an empty sandbox]")
+]
 CpusFlag = Annotated[str | None, typer.Option("--cpus", metavar="N", help="Such as 2 or 500m.  [default: 1]")]
 MemFlag = Annotated[str | None, typer.Option("--mem", metavar="SIZE", help="MiB, or such as 8Gi.  [default: 128]")]
 GpusFlag = Annotated[str | None, typer.Option("--gpus", metavar="N", help="Whole GPUs.")]
@@ -38,6 +45,30 @@ PreemptibleFlag = Annotated[
 ]
 
 _DEFAULT_SIZE = {"cpus": "1", "mem": "128"}
+
+
+async def default_role(config: ClientConfig) -> str:
+    async with Operator(config) as operator:
+        roles = (await operator.authenticate()).roles
+    return roles[0] if len(roles) == 1 else DEFAULT_ROLE
+
+
+def read_folder(cwd: str | None) -> str:
+    if cwd == "":
+        raise invalid("--cwd", "is empty: give a folder, such as . for this one")
+    return "" if cwd is None else os.path.abspath(cwd)
+
+
+def check_program(program: str, folder: str) -> None:
+    """Refuses the usual slips, which would otherwise wait for room only to fail."""
+    is_path = program.startswith(("/", "./", "../"))
+    if not is_path and len(program.split()) > 1:
+        raise invalid("COMMAND", f"{quoted(program)} is no program's name: drop the quotes, or put sh -c before them")
+    if program.endswith(".toml"):
+        raise invalid("COMMAND", f"{quoted(program)} is not a program: give a job file to `evenhand job apply`")
+    if "/" in program and not (folder or program.startswith(("/", "../"))):
+        cure = "if the agents have this folder too, add --cwd ."
+        raise invalid("COMMAND", f"{quoted(program)} would be looked for in an empty sandbox: {cure}")
 
 
 def read_constraints(texts: Sequence[str] | None) -> list[Constraint]:

@@ -4,14 +4,18 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from evenhand.cli.text import printable
 from evenhand.client import remedy_for
 from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.phrases import amounts_in_words, counted, duration
 
+# The jobs on whose behalf an entry waits.
+JobsOf = Callable[[Waiting], Sequence[str]]
+
 _WIDEST = 100
+_MOST_JOBS_NAMED = 3
 _RULED_OUT = {
     ReasonKind.CONSTRAINT: "ruled out by a constraint",
     ReasonKind.FITS_NO_AGENT: "too small",
@@ -40,24 +44,26 @@ class WhyText:
         width = min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else None
         return cls(reader, time.time(), width)
 
-    def lines(self, explanation: Explanation) -> Iterator[str]:
+    def lines(self, explanation: Explanation, jobs_of: JobsOf) -> Iterator[str]:
         is_idle = not (explanation.waiting or explanation.more)
         says_so = is_idle and explanation.kind in (SubjectKind.CLUSTER, SubjectKind.ROLE)
         yield from self.wrapped(explanation.summary + (" Nothing is waiting." if says_so else ""))
-        yield from self.causes(explanation.reasons, explanation.waiting, explanation.more)
+        yield from self.causes(explanation.reasons, explanation.waiting, jobs_of, explanation.more)
 
-    def causes(self, reasons: Sequence[Reason], entries: Sequence[Waiting], more: int = 0) -> Iterator[str]:
+    def causes(
+        self, reasons: Sequence[Reason], entries: Sequence[Waiting], jobs_of: JobsOf, more: int = 0
+    ) -> Iterator[str]:
         for reason in reasons:
             yield from self._reason(reason)
         for waiting in entries:
             yield ""
-            yield from self._waiting(waiting)
+            yield from self._waiting(waiting, jobs_of(waiting))
         if more:
             yield ""
-            yield from self.wrapped(f"{left_out(more)}: raise --limit, or name a framework or a role.")
+            yield from self.wrapped(f"{left_out(more)}: raise --max-entries, or name a framework or a role.")
 
-    def _waiting(self, waiting: Waiting) -> Iterator[str]:
-        yield from self.wrapped(headline(waiting, self._now), hanging="    ")
+    def _waiting(self, waiting: Waiting, jobs: Sequence[str]) -> Iterator[str]:
+        yield from self.wrapped(headline(waiting, self._now, jobs), hanging="    ")
         for reason in waiting.reasons:
             yield from self._reason(reason)
         if waiting.agents:
@@ -88,10 +94,12 @@ class WhyText:
         )
 
 
-def headline(waiting: Waiting, now: float) -> str:
+def headline(waiting: Waiting, now: float, jobs: Sequence[str] = ()) -> str:
     """Who waits, for what and how long."""
-    verb = "waits" if waiting.since is None else f"has waited {duration(now - waiting.since)}"
-    return f"{waiting.framework_name!r} in role {waiting.role} {verb} for {_wish(waiting.demand)}"
+    waits, has = ("wait", "have") if len(jobs) > 1 else ("waits", "has")
+    verb = waits if waiting.since is None else f"{has} waited {duration(now - waiting.since)}"
+    who = _named(jobs) if jobs else repr(waiting.framework_name)
+    return f"{who} in role {waiting.role} {verb} for {_wish(waiting.demand)}"
 
 
 def sentence(reason: Reason) -> str:
@@ -100,6 +108,13 @@ def sentence(reason: Reason) -> str:
 
 def left_out(entries: int) -> str:
     return "1 more entry waits" if entries == 1 else f"{entries} more entries wait"
+
+
+def _named(jobs: Sequence[str]) -> str:
+    *names, last = map(repr, jobs)
+    if len(jobs) > _MOST_JOBS_NAMED:
+        names, last = names[:_MOST_JOBS_NAMED], f"{len(jobs) - _MOST_JOBS_NAMED} more"
+    return f"Jobs {', '.join(names)} and {last}" if names else f"Job {last}"
 
 
 def _wish(demand: Demand | None) -> str:

@@ -37,7 +37,7 @@ def events(
         int | None,
         typer.Option(metavar="N", min=0, max=2**31, help=f"Start with the latest N.  [default: {_DEFAULT_TAIL}]"),
     ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="Start with all that are kept.")] = False,
+    everything: Annotated[bool, typer.Option("--all", "-a", help="Start with all that are kept.")] = False,
     as_json: JsonFlag = False,
     master: MasterFlag = None,
 ) -> None:

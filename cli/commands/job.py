@@ -1,7 +1,6 @@
 """`evenhand job`."""
 
 import dataclasses
-import os
 import re
 import signal
 from collections.abc import Awaitable, Callable
@@ -63,7 +62,7 @@ _FLAG_OF_FIELD = {
 @app.command("submit", context_settings=task_flags.ENDING_AT_COMMAND)
 def submit_job(
     command: task_flags.CommandArgument,
-    role: task_flags.RoleFlag = DEFAULT_ROLE,
+    role: task_flags.RoleFlag = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Instead of one that is made up.")] = None,
     cpus: task_flags.CpusFlag = None,
     mem: task_flags.MemFlag = None,
@@ -74,9 +73,7 @@ def submit_job(
     env: task_flags.EnvFlag = None,
     count: task_flags.CountFlag = 1,
     preemptible: task_flags.PreemptibleFlag = False,
-    cwd: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Where it starts.  [default: an empty sandbox]")
-    ] = None,
+    cwd: task_flags.CwdFlag = None,
     retries: Annotated[int, typer.Option(metavar="N", help="How often a copy that failed runs again.")] = 0,
     time_limit: Annotated[str | None, typer.Option(metavar="TIME", help="For each run, such as 90s or 1h30m.")] = None,
     priority: Annotated[int, typer.Option(metavar="N", help="Within a role, higher goes first.")] = 0,
@@ -86,20 +83,20 @@ def submit_job(
     master: MasterFlag = None,
 ) -> None:
     """Queue a command as a batch job, and print the job's name."""
-    if cwd == "":
-        raise invalid("--cwd", "is empty: give a folder, such as . for this one")
+    folder = task_flags.read_folder(cwd)
+    task_flags.check_program(command[0], folder)
     with naming_flags(**_FLAG_OF_FIELD):
         if name is not None:
             check_job_name(name)
         spec = JobSpec(
             name or "",
             command,
-            role=role,
+            role=DEFAULT_ROLE if role is None else role,
             instances=count,
             resources=task_flags.read_size(resources, cpus=cpus, mem=mem, gpus=gpus),
             ports=ports,
             env=task_flags.read_environment(env),
-            cwd="" if cwd is None else os.path.abspath(cwd),
+            cwd=folder,
             constraints=task_flags.read_constraints(where),
             launch_rate=launch_rate,
             retries=retries,
@@ -107,7 +104,13 @@ def submit_job(
             priority=priority,
             preemptible=preemptible,
         )
-        raise typer.Exit(call_jobs(master, lambda jobs: _submit(jobs, spec, wait_until, as_json)))
+        config = read_client_config(master)
+
+        async def submit(jobs: Jobs) -> int:
+            charged = dataclasses.replace(spec, role=role or await task_flags.default_role(config))
+            return await _submit(jobs, charged, wait_until, as_json)
+
+        raise typer.Exit(call_jobs(config, submit))
 
 
 async def _submit(jobs: Jobs, spec: JobSpec, goal: Goal, as_json: bool) -> int:

@@ -13,7 +13,7 @@ from evenhand.cli.options import MasterFlag
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.frameworks.run import run_command
 from evenhand.model.checks import check_name
-from evenhand.model.roles import DEFAULT_ROLE, check_role
+from evenhand.model.roles import check_role
 
 app = typer.Typer()
 
@@ -21,7 +21,7 @@ app = typer.Typer()
 @app.command(context_settings=task_flags.ENDING_AT_COMMAND)
 def run(
     command: task_flags.CommandArgument,
-    role: task_flags.RoleFlag = DEFAULT_ROLE,
+    role: task_flags.RoleFlag = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="The framework's name in lists.")] = None,
     cpus: task_flags.CpusFlag = None,
     mem: task_flags.MemFlag = None,
@@ -32,12 +32,16 @@ def run(
     env: task_flags.EnvFlag = None,
     count: task_flags.CountFlag = 1,
     preemptible: task_flags.PreemptibleFlag = False,
+    cwd: task_flags.CwdFlag = None,
     master: MasterFlag = None,
 ) -> None:
     """Run a command on the cluster and exit with its status."""
-    check_role("--role", role)
+    if role is not None:
+        check_role("--role", role)
     if name is not None:
         check_name("--name", name)
+    folder = task_flags.read_folder(cwd)
+    task_flags.check_program(command[0], folder)
     size = task_flags.read_size(resources, cpus=cpus, mem=mem, gpus=gpus)
     constraints, variables = task_flags.read_constraints(where), task_flags.read_environment(env)
     config = read_client_config(master)
@@ -48,12 +52,13 @@ def run(
                 command,
                 resources=size,
                 ports=ports,
-                role=role,
+                role=role or await task_flags.default_role(config),
                 name=name,
                 constraints=constraints,
                 count=count,
                 preemptible=preemptible,
                 env=variables,
+                cwd=folder,
                 master=config,
                 stdout=sys.stdout.buffer,
                 stderr=sys.stderr.buffer,

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+import math
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -78,13 +79,15 @@ def serve_master(
     tls: Annotated[bool, typer.Option("--tls", help="TLS, even on loopback.")] = False,
     ca_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own CA's certificate, as PEM.")] = None,
     ca_key: Annotated[Path | None, typer.Option(metavar="FILE", help="That CA's key, as PEM.")] = None,
-    lease_seconds: Annotated[
-        int | None,
-        typer.Option(metavar="N", help=f"How long a dead leader keeps the lead.  [default: {DEFAULT_LEASE_SECONDS}]"),
+    lease: Annotated[
+        str | None,
+        typer.Option(
+            metavar="TIME", help=f"How long a dead leader keeps the lead.  [default: {DEFAULT_LEASE_SECONDS}s]"
+        ),
     ] = None,
     agent_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="When a silent agent becomes unreachable.")
-    ] = _DEFAULTS.agent_timeout_seconds,
+        str, typer.Option(metavar="TIME", help="When a silent agent becomes unreachable.")
+    ] = f"{_DEFAULTS.agent_timeout_seconds:g}s",
     max_call_rate: Annotated[
         int, typer.Option(metavar="N", help="Calls a second for each token.")
     ] = _DEFAULTS.max_calls_per_second,
@@ -92,8 +95,8 @@ def serve_master(
         bool, typer.Option("--renew-tokens", help="Make new admin and agent tokens if DIR has no valid ones.")
     ] = False,
     offer_timeout: Annotated[
-        float, typer.Option(metavar="SECONDS", help="How long a framework may hold an offer.")
-    ] = _DEFAULTS.offer_timeout_seconds,
+        str, typer.Option(metavar="TIME", help="How long a framework may hold an offer.")
+    ] = f"{_DEFAULTS.offer_timeout_seconds:g}s",
     min_offer: Annotated[
         list[str] | None,
         typer.Option(
@@ -111,8 +114,9 @@ def serve_master(
     ca = _checked_ca(ca_cert, ca_key)
     if insecure and (tls or ca):
         raise invalid("--insecure", f"turns TLS off, which {'--tls' if tls else '--ca-cert'} turns on: keep one")
-    if lease_seconds is not None and store is None:
-        raise invalid("--lease-seconds", "is for masters that share a store: add --store etcd://HOST:PORT")
+    if lease is not None and store is None:
+        raise invalid("--lease", "is for masters that share a store: add --store etcd://HOST:PORT")
+    lease_seconds = DEFAULT_LEASE_SECONDS if lease is None else math.ceil(parse_duration("--lease", lease))
     hosts = [host, *_hosts_told_to_others(advertise, masters)]
     folder = (folder or default_folder()).expanduser().absolute()
     policies = policy_flags.read_settings(hold_after, hold_for, min_runtime, shard_dwell)
@@ -133,13 +137,13 @@ def serve_master(
             advertise=advertise,
             tls=not insecure and (tls or ca is not None or not all(map(is_loopback, hosts))),
             ca=ca,
-            lease_seconds=DEFAULT_LEASE_SECONDS if lease_seconds is None else lease_seconds,
+            lease_seconds=lease_seconds,
             renew_tokens=renew_tokens,
             settings=settings,
         )
         await MasterProcess(master, folder, masters, insecure, renew_tokens).run()
 
-    flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease-seconds"}
+    flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease"}
     flags |= {"mesos_port": "--mesos-port", "mesos_anonymous": "--mesos-anonymous"}
     with naming_flags(**flags, ca_certificate="--ca-cert", ca_key="--ca-key", http_port="--http-port"):
         run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
@@ -256,8 +260,8 @@ def _hosts_told_to_others(advertise: str, masters: str) -> list[str]:
 
 def _master_settings(
     policies: MasterSettings,
-    offer_timeout: float,
-    agent_timeout: float,
+    offer_timeout: str,
+    agent_timeout: str,
     max_call_rate: int,
     min_offer: list[str] | None,
 ) -> MasterSettings:
@@ -268,8 +272,8 @@ def _master_settings(
     ):
         settings = dataclasses.replace(
             policies,
-            offer_timeout_seconds=offer_timeout,
-            agent_timeout_seconds=agent_timeout,
+            offer_timeout_seconds=parse_duration("--offer-timeout", offer_timeout),
+            agent_timeout_seconds=parse_duration("--agent-timeout", agent_timeout),
             max_calls_per_second=max_call_rate,
         )
     if not min_offer:

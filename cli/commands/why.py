@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from evenhand.cli.calling import call_master, read_client_config
+from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
 from evenhand.cli.json_output import explanation_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
@@ -30,7 +31,7 @@ def why(
     kind: Annotated[
         Literal["job", "framework", "role", "task", "agent"] | None, typer.Option(help="What NAME stands for.")
     ] = None,
-    limit: Annotated[
+    max_entries: Annotated[
         int, typer.Option(metavar="N", min=1, max=_MAX_ENTRIES, help="How many waiting entries to explain.")
     ] = 10,
     as_json: JsonFlag = False,
@@ -43,33 +44,41 @@ def why(
     if kind and not name:
         raise invalid("--kind", f"says what NAME stands for: add the name of the {kind}")
     config = read_client_config(master)
+
+    async def answer(operator: Operator) -> None:
+        reader, names = await operator.authenticate(), JobNames(config)
+        job, explanations = await _ask(config, operator, name, kind, max_entries)
+        await names.look_up(waiting for explanation in explanations for waiting in explanation.waiting)
+        _print(job, explanations, names, reader, as_json)
+
     with naming_flags(name="NAME"):
-        answer = call_master(config, lambda operator: _ask(config, operator, name, kind, limit))
-    _print(*answer, as_json)
+        call_master(config, answer)
 
 
 async def _ask(
-    config: ClientConfig, operator: Operator, name: str, kind: str | None, limit: int
-) -> "tuple[JobStatus | None, list[Explanation], Principal]":
-    reader = await operator.authenticate()
+    config: ClientConfig, operator: Operator, name: str, kind: str | None, max_entries: int
+) -> "tuple[JobStatus | None, list[Explanation]]":
     if not name or kind not in (None, "job"):
-        return None, await operator.why(name, kind=SubjectKind(kind) if kind else None, max_entries=limit), reader
+        return None, await operator.why(name, kind=SubjectKind(kind) if kind else None, max_entries=max_entries)
     from evenhand.cli.jobs import why as jobs
 
     if kind:
-        return await jobs.explain_job(config, name), [], reader
+        return await jobs.explain_job(config, name), []
     try:
-        explanations = await operator.why(name, max_entries=limit)
+        explanations = await operator.why(name, max_entries=max_entries)
     except EvenhandError as error:
         if error.code is not ErrorCode.NOT_FOUND:
             raise
-        return await jobs.job_or_nothing_called(config, name), [], reader
-    return await jobs.job_also_called(config, operator, name), explanations, reader
+        return await jobs.job_or_nothing_called(config, name), []
+    return await jobs.job_also_called(config, operator, name), explanations
 
 
-def _print(job: "JobStatus | None", explanations: list[Explanation], reader: Principal, as_json: bool) -> None:
+def _print(
+    job: "JobStatus | None", explanations: list[Explanation], names: JobNames, reader: Principal, as_json: bool
+) -> None:
     text = WhyText.for_stdout(reader)
-    objects, blocks = list(map(explanation_json, explanations)), list(map(text.lines, explanations))
+    objects = [explanation_json(each, names.of) for each in explanations]
+    blocks = [text.lines(each, names.of) for each in explanations]
     if job is not None:
         from evenhand.cli.jobs.why import job_explanation_json, job_lines
 
@@ -84,6 +93,6 @@ def _print(job: "JobStatus | None", explanations: list[Explanation], reader: Pri
         for line in lines:
             say(line)
     entries = (waiting for explanation in explanations for waiting in explanation.waiting)
-    if job is None and any(waiting.framework_name == FRAMEWORK_NAME for waiting in entries):
+    if job is None and any(waiting.framework_name == FRAMEWORK_NAME and not names.of(waiting) for waiting in entries):
         say()
         say(f"{FRAMEWORK_NAME!r} waits on behalf of jobs: see `evenhand job list`, and then `evenhand why JOB`.")

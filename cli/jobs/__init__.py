@@ -1,1 +1,1 @@
-"""What `evenhand job` and `evenhand why JOB` are made of."""
+"""What `evenhand job` is made of, and the part of jobs in `why` and `top`."""

@@ -23,7 +23,7 @@ def job_json(job: JobStatus) -> JsonObject:
         "ended_at": job.ended_at,
         "update": job.update and _update(job.update),
         "notes": list(job.notes),
-        "waiting": [waiting_json(waiting) for waiting in job.waiting],
+        "waiting": [waiting_json(waiting, [job.name]) for waiting in job.waiting],
     }
 
 

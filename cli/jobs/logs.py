@@ -3,7 +3,8 @@
 import contextlib
 from collections.abc import AsyncGenerator
 
-from evenhand.cli.jobs.calling import OUTAGES, Poller
+from evenhand.cli.calling import OUTAGES
+from evenhand.cli.jobs.calling import Poller
 from evenhand.cli.text import warn
 from evenhand.client import Operator
 from evenhand.frameworks.jobs import InstanceState, InstanceStatus, JobDetails, Jobs

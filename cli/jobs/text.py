@@ -1,6 +1,5 @@
 """Jobs as lines for people."""
 
-import dataclasses
 import re
 import shlex
 import time
@@ -81,11 +80,9 @@ def own_reasons(job: JobStatus) -> list[Reason]:
 
 
 def causes(job: JobStatus, text: WhyText, reasons: Sequence[Reason] | None = None) -> Iterator[str]:
-    # To the master, it is the jobs framework that waits.
-    entries = [dataclasses.replace(waiting, framework_name=job.name) for waiting in job.waiting]
     if reasons is None:
         reasons = [Reason(ReasonKind.OTHER, message=note) for note in job.notes]
-    return text.causes(reasons, entries)
+    return text.causes(reasons, job.waiting, lambda _: [job.name])
 
 
 def pause_advice(name: str) -> str:

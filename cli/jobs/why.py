@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Iterator
 
 from evenhand.cli.jobs.json_output import job_json
+from evenhand.cli.jobs.names import ASIDE_SECONDS
 from evenhand.cli.jobs.text import causes, own_reasons, summary
 from evenhand.cli.json_output import JsonObject, reason_json
 from evenhand.cli.text import warn
@@ -13,9 +14,6 @@ from evenhand.frameworks.jobs import Jobs, JobStatus
 from evenhand.frameworks.jobs.messages import SERVICE_NAME
 from evenhand.frameworks.jobs.spec import check_job_name
 from evenhand.model import ErrorCode, EvenhandError
-
-# The most that a jobs framework that hangs may add to an answer about something else.
-_ASIDE_SECONDS = 1.0
 
 
 async def explain_job(config: ClientConfig, name: str) -> JobStatus:
@@ -29,7 +27,7 @@ async def job_also_called(config: ClientConfig, operator: Operator, name: str) -
         check_job_name(name)
         # This tells at once that the framework is away, where its client would wait for it.
         await operator.find_service(SERVICE_NAME)
-        async with asyncio.timeout(_ASIDE_SECONDS):
+        async with asyncio.timeout(ASIDE_SECONDS):
             return await explain_job(config, name)
     except TimeoutError:
         warn("The jobs framework is slow to answer, so jobs are left out. Add --kind job to wait for it.")

@@ -5,8 +5,8 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from evenhand.cli.calling import OUTAGES
 from evenhand.cli.foreground import stop_on_signals, until_stopped
-from evenhand.cli.jobs.calling import OUTAGES
 from evenhand.cli.jobs.orphans import warn_of_orphans
 from evenhand.cli.text import say, warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed

@@ -2,29 +2,30 @@
 
 import asyncio
 import signal
-import time
 
 from rich.console import Console, Group
 from rich.live import Live
 
+from evenhand.cli.calling import OUTAGES
 from evenhand.cli.foreground import stop_on_signals, until_stopped
+from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.text import say
 from evenhand.cli.top.keyboard import on_quit_key
-from evenhand.cli.top.view import LINES_PER_ENTRY, Picture, TopView
+from evenhand.cli.top.picture import Picture, take_picture
+from evenhand.cli.top.view import LINES_PER_ENTRY, TopView
 from evenhand.client import Operator
-from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model import EvenhandError
 
 _MOST_ENTRIES = 50
-_PASSING = (ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER, ErrorCode.OVERLOADED)
 
 
-async def show_top(operator: Operator, interval_seconds: float, *, once: bool) -> None:
+async def show_top(operator: Operator, names: JobNames, interval_seconds: float, *, once: bool) -> None:
     """It also prints just once if there is no terminal to draw on."""
     console = Console()
     is_live = not once and console.file.isatty() and not console.is_dumb_terminal
-    picture = await _take_picture(operator, console.height if is_live else None)
+    picture = await take_picture(operator, names, _entries_fitting(console) if is_live else 0)
     if is_live:
-        await _Screen(operator, console, picture).run(interval_seconds)
+        await _Screen(operator, names, console, picture).run(interval_seconds)
         return
     for line in TopView(console.width, None, console.options.ascii_only).lines(picture):
         if console.file.isatty():
@@ -34,8 +35,9 @@ async def show_top(operator: Operator, interval_seconds: float, *, once: bool) -
 
 
 class _Screen:
-    def __init__(self, operator: Operator, console: Console, picture: Picture) -> None:
+    def __init__(self, operator: Operator, names: JobNames, console: Console, picture: Picture) -> None:
         self._operator = operator
+        self._names = names
         self._console = console
         self._picture = picture
         self._trouble = ""
@@ -55,9 +57,10 @@ class _Screen:
             self._draw()
             await asyncio.sleep(interval_seconds)
             try:
-                self._picture, self._trouble = await _take_picture(self._operator, self._console.height), ""
+                self._picture = await take_picture(self._operator, self._names, _entries_fitting(self._console))
+                self._trouble = ""
             except EvenhandError as error:
-                if error.code not in _PASSING:
+                if error.code not in OUTAGES:
                     raise
                 self._trouble = f"Not up to date, still trying: {error.message}"
 
@@ -69,8 +72,5 @@ class _Screen:
         self._live.update(Group(*lines), refresh=True)
 
 
-async def _take_picture(operator: Operator, height: int | None) -> Picture:
-    entries = 0 if height is None else min(height // LINES_PER_ENTRY, _MOST_ENTRIES)
-    cluster, roles = await operator.cluster(), await operator.list_roles()
-    (why,) = await operator.why(max_entries=entries)
-    return Picture(time.time(), cluster, roles, why, await operator.list_shards(), await operator.list_holds())
+def _entries_fitting(console: Console) -> int:
+    return min(console.height // LINES_PER_ENTRY, _MOST_ENTRIES)

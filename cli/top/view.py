@@ -9,8 +9,9 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from evenhand.cli.text import ABSENT, printable
+from evenhand.cli.top.picture import Picture
 from evenhand.cli.why_text import headline, left_out, sentence
-from evenhand.model import ClusterStatus, Explanation, HoldStatus, RoleStatus, ShardStatus, Waiting
+from evenhand.model import ClusterStatus, RoleStatus, Waiting
 from evenhand.model.amounts import display_order
 from evenhand.model.phrases import amount_of, counted, percent, short_amount
 
@@ -20,16 +21,6 @@ _HEADERS = ("ROLE", "USED+OFFERED", "SHARE", "ENTITLED", "WAITING")
 _GAP = "  "
 _NARROWEST_BAR, _WIDEST_BAR = 5, 40
 _LEAST_NAME_WIDTH = 8
-
-
-@dataclass(frozen=True, slots=True)
-class Picture:
-    time: float
-    cluster: ClusterStatus
-    roles: Sequence[RoleStatus]
-    why: Explanation
-    shards: Sequence[ShardStatus] = ()
-    holds: Sequence[HoldStatus] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,19 +111,20 @@ class TopView:
         entries, more = picture.why.waiting, picture.why.more
         if not entries and not more:
             return [Text("Nothing is waiting.")]
-        blocks = [self._entry(each, picture.time, wrap=self.height is not None) for each in entries]
+        blocks = [self._entry(each, picture, wrap=self.height is not None) for each in entries]
         if 1 + sum(map(len, blocks)) + bool(more) > room:
-            blocks = [self._entry(each, picture.time, wrap=False) for each in entries]
+            blocks = [self._entry(each, picture, wrap=False) for each in entries]
         if 1 + sum(map(len, blocks)) + bool(more) > room:
             blocks = blocks[: max(0, room - 2) // LINES_PER_ENTRY]
             more += len(entries) - len(blocks)
         lines = [Text("WAITING", "bold"), *(line for block in blocks for line in block)]
         return [*lines, Text(f"{left_out(more)}: see `evenhand why`", "dim")] if more else lines
 
-    def _entry(self, waiting: Waiting, now: float, *, wrap: bool) -> list[Text]:
+    def _entry(self, waiting: Waiting, picture: Picture, *, wrap: bool) -> list[Text]:
         reasons = printable(" ".join(map(sentence, waiting.reasons)))
         pieces = textwrap.wrap(reasons, max(1, self.width - 2)) if wrap else [reasons]
-        return [_plain(headline(waiting, now)), *(Text(f"  {piece}", "yellow") for piece in pieces)]
+        title = headline(waiting, picture.time, picture.jobs_of(waiting))
+        return [_plain(title), *(Text(f"  {piece}", "yellow") for piece in pieces)]
 
 
 def _policies(picture: Picture) -> list[Text]:

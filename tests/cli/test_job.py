@@ -134,7 +134,7 @@ def test_a_job_that_waits_says_why(evenhand):
     assert "add --follow" in evenhand.error("job", "logs", "big")
     assert "--name: " in evenhand.error("job", "submit", "--name", "big", "true")
     wait_until(lambda: "'big' in role big" in evenhand.output("why", "big", "--kind", "job"))
-    assert "evenhand why JOB" in evenhand.output("why")
+    wait_until(lambda: "Job 'big' in role big has waited" in evenhand.output("why"))
     job, role = evenhand.json("why", "big")
     assert (job["kind"], role["kind"], job.keys()) == ("job", "role", role.keys())
     assert job["waiting"][0]["reasons"][0]["kind"] == "fits_no_agent"
@@ -142,6 +142,51 @@ def test_a_job_that_waits_says_why(evenhand):
     assert "--all also shows 1150 other instances" in evenhand.output("job", "status", "big")
     assert "there is no job, framework, role" in evenhand.error("why", "nobody")
     assert evenhand.json("job", "kill", "big")["killed"] == 1200
+
+
+def test_why_and_top_name_the_jobs_that_the_reader_may_see(evenhand, tmp_path, monkeypatch):
+    for name in "abcde":
+        evenhand.output("job", "submit", "--name", name, "--role", "eng", "--cpus", 9, "true")
+    evenhand.output("job", "submit", "--name", "apart", "--role", "ops", "--cpus", 9, "true")
+
+    def waiting():
+        return {each["role"]: each["jobs"] for each in evenhand.json("top")["waiting"]}
+
+    wait_until(lambda: waiting() == {"eng": list("abcde"), "ops": ["apart"]})
+    for text in (evenhand.output("top"), evenhand.output("why")):
+        assert "Jobs 'a', 'b', 'c' and 2 more in role eng have waited" in text and "'jobs'" not in text
+    assert evenhand.json("why", "ops")[0]["waiting"][0]["jobs"] == ["apart"]
+
+    evenhand.output("token", "create", "onlooker", "--role", "eng", "--config", tmp_path / "onlooker.toml")
+    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "onlooker.toml"))
+    assert waiting() == {"eng": [], "ops": []} and "'jobs' waits on behalf of jobs" in evenhand.output("why")
+
+
+def test_the_default_role_is_a_tokens_only_one(evenhand, cluster, tmp_path, monkeypatch):
+    def submitted_role():
+        return json.loads(evenhand.output("job", "submit", "--json", "--cpus", 9, "true"))["role"]
+
+    for name, roles in {"one": ["--role=eng/web"], "two": ["--role=eng", "--role=ops"]}.items():
+        evenhand.output("token", "create", name, *roles, "--user", "nobody", "--config", tmp_path / name)
+    assert submitted_role() == "*"
+
+    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "two"))
+    assert "only eng, ops and below" in evenhand.error("job", "submit", "true")
+
+    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "one"))
+    assert submitted_role() == "eng/web"
+    with contextlib.closing(Shell(tmp_path)) as member:
+        member.env["EVENHAND_CONFIG"] = str(tmp_path / "one")
+        read_until(member.start("run", "--name", "mine", "--cpus", 9, "true").stderr, "Waiting for 9 cpus")
+        assert [each["roles"] for each in evenhand.json("framework", "list") if each["name"] == "mine"] == [["eng/web"]]
+
+
+@pytest.mark.parametrize("command", [["job", "submit"], ["run"]])
+@pytest.mark.parametrize(
+    ("program", "cure"), [("echo hi", "sh -c"), ("./train", "--cwd ."), ("bin/x", "--cwd ."), ("web.toml", "job apply")]
+)
+def test_a_program_that_cannot_start_is_refused_before_it_waits(commands, command, program, cure):
+    assert cure in commands.error(*command, program, status=2)
 
 
 def test_the_list_has_the_live_jobs_and_those_that_ended_last(evenhand, cluster):

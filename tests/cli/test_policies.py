@@ -38,7 +38,7 @@ def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):
     )
     [shard] = shell.json("shard", "list")
     assert shard == shard | {"name": "quick", "version": 2, "agents": ["agent-1"], "shortfall": 0, "mode": "hard"}
-    assert f"quick  agent-1  {shard['reasons']['agent-1']}" in shell.output("shard", "list")
+    assert f"quick  agent-1  {shard['agent_reasons']['agent-1']}" in shell.output("shard", "list")
 
     shell.start("run", "--role", "small", "--preemptible", "sleep", 600)
     [task] = wait_until(lambda: shell.ask(lambda operator: operator.list_tasks()))
@@ -50,5 +50,5 @@ def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):
     top = shell.output("top")
     assert "shared pool 1, quick 1" in top and "Room is held on agent-2 for 'large'" in top
 
-    assert apply("")[0][:2] == [f"{file} names no shard, so every shard is removed", "removed quick"]
+    assert apply("shard = []")[0][:2] == [f"{file} names no shard, so every shard is removed", "removed quick"]
     assert shell.ask(lambda operator: operator.list_shards()) == []

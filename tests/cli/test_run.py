@@ -59,6 +59,12 @@ def test_placement_role_ports_and_environment(user):
     assert output.split() == ["agent-2", "eng/web", "31005,31006", "b=c", "passed"]
 
 
+def test_a_program_in_your_folder_runs_with_cwd(user):
+    (user.home / "where").write_text("#!/bin/sh\npwd\n")
+    (user.home / "where").chmod(0o755)
+    assert user.output("run", "--cwd", ".", "./where") == f"{user.home}\n"
+
+
 def test_agents_on_one_machine_hand_out_different_gpus(user):
     flags = ["run", "--gpus", 1, "--where"]
     devices = [user.output(*flags, f"id=agent-{number}", "printenv", "CUDA_VISIBLE_DEVICES") for number in (1, 2)]

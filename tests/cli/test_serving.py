@@ -45,7 +45,7 @@ def test_a_taken_port_is_named(shell, command):
 
 
 def test_a_master_and_agents_in_processes_of_their_own(shell):
-    master = shell.start("serve", "master", "--port", 0, "--offer-timeout", 10, "--min-offer", "cpus:1")
+    master = shell.start("serve", "master", "--port", 0, "--offer-timeout", "1m30s", "--min-offer", "cpus:1")
     at = ("--master", master.stdout.readline().split()[-1])
     assert at[1].startswith("127.0.0.1:") and master.stdout.readline() == "It leads the cluster.\n"
     flags = ["--resources", "cpus:1;cpus(ads):2", "--attributes", "model:Tesla V100"]
@@ -93,7 +93,7 @@ def test_agents_raise_their_limit_on_open_files_but_not_that_of_tasks(shell):
     [
         (["master", "--port", 0, "--insecure", "--tls"], "--insecure: "),
         (["master", "--port", 0, "--ca-cert", "ca.pem"], "--ca-key"),
-        (["master", "--port", 0, "--lease-seconds", 5], "--store"),
+        (["master", "--port", 0, "--lease", 5], "--store"),
         (["agent", "--keep-sandboxes", "1w"], "--keep-sandboxes: "),
     ],
 )

@@ -2,7 +2,8 @@ import signal
 
 import pytest
 
-from evenhand.cli.top.view import Picture, TopView
+from evenhand.cli.top.picture import Picture
+from evenhand.cli.top.view import TopView
 from evenhand.model import (
     ClusterStatus,
     Demand,
@@ -80,3 +81,10 @@ def test_ctrl_c_restores_the_terminal(user):
         wait_until(lambda: "Nothing is waiting." in terminal.output)
         top.send_signal(signal.SIGINT)
         assert (finish(top).returncode, terminal.mode) == (0, mode) and "\x1b[?1049l" in terminal.output
+
+
+def test_json_has_the_objects_of_the_list_commands(user):
+    user.ask(lambda operator: operator.set_role("eng/web", limit="cpus:1"))
+    picture = user.json("top")
+    assert (picture["agents"], picture["total"]["cpus"], picture["waiting"], picture["holds"]) == (2, 8, [], [])
+    assert picture["roles"] == user.json("role", "list")

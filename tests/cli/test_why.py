@@ -48,7 +48,7 @@ def test_the_remedy_that_run_and_why_give_works_as_pasted(user):
 def test_why_fits_a_terminal_and_shows_what_users_wrote_as_text(user):
     with in_background(choosy_framework(read_config(user.config_path))), Terminal(user, columns=60) as terminal:
         assert finish(terminal.start("why", "[bold]choosy")).returncode == 0
-        text, limited = terminal.output, user.output("why", "--limit", 1)
+        text, limited = terminal.output, user.output("why", "--max-entries", 1)
     assert "\x1b" not in text and max(map(len, text.splitlines())) <= 60
     assert "'[bold]choosy' in role * " in text and r"declined because: \x1b[2J[red]no\n" in text
     assert "Of 2 agents: 2 declined" in text and "which lacks 5 cpus" in text

@@ -20,7 +20,7 @@ async def test_on_sqlite(cluster, seed):
 
 
 async def test_on_etcd(etcd, cluster, seed):
-    await cluster.start(masters=3, agents=3, flags=[f"--store={etcd.url()}", "--lease-seconds=2"])
+    await cluster.start(masters=3, agents=3, flags=[f"--store={etcd.url()}", "--lease=2"])
     await run_500_tasks_under_kills(cluster, random.Random(seed))
 
 

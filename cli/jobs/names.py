@@ -1,0 +1,48 @@
+"""To the master it is the jobs framework that waits. This finds out for which jobs."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
+from evenhand.client import ClientConfig
+from evenhand.model import EvenhandError, Waiting
+
+# The most that a jobs framework that hangs may add to an answer about something else.
+ASIDE_SECONDS = 1.0
+# Listing every job is costly where there are many, so `top` spends at most about a tenth of its time on it.
+_REST_FACTOR = 10
+
+
+class JobNames:
+    """It knows only the jobs that the token may see, and none while the jobs framework is away or slow."""
+
+    def __init__(self, config: ClientConfig) -> None:
+        self._config = config
+        self._names: dict[tuple[str, str, str], list[str]] = {}
+        self._rests_until = 0.0
+
+    def of(self, waiting: Waiting) -> Sequence[str]:
+        return self._names.get(_key(waiting), ())
+
+    async def look_up(self, entries: Iterable[Waiting]) -> None:
+        if time.monotonic() < self._rests_until or FRAMEWORK_NAME not in {each.framework_name for each in entries}:
+            return
+        from evenhand.frameworks.jobs import Jobs
+
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(ASIDE_SECONDS), Jobs(self._config) as jobs:
+                listed = await jobs.list()
+        except (TimeoutError, EvenhandError):
+            listed = []
+        self._rests_until = began + _REST_FACTOR * (time.monotonic() - began)
+        self._names = defaultdict(list)
+        for job in listed:
+            for key in set(map(_key, job.waiting)):
+                self._names[key].append(job.name)
+
+
+def _key(waiting: Waiting) -> tuple[str, str, str]:
+    return waiting.framework_id, waiting.role, waiting.demand.id if waiting.demand else ""
