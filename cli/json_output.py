@@ -35,7 +35,7 @@ def print_json(value: object) -> None:
 
 
 def policy_json(policy: RolePolicy) -> JsonObject:
-    return {"weight": policy.weight, "guarantee": _amounts(policy.guarantee), "limit": _amounts(policy.limit)}
+    return {"weight": policy.weight, "guarantee": amounts_json(policy.guarantee), "limit": amounts_json(policy.limit)}
 
 
 def roles_json(roles: Sequence[RoleStatus], *, awaits_agents: bool) -> list[JsonObject]:
@@ -52,9 +52,9 @@ def cluster_json(cluster: ClusterStatus) -> JsonObject:
         "agents": cluster.agents,
         "frameworks": cluster.frameworks,
         "tasks": cluster.tasks,
-        "total": _amounts(cluster.total),
-        "used": _amounts(cluster.used),
-        "offered": _amounts(cluster.offered),
+        "total": amounts_json(cluster.total),
+        "used": amounts_json(cluster.used),
+        "offered": amounts_json(cluster.offered),
     }
 
 
@@ -63,10 +63,10 @@ def role_json(role: RoleStatus, *, on_hold: bool) -> JsonObject:
         "name": role.name,
         **policy_json(role.policy),
         "configured": role.configured,
-        "used": _amounts(role.used),
-        "offered": _amounts(role.offered),
-        "reserved": _amounts(role.reserved),
-        "waiting": _amounts(role.waiting),
+        "used": amounts_json(role.used),
+        "offered": amounts_json(role.offered),
+        "reserved": amounts_json(role.reserved),
+        "waiting": amounts_json(role.waiting),
         "waiting_tasks": role.waiting_tasks,
         "share": role.share,
         "entitlement": role.entitlement,
@@ -84,8 +84,8 @@ def agent_json(agent: AgentStatus) -> JsonObject:
         "resources": resources_json(agent.spec.resources.flattened()),
         "reservations": _reservations(agent.spec.resources.reserved),
         "attributes": dict(sorted(agent.spec.attributes.items())),
-        "used": _amounts(agent.used),
-        "offered": _amounts(agent.offered),
+        "used": amounts_json(agent.used),
+        "offered": amounts_json(agent.offered),
         "tasks": agent.tasks,
         "drain_deadline": agent.drain_deadline,
         "shard": agent.shard or None,
@@ -98,8 +98,8 @@ def framework_json(framework: FrameworkStatus) -> JsonObject:
         "name": framework.spec.name,
         "roles": list(framework.spec.roles),
         "connected": framework.connected,
-        "used": _amounts(framework.used),
-        "offered": _amounts(framework.offered),
+        "used": amounts_json(framework.used),
+        "offered": amounts_json(framework.offered),
         "tasks": framework.tasks,
         "demand": [_role_demand(demand) for demand in framework.demand],
         "failover_seconds": framework.spec.failover_seconds,
@@ -172,8 +172,8 @@ def hold_json(hold: HoldStatus) -> JsonObject:
         "role": hold.role,
         "agent_id": hold.agent_id,
         "cause": hold.cause.value,
-        "demand": _demand(hold.demand),
-        "held": _amounts(hold.held),
+        "demand": demand_json(hold.demand),
+        "held": amounts_json(hold.held),
         "evicting": hold.evicting,
         "since": hold.since,
         "until": hold.until,
@@ -233,14 +233,15 @@ def waiting_json(waiting: Waiting, jobs: Sequence[str] = ()) -> JsonObject:
         "framework_name": waiting.framework_name,
         "jobs": list(jobs),
         "role": waiting.role,
-        "demand": waiting.demand and _demand(waiting.demand),
+        "demand": waiting.demand and demand_json(waiting.demand),
         "since": waiting.since,
         "summary": waiting.summary,
         "reasons": [reason_json(reason) for reason in waiting.reasons],
         "agents": waiting.agents,
         "agents_with_room": waiting.agents_with_room,
         "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
-        "nearest_miss": miss and {"agent_id": miss.agent_id, "hostname": miss.hostname, "lacks": _amounts(miss.lacks)},
+        "nearest_miss": miss
+        and {"agent_id": miss.agent_id, "hostname": miss.hostname, "lacks": amounts_json(miss.lacks)},
         "declined": waiting.declined or None,
     }
 
@@ -272,10 +273,10 @@ def _role_demand(demand: RoleDemand) -> JsonObject:
 
 
 def _entry(demand: Demand, status: DemandStatus) -> JsonObject:
-    return {**_demand(demand), "count": status.count, "open": status.open, "fits_no_agent": status.fits_no_agent}
+    return {**demand_json(demand), "count": status.count, "open": status.open, "fits_no_agent": status.fits_no_agent}
 
 
-def _demand(demand: Demand) -> JsonObject:
+def demand_json(demand: Demand) -> JsonObject:
     return {
         "id": demand.id,
         "shape": None if demand.shape is None else resources_json(demand.shape),
@@ -286,7 +287,7 @@ def _demand(demand: Demand) -> JsonObject:
     }
 
 
-def _amounts(amounts: Mapping[str, int]) -> JsonObject:
+def amounts_json(amounts: Mapping[str, int]) -> JsonObject:
     return {name: _amount(amounts[name]) for name in sorted(amounts, key=display_order)}
 
 
@@ -297,7 +298,7 @@ def _amount(thousandths: int) -> float:
 
 def resources_json(resources: Resources) -> JsonObject:
     return {
-        **_amounts(resources.scalars),
+        **amounts_json(resources.scalars),
         **{name: ranges.spans for name, ranges in sorted(resources.ranges.items())},
         **{name: sorted(members) for name, members in sorted(resources.sets.items())},
     }
