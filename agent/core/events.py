@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from evenhand.agent.core.records import StoreEffect
-from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered
+from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered, Stopping
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
@@ -130,5 +130,6 @@ class KillProcess:
 
 Order = Registered | Launch | KillLaunch | Forget | Closed
 Event = Order | Refused | Resume | Connected | ProcessStarted | HealthChanged | ProcessEnded | Stop | LogsQuiet
-# Register, Confirm, TaskUpdate and Leave are to be sent on the open stream, in order.
-Effect = Register | Confirm | TaskUpdate | Leave | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect
+# These are to be sent on the open stream, in order.
+Report = Register | Confirm | TaskUpdate | Stopping | Leave
+Effect = Report | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect

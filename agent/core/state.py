@@ -43,7 +43,7 @@ from evenhand.agent.core.events import (
 from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm
 from evenhand.agent.core.task import Task, naming
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
-from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered
+from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered, Stopping
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
 from evenhand.model.tasks import SHOWN_CHARACTERS
@@ -205,7 +205,8 @@ class AgentCore:
     def _register(self, now: float) -> list[Effect]:
         self._connected, self._registered = True, False
         tasks = [task.report() for task in self._tasks.values()]
-        return [Register(self.spec, tasks, self._was_registered, key=self._key, term=self._term, sent_at=now)]
+        register = Register(self.spec, tasks, self._was_registered, key=self._key, term=self._term, sent_at=now)
+        return [register, Stopping()] if self.stopping else [register]
 
     def _accept(self, term: Term) -> list[Effect]:
         if not self._connected:
@@ -233,8 +234,9 @@ class AgentCore:
         return []
 
     def _stop(self, reason: TaskReason, now: float) -> list[Effect]:
+        # It comes before the tasks' updates, or the master would offer their room again.
+        effects: list[Effect] = [Stopping()] if self._connected and not self.stopping else []
         self.stopping = True
-        effects: list[Effect] = []
         for launch_id, task in list(self._live.items()):
             grace_seconds = min(task.launch.task.grace_seconds, STOP_GRACE_SECONDS)
             if task.state is TaskState.KILLING:

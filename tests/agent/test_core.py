@@ -16,7 +16,7 @@ from evenhand.agent.core import (
     Stop,
 )
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Resources, TaskReason, TaskState, TaskUpdate
-from evenhand.model.agent_messages import Forget, KillLaunch, Leave, Register, Registered
+from evenhand.model.agent_messages import Forget, KillLaunch, Leave, Register, Registered, Stopping
 from evenhand.model.events import Closed
 from tests.agent.stand_in import launch_of
 
@@ -168,3 +168,17 @@ def test_under_any_order_of_events_nothing_is_shared_repeated_or_skipped(steps):
                 earlier.append(effect)
         held = [item for items in live.values() for item in items]
         assert len(held) == len(set(held))
+
+
+def test_the_master_hears_of_a_stop_once_and_before_any_room_is_freed(core):
+    feed(core, launch_of("a"), ProcessStarted("a"))
+    first, update, _ = feed(core, Stop())
+    assert (first, update.state) == (Stopping(), TaskState.KILLING)
+    assert feed(core, Stop()) == []
+
+
+def test_each_new_stream_of_a_stopping_agent_says_so(core):
+    assert Stopping() not in feed(core, launch_of("a"), BROKEN, Stop())
+    for _ in range(2):
+        register, stopping = feed(core, Connected(), BROKEN)
+        assert isinstance(register, Register) and stopping == Stopping()
