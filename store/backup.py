@@ -1,13 +1,12 @@
 """Backup files, which are the same for both back ends."""
 
-import os
+import secrets
 import struct
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.store.files import sync
+from evenhand.store.files import create_file, replace_file, sync
 from evenhand.store.interface import Store
 from evenhand.store.packing import pack, unpack
 from evenhand.store.records import encode_change, newer_format, not_stored
@@ -22,33 +21,13 @@ def write_backup(path: Path, records: Mapping[str, bytes], *, replace: bool = Fa
     """The file appears whole or not at all, and only its owner can read it."""
     content = _HEADER.pack(_MAGIC, BACKUP_VERSION) + pack(encode_change(dict(sorted(records.items()))))
     try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=".evenhand-backup-")
-        try:
-            with open(descriptor, "wb") as file:
-                file.write(content)
-                file.flush()
-                os.fsync(descriptor)
-            if not replace:
-                _claim(Path(draft), path)
-            else:
-                os.replace(draft, path)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        write = replace_file if replace else create_file
+        write(path, content, draft_name=f".evenhand-backup-{secrets.token_hex(6)}")
         sync(path.parent)
     except FileExistsError:
         raise EvenhandError(ErrorCode.CONFLICT, f"{path} exists; choose another name, or ask to replace it") from None
     except OSError as error:
         raise not_stored(f"cannot write the backup {path}: {error.strerror}") from None
-
-
-def _claim(draft: Path, path: Path) -> None:
-    """Gives the draft its name, unless that is taken."""
-    try:
-        os.link(draft, path)
-    except OSError:
-        if os.path.lexists(path):
-            raise FileExistsError from None
-        draft.rename(path)  # Some file systems, such as those of USB sticks, have no links.
 
 
 def read_backup(path: Path) -> dict[str, bytes]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 
 
@@ -24,14 +25,12 @@ def replace_file(path: Path, data: bytes, *, draft_name: str = "", durable: bool
 
     Writers that may run at once need different draft names. With a fixed one, a crash leaves at most one draft behind.
     """
-    draft = path.with_name(draft_name or f".{path.name}.draft")
-    try:
-        write_draft(draft, data, durable=durable)
-        draft.replace(path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            draft.unlink()
-        raise
+    _publish(path, data, draft_name, durable, os.replace)
+
+
+def create_file(path: Path, data: bytes, *, draft_name: str = "") -> None:
+    """Like `replace_file`, but raises FileExistsError if the name is taken."""
+    _publish(path, data, draft_name, True, _claim)
 
 
 def sync(path: Path) -> None:
@@ -41,3 +40,25 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def _publish(path: Path, data: bytes, draft_name: str, durable: bool, rename: Callable[[Path, Path], None]) -> None:
+    draft = path.parent / (draft_name or f".{path.name}.draft")
+    try:
+        write_draft(draft, data, durable=durable)
+        rename(draft, path)
+    except BaseException:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+        raise
+
+
+def _claim(draft: Path, path: Path) -> None:
+    try:
+        os.link(draft, path)
+    except OSError:
+        if os.path.lexists(path):
+            raise FileExistsError from None
+        draft.rename(path)  # Some file systems, such as those of USB sticks, have no links.
+    else:
+        draft.unlink()
