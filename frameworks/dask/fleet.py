@@ -11,6 +11,7 @@ from typing import Any
 
 from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.frameworks.dask.recipe import Recipe
+from evenhand.frameworks.patience import patiently
 from evenhand.model import (
     DrainNotice,
     ErrorCode,
@@ -97,7 +98,7 @@ class Fleet:
         self._last_failure = ""
         self._stopping = False
         self._demand_changed = asyncio.Event()
-        self._task_ended = asyncio.Event()
+        self._news = asyncio.Event()
         self._turn_to_retire = asyncio.Lock()
         self._chores: set[asyncio.Task[None]] = set()
         self._stack = contextlib.AsyncExitStack()
@@ -116,7 +117,7 @@ class Fleet:
 
     async def start(self) -> None:
         await self._stack.enter_async_context(self._framework)
-        await _patiently(self._request)
+        await patiently(self._request)
         self._spawn(self._follow_events())
         self._spawn(self._state_demand())
 
@@ -131,12 +132,13 @@ class Fleet:
         """Returns when the tasks have ended, unless they or the master are out of reach."""
         self.stop()
         try:
-            with contextlib.suppress(TimeoutError, EvenhandError):
+            for name in self._launched:
+                self._spawn(self._kill(name))
+            with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
-                    await asyncio.gather(*map(self._kill, list(self._launched)))
-                    while any(not worker.unreachable for worker in self._launched.values()):
-                        self._task_ended.clear()
-                        await self._task_ended.wait()
+                    while self._framework.connected and any(not each.unreachable for each in self._launched.values()):
+                        self._news.clear()
+                        await self._news.wait()
         finally:
             for chore in self._chores:
                 chore.cancel()
@@ -177,7 +179,7 @@ class Fleet:
         while True:
             await self._demand_changed.wait()
             self._demand_changed.clear()
-            await _patiently(self._request)
+            await patiently(self._request)
 
     async def _request(self) -> None:
         if not self._queued:
@@ -187,6 +189,7 @@ class Fleet:
 
     async def _follow_events(self) -> None:
         async for event in self._framework:
+            self._news.set()
             if isinstance(event, Offer):
                 await self._launch(event)
             elif isinstance(event, TaskUpdate) and event.task_id in self._launched:
@@ -203,9 +206,9 @@ class Fleet:
             worker.agent_id = offer.agent_id
             self._launched[worker.name] = self._queued.pop(worker.name)
         if tasks := [self._recipe.task_for(worker.name, worker.scheduler) for worker in workers]:
-            await _patiently(lambda: self._framework.accept(offer, tasks))
+            await patiently(lambda: self._framework.accept(offer, tasks))
         else:
-            await _patiently(lambda: self._framework.decline(offer, refuse_seconds=0))
+            await patiently(lambda: self._framework.decline(offer, refuse_seconds=0))
         # A request may have overtaken an accept that had to be repeated.
         self._demand_changed.set()
 
@@ -213,7 +216,6 @@ class Fleet:
         worker.unreachable = update.state is TaskState.UNREACHABLE
         if update.state.is_terminal:
             del self._launched[worker.name]
-            self._task_ended.set()
             if not worker.leaving and not self._stopping:
                 self._follow_end(worker, update)
         elif update.state is TaskState.KILLING and not worker.leaving:
@@ -232,7 +234,7 @@ class Fleet:
         if update.reason is TaskReason.EVICTED:
             self._succeed(worker, before)
         elif update.state is TaskState.DROPPED:
-            # No fault of the worker, but an agent that is stopping drops launches as fast as they come.
+            # No fault of the worker, but an agent in trouble may drop launches as fast as they come.
             self._succeed(worker, _Record(before.early_ends + 1, before.failed_starts))
         elif worker.joined_at is not None:
             was_steady = time.monotonic() - worker.joined_at >= _STEADY_SECONDS
@@ -282,7 +284,7 @@ class Fleet:
 
     async def _kill(self, name: str) -> None:
         if name in self._launched:
-            await _patiently(lambda: self._framework.kill(name, grace_seconds=_EXIT_SECONDS))
+            await patiently(lambda: self._framework.kill(name, grace_seconds=_EXIT_SECONDS))
 
     async def _report(self, ending: str, update: TaskUpdate) -> None:
         output = b""
@@ -314,15 +316,3 @@ class Fleet:
         _log.error("%s", self.error, exc_info=None if is_refusal else failure)
         self.stop()
         self._dask.give_up()
-
-
-async def _patiently(call: Callable[[], Awaitable[object]]) -> None:
-    """A call past the master's rate limit changed nothing, and is no reason to give up a computation."""
-    while True:
-        try:
-            await call()
-            return
-        except EvenhandError as error:
-            if error.code is not ErrorCode.OVERLOADED:
-                raise
-        await asyncio.sleep(_RETRY_SECONDS)

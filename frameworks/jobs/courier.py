@@ -1,6 +1,7 @@
 """Carries the scheduler's actions to the master, and reports how they went."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
 from typing import Any
@@ -8,8 +9,8 @@ from typing import Any
 from evenhand.client import Framework
 from evenhand.frameworks.jobs.core.effects import Abandon, Accept, Acknowledge, Action, Decline, Kill, Replace, Request
 from evenhand.frameworks.jobs.scheduler import Scheduler
+from evenhand.frameworks.patience import patiently
 from evenhand.model import ErrorCode, EvenhandError, LaunchResult, Offer, TaskSpec, TaskState, TaskUpdate
-from evenhand.wire.backoff import delays
 
 log = logging.getLogger("evenhand.jobs")
 
@@ -104,11 +105,6 @@ class Courier:
 
 
 async def _insist(call: Callable[[], Awaitable[None]]) -> None:
-    """Any other refusal means that the subscription is over, which the reader of events reports."""
-    for pause in delays():
-        try:
-            return await call()
-        except EvenhandError as error:
-            if error.code is not ErrorCode.OVERLOADED:
-                return None
-        await asyncio.sleep(pause)
+    """A refusal means that the subscription is over, which the reader of events reports."""
+    with contextlib.suppress(EvenhandError):
+        await patiently(call)

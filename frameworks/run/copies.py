@@ -4,28 +4,24 @@ import asyncio
 import contextlib
 import dataclasses
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
 
 from evenhand.client import ConnectionChanged, Framework, Operator
+from evenhand.frameworks.patience import patiently
 from evenhand.frameworks.run.ending import agent_is_gone, exit_status
 from evenhand.frameworks.run.notes import Notes
 from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
 from evenhand.frameworks.run.wait_notice import WaitNotice
-from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
+from evenhand.model import Demand, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
 
 INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
 
-_OVERLOAD_PAUSE_SECONDS = 0.2
 _LAST_OUTPUT_SECONDS = 1.0
 # Launching pauses while this many ended copies wait for their output to be written.
 _MAX_UNRELAYED = 256
 _STARTED = (TaskState.RUNNING, TaskState.KILLING, TaskState.FINISHED, TaskState.FAILED, TaskState.KILLED)
-
-_Result = TypeVar("_Result")
 
 
 @dataclass(slots=True)
@@ -86,8 +82,8 @@ class Copies:
         self._wait_notice.set_reason(None)
         self._check_all_ended()
         if self._live:
-            kills = [_patiently(partial(self._framework.kill, task_id)) for task_id in self._live]
-            await asyncio.gather(_patiently(self._request), *kills)
+            kills = [patiently(partial(self._framework.kill, task_id)) for task_id in self._live]
+            await asyncio.gather(patiently(self._request), *kills)
             await self._all_ended.wait()
 
     @property
@@ -95,14 +91,14 @@ class Copies:
         return len(self._dropped) + len(self._unlaunched)
 
     async def _schedule(self) -> None:
-        await _patiently(self._request)
+        await patiently(self._request)
         async for event in self._framework:
             if isinstance(event, Offer):
                 await self._launch(event)
             elif isinstance(event, TaskUpdate) and event.task_id in self._live:
                 self._follow(event)
                 if event.state in (TaskState.DROPPED, TaskState.ERROR):
-                    await _patiently(self._request)
+                    await patiently(self._request)
             elif isinstance(event, Waiting) and self._waiting:
                 self._wait_notice.set_reason(event)
             elif isinstance(event, ConnectionChanged):
@@ -116,15 +112,15 @@ class Copies:
         room = offer.entries.get(self._demand.id, 0)
         if self._unrelayed >= _MAX_UNRELAYED:
             self._paused, room = True, 0
-            await _patiently(self._framework.suppress)
+            await patiently(self._framework.suppress)
         tasks = [self._next_task() for _ in range(min(self._waiting, room))]
         if not self._waiting:
             self._wait_notice.set_reason(None)
         if tasks:
             self._wait_notice.note_progress()
-            await _patiently(partial(self._framework.accept, offer, tasks))
+            await patiently(partial(self._framework.accept, offer, tasks))
         else:
-            await _patiently(partial(self._framework.decline, offer, refuse_seconds=0))
+            await patiently(partial(self._framework.decline, offer, refuse_seconds=0))
 
     def _next_task(self) -> TaskSpec:
         if self._dropped:
@@ -194,22 +190,11 @@ class Copies:
             self._paused = False
             # If the framework has ended, the scheduling loop reports why.
             with contextlib.suppress(EvenhandError):
-                await _patiently(self._framework.unsuppress)
+                await patiently(self._framework.unsuppress)
 
     async def _requeue(self, copy: _Copy) -> None:
         self._returning -= 1
         if not self._stopping:
             self._dropped.append(copy.index)
             with contextlib.suppress(EvenhandError):
-                await _patiently(self._request)
-
-
-async def _patiently(call: Callable[[], Awaitable[_Result]]) -> _Result:
-    """A call past the master's rate limit changed nothing, and is no reason to give up running tasks."""
-    while True:
-        try:
-            return await call()
-        except EvenhandError as error:
-            if error.code is not ErrorCode.OVERLOADED:
-                raise
-        await asyncio.sleep(_OVERLOAD_PAUSE_SECONDS)
+                await patiently(self._request)

@@ -11,6 +11,7 @@ import socket
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -116,7 +117,7 @@ async def test_a_result_is_right_though_the_limit_is_lowered_and_a_worker_killed
     assert await site.operator.list_frameworks() == []
 
 
-async def test_data_outlives_an_eviction_and_a_drain(site, tmp_path):
+async def test_data_outlives_an_eviction_and_a_drain(site, tmp_path, monkeypatch):
     await site.operator.set_role("owner", guarantee="cpus:1")
     async with site.dask(2, preemptible=True) as (cluster, client):
         await client.wait_for_workers(2, PATIENCE_SECONDS)
@@ -132,13 +133,17 @@ async def test_data_outlives_an_eviction_and_a_drain(site, tmp_path):
         # The last worker has nobody to hand over to until the owner's room is free again.
         await cluster.scale(1)
         ((name, last),) = (await live(site)).items()
+        retire = AsyncMock(wraps=cluster.scheduler.retire_workers)
+        monkeypatch.setattr(cluster.scheduler, "retire_workers", retire)
         await site.operator.drain_agent(last.update.agent_id)
         await eventually(lambda: name not in cluster.plan)
+        # Dask is not even asked, for it would warn at each hopeless attempt.
+        assert not await cluster._retire(name) and not retire.called
         (tmp_path / "done").touch()
         await owner.status
         await eventually(lambda: cluster.observed == cluster.plan)
         await until_live(site, 1)
-        assert await client.gather(data) == expected
+        assert await client.gather(data) == expected and retire.called
 
 
 async def test_workers_beyond_the_limit_wait_and_are_the_first_to_go(site, tmp_path):

@@ -1,0 +1,81 @@
+"""The framework behind a Dask cluster, on a real Evenhand cluster, with `sleep` for workers and the test for Dask."""
+
+import asyncio
+import contextlib
+import itertools
+
+import pytest
+
+from evenhand.agent.core import state
+from evenhand.agent.core.endings import Change
+from evenhand.model import Demand, Resources, TaskReason, TaskSpec, TaskState
+from tests.waiting import PATIENCE_SECONDS, eventually
+
+pytest.importorskip("distributed", reason="the extra `dask` is not installed")
+
+from evenhand.frameworks.dask import fleet as fleet_module
+from evenhand.frameworks.dask.fleet import Dask, Fleet
+from evenhand.frameworks.dask.recipe import Recipe
+
+
+@contextlib.asynccontextmanager
+async def fleet_of(rig, workers, retire=None):
+    names = (f"worker-{number}" for number in itertools.count())
+
+    def replace(_):
+        asyncio.get_running_loop().call_soon(fleet.add, successor := next(names), "nowhere")
+        return successor
+
+    demand = Demand("workers", Resources.of(cpus=1, mem=64))
+    recipe = Recipe(demand, TaskSpec("worker", ["sleep", "600"], demand_id=demand.id), {}, {})
+    fleet = Fleet(Dask(replace, retire, pytest.fail), "dask", "science", rig.config, recipe)
+    await fleet.start()
+    for name in itertools.islice(names, workers):
+        fleet.add(name, "nowhere")
+    try:
+        yield fleet
+    finally:
+        await fleet.close()
+
+
+async def test_a_dropped_worker_is_replaced_only_after_a_delay(rig, monkeypatch):
+    monkeypatch.setattr(state, "_shortage", lambda *_: Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, "no ports"))
+    monkeypatch.setattr(fleet_module, "_FIRST_DELAY_SECONDS", 600)
+    await rig.add_agent()
+    async with fleet_of(rig, 1) as fleet:
+        await eventually(lambda: "after a delay" in fleet.why_waiting)
+        assert fleet.why_waiting.endswith("dropped: no ports") and fleet.unlaunched == ["worker-1"]
+
+
+async def test_drained_workers_that_refuse_each_other_retire_in_turns(rig, monkeypatch):
+    monkeypatch.setattr(fleet_module, "_RETRY_SECONDS", 0)
+    retiring, retired = set(), []
+
+    async def retire(name):
+        """As in Dask, only a worker that is neither retiring nor gone takes data."""
+        retiring.add(name)
+        await asyncio.sleep(0)
+        has_taker = len(retiring) == 1 and not retired
+        await asyncio.sleep(0)
+        retiring.remove(name)
+        retired.extend([name] * has_taker)
+        return has_taker
+
+    await rig.add_agent()
+    async with fleet_of(rig, 2, retire) as fleet:
+        tasks = await rig.running_tasks(2)
+        for task in tasks:
+            fleet.note_joined(task.update.task_id)
+        await rig.ask("drain_agent", tasks[0].update.agent_id)
+        await eventually(lambda: retired)
+        [last] = await rig.running_tasks(1)
+        assert {*retired, last.update.task_id} == {"worker-0", "worker-1"}
+
+
+async def test_closing_does_not_wait_for_workers_while_the_master_is_down(rig, monkeypatch):
+    monkeypatch.setattr(fleet_module, "_CLOSE_SECONDS", 600)
+    monkeypatch.setattr("evenhand.client.framework._LEAVE_SECONDS", 0.01)
+    await rig.add_agent()
+    async with asyncio.timeout(PATIENCE_SECONDS), fleet_of(rig, 1):
+        await rig.running_tasks(1)
+        await rig.stop_master()
