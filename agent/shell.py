@@ -60,6 +60,7 @@ class Agent:
         self,
         config: ClientConfig,
         work_dir: Path,
+        /,
         *,
         resources: str = "",
         attributes: Mapping[str, str] | None = None,

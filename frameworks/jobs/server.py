@@ -28,8 +28,6 @@ from evenhand.wire.backoff import delays
 from evenhand.wire.certificates import self_signed
 from evenhand.wire.channels import DEFAULT_HOST, advertised_address, join_address, server_options
 
-__all__ = ["JobsServer"]
-
 log = logging.getLogger("evenhand.jobs")
 
 DEFAULT_LAUNCH_RATE = 200.0
