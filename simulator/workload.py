@@ -1,9 +1,11 @@
 """What a simulation replays."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evenhand.model import AgentSpec, Constraint, Resources
+from evenhand.model.roles import is_within
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,3 +39,14 @@ class Workload:
     tasks: Sequence[Task]
     notes: Sequence[str] = ()
     skipped: Sequence[Skipped] = ()
+
+    def compressed(self, factor: float) -> "Workload":
+        """Tasks arrive `factor` times as fast, and last as long as before. With infinity, all arrive at once."""
+        how = "All tasks arrive at once" if math.isinf(factor) else f"Tasks arrive {factor:g} times as fast as recorded"
+        tasks = [replace(task, arrival=task.arrival / factor) for task in self.tasks]
+        return replace(self, tasks=tasks, notes=[*self.notes, f"{how}, and last as long."])
+
+    def with_preemptible(self, role: str) -> "Workload":
+        """Marks the tasks of a role and of its sub-roles."""
+        tasks = [replace(task, preemptible=True) if is_within(task.role, role) else task for task in self.tasks]
+        return replace(self, tasks=tasks, notes=[*self.notes, f"The tasks of {role} are preemptible."])

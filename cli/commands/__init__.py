@@ -19,5 +19,6 @@ NAMES = (
     "backup",
     "restore",
     "demo",
+    "simulate",
     "replay",
 )

@@ -1,0 +1,1 @@
+"""What `evenhand simulate` prints."""

@@ -1,0 +1,94 @@
+"""Turns the flags of `evenhand simulate` into a workload and the policies to try on it."""
+
+import dataclasses
+import itertools
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from evenhand.allocator import Allocator
+from evenhand.cli.options import blaming, joined
+from evenhand.cli.role_file import read_role_file
+from evenhand.cli.text import warn
+from evenhand.master import MasterSettings
+from evenhand.model import AgentSpec, EvenhandError, Resources, RolePolicy
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.roles import DEFAULT_POLICY
+from evenhand.simulator.simulation.outcome import OfferStyle, Policy
+from evenhand.simulator.simulation.timeline import lineage_of
+from evenhand.simulator.workload import Workload
+
+_MOST_RUNS = 4
+_MOST_TASKS = 5_000_000
+_ROLES_NAMED = 5
+
+
+def read_policies(files: Sequence[Path], styles: Sequence[OfferStyle], settings: MasterSettings) -> list[Policy]:
+    """Each file with each style."""
+    files, styles = list(dict.fromkeys(files)), list(dict.fromkeys(styles))
+    if (runs := max(1, len(files)) * len(styles)) > _MOST_RUNS:
+        raise invalid("--roles", f"that makes {runs} runs, and at most {_MOST_RUNS} can stand side by side")
+    names = Counter(file.name for file in files)
+    trees = {file.name if names[file.name] == 1 else str(file): _read_roles(file) for file in files} or {"": {}}
+    policies = []
+    for (name, roles), style in itertools.product(trees.items(), styles):
+        is_style_named = len(styles) > 1 or style is OfferStyle.CLASSIC
+        parts = filter(None, (name, style.value if is_style_named else ""))
+        policies.append(Policy(", ".join(parts) or "equal weights", roles, style, settings))
+    return policies
+
+
+def machines_of(file: Path | None, agents: int | None, texts: Sequence[str] | None) -> Path | list[AgentSpec] | None:
+    if file is not None and (agents or texts):
+        raise invalid("--machines", "cannot be combined with --agents or --resources")
+    if not texts:
+        if agents:
+            raise invalid("--agents", "needs --resources, such as 'cpus:32;mem:256Gi'")
+        return file
+    with blaming("--resources"):
+        if not (resources := Resources.parse(joined(texts))).flattened().scalars:
+            raise invalid("", "must hold an amount of something, such as cpus")
+        return [AgentSpec(f"agent-{number + 1}", resources) for number in range(agents or 1)]
+
+
+def adjusted(workload: Workload, compress: float, preemptible: Sequence[str], policies: Sequence[Policy]) -> Workload:
+    if (tasks := sum(task.copies for task in workload.tasks)) > _MOST_TASKS:
+        raise invalid("", f"the workload has {tasks:,} tasks, and the maximum is {_MOST_TASKS:,}: replay a part of it")
+    known = {name for role in {task.role for task in workload.tasks} for name in lineage_of(role)}
+    for role in dict.fromkeys(preemptible):
+        if role not in known:
+            raise invalid("--preemptible", f"no task is in the role {quoted(role)}; they are in {_some(known)}")
+        workload = workload.with_preemptible(role)
+    notes = dict.fromkeys(note for policy in policies for note in _remarks_on(policy, workload, known))
+    workload = dataclasses.replace(workload, notes=[*workload.notes, *notes])
+    return workload if compress == 1 else workload.compressed(compress)
+
+
+def _read_roles(file: Path) -> Mapping[str, RolePolicy]:
+    read = read_role_file(file)
+    for each in read.dropped:
+        warn(f"not carried over from {file}: {each}")
+    roles = {change.name: change.applied_to(DEFAULT_POLICY) for change in read.changes}
+    try:
+        Allocator().check_policies(roles, force=True)
+    except EvenhandError as error:
+        raise invalid("", f"{file}: {error}") from None
+    return roles
+
+
+def _remarks_on(policy: Policy, workload: Workload, known: set[str]) -> list[str]:
+    """What would make a run mean something else than its reader thinks."""
+    remarks = []
+    if idle := policy.roles.keys() - known:
+        remarks.append(f"{policy.name} has settings for {_some(idle)}, without tasks. Tasks are in {_some(known)}.")
+    named = {name for each in policy.roles.values() for name in (*each.limit, *each.guarantee)}
+    if unknown := named.difference(*{frozenset(each.resources.flattened().scalars) for each in workload.machines}):
+        remarks.append(f"{policy.name} names {_some(unknown)}, which no machine has.")
+    if policy.offers is OfferStyle.CLASSIC and any(task.preemptible for task in workload.tasks):
+        remarks.append("With classic offers no task is preemptible.")
+    return remarks
+
+
+def _some(names: set[str]) -> str:
+    rest = f" and {len(names) - _ROLES_NAMED} more" if len(names) > _ROLES_NAMED else ""
+    return ", ".join(sorted(names)[:_ROLES_NAMED]) + rest

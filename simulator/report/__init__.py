@@ -1,0 +1,1 @@
+"""A comparison of simulated runs, as people read it."""

@@ -1,0 +1,147 @@
+"""What runs of one workload come to, over one period, so that they can stand side by side."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from evenhand.model import AgentSpec, RolePolicy
+from evenhand.simulator.simulation.outcome import Attempt, Cause, Outcome, Policy
+from evenhand.simulator.simulation.timeline import Timeline, lineage_of, timeline_of
+from evenhand.simulator.workload import Workload
+
+_LEAST_PERIOD_SECONDS = 1.0
+_ENDED_IN_PERIOD = 90
+
+
+@dataclass(frozen=True, slots=True)
+class Waits:
+    """In seconds, from arrival to start, and again after each eviction."""
+
+    mean: float
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True, slots=True)
+class Tally:
+    """Of a subtree, or of the whole cluster. `causes` are parts of all its waiting, the largest first."""
+
+    started: int
+    never_started: Mapping[Cause, int]
+    waits: Waits | None
+    causes: Mapping[Cause, float]
+    evictions: int
+    lost_seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class RoleFigures:
+    policy: RolePolicy
+    tally: Tally
+    share: float
+    entitlement: float
+
+
+@dataclass(frozen=True, slots=True)
+class RunFigures:
+    """`utilisation` and `stranded_gpus` are means over the period."""
+
+    policy: Policy
+    tally: Tally
+    roles: Mapping[str, RoleFigures]
+    utilisation: Mapping[str, float]
+    stranded_gpus: float
+    offers: int
+    launches: int
+    finished_after_seconds: float
+    timeline: Timeline
+
+
+@dataclass(frozen=True, slots=True)
+class Comparison:
+    """`roles` are those with tasks and those above them, parents first. `total` is in thousandths."""
+
+    workload: Workload
+    seed: int
+    total: Mapping[str, int]
+    period_seconds: float
+    roles: Sequence[str]
+    runs: Sequence[RunFigures]
+
+
+def compare(workload: Workload, seed: int, outcomes: Sequence[Outcome]) -> Comparison:
+    names = {name for role in {task.role for task in workload.tasks} for name in lineage_of(role)}
+    roles, seconds = sorted(names, key=lambda name: name.split("/")), max(map(_busy_period, outcomes))
+    total: Counter[str] = Counter()
+    for machine in workload.machines:
+        total.update(machine.resources.flattened().scalars)
+    runs = [_run_figures(outcome, workload.machines, roles, seconds, total) for outcome in outcomes]
+    return Comparison(workload, seed, total, seconds, roles, runs)
+
+
+def _busy_period(outcome: Outcome) -> float:
+    """Until the last task has started and most have ended. A few very long tasks would flatten all the rest."""
+    started = _started(outcome)
+    endings = sorted(attempt.ended_at for attempt in started) or [0.0]
+    starts = (attempt.started_at for attempt in started)
+    return max(_LEAST_PERIOD_SECONDS, _percentile(endings, _ENDED_IN_PERIOD), *starts)
+
+
+def _run_figures(
+    outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence[str], seconds: float, total: Mapping[str, int]
+) -> RunFigures:
+    started, timeline = _started(outcome), timeline_of(outcome, machines, roles, seconds)
+    under: defaultdict[str, list[Attempt]] = defaultdict(list)
+    used: defaultdict[str, float] = defaultdict(float)
+    for attempt in started:
+        for role in lineage_of(attempt.kind.role):
+            under[role].append(attempt)
+        for name, amount in attempt.kind.shape.scalars.items():
+            used[name] += amount * (min(attempt.ended_at, seconds) - attempt.started_at)
+
+    def of_role(role: str) -> RoleFigures:
+        tally = _tally(outcome, under[role], [each for each in roles if role in lineage_of(each)])
+        share, entitlement = fmean(timeline.shares[role]), fmean(timeline.entitlements[role])
+        return RoleFigures(outcome.policy.roles.get(role, RolePolicy()), tally, share, entitlement)
+
+    return RunFigures(
+        policy=outcome.policy,
+        tally=_tally(outcome, started, roles),
+        roles={role: of_role(role) for role in roles},
+        utilisation={name: used[name] / amount / seconds for name, amount in total.items()},
+        stranded_gpus=fmean(timeline.stranded_gpus),
+        offers=outcome.offers,
+        launches=len(started),
+        finished_after_seconds=max((attempt.ended_at for attempt in started), default=0.0),
+        timeline=timeline,
+    )
+
+
+def _tally(outcome: Outcome, attempts: Sequence[Attempt], roles: Iterable[str]) -> Tally:
+    waits = sorted(attempt.waited for attempt in attempts if not attempt.evicted)
+    never_started, seconds = Counter[Cause](), defaultdict[Cause, float](float)
+    for role in roles:
+        never_started.update(outcome.never_started.get(role, {}))
+        for cause, amount in outcome.wait_causes.get(role, {}).items():
+            seconds[cause] += amount
+    whole, lost = sum(seconds.values()), [each.ended_at - each.started_at for each in attempts if each.evicted]
+    return Tally(
+        started=len(waits),
+        never_started=dict(never_started.most_common()),
+        waits=Waits(fmean(waits), *(_percentile(waits, rank) for rank in (50, 90, 99, 100))) if waits else None,
+        causes={cause: seconds[cause] / whole for cause in sorted(seconds, key=lambda cause: -seconds[cause])},
+        evictions=len(lost),
+        lost_seconds=sum(lost),
+    )
+
+
+def _started(outcome: Outcome) -> list[Attempt]:
+    return [attempt for attempt in outcome.attempts if attempt.started_at < math.inf]
+
+
+def _percentile(ascending: Sequence[float], rank: int) -> float:
+    return ascending[math.ceil(len(ascending) * rank / 100) - 1]

@@ -1,0 +1,31 @@
+"""Which tasks suit which machines, for those who have no allocator to ask."""
+
+from collections.abc import Sequence
+
+from evenhand.allocator.vectors import Lanes, Vector
+from evenhand.model import AgentSpec, Constraint, Resources
+
+
+class Fitting:
+    """Counts amounts alone, without reservations or port numbers."""
+
+    def __init__(self, machines: Sequence[AgentSpec]) -> None:
+        self._values = {each.id: {"id": each.id, "hostname": each.hostname, **each.attributes} for each in machines}
+        self._allowed: dict[tuple[Constraint, ...], frozenset[str]] = {}
+        self.lanes = Lanes()
+        for machine in machines:
+            for name in machine.resources.flattened().scalars:
+                self.lanes.add(name, counted=False)
+        self.sizes = {machine.id: self.pack(machine.resources.flattened()) for machine in machines}
+
+    def pack(self, resources: Resources) -> Vector:
+        return self.lanes.pack(resources.scalars)
+
+    def allowed(self, constraints: tuple[Constraint, ...]) -> frozenset[str]:
+        if constraints not in self._allowed:
+            self._allowed[constraints] = frozenset(
+                machine
+                for machine, values in self._values.items()
+                if all(rule.allows(values.get(rule.key)) for rule in constraints)
+            )
+        return self._allowed[constraints]

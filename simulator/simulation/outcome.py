@@ -1,0 +1,85 @@
+"""What a simulation is asked, and what happened in it."""
+
+import enum
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from evenhand.master.core.settings import MasterSettings
+from evenhand.model import Constraint, Reason, ReasonKind, Resources, RolePolicy
+from evenhand.simulator.workload import Task
+
+
+class OfferStyle(enum.Enum):
+    REQUESTS = "requests"
+    CLASSIC = "classic"
+
+
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """What one run tries. `name` heads its column."""
+
+    name: str
+    roles: Mapping[str, RolePolicy] = field(default_factory=dict)
+    offers: OfferStyle = OfferStyle.REQUESTS
+    settings: MasterSettings = field(default_factory=MasterSettings)
+
+
+class Kind(NamedTuple):
+    """Tasks of one kind can take each other's place."""
+
+    role: str
+    shape: Resources
+    constraints: tuple[Constraint, ...]
+    preemptible: bool
+
+    @staticmethod
+    def of(task: Task) -> "Kind":
+        return Kind(task.role, task.shape, task.constraints, task.preemptible)
+
+
+class Cause(NamedTuple):
+    """A reason without its figures. `role` is the one whose limit, guarantee or reservation it is."""
+
+    kind: ReasonKind
+    role: str = ""
+    resource: str = ""
+
+    @staticmethod
+    def of(reason: Reason) -> "Cause":
+        is_a_roles = reason.kind in (ReasonKind.LIMIT, ReasonKind.GUARANTEE, ReasonKind.RESERVED)
+        is_one_machines = reason.kind in (ReasonKind.FRAGMENTED, ReasonKind.HOLDING)
+        return Cause(reason.kind, reason.role if is_a_roles else "", "" if is_one_machines else reason.resource)
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """One stay of a task in the queue and on a machine. An evicted task gets another, and starts from nothing."""
+
+    kind: Kind
+    duration: float
+    # Its place in the order of arrival, which an eviction does not change.
+    number: int
+    queued_at: float
+    waited_before: float = 0.0
+    machine: str = ""
+    started_at: float = math.inf
+    ended_at: float = math.inf
+    evicted: bool = False
+
+    @property
+    def waited(self) -> float:
+        return self.waited_before + self.started_at - self.queued_at
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """By role, `wait_causes` has seconds of waiting and `never_started` has tasks."""
+
+    policy: Policy
+    attempts: Sequence[Attempt]
+    offers: int
+    wait_causes: Mapping[str, Mapping[Cause, float]]
+    never_started: Mapping[str, Counter[Cause]]

@@ -1,0 +1,125 @@
+"""Replays a workload under one policy, jumping from one event to the next."""
+
+import itertools
+import math
+import random
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+
+from evenhand.model import AgentSpec
+from evenhand.simulator.simulation.causes import CauseSampler, hopeless_kinds
+from evenhand.simulator.simulation.fitting import Fitting
+from evenhand.simulator.simulation.machines import Machines
+from evenhand.simulator.simulation.outcome import Attempt, Cause, Kind, OfferStyle, Outcome, Policy
+from evenhand.simulator.simulation.teams import ClassicTeam, RequestingTeam, Team
+from evenhand.simulator.simulation.virtual_master import VirtualMaster
+from evenhand.simulator.workload import Task, Workload
+
+ANSWER_SECONDS = 0.01
+# What is still not offered after so long on an empty cluster never will be.
+_PATIENCE_SECONDS = 600.0
+_STEPS_PER_PROGRESS = 200
+
+# Takes how many tasks have started, and how many will.
+Progress = Callable[[int, int], None]
+
+
+def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progress | None = None) -> Outcome:
+    """The seed orders the machines and the tasks that arrive together, and picks the tasks that are explained."""
+    chance = random.Random(seed)
+    machines = chance.sample(workload.machines, len(workload.machines))
+    tasks = sorted(chance.sample(workload.tasks, len(workload.tasks)), key=lambda task: task.arrival)
+    hopeless = hopeless_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
+    never_started: defaultdict[str, Counter[Cause]] = defaultdict(Counter)
+    arrivals = deque(_first_attempts(tasks, hopeless, never_started))
+    run = _Run(machines, policy, arrivals, chance)
+    for step, _ in enumerate(run.steps()):
+        if progress and not step % _STEPS_PER_PROGRESS:
+            progress(*run.progress)
+    for team in run.teams.values():
+        if team.waiting:
+            never_started[team.role][run.causes.cause_for(team)] += team.waiting
+    offers = sum(team.offers_received for team in run.teams.values())
+    return Outcome(policy, run.attempts, offers, run.causes.seconds, never_started)
+
+
+def _first_attempts(
+    tasks: Sequence[Task], hopeless: dict[Kind, Cause], never_started: defaultdict[str, Counter[Cause]]
+) -> Iterator[Attempt]:
+    numbers, kinds = itertools.count(), dict[Kind, Kind]()
+    for task in tasks:
+        kind = kinds.setdefault(Kind.of(task), Kind.of(task))
+        if kind in hopeless:
+            never_started[task.role][hopeless[kind]] += task.copies
+        else:
+            yield from (Attempt(kind, task.duration, next(numbers), task.arrival) for _ in range(task.copies))
+
+
+class _Run:
+    def __init__(
+        self, machines: Sequence[AgentSpec], policy: Policy, arrivals: deque[Attempt], chance: random.Random
+    ) -> None:
+        self.attempts = list(arrivals)
+        self._arrivals, self._tasks = arrivals, len(arrivals)
+        self._master = master = VirtualMaster(policy.settings, policy.roles)
+        self._machines = Machines(master, machines, self._queue_again)
+        self._answers: deque[tuple[float, Team]] = deque()
+        self._asking: dict[Team, None] = {}
+        self._waiting: dict[Team, None] = {}
+        team, fitting = RequestingTeam if policy.offers is OfferStyle.REQUESTS else ClassicTeam, Fitting(machines)
+        roles = dict.fromkeys(attempt.kind.role for attempt in arrivals)
+        self.teams = {role: team(master, role, fitting, self._machines.expected, self._answer_soon) for role in roles}
+        self.causes = CauseSampler(master.allocator, max(1, len(roles)), chance)
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self._tasks - len(self._arrivals) - sum(team.waiting for team in self._waiting), self._tasks
+
+    def steps(self) -> Iterator[None]:
+        """Until the last task has started. After that nobody waits, so no policy can change anything."""
+        master, arrivals, give_up_at = self._master, self._arrivals, math.inf
+        while True:
+            wake = self._step()
+            yield
+            if not arrivals and not self._waiting:
+                return
+            next_arrival = arrivals[0].queued_at if arrivals else math.inf
+            event = min(next_arrival, self._machines.next_ending)
+            give_up_at = math.inf if event < math.inf else min(give_up_at, master.now + _PATIENCE_SECONDS)
+            then = min(event, wake, self._answers[0][0] if self._answers else math.inf)
+            if then > give_up_at:
+                return
+            for team in self._waiting:
+                self.causes.wait(team, then - master.now)
+            master.set_time(then)
+
+    def _step(self) -> float:
+        now, arrivals, answers = self._master.now, self._arrivals, self._answers
+        self._machines.end_due()
+        while arrivals and arrivals[0].queued_at <= now:
+            self._queue(arrivals.popleft())
+        while answers and answers[0][0] <= now:
+            _, team = answers.popleft()
+            team.answer()
+            if not team.waiting:
+                self._waiting.pop(team, None)
+        while True:
+            asking, self._asking = self._asking, {}
+            for team in asking:
+                team.ask()
+            wake = self._master.settle()
+            if not self._asking:
+                return wake
+
+    def _queue(self, attempt: Attempt, *, first: bool = False) -> None:
+        team = self.teams[attempt.kind.role]
+        team.add(attempt, first=first)
+        self._asking[team] = self._waiting[team] = None
+
+    def _queue_again(self, evicted: Attempt) -> None:
+        again = Attempt(evicted.kind, evicted.duration, evicted.number, self._master.now, evicted.waited)
+        self.attempts.append(again)
+        self._queue(again, first=True)
+
+    def _answer_soon(self, team: Team) -> None:
+        self._answers.append((self._master.now + ANSWER_SECONDS, team))

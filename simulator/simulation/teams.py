@@ -1,0 +1,164 @@
+"""The simulated frameworks, one to a role. Each starts its oldest work first, and lets what fits pass what does not."""
+
+import abc
+from collections import deque
+from collections.abc import Callable
+
+from evenhand.allocator.vectors import fits
+from evenhand.master.core.records import FrameworkLink
+from evenhand.model import Demand, Offer, TaskSpec, TaskUpdate, calls
+from evenhand.model.checks import YEAR_SECONDS
+from evenhand.model.events import Closed, Event, Reply
+from evenhand.simulator.simulation.fitting import Fitting
+from evenhand.simulator.simulation.outcome import Attempt, Kind
+from evenhand.simulator.simulation.virtual_master import VirtualMaster
+
+# A request repeats every entry, so without a bound a backlog of unlike tasks would cost its square.
+_MOST_ENTRIES = 256
+
+
+class Queue:
+    """The waiting tasks of one kind."""
+
+    def __init__(self, entry_id: str, kind: Kind, fitting: Fitting) -> None:
+        self.id, self.kind = entry_id, kind
+        self.need, self.machines = fitting.pack(kind.shape), fitting.allowed(kind.constraints)
+        self.attempts: deque[Attempt] = deque()
+        self._demand: Demand | None = None
+
+    @property
+    def demand(self) -> Demand:
+        if self._demand is None or self._demand.count != len(self.attempts):
+            _, shape, constraints, preemptible = self.kind
+            self._demand = Demand(self.id, shape, len(self.attempts), constraints=constraints, preemptible=preemptible)
+        return self._demand
+
+
+class Team(abc.ABC):
+    """`expected` takes what it launches, by task id. It calls `on_offers` when it has some to `answer`."""
+
+    def __init__(
+        self,
+        master: VirtualMaster,
+        role: str,
+        fitting: Fitting,
+        expected: dict[str, Attempt],
+        on_offers: Callable[["Team"], None],
+    ) -> None:
+        self.role, self.framework_id = role, ""
+        self.waiting = self.offers_received = 0
+        self.offers: list[Offer] = []
+        # By entry id, those that are not empty.
+        self.queues: dict[str, Queue] = {}
+        self._master, self._fitting, self._expected, self._on_offers = master, fitting, expected, on_offers
+        self._by_kind: dict[Kind, Queue] = {}
+        self._launches = 0
+        self._has_new_kind = False
+        self._link = master.subscribe(role, self)
+
+    def add(self, attempt: Attempt, *, first: bool = False) -> None:
+        """Call `ask` next."""
+        queue = self._by_kind.get(attempt.kind)
+        if queue is None:
+            queue = self._by_kind[attempt.kind] = Queue(f"kind-{len(self._by_kind)}", attempt.kind, self._fitting)
+        self._has_new_kind |= not queue.attempts
+        (queue.attempts.appendleft if first else queue.attempts.append)(attempt)
+        self.queues[queue.id] = queue
+        self.waiting += 1
+
+    @abc.abstractmethod
+    def ask(self) -> None: ...
+
+    @abc.abstractmethod
+    def answer(self) -> None: ...
+
+    def receive(self, link: FrameworkLink, messages: list[Event]) -> None:
+        updates = []
+        for event in messages:
+            if isinstance(event, Offer):
+                if not self.offers:
+                    self._on_offers(self)
+                self.offers.append(event)
+                self.offers_received += 1
+            elif isinstance(event, TaskUpdate):
+                assert event.sequence, f"the master refused a simulated task: {event.message}"
+                updates.append((event.launch_id, event.sequence))
+            elif isinstance(event, Reply | Closed) and event.error is not None:
+                raise event.error
+            elif isinstance(event, Reply):
+                self.framework_id = self.framework_id or event.framework_id
+        if updates:
+            self._master.call(link, calls.Acknowledge(updates))
+
+    def _oldest_first(self) -> list[Queue]:
+        return sorted(self.queues.values(), key=lambda queue: queue.attempts[0].number)
+
+    def _take(self, queue: Queue, offer: Offer) -> TaskSpec:
+        attempt = queue.attempts.popleft()
+        if not queue.attempts:
+            del self.queues[queue.id]
+        self.waiting -= 1
+        self._launches += 1
+        task_id = f"{self.framework_id}-{self._launches}"
+        attempt.machine, self._expected[task_id] = offer.agent_id, attempt
+        return TaskSpec(task_id, "true", queue.kind.shape, demand_id=queue.id if offer.entries else "")
+
+
+class RequestingTeam(Team):
+    """Says what it needs with REQUEST_RESOURCES, one entry to a kind."""
+
+    _left_some_out = False
+
+    def ask(self) -> None:
+        self._left_some_out = len(self.queues) > _MOST_ENTRIES
+        entries = [queue.demand for queue in self._oldest_first()[:_MOST_ENTRIES]]
+        self._master.call(self._link, calls.RequestResources(self.role, entries))
+
+    def answer(self) -> None:
+        offers, self.offers, kinds = self.offers, [], len(self.queues)
+        for offer in offers:
+            tasks = [
+                self._take(self.queues[each], offer) for each, units in offer.entries.items() for _ in range(units)
+            ]
+            self._master.call(self._link, calls.Accept([offer.id], tasks))
+        if self._left_some_out and len(self.queues) < kinds:
+            self.ask()
+
+
+class ClassicTeam(Team):
+    """Is as sparing as a framework can be without requests.
+
+    It filters whatever it leaves for as long as it may, revives only for a kind that was not waiting already, and
+    suppresses when nothing waits. It fills offers in the order in which they came.
+    """
+
+    def ask(self) -> None:
+        if self._has_new_kind:
+            self._has_new_kind = False
+            self._master.call(self._link, calls.Revive())
+
+    def answer(self) -> None:
+        offers, self.offers, useless = self.offers, [], []
+        queues = self._oldest_first()
+        for offer in offers:
+            if queues and (tasks := self._fill(offer, queues)):
+                self._master.call(self._link, calls.Accept([offer.id], tasks, YEAR_SECONDS))
+                queues = self._oldest_first()
+            else:
+                useless.append(offer.id)
+        if useless:
+            self._master.call(self._link, calls.Decline(useless, YEAR_SECONDS))
+        if not self.waiting:
+            self._master.call(self._link, calls.Suppress())
+
+    def _fill(self, offer: Offer, queues: list[Queue]) -> list[TaskSpec]:
+        free, tasks = offer.resources, []
+        amounts = self._fitting.pack(free)
+        for queue in queues:
+            shape = queue.kind.shape
+            while fits(queue.need, amounts) and offer.agent_id in queue.machines and queue.attempts:
+                if not free.contains(shape):
+                    break
+                tasks.append(self._take(queue, offer))
+                free, amounts = free - shape, amounts - queue.need
+        return tasks

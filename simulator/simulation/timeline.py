@@ -1,0 +1,150 @@
+"""How a run stood at evenly spaced moments."""
+
+import functools
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import itemgetter
+from statistics import fmean
+
+from evenhand.allocator import Allocator
+from evenhand.allocator.shares import Shares
+from evenhand.allocator.vectors import Vector, fits
+from evenhand.model import AgentSpec, RolePolicy
+from evenhand.simulator.simulation.fitting import Fitting
+from evenhand.simulator.simulation.outcome import Attempt, Kind, Outcome
+
+POINTS = 200
+_LOOKS_PER_POINT = 5
+
+_QUEUED, _STARTED, _ENDED = range(3)
+
+
+@dataclass(frozen=True, slots=True)
+class Timeline:
+    """Each series has POINTS means, over equal parts of the period. Roles' figures cover their subtrees."""
+
+    utilisation: Mapping[str, Sequence[float]]
+    waiting_tasks: Sequence[float]
+    stranded_gpus: Sequence[float]
+    shares: Mapping[str, Sequence[float]]
+    entitlements: Mapping[str, Sequence[float]]
+
+
+def timeline_of(outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence[str], seconds: float) -> Timeline:
+    state, entitlements = _State(machines), _Entitlements(outcome.policy.roles)
+    looks: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    moments = [(index + 0.5) * seconds / (POINTS * _LOOKS_PER_POINT) for index in range(POINTS * _LOOKS_PER_POINT)]
+    for _ in state.played(outcome.attempts, moments):
+        entitled = entitlements.given(frozenset(+state.present))
+        for role in roles:
+            looks["share", role].append(state.shares.dominant(state.used[role]))
+            looks["entitlement", role].append(entitled.get(role, 0.0))
+        for name, fraction in state.utilisation().items():
+            looks["utilisation", name].append(fraction)
+        looks["waiting", ""].append(state.waiting.total())
+        looks["stranded", ""].append(state.stranded_gpus())
+
+    def series(what: str) -> dict[str, list[float]]:
+        steps = range(0, len(moments), _LOOKS_PER_POINT)
+        return {
+            name: [fmean(values[step : step + _LOOKS_PER_POINT]) for step in steps]
+            for (each, name), values in looks.items()
+            if each == what
+        }
+
+    waiting, stranded = series("waiting")[""], series("stranded")[""]
+    return Timeline(series("utilisation"), waiting, stranded, series("share"), series("entitlement"))
+
+
+@functools.cache
+def lineage_of(role: str) -> tuple[str, ...]:
+    parent = role.rpartition("/")[0]
+    return (role, *lineage_of(parent)) if parent else (role,)
+
+
+class _State:
+    def __init__(self, machines: Sequence[AgentSpec]) -> None:
+        self._fitting = fitting = Fitting(machines)
+        self._need = functools.cache(lambda kind: fitting.pack(kind.shape))
+        self._gpus = functools.partial(fitting.lanes.amount, name="gpus")
+        self._total = sum(fitting.sizes.values())
+        self._free = dict(fitting.sizes)
+        self.shares = Shares(self._total, fitting.lanes.scalar.values())
+        self.waiting: Counter[Kind] = Counter()
+        # By role, the tasks that wait or run.
+        self.present: Counter[str] = Counter()
+        # By subtree, of which "" is the whole cluster.
+        self.used: defaultdict[str, Vector] = defaultdict(int)
+
+    def played(self, attempts: Sequence[Attempt], moments: Sequence[float]) -> Iterator[None]:
+        """Pauses at each moment."""
+        changes = heapq.merge(
+            *(
+                sorted(((time_of(each), step, each) for each in attempts), key=itemgetter(0))
+                for step, time_of in enumerate((lambda a: a.queued_at, lambda a: a.started_at, lambda a: a.ended_at))
+            ),
+            key=itemgetter(0, 1),
+        )
+        change = next(changes, None)
+        for moment in moments:
+            while change is not None and change[0] <= moment:
+                self._apply(*change[1:])
+                change = next(changes, None)
+            yield
+
+    def utilisation(self) -> dict[str, float]:
+        used, total = map(self._fitting.lanes.unpack, (self.used[""], self._total))
+        return {name: used.get(name, 0) / amount for name, amount in total.items()}
+
+    def stranded_gpus(self) -> float:
+        """Those that are free where waiting tasks may run, although no one machine has all that such a task needs."""
+        wanting = [kind for kind in self.waiting if self._gpus(self._need(kind))]
+        spare = {machine: free for machine, free in self._free.items() if self._gpus(free)} if wanting else {}
+        wanted, usable = 0, set[str]()
+        for constraints in {kind.constraints for kind in wanting}:
+            machines = self._fitting.allowed(constraints) & spare.keys()
+            rooms = {spare[machine] for machine in machines}
+            for kind in (each for each in wanting if each.constraints == constraints):
+                need = self._need(kind)
+                if machines and not any(fits(need, room) for room in rooms):
+                    wanted += self._gpus(need) * self.waiting[kind]
+                    usable |= machines
+        return min(wanted, sum(self._gpus(spare[machine]) for machine in usable)) / 1000
+
+    def _apply(self, step: int, attempt: Attempt) -> None:
+        kind = attempt.kind
+        if step == _QUEUED:
+            self.waiting[kind] += 1
+            self.present[kind.role] += 1
+            return
+        if step == _STARTED:
+            self.waiting[kind] -= 1
+            if not self.waiting[kind]:
+                del self.waiting[kind]
+        else:
+            self.present[kind.role] -= 1
+        change = self._need(kind) if step == _STARTED else -self._need(kind)
+        self._free[attempt.machine] -= change
+        for role in ("", *lineage_of(kind.role)):
+            self.used[role] += change
+
+
+class _Entitlements:
+    """Asks an allocator without agents, in which just the roles that have work want something."""
+
+    def __init__(self, policies: Mapping[str, RolePolicy]) -> None:
+        self._allocator = Allocator()
+        self._allocator.set_policies(policies, force=True)
+        self._active = frozenset[str]()
+        self._latest: dict[str, float] = {}
+
+    def given(self, active: frozenset[str]) -> Mapping[str, float]:
+        if active != self._active:
+            for role in self._active - active:
+                self._allocator.remove_framework(role)
+            for role in sorted(active - self._active):
+                self._allocator.add_framework(role, [role])
+            self._active, self._latest = active, {role.name: role.entitlement for role in self._allocator.roles()}
+        return self._latest

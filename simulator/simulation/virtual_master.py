@@ -1,0 +1,76 @@
+"""The master's real core, with a clock that jumps and a store that takes no time."""
+
+import dataclasses
+import itertools
+from collections.abc import Mapping
+from typing import Any, Protocol, cast
+
+from evenhand.master.core.machine import MasterCore
+from evenhand.master.core.records import AgentLink, FrameworkLink
+from evenhand.master.core.settings import MasterSettings
+from evenhand.master.core.stored import StoredCluster, StoredState, StoredToken
+from evenhand.master.core.tokens import digest_of
+from evenhand.model import AgentSpec, FrameworkSpec, Principal, RolePolicy, TokenKind, calls
+from evenhand.model.agent_messages import Confirm, Register
+from evenhand.model.terms import Term
+
+_TOKEN = "simulation"
+
+
+class Peer(Protocol):
+    def receive(self, link: Any, messages: list[Any]) -> None: ...
+
+
+class VirtualMaster:
+    def __init__(self, settings: MasterSettings, roles: Mapping[str, RolePolicy]) -> None:
+        token = StoredToken(Principal(_TOKEN, TokenKind.ADMIN), digest_of(_TOKEN), 0)
+        stored = StoredState(StoredCluster(Term(_TOKEN), b"", ""), dict(roles), {_TOKEN: token})
+        settings = dataclasses.replace(settings, max_calls_per_second=10**9)
+        self.core = MasterCore(settings, stored, "0", 0.0)
+        self.core._watch.is_resting = False
+        self.allocator = self.core.cluster.allocator
+        self.now = 0.0
+        self._call_ids = itertools.count(1)
+
+    def attach(self, spec: AgentSpec, peer: Peer) -> AgentLink:
+        link = self.core.open_agent_link(_TOKEN, peer)
+        for report in (Register(spec), Confirm()):
+            self.core.report(link, report)
+            self.settle()
+        return link
+
+    def subscribe(self, role: str, peer: Peer) -> FrameworkLink:
+        """The framework starts suppressed."""
+        link = self.core.open_framework_link(_TOKEN, self.now, peer)
+        self.call(link, calls.Subscribe(FrameworkSpec("simulated", [role]), suppressed_roles=[role]))
+        self.settle()
+        return link
+
+    def call(self, link: FrameworkLink, call: calls.Call) -> None:
+        self.core.call(link, next(self._call_ids), call)
+
+    def set_time(self, now: float) -> None:
+        self.now = now
+        self.core.set_time(now)
+
+    def settle(self) -> float:
+        """Does all that is due, and returns when more will be."""
+        core = self.core
+        while True:
+            if core.has_offers_to_make:
+                core.allocate()
+            elif core.links_with_output:
+                for link in core.take_ready_links():
+                    messages = list(link.outbox)
+                    link.outbox.clear()
+                    cast(Peer, link.peer).receive(link, messages)
+            elif writes := core.journal.take_writes():
+                for write in writes:
+                    core.journal.settle(write)
+            elif core.has_slow_work:
+                core.do_slow_work()
+            elif (wake := core.next_wake) <= self.now:
+                core.run_timers()
+            else:
+                core.take_events_to_log()
+                return wake
