@@ -1,4 +1,4 @@
-"""A generated working day of a small lab, in which research sweeps crowd out the other teams."""
+"""A generated working day of a small lab, in which a backfill and then a sweep crowd out the product team."""
 
 import contextlib
 import random
@@ -28,7 +28,7 @@ weight = 1
 weight = 1
 """
 _PROPOSED = {
-    "analytics": 'limit = "cpus:160"\n',
+    "analytics": 'limit = "cpus:280"\n',
     "product": 'guarantee = "cpus:48;mem:196608;gpus:4"\n',
     "research": "",
 }
@@ -59,14 +59,14 @@ def _size(cpus: int, gibibytes: int, gpus: int = 0, **others: str) -> dict[str, 
 
 
 _STREAMS = (
-    _Stream("product", ("ci",), 800, (0, 8), 5, _size(4, 8)),
+    _Stream("product", ("ci",), 950, (0, 8), 5, _size(4, 8)),
     _Stream("product", ("pat", "priya"), 120, (0, 8), 10, _size(4, 16, 1)),
     _Stream("analytics", ("ana", "arun"), 400, (0, 8), 12, _size(4, 24)),
-    _Stream("analytics", ("backfill",), 12, (2, 2.1), 40, _size(8, 24, count="12")),
+    _Stream("analytics", ("backfill",), 4, (2, 2.1), 100, _size(4, 12, count="32")),
     _Stream("research/language", ("lena", "luis"), 14, (0, 7), 60, _size(16, 128, 4, where="model=A100")),
     _Stream("research/language", ("lena", "luis"), 200, (0, 8), 10, _size(2, 8)),
     _Stream("research/vision", ("vera", "viktor"), 60, (0, 8), 30, _size(6, 24, 1)),
-    _Stream("research/vision", ("vera",), 8, (4, 4.5), 25, _size(4, 16, 1, count="16", preemptible="yes")),
+    _Stream("research/vision", ("vera",), 6, (5, 5.5), 25, _size(4, 16, 1, count="10", preemptible="yes")),
 )
 
 

@@ -8,6 +8,7 @@ from evenhand.model.errors import quoted
 from evenhand.simulator.inputs.source import Source
 
 MAX_MACHINES = 100_000
+GIVE_MACHINES = "give --machines FILE, or --agents N and --resources TEXT"
 
 
 class TaskRow(NamedTuple):

@@ -9,6 +9,8 @@ from evenhand.simulator.inputs.source import refusal
 from evenhand.simulator.inputs.table import Table
 
 MAX_NUMBER = 1e15
+# Patterns are slow to refuse a very long cell.
+_LONGEST = 64
 
 _PLAIN = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}", re.ASCII)
@@ -23,7 +25,7 @@ _WITH_UNIT = re.compile(r"(?P<number>[\d.,]*,[\d.,]*) ?(?P<unit>[A-Za-z]+)", re.
 
 
 def parse_number(column: str, text: str) -> float:
-    if not _PLAIN.fullmatch(text):
+    if len(text) > _LONGEST or not _PLAIN.fullmatch(text):
         raise invalid(column, f"{quoted(text)} is not a number" if text else "is empty")
     number = float(text)
     if number < 0:
@@ -52,7 +54,7 @@ class Numbers:
 
     def plain(self, column: str, text: str) -> str:
         """With a decimal point and no thousands separators. What is no number stays as it is."""
-        if text.isdigit():
+        if text.isdigit() or len(text) > _LONGEST:
             return text
         if match := _TWO_WAYS.fullmatch(text):
             return self._decided(column, text, match[1])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from evenhand.model import AgentSpec
 from evenhand.simulator.inputs import alibaba, own_format, own_reading, swf
-from evenhand.simulator.inputs.found import FoundMachines, FoundTasks, notes_on
+from evenhand.simulator.inputs.found import GIVE_MACHINES, FoundMachines, FoundTasks, notes_on
 from evenhand.simulator.inputs.role_names import name_roles, role_columns
 from evenhand.simulator.inputs.source import Source, open_source
 from evenhand.simulator.inputs.table import Table, find_header
@@ -56,7 +56,7 @@ def _read_tasks(
     if not found.rows:
         raise source.nothing_usable("tasks")
     if machines is None:
-        raise source.error("it does not say what machines there are, so a file of machines is needed")
+        raise source.error(f"it does not say what machines there are: {GIVE_MACHINES}")
     return FoundTasks(found.rows, [*found.notes, *_short_row_notes(table, "tasks")]), machines
 
 

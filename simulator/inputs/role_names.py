@@ -22,9 +22,8 @@ def role_columns(source: Source, choice: str, present: Sequence[str]) -> list[st
         raise invalid("", f"{quoted(choice)} nests {len(names)} role columns; the maximum is {MAX_COLUMNS}")
     for name in names:
         if name not in present:
-            raise source.error(
-                f"there is no column {quoted(name)} to take roles from; choose from {Table.listed(present)}"
-            )
+            cure = f"give --role-column one of {Table.listed(present)}"
+            raise source.error(f"there is no column {quoted(name)} to take roles from: {cure}")
     return names
 
 

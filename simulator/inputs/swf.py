@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from evenhand.model import AgentSpec, EvenhandError, Resources
 from evenhand.model.errors import invalid, quoted
-from evenhand.simulator.inputs.found import FoundTasks, TaskRow, notes_on
+from evenhand.simulator.inputs.found import GIVE_MACHINES, FoundTasks, TaskRow, notes_on
 from evenhand.simulator.inputs.numbers import parse_number
 from evenhand.simulator.inputs.source import Source
 from evenhand.simulator.inputs.times import checked_seconds
@@ -148,7 +148,7 @@ def _whole_computer(source: Source, most_memory: int) -> AgentSpec:
     """With as much memory to a processor as any job wants, memory is never the reason to wait, nor dominant."""
     text = _header_value(source, "MaxProcs") or _header_value(source, "MaxNodes")
     if not text:
-        raise source.error("its header has no MaxProcs or MaxNodes, so a file of machines is needed")
+        raise source.error(f"its header has no MaxProcs or MaxNodes: {GIVE_MACHINES}")
     if not re.fullmatch(r"[1-9][0-9]{0,7}", text):
         raise source.error(f"its header gives {quoted(text)} as the number of processors")
     memory = min(int(text) * max(most_memory, _LEAST_MEMORY), 10**15)

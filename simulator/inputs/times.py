@@ -14,7 +14,8 @@ MAX_SECONDS = 1e10
 
 _CLOCK = re.compile(r"(?:(\d{1,6})-)?(\d{1,6}):([0-5]\d):([0-5]\d(?:\.\d+)?)", re.ASCII)
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d", re.ASCII)
-_OTHER_DATE = re.compile(r"\d{1,4}([-/.])\w{1,9}\1\d{1,4}\b|.*\b[A-Za-z]{3,9},? \d", re.ASCII)
+_MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_OTHER_DATE = re.compile(rf"\d+([-/.])\w+\1\d+\b|.*\b(?:{_MONTH})\w*,? +\d", re.ASCII | re.IGNORECASE)
 # From 2009 to 2036.
 _SERIAL_DATE = re.compile(r"4\d{4}(?:[.,](\d+))?", re.ASCII)
 _NUMBER_END = re.compile(r"[\d.]$")

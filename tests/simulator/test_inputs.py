@@ -116,6 +116,8 @@ def test_times(read, first, second, duration):
         ("a,0,1:30,1,1", "duration: '1:30' is not hours:minutes:seconds"),
         ("a,1767225600000,1,1,1", "arrival: 1767225600000 is too large"),
         ("a,2026-02-30,1,1,1", "arrival: '2026-02-30' is not a date"),
+        ("a,about 5,1,1,1", "arrival: 'about 5' is not a number"),
+        pytest.param(f"a,0,{'1' * 100_000}x1,1,1", "duration: '111", id="long"),
         ("a,,1,1,1", "arrival: is empty"),
         ("a,0,1,inf,1", "cpus: 'inf' is not a number"),
         ("a,0,1,1,1e30", "mem: is too large"),
@@ -153,12 +155,13 @@ def test_a_row_that_was_cut_short_is_noted(read):
         (CLEAN.replace("ads", "é").encode("cp1252"), "line 3: this is not UTF-8"),
         (gzip.compress(CLEAN.encode())[:-9], "gzip file is cut short"),
         (CLEAN.replace("duration", "length"), "line 1: the header has no column duration"),
-        (CLEAN.replace("role", "team"), "no column 'role' to take roles from; choose from 'team'"),
+        (CLEAN.replace("role", "team"), "no column 'role' to take roles from: give --role-column one of 'team'"),
         (CLEAN.replace("mem", "cpu"), "the column 'cpus' twice"),
         (CLEAN.replace("mem", "Memory (GB)"), "put units in its cells"),
         (CLEAN.replace("ads", '"ads'), "line 3: a quotation mark is not closed"),
         (CLEAN.replace("eng", '"eng').replace("ads", 'ads"'), "line 2: a quotation mark opens here"),
         (HEADER + "a,01/02/2026 10:00,1,1,1\n", "line 2: arrival: '01/02/2026 10:00' is not an ISO 8601 date"),
+        (HEADER + "a,31 Jan 2026,1,1,1\n", "is not an ISO 8601 date"),
         (CLEAN + "a,2026-01-02,1,1,1\n", "line 4: .* is a date without a time zone, but '100' above"),
         (HEADER + "a,46053.60417,1,1,1\na,46054,1,1,1\n", "spreadsheet's numbers for dates"),
         (HEADER + 'a,0,1,1,"1,024"\n', "line 2: mem: '1,024' could be thousands or a fraction"),
@@ -176,7 +179,7 @@ def test_a_file_in_doubt_is_refused_with_the_cause(read, text, message):
 
 def test_machines_are_needed(read, tmp_path):
     for machines, message in [
-        (None, "a file of machines is needed"),
+        (None, "what machines there are: give --machines"),
         (CLEAN, "machines, line 1: this file lists tasks"),
         (tmp_path / "absent", "absent: cannot be read: No such file"),
     ]:
