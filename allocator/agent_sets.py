@@ -31,6 +31,12 @@ class AgentSet(dict[int, int]):
         elif bits & bit:
             self[number] = bits ^ bit
 
+    def discard_all(self, others: "AgentSet") -> None:
+        for number in self.keys() & others.keys():
+            self[number] &= ~others[number]
+            if not self[number]:
+                del self[number]
+
     def has(self, slot: int) -> bool:
         return self.get(slot >> _CHUNK_SHIFT, 0) & _BITS[slot % _CHUNK_SLOTS] != 0
 

@@ -1,17 +1,20 @@
 """The allocator's public face: checks its input, then drives the parts."""
 
 import sys
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 
-from evenhand.allocator import accepting, policy_checks, reports, rescinding
+from evenhand.allocator import accepting, policy_changes, reports, rescinding
 from evenhand.allocator.accepting import TaskRequest
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
 from evenhand.allocator.holding_checks import check_booked, check_outstanding, check_poolable
 from evenhand.allocator.holds import Notice
 from evenhand.allocator.ledger import Ledger
+from evenhand.allocator.previewing import Outcome, preview
 from evenhand.allocator.reading import AllocatorReader
 from evenhand.allocator.records import Allocation, Client, Framework, Grant, Hold
 from evenhand.allocator.reviews import Reviews
+from evenhand.allocator.snapshot import Snapshot
+from evenhand.allocator.steps import finished
 from evenhand.allocator.vectors import MAX_SUM, fits
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amount
@@ -225,27 +228,22 @@ class Allocator(AllocatorReader):
 
     def check_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
         """Raises what `set_policies` would."""
-        ledger, before = self._ledger, self.policies
-        for name in changes:
-            check_role("role", name)
-        if not _changes_quota(before, changes):
-            return
-        after = {name: policy for name, policy in {**before, **changes}.items() if policy is not None}
-        policy_checks.check_tree(after)
-        if not force:
-            consumed, unpack = reports.consumption_without_offers(ledger), ledger.codec.lanes.unpack
-            policy_checks.check_against_cluster(before, after, self.total, lambda name: unpack(consumed.get(name, 0)))
+        policy_changes.check(self._ledger, changes, force=force)
 
     def set_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
         """All or nothing; None drops a role's policy. Offers stay: see `offers_over_quota`."""
         self.check_policies(changes, force=force)
-        quota_changed = _changes_quota(self.policies, changes)
-        for name, policy in changes.items():
-            self._ledger.roles.set_policy(name, policy)
-        if quota_changed:
-            self._ledger.reread_policies()
-            self._reviews.holds.trim()
-        self._recheck(self._reviews.holds.all)
+        policy_changes.apply(self._ledger, self._reviews, changes)
+
+    def preview_policies(
+        self, changes: Mapping[str, RolePolicy | None], now: float, *, force: bool = False
+    ) -> Generator[None, None, Outcome]:
+        """Raises what `set_policies` would, or gives short steps that return what it would do now.
+
+        They work on copies, so the allocator may be used between them.
+        """
+        self.check_policies(changes, force=force)
+        return preview(Snapshot(self._ledger, self._reviews, self._frameworks.values()), changes, now)
 
     def set_usage_known(self, known: bool) -> None:
         """While tasks may be missing from the books, roles under a limit get nothing and all guarantees are kept."""
@@ -378,7 +376,7 @@ class Allocator(AllocatorReader):
 
     def offers_over_quota(self) -> list[Grant]:
         """The offers that must go for limits and guarantees to hold, as far as offers can make them."""
-        return rescinding.offers_over_quota(self._ledger)
+        return finished(rescinding.offers_over_quota(self._ledger))
 
     def offers_in_the_way(self, overdue: Collection[Grant]) -> list[Grant]:
         """Those of `overdue` that keep another framework's shaped demand waiting."""
@@ -454,11 +452,3 @@ class Allocator(AllocatorReader):
         ledger.reread_policies()
         for framework in self._frameworks.values():
             self._reread_minimum(framework)
-
-
-def _changes_quota(before: Mapping[str, RolePolicy], changes: Mapping[str, RolePolicy | None]) -> bool:
-    return any(_quota_of(before.get(name)) != _quota_of(policy) for name, policy in changes.items())
-
-
-def _quota_of(policy: RolePolicy | None) -> tuple[Mapping[str, int], Mapping[str, int]]:
-    return ({}, {}) if policy is None else (policy.guarantee, policy.limit)

@@ -48,14 +48,15 @@ class Explainer:
             (each for each in client.holds if each.entry is entry and agent_id in ("", each.agent.spec.id)), None
         ):
             (on_agents if hold.is_idle else own).append(self._own_hold(hold))
-            if hold.is_waiting and hold.is_capped:
+            if hold.is_waiting:
                 # What it has gathered counts against its limit already.
                 rest = excess(self._ledger.placer.least_need(entry), hold.kept.total)
-                own += limit_reasons(self._ledger, client.role, rest, False)
+                own += limit_reasons(self._ledger, client.role, rest, False) if hold.is_capped else ()
+                own += guarantee_reasons(self._ledger, client.role, rest, pool.free, has_room=False)
         elif (need := self._need_beyond_allowance(entry, census)) is not None:
             own += limit_reasons(self._ledger, client.role, need, entry.preemptible)
             if not (entry.preemptible and self._ledger.quota.usage_known):
-                kept = guarantee_reasons(self._ledger, client.role, need, has_room=bool(census.examples))
+                kept = guarantee_reasons(self._ledger, client.role, need, pool.free, has_room=bool(census.examples))
                 (own if census.examples else on_agents).extend(kept)
         reasons = own + on_agents if could_ever_run else on_agents + own
         demand = entry.demand

@@ -22,13 +22,13 @@ _KIND = attrgetter("client", "preemptible")
 
 
 class Ledger:
-    def __init__(self) -> None:
-        self.codec = Codec()
+    def __init__(self, codec: Codec | None = None, reach: Reach | None = None) -> None:
+        self.codec = codec or Codec()
         self.pool = Pool(self.codec)
         self.ranking: Ranking[Client] = Ranking()
         self.roles = RoleTree(self.ranking)
         self.quota = Quota()
-        self.reach = Reach()
+        self.reach = reach or Reach()
         self.placer = Placer(self.codec, self.pool, self.quota, self.reach)
         self.waiting = Waiting(self.ranking, self.pool, self.quota, self.placer, self.reach)
         self.demand = DemandBook(self.codec, self.pool, self.quota, self.ranking, self.waiting)

@@ -12,7 +12,7 @@ class Quota:
         self.owed: Vector = 0
         # What evictions could free without taking any role below its guarantee. It counts as kept for those owed.
         self.evictable: Vector = 0
-        self._has_preemptible = False
+        self.has_preemptible = False
         # If not, consumption may be higher than it shows.
         self.usage_known = True
 
@@ -22,7 +22,7 @@ class Quota:
         for role in roles:
             _read_policy(role, lanes)
         for role in roles:
-            if role.bounds or self._has_preemptible:
+            if role.bounds or self.has_preemptible:
                 total, preemptible = role.reservation, 0
                 for client in role.clients:
                     total += client.used_unreserved + sum(grant.bundle.vector for grant in client.offers)
@@ -48,8 +48,8 @@ class Quota:
             elif change:
                 bound.owed = bound.owed_below = bound.owed_below + change
         self.owed += change
-        if preemptible or self._has_preemptible:
-            self._has_preemptible = True
+        if preemptible or self.has_preemptible:
+            self.has_preemptible = True
             self._recount_evictable(role, amount if preemptible else 0)
 
     def _recount_evictable(self, role: Role, change: Vector) -> None:

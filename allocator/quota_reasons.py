@@ -29,9 +29,9 @@ def limit_reasons(ledger: Ledger, role: Role, need: Vector, preemptible: bool) -
             )
 
 
-def guarantee_reasons(ledger: Ledger, role: Role, need: Vector, *, has_room: bool) -> Iterator[Reason]:
+def guarantee_reasons(ledger: Ledger, role: Role, need: Vector, free: Vector, *, has_room: bool) -> Iterator[Reason]:
     """For what is kept back over the whole cluster. What is not free at all is for the agents to explain."""
-    lanes, quota, free = ledger.codec.lanes, ledger.quota, ledger.pool.free
+    lanes, quota = ledger.codec.lanes, ledger.quota
     kept = excess(lane_min(need, free), quota.outside_guarantees(role, free)) if quota.owed else 0
     for resource in lanes.unpack(kept):
         if owed := _most_owed(ledger, role, resource, None):

@@ -95,7 +95,7 @@ class Ranking(Generic[_Owner]):
     def __init__(self) -> None:
         # A node that was never served counts as served long ago, the older ones first.
         self._births = itertools.count(-(2**59))
-        self._clock = 0
+        self.clock = 0
         self.root: Node[_Owner] = Node(None, 0)
         self.shares = Shares()
         self._outdated = False
@@ -153,8 +153,8 @@ class Ranking(Generic[_Owner]):
 
     def serve(self, leaf: Node[_Owner], amount: Vector) -> None:
         """A grant to a waiting leaf."""
-        self._clock += 1
-        self._update_path(leaf, amount, self._clock)
+        self.clock += 1
+        self._update_path(leaf, amount, self.clock)
 
     def adjust(self, leaf: Node[_Owner], amount: Vector) -> None:
         """Any other change to what a leaf holds; `amount` may be negated."""

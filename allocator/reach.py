@@ -1,5 +1,6 @@
 """Which agents each client may use, given the shards and which of them has each agent. `sharding` decides that."""
 
+import copy
 from collections.abc import Iterable, Sequence
 
 from evenhand.allocator.agent_sets import AgentSet
@@ -28,6 +29,12 @@ class Reach:
         self.lendable.clear()
         for agent in agents:
             self.add(agent, agent.shard if agent.shard in self._agents else SHARED_POOL)
+
+    def copy(self) -> "Reach":
+        twin = copy.copy(self)
+        twin._agents = {name: AgentSet(agents) for name, agents in self._agents.items()}
+        twin.lendable = AgentSet(self.lendable)
+        return twin
 
     @property
     def is_in_use(self) -> bool:

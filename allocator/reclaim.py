@@ -29,10 +29,16 @@ class Reclaim:
         self._searched: set[Entry] = set()
         self._tried: Tried = set()
         self.steps = 0
+        # The last review stopped before it had tried every claim.
+        self.was_cut_short = False
+
+    @property
+    def is_at_capacity(self) -> bool:
+        return len(self._holds.all) >= _MOST_HOLDS
 
     def review(self, now: float, entries: Sequence[Entry]) -> float:
         """`entries` is the open shaped demand. Returns when there could be more to do, if nothing else changes."""
-        self.steps = 0
+        self.steps, self.was_cut_short = 0, False
         self._end_spent_holds(now)
         due = math.inf
         if self._ledger.preemptible.by_role or self._holds.all:
@@ -40,7 +46,7 @@ class Reclaim:
                 search = Search(self._ledger, outlook, now - self._min_runtime_seconds, self._tried)
                 search.foresee(self._holds)
                 plans = [*search.recall_loans(self._holds), *self._claims(search, entries, now)]
-            self.steps = search.steps
+            self.steps, self.was_cut_short = search.steps, search.is_long
             for plan in plans:
                 self._carry_out(plan, now)
             due = now if search.is_long else search.youngest_due + self._min_runtime_seconds

@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 
 from evenhand.allocator.bundles import Bundle, Need
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.quota import over_limit, owed_over_limit
 from evenhand.allocator.records import Agent, Entry, Grant, Role
+from evenhand.allocator.steps import parts_of
 from evenhand.allocator.trial import Trial
 from evenhand.allocator.vectors import Vector, fits, times
 
 # How many agents and offers one search may look at. What it misses is found by the next one, or expires.
 _SEARCH_STEPS = 20_000
 _ALTERNATIVE_AGENTS = 8
+_OFFERS_PER_STEP = 100
 
 
 class _Trial(Trial[Grant]):
@@ -29,8 +31,11 @@ class _Trial(Trial[Grant]):
         return given
 
 
-def offers_over_quota(ledger: Ledger) -> list[Grant]:
-    """The offers that put a role over a limit or take guaranteed room. Given a choice, the newer ones go."""
+def offers_over_quota(ledger: Ledger) -> Generator[None, None, list[Grant]]:
+    """The offers that put a role over a limit or take guaranteed room. Given a choice, the newer ones go.
+
+    Nothing else may use the ledger between its steps.
+    """
     roles = ledger.roles.by_name.values()
     over = [role for role in reversed(roles) if role in role.limiters and owed_over_limit(role)]
     if not over and fits(ledger.quota.owed, ledger.pool.free + ledger.quota.evictable):
@@ -44,24 +49,29 @@ def offers_over_quota(ledger: Ledger) -> list[Grant]:
                 under[limiter].append(grant)
     with contextlib.closing(_Trial(ledger)) as trial:
         for role, own_offers in under.items():
-            trial.give_back_until(own_offers, functools.partial(owed_over_limit, role))
+            for part in parts_of(own_offers, _OFFERS_PER_STEP):
+                trial.give_back_until(part, functools.partial(owed_over_limit, role))
+                yield
         # Keeping an offer on an inactive agent can only lower what is owed, so those are settled first.
-        _keep_harmless(trial, [grant for grant in reversed(offers) if not grant.agent.active])
-        trial.give_back_until((grant for grant in offers if grant.agent.active), trial.owed_over_free)
-        _keep_harmless(trial, reversed(offers))
+        yield from _keep_harmless(trial, [grant for grant in reversed(offers) if not grant.agent.active])
+        for part in parts_of(offers, _OFFERS_PER_STEP):
+            trial.give_back_until((grant for grant in part if grant.agent.active), trial.owed_over_free)
+            yield
+        yield from _keep_harmless(trial, offers[::-1])
         return [grant for grant in offers if grant in trial.returned]
 
 
-def _keep_harmless(trial: _Trial, grants: Iterable[Grant]) -> None:
+def _keep_harmless(trial: _Trial, grants: Sequence[Grant]) -> Iterator[None]:
     def shortfalls(role: Role) -> list[Vector]:
         return [trial.owed_over_free(), *map(over_limit, role.limiters), *map(owed_over_limit, role.limiters)]
 
-    for grant in grants:
-        if grant in trial.returned:
+    for part in parts_of([grant for grant in grants if grant in trial.returned], _OFFERS_PER_STEP):
+        for grant in part:
             without = shortfalls(grant.client.role)
             trial.keep(grant)
             if not all(map(fits, shortfalls(grant.client.role), without)):
                 trial.give_back(grant)
+        yield
 
 
 def offers_in_the_way(ledger: Ledger, overdue: Collection[Grant]) -> list[Grant]:

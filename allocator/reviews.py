@@ -25,9 +25,10 @@ class Reviews:
         self, ledger: Ledger, hold_after_seconds: float, hold_for_seconds: float, min_runtime_seconds: float
     ) -> None:
         self._ledger = ledger
+        self.settings = hold_after_seconds, hold_for_seconds, min_runtime_seconds
         self.holds = Holds(ledger)
         self.large_tasks = LargeTasks(ledger, self.holds, hold_after_seconds, hold_for_seconds)
-        self._reclaim = Reclaim(ledger, self.holds, min_runtime_seconds)
+        self.reclaim = Reclaim(ledger, self.holds, min_runtime_seconds)
         # Something has happened since the last review.
         self.is_stirred = False
         self._rested_at = -math.inf
@@ -42,9 +43,9 @@ class Reviews:
         self.is_stirred = False
         self.holds.end_unwanted(self.holds.all)
         entries, clients = self._open_entries()
-        self._due_at = min(self._reclaim.review(now, entries), self.large_tasks.review(now, entries))
+        self._due_at = min(self.reclaim.review(now, entries), self.large_tasks.review(now, entries))
         steps = clients + _STEPS_PER_ENTRY * len(entries) + self.large_tasks.steps
-        rest = _REST_SECONDS_PER_STEP * steps + _REST_SECONDS_PER_RECLAIM_STEP * self._reclaim.steps
+        rest = _REST_SECONDS_PER_STEP * steps + _REST_SECONDS_PER_RECLAIM_STEP * self.reclaim.steps
         self._rested_at = now + max(_REST_SECONDS, rest)
 
     def before_cycle(self, now: float) -> list[Grant]:

@@ -112,11 +112,14 @@ class Standing:
 
 
 def lacking_under(ledger: Ledger, limiter: Role, entry: Entry) -> Vector:
-    """Its reservations and its own hold are counted against the limit already."""
-    role = entry.client.role
-    paid = sum(ledger.roles.by_name[name].reservation for name in role.lineage)
+    return excess(unpaid_need(ledger, entry), room_under_limit(limiter, entry.client.role, preemptible=True))
+
+
+def unpaid_need(ledger: Ledger, entry: Entry) -> Vector:
+    """The least that one more task adds to consumption, which has its reservations and its own hold already."""
+    paid = sum(ledger.roles.by_name[name].reservation for name in entry.client.role.lineage)
     paid += sum(hold.kept.vector for hold in entry.client.holds if hold.entry is entry)
-    return excess(excess(ledger.placer.least_need(entry), paid), room_under_limit(limiter, role, preemptible=True))
+    return excess(ledger.placer.least_need(entry), paid)
 
 
 def turn_of(ledger: Ledger, entry: Entry) -> tuple[float, float]:

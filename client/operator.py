@@ -23,6 +23,7 @@ from evenhand.model import (
     OfferStatus,
     Principal,
     RoleChange,
+    RolesPreview,
     RoleStatus,
     ShardSpec,
     ShardStatus,
@@ -38,11 +39,12 @@ from evenhand.wire import operator as wire
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection
 from evenhand.wire.reasons import SUBJECT_KINDS, read_explanation
+from evenhand.wire.role_previews import read_roles_preview
 from evenhand.wire.shards import read_shard, write_shard_spec
 from evenhand.wire.tokens import checked_token
 from evenhand.wire.values import LOG_STREAMS, read_endpoint
 
-_BACKUP_SECONDS = 300.0
+_LONG_CALL_SECONDS = 300.0
 _LAUNCH_ID = re.compile(r"t-[0-9a-f]{8}-[0-9]+")
 
 
@@ -94,6 +96,17 @@ class Operator:
             "UpdateRoles", pb.UpdateRolesRequest, changes=messages, replace_all=replace_all, force=force
         )
         return RolesUpdated(tuple(reply.changed), reply.rescinded_offers)
+
+    async def preview_roles(
+        self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
+    ) -> RolesPreview:
+        """What `update_roles` would do now, or the error that it would raise. Nothing changes."""
+        messages = [wire.write_role_change(change) for change in changes]
+        request = _request(pb.PreviewRolesRequest, changes=messages, replace_all=replace_all, force=force)
+        reply = await self._leader.call(
+            lambda connection: _send(connection, "PreviewRoles", request, _LONG_CALL_SECONDS), repeatable=True
+        )
+        return read_roles_preview(reply)
 
     async def set_role(
         self,
@@ -230,7 +243,7 @@ class Operator:
         """Everything that the master has stored, as it stood at one moment. It includes secrets."""
 
         async def attempt(connection: Connection) -> dict[str, bytes]:
-            replies = _send(connection, "Backup", pb.BackupRequest(), _BACKUP_SECONDS)
+            replies = _send(connection, "Backup", pb.BackupRequest(), _LONG_CALL_SECONDS)
             return {key: record async for reply in replies for key, record in reply.records.items()}
 
         return await self._leader.call(attempt, repeatable=True)

@@ -5,11 +5,13 @@ waits there cannot be overtaken, so the engine leaves the loop room to move it i
 """
 
 import asyncio
+import contextlib
 import functools
 import logging
 import math
+import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import Any, Protocol, TypeVar, cast
 
 from evenhand.master.clock import now
@@ -24,6 +26,7 @@ from evenhand.workqueue import Lane, WorkQueue
 log = logging.getLogger("evenhand.master")
 
 _SLICE_SECONDS = 0.002
+_STEP_SECONDS = 0.001
 _LOOP_TURNS_BETWEEN_SLICES = 8
 # Slow work waits for a lull this long in what arrives, but for at most eight slices' time.
 _LULL_SECONDS = 0.001
@@ -102,6 +105,24 @@ class Engine:
             return None
 
         return await self._await_job(take_step, lane)
+
+    async def in_steps(self, work: Generator[None, None, _Result]) -> _Result:
+        """Runs `work` behind live work, which may come between wherever it yields.
+
+        It is closed if the caller gives up.
+        """
+
+        def step() -> list[_Result]:
+            end = time.perf_counter() + _STEP_SECONDS
+            try:
+                while time.perf_counter() < end:
+                    next(work)
+            except StopIteration as finished:
+                return [finished.value]
+            return []
+
+        with contextlib.closing(work):
+            return (await self.repeat(step, bool, Lane.SLOW))[0]
 
     async def change(self, begin: Callable[[], StoredChange]) -> Any:
         """Returns the change's result once it is stored and applied."""

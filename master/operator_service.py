@@ -1,5 +1,6 @@
 """The Operator service."""
 
+import asyncio
 import functools
 import importlib.metadata
 from collections import defaultdict
@@ -22,6 +23,7 @@ from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import operator as wire
 from evenhand.wire.fields import read_field, read_list
 from evenhand.wire.reasons import SUBJECT_KINDS, write_explanation
+from evenhand.wire.role_previews import write_roles_preview
 from evenhand.wire.shards import read_shard_spec, write_shard
 from evenhand.wire.tokens import new_token
 from evenhand.wire.values import LOG_STREAMS, write_endpoint
@@ -49,7 +51,9 @@ class OperatorService:
     """Each method is named as its RPC is, and raises EvenhandError to refuse."""
 
     def __init__(self, engine: Engine, store: Store) -> None:
-        self._call, self._change = engine.call, engine.change
+        self._call, self._change, self._in_steps = engine.call, engine.change, engine.in_steps
+        # Each preview holds a copy of the allocator.
+        self._previewing = asyncio.Lock()
         self._store = store
         self.ReadEvents = EventFeed(engine).read
         self._core = engine.core
@@ -75,6 +79,12 @@ class OperatorService:
             )
         )
         return pb.UpdateRolesResponse(changed=changed, rescinded_offers=rescinded)
+
+    async def PreviewRoles(self, caller: Principal, request: pb.PreviewRolesRequest) -> pb.PreviewRolesResponse:
+        changes = read_list("changes", wire.read_role_change, request.changes)
+        async with self._previewing:
+            steps = self._operations.preview_roles(changes, replace_all=request.replace_all, force=request.force)
+            return write_roles_preview(await self._in_steps(steps))
 
     async def DeleteRole(self, caller: Principal, request: pb.DeleteRoleRequest) -> pb.DeleteRoleResponse:
         await self._change(lambda: self._operations.delete_role(request.name, caller.name))

@@ -16,6 +16,7 @@ from evenhand.model.ranges import Ranges
 from evenhand.model.reasons import Explanation, NearestMiss, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.resource_text import parse_amounts
 from evenhand.model.resources import Resources
+from evenhand.model.role_previews import DemandEffect, DemandPreview, RolesPreview
 from evenhand.model.roles import RoleChange, RolePolicy
 from evenhand.model.shards import ShardMode, ShardSpec, ShardStatus, check_shards
 from evenhand.model.status import (
@@ -40,6 +41,8 @@ __all__ = [
     "Constraint",
     "ConstraintTest",
     "Demand",
+    "DemandEffect",
+    "DemandPreview",
     "DemandStatus",
     "DrainNotice",
     "Endpoint",
@@ -66,6 +69,7 @@ __all__ = [
     "RoleDemand",
     "RolePolicy",
     "RoleStatus",
+    "RolesPreview",
     "ShardChanged",
     "ShardMode",
     "ShardSpec",

@@ -41,7 +41,7 @@ def parse_amounts(text: str) -> dict[str, int]:
 def _read_item(part: str) -> Item:
     match = _LABEL.fullmatch(part)
     if match is None:
-        raise invalid("", f"{quoted(part)} is not NAME:VALUE, as in cpus:4 or cpus(role):4")
+        raise invalid("", f"{quoted(part)} is not NAME:VALUE, as in cpus:4")
     name = canonical_name(match["name"].strip())
     role = "*" if match["role"] is None else match["role"].strip()
     return Item(name, None if role == "*" else role, _read_value(name, match["value"].strip()))

@@ -22,7 +22,7 @@ def write_waiting(waiting: Waiting) -> pb.Waiting:
     message = pb.Waiting(since=waiting.since, **{name: getattr(waiting, name) for name in _WAITING_FIELDS})
     if waiting.demand is not None:
         values.fill_demand(message.demand, waiting.demand)
-    message.reasons.extend(map(_write_reason, waiting.reasons))
+    message.reasons.extend(map(write_reason, waiting.reasons))
     for kind, agents in waiting.ruled_out.items():
         message.ruled_out.add(kind=REASON_KINDS.number(kind), agents=agents)
     if miss := waiting.nearest_miss:
@@ -34,7 +34,7 @@ def read_waiting(message: pb.Waiting) -> Waiting:
     miss = message.nearest_miss
     return Waiting(
         demand=values.read_demand(message.demand) if message.HasField("demand") else None,
-        reasons=[_read_reason(reason) for reason in message.reasons],
+        reasons=[read_reason(reason) for reason in message.reasons],
         ruled_out={REASON_KINDS.member("kind", each.kind): each.agents for each in message.ruled_out},
         nearest_miss=NearestMiss(miss.agent_id, miss.hostname, dict(miss.lacks)) if miss.agent_id else None,
         since=message.since if message.HasField("since") else None,
@@ -48,14 +48,14 @@ def write_explanation(explanation: Explanation) -> pb.Explanation:
         id=explanation.id,
         name=explanation.name,
         summary=explanation.summary,
-        reasons=map(_write_reason, explanation.reasons),
+        reasons=map(write_reason, explanation.reasons),
         waiting=map(write_waiting, explanation.waiting),
         more=explanation.more,
     )
 
 
 def read_explanation(message: pb.Explanation) -> Explanation:
-    reasons, waiting = list(map(_read_reason, message.reasons)), list(map(read_waiting, message.waiting))
+    reasons, waiting = list(map(read_reason, message.reasons)), list(map(read_waiting, message.waiting))
     kind = SUBJECT_KINDS.member("kind", message.kind)
     return Explanation(kind, message.id, message.name, message.summary, reasons, waiting, message.more)
 
@@ -68,12 +68,12 @@ def read_event(message: operator_pb2.ClusterEvent) -> ClusterEvent:
     return ClusterEvent(details=dict(message.details), **{name: getattr(message, name) for name in _EVENT_FIELDS})
 
 
-def _write_reason(reason: Reason) -> pb.Reason:
+def write_reason(reason: Reason) -> pb.Reason:
     fields = {name: getattr(reason, name) for name in _REASON_FIELDS}
     return pb.Reason(kind=REASON_KINDS.number(reason.kind), **fields)
 
 
-def _read_reason(message: pb.Reason) -> Reason:
+def read_reason(message: pb.Reason) -> Reason:
     unset = [name for name in ("enough", "until") if not message.HasField(name)]
     fields = {name: getattr(message, name) for name in _REASON_FIELDS if name not in unset}
     return Reason(REASON_KINDS.member("kind", message.kind), **fields)

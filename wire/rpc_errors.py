@@ -42,4 +42,7 @@ def read_status(failure: grpc.aio.AioRpcError, address: str) -> EvenhandError:
         return EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {address}")
     if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
         return EvenhandError(ErrorCode.OVERLOADED, f"the master at {address} refused: {failure.details()}")
+    if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
+        message = f"the server at {address} does not have this call: check the address, or upgrade Evenhand there"
+        return EvenhandError(ErrorCode.INTERNAL, message)
     return EvenhandError(ErrorCode.INTERNAL, f"the call to {address} failed: {failure.details()}")

@@ -28,8 +28,8 @@ class Operations:
         shards: Shards,
         views: Views,
     ) -> None:
-        roles = RoleChanges(cluster, offers)
-        self.update_roles, self.delete_role = roles.update, roles.delete
+        roles = RoleChanges(cluster, offers, views)
+        self.update_roles, self.preview_roles, self.delete_role = roles.update, roles.preview, roles.delete
         self.set_shards = shards.replace_all
         self._frameworks = frameworks
         self._agents = agents

@@ -26,7 +26,8 @@ def forbidden(message: str, field: str = "") -> EvenhandError:
 def require(caller: Principal, kinds: Sequence[TokenKind], doing: str) -> None:
     if caller.kind not in kinds:
         needed = " or ".join(kind.value for kind in kinds)
-        raise forbidden(f"{doing} needs a token of the kind {needed}, and {quoted(caller.name)} is {caller.kind.value}")
+        has = f"that of {quoted(caller.name)} is of the kind {caller.kind.value}"
+        raise forbidden(f"{doing} needs a token of the kind {needed}, and {has}")
 
 
 def check_roles(caller: Principal, roles: Sequence[str]) -> None:

@@ -2,15 +2,18 @@
 
 import itertools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers
+from evenhand.master.core.role_preview import preview
 from evenhand.master.core.stored import ROLE, encode_policy
+from evenhand.master.core.views import Views
 from evenhand.model.amounts import format_amounts
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.role_previews import RolesPreview
 from evenhand.model.roles import DEFAULT_POLICY, RoleChange, RolePolicy, check_role
 
 _MOST_IN_ONE_WRITE = 32
@@ -31,9 +34,10 @@ class _Request:
 class RoleChanges:
     """The result of each change is the roles that now differ, and how many offers were rescinded."""
 
-    def __init__(self, cluster: Cluster, offers: Offers) -> None:
+    def __init__(self, cluster: Cluster, offers: Offers, views: Views) -> None:
         self._cluster = cluster
         self._offers = offers
+        self._views = views
         # In the order in which the journal will run them.
         self._waiting: deque[_Request] = deque()
 
@@ -41,6 +45,13 @@ class RoleChanges:
         self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False, actor: str = ""
     ) -> StoredChange:
         return self._queue(_Request(lambda present: _updated(present, changes, replace_all), force, actor))
+
+    def preview(
+        self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
+    ) -> Generator[None, None, RolesPreview]:
+        """Short steps that change nothing. The first raises what `update` would."""
+        updated = _updated(self._cluster.allocator.policies, changes, replace_all)
+        return (yield from preview(self._cluster, self._views, updated, force=force))
 
     def delete(self, name: str, actor: str = "") -> StoredChange:
         check_role("name", name)

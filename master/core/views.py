@@ -38,6 +38,7 @@ class Views:
         self._cluster = cluster
         self._tasks = tasks
         self._frameworks = frameworks
+        self.task = tasks.status
         self.find_service = frameworks.services.find
 
     def find_agent(self, name: str) -> AgentRecord:
@@ -117,7 +118,7 @@ class Views:
 
     def offers(self) -> Listing[OfferStatus]:
         held = [offer for framework in self._cluster.frameworks.values() for offer in framework.offers.values()]
-        return (self._offer(offer) if offer.id in offer.framework.offers else None for offer in held)
+        return (self.offer(offer) if offer.id in offer.framework.offers else None for offer in held)
 
     def holds(self) -> Iterator[HoldStatus]:
         """Oldest first."""
@@ -184,7 +185,7 @@ class Views:
             owner=framework.owner,
         )
 
-    def _offer(self, offer: OfferRecord) -> OfferStatus:
+    def offer(self, offer: OfferRecord) -> OfferStatus:
         framework, expires_at = offer.framework, offer.made_at + self._cluster.settings.offer_timeout_seconds
         return OfferStatus(describe(offer), framework.id, framework.spec.name, offer.made_at, expires_at)
 

@@ -13,7 +13,7 @@ from evenhand.master.mesos.bodies import json_response
 from evenhand.master.mesos.reading import Fields
 from evenhand.master.mesos.state_listings import list_roles, role_message
 from evenhand.master.mesos.state_stream import Streamer, Text, json_array, json_object
-from evenhand.master.web.steps import in_steps, listed
+from evenhand.master.web.steps import listed
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.roles import DEFAULT_POLICY, RoleChange
 from evenhand.wire.mesos_roles import RoleReader, check_listed_once, entries, read_role, write_config, write_scalars
@@ -116,7 +116,7 @@ async def _read_each(
     place = request.path_of(name)
     # A misspelt list would otherwise be a call that succeeds and does nothing.
     RoleReader().fields(request.path, {key: request.raw(key) for key in request}, name, "force")
-    changes = await in_steps(call.reign.engine, listed(read(*entry) for entry in entries(place, request.raw(name))))
+    changes = await call.reign.engine.in_steps(listed(read(*entry) for entry in entries(place, request.raw(name))))
     check_listed_once(place, changes)
     return changes
 

@@ -10,7 +10,7 @@ from evenhand.master.core.tokens import revoked
 from evenhand.master.mesos.access import Call
 from evenhand.master.mesos.bodies import JSON, encoded
 from evenhand.master.web.connections import Connection
-from evenhand.master.web.steps import Work, in_steps
+from evenhand.master.web.steps import Work
 
 # Pieces of JSON text, each cheap to make. An empty one only marks a place at which to pause.
 Text = Iterator[bytes]
@@ -57,7 +57,7 @@ class Streamer:
             if call.holder.revoked:
                 raise revoked(call.holder)
             connection.note_progress()
-            return await in_steps(call.reign.engine, _chunk(text))
+            return await call.reign.engine.in_steps(_chunk(text))
 
         async with self._turns[call.caller.name]:
             chunk, ended = await next_chunk()

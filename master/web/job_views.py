@@ -11,7 +11,7 @@ from evenhand.master.web.indexes import PAGE_ROWS, Index
 from evenhand.master.web.inputs import choice_in, number_in, text_in
 from evenhand.master.web.jobs_client import JobsClient
 from evenhand.master.web.rows import Row
-from evenhand.master.web.steps import Work, in_steps
+from evenhand.master.web.steps import Work
 from evenhand.master.web.views import answer_with, answer_with_page
 from evenhand.model.checks import check_name
 from evenhand.v1 import jobs_pb2 as pb
@@ -28,7 +28,7 @@ class JobViews:
         include_ended, client = choice_in(call.request, "show", "all", "live") == "all", JobsClient(call)
 
         async def make() -> Index[bytes]:
-            return await in_steps(call.reign.engine, _job_index(await client.list(include_ended=include_ended)))
+            return await call.reign.engine.in_steps(_job_index(await client.list(include_ended=include_ended)))
 
         index = await self._cache.get(_key(call, client, "jobs", include_ended), make)
         return await answer_with_page(call, index, lambda job: job_rows.brief_row(pb.JobStatus.FromString(job)))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from evenhand.master.clock import now
 from evenhand.master.engine import Engine
 from evenhand.master.leadership import Leadership
-from evenhand.master.web.steps import Work, in_steps, listed
+from evenhand.master.web.steps import Work, listed
 from evenhand.model.errors import EvenhandError
 from evenhand.model.roles import parent_role
 from evenhand.model.status import RoleStatus
@@ -81,7 +81,7 @@ class ShareHistory:
         while engine.is_running:
             if sampled != (mark := _mark_of_change(engine)):
                 sampled = mark
-                self.add(await in_steps(engine, _sample_now(engine)))
+                self.add(await engine.in_steps(_sample_now(engine)))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(SAMPLE_SECONDS):
                     await leadership.until(lambda: not engine.is_running)

@@ -13,7 +13,7 @@ from evenhand.master.web.cache import BriefCache
 from evenhand.master.web.claims import Claims, gather_claims
 from evenhand.master.web.inputs import choice_in, number_in, text_in
 from evenhand.master.web.share_history import ShareHistory, sample_of
-from evenhand.master.web.steps import Work, in_steps
+from evenhand.master.web.steps import Work
 from evenhand.model.status import RoleStatus
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire.reasons import read_explanation
@@ -129,14 +129,14 @@ class Views:
 
     async def _shared(self, call: Call, key: Hashable, work: Work[_Item]) -> _Item:
         engine = call.reign.engine
-        return await self._cache.get((engine.core.cluster.epoch, key), lambda: in_steps(engine, work))
+        return await self._cache.get((engine.core.cluster.epoch, key), lambda: engine.in_steps(work))
 
 
 async def answer_with_page(
     call: Call, index: indexes.Index[_Item], show: Callable[[_Item], rows.Row | None]
 ) -> web.Response:
     work = indexes.page_of(index, text_in(call.request, "search"), number_in(call.request, "page"), show)
-    return answer_with(await in_steps(call.reign.engine, work))
+    return answer_with(await call.reign.engine.in_steps(work))
 
 
 def answer_with(fields: rows.Row) -> web.Response:

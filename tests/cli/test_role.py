@@ -1,3 +1,4 @@
+import json
 from decimal import Decimal
 
 from tests.waiting import wait_until
@@ -90,3 +91,28 @@ def test_an_export_applies_as_no_change_in_any_locale(user):
     (user.home / "roles.toml").write_text(user.output("role", "export"), encoding="utf-8")
     assert user.output("role", "apply", "roles.toml") == "nothing changed\n"
     assert "\\u65e5" in user.output("role", "list")
+
+
+def test_a_dry_run_says_what_would_happen_and_changes_nothing(user):
+    user.output("role", "set", "eng", "--limit", "cpus:0")
+    user.start("run", "--name", "build", "--role", "eng", "--count", 3, "sleep", 300)
+    wait_until(lambda: user.json("role", "list")[0]["waiting_tasks"] == 3)
+    file = user.home / "roles.toml"
+    file.write_text('[roles.eng]\nlimit = "cpus:2"\n[roles.ops]')
+    assert user.output("role", "apply", file, "--dry-run").splitlines() == [
+        "would change eng: limit cpus:0 -> cpus:2",
+        "would add ops: weight 1",
+        "would start fitting:",
+        "  Framework 'build' in role eng would be offered room for 2 tasks of 1 cpu and 128Mi mem; "
+        "then role eng is at its limit (2 of 2 cpus).",
+    ]
+    file.write_text('[{"role": "eng", "weight": 3}]')
+    [role] = json.loads(user.run("role", "apply", file, "--dry-run", "--json").stdout)["roles"]
+    assert (role["name"], role["before"]["weight"], role["after"]["weight"]) == ("eng", 1, 3)
+    [effect] = user.json("role", "set", "eng", "--limit", "none", "--dry-run")["starting"]
+    assert (effect["effect"], effect["tasks"], effect["amounts"]) == ("offered", 3, {"cpus": 3, "mem": 384})
+    assert settings(user) == {"eng": (1, {}, {"cpus": 0})}
+
+
+def test_json_is_only_for_a_dry_run(shell):
+    assert "--json: needs --dry-run" in shell.error("role", "set", "eng", "--json")

@@ -20,6 +20,7 @@ ONE_CPU = {"scalars": {"cpus": 1000}}
 OPERATOR = operator_pb2.DESCRIPTOR.services_by_name["OperatorService"]
 SOUND_REQUESTS = {
     "UpdateRoles": {"changes": [{"name": "a/b", "weight": 2, "limit": ONE_CPU, "guarantee": ONE_CPU}]},
+    "PreviewRoles": {"changes": [{"name": "*", "weight": 2, "limit": ONE_CPU, "guarantee": ONE_CPU}]},
     "CreateToken": {"principal": {"name": "ann", "kind": "TOKEN_KIND_USER", "roles": ["a"], "user": "ann"}},
     "DrainAgent": {"agent": "a1", "deadline_seconds": 1},
     "RemoveAgent": {"agent": "a1", "force": True},

@@ -402,3 +402,22 @@ shard_statuses = every_field(
     agents=by(words, text),
     shortfall=counts,
 )
+_demand_previews = every_field(
+    model.DemandPreview,
+    demand=maybe(demands),
+    effect=st.sampled_from(model.DemandEffect),
+    tasks=large,
+    amounts=amounts,
+    reasons=few(reasons),
+    **dict.fromkeys(("framework_id", "framework_name", "role", "summary"), text),
+)
+roles_previews = every_field(
+    model.RolesPreview,
+    changed=few(roles),
+    rescinded=few(OPERATOR_MESSAGES["offer"]),
+    evicted=few(OPERATOR_MESSAGES["task"]),
+    starting=few(_demand_previews),
+    stopping=few(_demand_previews),
+    cut_short=flags,
+    **dict.fromkeys(("more_rescinded", "more_evicted", "more_starting", "more_stopping"), counts),
+)

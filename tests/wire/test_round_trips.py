@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenhand.model import EvenhandError, agent_messages, calls, events
-from evenhand.wire import agent, operator, reasons, scheduler, shards
+from evenhand.wire import agent, operator, reasons, role_previews, scheduler, shards
 from tests.wire.messages import (
     CALLS,
     EVENTS,
@@ -16,6 +16,7 @@ from tests.wire.messages import (
     REASON_MESSAGES,
     REPORTS,
     large,
+    roles_previews,
     shard_statuses,
 )
 
@@ -106,6 +107,13 @@ def test_explanations_and_events(name, data):
 @given(shard_statuses)
 def test_shards(status):
     assert shards.read_shard(sent(shards.write_shard(status))) == status
+
+
+@some_examples
+@given(roles_previews)
+def test_previews_of_roles(preview):
+    read = role_previews.read_roles_preview(sent(role_previews.write_roles_preview(preview)))
+    assert comparable(read) == comparable(preview)
 
 
 def test_a_batch_keeps_its_order():

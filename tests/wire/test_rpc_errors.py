@@ -37,6 +37,10 @@ async def test_an_error_crosses_a_real_call(code):
     assert (error.code, error.message, error.field) == (code, "trop élevé", "limit.cpus")
 
 
+async def test_a_call_that_an_older_master_lacks_names_the_cure():
+    assert "upgrade Evenhand there" in (await received(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")).message
+
+
 async def test_a_long_message_is_cut_and_not_lost():
     error = await received(*write_status(EvenhandError(ErrorCode.CONFLICT, "日" * 50_000, "limit")))
     assert (error.code, set(error.message), error.field) == (ErrorCode.CONFLICT, {"日"}, "limit")

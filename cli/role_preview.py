@@ -1,0 +1,88 @@
+"""What a dry run of a change of roles prints, as text and as JSON."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from evenhand.cli.json_output import (
+    JsonObject,
+    amounts_json,
+    demand_json,
+    offer_json,
+    policy_json,
+    reason_json,
+    task_json,
+)
+from evenhand.cli.text import say, short_amounts, warn
+from evenhand.model import DemandPreview, OfferStatus, RolePolicy, RolesPreview, TaskStatus
+from evenhand.model.phrases import counted
+
+_SHOWN = 20
+
+
+def print_preview(preview: RolesPreview) -> None:
+    offers, tasks = len(preview.rescinded) + preview.more_rescinded, len(preview.evicted) + preview.more_evicted
+    sections = (
+        (f"would rescind {counted(offers, 'offer')}", list(map(_offer, preview.rescinded)), preview.more_rescinded),
+        (f"would evict {counted(tasks, 'task')}", list(map(_task, preview.evicted)), preview.more_evicted),
+        ("would stop fitting", _summaries(preview.stopping), preview.more_stopping),
+        ("would start fitting", _summaries(preview.starting), preview.more_starting),
+    )
+    for title, lines, more in sections:
+        if lines:
+            say(f"{title}:")
+            for line in lines[:_SHOWN]:
+                say(f"  {line}")
+            if left_out := more + len(lines[_SHOWN:]):
+                say(f"  and {left_out} more")
+    if preview.cut_short:
+        warn("note: the master stopped before the end: the offers are exact, but evictions and demand are not")
+    elif preview.changed and not any(lines for _, lines, _ in sections):
+        say("no offer, task or waiting demand would be affected now")
+
+
+def preview_json(
+    differences: Mapping[str, tuple[RolePolicy | None, RolePolicy | None]], preview: RolesPreview
+) -> JsonObject:
+    return {
+        "roles": [
+            {"name": name, "before": before and policy_json(before), "after": after and policy_json(after)}
+            for name, (before, after) in differences.items()
+        ],
+        "rescinded": [offer_json(offer) for offer in preview.rescinded],
+        "more_rescinded": preview.more_rescinded,
+        "evicted": [task_json(task) for task in preview.evicted],
+        "more_evicted": preview.more_evicted,
+        "stopping": [_demand_json(each) for each in preview.stopping],
+        "more_stopping": preview.more_stopping,
+        "starting": [_demand_json(each) for each in preview.starting],
+        "more_starting": preview.more_starting,
+        "cut_short": preview.cut_short,
+    }
+
+
+def _demand_json(preview: DemandPreview) -> JsonObject:
+    return {
+        "framework_id": preview.framework_id,
+        "framework_name": preview.framework_name,
+        "role": preview.role,
+        "demand": preview.demand and demand_json(preview.demand),
+        "effect": preview.effect.value,
+        "tasks": preview.tasks or None,
+        "amounts": amounts_json(preview.amounts),
+        "reasons": [reason_json(reason) for reason in preview.reasons],
+        "summary": preview.summary,
+    }
+
+
+def _summaries(demand: Iterable[DemandPreview]) -> Sequence[str]:
+    return [each.summary for each in demand]
+
+
+def _offer(status: OfferStatus) -> str:
+    offer = status.offer
+    whose = f"framework {status.framework_name!r} in role {offer.role}"
+    return f"{offer.id} to {whose}: {short_amounts(offer.resources.scalars)} on {offer.agent_id}"
+
+
+def _task(task: TaskStatus) -> str:
+    whose, amounts = f"framework {task.framework_name!r} in role {task.role}", task.resources.flattened().scalars
+    return f"{task.update.task_id!r} of {whose}: {short_amounts(amounts)} on {task.update.agent_id}"

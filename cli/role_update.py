@@ -1,0 +1,107 @@
+"""Sends changes of roles, for real or as a dry run, and says what differs."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from evenhand.cli.json_output import print_json
+from evenhand.cli.role_file import format_weight
+from evenhand.cli.role_imports.imported import RoleFile
+from evenhand.cli.role_preview import preview_json, print_preview
+from evenhand.cli.text import say, warn
+from evenhand.client import Operator
+from evenhand.model import RoleChange, RolePolicy, format_amounts
+from evenhand.model.amounts import SCALAR_NAMES
+from evenhand.model.errors import invalid, quoted
+from evenhand.model.phrases import counted
+
+_PAST_TENSE = {"add": "added", "change": "changed", "drop": "dropped", "keep": "kept"}
+
+
+@dataclass(frozen=True, slots=True)
+class RoleUpdate:
+    force: bool
+    dry_run: bool
+    as_json: bool
+
+    def __post_init__(self) -> None:
+        if self.as_json and not self.dry_run:
+            raise invalid("--json", "needs --dry-run")
+
+    async def apply_file(self, operator: Operator, read: RoleFile) -> None:
+        if not read.dialect:
+            await self.apply(operator, read.changes, replace_all=True)
+            return
+        sets, keeps = ("weight", "guarantees and limits") if read.sets_weights else ("guarantee and limit", "weights")
+        roles = counted(len(read.changes), "role")
+        warn(
+            f"note: read as {read.dialect}: sets the {sets} of {roles}; {keeps}, and all other roles, stay as they are"
+        )
+        for note in read.notes:
+            warn(f"note: {note}")
+        for each in read.dropped:
+            warn(f"not carried over: {each}")
+        await self.apply(operator, read.changes, replace_all=False)
+        named = {change.name for change in read.changes}
+        for name, policy in () if self.as_json else (await configured_policies(operator)).items():
+            if name not in named and (policy.weight != 1 if read.sets_weights else policy.guarantee or policy.limit):
+                say(f"{self._did('keep')} {name}, which the file does not name: {_described(policy)}")
+
+    async def apply(self, operator: Operator, changes: Sequence[RoleChange], *, replace_all: bool) -> None:
+        before = await configured_policies(operator)
+        in_cluster = (await operator.cluster()).total
+        after: dict[str, RolePolicy | None] = {
+            change.name: change.applied_to(before.get(change.name, RolePolicy())) for change in changes
+        }
+        after |= {name: None for name in before if replace_all and name not in after}
+        differences = {name: (before.get(name), new) for name, new in after.items() if new != before.get(name)}
+        if not self.dry_run:
+            result = await operator.update_roles(changes, replace_all=replace_all, force=self.force)
+            self._print_differences(differences)
+            if result.rescinded_offers:
+                say(f"rescinded {counted(result.rescinded_offers, 'offer')}")
+        else:
+            preview = await operator.preview_roles(changes, replace_all=replace_all, force=self.force)
+            if self.as_json:
+                print_json(preview_json(differences, preview))
+            else:
+                self._print_differences(differences)
+                print_preview(preview)
+        named = {name for change in changes for name in (*(change.limit or ()), *(change.guarantee or ()))}
+        for name in sorted(named - {*SCALAR_NAMES, *in_cluster}):
+            warn(f"warning: no agent has a resource named {quoted(name)}: check its spelling")
+
+    def _print_differences(self, differences: Mapping[str, tuple[RolePolicy | None, RolePolicy | None]]) -> None:
+        for name, (old, new) in differences.items():
+            if old and new:
+                say(f"{self._did('change')} {name}: {', '.join(_moves(old, new))}")
+            elif new:
+                say(f"{self._did('add')} {name}: {_described(new)}")
+            elif old:
+                say(f"{self._did('drop')} {name}: {'has' if self.dry_run else 'had'} {_described(old)}")
+        if not differences:
+            say("nothing would change" if self.dry_run else "nothing changed")
+
+    def _did(self, verb: str) -> str:
+        return f"would {verb}" if self.dry_run else _PAST_TENSE[verb]
+
+
+async def configured_policies(operator: Operator) -> dict[str, RolePolicy]:
+    """In the order of the tree, as the master lists them."""
+    return {role.name: role.policy for role in await operator.list_roles() if role.configured}
+
+
+def _moves(before: RolePolicy, after: RolePolicy) -> Iterator[str]:
+    old, new = _settings(before), _settings(after)
+    return (f"{key} {old[key]} -> {new[key]}" for key in new if old[key] != new[key])
+
+
+def _settings(policy: RolePolicy) -> dict[str, str]:
+    return {
+        "weight": format_weight(policy.weight),
+        "guarantee": format_amounts(policy.guarantee) or "none",
+        "limit": format_amounts(policy.limit) or "none",
+    }
+
+
+def _described(policy: RolePolicy) -> str:
+    return ", ".join(f"{key} {text}" for key, text in _settings(policy).items() if text != "none")
