@@ -2,7 +2,7 @@
 
 import enum
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from evenhand.allocator.agent_sets import ANYWHERE, AgentSet, Scope
 from evenhand.allocator.bundles import Bundle, Codec, Need
@@ -11,10 +11,12 @@ from evenhand.allocator.pool import Pool, meets
 from evenhand.allocator.quota import Quota
 from evenhand.allocator.reach import Reach
 from evenhand.allocator.records import Agent, Entry, Role, Want
+from evenhand.allocator.stranding import with_room_for_other_gpus
 from evenhand.allocator.vectors import Vector, fits, lane_min, overlap, times
 
 # Up to this many agents that pass an entry's constraints are compared directly, without the index.
 _FEW_AGENTS = 32
+_TRIES_TO_SPARE_GPUS = 4
 # Once a client has this many units on offer, a grant is that fraction of them rather than one. Otherwise a
 # request for endless specks would take a billion grants to catch up with the others, who would wait for it.
 _GRANTS_PER_DOUBLING = 1024
@@ -117,6 +119,8 @@ class Placer:
         scope = Scope(entry.scope.within)
 
         def would_fit(agent: Agent) -> bool:
+            if need.is_plain and not agent.total.reserved:
+                return fits(need.vector, agent.total.vector)
             return self._codec.draw(agent.total, need, lineage) is not None
 
         if entry.selector is not None and entry.selector.size <= _FEW_AGENTS:
@@ -127,13 +131,37 @@ class Placer:
         return any(map(would_fit, pool.reserved_for(lineage, scope, pool.reservations)))
 
     def best_unreserved_fit(self, entry: Entry, need: Need, scope: Scope) -> Agent | None:
+        """The tightest, whatever it does to GPUs. `scope` is within the entry's constraints."""
         pool, selector = self._pool, entry.selector
-        if selector is not None and selector.size <= _FEW_AGENTS:
-            agents = filter(functools.partial(_has_unreserved, need), self._agents_in(selector.agents, scope))
-            return min(agents, key=lambda agent: (agent.has_gpus, agent.free.vector, agent.slot), default=None)
+        if selector is None:
+            return self._tightest(need, scope)
+        if (known := pool.known_candidates(selector, need.vector)) is not None:
+            return _tightest_of(need, [agent for agent in known if scope.admits(agent.slot)]) if known else None
+        if selector.size <= _FEW_AGENTS:
+            agent = _tightest_of(need, self._agents_in(selector.agents, scope))
+        else:
+            agent = self._tightest(need, scope)
+        if agent is None and need.is_plain and not (scope.hidden or scope.withheld) and scope.reach is None:
+            pool.misses.note_miss(selector, need.vector)
+        return agent
+
+    def _tightest(self, need: Need, scope: Scope) -> Agent | None:
         if need.is_plain:
-            return pool.best_fit(need.vector, scope.first)
-        return pool.best_fit(need.vector, self._first_that(functools.partial(_has_unreserved, need), scope))
+            return self._pool.best_fit(need.vector, scope.first)
+        return self._pool.best_fit(need.vector, self._first_that(functools.partial(_has_unreserved, need), scope))
+
+    def _sparing_gpus(self, entry: Entry, need: Need, tightest: Agent) -> Agent:
+        """A roomier agent, if that keeps the grant from stranding GPUs."""
+        agent: Agent | None = tightest
+        for _ in range(_TRIES_TO_SPARE_GPUS):
+            if agent is None:
+                break
+            ample = with_room_for_other_gpus(agent, need.vector)
+            if fits(ample, agent.free.vector):
+                return agent
+            larger = Need(need.named + Bundle(ample - need.vector), need.ports)
+            agent = self.best_unreserved_fit(entry, larger, entry.scope)
+        return tightest
 
     def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
         want, need = entry.want, entry.want.need
@@ -154,6 +182,8 @@ class Placer:
         if agent is None:
             self.has_room(want)  # Spares the other entries of this shape the search, if it fits nowhere.
             return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
+        if agent.has_gpus:
+            agent = self._sparing_gpus(entry, need, agent)
         return self._cut_units(entry, need, agent, allowance)
 
     def _best_reserved_fit(self, entry: Entry, need: Need, allowance: Vector | None) -> Agent | None:
@@ -253,6 +283,11 @@ def _is_large_enough(entry: Entry, bundle: Bundle) -> bool:
 
 def _has_unreserved(need: Need, agent: Agent) -> bool:
     return agent.active and fits(need.vector, agent.free.vector) and agent.free.members.contains(need.named.members)
+
+
+def _tightest_of(need: Need, agents: Iterable[Agent]) -> Agent | None:
+    fitting = filter(functools.partial(_has_unreserved, need), agents)
+    return min(fitting, key=lambda agent: (agent.has_gpus, agent.free.vector, agent.slot), default=None)
 
 
 def _tightness(agent: Agent) -> tuple[bool, Vector, int]:

@@ -7,8 +7,9 @@ from typing import TypeVar
 from evenhand.allocator.agent_sets import AgentSet, Scope
 from evenhand.allocator.bundles import EMPTY, Bundle, Codec
 from evenhand.allocator.fit_index import FitIndex, Pick
+from evenhand.allocator.misses import Misses
 from evenhand.allocator.records import Agent, Entry
-from evenhand.allocator.selectors import Selectors
+from evenhand.allocator.selectors import Selector, Selectors
 from evenhand.allocator.vectors import Vector, fits
 from evenhand.model.agents import AgentSpec
 from evenhand.model.resources import Resources
@@ -42,6 +43,7 @@ class Pool:
         # Agents without GPUs, then those with. Classic offers need no index, so it is updated only when read.
         self._by_free = (FitIndex(), FitIndex())
         self._unindexed: dict[Agent, None] = {}
+        self.misses = Misses()
         self.by_total = FitIndex()
         self._by_members: dict[Resources, AgentSet] = {}
         self.reservations: dict[str, AgentSet] = {}
@@ -123,13 +125,16 @@ class Pool:
     def best_fit(self, need: Vector, pick: Pick) -> Agent | None:
         """Of the agents whose unreserved free resources fit `need`: those without GPUs first, then the tightest."""
         if self._unindexed:
-            for agent in self._unindexed:
-                self._reindex(agent)
-            self._unindexed.clear()
+            self._update_index()
         for index in self._by_free:
             if (slot := index.find(need, pick)) is not None:
                 return self.by_slot[slot]
         return None
+
+    def known_candidates(self, selector: Selector, need: Vector) -> list[Agent] | None:
+        if self._unindexed:
+            self._update_index()
+        return self.misses.candidates(selector, need, self.by_slot)
 
     def with_members(self, members: Resources) -> AgentSet:
         """The agents that have these ports and other members unreserved, whether free or not."""
@@ -159,6 +164,11 @@ class Pool:
             for role in agent.total.reserved:
                 _file_under(self.free_reservations, role, agent.slot, role in free.reserved)
 
+    def _update_index(self) -> None:
+        for agent in self._unindexed:
+            self._reindex(agent)
+        self._unindexed.clear()
+
     def _reindex(self, agent: Agent) -> None:
         vector = agent.free.vector if agent.active else 0
         if vector != agent.indexed_as:
@@ -167,6 +177,8 @@ class Pool:
                 index.remove(agent.slot, agent.indexed_as)
             if vector:
                 index.add(agent.slot, vector)
+                if not fits(vector, agent.indexed_as):
+                    self.misses.note_gain(agent.slot)
             agent.indexed_as = vector
 
     def _unhide_everyone(self, agent: Agent) -> None:

@@ -1,9 +1,10 @@
 """Which agents pass which constraints. Entries with the same constraints share one answer."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from evenhand.allocator.agent_sets import AgentSet
+from evenhand.allocator.vectors import Vector
 from evenhand.model.agents import AgentSpec
 from evenhand.model.constraints import Constraint, ConstraintTest
 
@@ -16,6 +17,8 @@ class Selector:
     agents: AgentSet
     size: int
     users: int = 0
+    # Kept by Misses.
+    misses: dict[Vector, int] = field(default_factory=dict)
 
 
 class Selectors:

@@ -12,7 +12,7 @@ Vector = int
 LANE_BITS = 64
 MAX_LANES = 256
 _FIRST_LANES = ("ports", "disk", "mem", "cpus", "gpus")
-CPU_SHIFT = _FIRST_LANES.index("cpus") * LANE_BITS
+MEM_SHIFT, CPU_SHIFT, GPU_SHIFT = (_FIRST_LANES.index(name) * LANE_BITS for name in ("mem", "cpus", "gpus"))
 LANE_MASK = (1 << LANE_BITS) - 1
 LANE_MAX = LANE_MASK >> 1
 # Half of a lane, so that two sums can still be added.
