@@ -44,11 +44,11 @@ def _run_json(run: RunFigures) -> JsonObject:
         **_tally_json(run.tally),
         "offers": run.offers,
         "launches": run.launches,
-        "utilisation": {name: round(fraction, _DIGITS) for name, fraction in sorted(run.utilisation.items())},
+        "utilization": {name: round(fraction, _DIGITS) for name, fraction in sorted(run.utilisation.items())},
         "stranded_gpus": round(run.stranded_gpus, _DIGITS),
         "finished_after_seconds": round(run.finished_after_seconds, _DIGITS),
         "timeline": {
-            "utilisation": {name: _series(values) for name, values in sorted(timeline.utilisation.items())},
+            "utilization": {name: _series(values) for name, values in sorted(timeline.utilisation.items())},
             "waiting_tasks": _series(timeline.waiting_tasks),
             "stranded_gpus": _series(timeline.stranded_gpus),
         },

@@ -26,8 +26,7 @@ class VirtualMaster:
         token = StoredToken(Principal(_TOKEN, TokenKind.ADMIN), digest_of(_TOKEN), 0)
         stored = StoredState(StoredCluster(Term(_TOKEN), b"", ""), dict(roles), {_TOKEN: token})
         settings = dataclasses.replace(settings, max_calls_per_second=10**9)
-        self.core = MasterCore(settings, stored, "0", 0.0)
-        self.core._watch.is_resting = False
+        self.core = MasterCore(settings, stored, "0", 0.0, watches_reasons=False)
         self.allocator = self.core.cluster.allocator
         self.now = 0.0
         self._call_ids = itertools.count(1)
