@@ -1,4 +1,4 @@
-"""What a real cluster shows to programs, as lines of text: JSON keys, metrics, routes and tasks' variables."""
+"""What a real cluster shows to programs, as lines of text: keys, columns, metrics, routes and variables."""
 
 import asyncio
 import contextlib
@@ -31,6 +31,8 @@ _SCENARIO = Path(__file__).parents[1] / "scenarios/fairness/drf-paper.json"
 SAMPLES = (
     "role list",
     "role export",
+    "role set eng --limit cpus:1 --force --dry-run",
+    "role apply {folder}/roles.toml --force --dry-run",
     "agent list",
     "framework list",
     "task list",
@@ -48,7 +50,7 @@ SAMPLES = (
     "job list",
     "job status too-large",
     "job logs variables",
-    "job submit --cpus 100 true",
+    "job submit --cpus 100 --json true",
     "job apply {folder}/job.toml",
     "job pause web",
     "job resume web",
@@ -58,6 +60,7 @@ SAMPLES = (
     "replay {scenario}",
     "simulate --example {folder}/example",
 )
+_ROLE_FILE = '[roles.eng]\nlimit = "cpus:1"\n'
 _JOB_FILE = 'name = "web"\ncommand = "sleep 601"\nresources = "cpus:100"\n[update]\npending = "fail"\n'
 
 # The keys of these objects are the user's own names, or depend on what happened.
@@ -92,10 +95,14 @@ async def _lines(folder):
         async with _busy(cluster.config, operator, jobs):
             found += await _http_lines(cluster)
             (folder / "job.toml").write_text(_JOB_FILE)
+            (folder / "roles.toml").write_text(_ROLE_FILE)
             for sample in SAMPLES:
                 words = [word.format(folder=folder, scenario=_SCENARIO) for word in sample.split()]
-                printed = await asyncio.to_thread(_run_command, cluster.config_path, words)
+                printed = await asyncio.to_thread(_run_command, cluster.config_path, [*words, "--json"])
                 found += json_lines(f"`{command_of(sample)}`", json.loads(printed))
+            for noun in ("task", "agent"):
+                printed = await asyncio.to_thread(_run_command, cluster.config_path, [noun, "list", "--csv"])
+                found.append(f"csv `{noun} list` has {', '.join(sorted(printed.splitlines()[0].split(',')))}")
     return found
 
 
@@ -166,16 +173,16 @@ def _metric_lines(text):
 
 def _run_command(config_path, words):
     """In this process, which costs a hundredth of a new one."""
-    command, printed = command_of(" ".join(words)).partition(" --")[0].split(), io.StringIO()
+    printed = io.TextIOWrapper(io.BytesIO(), write_through=True)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("EVENHAND")}
     with (
         mock.patch.dict(os.environ, environment | {"EVENHAND_CONFIG": str(config_path)}, clear=True),
-        mock.patch.object(sys, "argv", ["evenhand", *command, "--json", *words[len(command) :]]),
+        mock.patch.object(sys, "argv", ["evenhand", *words]),
         contextlib.redirect_stdout(printed),
         contextlib.redirect_stderr(complaints := io.StringIO()),
     ):
         try:
             cli.main()
         except SystemExit as end:
-            assert end.code == 0, f"`evenhand {' '.join(words)} --json` failed: {complaints.getvalue()}"
-    return printed.getvalue()
+            assert end.code == 0, f"`evenhand {' '.join(words)}` failed: {complaints.getvalue()}"
+    return printed.buffer.getvalue().decode()
