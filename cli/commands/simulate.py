@@ -17,6 +17,7 @@ from evenhand.cli.simulation.setup import adjusted, machines_of, read_policies
 from evenhand.cli.simulation.text import print_comparison
 from evenhand.cli.text import warn
 from evenhand.master.tuning import collect_all_if_tuned, tune_process
+from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid
 from evenhand.simulator.inputs import read_workload, write_example
 from evenhand.simulator.report.page import report_page
@@ -64,6 +65,9 @@ def simulate(
     hold_after: policy_flags.HoldAfterFlag = policy_flags.HOLD_AFTER,
     hold_for: policy_flags.HoldForFlag = policy_flags.HOLD_FOR,
     min_runtime: policy_flags.MinRuntimeFlag = policy_flags.MIN_RUNTIME,
+    period: Annotated[
+        str | None, typer.Option(metavar="TIME", help="What means and plots cover.  [default: the busy period]")
+    ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Breaks ties; the same seed gives the same result.")] = 0,
     example: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Write a small workload and two role files there, and run them.")
@@ -78,6 +82,9 @@ def simulate(
     settings = policy_flags.read_settings(hold_after, hold_for, min_runtime, policy_flags.SHARD_DWELL)
     if not compress >= _LEAST_COMPRESSION:
         raise invalid("--compress", f"must be at least {_LEAST_COMPRESSION}, or inf, not {compress:g}")
+    period_seconds = 0.0 if period is None else parse_duration("--period", period)
+    if period is not None and period_seconds < 1:
+        raise invalid("--period", "must be at least a second")
     if example is not None:
         if tasks or machines or agents or resources or roles:
             raise invalid("--example", "brings its own tasks, machines and roles: leave yours out")
@@ -95,7 +102,7 @@ def simulate(
         with showing_progress(policy.name) as progress:
             outcomes.append(run_simulation(workload, policy, seed, progress))
         collect_all_if_tuned()
-    comparison = compare(workload, seed, outcomes)
+    comparison = compare(workload, seed, outcomes, period_seconds)
     if html is not None:
         html.write_text(report_page(comparison), encoding="utf-8", errors="backslashreplace")
     if as_json:

@@ -13,9 +13,8 @@ from evenhand.cli.text import warn
 from evenhand.master import MasterSettings
 from evenhand.model import AgentSpec, EvenhandError, Resources, RolePolicy
 from evenhand.model.errors import invalid, quoted
-from evenhand.model.roles import DEFAULT_POLICY
+from evenhand.model.roles import DEFAULT_POLICY, lineage_of
 from evenhand.simulator.simulation.outcome import OfferStyle, Policy
-from evenhand.simulator.simulation.timeline import lineage_of
 from evenhand.simulator.workload import Workload
 
 _MOST_RUNS = 4

@@ -11,6 +11,7 @@ from evenhand.simulator.simulation.teams import Team
 
 _LOOKS = 200
 _LEAST_LOOKS_PER_ROLE = 10
+_HOLDS = (ReasonKind.HOLDING, ReasonKind.EVICTING, ReasonKind.HELD)
 _ANSWERING = Cause(ReasonKind.IN_OFFER)
 
 
@@ -63,6 +64,9 @@ class CauseSampler:
         if not entries or (entry is None and team.offers):
             return _ANSWERING
         explainer = self._allocator.explainer(lambda _: ReasonKind.AGENT_AWAY)
-        reasons = explainer.explain(entry or entries[-1]).reasons
-        # A hold is for one task of the entry, and is the cure rather than the cause.
-        return Cause.of(next((each for each in reasons if each.kind is not ReasonKind.HOLDING), reasons[0]))
+        first, *others = explainer.explain(entry or entries[-1]).reasons
+        ahead = self._chance.randrange(len(queue.attempts))
+        # Held room would serve about one task to an agent. Those further back in the queue wait for something else.
+        while others and first.kind in _HOLDS and ahead >= (served := max(1, first.agents)):
+            ahead, first = ahead - served, others.pop(0)
+        return Cause.of(first)

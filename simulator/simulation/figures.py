@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from evenhand.model import AgentSpec, RolePolicy
+from evenhand.model.roles import lineage_of
 from evenhand.simulator.simulation.outcome import Attempt, Cause, Outcome, Policy
-from evenhand.simulator.simulation.timeline import Timeline, lineage_of, timeline_of
+from evenhand.simulator.simulation.timeline import Timeline, timeline_of
 from evenhand.simulator.workload import Workload
 
 _LEAST_PERIOD_SECONDS = 1.0
@@ -73,9 +74,10 @@ class Comparison:
     runs: Sequence[RunFigures]
 
 
-def compare(workload: Workload, seed: int, outcomes: Sequence[Outcome]) -> Comparison:
+def compare(workload: Workload, seed: int, outcomes: Sequence[Outcome], period_seconds: float = 0) -> Comparison:
+    """Means and timelines cover `period_seconds` from the first arrival, or by default the longest busy period."""
     names = {name for role in {task.role for task in workload.tasks} for name in lineage_of(role)}
-    roles, seconds = sorted(names, key=lambda name: name.split("/")), max(map(_busy_period, outcomes))
+    roles, seconds = sorted(names, key=lambda name: name.split("/")), period_seconds or max(map(_busy_period, outcomes))
     total: Counter[str] = Counter()
     for machine in workload.machines:
         total.update(machine.resources.flattened().scalars)
@@ -96,15 +98,19 @@ def _run_figures(
 ) -> RunFigures:
     started, timeline = _started(outcome), timeline_of(outcome, machines, roles, seconds)
     under: defaultdict[str, list[Attempt]] = defaultdict(list)
+    subtrees: defaultdict[str, list[str]] = defaultdict(list)
+    for role in roles:
+        for above in lineage_of(role):
+            subtrees[above].append(role)
     used: defaultdict[str, float] = defaultdict(float)
     for attempt in started:
         for role in lineage_of(attempt.kind.role):
             under[role].append(attempt)
         for name, amount in attempt.kind.shape.scalars.items():
-            used[name] += amount * (min(attempt.ended_at, seconds) - attempt.started_at)
+            used[name] += amount * (min(attempt.ended_at, seconds) - min(attempt.started_at, seconds))
 
     def of_role(role: str) -> RoleFigures:
-        tally = _tally(outcome, under[role], [each for each in roles if role in lineage_of(each)])
+        tally = _tally(outcome, under[role], subtrees[role])
         share, entitlement = fmean(timeline.shares[role]), fmean(timeline.entitlements[role])
         return RoleFigures(outcome.policy.roles.get(role, RolePolicy()), tally, share, entitlement)
 

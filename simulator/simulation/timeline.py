@@ -12,6 +12,7 @@ from evenhand.allocator import Allocator
 from evenhand.allocator.shares import Shares
 from evenhand.allocator.vectors import Vector, fits
 from evenhand.model import AgentSpec, RolePolicy
+from evenhand.model.roles import lineage_of
 from evenhand.simulator.simulation.fitting import Fitting
 from evenhand.simulator.simulation.outcome import Attempt, Kind, Outcome
 
@@ -56,12 +57,6 @@ def timeline_of(outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence
 
     waiting, stranded = series("waiting")[""], series("stranded")[""]
     return Timeline(series("utilisation"), waiting, stranded, series("share"), series("entitlement"))
-
-
-@functools.cache
-def lineage_of(role: str) -> tuple[str, ...]:
-    parent = role.rpartition("/")[0]
-    return (role, *lineage_of(parent)) if parent else (role,)
 
 
 class _State:

@@ -1,0 +1,139 @@
+import io
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from evenhand.cli.simulation.progress import showing_progress
+from tests.cli.shell import finish
+from tests.web.chromium import open_chromium
+
+TRACES = Path(__file__).parents[3] / "shared" / "traces"
+MACHINE = ("--resources", "cpus:4;mem:4Gi")
+MARKUP = "<img>&amp;<script>"
+
+
+@pytest.fixture
+def files(shell):
+    rows = ["role,arrival,duration,cpus,count", "eng,0,100,1,8", "ops,200,100,1,4", "ops,soon,100,1,1"]
+    (shell.home / "tasks.csv").write_text("\n".join(rows))
+    (shell.home / "now.toml").write_text("[roles.eng]\n")
+    (shell.home / "new.toml").write_text('[roles.eng]\nlimit = "cpus:2"\n[roles.Ops]\n')
+    return shell.home
+
+
+def test_two_role_files_stand_side_by_side(shell, files):
+    result = shell.run("simulate", "tasks.csv", *MACHINE, "--roles", "now.toml", "--roles", "new.toml")
+    lines = [re.sub(" +", " ", line) for line in result.stdout.splitlines()]
+    assert result.returncode == 0
+    assert lines[:4] == [
+        "12 tasks on 1 machine with 4 cpus and 4Gi mem. Means cover the first 6.7m.",
+        "",
+        " now.toml new.toml",
+        "Tasks started 12 12",
+    ]
+    assert {"Wait, longest 100s 5m", "eng new.toml 8 50% 75% 100s 5m 5m limit of eng on cpus"} <= set(lines)
+    assert "new.toml has settings for Ops, without tasks. Tasks are in eng, ops." in lines
+    assert re.fullmatch(r"warning: 1 row of tasks.csv left out: .*arrival.* \(line 4\)\.\n", result.stderr)
+
+
+def test_the_json_has_each_run_and_what_was_left_out(shell, files):
+    flags = ("--offers", "requests", "--offers", "classic", "--compress", "inf", "--period", "5m", "--json")
+    result = json.loads(shell.run("simulate", "tasks.csv", *MACHINE, "--agents", 2, *flags).stdout)
+    assert (result["tasks"], result["machines"], result["total"]) == (12, 2, {"cpus": 8, "mem": 8192})
+    assert [(each["rows"], each["lines"]) for each in result["skipped"]] == [(1, [4])]
+    assert [run["offer_style"] for run in result["runs"]] == ["requests", "classic"]
+    run = result["runs"][0]
+    assert (result["period_seconds"], run["utilization"], run["wait_seconds"]["max"]) == (
+        300,
+        {"cpus": 0.5, "mem": 0},
+        100.02,
+    )
+    assert run["reasons"][0] == {"kind": "cluster_full", "role": None, "resource": "cpus", "fraction": 0.9997}
+    assert [(role["name"], len(role["timeline"]["share"])) for role in run["roles"]] == [("eng", 200), ("ops", 200)]
+
+
+def test_the_example_is_the_same_in_any_process(shell):
+    runs = []
+    for number in (1, 2):
+        shell.env["PYTHONHASHSEED"] = str(number)
+        runs.append(shell.start("simulate", "--example", f"example{number}", "--json"))
+    first, second = map(finish, runs)
+    now, proposed = json.loads(first.stdout)["runs"]
+    assert first.stdout == second.stdout
+    assert "evenhand simulate example1/tasks.csv --machines example1/machines.csv --roles" in first.stderr
+    assert now["evictions"] and now["wait_seconds"] != proposed["wait_seconds"]
+
+
+async def test_the_report_is_one_file_in_which_names_stay_text(shell, files):
+    (files / "tasks.csv").write_text(f"role,arrival,duration,cpus,gpus,count\n{MARKUP},0,100,1,1,8\nops,9,x,1,0,1\n")
+    (files / f"{MARKUP}.toml").write_text(f'[roles."{MARKUP}"]\nlimit = "cpus:1"\n')
+    flags = ("--resources", "cpus:4;gpus:2", "--roles", "now.toml", "--roles", f"{MARKUP}.toml", "--html", "r.html")
+    assert shell.run("simulate", "tasks.csv", *flags).returncode == 0
+    async with open_chromium() as browser:
+        page, requests, errors = await browser.new_page(), [], []
+        page.on("request", lambda request: requests.append(request.url))
+        page.on("console", lambda message: errors.append(message.text))
+        await page.goto((files / "r.html").as_uri())
+        assert (requests, errors, await page.locator("img, script").count()) == ([page.url], [], 0)
+        assert await page.locator("h3").all_inner_texts() == [MARKUP]
+        assert await page.locator("h2").all_inner_texts() == [
+            *("Summary", "Why tasks waited", "Utilisation", "Tasks waiting", "GPUs stranded", "Waiting time"),
+            *("Share against entitlement", "Roles", "How the workload was read"),
+        ]
+        assert "1 row of tasks.csv left out" in await page.locator(".warnings").inner_text()
+        plots = page.get_by_role("img", name=f"Share of {MARKUP}")
+        free, limited = [await plot.locator(".area").bounding_box() for plot in await plots.all()]
+        assert free["x"] < limited["x"] and free["height"] == pytest.approx(2 * limited["height"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "name a file of tasks"),
+        (["tasks.csv", *MACHINE, "--compress", "nan"], "--compress: must be at least"),
+        (["tasks.csv", *MACHINE, "--preemptible", "Eng"], "no task is in the role 'Eng'; they are in eng, ops"),
+        (["tasks.csv", *MACHINE, "--html", "tasks.csv"], "--html: tasks.csv is one of the inputs"),
+        (["tasks.csv", *MACHINE, "--html", "nowhere/r.html"], "--html: cannot write nowhere/r.html"),
+        (["tasks.csv", *MACHINE, "--roles", "bad.toml"], "bad.toml: the guarantee of 2 cpus for a is above the limit"),
+        (["tasks.csv", "--agents", 2], "--agents: needs --resources"),
+    ],
+)
+def test_mistakes_are_named(shell, files, arguments, message):
+    (files / "bad.toml").write_text('[roles.a]\nguarantee = "cpus:2"\nlimit = "cpus:1"\n')
+    before = (files / "tasks.csv").read_bytes()
+    assert message in shell.error("simulate", *arguments)
+    assert (files / "tasks.csv").read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("on_terminal", "shown"),
+    [
+        (False, "75%: 1,500 of 2,000 tasks have started in a\n"),
+        (
+            True,
+            "".join(f"\r\x1b[K{n // 20}%: {n:,} of 2,000 tasks have started in a" for n in (1000, 1500)) + "\r\x1b[K",
+        ),
+    ],
+)
+def test_progress_appears_only_in_a_long_run(monkeypatch, on_terminal, shown):
+    stream, now = io.StringIO(), [0]
+    stream.isatty = lambda: on_terminal
+    monkeypatch.setattr(sys, "stderr", stream)
+    with showing_progress("a", lambda: now[0]) as show:
+        for now[0], started in ((0.5, 500), (2, 1000), (11, 1500), (11.1, 1600)):
+            show(started, 2000)
+    assert stream.getvalue() == shown
+
+
+def test_alibabas_trace_at_once_leaves_hardly_a_gpu_stranded(shell):
+    if not TRACES.is_dir():
+        pytest.skip("the traces are not beside this checkout")
+    files = (TRACES / "openb_pod_list_default.csv", "--machines", TRACES / "openb_node_list_all_node.csv")
+    result = shell.json("simulate", *files, "--compress", "inf", "--period", "1m")
+    [run] = result["runs"]
+    assert (run["started"], run["never_started"], result["total"]["gpus"]) == (8152, [], 6212)
+    assert run["stranded_gpus"] < 5 and run["utilization"]["gpus"] > 0.999
+    assert any("3,078 tasks asked for a part of a GPU" in note for note in result["notes"])

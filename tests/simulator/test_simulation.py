@@ -1,0 +1,212 @@
+"""Small workloads whose figures can be worked out by hand, and random ones that must keep every rule."""
+
+import math
+import random
+from collections import Counter
+
+import pytest
+
+from evenhand.master import MasterSettings
+from evenhand.model import AgentSpec, Constraint, ReasonKind, Resources
+from evenhand.model.roles import is_within
+from evenhand.simulator.simulation import teams
+from evenhand.simulator.simulation.figures import compare
+from evenhand.simulator.simulation.outcome import Cause, OfferStyle, Policy
+from evenhand.simulator.simulation.run import simulate
+from evenhand.simulator.workload import Task, Workload
+from tests.allocator.rig import policy
+
+BOTH_STYLES = pytest.mark.parametrize("style", OfferStyle)
+
+
+def machine(name="m", resources="cpus:4;mem:4096", **attributes):
+    return AgentSpec(name, Resources.parse(resources), attributes=attributes)
+
+
+def tasks(role="a", shape="cpus:1", copies=1, at=0, lasting=100, where=(), preemptible=False):
+    return Task(role, at, lasting, Resources.parse(shape), copies, tuple(map(Constraint.parse, where)), preemptible)
+
+
+def run(*work, machines=None, roles=None, style=OfferStyle.REQUESTS, period=0, **settings):
+    workload = Workload(machines or [machine()], work)
+    outcome = simulate(workload, Policy("p", roles or {}, style, MasterSettings(**settings)))
+    return compare(workload, 0, [outcome], period).runs[0]
+
+
+def close(value, within=0.2):
+    return pytest.approx(value, abs=within)
+
+
+@BOTH_STYLES
+def test_waits_and_utilisation_are_those_of_a_queue(style):
+    figures = run(tasks(copies=10), style=style, period=300)
+    waits = figures.tally.waits
+    assert (waits.p50, waits.p90, waits.max, waits.mean) == (close(100), close(200), close(200), close(80))
+    assert figures.utilisation == {"cpus": close(1000 / 1200, 0.001), "mem": 0}
+    assert (figures.tally.started, figures.launches, figures.finished_after_seconds) == (10, 10, close(300))
+    assert [figures.timeline.waiting_tasks[point] for point in (30, 100, 170)] == [6, 2, 0]
+    assert [figures.timeline.utilisation["cpus"][point] for point in (30, 100, 170)] == [1, 1, 0.5]
+
+
+def test_roles_share_by_weight_and_a_lone_one_is_entitled_to_everything():
+    work = [tasks("eng/web", copies=12), tasks("ops", copies=20)]
+    figures = run(*work, roles={"eng": policy(weight=3)}, period=800)
+    shares, entitlements = figures.timeline.shares, figures.timeline.entitlements
+    assert list(figures.roles) == ["eng", "eng/web", "ops"]
+    assert [(shares[role][60], entitlements[role][60]) for role in figures.roles] == [(0.75, 0.75)] * 2 + [(0.25, 0.25)]
+    assert [(shares[role][160], entitlements[role][160]) for role in figures.roles] == [(0, 0)] * 2 + [(1, 1)]
+    assert (figures.roles["eng"].share, figures.roles["eng"].tally.started) == (close(0.375, 0.002), 12)
+
+
+def test_the_waiting_is_divided_between_its_causes():
+    work = [tasks("capped/x", copies=3), tasks("free", "cpus:1;gpus:1", copies=2)]
+    machines = [machine(resources="cpus:4;gpus:1")]
+    figures = run(*work, machines=machines, roles={"capped": policy(limit="cpus:1")})
+    limit, full = Cause(ReasonKind.LIMIT, "capped", "cpus"), Cause(ReasonKind.CLUSTER_FULL, "", "gpus")
+    assert list(figures.tally.causes.items())[:2] == [(limit, close(0.75, 0.01)), (full, close(0.25, 0.01))]
+    assert figures.roles["capped"].tally.causes[limit] == close(1, 0.01)
+
+
+@BOTH_STYLES
+def test_tasks_that_could_never_start_are_counted_and_hold_nothing_up(style):
+    work = [
+        tasks("a", "cpus:5", 2),
+        tasks("a", where=["rack=z"], copies=3),
+        tasks("capped", "cpus:2", 4),
+        tasks("a", "cpus:4", 5),
+        tasks("a", "cpus:1;fpga:1", 6),
+        tasks("a"),
+    ]
+    figures = run(*work, roles={"capped": policy(limit="cpus:1"), "idle": policy(guarantee="cpus:1")}, style=style)
+    assert figures.tally.never_started == {
+        Cause(ReasonKind.FITS_NO_AGENT, "", "cpus"): 2,
+        Cause(ReasonKind.CONSTRAINT): 3,
+        Cause(ReasonKind.LIMIT, "capped", "cpus"): 4,
+        Cause(ReasonKind.GUARANTEE, "idle", "cpus"): 5,
+        Cause(ReasonKind.FITS_NO_AGENT, "", "fpga"): 6,
+    }
+    assert (figures.tally.started, figures.tally.waits.max, figures.roles["capped"].tally.waits) == (1, close(0), None)
+
+
+def test_it_gives_up_on_what_classic_offers_never_reach():
+    figures = run(tasks(copies=2), machines=[machine(resources="cpus:4")], style=OfferStyle.CLASSIC)
+    assert figures.tally.never_started == {Cause(ReasonKind.FITS_NO_AGENT, "", "mem"): 2}
+    assert (figures.tally.started, figures.utilisation) == (0, {"cpus": 0})
+
+
+def test_an_evicted_task_starts_again_and_its_waits_add_up():
+    work = [tasks("borrower", copies=4, lasting=1000, preemptible=True), tasks("owner", copies=2, at=300)]
+    figures = run(*work, roles={"owner": policy(guarantee="cpus:2")})
+    borrower, owner = (figures.roles[role].tally for role in ("borrower", "owner"))
+    assert (borrower.evictions, borrower.lost_seconds, borrower.started) == (2, close(600, 1), 4)
+    assert (borrower.waits.max, owner.waits.max, owner.evictions) == (close(100, 1), close(0, 1), 0)
+    assert (figures.launches, figures.finished_after_seconds) == (8, close(1400, 1))
+
+
+def test_the_masters_holds_decide_when_a_large_task_starts():
+    small = [tasks("small", at=25 * index) for index in range(200)]
+    large = tasks("large", "cpus:4", at=110)
+    assert run(*small, large).roles["large"].tally.waits.max < 150
+    assert run(*small, large, hold_for_seconds=0).roles["large"].tally.waits.max > 4900
+
+
+def test_a_hold_explains_only_the_head_of_a_long_queue():
+    figures = run(tasks("old", "cpus:3", lasting=900), tasks("large", "cpus:4", 50, at=1, lasting=1))
+    assert figures.tally.causes.get(Cause(ReasonKind.HOLDING), 0) < 0.1
+    alone = run(tasks("old", "cpus:3", lasting=900), tasks("large", "cpus:4", at=1))
+    assert alone.tally.causes[Cause(ReasonKind.HOLDING)] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("waiting", "roles", "stranded"),
+    [
+        (tasks("b", "cpus:2;gpus:1", 2, at=1), {}, 2),
+        (tasks("b", "cpus:2;gpus:1", 9, at=1), {}, 3),
+        (tasks("b", "cpus:2", 9, at=1), {}, 0),
+        (tasks("b", "cpus:2;gpus:1", 2, at=1, where=["id=other"]), {}, 0),
+        (tasks("a", "cpus:1;gpus:1", 2, at=1), {"a": policy(limit="gpus:2")}, 0),
+    ],
+)
+def test_gpus_are_stranded_only_if_a_task_waits_for_what_is_missing_beside_them(waiting, roles, stranded):
+    machines = [machine(resources="cpus:4;gpus:4"), machine("other", "cpus:3;gpus:1")]
+    hogs = [tasks("a", "cpus:3;gpus:1", where=[f"id={name}"]) for name in ("m", "other")]
+    figures = run(*hogs, waiting, machines=machines, roles=roles, period=100)
+    assert figures.timeline.waiting_tasks[100] == waiting.copies
+    assert figures.timeline.stranded_gpus[100] == stranded
+
+
+def test_classic_offers_cost_an_offer_for_each_machine_and_requests_one_for_each_task():
+    machines, work = [machine(f"m{index}") for index in range(20)], [tasks(at=200 * index) for index in range(5)]
+    assert [run(*work, machines=machines, style=style).offers for style in OfferStyle] == [5, 100]
+
+
+def test_kinds_beyond_one_requests_entries_get_their_turn(monkeypatch):
+    monkeypatch.setattr(teams, "_MOST_ENTRIES", 3)
+    figures = run(*(tasks(shape=f"cpus:1;mem:{size}") for size in range(1, 9)))
+    assert (figures.tally.started, figures.tally.waits.max) == (8, close(100))
+
+
+def test_the_period_ends_when_the_last_task_has_started_and_most_have_ended():
+    def period(*work):
+        workload = Workload([machine(resources="cpus:100")], work)
+        return compare(workload, 0, [simulate(workload, Policy("p"))]).period_seconds
+
+    assert period(tasks(copies=19), tasks(lasting=10**6)) == close(100)
+    assert period(tasks(copies=19), tasks(at=5000)) == close(5000)
+    assert period(tasks(lasting=0)) == 1
+
+
+def test_progress_counts_the_tasks_that_have_started():
+    told = []
+    simulate(Workload([machine()], [tasks(copies=1000)]), Policy("p"), progress=lambda *counts: told.append(counts))
+    assert told == sorted(told) and told[0] == (0, 1000) and told[-1][0] > 500
+
+
+def random_workload(chance):
+    sizes = ["cpus:4;mem:4096", "cpus:8;mem:8192;gpus:2", "cpus:2;cpus(a):2;mem:8192;gpus:1"]
+    machines = [machine(f"m{index}", chance.choice(sizes), rack=chance.choice("xy")) for index in range(4)]
+    work = [
+        tasks(
+            chance.choice(["a/x", "a/y", "b", "*"]),
+            f"cpus:{chance.choice([0.5, 1, 4])};mem:{chance.choice([64, 2048])};gpus:{chance.choice([0, 0, 1])}",
+            chance.randint(1, 3),
+            at=chance.randrange(0, 1000, 50),
+            lasting=chance.choice([0, 30, 200, 900]),
+            where=chance.choice([(), (), ["rack=x"]]),
+            preemptible=chance.random() < 0.3,
+        )
+        for _ in range(40)
+    ]
+    return Workload(machines, sorted(work, key=lambda task: task.arrival))
+
+
+ROLES = {"a": policy(weight=2), "b": policy(guarantee="cpus:2", limit="cpus:6;gpus:1")}
+
+
+@BOTH_STYLES
+@pytest.mark.parametrize("seed", range(8))
+def test_every_task_runs_once_in_full_and_nothing_is_overbooked(seed, style):
+    workload = random_workload(random.Random(seed))
+    outcome = simulate(workload, Policy("p", ROLES, style), seed)
+    machines, complete = {each.id: each for each in workload.machines}, Counter()
+    for attempt in outcome.attempts:
+        now, spec, kind = attempt.started_at, machines[attempt.machine], attempt.kind
+        assert attempt.queued_at < now < math.inf
+        assert all(rule.allows(spec.attributes[rule.key]) for rule in kind.constraints)
+        assert kind.preemptible if attempt.evicted else attempt.ended_at == now + attempt.duration
+        complete[attempt.number] += not attempt.evicted
+        running = [each for each in outcome.attempts if each.started_at <= now < each.ended_at]
+        beside = sum((each.kind.shape for each in running if each.machine == spec.id), Resources())
+        of_b = sum((each.kind.shape for each in running if is_within(each.kind.role, "b")), Resources())
+        assert spec.resources.flattened().contains(beside) and Resources.of(cpus=6, gpus=1, mem=1e6).contains(of_b)
+    never = sum(counts.total() for counts in outcome.never_started.values())
+    assert set(complete.values()) == {1} and len(complete) + never == sum(task.copies for task in workload.tasks)
+
+
+def test_the_same_seed_gives_the_same_run_and_another_gives_another():
+    workload = random_workload(random.Random(0))
+
+    def figures(seed):
+        return compare(workload, 0, [simulate(workload, Policy("p", ROLES), seed)]).runs
+
+    assert figures(1) == figures(1) != figures(2)
