@@ -16,7 +16,7 @@ from evenhand.model.demand import DemandStatus
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.holds import HoldStatus
 from evenhand.model.reasons import ReasonKind, Waiting
-from evenhand.model.roles import check_role
+from evenhand.model.roles import check_role, lineage_of
 from evenhand.model.status import RoleDemand, RoleStatus
 
 
@@ -81,6 +81,10 @@ class AllocatorReader:
         clients = self._framework(framework_id).clients.values()
         return (entry for client in clients if client.subscribed for entry in client.entries if is_open(entry))
 
+    def open_requests(self, framework_id: str) -> Iterator[Entry]:
+        """The open entries that it has asked for, without its wish for classic offers where it has sent no request."""
+        return (entry for entry in self.open_entries(framework_id) if entry.demand is not None)
+
     def withheld_from(self, framework_id: str, most: int) -> list[str]:
         slots = itertools.islice(self._framework(framework_id).withheld.slots(), most)
         return [self._ledger.pool.by_slot[slot].spec.id for slot in slots]
@@ -100,9 +104,7 @@ class AllocatorReader:
 
     def shard_of(self, framework_id: str, role: str) -> str:
         """Empty for the shared pool. A shard that lists the framework wins over the one with the nearest role."""
-        parts = role.split("/")
-        lineage = ("/".join(parts[:length]) for length in range(len(parts), 0, -1))
-        return self._ledger.reach.shard_of(framework_id, self._framework(framework_id).name, lineage)
+        return self._ledger.reach.shard_of(framework_id, self._framework(framework_id).name, lineage_of(role))
 
     def _rescale(self) -> None:
         if self._totals_changed:

@@ -1,6 +1,6 @@
 """Role names, and what an operator sets on a role."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
 
@@ -29,6 +29,13 @@ def check_role(field: str, role: str) -> None:
 def parent_role(role: str) -> str:
     """The role above, or "" for a top-level one."""
     return role.rpartition("/")[0]
+
+
+def lineage_of(role: str) -> Iterator[str]:
+    """The role, and then each one above it."""
+    while role:
+        yield role
+        role = parent_role(role)
 
 
 def is_within(role: str, ancestor: str) -> bool:

@@ -10,12 +10,14 @@ from evenhand.allocator.deadlines import Deadlines
 from evenhand.master.core.history import History
 from evenhand.master.core.journal import Journal, Steps, StoredChange
 from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkLink, FrameworkRecord, Link, TaskRecord
+from evenhand.master.core.rights import OVERSEERS
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.shards.book import ShardBook
 from evenhand.master.core.stats import Stats
 from evenhand.master.core.stored import REMOVED_AGENT, StoredState
 from evenhand.master.core.tokens import Tokens
 from evenhand.master.core.tombstones import Tombstones
+from evenhand.model.access import Principal
 from evenhand.model.agent_messages import ToAgent
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.events import Closed, Event
@@ -78,6 +80,12 @@ class Cluster:
         elif subject is not None:
             about["agent_id"], details = subject.spec.id, {"hostname": subject.spec.hostname, **(details or {})}
         self.history.add(self.now, kind, message, details or {}, about)
+
+    def may_see_task(self, caller: Principal, owner: str | None, framework_id: str) -> bool:
+        if caller.kind in OVERSEERS or owner == caller.name:
+            return True
+        framework = self.frameworks.get(framework_id)
+        return framework is not None and framework.owner == caller.name
 
     def tell_framework(self, link: FrameworkLink | None, event: Event) -> None:
         if link is not None and not link.closed:

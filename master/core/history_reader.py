@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterator, Sequence
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.history import TOPICS, Stored
-from evenhand.master.core.rights import OVERSEERS
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid, quoted
@@ -91,10 +90,7 @@ class HistoryReader:
         caller = self._caller
         if event.kind.startswith("token."):
             return caller.kind is TokenKind.ADMIN
-        if not event.task_id or caller.kind in OVERSEERS or event.details.get("owner") == caller.name:
-            return True
-        framework = self._cluster.frameworks.get(event.framework_id)
-        return framework is not None and framework.owner == caller.name
+        return not event.task_id or self._cluster.may_see_task(caller, event.details.get("owner"), event.framework_id)
 
 
 def _checked_kinds(kinds: Sequence[str]) -> set[str]:

@@ -96,8 +96,8 @@ class ReasonWatch:
 
     def _still_open(self, framework: FrameworkRecord) -> list[Entry]:
         """Notes which entries are open, and gives those that were at the last look too, the stalest first."""
-        entries = self._cluster.allocator.open_entries(framework.id) if framework.link else ()
-        declared = itertools.islice((entry for entry in entries if entry.demand), ENTRIES_PER_FRAMEWORK)
+        entries = self._cluster.allocator.open_requests(framework.id) if framework.link else ()
+        declared = itertools.islice(entries, ENTRIES_PER_FRAMEWORK)
         by_key, before = {key_of(entry): entry for entry in declared}, framework.waits
         since = start_of_wait(self._cluster, framework)
         framework.waits = {key: before.get(key) or WatchedWait(since) for key in by_key}
@@ -108,8 +108,7 @@ class ReasonWatch:
         watched.latest, watched.explained_at = waiting, self._cluster.now
         # Without the figures that move with every task.
         causes = [each for each in waiting.reasons if each.kind is not ReasonKind.FAIR_SHARE]
-        words = [(each.kind.value.replace("_", " "), *_names_in(each)) for each in causes]
-        gist = f"{wish(waiting.demand)}: " + "; ".join(" ".join(filter(None, each)) for each in words)
+        gist = f"{wish(waiting.demand)}: " + "; ".join(map(_gist_of, causes))
         if gist != watched.told and first.kind is not ReasonKind.READY:
             watched.told = gist
             self._cluster.tell_framework(framework.link, waiting)
@@ -118,5 +117,7 @@ class ReasonWatch:
             self._cluster.record("request.waiting", message, framework, details, role=waiting.role)
 
 
-def _names_in(reason: Reason) -> tuple[str, ...]:
-    return reason.role, reason.shard, reason.resource, reason.constraint
+def _gist_of(reason: Reason) -> str:
+    kind = reason.kind.value.replace("_", " ")
+    names = ", ".join(filter(None, (reason.role, reason.shard, reason.resource, reason.constraint)))
+    return f"{kind} ({names})" if names else kind

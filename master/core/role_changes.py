@@ -137,4 +137,4 @@ def _deleted(present: _Policies, name: str) -> _Changes:
 
 def _settings_of(policy: RolePolicy) -> dict[str, str]:
     amounts = {"guarantee": format_amounts(policy.guarantee), "limit": format_amounts(policy.limit)}
-    return {"weight": f"{policy.weight:g}", **amounts}
+    return {"weight": f"{policy.weight:.15g}", **amounts}

@@ -144,7 +144,7 @@ class SchedulerCalls:
         if len(call.entries) > 1:
             link.holder.admit(cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
         reply.demand = cluster.allocator.request(framework.id, role, call.entries)
-        if not any(entry.demand for entry in cluster.allocator.open_entries(framework.id)):
+        if not any(cluster.allocator.open_requests(framework.id)):
             framework.asked_at = None
         elif framework.asked_at is None:
             framework.asked_at = cluster.now

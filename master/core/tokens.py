@@ -38,6 +38,10 @@ class Holder:
     # When the calls made so far would have been paid off, at the allowed rate.
     _paid_until: float = 0.0
 
+    def check_not_revoked(self) -> None:
+        if self.revoked:
+            raise revoked(self)
+
     def admit(self, now: float, calls: int = 1) -> None:
         paid_until = max(self._paid_until, now) + min(calls / self.calls_per_second, _BURST_SECONDS / 2)
         if paid_until > now + _BURST_SECONDS:

@@ -162,10 +162,7 @@ class Views:
             yield list({task.framework_id: task for task in ended.values() if task.update.task_id == name}.values())
 
     def _may_see(self, caller: Principal, task: TaskStatus) -> bool:
-        if caller.kind in OVERSEERS or task.owner == caller.name:
-            return True
-        framework = self._cluster.frameworks.get(task.framework_id)
-        return framework is not None and framework.owner == caller.name
+        return self._cluster.may_see_task(caller, task.owner, task.framework_id)
 
     def _framework(self, framework: FrameworkRecord, with_demand: bool = True) -> FrameworkStatus:
         allocator = self._cluster.allocator

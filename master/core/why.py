@@ -90,8 +90,8 @@ class Why:
         """The longest waiting first."""
         connected = [each for each in self._cluster.frameworks.values() if each.link is not None]
         for framework in sorted(connected, key=self._waiting_since):
-            for entry in self._cluster.allocator.open_entries(framework.id):
-                if entry.demand is not None and (not role or is_within(entry.client.role.name, role)):
+            for entry in self._cluster.allocator.open_requests(framework.id):
+                if not role or is_within(entry.client.role.name, role):
                     yield entry
 
     def _waiting_since(self, framework: FrameworkRecord) -> float:

@@ -2,8 +2,7 @@
 
 import base64
 import contextlib
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -11,13 +10,13 @@ from aiohttp.typedefs import Handler
 
 from evenhand.master.clock import now
 from evenhand.master.core.rights import require
-from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
+from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.master.leadership import Leadership, Reign
 from evenhand.master.mesos.bodies import check_accepts_json, read_body
 from evenhand.master.mesos.reading import Fields
 from evenhand.master.operator_service import ALLOWED_KINDS
-from evenhand.master.web.connections import Connection
 from evenhand.master.web.guard import check_host
+from evenhand.master.web.serving import OpenRequests
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 
@@ -44,8 +43,7 @@ class Call:
         check_accepts_json(self.request)
         body = await read_body(self.request)
         # The client chooses how long that takes.
-        if self.holder.revoked:
-            raise revoked(self.holder)
+        self.holder.check_not_revoked()
         return body
 
 
@@ -55,7 +53,7 @@ class Access:
     def __init__(self, leadership: Leadership, anonymous: str, host_names: Sequence[str] | None) -> None:
         self.leadership = leadership
         self._anonymous, self._host_names = anonymous, host_names
-        self._open_requests: Counter[str] = Counter()
+        self._open_requests = OpenRequests("Mesos")
 
     def like(self, rpc: str, serve: Callable[[Call], Awaitable[web.StreamResponse]]) -> Handler:
         """A handler for whoever may make that call of the Operator service."""
@@ -85,19 +83,8 @@ class Access:
         message = f"callers without a token act as {quoted(self._anonymous)}, but there is no token of that name"
         raise EvenhandError(ErrorCode.UNAUTHENTICATED, message)
 
-    @contextlib.contextmanager
-    def serving(self, request: web.Request, holder: Holder) -> Iterator[None]:
-        """Keeps newcomers from pushing the connection out, and one token from taking all connections."""
-        name = holder.principal.name
-        if self._open_requests[name] >= MOST_OPEN_REQUESTS:
-            message = f"{quoted(name)} has {MOST_OPEN_REQUESTS} Mesos requests open already, the maximum"
-            raise EvenhandError(ErrorCode.OVERLOADED, message)
-        self._open_requests[name] += 1
-        try:
-            with Connection.of(request).busy():
-                yield
-        finally:
-            self._open_requests -= Counter([name])
+    def serving(self, request: web.Request, holder: Holder) -> contextlib.AbstractContextManager[None]:
+        return self._open_requests.serving(request, holder.principal.name, MOST_OPEN_REQUESTS)
 
 
 def token_in(request: web.Request) -> str:

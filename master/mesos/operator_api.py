@@ -7,7 +7,6 @@ from aiohttp.typedefs import Handler
 
 from evenhand.master.core.journal import StoredChange
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.tokens import revoked
 from evenhand.master.mesos.access import Access, Call
 from evenhand.master.mesos.bodies import json_response
 from evenhand.master.mesos.reading import Fields
@@ -128,8 +127,7 @@ async def _apply(
     core = call.reign.engine.core
 
     def begin() -> StoredChange:
-        if call.holder.revoked:
-            raise revoked(call.holder)
+        call.holder.check_not_revoked()
         if has_quota is not None:
             policy = core.cluster.allocator.policy(changes[0].name)
             if bool(policy.guarantee or policy.limit) != has_quota:

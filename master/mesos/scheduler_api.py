@@ -9,7 +9,7 @@ from aiohttp import web
 
 from evenhand.master.clock import now
 from evenhand.master.core.rights import SCHEDULERS, forbidden, require
-from evenhand.master.core.tokens import Holder, revoked
+from evenhand.master.core.tokens import Holder
 from evenhand.master.mesos.access import Access, token_in
 from evenhand.master.mesos.bodies import MOST_BODY_BYTES, check_accepts_json, read_body
 from evenhand.master.mesos.calls import Unsupported, read_call
@@ -92,8 +92,7 @@ class SchedulerApi:
         holder = stream.link.holder
         await _wait_for_rate(holder, _calls_in(request))
         body = await read_body(request)
-        if holder.revoked:
-            raise revoked(holder)
+        holder.check_not_revoked()
         if body.text("type") == "SUBSCRIBE":
             _check_no_stream_id(request)
         if (framework := stream.link.framework) is None:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from aiohttp import web
 
-from evenhand.master.core.tokens import revoked
 from evenhand.master.mesos.access import Call
 from evenhand.master.mesos.bodies import JSON, encoded
 from evenhand.master.web.connections import Connection
@@ -54,8 +53,7 @@ class Streamer:
         connection = Connection.of(call.request)
 
         async def next_chunk() -> tuple[bytes, bool]:
-            if call.holder.revoked:
-                raise revoked(call.holder)
+            call.holder.check_not_revoked()
             connection.note_progress()
             return await call.reign.engine.in_steps(_chunk(text))
 

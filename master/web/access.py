@@ -4,9 +4,7 @@ The credential travels in a header and never in a cookie, which the browser woul
 host, where tasks listen.
 """
 
-import contextlib
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from aiohttp import web
@@ -14,14 +12,13 @@ from aiohttp.typedefs import Handler
 
 from evenhand.master.clock import now
 from evenhand.master.core.rights import READERS, require
-from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
+from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.master.leadership import Leadership, Reign
 from evenhand.master.operator_service import ALLOWED_KINDS, version
-from evenhand.master.web.connections import Connection
 from evenhand.master.web.inputs import fields_in
+from evenhand.master.web.serving import OpenRequests
 from evenhand.master.web.sign_in import SESSION_PREFIX, LinkCodes, Session, Sessions, session_ended
 from evenhand.model.access import Principal
-from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.wire.tokens import read_token
 
 MOST_OPEN_REQUESTS = 64
@@ -44,8 +41,7 @@ class Call:
 
     def check_still_allowed(self) -> None:
         """For after a wait whose length the client chooses."""
-        if self.holder.revoked:
-            raise revoked(self.holder)
+        self.holder.check_not_revoked()
         if self.session is not None and not self.sessions.is_live(self.session, now()):
             raise session_ended()
 
@@ -55,7 +51,7 @@ class Access:
         self._leadership = leadership
         self.codes = LinkCodes()
         self._sessions = Sessions()
-        self._open_requests: Counter[str] = Counter()
+        self._open_requests = OpenRequests("HTTP")
 
     def like(self, rpc: str, serve: Callable[[Call], Awaitable[web.StreamResponse]]) -> Handler:
         """A handler for whoever may make that call of the Operator service."""
@@ -64,7 +60,7 @@ class Access:
         async def handle(request: web.Request) -> web.StreamResponse:
             call = self._identify(request)
             require(call.caller, kinds, "this call")
-            with self._counted(call.caller.name), Connection.of(request).busy():
+            with self._open_requests.serving(request, call.caller.name, MOST_OPEN_REQUESTS):
                 return await serve(call)
 
         return handle
@@ -93,18 +89,6 @@ class Access:
             session = self._sessions.open(reign.engine.core.cluster.secret, token, now())
             token = session.token
         return Call(request, reign, _admit(reign, token), session, self._sessions, token)
-
-    @contextlib.contextmanager
-    def _counted(self, name: str) -> Iterator[None]:
-        """So that one token cannot take all connections."""
-        if self._open_requests[name] >= MOST_OPEN_REQUESTS:
-            message = f"{quoted(name)} has {MOST_OPEN_REQUESTS} HTTP requests open already, the maximum"
-            raise EvenhandError(ErrorCode.OVERLOADED, message)
-        self._open_requests[name] += 1
-        try:
-            yield
-        finally:
-            self._open_requests -= Counter([name])
 
 
 def _admit(reign: Reign, token: str) -> Holder:

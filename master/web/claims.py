@@ -1,6 +1,5 @@
 """Room that is held for waiting tasks, and room that preemptible tasks use, summed for roles and agents."""
 
-import itertools
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.web.steps import Work, listed
 from evenhand.model.holds import HoldStatus
+from evenhand.model.roles import lineage_of
 
 
 @dataclass(slots=True)
@@ -43,8 +43,7 @@ def gather_claims(core: MasterCore) -> Work[Claims]:
     agents: defaultdict[str, Amounts] = defaultdict(Amounts)
 
     def sums_for(role: str, agent_id: str) -> list[Amounts]:
-        lineage = itertools.accumulate(role.split("/"), "{}/{}".format)
-        return [cluster, agents[agent_id], *(roles[each] for each in lineage)]
+        return [cluster, agents[agent_id], *(roles[each] for each in lineage_of(role))]
 
     for hold in holds:
         for amounts in sums_for(hold.role, hold.agent_id):

@@ -1,7 +1,6 @@
 """Sorted, searchable lists of roles, agents, shards, holds, frameworks and tasks, from which pages are cut."""
 
 import heapq
-import itertools
 import operator
 import re
 from collections import Counter
@@ -12,6 +11,7 @@ from evenhand.master.core.machine import MasterCore
 from evenhand.master.web.steps import Work, listed
 from evenhand.model.access import Principal
 from evenhand.model.holds import HoldStatus
+from evenhand.model.roles import lineage_of
 from evenhand.model.shards import ShardStatus
 from evenhand.model.status import AgentState, AgentStatus, FrameworkStatus, RoleStatus, TaskStatus
 from evenhand.model.tasks import TaskReason
@@ -73,7 +73,7 @@ def framework_index(core: MasterCore) -> Work[Index[tuple[FrameworkStatus, float
 
     def row(each: FrameworkStatus) -> tuple[Any, str, tuple[FrameworkStatus, float]]:
         text = " ".join([each.id, each.spec.name, each.owner, *each.spec.roles]).casefold()
-        entries = (entry for entry in allocator.open_entries(each.id) if entry.demand and not entry.client.suppressed)
+        entries = (entry for entry in allocator.open_requests(each.id) if not entry.client.suppressed)
         return -dominant_share(each.used, total), text, (each, sum(entry.count - entry.offered for entry in entries))
 
     rows = yield from listed(row(each) if each else None for each in core.views.frameworks(with_demand=False))
@@ -87,7 +87,7 @@ def task_index(core: MasterCore, caller: Principal, include_ended: bool) -> Work
         if task is not None:
             update = task.update
             names = (update.task_id, update.launch_id, update.state.value, update.agent_id, *marks_of(task))
-            roles = itertools.accumulate(task.role.split("/"), "{}/{}".format)
+            roles = lineage_of(task.role)
             text = " ".join([*names, task.framework_id, task.framework_name, *roles, task.owner]).casefold()
             rows[update.launch_id] = -task.launched_at, text, update.launch_id
         yield

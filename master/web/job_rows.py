@@ -5,6 +5,7 @@ import shlex
 from typing import Any
 
 from evenhand.master.web.rows import Row, in_order, waiting_row
+from evenhand.model.roles import lineage_of
 from evenhand.v1 import jobs_pb2 as pb
 from evenhand.wire.reasons import read_waiting
 from evenhand.wire.values import read_resources
@@ -21,9 +22,8 @@ _INSTANCE_FIELDS = ("index", "version", "launches", "launch_id", "agent_id", "ho
 
 
 def search_text(job: pb.JobStatus) -> str:
-    roles = itertools.accumulate(job.role.split("/"), "{}/{}".format)
     update = _update_state(job.update).replace("_", " ") if job.HasField("update") else ""
-    return " ".join([job.name, _kind(job), _state(job), *roles, job.owner, update]).casefold()
+    return " ".join([job.name, _kind(job), _state(job), *lineage_of(job.role), job.owner, update]).casefold()
 
 
 def brief_row(job: pb.JobStatus) -> Row:

@@ -1,7 +1,9 @@
 """How the dashboard's server and the Mesos gateway both take a request through its checks to an answer."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+import contextlib
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
 from aiohttp import web
@@ -9,7 +11,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from evenhand.master.engine import log
 from evenhand.master.web.connections import Connection, protocol_log
-from evenhand.model.errors import EvenhandError, internal_error
+from evenhand.model.errors import ErrorCode, EvenhandError, internal_error, quoted
 
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
@@ -25,6 +27,26 @@ _HEADERS = {
     "Server": "evenhand",
 }
 _STOP_SECONDS = 0.5
+
+
+class OpenRequests:
+    """Keeps newcomers from pushing a known caller's connection out, and one token from taking all connections."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._counts: Counter[str] = Counter()
+
+    @contextlib.contextmanager
+    def serving(self, request: web.Request, name: str, most: int) -> Iterator[None]:
+        if self._counts[name] >= most:
+            message = f"{quoted(name)} has {most} {self._kind} requests open already, the maximum"
+            raise EvenhandError(ErrorCode.OVERLOADED, message)
+        self._counts[name] += 1
+        try:
+            with Connection.of(request).busy():
+                yield
+        finally:
+            self._counts -= Counter([name])
 
 
 def new_runner(guard: Middleware, routes: Iterable[web.RouteDef], most_body_bytes: int, **more: Any) -> web.AppRunner:

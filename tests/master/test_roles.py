@@ -83,3 +83,10 @@ def test_deleting_a_role_without_settings_says_so(driver):
     with pytest.raises(EvenhandError) as refusal:
         driver.operations.delete_role("typo")
     assert refusal.value.code is ErrorCode.NOT_FOUND
+
+
+@pytest.mark.parametrize(("before", "after"), [(1000000, 999999.9), (1.0000001, 1.0000002)])
+def test_the_event_of_a_change_has_both_weights_in_full(driver, before, after):
+    for weight in (before, after):
+        driver.operations.update_roles([RoleChange("eng", weight)])
+    assert driver.core.take_events_to_log()[-1].message.endswith(f"weight from {before} to {after}")
