@@ -34,7 +34,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--json", action="store_true", help="print one JSON object per benchmark")
     parser.add_argument("--scale", type=float, default=1.0, help="a fraction of the size; targets hold only at 1")
     parser.add_argument("--repeats", type=int, default=5, help="allocator benchmarks give the median of so many")
-    parser.add_argument("--traces", type=Path, default=_CHECKOUT.parent / "shared" / "traces", help="for openb")
+    parser.add_argument("--traces", type=Path, default=_CHECKOUT.parent / "shared" / "traces", help="their folder")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in BENCHMARKS]:
         parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(BENCHMARKS)}")

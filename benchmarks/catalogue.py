@@ -5,7 +5,19 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any
 
-from benchmarks import cycles, explaining, failover, growth, jobs, placement, restart, reviews, sharding, whole_master
+from benchmarks import (
+    cycles,
+    explaining,
+    failover,
+    growth,
+    jobs,
+    placement,
+    restart,
+    reviews,
+    sharding,
+    simulating,
+    whole_master,
+)
 from benchmarks.measure import Figures, Run
 from evenhand.master import MasterSettings
 
@@ -69,6 +81,14 @@ BENCHMARKS = {
     ),
     "shards": Benchmark(
         sharding.shards, (_at_most("worst_ms", 100),), context=("from_scratch_ms", "steady_ms", "all_loads_changed_ms")
+    ),
+    "simulate": Benchmark(
+        simulating.replays,
+        (_at_most("worst_seconds", 30), _at_most("worst_ratio", 12)),
+        context=(
+            *("alibaba_seconds", "alibaba_at_once_seconds", "gpuspec_at_once_seconds", "alibaba_backlog_seconds"),
+            *("nasa_seconds", "nasa_backlog_seconds", "alibaba_ratio", "nasa_ratio"),
+        ),
     ),
     "offers": _over_grpc(
         whole_master.offers, _at_least("offers_per_cpu_second", 25_000), context="with_100_frameworks"

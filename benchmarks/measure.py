@@ -35,6 +35,11 @@ class Run:
     def sized(self, count: int, least: int = 1) -> int:
         return max(least, round(count * self.scale))
 
+    def trace(self, name: str) -> Path:
+        if not (self.traces / name).is_file():
+            raise Skipped(f"there is no {name} in {self.traces}; give the folder of the traces with --traces")
+        return self.traces / name
+
 
 def expect(what: str, actual: object, wanted: object) -> None:
     if actual != wanted:

@@ -1,14 +1,13 @@
 """Placing declared demand. The time covers the requests and the cycle."""
 
-import csv
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
-from benchmarks.measure import Figures, Run, Skipped, WrongResult, expect, median_of, timed
+from benchmarks.measure import Figures, Run, WrongResult, expect, median_of, timed
 from evenhand.allocator import Allocator, Grant
 from evenhand.model import AgentSpec, Demand, Resources
+from evenhand.simulator.inputs import read_workload
 
 Requests = Mapping[str, Sequence[Demand]]
 
@@ -30,18 +29,16 @@ def demand(run: Run) -> Figures:
 
 def openb(run: Run) -> Figures:
     """Pods of one size and QoS class make one entry."""
-    nodes = _rows(run.traces / "openb_node_list_all_node.csv")
-    pods = _rows(run.traces / "openb_pod_list_default.csv")
-    nodes, pods = nodes[:: round(1 / min(run.scale, 1))], pods[:: round(1 / min(run.scale, 1))]
-    agents = [AgentSpec(node["sn"], _size(node, "gpu")) for node in nodes]
-    sizes = {size: _size(dict(size), "num_gpu") for size in map(_size_columns, pods)}
+    nodes, pods = run.trace("openb_node_list_all_node.csv"), run.trace("openb_pod_list_default.csv")
+    workload, step = read_workload(pods, nodes), round(1 / run.scale)
+    agents, tasks = workload.machines[::step], workload.tasks[::step]
     requests: dict[str, list[Demand]] = {}
-    for (qos, size), count in Counter((pod["qos"], _size_columns(pod)) for pod in pods).items():
-        entries = requests.setdefault(qos, [])
-        entries.append(Demand(f"size-{len(entries)}", sizes[size], count))
+    for (role, size), count in Counter((task.role, task.shape) for task in tasks).items():
+        entries = requests.setdefault(role, [])
+        entries.append(Demand(f"size-{len(entries)}", size, count))
     figures = place(run, agents, requests)
-    summary = f"{figures['placed']:,} of {len(pods):,} pods fitted on {len(agents):,} machines, none overbooked"
-    return figures | {"pods": len(pods), "machines": len(agents), "summary": summary}
+    summary = f"{figures['placed']:,} of {len(tasks):,} pods fitted on {len(agents):,} machines, none overbooked"
+    return figures | {"pods": len(tasks), "machines": len(agents), "summary": summary}
 
 
 def random_shapes(count: int) -> list[Resources]:
@@ -102,20 +99,3 @@ def _audit(offers: Iterable[Grant], agents: Sequence[AgentSpec], requests: Reque
     waiting = {entry.shape for key, entry in entries.items() if entry.shape and served[key] < (entry.count or 0)}
     expect("tasks left waiting that fit", [each for each in waiting if any(room.contains(each) for room in free)], [])
     return served.total(), booked
-
-
-def _rows(path: Path) -> list[dict[str, str]]:
-    if not path.is_file():
-        raise Skipped(f"there is no {path.name} in {path.parent}; give the folder of Alibaba's trace with --traces")
-    with path.open(newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def _size_columns(pod: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
-    return tuple((column, pod[column]) for column in ("cpu_milli", "memory_mib", "num_gpu"))
-
-
-def _size(row: Mapping[str, str], gpu_column: str) -> Resources:
-    """A pod that wants part of a GPU has `num_gpu` 1, so that column is the request rounded up."""
-    cpus, mem, gpus = (int(row[column]) for column in ("cpu_milli", "memory_mib", gpu_column))
-    return Resources(scalars={"cpus": cpus, "mem": mem * 1000, "gpus": gpus * 1000})

@@ -1,7 +1,6 @@
 """How a run stood at evenly spaced moments."""
 
 import functools
-import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -75,13 +74,15 @@ class _State:
 
     def played(self, attempts: Sequence[Attempt], moments: Sequence[float]) -> Iterator[None]:
         """Pauses at each moment."""
-        changes = heapq.merge(
-            *(
-                sorted(((time_of(each), step, each) for each in attempts), key=itemgetter(0))
-                for step, time_of in enumerate((lambda a: a.queued_at, lambda a: a.started_at, lambda a: a.ended_at))
+        in_order = sorted(
+            (
+                (time, step, each)
+                for each in attempts
+                for step, time in enumerate((each.queued_at, each.started_at, each.ended_at))
             ),
             key=itemgetter(0, 1),
         )
+        changes = iter(in_order)
         change = next(changes, None)
         for moment in moments:
             while change is not None and change[0] <= moment:
