@@ -20,11 +20,13 @@ WRONG_WEB = {
 }
 
 
-def why_it_cannot_run(words):
+def why_it_is_only_parsed(words):
     if words[0] in ("up", "serve", "demo"):
         return "it is a cluster of its own, which tests/cli/ starts"
     if {"--follow", "-f"} & {*words}:
         return "it never ends"
+    if "--example" in words:
+        return "it takes seconds, and the README's test runs it"
     if words[0] == "replay":
         return "tests/scenarios/ replays those files"
     if "--store" in words:
@@ -35,7 +37,7 @@ def why_it_cannot_run(words):
 
 
 def runnable(page):
-    return [line for line in command_lines(page) if not why_it_cannot_run(line.words)]
+    return [line for line in command_lines(page) if not why_it_is_only_parsed(line.words)]
 
 
 def write_files(folder):
