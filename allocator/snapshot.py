@@ -157,7 +157,8 @@ class Copy:
             client.node.served, client.role.group.served = served, group_served
             ledger.reach.place(client)
             ledger.ranking.adjust(client.node, held)
-            ledger.demand.replace(client, [each.demand for each in entries] if requested else None, 0)
+            if entries:
+                ledger.demand.replace(client, [each.demand for each in entries] if requested else None, 0)
             self.entries.update(zip(entries, client.entries, strict=True))
             _given(client, _CLIENT_FIELDS, fields)
             yield from itertools.repeat(None, 1 + len(entries))

@@ -237,6 +237,25 @@ async def test_an_evicted_process_ends_and_its_framework_is_told_why(tmp_path):
         assert (ending.reason, ending.message) == (TaskReason.EVICTED, f"{cause}; ended by signal 15")
 
 
+async def test_room_that_a_stopping_agent_frees_is_not_offered(tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        stage = Stage(tmp_path, stack)
+        await stage.start_master()
+        stop, gate = await stage.agent(), tmp_path / "gate"
+        lingering = f"trap '' TERM; touch {gate}; while [ -e {gate} ]; do sleep 0.02; done"
+        await stage.occupy(1, name="slow", command=("sh", "-c", lingering))
+        quick = await stage.occupy(1, name="quick")
+        await update_to(quick, TaskState.RUNNING)
+        await eventually(gate.exists)
+        await stage.ask()
+        stopping = asyncio.create_task(stop())
+        await update_to(quick, TaskState.KILLED)
+        offers, [answer] = await stage.operator.list_offers(), await stage.operator.why("waiter")
+        gate.unlink()
+        await stopping
+        assert offers == [] and "agent a1, which could run it, is stopping" in answer.waiting[0].summary
+
+
 # READY lasts only until the next allocation, and OTHER is a newer master's.
 @pytest.mark.parametrize("kind", [kind for kind in ReasonKind if kind not in (ReasonKind.READY, ReasonKind.OTHER)])
 async def test_why_gives(kind, tmp_path):

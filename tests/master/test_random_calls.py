@@ -7,6 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
+from evenhand.allocator.steps import finished
 from evenhand.model import AgentState, EvenhandError, FrameworkSpec, Resources, RoleChange, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, Leave
 from tests.master.driver import ADMIN, Driver, Framework, task
@@ -119,7 +120,9 @@ class RandomCalls(RuleBasedStateMachine):
             elif action == "remove":
                 operations.remove_agent(agent_id, force=True)
             else:
-                operations.update_roles([RoleChange(role, **{action: {"cpus": 1000 * which}})], force=True)
+                changes = [RoleChange(role, **{action: {"cpus": 1000 * which}})]
+                preview = finished(self.driver.core.operations.preview_roles(changes, force=True))
+                assert operations.update_roles(changes, force=True)[1] == len(preview.rescinded)
 
     @rule()
     def restart_master(self):

@@ -102,6 +102,19 @@ def test_it_answers_for_its_first_moment_although_offers_and_frameworks_go_meanw
     assert ([each.offer for each in found.rescinded], effects(found)) == (offers, [("gone", "LOSES_OFFERS", 2)])
 
 
+def test_after_a_restart_it_counts_tasks_whose_framework_is_away_and_knows_that_agents_are_awaited(driver):
+    agent, _ = driver.agent("a1"), driver.agent("a2")
+    launches = fill(driver, preemptible=True)
+    agent.receive_launches()
+    driver.restart()
+    agent.register(rejoining=True)
+    driver.framework("owed", "eng", demand=1)
+    [blocked] = preview(driver, limit("eng", "cpus:8")).stopping
+    assert "the master awaits 1 agent" in blocked.summary
+    driver.operations.remove_agent("a2", force=True)
+    assert [each.update.launch_id for each in preview(driver, guarantee("eng", "cpus:1")).evicted] == launches[3:]
+
+
 def test_each_list_is_bounded(driver):
     for number in range(103):
         driver.agent(f"a{number}", "cpus:1;mem:128")
