@@ -146,13 +146,15 @@ class LargeTasks:
         ledger, turn = self._ledger, functools.partial(turn_of, self._ledger)
         holds = {hold.entry.client.role: hold for hold in self._own_holds()}
         most = min(max(1, len(ledger.pool.by_id) // _AGENTS_PER_HOLD), _MOST_HOLDS)
-        for entry in sorted(due, key=turn):
+        turns = {client: turn(entry) for client, entry in {each.client: each for each in due}.items()}
+        for entry in sorted(due, key=lambda entry: turns[entry.client]):
+            if entry.client.role in holds or any(hold.entry is entry for hold in entry.client.holds):
+                continue
             idle = [hold for hold in holds.values() if hold.is_idle and hold.since < now]
             last = max(idle, key=lambda hold: turn(hold.entry), default=None) if len(holds) >= most else None
             if self.steps > _STEPS_PER_REVIEW or (len(holds) >= most and (not last or turn(last.entry) <= turn(entry))):
                 return
-            has_hold = entry.client.role in holds or any(hold.entry is entry for hold in entry.client.holds)
-            if has_hold or not self._qualifies(entry, wait := due[entry], standing):
+            if not self._qualifies(entry, wait := due[entry], standing):
                 continue
             self.steps += 20
             wait.due_at = now + self._after_seconds

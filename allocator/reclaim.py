@@ -41,7 +41,7 @@ class Reclaim:
         self.steps, self.was_cut_short = 0, False
         self._end_spent_holds(now)
         due = math.inf
-        if self._ledger.preemptible.by_role or self._holds.all:
+        if self._could_gain(entries):
             with contextlib.closing(Outlook(self._ledger)) as outlook:
                 search = Search(self._ledger, outlook, now - self._min_runtime_seconds, self._tried)
                 search.foresee(self._holds)
@@ -56,6 +56,12 @@ class Reclaim:
             penalties = (entry.client.no_holds_until for entry in entries)
             due = min(due, min((time for time in penalties if time > now), default=math.inf))
         return min(due, min((hold.until for hold in self._holds.all if not hold.is_waiting), default=math.inf))
+
+    def _could_gain(self, entries: Sequence[Entry]) -> bool:
+        """Without a task to evict, only a guarantee can still claim what is held for a large task."""
+        if self._ledger.preemptible.by_role or not all(hold.is_waiting for hold in self._holds.all):
+            return True
+        return bool(self._holds.all) and any(entry.client.role.guarantors for entry in entries)
 
     def _end_spent_holds(self, now: float) -> None:
         for hold in [hold for hold in self._holds.all if not hold.is_waiting]:

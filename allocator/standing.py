@@ -46,7 +46,8 @@ class Standing:
         return fits(self._ledger.placer.least_need(entry), most)
 
     def _beside_guarantees(self, role: Role) -> Vector:
-        return self._left_by_others(role, None, self._ledger.pool.total)
+        total = self._ledger.pool.total
+        return self._left_by_others(role, None, total) if self._guaranteed_under else total
 
     def _left_by_others(self, role: Role, top: Role | None, whole: Vector) -> Vector:
         """The most that `role` can have of `whole` while the other roles under `top` have their guarantees."""
