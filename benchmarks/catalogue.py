@@ -12,6 +12,7 @@ from benchmarks import (
     growth,
     jobs,
     placement,
+    previewing,
     restart,
     reviews,
     sharding,
@@ -81,6 +82,13 @@ BENCHMARKS = {
     ),
     "shards": Benchmark(
         sharding.shards, (_at_most("worst_ms", 100),), context=("from_scratch_ms", "steady_ms", "all_loads_changed_ms")
+    ),
+    "dry-run": Benchmark(
+        previewing.dry_runs,
+        (_at_most("longest_step_ms", 250),),
+        context=tuple(
+            f"{case}_{unit}" for case in ("start", "rescind", "block", "evict") for unit in ("seconds", "step_ms")
+        ),
     ),
     "simulate": Benchmark(
         simulating.replays,
