@@ -166,6 +166,7 @@ class Churn(Record):
 
 
 class Scenario(Record):
+    version: Literal[1] = 1
     about: str = ""
     compare: Literal["exact", "totals"] = "exact"
     quirk: str = ""

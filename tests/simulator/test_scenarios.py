@@ -104,6 +104,7 @@ def test_a_file_that_cannot_be_read_is_refused(tmp_path, name):
         (scenario(), "steps: check nothing"),
         (scenario(CHURN | {"at_least": {"f": 0}}), "steps: check nothing"),
         (scenario(ALLOCATE, comprae="exact"), "comprae: is an unknown key"),
+        (scenario(ALLOCATE, version=2), "version: should be 1"),
         (scenario(ALLOCATE, compare="totals"), "step 3 (allocate): offers[0].agents: is needed"),
         (scenario({"op": "alocate"}), "step 3: op: 'alocate' is not one of"),
         (scenario({"op": "allocate", "ofers": []}), "step 3 (allocate): ofers: is an unknown key"),
