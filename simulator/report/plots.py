@@ -50,7 +50,7 @@ def over_time(title: str, lines: Sequence[Line], seconds: float, top: float, lab
 
 def wait_ranges(title: str, waits: Mapping[str, Waits | None], longest: float) -> str:
     """A row for each role, on a scale that is logarithmic beyond the first seconds."""
-    floor = _TOP + _WAIT_ROW * len(waits)
+    top, floor = _BOTTOM, _BOTTOM + _WAIT_ROW * len(waits)
     end = max(longest, 60)
 
     def x_of(seconds: float) -> float:
@@ -59,10 +59,10 @@ def wait_ranges(title: str, waits: Mapping[str, Waits | None], longest: float) -
     parts = []
     for name, seconds in _WAIT_TICKS.items():
         if seconds <= end:
-            parts.append(f'<path class="grid" d="M{x_of(seconds):.1f} {_TOP}V{floor + 4}"/>')
-            parts.append(_text(x_of(seconds), floor + _BOTTOM - 5, name, "middle"))
+            parts.append(f'<path class="grid" d="M{x_of(seconds):.1f} {top - 4}V{floor}"/>')
+            parts.append(_text(x_of(seconds), top - 8, name, "middle"))
     for row, (role, each) in enumerate(waits.items()):
-        y = _TOP + _WAIT_ROW * (row + 0.5)
+        y = top + _WAIT_ROW * (row + 0.5)
         name = role if len(role) <= _LABEL_LENGTH else "…" + role[1 - _LABEL_LENGTH :]
         parts.append(_text(_WAIT_LEFT - 10, y + 4, name, "end"))
         if each is not None:
@@ -73,7 +73,7 @@ def wait_ranges(title: str, waits: Mapping[str, Waits | None], longest: float) -
                 f'<path class="p90" d="M{median:.1f} {y}H{x_of(each.p90):.1f}"/>'
                 f'<circle class="p50" cx="{median:.1f}" cy="{y}" r="4.5"/></g>'
             )
-    return _svg(title, floor + _BOTTOM, parts)
+    return _svg(title, floor + _TOP, parts)
 
 
 def _time_ticks(seconds: float) -> Iterable[tuple[float, str]]:

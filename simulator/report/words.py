@@ -14,7 +14,7 @@ _MAIN_CAUSES = 6
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 _WAITS = {"median": "p50", "90th percentile": "p90", "99th percentile": "p99", "longest": "max"}
 _CAUSES = {
-    ReasonKind.CLUSTER_FULL: "too little {resource} free",
+    ReasonKind.CLUSTER_FULL: "not enough {resource} free",
     ReasonKind.FRAGMENTED: "enough free, but not on one machine",
     ReasonKind.LIMIT: "limit of {role} on {resource}",
     ReasonKind.GUARANTEE: "{resource} kept for the guarantee of {role}",
