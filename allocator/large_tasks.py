@@ -144,6 +144,11 @@ class LargeTasks:
     def _begin_holds(self, due: dict[Entry, _Wait], standing: Standing, now: float) -> None:
         """The role that is furthest behind goes first, and takes the place of an idle hold."""
         ledger, turn = self._ledger, functools.partial(turn_of, self._ledger)
+
+        def turn_of_holder(hold: Hold) -> tuple[float, float]:
+            # With what it keeps, each holder would seem ahead of its rival, and they would swap for ever.
+            return turn(hold.entry, hold.kept.total)
+
         holds = {hold.entry.client.role: hold for hold in self._own_holds()}
         most = min(max(1, len(ledger.pool.by_id) // _AGENTS_PER_HOLD), _MOST_HOLDS)
         turns = {client: turn(entry) for client, entry in {each.client: each for each in due}.items()}
@@ -151,8 +156,9 @@ class LargeTasks:
             if entry.client.role in holds or any(hold.entry is entry for hold in entry.client.holds):
                 continue
             idle = [hold for hold in holds.values() if hold.is_idle and hold.since < now]
-            last = max(idle, key=lambda hold: turn(hold.entry), default=None) if len(holds) >= most else None
-            if self.steps > _STEPS_PER_REVIEW or (len(holds) >= most and (not last or turn(last.entry) <= turn(entry))):
+            last = max(idle, key=turn_of_holder, default=None) if len(holds) >= most else None
+            has_no_place = len(holds) >= most and (not last or turn_of_holder(last) <= turn(entry))
+            if has_no_place or self.steps > _STEPS_PER_REVIEW:
                 return
             if not self._qualifies(entry, wait := due[entry], standing):
                 continue

@@ -123,8 +123,8 @@ def unpaid_need(ledger: Ledger, entry: Entry) -> Vector:
     return excess(ledger.placer.least_need(entry), paid)
 
 
-def turn_of(ledger: Ledger, entry: Entry) -> tuple[float, float]:
+def turn_of(ledger: Ledger, entry: Entry, without: Vector = 0) -> tuple[float, float]:
     """The lowest goes first: by how much of its entitlement its role has, and then by its framework's share."""
     ranking, client = ledger.ranking, entry.client
-    share = ranking.shares.dominant
-    return share(client.role.node.held) / (ranking.entitlement(client.role.node) or 1), share(client.node.held)
+    of_role, own = (ranking.shares.dominant(node.held - without) for node in (client.role.node, client.node))
+    return of_role / (ranking.entitlement(client.role.node) or 1), own

@@ -37,6 +37,16 @@ def test_small_tasks_do_not_starve_a_large_one():
     assert (cluster.outcomes(), cluster.evictions) == (["SERVED"], [])
 
 
+def test_equal_rivals_do_not_take_an_idle_hold_from_each_other():
+    cluster = BusyCluster(a="cpus:4;mem:8192")
+    cluster.want("old", "cpus:4;mem:1024", 1, seconds=10_000)
+    cluster.advance(1)
+    for role in ("first", "second"):
+        cluster.want(role, "cpus:1;mem:1024", 1)
+    cluster.advance(600)
+    assert ([hold.held for hold in cluster.holds()], cluster.outcomes()) == ([{"mem": 1_024_000}], [])
+
+
 def test_without_holds_it_would_starve():
     cluster = small_stream(BusyCluster({"hold_for_seconds": 0}, a="cpus:8"))
     cluster.want("large", "cpus:8", 1)
