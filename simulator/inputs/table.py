@@ -57,6 +57,7 @@ class Table:
         self.short_rows = 0
         self._short_lines: set[int] = set()
         self._width = max(index for index, name in enumerate(header.columns) if name) + 1
+        self._count_rows_above()
         self.rows = list(self._data_rows())
         if self.rows and _TOTAL.fullmatch(next(filter(None, self.rows[-1][1]), "")):
             source.skip(self.rows.pop()[0], "it is a row of totals")
@@ -87,7 +88,7 @@ class Table:
             try:
                 value = read_row(row)
             except EvenhandError as error:
-                self.source.skip(line, error)
+                self._skip(line, row, error)
             else:
                 self.short_rows += line in self._short_lines
                 yield line, value
@@ -95,6 +96,19 @@ class Table:
     @staticmethod
     def listed(names: Sequence[str]) -> str:
         return ", ".join(map(quoted, names[:20])) + (", ..." if len(names) > 20 else "")
+
+    def _count_rows_above(self) -> None:
+        """A title has too few cells to be taken for one."""
+        for line, text in enumerate(itertools.islice(io.StringIO(self.source.text), self.header.line - 1), 1):
+            row = [cell.strip('" \n') for cell in text.split(self.header.separator)]
+            if len(row) >= min(self._width, 3) and sum(map(bool, row)) >= 2:
+                self._skip(line, row, "it stands above the header")
+
+    def _skip(self, line: int, row: Row, cause: str | EvenhandError) -> None:
+        if 2 * len(set(self.columns) & set(map(column_name, row))) > max(2, min(len(self.columns), len(row))):
+            other = f"this header differs from that in line {self.header.line}: give each part a file of its own"
+            raise self.source.error(other, line)
+        self.source.skip(line, cause)
 
     def _data_rows(self) -> Iterator[tuple[int, Row]]:
         columns, width = self.header.columns, self._width
@@ -105,7 +119,7 @@ class Table:
                 continue
             if len(row) > len(columns) and (any(row[width:]) or self.header.separator == ","):
                 # With commas even an empty extra cell may come from a 0,5 that has shifted the rest.
-                self.source.skip(line, f"it has {len(row)} cells, and the header has {len(columns)}")
+                self._skip(line, row, f"it has {len(row)} cells, and the header has {len(columns)}")
             elif len(row) < width:
                 self._short_lines.add(line)
                 yield line, row + [""] * (width - len(row))

@@ -134,6 +134,20 @@ def test_a_row_that_cannot_be_used_is_counted(read, row, cause):
     assert workload.tasks == TASKS
 
 
+def test_rows_above_the_header_are_counted(read):
+    workload = read(f"Title,,,,\na,0,1,1,1\nb,0,1,1,1\n{CLEAN}")
+    assert (skips(workload), workload.tasks) == ([("it stands above the header", 2, (2, 3))], TASKS)
+
+
+@pytest.mark.parametrize(
+    "other", ["role,arrival,duration,cpus", "role,arrival,duration,cpus,mem,gpus", "role,duration,arrival,mem,cpus"]
+)
+@pytest.mark.parametrize("order", ["{other}\na,1,1,1,1\n{clean}", "{clean}{other}\na,1,1,1,1\n"])
+def test_joined_files_with_unlike_headers_are_refused(read, other, order):
+    with pytest.raises(EvenhandError, match="this header differs from that in line"):
+        read(order.format(other=other, clean=CLEAN))
+
+
 def test_rows_with_like_faults_are_counted_together(read):
     workload = read(CLEAN + "".join(f"a,0,1,x{number},1\n" for number in range(100)))
     assert skips(workload) == [("cpus: 'x0' is not a number (and the like)", 100, (4, 5, 6, 7, 8))]
