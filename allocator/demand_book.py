@@ -1,7 +1,8 @@
 """What each client wants, what it has refused, and whether it takes offers at all."""
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from evenhand.allocator.agent_sets import Scope
 from evenhand.allocator.bundles import Bundle, Codec
@@ -46,6 +47,15 @@ class DemandBook:
                 self._retire(entry)
         client.unfinished_entries = sum(entry.count > 0 for entry in client.entries)
         self.refresh(client)
+
+    @contextlib.contextmanager
+    def imagined(self, client: Client, demand: Demand) -> Iterator[Entry]:
+        """An entry to explain, which takes no part in allocation. Its id must be new to the client."""
+        entry = self._entry_for(client, demand, 0)
+        try:
+            yield entry
+        finally:
+            self._retire(entry)
 
     def refresh(self, client: Client) -> None:
         """Acts on a change to whether the client takes offers, or to anything else that could unblock it."""

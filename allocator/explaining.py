@@ -11,6 +11,7 @@ from evenhand.allocator.quota_reasons import guarantee_reasons, limit_reasons
 from evenhand.allocator.ranking import Node
 from evenhand.allocator.records import Agent, Client, Entry, Hold
 from evenhand.allocator.vectors import Vector, excess, fits
+from evenhand.model.demand import Demand
 from evenhand.model.reasons import NearestMiss, Reason, ReasonKind, Waiting
 
 # What rules out an agent, nearest to serving first.
@@ -26,10 +27,10 @@ _Leader = tuple[float, Node[Client], Client]
 class Explainer:
     """Good until the allocator next changes. `steps` grows by about one for each agent that it looks at."""
 
-    def __init__(self, ledger: Ledger, absence: Absence) -> None:
+    def __init__(self, ledger: Ledger, absence: Absence, *, names_rivals: bool = True) -> None:
         self._ledger = ledger
         self._taker = CensusTaker(ledger, absence)
-        self._leaders: dict[Node[Client], list[_Leader]] | None = None
+        self._leaders: dict[Node[Client], list[_Leader]] | None = None if names_rivals else {}
 
     @property
     def steps(self) -> int:
@@ -72,6 +73,11 @@ class Explainer:
             self._ruled_out(entry, census),
             None if with_room else self._nearest_miss(census),
         )
+
+    def explain_unasked(self, client: Client, demand: Demand) -> Waiting:
+        """As if the client had asked for that too."""
+        with self._ledger.demand.imagined(client, demand) as entry:
+            return self.explain(entry)
 
     def _standing(self, client: Client) -> Iterator[Reason]:
         if client.suppressed:

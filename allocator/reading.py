@@ -72,10 +72,10 @@ class AllocatorReader:
         explainer = self.explainer(lambda _: ReasonKind.AGENT_AWAY)
         return [explainer.explain(entry) for entry in self.open_entries(framework_id)]
 
-    def explainer(self, absence: Absence) -> Explainer:
+    def explainer(self, absence: Absence, *, names_rivals: bool = True) -> Explainer:
         """Explains many entries from one look at the agents. `absence` says why an inactive agent is so."""
         self._rescale()
-        return Explainer(self._ledger, absence)
+        return Explainer(self._ledger, absence, names_rivals=names_rivals)
 
     def open_entries(self, framework_id: str) -> Iterator[Entry]:
         clients = self._framework(framework_id).clients.values()

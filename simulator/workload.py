@@ -1,11 +1,13 @@
 """What a simulation replays."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from evenhand.model import AgentSpec, Constraint, Resources
-from evenhand.model.roles import is_within
+from evenhand.model.roles import is_within, lineage_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +33,7 @@ class Skipped:
     lines: tuple[int, ...]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Workload:
     """`tasks` are in order of arrival. `notes` are sentences on how the rows were read, such as what was rounded."""
 
@@ -39,6 +41,24 @@ class Workload:
     tasks: Sequence[Task]
     notes: Sequence[str] = ()
     skipped: Sequence[Skipped] = ()
+
+    @property
+    def copies(self) -> int:
+        return sum(task.copies for task in self.tasks)
+
+    @property
+    def roles(self) -> list[str]:
+        """Those with tasks and those above them, parents first."""
+        names = {name for role in {task.role for task in self.tasks} for name in lineage_of(role)}
+        return sorted(names, key=lambda name: name.split("/"))
+
+    @functools.cached_property
+    def total(self) -> Mapping[str, int]:
+        """Of all machines, in thousandths."""
+        total: Counter[str] = Counter()
+        for machine in self.machines:
+            total.update(machine.resources.flattened().scalars)
+        return dict(total)
 
     def compressed(self, factor: float) -> "Workload":
         """Tasks arrive `factor` times as fast, and last as long as before. With infinity, all arrive at once."""

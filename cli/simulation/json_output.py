@@ -14,9 +14,9 @@ _DIGITS = 4
 def comparison_json(comparison: Comparison) -> JsonObject:
     workload = comparison.workload
     return {
-        "tasks": sum(task.copies for task in workload.tasks),
+        "tasks": workload.copies,
         "machines": len(workload.machines),
-        "total": resources_json(Resources(scalars=comparison.total)),
+        "total": resources_json(Resources(scalars=comparison.workload.total)),
         "notes": list(workload.notes),
         "skipped": [dataclasses.asdict(each) for each in workload.skipped],
         "seed": comparison.seed,

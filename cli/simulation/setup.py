@@ -3,23 +3,25 @@
 import dataclasses
 import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from evenhand.allocator import Allocator
+from evenhand.allocator.policy_checks import check_against_cluster
 from evenhand.cli.options import blaming, joined
 from evenhand.cli.role_file import read_role_file
 from evenhand.cli.text import warn
 from evenhand.master import MasterSettings
 from evenhand.model import AgentSpec, EvenhandError, Resources, RolePolicy
+from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.errors import invalid, quoted
-from evenhand.model.roles import DEFAULT_POLICY, lineage_of
+from evenhand.model.roles import DEFAULT_POLICY
+from evenhand.simulator.report.words import many, some
 from evenhand.simulator.simulation.outcome import OfferStyle, Policy
 from evenhand.simulator.workload import Workload
 
 _MOST_RUNS = 4
 _MOST_TASKS = 5_000_000
-_ROLES_NAMED = 5
 
 
 def read_policies(files: Sequence[Path], styles: Sequence[OfferStyle], settings: MasterSettings) -> list[Policy]:
@@ -51,12 +53,16 @@ def machines_of(file: Path | None, agents: int | None, texts: Sequence[str] | No
 
 
 def adjusted(workload: Workload, compress: float, preemptible: Sequence[str], policies: Sequence[Policy]) -> Workload:
-    if (tasks := sum(task.copies for task in workload.tasks)) > _MOST_TASKS:
+    if (tasks := workload.copies) > _MOST_TASKS:
         raise invalid("", f"the workload has {tasks:,} tasks, and the maximum is {_MOST_TASKS:,}: replay a part of it")
-    known = {name for role in {task.role for task in workload.tasks} for name in lineage_of(role)}
+    if endless := sum(task.copies for task in workload.tasks if task.duration > YEAR_SECONDS):
+        warn(
+            f"warning: the duration of {many(endless, 'task')} is over a year; a long wait behind one is slow to replay"
+        )
+    known = set(workload.roles)
     for role in dict.fromkeys(preemptible):
         if role not in known:
-            raise invalid("--preemptible", f"no task is in the role {quoted(role)}; they are in {_some(known)}")
+            raise invalid("--preemptible", f"no task is in the role {quoted(role)}; they are in {some(known)}")
         workload = workload.with_preemptible(role)
     notes = dict.fromkeys(note for policy in policies for note in _remarks_on(policy, workload, known))
     workload = dataclasses.replace(workload, notes=[*workload.notes, *notes])
@@ -75,19 +81,16 @@ def _read_roles(file: Path) -> Mapping[str, RolePolicy]:
     return roles
 
 
-def _remarks_on(policy: Policy, workload: Workload, known: set[str]) -> list[str]:
+def _remarks_on(policy: Policy, workload: Workload, known: set[str]) -> Iterator[str]:
     """What would make a run mean something else than its reader thinks."""
-    remarks = []
     if idle := policy.roles.keys() - known:
-        remarks.append(f"{policy.name} has settings for {_some(idle)}, without tasks. Tasks are in {_some(known)}.")
+        yield f"There are settings for {some(idle)}, without tasks. Tasks are in {some(known)}."
     named = {name for each in policy.roles.values() for name in (*each.limit, *each.guarantee)}
-    if unknown := named.difference(*{frozenset(each.resources.flattened().scalars) for each in workload.machines}):
-        remarks.append(f"{policy.name} names {_some(unknown)}, which no machine has.")
+    if unknown := named - workload.total.keys():
+        yield f"{policy.name} names {some(unknown)}, which no machine has."
+    try:
+        check_against_cluster({}, policy.roles, workload.total, lambda _: {})
+    except EvenhandError as error:
+        yield f"A master would refuse {policy.name}: {error}."
     if policy.offers is OfferStyle.CLASSIC and any(task.preemptible for task in workload.tasks):
-        remarks.append("With classic offers no task is preemptible.")
-    return remarks
-
-
-def _some(names: set[str]) -> str:
-    rest = f" and {len(names) - _ROLES_NAMED} more" if len(names) > _ROLES_NAMED else ""
-    return ", ".join(sorted(names)[:_ROLES_NAMED]) + rest
+        yield "With classic offers no task is preemptible."

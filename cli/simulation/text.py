@@ -14,7 +14,9 @@ def print_comparison(comparison: Comparison) -> None:
     print_table(["", *names], words.summary_rows(comparison), right=names)
     say()
     headers = [header.upper() for header in words.ROLE_HEADERS]
-    print_table(headers, words.role_rows(comparison), right=headers[2:-1], optional=("RUN", "EVICTED"), clip_last=True)
+    print_table(
+        headers, words.role_rows(comparison), right=headers[2:-1], optional=("RUN", "NEVER", "EVICTED"), clip_last=True
+    )
     if causes := [[cause, *map(percent, parts)] for cause, parts in words.main_causes(comparison)]:
         say()
         print_table(["WHY TASKS WAITED", *names], causes, right=names)

@@ -55,7 +55,8 @@ def _causes(comparison: Comparison, names: Sequence[str]) -> str:
 
 def _cluster_plots(comparison: Comparison) -> Iterator[str]:
     colours = {
-        name: f"series-{index % _COLOURS}" for index, name in enumerate(sorted(comparison.total, key=display_order))
+        name: f"series-{index % _COLOURS}"
+        for index, name in enumerate(sorted(comparison.workload.total, key=display_order))
     }
 
     def in_use(run: RunFigures) -> list[Line]:
@@ -64,7 +65,7 @@ def _cluster_plots(comparison: Comparison) -> Iterator[str]:
     plots = _plots(comparison, "Utilisation", in_use, 0.04, percent)
     yield _section("Utilisation", "The part of the cluster that tasks use.", _legend(colours) + plots)
     yield _count_plots(comparison, "Tasks waiting", "", lambda run: run.timeline.waiting_tasks)
-    if "gpus" in comparison.total:
+    if "gpus" in comparison.workload.total:
         about = "GPUs that are free while tasks wait for them, because no one machine has all that such a task needs."
         yield _count_plots(comparison, "GPUs stranded", about, lambda run: run.timeline.stranded_gpus)
 
@@ -78,7 +79,7 @@ def _count_plots(
 
 def _role_plots(comparison: Comparison) -> Iterator[str]:
     runs = comparison.runs
-    largest = sorted(comparison.roles, key=lambda role: -max(run.roles[role].share for run in runs))
+    largest = sorted(comparison.workload.roles, key=lambda role: -max(run.roles[role].share for run in runs))
     roles = sorted(largest[:_MOST_ROLES_PLOTTED], key=lambda role: role.split("/"))
     which = f" These are the {len(roles)} roles with the largest shares." if len(roles) < len(largest) else ""
     waits = [{role: run.roles[role].tally.waits for role in roles} for run in runs]
@@ -86,7 +87,10 @@ def _role_plots(comparison: Comparison) -> Iterator[str]:
     ranges = (wait_ranges("Waiting times by role", by_role, longest) for by_role in waits)
     about = "The dot is the median, the bar reaches the 90th percentile, and the line the 99th."
     yield _section("Waiting time", about + which, _columns((run.policy.name for run in runs), ranges))
-    about = "A role's share is its largest fraction of any resource. It is entitled to a part only while it has work."
+    about = (
+        "A role's share is its largest fraction of any resource. "
+        "Its entitlement follows from the weights of the roles that have work, whatever its limit."
+    )
     legend = _legend({"share": "series-0", "entitlement": "entitlement"})
     yield _section("Share against entitlement", about + which, legend + "".join(_shares(comparison, r) for r in roles))
 

@@ -1,16 +1,18 @@
 """The sentences and table cells that the terminal and the HTML page share."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 from evenhand.model import ReasonKind
 from evenhand.model.amounts import display_order
 from evenhand.model.phrases import amounts_in_words, percent
+from evenhand.model.roles import parent_role
 from evenhand.simulator.simulation.figures import Comparison, RunFigures, Tally
 from evenhand.simulator.simulation.outcome import Cause
 
 NONE = "-"
 _MAIN_CAUSES = 6
+_NAMES_SHOWN = 5
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 _WAITS = {"median": "p50", "90th percentile": "p90", "99th percentile": "p99", "longest": "max"}
 _CAUSES = {
@@ -44,14 +46,20 @@ def many(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
+def some(names: Collection[str]) -> str:
+    rest = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(sorted(names)[:_NAMES_SHOWN]) + rest
+
+
 def cause_in_words(cause: Cause) -> str:
     wording = _CAUSES.get(cause.kind, cause.kind.value.replace("_", " "))
     return wording.format(role=cause.role, resource=cause.resource or "room")
 
 
 def main_cause(tally: Tally) -> str:
-    """None for waits so short that they are only the answering of offers."""
-    return cause_in_words(next(iter(tally.causes))) if has_waited(tally) else NONE
+    """Never starting outweighs any wait. Waits so short that they are only the answering of offers have no cause."""
+    causes = tally.never_started or (tally.causes if has_waited(tally) else {})
+    return next(map(cause_in_words, causes), NONE)
 
 
 def has_waited(tally: Tally) -> bool:
@@ -60,8 +68,8 @@ def has_waited(tally: Tally) -> bool:
 
 def heading(comparison: Comparison) -> str:
     workload = comparison.workload
-    tasks, machines = many(sum(task.copies for task in workload.tasks), "task"), len(workload.machines)
-    cluster = f"{many(machines, 'machine')} with {amounts_in_words(comparison.total)}"
+    tasks, machines = many(workload.copies, "task"), len(workload.machines)
+    cluster = f"{many(machines, 'machine')} with {amounts_in_words(comparison.workload.total)}"
     return f"{tasks} on {cluster}. Means cover the first {span(comparison.period_seconds)}."
 
 
@@ -75,9 +83,9 @@ def summary_rows(comparison: Comparison) -> Iterator[Row]:
     yield row("Tasks never started", lambda run: f"{sum(run.tally.never_started.values()):,}")
     for label, rank in _WAITS.items():
         yield [f"Wait, {label}", *(wait_cell(run.tally, rank) for run in comparison.runs)]
-    for name in sorted(comparison.total, key=display_order):
+    for name in sorted(comparison.workload.total, key=display_order):
         yield [f"Use of {name}", *(f"{run.utilisation[name]:.1%}" for run in comparison.runs)]
-    if "gpus" in comparison.total:
+    if "gpus" in comparison.workload.total:
         yield row("GPUs stranded", lambda run: f"{run.stranded_gpus:,.1f}")
     yield row("Evictions", lambda run: f"{run.tally.evictions:,}")
     if any(run.tally.evictions for run in comparison.runs):
@@ -90,18 +98,18 @@ def wait_cell(tally: Tally, rank: str) -> str:
     return NONE if tally.waits is None else span(getattr(tally.waits, rank))
 
 
-ROLE_HEADERS = ("Role", "Run", "Tasks", "Share", "Entitled", "p50", "p90", "p99", "Evicted", "Main reason")
+ROLE_HEADERS = ("Role", "Run", "Started", "Never", "Share", "Entitled", "p50", "p90", "p99", "Evicted", "Main reason")
 
 
 def role_rows(comparison: Comparison) -> Iterator[Row]:
-    for role in comparison.roles:
+    for role in comparison.workload.roles:
         for run in comparison.runs:
             figures, name = run.roles[role], run.policy.name if len(comparison.runs) > 1 else NONE
             tally = figures.tally
             shares = percent(figures.share), percent(figures.entitlement)
             waits = (wait_cell(tally, rank) for rank in ("p50", "p90", "p99"))
-            evicted = f"{tally.evictions:,}" if tally.evictions else NONE
-            yield [role, name, f"{tally.started:,}", *shares, *waits, evicted, main_cause(tally)]
+            never, evicted = (f"{n:,}" if n else NONE for n in (sum(tally.never_started.values()), tally.evictions))
+            yield [role, name, f"{tally.started:,}", never, *shares, *waits, evicted, main_cause(tally)]
 
 
 def main_causes(comparison: Comparison) -> Iterator[tuple[str, list[float]]]:
@@ -117,7 +125,9 @@ def never_started(comparison: Comparison) -> Iterator[str]:
     for run in comparison.runs:
         where = f" with {run.policy.name}" if len(comparison.runs) > 1 else ""
         for cause, tasks in run.tally.never_started.items():
-            yield f"{many(tasks, 'task')} never started{where}: {cause_in_words(cause)}."
+            hurt = [role for role, each in run.roles.items() if cause in each.tally.never_started]
+            roles = some(set(hurt) - set(map(parent_role, hurt)))
+            yield f"{many(tasks, 'task')} in {roles} never started{where}: {cause_in_words(cause)}."
 
 
 def skipped_rows(comparison: Comparison) -> Iterator[str]:

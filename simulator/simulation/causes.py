@@ -63,8 +63,12 @@ class CauseSampler:
         entry = next((each for each in entries if each.demand and each.demand.id == queue.id), None)
         if not entries or (entry is None and team.offers):
             return _ANSWERING
-        explainer = self._allocator.explainer(lambda _: ReasonKind.AGENT_AWAY)
-        first, *others = explainer.explain(entry or entries[-1]).reasons
+        explainer = self._allocator.explainer(lambda _: ReasonKind.AGENT_AWAY, names_rivals=False)
+        waiting = explainer.explain(entry) if entry else explainer.explain_unasked(entries[0].client, queue.demand)
+        first, *others = waiting.reasons
+        if entry is None and first.kind is ReasonKind.READY:
+            # The task fits, so the cause is whatever keeps the team from hearing of that room.
+            first, *others = explainer.explain(entries[-1]).reasons
         ahead = self._chance.randrange(len(queue.attempts))
         # Held room would serve about one task to an agent. Those further back in the queue wait for something else.
         while others and first.kind in _HOLDS and ahead >= (served := max(1, first.agents)):

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from evenhand.model import AgentSpec, RolePolicy
+from evenhand.model import RolePolicy
 from evenhand.model.roles import lineage_of
 from evenhand.simulator.simulation.outcome import Attempt, Cause, Outcome, Policy
 from evenhand.simulator.simulation.timeline import Timeline, timeline_of
@@ -64,25 +64,16 @@ class RunFigures:
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    """`roles` are those with tasks and those above them, parents first. `total` is in thousandths."""
-
     workload: Workload
     seed: int
-    total: Mapping[str, int]
     period_seconds: float
-    roles: Sequence[str]
     runs: Sequence[RunFigures]
 
 
 def compare(workload: Workload, seed: int, outcomes: Sequence[Outcome], period_seconds: float = 0) -> Comparison:
     """Means and timelines cover `period_seconds` from the first arrival, or by default the longest busy period."""
-    names = {name for role in {task.role for task in workload.tasks} for name in lineage_of(role)}
-    roles, seconds = sorted(names, key=lambda name: name.split("/")), period_seconds or max(map(_busy_period, outcomes))
-    total: Counter[str] = Counter()
-    for machine in workload.machines:
-        total.update(machine.resources.flattened().scalars)
-    runs = [_run_figures(outcome, workload.machines, roles, seconds, total) for outcome in outcomes]
-    return Comparison(workload, seed, total, seconds, roles, runs)
+    seconds = period_seconds or max(map(_busy_period, outcomes))
+    return Comparison(workload, seed, seconds, [_run_figures(outcome, workload, seconds) for outcome in outcomes])
 
 
 def _busy_period(outcome: Outcome) -> float:
@@ -93,10 +84,9 @@ def _busy_period(outcome: Outcome) -> float:
     return max(_LEAST_PERIOD_SECONDS, _percentile(endings, _ENDED_IN_PERIOD), *starts)
 
 
-def _run_figures(
-    outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence[str], seconds: float, total: Mapping[str, int]
-) -> RunFigures:
-    started, timeline = _started(outcome), timeline_of(outcome, machines, roles, seconds)
+def _run_figures(outcome: Outcome, workload: Workload, seconds: float) -> RunFigures:
+    roles, started = workload.roles, _started(outcome)
+    timeline = timeline_of(outcome, workload.machines, roles, seconds)
     under: defaultdict[str, list[Attempt]] = defaultdict(list)
     subtrees: defaultdict[str, list[str]] = defaultdict(list)
     for role in roles:
@@ -118,7 +108,7 @@ def _run_figures(
         policy=outcome.policy,
         tally=_tally(outcome, started, roles),
         roles={role: of_role(role) for role in roles},
-        utilisation={name: used[name] / amount / seconds for name, amount in total.items()},
+        utilisation={name: used[name] / amount / seconds for name, amount in workload.total.items()},
         stranded_gpus=fmean(timeline.stranded_gpus),
         offers=outcome.offers,
         launches=len(started),

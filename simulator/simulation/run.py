@@ -1,5 +1,6 @@
 """Replays a workload under one policy, jumping from one event to the next."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -29,6 +30,8 @@ def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progre
     chance = random.Random(seed)
     machines = chance.sample(workload.machines, len(workload.machines))
     tasks = sorted(chance.sample(workload.tasks, len(workload.tasks)), key=lambda task: task.arrival)
+    if policy.offers is OfferStyle.CLASSIC:
+        tasks = [dataclasses.replace(task, preemptible=False) if task.preemptible else task for task in tasks]
     hopeless = hopeless_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
     never_started: defaultdict[str, Counter[Cause]] = defaultdict(Counter)
     arrivals = deque(_first_attempts(tasks, hopeless, never_started))

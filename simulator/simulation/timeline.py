@@ -33,7 +33,7 @@ class Timeline:
 
 
 def timeline_of(outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence[str], seconds: float) -> Timeline:
-    state, entitlements = _State(machines), _Entitlements(outcome.policy.roles)
+    state, entitlements = _State(machines, outcome.policy.roles), _Entitlements(outcome.policy.roles)
     looks: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     moments = [(index + 0.5) * seconds / (POINTS * _LOOKS_PER_POINT) for index in range(POINTS * _LOOKS_PER_POINT)]
     for _ in state.played(outcome.attempts, moments):
@@ -59,8 +59,9 @@ def timeline_of(outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence
 
 
 class _State:
-    def __init__(self, machines: Sequence[AgentSpec]) -> None:
+    def __init__(self, machines: Sequence[AgentSpec], policies: Mapping[str, RolePolicy]) -> None:
         self._fitting = fitting = Fitting(machines)
+        self._limits = {role: policy.limit for role, policy in policies.items() if policy.limit}
         self._need = functools.cache(lambda kind: fitting.pack(kind.shape))
         self._gpus = functools.partial(fitting.lanes.amount, name="gpus")
         self._total = sum(fitting.sizes.values())
@@ -95,19 +96,27 @@ class _State:
         return {name: used.get(name, 0) / amount for name, amount in total.items()}
 
     def stranded_gpus(self) -> float:
-        """Those that are free where waiting tasks may run, although no one machine has all that such a task needs."""
-        wanting = [kind for kind in self.waiting if self._gpus(self._need(kind))]
+        """Those that would be enough for waiting tasks, if only one machine had all that such a task needs."""
+        wanting = [kind for kind in self.waiting if self._gpus(self._need(kind)) and self._limits_allow(kind)]
         spare = {machine: free for machine, free in self._free.items() if self._gpus(free)} if wanting else {}
         wanted, usable = 0, set[str]()
         for constraints in {kind.constraints for kind in wanting}:
             machines = self._fitting.allowed(constraints) & spare.keys()
-            rooms = {spare[machine] for machine in machines}
+            rooms, gpus = {spare[machine] for machine in machines}, self._gpus(sum(map(spare.__getitem__, machines)))
             for kind in (each for each in wanting if each.constraints == constraints):
                 need = self._need(kind)
-                if machines and not any(fits(need, room) for room in rooms):
+                if self._gpus(need) <= gpus and not any(fits(need, room) for room in rooms):
                     wanted += self._gpus(need) * self.waiting[kind]
                     usable |= machines
         return min(wanted, sum(self._gpus(spare[machine]) for machine in usable)) / 1000
+
+    def _limits_allow(self, kind: Kind) -> bool:
+        return all(
+            self._fitting.lanes.amount(self.used[role], name) + amount <= self._limits[role][name]
+            for role in lineage_of(kind.role)
+            for name, amount in kind.shape.scalars.items()
+            if name in self._limits.get(role, ())
+        )
 
     def _apply(self, step: int, attempt: Attempt) -> None:
         kind = attempt.kind

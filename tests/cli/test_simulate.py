@@ -35,8 +35,18 @@ def test_two_role_files_stand_side_by_side(shell, files):
         "Tasks started 12 12",
     ]
     assert {"Wait, longest 100s 5m", "eng new.toml 8 50% 75% 100s 5m 5m limit of eng on cpus"} <= set(lines)
-    assert "new.toml has settings for Ops, without tasks. Tasks are in eng, ops." in lines
+    assert "There are settings for Ops, without tasks. Tasks are in eng, ops." in lines
     assert re.fullmatch(r"warning: 1 row of tasks.csv left out: .*arrival.* \(line 4\)\.\n", result.stderr)
+
+
+def test_a_role_that_is_shut_out_does_not_look_well_served(shell, files):
+    (files / "greedy.toml").write_text('[roles.eng]\nguarantee = "cpus:40"\n')
+    lines = re.sub(
+        " +", " ", shell.run("simulate", "tasks.csv", *MACHINE, "--roles", "greedy.toml").stdout
+    ).splitlines()
+    assert "ops 0 4 0% 0% - - - cpus kept for the guarantee of eng" in lines
+    assert "4 tasks in ops never started: cpus kept for the guarantee of eng." in lines
+    assert any(line.startswith("A master would refuse greedy.toml: the guarantees add up to 40") for line in lines)
 
 
 def test_the_json_has_each_run_and_what_was_left_out(shell, files):

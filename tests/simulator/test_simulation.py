@@ -58,10 +58,11 @@ def test_roles_share_by_weight_and_a_lone_one_is_entitled_to_everything():
     assert (figures.roles["eng"].share, figures.roles["eng"].tally.started) == (close(0.375, 0.002), 12)
 
 
-def test_the_waiting_is_divided_between_its_causes():
+@BOTH_STYLES
+def test_the_waiting_is_divided_between_its_causes(style):
     work = [tasks("capped/x", copies=3), tasks("free", "cpus:1;gpus:1", copies=2)]
-    machines = [machine(resources="cpus:4;gpus:1")]
-    figures = run(*work, machines=machines, roles={"capped": policy(limit="cpus:1")})
+    machines = [machine(resources="cpus:4;mem:64;gpus:1"), machine("plain")]
+    figures = run(*work, machines=machines, roles={"capped": policy(limit="cpus:1.5")}, style=style)
     limit, full = Cause(ReasonKind.LIMIT, "capped", "cpus"), Cause(ReasonKind.CLUSTER_FULL, "", "gpus")
     assert list(figures.tally.causes.items())[:2] == [(limit, close(0.75, 0.01)), (full, close(0.25, 0.01))]
     assert figures.roles["capped"].tally.causes[limit] == close(1, 0.01)
@@ -88,6 +89,12 @@ def test_tasks_that_could_never_start_are_counted_and_hold_nothing_up(style):
     assert (figures.tally.started, figures.tally.waits.max, figures.roles["capped"].tally.waits) == (1, close(0), None)
 
 
+def test_without_requests_a_task_cannot_borrow_what_is_guaranteed():
+    work, roles = tasks("a", "cpus:4", preemptible=True), {"idle": policy(guarantee="cpus:1")}
+    never = [run(work, roles=roles, style=style).tally.never_started for style in OfferStyle]
+    assert never == [{}, {Cause(ReasonKind.GUARANTEE, "idle", "cpus"): 1}]
+
+
 def test_it_gives_up_on_what_classic_offers_never_reach():
     figures = run(tasks(copies=2), machines=[machine(resources="cpus:4")], style=OfferStyle.CLASSIC)
     assert figures.tally.never_started == {Cause(ReasonKind.FITS_NO_AGENT, "", "mem"): 2}
@@ -101,6 +108,14 @@ def test_an_evicted_task_starts_again_and_its_waits_add_up():
     assert (borrower.evictions, borrower.lost_seconds, borrower.started) == (2, close(600, 1), 4)
     assert (borrower.waits.max, owner.waits.max, owner.evictions) == (close(100, 1), close(0, 1), 0)
     assert (figures.launches, figures.finished_after_seconds) == (8, close(1400, 1))
+
+
+def test_an_evicted_task_keeps_its_earlier_wait_and_its_place():
+    early, late = (tasks("borrower", "cpus:4", at=at, lasting=1000, preemptible=True) for at in (1, 2))
+    work = [tasks("owner", "cpus:4", lasting=50), early, late, tasks("owner", "cpus:4", at=300)]
+    outcome = simulate(Workload([machine()], work), Policy("p", {"owner": policy(guarantee="cpus:4")}))
+    waits = {each.number: each.waited for each in outcome.attempts if not each.evicted}
+    assert (waits[1], waits[2]) == (close(49 + 100, 1), close(1398, 1))
 
 
 def test_the_masters_holds_decide_when_a_large_task_starts():
@@ -125,6 +140,8 @@ def test_a_hold_explains_only_the_head_of_a_long_queue():
         (tasks("b", "cpus:2", 9, at=1), {}, 0),
         (tasks("b", "cpus:2;gpus:1", 2, at=1, where=["id=other"]), {}, 0),
         (tasks("a", "cpus:1;gpus:1", 2, at=1), {"a": policy(limit="gpus:2")}, 0),
+        (tasks("a", "cpus:2;gpus:1", 2, at=1), {"a": policy(limit="gpus:2")}, 0),
+        (tasks("b", "cpus:1;gpus:4", 1, at=1), {}, 0),
     ],
 )
 def test_gpus_are_stranded_only_if_a_task_waits_for_what_is_missing_beside_them(waiting, roles, stranded):
