@@ -65,7 +65,7 @@ async def _change_roles(admin: ClientConfig, callers: int, each: int) -> float:
 
     async def change(operator: Operator, role: str) -> None:
         for cpus in range(1, each + 1):
-            expect("roles changed", (await operator.set_role(role, limit={"cpus": cpus * 1000})).changed, (role,))
+            expect("roles changed", (await operator.set_role(role, limit=f"cpus:{cpus}")).changed, (role,))
 
     async with contextlib.AsyncExitStack() as stack:
         operators = [await stack.enter_async_context(Operator(admin)) for _ in roles]

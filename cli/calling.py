@@ -6,10 +6,7 @@ from typing import TypeVar
 
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.client import ClientConfig, Operator, find_config
-from evenhand.model import ErrorCode, EvenhandError
-
-# Worth waiting out.
-OUTAGES = (ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER, ErrorCode.OVERLOADED)
+from evenhand.model import EvenhandError
 
 _Result = TypeVar("_Result")
 

@@ -39,12 +39,12 @@ def policy_json(policy: RolePolicy) -> JsonObject:
 
 
 def roles_json(roles: Sequence[RoleStatus], *, awaits_agents: bool) -> list[JsonObject]:
-    """In tree order. While agents are awaited, the roles under a limit are on hold."""
+    """In tree order. While agents are awaited, the roles under a limit get no offers."""
     ordered, limited = sorted(roles, key=lambda role: role.name.split("/")), set()
     for role in ordered:
         if role.policy.limit or role.name.rpartition("/")[0] in limited:
             limited.add(role.name)
-    return [role_json(role, on_hold=awaits_agents and role.name in limited) for role in ordered]
+    return [role_json(role, agents_awaited=awaits_agents and role.name in limited) for role in ordered]
 
 
 def cluster_json(cluster: ClusterStatus) -> JsonObject:
@@ -58,7 +58,7 @@ def cluster_json(cluster: ClusterStatus) -> JsonObject:
     }
 
 
-def role_json(role: RoleStatus, *, on_hold: bool) -> JsonObject:
+def role_json(role: RoleStatus, *, agents_awaited: bool) -> JsonObject:
     return {
         "name": role.name,
         **policy_json(role.policy),
@@ -71,7 +71,7 @@ def role_json(role: RoleStatus, *, on_hold: bool) -> JsonObject:
         "share": role.share,
         "entitlement": role.entitlement,
         "frameworks": role.frameworks,
-        "on_hold": on_hold,
+        "agents_awaited": agents_awaited,
     }
 
 
@@ -121,6 +121,7 @@ def task_json(task: TaskStatus) -> JsonObject:
         "message": task.update.message or None,
         "exit_code": task.update.exit_code,
         "signal": task.update.signal,
+        "healthy": task.update.healthy,
         "command": list(task.command),
         "resources": resources_json(task.resources.flattened()),
         "launched_at": task.launched_at,
@@ -139,7 +140,7 @@ def offer_json(status: OfferStatus) -> JsonObject:
         "agent_id": status.offer.agent_id,
         "hostname": status.offer.hostname,
         "resources": resources_json(status.offer.resources),
-        "reservations": _reservations(status.offer.reserved),
+        "reservations": _reservations(status.offer.reservations),
         "entries": dict(sorted(status.offer.entries.items())),
         "made_at": status.made_at,
         "expires_at": status.expires_at,

@@ -7,8 +7,9 @@ from typing import Any
 
 from evenhand.client.toml_file import read_toml
 from evenhand.client.toml_keys import check_version, key_path, spelling_suggestion
-from evenhand.model import EvenhandError, ShardMode, ShardSpec, check_shards
+from evenhand.model import EvenhandError, ShardMode, ShardSpec
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.shards import check_shards
 
 VERSION = 1
 

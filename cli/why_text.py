@@ -6,10 +6,9 @@ import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from evenhand.cli.text import printable
-from evenhand.client import remedy_for
+from evenhand.client.remedies import remedy_for
 from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
-from evenhand.model.phrases import amounts_in_words, counted, duration
+from evenhand.model.phrases import amounts_in_words, counted, duration, printable
 
 # The jobs on whose behalf an entry waits.
 JobsOf = Callable[[Waiting], Sequence[str]]

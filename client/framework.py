@@ -146,12 +146,12 @@ class Framework:
             raise session.error or StopAsyncIteration
         return event
 
-    def hold(self, update: TaskUpdate) -> None:
+    def defer(self, update: TaskUpdate) -> None:
         """Puts off acknowledging this update, and later ones of its launch, for work that outlasts the loop's body."""
         self._session.hold(update.launch_id)
 
-    def release(self, update: TaskUpdate) -> None:
-        """Ends the `hold` on the update's launch."""
+    def acknowledge(self, update: TaskUpdate) -> None:
+        """Undoes `defer` for the update's launch, so that the updates read so far are acknowledged."""
         self._session.release(update.launch_id)
         self._link.send_soon()
 

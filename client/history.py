@@ -6,12 +6,11 @@ from collections.abc import AsyncGenerator, Iterator
 
 from evenhand.client.leader import DEADLINE_SECONDS, Leader, Retries
 from evenhand.model import ClusterEvent, ErrorCode, EvenhandError
+from evenhand.model.errors import OUTAGES
 from evenhand.v1.operator_pb2 import ReadEventsRequest, ReadEventsResponse
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire.backoff import delays
 from evenhand.wire.reasons import read_event
-
-_PASSING = (ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER, ErrorCode.OVERLOADED)
 
 
 async def read_events(leader: Leader, request: ReadEventsRequest) -> AsyncGenerator[ClusterEvent, None]:
@@ -28,7 +27,7 @@ async def read_events(leader: Leader, request: ReadEventsRequest) -> AsyncGenera
                         yield read_event(event)
             return
         except EvenhandError as error:
-            if request.follow and pauses is not None and error.code in _PASSING:
+            if request.follow and pauses is not None and error.code in OUTAGES:
                 await asyncio.sleep(next(pauses))
             else:
                 await retries.pause_or_raise(error)

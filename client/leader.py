@@ -12,6 +12,7 @@ import grpc
 from evenhand.client.config import with_token_advice
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.wire.backoff import delays
+from evenhand.wire.channels import connects_within
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection, dial
 from evenhand.wire.rpc_errors import ERROR_METADATA_KEY, read_status
@@ -20,7 +21,6 @@ DEADLINE_SECONDS = 20.0
 
 _PATIENCE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 0.5
-_CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 
 _Result = TypeVar("_Result")
 
@@ -128,12 +128,7 @@ class Leader:
 
 
 async def _wait_until_connected(connection: Connection) -> None:
-    channel = connection.channel
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(DEADLINE_SECONDS):
-            while (state := channel.get_state(try_to_connect=True)) in _CONNECTING:
-                await channel.wait_for_state_change(state)
-    if channel.get_state() is not grpc.ChannelConnectivity.READY:
+    if not await connects_within(connection.channel, DEADLINE_SECONDS):
         raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {connection.address}")
 
 

@@ -7,13 +7,14 @@ from collections.abc import AsyncGenerator, Callable
 
 from evenhand.client.leader import DEADLINE_SECONDS, Leader, Retries
 from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.errors import OUTAGES
 from evenhand.v1.operator_pb2 import ReadLogRequest
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire.backoff import delays
 
 _FOLLOW_PATIENCE_SECONDS = 60.0
 # A restarted master does not know a task until its agent is back, hence NOT_FOUND.
-_PASSING = (ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER, ErrorCode.OVERLOADED, ErrorCode.NOT_FOUND)
+_PASSING = (*OUTAGES, ErrorCode.NOT_FOUND)
 
 
 class LogReader:

@@ -113,11 +113,11 @@ class Operator:
         name: str,
         *,
         weight: float | None = None,
-        limit: str | Mapping[str, int] | None = None,
-        guarantee: str | Mapping[str, int] | None = None,
+        limit: str | None = None,
+        guarantee: str | None = None,
         force: bool = False,
     ) -> RolesUpdated:
-        """Amounts are text, as in "cpus:8;mem:16Gi", or thousandths by name. None keeps a setting; "" lifts it."""
+        """Amounts are text, as in "cpus:8;mem:16Gi". None keeps a setting; "" lifts it."""
         change = RoleChange(name, weight, _amounts("guarantee", guarantee), _amounts("limit", limit))
         return await self.update_roles([change], force=force)
 
@@ -330,8 +330,13 @@ def _request(request_type: Callable[..., Any], **fields: object) -> Any:
     return request
 
 
-def _amounts(field: str, amounts: str | Mapping[str, int] | None) -> Mapping[str, int] | None:
+def _amounts(field: str, amounts: str | None) -> Mapping[str, int] | None:
+    if amounts is None:
+        return None
+    # In {"cpus": 8}, nothing would tell 8 CPUs from 8 thousandths.
+    if not isinstance(amounts, str):
+        raise invalid(field, f'must be text, such as "cpus:8", not {quoted(amounts)}; update_roles takes thousandths')
     try:
-        return parse_amounts(amounts) if isinstance(amounts, str) else amounts
+        return parse_amounts(amounts)
     except EvenhandError as error:
         raise error.within(field) from None

@@ -18,7 +18,7 @@ from evenhand.model.resource_text import parse_amounts
 from evenhand.model.resources import Resources
 from evenhand.model.role_previews import DemandEffect, DemandPreview, RolesPreview
 from evenhand.model.roles import RoleChange, RolePolicy
-from evenhand.model.shards import ShardMode, ShardSpec, ShardStatus, check_shards
+from evenhand.model.shards import ShardMode, ShardSpec, ShardStatus
 from evenhand.model.status import (
     AgentState,
     AgentStatus,
@@ -83,7 +83,6 @@ __all__ = [
     "TokenKind",
     "TokenStatus",
     "Waiting",
-    "check_shards",
     "format_amounts",
     "parse_amounts",
 ]

@@ -21,6 +21,10 @@ class ErrorCode(enum.Enum):
     NOT_LEADER = "not_leader"
 
 
+# The refusals that are worth waiting out.
+OUTAGES = (ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER, ErrorCode.OVERLOADED)
+
+
 class EvenhandError(Exception):
     """A refusal or failure. `field` is the path of the input at fault, such as `tasks[0].resources.mem`."""
 

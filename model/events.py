@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from evenhand.model.demand import DemandStatus
 from evenhand.model.errors import EvenhandError
@@ -12,11 +11,12 @@ from evenhand.model.tasks import TaskUpdate
 from evenhand.model.terms import NO_TERM, Term
 
 
-# A tuple, because a cycle makes tens of thousands and a frozen dataclass takes four times as long to build.
-class Offer(NamedTuple):
+# Not frozen, because a cycle makes tens of thousands and a frozen dataclass takes four times as long to build.
+@dataclass(slots=True)
+class Offer:
     """Resources on one agent, held for one framework and role until it answers.
 
-    `resources` is everything on offer, and `reserved` tells which part of that is reserved for which role.
+    `resources` is everything on offer, and `reservations` tells which part of that is reserved for which role.
     `entries` gives the units for each demand entry that a shaped offer serves, and is empty in a classic one.
     Tasks that are launched from a `preemptible` offer may be evicted.
     """
@@ -26,7 +26,7 @@ class Offer(NamedTuple):
     hostname: str
     role: str
     resources: Resources
-    reserved: Mapping[str, Resources]
+    reservations: Mapping[str, Resources]
     attributes: Mapping[str, str]
     entries: Mapping[str, int]
     preemptible: bool = False

@@ -11,6 +11,7 @@ class HoldCause(enum.Enum):
     LARGE_TASK = "large_task"  # smaller tasks kept taking the room as it came free
     GUARANTEE = "guarantee"  # its role is below its guarantee
     FAIR_SHARE = "fair_share"  # its role is below its fair share
+    OTHER = "other"  # a cause that only a newer master knows
 
 
 @dataclass(frozen=True, slots=True)

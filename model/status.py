@@ -50,6 +50,7 @@ class AgentState(enum.Enum):
     DRAINED = "drained"
     AWAITED = "awaited"  # has not reported since the master started
     UNREACHABLE = "unreachable"
+    OTHER = "other"  # a state that only a newer master knows
 
 
 @dataclass(frozen=True, slots=True)

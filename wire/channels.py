@@ -1,5 +1,7 @@
 """gRPC options, shared so that both ends agree."""
 
+import asyncio
+import contextlib
 import ipaddress
 import re
 import socket
@@ -41,6 +43,7 @@ _CHANNEL_OPTIONS: _Options = [
     # A proxy set for the web must not capture traffic inside the cluster.
     ("grpc.enable_http_proxy", 0),
 ]
+_CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 
 
 def join_address(host: str, port: int) -> str:
@@ -95,3 +98,12 @@ def _keepalive(seconds: float) -> _Options:
     """A ping after that much silence, and as long again for its answer."""
     names = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
     return [*((name, int(1000 * seconds)) for name in names), ("grpc.http2.max_pings_without_data", 0)]
+
+
+async def connects_within(channel: grpc.aio.Channel, seconds: float) -> bool:
+    """False at once if the connection is refused."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            while (state := channel.get_state(try_to_connect=True)) in _CONNECTING:
+                await channel.wait_for_state_change(state)
+    return channel.get_state() is grpc.ChannelConnectivity.READY

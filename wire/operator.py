@@ -18,8 +18,8 @@ from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import values
 from evenhand.wire.fields import EnumCodec
 
-_AGENT_STATES = EnumCodec(AgentState, pb.AgentState, "AGENT_STATE_")
-_HOLD_CAUSES = EnumCodec(HoldCause, pb.HoldCause, "HOLD_CAUSE_")
+_AGENT_STATES = EnumCodec(AgentState, pb.AgentState, "AGENT_STATE_", AgentState.OTHER)
+_HOLD_CAUSES = EnumCodec(HoldCause, pb.HoldCause, "HOLD_CAUSE_", HoldCause.OTHER)
 _TOKEN_KINDS = EnumCodec(TokenKind, pb.TokenKind, "TOKEN_KIND_")
 
 

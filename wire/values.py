@@ -152,9 +152,9 @@ def fill_offer(message: pb.Offer, offer: Offer) -> None:
     message.hostname = offer.hostname
     message.role = offer.role
     fill_resources(message.resources, offer.resources)
-    if offer.reserved:
-        for role, part in offer.reserved.items():
-            fill_resources(message.reserved[role], part)
+    if offer.reservations:
+        for role, part in offer.reservations.items():
+            fill_resources(message.reservations[role], part)
     if offer.attributes:
         message.attributes.update(offer.attributes)
     if offer.entries:
@@ -170,7 +170,7 @@ def read_offer(message: pb.Offer) -> Offer:
         message.hostname,
         message.role,
         read_resources(message.resources),
-        {role: read_resources(part) for role, part in message.reserved.items()} if message.reserved else {},
+        {role: read_resources(part) for role, part in message.reservations.items()} if message.reservations else {},
         dict(message.attributes) if message.attributes else {},
         dict(message.entries) if message.entries else {},
         message.preemptible,

@@ -9,9 +9,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from evenhand.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES, Agent
 from evenhand.agent.open_files import raise_open_file_limit
-from evenhand.agent.shell import MIN_LOG_BYTES
+from evenhand.agent.shell import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES, MIN_LOG_BYTES, Agent
 from evenhand.cli import policy_flags
 from evenhand.cli.options import (
     AttributesFlag,

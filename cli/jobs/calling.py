@@ -4,12 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from evenhand.cli.calling import OUTAGES, read_client_config
+from evenhand.cli.calling import read_client_config
 from evenhand.cli.text import warn
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.client import ClientConfig
 from evenhand.frameworks.jobs import JobDetails, Jobs
 from evenhand.model import EvenhandError
+from evenhand.model.errors import OUTAGES
 
 # The most instances that one answer lists.
 PAGE = 1000

@@ -3,12 +3,12 @@
 import contextlib
 from collections.abc import AsyncGenerator
 
-from evenhand.cli.calling import OUTAGES
 from evenhand.cli.jobs.calling import Poller
 from evenhand.cli.text import warn
 from evenhand.client import Operator
 from evenhand.frameworks.jobs import InstanceState, InstanceStatus, JobDetails, Jobs
 from evenhand.model import ErrorCode, EvenhandError, LogStream
+from evenhand.model.errors import OUTAGES
 from evenhand.model.phrases import counted
 
 _ENDED = (InstanceState.FINISHED, InstanceState.FAILED, InstanceState.KILLED)

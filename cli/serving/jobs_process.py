@@ -5,7 +5,6 @@ import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from evenhand.cli.calling import OUTAGES
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.jobs.orphans import warn_of_orphans
 from evenhand.cli.text import say, warn
@@ -14,6 +13,7 @@ from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs.server import JobsServer
 from evenhand.local.jobs_token import delegate_config
 from evenhand.model import EvenhandError
+from evenhand.model.errors import OUTAGES
 from evenhand.wire.backoff import delays
 from evenhand.wire.channels import is_loopback, split_address
 

@@ -11,8 +11,9 @@ from datetime import UTC, datetime
 
 from evenhand.cli.json_output import JsonObject, event_json
 from evenhand.cli.options import LogFormat
-from evenhand.cli.text import divert_warnings, printable
+from evenhand.cli.text import divert_warnings
 from evenhand.model import ClusterEvent
+from evenhand.model.phrases import printable
 
 _MOST_WAITING_LINES = 10_000
 _FLUSH_SECONDS = 2.0

@@ -6,7 +6,8 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from evenhand.cli.text import printable, warn
+from evenhand.cli.text import warn
+from evenhand.model.phrases import printable
 from evenhand.simulator.simulation.run import Progress
 
 _QUIET_SECONDS = 1.0

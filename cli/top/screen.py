@@ -6,7 +6,6 @@ import signal
 from rich.console import Console, Group
 from rich.live import Live
 
-from evenhand.cli.calling import OUTAGES
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.text import say
@@ -15,6 +14,7 @@ from evenhand.cli.top.picture import Picture, take_picture
 from evenhand.cli.top.view import LINES_PER_ENTRY, TopView
 from evenhand.client import Operator
 from evenhand.model import EvenhandError
+from evenhand.model.errors import OUTAGES
 
 _MOST_ENTRIES = 50
 

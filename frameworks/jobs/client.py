@@ -2,7 +2,6 @@
 
 import asyncio
 import builtins
-import contextlib
 import time
 from dataclasses import dataclass
 from typing import Any, Self
@@ -20,7 +19,7 @@ from evenhand.model.roles import check_role
 from evenhand.v1 import jobs_pb2 as pb
 from evenhand.v1.jobs_pb2_grpc import JobsServiceStub
 from evenhand.wire.backoff import delays
-from evenhand.wire.channels import open_channel
+from evenhand.wire.channels import connects_within, open_channel
 from evenhand.wire.rpc_errors import ERROR_METADATA_KEY, read_status
 from evenhand.wire.tokens import write_token
 
@@ -29,7 +28,6 @@ _CONNECT_SECONDS = 5.0
 # Long enough to ride out a restart of the jobs framework.
 _PATIENCE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 0.5
-_CONNECTING = (grpc.ChannelConnectivity.IDLE, grpc.ChannelConnectivity.CONNECTING)
 _MAX_NUMBER = 2**32 - 1
 
 
@@ -158,11 +156,7 @@ class Jobs:
                 raise EvenhandError(ErrorCode.NOT_FOUND, message) from None
             raise
         channel = self._channel = open_channel(endpoint.address, endpoint.certificate.encode())
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_CONNECT_SECONDS):
-                while (state := channel.get_state(try_to_connect=True)) in _CONNECTING:
-                    await channel.wait_for_state_change(state)
-        if channel.get_state() is not grpc.ChannelConnectivity.READY:
+        if not await connects_within(channel, _CONNECT_SECONDS):
             cure = "check that `evenhand serve jobs` runs, and that its --advertise address can be reached from here"
             message = f"the jobs framework does not answer at {endpoint.address}: {cure}"
             raise EvenhandError(ErrorCode.UNAVAILABLE, message)

@@ -33,7 +33,7 @@ class Courier:
 
     def hold(self, update: TaskUpdate) -> None:
         if update.launch_id:
-            self._framework.hold(update)
+            self._framework.defer(update)
             self._held[update.launch_id] = update
 
     def take_roles(self, roles: Collection[str]) -> None:
@@ -46,7 +46,7 @@ class Courier:
             case Acknowledge(update):
                 # Releasing covers every update that has been read, and a later one may not be stored yet.
                 if update.state.is_terminal or self._held.get(update.launch_id) is update:
-                    self._framework.release(self._held.pop(update.launch_id, update))
+                    self._framework.acknowledge(self._held.pop(update.launch_id, update))
             case Accept(offer, tasks):
                 self._start(self._launch(tasks, lambda: self._framework.accept(offer, tasks), offer))
             case Replace(old, task):

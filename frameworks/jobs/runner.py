@@ -9,6 +9,7 @@ from evenhand.frameworks.jobs import storage
 from evenhand.frameworks.jobs.courier import Courier
 from evenhand.frameworks.jobs.scheduler import Scheduler
 from evenhand.model import ErrorCode, EvenhandError, TaskUpdate
+from evenhand.model.errors import OUTAGES
 from evenhand.store import Store
 from evenhand.wire.backoff import delays
 
@@ -97,7 +98,7 @@ class Runner:
                 await self._framework.reconcile()
                 await self._find_missing_ports()
             except EvenhandError as error:
-                if error.code not in (ErrorCode.OVERLOADED, ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER):
+                if error.code not in OUTAGES:
                     raise
             else:
                 if await self._take_unread_events():

@@ -20,7 +20,7 @@ from evenhand.frameworks.jobs.scheduler import Scheduler
 from evenhand.frameworks.jobs.spec import check_launch_rate
 from evenhand.model import Endpoint, ErrorCode, EvenhandError, TaskState, TaskUpdate, TokenKind
 from evenhand.model.checks import YEAR_SECONDS, check_count
-from evenhand.model.errors import quoted
+from evenhand.model.errors import OUTAGES, quoted
 from evenhand.model.frameworks import DEFAULT_FAILOVER_SECONDS
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.store import open_store
@@ -35,7 +35,7 @@ FRAMEWORK_NAME = "jobs"
 
 _PING_SECONDS = 20.0
 _STOP_SECONDS = 1.0
-_PASSING = (ErrorCode.UNAVAILABLE, ErrorCode.NOT_LEADER, ErrorCode.NOT_STORED, ErrorCode.OVERLOADED, ErrorCode.INTERNAL)
+_PASSING = (*OUTAGES, ErrorCode.NOT_STORED, ErrorCode.INTERNAL)
 
 
 class JobsServer:

@@ -157,7 +157,7 @@ class Copies:
             else:
                 self.status = self.status or exit_status(update)
             # Once a task's end is acknowledged, a restarted master can no longer find its output.
-            self._framework.hold(update)
+            self._framework.defer(update)
             self._unrelayed += 1
             closing = asyncio.create_task(self._close(copy, update))
             self._closings.add(closing)
@@ -175,7 +175,7 @@ class Copies:
         if copy.relay is not None:
             fault = await copy.relay.finish(_LAST_OUTPUT_SECONDS if agent_is_gone(update) else None)
             self._relays.discard(copy.relay)
-        self._framework.release(update)
+        self._framework.acknowledge(update)
         was_evicted = update.reason is TaskReason.EVICTED
         self._notes.explain_ending(update, runs_again=was_evicted and not self._stopping)
         if fault:

@@ -104,6 +104,6 @@ def _message(update: TaskUpdate) -> str:
 
 
 def _by_reservation(offer: Offer) -> Resources:
-    if not offer.reserved:
+    if not offer.reservations:
         return offer.resources
-    return offer.resources - sum(offer.reserved.values(), NOTHING) + Resources(reserved=offer.reserved)
+    return offer.resources - sum(offer.reservations.values(), NOTHING) + Resources(reserved=offer.reservations)

@@ -102,7 +102,7 @@ class ClusterCollector(Collector):
 
     def _of_cluster(self, resources: Sequence[str]) -> Iterator[Metric]:
         cluster = self.cluster
-        states = [*(state.value for state in AgentState), "disconnected"]
+        states = [*(state.value for state in AgentState if state is not AgentState.OTHER), "disconnected"]
         agents = {state: self.agents_by_state.get(state, 0) for state in states}
         yield _by(GaugeMetricFamily, "agents", "Agents, by state.", "state", agents)
         yield GaugeMetricFamily("evenhand_frameworks", "Frameworks, connected or not.", cluster.frameworks)
@@ -190,7 +190,7 @@ def _amount(resource: str, thousandths: int, *labels: str) -> tuple[list[str], f
 
 
 def _by_cause(counts: Counter[HoldCause]) -> dict[str, int]:
-    return {cause.value: counts[cause] for cause in HoldCause}
+    return {cause.value: counts[cause] for cause in HoldCause if cause is not HoldCause.OTHER}
 
 
 def _gauge(name: str, text: str, labels: list[str], samples: _Samples) -> Iterator[Metric]:

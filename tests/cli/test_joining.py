@@ -79,7 +79,7 @@ def test_a_master_shows_its_secret_once_and_says_whom_it_awaits(shell):
     assert token not in greeting and "agent.token" in greeting
     assert "awaited" in shell.output("agent", "list").split()
     assert "roles under a limit are on hold" in shell.run("role", "list").stderr
-    assert [role["on_hold"] for role in shell.json("role", "list")] == [True]
+    assert [role["agents_awaited"] for role in shell.json("role", "list")] == [True]
 
 
 def test_a_master_that_others_are_told_of_has_tls_and_spares_a_users_config(shell):

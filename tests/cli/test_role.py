@@ -54,7 +54,7 @@ def test_list_shows_a_parents_limit_at_work(user):
         "share": 0.25,
         "entitlement": 1,
         "frameworks": 0,
-        "on_hold": False,
+        "agents_awaited": False,
     }
     assert "--force" in user.error("role", "set", "eng", "--limit", "cpus:1", status=1)
     assert "changed eng" in user.output("role", "set", "eng", "--limit", "cpus:1", "--force")

@@ -42,7 +42,7 @@ async def collect(pieces):
 
 
 async def test_roles_are_set_lifted_and_deleted(operator):
-    assert (await operator.set_role("eng", weight=2, limit="cpus:2", guarantee={"cpus": 500})).changed == ("eng",)
+    assert (await operator.set_role("eng", weight=2, limit="cpus:2", guarantee="cpus:0.5")).changed == ("eng",)
     await operator.set_role("eng", limit="")
     (role,) = await operator.list_roles()
     assert (role.policy.weight, role.policy.limit, role.policy.guarantee) == (2, {}, {"cpus": 500})
@@ -81,6 +81,7 @@ async def test_tasks_are_selected_and_killed(rig, operator):
 async def test_every_failure_is_typed(rig, operator):
     for code, field, call in [
         (ErrorCode.INVALID, "limit.mem", operator.set_role("eng", limit="mem:500m")),
+        (ErrorCode.INVALID, "guarantee", operator.set_role("eng", guarantee={"cpus": 8})),
         (ErrorCode.INVALID, "agent", operator.drain_agent(7)),
         (ErrorCode.NOT_FOUND, None, operator.kill_task("nothing")),
         (ErrorCode.NOT_FOUND, None, collect(operator.read_log("nothing", follow=True))),

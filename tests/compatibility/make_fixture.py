@@ -207,7 +207,7 @@ async def _launch_tasks(framework, operator, agent_folder):
         return update.state is TaskState.RUNNING
 
     await launch(TaskSpec("acknowledged", "seq 1000; echo weights > model.txt", _SMALL), has_ended)
-    framework.hold(await launch(TaskSpec("failed", "echo out; echo err >&2; exit 3", _SMALL), has_ended))
+    framework.defer(await launch(TaskSpec("failed", "echo out; echo err >&2; exit 3", _SMALL), has_ended))
     await launch(TaskSpec("ended-unseen", "until test -e go; do sleep 0.05; done; exit 4", _SMALL), is_running)
     await launch(TaskSpec("to-kill", ["sleep", "600"], _SMALL), is_running)
     health = HealthCheck("true", interval_seconds=0.1)

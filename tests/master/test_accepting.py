@@ -60,7 +60,7 @@ def test_an_offer_shows_reserved_resources_as_part_of_the_whole(driver):
     agent = driver.agent(resources="cpus:2;mem:1024;cpus(eng):3;cpus(ops):5")
     framework = driver.framework(role="eng/web")
     [offer] = framework.offers()
-    assert (offer.resources, offer.reserved) == (Resources.of(cpus=5, mem=1024), {"eng": Resources.of(cpus=3)})
+    assert (offer.resources, offer.reservations) == (Resources.of(cpus=5, mem=1024), {"eng": Resources.of(cpus=3)})
     framework.accept([offer], task("t", Resources.of(cpus=4)))
     assert agent.take(Launch)[0].resources == Resources.parse("cpus:1;cpus(eng):3")
 

@@ -35,7 +35,12 @@ PATHS = [
     "DROPPED AGENT_LOST_TASK",
     "UNKNOWN AGENT_AWAITED",
     "UNREACHABLE AGENT_UNREACHABLE",
-    *(f"{event} {cause.value}" for event in ("hold.began", "task.evicted") for cause in HoldCause),
+    *(
+        f"{event} {cause.value}"
+        for event in ("hold.began", "task.evicted")
+        for cause in HoldCause
+        if cause is not HoldCause.OTHER
+    ),
     *(f"hold.ended {outcome.value}" for outcome in HoldOutcome),
     "loan of held room",
     "KILLED EVICTED",

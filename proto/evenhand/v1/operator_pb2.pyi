@@ -28,7 +28,7 @@ class _DemandEffect:
 class _DemandEffectEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DemandEffect.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     DEMAND_EFFECT_UNSPECIFIED: _DemandEffect.ValueType  # 0
-    """Never sent."""
+    """Never sent. Later releases may add values, so allow for one that you do not know."""
     DEMAND_EFFECT_OFFERED: _DemandEffect.ValueType  # 1
     """It would be offered more at once."""
     DEMAND_EFFECT_OFFERED_AFTER_EVICTION: _DemandEffect.ValueType  # 2
@@ -44,7 +44,7 @@ class DemandEffect(_DemandEffect, metaclass=_DemandEffectEnumTypeWrapper):
     """What a change of roles would do to a demand entry."""
 
 DEMAND_EFFECT_UNSPECIFIED: DemandEffect.ValueType  # 0
-"""Never sent."""
+"""Never sent. Later releases may add values, so allow for one that you do not know."""
 DEMAND_EFFECT_OFFERED: DemandEffect.ValueType  # 1
 """It would be offered more at once."""
 DEMAND_EFFECT_OFFERED_AFTER_EVICTION: DemandEffect.ValueType  # 2
@@ -64,7 +64,7 @@ class _AgentState:
 class _AgentStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AgentState.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     AGENT_STATE_UNSPECIFIED: _AgentState.ValueType  # 0
-    """Never sent."""
+    """Never sent. Later releases may add values, so allow for one that you do not know."""
     AGENT_STATE_ACTIVE: _AgentState.ValueType  # 1
     """It is offered while it is connected."""
     AGENT_STATE_DRAINING: _AgentState.ValueType  # 2
@@ -80,7 +80,7 @@ class AgentState(_AgentState, metaclass=_AgentStateEnumTypeWrapper):
     """Whether an agent takes work."""
 
 AGENT_STATE_UNSPECIFIED: AgentState.ValueType  # 0
-"""Never sent."""
+"""Never sent. Later releases may add values, so allow for one that you do not know."""
 AGENT_STATE_ACTIVE: AgentState.ValueType  # 1
 """It is offered while it is connected."""
 AGENT_STATE_DRAINING: AgentState.ValueType  # 2
@@ -100,7 +100,7 @@ class _HoldCause:
 class _HoldCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HoldCause.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     HOLD_CAUSE_UNSPECIFIED: _HoldCause.ValueType  # 0
-    """Never sent."""
+    """Never sent. Later releases may add values, so allow for one that you do not know."""
     HOLD_CAUSE_LARGE_TASK: _HoldCause.ValueType  # 1
     """Smaller tasks kept taking the room as it came free."""
     HOLD_CAUSE_GUARANTEE: _HoldCause.ValueType  # 2
@@ -112,7 +112,7 @@ class HoldCause(_HoldCause, metaclass=_HoldCauseEnumTypeWrapper):
     """Why room is held."""
 
 HOLD_CAUSE_UNSPECIFIED: HoldCause.ValueType  # 0
-"""Never sent."""
+"""Never sent. Later releases may add values, so allow for one that you do not know."""
 HOLD_CAUSE_LARGE_TASK: HoldCause.ValueType  # 1
 """Smaller tasks kept taking the room as it came free."""
 HOLD_CAUSE_GUARANTEE: HoldCause.ValueType  # 2

@@ -902,7 +902,7 @@ class Offer(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class ReservedEntry(_message.Message):
+    class ReservationsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -967,7 +967,7 @@ class Offer(_message.Message):
     HOSTNAME_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
-    RESERVED_FIELD_NUMBER: _builtins.int
+    RESERVATIONS_FIELD_NUMBER: _builtins.int
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
@@ -986,7 +986,7 @@ class Offer(_message.Message):
         """Everything on offer, reserved or not."""
 
     @_builtins.property
-    def reserved(self) -> _containers.MessageMap[_builtins.str, Global___Resources]:
+    def reservations(self) -> _containers.MessageMap[_builtins.str, Global___Resources]:
         """By role, the part of `resources` that is reserved. Tasks draw on it first."""
 
     @_builtins.property
@@ -1005,14 +1005,14 @@ class Offer(_message.Message):
         hostname: _builtins.str = ...,
         role: _builtins.str = ...,
         resources: Global___Resources | None = ...,
-        reserved: _abc.Mapping[_builtins.str, Global___Resources] | None = ...,
+        reservations: _abc.Mapping[_builtins.str, Global___Resources] | None = ...,
         attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         entries: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         preemptible: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "hostname", b"hostname", "id", b"id", "preemptible", b"preemptible", "reserved", b"reserved", "resources", b"resources", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "hostname", b"hostname", "id", b"id", "preemptible", b"preemptible", "reservations", b"reservations", "resources", b"resources", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
