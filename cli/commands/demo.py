@@ -20,6 +20,8 @@ app = typer.Typer()
 def demo() -> None:
     """Watch three frameworks share a throwaway cluster."""
     log_to_stderr(logging.WARNING)
+    # That an ordinary user has no cgroups matters nothing to tasks that sleep.
+    logging.getLogger("evenhand.agent.isolation").setLevel(logging.ERROR)
     weights = ", ".join(f"{role} {weight}" for role, weight in script.WEIGHTS.items())
     say(f"A master and {script.AGENTS} agents claim {script.CPUS} CPUs. Each task is a real `sleep` on 1 CPU.")
     say(f"Role weights: {weights}.")

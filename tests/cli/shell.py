@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -103,4 +104,9 @@ class Shell:
 
 def finish(process):
     stdout, stderr = process.communicate(timeout=_PATIENCE_SECONDS)
-    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, without_cgroup_warning(stderr))
+
+
+def without_cgroup_warning(stderr):
+    """Whether an agent may use cgroups depends on the machine and on who runs the tests."""
+    return stderr and re.sub(r"(?m)^.*(cannot use cgroups, so |tasks' CPU is not limited: ).*\n", "", stderr)

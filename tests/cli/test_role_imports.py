@@ -176,7 +176,7 @@ def test_children_that_fill_their_parent_exactly_fit_after_rounding(read):
         ({"type": "GET_QUOTA"}, "this is the request"),
         ({"type": "GET_STATE"}, "holds no quota or weights"),
         ({}, "names no role"),
-        ('{"infos": [],\n}', "line 2, column 1"),
+        ('{"infos": []\n]', "line 2, column 1"),
         ('// saved\n{"infos": []}', "remove the comment"),
         (QUEUES.replace("name: default", "name:\xa0default"), "no-break space"),
         ('{"infos": [], "infos": []}', "given twice"),

@@ -102,13 +102,14 @@ async def test_a_graph_that_cannot_run_is_refused_in_one_line(tmp_path, text, ca
 
 def test_frameworks_import_only_public_names():
     public = {"evenhand.client": evenhand.client.__all__, "evenhand.model": evenhand.model.__all__}
+    beyond_these = re.compile(r"evenhand\.(?!frameworks\.(run|evictions|patience))")
     for path in [
         *ROOT.glob("frameworks/examples/*.py"),
         *ROOT.glob("frameworks/run/*.py"),
         *ROOT.glob("frameworks/*.py"),
     ]:
         for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and re.match(r"evenhand\.(?!frameworks\.(run|evictions))", node.module):
+            if isinstance(node, ast.ImportFrom) and beyond_these.match(node.module):
                 assert {name.name for name in node.names} <= set(public.get(node.module, ())), path
 
 

@@ -18,6 +18,7 @@ from evenhand.model.agent_messages import Launch, Register, ReportedTask
 from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2, types_pb2
 from evenhand.v1 import scheduler_pb2 as pb
 from evenhand.wire.agent import write_reports
+from tests.cli.shell import without_cgroup_warning
 from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach, open_channel
 from tests.waiting import eventually
 
@@ -271,7 +272,7 @@ async def main():
 asyncio.run(main())
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert (done.returncode, without_cgroup_warning(done.stderr)) == (0, "")
 
 
 async def test_what_the_master_drops_is_freed_without_the_garbage_collector(channel, operator):
