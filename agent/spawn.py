@@ -118,7 +118,9 @@ def _check_of(launch: Launch) -> Check | None:
     # Not `Check(...)`, which makes a subclass of dict that marshal refuses.
     return {
         "command": _encoded(health.command),
-        "port": 0 if health.port is None else next(islice(launch.resources.flattened().ports, health.port, None)),
+        "port": 0
+        if health.port_index is None
+        else next(islice(launch.resources.flattened().ports, health.port_index, None)),
         "path": health.path,
         "interval_seconds": float(health.interval_seconds),
         "timeout_seconds": float(health.timeout_seconds),

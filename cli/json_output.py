@@ -260,6 +260,7 @@ def reason_json(reason: Reason) -> JsonObject:
         "needed": _amount(reason.needed),
         "held": _amount(reason.held),
         "bound": _amount(reason.bound),
+        "enough": None if reason.enough is None else _amount(reason.enough),
         "share": reason.share,
         "rival_share": reason.rival_share,
         "until": reason.until,

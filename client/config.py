@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from evenhand.client.toml_file import read_toml
+from evenhand.client.toml_keys import check_version
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.store.files import replace_file
 from evenhand.wire.channels import is_loopback, split_address
@@ -99,11 +100,8 @@ def _file_settings(file: str) -> _Settings:
 
 
 def _checked_table(table: _Settings) -> _Settings:
-    version = table.pop("version", _VERSION)
-    if type(version) is not int or version < 1:
-        raise invalid("version", f"must be {_VERSION}, not {quoted(version)}")
-    if version > _VERSION:
-        raise invalid("version", f"{version} is newer than this Evenhand reads ({_VERSION}); upgrade Evenhand")
+    check_version(table, _VERSION)
+    table.pop("version", None)
     for key in table:
         if key not in _KEYS:
             raise invalid("", f"{quoted(key)} is not a setting; there are version, {', '.join(_KEYS)}")

@@ -24,7 +24,7 @@ def spelling_suggestion(key: str, known: Iterable[str]) -> str:
 def check_version(document: Mapping[str, object], known: int) -> None:
     """To be checked first, since a newer file's other keys would only mislead."""
     version = document.get("version", known)
-    if type(version) is not int:
+    if type(version) is not int or version < 1:
         raise invalid("version", f"must be the number {known}, not {quoted(version)}")
-    if version != known:
-        raise invalid("version", f"is {quoted(version)}, but this Evenhand reads only version {known}")
+    if version > known:
+        raise invalid("version", f"is {quoted(version)}, newer than this Evenhand reads ({known}): upgrade Evenhand")

@@ -36,7 +36,7 @@ async def _holder(config: ClientConfig) -> Principal | None:
         async with Operator(config) as operator:
             return await operator.authenticate()
     except EvenhandError as error:
-        if error.code is not ErrorCode.UNAUTHENTICATED or "fingerprint" in error.message:
+        if error.code is not ErrorCode.UNAUTHENTICATED or error.field == "ca_fingerprint":
             raise
         return None
 

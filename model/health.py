@@ -21,15 +21,15 @@ _PATH = re.compile(r"/[!-~]*")
 
 @dataclass(frozen=True, slots=True)
 class HealthCheck:
-    """Give `command` or `port`. The task is unhealthy after `failures` failures in a row, and healthy after a pass.
+    """Give `command` or `port_index`. A task is unhealthy after `failures` failures in a row, and healthy after a pass.
 
-    `command` goes to `/bin/sh`, with the task's user, environment and folder, and passes on exit 0. `port` is an index
-    into the task's ports, so 0 is `$PORT0`. Alone it is a TCP connect on 127.0.0.1; with `path` it is an HTTP GET that
-    passes on 200 to 399 and follows no redirect.
+    `command` goes to `/bin/sh`, with the task's user, environment and folder, and passes on exit 0. `port_index` picks
+    one of the task's ports, so 0 is `$PORT0`. Alone it is a TCP connect on 127.0.0.1; with `path` it is an HTTP GET
+    that passes on 200 to 399 and follows no redirect.
     """
 
     command: str = ""
-    port: int | None = None
+    port_index: int | None = None
     path: str = ""
     interval_seconds: float = DEFAULT_INTERVAL_SECONDS
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
@@ -37,10 +37,10 @@ class HealthCheck:
 
     def __post_init__(self) -> None:
         check_process_text("command", [self.command])
-        if bool(self.command) == (self.port is not None):
-            raise invalid("command", "give either command or port")
-        if self.port is not None:
-            check_count("port", self.port, MAX_PORT)
+        if bool(self.command) == (self.port_index is not None):
+            raise invalid("command", "give either command or port_index")
+        if self.port_index is not None:
+            check_count("port_index", self.port_index, MAX_PORT)
         if self.path != "":
             self._check_path()
         check_seconds_between("interval_seconds", self.interval_seconds, MIN_CHECK_SECONDS, MAX_CHECK_SECONDS)
@@ -49,8 +49,8 @@ class HealthCheck:
             raise invalid("failures", f"must be a whole number from 1 to {MAX_FAILURES}, not {quoted(self.failures)}")
 
     def _check_path(self) -> None:
-        if self.port is None:
-            raise invalid("path", "needs a port, and cannot go with a command")
+        if self.port_index is None:
+            raise invalid("path", "needs port_index, and cannot go with a command")
         if not isinstance(self.path, str) or not _PATH.fullmatch(self.path):
             raise invalid("path", f"{quoted(self.path)} must start with / and be printable ASCII without spaces")
         if len(self.path) > MAX_PATH_LENGTH:

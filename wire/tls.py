@@ -41,7 +41,8 @@ async def find_authority(host: str, port: int, fingerprint: str) -> bytes:
                 break
         else:
             message = f"the server at {host}:{port} has no certificate from the CA {fingerprint}"
-            raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{message}: check the address and the fingerprint")
+            cure = "check the address and the fingerprint"
+            raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{message}: {cure}", "ca_fingerprint")
     return _authorities[fingerprint]
 
 

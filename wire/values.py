@@ -180,7 +180,7 @@ def read_offer(message: pb.Offer) -> Offer:
 def write_health_check(check: HealthCheck) -> pb.HealthCheck:
     return pb.HealthCheck(
         command=check.command,
-        port=check.port,
+        port_index=check.port_index,
         path=check.path,
         interval_seconds=check.interval_seconds,
         timeout_seconds=check.timeout_seconds,
@@ -191,7 +191,7 @@ def write_health_check(check: HealthCheck) -> pb.HealthCheck:
 def read_health_check(message: pb.HealthCheck) -> HealthCheck:
     return HealthCheck(
         message.command,
-        message.port if message.HasField("port") else None,
+        message.port_index if message.HasField("port_index") else None,
         message.path,
         message.interval_seconds if message.HasField("interval_seconds") else DEFAULT_INTERVAL_SECONDS,
         message.timeout_seconds if message.HasField("timeout_seconds") else DEFAULT_TIMEOUT_SECONDS,

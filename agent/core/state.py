@@ -330,9 +330,10 @@ class AgentCore:
         if not is_launch_id(launch.launch_id):
             message = f"the launch id {quoted(launch.launch_id)} is not 1 to 255 letters, digits and dashes"
             return Change(TaskState.ERROR, TaskReason.START_FAILED, message)
-        if (health := launch.task.health) and health.port is not None and health.port >= ports.size:
+        health = launch.task.health
+        if health and health.port_index is not None and health.port_index >= ports.size:
             has = f"its last is port {ports.size - 1}" if ports else "it has no ports"
-            message = f"the health check is for the task's port {health.port}, counting from 0, but {has}"
+            message = f"the health check is for the task's port {health.port_index}, counting from 0, but {has}"
             return Change(TaskState.ERROR, TaskReason.START_FAILED, message)
         if self.stopping:
             return Change(TaskState.DROPPED, TaskReason.AGENT_STOPPED, "the agent is stopping")

@@ -37,7 +37,7 @@ class AgentProcess:
             if error.code in (ErrorCode.REMOVED, ErrorCode.REPLACED):
                 warn(f"error: {error}")
                 raise typer.Exit(_DISMISSED) from None
-            if error.code is ErrorCode.UNAUTHENTICATED and "fingerprint" not in error.message:
+            if error.code is ErrorCode.UNAUTHENTICATED and error.field != "ca_fingerprint":
                 cure = "start the agent with a join command from `evenhand token create NAME --kind agent`"
                 raise EvenhandError(error.code, f"{error.message.partition(': ')[0]}: {cure}") from None
             raise

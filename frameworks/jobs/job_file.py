@@ -207,12 +207,12 @@ def _health(value: object) -> object:
     if len(given) != 1:
         found = f"has {' and '.join(given)}" if given else "names no check"
         raise invalid("", f'{found}: give one of command = "...", tcp = true and http = "/path"')
-    if given == ["command"] and "port" in settings:
+    if given == ["command"] and "port_index" in settings:
         raise invalid("port", "is for tcp and http: a command finds the ports in $PORT0, $PORT1 and so on")
     if settings.get("path") == "":
         raise invalid("http", 'must be a path, such as "/"')
     settings.pop("tcp", None)
-    return _built(HealthCheck, settings if given == ["command"] else {"port": 0} | settings, "health")
+    return _built(HealthCheck, settings if given == ["command"] else {"port_index": 0} | settings, "health")
 
 
 def _update(value: object) -> object:
@@ -254,7 +254,7 @@ _HEALTH = {
     "command": _Key(_shell_text),
     "tcp": _Key(_of_type("true or false (true checks $PORT0, and port = 1 beside it $PORT1)", bool)),
     "http": _Key(_text, "path"),
-    "port": _Key(_whole),
+    "port": _Key(_whole, "port_index"),
     "interval": _Key(_seconds, "interval_seconds"),
     "timeout": _Key(_seconds, "timeout_seconds"),
     "failures": _Key(_whole),

@@ -149,9 +149,9 @@ class JobSpec:
         check_count("instances", self.instances, MAX_SERVICE_INSTANCES)
         check_count("max_per_agent", self.max_per_agent, MAX_SERVICE_INSTANCES)
         ports = self.ports + self.resources.ports.size
-        if self.health is not None and self.health.port is not None and self.health.port >= ports:
-            cure = f"0 means $PORT0, so it needs ports = {self.health.port + 1}"
-            raise invalid("health.port", f"is {self.health.port}, but the job has {ports} ports: {cure}")
+        if self.health is not None and self.health.port_index is not None and self.health.port_index >= ports:
+            cure = f"0 means $PORT0, so it needs ports = {self.health.port_index + 1}"
+            raise invalid("health.port_index", f"is {self.health.port_index}, but the job has {ports} ports: {cure}")
         if self.instances and self.update.canary and self.update.canary[-1] >= self.instances:
             message = f"there is no instance {self.update.canary[-1]}: they go from 0 to {self.instances - 1}"
             raise invalid("update.canary", message)

@@ -80,7 +80,7 @@ def test_growth_is_held_at_once_and_the_surplus_until_the_old_task_is_gone(machi
         (Refused(successor("b", "a"), NO_USER), "failed/start_failed"),
         (successor("b", "a", "gpus:3"), "dropped/does_not_fit"),
         (successor("b", "a", "ports:[9-10]"), "dropped/does_not_fit"),
-        (successor("b", "a", health=HealthCheck(port=1)), "error/start_failed"),
+        (successor("b", "a", health=HealthCheck(port_index=1)), "error/start_failed"),
         (replace(successor("b", "a"), framework_id="another"), "dropped/nothing_to_replace"),
     ],
 )

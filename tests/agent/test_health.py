@@ -75,7 +75,7 @@ def test_a_flapping_check_keeps_two_verdicts():
 
 @pytest.mark.parametrize(("ports", "cause"), [("", "it has no ports"), (";ports:[10-11]", "its last is port 1")])
 def test_a_port_that_the_task_lacks_is_refused(ports, cause):
-    [refusal] = Machine().feed(launch_of("a", resources=f"cpus:1{ports}", health=HealthCheck(port=2)))
+    [refusal] = Machine().feed(launch_of("a", resources=f"cpus:1{ports}", health=HealthCheck(port_index=2)))
     assert refusal.state is TaskState.ERROR and "port 2" in refusal.message and cause in refusal.message
 
 
@@ -153,7 +153,7 @@ async def test_an_http_check_follows_the_service_through_restarts_of_the_agent(
     options = {"resources": f"cpus:1;ports:[1,{server.port}]"}
     agent = start_agent(**options)
     await agent.wait_registered()
-    master.send(launch_of("a", WAITER, health=HealthCheck(port=1, path="/", **QUICK), **options))
+    master.send(launch_of("a", WAITER, health=HealthCheck(port_index=1, path="/", **QUICK), **options))
     await verdict(master, True)
 
     async def probes(count):

@@ -76,7 +76,7 @@ def test_a_service_reads_the_same_however_it_was_saved(read, encoding, newline):
         grace_seconds=1.5,
         launch_rate=5,
         max_per_agent=2,
-        health=HealthCheck(port=1, path="/ok", interval_seconds=0.5, timeout_seconds=1, failures=2),
+        health=HealthCheck(port_index=1, path="/ok", interval_seconds=0.5, timeout_seconds=1, failures=2),
         update=UpdatePolicy(
             batch_size=2,
             start_deadline_seconds=90,
@@ -105,7 +105,7 @@ def test_a_batch_job(read):
 
 def test_defaults_and_the_other_forms(read):
     assert read(LEAST) == JobSpec("web", "serve", kind=JobKind.SERVICE)
-    assert read(LEAST + "ports = 1\nhealth.tcp = true").health == HealthCheck(port=0)
+    assert read(LEAST + "ports = 1\nhealth.tcp = true").health == HealthCheck(port_index=0)
     assert read(LEAST + "[health]\ntcp = false\ncommand = 'true'").health == HealthCheck("true")
     assert read(LEAST + "instances = 4\nupdate.canary = [3, 1]").update.canary == (1, 3)
     assert read(LEAST + "[env]\nname = 'x'\nversion = '2'").env == {"name": "x", "version": "2"}

@@ -107,7 +107,7 @@ async def test_bad_calls_are_refused_and_change_nothing(site):
         "ports: one instance may have": applying(ports=60_000),
         "retries: is for the kind batch": applying(**service, retries=1),
         "update.min_available: must be a count": applying(**service, update={"min_available": "101%"}),
-        "health.port: is 0, but the job has 0 ports": applying(**service, health={"port": 0}),
+        "health.port_index: is 0, but the job has 0 ports": applying(**service, health={"port_index": 0}),
         "action: is missing": ("ControlJob", pb.ControlJobRequest(name="web").SerializeToString()),
         "page_token:": ("ListJobs", pb.ListJobsRequest(page_token="²").SerializeToString()),
     }
@@ -187,7 +187,7 @@ def test_every_setting_crosses_the_wire():
     )
     common = {"role": "a/b", "resources": SMALL, "ports": 1, "env": {"A": "é"}, "cwd": "/x", "grace_seconds": 0}
     common |= {"constraints": [Constraint.parse("rack!=a,b")], "launch_rate": 0.5}
-    service = {"kind": JobKind.SERVICE, "health": HealthCheck(port=0, path="/"), "max_per_agent": 2}
+    service = {"kind": JobKind.SERVICE, "health": HealthCheck(port_index=0, path="/"), "max_per_agent": 2}
     for spec in (
         JobSpec("", ["a", ""], retries=1, time_limit_seconds=2, priority=-3, **common),
         JobSpec("web", "a", instances=2, update=policy, **service, **common),

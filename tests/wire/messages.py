@@ -49,7 +49,7 @@ endpoints = every_field(
 health_checks = st.builds(model.HealthCheck, words) | every_field(
     model.HealthCheck,
     command=st.just(""),
-    port=counts,
+    port_index=counts,
     path=st.sampled_from(["", "/up?deep=1"]),
     interval_seconds=st.floats(0.05, 60),
     timeout_seconds=st.floats(0.05, 60),

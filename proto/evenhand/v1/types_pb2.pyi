@@ -1025,19 +1025,19 @@ class HealthCheck(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     COMMAND_FIELD_NUMBER: _builtins.int
-    PORT_FIELD_NUMBER: _builtins.int
+    PORT_INDEX_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
     INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
     command: _builtins.str
     """A command line for /bin/sh, run with the task's user, environment and folder. It passes on exit 0.
-    Give this or `port`.
+    Give this or `port_index`.
     """
-    port: _builtins.int
+    port_index: _builtins.int
     """An index into the task's ports: 0 is $PORT0. It passes if a TCP connection on 127.0.0.1 is taken."""
     path: _builtins.str
-    """With `port`, makes it an HTTP GET that passes on 200 to 399. No redirect is followed."""
+    """With `port_index`, makes it an HTTP GET that passes on 200 to 399. No redirect is followed."""
     interval_seconds: _builtins.float
     """The time between checks. Absent: 5."""
     timeout_seconds: _builtins.float
@@ -1048,22 +1048,22 @@ class HealthCheck(_message.Message):
         self,
         *,
         command: _builtins.str = ...,
-        port: _builtins.int | None = ...,
+        port_index: _builtins.int | None = ...,
         path: _builtins.str = ...,
         interval_seconds: _builtins.float | None = ...,
         timeout_seconds: _builtins.float | None = ...,
         failures: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_failures", b"_failures", "_interval_seconds", b"_interval_seconds", "_port", b"_port", "_timeout_seconds", b"_timeout_seconds", "failures", b"failures", "interval_seconds", b"interval_seconds", "port", b"port", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_failures", b"_failures", "_interval_seconds", b"_interval_seconds", "_port_index", b"_port_index", "_timeout_seconds", b"_timeout_seconds", "failures", b"failures", "interval_seconds", b"interval_seconds", "port_index", b"port_index", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failures", b"_failures", "_interval_seconds", b"_interval_seconds", "_port", b"_port", "_timeout_seconds", b"_timeout_seconds", "command", b"command", "failures", b"failures", "interval_seconds", b"interval_seconds", "path", b"path", "port", b"port", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failures", b"_failures", "_interval_seconds", b"_interval_seconds", "_port_index", b"_port_index", "_timeout_seconds", b"_timeout_seconds", "command", b"command", "failures", b"failures", "interval_seconds", b"interval_seconds", "path", b"path", "port_index", b"port_index", "timeout_seconds", b"timeout_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__failures: _TypeAlias = _typing.Literal["failures"]  # noqa: Y015
     _WhichOneofArgType__failures: _TypeAlias = _typing.Literal["_failures", b"_failures"]  # noqa: Y015
     _WhichOneofReturnType__interval_seconds: _TypeAlias = _typing.Literal["interval_seconds"]  # noqa: Y015
     _WhichOneofArgType__interval_seconds: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds"]  # noqa: Y015
-    _WhichOneofReturnType__port: _TypeAlias = _typing.Literal["port"]  # noqa: Y015
-    _WhichOneofArgType__port: _TypeAlias = _typing.Literal["_port", b"_port"]  # noqa: Y015
+    _WhichOneofReturnType__port_index: _TypeAlias = _typing.Literal["port_index"]  # noqa: Y015
+    _WhichOneofArgType__port_index: _TypeAlias = _typing.Literal["_port_index", b"_port_index"]  # noqa: Y015
     _WhichOneofReturnType__timeout_seconds: _TypeAlias = _typing.Literal["timeout_seconds"]  # noqa: Y015
     _WhichOneofArgType__timeout_seconds: _TypeAlias = _typing.Literal["_timeout_seconds", b"_timeout_seconds"]  # noqa: Y015
     @_typing.overload
@@ -1071,7 +1071,7 @@ class HealthCheck(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__interval_seconds) -> _WhichOneofReturnType__interval_seconds | None: ...
     @_typing.overload
-    def WhichOneof(self, oneof_group: _WhichOneofArgType__port) -> _WhichOneofReturnType__port | None: ...
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__port_index) -> _WhichOneofReturnType__port_index | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__timeout_seconds) -> _WhichOneofReturnType__timeout_seconds | None: ...
 
