@@ -10,7 +10,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from evenhand.cli.text import ABSENT, say
+from evenhand.cli.output.text import ABSENT, say
 from evenhand.local.demo import script
 from evenhand.local.demo.script import Act
 from evenhand.local.demo.stage import Snapshot

@@ -14,7 +14,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from evenhand.cli import commands
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.model import ErrorCode, EvenhandError
 
 _FAILED = 1

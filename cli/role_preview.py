@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from evenhand.cli.json_output import (
+from evenhand.cli.output.json_output import (
     JsonObject,
     amounts_json,
     demand_json,
@@ -11,7 +11,7 @@ from evenhand.cli.json_output import (
     reason_json,
     task_json,
 )
-from evenhand.cli.text import say, short_amounts, warn
+from evenhand.cli.output.text import say, short_amounts, warn
 from evenhand.model import DemandPreview, OfferStatus, RolePolicy, RolesPreview, TaskStatus
 from evenhand.model.phrases import counted
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from evenhand.cli.json_output import print_json
-from evenhand.cli.role_file import format_weight
-from evenhand.cli.role_imports.imported import RoleFile
+from evenhand.cli.files.role_file import format_weight
+from evenhand.cli.files.role_imports.imported import RoleFile
+from evenhand.cli.output.json_output import print_json
+from evenhand.cli.output.text import say, warn
 from evenhand.cli.role_preview import preview_json, print_preview
-from evenhand.cli.text import say, warn
 from evenhand.client import Operator
 from evenhand.model import RoleChange, RolePolicy, format_amounts
 from evenhand.model.amounts import SCALAR_NAMES

@@ -7,11 +7,11 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.csv_output import check_one_format, print_machines_csv
-from evenhand.cli.json_output import agent_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, say
+from evenhand.cli.output.csv_output import check_one_format, print_machines_csv
+from evenhand.cli.output.json_output import agent_json, print_json
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import ABSENT, say
 from evenhand.model import AgentState, AgentStatus, EvenhandError
 from evenhand.model.checks import check_seconds
 from evenhand.model.durations import parse_duration

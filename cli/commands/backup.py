@@ -18,7 +18,7 @@ from evenhand.cli.backups import (
 from evenhand.cli.calling import call_master
 from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
 from evenhand.cli.options import MasterFlag, StoreFlag
-from evenhand.cli.text import say
+from evenhand.cli.output.text import say
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid
 from evenhand.store.backup import write_backup

@@ -7,8 +7,8 @@ import typer
 
 from evenhand.cli.demo_views import demo_view
 from evenhand.cli.foreground import stop_on_signals
+from evenhand.cli.output.text import say
 from evenhand.cli.serving.logs import log_to_stderr
-from evenhand.cli.text import say
 from evenhand.local.demo import script
 from evenhand.local.demo.stage import play
 from evenhand.local.loop import run_loop

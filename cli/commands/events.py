@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.json_output import event_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
-from evenhand.cli.text import say
+from evenhand.cli.output.json_output import event_json, print_json
+from evenhand.cli.output.text import say
 from evenhand.client import Operator
 from evenhand.model import ClusterEvent
 from evenhand.model.errors import invalid

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.json_output import framework_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import say, short_amounts
+from evenhand.cli.output.json_output import framework_json, print_json
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import say, short_amounts
 from evenhand.model import FrameworkStatus
 
 app = typer.Typer(name="framework", help="See and remove frameworks.")

@@ -17,11 +17,11 @@ from evenhand.cli.jobs.calling import PAGE, call_jobs
 from evenhand.cli.jobs.json_output import details_json, job_json, plan_json
 from evenhand.cli.jobs.logs import read_output
 from evenhand.cli.jobs.watch import Goal, Watch
-from evenhand.cli.json_output import print_json
-from evenhand.cli.log_output import StderrFlag, print_log
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
-from evenhand.cli.text import say, warn
-from evenhand.cli.why_text import WhyText
+from evenhand.cli.output.json_output import print_json
+from evenhand.cli.output.log_output import StderrFlag, print_log
+from evenhand.cli.output.text import say, warn
+from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import JobDetails, JobKind, JobPlan, Jobs, JobSpec, JobStatus, UpdateState
 from evenhand.frameworks.jobs.job_file import naming_keys, read_job_file

@@ -5,10 +5,10 @@ import time
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.json_output import offer_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import short_amounts
+from evenhand.cli.output.json_output import offer_json, print_json
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import short_amounts
 from evenhand.model import OfferStatus
 from evenhand.model.phrases import duration
 

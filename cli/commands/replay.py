@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from evenhand.cli.json_output import print_json
 from evenhand.cli.options import JsonFlag
-from evenhand.cli.text import say
+from evenhand.cli.output.json_output import print_json
+from evenhand.cli.output.text import say
 from evenhand.model import EvenhandError
 from evenhand.model.phrases import counted
 from evenhand.simulator.scenarios import replay_file

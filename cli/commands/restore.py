@@ -19,7 +19,7 @@ from evenhand.cli.backups import (
     holds_jobs,
 )
 from evenhand.cli.options import StoreFlag, naming_flags
-from evenhand.cli.text import say
+from evenhand.cli.output.text import say
 from evenhand.master.core.restoring import restorable
 from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tokens import digest_of

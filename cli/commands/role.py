@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.json_output import policy_json, print_json, roles_json
+from evenhand.cli.files.role_file import VERSION, parse_setting, read_role_file, write_role_file
 from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined, naming_flags
-from evenhand.cli.role_file import VERSION, parse_setting, read_role_file, write_role_file
+from evenhand.cli.output.json_output import policy_json, print_json, roles_json
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.cli.role_update import RoleUpdate, configured_policies
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, say, warn
 from evenhand.client import Operator
 from evenhand.model import RoleChange, RoleStatus
 from evenhand.model.amounts import display_order

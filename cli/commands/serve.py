@@ -28,12 +28,12 @@ from evenhand.cli.options import (
     read_attributes,
     read_bytes,
 )
+from evenhand.cli.output.text import warn
 from evenhand.cli.serving.agent_process import AgentProcess
 from evenhand.cli.serving.http_port import HttpPort
 from evenhand.cli.serving.joining import complete_joining, given_joining, with_clients_config
 from evenhand.cli.serving.logs import log_to_stderr
 from evenhand.cli.serving.master_process import MasterProcess
-from evenhand.cli.text import warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig
 from evenhand.local.jobs_token import JOBS

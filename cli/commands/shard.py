@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.json_output import print_json, shard_json
+from evenhand.cli.files.shard_file import read_shard_file
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.shard_file import read_shard_file
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, say, warn
+from evenhand.cli.output.json_output import print_json, shard_json
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.client import Operator
 from evenhand.model import AgentState, AgentStatus, ShardMode, ShardSpec, ShardStatus
 from evenhand.model.phrases import counted

@@ -9,13 +9,13 @@ from typing import Annotated
 import typer
 
 from evenhand.cli import policy_flags
-from evenhand.cli.json_output import print_json
 from evenhand.cli.options import JsonFlag
+from evenhand.cli.output.json_output import print_json
+from evenhand.cli.output.text import warn
 from evenhand.cli.simulation.json_output import comparison_json
 from evenhand.cli.simulation.progress import showing_progress
 from evenhand.cli.simulation.setup import adjusted, machines_of, read_policies
 from evenhand.cli.simulation.text import print_comparison
-from evenhand.cli.text import warn
 from evenhand.master.tuning import collect_all_if_tuned, tune_process
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid

@@ -7,12 +7,12 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.csv_output import check_one_format, print_tasks_csv
-from evenhand.cli.json_output import print_json, task_json
-from evenhand.cli.log_output import StderrFlag, print_log
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, say
+from evenhand.cli.output.csv_output import check_one_format, print_tasks_csv
+from evenhand.cli.output.json_output import print_json, task_json
+from evenhand.cli.output.log_output import StderrFlag, print_log
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import ABSENT, say
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
 from evenhand.model.durations import parse_duration

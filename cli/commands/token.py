@@ -11,11 +11,11 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master, read_client_config
-from evenhand.cli.json_output import principal_json, print_json, token_json
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
+from evenhand.cli.output.json_output import principal_json, print_json, token_json
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.cli.serving.join_command import join_command
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, say, warn
 from evenhand.client import ClientConfig, write_config
 from evenhand.client.config import TOKEN_VARIABLE
 from evenhand.local.config_file import is_users_own

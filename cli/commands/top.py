@@ -6,8 +6,8 @@ import typer
 
 from evenhand.cli.calling import call_master, read_client_config
 from evenhand.cli.jobs.names import JobNames
-from evenhand.cli.json_output import print_json
 from evenhand.cli.options import JsonFlag, MasterFlag
+from evenhand.cli.output.json_output import print_json
 from evenhand.cli.top.picture import picture_json, take_picture
 from evenhand.cli.top.screen import show_top
 from evenhand.model.durations import parse_duration

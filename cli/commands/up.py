@@ -25,9 +25,9 @@ from evenhand.cli.options import (
     naming_flags,
     read_attributes,
 )
+from evenhand.cli.output.text import say, short_amounts, warn
 from evenhand.cli.serving.http_port import HttpPort
 from evenhand.cli.serving.logs import log_to_stderr
-from evenhand.cli.text import say, short_amounts, warn
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
 from evenhand.local.loop import run_loop

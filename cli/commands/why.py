@@ -7,10 +7,10 @@ import typer
 from evenhand.cli.calling import call_master, read_client_config
 from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
-from evenhand.cli.json_output import explanation_json, print_json
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
-from evenhand.cli.text import say
-from evenhand.cli.why_text import WhyText
+from evenhand.cli.output.json_output import explanation_json, print_json
+from evenhand.cli.output.text import say
+from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
 from evenhand.model import ErrorCode, EvenhandError, Explanation, Principal, SubjectKind
 from evenhand.model.errors import invalid

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from evenhand.cli.calling import read_client_config
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.client import ClientConfig
 from evenhand.frameworks.jobs import JobDetails, Jobs

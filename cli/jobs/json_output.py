@@ -1,6 +1,6 @@
 """What `--json` prints about jobs. Scripts rely on these keys, so add to them but never rename or remove one."""
 
-from evenhand.cli.json_output import JsonObject, resources_json, waiting_json
+from evenhand.cli.output.json_output import JsonObject, resources_json, waiting_json
 from evenhand.frameworks.jobs import InstanceStatus, JobDetails, JobPlan, JobStatus, UpdateStatus
 
 

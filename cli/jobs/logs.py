@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from evenhand.cli.jobs.calling import Poller
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.client import Operator
 from evenhand.frameworks.jobs import InstanceState, InstanceStatus, JobDetails, Jobs
 from evenhand.model import ErrorCode, EvenhandError, LogStream

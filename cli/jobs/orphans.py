@@ -1,6 +1,6 @@
 """Tasks that an earlier jobs framework left behind."""
 
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.client import Operator
 from evenhand.model.phrases import counted
 

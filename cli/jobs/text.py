@@ -5,9 +5,9 @@ import shlex
 import time
 from collections.abc import Iterator, Sequence
 
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import ABSENT, say, short_amounts
-from evenhand.cli.why_text import WhyText
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import ABSENT, say, short_amounts
+from evenhand.cli.output.why_text import WhyText
 from evenhand.frameworks.jobs import (
     InstanceState,
     InstanceStatus,

@@ -5,7 +5,7 @@ from typing import Literal
 
 from evenhand.cli.jobs.calling import PAGE, Poller
 from evenhand.cli.jobs.text import counts, ending, failed_task_logs, pause_advice, progress, update_line
-from evenhand.cli.why_text import sentence
+from evenhand.cli.output.why_text import sentence
 from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
 
 Goal = Literal["accepted", "running", "finished"]

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from evenhand.cli.jobs.json_output import job_json
 from evenhand.cli.jobs.names import ASIDE_SECONDS
 from evenhand.cli.jobs.text import causes, own_reasons, summary
-from evenhand.cli.json_output import JsonObject, reason_json
-from evenhand.cli.text import warn
-from evenhand.cli.why_text import WhyText
+from evenhand.cli.output.json_output import JsonObject, reason_json
+from evenhand.cli.output.text import warn
+from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import Jobs, JobStatus
 from evenhand.frameworks.jobs.messages import SERVICE_NAME

@@ -10,8 +10,8 @@ import typer
 
 from evenhand.agent import Agent
 from evenhand.cli.foreground import on_stop_signals
+from evenhand.cli.output.text import say, warn
 from evenhand.cli.serving.joining import Joining, save_joining
-from evenhand.cli.text import say, warn
 from evenhand.model import ErrorCode, EvenhandError
 
 # An exit status of its own, so that a service manager does not bring back an agent that was sent away.

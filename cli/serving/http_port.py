@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from evenhand.cli.options import DEFAULT_HTTP_PORT
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.jobs.orphans import warn_of_orphans
-from evenhand.cli.text import say, warn
+from evenhand.cli.output.text import say, warn
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs.server import JobsServer

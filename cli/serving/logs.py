@@ -9,9 +9,9 @@ import sys
 import threading
 from datetime import UTC, datetime
 
-from evenhand.cli.json_output import JsonObject, event_json
 from evenhand.cli.options import LogFormat
-from evenhand.cli.text import divert_warnings
+from evenhand.cli.output.json_output import JsonObject, event_json
+from evenhand.cli.output.text import divert_warnings
 from evenhand.model import ClusterEvent
 from evenhand.model.phrases import printable
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.options import clients_config_path
+from evenhand.cli.output.text import say, warn
 from evenhand.cli.serving.join_command import TOKEN_PLACEHOLDER, join_command
-from evenhand.cli.text import say, warn
 from evenhand.client import ClientConfig
 from evenhand.local.config_file import CONFIG_NAME, is_users_own, publish_config
 from evenhand.master import Master

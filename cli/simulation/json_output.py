@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from evenhand.cli.json_output import JsonObject, policy_json, resources_json
+from evenhand.cli.output.json_output import JsonObject, policy_json, resources_json
 from evenhand.model import Resources
 from evenhand.simulator.simulation.figures import Comparison, RunFigures, Tally
 from evenhand.simulator.simulation.outcome import Cause

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.model.phrases import printable
 from evenhand.simulator.simulation.run import Progress
 

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from evenhand.allocator import Allocator
 from evenhand.allocator.policy_checks import check_against_cluster
+from evenhand.cli.files.role_file import read_role_file
 from evenhand.cli.options import blaming, joined
-from evenhand.cli.role_file import read_role_file
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.master import MasterSettings
 from evenhand.model import AgentSpec, EvenhandError, Resources, RolePolicy
 from evenhand.model.checks import YEAR_SECONDS

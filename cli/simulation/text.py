@@ -1,7 +1,7 @@
 """A comparison as tables."""
 
-from evenhand.cli.tables import print_table
-from evenhand.cli.text import say
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import say
 from evenhand.model.phrases import percent
 from evenhand.simulator.report import words
 from evenhand.simulator.simulation.figures import Comparison

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evenhand.cli.jobs.names import JobNames
-from evenhand.cli.json_output import JsonObject, cluster_json, hold_json, roles_json, shard_json, waiting_json
-from evenhand.cli.why_text import JobsOf
+from evenhand.cli.output.json_output import JsonObject, cluster_json, hold_json, roles_json, shard_json, waiting_json
+from evenhand.cli.output.why_text import JobsOf
 from evenhand.client import Operator
 from evenhand.model import ClusterStatus, Explanation, HoldStatus, RoleStatus, ShardStatus
 

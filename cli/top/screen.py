@@ -8,7 +8,7 @@ from rich.live import Live
 
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.jobs.names import JobNames
-from evenhand.cli.text import say
+from evenhand.cli.output.text import say
 from evenhand.cli.top.keyboard import on_quit_key
 from evenhand.cli.top.picture import Picture, take_picture
 from evenhand.cli.top.view import LINES_PER_ENTRY, TopView

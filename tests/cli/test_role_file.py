@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenhand.cli.role_file import read_role_file, write_role_file
+from evenhand.cli.files.role_file import read_role_file, write_role_file
 from evenhand.model import EvenhandError, RoleChange, RolePolicy
 from tests.model.refusals import refusal
 from tests.model.strategies import amounts

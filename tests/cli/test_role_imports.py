@@ -3,7 +3,7 @@ import textwrap
 
 import pytest
 
-from evenhand.cli.role_file import read_role_file
+from evenhand.cli.files.role_file import read_role_file
 from evenhand.model import format_amounts
 from tests.model.refusals import refusal
 

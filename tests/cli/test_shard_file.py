@@ -1,6 +1,6 @@
 import pytest
 
-from evenhand.cli.shard_file import read_shard_file
+from evenhand.cli.files.shard_file import read_shard_file
 from evenhand.model import EvenhandError, ShardMode, ShardSpec
 from tests.model.refusals import refusal
 

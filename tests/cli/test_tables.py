@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from evenhand.cli.tables import print_table
+from evenhand.cli.output.tables import print_table
 from evenhand.model.phrases import duration, percent, short_amount
 
 HEADERS = ("ID", "TASKS", "COMMAND")

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from evenhand.agent import owners, record_store, supervisor, work_dir
-from evenhand.cli import role_file, shard_file
+from evenhand.cli.files import role_file, shard_file
 from evenhand.cli.serving import joining
 from evenhand.client import config
 from evenhand.frameworks.jobs import job_file, storage

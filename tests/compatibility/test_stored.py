@@ -7,8 +7,8 @@ import re
 
 import pytest
 
-from evenhand.cli.role_file import read_role_file
-from evenhand.cli.shard_file import read_shard_file
+from evenhand.cli.files.role_file import read_role_file
+from evenhand.cli.files.shard_file import read_shard_file
 from evenhand.client import ClientConfig, Framework, Operator, read_config
 from evenhand.frameworks.jobs import InstanceState, Jobs, JobState, UpdateState
 from evenhand.frameworks.jobs.job_file import read_job_file

@@ -6,8 +6,8 @@ import tomllib
 import pytest
 import yaml
 
-from evenhand.cli.role_file import read_role_file
-from evenhand.cli.shard_file import read_shard_file
+from evenhand.cli.files.role_file import read_role_file
+from evenhand.cli.files.shard_file import read_shard_file
 from evenhand.client import read_config
 from evenhand.frameworks.jobs.job_file import read_job_file
 from tests.docs.manual import blocks

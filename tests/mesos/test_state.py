@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from evenhand.cli.role_file import read_role_file
+from evenhand.cli.files.role_file import read_role_file
 from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.local import LocalCluster
 from evenhand.master.mesos import state_listings, state_stream

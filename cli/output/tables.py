@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from evenhand.cli.text import ABSENT
+from evenhand.cli.output.text import ABSENT
 from evenhand.model.phrases import printable
 
 # Folding costs about a millisecond a row.

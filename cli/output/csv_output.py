@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from evenhand.cli.text import warn
+from evenhand.cli.output.text import warn
 from evenhand.model import AgentStatus, TaskStatus
 from evenhand.model.errors import invalid, quoted
 from evenhand.simulator.inputs.own_format import is_writable, machines_csv, tasks_csv

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from evenhand.cli.role_imports.imported import RoleFile
+from evenhand.cli.files.role_imports.imported import RoleFile
 from evenhand.model import RoleChange
 from evenhand.model.errors import invalid, quoted
 from evenhand.wire.mesos_roles import RoleReader, below, check_listed_once, entries, read_force, read_role

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Mapping
 from fractions import Fraction
 
-from evenhand.cli.role_imports.imported import RoleFile
-from evenhand.cli.role_imports.yaml_nodes import Node, read_documents
+from evenhand.cli.files.role_imports.imported import RoleFile
+from evenhand.cli.files.role_imports.yaml_nodes import Node, read_documents
 from evenhand.model import EvenhandError, RoleChange
 from evenhand.model.amounts import SCALAR_NAMES, canonical_name, check_amount, format_amount
 from evenhand.model.errors import invalid, quoted

@@ -8,8 +8,8 @@ from typing import Any
 
 import pydantic
 
-from evenhand.cli.role_imports.imported import RoleFile
-from evenhand.cli.role_imports.mesos import read_mesos
+from evenhand.cli.files.role_imports.imported import RoleFile
+from evenhand.cli.files.role_imports.mesos import read_mesos
 from evenhand.client.toml_file import parse_toml, read_text
 from evenhand.client.toml_keys import check_version, key_path, spelling_suggestion
 from evenhand.model import EvenhandError, RoleChange, RolePolicy, format_amounts, parse_amounts
@@ -106,7 +106,7 @@ def _without_repeats(pairs: Sequence[tuple[str, object]]) -> dict[str, object]:
 
 def _read_yaml(text: str) -> RoleFile:
     # Only this dialect pays for importing a YAML parser.
-    from evenhand.cli.role_imports.yunikorn import read_yunikorn
+    from evenhand.cli.files.role_imports.yunikorn import read_yunikorn
 
     return read_yunikorn(text)
 
