@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenhand.cli.role_file import read_role_file, write_role_file
+from evenhand.cli.files.role_file import read_role_file, write_role_file
 from evenhand.model import AgentSpec, Constraint, EvenhandError, Resources, RolePolicy
 from evenhand.model.roles import check_role
 from evenhand.simulator.inputs import read_workload, write_example
