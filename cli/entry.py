@@ -4,7 +4,6 @@ import contextlib
 import importlib
 import io
 import os
-import re
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,6 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from evenhand.cli import commands
+from evenhand.cli.cures import cure_for
 from evenhand.cli.output.text import warn
 from evenhand.model import ErrorCode, EvenhandError
 
@@ -52,7 +52,7 @@ def _exit_status(arguments: Sequence[str]) -> int:
         return error.exit_code
     except EvenhandError as error:
         warn(f"error: {error}")
-        if cure := _cure_for(error):
+        if cure := cure_for(error):
             warn(cure)
         return _BAD_INPUT if error.code is ErrorCode.INVALID else _FAILED
     except OSError as error:
@@ -64,25 +64,6 @@ def _exit_status(arguments: Sequence[str]) -> int:
         warn(f"error: a bug in Evenhand: {type(error).__name__}: {error}")
         warn("Set PYTHONDEVMODE=1 to see where, and please report it.")
         return _FAILED
-
-
-def _cure_for(error: EvenhandError) -> str | None:
-    """The cures that only the command line knows of."""
-    if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master answers with TLS"):
-        return "If that master runs without TLS, leave out the fingerprint."
-    if error.code is ErrorCode.NOT_LEADER:
-        return "List every master, with commas between them, in --master or in the config file."
-    if error.code is ErrorCode.FORBIDDEN and "may not use the role" in error.message:
-        return "Name one of your roles with --role."
-    if error.code is ErrorCode.FORBIDDEN and not error.message.startswith("another agent"):
-        return "See your rights with `evenhand token whoami`; an admin gives others with `evenhand token create`."
-    if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master"):
-        return "Start one with `evenhand up`, or name a running one with --master or EVENHAND_CONFIG."
-    if error.code is ErrorCode.UNAVAILABLE and error.message.endswith("JobsService', is away"):
-        return "An admin starts it with `evenhand serve jobs`, or with `evenhand up` without --no-jobs."
-    if error.code is ErrorCode.CONFLICT and re.search(r"\bforc(e|ing) (it|the)\b", error.message):
-        return "Add --force to do it anyway."
-    return None
 
 
 def build_app(names: Sequence[str] = commands.NAMES) -> typer.Typer:

@@ -42,10 +42,3 @@ def amounts_in_words(amounts: Mapping[str, int]) -> str:
     """Such as "2 cpus, 1Gi mem and 1 gpu"."""
     *others, last = [amount_of(name, amounts[name]) for name in sorted(amounts, key=display_order)] or ["nothing"]
     return f"{', '.join(others)} and {last}" if others else last
-
-
-def printable(text: str) -> str:
-    """The text on one line, with anything that a terminal might obey spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

@@ -6,8 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from rich.cells import cell_len, set_cell_size
 
-from evenhand.cli.output.text import ABSENT
-from evenhand.model.phrases import printable
+from evenhand.cli.output.text import ABSENT, printable
 
 # Folding costs about a millisecond a row.
 _MAX_FOLDED_ROWS = 1000

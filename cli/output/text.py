@@ -5,11 +5,18 @@ import sys
 from collections.abc import Callable, Mapping
 
 from evenhand.model.amounts import display_order
-from evenhand.model.phrases import printable, short_amount
+from evenhand.model.phrases import short_amount
 
 ABSENT = "-"
 
 _diversion: Callable[[str], None] | None = None
+
+
+def printable(text: str) -> str:
+    """The text on one line, with anything that a terminal might obey spelled out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 
 def say(line: str = "") -> None:

@@ -6,9 +6,10 @@ import textwrap
 import time
 from collections.abc import Callable, Iterator, Sequence
 
+from evenhand.cli.output.text import printable
 from evenhand.client.remedies import remedy_for
 from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
-from evenhand.model.phrases import amounts_in_words, counted, duration, printable
+from evenhand.model.phrases import amounts_in_words, counted, duration
 
 # The jobs on whose behalf an entry waits.
 JobsOf = Callable[[Waiting], Sequence[str]]

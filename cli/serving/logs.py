@@ -11,9 +11,8 @@ from datetime import UTC, datetime
 
 from evenhand.cli.options import LogFormat
 from evenhand.cli.output.json_output import JsonObject, event_json
-from evenhand.cli.output.text import divert_warnings
+from evenhand.cli.output.text import divert_warnings, printable
 from evenhand.model import ClusterEvent
-from evenhand.model.phrases import printable
 
 _MOST_WAITING_LINES = 10_000
 _FLUSH_SECONDS = 2.0

@@ -6,8 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
-from evenhand.cli.output.text import warn
-from evenhand.model.phrases import printable
+from evenhand.cli.output.text import printable, warn
 from evenhand.simulator.simulation.run import Progress
 
 _QUIET_SECONDS = 1.0

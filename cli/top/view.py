@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from rich.cells import cell_len
 from rich.text import Text
 
-from evenhand.cli.output.text import ABSENT
+from evenhand.cli.output.text import ABSENT, printable
 from evenhand.cli.output.why_text import headline, left_out, sentence
 from evenhand.cli.top.picture import Picture
 from evenhand.model import ClusterStatus, RoleStatus, Waiting
 from evenhand.model.amounts import display_order
-from evenhand.model.phrases import amount_of, counted, percent, printable, short_amount
+from evenhand.model.phrases import amount_of, counted, percent, short_amount
 
 LINES_PER_ENTRY = 2
 

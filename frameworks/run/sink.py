@@ -9,8 +9,6 @@ import select
 import threading
 from typing import BinaryIO, Self
 
-from evenhand.model.phrases import printable
-
 
 class Sink:
     """Pieces are written whole and in order. After a failure, `failed` holds its error and the rest is discarded."""
@@ -38,7 +36,8 @@ class Sink:
 
     def note(self, text: str) -> asyncio.Future[None]:
         """It may quote other users, so anything that a terminal might obey is spelled out."""
-        return self.write(f"evenhand run: {printable(text)}\n".encode())
+        line = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+        return self.write(f"evenhand run: {line}\n".encode())
 
     def _write_pieces(self) -> None:
         failure: Exception | None = None

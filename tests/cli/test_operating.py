@@ -30,6 +30,7 @@ def test_a_task_is_listed_followed_and_killed(user):
         "owner": "admin",
     }
     assert set(task) >= {"id", "framework_id", "reason", "message", "signal", "command", "launched_at", "updated_at"}
+    assert task["healthy"] is None
     _, row = user.output("task", "list", "--role", "eng").splitlines()
     assert {task["launch_id"], "[red]job", "admin", "eng", "agent-1", "running"} <= set(row.split())
     assert user.json("task", "list", "--agent", "agent-2") == []

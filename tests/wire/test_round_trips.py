@@ -94,6 +94,15 @@ def test_operator_messages(name, data):
     assert comparable(read(sent(write(value)))) == comparable(value)
 
 
+@pytest.mark.parametrize(("name", "field"), [("agent", "state"), ("hold", "cause")])
+@settings(max_examples=3)
+@given(data=st.data())
+def test_a_newer_masters_value_reads_as_other(name, field, data):
+    message = getattr(operator, f"write_{name}")(data.draw(OPERATOR_MESSAGES[name]))
+    setattr(message, field, 99)
+    assert getattr(getattr(operator, f"read_{name}")(sent(message)), field).name == "OTHER"
+
+
 @pytest.mark.parametrize("name", REASON_MESSAGES)
 @some_examples
 @given(data=st.data())
