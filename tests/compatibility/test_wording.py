@@ -9,6 +9,8 @@ from evenhand.master.core import rights
 from evenhand.model import Endpoint, ErrorCode, EvenhandError, Principal, RoleChange, TokenKind
 from tests.master.driver import Driver
 
+CERTIFICATE = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
+
 
 def busy_master():
     driver = Driver()
@@ -18,7 +20,7 @@ def busy_master():
 
 
 def use_anothers_role():
-    rights.check_roles(Principal("ann", roles=["eng"]), ["ops"])
+    rights.check_roles(Principal("ann", roles=["eng"], user="ann"), ["ops"])
 
 
 def take_anothers_agent_id():
@@ -27,7 +29,7 @@ def take_anothers_agent_id():
 
 def find_jobs_that_are_away():
     driver, service = Driver(), "evenhand.v1.JobsService"
-    driver.framework("jobs", endpoint=Endpoint(service, "here:1")).disconnect()
+    driver.framework("jobs", endpoint=Endpoint(service, "here:1", CERTIFICATE)).disconnect()
     driver.views.find_service(service)
 
 
