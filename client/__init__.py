@@ -4,6 +4,7 @@ from evenhand.client.config import default_dir, find_config, read_config, write_
 from evenhand.client.events import ConnectionChanged, Event
 from evenhand.client.framework import Framework
 from evenhand.client.operator import Operator, RolesUpdated
+from evenhand.client.remedies import remedy_for
 from evenhand.wire.config import ClientConfig
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "default_dir",
     "find_config",
     "read_config",
+    "remedy_for",
     "write_config",
 ]

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 
 from evenhand.cli.output.text import printable
-from evenhand.client.remedies import remedy_for
+from evenhand.client import remedy_for
 from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.phrases import amounts_in_words, counted, duration
 

@@ -5,8 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 
-from evenhand.client import Operator
-from evenhand.client.remedies import remedy_for
+from evenhand.client import Operator, remedy_for
 from evenhand.frameworks.run.sink import Sink
 from evenhand.model import EvenhandError, ReasonKind, Waiting
 

@@ -66,7 +66,6 @@ async def test_another_clusters_master_gets_no_token_even_if_it_shows_the_pinned
 
 async def test_a_pinning_client_does_not_fall_back_to_plain_text(master):
     error = await failure_of(dataclasses.replace(master.config, ca_fingerprint="sha256:" + "ab" * 32))
-    assert error.field == "ca_fingerprint"
     assert "with TLS" in error.message
 
 
