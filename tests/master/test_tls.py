@@ -58,6 +58,7 @@ async def test_another_clusters_master_gets_no_token_even_if_it_shows_the_pinned
     async with Master(tmp_path / "other", port=0, tls=True) as other:
         error = await failure_of(dataclasses.replace(other.config, ca_fingerprint=real.fingerprint))
         assert (error.code, "no certificate from the CA" in error.message) == (ErrorCode.UNAUTHENTICATED, True)
+        assert error.field == "ca_fingerprint"
     monkeypatch.setattr(Authority, "credentials", with_the_real_ca_appended)
     async with Master(tmp_path / "other", port=0, tls=True) as impostor:
         assert impostor.config.ca_fingerprint == real.fingerprint
