@@ -23,7 +23,11 @@ _ADDRESS = re.compile(r"(?P<host>\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_.-]+)(?::(?P<port
 
 _Options = list[tuple[str, int | str]]
 
+# gRPC would size its windows by pinging after data, which costs a busy master about 5% of its time.
+_FIXED_WINDOW: _Options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 2**20)]
+
 _SERVER_OPTIONS: _Options = [
+    *_FIXED_WINDOW,
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.http2.min_ping_interval_without_data_ms", 500),
     # Without this a second master would share the port and get half of the connections.
@@ -35,6 +39,7 @@ _SERVER_OPTIONS: _Options = [
 ]
 
 _CHANNEL_OPTIONS: _Options = [
+    *_FIXED_WINDOW,
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),
