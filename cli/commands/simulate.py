@@ -118,8 +118,9 @@ def simulate(
 def _written_example(folder: Path, seed: int) -> list[Path]:
     files = write_example(folder, seed)
     tasks, machines, *roles = (shlex.quote(str(file)) for file in files)
+    seeded = f" --seed {seed}" if seed else ""
     warn("The example is written. Edit its files, and run it again with:")
-    warn(f"  evenhand simulate {tasks} --machines {machines} --roles {' --roles '.join(roles)}")
+    warn(f"  evenhand simulate {tasks} --machines {machines} --roles {' --roles '.join(roles)}{seeded}")
     return files
 
 

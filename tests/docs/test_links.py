@@ -36,3 +36,10 @@ def test_links_and_anchors_resolve(page):
 
 def test_the_readme_leads_to_every_page():
     assert set(PAGES) - {link.path for link in links("README.md")} == {"README.md"}
+
+
+def test_the_source_files_that_the_architecture_names_exist():
+    named = [each.content for each in inline("docs/architecture.md", "code_inline") if each.content.endswith(".py")]
+    folders = [ROOT, ROOT / "allocator", ROOT / "frameworks/jobs"]
+    assert len(named) > 50
+    assert [name for name in named if not any((folder / name).is_file() for folder in folders)] == []
