@@ -1,11 +1,11 @@
 """Which agents pass which constraints. Entries with the same constraints share one answer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from evenhand.allocator.agent_sets import AgentSet
 from evenhand.allocator.vectors import Vector
-from evenhand.model.agents import AgentSpec
+from evenhand.model.agents import AgentSpec, constraint_values, passes
 from evenhand.model.constraints import Constraint, ConstraintTest
 
 _CACHED_MASKS = 1024
@@ -55,18 +55,18 @@ class Selectors:
         return failures
 
     def add_agent(self, slot: int, spec: AgentSpec) -> None:
-        values = dict(_values_of(spec))
+        values = constraint_values(spec)
         for key, value in values.items():
             self._slots_by_value.setdefault(key, {}).setdefault(value, []).append(slot)
         self._everyone |= 1 << slot
         self._masks.clear()
         for selector in self._selectors.values():
-            if all(rule.allows(values.get(rule.key)) for rule in selector.constraints):
+            if passes(values, selector.constraints):
                 selector.agents.add(slot)
                 selector.size += 1
 
     def remove_agent(self, slot: int, spec: AgentSpec) -> None:
-        for key, value in _values_of(spec):
+        for key, value in constraint_values(spec).items():
             by_value = self._slots_by_value[key]
             by_value[value].remove(slot)
             if not by_value[value]:
@@ -93,12 +93,6 @@ class Selectors:
         if len(self._masks) > _CACHED_MASKS:
             del self._masks[next(iter(self._masks))]
         return mask
-
-
-def _values_of(spec: AgentSpec) -> Iterator[tuple[str, str]]:
-    yield "id", spec.id
-    yield "hostname", spec.hostname
-    yield from spec.attributes.items()
 
 
 def _mask(slots: Iterable[int]) -> int:

@@ -1,11 +1,11 @@
 """What an agent says about itself."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from evenhand.model.checks import check_name
-from evenhand.model.constraints import check_attribute_name
+from evenhand.model.constraints import Constraint, check_attribute_name
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resources import NOTHING, Resources, check_pieces
 
@@ -29,6 +29,16 @@ class AgentSpec:
         check_pieces("resources", self.resources.flattened())
         if self.resources.reserved:
             _check_reserved_once(self.resources)
+
+
+def constraint_values(spec: AgentSpec) -> dict[str, str]:
+    """What constraints can test, by key."""
+    return {"id": spec.id, "hostname": spec.hostname, **spec.attributes}
+
+
+def passes(values: Mapping[str, str], constraints: Iterable[Constraint]) -> bool:
+    """`values` are an agent's `constraint_values`."""
+    return all(rule.allows(values.get(rule.key)) for rule in constraints)
 
 
 def parse_attributes(text: str) -> dict[str, str]:

@@ -13,6 +13,11 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
+def many(count: int, noun: str) -> str:
+    """`counted`, with thousands separators."""
+    return counted(count, noun) if count == 1 else f"{count:,} {noun}s"
+
+
 def short_amount(name: str, thousandths: int) -> str:
     """Sizes are rounded to a tenth of their unit; other amounts are exact."""
     if name not in ("mem", "disk") or not thousandths:
@@ -32,6 +37,14 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * length:
             return f"{seconds // length:.0f}{unit}"
     return f"{max(0.0, seconds):.0f}s"
+
+
+def span(seconds: float) -> str:
+    """Finer than `duration`, for comparing two."""
+    for unit, length in _DURATIONS:
+        if seconds >= 2 * length:
+            return f"{seconds / length:,.1f}".removesuffix(".0") + unit
+    return f"{seconds:.0f}s"
 
 
 def amount_of(name: str, thousandths: int) -> str:

@@ -26,6 +26,7 @@ from evenhand.model import (
     Waiting,
 )
 from evenhand.model.amounts import display_order
+from evenhand.model.roles import parent_role
 
 JsonObject = dict[str, object]
 
@@ -42,7 +43,7 @@ def roles_json(roles: Sequence[RoleStatus], *, awaits_agents: bool) -> list[Json
     """In tree order. While agents are awaited, the roles under a limit get no offers."""
     ordered, limited = sorted(roles, key=lambda role: role.name.split("/")), set()
     for role in ordered:
-        if role.policy.limit or role.name.rpartition("/")[0] in limited:
+        if role.policy.limit or parent_role(role.name) in limited:
             limited.add(role.name)
     return [role_json(role, agents_awaited=awaits_agents and role.name in limited) for role in ordered]
 

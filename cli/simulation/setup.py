@@ -15,8 +15,9 @@ from evenhand.master import MasterSettings
 from evenhand.model import AgentSpec, EvenhandError, Resources, RolePolicy
 from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.phrases import many
 from evenhand.model.roles import DEFAULT_POLICY
-from evenhand.simulator.report.words import many, some
+from evenhand.simulator.report.words import some
 from evenhand.simulator.simulation.outcome import OfferStyle, Policy
 from evenhand.simulator.workload import Workload
 

@@ -8,7 +8,7 @@ from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import FrameworkRecord
 from evenhand.master.core.wording import summary_of, worded
-from evenhand.model.agents import AgentSpec
+from evenhand.model.agents import AgentSpec, constraint_values, passes
 from evenhand.model.demand import Demand
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
 
@@ -113,8 +113,7 @@ def start_of_wait(cluster: Cluster, framework: FrameworkRecord) -> float:
 
 
 def _cause_for(unreachable: AgentSpec, demand: Demand | None) -> ReasonKind:
-    values = {"id": unreachable.id, "hostname": unreachable.hostname, **unreachable.attributes}
-    if demand is not None and not all(rule.allows(values.get(rule.key)) for rule in demand.constraints):
+    if demand is not None and not passes(constraint_values(unreachable), demand.constraints):
         return ReasonKind.CONSTRAINT
     fits = demand is None or demand.shape is None or unreachable.resources.flattened().contains(demand.shape)
     return ReasonKind.AGENT_AWAY if fits else ReasonKind.FITS_NO_AGENT

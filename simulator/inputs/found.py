@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from evenhand.model import AgentSpec, Constraint, Resources
 from evenhand.model.errors import quoted
+from evenhand.model.phrases import many
 from evenhand.simulator.inputs.source import Source
 
 MAX_MACHINES = 100_000
@@ -47,8 +48,4 @@ def distinct_machines(source: Source, rows: Iterable[tuple[int, Sequence[AgentSp
 
 def notes_on(counts: Mapping[str, int]) -> list[str]:
     """Each sentence whose count is not 0, with `{}` standing for "1 task" or "2,388 tasks"."""
-    return [text.format(tasks_counted(count)) for text, count in counts.items() if count]
-
-
-def tasks_counted(count: int) -> str:
-    return "1 task" if count == 1 else f"{count:,} tasks"
+    return [text.format(many(count, "task")) for text, count in counts.items() if count]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
-from evenhand.simulator.report.words import span
+from evenhand.model.phrases import span
 from evenhand.simulator.simulation.figures import Waits
 
 _WIDTH, _LEFT, _RIGHT, _TOP, _BOTTOM = 480, 50, 16, 8, 22

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 
 from evenhand.model import ReasonKind
 from evenhand.model.amounts import display_order
-from evenhand.model.phrases import amounts_in_words, percent
+from evenhand.model.phrases import amounts_in_words, many, percent, span
 from evenhand.model.roles import parent_role
 from evenhand.simulator.simulation.figures import Comparison, RunFigures, Tally
 from evenhand.simulator.simulation.outcome import Cause
@@ -13,7 +13,6 @@ from evenhand.simulator.simulation.outcome import Cause
 NONE = "-"
 _MAIN_CAUSES = 6
 _NAMES_SHOWN = 5
-_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 _WAITS = {"median": "p50", "90th percentile": "p90", "99th percentile": "p99", "longest": "max"}
 _CAUSES = {
     ReasonKind.CLUSTER_FULL: "not enough {resource} free",
@@ -32,18 +31,6 @@ _CAUSES = {
 }
 
 Row = list[str]
-
-
-def span(seconds: float) -> str:
-    """Finer than `duration`, since the point is to compare two."""
-    for unit, length in _UNITS:
-        if seconds >= 2 * length:
-            return f"{seconds / length:,.1f}".removesuffix(".0") + unit
-    return f"{seconds:.0f}s"
-
-
-def many(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
 
 
 def some(names: Collection[str]) -> str:

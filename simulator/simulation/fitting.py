@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from evenhand.allocator.vectors import Lanes, Vector
 from evenhand.model import AgentSpec, Constraint, Resources
+from evenhand.model.agents import constraint_values, passes
 
 
 class Fitting:
     """Counts amounts alone, without reservations or port numbers."""
 
     def __init__(self, machines: Sequence[AgentSpec]) -> None:
-        self._values = {each.id: {"id": each.id, "hostname": each.hostname, **each.attributes} for each in machines}
+        self._values = {each.id: constraint_values(each) for each in machines}
         self._allowed: dict[tuple[Constraint, ...], frozenset[str]] = {}
         self.lanes = Lanes()
         for machine in machines:
@@ -24,8 +25,6 @@ class Fitting:
     def allowed(self, constraints: tuple[Constraint, ...]) -> frozenset[str]:
         if constraints not in self._allowed:
             self._allowed[constraints] = frozenset(
-                machine
-                for machine, values in self._values.items()
-                if all(rule.allows(values.get(rule.key)) for rule in constraints)
+                machine for machine, values in self._values.items() if passes(values, constraints)
             )
         return self._allowed[constraints]
