@@ -12,13 +12,13 @@ from evenhand.allocator.bundles import Bundle
 from evenhand.allocator.holds import HoldOutcome, Holds
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant, Hold, Role, Want
+from evenhand.allocator.rests import Rests, turned_over
 from evenhand.allocator.standing import Standing, lacking_under, turn_of
 from evenhand.allocator.vectors import closest_to, excess, fits, lane_max, overlap
 from evenhand.model.holds import HoldCause
 
 _AGENTS_PER_HOLD = 10
 _MOST_HOLDS = 16
-_MOST_DOUBLINGS = 4
 _MOST_BUSY_AGENTS = 200
 _LOANS_PER_REVIEW = 64
 _STEPS_PER_REVIEW = 30_000
@@ -32,6 +32,8 @@ class _Wait:
     due_at: float
     # The ledger's count when it began.
     tasks_ended: int
+    # When it began, or when its hold last ran out.
+    untried_since: float
     # How often its hold has run out, and on which agent last.
     expiries: int = 0
     expired_on: Agent | None = None
@@ -43,6 +45,7 @@ class LargeTasks:
         self._holds = holds
         self._after_seconds = after_seconds
         self._for_seconds = for_seconds
+        self._rests = Rests(for_seconds)
         self.watched: dict[Want, dict[Entry, _Wait]] = {}
         # Preemptible demand that the next cycle is to try on held room.
         self.borrowers: list[Entry] = []
@@ -56,7 +59,7 @@ class LargeTasks:
         before, self.watched, waits = self.watched, {}, dict[Entry, _Wait]()
         for entry in entries:
             wait = None if entry in served else before.get(entry.want, {}).get(entry)
-            wait = wait or _Wait(now, now + self._after_seconds, self._ledger.tasks_ended)
+            wait = wait or _Wait(now, now + self._after_seconds, self._ledger.tasks_ended, now)
             wait.due_at = max(wait.due_at, entry.client.no_holds_until)
             waits[entry] = self.watched.setdefault(entry.want, {})[entry] = wait
         standing = Standing(self._ledger, {entry: wait.tasks_ended for entry, wait in waits.items()}, self._own_holds())
@@ -133,16 +136,18 @@ class LargeTasks:
 
     def _end_if_over(self, hold: Hold, now: float, standing: Standing, wait: _Wait | None) -> None:
         if now >= hold.until:
+            if hold.kept.total:
+                self._rests.note_expiry(hold, now)
             self._holds.end(hold, HoldOutcome.EXPIRED)
             if wait is not None:
                 # Its agent's tasks may never end, and then a hold only idles room that smaller tasks could use.
-                wait.due_at = now + self._for_seconds * 2 ** min(wait.expiries, _MOST_DOUBLINGS)
-                wait.expiries, wait.expired_on = wait.expiries + 1, hold.agent
+                wait.due_at = now + self._rests.seconds(wait.expiries)
+                wait.expiries, wait.expired_on, wait.untried_since = wait.expiries + 1, hold.agent, now
         elif not hold.awaited and not (wait and self._qualifies(hold.entry, wait, standing)):
             self._holds.end(hold, HoldOutcome.UNQUALIFIED)
 
     def _begin_holds(self, due: dict[Entry, _Wait], standing: Standing, now: float) -> None:
-        """The role that is furthest behind goes first, and takes the place of an idle hold."""
+        """The role that is furthest behind goes first, and takes the place of an idle hold. Equals take turns."""
         ledger, turn = self._ledger, functools.partial(turn_of, self._ledger)
 
         def turn_of_holder(hold: Hold) -> tuple[float, float]:
@@ -152,7 +157,7 @@ class LargeTasks:
         holds = {hold.entry.client.role: hold for hold in self._own_holds()}
         most = min(max(1, len(ledger.pool.by_id) // _AGENTS_PER_HOLD), _MOST_HOLDS)
         turns = {client: turn(entry) for client, entry in {each.client: each for each in due}.items()}
-        for entry in sorted(due, key=lambda entry: turns[entry.client]):
+        for entry in sorted(due, key=lambda entry: (turns[entry.client], due[entry].untried_since)):
             if entry.client.role in holds or any(hold.entry is entry for hold in entry.client.holds):
                 continue
             idle = [hold for hold in holds.values() if hold.is_idle and hold.since < now]
@@ -164,7 +169,7 @@ class LargeTasks:
                 continue
             self.steps += 20
             wait.due_at = now + self._after_seconds
-            if not ledger.placer.present_fit(entry) and (agent := self._best_agent(entry, wait, last)):
+            if not ledger.placer.present_fit(entry) and (agent := self._best_agent(entry, wait, last, now)):
                 if last is not None:
                     self._holds.end(holds.pop(last.entry.client.role), HoldOutcome.UNQUALIFIED)
                 until = now + self._for_seconds
@@ -183,7 +188,7 @@ class LargeTasks:
         is_passed_over = self._ledger.tasks_ended > wait.tasks_ended
         return standing.is_first_in_line(entry) and (is_passed_over or not standing.has_role_behind)
 
-    def _best_agent(self, entry: Entry, wait: _Wait, ending: Hold | None) -> Agent | None:
+    def _best_agent(self, entry: Entry, wait: _Wait, ending: Hold | None, now: float) -> Agent | None:
         """Of those that would fit it when empty, the one that lacks least, unless there is a sign of a quicker one."""
         placer, lineage = self._ledger.placer, entry.client.role.lineage
         self.steps += 2 * len(self._ledger.pool.by_id)
@@ -196,11 +201,21 @@ class LargeTasks:
         agents = [agent for agent in agents if entry.scope.admits(agent.slot)]
         for limiter in entry.client.role.limiters:
             agents = self._freeing_enough_of(limiter, entry, agents)
+        agents = self._without_resting(agents, entry, wait, now)
         agents = [agent for agent in agents if agent is not wait.expired_on] or agents
         busy = itertools.islice((agent for agent in agents if agent.last_ending > wait.tasks_ended), _MOST_BUSY_AGENTS)
         agents = [agent for agent in busy if self._has_turned_over(agent, entry, wait.since)] or agents
         free = [agent.free.usable_by(lineage).total if agent.free.reserved else agent.free.total for agent in agents]
         return agents[closest_to(placer.least_need(entry), free)] if agents else None
+
+    def _without_resting(self, agents: list[Agent], entry: Entry, wait: _Wait, now: float) -> list[Agent]:
+        """If all of them rest, the entry is due when the first rest ends, along with its rivals."""
+        self.steps += self._rests.steps
+        barred = self._rests.barred(self._ledger.placer.least_need(entry), wait.since, now)
+        others = [agent for agent in agents if agent not in barred] if barred else agents
+        if agents and not others:
+            wait.due_at = min(now + self._for_seconds, *(barred[agent] for agent in agents))
+        return others
 
     def _freeing_enough_of(self, limiter: Role, entry: Entry, agents: list[Agent]) -> list[Agent]:
         """A hold takes room only while the limit allows, so what the limit lacks must come free on the same agent."""
@@ -217,8 +232,7 @@ class LargeTasks:
     def _has_turned_over(self, agent: Agent, entry: Entry, since: float) -> bool:
         """Whether a hold from then on would be complete by now. An agent that lacks little may lack it for ever."""
         self.steps += len(agent.tasks)
-        lasting = sum(task.bundle.total for task in agent.tasks if task.started_at <= since)
-        return fits(self._ledger.placer.least_need(entry), agent.total.total - lasting)
+        return fits(self._ledger.placer.least_need(entry), turned_over(agent, since))
 
     def _move(self, hold: Hold, agent: Agent, now: float) -> None:
         """It has waited for its turn, and what it holds may be all that keeps its role's limit from allowing this."""
