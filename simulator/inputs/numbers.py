@@ -21,7 +21,7 @@ _GROUPED = re.compile(
     r"(?:(?!(?P=mark))[.,](?P<fraction>\d+))?",
     re.ASCII,
 )
-_WITH_UNIT = re.compile(r"(?P<number>[\d.,]*,[\d.,]*) ?(?P<unit>[A-Za-z]+)", re.ASCII)
+_WITH_UNIT = re.compile(r"(?P<number>[\d.,]+) ?(?P<unit>[A-Za-z]+)", re.ASCII)
 
 
 def parse_number(column: str, text: str) -> float:
@@ -82,7 +82,8 @@ class Numbers:
         """Those of the file's numbers that can be read in only one way."""
         cells = self._table.cells(*self._columns)
         texts = {text for _, row in self._table.rows for text in cells(row) if not text.isdigit()}
-        return {mark for text in texts if not _TWO_WAYS.fullmatch(text) and (mark := _decimal_mark(text))}
+        bare = (match["number"] if (match := _WITH_UNIT.fullmatch(text)) else text for text in texts)
+        return {mark for text in bare if not _TWO_WAYS.fullmatch(text) and (mark := _decimal_mark(text))}
 
 
 def _decimal_mark(text: str) -> str | None:

@@ -34,6 +34,7 @@ MAX_COPIES = 1_000_000
 
 _NUMBER_COLUMNS = ("arrival", "duration", "cpus", "mem", "gpus", "disk", "count")
 _WITH_UNIT = re.compile(r"(?P<name>[a-z]+)_?(?:[(\[].*[)\]]|_(?:[kmgt]i?b?|m?s|secs?|seconds|min|minutes|h|hours))")
+_THOUSANDTHS = re.compile(r"([\d.]+)m", re.ASCII)
 _YES, _NO = ("yes", "y", "true", "1"), ("no", "n", "false", "0", "")
 _LIVE_STATES = ("staging", "running", "killing", "unreachable")
 _UNSTARTED_STATES = ("dropped", "error")
@@ -102,7 +103,7 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
     @functools.cache
     def demand_of(count: str, preemptible: str, where: str, *amounts: str) -> tuple[Demand, bool]:
         cpus, mem, gpus, *others = amounts
-        asked = parse_number("gpus", numbers.plain("gpus", gpus or "0"))
+        asked = _gpus(numbers.plain("gpus", gpus or "0"))
         whole = -(-asked // 1)
         shape = _resources(numbers, cpus, mem, f"{whole:.0f}", *others)
         copies = _count(numbers, count, MAX_COPIES)
@@ -170,6 +171,12 @@ def _resources(numbers: Numbers, *cells: str) -> Resources:
     if not (common or others):
         raise invalid("", "it names no resources")
     return common + others
+
+
+def _gpus(text: str) -> float:
+    """Unlike `parse_amount`, it admits a part of one."""
+    match = _THOUSANDTHS.fullmatch(text)
+    return parse_number("gpus", match[1]) / 1000 if match else parse_number("gpus", text)
 
 
 def _count(numbers: Numbers, text: str, most: int) -> int:

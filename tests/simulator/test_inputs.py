@@ -74,6 +74,21 @@ def test_every_column_of_a_task(read):
         assert words in " ".join(workload.notes)
 
 
+@pytest.mark.parametrize(("gpus", "whole", "note"), [("500m", 1, "GPUs: 1 task asked"), ("2000m", 2, "GPUs: no task")])
+def test_gpus_may_be_given_in_thousandths(read, gpus, whole, note):
+    workload = read(f"role,arrival,duration,gpus\na,0,1,{gpus}\n")
+    assert workload.tasks == [Task("a", 0, 1, Resources.of(gpus=whole))]
+    assert note in " ".join(workload.notes)
+
+
+@pytest.mark.parametrize("units", [("", ""), ("s", "Mi"), (" s", " Mi")])
+@pytest.mark.parametrize(("other", "number"), [("0,5", 1024), ("0,5Gi", 1024), ("0.5", 1.024), ("0.5Gi", 1.024)])
+def test_a_number_means_the_same_with_a_unit(read, units, other, number):
+    seconds, mib = units
+    task = read(f"role;arrival;duration;mem\na;0;1.024{seconds};1.024{mib}\na;1;1;{other}\n").tasks[0]
+    assert (task.duration, task.shape) == (number, Resources.of(mem=number))
+
+
 def test_every_column_of_a_machine(read):
     workload = read(
         CLEAN,
@@ -180,6 +195,7 @@ def test_a_row_that_was_cut_short_is_noted(read):
         (HEADER + "a,46053.60417,1,1,1\na,46054,1,1,1\n", "spreadsheet's numbers for dates"),
         (HEADER + 'a,0,1,1,"1,024"\n', "line 2: mem: '1,024' could be thousands or a fraction"),
         (HEADER.replace(",", ";") + "a;0;1;1;1.024\n", "could be thousands"),
+        (HEADER.replace(",", ";") + "a;0;1;1;1.024Mi\n", "could be thousands"),
         (HEADER + "a,0,1,x,1\n", "line 2: cpus: 'x' is not a number; no row of the file can be used"),
         ("role,arrival,duration,cpus,format_version\na,0,1,1,2\n", "line 2: format_version is '2'.*upgrade"),
         ("name,cpus,attributes\na,1,\n", "lists machines, and tasks were expected"),
