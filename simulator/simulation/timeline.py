@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
 from statistics import fmean
@@ -19,6 +19,9 @@ POINTS = 200
 _LOOKS_PER_POINT = 5
 
 _QUEUED, _STARTED, _ENDED = range(3)
+
+# A role and a resource.
+_Limit = tuple[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +64,12 @@ def timeline_of(outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence
 class _State:
     def __init__(self, machines: Sequence[AgentSpec], policies: Mapping[str, RolePolicy]) -> None:
         self._fitting = fitting = Fitting(machines)
-        self._limits = {role: policy.limit for role, policy in policies.items() if policy.limit}
+        self._limits = [
+            (role, name, most)
+            for role, policy in policies.items()
+            for name, most in policy.limit.items()
+            if name in fitting.lanes.scalar
+        ]
         self._need = functools.cache(lambda kind: fitting.pack(kind.shape))
         self._gpus = functools.partial(fitting.lanes.amount, name="gpus")
         self._total = sum(fitting.sizes.values())
@@ -97,26 +105,42 @@ class _State:
 
     def stranded_gpus(self) -> float:
         """Those that would be enough for waiting tasks, if only one machine had all that such a task needs."""
-        wanting = [kind for kind in self.waiting if self._gpus(self._need(kind)) and self._limits_allow(kind)]
+        if not self._gpus(self._total):
+            return 0.0
+        room = self._room_under_limits()
+        wanting = [kind for kind in self.waiting if self._gpus(self._need(kind)) and self._allowed(kind, room)]
         spare = {machine: free for machine, free in self._free.items() if self._gpus(free)} if wanting else {}
-        wanted, usable = 0, set[str]()
+        unplaced, usable = set[Kind](), set[str]()
         for constraints in {kind.constraints for kind in wanting}:
             machines = self._fitting.allowed(constraints) & spare.keys()
             rooms, gpus = {spare[machine] for machine in machines}, self._gpus(sum(map(spare.__getitem__, machines)))
             for kind in (each for each in wanting if each.constraints == constraints):
                 need = self._need(kind)
-                if self._gpus(need) <= gpus and not any(fits(need, room) for room in rooms):
-                    wanted += self._gpus(need) * self.waiting[kind]
+                if self._gpus(need) <= gpus and not any(fits(need, free) for free in rooms):
+                    unplaced.add(kind)
                     usable |= machines
+        wanted = self._gpus_within(room, [kind for kind in wanting if kind in unplaced])
         return min(wanted, sum(self._gpus(spare[machine]) for machine in usable)) / 1000
 
-    def _limits_allow(self, kind: Kind) -> bool:
-        return all(
-            self._fitting.lanes.amount(self.used[role], name) + amount <= self._limits[role][name]
-            for role in lineage_of(kind.role)
-            for name, amount in kind.shape.scalars.items()
-            if name in self._limits.get(role, ())
-        )
+    def _room_under_limits(self) -> dict[_Limit, int]:
+        return {
+            (role, name): max(0, most - self._fitting.lanes.amount(self.used[role], name))
+            for role, name, most in self._limits
+        }
+
+    def _allowed(self, kind: Kind, room: Mapping[_Limit, int]) -> int:
+        """How many of its waiting tasks."""
+        return min([self.waiting[kind], *(room[limit] // amount for limit, amount in _charges(kind, room))])
+
+    def _gpus_within(self, room: dict[_Limit, int], kinds: Sequence[Kind]) -> int:
+        """What their waiting tasks ask for, as far as the limits go. Each kind uses up `room` for those after it."""
+        gpus = 0
+        for kind in kinds:
+            tasks = self._allowed(kind, room)
+            gpus += tasks * self._gpus(self._need(kind))
+            for limit, amount in _charges(kind, room):
+                room[limit] -= tasks * amount
+        return gpus
 
     def _apply(self, step: int, attempt: Attempt) -> None:
         kind = attempt.kind
@@ -134,6 +158,12 @@ class _State:
         self._free[attempt.machine] -= change
         for role in ("", *lineage_of(kind.role)):
             self.used[role] += change
+
+
+def _charges(kind: Kind, limits: Container[_Limit]) -> Iterator[tuple[_Limit, int]]:
+    """What one task takes of each limit that it is under."""
+    for role in lineage_of(kind.role):
+        yield from (((role, name), amount) for name, amount in kind.shape.scalars.items() if (role, name) in limits)
 
 
 class _Entitlements:

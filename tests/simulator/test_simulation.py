@@ -152,6 +152,25 @@ def test_gpus_are_stranded_only_if_a_task_waits_for_what_is_missing_beside_them(
     assert figures.timeline.stranded_gpus[100] == stranded
 
 
+@pytest.mark.parametrize(
+    ("limits", "stranded"),
+    [
+        ({}, 8),
+        ({"b/x": "gpus:1"}, 5),
+        ({"b/x": "gpus:1", "b/y": "gpus:2;fpga:1"}, 3),
+        ({"b": "gpus:4"}, 3),
+        ({"b": "mem:200"}, 2),
+        ({"b": "gpus:7", "b/x": "gpus:1"}, 5),
+    ],
+)
+def test_no_more_gpus_are_stranded_than_the_limits_leave_for_all_that_wait(limits, stranded):
+    waiting = [tasks(role, "cpus:1;mem:100;gpus:1", 4, at=1) for role in ("b/x", "b/y")]
+    roles = {role: policy(limit=limit) for role, limit in limits.items()}
+    machines = [machine(resources="cpus:4;mem:4096;gpus:10")]
+    figures = run(tasks("b/z", "cpus:4;gpus:1"), *waiting, machines=machines, roles=roles, period=100)
+    assert figures.timeline.stranded_gpus[100] == stranded
+
+
 def test_classic_offers_cost_an_offer_for_each_machine_and_requests_one_for_each_task():
     machines, work = [machine(f"m{index}") for index in range(20)], [tasks(at=200 * index) for index in range(5)]
     assert [run(*work, machines=machines, style=style).offers for style in OfferStyle] == [5, 100]
