@@ -1,16 +1,20 @@
 """Why tasks wait, in the words of the allocator's own explanations."""
 
+import bisect
+import itertools
+import math
 import random
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evenhand.allocator import Allocator
 from evenhand.model import AgentSpec, Demand, ReasonKind, RolePolicy
 from evenhand.simulator.simulation.outcome import Cause, Kind
-from evenhand.simulator.simulation.teams import Team
+from evenhand.simulator.simulation.teams import Queue, Team
 
 _LOOKS = 200
 _LEAST_LOOKS_PER_ROLE = 10
+_FEW_QUEUES = 4
 _HOLDS = (ReasonKind.HOLDING, ReasonKind.EVICTING, ReasonKind.HELD)
 _ANSWERING = Cause(ReasonKind.IN_OFFER)
 
@@ -36,8 +40,8 @@ def hopeless_kinds(
 class CauseSampler:
     """Explaining every task at every step would take far longer than the simulation.
 
-    So each time that a role's waiting has grown by a fixed part, one of its waiting tasks is picked at random, and
-    that task's reason gets all the waiting since the last look.
+    So a role's queues are looked at each time that its waiting has grown by a fixed part, and their reasons share all
+    the waiting since the last time. Of many queues, one is picked for each such part that this waiting makes up.
     """
 
     def __init__(self, allocator: Allocator, roles: int, chance: random.Random) -> None:
@@ -52,25 +56,47 @@ class CauseSampler:
         """All that the team has waiting is about to wait so long."""
         unexplained = self._unexplained[team] = self._unexplained[team] + team.waiting * seconds
         if unexplained > self._part * self._explained[team]:
-            self.seconds[team.role][self.cause_for(team)] += unexplained
             self._explained[team] += unexplained
             self._unexplained[team] = 0.0
+            parts = self._sample(team, math.ceil(unexplained / self._explained[team] / self._part))
+            for queue, cause, tasks in self._causes(team, parts):
+                self.seconds[team.role][cause] += unexplained * parts[queue] * tasks / len(queue.attempts)
 
-    def cause_for(self, team: Team) -> Cause:
+    def tasks_by_cause(self, team: Team) -> Counter[Cause]:
+        """Of all that it has waiting."""
+        found = Counter[Cause]()
+        for _, cause, tasks in self._causes(team, team.queues.values()):
+            found[cause] += tasks
+        return found
+
+    def _sample(self, team: Team, looks: int) -> dict[Queue, float]:
+        """Queues, each with the part of the waiting tasks that it stands for."""
         queues = list(team.queues.values())
-        [queue] = self._chance.choices(queues, [len(each.attempts) for each in queues])
+        if len(queues) <= max(looks, _FEW_QUEUES):
+            return {queue: len(queue.attempts) / team.waiting for queue in queues}
+        ends = list(itertools.accumulate(len(queue.attempts) for queue in queues))
+        # One task from each equal stretch of the line varies less than as many from anywhere.
+        places = ((look + self._chance.random()) * team.waiting / looks for look in range(looks))
+        picks = Counter(queues[bisect.bisect_left(ends, min(place, team.waiting))] for place in places)
+        return {queue: times / looks for queue, times in picks.items()}
+
+    def _causes(self, team: Team, queues: Iterable[Queue]) -> Iterator[tuple[Queue, Cause, int]]:
+        """Each with the number of the queue's tasks that wait for it."""
         entries = list(self._allocator.open_entries(team.framework_id))
-        entry = next((each for each in entries if each.demand and each.demand.id == queue.id), None)
-        if not entries or (entry is None and team.offers):
-            return _ANSWERING
+        by_id = {entry.demand.id: entry for entry in entries if entry.demand}
         explainer = self._allocator.explainer(lambda _: ReasonKind.AGENT_AWAY, names_rivals=False)
-        waiting = explainer.explain(entry) if entry else explainer.explain_unasked(entries[0].client, queue.demand)
-        first, *others = waiting.reasons
-        if entry is None and first.kind is ReasonKind.READY:
-            # The task fits, so the cause is whatever keeps the team from hearing of that room.
-            first, *others = explainer.explain(entries[-1]).reasons
-        ahead = self._chance.randrange(len(queue.attempts))
-        # Held room would serve about one task to an agent. Those further back in the queue wait for something else.
-        while others and first.kind in _HOLDS and ahead >= (served := max(1, first.agents)):
-            ahead, first = ahead - served, others.pop(0)
-        return Cause.of(first)
+        for queue in queues:
+            entry, left = by_id.get(queue.id), len(queue.attempts)
+            if not entries or (entry is None and team.offers):
+                yield queue, _ANSWERING, left
+                continue
+            waiting = explainer.explain(entry) if entry else explainer.explain_unasked(entries[0].client, queue.demand)
+            first, *others = waiting.reasons
+            if entry is None and first.kind is ReasonKind.READY:
+                # The task fits, so the cause is whatever keeps the team from hearing of that room.
+                first, *others = explainer.explain(entries[-1]).reasons
+            # Held room would serve about one task to an agent. Those further back in the queue wait for something else.
+            while others and first.kind in _HOLDS and left > (served := max(1, first.agents)):
+                yield queue, Cause.of(first), served
+                left, first = left - served, others.pop(0)
+            yield queue, Cause.of(first), left

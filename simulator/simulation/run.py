@@ -41,7 +41,7 @@ def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progre
             progress(*run.progress)
     for team in run.teams.values():
         if team.waiting:
-            never_started[team.role][run.causes.cause_for(team)] += team.waiting
+            never_started[team.role].update(run.causes.tasks_by_cause(team))
     offers = sum(team.offers_received for team in run.teams.values())
     return Outcome(policy, run.attempts, offers, run.causes.seconds, never_started)
 

@@ -68,6 +68,19 @@ def test_the_waiting_is_divided_between_its_causes(style):
     assert figures.roles["capped"].tally.causes[limit] == close(1, 0.01)
 
 
+@pytest.mark.parametrize(("kinds", "within"), [(1, 0.01), (30, 0.01), (120, 0.05)])
+@pytest.mark.parametrize("seed", range(3))
+def test_one_long_wait_is_divided_between_its_causes_whatever_the_seed(seed, kinds, within):
+    hogs = [tasks("a", "cpus:1;gpus:1", lasting=36_000), tasks("b", "cpus:2", lasting=36_000)]
+    shapes = [f"{shape};mem:{size + 1}" for shape in ("cpus:1;gpus:1", "cpus:2") for size in range(kinds)]
+    work = [*hogs, *(tasks("a", shape, at=1, lasting=0) for shape in shapes)]
+    workload = Workload([machine(resources="cpus:4;mem:4096;gpus:2")], work)
+    trial = Policy("p", {"a": policy(limit="gpus:1")}, settings=MasterSettings(hold_for_seconds=0))
+    causes = compare(workload, seed, [simulate(workload, trial, seed)]).runs[0].tally.causes
+    limit, full = Cause(ReasonKind.LIMIT, "a", "gpus"), Cause(ReasonKind.CLUSTER_FULL, "", "cpus")
+    assert (causes[limit], causes[full]) == (close(0.5, within), close(0.5, within))
+
+
 @BOTH_STYLES
 def test_tasks_that_could_never_start_are_counted_and_hold_nothing_up(style):
     work = [
