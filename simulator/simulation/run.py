@@ -17,8 +17,10 @@ from evenhand.simulator.simulation.virtual_master import VirtualMaster
 from evenhand.simulator.workload import Task, Workload
 
 ANSWER_SECONDS = 0.01
-# What is still not offered after so long on an empty cluster never will be.
+# What is still not offered after so long on an empty cluster never will be, unless a hold is in its way.
 _PATIENCE_SECONDS = 600.0
+# Holds could follow each other for ever.
+_MOST_HOLDS_AWAITED = 32
 _STEPS_PER_PROGRESS = 200
 
 # Takes how many tasks have started, and how many will.
@@ -65,6 +67,8 @@ class _Run:
         self.attempts = list(arrivals)
         self._arrivals, self._tasks = arrivals, len(arrivals)
         self._master = master = VirtualMaster(policy.settings, policy.roles)
+        hold_seconds = policy.settings.hold_after_seconds + policy.settings.hold_for_seconds
+        self._longest_idle_seconds = _PATIENCE_SECONDS + _MOST_HOLDS_AWAITED * hold_seconds
         self._machines = Machines(master, machines, self._queue_again)
         self._answers: deque[tuple[float, Team]] = deque()
         self._asking: dict[Team, None] = {}
@@ -80,7 +84,7 @@ class _Run:
 
     def steps(self) -> Iterator[None]:
         """Until the last task has started. After that nobody waits, so no policy can change anything."""
-        master, arrivals, give_up_at = self._master, self._arrivals, math.inf
+        master, arrivals, idle_since = self._master, self._arrivals, math.inf
         while True:
             wake = self._step()
             yield
@@ -88,9 +92,12 @@ class _Run:
                 return
             next_arrival = arrivals[0].queued_at if arrivals else math.inf
             event = min(next_arrival, self._machines.next_ending)
-            give_up_at = math.inf if event < math.inf else min(give_up_at, master.now + _PATIENCE_SECONDS)
+            idle_since = math.inf if event < math.inf else min(idle_since, master.now)
             then = min(event, wake, self._answers[0][0] if self._answers else math.inf)
-            if then > give_up_at:
+            if then > idle_since + _PATIENCE_SECONDS and not self._answers:
+                # Only a hold's end can still change anything, so the reviews until then are skipped.
+                then = max(then, min((hold.until for hold in master.allocator.holds()), default=math.inf))
+            if then > idle_since + self._longest_idle_seconds:
                 return
             for team in self._waiting:
                 self.causes.wait(team, then - master.now)

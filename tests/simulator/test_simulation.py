@@ -3,6 +3,7 @@
 import math
 import random
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from evenhand.simulator.simulation import teams
 from evenhand.simulator.simulation.figures import compare
 from evenhand.simulator.simulation.outcome import Cause, OfferStyle, Policy
 from evenhand.simulator.simulation.run import simulate
+from evenhand.simulator.simulation.virtual_master import VirtualMaster
 from evenhand.simulator.workload import Task, Workload
 from tests.allocator.rig import policy
 
@@ -108,10 +110,42 @@ def test_without_requests_a_task_cannot_borrow_what_is_guaranteed():
     assert never == [{}, {Cause(ReasonKind.GUARANTEE, "idle", "cpus"): 1}]
 
 
-def test_it_gives_up_on_what_classic_offers_never_reach():
-    figures = run(tasks(copies=2), machines=[machine(resources="cpus:4")], style=OfferStyle.CLASSIC)
-    assert figures.tally.never_started == {Cause(ReasonKind.FITS_NO_AGENT, "", "mem"): 2}
-    assert (figures.tally.started, figures.utilisation) == (0, {"cpus": 0})
+@pytest.fixture
+def stall(monkeypatch):
+    """From second 1, the master offers nothing and wakes every 30 s, with so many holds in a row."""
+
+    def stall(holds, seconds, offers_again=True):
+        settle, wakes, over = VirtualMaster.settle, [], 1 + holds * seconds
+
+        def stalled(master):
+            now = master.now
+            until = now + seconds - (now - 1) % seconds
+            master.allocator.holds = lambda: [SimpleNamespace(until=until)] if now < over else []
+            if now < 1 or (offers_again and now >= over):
+                return settle(master)
+            wakes.append(now)
+            assert len(wakes) < 100
+            return min(now + 30, until)
+
+        monkeypatch.setattr(VirtualMaster, "settle", stalled)
+
+    return stall
+
+
+@pytest.mark.parametrize(("holds", "seconds"), [(1, 900), (3, 900), (2, 10**7)])
+def test_it_waits_for_the_end_of_holds_on_an_empty_cluster(stall, holds, seconds):
+    stall(holds, seconds)
+    tally = run(tasks(at=1), hold_for_seconds=seconds).tally
+    assert (tally.never_started, tally.started) == ({}, 1)
+    assert tally.waits.max == close(holds * seconds)
+
+
+@pytest.mark.parametrize("holds", [0, 1, math.inf])
+def test_it_soon_gives_up_on_what_is_never_offered(stall, holds):
+    stall(holds, 10**7, offers_again=False)
+    figures = run(tasks(copies=2, at=1), tasks(shape="cpus:2", at=1), hold_for_seconds=10**7)
+    assert (sum(figures.tally.never_started.values()), figures.tally.started) == (3, 0)
+    assert figures.utilisation == {"cpus": 0, "mem": 0}
 
 
 def test_an_evicted_task_starts_again_and_its_waits_add_up():
