@@ -7,6 +7,7 @@ import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 
+from evenhand.master.core.settings import MasterSettings
 from evenhand.model import AgentSpec
 from evenhand.simulator.simulation.causes import CauseSampler, hopeless_kinds
 from evenhand.simulator.simulation.fitting import Fitting
@@ -34,6 +35,7 @@ def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progre
     tasks = sorted(chance.sample(workload.tasks, len(workload.tasks)), key=lambda task: task.arrival)
     if policy.offers is OfferStyle.CLASSIC:
         tasks = [dataclasses.replace(task, preemptible=False) if task.preemptible else task for task in tasks]
+        policy = dataclasses.replace(policy, settings=_offering_every_machine(policy.settings, machines))
     hopeless = hopeless_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
     never_started: defaultdict[str, Counter[Cause]] = defaultdict(Counter)
     arrivals = deque(_first_attempts(tasks, hopeless, never_started))
@@ -46,6 +48,16 @@ def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progre
             never_started[team.role].update(run.causes.tasks_by_cause(team))
     offers = sum(team.offers_received for team in run.teams.values())
     return Outcome(policy, run.attempts, offers, run.causes.seconds, never_started)
+
+
+def _offering_every_machine(settings: MasterSettings, machines: Sequence[AgentSpec]) -> MasterSettings:
+    """Takes out of the minimum of a classic offer what some machine lacks even when empty, such as memory."""
+    sizes = {machine.resources.flattened() for machine in machines}
+    minimum = [
+        {name: least for name, least in each.items() if all(size.scalars.get(name, 0) >= least for size in sizes)}
+        for each in settings.min_offer
+    ]
+    return dataclasses.replace(settings, min_offer=minimum)
 
 
 def _first_attempts(

@@ -110,6 +110,27 @@ def test_without_requests_a_task_cannot_borrow_what_is_guaranteed():
     assert never == [{}, {Cause(ReasonKind.GUARANTEE, "idle", "cpus"): 1}]
 
 
+@pytest.mark.parametrize(
+    ("sizes", "shape"),
+    [
+        (["cpus:2"], "cpus:1"),
+        (["cpus:2;mem:16"], "cpus:1"),
+        (["gpus:2"], "gpus:1"),
+        (["cpus:1", "cpus:1;mem:64"], "cpus:1"),
+    ],
+)
+def test_classic_offers_reach_machines_below_the_usual_minimum(sizes, shape):
+    machines = [machine(f"m{index}", size) for index, size in enumerate(sizes)]
+    tally = run(tasks(shape=shape, copies=2), machines=machines, style=OfferStyle.CLASSIC).tally
+    assert (tally.never_started, tally.started) == ({}, 2)
+    assert tally.waits.max == close(0)
+
+
+def test_classic_offers_keep_the_usual_minimum_where_every_machine_meets_it():
+    figures = run(tasks(shape="cpus:1;mem:4096"), tasks(at=1), style=OfferStyle.CLASSIC)
+    assert figures.tally.waits.max == close(99)
+
+
 @pytest.fixture
 def stall(monkeypatch):
     """From second 1, the master offers nothing and wakes every 30 s, with so many holds in a row."""
