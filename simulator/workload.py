@@ -3,7 +3,7 @@
 import functools
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from evenhand.model import AgentSpec, Constraint, Resources
@@ -65,6 +65,9 @@ class Workload:
         how = "All tasks arrive at once" if math.isinf(factor) else f"Tasks arrive {factor:g} times as fast as recorded"
         tasks = [replace(task, arrival=task.arrival / factor) for task in self.tasks]
         return replace(self, tasks=tasks, notes=[*self.notes, f"{how}, and last as long."])
+
+    def with_notes(self, notes: Iterable[str]) -> "Workload":
+        return replace(self, notes=[*self.notes, *dict.fromkeys(notes)])
 
     def with_preemptible(self, role: str) -> "Workload":
         """Marks the tasks of a role and of its sub-roles."""

@@ -93,10 +93,10 @@ def simulate(
         raise invalid("", "name a file of tasks, or try: evenhand simulate --example DIR")
     if html is not None:
         _check_report_path(html, [tasks, *filter(None, [machines]), *(roles or ())])
-    policies = read_policies(roles or (), offers or [OfferStyle.REQUESTS], settings)
+    policies, notes = read_policies(roles or (), offers or [OfferStyle.REQUESTS], settings)
     tune_process()
     workload = read_workload(tasks, machines_of(machines, agents, resources), role_column=role_column)
-    workload = adjusted(workload, compress, preemptible or (), policies)
+    workload = adjusted(workload.with_notes(notes), compress, preemptible or (), policies)
     outcomes = []
     for policy in policies:
         with showing_progress(policy.name) as progress:

@@ -1,6 +1,5 @@
 """Turns the flags of `evenhand simulate` into a workload and the policies to try on it."""
 
-import dataclasses
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,6 +8,7 @@ from pathlib import Path
 from evenhand.allocator import Allocator
 from evenhand.allocator.policy_checks import check_against_cluster
 from evenhand.cli.files.role_file import read_role_file
+from evenhand.cli.files.role_imports.imported import RoleFile
 from evenhand.cli.options import blaming, joined
 from evenhand.cli.output.text import warn
 from evenhand.master import MasterSettings
@@ -25,19 +25,25 @@ _MOST_RUNS = 4
 _MOST_TASKS = 5_000_000
 
 
-def read_policies(files: Sequence[Path], styles: Sequence[OfferStyle], settings: MasterSettings) -> list[Policy]:
-    """Each file with each style."""
+def read_policies(
+    files: Sequence[Path], styles: Sequence[OfferStyle], settings: MasterSettings
+) -> tuple[list[Policy], list[str]]:
+    """Each file with each style, and notes on how the files were read."""
     files, styles = list(dict.fromkeys(files)), list(dict.fromkeys(styles))
     if (runs := max(1, len(files)) * len(styles)) > _MOST_RUNS:
         raise invalid("--roles", f"that makes {runs} runs, and at most {_MOST_RUNS} can stand side by side")
     names = Counter(file.name for file in files)
-    trees = {file.name if names[file.name] == 1 else str(file): _read_roles(file) for file in files} or {"": {}}
-    policies = []
+    trees: dict[str, Mapping[str, RolePolicy]] = {} if files else {"": {}}
+    policies, notes = [], list[str]()
+    for file in files:
+        name, read = file.name if names[file.name] == 1 else str(file), read_role_file(file)
+        trees[name] = _roles_in(file, read)
+        notes += _notes_on(name, read)
     for (name, roles), style in itertools.product(trees.items(), styles):
         is_style_named = len(styles) > 1 or style is OfferStyle.CLASSIC
         parts = filter(None, (name, style.value if is_style_named else ""))
         policies.append(Policy(", ".join(parts) or "equal weights", roles, style, settings))
-    return policies
+    return policies, notes
 
 
 def machines_of(file: Path | None, agents: int | None, texts: Sequence[str] | None) -> Path | list[AgentSpec] | None:
@@ -65,13 +71,11 @@ def adjusted(workload: Workload, compress: float, preemptible: Sequence[str], po
         if role not in known:
             raise invalid("--preemptible", f"no task is in the role {quoted(role)}; they are in {some(known)}")
         workload = workload.with_preemptible(role)
-    notes = dict.fromkeys(note for policy in policies for note in _remarks_on(policy, workload, known))
-    workload = dataclasses.replace(workload, notes=[*workload.notes, *notes])
+    workload = workload.with_notes(note for policy in policies for note in _remarks_on(policy, workload, known))
     return workload if compress == 1 else workload.compressed(compress)
 
 
-def _read_roles(file: Path) -> Mapping[str, RolePolicy]:
-    read = read_role_file(file)
+def _roles_in(file: Path, read: RoleFile) -> Mapping[str, RolePolicy]:
     for each in read.dropped:
         warn(f"not carried over from {file}: {each}")
     roles = {change.name: change.applied_to(DEFAULT_POLICY) for change in read.changes}
@@ -80,6 +84,16 @@ def _read_roles(file: Path) -> Mapping[str, RolePolicy]:
     except EvenhandError as error:
         raise invalid("", f"{file}: {error}") from None
     return roles
+
+
+def _notes_on(name: str, read: RoleFile) -> Iterator[str]:
+    if read.dialect:
+        rest = "no role has a guarantee or a limit" if read.sets_weights else "all weights are 1"
+        yield (
+            f"{name} is read as {read.dialect}, which sets only some settings. `role apply` would keep a cluster's "
+            f"others, but here {rest}, and roles that it does not name have no settings."
+        )
+    yield from (f"In {name}, {note}." for note in read.notes)
 
 
 def _remarks_on(policy: Policy, workload: Workload, known: set[str]) -> Iterator[str]:

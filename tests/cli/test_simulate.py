@@ -49,6 +49,18 @@ def test_a_role_that_is_shut_out_does_not_look_well_served(shell, files):
     assert any(line.startswith("A master would refuse greedy.toml: the guarantees add up to 40") for line in lines)
 
 
+def test_a_file_that_sets_only_some_settings_is_noted_with_what_its_reader_says(shell, files):
+    (files / "weights.json").write_text('[{"role": "eng", "weight": 2}]')
+    queue = "{name: eng, resources: {max: {memory: 4096}}}"
+    (files / "q.yaml").write_text(f"partitions: [{{name: default, queues: [{{name: root, queues: [{queue}]}}]}}]")
+    flags = ("--roles", "now.toml", "--roles", "weights.json", "--roles", "q.yaml", "--json")
+    notes = json.loads(shell.run("simulate", "tasks.csv", *MACHINE, *flags).stdout)["notes"]
+    weights, queues, size = (note for note in notes if re.search(r"\.(toml|json|yaml)", note))
+    assert re.match("weights.json is read as Mesos weights.* here no role has a guarantee or a limit", weights)
+    assert re.match("q.yaml is read as .*YuniKorn.* here all weights are 1", queues)
+    assert re.match("In q.yaml, queue root.eng.* 4096 is in bytes", size)
+
+
 def test_the_json_has_each_run_and_what_was_left_out(shell, files):
     flags = ("--offers", "requests", "--offers", "classic", "--compress", "inf", "--period", "5m", "--json")
     result = json.loads(shell.run("simulate", "tasks.csv", *MACHINE, "--agents", 2, *flags).stdout)
