@@ -26,7 +26,7 @@ class HoldOutcome(enum.Enum):
     UNQUALIFIED = "unqualified"
     EXPIRED = "expired"
     AGENT_GONE = "agent_gone"
-    # By another hold for the same task, which will be served sooner.
+    # By another hold for the same task, which will be served sooner, or by room that it can borrow.
     SUPERSEDED = "superseded"
 
 
@@ -123,9 +123,20 @@ class Holds:
                 entry.client.offer_from_hold = grants[-1]
                 self._served.add(entry)
                 penalise(entry.client, now)
+            elif self._could_borrow_all(hold):
+                # It takes its turn like any borrower, after those to whom the room is owed.
+                self.end(hold, HoldOutcome.SUPERSEDED)
+                self._served.add(entry)
             else:
                 self.take_part(hold)
         return grants
+
+    def _could_borrow_all(self, hold: Hold) -> bool:
+        """A hold may not take what is owed to a guarantee, but the task that it is for might."""
+        placer, entry = self._ledger.placer, hold.entry
+        if not (entry.preemptible and hold.is_waiting):
+            return False
+        return bool(placer.cut(entry, hold.agent.free, placer.allowance(entry.client.role, True)))
 
     def trim(self) -> None:
         """To new limits and guarantees."""

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.quota import room_under_limit
@@ -9,6 +10,15 @@ from evenhand.allocator.records import Client, Entry, Hold, Role
 from evenhand.allocator.reports import kept_by
 from evenhand.allocator.shares import is_below
 from evenhand.allocator.vectors import Vector, excess, fits, lane_max, lane_min
+
+
+@dataclass(slots=True)
+class _Kept:
+    """What the quota's books would show for a subtree if no task ran."""
+
+    reserved: Vector = 0
+    owed: Vector = 0
+    owed_below: Vector = 0
 
 
 class Standing:
@@ -47,29 +57,31 @@ class Standing:
 
     def _beside_guarantees(self, role: Role) -> Vector:
         total = self._ledger.pool.total
-        return self._left_by_others(role, None, total) if self._guaranteed_under else total
+        return self._left_by_others(role, None, total) if None in self._kept else total
 
     def _left_by_others(self, role: Role, top: Role | None, whole: Vector) -> Vector:
-        """The most that `role` can have of `whole` while the other roles under `top` have their guarantees."""
-        depth = len(top.lineage) if top else 0
-        own = [each for each in role.guarantors if len(each.lineage) > depth]
-        guarantees = sum(each.guarantee for each in own)
-        others = excess(sum(self._guaranteed_under.get(each, 0) for each in (top, *own)), guarantees)
+        """The most that `role` can have of `whole` while the others under `top` have what is kept for them."""
+        by_name, kept = self._ledger.roles.by_name, self._kept
+        path = [by_name[name] for name in role.lineage[: len(role.lineage) - (len(top.lineage) if top else 0)]]
+        claim = sum(kept[each].owed - kept[each].owed_below for each in path if each in kept)
+        usable = sum(each.reservation for each in path) + (top.reservation if top else 0)
+        under_top = kept.get(top) or _Kept()
+        whole = excess(whole, under_top.reserved - usable)
         # Guarantees may add up to more than there is, and its own is then as good as any.
-        return lane_max(excess(whole, others), lane_min(whole, guarantees))
+        return lane_max(excess(whole, under_top.owed_below - claim), lane_min(whole, claim + usable))
 
     @functools.cached_property
-    def _guaranteed_under(self) -> dict[Role | None, Vector]:
-        """The outermost guarantees below each role, and under None those of the whole cluster."""
-        sums: dict[Role | None, Vector] = {}
-        for role in self._ledger.roles.by_name.values():
-            above = role if role.guarantee else None
-            while above is not None:
-                above = above.parent
-                sums[above] = sums.get(above, 0) + role.guarantee
-                if above is not None and above.guarantee:
-                    break
-        return sums
+    def _kept(self) -> dict[Role | None, _Kept]:
+        """By subtree, and under None for the whole cluster. One without guarantees or reservations is left out."""
+        kept: dict[Role | None, _Kept] = {}
+        for role in reversed(self._ledger.roles.by_name.values()):
+            if role.guarantee or role.reservation or role in kept:
+                own, above = kept.setdefault(role, _Kept()), kept.setdefault(role.parent, _Kept())
+                own.reserved += role.reservation
+                own.owed = lane_max(excess(role.guarantee, own.reserved), own.owed_below)
+                above.reserved += own.reserved
+                above.owed_below += own.owed
+        return kept
 
     def is_behind(self, role: Role) -> bool:
         if role not in self._is_behind:

@@ -281,6 +281,35 @@ def test_demand_that_cannot_fit_beside_a_guarantee_holds_nothing(owner):
     assert wait_for(cluster, "team/large") <= 40.25
 
 
+@pytest.mark.parametrize(
+    ("agent", "parents"), [("cpus:8;cpus(other):2", ""), ("cpus:8;gpus:1", "gpus:1")], ids=["reserved", "unnamed"]
+)
+def test_a_sub_roles_guarantee_counts_whatever_its_parent_has(agent, parents):
+    cluster = BusyCluster(a=agent)
+    cluster.role("other", guarantee=parents)
+    cluster.role("other/idle", guarantee="cpus:2")
+    small_stream(cluster).want("large", "cpus:7", 1)
+    cluster.advance(60)
+    assert cluster.began == []
+
+
+def test_a_guarantee_that_a_reservation_meets_keeps_nothing_more_from_a_hold():
+    cluster = BusyCluster(a="cpus:8;cpus(other):2")
+    cluster.role("other", guarantee="cpus:2")
+    small_stream(cluster).want("large", "cpus:8", 1)
+    assert wait_for(cluster, "large") <= 40.25
+
+
+def test_a_hold_does_not_keep_its_preemptible_task_from_room_that_it_could_borrow():
+    cluster = BusyCluster(a="cpus:4", b="cpus:2")
+    cluster.want("brief", "cpus:4", 1, seconds=60)
+    cluster.want("service", "cpus:2", 1)
+    cluster.role("idle", guarantee="cpus:2")
+    cluster.want("large", "cpus:4", 1, preemptible=True)
+    cluster.want("brief", "cpus:4", 0)
+    assert (wait_for(cluster, "large"), cluster.outcomes()) == (60, ["SUPERSEDED"])
+
+
 @pytest.mark.parametrize(("sizes", "outcomes"), [((8, 8), ["SERVED"]), ((4, 4, 8), [])])
 def test_a_limit_that_small_tasks_use_up_is_gathered_where_they_run(sizes, outcomes):
     cluster = BusyCluster(**{f"n{number}": f"cpus:{size}" for number, size in enumerate(sizes)})
