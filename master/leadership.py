@@ -134,6 +134,9 @@ class Leadership:
             if (is_new or self._renew_tokens) and tokens.find(self._folder.token(principal.name)) is None:
                 await self._folder.renew(principal.name, functools.partial(store, principal))
         self._renew_tokens = False
+        if (admin := self._folder.token("admin")) and tokens.find(admin) is None:
+            cure = "use another admin's, or start with --renew-tokens for a new one"
+            log.warning("the token in %s and its client.toml is revoked: %s", self._folder.path / "admin.token", cure)
 
 
 def _new_state() -> StoredState:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -16,7 +16,7 @@ from evenhand.cli.output.json_output import principal_json, print_json, token_js
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.cli.serving.join_command import join_command
-from evenhand.client import ClientConfig, write_config
+from evenhand.client import ClientConfig, Operator, write_config
 from evenhand.client.config import TOKEN_VARIABLE
 from evenhand.local.config_file import is_users_own
 from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
@@ -35,15 +35,17 @@ _HEADERS = ("NAME", "KIND", "ROLES", "USER", "AGENT")
 @app.command("create")
 def create_token(
     name: TokenName,
-    kind: Annotated[TokenKind, typer.Option(help="What it may do.")] = TokenKind.USER,
+    kind: Annotated[TokenKind | None, typer.Option(help="What it may do.  [default: user]")] = None,
     roles: Annotated[
         list[str] | None, typer.Option("--role", metavar="ROLE", help="A subtree that it may use. Repeatable.")
     ] = None,
     user: Annotated[
         str | None, typer.Option(metavar="UNIXUSER", help="Who its tasks run as.  [default: NAME, for a user token]")
     ] = None,
-    agent_id: Annotated[str, typer.Option(metavar="ID", help="Ties an agent token to one agent.")] = "",
-    replace: Annotated[bool, typer.Option("--replace", help="Revoke NAME's present token, and replace FILE.")] = False,
+    agent_id: Annotated[str | None, typer.Option(metavar="ID", help="Ties an agent token to one agent.")] = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Revoke NAME's token, keep the rights not given, and replace FILE.")
+    ] = False,
     file: Annotated[
         Path | None, typer.Option("--config", metavar="FILE", help="Also write a client.toml for its holder.")
     ] = None,
@@ -51,17 +53,16 @@ def create_token(
     master: MasterFlag = None,
 ) -> None:
     """Make a token and print it, this one time."""
-    if user is None:
-        user = name if kind is TokenKind.USER else ""
+    present, is_callers = call_master(master, lambda operator: _holder(operator, name)) if replace else (None, False)
     with naming_flags(name="NAME", roles="--role", user="--user", agent_id="--agent-id"):
-        principal = Principal(name, kind, roles or (), user, agent_id)
+        principal = _principal(name, kind, roles, user, agent_id, present)
     config = read_client_config(master)
     file = file and file.expanduser()
     if file is not None:
         _check_writable(file, config, replace)
     with _naming_replace():
         token = call_master(config, lambda operator: operator.create_token(principal, replace=replace))
-    join = join_command(config, token, agent_id) if kind is TokenKind.AGENT else None
+    join = join_command(config, token, principal.agent_id) if principal.kind is TokenKind.AGENT else None
     try:
         if file is not None:
             write_config(file, dataclasses.replace(config, token=token))
@@ -72,6 +73,9 @@ def create_token(
             say(token)
     if not as_json:
         _advise(principal, file, join)
+    if is_callers:
+        cure = "for a master's own client.toml, restart the master with --renew-tokens"
+        warn(f"warning: this revoked the token that you were using. Use the new one from now on, or {cure}.")
 
 
 @app.command("list")
@@ -100,6 +104,30 @@ def show_own_token(as_json: JsonFlag = False, master: MasterFlag = None) -> None
         print_json(principal_json(principal))
     else:
         print_table(_HEADERS, [_row(principal)], whole=("NAME",))
+
+
+async def _holder(operator: Operator, name: str) -> tuple[Principal | None, bool]:
+    """Who has a token under this name, and whether that is the caller."""
+    tokens, caller = await operator.list_tokens(), await operator.authenticate()
+    return next((token.principal for token in tokens if token.principal.name == name), None), caller.name == name
+
+
+def _principal(
+    name: str,
+    kind: TokenKind | None,
+    roles: Sequence[str] | None,
+    user: str | None,
+    agent_id: str | None,
+    present: Principal | None,
+) -> Principal:
+    """What is not given stays as in the `present` token, unless the kind changes."""
+    if present is not None and kind in (None, present.kind):
+        user, agent_id = present.user if user is None else user, present.agent_id if agent_id is None else agent_id
+        return Principal(name, present.kind, roles or present.roles, user, agent_id)
+    kind = kind or TokenKind.USER
+    if user is None:
+        user = name if kind is TokenKind.USER else ""
+    return Principal(name, kind, roles or (), user, agent_id or "")
 
 
 def _row(principal: Principal) -> list[str]:

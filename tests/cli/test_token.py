@@ -44,6 +44,25 @@ def test_an_agents_token_comes_with_its_join_command_and_is_replaced_only_on_req
     assert second["token"] != first.stdout.strip() and second["token"] in second["join_command"]
 
 
+def test_a_replaced_token_keeps_the_rights_that_are_not_given(user):
+    def replaced(*flags):
+        token = user.json("token", "create", "alice", "--replace", *flags)
+        return token["kind"], token["roles"], token["user"]
+
+    assert replaced("--role", "eng", "--user", "daemon") == replaced() == ("user", ["eng"], "daemon")
+    assert replaced("--role", "ops") == ("user", ["ops"], "daemon")
+    assert replaced("--kind", "read-only") == replaced() == ("read-only", [], None)
+
+
+def test_replacing_ones_own_token_comes_with_a_warning(user):
+    file = user.home / "second.toml"
+    assert (
+        "warning" not in user.run("token", "create", "second", "--kind", "admin", "--replace", "--config", file).stderr
+    )
+    user.env["EVENHAND_CONFIG"] = str(file)
+    assert "the token that you were using" in user.run("token", "create", "second", "--replace").stderr
+
+
 def test_no_token_is_made_for_a_config_that_cannot_be_written(user):
     (user.home / "taken").write_text("mine")
     create = ("token", "create", "viewer", "--kind", "read-only", "--config")

@@ -10,7 +10,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from evenhand.client import Operator
 from evenhand.master import Master
 from evenhand.master.core.stored import encode_policy
-from evenhand.model import ErrorCode, EvenhandError, RolePolicy
+from evenhand.model import ErrorCode, EvenhandError, Principal, RolePolicy, TokenKind
 from evenhand.store import open_store, watchdog
 from evenhand.v1 import operator_pb2, operator_pb2_grpc
 from evenhand.wire.dialing import LEADER_SERVICE
@@ -81,6 +81,14 @@ async def test_a_lost_admin_token_is_renewed_only_on_request(tmp_path):
         assert ((await ask(master.config, "authenticate")).name, master.agent_config.token) == ("admin", agents)
         with pytest.raises(EvenhandError, match="revoked"):
             await ask(dataclasses.replace(master.config, token=old), "cluster")
+
+
+async def test_a_master_says_that_the_admin_token_in_its_folder_is_revoked(tmp_path, caplog):
+    async with Master(tmp_path, port=0) as master, Operator(master.config) as operator:
+        await operator.create_token(Principal("admin", TokenKind.ADMIN), replace=True)
+    assert "--renew-tokens" not in caplog.text
+    async with Master(tmp_path, port=0):
+        assert "is revoked" in caplog.text and "--renew-tokens" in caplog.text
 
 
 async def test_a_crash_before_a_stored_token_got_its_file_loses_nothing(tmp_path):
