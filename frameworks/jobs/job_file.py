@@ -25,6 +25,8 @@ from evenhand.model.resource_text import read_items
 VERSION = 1
 
 _CHECKS = ("command", "tcp", "http")
+# By table and key, mistakes that are not of spelling.
+_MEANT = {("", "count"): "instances", ("health", "port"): "port_index, where 0 is $PORT0"}
 
 
 class _Key(NamedTuple):
@@ -111,17 +113,15 @@ def _settings(values: object, table: str) -> dict[str, Any]:
 
 def _cure(name: str, value: object, table: str) -> str:
     known = _TABLES.get(table, _JOB)
-    suggestion = spelling_suggestion(name, known)
+    if meant := _MEANT.get((table, name)):
+        return f"did you mean {meant}?"
     if table and name in _JOB:
-        cure = f"write it as [{name}]" if isinstance(value, dict) else "move it above the first table"
-    elif home := next((other for other, keys in _TABLES.items() if name in keys), None):
-        cure = f"move it under [{home}]"
-    elif not table and name in ("cpus", "cpu", "mem", "memory", "gpus", "gpu", "disk"):
+        return f"write it as [{name}]" if isinstance(value, dict) else "move it above the first table"
+    if home := next((other for other, keys in _TABLES.items() if name in keys), None):
+        return f"move it under [{home}]"
+    if not table and name in ("cpus", "cpu", "mem", "memory", "gpus", "gpu", "disk"):
         return 'give amounts as in resources = "cpus:2;mem:4Gi"'
-    else:
-        return suggestion or f"use {', '.join(known)}"
-    # `port` and `ports` are each a key somewhere, so either mistake may be the one.
-    return f"{cure}, or {suggestion}" if suggestion and name in ("port", "ports") else cure
+    return spelling_suggestion(name, known) or f"use {', '.join(known)}"
 
 
 def _wrong(value: object, expected: str) -> EvenhandError:
@@ -208,7 +208,7 @@ def _health(value: object) -> object:
         found = f"has {' and '.join(given)}" if given else "names no check"
         raise invalid("", f'{found}: give one of command = "...", tcp = true and http = "/path"')
     if given == ["command"] and "port_index" in settings:
-        raise invalid("port", "is for tcp and http: a command finds the ports in $PORT0, $PORT1 and so on")
+        raise invalid("port_index", "is for tcp and http: a command finds the ports in $PORT0, $PORT1 and so on")
     if settings.get("path") == "":
         raise invalid("http", 'must be a path, such as "/"')
     settings.pop("tcp", None)
@@ -252,9 +252,9 @@ _JOB = {
 }
 _HEALTH = {
     "command": _Key(_shell_text),
-    "tcp": _Key(_of_type("true or false (true checks $PORT0, and port = 1 beside it $PORT1)", bool)),
+    "tcp": _Key(_of_type("true or false (true checks $PORT0, and port_index = 1 beside it $PORT1)", bool)),
     "http": _Key(_text, "path"),
-    "port": _Key(_whole, "port_index"),
+    "port_index": _Key(_whole),
     "interval": _Key(_seconds, "interval_seconds"),
     "timeout": _Key(_seconds, "timeout_seconds"),
     "failures": _Key(_whole),

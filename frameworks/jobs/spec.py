@@ -12,6 +12,7 @@ from evenhand.model import Constraint, Demand, HealthCheck, Resources, TaskSpec
 from evenhand.model.checks import check_count, check_seconds
 from evenhand.model.demand import check_entries
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.phrases import counted
 from evenhand.model.roles import DEFAULT_ROLE, check_role
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS
 
@@ -150,8 +151,9 @@ class JobSpec:
         check_count("max_per_agent", self.max_per_agent, MAX_SERVICE_INSTANCES)
         ports = self.ports + self.resources.ports.size
         if self.health is not None and self.health.port_index is not None and self.health.port_index >= ports:
-            cure = f"0 means $PORT0, so it needs ports = {self.health.port_index + 1}"
-            raise invalid("health.port_index", f"is {self.health.port_index}, but the job has {ports} ports: {cure}")
+            has = counted(ports, "port")
+            cure = "it counts the assigned ports from 0, so for $PORT0 set it to 0, with ports = 1"
+            raise invalid("health.port_index", f"is {self.health.port_index}, but the job has {has}: {cure}")
         if self.instances and self.update.canary and self.update.canary[-1] >= self.instances:
             message = f"there is no instance {self.update.canary[-1]}: they go from 0 to {self.instances - 1}"
             raise invalid("update.canary", message)

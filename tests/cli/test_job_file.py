@@ -32,7 +32,7 @@ WORKERS = 4
 
 [health]
 http = "/ok"
-port = 1
+port_index = 1
 interval = "500ms"
 timeout = 1
 failures = 2
@@ -127,7 +127,9 @@ def test_the_manual_s_examples_are_read(read):
         ("[update.health]", "update.health: is not a known key here: write it as [health]"),
         ("[health]\nsurge = 1", "health.surge: is not a known key here: move it under [update]"),
         ("watch = 3", "watch: is not a known key: move it under [update]"),
-        ("port = 1", "move it under [health], or did you mean ports?"),
+        ("port = 1", "did you mean ports?"),
+        ("[health]\nport = 8080", "did you mean port_index, where 0 is $PORT0?"),
+        ("count = 2", "did you mean instances?"),
         ("cpus = 2", 'resources = "cpus:2'),
         ("[env]\ncwd = '/srv'", "env.cwd: looks like a key of the job itself"),
         ("[env]\nV = 1.10", "env.V: must be text in quotes"),
@@ -159,10 +161,10 @@ def test_the_manual_s_examples_are_read(read):
         ("[health]", "health: names no check"),
         ("[health]\ntcp = true\nhttp = '/'", "health: has tcp and http"),
         ("[health]\ntcp = 8080", "health.tcp: must be true or false"),
-        ("[health]\ntcp = true", "health.port: is 0, but the job has 0 ports"),
+        ("[health]\ntcp = true", "health.port_index: is 0, but the job has 0 ports"),
         ("[health]\nhttp = ''", "health.http: must be a path"),
         ("[health]\nhttp = 'ok'", "health.http: 'ok' must start with /"),
-        ("[health]\ncommand = 'true'\nport = 0", "health.port: is for tcp and http"),
+        ("[health]\ncommand = 'true'\nport_index = 0", "health.port_index: is for tcp and http"),
         ("[health]\ncommand = 'true'\ninterval = '1ms'", "health.interval: must be between"),
         ("name = 'again'", "line 3"),
     ],

@@ -26,6 +26,13 @@ def test_an_instance_that_dies_returns_in_its_slot_although_a_rival_waits():
     assert (rig.instances()[1].ports, rig.instances()[1].launches) == (ports, 2)
 
 
+def test_a_service_whose_command_ends_well_is_told_of_batch_jobs():
+    rig = Rig(3)
+    rig.roll_out(service("exit 20 0", 1))
+    rig.run_until(lambda: rig.instances()[0].launches == 3 and not rig.processes())
+    assert 'kind = "batch"' in rig.status().notes[0]
+
+
 def test_delays_grow_for_an_instance_that_flaps_and_end_once_it_has_been_steady():
     rig = Rig(3)
     rig.roll_out(service("good", 1))

@@ -12,6 +12,7 @@ from evenhand.model import Offer, TaskReason, TaskSpec, TaskState
 
 # A task that ran for this long did not flap.
 STEADY_SECONDS = 300.0
+_NOT_A_SERVICE = ' (a service must keep running; work that ends needs kind = "batch")'
 _REFUSED_REPLACEMENT_SECONDS = 1.0
 # Each look covers all instances, so a large service handles deadlines that are close together in one.
 _REST_SECONDS_PER_INSTANCE = 0.0002
@@ -97,7 +98,8 @@ class Service(Rollout):
             instance.launches -= 1
         elif not (attempt.killed or attempt.replaced_by or attempt.at_fault):
             if ended_by_itself or ending is Ending.REFUSED:
-                self._blame(instance, attempt, how_it_ended(attempt))
+                hint = _NOT_A_SERVICE if attempt.state is TaskState.FINISHED else ""
+                self._blame(instance, attempt, how_it_ended(attempt) + hint)
             else:
                 instance.message = how_it_ended(attempt)
         if attempt.killed or attempt.replaced_by or not ended_by_itself:
