@@ -26,7 +26,7 @@ _KIND_WIDTH = max(map(len, KINDS))
 def events(
     name: Annotated[
         str,
-        typer.Argument(metavar="[NAME]", show_default=False, help="A framework, role, task, agent or token's name."),
+        typer.Argument(metavar="[NAME]", show_default=False, help="A framework, role, job, task, agent or token."),
     ] = "",
     kind: Annotated[
         list[str] | None, typer.Option("--kind", metavar="KIND", help="Such as task.failed or task. Repeatable.")

@@ -83,6 +83,7 @@ class HistoryReader:
         names = (event.framework_id, event.framework_name, event.task_id, event.launch_id, event.actor)
         about = self._about
         is_about = not about or about in names or event.agent_id in self._agent_ids or is_within(event.role, about)
+        is_about = is_about or event.task_id.startswith(f"{about}.")
         is_about = is_about or about in (event.details.get("shard"), event.details.get("shard_before"))
         return is_about and self._may_see(event)
 

@@ -46,6 +46,12 @@ def test_a_tasks_life_from_the_request_on(driver):
     assert kinds(driver, about="en") == []
 
 
+def test_a_jobs_name_finds_the_events_of_its_tasks(driver):
+    driver.agent()
+    driver.framework(demand=0).launch("naps.0.1")
+    assert (kinds(driver, about="naps"), kinds(driver, about="nap")) == (["task.staging"], [])
+
+
 def test_every_kind_is_made_and_is_in_the_manual(driver):
     agent, framework = driver.agent(), driver.framework(demand=0)
     for state in ("FINISHED", "FAILED", "KILLING"):
