@@ -38,6 +38,9 @@ class Demand:
         object.__setattr__(self, "constraints", tuple(self.constraints))
         if len(self.constraints) > MAX_CONSTRAINTS:
             raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {MAX_CONSTRAINTS}")
+        for rule in self.constraints:
+            if not isinstance(rule, Constraint):
+                raise invalid("constraints", f'must be such as Constraint.parse("rack=a"), not {quoted(rule)}')
         if not isinstance(self.preemptible, bool):
             raise invalid("preemptible", f"must be True or False, not {quoted(self.preemptible)}")
         if self.count is not None:

@@ -80,6 +80,8 @@ class RoleChange:
 
 
 def _checked(field: str, amounts: Mapping[str, int]) -> dict[str, int]:
+    if not isinstance(amounts, Mapping):
+        raise invalid(field, f'must be thousandths by name, such as parse_amounts("cpus:8"), not {quoted(amounts)}')
     try:
         return checked_amounts(amounts)
     except EvenhandError as error:

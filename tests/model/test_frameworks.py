@@ -54,3 +54,8 @@ def test_the_patterns_of_a_request_are_bounded():
 def test_many_deep_roles_are_refused():
     roles = [f"{number}/a/b/c/d/e" for number in range(1000)]
     assert "6000 levels" in refusal(FrameworkSpec, "f", roles).message
+
+
+def test_text_in_place_of_a_constraint_is_refused_with_the_way_to_read_it():
+    error = refusal(Demand, "a", constraints=["rack=a"])
+    assert error.field == "constraints" and "Constraint.parse" in error.message

@@ -48,3 +48,8 @@ def test_a_change_keeps_what_it_omits_and_replaces_what_it_gives():
     assert RoleChange("eng").applied_to(policy) == policy
     assert RoleChange("eng", limit={"cpus": 8000}).applied_to(policy) == RolePolicy(2, {"cpus": 1000}, {"cpus": 8000})
     assert RoleChange("eng", 3, {}, {}).applied_to(policy) == RolePolicy(3)
+
+
+def test_text_in_place_of_amounts_is_refused_with_the_way_to_read_it():
+    error = refusal(RoleChange, "eng", limit="cpus:8")
+    assert error.field == "limit" and "parse_amounts" in error.message
