@@ -90,6 +90,8 @@ def _parameter_lines(path, name, parameter):
     yield f"command {path}: {name}"
     if parameter.required:
         yield f"command {path}: requires {name}"
+    if parameter.default is not False and parameter.default not in (None, ""):
+        yield f"command {path}: {name} defaults to {getattr(parameter.default, 'value', parameter.default)}"
     if parameter.multiple or parameter.nargs == -1:
         yield f"command {path}: {name} repeats"
     for choice in _choices(parameter.type_descriptor.annotation):

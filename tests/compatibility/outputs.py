@@ -19,6 +19,7 @@ from evenhand.client import Framework, Operator
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec
 from evenhand.local import LocalCluster
 from evenhand.master import MasterSettings
+from evenhand.master.web import metrics
 from evenhand.model import Demand, Offer, Resources, ShardSpec, TaskSpec
 from evenhand.model.history import KINDS
 from tests.compatibility.names import leaf_commands
@@ -93,7 +94,11 @@ async def _lines(folder):
     async with cluster, Operator(cluster.config) as operator, Jobs(cluster.config) as jobs:
         found = [f"event {kind}" for kind in KINDS] + await _variable_lines(operator, jobs)
         async with _busy(cluster.config, operator, jobs):
-            found += await _http_lines(cluster)
+            with mock.patch.object(metrics, "_in_pieces", wraps=metrics._in_pieces) as families:
+                found += await _http_lines(cluster)
+            # A metric that has no sample yet does not show its labels.
+            for _, name, _, labels, _ in (call.args for call in families.call_args_list):
+                found += [f"metric evenhand_{name} has {', '.join(sorted(labels))}"] if labels else []
             (folder / "job.toml").write_text(_JOB_FILE)
             (folder / "roles.toml").write_text(_ROLE_FILE)
             for sample in SAMPLES:
