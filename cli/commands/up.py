@@ -98,7 +98,7 @@ async def _run_until_stopped(cluster: LocalCluster, *, has_jobs: bool) -> None:
         with contextlib.suppress(OSError):
             await _greet(cluster, has_jobs)
         await until_stopped(stop, cluster.wait_stopped())
-        warn("Stopping the cluster and its tasks.")
+        warn("Stopping the cluster and the tasks of its own agents.")
 
 
 async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
@@ -123,4 +123,4 @@ async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
     if has_jobs:
         say(f"  evenhand job submit {size}-- sleep 60")
         say("  evenhand job list")
-    say("Ctrl-C stops the cluster and its tasks.")
+    say("Ctrl-C stops the cluster and the tasks of its own agents.")

@@ -53,7 +53,8 @@ class AgentProcess:
             except EvenhandError as error:
                 warn(f"warning: {error.message}, so the next start needs the join command again")
             else:
-                say(f"It has joined. From now on, --dir {shlex.quote(str(self._folder))} is enough to join again.")
+                say(f"It has joined. From now on, --dir {shlex.quote(str(self._folder))} finds the cluster again.")
+                say("Flags about the machine, such as --resources and --attributes, are needed at every start.")
 
     def _stop(self, number: signal.Signals) -> None:
         if self._is_stopping:

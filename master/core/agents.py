@@ -18,6 +18,7 @@ from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import digest_of
 from evenhand.model.agent_messages import Register, Registered
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.phrases import counted
 from evenhand.model.tasks import TaskReason, TaskState
 
 _MAX_AGENTS = 200_000
@@ -208,7 +209,8 @@ class Agents:
             self._drains.set_deadline(agent, agent.drain_deadline)
         self._offers.review_agent(agent, "")
         self._presence.stop_waiting(agent)
-        cluster.record("agent.registered", f"agent {spec.id!r} registered with {len(message.tasks)} tasks", agent)
+        tasks = counted(len(message.tasks), "task")
+        cluster.record("agent.registered", f"agent {spec.id!r} registered with {tasks}", agent)
         if link.closed:
             self.disconnected(agent)
 

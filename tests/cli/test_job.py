@@ -76,7 +76,7 @@ def cluster(tmp_path_factory):
         yield shell
         up.terminate()
         result = finish(up)
-        assert (result.returncode, result.stderr) == (0, "Stopping the cluster and its tasks.\n")
+        assert (result.returncode, result.stderr) == (0, "Stopping the cluster and the tasks of its own agents.\n")
 
 
 @pytest.fixture

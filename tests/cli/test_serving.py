@@ -21,7 +21,7 @@ def test_a_signal_stops_up_and_its_tasks(shell, number):
     up.send_signal(number)
     result = finish(up)
     assert not alive(processes)
-    assert (result.returncode, result.stderr) == (0, "Stopping the cluster and its tasks.\n")
+    assert (result.returncode, result.stderr) == (0, "Stopping the cluster and the tasks of its own agents.\n")
     assert "evenhand run -- echo hello" in up.greeting and "EVENHAND_CONFIG" not in str(up.greeting)
     assert not shell.config_path.exists()
     assert "agent was stopped" in finish(run).stderr
