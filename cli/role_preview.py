@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.output.json_output import (
     JsonObject,
     amounts_json,
@@ -12,19 +13,20 @@ from evenhand.cli.output.json_output import (
     task_json,
 )
 from evenhand.cli.output.text import say, short_amounts, warn
+from evenhand.cli.output.why_text import named_jobs
 from evenhand.model import DemandPreview, OfferStatus, RolePolicy, RolesPreview, TaskStatus
 from evenhand.model.phrases import counted
 
 _SHOWN = 20
 
 
-def print_preview(preview: RolesPreview) -> None:
+def print_preview(preview: RolesPreview, names: JobNames) -> None:
     offers, tasks = len(preview.rescinded) + preview.more_rescinded, len(preview.evicted) + preview.more_evicted
     sections = (
         (f"would rescind {counted(offers, 'offer')}", list(map(_offer, preview.rescinded)), preview.more_rescinded),
         (f"would evict {counted(tasks, 'task')}", list(map(_task, preview.evicted)), preview.more_evicted),
-        ("would stop fitting", _summaries(preview.stopping), preview.more_stopping),
-        ("would start fitting", _summaries(preview.starting), preview.more_starting),
+        ("would stop fitting", _summaries(preview.stopping, names), preview.more_stopping),
+        ("would start fitting", _summaries(preview.starting, names), preview.more_starting),
     )
     for title, lines, more in sections:
         if lines:
@@ -40,7 +42,7 @@ def print_preview(preview: RolesPreview) -> None:
 
 
 def preview_json(
-    differences: Mapping[str, tuple[RolePolicy | None, RolePolicy | None]], preview: RolesPreview
+    differences: Mapping[str, tuple[RolePolicy | None, RolePolicy | None]], preview: RolesPreview, names: JobNames
 ) -> JsonObject:
     return {
         "roles": [
@@ -51,18 +53,19 @@ def preview_json(
         "more_rescinded": preview.more_rescinded,
         "evicted": [task_json(task) for task in preview.evicted],
         "more_evicted": preview.more_evicted,
-        "stopping": [_demand_json(each) for each in preview.stopping],
+        "stopping": [_demand_json(each, names.of(each)) for each in preview.stopping],
         "more_stopping": preview.more_stopping,
-        "starting": [_demand_json(each) for each in preview.starting],
+        "starting": [_demand_json(each, names.of(each)) for each in preview.starting],
         "more_starting": preview.more_starting,
         "cut_short": preview.cut_short,
     }
 
 
-def _demand_json(preview: DemandPreview) -> JsonObject:
+def _demand_json(preview: DemandPreview, jobs: Sequence[str]) -> JsonObject:
     return {
         "framework_id": preview.framework_id,
         "framework_name": preview.framework_name,
+        "jobs": list(jobs),
         "role": preview.role,
         "demand": preview.demand and demand_json(preview.demand),
         "effect": preview.effect.value,
@@ -73,8 +76,13 @@ def _demand_json(preview: DemandPreview) -> JsonObject:
     }
 
 
-def _summaries(demand: Iterable[DemandPreview]) -> Sequence[str]:
-    return [each.summary for each in demand]
+def _summaries(demand: Iterable[DemandPreview], names: JobNames) -> Sequence[str]:
+    return [_summary(each, names.of(each)) for each in demand]
+
+
+def _summary(preview: DemandPreview, jobs: Sequence[str]) -> str:
+    framework = f"Framework {preview.framework_name!r}"
+    return preview.summary.replace(framework, named_jobs(jobs), 1) if jobs else preview.summary
 
 
 def _offer(status: OfferStatus) -> str:

@@ -3,8 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from evenhand.cli.calling import read_client_config
 from evenhand.cli.files.role_file import format_weight
 from evenhand.cli.files.role_imports.imported import RoleFile
+from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.text import say, warn
 from evenhand.cli.role_preview import preview_json, print_preview
@@ -22,6 +24,7 @@ class RoleUpdate:
     force: bool
     dry_run: bool
     as_json: bool
+    master: str | None
 
     def __post_init__(self) -> None:
         if self.as_json and not self.dry_run:
@@ -61,11 +64,13 @@ class RoleUpdate:
                 say(f"rescinded {counted(result.rescinded_offers, 'offer')}")
         else:
             preview = await operator.preview_roles(changes, replace_all=replace_all, force=self.force)
+            names = JobNames(read_client_config(self.master))
+            await names.look_up([*preview.stopping, *preview.starting])
             if self.as_json:
-                print_json(preview_json(differences, preview))
+                print_json(preview_json(differences, preview, names))
             else:
                 self._print_differences(differences)
-                print_preview(preview)
+                print_preview(preview, names)
         named = {name for change in changes for name in (*(change.limit or ()), *(change.guarantee or ()))}
         for name in sorted(named - {*SCALAR_NAMES, *in_cluster}):
             warn(f"warning: no agent has a resource named {quoted(name)}: check its spelling")

@@ -65,7 +65,7 @@ def set_role(
     """Create or change one role. What is not given stays."""
     with naming_flags(weight="--weight"):
         change = RoleChange(name, weight, _read_amounts("--guarantee", guarantee), _read_amounts("--limit", limit))
-    update = RoleUpdate(force, dry_run, as_json)
+    update = RoleUpdate(force, dry_run, as_json, master)
     call_master(master, lambda operator: update.apply(operator, [change], replace_all=False))
 
 
@@ -94,7 +94,7 @@ def apply_roles(
     TOML sets the whole tree: roles that it leaves out lose their settings.
     A file of Mesos or YuniKorn changes only the quota, or the weights, of the roles that it names.
     """
-    update, read = RoleUpdate(force, dry_run, as_json), read_role_file(file)
+    update, read = RoleUpdate(force, dry_run, as_json, master), read_role_file(file)
     call_master(master, lambda operator: update.apply_file(operator, read))
 
 

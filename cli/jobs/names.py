@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 
 from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
 from evenhand.client import ClientConfig
-from evenhand.model import EvenhandError, Waiting
+from evenhand.model import DemandPreview, EvenhandError, Waiting
 
 # The most that a jobs framework that hangs may add to an answer about something else.
 ASIDE_SECONDS = 1.0
@@ -23,10 +23,10 @@ class JobNames:
         self._names: dict[tuple[str, str, str], list[str]] = {}
         self._rests_until = 0.0
 
-    def of(self, waiting: Waiting) -> Sequence[str]:
+    def of(self, waiting: Waiting | DemandPreview) -> Sequence[str]:
         return self._names.get(_key(waiting), ())
 
-    async def look_up(self, entries: Iterable[Waiting]) -> None:
+    async def look_up(self, entries: Iterable[Waiting | DemandPreview]) -> None:
         if time.monotonic() < self._rests_until or FRAMEWORK_NAME not in {each.framework_name for each in entries}:
             return
         from evenhand.frameworks.jobs import Jobs
@@ -44,5 +44,5 @@ class JobNames:
                 self._names[key].append(job.name)
 
 
-def _key(waiting: Waiting) -> tuple[str, str, str]:
+def _key(waiting: Waiting | DemandPreview) -> tuple[str, str, str]:
     return waiting.framework_id, waiting.role, waiting.demand.id if waiting.demand else ""

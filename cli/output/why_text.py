@@ -98,7 +98,7 @@ def headline(waiting: Waiting, now: float, jobs: Sequence[str] = ()) -> str:
     """Who waits, for what and how long."""
     waits, has = ("wait", "have") if len(jobs) > 1 else ("waits", "has")
     verb = waits if waiting.since is None else f"{has} waited {duration(now - waiting.since)}"
-    who = _named(jobs) if jobs else repr(waiting.framework_name)
+    who = named_jobs(jobs) if jobs else repr(waiting.framework_name)
     return f"{who} in role {waiting.role} {verb} for {_wish(waiting.demand)}"
 
 
@@ -110,7 +110,7 @@ def left_out(entries: int) -> str:
     return "1 more entry waits" if entries == 1 else f"{entries} more entries wait"
 
 
-def _named(jobs: Sequence[str]) -> str:
+def named_jobs(jobs: Sequence[str]) -> str:
     *names, last = map(repr, jobs)
     if len(jobs) > _MOST_JOBS_NAMED:
         names, last = names[:_MOST_JOBS_NAMED], f"{len(jobs) - _MOST_JOBS_NAMED} more"

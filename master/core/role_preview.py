@@ -76,7 +76,8 @@ def _worded(cluster: Cluster, preview: DemandPreview) -> DemandPreview:
     ]
     summary = f"Framework {preview.framework_name!r} in role {preview.role} {_news(preview)}"
     if reasons:
-        summary += f"{':' if preview.effect in _STOPPING else '; then'} {reasons[0].message}"
+        # A reason counts what would have started by then, which may be far more than runs now.
+        summary += f"{': by then' if preview.effect in _STOPPING else '; then'} {reasons[0].message}"
     return dataclasses.replace(preview, reasons=reasons, summary=f"{summary}.")
 
 

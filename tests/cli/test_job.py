@@ -162,6 +162,14 @@ def test_why_and_top_name_the_jobs_that_the_reader_may_see(evenhand, tmp_path, m
     assert waiting() == {"eng": [], "ops": []} and "'jobs' waits on behalf of jobs" in evenhand.output("why")
 
 
+def test_a_dry_run_names_the_job_that_would_start(evenhand):
+    evenhand.output("role", "set", "barred", "--limit", "cpus:0")
+    evenhand.output("job", "submit", "--name", "held-back", "--role", "barred", "true")
+    dry_run = ("role", "set", "barred", "--limit", "none", "--dry-run")
+    wait_until(lambda: "Job 'held-back' in role barred would be offered" in evenhand.output(*dry_run))
+    wait_until(lambda: [each["jobs"] for each in evenhand.json(*dry_run)["starting"]] == [["held-back"]])
+
+
 def test_the_default_role_is_a_tokens_only_one(evenhand, cluster, tmp_path, monkeypatch):
     def submitted_role():
         return json.loads(evenhand.output("job", "submit", "--json", "--cpus", 9, "true"))["role"]
