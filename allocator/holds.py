@@ -9,7 +9,7 @@ import enum
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from evenhand.allocator.bundles import EMPTY
+from evenhand.allocator.bundles import EMPTY, Bundle
 from evenhand.allocator.ledger import Ledger
 from evenhand.allocator.placement import cut_to
 from evenhand.allocator.records import Agent, Allocation, Client, Entry, Grant, Hold
@@ -26,7 +26,7 @@ class HoldOutcome(enum.Enum):
     UNQUALIFIED = "unqualified"
     EXPIRED = "expired"
     AGENT_GONE = "agent_gone"
-    # By another hold for the same task, which will be served sooner, or by room that it can borrow.
+    # By another hold for the same task, which will be served sooner.
     SUPERSEDED = "superseded"
 
 
@@ -117,26 +117,31 @@ class Holds:
         self.end_unwanted([hold for agent in agents for hold in agent.holds])
         for hold in self._let_go_of([hold for agent in agents for hold in agent.holds]):
             entry, agent = hold.entry, hold.agent
-            if entry.offered < entry.count and (whole := ledger.placer.cut(entry, agent.free, self._room(hold))):
+            if entry.offered < entry.count and (whole := self._whole(hold)):
                 self.end(hold, HoldOutcome.SERVED)
                 grants.append(ledger.offer(entry, agent, whole))
                 entry.client.offer_from_hold = grants[-1]
                 self._served.add(entry)
                 penalise(entry.client, now)
-            elif self._could_borrow_all(hold):
-                # It takes its turn like any borrower, after those to whom the room is owed.
-                self.end(hold, HoldOutcome.SUPERSEDED)
-                self._served.add(entry)
             else:
                 self.take_part(hold)
         return grants
 
-    def _could_borrow_all(self, hold: Hold) -> bool:
-        """A hold may not take what is owed to a guarantee, but the task that it is for might."""
-        placer, entry = self._ledger.placer, hold.entry
-        if not (entry.preemptible and hold.is_waiting):
-            return False
-        return bool(placer.cut(entry, hold.agent.free, placer.allowance(entry.client.role, True)))
+    def _whole(self, hold: Hold) -> Bundle | None:
+        """A hold may not keep what is owed to a guarantee, but its task may borrow that once it makes up the rest."""
+        placer, entry, free = self._ledger.placer, hold.entry, hold.agent.free
+        whole = placer.cut(entry, free, self._room(hold))
+        if whole or not entry.preemptible:
+            return whole
+        whole = placer.cut(entry, free, placer.allowance(entry.client.role, True))
+        # Holds are served first, so it would take the room from under its owner, and be evicted for that.
+        return whole if whole and not self._is_anyone_owed_waiting(entry) else None
+
+    def _is_anyone_owed_waiting(self, beside: Entry) -> bool:
+        ledger = self._ledger
+        owed = (role for role in ledger.roles.by_name.values() if role.guarantors and ledger.quota.claim(role))
+        clients = (client for role in owed if role is not beside.client.role for client in role.clients)
+        return any(client.enabled and client.unfinished_entries for client in clients)
 
     def trim(self) -> None:
         """To new limits and guarantees."""

@@ -37,6 +37,8 @@ class _Wait:
     # How often its hold has run out, and on which agent last.
     expiries: int = 0
     expired_on: Agent | None = None
+    # Only agents' rests put off `due_at`.
+    awaits_rest: bool = False
 
 
 class LargeTasks:
@@ -45,7 +47,7 @@ class LargeTasks:
         self._holds = holds
         self._after_seconds = after_seconds
         self._for_seconds = for_seconds
-        self._rests = Rests(for_seconds)
+        self._rests = Rests(ledger.placer, for_seconds)
         self.watched: dict[Want, dict[Entry, _Wait]] = {}
         # Preemptible demand that the next cycle is to try on held room.
         self.borrowers: list[Entry] = []
@@ -53,13 +55,16 @@ class LargeTasks:
 
     def review(self, now: float, entries: Sequence[Entry]) -> float:
         """`entries` is the open shaped demand. Returns when time alone could change something."""
-        served, self.steps = self._holds.take_served(), 0
+        served, self.steps, self._rests.steps = self._holds.take_served(), 0, 0
         if not self._for_seconds:
             return math.inf
         before, self.watched, waits = self.watched, {}, dict[Entry, _Wait]()
+        has_eased = self._rests.take_easing(now)
         for entry in entries:
             wait = None if entry in served else before.get(entry.want, {}).get(entry)
             wait = wait or _Wait(now, now + self._after_seconds, self._ledger.tasks_ended, now)
+            if has_eased and wait.awaits_rest:
+                wait.due_at = now
             wait.due_at = max(wait.due_at, entry.client.no_holds_until)
             waits[entry] = self.watched.setdefault(entry.want, {})[entry] = wait
         standing = Standing(self._ledger, {entry: wait.tasks_ended for entry, wait in waits.items()}, self._own_holds())
@@ -68,8 +73,8 @@ class LargeTasks:
         self._begin_holds({entry: wait for entry, wait in waits.items() if wait.due_at <= now}, standing, now)
         own = self._own_holds()
         self.borrowers = [entry for entry in entries if entry.preemptible] if own else []
-        is_cut_short = self.steps > _STEPS_PER_REVIEW
-        self.steps += standing.steps + len(own) * len(self.borrowers)
+        is_cut_short = self._has_done_enough
+        self.steps += standing.steps + self._rests.steps + len(own) * len(self.borrowers)
         if is_cut_short:
             return now
         times = (*(wait.due_at for wait in waits.values()), *(hold.until for hold in own))
@@ -131,6 +136,10 @@ class LargeTasks:
         is_loan = bundle and entry.offered < entry.count and not overlap(ledger.quota.claim(role), bundle.vector)
         return bundle if is_loan else None
 
+    @property
+    def _has_done_enough(self) -> bool:
+        return self.steps + self._rests.steps > _STEPS_PER_REVIEW
+
     def _own_holds(self) -> list[Hold]:
         return [hold for hold in self._holds.all if hold.cause is HoldCause.LARGE_TASK]
 
@@ -163,12 +172,12 @@ class LargeTasks:
             idle = [hold for hold in holds.values() if hold.is_idle and hold.since < now]
             last = max(idle, key=turn_of_holder, default=None) if len(holds) >= most else None
             has_no_place = len(holds) >= most and (not last or turn_of_holder(last) <= turn(entry))
-            if has_no_place or self.steps > _STEPS_PER_REVIEW:
+            if has_no_place or self._has_done_enough:
                 return
             if not self._qualifies(entry, wait := due[entry], standing):
                 continue
             self.steps += 20
-            wait.due_at = now + self._after_seconds
+            wait.due_at, wait.awaits_rest = now + self._after_seconds, False
             if not ledger.placer.present_fit(entry) and (agent := self._best_agent(entry, wait, last, now)):
                 if last is not None:
                     self._holds.end(holds.pop(last.entry.client.role), HoldOutcome.UNQUALIFIED)
@@ -210,11 +219,10 @@ class LargeTasks:
 
     def _without_resting(self, agents: list[Agent], entry: Entry, wait: _Wait, now: float) -> list[Agent]:
         """If all of them rest, the entry is due when the first rest ends, along with its rivals."""
-        self.steps += self._rests.steps
-        barred = self._rests.barred(self._ledger.placer.least_need(entry), wait.since, now)
+        barred = self._rests.barred(agents, entry, wait.since, now)
         others = [agent for agent in agents if agent not in barred] if barred else agents
         if agents and not others:
-            wait.due_at = min(now + self._for_seconds, *(barred[agent] for agent in agents))
+            wait.due_at, wait.awaits_rest = min(now + self._for_seconds, *barred.values()), True
         return others
 
     def _freeing_enough_of(self, limiter: Role, entry: Entry, agents: list[Agent]) -> list[Agent]:

@@ -50,10 +50,12 @@ class Standing:
 
     def _limit_would_allow(self, entry: Entry, limiter: Role) -> bool:
         """A limit that is used up by tasks that come and go is gathered like an agent's room."""
-        if limiter.last_ending <= self._entries[entry]:
-            return not lacking_under(self._ledger, limiter, entry)
+        ledger = self._ledger
+        if limiter.last_ending <= self._entries[entry] and lacking_under(ledger, limiter, entry):
+            return False
         most = self._left_by_others(entry.client.role, limiter, limiter.limit | limiter.unlimited_lanes)
-        return fits(self._ledger.placer.least_need(entry), most)
+        outside_limit = sum(ledger.roles.by_name[name].reservation for name in limiter.lineage[1:])
+        return fits(excess(ledger.placer.least_need(entry), outside_limit), most)
 
     def _beside_guarantees(self, role: Role) -> Vector:
         total = self._ledger.pool.total

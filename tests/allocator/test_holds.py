@@ -307,7 +307,46 @@ def test_a_hold_does_not_keep_its_preemptible_task_from_room_that_it_could_borro
     cluster.role("idle", guarantee="cpus:2")
     cluster.want("large", "cpus:4", 1, preemptible=True)
     cluster.want("brief", "cpus:4", 0)
-    assert (wait_for(cluster, "large"), cluster.outcomes()) == (60, ["SUPERSEDED"])
+    assert (wait_for(cluster, "large"), cluster.outcomes()) == (60, ["SERVED"])
+
+
+def test_what_a_hold_could_borrow_does_not_go_to_small_tasks_first():
+    cluster = BusyCluster(a="cpus:4", b="cpus:3", c="cpus:8")
+    cluster.want("large", "cpus:8", 1, name="service")
+    cluster.role("idle", guarantee="cpus:2")
+    cluster.want("other", "cpus:3", 1, seconds=100, where=["id=b"])
+    cluster.want("small", "cpus:1", seconds=40)
+    cluster.want("large", "cpus:4", 1, preemptible=True)
+    assert cluster.advance(1000, until=lambda: cluster.running("large") == 2) <= 200
+
+
+def test_a_hold_borrows_nothing_from_a_guarantee_whose_owner_waits():
+    cluster = BusyCluster(a="cpus:4", b="cpus:2")
+    cluster.want("brief", "cpus:4", 1, seconds=60)
+    cluster.want("service", "cpus:2", 1)
+    cluster.want("large", "cpus:4", 1, preemptible=True)
+    cluster.want("brief", "cpus:4", 0)
+    cluster.advance(40)
+    cluster.role("owed", guarantee="cpus:2")
+    cluster.want("owed", "cpus:2", 1)
+    cluster.advance(20)
+    assert (cluster.running("owed"), cluster.running("large"), cluster.evictions) == (1, 0, [])
+
+
+def test_a_reservation_above_a_limit_adds_to_what_a_hold_can_have():
+    cluster = BusyCluster(a="cpus:4;cpus(org):4")
+    cluster.role("org/team", limit="cpus:4")
+    small_stream(cluster, role="org/team/small").want("org/team/large", "cpus:6", 1)
+    assert wait_for(cluster, "org/team/large") <= 40.25
+
+
+def test_demand_that_cannot_fit_beside_a_guarantee_under_its_limit_holds_nothing():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("team", limit="cpus:4")
+    cluster.role("team/idle", guarantee="cpus:1")
+    small_stream(cluster).want("team/large", "cpus:4", 1)
+    cluster.advance(60)
+    assert cluster.began == []
 
 
 @pytest.mark.parametrize(("sizes", "outcomes"), [((8, 8), ["SERVED"]), ((4, 4, 8), [])])

@@ -114,3 +114,30 @@ def test_a_hold_goes_to_another_agent_than_one_that_rests():
         cluster.want(role, "cpus:8", 1)
     cluster.advance(140)
     assert [each.hold.agent_id for each in cluster.began] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("agent", "service", "large"),
+    [
+        ("cpus:8;cpus(other):2", "cpus:1", "cpus:8"),
+        ("cpus:8;ports:[80-90]", "cpus:1;ports:[80-80]", "cpus:7;ports:[80-80]"),
+    ],
+)
+def test_room_that_a_task_cannot_use_does_not_get_it_past_a_rest(agent, service, large):
+    cluster = BusyCluster({"hold_for_seconds": HOLD_FOR}, a=agent)
+    cluster.want("service", service, 1)
+    for number in range(3):
+        cluster.want(f"large{number}", large, 1)
+    cluster.advance(600)
+    assert [since for since, _ in tries(cluster)] == [30, 230, 530]
+
+
+def test_new_demand_gets_its_hold_as_soon_as_the_task_in_its_way_ends():
+    cluster = small_stream(beside_a_service(1), cpus=7)
+    cluster.advance(630)
+    cluster.want("large0", "cpus:8", 0)
+    cluster.want("newcomer", "cpus:8", 1)
+    cluster.advance(35)
+    cluster.want("service", "cpus:1", 0)
+    cluster.end(next(task for task in cluster.tasks if task.role == "service"))
+    assert wait_for(cluster, "newcomer") <= 10.5
