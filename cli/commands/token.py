@@ -35,7 +35,9 @@ _HEADERS = ("NAME", "KIND", "ROLES", "USER", "AGENT")
 @app.command("create")
 def create_token(
     name: TokenName,
-    kind: Annotated[TokenKind | None, typer.Option(help="What it may do.  [default: user]")] = None,
+    kind: Annotated[
+        TokenKind | None, typer.Option(help="What it may do.  [default: user, or that of the token replaced]")
+    ] = None,
     roles: Annotated[
         list[str] | None, typer.Option("--role", metavar="ROLE", help="A subtree that it may use. Repeatable.")
     ] = None,
@@ -44,7 +46,10 @@ def create_token(
     ] = None,
     agent_id: Annotated[str | None, typer.Option(metavar="ID", help="Ties an agent token to one agent.")] = None,
     replace: Annotated[
-        bool, typer.Option("--replace", help="Revoke NAME's token, keep the rights not given, and replace FILE.")
+        bool,
+        typer.Option(
+            "--replace", help="Revoke NAME's token, and replace FILE. Rights not given stay, unless the kind changes."
+        ),
     ] = False,
     file: Annotated[
         Path | None, typer.Option("--config", metavar="FILE", help="Also write a client.toml for its holder.")
@@ -162,6 +167,8 @@ def _naming_replace() -> Iterator[None]:
 
 def _advise(principal: Principal, file: Path | None, join: str | None) -> None:
     warn(f"Made the {principal.kind.value} token of {principal.name}. It cannot be shown again.")
+    if principal.kind in (TokenKind.USER, TokenKind.DELEGATE):
+        warn(f"It may use {', '.join(principal.roles) + ' and below' if principal.roles else 'every role'}.")
     if principal.user:
         warn(f"Its tasks run as the Unix user {principal.user}, who must exist on the agents.")
     if file is not None:

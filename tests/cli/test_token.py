@@ -51,6 +51,8 @@ def test_a_replaced_token_keeps_the_rights_that_are_not_given(user):
 
     assert replaced("--role", "eng", "--user", "daemon") == replaced() == ("user", ["eng"], "daemon")
     assert replaced("--role", "ops") == ("user", ["ops"], "daemon")
+    assert "It may use ops and below." in user.run("token", "create", "alice", "--replace").stderr
+    assert "It may use every role." in user.run("token", "create", "alice", "--replace", "--kind", "delegate").stderr
     assert replaced("--kind", "read-only") == replaced() == ("read-only", [], None)
 
 
