@@ -56,6 +56,8 @@ def test_on_a_full_cluster_it_counts_the_waiting_tasks_that_a_limit_would_deny_o
         ("large", "BLOCKED", denied),
         ("equal", "BLOCKED", denied),
     ]
+    summary = preview(driver, limit("eng", "cpus:10")).stopping[0].summary
+    assert summary.endswith("even if room came free: by then role eng is at its limit (10 of 10 cpus).")
     driver.operations.update_roles([limit("eng", "cpus:10")])
     assert effects(preview(driver, limit("eng", "cpus:12"))) == [("large", "UNBLOCKED", 1), ("equal", "UNBLOCKED", 1)]
 
