@@ -11,7 +11,7 @@ from evenhand.agent.core import Connected, Event, Refused
 from evenhand.agent.logs import LogReader
 from evenhand.agent.vetting import LaunchOrder, OrderGate, Vetter
 from evenhand.model import ErrorCode, EvenhandError
-from evenhand.model.agent_messages import FromAgent, Leave, LogChunk, ReadLog, Registered
+from evenhand.model.agent_messages import FindLaunches, FromAgent, Leave, LogChunk, ReadLog, Registered, WriteInput
 from evenhand.model.events import Closed
 from evenhand.v1 import agent_pb2, agent_pb2_grpc
 from evenhand.wire.agent import read_orders, write_reports
@@ -92,7 +92,7 @@ class MasterStream:
                     return order.error
                 if isinstance(order, Registered):
                     self._on_event(order)
-                elif self._takes_orders():
+                elif self._takes_orders() and not isinstance(order, WriteInput | FindLaunches):
                     self._gate.take(order)
                 if self._dropped_for is not None:
                     return self._dropped_for

@@ -1,5 +1,6 @@
 """The allocator's public face: checks its input, then drives the parts."""
 
+import dataclasses
 import sys
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 
@@ -182,6 +183,22 @@ class Allocator(AllocatorReader):
         if any(entry.shape is None and not entry.constraints for entry in entries):
             self._ledger.demand.clear_filters(client)
         return reports.demand_statuses(self._ledger, client)
+
+    def reshape(self, framework_id: str, role: str, shapes: Mapping[str, Resources]) -> list[Grant]:
+        """Gives entries, by id, other shapes. Their counts stay. Returns the offers that were made for the old ones."""
+        client = self._client(self._framework(framework_id), "role", role)
+        demands, changed = [], set()
+        for entry in client.entries:
+            assert entry.demand is not None
+            shape, count = shapes.get(entry.demand.id, entry.demand.shape), reports.entry_status(entry).count
+            demands.append(dataclasses.replace(entry.demand, shape=shape, count=count))
+            if shape != entry.demand.shape:
+                changed.add(entry)
+        if not changed:
+            return []
+        self._ledger.demand.replace(client, demands, self._ledger.last_serial)
+        self._recheck(client.holds)
+        return [grant for grant in client.offers if not changed.isdisjoint(grant.units)]
 
     def suppress(self, framework_id: str, roles: Sequence[str] = ()) -> None:
         """Here and in the next three calls, no roles means all the framework's roles."""

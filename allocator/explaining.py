@@ -1,7 +1,7 @@
 """Says why an entry is not served, by the checks that allocating makes. Nothing here runs unless it is asked."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from operator import itemgetter
 
 from evenhand.allocator.census import Absence, Census, CensusTaker
@@ -16,7 +16,7 @@ from evenhand.model.reasons import NearestMiss, Reason, ReasonKind, Waiting
 
 # What rules out an agent, nearest to serving first.
 _PASSING = (ReasonKind.FILTERED, ReasonKind.BACKED_OFF, ReasonKind.IN_OFFER, ReasonKind.HELD, ReasonKind.CLUSTER_FULL)
-_ABSENT = (ReasonKind.DRAINING, ReasonKind.AGENT_AWAY)
+_ABSENT = (ReasonKind.AGENT_SICK, ReasonKind.DRAINING, ReasonKind.AGENT_AWAY)
 _LASTING = (ReasonKind.OUTSIDE_SHARD, ReasonKind.RESERVED, ReasonKind.FITS_NO_AGENT, ReasonKind.CONSTRAINT)
 _MOST_HOLDERS = 3
 
@@ -92,7 +92,7 @@ class Explainer:
         if not hold.is_waiting:
             return Reason(ReasonKind.EVICTING, agent_id=agent_id, until=hold.until)
         needed, held = lanes.unpack_all(self._ledger.placer.least_need(hold.entry)), lanes.unpack_all(hold.kept.total)
-        resource = min(needed, key=lambda name: held.get(name, 0) / needed[name])
+        resource = min(needed, key=lambda name: (round(held.get(name, 0) / needed[name], 2), name == "mem"))
         return Reason(
             ReasonKind.HOLDING,
             agent_id=agent_id,
@@ -164,15 +164,16 @@ class Explainer:
             return [*unknown, *((name, 0, 0) for name in (*shape.ranges, *shape.sets) if name not in lanes.counted)][0]
         if census.nearest is not None:
             need = lanes.unpack_all(self._ledger.placer.least_need(entry))
-            resource, lacks = next(iter(lanes.unpack_all(census.nearest[1]).items()))
-            return resource, need[resource], need[resource] - lacks
+            lacks = lanes.unpack_all(census.nearest[1])
+            resource = _to_name(lacks)
+            return resource, need[resource], need[resource] - lacks[resource]
         return "", 0, 0
 
     def _lack_of_room(self, entry: Entry, census: Census) -> Reason:
         lanes, need = self._ledger.codec.lanes, self._ledger.placer.least_need(entry)
         needed, free = lanes.unpack_all(need), lanes.unpack_all(census.free)
         short = [name for name, amount in needed.items() if free.get(name, 0) < amount]
-        resource = next(iter(short or (lanes.unpack_all(census.nearest[1]) if census.nearest else ())), "")
+        resource = _to_name(short or (lanes.unpack_all(census.nearest[1]) if census.nearest else ()))
         kind, agents = self._kind_of_full(entry, census), census.ruled_out[ReasonKind.CLUSTER_FULL]
         return Reason(kind, agents, resource=resource, needed=needed.get(resource, 0), bound=free.get(resource, 0))
 
@@ -240,3 +241,8 @@ class Explainer:
 
 def is_open(entry: Entry) -> bool:
     return entry.offered < entry.count
+
+
+def _to_name(lacking: Iterable[str]) -> str:
+    """Memory comes last, since a default amount of it is short whenever the CPUs that it goes with are."""
+    return min(lacking, key=lambda name: name == "mem", default="")

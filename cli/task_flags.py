@@ -14,6 +14,7 @@ from evenhand.model.errors import invalid, quoted
 from evenhand.model.resource_text import read_items
 from evenhand.model.resources import MAX_PORT, check_request
 from evenhand.model.roles import DEFAULT_ROLE
+from evenhand.model.tasks import check_variables_free
 
 # Flags end at the command, so that `evenhand run ls -l` needs no `--`.
 ENDING_AT_COMMAND = {"allow_interspersed_args": False}
@@ -26,7 +27,9 @@ CwdFlag = Annotated[
     str | None, typer.Option("--cwd", metavar="DIR", help="Where it starts.  [default: an empty sandbox]")
 ]
 CpusFlag = Annotated[str | None, typer.Option("--cpus", metavar="N", help="Such as 2 or 500m.  [default: 1]")]
-MemFlag = Annotated[str | None, typer.Option("--mem", metavar="SIZE", help="MiB, or such as 8Gi.  [default: 128]")]
+MemFlag = Annotated[
+    str | None, typer.Option("--mem", metavar="SIZE", help="MiB, or such as 8Gi.  [default: its CPUs' share]")
+]
 GpusFlag = Annotated[str | None, typer.Option("--gpus", metavar="N", help="Whole GPUs.")]
 ResourcesFlag = Annotated[
     list[str] | None, typer.Option("--resources", metavar="TEXT", help="Such as 'disk:10Gi;fpga:1'.")
@@ -44,7 +47,8 @@ PreemptibleFlag = Annotated[
     bool, typer.Option("--preemptible", help="May borrow others' idle room; a copy that is evicted runs again.")
 ]
 
-_DEFAULT_SIZE = {"cpus": "1", "mem": "128"}
+
+_NEEDED = {"cpus": "CPU time", "mem": "memory"}
 
 
 async def default_role(config: ClientConfig) -> str:
@@ -83,14 +87,16 @@ def read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
         check_request("", size)
     in_text = {item.name for item in read_items(text)}
     for name, amount in flags.items():
-        if name not in in_text:
-            with blaming(f"--{name}"):
-                size += Resources.of(**{name: _DEFAULT_SIZE.get(name, "0") if amount is None else amount})
-        elif amount is not None:
+        if name in in_text and amount is not None:
             raise invalid(f"--{name}", f"--resources also gives {name}: keep one of the two")
-    if not size.scalars:
-        raise invalid("--cpus", "a task needs an amount of something: give it some CPU or memory")
-    return size
+        with blaming(f"--{name}"):
+            size += Resources.of(**{name: "0" if amount is None else amount})
+        if name in _NEEDED and name not in size.scalars and (name in in_text or amount is not None):
+            flag = "--resources" if name in in_text else f"--{name}"
+            raise invalid(
+                flag, f"no task runs without {_NEEDED[name]}: give it some, or leave that out for the default"
+            )
+    return size if "cpus" in size.scalars else size + Resources.of(cpus=1)
 
 
 def read_environment(settings: Sequence[str] | None) -> dict[str, str]:
@@ -100,4 +106,5 @@ def read_environment(settings: Sequence[str] | None) -> dict[str, str]:
         if not name or not (equals or name in os.environ):
             raise invalid("--env", f"{quoted(setting)} is neither NAME=VALUE nor a variable that is set here")
         variables[name] = value if equals else os.environ[name]
+    check_variables_free("--env", variables)
     return variables

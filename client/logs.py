@@ -8,51 +8,47 @@ from collections.abc import AsyncGenerator, Callable
 from evenhand.client.leader import DEADLINE_SECONDS, Leader, Retries
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import OUTAGES
-from evenhand.v1.operator_pb2 import ReadLogRequest
+from evenhand.v1.operator_pb2 import ReadLogRequest, ReadLogResponse
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire.backoff import delays
 
-_FOLLOW_PATIENCE_SECONDS = 60.0
+_PATIENCE_SECONDS = 60.0
 # A restarted master does not know a task until its agent is back, hence NOT_FOUND.
 _PASSING = (*OUTAGES, ErrorCode.NOT_FOUND)
 
 
 class LogReader:
-    """Moves the request's offset along, so that sending it again resumes."""
+    """Moves the request along, so that sending it again resumes the same launch at the same place."""
 
     def __init__(self, leader: Leader, request: ReadLogRequest, on_gap: Callable[[int], None] | None) -> None:
         self._leader = leader
         self._request = request
         self._on_gap = on_gap
+        self._missing_bytes = 0
 
-    async def read(self, *, follow: bool, wait_while: Callable[[], bool] | None) -> AsyncGenerator[bytes, None]:
-        request = self._request
-        under_way = wait_while is not None
+    async def read(self, wait_while: Callable[[], bool] | None) -> AsyncGenerator[bytes, None]:
+        under_way, goes_on = wait_while is not None, True
         retries = Retries(repeatable=True)
-        outage: _Outage | None = None
-        while True:
+        outage: Outage | None = None
+        while goes_on:
+            goes_on = False
             try:
-                async with contextlib.aclosing(self._pieces()) as pieces:
-                    async for data in pieces:
-                        under_way, outage = True, None
-                        yield data
+                async with contextlib.aclosing(self._replies()) as replies:
+                    async for reply in replies:
+                        under_way, outage, goes_on = True, None, reply.held
+                        if reply.data:
+                            yield reply.data
             except EvenhandError as error:
-                if follow and under_way:
-                    outage = outage or _Outage(wait_while)
+                goes_on = True
+                if self._request.follow and under_way:
+                    outage = outage or Outage(wait_while)
                     await outage.pause_or_raise(error)
                 else:
                     await retries.pause_or_raise(error)
-                # A call past the rate limit says nothing about the task, and a plain read would use up the next turn.
-                request.follow = request.follow and error.code is ErrorCode.OVERLOADED
-                continue
-            if request.follow or not follow:
-                return
-            # Each follow comes after a plain read, whose end shows that even a silent task can be reached.
-            under_way, outage = True, None
-            request.follow = True
-            request.offset = max(request.offset, 0)
+        if self._missing_bytes and self._on_gap is None:
+            raise output_lost(self._missing_bytes)
 
-    async def _pieces(self) -> AsyncGenerator[bytes, None]:
+    async def _replies(self) -> AsyncGenerator[ReadLogResponse, None]:
         request = self._request
         async with self._leader.connection() as connection:
             call = OperatorServiceStub(connection.channel).ReadLog(request, metadata=connection.metadata)
@@ -63,24 +59,36 @@ class LogReader:
                         reply = await anext(replies, None)
                     if reply is None:
                         return
-                    if self._on_gap and 0 <= request.offset < reply.offset:
-                        self._on_gap(reply.offset - request.offset)
+                    if 0 <= request.offset < reply.offset:
+                        self._note_gap(reply.offset - request.offset)
+                    request.task, request.agent = reply.launch_id, reply.agent_id
                     request.offset = reply.offset + len(reply.data)
-                    if reply.data:
-                        yield reply.data
+                    yield reply
             finally:
                 call.cancel()
 
+    def _note_gap(self, byte_count: int) -> None:
+        self._missing_bytes += byte_count
+        if self._on_gap is not None:
+            self._on_gap(byte_count)
 
-class _Outage:
+
+def output_lost(byte_count: int) -> EvenhandError:
+    cause = "its agent's disk had no room, or kept only the newest"
+    return EvenhandError(ErrorCode.DATA_LOSS, f"{byte_count:,} bytes of the task's output are gone: {cause}")
+
+
+class Outage:
+    """Lasts for as long as `wait_while` says, and a minute more."""
+
     def __init__(self, wait_while: Callable[[], bool] | None) -> None:
         self._wait_while = wait_while
-        self._give_up_at = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
+        self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
         self._pauses = delays()
 
     async def pause_or_raise(self, error: EvenhandError) -> None:
         if error.code is ErrorCode.OVERLOADED or (self._wait_while and self._wait_while()):
-            self._give_up_at = time.monotonic() + _FOLLOW_PATIENCE_SECONDS
+            self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
         if error.code not in _PASSING or time.monotonic() > self._give_up_at:
             raise error
         await asyncio.sleep(next(self._pauses))

@@ -1,7 +1,6 @@
 """The operator client."""
 
 import contextlib
-import re
 from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -9,7 +8,7 @@ from typing import Any, Self
 from evenhand.client.config import find_config
 from evenhand.client.history import read_events
 from evenhand.client.leader import DEADLINE_SECONDS, Leader
-from evenhand.client.logs import LogReader
+from evenhand.client.logs import LogReader, Outage
 from evenhand.model import (
     AgentStatus,
     ClusterEvent,
@@ -33,6 +32,7 @@ from evenhand.model import (
     parse_amounts,
 )
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.tasks import MAX_INPUT_BYTES
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire import operator as wire
@@ -45,7 +45,6 @@ from evenhand.wire.tokens import checked_token
 from evenhand.wire.values import LOG_STREAMS, read_endpoint
 
 _LONG_CALL_SECONDS = 300.0
-_LAUNCH_ID = re.compile(r"t-[0-9a-f]{8}-[0-9]+")
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +152,12 @@ class Operator:
 
         UNAVAILABLE while that framework is away, and NOT_FOUND if no framework publishes it.
         """
-        return read_endpoint((await self._read("FindService", pb.FindServiceRequest, service=name)).endpoint)
+        return (await self.ticket_for(name))[0]
+
+    async def ticket_for(self, service: str) -> tuple[Endpoint, str]:
+        """Like `find_service`, with what to send there in place of the token. It lends the publisher no rights."""
+        reply = await self._read("FindService", pb.FindServiceRequest, service=service)
+        return read_endpoint(reply.endpoint), reply.ticket
 
     async def list_tasks(
         self, *, framework: str = "", role: str = "", agent: str = "", include_ended: bool = False
@@ -235,7 +239,7 @@ class Operator:
         await self._change("RevokeToken", pb.RevokeTokenRequest, name=name)
 
     async def authenticate(self, token: str = "") -> Principal:
-        """Who a token stands for, by default the caller's own. Only a delegate or an admin may ask about another."""
+        """Who a token or ticket stands for, by default the caller. Only a delegate or an admin may ask about others."""
         token = "" if token == "" else checked_token(token)
         return wire.read_principal((await self._read("Authenticate", pb.AuthenticateRequest, token=token)).principal)
 
@@ -258,42 +262,57 @@ class Operator:
         follow: bool = False,
         wait_while: Callable[[], bool] | None = None,
         on_gap: Callable[[int], None] | None = None,
+        release: bool = False,
     ) -> AsyncGenerator[bytes, None]:
         """A task's output from `offset`, which counts back from the end if negative.
 
         With `follow` it goes on until the task has ended. Once under way, it then waits up to a minute for a
         master or agent that is away, and resumes where it was. With `wait_while` it waits from the start, and
-        the minute begins only when that returns false. `on_gap` is told how many bytes are skipped whenever the
-        agent's cap on logs has dropped output that was yet to be read.
+        the minute begins only when that returns false.
 
-        With `agent`, where it ran, `task` must be a launch id. The output can then be read even after the master
-        has forgotten the launch, for as long as the agent keeps the sandbox.
+        If a part is gone, it yields the rest and then raises DATA_LOSS. With `on_gap`, that is told instead how many
+        bytes are skipped each time. With `release`, this is the reader that a task with streamed output waits for.
+
+        The output can be read for as long as the agent keeps it. If the master has forgotten the task, it asks every
+        agent, unless it is given the `agent`; `task` must then be a launch id.
         """
         if not isinstance(stream, LogStream):
             raise invalid("stream", f"must be LogStream.STDOUT or LogStream.STDERR, not {quoted(stream)}")
-        request = _request(pb.ReadLogRequest, task=task, agent=agent, stream=LOG_STREAMS.number(stream), offset=offset)
-        if follow and not agent and not _LAUNCH_ID.fullmatch(request.task):
-            request.task = await self._launch_of(request.task)
-        reader = LogReader(self._leader, request, on_gap)
-        async with contextlib.aclosing(reader.read(follow=follow, wait_while=wait_while)) as pieces:
+        place = {"task": task, "agent": agent, "stream": LOG_STREAMS.number(stream), "offset": offset}
+        reader = LogReader(self._leader, _request(pb.ReadLogRequest, **place, follow=follow, release=release), on_gap)
+        async with contextlib.aclosing(reader.read(wait_while)) as pieces:
             async for data in pieces:
                 yield data
+
+    async def write_input(
+        self, task: str, data: bytes, *, offset: int, end: bool = False, wait_while: Callable[[], bool] | None = None
+    ) -> bool:
+        """Feeds a task that `takes_input`, and returns once it has taken the data. False means that it takes no more.
+
+        `offset` is how many bytes it has been fed before, and `end` closes its input after these. Outages are waited
+        out as by `read_log`.
+        """
+        stop, outage = offset + len(data), None
+        while True:
+            piece = data[len(data) - (stop - offset) :][:MAX_INPUT_BYTES]
+            ends = end and offset + len(piece) == stop
+            try:
+                reply = await self._read(
+                    "WriteInput", pb.WriteInputRequest, task=task, offset=offset, data=piece, end=ends
+                )
+            except EvenhandError as error:
+                outage = outage or Outage(wait_while)
+                await outage.pause_or_raise(error)
+                continue
+            if reply.closed or (reply.offset >= stop and not end):
+                return not reply.closed
+            offset, outage = min(max(offset, reply.offset), stop), None
 
     @property
     def _leader(self) -> Leader:
         if self._open_leader is None:
             raise invalid("", "use an Operator inside `async with`")
         return self._open_leader
-
-    async def _launch_of(self, name: str) -> str:
-        """A task id may pass to another launch between two reads. Refusing an unclear name is left to the master."""
-        tasks = await self.list_tasks(include_ended=True)
-        if any(task.update.launch_id == name for task in tasks):
-            return name
-        named = [task for task in tasks if task.update.task_id == name]
-        live = [task for task in named if not task.update.state.is_terminal]
-        latest = {task.framework_id: task.update.launch_id for task in live or named}
-        return latest.popitem()[1] if len(latest) == 1 else name
 
     async def _read(self, method: str, request_type: Callable[..., object], **fields: object) -> Any:
         request = _request(request_type, **fields)

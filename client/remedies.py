@@ -8,6 +8,7 @@ _FOR_ADMINS = (
     ReasonKind.LIMIT,
     ReasonKind.GUARANTEE,
     ReasonKind.DRAINING,
+    ReasonKind.AGENT_SICK,
 )
 
 

@@ -1,26 +1,27 @@
-"""The Agent service: one stream per agent, over which tasks' output is read too."""
+"""The Agent service: one stream per agent, over which queries about its tasks go too."""
 
 import asyncio
 from collections.abc import Sequence
+from typing import TypeVar
 
 import grpc
 
 from evenhand.master.core.records import AgentLink
-from evenhand.master.core.views import LogSource
 from evenhand.master.engine import Engine
 from evenhand.master.streams import GrpcStream
-from evenhand.model.agent_messages import LogChunk, ReadLog, ToAgent
+from evenhand.model.agent_messages import Answer, Query, ToAgent
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
-from evenhand.model.tasks import LogStream
 from evenhand.v1 import agent_pb2
 from evenhand.wire.agent import read_report, write_orders
+from evenhand.wire.peers import is_local_peer
 from evenhand.workqueue import Lane
 
-_LOG_CHUNK_BYTES = 256 * 1024
 _ANSWER_SECONDS = 30.0
-# A quarter of what an agent takes, so that one reader leaves room for the others.
-_QUERIES_PER_READER = 1024
+# A quarter of what an agent takes, so that one caller leaves room for the others.
+_QUERIES_PER_CALLER = 1024
 _MAX_REGISTRATION_BYTES = 256 * 2**20
+
+_Answer = TypeVar("_Answer", bound=Answer)
 
 
 class AgentStream(GrpcStream[agent_pb2.AgentReport]):
@@ -28,9 +29,10 @@ class AgentStream(GrpcStream[agent_pb2.AgentReport]):
 
     def __init__(self, engine: Engine, context: grpc.aio.ServicerContext[bytes, bytes], token: str) -> None:
         super().__init__(engine, context)
-        self.link = engine.core.open_agent_link(token, self)
-        self._log_reads: dict[int, asyncio.Future[LogChunk]] = {}
-        self._readers: dict[str, int] = {}
+        self.link = engine.core.open_agent_link(token, self, is_local=is_local_peer(context.peer()))
+        # None is the answer once the stream has ended.
+        self._answers: dict[int, asyncio.Future[Answer | None]] = {}
+        self._open_queries: dict[str, int] = {}
         self._last_request_id = 0
         self._registration_bytes = 0
 
@@ -38,36 +40,35 @@ class AgentStream(GrpcStream[agent_pb2.AgentReport]):
         try:
             await super().serve()
         finally:
-            for request_id, answer in self._log_reads.items():
+            for answer in self._answers.values():
                 if not answer.done():
-                    answer.set_result(LogChunk(request_id, error=_unavailable("disconnected")))
+                    answer.set_result(None)
 
-    async def read_log(
-        self, reader: str, source: LogSource, stream: LogStream, offset: int, wait_seconds: float
-    ) -> LogChunk:
+    async def ask(self, caller: str, query: Query, expected: type[_Answer]) -> _Answer:
+        """Numbers the query. Raises the error in its answer."""
         if not self._writable:
             raise _unavailable("disconnected")
-        if self._readers.get(reader, 0) >= _QUERIES_PER_READER:
-            message = f"{quoted(reader)} is reading {_QUERIES_PER_READER} outputs on that agent already, the maximum"
+        if self._open_queries.get(caller, 0) >= _QUERIES_PER_CALLER:
+            message = f"{quoted(caller)} is reading {_QUERIES_PER_CALLER} outputs on that agent already, the maximum"
             raise EvenhandError(ErrorCode.OVERLOADED, message)
-        self._readers[reader] = self._readers.get(reader, 0) + 1
-        self._last_request_id = request_id = self._last_request_id + 1
-        answer: asyncio.Future[LogChunk] = asyncio.get_running_loop().create_future()
-        self._log_reads[request_id] = answer
-        query = ReadLog(request_id, source.launch_id, stream, offset, _LOG_CHUNK_BYTES, wait_seconds, source.reader)
+        self._open_queries[caller] = self._open_queries.get(caller, 0) + 1
+        self._last_request_id = query.request_id = request_id = self._last_request_id + 1
+        self._answers[request_id] = asyncio.get_running_loop().create_future()
         self.link.outbox.append(query)
         self.collect()
         try:
-            async with asyncio.timeout(wait_seconds + _ANSWER_SECONDS):
-                chunk = await answer
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                answer = await self._answers[request_id]
         except TimeoutError:
             raise _unavailable("did not answer") from None
         finally:
-            del self._log_reads[request_id]
-            self._readers[reader] -= 1
-        if chunk.error is not None:
-            raise chunk.error
-        return chunk
+            del self._answers[request_id]
+            self._open_queries[caller] -= 1
+        if not isinstance(answer, expected):
+            raise _unavailable("disconnected")
+        if answer.error is not None:
+            raise answer.error
+        return answer
 
     def _lane(self) -> Lane:
         """Registrations come by the thousand after a restart, so they wait behind live work."""
@@ -86,9 +87,9 @@ class AgentStream(GrpcStream[agent_pb2.AgentReport]):
         except EvenhandError as error:
             self._engine.core.drop(self.link, error.with_traceback(None))
             return
-        if not isinstance(report, LogChunk):
+        if not isinstance(report, Answer):
             self._engine.core.report(self.link, report)
-        elif (answer := self._log_reads.get(report.request_id)) and not answer.done():
+        elif (answer := self._answers.get(report.request_id)) and not answer.done():
             answer.set_result(report)
 
     def _encode(self, items: Sequence[ToAgent]) -> bytes:
@@ -96,4 +97,4 @@ class AgentStream(GrpcStream[agent_pb2.AgentReport]):
 
 
 def _unavailable(what: str) -> EvenhandError:
-    return EvenhandError(ErrorCode.UNAVAILABLE, f"the agent that has the task's output {what}")
+    return EvenhandError(ErrorCode.UNAVAILABLE, f"the task's agent {what}")

@@ -14,13 +14,13 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, Protocol, TypeVar, cast
 
-from evenhand.master.clock import now
 from evenhand.master.core.journal import StoredChange, Write
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.records import Link
 from evenhand.master.tuning import collect_if_tuned
 from evenhand.model.errors import ErrorCode, EvenhandError, internal_error
 from evenhand.store import Store
+from evenhand.wire.clock import now
 from evenhand.workqueue import Lane, WorkQueue
 
 log = logging.getLogger("evenhand.master")
@@ -77,6 +77,7 @@ class Engine:
         self._seconds_since_collection = 0.0
         self._cycle_seconds = 0.0
         self._stopped = False
+        self.is_cut_off = asyncio.Event()
         self.submit(self._run_timers)
 
     @property
@@ -289,6 +290,8 @@ class Engine:
 
     def _run_timers(self) -> Lane | None:
         self.core.run_timers()
+        if self.core.should_step_down:
+            self.is_cut_off.set()
         return Lane.FAST if self.core.next_wake <= self.core.cluster.now else None
 
 

@@ -13,7 +13,6 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from evenhand.master import health
 from evenhand.master.agent_service import AgentStream
-from evenhand.master.clock import now
 from evenhand.master.core.rights import EVERYONE, require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
 from evenhand.master.engine import Engine
@@ -24,6 +23,7 @@ from evenhand.master.streams import Stream, not_protobuf
 from evenhand.model.access import TokenKind
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.v1 import operator_pb2
+from evenhand.wire.clock import now
 from evenhand.wire.rpc_errors import write_status
 from evenhand.wire.tokens import read_token
 

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import Callable
 
 from evenhand.master.authority import new_authority
-from evenhand.master.clock import follow_system_clock, now
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import CLUSTER, StoredCluster, StoredState, StoredToken, decode_state
@@ -19,6 +18,7 @@ from evenhand.model.access import Principal, TokenKind
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.terms import Term
 from evenhand.store import Store
+from evenhand.wire.clock import follow_system_clock, now
 
 # The admin comes last, since a cluster that has one counts as set up.
 _FIRST_TOKENS = (Principal("agent", TokenKind.AGENT), Principal("admin", TokenKind.ADMIN))
@@ -74,8 +74,8 @@ class Leadership:
         while True:
             try:
                 await self._store.lead(f"{address} {mesos_url}".rstrip())
-                await self._serve_term()
-                # The old state is free only once its streams have ended.
+                await self._serve_term(shared)
+                # The old state is free only once its streams have ended. Meanwhile a standby can take the lead.
                 await asyncio.sleep(_WIND_DOWN_SECONDS)
                 collect_all_if_tuned()
             except EvenhandError as error:
@@ -85,19 +85,24 @@ class Leadership:
                 log.warning("this master could not take over: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    async def _serve_term(self) -> None:
+    async def _serve_term(self, shared: bool) -> None:
         engine = Engine(await self._recover(), self._store)
         deposed = asyncio.create_task(self._store.deposed())
         deposed.add_done_callback(lambda _: engine.stop())
+        cut_off = asyncio.create_task(engine.is_cut_off.wait())
         try:
             await self._set_up_tokens(engine)
             self._publish(Reign(engine, self._store))
-            await asyncio.shield(deposed)
-            log.warning("this master has lost the lead, and is on standby")
+            await asyncio.wait([deposed, cut_off] if shared else [deposed], return_when=asyncio.FIRST_COMPLETED)
+            how = "has lost" if deposed.done() else "cannot be reached, so it gives up"
+            log.warning("this master %s the lead, and is on standby", how)
         finally:
             deposed.cancel()
+            cut_off.cancel()
             engine.stop()
             self._publish(None)
+        if self._store.is_leading:
+            await self._store.close()
 
     def _publish(self, reign: Reign | None) -> None:
         self._reign = reign

@@ -5,30 +5,28 @@ import functools
 import importlib.metadata
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from typing import cast
 
-from evenhand.master.agent_service import AgentStream
-from evenhand.master.clock import now
 from evenhand.master.core.rights import ADMINS, EVERYONE, READERS, SCHEDULERS, VOUCHERS, require
 from evenhand.master.core.stored import StoredToken
 from evenhand.master.core.tokens import digest_of
 from evenhand.master.engine import Engine, log
 from evenhand.master.event_feed import EventFeed
 from evenhand.master.paging import Pager
+from evenhand.master.task_io import TaskIo
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.shards import MAX_SHARDS
 from evenhand.store import Store
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import operator as wire
+from evenhand.wire.clock import now
 from evenhand.wire.fields import read_field, read_list
 from evenhand.wire.reasons import SUBJECT_KINDS, write_explanation
 from evenhand.wire.role_previews import write_roles_preview
 from evenhand.wire.shards import read_shard_spec, write_shard
 from evenhand.wire.tokens import new_token
-from evenhand.wire.values import LOG_STREAMS, write_endpoint
+from evenhand.wire.values import write_endpoint
 
-_FOLLOW_WAIT_SECONDS = 10.0
 # An explanation looks at every agent, and is charged for it.
 _AGENTS_PER_CALL = 3
 _BACKUP_BYTES_PER_MESSAGE = 2**20
@@ -38,7 +36,7 @@ ALLOWED_KINDS = {
     **dict.fromkeys(("GetCluster", "ListRoles", "ListAgents", "ListFrameworks", "ListOffers"), READERS),
     **dict.fromkeys(("ListTasks", "ReadLog", "Explain", "ReadEvents", "FindService"), READERS),
     **dict.fromkeys(("ListHolds", "ListShards"), READERS),
-    **dict.fromkeys(("KillTask", "TeardownFramework"), SCHEDULERS),
+    **dict.fromkeys(("KillTask", "TeardownFramework", "WriteInput"), SCHEDULERS),
     **dict.fromkeys(("UpdateRoles", "DeleteRole", "DrainAgent", "ActivateAgent", "RemoveAgent"), ADMINS),
     **dict.fromkeys(("CreateToken", "ListTokens", "RevokeToken", "Backup", "SetShards"), ADMINS),
     # A dry run is refused whenever the change would be.
@@ -56,6 +54,8 @@ class OperatorService:
         self._previewing = asyncio.Lock()
         self._store = store
         self.ReadEvents = EventFeed(engine).read
+        task_io = TaskIo(engine)
+        self.ReadLog, self.WriteInput = task_io.read_log, task_io.write_input
         self._core = engine.core
         self._views = engine.core.views
         self._operations = engine.core.operations
@@ -122,8 +122,8 @@ class OperatorService:
         return pb.TeardownFrameworkResponse()
 
     async def FindService(self, caller: Principal, request: pb.FindServiceRequest) -> pb.FindServiceResponse:
-        endpoint = await self._call(lambda: self._views.find_service(request.service))
-        return pb.FindServiceResponse(endpoint=write_endpoint(endpoint))
+        endpoint, ticket = await self._call(lambda: self._views.find_service(caller, request.service))
+        return pb.FindServiceResponse(endpoint=write_endpoint(endpoint), ticket=ticket)
 
     async def ListTasks(self, caller: Principal, request: pb.ListTasksRequest) -> pb.ListTasksResponse:
         start = functools.partial(
@@ -159,19 +159,6 @@ class OperatorService:
     async def ListShards(self, caller: Principal, request: pb.ListShardsRequest) -> pb.ListShardsResponse:
         return pb.ListShardsResponse(shards=map(write_shard, await self._call(self._views.shards)))
 
-    async def ReadLog(self, caller: Principal, request: pb.ReadLogRequest) -> AsyncIterator[pb.ReadLogResponse]:
-        """Asks the agent for a chunk only when the last one is sent, so a slow reader buffers nothing here."""
-        source = await self._call(lambda: self._views.find_log(caller, request.task, request.agent))
-        output, offset = LOG_STREAMS.member("stream", request.stream), request.offset
-        wait_seconds = _FOLLOW_WAIT_SECONDS if request.follow else 0.0
-        while True:
-            chunk = await self._stream_of(source.agent_id).read_log(caller.name, source, output, offset, wait_seconds)
-            if chunk.data:
-                yield pb.ReadLogResponse(data=chunk.data, offset=chunk.offset)
-            if chunk.complete or not (request.follow or chunk.more):
-                return
-            offset = chunk.offset + len(chunk.data)
-
     async def Explain(self, caller: Principal, request: pb.ExplainRequest) -> pb.ExplainResponse:
         kind = SUBJECT_KINDS.member("kind", request.kind) if request.kind else None
         self._core.tokens.charge(caller.name, now(), len(self._core.cluster.agents) // _AGENTS_PER_CALL)
@@ -202,7 +189,8 @@ class OperatorService:
         if not request.token:
             return pb.AuthenticateResponse(principal=wire.write_principal(caller))
         require(caller, VOUCHERS, "asking about another token")
-        if (holder := self._core.tokens.find(request.token)) is None:
+        tokens = self._core.tokens
+        if (holder := tokens.find_by_ticket(request.token, caller.name) or tokens.find(request.token)) is None:
             raise EvenhandError(ErrorCode.NOT_FOUND, "the token is unknown to this cluster, or was revoked", "token")
         return pb.AuthenticateResponse(principal=wire.write_principal(holder.principal))
 
@@ -219,14 +207,6 @@ class OperatorService:
 
     async def _record(self, caller: Principal, kind: str, deed: str) -> None:
         await self._call(lambda: self._core.cluster.record(kind, f"{caller.name!r} {deed}", actor=caller.name))
-
-    def _stream_of(self, agent_id: str) -> AgentStream:
-        agent = self._core.cluster.agents.get(agent_id)
-        if agent is None:
-            raise EvenhandError(ErrorCode.NOT_FOUND, f"agent {agent_id}, which has the task's output, has left")
-        if agent.link is None:
-            raise EvenhandError(ErrorCode.UNAVAILABLE, f"agent {agent_id}, which has the task's output, is away")
-        return cast(AgentStream, agent.link.peer)
 
 
 @functools.cache

@@ -37,7 +37,6 @@ DEFAULT_LEASE_SECONDS = 3
 
 _STOP_SECONDS = 1.0
 _SET_UP_POLL_SECONDS = 0.2
-_SHORTEST_PING_SECONDS = 1.0
 
 
 class Master:
@@ -137,9 +136,7 @@ class Master:
             self._folder.claim()
             parts.push_async_callback(store.close)
             leadership = Leadership(store, self._folder, self._settings, renew_tokens=self._renew_tokens)
-            # A third each for the silence before a ping and for its answer.
-            ping_seconds = max(self._settings.agent_timeout_seconds / 3, _SHORTEST_PING_SECONDS)
-            server, gate = grpc.aio.server(options=server_options(ping_seconds)), Gate(leadership)
+            server, gate = grpc.aio.server(options=server_options(self._settings.ping_seconds)), Gate(leadership)
             gate.add_services(server)
             with self._reserve_port(self._port) as reservation:
                 self._port = reservation.getsockname()[1]

@@ -30,7 +30,7 @@ from evenhand.model.status import (
     TaskStatus,
     TokenStatus,
 )
-from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.tasks import LogStream, OutputMode, TaskReason, TaskSpec, TaskState, TaskUpdate
 
 __all__ = [
     "AgentSpec",
@@ -59,6 +59,7 @@ __all__ = [
     "NearestMiss",
     "Offer",
     "OfferStatus",
+    "OutputMode",
     "Principal",
     "Ranges",
     "Reason",

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import EvenhandError
@@ -55,7 +56,10 @@ class Forget:
 
 @dataclass(slots=True)
 class ReadLog:
-    """With a `reader`, the agent answers only if that is the task's owner or its framework's."""
+    """With a `reader`, the agent answers only if that is the task's owner or its framework's.
+
+    `released` comes from the reader of a streamed output, who has all that is before it.
+    """
 
     request_id: int
     launch_id: str
@@ -63,6 +67,26 @@ class ReadLog:
     offset: int
     max_bytes: int
     wait_seconds: float
+    reader: str = ""
+    released: int | None = None
+
+
+@dataclass(slots=True)
+class WriteInput:
+    request_id: int
+    launch_id: str
+    offset: int
+    data: bytes
+    end: bool
+    wait_seconds: float
+
+
+@dataclass(slots=True)
+class FindLaunches:
+    """`name` is a launch id or a task id, and `reader` as in ReadLog."""
+
+    request_id: int
+    name: str
     reader: str = ""
 
 
@@ -86,6 +110,7 @@ class Register:
     key: str = field(default="", repr=False)
     term: Term = NO_TERM
     sent_at: float = 0.0
+    problem: str = ""
 
 
 @dataclass(slots=True)
@@ -96,6 +121,35 @@ class LogChunk:
     complete: bool = False
     error: EvenhandError | None = None
     more: bool = False
+    held: bool = False
+
+
+@dataclass(slots=True)
+class InputTaken:
+    request_id: int
+    offset: int = 0
+    closed: bool = False
+    error: EvenhandError | None = None
+
+
+class EndedLaunch(NamedTuple):
+    launch_id: str
+    framework_id: str
+    time: float
+
+
+@dataclass(slots=True)
+class LaunchesFound:
+    request_id: int
+    launches: Sequence[EndedLaunch] = ()
+    error: EvenhandError | None = None
+
+
+@dataclass(slots=True)
+class Condition:
+    """`problem` is why the agent cannot start tasks, and empty if it can."""
+
+    problem: str
 
 
 @dataclass(slots=True)
@@ -113,5 +167,9 @@ class Leave:
     pass
 
 
-FromAgent = Register | Confirm | TaskUpdate | LogChunk | Stopping | Leave
-ToAgent = Registered | Launch | KillLaunch | Forget | ReadLog | Closed
+# Each query has one answer, with its request id. They pass the cores by.
+Query = ReadLog | WriteInput | FindLaunches
+Answer = LogChunk | InputTaken | LaunchesFound
+
+FromAgent = Register | Confirm | TaskUpdate | Condition | Stopping | Leave | Answer
+ToAgent = Registered | Launch | KillLaunch | Forget | Closed | Query

@@ -23,6 +23,9 @@ class Demand:
     everything free on the agents that pass all its constraints.
 
     The tasks of a `preemptible` entry may borrow room that others have a claim to, and are evicted when it is needed.
+
+    The master adds the default cpus or mem to a shape that lacks them, unless the shape is only the `growth` of a task
+    that is to be replaced.
     """
 
     id: str
@@ -31,6 +34,7 @@ class Demand:
     ports: int = 0
     constraints: Sequence[Constraint] = ()
     preemptible: bool = False
+    growth: bool = False
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -41,8 +45,9 @@ class Demand:
         for rule in self.constraints:
             if not isinstance(rule, Constraint):
                 raise invalid("constraints", f'must be such as Constraint.parse("rack=a"), not {quoted(rule)}')
-        if not isinstance(self.preemptible, bool):
-            raise invalid("preemptible", f"must be True or False, not {quoted(self.preemptible)}")
+        for flag in ("preemptible", "growth"):
+            if not isinstance(getattr(self, flag), bool):
+                raise invalid(flag, f"must be True or False, not {quoted(getattr(self, flag))}")
         if self.count is not None:
             check_count("count", self.count, MAX_COUNT)
         if self.shape is not None:

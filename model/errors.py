@@ -19,6 +19,7 @@ class ErrorCode(enum.Enum):
     FORBIDDEN = "forbidden"
     NOT_STORED = "not_stored"
     NOT_LEADER = "not_leader"
+    DATA_LOSS = "data_loss"
 
 
 # The refusals that are worth waiting out.

@@ -32,6 +32,7 @@ class ReasonKind(enum.Enum):
     HELD = "held"
     HOLDING = "holding"
     EVICTING = "evicting"
+    AGENT_SICK = "agent_sick"
     # A kind that only a newer master knows. The message still says what it is.
     OTHER = "other"
 

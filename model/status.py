@@ -50,6 +50,7 @@ class AgentState(enum.Enum):
     DRAINED = "drained"
     AWAITED = "awaited"  # has not reported since the master started
     UNREACHABLE = "unreachable"
+    SICK = "sick"  # cannot start tasks
     OTHER = "other"  # a state that only a newer master knows
 
 
@@ -63,6 +64,7 @@ class AgentStatus:
     tasks: int
     drain_deadline: float | None
     shard: str = ""  # empty in the shared pool
+    problem: str = ""  # why it cannot start tasks
 
 
 @dataclass(frozen=True, slots=True)

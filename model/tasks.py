@@ -1,7 +1,7 @@
 """Tasks, and the one table of their states that master, agent and client share."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from evenhand.model.checks import check_count, check_name, check_process_text, check_seconds, check_seconds_between
@@ -12,7 +12,14 @@ from evenhand.model.resources import MAX_PORT, NOTHING, Resources, check_request
 DEFAULT_GRACE_SECONDS = 5.0
 MAX_KEEP_ROOM_SECONDS = 600.0
 MAX_PATH_BYTES = 4095
+# Of one piece of a task's standard input.
+MAX_INPUT_BYTES = 2**20
 SHOWN_CHARACTERS = 1024
+# They tell a task who it is and which GPUs are its own, so no user's value can stand in for the agent's.
+AGENT_VARIABLES = frozenset(
+    [f"EVENHAND_{name}" for name in ("TASK_ID", "LAUNCH_ID", "FRAMEWORK_ID", "AGENT_ID", "HOSTNAME", "ROLE")]
+    + ["EVENHAND_RESOURCES", "EVENHAND_SANDBOX", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"]
+)
 
 
 class TaskState(enum.Enum):
@@ -70,11 +77,20 @@ class TaskReason(enum.Enum):
     REPLACED = "replaced"
     NOTHING_TO_REPLACE = "nothing_to_replace"
     EVICTED = "evicted"
+    AGENT_FAULT = "agent_fault"
 
 
 class LogStream(enum.Enum):
     STDOUT = "stdout"
     STDERR = "stderr"
+
+
+class OutputMode(enum.Enum):
+    """What an agent keeps of a task's output."""
+
+    WHOLE = "whole"  # all of it, while the disk has room
+    NEWEST = "newest"  # for a task that never ends
+    STREAMED = "streamed"  # the newest, and all that its reader has not released; a reader that lags holds the task up
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +103,8 @@ class TaskSpec:
 
     If the task ends by itself, its room stays booked for `keep_room_seconds` or until its last update is acknowledged.
     `replaces` is the launch whose room it takes over; `Framework.replace` sets it.
+
+    With `takes_input`, its standard input is what `Operator.write_input` sends. Otherwise that is empty.
     """
 
     id: str
@@ -101,6 +119,8 @@ class TaskSpec:
     cwd: str = ""
     keep_room_seconds: float = 0.0
     replaces: str = ""
+    output: OutputMode = OutputMode.WHOLE
+    takes_input: bool = False
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -126,6 +146,10 @@ class TaskSpec:
             check_seconds_between("keep_room_seconds", self.keep_room_seconds, 0, MAX_KEEP_ROOM_SECONDS)
         if self.replaces != "":
             check_name("replaces", self.replaces)
+        if not isinstance(self.output, OutputMode):
+            raise invalid("output", f"must be an OutputMode, not {quoted(self.output)}")
+        if not isinstance(self.takes_input, bool):
+            raise invalid("takes_input", f"must be True or False, not {quoted(self.takes_input)}")
 
     @property
     def argv(self) -> Sequence[str]:
@@ -164,6 +188,14 @@ def cut_short(argv: Sequence[str]) -> Sequence[str]:
             return (*argv[:index], word[:left] + "...")
         left -= len(word) + 1
     return argv
+
+
+def check_variables_free(field: str, env: Mapping[str, str], taken: Collection[str] = ()) -> None:
+    """Refuses the variables that the agent sets, and those in `taken`, which the framework does."""
+    for name in env:
+        if name in AGENT_VARIABLES or name in taken:
+            cure = "ask for gpus instead" if name.startswith("CUDA_") else "choose another name"
+            raise invalid(field, f"{name} is set by Evenhand for each task: {cure}")
 
 
 def _check_environment(env: Mapping[str, str]) -> None:

@@ -2,13 +2,19 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from evenhand.model.agent_messages import (
+    Condition,
     Confirm,
+    EndedLaunch,
+    FindLaunches,
     Forget,
     FromAgent,
+    InputTaken,
     KillLaunch,
     Launch,
+    LaunchesFound,
     Leave,
     LogChunk,
     ReadLog,
@@ -17,8 +23,9 @@ from evenhand.model.agent_messages import (
     ReportedTask,
     Stopping,
     ToAgent,
+    WriteInput,
 )
-from evenhand.model.errors import invalid
+from evenhand.model.errors import EvenhandError, invalid
 from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
 from evenhand.v1 import agent_pb2 as pb
@@ -29,6 +36,8 @@ from evenhand.wire.fields import read_field, read_list
 _TASKS_PER_MESSAGE = 200
 # The master numbers an update of its own after the agent's last, and that must still fit the field.
 _MAX_SEQUENCE = 2**31
+
+_Answer = TypeVar("_Answer", pb.LogChunk, pb.InputTaken, pb.LaunchesFound)
 
 
 def write_reports(reports: Iterable[FromAgent]) -> Iterator[pb.AttachRequest]:
@@ -47,6 +56,15 @@ def write_reports(reports: Iterable[FromAgent]) -> Iterator[pb.AttachRequest]:
             _fill_register(message.register, report)
         elif isinstance(report, LogChunk):
             _fill_log_chunk(message.log_chunk, report)
+        elif isinstance(report, InputTaken):
+            taken = pb.InputTaken(request_id=report.request_id, offset=report.offset, closed=report.closed)
+            message.input_taken.CopyFrom(_with_error(taken, report.error))
+        elif isinstance(report, LaunchesFound):
+            launches = [pb.EndedLaunch(**launch._asdict()) for launch in report.launches]
+            found = pb.LaunchesFound(request_id=report.request_id, launches=launches)
+            message.launches_found.CopyFrom(_with_error(found, report.error))
+        elif isinstance(report, Condition):
+            message.condition.problem = report.problem
         elif isinstance(report, Confirm):
             message.confirm.SetInParent()
         elif isinstance(report, Stopping):
@@ -76,6 +94,10 @@ def fill_order(message: pb.AgentOrder, order: ToAgent) -> None:
         message.kill.message = order.message
     elif isinstance(order, ReadLog):
         _fill_log_query(message.log_query, order)
+    elif isinstance(order, WriteInput):
+        message.input_chunk.CopyFrom(pb.InputChunk(**dataclasses.asdict(order)))
+    elif isinstance(order, FindLaunches):
+        message.launch_query.CopyFrom(pb.LaunchQuery(**dataclasses.asdict(order)))
     elif isinstance(order, Registered):
         message.registered.SetInParent()
         values.fill_term(message.registered.term, order.term)
@@ -137,6 +159,7 @@ def _fill_register(message: pb.Register, register: Register) -> None:
     message.more_tasks = register.more_tasks
     message.key = register.key
     message.sent_at = register.sent_at
+    message.problem = register.problem
     values.fill_term(message.term, register.term)
     for task in register.tasks:
         reported = message.tasks.add()
@@ -149,7 +172,9 @@ def _read_register(message: pb.Register) -> Register:
     agent = read_field("agent", values.read_agent_spec, message.agent)
     tasks = read_list("tasks", _read_reported_task, message.tasks)
     term = values.read_term(message.term)
-    return Register(agent, tasks, message.rejoining, message.more_tasks, message.key, term, message.sent_at)
+    return Register(
+        agent, tasks, message.rejoining, message.more_tasks, message.key, term, message.sent_at, message.problem
+    )
 
 
 def _read_reported_task(message: pb.ReportedTask) -> ReportedTask:
@@ -171,6 +196,8 @@ def _fill_log_query(message: pb.LogQuery, query: ReadLog) -> None:
     message.max_bytes = query.max_bytes
     message.wait_seconds = query.wait_seconds
     message.reader = query.reader
+    if query.released is not None:
+        message.released = query.released
 
 
 def _read_log_query(message: pb.LogQuery) -> ReadLog:
@@ -183,6 +210,7 @@ def _read_log_query(message: pb.LogQuery) -> ReadLog:
         message.max_bytes,
         message.wait_seconds,
         message.reader,
+        message.released if message.HasField("released") else None,
     )
 
 
@@ -192,19 +220,53 @@ def _fill_log_chunk(message: pb.LogChunk, chunk: LogChunk) -> None:
     message.offset = chunk.offset
     message.complete = chunk.complete
     message.more = chunk.more
-    if chunk.error is not None:
-        values.fill_error(message.error, chunk.error)
+    message.held = chunk.held
+    _with_error(message, chunk.error)
 
 
 def _read_log_chunk(message: pb.LogChunk) -> LogChunk:
-    error = values.read_error(message.error) if message.HasField("error") else None
-    return LogChunk(message.request_id, message.data, message.offset, message.complete, error, message.more)
+    error = _error_in(message)
+    return LogChunk(
+        message.request_id, message.data, message.offset, message.complete, error, message.more, message.held
+    )
+
+
+def _read_input_chunk(message: pb.InputChunk) -> WriteInput:
+    return WriteInput(
+        message.request_id, message.launch_id, message.offset, message.data, message.end, message.wait_seconds
+    )
+
+
+def _read_input_taken(message: pb.InputTaken) -> InputTaken:
+    return InputTaken(message.request_id, message.offset, message.closed, _error_in(message))
+
+
+def _read_launch_query(message: pb.LaunchQuery) -> FindLaunches:
+    return FindLaunches(message.request_id, message.name, message.reader)
+
+
+def _read_launches_found(message: pb.LaunchesFound) -> LaunchesFound:
+    launches = [EndedLaunch(each.launch_id, each.framework_id, each.time) for each in message.launches]
+    return LaunchesFound(message.request_id, launches, _error_in(message))
+
+
+def _with_error(message: _Answer, error: EvenhandError | None) -> _Answer:
+    if error is not None:
+        values.fill_error(message.error, error)
+    return message
+
+
+def _error_in(message: _Answer) -> EvenhandError | None:
+    return values.read_error(message.error) if message.HasField("error") else None
 
 
 _REPORT_READERS: dict[str | None, Callable[[pb.AgentReport], FromAgent]] = {
     "register": lambda report: _read_register(report.register),
     "update": lambda report: _read_update(report.update),
     "log_chunk": lambda report: _read_log_chunk(report.log_chunk),
+    "input_taken": lambda report: _read_input_taken(report.input_taken),
+    "launches_found": lambda report: _read_launches_found(report.launches_found),
+    "condition": lambda report: Condition(report.condition.problem),
     "confirm": lambda report: Confirm(),
     "stopping": lambda report: Stopping(),
     "leave": lambda report: Leave(),
@@ -221,5 +283,7 @@ _ORDER_READERS: dict[str | None, Callable[[pb.AgentOrder], ToAgent]] = {
     ),
     "forget": lambda order: Forget(order.forget.launch_id),
     "log_query": lambda order: _read_log_query(order.log_query),
+    "input_chunk": lambda order: _read_input_chunk(order.input_chunk),
+    "launch_query": lambda order: _read_launch_query(order.launch_query),
     "closed": lambda order: Closed(values.read_error(order.closed)),
 }

@@ -104,6 +104,7 @@ def write_agent(status: AgentStatus) -> pb.AgentStatus:
         tasks=status.tasks,
         drain_deadline=status.drain_deadline,
         shard=status.shard,
+        problem=status.problem,
     )
     values.fill_agent_spec(message.spec, status.spec)
     return message
@@ -119,6 +120,7 @@ def read_agent(message: pb.AgentStatus) -> AgentStatus:
         tasks=message.tasks,
         drain_deadline=message.drain_deadline if message.HasField("drain_deadline") else None,
         shard=message.shard,
+        problem=message.problem,
     )
 
 

@@ -15,7 +15,15 @@ from evenhand.model.health import DEFAULT_FAILURES, DEFAULT_INTERVAL_SECONDS, DE
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.roles import DEFAULT_ROLE
-from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, LogStream, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.tasks import (
+    DEFAULT_GRACE_SECONDS,
+    LogStream,
+    OutputMode,
+    TaskReason,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+)
 from evenhand.model.terms import Term
 from evenhand.v1 import types_pb2 as pb
 from evenhand.wire.fields import MAX_IDS, EnumCodec, check_length, read_field, read_list
@@ -24,6 +32,7 @@ ERROR_CODES = EnumCodec(ErrorCode, pb.ErrorCode, "ERROR_CODE_", ErrorCode.INTERN
 TASK_STATES = EnumCodec(TaskState, pb.TaskState, "TASK_STATE_")
 TASK_REASONS = EnumCodec(TaskReason, pb.TaskReason, "TASK_REASON_", TaskReason.NONE)
 LOG_STREAMS = EnumCodec(LogStream, pb.LogStream, "LOG_STREAM_", LogStream.STDOUT)
+_OUTPUT_MODES = EnumCodec(OutputMode, pb.OutputMode, "OUTPUT_MODE_", OutputMode.WHOLE)
 _CONSTRAINT_TESTS = EnumCodec(ConstraintTest, pb.ConstraintTest, "CONSTRAINT_TEST_")
 
 # The same few resource values cross the wire over and over, so both directions are cached.
@@ -75,6 +84,8 @@ def fill_demand(message: pb.Demand, demand: Demand) -> None:
         message.constraints.extend(map(write_constraint, demand.constraints))
     if demand.preemptible:
         message.preemptible = True
+    if demand.growth:
+        message.growth = True
 
 
 def read_demand(message: pb.Demand) -> Demand:
@@ -85,6 +96,7 @@ def read_demand(message: pb.Demand) -> Demand:
         message.ports,
         read_list("constraints", read_constraint, message.constraints, MAX_CONSTRAINTS),
         message.preemptible,
+        message.growth,
     )
 
 
@@ -222,6 +234,10 @@ def fill_task_spec(message: pb.TaskSpec, task: TaskSpec) -> None:
         message.keep_room_seconds = task.keep_room_seconds
     if task.replaces:
         message.replaces = task.replaces
+    if task.output is not OutputMode.WHOLE:
+        message.output = _OUTPUT_MODES.number(task.output)
+    if task.takes_input:
+        message.takes_input = True
 
 
 def read_task_spec(message: pb.TaskSpec) -> TaskSpec:
@@ -240,6 +256,8 @@ def read_task_spec(message: pb.TaskSpec) -> TaskSpec:
         message.cwd,
         message.keep_room_seconds,
         message.replaces,
+        _OUTPUT_MODES.member("output", message.output),
+        message.takes_input,
     )
 
 

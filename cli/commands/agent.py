@@ -23,7 +23,7 @@ AgentName = Annotated[str, typer.Argument(metavar="AGENT", help="Its id, or a ho
 
 _RESOURCES = ("cpus", "mem", "gpus")
 _ABSENT_STATES = (AgentState.AWAITED, AgentState.UNREACHABLE)
-_HEADERS = ("ID", "HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "GPUS", "SHARD", "ATTRIBUTES")
+_HEADERS = ("ID", "HOSTNAME", "STATE", "TASKS", "CPUS", "MEM", "GPUS", "SHARD", "ATTRIBUTES", "PROBLEM")
 
 
 @app.command("list")
@@ -41,7 +41,7 @@ def list_agents(
         print_machines_csv(agents)
     else:
         numbers = ("TASKS", "CPUS", "MEM", "GPUS")
-        print_table(_HEADERS, map(_row, agents), right=numbers, whole=("ID",), optional=("SHARD",))
+        print_table(_HEADERS, map(_row, agents), right=numbers, whole=("ID",), optional=("SHARD", "PROBLEM"))
 
 
 @app.command("drain")
@@ -105,4 +105,5 @@ def _row(agent: AgentStatus) -> list[str]:
         *usage,
         agent.shard or ABSENT,
         attributes or ABSENT,
+        agent.problem or ABSENT,
     ]

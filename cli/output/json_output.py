@@ -90,6 +90,7 @@ def agent_json(agent: AgentStatus) -> JsonObject:
         "tasks": agent.tasks,
         "drain_deadline": agent.drain_deadline,
         "shard": agent.shard or None,
+        "problem": agent.problem or None,
     }
 
 

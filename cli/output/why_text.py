@@ -25,6 +25,7 @@ _RULED_OUT = {
     ReasonKind.FRAGMENTED: "too full",
     ReasonKind.CLUSTER_FULL: "too full",
     ReasonKind.AGENT_AWAY: "not connected",
+    ReasonKind.AGENT_SICK: "sick",
     ReasonKind.OUTSIDE_SHARD: "out of reach because of shards",
     ReasonKind.HELD: "held for another task",
 }

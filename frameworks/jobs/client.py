@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import grpc
 
-from evenhand.client import ClientConfig, Operator, find_config
+from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import messages
 from evenhand.frameworks.jobs.spec import JobSpec, check_job_name
 from evenhand.frameworks.jobs.status import JobAction, JobDetails, JobPlan, JobStatus
@@ -47,9 +47,9 @@ class Jobs:
     """
 
     def __init__(self, master: str | ClientConfig | None = None) -> None:
-        self._config = find_config(master)
-        self._operator = Operator(self._config)
+        self._operator = Operator(master)
         self._channel: grpc.aio.Channel | None = None
+        self._ticket = ""
         self._dialing = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -124,7 +124,7 @@ class Jobs:
         while True:
             try:
                 call = getattr(JobsServiceStub(await self._ready_channel()), method)
-                return await call(request, timeout=_DEADLINE_SECONDS, metadata=write_token(self._config.token))
+                return await call(request, timeout=_DEADLINE_SECONDS, metadata=write_token(self._ticket))
             except grpc.aio.AioRpcError as failure:
                 trailers = failure.trailing_metadata()
                 if trailers and trailers.get(ERROR_METADATA_KEY):
@@ -149,7 +149,7 @@ class Jobs:
 
     async def _dial(self) -> grpc.aio.Channel:
         try:
-            endpoint = await self._operator.find_service(messages.SERVICE_NAME)
+            endpoint, self._ticket = await self._operator.ticket_for(messages.SERVICE_NAME)
         except EvenhandError as error:
             if error.code is ErrorCode.NOT_FOUND:
                 message = "this cluster has no jobs framework: start one with `evenhand serve jobs`"

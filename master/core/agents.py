@@ -13,13 +13,14 @@ from evenhand.master.core.presence import Presence
 from evenhand.master.core.records import AgentLink, AgentRecord
 from evenhand.master.core.reported_tasks import ReportedTasks, has_ended
 from evenhand.master.core.rights import check_speaks_for
+from evenhand.master.core.sizes import Sizes
 from evenhand.master.core.stored import AGENT, Removal, StoredAgent
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import digest_of
 from evenhand.model.agent_messages import Register, Registered
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.phrases import counted
-from evenhand.model.tasks import TaskReason, TaskState
+from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskState
 
 _MAX_AGENTS = 200_000
 _MAX_REPORTED_TASKS = 200_000
@@ -38,6 +39,7 @@ class Agents:
         presence: Presence,
         drains: Drains,
         kills: OperatorKills,
+        sizes: Sizes,
     ) -> None:
         self._cluster = cluster
         self._offers = offers
@@ -46,10 +48,12 @@ class Agents:
         self._presence = presence
         self._drains = drains
         self._kills = kills
+        self._sizes = sizes
 
     def recover(self, stored: Mapping[str, StoredAgent]) -> None:
         for agent_id, row in stored.items():
             agent = self._cluster.agents[agent_id] = AgentRecord(row.spec, row.key_digest, row.reborn_at, stored=row)
+            self._sizes.count_agent(row.spec, 1)
             if not row.unreachable:
                 self._presence.expect(agent)
             if row.drain_deadline is not None:
@@ -68,6 +72,16 @@ class Agents:
     def disconnected(self, agent: AgentRecord) -> None:
         self._presence.detach(agent, "the agent disconnected")
         self._cluster.record("agent.disconnected", f"agent {agent.spec.id!r} disconnected", agent)
+
+    def set_problem(self, link: AgentLink, agent: AgentRecord, problem: str) -> None:
+        """`problem` is why it cannot start tasks, and empty if it can."""
+        problem = "".join(filter(str.isprintable, problem[:SHOWN_CHARACTERS]))
+        was_sick, link.problem = bool(link.problem), problem
+        self._offers.review_agent(agent, "the agent cannot start tasks")
+        if problem and not was_sick:
+            self._cluster.record("agent.sick", f"agent {agent.spec.id!r} cannot start tasks: {problem}", agent)
+        elif was_sick and not problem:
+            self._cluster.record("agent.recovered", f"agent {agent.spec.id!r} can start tasks again", agent)
 
     def set_drain(self, agent: AgentRecord, seconds: float | None, actor: str) -> Steps[None]:
         """None ends the drain."""
@@ -129,6 +143,7 @@ class Agents:
             raise
         cluster.removed_agents.add(agent_id, removal)
         del cluster.agents[agent_id]
+        self._sizes.count_agent(agent.spec, -1)
         if agent.link is not None:
             cluster.close(agent.link, error)
         self._presence.detach(agent, why)
@@ -192,7 +207,12 @@ class Agents:
             cluster.close(agent.link, replaced)
             self._presence.detach(agent, "the agent reconnected")
         self._reports.catch_up(agent, message.tasks, remembers=remembers)
+        before = agent.spec if spec.id in cluster.agents else None
         self._presence.count_in(agent, spec)
+        if spec != before:
+            self._sizes.count_agent(spec, 1)
+            if before is not None:
+                self._sizes.count_agent(before, -1)
         for task in agent.live_tasks if was_unreachable else ():
             self._tasks.announce(task)
         cluster.agents[spec.id] = agent
@@ -207,10 +227,10 @@ class Agents:
         self._kills.agent_reported(spec.id)
         if agent.drain_deadline is not None:
             self._drains.set_deadline(agent, agent.drain_deadline)
-        self._offers.review_agent(agent, "")
-        self._presence.stop_waiting(agent)
         tasks = counted(len(message.tasks), "task")
         cluster.record("agent.registered", f"agent {spec.id!r} registered with {tasks}", agent)
+        self.set_problem(link, agent, message.problem)
+        self._presence.stop_waiting(agent)
         if link.closed:
             self.disconnected(agent)
 

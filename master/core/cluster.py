@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from evenhand.allocator import Allocator
 from evenhand.allocator.deadlines import Deadlines
 from evenhand.master.core.history import History
+from evenhand.master.core.isolation import Isolation
 from evenhand.master.core.journal import Journal, Steps, StoredChange
 from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkLink, FrameworkRecord, Link, TaskRecord
 from evenhand.master.core.rights import OVERSEERS
@@ -41,6 +42,7 @@ class Cluster:
         self.now = now
         # When it last went on after a pause that kept a timer waiting.
         self.resumed_at = -math.inf
+        self.isolation = Isolation(2 * settings.ping_seconds)
         # After an old backup is restored, agents and frameworks that it lacks may be on their way until then.
         self.strangers_expected_until = now + settings.agent_timeout_seconds
         self.term, self.secret = stored.cluster.term, stored.cluster.secret
@@ -112,6 +114,7 @@ class Cluster:
                 link.outbox.append(Closed(error))
             link.closed = True
             link.holder.streams.pop(link, None)
+            self.isolation.closed(link)
             self.ready_links[link] = None
 
     def check_term(self, seen: Term) -> None:

@@ -14,6 +14,7 @@ from evenhand.master.core.records import FrameworkLink, FrameworkRecord
 from evenhand.master.core.rights import PUBLISHERS, check_roles, forbidden, require
 from evenhand.master.core.services import Services
 from evenhand.master.core.shards.rounds import Shards
+from evenhand.master.core.sizes import Sizes
 from evenhand.master.core.stored import REMOVED_FRAMEWORK, Removal, StoredFramework
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tombstones import Tombstones
@@ -42,6 +43,7 @@ class Frameworks:
         tasks: Tasks,
         reconciliation: Reconciliation,
         shards: Shards,
+        sizes: Sizes,
         removed: Mapping[str, Removal],
     ) -> None:
         self._cluster = cluster
@@ -49,11 +51,13 @@ class Frameworks:
         self._tasks = tasks
         self._reconciliation = reconciliation
         self._shards = shards
+        self._sizes = sizes
         self._subscriptions = 0
         self._removed = Tombstones(REMOVED_FRAMEWORK, removed)
         self._patience = Patience(cluster, self._fail_over_in_vain)
         self._owned: Counter[str] = Counter()
         self.services = Services()
+        cluster.isolation.listeners.append(self._store_deadlines)
 
     def recover(self, stored: Mapping[str, StoredFramework]) -> None:
         for framework_id, row in stored.items():
@@ -133,6 +137,7 @@ class Frameworks:
             self._offers.give_up(leaving, "the framework left the role")
             allocator = self._cluster.allocator
             allocator.update_framework(framework.id, spec.roles, suppressed=suppressed, min_offer=spec.min_offer)
+            self._sizes.keep_roles(framework, roles)
             self._shards.framework_changed(framework, is_renamed=is_renamed)
 
     def store_removal(self, framework: FrameworkRecord, why: str) -> Steps[None]:
@@ -157,6 +162,7 @@ class Frameworks:
 
     def disconnected(self, framework: FrameworkRecord) -> None:
         seconds = framework.spec.failover_seconds
+        framework.was_lost = True
         self._detach(framework)
         self._await_return(framework, seconds)
         self._cluster.record("framework.disconnected", f"{framework} has {seconds:g} s to return", framework)
@@ -216,6 +222,7 @@ class Frameworks:
             self._reconciliation.forget(link)
             self._offers.give_up(framework.offers.values(), "")
             self._cluster.allocator.update_framework(framework.id, ())
+            self._sizes.keep_roles(framework, ())
 
     def _await_return(self, framework: FrameworkRecord, seconds: float) -> None:
         self._patience.wait(framework, seconds)
@@ -223,8 +230,15 @@ class Frameworks:
 
     def _store_deadline(self, framework: FrameworkRecord) -> None:
         if (deadline := self.failover_deadline(framework)) is not None:
-            framework.deadline = deadline
+            # With none, the next master gives the framework all its time.
+            framework.deadline = deadline if self._cluster.isolation.since is None else None
             self._cluster.save_soon(framework)
+
+    def _store_deadlines(self, isolated_since: float) -> None:
+        """Only of those that this master has lost: the others keep what an earlier one stored."""
+        for framework in self._cluster.frameworks.values():
+            if framework.was_lost:
+                self._store_deadline(framework)
 
     def _fail_over_in_vain(self, framework: FrameworkRecord) -> None:
         self._cluster.journal.run(StoredChange(framework.key, self._remove_if_still_away(framework)))

@@ -69,7 +69,9 @@ class Inquiry:
 
     def _absence(self, agent_id: str) -> ReasonKind:
         agent = self._cluster.agents[agent_id]
-        return ReasonKind.AGENT_AWAY if agent.drain_deadline is None else ReasonKind.DRAINING
+        if agent.drain_deadline is not None:
+            return ReasonKind.DRAINING
+        return ReasonKind.AGENT_SICK if agent.problem else ReasonKind.AGENT_AWAY
 
     def _with_unreachable_agents(self, waiting: Waiting) -> Waiting:
         """The allocator does not have them, so it would say that the cluster is smaller than it is."""

@@ -23,16 +23,17 @@ from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.scheduler_calls import SchedulerCalls
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.shards.rounds import Shards
+from evenhand.master.core.sizes import Sizes
 from evenhand.master.core.stored import StoredState
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.master.core.views import Views
 from evenhand.master.core.why import Why
 from evenhand.model.access import Principal
-from evenhand.model.agent_messages import Confirm, Leave, Register, Stopping
+from evenhand.model.agent_messages import Condition, Confirm, Leave, Register, Stopping
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.history import ClusterEvent
-from evenhand.model.phrases import counted
+from evenhand.model.phrases import counted, duration
 from evenhand.model.reasons import Explanation, SubjectKind
 from evenhand.model.tasks import TaskUpdate
 
@@ -40,6 +41,8 @@ from evenhand.model.tasks import TaskUpdate
 STEPS = 100
 # So long without a step while a timer was due means that the master was stopped, swapped out or stuck.
 _PAUSE_SECONDS = 1.0
+# Peers that lost only their connections, as to a proxy that restarts, are back sooner.
+_STEP_DOWN_SECONDS = 5.0
 
 _Link = TypeVar("_Link", FrameworkLink, AgentLink)
 
@@ -64,38 +67,50 @@ class MasterCore:
         self.journal, self.tokens = cluster.journal, cluster.tokens
         self._backoff = backoff = AgentBackoff(cluster)
         self._offers = offers = Offers(cluster, backoff)
+        self._sizes = sizes = Sizes(cluster, offers)
         shards = Shards(cluster, offers, backoff)
         rooms = Rooms(cluster, backoff, shards)
         tasks = Tasks(cluster, rooms)
         self._holds = Holds(cluster, rooms, tasks)
         reconciliation = Reconciliation(cluster, tasks)
         drains, kills = Drains(cluster, offers, tasks, shards), OperatorKills(cluster, tasks, stored.kills)
-        frameworks = Frameworks(cluster, offers, tasks, reconciliation, shards, stored.removed_frameworks)
+        frameworks = Frameworks(cluster, offers, tasks, reconciliation, shards, sizes, stored.removed_frameworks)
         self._frameworks = frameworks
         self._reports = ReportedTasks(cluster, rooms, tasks, frameworks)
         self._presence = presence = Presence(cluster, offers, backoff, rooms, tasks, reconciliation, shards)
-        self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills)
+        self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills, sizes)
         self.views = Views(cluster, tasks, frameworks)
-        self.operations = Operations(cluster, offers, frameworks, agents, kills, shards, self.views)
+        self.operations = Operations(cluster, offers, frameworks, agents, kills, shards, sizes, self.views)
         self._watch = watch = ReasonWatch(cluster, offers, is_on=watches_reasons)
-        self.call = SchedulerCalls(cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch).apply
+        self.call = SchedulerCalls(
+            cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch, sizes
+        ).apply
         frameworks.recover(stored.frameworks)
         agents.recover(stored.agents)
+        cluster.isolation.start_without([*cluster.awaited, *cluster.frameworks.values()], now)
+        # It has been cut off for a while, so a standby would do better.
+        self.should_step_down = False
+        self._lost_peers = False
+        cluster.isolation.listeners.append(self._note_isolation)
         cluster.record("master.leading", f"this master leads, and awaits {counted(len(cluster.awaited), 'agent')}")
 
-    def open_framework_link(self, token: str, now: float, peer: object = None) -> FrameworkLink:
-        return self.open_link_for(self.tokens.authenticate(token), now, peer)
+    def open_framework_link(
+        self, token: str, now: float, peer: object = None, *, is_local: bool = False
+    ) -> FrameworkLink:
+        return self.open_link_for(self.tokens.authenticate(token), now, peer, is_local=is_local)
 
-    def open_link_for(self, holder: Holder, now: float, peer: object = None) -> FrameworkLink:
+    def open_link_for(
+        self, holder: Holder, now: float, peer: object = None, *, is_local: bool = False
+    ) -> FrameworkLink:
         require(holder.principal, SCHEDULERS, "running a framework")
         holder.admit(now, HEAVY_CALL)
-        return self._opened(FrameworkLink(holder, peer))
+        return self._opened(FrameworkLink(holder, peer, is_local))
 
-    def open_agent_link(self, token: str, peer: object = None) -> AgentLink:
+    def open_agent_link(self, token: str, peer: object = None, *, is_local: bool = False) -> AgentLink:
         """Not held to the call rate, since all agents may share a token and return at once."""
         holder = self.tokens.authenticate(token)
         require(holder.principal, ATTACHERS, "joining as an agent")
-        return self._opened(AgentLink(holder, peer))
+        return self._opened(AgentLink(holder, peer, is_local))
 
     def set_time(self, now: float) -> None:
         cluster = self.cluster
@@ -110,7 +125,7 @@ class MasterCore:
     ) -> list[Explanation]:
         return Why(self.cluster, self._offers, self._frameworks, self.views).answer(caller, name, kind, most)
 
-    def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Stopping | Leave) -> None:
+    def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Condition | Stopping | Leave) -> None:
         """A report that makes no sense closes the link."""
         if link.closed:
             return
@@ -127,6 +142,8 @@ class MasterCore:
                 self._reports.update(agent, report)
             elif isinstance(report, Confirm):
                 self._presence.term_confirmed(agent)
+            elif isinstance(report, Condition):
+                self._agents.set_problem(link, agent, report.problem)
             elif isinstance(report, Stopping):
                 link.is_stopping = True
                 self._offers.review_agent(agent, "the agent is stopping")
@@ -137,10 +154,11 @@ class MasterCore:
 
     def drop(self, link: Link, error: EvenhandError | None = None) -> None:
         """The stream has ended, or is to be ended with `error`."""
+        subject = link.agent if isinstance(link, AgentLink) else link.framework
+        is_lost = error is None and not link.closed
         self.cluster.close(link, error)
         if error is not None:
             kind, token = "agent" if isinstance(link, AgentLink) else "framework", link.holder.principal.name
-            subject = link.agent if isinstance(link, AgentLink) else link.framework
             self.cluster.record(
                 f"{kind}.refused", f"closed a stream of {token!r}: {str(error)!r}", subject, actor=token
             )
@@ -149,13 +167,17 @@ class MasterCore:
                 self._agents.disconnected(link.agent)
         elif link.framework is not None:
             self._frameworks.disconnected(link.framework)
+        if is_lost and subject is not None:
+            self.cluster.isolation.lost(subject, link, self.cluster.now)
 
     @property
     def has_offers_to_make(self) -> bool:
-        return self._offers.has_work or self.cluster.allocator.has_notices
+        return self._offers.has_work or self._sizes.has_work or self.cluster.allocator.has_notices
 
     def allocate(self) -> None:
-        self._offers.make(STEPS)
+        self._sizes.refresh(STEPS)
+        if not self._sizes.has_work:
+            self._offers.make(STEPS)
         self._holds.follow_allocator()
 
     @property
@@ -205,7 +227,24 @@ class MasterCore:
 
     def _opened(self, link: _Link) -> _Link:
         link.holder.streams[link] = functools.partial(self.drop, link)
+        self.cluster.isolation.opened(link)
         return link
+
+    def _note_isolation(self, since: float) -> None:
+        cluster = self.cluster
+        if cluster.isolation.since is not None:
+            self._lost_peers = True
+            cluster.record("master.isolated", "this master has lost all its peers at once, so their time stands still")
+            cluster.wake_at(
+                cluster.now + min(cluster.settings.ping_seconds, _STEP_DOWN_SECONDS), MasterCore._give_up, self
+            )
+        elif self._lost_peers:
+            self._lost_peers = self.should_step_down = False
+            cluster.cancel_wake(MasterCore._give_up, self)
+            cluster.record("master.reached", f"this master is reached again after {duration(cluster.now - since)}")
+
+    def _give_up(self) -> None:
+        self.should_step_down = True
 
     def _drop_if_refused(self, link: AgentLink, error: EvenhandError | None) -> None:
         if error is not None:

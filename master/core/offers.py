@@ -88,7 +88,8 @@ class Offers:
         if not agent.unreachable:
             allocator = self._cluster.allocator
             in_service = agent.link is not None and agent.drain_deadline is None and not agent.removed
-            in_service = in_service and not agent.is_stopping and not self._cluster.shards.is_unassigned(agent.spec.id)
+            in_service = in_service and not (agent.is_stopping or agent.problem)
+            in_service = in_service and not self._cluster.shards.is_unassigned(agent.spec.id)
             allocator.set_agent_active(agent.spec.id, in_service)
             if not in_service:
                 self.rescind(allocator.offers_on(agent.spec.id), why_not)

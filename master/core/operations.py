@@ -9,6 +9,7 @@ from evenhand.master.core.operator_kills import OperatorKills
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
 from evenhand.master.core.role_changes import RoleChanges
 from evenhand.master.core.shards.rounds import Shards
+from evenhand.master.core.sizes import Sizes
 from evenhand.master.core.views import Views
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_seconds
@@ -26,9 +27,10 @@ class Operations:
         agents: Agents,
         kills: OperatorKills,
         shards: Shards,
+        sizes: Sizes,
         views: Views,
     ) -> None:
-        roles = RoleChanges(cluster, offers, views)
+        roles = RoleChanges(cluster, offers, sizes, views)
         self.update_roles, self.preview_roles, self.delete_role = roles.update, roles.preview, roles.delete
         self.set_shards = shards.replace_all
         self._frameworks = frameworks

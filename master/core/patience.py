@@ -1,4 +1,4 @@
-"""Deadlines for peers to return by, which the master's own pauses do not count against."""
+"""Deadlines for peers to return by, which count neither the master's own pauses nor the time that it was cut off."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ _LAST_STRETCH_SECONDS = 10.0
 
 @dataclass(slots=True)
 class _Wait:
+    began: float
     seconds: float
     deadline: float
     next_look: float = 0.0
@@ -24,9 +25,10 @@ class Patience(Generic[_Peer]):
         self._cluster = cluster
         self._give_up = give_up
         self._waits: dict[_Peer, _Wait] = {}
+        cluster.isolation.listeners.append(self._make_up_for_isolation)
 
     def wait(self, peer: _Peer, seconds: float) -> None:
-        self._waits[peer] = wait = _Wait(seconds, self._cluster.now + seconds)
+        self._waits[peer] = wait = _Wait(self._cluster.now, seconds, self._cluster.now + seconds)
         self._plan(peer, wait)
 
     def cancel(self, peer: _Peer) -> None:
@@ -36,6 +38,13 @@ class Patience(Generic[_Peer]):
     def deadline(self, peer: _Peer) -> float | None:
         return self._waits[peer].deadline if peer in self._waits else None
 
+    def _make_up_for_isolation(self, since: float) -> None:
+        now = self._cluster.now
+        for peer, wait in self._waits.items() if self._cluster.isolation.since is None else ():
+            least = now + min(wait.seconds, _LAST_STRETCH_SECONDS)
+            wait.deadline = max(wait.deadline + now - max(since, wait.began), least)
+            self._plan(peer, wait)
+
     def _plan(self, peer: _Peer, wait: _Wait) -> None:
         early = wait.deadline - min(_LAST_STRETCH_SECONDS, wait.seconds / 2)
         wait.next_look = early if early > self._cluster.now else wait.deadline
@@ -43,6 +52,8 @@ class Patience(Generic[_Peer]):
 
     def _look(self, peer: _Peer) -> None:
         cluster, wait = self._cluster, self._waits[peer]
+        if cluster.isolation.since is not None:
+            return
         if cluster.resumed_at > wait.next_look:
             again = min(wait.seconds, cluster.settings.agent_timeout_seconds)
             wait.deadline = max(wait.deadline, cluster.resumed_at + again)

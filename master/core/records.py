@@ -24,6 +24,8 @@ class FrameworkLink:
 
     holder: Holder
     peer: object = None
+    # The peer is on the master's own machine.
+    is_local: bool = False
     outbox: list[Event] = field(default_factory=list)
     closed: bool = False
     # Its last call waits for the store.
@@ -46,11 +48,15 @@ class AgentLink:
 
     holder: Holder
     peer: object = None
+    # The peer is on the master's own machine.
+    is_local: bool = False
     outbox: list[ToAgent] = field(default_factory=list)
     closed: bool = False
     busy: bool = False
     agent: AgentRecord | None = None
     is_stopping: bool = False
+    # Why the agent cannot start tasks.
+    problem: str = ""
     # From the earlier parts of a Register.
     reported: list[ReportedTask] = field(default_factory=list)
 
@@ -70,6 +76,8 @@ class FrameworkRecord:
     # While it is away, the deadline that a later master is to keep to.
     deadline: float | None = None
     stored: StoredFramework | None = None
+    # It has been connected to this master, and gone away.
+    was_lost: bool = False
     # A removed framework is kept until its tasks have ended.
     removed: bool = False
     # By offer id, oldest first.
@@ -135,6 +143,10 @@ class AgentRecord:
     @property
     def is_stopping(self) -> bool:
         return self.link is not None and self.link.is_stopping
+
+    @property
+    def problem(self) -> str:
+        return "" if self.link is None else self.link.problem
 
     @property
     def live_tasks(self) -> list[TaskRecord]:

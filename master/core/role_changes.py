@@ -9,6 +9,7 @@ from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.role_preview import preview
+from evenhand.master.core.sizes import Sizes
 from evenhand.master.core.stored import ROLE, encode_policy
 from evenhand.master.core.views import Views
 from evenhand.model.amounts import format_amounts
@@ -34,9 +35,10 @@ class _Request:
 class RoleChanges:
     """The result of each change is the roles that now differ, and how many offers were rescinded."""
 
-    def __init__(self, cluster: Cluster, offers: Offers, views: Views) -> None:
+    def __init__(self, cluster: Cluster, offers: Offers, sizes: Sizes, views: Views) -> None:
         self._cluster = cluster
         self._offers = offers
+        self._sizes = sizes
         self._views = views
         # In the order in which the journal will run them.
         self._waiting: deque[_Request] = deque()
@@ -102,6 +104,7 @@ class RoleChanges:
         for name, policy in changes.items():
             self._record(name, _settings_of(allocator.policy(name)), _settings_of(policy or DEFAULT_POLICY), actor)
         allocator.set_policies(changes, force=True)
+        self._sizes.defaults_changed()
         over = allocator.offers_over_quota()
         self._offers.rescind(over, "a role's limit or guarantee changed")
         return len(over)

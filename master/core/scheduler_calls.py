@@ -1,6 +1,7 @@
 """Applies one framework's calls, each with exactly one reply."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from evenhand.allocator import TaskRequest
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds
@@ -11,9 +12,10 @@ from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers, outstanding
 from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.reconciliation import Reconciliation, find
-from evenhand.master.core.records import FrameworkLink, FrameworkRecord, OfferRecord
+from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, OfferRecord
 from evenhand.master.core.rights import forbidden, owner_of_launch
 from evenhand.master.core.rooms import Rooms
+from evenhand.master.core.sizes import Sizes, needs_defaults
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import CALLS_PER_ITEM, HEAVY_CALL
@@ -26,12 +28,27 @@ from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.events import LaunchResult, Reply
 from evenhand.model.frameworks import count_levels
 from evenhand.model.phrases import counted
-from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate
+from evenhand.model.resources import NOTHING, Resources
+from evenhand.model.tasks import TaskReason, TaskSpec, TaskState, TaskUpdate, check_variables_free
 
 _MAX_RECONCILIATIONS = 16
 _MAX_UNACKNOWLEDGED_ENDINGS = 100_000
 
 _StoredCall = calls.Subscribe | calls.UpdateFramework | calls.Teardown
+
+
+class _Admitted(NamedTuple):
+    owner: Principal
+    request: TaskRequest
+
+
+class _Refusal(NamedTuple):
+    state: TaskState
+    reason: TaskReason
+    error: EvenhandError
+
+    def within(self, index: int) -> "_Refusal":
+        return self._replace(error=self.error.within(f"tasks[{index}]"))
 
 
 class SchedulerCalls:
@@ -45,6 +62,7 @@ class SchedulerCalls:
         drains: Drains,
         reconciliation: Reconciliation,
         watch: ReasonWatch,
+        sizes: Sizes,
     ) -> None:
         self._cluster = cluster
         self._offers = offers
@@ -53,6 +71,7 @@ class SchedulerCalls:
         self._frameworks = frameworks
         self._drains = drains
         self._watch = watch
+        self._sizes = sizes
         self._reconciliation = reconciliation
 
     def apply(self, link: FrameworkLink, call_id: int, call: calls.Call) -> None:
@@ -143,7 +162,7 @@ class SchedulerCalls:
         cluster, role = self._cluster, call.role or _only_role(framework)
         if len(call.entries) > 1:
             link.holder.admit(cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
-        reply.demand = cluster.allocator.request(framework.id, role, call.entries)
+        reply.demand = self._sizes.request(framework, role, call.entries)
         if not any(cluster.allocator.open_requests(framework.id)):
             framework.asked_at = None
         elif framework.asked_at is None:
@@ -170,23 +189,18 @@ class SchedulerCalls:
             self._replace(caller, framework, call, offers, reply)
             return
         grants, agent = [offer.grant for offer in offers], offers[0].agent
-        owners = [self._owner(caller, task.owner, grants[0].role) for task in call.tasks]
-        requests = [
-            TaskRequest(task.resources, task.ports, task.demand_id)
-            for task, owner in zip(call.tasks, owners, strict=True)
-            if isinstance(owner, Principal)
-        ]
+        admitted = self._admit(caller, call.tasks, grants[0].role, agent, (grant.resources for grant in grants))
+        requests = [each.request for each in admitted if isinstance(each, _Admitted)]
         outcomes = iter(cluster.allocator.accept(grants, requests, cluster.now, call.refuse_seconds))
         results = []
-        for index, (task, owner) in enumerate(zip(call.tasks, owners, strict=True)):
-            if isinstance(owner, EvenhandError):
-                error = owner.within(f"tasks[{index}]")
-                results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.FORBIDDEN, error))
+        for index, (task, verdict) in enumerate(zip(call.tasks, admitted, strict=True)):
+            if isinstance(verdict, _Refusal):
+                results.append(self._refuse(framework, task.id, *verdict.within(index)))
             elif isinstance(outcome := next(outcomes), EvenhandError):
                 error = outcome.within(f"tasks[{index}]")
                 results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
             else:
-                launch = self._tasks.launch(framework, agent, task, owner, outcome, outcome.resources)
+                launch = self._tasks.launch(framework, agent, task, verdict.owner, outcome, outcome.resources)
                 results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
         reply.launches = results
         self._offers_spent(framework, call, offers, reply)
@@ -204,24 +218,23 @@ class SchedulerCalls:
             self._offers.decline(offers, 0)
             refuse(TaskState.DROPPED, TaskReason.NOTHING_TO_REPLACE, room)
             return
-        old, owner = framework.tasks[task.replaces], self._owner(caller, task.owner, room.role)
+        old, grants = framework.tasks[task.replaces], [offer.grant for offer in offers]
+        available = [room.resources, *(grant.resources for grant in grants)]
+        [verdict] = self._admit(caller, [task], room.role, old.agent, available)
         # Without an offer, nothing else shows that the framework may still use the role.
         if room.role not in framework.spec.roles:
-            owner = forbidden(f"the framework has left the role {quoted(room.role)}", "replaces")
-        if isinstance(owner, EvenhandError):
+            error = forbidden(f"the framework has left the role {quoted(room.role)}", "replaces")
+            verdict = _Refusal(TaskState.ERROR, TaskReason.FORBIDDEN, error)
+        if isinstance(verdict, _Refusal):
             self._offers.decline(offers, 0)
-            refuse(TaskState.ERROR, TaskReason.FORBIDDEN, owner)
+            refuse(*verdict)
             return
-        old_ports, request = (
-            old.launch.resources.flattened().ports,
-            TaskRequest(task.resources, task.ports, task.demand_id),
-        )
-        grants = [offer.grant for offer in offers]
-        outcome = cluster.allocator.replace(room, old_ports, grants, request, cluster.now, call.refuse_seconds)
+        old_ports = old.launch.resources.flattened().ports
+        outcome = cluster.allocator.replace(room, old_ports, grants, verdict.request, cluster.now, call.refuse_seconds)
         if isinstance(outcome, EvenhandError):
             refuse(TaskState.ERROR, TaskReason.DOES_NOT_FIT, outcome)
         else:
-            launch = self._tasks.launch(framework, old.agent, task, owner, room, outcome)
+            launch = self._tasks.launch(framework, old.agent, task, verdict.owner, room, outcome)
             reply.launches = [LaunchResult(task.id, launch.launch_id, outcome.flattened())]
         if offers:
             self._offers_spent(framework, call, offers, reply)
@@ -237,11 +250,27 @@ class SchedulerCalls:
             self._offers.answered(offer, launched=launched)
         reply.demand = cluster.allocator.demand_status(framework.id, offers[0].grant.role, dict.fromkeys(named))
 
-    def _owner(self, caller: Principal, named: str, role: str) -> Principal | EvenhandError:
+    def _admit(
+        self, caller: Principal, tasks: Sequence[TaskSpec], role: str, agent: AgentRecord, pooled: Iterable[Resources]
+    ) -> list[_Admitted | _Refusal]:
+        """Settles whose each task is, and how large."""
+        sizes: Sequence[Resources | EvenhandError] = [task.resources for task in tasks]
+        if any(needs_defaults(task.resources) for task in tasks):
+            sizes = self._sizes.of_tasks([task.resources for task in tasks], role, agent.spec, sum(pooled, NOTHING))
+        return [self._admit_one(caller, task, size, role) for task, size in zip(tasks, sizes, strict=True)]
+
+    def _admit_one(
+        self, caller: Principal, task: TaskSpec, size: Resources | EvenhandError, role: str
+    ) -> _Admitted | _Refusal:
         try:
-            return owner_of_launch(self._cluster.tokens, caller, named, role)
+            owner = owner_of_launch(self._cluster.tokens, caller, task.owner, role)
+            check_variables_free("env", task.env)
         except EvenhandError as error:
-            return error.with_traceback(None)
+            reason = TaskReason.FORBIDDEN if error.code is ErrorCode.FORBIDDEN else TaskReason.START_FAILED
+            return _Refusal(TaskState.ERROR, reason, error.with_traceback(None))
+        if isinstance(size, EvenhandError):
+            return _Refusal(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, size)
+        return _Admitted(owner, TaskRequest(size, task.ports, task.demand_id))
 
     def _drop_tasks(
         self, framework: FrameworkRecord, call: calls.Accept, offers: list[OfferRecord], reply: Reply

@@ -22,13 +22,14 @@ class Services:
         else:
             self._publishers[framework] = framework.spec.endpoint
 
-    def find(self, service: str) -> Endpoint:
+    def find(self, service: str) -> tuple[Endpoint, str]:
+        """With the principal that publishes it."""
         check_name("service", service)
         publishers = self._publishers_of(service)
         if not publishers:
             raise EvenhandError(ErrorCode.NOT_FOUND, f"no framework publishes the service {quoted(service)}")
         if connected := _connected(publishers):
-            return self._publishers[connected]
+            return self._publishers[connected], connected.owner
         raise EvenhandError(ErrorCode.UNAVAILABLE, f"{publishers[-1]}, which publishes {quoted(service)}, is away")
 
     @contextlib.contextmanager

@@ -34,6 +34,11 @@ class MasterSettings:
     min_runtime_seconds: float = 60.0
     shard_dwell_seconds: float = 30.0
 
+    @property
+    def ping_seconds(self) -> float:
+        """The silence after which a peer is pinged, and the time that it has to answer."""
+        return min(max(self.agent_timeout_seconds / 3, 1.0), 20.0)
+
     def __post_init__(self) -> None:
         for field in ("hold_after_seconds", "hold_for_seconds", "min_runtime_seconds", "shard_dwell_seconds"):
             check_seconds(field, getattr(self, field))

@@ -1,6 +1,7 @@
 """Who holds a token. Only its hash is kept."""
 
 import hashlib
+import hmac
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
@@ -17,6 +18,8 @@ CALLS_PER_ITEM = 5
 MAX_TOKENS = 100_000
 
 _BURST_SECONDS = 10.0
+_TICKET_PREFIX = "eht_"
+_HANDLE_LENGTH = 24
 
 
 def digest_of(secret: str) -> str:
@@ -38,6 +41,16 @@ class Holder:
     # When the calls made so far would have been paid off, at the allowed rate.
     _paid_until: float = 0.0
 
+    @property
+    def handle(self) -> str:
+        """Names the token, and gives nothing away."""
+        return self.digest[:_HANDLE_LENGTH]
+
+    def ticket_for(self, publisher: str) -> str:
+        """Tells that principal who is calling its service. Unlike the token, it lends none of the caller's rights."""
+        signature = hmac.digest(self.digest.encode(), f"ticket for {publisher}".encode(), "sha256")
+        return f"{_TICKET_PREFIX}{self.handle}{signature.hex()}"
+
     def check_not_revoked(self) -> None:
         if self.revoked:
             raise revoked(self)
@@ -56,11 +69,17 @@ class Tokens:
         self._calls_per_second = calls_per_second
         self._by_name: dict[str, Holder] = {}
         self._by_digest: dict[str, Holder] = {}
+        self._by_handle: dict[str, Holder] = {}
         for token in stored.values():
             self._add(token)
 
     def find(self, token: str) -> Holder | None:
         return self._by_digest.get(digest_of(token))
+
+    def find_by_ticket(self, ticket: str, publisher: str) -> Holder | None:
+        holder = self._by_handle.get(ticket.removeprefix(_TICKET_PREFIX)[:_HANDLE_LENGTH])
+        is_genuine = holder and hmac.compare_digest(holder.ticket_for(publisher).encode(), ticket.encode())
+        return holder if is_genuine else None
 
     def authenticate(self, token: str) -> Holder:
         if holder := self.find(token):
@@ -119,10 +138,10 @@ class Tokens:
 
     def _add(self, token: StoredToken) -> None:
         holder = Holder(token.principal, token.digest, token.created_at, self._calls_per_second)
-        self._by_name[token.principal.name] = self._by_digest[token.digest] = holder
+        self._by_name[token.principal.name] = self._by_digest[token.digest] = self._by_handle[holder.handle] = holder
 
     def _drop(self, holder: Holder) -> None:
-        del self._by_name[holder.principal.name], self._by_digest[holder.digest]
+        del self._by_name[holder.principal.name], self._by_digest[holder.digest], self._by_handle[holder.handle]
         holder.revoked = True
         for end in list(holder.streams.values()):
             end(revoked(holder))

@@ -12,6 +12,7 @@ from evenhand.master.core.rights import OVERSEERS, forbidden
 from evenhand.master.core.tasks import Tasks
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
+from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.holds import HoldStatus
 from evenhand.model.roles import check_role, is_within
@@ -39,14 +40,19 @@ class Views:
         self._tasks = tasks
         self._frameworks = frameworks
         self.task = tasks.status
-        self.find_service = frameworks.services.find
+
+    def find_service(self, caller: Principal, service: str) -> tuple[Endpoint, str]:
+        """With the caller's ticket for it."""
+        endpoint, publisher = self._frameworks.services.find(service)
+        holder = self._cluster.tokens.named(caller.name)
+        return endpoint, holder.ticket_for(publisher) if holder else ""
 
     def find_agent(self, name: str) -> AgentRecord:
         agents = self._cluster.agents
         if name in agents:
             return agents[name]
         matches = [agent for agent in agents.values() if agent.spec.hostname == name]
-        return _the_one("agent", name, matches, lambda agent: agent.spec.id)
+        return the_one("agent", name, matches, lambda agent: agent.spec.id)
 
     def find_framework(self, caller: Principal, name: str) -> FrameworkRecord:
         """Among those that the caller may change."""
@@ -55,12 +61,12 @@ class Views:
         own = [each for each in matches if caller.kind is TokenKind.ADMIN or each.owner == caller.name]
         if matches and not own:
             raise forbidden(f"the framework {quoted(name)} belongs to {quoted(matches[0].owner)}")
-        return _the_one("framework", name, own, lambda framework: framework.id)
+        return the_one("framework", name, own, lambda framework: framework.id)
 
     def find_task(self, caller: Principal, name: str) -> TaskStatus:
         """By launch id, or else by task id: among the tasks on the books first, then the latest of each framework."""
         if own := self.tasks_called(caller, name):
-            return _the_one("task", name, own, lambda task: task.update.launch_id)
+            return the_one("task", name, own, lambda task: task.update.launch_id)
         if any(self._anyones_tasks_called(name)):
             raise forbidden(f"the task {quoted(name)} is not {quoted(caller.name)}'s")
         all_known = all(agent.has_reported for agent in self._cluster.agents.values())
@@ -71,7 +77,7 @@ class Views:
         """With `agent`, the name is a launch id, which the master may have forgotten."""
         if agent and name not in self._cluster.tasks and name not in self._tasks.ended:
             check_name("task", name)
-            return LogSource(self.find_agent(agent).spec.id, name, "" if caller.kind in OVERSEERS else caller.name)
+            return LogSource(self.find_agent(agent).spec.id, name, reader_of(caller))
         update = self.find_task(caller, name).update
         return LogSource(update.agent_id, update.launch_id)
 
@@ -102,10 +108,19 @@ class Views:
             return AgentStatus(agent.spec, AgentState.UNREACHABLE, False, {}, {}, tasks, agent.drain_deadline, shard)
         usage = self._cluster.allocator.agent_usage(agent.spec.id)
         drained = AgentState.DRAINING if tasks else AgentState.DRAINED
-        known = AgentState.ACTIVE if agent.drain_deadline is None else drained
+        in_service = AgentState.SICK if agent.problem else AgentState.ACTIVE
+        known = in_service if agent.drain_deadline is None else drained
         state = known if agent.has_reported else AgentState.AWAITED
         return AgentStatus(
-            agent.spec, state, agent.link is not None, usage.used, usage.offered, tasks, agent.drain_deadline, shard
+            agent.spec,
+            state,
+            agent.link is not None,
+            usage.used,
+            usage.offered,
+            tasks,
+            agent.drain_deadline,
+            shard,
+            agent.problem,
         )
 
     def agents(self) -> Listing[AgentStatus]:
@@ -187,7 +202,12 @@ class Views:
         return OfferStatus(describe(offer), framework.id, framework.spec.name, offer.made_at, expires_at)
 
 
-def _the_one(kind: str, name: str, matches: Sequence[_Found], id_of: Callable[[_Found], str]) -> _Found:
+def reader_of(caller: Principal) -> str:
+    """Empty for one who may read every task's output."""
+    return "" if caller.kind in OVERSEERS else caller.name
+
+
+def the_one(kind: str, name: str, matches: Sequence[_Found], id_of: Callable[[_Found], str]) -> _Found:
     if not matches:
         raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {kind} {quoted(name)}")
     if len(matches) > 1:

@@ -12,7 +12,7 @@ from evenhand.master.core.inquiry import Inquiry, key_of
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
 from evenhand.master.core.views import Views
-from evenhand.master.core.wording import CAUSES_OF_HOLDS, wish, worded
+from evenhand.master.core.wording import CAUSES_OF_HOLDS, SICK_AGENT_REMEDY, wish, worded
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
@@ -165,6 +165,9 @@ class Why:
             how = state.value if state in (AgentState.AWAITED, AgentState.UNREACHABLE) else "disconnected"
             remedy = "Check that `evenhand serve agent` runs there, and can reach the master."
             reasons.append(Reason(ReasonKind.AGENT_AWAY, 1, message=f"agent {name} is {how}", remedy=remedy))
+        if agent.problem:
+            message = f"agent {name} cannot start tasks, so it is not offered: {agent.problem}"
+            reasons.append(Reason(ReasonKind.AGENT_SICK, 1, agent_id=name, message=message, remedy=SICK_AGENT_REMEDY))
         if agent.is_stopping:
             reasons.append(Reason(ReasonKind.AGENT_AWAY, 1, message=f"agent {name} is stopping, so it is not offered"))
         if agent.drain_deadline is not None:

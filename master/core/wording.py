@@ -25,6 +25,8 @@ CAUSES_OF_HOLDS = {
 # A message and a remedy.
 _Words = tuple[str, str]
 
+SICK_AGENT_REMEDY = "Mend that on the agent's machine; it is then offered again by itself."
+
 
 def worded(cluster: Cluster, reason: Reason, waiting: Waiting | None = None, own_framework_id: str = "") -> Reason:
     """`waiting` is what it is one reason of."""
@@ -143,6 +145,10 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
                 return f"agent {reason.agent_id} has yet to be assigned to a shard or to the shared pool", ""
         case ReasonKind.AGENT_AWAY if reason.agents == 1 and cluster.agents[reason.agent_id].is_stopping:
             return f"{agents}, which could run it, is stopping", ""
+        case ReasonKind.AGENT_SICK:
+            among = "" if reason.agents == 1 else f", {reason.agent_id} among them"
+            problem = cluster.agents[reason.agent_id].problem
+            return f"{agents} could run it, but cannot start tasks{among}: {problem}", SICK_AGENT_REMEDY
         case ReasonKind.HELD:
             claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
             remedy = "It is offered again when that task has started."

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from evenhand.master.clock import now
 from evenhand.master.core.rights import require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.master.leadership import Leadership, Reign
@@ -19,6 +18,7 @@ from evenhand.master.web.guard import check_host
 from evenhand.master.web.serving import OpenRequests
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.wire.clock import now
 
 MOST_OPEN_REQUESTS = 256
 

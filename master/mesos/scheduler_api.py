@@ -7,7 +7,6 @@ from urllib.parse import urlsplit
 
 from aiohttp import web
 
-from evenhand.master.clock import now
 from evenhand.master.core.rights import SCHEDULERS, forbidden, require
 from evenhand.master.core.tokens import Holder
 from evenhand.master.mesos.access import Access, token_in
@@ -20,6 +19,7 @@ from evenhand.master.mesos.resources import Json
 from evenhand.master.mesos.stream import STREAM_ID, MesosStream, not_subscribed
 from evenhand.master.web.connections import Connection
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+from evenhand.wire.clock import now
 
 # Half of a token's open requests, so that its frameworks can still make calls.
 MOST_SUBSCRIPTIONS = 128

@@ -11,7 +11,6 @@ from typing import Any
 
 from aiohttp import web
 
-from evenhand.master.clock import now
 from evenhand.master.core.tokens import Holder
 from evenhand.master.engine import Engine
 from evenhand.master.mesos.bodies import JSON
@@ -25,6 +24,8 @@ from evenhand.master.web.connections import Connection
 from evenhand.model import calls
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.events import Closed, Reply
+from evenhand.wire.clock import now
+from evenhand.wire.peers import is_own_address
 
 STREAM_ID = "Mesos-Stream-Id"
 
@@ -54,7 +55,7 @@ class MesosStream(FrameworkStream[tuple[MesosCall, int]]):
         self._has_room = asyncio.Event()
         if (raw := request.get_extra_info("socket")) is not None:
             raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _SILENCE_MILLISECONDS)
-        self.link = engine.core.open_link_for(holder, now(), self)
+        self.link = engine.core.open_link_for(holder, now(), self, is_local=is_own_address(request.remote or ""))
         self.session = Session(engine.core, self.link, info, master_info)
         self._enqueue(calls.Subscribe(info.spec, info.id, info.suppressed_roles), 0)
 

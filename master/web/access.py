@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from evenhand.master.clock import now
 from evenhand.master.core.rights import READERS, require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.master.leadership import Leadership, Reign
@@ -19,6 +18,7 @@ from evenhand.master.web.inputs import fields_in
 from evenhand.master.web.serving import OpenRequests
 from evenhand.master.web.sign_in import SESSION_PREFIX, LinkCodes, Session, Sessions, session_ended
 from evenhand.model.access import Principal
+from evenhand.wire.clock import now
 from evenhand.wire.tokens import read_token
 
 MOST_OPEN_REQUESTS = 64

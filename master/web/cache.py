@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Any, TypeVar, cast
 
-from evenhand.master.clock import now
+from evenhand.wire.clock import now
 
 _Answer = TypeVar("_Answer")
 

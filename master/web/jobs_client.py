@@ -1,4 +1,4 @@
-"""Calls the jobs framework with a viewer's own token, so that it decides what that viewer may see."""
+"""Calls the jobs framework with a viewer's own ticket, so that it decides what that viewer may see."""
 
 import asyncio
 import contextlib
@@ -33,14 +33,14 @@ class JobsClient:
 
     def __init__(self, call: Call) -> None:
         try:
-            self.endpoint = call.reign.engine.core.views.find_service(SERVICE)
+            self.endpoint, ticket = call.reign.engine.core.views.find_service(call.caller, SERVICE)
         except EvenhandError as error:
             if error.code is ErrorCode.NOT_FOUND:
                 message = "this cluster has no jobs framework: start one with `evenhand serve jobs`"
             else:
                 message = "the jobs framework is not connected to the master"
             raise EvenhandError(error.code, message) from None
-        self._metadata = write_token(call.token)
+        self._metadata = write_token(ticket)
 
     async def get(self, request: pb.GetJobRequest) -> pb.GetJobResponse:
         async with self._visit() as stub:

@@ -56,6 +56,7 @@ def agent_row(agent: AgentStatus, shard_reason: str) -> Row:
         "hostname": spec.hostname,
         "attributes": [f"{name}={value}" for name, value in itertools.islice(spec.attributes.items(), _MOST_LISTED)],
         "state": state_in_words(agent),
+        "problem": agent.problem,
         "shard": agent.shard,
         "shard_reason": shard_reason,
         "tasks": agent.tasks,

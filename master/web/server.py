@@ -11,7 +11,6 @@ from typing import Self
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from evenhand.master.clock import now
 from evenhand.master.leadership import Leadership
 from evenhand.master.web import feeds
 from evenhand.master.web.access import Access
@@ -24,6 +23,7 @@ from evenhand.master.web.role_edit import edit_role
 from evenhand.master.web.serving import new_runner
 from evenhand.master.web.share_history import ShareHistory
 from evenhand.master.web.views import Views
+from evenhand.wire.clock import now
 
 _CONTENT_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 

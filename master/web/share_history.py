@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from evenhand.master.clock import now
 from evenhand.master.engine import Engine
 from evenhand.master.leadership import Leadership
 from evenhand.master.web.steps import Work, listed
 from evenhand.model.errors import EvenhandError
 from evenhand.model.roles import parent_role
 from evenhand.model.status import RoleStatus
+from evenhand.wire.clock import now
 
 SPAN_SECONDS = 3600
 SAMPLE_SECONDS = 10.0

@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from aiohttp import web
 
-from evenhand.master.clock import now
 from evenhand.master.core.rights import OVERSEERS
 from evenhand.master.web import indexes, metrics, rows
 from evenhand.master.web.access import Call
@@ -16,6 +15,7 @@ from evenhand.master.web.share_history import ShareHistory, sample_of
 from evenhand.master.web.steps import Work
 from evenhand.model.status import RoleStatus
 from evenhand.v1 import operator_pb2 as pb
+from evenhand.wire.clock import now
 from evenhand.wire.reasons import read_explanation
 
 _Item = TypeVar("_Item")

@@ -114,7 +114,7 @@ def test_an_array_is_submitted_and_found_again(evenhand, tmp_path, monkeypatch):
         "This is instance 0 of 2. Choose another with --instance.\n",
     )
     assert "no instance 2: they go from 0 to 1" in evenhand.error("job", "logs", name, "--instance", 2)
-    assert evenhand.json("job", "status", name)["resources"] == {"cpus": 0.5, "mem": 128}
+    assert evenhand.json("job", "status", name)["resources"] == {"cpus": 0.5}
     assert [(job["name"], job["finished"]) for job in evenhand.json("job", "list", "--role", "eng")] == [(name, 2)]
 
 

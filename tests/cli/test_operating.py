@@ -25,7 +25,7 @@ def test_a_task_is_listed_followed_and_killed(user):
         "framework_name": "[red]job",
         "role": "eng",
         "agent_id": "agent-1",
-        "resources": {"cpus": 1, "mem": 128, "ports": [[31000, 31000]]},
+        "resources": {"cpus": 1, "mem": 1024, "ports": [[31000, 31000]]},
         "exit_code": None,
         "owner": "admin",
     }
@@ -62,12 +62,12 @@ def test_an_unknown_name_is_an_error(user):
 def test_a_framework_is_listed_and_torn_down(user):
     run, task, processes = running_task(user, "--name", "job", "--cpus", 4, "--count", 3, "--where", "id=agent-1")
     (framework,) = user.json("framework", "list")
-    entry = {"shape": {"cpus": 4, "mem": 128}, "constraints": ["id=agent-1"], "count": 2, "open": 2}
+    entry = {"shape": {"cpus": 4, "mem": 4096}, "constraints": ["id=agent-1"], "count": 2, "open": 2}
     assert framework == framework | {"id": task["framework_id"], "name": "job", "roles": ["*"], "connected": True}
     assert entry.items() <= framework["demand"][0]["entries"][0].items()
     assert framework["owner"] == "admin"
     _, row = user.output("framework", "list").splitlines()
-    assert row.split() == [framework["id"], "job", "admin", "*", "connected", "1", "2", "cpus:4", "mem:128Mi"]
+    assert row.split() == [framework["id"], "job", "admin", "*", "connected", "1", "2", "cpus:4", "mem:4Gi"]
     user.output("framework", "teardown", "job")
     assert finish(run).returncode == 1
     wait_until(lambda: not alive(processes))
@@ -84,13 +84,14 @@ def test_an_agent_is_listed_drained_and_activated(user):
         "resources": {"cpus": 4, "mem": 4096, "disk": 1024, "gpus": 1, "ports": [[31005, 31009]]},
         "reservations": {},
         "attributes": {"rack": "01"},
-        "used": {"cpus": 1, "mem": 128},
+        "used": {"cpus": 1, "mem": 1024},
         "offered": {},
         "tasks": 1,
         "drain_deadline": None,
         "shard": None,
+        "problem": None,
     }
-    assert user.output("agent", "list").split()[-6:] == ["active", "1", "1/4", "128Mi/4Gi", "0/1", "rack:01"]
+    assert user.output("agent", "list").split()[-6:] == ["active", "1", "1/4", "1Gi/4Gi", "0/1", "rack:01"]
     refusal = user.error("agent", "remove", "agent-2", status=1)
     assert "--force" in refusal and refusal.count("force") == 1
     assert "agent-2 is draining: 1 task" in user.output("agent", "drain", "agent-2")

@@ -31,7 +31,7 @@ def test_a_limit_on_something_that_no_agent_has_is_pointed_out(user):
 
 def test_list_shows_a_parents_limit_at_work(user):
     user.output("role", "set", "eng", "--weight", 3, "--limit", "cpus:2", "--guarantee", "cpus:1")
-    user.start("run", "--role", "eng/[b]web", "--count", 5, "sleep", 300)
+    user.start("run", "--role", "eng/[b]web", "--mem", 128, "--count", 5, "sleep", 300)
     wait_until(lambda: any(role["used"].get("cpus") == 2 for role in user.json("role", "list")))
     assert user.output("role", "list").splitlines() == [
         "ROLE         WEIGHT SHARE ENTITLED      GUARANTEE LIMIT  USED OFFERED WAITING",
@@ -103,14 +103,14 @@ def test_a_dry_run_says_what_would_happen_and_changes_nothing(user):
         "would change eng: limit cpus:0 -> cpus:2",
         "would add ops: weight 1",
         "would start fitting:",
-        "  Framework 'build' in role eng would be offered room for 2 tasks of 1 cpu and 128Mi mem; "
+        "  Framework 'build' in role eng would be offered room for 2 tasks of 1 cpu and 1Gi mem; "
         "then role eng is at its limit (2 of 2 cpus).",
     ]
     file.write_text('[{"role": "eng", "weight": 3}]')
     [role] = json.loads(user.run("role", "apply", file, "--dry-run", "--json").stdout)["roles"]
     assert (role["name"], role["before"]["weight"], role["after"]["weight"]) == ("eng", 1, 3)
     [effect] = user.json("role", "set", "eng", "--limit", "none", "--dry-run")["starting"]
-    assert (effect["effect"], effect["tasks"], effect["amounts"]) == ("offered", 3, {"cpus": 3, "mem": 384})
+    assert (effect["effect"], effect["tasks"], effect["amounts"]) == ("offered", 3, {"cpus": 3, "mem": 3072})
     assert settings(user) == {"eng": (1, {}, {"cpus": 0})}
 
 

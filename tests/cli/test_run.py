@@ -25,10 +25,9 @@ def test_output_and_status_are_the_commands(user):
 @pytest.mark.parametrize(
     ("flags", "size"),
     [
-        ([], "cpus:1;mem:128"),
-        (["--cpus", "500m", "--gpus", "1"], "cpus:0.5;mem:128;gpus:1"),
+        ([], "cpus:1;mem:1024"),
+        (["--cpus", "500m", "--gpus", "1"], "cpus:0.5;mem:512;gpus:1"),
         (["--resources", "cpu:2", "--resources", "disk:10", "--mem", "1Gi"], "cpus:2;mem:1024;disk:10"),
-        (["--resources", "mem:0"], "cpus:1"),
     ],
 )
 def test_size_flags_combine(user, flags, size):
@@ -83,3 +82,17 @@ def test_a_signal_kills_the_task(user, number):
     run.send_signal(number)
     assert finish(run).returncode == 130
     assert not alive(processes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--mem", "0"], "--mem: no task runs without memory"),
+        (["--cpus", "0"], "--cpus: no task runs without CPU time"),
+        (["--resources", "mem:0"], "--resources: no task runs without memory"),
+        (["--env", "CUDA_VISIBLE_DEVICES=1"], "--env: CUDA_VISIBLE_DEVICES is set by Evenhand"),
+    ],
+)
+def test_what_would_slip_past_the_books_is_refused_by_name(user, flags, words):
+    result = user.run("run", *flags, "true")
+    assert result.returncode == 2 and words in result.stderr

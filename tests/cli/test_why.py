@@ -29,15 +29,15 @@ def test_the_remedy_that_run_and_why_give_works_as_pasted(user):
     user.ask(lambda operator: operator.set_role("eng", limit="cpus:1;mem:1Gi"))
     run = user.start("run", "--role", "eng/web", "--name", "build", "--cpus", 2, "echo", "started")
     notice = run.stderr.readline()
-    assert notice.startswith("evenhand run: Waiting for 2 cpus and 128Mi mem: role eng is limited to 1 cpu")
+    assert notice.startswith("evenhand run: Waiting for 2 cpus and 1Gi mem: role eng is limited to 1 cpu")
 
     (explanation,) = user.json("why", "build")
     (waiting,) = explanation["waiting"]
-    assert (explanation["kind"], waiting["demand"]["shape"]) == ("framework", {"cpus": 2, "mem": 128})
+    assert (explanation["kind"], waiting["demand"]["shape"]) == ("framework", {"cpus": 2, "mem": 1024})
     assert {"kind": "limit", "role": "eng", "needed": 2, "bound": 1}.items() <= waiting["reasons"][0].items()
 
     _, _, headline, _, command, census = user.output("why").splitlines()
-    assert re.fullmatch(r"'build' in role eng/web has waited \d+s for 1 task of 2 cpus and 128Mi mem", headline)
+    assert re.fullmatch(r"'build' in role eng/web has waited \d+s for 1 task of 2 cpus and 1Gi mem", headline)
     assert census == "  Of 2 agents: 2 with room" and notice.endswith(f": {command.strip()}\n")
     user.output(*shlex.split(command)[1:])
     result = finish(run)

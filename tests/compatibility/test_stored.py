@@ -180,7 +180,8 @@ async def test_an_agents_folder(old):
         forgotten = launches["acknowledged"]
         assert (old / f"agent/tasks/{forgotten}/sandbox/model.txt").read_text() == "weights\n"
         async with Operator(config) as owner, Operator(old.config(master, "alice")) as stranger:
-            assert await read_log(owner, forgotten) == "".join(f"{number}\n" for number in range(1, 1001))[3072:]
+            gaps, written = [], "".join(f"{number}\n" for number in range(1, 1001))
+            assert (await read_log(owner, forgotten, on_gap=gaps.append), gaps) == (written[3072:], [3072])
             assert (await refusal_of(read_log(stranger, forgotten))).code is ErrorCode.NOT_FOUND
 
 

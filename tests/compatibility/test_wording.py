@@ -7,7 +7,7 @@ import pytest
 from evenhand.cli.cures import cure_for
 from evenhand.master.core import rights
 from evenhand.model import Endpoint, ErrorCode, EvenhandError, Principal, RoleChange, TokenKind
-from tests.master.driver import Driver
+from tests.master.driver import ADMIN, Driver
 
 CERTIFICATE = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
 
@@ -30,7 +30,7 @@ def take_anothers_agent_id():
 def find_jobs_that_are_away():
     driver, service = Driver(), "evenhand.v1.JobsService"
     driver.framework("jobs", endpoint=Endpoint(service, "here:1", CERTIFICATE)).disconnect()
-    driver.views.find_service(service)
+    driver.views.find_service(ADMIN, service)
 
 
 def limit_below_use():

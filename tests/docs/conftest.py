@@ -9,7 +9,7 @@ from tests.cli.shell import Shell
 from tests.waiting import eventually
 
 # Few CPUs, so that the examples' large arrays start few processes.
-RESOURCES = "cpus:2;mem:8Gi;gpus:1;ports:[31200-31209]"
+RESOURCES = "cpus:2.25;mem:9Gi;gpus:1;ports:[31200-31209]"
 OWN_TOKENS = ("admin", "agent", "jobs")
 
 

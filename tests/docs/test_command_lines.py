@@ -12,7 +12,7 @@ from tests.docs.manual import PAGES, block, blocks, command_lines
 from tests.waiting import wait_until
 
 # The manual's own service would be watched for 45 s.
-WEB = 'name = "web"\ninstances = 2\ncommand = "sleep 600"\nresources = "cpus:0"\n[update]\nwatch = "10ms"\n'
+WEB = 'name = "web"\ninstances = 2\ncommand = "sleep 600"\nresources = "cpus:0.05"\n[update]\nwatch = "10ms"\n'
 # The files behind the errors that pages show.
 WRONG_WEB = {
     "docs/jobs.md": WEB.replace("600", "601") + 'min_available = "80%"\n',

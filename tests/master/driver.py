@@ -167,9 +167,9 @@ class Peer:
 
 
 class Framework(Peer):
-    def __init__(self, driver, token="admin"):
+    def __init__(self, driver, token="admin", is_local=False):
         super().__init__(driver)
-        self.link = driver.core.open_framework_link(token, driver.now, self)
+        self.link = driver.core.open_framework_link(token, driver.now, self, is_local=is_local)
         self.call_ids = itertools.count(1)
 
     def try_call(self, call):

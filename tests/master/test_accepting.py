@@ -62,7 +62,7 @@ def test_an_offer_shows_reserved_resources_as_part_of_the_whole(driver):
     [offer] = framework.offers()
     assert (offer.resources, offer.reservations) == (Resources.of(cpus=5, mem=1024), {"eng": Resources.of(cpus=3)})
     framework.accept([offer], task("t", Resources.of(cpus=4)))
-    assert agent.take(Launch)[0].resources == Resources.parse("cpus:1;cpus(eng):3")
+    assert agent.take(Launch)[0].resources == Resources.parse("cpus:1;mem:409;cpus(eng):3")
 
 
 def test_an_offer_is_spent_once(driver):

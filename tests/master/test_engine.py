@@ -6,7 +6,6 @@ import functools
 import pytest
 
 from evenhand.master import MasterSettings
-from evenhand.master.clock import now
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.stored import decode_state
 from evenhand.master.engine import Engine
@@ -16,6 +15,7 @@ from evenhand.model.agent_messages import Register
 from evenhand.store import open_store
 from evenhand.v1 import agent_pb2, operator_pb2, operator_pb2_grpc
 from evenhand.v1 import scheduler_pb2 as pb
+from evenhand.wire.clock import now
 from evenhand.wire.operator import write_agent
 from evenhand.workqueue import Lane
 from tests.master.driver import ONE_CPU, first_records, task

@@ -21,6 +21,7 @@ from evenhand.model import (
     TaskState,
     TaskUpdate,
 )
+from evenhand.model.agent_messages import Condition
 from tests.waiting import eventually
 
 PATIENT = MasterSettings(offer_timeout_seconds=600, rescind_after_seconds=600)
@@ -175,6 +176,14 @@ async def draining(stage):
     await stage.ask()
 
 
+async def agent_sick(stage):
+    await stage.agent()
+    core = stage.master._while_running()[0].reign().engine.core
+    core.report(core.cluster.agents["a1"].link, Condition("its disk is full"))
+    await stage.ask()
+    return "agent a1 could run it, but cannot start tasks: its disk is full"
+
+
 async def agent_away(stage):
     stop = await stage.agent()
     await stop(keep_tasks=True)
@@ -231,7 +240,7 @@ async def test_an_evicted_process_ends_and_its_framework_is_told_why(tmp_path):
         await stop(keep_tasks=True)
         await stage.start_master()
         await stage.agent()
-        assert (await offer_to(await stage.ask())).resources == Resources.of(cpus=1)
+        assert (await offer_to(await stage.ask())).resources.amount("cpus") == 1
         ending = await update_to(victim, TaskState.KILLED)
         cause = "evicted for framework 'waiter' in role eng/web, which is below its guarantee"
         assert (ending.reason, ending.message) == (TaskReason.EVICTED, f"{cause}; ended by signal 15")

@@ -23,7 +23,7 @@ GUARDED = {
 ANYONE = {"Authenticate", "Reflection"}
 READING = ANYONE | {"GetCluster", "ListRoles", "ListAgents", "ListFrameworks", "ListOffers", "ListTasks", "ReadLog"}
 READING |= {"Explain", "ReadEvents", "FindService", "ListHolds", "ListShards"}
-SCHEDULING = READING | {"Schedule", "KillTask", "TeardownFramework"}
+SCHEDULING = READING | {"Schedule", "KillTask", "TeardownFramework", "WriteInput"}
 USER = {"kind": "TOKEN_KIND_USER", "roles": ["*"], "user": "nobody"}
 
 
@@ -227,7 +227,7 @@ async def test_one_token_cannot_have_many_log_streams_stuck(master, channel, ope
 
 
 async def test_one_reader_leaves_room_for_others_on_an_agent(master, channel, operator, monkeypatch):
-    monkeypatch.setattr(agent_service, "_QUERIES_PER_READER", 1)
+    monkeypatch.setattr(agent_service, "_QUERIES_PER_CALLER", 1)
     agent, _scheduler = await agent_with_a_task(channel)
     request = pb.ReadLogRequest(task="t", follow=True)
     _first = operator.ReadLog(request)

@@ -62,7 +62,7 @@ async def test_a_task_from_request_to_acknowledgement(channel, operator):
     subscribe = pb.Call(id=1, subscribe={"framework": {"name": "raw"}, "suppressed_roles": ["*"]})
     await scheduler.send(subscribe, pb.Call(id=2, request_resources=demand))
     offer = await scheduler.next("offer")
-    assert (dict(offer.resources.scalars), dict(offer.entries)) == ({"cpus": 500}, {"work": 1})
+    assert (dict(offer.resources.scalars), dict(offer.entries)) == ({"cpus": 500, "mem": 256_000}, {"work": 1})
 
     await scheduler.send(pb.Call(id=3, accept={"offer_ids": [offer.id], "tasks": [{"id": "t", "shell": "true"}]}))
     launch = (await agent.read()).orders[0].launch

@@ -240,11 +240,11 @@ def test_a_kept_room_is_given_up_without_a_kill(driver):
 
 
 def test_the_room_reaches_a_claimant_that_is_backed_off_from_the_agent(driver):
-    agent = driver.agent(resources="cpus:2;mem:64")
+    agent = driver.agent(resources="cpus:2;disk:64")
     guarantee(driver, prod=2)
     [launch_id] = Tenant(driver, agent, "batch", 1, Resources.of(cpus=2)).running
     claimant = driver.framework("web", "prod", demand=0)
-    entries = [Demand("small", Resources.of(mem=64), 1), Demand("large", Resources.of(cpus=2), 1)]
+    entries = [Demand("small", Resources.of(disk=64), 1, growth=True), Demand("large", Resources.of(cpus=2), 1)]
     claimant.call(calls.RequestResources("", entries))
     driver.advance(0.5)
     assert len(agent.take(KillLaunch)) == 1

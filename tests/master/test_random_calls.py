@@ -193,6 +193,8 @@ class RandomCalls(RuleBasedStateMachine):
         for agent in list(self.driver.core.cluster.agents):
             self.driver.operations.remove_agent(agent, force=True)
         self.driver.operations.update_roles([], replace_all=True)
+        # Time stands still for a master that nobody reaches.
+        self.driver.framework(demand=0).call(calls.Teardown())
         self.driver.advance(200)
         cluster = self.driver.core.cluster
         assert (cluster.frameworks, cluster.tasks, list(cluster.allocator.roles())) == ({}, {}, [])

@@ -200,6 +200,7 @@ def test_a_framework_that_never_returns_is_removed_at_its_deadline(
 def test_restarting_again_and_again_does_not_put_the_deadline_off(driver, agent, framework, running):
     for _ in range(2):
         driver.restart(after_seconds=0)
+        agent.register(rejoining=True)
         driver.advance(20)
     driver.restart(after_seconds=0)
     agent.register(rejoining=True)

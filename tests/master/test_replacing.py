@@ -140,8 +140,8 @@ def test_reserved_resources_and_gpus_are_taken_over(driver):
     [old] = framework.accept(framework.offers(), task("old", size)).launches
     framework.replace(old.launch_id, "new", Resources.parse("cpus:1;gpus:1"))
     agent.update(old.launch_id, "KILLED")
-    assert list(agent.tasks.values())[-1].launch.resources == Resources.parse("gpus:1;cpus(eng):1")
-    assert driver.used == {"cpus": 1000, "gpus": 1000}
+    assert list(agent.tasks.values())[-1].launch.resources == Resources.parse("mem:64;gpus:1;cpus(eng):1")
+    assert driver.used == {"cpus": 1000, "mem": 64_000, "gpus": 1000}
 
 
 @pytest.mark.parametrize("wish", [{"resources": TWO_CPUS}, {"ports": 1}, {"resources": Resources.of(fpgas=1)}])
@@ -206,7 +206,7 @@ def test_a_malformed_call_changes_nothing(driver, scene):
         (calls.Accept([], [task("old", replaces=scene.old)]), "tasks[0].id"),
     ]:
         assert scene.framework.try_call(call).error.field == field
-    assert (driver.views.cluster("").offered, scene.cpus) == ({"cpus": 5000}, 1)
+    assert (driver.views.cluster("").offered["cpus"], scene.cpus) == (5000, 1)
 
 
 def test_a_launch_that_never_arrived_gives_its_growth_back(scene):

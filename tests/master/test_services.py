@@ -7,7 +7,7 @@ import pytest
 from evenhand.master.core.stored import FRAMEWORK, decode_state
 from evenhand.model import Endpoint, ErrorCode, EvenhandError, FrameworkSpec, calls
 from evenhand.model.events import Reply
-from tests.master.driver import Framework
+from tests.master.driver import ADMIN, Framework
 
 SHOP = Endpoint("shop.v1.Orders", "here:1", "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n")
 MOVED = dataclasses.replace(SHOP, address="there:2")
@@ -19,7 +19,7 @@ def spec(endpoint, name="shop"):
 
 def lookup(driver, service=SHOP.service):
     try:
-        return driver.views.find_service(service)
+        return driver.views.find_service(ADMIN, service)[0]
     except EvenhandError as error:
         return error.code
 
@@ -32,7 +32,7 @@ def test_a_service_is_found_while_connected_away_across_restarts_and_gone_with_i
     assert lookup(driver) is ErrorCode.UNAVAILABLE
     driver.restart()
     with pytest.raises(EvenhandError, match=f"'shop' \\({shop.id}\\), which publishes 'shop.v1.Orders', is away"):
-        driver.views.find_service(SHOP.service)
+        driver.views.find_service(ADMIN, SHOP.service)
     shop = driver.framework("shop", framework_id=shop.id, endpoint=MOVED)
     assert lookup(driver) == MOVED
     shop.disconnect()
@@ -94,3 +94,16 @@ def test_a_damaged_endpoint_in_the_store_is_named(driver):
     key = FRAMEWORK + driver.framework(endpoint=SHOP).id
     with pytest.raises(EvenhandError, match=f"{key}' is damaged"):
         decode_state(driver.records | {key: driver.records[key].replace(b'"address"', b'"place"')})
+
+
+def test_a_ticket_names_its_caller_to_the_publisher_alone_and_is_no_token(driver):
+    ann, tokens = driver.token("ann", roles=["eng"], user="ann"), driver.core.tokens
+    driver.token("shopkeeper", "delegate", roles=["eng"])
+    driver.framework("shop", "eng", token="shopkeeper", endpoint=SHOP)
+    _, ticket = driver.views.find_service(ann, SHOP.service)
+
+    assert tokens.find_by_ticket(ticket, "shopkeeper").principal == ann
+    assert tokens.find(ticket) is tokens.find_by_ticket(ticket, "admin") is None
+    assert tokens.find_by_ticket(ticket[:-1] + "x", "shopkeeper") is None
+    driver.perform(tokens.revoke("ann"))
+    assert tokens.find_by_ticket(ticket, "shopkeeper") is None

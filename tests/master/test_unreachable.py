@@ -78,6 +78,7 @@ def test_a_later_master_does_not_wait_for_it(driver, silent):
 
 @pytest.mark.parametrize("pause_seconds", [58, 3600])
 def test_a_master_that_was_paused_gives_everyone_their_time_again(driver, agent, framework, silent, pause_seconds):
+    driver.agent("a2")
     framework.disconnect()
     driver.advance(1)
     driver.core.set_time(driver.now + pause_seconds)
@@ -92,6 +93,7 @@ def test_giving_up_on_many_agents_takes_time_but_is_no_pause(driver):
     for number in range(500):
         driver.agent(f"a{number}")
     driver.restart()
+    driver.framework(demand=0)
     driver.advance(59.9)
     for _ in range(7):
         driver.core.set_time(driver.now + 0.9)

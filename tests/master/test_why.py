@@ -57,7 +57,7 @@ def test_a_limit_is_named_with_its_figures_and_the_remedy_works(driver):
     framework.request(1, TWO_CPUS)
     waiting = waiting_of(driver)
     assert waiting.summary == (
-        "Waiting for 2 cpus: role eng is at its limit (8 of 8 cpus). 3 of 5 agents have room. "
+        "Waiting for 2 cpus and 2Gi mem: role eng is at its limit (8 of 8 cpus). 3 of 5 agents have room. "
         "Raise it with: evenhand role set eng --limit 'cpus:10;gpus:0'"
     )
     [reason] = waiting.reasons
@@ -117,7 +117,7 @@ def test_no_command_is_given_to_lower_a_guarantee_in_vain(driver, guarantees, us
 @pytest.mark.parametrize(("gpus", "kind"), [(1, ReasonKind.AGENT_AWAY), (2, ReasonKind.FITS_NO_AGENT)])
 def test_an_unreachable_agent_is_the_reason_only_if_it_could_run_the_work(driver, gpus, kind):
     driver.agent()
-    driver.agent("gpu", "cpus:4;gpus:1").disconnect()
+    driver.agent("gpu", "cpus:4;mem:64;gpus:1").disconnect()
     driver.advance(61)
     driver.framework(demand=0).request(1, Resources.of(cpus=1, gpus=gpus))
     assert [reason.kind for reason in waiting_of(driver).reasons] == [kind]

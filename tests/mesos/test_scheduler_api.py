@@ -13,11 +13,11 @@ import pytest
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
 from evenhand.master import Master
-from evenhand.master.clock import now
 from evenhand.master.core.tokens import Holder
 from evenhand.master.mesos.events import write_update
 from evenhand.master.mesos.scheduler_api import _wait_for_rate
 from evenhand.model import EvenhandError, Principal, TaskReason, TaskState, TaskUpdate
+from evenhand.wire.clock import now
 from tests.etcd_server import EtcdServer
 from tests.mesos.framework import MesosFramework, amount, basic, scalars, task_info
 from tests.waiting import eventually

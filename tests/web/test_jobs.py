@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+from evenhand.client import Operator
 from evenhand.master.web import cache, jobs_client
 from evenhand.model import ErrorCode, EvenhandError, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
@@ -36,7 +37,7 @@ async def test_ten_thousand_jobs_are_fetched_once_and_paged_and_searched(site, m
     assert await names(site, "show=live&search=service") == ["web"]
 
 
-async def test_each_viewer_is_asked_for_with_its_own_token_and_shares_no_answer(site, monkeypatch):
+async def test_each_viewer_is_asked_for_with_its_own_ticket_and_shares_no_answer(site, monkeypatch):
     monkeypatch.setattr(cache, "_LONGEST_SECONDS", 60)
     jobs = StandInJobs(status("a"))
     await site.publish(jobs)
@@ -46,7 +47,9 @@ async def test_each_viewer_is_asked_for_with_its_own_token_and_shares_no_answer(
             await site.get(path, await site.session(token))
         assert (await refusal(site, path, ""))[0] == 401
         assert (await refusal(site, path, site.master.agent_config.token))[0] == 403
-    assert jobs.tokens == tokens * 2
+    async with Operator(site.master.config) as publisher:
+        callers = [await publisher.authenticate(each) for each in (*tokens, *jobs.tokens)]
+    assert callers[3:] == callers[:3] * 2 and set(tokens).isdisjoint(jobs.tokens)
 
 
 async def test_instances_are_paged_even_beyond_a_shrinking_count_and_variables_stay_out(site):

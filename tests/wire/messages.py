@@ -86,6 +86,8 @@ task_specs = every_field(
     cwd=st.sampled_from(["", "/srv/my shop"]),
     keep_room_seconds=st.floats(0, 600),
     replaces=words | st.just(""),
+    output=st.sampled_from(model.OutputMode),
+    takes_input=flags,
 )
 demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | every_field(
     model.Demand,
@@ -95,6 +97,7 @@ demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | 
     ports=counts,
     constraints=few(values.constraints),
     preemptible=flags,
+    growth=flags,
 )
 demand_statuses = st.builds(model.DemandStatus, words, st.none(), st.none(), flags) | every_field(
     model.DemandStatus, id=words, count=counts, open=counts, fits_no_agent=flags
@@ -250,11 +253,23 @@ REPORTS = {
         more_tasks=flags,
         key=text,
         sent_at=times,
+        problem=text,
         term=terms,
     ),
     model.TaskUpdate: updates,
+    agent_messages.Condition: every_field(agent_messages.Condition, problem=text),
+    agent_messages.InputTaken: every_field(
+        agent_messages.InputTaken, request_id=large, offset=large, closed=flags, error=maybe(errors)
+    ),
+    agent_messages.LaunchesFound: every_field(
+        agent_messages.LaunchesFound,
+        request_id=large,
+        launches=few(st.builds(agent_messages.EndedLaunch, words, words, times)),
+        error=maybe(errors),
+    ),
     agent_messages.LogChunk: every_field(
         agent_messages.LogChunk,
+        held=flags,
         request_id=large,
         data=st.binary(),
         offset=large,
@@ -277,8 +292,19 @@ ORDERS = {
         message=text,
     ),
     agent_messages.Forget: every_field(agent_messages.Forget, launch_id=words),
+    agent_messages.WriteInput: every_field(
+        agent_messages.WriteInput,
+        request_id=large,
+        launch_id=words,
+        offset=large,
+        data=st.binary(),
+        end=flags,
+        wait_seconds=seconds,
+    ),
+    agent_messages.FindLaunches: every_field(agent_messages.FindLaunches, request_id=large, name=words, reader=text),
     agent_messages.ReadLog: every_field(
         agent_messages.ReadLog,
+        released=maybe(large),
         request_id=large,
         launch_id=words,
         stream=st.sampled_from(model.LogStream),
@@ -344,6 +370,7 @@ OPERATOR_MESSAGES = {
         tasks=counts,
         drain_deadline=maybe(times),
         shard=text,
+        problem=text,
         **_holdings,
     ),
     "framework": every_field(

@@ -32,7 +32,7 @@ export function log({ until, query }) {
     const text = decoder.decode(bytes, { stream: true }).replace(ESCAPES, "");
     isCut ||= row.offset > Math.max(offset, 0);
     offset = row.offset + bytes.length;
-    output.append(text);
+    if (text) output.append(text);
     for (characters += text.length; characters > MOST_CHARACTERS && output.childNodes.length > 1; isCut = true) {
       characters -= output.firstChild.length;
       output.firstChild.remove();
@@ -40,15 +40,15 @@ export function log({ until, query }) {
     scroll();
   }
 
-  const say = (text) => patch(status, text, isCut && " Earlier output is left out; evenhand task logs has more.");
+  const say = (text) => patch(status, text, isCut && " Some output is left out; evenhand task logs has all that is kept.");
 
   async function read(signal, answered) {
     for await (const row of stream("log", { task, agent, stream: which.value, offset }, signal)) {
       answered();
-      if (row.data) append(row);
+      if (row.data !== undefined) append(row);
       say("Following.");
     }
-    say(characters ? "The output has ended." : "The task wrote nothing here.");
+    say(characters || isCut ? "The output has ended." : "The task wrote nothing here.");
     return false;
   }
 

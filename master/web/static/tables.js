@@ -20,7 +20,7 @@ export function agents(page) {
   const owner = ({ shard, shard_reason }) => (shard ? [shardLink(shard), note(shard_reason)] : note("none"));
   const columns = ({ rows }) => [
     { title: "Agent", cell: (agent) => [whyLink(agent.id), note(about(agent))] },
-    { title: "State", cell: (agent) => badge(agent.state) },
+    { title: "State", kind: "prose", cell: (agent) => [badge(agent.state), note(agent.problem)] },
     ...(rows.some((agent) => agent.shard) ? [{ title: "Shard", kind: "owner", cell: owner }] : []),
     { title: "Tasks", kind: "figure", cell: tasksOf },
     { title: "Utilisation", kind: "figure", cell: (agent) => h("strong", {}, percent(agent.utilisation)) },

@@ -8,7 +8,7 @@ const TONES = {
   warn: "draining drained awaited disconnected staging killing limit guarantee waiting unanswered gap new_master " +
     "pending delayed starting stopping unknown paused rolling_back rolled_back aborted " +
     "evicted shortfall outside_shard held",
-  bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away unhealthy",
+  bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away unhealthy sick agent_sick",
   busy: "rolling_forward holding evicting",
 };
 

@@ -79,6 +79,9 @@ class AgentReport(_message.Message):
     LEAVE_FIELD_NUMBER: _builtins.int
     CONFIRM_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
+    CONDITION_FIELD_NUMBER: _builtins.int
+    INPUT_TAKEN_FIELD_NUMBER: _builtins.int
+    LAUNCHES_FOUND_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
         """It joins, or rejoins."""
@@ -103,6 +106,18 @@ class AgentReport(_message.Message):
     def stopping(self) -> Global___Stopping:
         """It has begun to shut down."""
 
+    @_builtins.property
+    def condition(self) -> Global___Condition:
+        """It has become unable to start tasks, or able again."""
+
+    @_builtins.property
+    def input_taken(self) -> Global___InputTaken:
+        """The answer to an InputChunk."""
+
+    @_builtins.property
+    def launches_found(self) -> Global___LaunchesFound:
+        """The answer to a LaunchQuery."""
+
     def __init__(
         self,
         *,
@@ -112,12 +127,15 @@ class AgentReport(_message.Message):
         leave: Global___Leave | None = ...,
         confirm: Global___Confirm | None = ...,
         stopping: Global___Stopping | None = ...,
+        condition: Global___Condition | None = ...,
+        input_taken: Global___InputTaken | None = ...,
+        launches_found: Global___LaunchesFound | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "confirm", b"confirm", "input_taken", b"input_taken", "kind", b"kind", "launches_found", b"launches_found", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirm", b"confirm", "kind", b"kind", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "confirm", b"confirm", "input_taken", b"input_taken", "kind", b"kind", "launches_found", b"launches_found", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave", "confirm", "stopping"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave", "confirm", "stopping", "condition", "input_taken", "launches_found"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -135,6 +153,8 @@ class AgentOrder(_message.Message):
     FORGET_FIELD_NUMBER: _builtins.int
     LOG_QUERY_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
+    INPUT_CHUNK_FIELD_NUMBER: _builtins.int
+    LAUNCH_QUERY_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered:
         """The registration was taken."""
@@ -159,6 +179,14 @@ class AgentOrder(_message.Message):
     def closed(self) -> _types_pb2.Error:
         """Why the master ends the stream."""
 
+    @_builtins.property
+    def input_chunk(self) -> Global___InputChunk:
+        """Feed a task's standard input."""
+
+    @_builtins.property
+    def launch_query(self) -> Global___LaunchQuery:
+        """Look for ended tasks that the master has forgotten."""
+
     def __init__(
         self,
         *,
@@ -168,12 +196,14 @@ class AgentOrder(_message.Message):
         forget: Global___Forget | None = ...,
         log_query: Global___LogQuery | None = ...,
         closed: _types_pb2.Error | None = ...,
+        input_chunk: Global___InputChunk | None = ...,
+        launch_query: Global___LaunchQuery | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "log_query", b"log_query", "registered", b"registered"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "forget", b"forget", "input_chunk", b"input_chunk", "kill", b"kill", "kind", b"kind", "launch", b"launch", "launch_query", b"launch_query", "log_query", b"log_query", "registered", b"registered"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "forget", b"forget", "kill", b"kill", "kind", b"kind", "launch", b"launch", "log_query", b"log_query", "registered", b"registered"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "forget", b"forget", "input_chunk", b"input_chunk", "kill", b"kill", "kind", b"kind", "launch", b"launch", "launch_query", b"launch_query", "log_query", b"log_query", "registered", b"registered"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "launch", "kill", "forget", "log_query", "closed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "launch", "kill", "forget", "log_query", "closed", "input_chunk", "launch_query"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -192,6 +222,7 @@ class Register(_message.Message):
     KEY_FIELD_NUMBER: _builtins.int
     TERM_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     rejoining: _builtins.bool
     """This agent process has been registered before. If it was removed meanwhile, it is refused."""
     more_tasks: _builtins.bool
@@ -202,6 +233,8 @@ class Register(_message.Message):
     """
     sent_at: _builtins.float
     """By the agent's clock. It keeps a registration that was held up from undoing a later one."""
+    problem: _builtins.str
+    """As in Condition."""
     @_builtins.property
     def agent(self) -> _types_pb2.AgentSpec:
         """The agent."""
@@ -224,10 +257,11 @@ class Register(_message.Message):
         key: _builtins.str = ...,
         term: _types_pb2.Term | None = ...,
         sent_at: _builtins.float = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "more_tasks", b"more_tasks", "rejoining", b"rejoining", "sent_at", b"sent_at", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "more_tasks", b"more_tasks", "problem", b"problem", "rejoining", b"rejoining", "sent_at", b"sent_at", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -324,6 +358,28 @@ class Stopping(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Stopping: _TypeAlias = Stopping  # noqa: Y015
+
+@_typing.final
+class Condition(_message.Message):
+    """Whether the agent can start tasks. While it cannot, it is not offered."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROBLEM_FIELD_NUMBER: _builtins.int
+    problem: _builtins.str
+    """Why it cannot, for people. Empty if it can."""
+    def __init__(
+        self,
+        *,
+        problem: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Condition: _TypeAlias = Condition  # noqa: Y015
 
 @_typing.final
 class Leave(_message.Message):
@@ -485,6 +541,7 @@ class LogQuery(_message.Message):
     MAX_BYTES_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     READER_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """Repeated in the answer."""
     launch_id: _builtins.str
@@ -499,6 +556,8 @@ class LogQuery(_message.Message):
     """How long to wait for output if there is none at the offset and the task has not ended."""
     reader: _builtins.str
     """If set, the answer is NOT_FOUND unless this principal owns the task or its framework."""
+    released: _builtins.int
+    """The reader of a streamed output has all that comes before this offset. Absent for any other reader."""
     def __init__(
         self,
         *,
@@ -509,12 +568,15 @@ class LogQuery(_message.Message):
         max_bytes: _builtins.int = ...,
         wait_seconds: _builtins.float = ...,
         reader: _builtins.str = ...,
+        released: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_released", b"_released", "released", b"released"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["launch_id", b"launch_id", "max_bytes", b"max_bytes", "offset", b"offset", "reader", b"reader", "request_id", b"request_id", "stream", b"stream", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_released", b"_released", "launch_id", b"launch_id", "max_bytes", b"max_bytes", "offset", b"offset", "reader", b"reader", "released", b"released", "request_id", b"request_id", "stream", b"stream", "wait_seconds", b"wait_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__released: _TypeAlias = _typing.Literal["released"]  # noqa: Y015
+    _WhichOneofArgType__released: _TypeAlias = _typing.Literal["_released", b"_released"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__released) -> _WhichOneofReturnType__released | None: ...
 
 Global___LogQuery: _TypeAlias = LogQuery  # noqa: Y015
 
@@ -530,6 +592,7 @@ class LogChunk(_message.Message):
     COMPLETE_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """As in the query."""
     data: _builtins.bytes
@@ -540,6 +603,8 @@ class LogChunk(_message.Message):
     """The task has ended, and nothing follows `data`."""
     more: _builtins.bool
     """Output beyond `data` has been written already. A chunk may be short without being the last."""
+    held: _builtins.bool
+    """Nothing follows until the reader has released more."""
     @_builtins.property
     def error(self) -> _types_pb2.Error:
         """Set if the output cannot be read."""
@@ -553,11 +618,184 @@ class LogChunk(_message.Message):
         complete: _builtins.bool = ...,
         error: _types_pb2.Error | None = ...,
         more: _builtins.bool = ...,
+        held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "data", b"data", "error", b"error", "more", b"more", "offset", b"offset", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["complete", b"complete", "data", b"data", "error", b"error", "held", b"held", "more", b"more", "offset", b"offset", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LogChunk: _TypeAlias = LogChunk  # noqa: Y015
+
+@_typing.final
+class InputChunk(_message.Message):
+    """A piece of a task's standard input. Asks for one InputTaken."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.int
+    """Repeated in the answer."""
+    launch_id: _builtins.str
+    """The task."""
+    offset: _builtins.int
+    """Where `data` starts. What the task has been sent before is passed over."""
+    data: _builtins.bytes
+    """The input."""
+    end: _builtins.bool
+    """The input ends after `data`."""
+    wait_seconds: _builtins.float
+    """How long to wait for the task to take it all."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.int = ...,
+        launch_id: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        end: _builtins.bool = ...,
+        wait_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "launch_id", b"launch_id", "offset", b"offset", "request_id", b"request_id", "wait_seconds", b"wait_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputChunk: _TypeAlias = InputChunk  # noqa: Y015
+
+@_typing.final
+class InputTaken(_message.Message):
+    """How far a task's input has come."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.int
+    """As in the query."""
+    offset: _builtins.int
+    """How many bytes the task has taken in all."""
+    closed: _builtins.bool
+    """It takes no more."""
+    @_builtins.property
+    def error(self) -> _types_pb2.Error:
+        """Set if the input cannot be written."""
+
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.int = ...,
+        offset: _builtins.int = ...,
+        closed: _builtins.bool = ...,
+        error: _types_pb2.Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "error", b"error", "offset", b"offset", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___InputTaken: _TypeAlias = InputTaken  # noqa: Y015
+
+@_typing.final
+class LaunchQuery(_message.Message):
+    """Asks for one LaunchesFound."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    READER_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.int
+    """Repeated in the answer."""
+    name: _builtins.str
+    """A launch id or a task id."""
+    reader: _builtins.str
+    """If set, only tasks that this principal owns, or whose framework it owns."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.int = ...,
+        name: _builtins.str = ...,
+        reader: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "reader", b"reader", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LaunchQuery: _TypeAlias = LaunchQuery  # noqa: Y015
+
+@_typing.final
+class LaunchesFound(_message.Message):
+    """The ended tasks of that name whose output the agent keeps: the latest of each framework, and at most ten."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    LAUNCHES_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.int
+    """As in the query."""
+    @_builtins.property
+    def launches(self) -> _containers.RepeatedCompositeFieldContainer[Global___EndedLaunch]:
+        """The tasks."""
+
+    @_builtins.property
+    def error(self) -> _types_pb2.Error:
+        """Set if the agent could not look."""
+
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.int = ...,
+        launches: _abc.Iterable[Global___EndedLaunch] | None = ...,
+        error: _types_pb2.Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "launches", b"launches", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LaunchesFound: _TypeAlias = LaunchesFound  # noqa: Y015
+
+@_typing.final
+class EndedLaunch(_message.Message):
+    """A task that has ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    launch_id: _builtins.str
+    """Its launch."""
+    framework_id: _builtins.str
+    """Its framework."""
+    time: _builtins.float
+    """When it ended."""
+    def __init__(
+        self,
+        *,
+        launch_id: _builtins.str = ...,
+        framework_id: _builtins.str = ...,
+        time: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework_id", b"framework_id", "launch_id", b"launch_id", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EndedLaunch: _TypeAlias = EndedLaunch  # noqa: Y015

@@ -75,6 +75,8 @@ class _AgentStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AgentState
     """It has not reported since the master started, so its tasks are not known."""
     AGENT_STATE_UNREACHABLE: _AgentState.ValueType  # 5
     """It has been silent for too long. Its resources and tasks are not counted until it is back."""
+    AGENT_STATE_SICK: _AgentState.ValueType  # 6
+    """It cannot start tasks, and is not offered until it can. Its tasks go on."""
 
 class AgentState(_AgentState, metaclass=_AgentStateEnumTypeWrapper):
     """Whether an agent takes work."""
@@ -91,6 +93,8 @@ AGENT_STATE_AWAITED: AgentState.ValueType  # 4
 """It has not reported since the master started, so its tasks are not known."""
 AGENT_STATE_UNREACHABLE: AgentState.ValueType  # 5
 """It has been silent for too long. Its resources and tasks are not counted until it is back."""
+AGENT_STATE_SICK: AgentState.ValueType  # 6
+"""It cannot start tasks, and is not offered until it can. Its tasks go on."""
 Global___AgentState: _TypeAlias = AgentState  # noqa: Y015
 
 class _HoldCause:
@@ -986,6 +990,7 @@ class AgentStatus(_message.Message):
     TASKS_FIELD_NUMBER: _builtins.int
     DRAIN_DEADLINE_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
+    PROBLEM_FIELD_NUMBER: _builtins.int
     state: Global___AgentState.ValueType
     """Whether it takes work."""
     connected: _builtins.bool
@@ -996,6 +1001,8 @@ class AgentStatus(_message.Message):
     """When a drain kills the remaining tasks."""
     shard: _builtins.str
     """Its shard. Empty in the shared pool."""
+    problem: _builtins.str
+    """Why it cannot start tasks. Empty if it can."""
     @_builtins.property
     def spec(self) -> _types_pb2.AgentSpec:
         """What it says about itself."""
@@ -1019,10 +1026,11 @@ class AgentStatus(_message.Message):
         tasks: _builtins.int = ...,
         drain_deadline: _builtins.float | None = ...,
         shard: _builtins.str = ...,
+        problem: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "drain_deadline", b"drain_deadline", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "offered", b"offered", "shard", b"shard", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "offered", b"offered", "problem", b"problem", "shard", b"shard", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drain_deadline: _TypeAlias = _typing.Literal["drain_deadline"]  # noqa: Y015
     _WhichOneofArgType__drain_deadline: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline"]  # noqa: Y015
@@ -1521,6 +1529,9 @@ class FindServiceResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
+    ticket: _builtins.str
+    """To send to the service in place of the caller's token. It tells the publisher who calls, and is good for nothing else."""
     @_builtins.property
     def endpoint(self) -> _types_pb2.Endpoint:
         """As the one connected framework that serves it has published it."""
@@ -1529,10 +1540,11 @@ class FindServiceResponse(_message.Message):
         self,
         *,
         endpoint: _types_pb2.Endpoint | None = ...,
+        ticket: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["endpoint", b"endpoint", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1731,6 +1743,7 @@ class ReadLogRequest(_message.Message):
     OFFSET_FIELD_NUMBER: _builtins.int
     FOLLOW_FIELD_NUMBER: _builtins.int
     AGENT_FIELD_NUMBER: _builtins.int
+    RELEASE_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     """Its launch id, or a task id that only one framework uses."""
     stream: _types_pb2.LogStream.ValueType
@@ -1740,9 +1753,11 @@ class ReadLogRequest(_message.Message):
     follow: _builtins.bool
     """Go on until the task has ended and all its output is sent."""
     agent: _builtins.str
-    """The agent that ran it, by id or hostname. Then `task` must be a launch id, and may be one that the master has
-    forgotten, for as long as the agent keeps its sandbox.
+    """The agent that ran it, by id or hostname. Then `task` must be a launch id. Otherwise all agents are asked for a task
+    that the master has forgotten.
     """
+    release: _builtins.bool
+    """For the reader of a streamed output: it has all that comes before `offset`, so the agent may let go of that."""
     def __init__(
         self,
         *,
@@ -1751,10 +1766,11 @@ class ReadLogRequest(_message.Message):
         offset: _builtins.int = ...,
         follow: _builtins.bool = ...,
         agent: _builtins.str = ...,
+        release: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "follow", b"follow", "offset", b"offset", "stream", b"stream", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "follow", b"follow", "offset", b"offset", "release", b"release", "stream", b"stream", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1768,23 +1784,97 @@ class ReadLogResponse(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     OFFSET_FIELD_NUMBER: _builtins.int
+    HELD_FIELD_NUMBER: _builtins.int
+    LAUNCH_ID_FIELD_NUMBER: _builtins.int
+    AGENT_ID_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The output."""
     offset: _builtins.int
-    """Where `data` starts. To resume, ask for this plus its length."""
+    """Where `data` starts. To resume, ask for this plus its length. If it is beyond what was asked for or sent last,
+    the bytes between are gone, and `data` may be empty.
+    """
+    held: _builtins.bool
+    """Only with `release`, and last in the stream: the task is held up until a new call releases what has been sent."""
+    launch_id: _builtins.str
+    """The launch whose output this is."""
+    agent_id: _builtins.str
+    """Its agent."""
     def __init__(
         self,
         *,
         data: _builtins.bytes = ...,
         offset: _builtins.int = ...,
+        held: _builtins.bool = ...,
+        launch_id: _builtins.str = ...,
+        agent_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "offset", b"offset"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "data", b"data", "held", b"held", "launch_id", b"launch_id", "offset", b"offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ReadLogResponse: _TypeAlias = ReadLogResponse  # noqa: Y015
+
+@_typing.final
+class WriteInputRequest(_message.Message):
+    """A piece of a task's standard input. Repeating it is harmless."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    """Its launch id, or a task id that only one framework uses."""
+    offset: _builtins.int
+    """Where `data` starts: at most what the task has taken so far."""
+    data: _builtins.bytes
+    """At most 1 MiB."""
+    end: _builtins.bool
+    """The input ends after `data`."""
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        offset: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        end: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "offset", b"offset", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteInputRequest: _TypeAlias = WriteInputRequest  # noqa: Y015
+
+@_typing.final
+class WriteInputResponse(_message.Message):
+    """How far a task's input has come."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    CLOSED_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """How many bytes the task has taken in all. Send what follows them next."""
+    closed: _builtins.bool
+    """It takes no more: the input has ended, the task has closed it, or the task is over."""
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        closed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closed", b"closed", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WriteInputResponse: _TypeAlias = WriteInputResponse  # noqa: Y015
 
 @_typing.final
 class OfferStatus(_message.Message):

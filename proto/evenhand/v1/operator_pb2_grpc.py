@@ -116,6 +116,11 @@ class OperatorServiceStub:
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ReadLogRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_operator__pb2.ReadLogResponse.FromString,
                 _registered_method=True)
+        self.WriteInput = channel.unary_unary(
+                '/evenhand.v1.OperatorService/WriteInput',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.WriteInputRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.WriteInputResponse.FromString,
+                _registered_method=True)
         self.ListOffers = channel.unary_unary(
                 '/evenhand.v1.OperatorService/ListOffers',
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ListOffersRequest.SerializeToString,
@@ -290,6 +295,13 @@ class OperatorServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WriteInput(self, request, context):
+        """Feeds the standard input of a task that takes input. It waits a few seconds for the task to take the data.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListOffers(self, request, context):
         """Outstanding offers.
         """
@@ -449,6 +461,11 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.ReadLog,
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.ReadLogRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_operator__pb2.ReadLogResponse.SerializeToString,
+            ),
+            'WriteInput': grpc.unary_unary_rpc_method_handler(
+                    servicer.WriteInput,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.WriteInputRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.WriteInputResponse.SerializeToString,
             ),
             'ListOffers': grpc.unary_unary_rpc_method_handler(
                     servicer.ListOffers,
@@ -940,6 +957,33 @@ class OperatorService:
             '/evenhand.v1.OperatorService/ReadLog',
             evenhand_dot_v1_dot_operator__pb2.ReadLogRequest.SerializeToString,
             evenhand_dot_v1_dot_operator__pb2.ReadLogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WriteInput(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/WriteInput',
+            evenhand_dot_v1_dot_operator__pb2.WriteInputRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.WriteInputResponse.FromString,
             options,
             channel_credentials,
             insecure,

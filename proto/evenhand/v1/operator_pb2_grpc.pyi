@@ -67,6 +67,8 @@ class OperatorServiceStub:
     """Kills a task."""
     ReadLog: _grpc.UnaryStreamMultiCallable[_operator_pb2.ReadLogRequest, _operator_pb2.ReadLogResponse]
     """A task's output, read from its agent."""
+    WriteInput: _grpc.UnaryUnaryMultiCallable[_operator_pb2.WriteInputRequest, _operator_pb2.WriteInputResponse]
+    """Feeds the standard input of a task that takes input. It waits a few seconds for the task to take the data."""
     ListOffers: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]
     """Outstanding offers."""
     ListHolds: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListHoldsRequest, _operator_pb2.ListHoldsResponse]
@@ -129,6 +131,8 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     """Kills a task."""
     ReadLog: _aio.UnaryStreamMultiCallable[_operator_pb2.ReadLogRequest, _operator_pb2.ReadLogResponse]  # type: ignore[assignment]
     """A task's output, read from its agent."""
+    WriteInput: _aio.UnaryUnaryMultiCallable[_operator_pb2.WriteInputRequest, _operator_pb2.WriteInputResponse]  # type: ignore[assignment]
+    """Feeds the standard input of a task that takes input. It waits a few seconds for the task to take the data."""
     ListOffers: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListOffersRequest, _operator_pb2.ListOffersResponse]  # type: ignore[assignment]
     """Outstanding offers."""
     ListHolds: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListHoldsRequest, _operator_pb2.ListHoldsResponse]  # type: ignore[assignment]
@@ -284,6 +288,14 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_operator_pb2.ReadLogResponse], _abc.AsyncIterator[_operator_pb2.ReadLogResponse]]:
         """A task's output, read from its agent."""
+
+    @_abc_1.abstractmethod
+    def WriteInput(
+        self,
+        request: _operator_pb2.WriteInputRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.WriteInputResponse, _abc.Awaitable[_operator_pb2.WriteInputResponse]]:
+        """Feeds the standard input of a task that takes input. It waits a few seconds for the task to take the data."""
 
     @_abc_1.abstractmethod
     def ListOffers(

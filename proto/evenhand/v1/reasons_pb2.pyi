@@ -72,6 +72,8 @@ class _ReasonKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonKind
     """Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and stands `until`."""
     REASON_KIND_EVICTING: _ReasonKind.ValueType  # 22
     """Tasks on `agent_id` are being evicted for it, and are gone `until` at the latest."""
+    REASON_KIND_AGENT_SICK: _ReasonKind.ValueType  # 23
+    """`agents` cannot start tasks, as on a full disk. `agent_id` is one of them."""
 
 class ReasonKind(_ReasonKind, metaclass=_ReasonKindEnumTypeWrapper):
     """What keeps work waiting. Each names the fields of Reason that it fills."""
@@ -122,6 +124,8 @@ REASON_KIND_HOLDING: ReasonKind.ValueType  # 21
 """Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and stands `until`."""
 REASON_KIND_EVICTING: ReasonKind.ValueType  # 22
 """Tasks on `agent_id` are being evicted for it, and are gone `until` at the latest."""
+REASON_KIND_AGENT_SICK: ReasonKind.ValueType  # 23
+"""`agents` cannot start tasks, as on a full disk. `agent_id` is one of them."""
 Global___ReasonKind: _TypeAlias = ReasonKind  # noqa: Y015
 
 class _SubjectKind:

@@ -61,6 +61,8 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The master could not store the change, as on a full disk. Nothing changed."""
     ERROR_CODE_NOT_LEADER: _ErrorCode.ValueType  # 15
     """This master is on standby. Nothing changed. Try the others."""
+    ERROR_CODE_DATA_LOSS: _ErrorCode.ValueType  # 16
+    """A part of what was asked for is gone. The rest was delivered."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why something was refused."""
@@ -97,6 +99,8 @@ ERROR_CODE_NOT_STORED: ErrorCode.ValueType  # 14
 """The master could not store the change, as on a full disk. Nothing changed."""
 ERROR_CODE_NOT_LEADER: ErrorCode.ValueType  # 15
 """This master is on standby. Nothing changed. Try the others."""
+ERROR_CODE_DATA_LOSS: ErrorCode.ValueType  # 16
+"""A part of what was asked for is gone. The rest was delivered."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 class _ConstraintTest:
@@ -130,6 +134,30 @@ CONSTRAINT_TEST_ONE_OF: ConstraintTest.ValueType  # 3
 CONSTRAINT_TEST_MATCHES: ConstraintTest.ValueType  # 4
 """The one value, an RE2 pattern, matches all of it."""
 Global___ConstraintTest: _TypeAlias = ConstraintTest  # noqa: Y015
+
+class _OutputMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _OutputModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_OutputMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    OUTPUT_MODE_UNSPECIFIED: _OutputMode.ValueType  # 0
+    """All of it, while the disk has room."""
+    OUTPUT_MODE_NEWEST: _OutputMode.ValueType  # 1
+    """Only the newest, as suits a task that never ends."""
+    OUTPUT_MODE_STREAMED: _OutputMode.ValueType  # 2
+    """The newest, and all that its reader has not released. The task is held up while that reader lags."""
+
+class OutputMode(_OutputMode, metaclass=_OutputModeEnumTypeWrapper):
+    """What an agent keeps of a task's output."""
+
+OUTPUT_MODE_UNSPECIFIED: OutputMode.ValueType  # 0
+"""All of it, while the disk has room."""
+OUTPUT_MODE_NEWEST: OutputMode.ValueType  # 1
+"""Only the newest, as suits a task that never ends."""
+OUTPUT_MODE_STREAMED: OutputMode.ValueType  # 2
+"""The newest, and all that its reader has not released. The task is held up while that reader lags."""
+Global___OutputMode: _TypeAlias = OutputMode  # noqa: Y015
 
 class _TaskState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -220,7 +248,7 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     TASK_REASON_AGENT_STOPPED: _TaskReason.ValueType  # 10
     """Its agent was shut down."""
     TASK_REASON_AGENT_LOST_TASK: _TaskReason.ValueType  # 11
-    """Its agent reconnected without it."""
+    """Its agent reconnected without it, or its machine was restarted or shut down."""
     TASK_REASON_OFFER_GONE: _TaskReason.ValueType  # 12
     """An offer that it was launched from was no longer good."""
     TASK_REASON_DOES_NOT_FIT: _TaskReason.ValueType  # 13
@@ -239,6 +267,8 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     """The launch that it was to replace holds no room, is being replaced or killed, or its agent is away or draining."""
     TASK_REASON_EVICTED: _TaskReason.ValueType  # 20
     """It was preemptible, and its room was needed. The message says by whom and why."""
+    TASK_REASON_AGENT_FAULT: _TaskReason.ValueType  # 21
+    """Its machine could not start it, or ran out of memory. That is not the task's doing, and another agent may do better."""
 
 class TaskReason(_TaskReason, metaclass=_TaskReasonEnumTypeWrapper):
     """Why a task came to a state."""
@@ -266,7 +296,7 @@ TASK_REASON_AGENT_REMOVED: TaskReason.ValueType  # 9
 TASK_REASON_AGENT_STOPPED: TaskReason.ValueType  # 10
 """Its agent was shut down."""
 TASK_REASON_AGENT_LOST_TASK: TaskReason.ValueType  # 11
-"""Its agent reconnected without it."""
+"""Its agent reconnected without it, or its machine was restarted or shut down."""
 TASK_REASON_OFFER_GONE: TaskReason.ValueType  # 12
 """An offer that it was launched from was no longer good."""
 TASK_REASON_DOES_NOT_FIT: TaskReason.ValueType  # 13
@@ -285,6 +315,8 @@ TASK_REASON_NOTHING_TO_REPLACE: TaskReason.ValueType  # 19
 """The launch that it was to replace holds no room, is being replaced or killed, or its agent is away or draining."""
 TASK_REASON_EVICTED: TaskReason.ValueType  # 20
 """It was preemptible, and its room was needed. The message says by whom and why."""
+TASK_REASON_AGENT_FAULT: TaskReason.ValueType  # 21
+"""Its machine could not start it, or ran out of memory. That is not the task's doing, and another agent may do better."""
 Global___TaskReason: _TypeAlias = TaskReason  # noqa: Y015
 
 class _LogStream:
@@ -660,6 +692,7 @@ class Demand(_message.Message):
     PORTS_FIELD_NUMBER: _builtins.int
     CONSTRAINTS_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    GROWTH_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework; unique within the role."""
     count: _builtins.int
@@ -668,9 +701,13 @@ class Demand(_message.Message):
     """How many ports, of any number, one task needs. Needs a shape."""
     preemptible: _builtins.bool
     """Its tasks may borrow room that others have a claim to, and are evicted when that is needed."""
+    growth: _builtins.bool
+    """The shape is only what a replacing launch needs beyond the task that it replaces, so nothing is added to it."""
     @_builtins.property
     def shape(self) -> Global___Resources:
-        """What one task needs on one agent. Absent: everything free on the matching agents."""
+        """What one task needs on one agent. Absent: everything free on the matching agents.
+        If it lacks cpus or mem, the master adds the default.
+        """
 
     @_builtins.property
     def constraints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Constraint]:
@@ -685,10 +722,11 @@ class Demand(_message.Message):
         ports: _builtins.int = ...,
         constraints: _abc.Iterable[Global___Constraint] | None = ...,
         preemptible: _builtins.bool = ...,
+        growth: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "count", b"count", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "id", b"id", "ports", b"ports", "preemptible", b"preemptible", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "growth", b"growth", "id", b"id", "ports", b"ports", "preemptible", b"preemptible", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__count: _TypeAlias = _typing.Literal["count"]  # noqa: Y015
     _WhichOneofArgType__count: _TypeAlias = _typing.Literal["_count", b"_count"]  # noqa: Y015
@@ -1116,6 +1154,8 @@ class TaskSpec(_message.Message):
     CWD_FIELD_NUMBER: _builtins.int
     KEEP_ROOM_SECONDS_FIELD_NUMBER: _builtins.int
     REPLACES_FIELD_NUMBER: _builtins.int
+    OUTPUT_FIELD_NUMBER: _builtins.int
+    TAKES_INPUT_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework. It may be used again once the task's last update is acknowledged."""
     shell: _builtins.str
@@ -1140,13 +1180,17 @@ class TaskSpec(_message.Message):
     """The launch id of a task of the same framework whose room this one takes over, ports included. Only the growth
     comes from the offers. The agent kills that task, and starts this one when it is gone.
     """
+    output: Global___OutputMode.ValueType
+    """What its agent keeps of its output."""
+    takes_input: _builtins.bool
+    """Its standard input is what WriteInput sends. Otherwise that is empty."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. Give this or `shell`."""
 
     @_builtins.property
     def resources(self) -> Global___Resources:
-        """What it needs. Absent: the shape and ports of its demand entry."""
+        """What it needs. Absent: the shape and ports of its demand entry. If it lacks cpus or mem, the master adds the default."""
 
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -1172,10 +1216,12 @@ class TaskSpec(_message.Message):
         cwd: _builtins.str = ...,
         keep_room_seconds: _builtins.float = ...,
         replaces: _builtins.str = ...,
+        output: Global___OutputMode.ValueType = ...,
+        takes_input: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds", "health", b"health", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "cwd", b"cwd", "demand_id", b"demand_id", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "id", b"id", "keep_room_seconds", b"keep_room_seconds", "owner", b"owner", "ports", b"ports", "replaces", b"replaces", "resources", b"resources", "shell", b"shell"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "cwd", b"cwd", "demand_id", b"demand_id", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "id", b"id", "keep_room_seconds", b"keep_room_seconds", "output", b"output", "owner", b"owner", "ports", b"ports", "replaces", b"replaces", "resources", b"resources", "shell", b"shell", "takes_input", b"takes_input"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015

@@ -1,0 +1,64 @@
+"""Notices that the master has lost all its peers at once, which says more about its network than about them.
+
+That takes two peers or more, with an agent among them. Peers on the master's own machine do not show that it can be
+reached from others, so they count only if no others were lost.
+"""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from evenhand.master.core.records import AgentRecord, FrameworkRecord, Link
+
+
+class _Loss(NamedTuple):
+    time: float
+    is_local: bool
+    is_agent: bool
+
+
+class Isolation:
+    """`since` is None unless the master is cut off. Peers that are lost within `at_once_seconds` were lost at once."""
+
+    def __init__(self, at_once_seconds: float) -> None:
+        self.since: float | None = None
+        # Each is called when it begins, and again when it ends, with the time at which it began.
+        self.listeners: list[Callable[[float], None]] = []
+        self._at_once_seconds = at_once_seconds
+        # By `is_local`.
+        self._open_links: Counter[bool] = Counter()
+        self._losses: OrderedDict[str, _Loss] = OrderedDict()
+        self._awaits_remote_peer = False
+
+    def start_without(self, peers: list[AgentRecord | FrameworkRecord], now: float) -> None:
+        """A new master has none of the last one's peers, and does not know where they were."""
+        self._judge([_Loss(now, True, isinstance(peer, AgentRecord)) for peer in peers], are_remote=False)
+
+    def opened(self, link: Link) -> None:
+        self._open_links[link.is_local] += 1
+        if self.since is not None and not (link.is_local and self._awaits_remote_peer):
+            since, self.since = self.since, None
+            self._losses.clear()
+            for listener in self.listeners:
+                listener(since)
+
+    def closed(self, link: Link) -> None:
+        self._open_links[link.is_local] -= 1
+
+    def lost(self, peer: AgentRecord | FrameworkRecord, link: Link, now: float) -> None:
+        """Its link has closed, and neither end meant it to."""
+        losses = self._losses
+        losses[peer.key] = _Loss(now, link.is_local, isinstance(peer, AgentRecord))
+        losses.move_to_end(peer.key)
+        while next(iter(losses.values())).time < now - self._at_once_seconds:
+            losses.popitem(last=False)
+        if not self._open_links[False] and not link.is_local:
+            self._judge([loss for loss in losses.values() if not loss.is_local], are_remote=True)
+        if not self._open_links.total():
+            self._judge(list(losses.values()), are_remote=False)
+
+    def _judge(self, losses: list[_Loss], *, are_remote: bool) -> None:
+        if self.since is None and len(losses) > 1 and any(loss.is_agent for loss in losses):
+            self.since, self._awaits_remote_peer = losses[0].time, are_remote
+            for listener in self.listeners:
+                listener(self.since)
