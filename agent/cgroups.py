@@ -16,8 +16,8 @@ from evenhand.agent.supervisor.groups import GroupPlan, Setting, create_groups, 
 AGENT_LEAF = "evenhand-agent"
 
 _PERIOD_MICROSECONDS = 100_000
-# Below a tenth of a CPU, a task takes seconds to start and to heed TERM. Its weight still holds it to its share.
-_LEAST_QUOTA_MILLICPUS = 100
+# The kernel grants no less in a period, so the smallest shares get longer periods.
+_LEAST_QUOTA_MICROSECONDS = 1000
 
 # The agents of one process share its leaf, and the last to stop takes it down.
 _leaf_users: Counter[Path] = Counter()
@@ -68,14 +68,15 @@ class Cgroups:
         ]
 
     def _cpu_settings(self, millicpus: int) -> list[Setting]:
-        quota = max(millicpus, _LEAST_QUOTA_MILLICPUS) * _PERIOD_MICROSECONDS // 1000
+        period = max(_PERIOD_MICROSECONDS, -(-_LEAST_QUOTA_MICROSECONDS * 1000 // max(millicpus, 1)))
+        quota = millicpus * period // 1000
         # Version 1 refuses a quota above its parent's, which then binds anyway.
         if self.version == 2:
             weight: Setting = ("cpu.weight", str(min(max(millicpus // 10, 1), 10_000)), True)
-            quotas = [("cpu.max", f"{quota} {_PERIOD_MICROSECONDS}", False)]
+            quotas = [("cpu.max", f"{quota} {period}", False)]
         else:
             weight = ("cpu.shares", str(min(max(millicpus * 1024 // 1000, 2), 262_144)), True)
-            quotas = [("cpu.cfs_period_us", str(_PERIOD_MICROSECONDS), False), ("cpu.cfs_quota_us", str(quota), False)]
+            quotas = [("cpu.cfs_period_us", str(period), False), ("cpu.cfs_quota_us", str(quota), False)]
         return [weight, *quotas] if millicpus else [weight]
 
 

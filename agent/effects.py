@@ -13,11 +13,13 @@ from evenhand.agent.core import (
     StartProcess,
     StoreEffect,
     StoreTask,
+    StoreTerm,
 )
 from evenhand.agent.record_store import RecordStore
 from evenhand.agent.stream import MasterStream
 from evenhand.agent.tasks import Tasks
 from evenhand.agent.threads import in_thread
+from evenhand.model.agent_messages import Launch
 
 # The first of a burst of launches waits for no more than this many to be stored.
 _MAX_BATCH = 64
@@ -25,7 +27,7 @@ _MAX_BATCH = 64
 
 class EffectQueue:
     def __init__(
-        self, store: RecordStore, tasks: Tasks, on_dropped: Callable[[str], None], on_failure: Callable[[], None]
+        self, store: RecordStore, tasks: Tasks, on_dropped: Callable[[Launch], None], on_failure: Callable[[], None]
     ) -> None:
         self._store = store
         self._tasks = tasks
@@ -43,6 +45,8 @@ class EffectQueue:
                 self._tasks.note_waiting(effect.record)
             if isinstance(effect, Disconnect):
                 stream.drop(effect.error)
+            elif isinstance(effect, DropTask):
+                self._on_dropped(effect.launch)
             else:
                 self._queue.append((effect, stream))
         if self._queue and self._worker is None:
@@ -67,7 +71,7 @@ class EffectQueue:
         if self._queue and isinstance(self._queue[0][0], StartProcess):
             # It stays with its StoreTask, whose failure it must learn of.
             batch.append(self._queue.popleft())
-        stores = [effect for effect, _ in batch if isinstance(effect, StoreEffect)]
+        stores = [effect for effect, _ in batch if isinstance(effect, StoreTask | StoreTerm)]
         # An update that cannot be stored is sent all the same, or the exit code would reach nobody.
         failures = await in_thread(lambda: self._store.apply(stores)) if stores else {}
         for effect, stream in batch:
@@ -77,7 +81,5 @@ class EffectQueue:
                 self._tasks.adopt(effect.launch_id)
             elif isinstance(effect, KillProcess):
                 self._tasks.kill(effect.launch_id, effect.grace_seconds)
-            elif isinstance(effect, DropTask):
-                self._on_dropped(effect.launch_id)
             elif not isinstance(effect, StoreEffect | Disconnect):
                 stream.send(effect)

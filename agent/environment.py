@@ -23,7 +23,10 @@ def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path, accou
     return {
         "PATH": os.defpath,
         **_inherited(account),
+        "PWD": str(Path(launch.task.cwd) if launch.task.cwd else sandbox),
+        **_port_variables(resources.ports),
         **launch.task.env,
+        # The master refuses a task that sets any of the rest.
         "EVENHAND_TASK_ID": launch.task.id,
         "EVENHAND_LAUNCH_ID": launch.launch_id,
         "EVENHAND_FRAMEWORK_ID": launch.framework_id,
@@ -34,8 +37,6 @@ def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path, accou
         SANDBOX_VARIABLE: str(sandbox),
         # A task from the Mesos gateway asks for this by leaving it empty.
         **({"MESOS_SANDBOX": str(sandbox)} if launch.task.env.get("MESOS_SANDBOX") == "" else {}),
-        "PWD": str(Path(launch.task.cwd) if launch.task.cwd else sandbox),
-        **_port_variables(resources.ports),
         "CUDA_VISIBLE_DEVICES": ",".join(start.gpu_devices),
         # CUDA numbers the fastest device first unless told to count as nvidia-smi does.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",

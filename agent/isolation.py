@@ -12,8 +12,6 @@ from evenhand.model.errors import invalid, quoted
 
 IsolationMode = Literal["auto", "poll", "none"]
 
-# The kernel charges a task for its page tables and pipes too, and much less would not even reach its exec.
-LEAST_MEMORY_MIB = 16
 _MOST_MEMORY_MIB = 2**40
 
 logger = logging.getLogger(__name__)
@@ -61,7 +59,7 @@ class Isolation:
             return Confinement()
         booked = launch.resources.flattened().scalars
         memory = booked.get("mem") or self._total_memory or _MOST_MEMORY_MIB * 1000
-        memory_mib = min(max(-(-memory // 1000), LEAST_MEMORY_MIB), _MOST_MEMORY_MIB)
+        memory_mib = min(-(-memory // 1000), _MOST_MEMORY_MIB)
         expendable = "mem" not in booked
         if self._cgroups is None:
             return Confinement(memory_mib, expendable)

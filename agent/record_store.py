@@ -18,7 +18,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from evenhand.agent import journal
-from evenhand.agent.core import DropTask, Stored, StoreEffect, StoreTask, TaskRecord, is_launch_id
+from evenhand.agent.core import Stored, StoreTask, StoreTerm, TaskRecord, is_launch_id
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model import EvenhandError, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Launch
@@ -29,7 +29,6 @@ from evenhand.v1 import agent_pb2, types_pb2
 from evenhand.wire.agent import read_orders, write_orders
 from evenhand.wire.values import fill_update, read_update
 
-# Version 1 had no launches that wait for another's end, and version 2 none that are preemptible.
 VERSION = 3
 _TERM_VERSION = 1
 
@@ -49,20 +48,16 @@ class RecordStore:
         self._agent_id = agent_id
         self._boot_id = _BOOT_ID.read_text().strip()
         self._term_path = work_dir.path / "term"
-        # Filled by `load`: launches from before the machine last started, and when each forgotten one was forgotten.
+        # Filled by `load`: the launches from before the machine last started.
         self.before_boot: set[str] = set()
-        self.forgotten_at: dict[str, float] = {}
 
     def load(self) -> Stored:
         """Changes nothing. Raises if anything is newer or damaged, or belongs to another agent."""
         launch_ids = sorted(filter(is_launch_id, os.listdir(self._work_dir.records)))
         tasks = {launch_id: self._load_task(launch_id) for launch_id in launch_ids}
-        with os.scandir(self._work_dir.forgotten) as entries:
-            marks = sorted((entry.stat().st_mtime, entry.name) for entry in entries if entry.name not in tasks)
-        self.forgotten_at = {launch_id: time for time, launch_id in marks}
-        return Stored(self._load_term(), tasks, list(self.forgotten_at))
+        return Stored(self._load_term(), tasks)
 
-    def apply(self, effects: Sequence[StoreEffect]) -> dict[str, OSError]:
+    def apply(self, effects: Sequence[StoreTask | StoreTerm]) -> dict[str, OSError]:
         """Returns once all is durable, with the launches that could not be stored."""
         failures: dict[str, OSError] = {}
         records = {each.record.launch.launch_id: each.record for each in effects if isinstance(each, StoreTask)}
@@ -81,9 +76,7 @@ class RecordStore:
             failures |= dict.fromkeys(created, error)
         for effect in effects:
             try:
-                if isinstance(effect, DropTask):
-                    self._drop_task(effect.launch_id)
-                elif not isinstance(effect, StoreTask):
+                if isinstance(effect, StoreTerm):
                     journal.create(self._term_path, _TERM_VERSION, [_entry(effect.term)], 0, sync=True)
                     sync(self._work_dir.path)
             except OSError as error:
@@ -115,11 +108,6 @@ class RecordStore:
         boot_id = "earlier" if record.launch.launch_id in self.before_boot else self._boot_id
         head = _entry({"agent": self._agent_id, "boot": boot_id, "launch": launch, "gpus": record.gpu_devices})
         journal.create(path, VERSION, [head, progress], _ROOM_BYTES, sync=True)
-
-    def _drop_task(self, launch_id: str) -> None:
-        # Neither step is synced: a record that comes back is only reported once more.
-        (self._work_dir.forgotten / launch_id).touch(0o600)
-        (self._work_dir.records / launch_id).unlink(missing_ok=True)
 
     def _load_task(self, launch_id: str) -> TaskRecord:
         path = self._work_dir.records / launch_id

@@ -9,16 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from pathlib import Path
 
+from evenhand.agent.checkup import Checkup
 from evenhand.agent.core import STOP_GRACE_SECONDS, AgentCore, Event, LogsQuiet, Resume, Stop, check_still_offered
 from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
 from evenhand.agent.effects import EffectQueue
 from evenhand.agent.isolation import Isolation, IsolationMode
-from evenhand.agent.logs import LogReader
+from evenhand.agent.queries import Queries
 from evenhand.agent.record_store import RecordStore
-from evenhand.agent.sandboxes import SandboxCollector
+from evenhand.agent.sandboxes import Sandboxes
 from evenhand.agent.spawn import Spawner
 from evenhand.agent.stream import MasterStream
 from evenhand.agent.tasks import Tasks
+from evenhand.agent.users import Users
 from evenhand.agent.vetting import Vetter
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError
@@ -30,8 +32,8 @@ from evenhand.wire.backoff import delays
 from evenhand.wire.config import ClientConfig
 
 DEFAULT_MAX_LOG_BYTES = 100 * 2**20
-DEFAULT_KEEP_SANDBOXES_SECONDS = 7 * 24 * 3600.0
 MIN_LOG_BYTES = 1024
+DEFAULT_KEEP_SANDBOXES_SECONDS = 7 * 24 * 3600.0
 
 _SHORT_OUTAGE_SECONDS = 30.0
 _EAGER_RETRY_SECONDS = 0.8
@@ -54,6 +56,9 @@ class Agent:
 
     Of cpus, mem, disk, gpus and ports, whatever `resources` does not mention is detected. The work dir is locked from
     construction until `run` returns. An agent runs once, and adopts the tasks that an earlier one left there.
+
+    With `max_log_bytes`, only that much of any output is kept. With `share_account`, users' tasks may run as the
+    agent's own user, and so read all that it can.
     """
 
     def __init__(
@@ -67,9 +72,10 @@ class Agent:
         agent_id: str | None = None,
         hostname: str | None = None,
         gpu_devices: Sequence[str] | None = None,
-        max_log_bytes: int = DEFAULT_MAX_LOG_BYTES,
+        max_log_bytes: int | None = None,
         keep_sandboxes_seconds: float = DEFAULT_KEEP_SANDBOXES_SECONDS,
         isolation: IsolationMode = "auto",
+        share_account: bool = False,
     ) -> None:
         _check_settings(config, max_log_bytes, keep_sandboxes_seconds)
         self._config = config
@@ -89,13 +95,17 @@ class Agent:
                 identity = self._work_dir.prepare(hostname)
                 agent_id = identity.id if agent_id is None else agent_id
                 self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
-                self._tasks = Tasks(self._work_dir, Spawner(self.spec, self._isolation, max_log_bytes), self._handle)
+                users = Users(self._work_dir.tasks, share_account)
+                spawner = Spawner(self.spec, self._isolation, users, max_log_bytes)
+                self._checkup = Checkup(self._work_dir, spawner, self._handle)
+                self._tasks = Tasks(self._work_dir, spawner, self._checkup, self._handle)
                 self._recover(identity.key, devices, keep_sandboxes_seconds)
+                self._work_dir.upgrade(identity)
             except OSError as error:
                 raise self._work_dir.unusable(error) from None
             on_failure.pop_all()
-        self._logs = LogReader(self._work_dir, self._tasks.live, self._may_have_output, self._core.launch_of)
-        self._vetter = Vetter(self._work_dir.tasks)
+        self._queries = Queries(self._work_dir, self._core, self._tasks.live, self._sandboxes)
+        self._vetter = Vetter(users)
         self._stream = self._new_stream()
         self._loop: asyncio.AbstractEventLoop | None = None
         # None until it is settled how the agent stops.
@@ -117,9 +127,10 @@ class Agent:
             cleanup.callback(self._isolation.close)
             self._isolation.open()
             self._handle(Resume())
+            cleanup.push_async_callback(_end, asyncio.create_task(self._sandboxes.run()))
             cleanup.push_async_callback(self._effects.drain)
             cleanup.push_async_callback(self._tasks.let_go)
-            cleanup.push_async_callback(_end, asyncio.create_task(self._sandboxes.run()))
+            cleanup.push_async_callback(_end, asyncio.create_task(self._checkup.run()))
             connection = asyncio.create_task(self._stay_connected())
             connection.add_done_callback(lambda _: self.stop(keep_tasks=True))
             cleanup.push_async_callback(_end, connection)
@@ -153,15 +164,13 @@ class Agent:
         store = RecordStore(self._work_dir, self.spec.id)
         stored = store.load()
         check_still_offered(self.spec, gpu_devices, self._tasks.recover(stored.tasks, store.before_boot))
+        self._sandboxes = Sandboxes(self._work_dir, keep_sandboxes_seconds, stored.tasks)
+        stored.forgotten = [each for each in self._sandboxes.forgotten() if each not in stored.tasks]
         self._core = AgentCore(self.spec, gpu_devices, key=key, stored=stored, linger=True)
-        self._sandboxes = SandboxCollector(self._work_dir, keep_sandboxes_seconds, store.forgotten_at, stored.tasks)
         self._effects = EffectQueue(store, self._tasks, self._sandboxes.add, lambda: self.stop(keep_tasks=True))
 
-    def _may_have_output(self, launch_id: str) -> bool:
-        return self._core.knows(launch_id) and not self._sandboxes.has_collected(launch_id)
-
     def _new_stream(self) -> MasterStream:
-        return MasterStream(self._config, self._logs, self._vetter, self._handle, lambda: self._core.registered)
+        return MasterStream(self._config, self._queries, self._vetter, self._handle, lambda: self._core.registered)
 
     async def _end_tasks_and_leave(self, connection: "asyncio.Task[None]") -> None:
         self._handle(Stop())
@@ -181,13 +190,14 @@ class Agent:
             return
         deadline = time.monotonic() + _LONGEST_LINGER_SECONDS
         while self._core.connected and time.monotonic() < deadline:
-            if min(self._logs.quiet_seconds, time.monotonic() - self._tasks.last_ending) >= _QUIET_SECONDS:
+            if min(self._queries.quiet_seconds, time.monotonic() - self._tasks.last_ending) >= _QUIET_SECONDS:
                 return
             await asyncio.sleep(_LINGER_STEP_SECONDS)
 
     async def _stay_connected(self) -> None:
         await self._effects.drain()
         await self._tasks.settle()
+        await self._checkup.look_at_disk()
         while not self._core.finished:
             error = await self._stream.run()
             self._handle(Closed(error))
@@ -227,7 +237,7 @@ def _check_settings(config: object, max_log_bytes: object, keep_sandboxes_second
         raise invalid("", "the agent runs only on Linux")
     if not isinstance(config, ClientConfig):
         raise invalid("config", f'must be a ClientConfig, such as ClientConfig("127.0.0.1:5050"), not {quoted(config)}')
-    if not isinstance(max_log_bytes, int) or max_log_bytes < MIN_LOG_BYTES:
+    if max_log_bytes is not None and (not isinstance(max_log_bytes, int) or max_log_bytes < MIN_LOG_BYTES):
         raise invalid("max_log_bytes", f"must be a whole number from {MIN_LOG_BYTES}, not {quoted(max_log_bytes)}")
     if not isinstance(keep_sandboxes_seconds, int | float) or not keep_sandboxes_seconds >= 0:
         raise invalid("keep_sandboxes_seconds", f"must be 0 or more, not {quoted(keep_sandboxes_seconds)}")

@@ -15,21 +15,25 @@ from types import CodeType
 from typing import Any
 
 from evenhand.agent.core import StartProcess
+from evenhand.agent.disk import output_bounds
 from evenhand.agent.environment import task_environment
 from evenhand.agent.isolation import Isolation
 from evenhand.agent.open_files import ORDINARY_LIMIT
-from evenhand.agent.owners import write_owners
 from evenhand.agent.status import create_status
 from evenhand.agent.supervisor.child import Check, Instructions
-from evenhand.agent.users import admit_user
+from evenhand.agent.users import Users
 from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import AgentSpec
 from evenhand.model.agent_messages import Launch
+from evenhand.model.tasks import OutputMode
 
 PYTHON = (sys.executable, "-I", "-S")
 
 # Each after those that it imports.
-_MODULES = ("events", "libc", "link", "output", "tree", "groups", "memory", "child", "probes", "health", "main")
+_MODULES = (
+    *("events", "libc", "link", "output", "input", "tree", "groups", "memory"),
+    *("diagnosis", "child", "probes", "health", "main"),
+)
 _LOADER = """
 modules, instructions = marshal.loads(sys.stdin.buffer.read())
 for name, code in modules:
@@ -52,17 +56,19 @@ _CODE = [_code_of(f"evenhand.agent.supervisor.{name}") for name in _MODULES]
 
 
 class Spawner:
-    def __init__(self, spec: AgentSpec, isolation: Isolation, max_log_bytes: int) -> None:
+    def __init__(self, spec: AgentSpec, isolation: Isolation, users: Users, max_log_bytes: int | None) -> None:
+        """`max_log_bytes` caps every output, if it is given."""
         self._spec = spec
         self._isolation = isolation
-        self._max_log_bytes = max_log_bytes
+        self._users = users
+        newest_bytes, self._reserve_bytes = output_bounds(users.tasks)
+        self._max_log_bytes, self._is_capped = max_log_bytes or newest_bytes, max_log_bytes is not None
 
     def spawn(self, start: StartProcess, folder: TaskFolder) -> tuple["subprocess.Popen[bytes]", socket.socket]:
         """Blocks. Raises EvenhandError if the task's user is refused."""
         instructions = self._instruct(start, folder)
         # An existing folder fails here, which stops even a launch that is too old to be remembered.
         folder.path.mkdir(0o700)
-        write_owners(folder, start.launch)
         create_status(folder, list(instructions["groups"]))
         with ExitStack() as files, ExitStack() as on_failure:
             # The socket exists before the supervisor, so there is no moment at which an agent would miss it.
@@ -93,9 +99,10 @@ class Spawner:
         return supervisor, connection
 
     def _instruct(self, start: StartProcess, folder: TaskFolder) -> Instructions:
-        account, credentials = admit_user(start.launch.user, folder.path.parent)
+        account, credentials = self._users.admit(start.launch.user)
         environment = task_environment(start, self._spec, folder.sandbox, account)
         confinement = self._isolation.confine(start.launch)
+        mode = start.launch.task.output
         return Instructions(
             argv=[_encoded(argument) for argument in start.launch.task.argv],
             environment={_encoded(name): _encoded(value) for name, value in environment.items()},
@@ -103,7 +110,10 @@ class Spawner:
             check=_check_of(start.launch),
             grace_seconds=float(start.launch.task.grace_seconds),
             open_files=ORDINARY_LIMIT,
+            takes_input=start.launch.task.takes_input,
+            output_mode=(OutputMode.NEWEST if self._is_capped and mode is OutputMode.WHOLE else mode).value,
             max_log_bytes=self._max_log_bytes,
+            reserve_bytes=self._reserve_bytes,
             credentials=credentials,
             groups=confinement.groups,
             memory_mib=confinement.memory_mib,

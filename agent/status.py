@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evenhand.agent import journal
-from evenhand.agent.core import Exited, NeverStarted, Outcome, StartFailed
+from evenhand.agent.core import Exited, NeverStarted, Outcome, SetupFailed, Shortage, StartFailed
 from evenhand.agent.supervisor import VERSION
+from evenhand.agent.supervisor.memory import MACHINE_SHORT, OVER_LIMIT, THRASHING
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import TaskSpec
@@ -16,19 +17,19 @@ from evenhand.model.errors import quoted
 
 # As a shell would exit.
 _NOT_FOUND, _CANNOT_RUN = 127, 126
-_ROOM_BYTES = 512
+_ROOM_BYTES = 2048
+# With these, the machine is at fault and not the command or its folder.
+_MACHINE_ERRORS = (errno.ENOMEM, errno.EAGAIN, errno.ENFILE, errno.EMFILE, errno.EIO, errno.ESTALE)
+_SHORTAGES = {OVER_LIMIT: Shortage.OVER_LIMIT, THRASHING: Shortage.THRASHING, MACHINE_SHORT: Shortage.MACHINE}
 
 
 def start_failure(message: str) -> StartFailed:
     return StartFailed(message, _CANNOT_RUN)
 
 
-def setup_failure(cause: object) -> StartFailed:
-    return start_failure(f"the agent cannot set up the task: {cause}")
-
-
-def folder_failure(cwd: str, number: int) -> StartFailed:
-    return start_failure(f"cannot enter the working folder {quoted(cwd)}: {os.strerror(number)}")
+def folder_failure(cwd: str, number: int) -> StartFailed | SetupFailed:
+    message = f"cannot enter the working folder {quoted(cwd)}: {os.strerror(number)}"
+    return SetupFailed(message) if number in _MACHINE_ERRORS else start_failure(message)
 
 
 class ProcessIdentity(NamedTuple):
@@ -47,6 +48,7 @@ class Status:
     groups: list[str] = field(default_factory=list)
     supervisor: ProcessIdentity | None = None
     started: bool = False
+    cause: str = ""
     ending: dict[str, int] | None = None
 
     def take(self, fact: bytes) -> None:
@@ -59,9 +61,11 @@ class Status:
             self.supervisor = ProcessIdentity(pid, ticks)
         elif kind == "started":
             self.started = True
+        elif kind == "cause":
+            self.cause = detail
         elif kind == "ended":
             ending = {name: int(number) for name, number in (pair.split("=") for pair in detail.split())}
-            _outcome(ending, "", "")  # Damage is to show now, and not when the task is reported.
+            _outcome(ending, "", "", "")  # Damage is to show now, and not when the task is reported.
             self.ending = ending
         else:
             raise ValueError(f"{quoted(fact)} is not a fact")
@@ -75,24 +79,27 @@ class Status:
             return
 
     def outcome(self, task: TaskSpec) -> Outcome | None:
-        return None if self.ending is None else _outcome(self.ending, task.argv[0], task.cwd)
+        return None if self.ending is None else _outcome(self.ending, task.argv[0], task.cwd, self.cause)
 
 
-def _outcome(ending: dict[str, int], program: str, cwd: str) -> Outcome:
+def _outcome(ending: dict[str, int], program: str, cwd: str, cause: str) -> Outcome:
     if not ending:
         return NeverStarted()
     if number := ending.get("setup_errno"):
-        return setup_failure(os.strerror(number))
+        return SetupFailed(os.strerror(number))
     if number := ending.get("cwd_errno"):
         return folder_failure(cwd, number)
     if number := ending.get("start_errno"):
-        message = f"cannot run {quoted(program)}: {os.strerror(number)}"
+        message = f"cannot run {quoted(program)}: {cause or os.strerror(number)}"
+        if number in _MACHINE_ERRORS:
+            return SetupFailed(message)
         return StartFailed(message, _NOT_FOUND if number == errno.ENOENT else _CANNOT_RUN)
     match ending:
         case {"wait_status": status, "killed": killed, "interruption": interruption, "out_of_memory_mib": limit}:
             code = os.waitstatus_to_exitcode(status)
             exit_code, signal = (None, -code) if code < 0 else (code, None)
-            return Exited(exit_code, signal, bool(killed), interruption or None, limit or None)
+            shortage = _SHORTAGES.get(ending.get("memory_verdict", 0), Shortage.OVER_LIMIT)
+            return Exited(exit_code, signal, bool(killed), interruption or None, limit or None, shortage)
     raise ValueError("the ending is incomplete")
 
 

@@ -8,10 +8,19 @@ from contextlib import suppress
 import grpc
 
 from evenhand.agent.core import Connected, Event, Refused
-from evenhand.agent.logs import LogReader
+from evenhand.agent.queries import Queries, refusal_of
 from evenhand.agent.vetting import LaunchOrder, OrderGate, Vetter
 from evenhand.model import ErrorCode, EvenhandError
-from evenhand.model.agent_messages import FindLaunches, FromAgent, Leave, LogChunk, ReadLog, Registered, WriteInput
+from evenhand.model.agent_messages import (
+    Answer,
+    FindLaunches,
+    FromAgent,
+    Leave,
+    Query,
+    ReadLog,
+    Registered,
+    WriteInput,
+)
 from evenhand.model.events import Closed
 from evenhand.v1 import agent_pb2, agent_pb2_grpc
 from evenhand.wire.agent import read_orders, write_reports
@@ -31,14 +40,14 @@ class MasterStream:
     def __init__(
         self,
         config: ClientConfig,
-        logs: LogReader,
+        queries: Queries,
         vetter: Vetter,
         on_event: Callable[[Event], None],
         takes_orders: Callable[[], bool],
     ) -> None:
         self._config = config
         self.address = config.master
-        self._logs = logs
+        self._answer = queries.answer
         self._gate = OrderGate(vetter.vet, self._obey)
         self._on_event = on_event
         self._takes_orders = takes_orders
@@ -92,7 +101,11 @@ class MasterStream:
                     return order.error
                 if isinstance(order, Registered):
                     self._on_event(order)
-                elif self._takes_orders() and not isinstance(order, WriteInput | FindLaunches):
+                elif not self._takes_orders():
+                    continue
+                elif isinstance(order, FindLaunches):
+                    self._start_query(order)
+                else:
                     self._gate.take(order)
                 if self._dropped_for is not None:
                     return self._dropped_for
@@ -114,22 +127,22 @@ class MasterStream:
             await call.done_writing()
 
     def _obey(self, order: LaunchOrder | Refused) -> None:
-        if isinstance(order, ReadLog):
+        if isinstance(order, ReadLog | WriteInput):
             self._start_query(order)
         else:
             self._on_event(order)
 
-    def _start_query(self, query: ReadLog) -> None:
+    def _start_query(self, query: Query) -> None:
         if len(self._queries) >= MAX_OPEN_QUERIES:
-            error = EvenhandError(ErrorCode.OVERLOADED, f"the agent already has {MAX_OPEN_QUERIES} log queries open")
-            self.send(LogChunk(query.request_id, error=error))
+            error = EvenhandError(ErrorCode.OVERLOADED, f"the agent already has {MAX_OPEN_QUERIES} queries open")
+            self.send(refusal_of(query, error))
             return
-        answering = asyncio.create_task(self._logs.answer(query, self._deliver))
+        answering = asyncio.create_task(self._answer(query, self._deliver))
         self._queries.add(answering)
         answering.add_done_callback(self._queries.discard)
 
-    async def _deliver(self, chunk: LogChunk) -> None:
+    async def _deliver(self, answer: Answer) -> None:
         if not self.leaving:
             written = asyncio.Event()
-            self.send(chunk, written)
+            self.send(answer, written)
             await written.wait()

@@ -6,11 +6,12 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from evenhand.agent.core import Event, NeverStarted, Outcome, ProcessEnded, StartProcess, TaskRecord
+from evenhand.agent.checkup import Checkup
+from evenhand.agent.core import Event, NeverStarted, Outcome, ProcessEnded, SetupFailed, StartProcess, TaskRecord
 from evenhand.agent.process import TaskProcess
 from evenhand.agent.sandboxes import remove_tree
 from evenhand.agent.spawn import Spawner, is_listening
-from evenhand.agent.status import Status, recover_status, setup_failure
+from evenhand.agent.status import Status, recover_status
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import Launch
@@ -21,11 +22,14 @@ _SETTLE_SECONDS = 5.0
 
 
 class Tasks:
-    def __init__(self, work_dir: WorkDir, spawner: Spawner, on_event: Callable[[Event], None]) -> None:
+    def __init__(
+        self, work_dir: WorkDir, spawner: Spawner, checkup: Checkup, on_event: Callable[[Event], None]
+    ) -> None:
         self.live: dict[str, TaskProcess] = {}
         self.last_ending = -math.inf
         self._work_dir = work_dir
         self._spawner = spawner
+        self._checkup = checkup
         self._on_event = on_event
         self._spawn_slots = asyncio.Semaphore(_CONCURRENT_SPAWNS)
         self._watchers: dict[str, asyncio.Task[None]] = {}
@@ -62,13 +66,19 @@ class Tasks:
         if not record.ended:
             self.expect(record.launch)
         elif process := self.live.pop(record.launch.launch_id, None):
-            process.wake_readers()
+            process.note_end()
 
     def start(self, start: StartProcess, store_failure: OSError | None) -> None:
         async def run(process: TaskProcess) -> Outcome:
             if store_failure is not None:
-                return setup_failure(f"its record cannot be stored: {store_failure.strerror}")
-            return await process.start(start, self._spawner, self._spawn_slots)
+                outcome: Outcome = SetupFailed(f"its record cannot be stored: {store_failure.strerror}")
+            elif problem := await self._checkup.look_at_disk():
+                return SetupFailed(problem)
+            else:
+                outcome = await process.start(start, self._spawner, self._spawn_slots)
+            if isinstance(outcome, SetupFailed):
+                await self._checkup.examine()
+            return outcome
 
         self._watch(start.launch.launch_id, run)
 
@@ -114,7 +124,7 @@ class Tasks:
             del self._watchers[launch_id]
             self.last_ending = time.monotonic()
             self._on_event(ProcessEnded(launch_id, outcome))
-            process.wake_readers()
+            process.note_end()
 
         if not self._letting_go:
             self._watchers[launch_id] = asyncio.create_task(watch())

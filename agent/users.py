@@ -27,13 +27,25 @@ class Account:
         return self.uid == os.geteuid()
 
 
-def admit_user(name: str, tasks: Path) -> tuple[Account | None, Credentials | None]:
-    """No name means no account, and the agent's own user needs no credentials. Raises if the user is refused."""
-    account = _find_account(name) if name else None
-    if account is None or account.is_the_agents:
+@dataclass(frozen=True, slots=True)
+class Users:
+    """`tasks` is the folder of the tasks' folders. With `share_account`, a named user may be the agent's own."""
+
+    tasks: Path
+    share_account: bool
+
+    def admit(self, name: str) -> tuple[Account | None, Credentials | None]:
+        """No name means no account, and the agent's own user needs no credentials. Raises if the user is refused."""
+        if not name:
+            return None, None
+        account = _find_account(name)
+        if not account.is_the_agents:
+            _admit(account, self.tasks)
+            return account, (account.uid, account.gid, account.groups)
+        if not self.share_account:
+            cause = "that is the agent's own user, so the task could read the cluster's tokens"
+            raise _refusal(name, f"{cause}; run the agent as root, or with --share-account if that does no harm")
         return account, None
-    _admit(account, tasks)
-    return account, (account.uid, account.gid, account.groups)
 
 
 def _find_account(name: str) -> Account:
@@ -45,7 +57,7 @@ def _find_account(name: str) -> Account:
     if entry.pw_uid == 0:
         raise _refusal(name, "that user is root, and only an admin's tasks may run as root")
     if os.geteuid() not in (0, entry.pw_uid):
-        raise _refusal(name, "the agent is not root, so it can run tasks only as its own user")
+        raise _refusal(name, "the agent is not root, so it cannot run tasks as another user")
     groups = os.getgrouplist(entry.pw_name, entry.pw_gid)
     return Account(entry.pw_name, entry.pw_uid, entry.pw_gid, groups, entry.pw_dir, entry.pw_shell or "/bin/sh")
 

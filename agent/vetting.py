@@ -7,17 +7,16 @@ import subprocess
 import tempfile
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from pathlib import Path
 
-from evenhand.agent.core import Refused, StartFailed
+from evenhand.agent.core import Refused, SetupFailed, StartFailed
 from evenhand.agent.spawn import PYTHON, python_environment
-from evenhand.agent.status import folder_failure, setup_failure, start_failure
+from evenhand.agent.status import folder_failure, start_failure
 from evenhand.agent.threads import in_thread
-from evenhand.agent.users import Credentials, admit_user
+from evenhand.agent.users import Credentials, Users
 from evenhand.model import EvenhandError
-from evenhand.model.agent_messages import Forget, KillLaunch, Launch, ReadLog
+from evenhand.model.agent_messages import Forget, KillLaunch, Launch, ReadLog, WriteInput
 
-LaunchOrder = Launch | KillLaunch | Forget | ReadLog
+LaunchOrder = Launch | KillLaunch | Forget | ReadLog | WriteInput
 
 _PATIENCE_SECONDS = 10.0
 _CONCURRENT_VETTINGS = 4
@@ -42,33 +41,33 @@ logger = logging.getLogger(__name__)
 
 
 class Vetter:
-    def __init__(self, tasks_folder: Path) -> None:
-        self._tasks_folder = tasks_folder
+    def __init__(self, users: Users) -> None:
+        self._users = users
         self._slots = asyncio.Semaphore(_CONCURRENT_VETTINGS)
 
-    async def vet(self, launch: Launch) -> StartFailed | None:
+    async def vet(self, launch: Launch) -> StartFailed | SetupFailed | None:
         try:
             async with self._slots, asyncio.timeout(_PATIENCE_SECONDS):
                 credentials = await in_thread(lambda: self._admit(launch))
                 return await _try_folder(launch.task.cwd, credentials) if launch.task.cwd else None
         except TimeoutError:
-            return setup_failure(f"its user and working folder could not be checked within {_PATIENCE_SECONDS:g} s")
+            return SetupFailed(f"its user and working folder could not be checked within {_PATIENCE_SECONDS:g} s")
         except EvenhandError as refusal:
             return start_failure(refusal.message)
         except OSError as error:
-            return setup_failure(error)
+            return SetupFailed(str(error))
         except Exception as error:
             logger.exception("failed to vet launch %r", launch.launch_id)
-            return setup_failure(repr(error))
+            return SetupFailed(repr(error))
 
     def _admit(self, launch: Launch) -> Credentials | None:
-        _, credentials = admit_user(launch.user, self._tasks_folder)
-        with tempfile.TemporaryFile(dir=self._tasks_folder) as room:
+        _, credentials = self._users.admit(launch.user)
+        with tempfile.TemporaryFile(dir=self._users.tasks) as room:
             room.write(bytes(_ROOM_BYTES))
         return credentials
 
 
-async def _try_folder(folder: str, credentials: Credentials | None) -> StartFailed | None:
+async def _try_folder(folder: str, credentials: Credentials | None) -> StartFailed | SetupFailed | None:
     ids = () if credentials is None else (*credentials[:2], *credentials[2])
     command: list[str | bytes] = [*PYTHON, "-c", _ENTER_FOLDER, folder.encode(), *map(str, ids)]
     process = await asyncio.create_subprocess_exec(
@@ -85,7 +84,7 @@ async def _try_folder(folder: str, credentials: Credentials | None) -> StartFail
         with suppress(ProcessLookupError):
             process.kill()
     if process.returncode:
-        return setup_failure(f"the check of its working folder exited with {process.returncode}")
+        return SetupFailed(f"the check of its working folder exited with {process.returncode}")
     return folder_failure(folder, int(number)) if number else None
 
 
@@ -94,7 +93,7 @@ class OrderGate:
 
     def __init__(
         self,
-        vet: Callable[[Launch], Awaitable[StartFailed | None]],
+        vet: Callable[[Launch], Awaitable[StartFailed | SetupFailed | None]],
         deliver: Callable[[LaunchOrder | Refused], None],
     ) -> None:
         self._vet = vet

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import secrets
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,14 +14,16 @@ from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid, quoted
 from evenhand.store.files import replace_file, sync
 
-# It stands for the layout of the whole folder too. Version 1 had no key and no records.
-IDENTITY_VERSION = 2
+# It stands for the layout of the whole folder too. Version 2 had a mark and a file of owners for each task that
+# is now a row of the archive.
+IDENTITY_VERSION = 3
 
 
 @dataclass(frozen=True, slots=True)
 class Identity:
     id: str
     key: str = field(repr=False)
+    version: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,10 +41,6 @@ class TaskFolder:
         return self.path / "status"
 
     @property
-    def owners(self) -> Path:
-        return self.path / "owners"
-
-    @property
     def supervisor_log(self) -> Path:
         return self.path / "supervisor.log"
 
@@ -53,7 +52,8 @@ class WorkDir:
         self.path = Path(os.path.realpath(path))
         self.tasks = self.path / "tasks"
         self.records = self.path / "records"
-        self.forgotten = self.path / "forgotten"
+        self.archive = self.path / "ended.db"
+        self.old_marks = self.path / "forgotten"
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
             # Whoever can open the file can lock it, and so keep the agent from restarting.
@@ -81,15 +81,25 @@ class WorkDir:
     def prepare(self, hostname: str) -> Identity:
         """Makes up what is missing. The id is for an agent that is given none."""
         path = self.path / "agent.json"
-        identity = _read_identity(path) if path.exists() else Identity(f"{hostname[:200]}-{secrets.token_hex(3)}", "")
-        for folder in (self.tasks, self.records, self.forgotten):
+        identity = _read_identity(path) if path.exists() else None
+        for folder in (self.tasks, self.records):
             folder.mkdir(0o700, exist_ok=True)
-        if not identity.key:
-            identity = Identity(identity.id, secrets.token_urlsafe(32))
-            text = json.dumps({"version": IDENTITY_VERSION, "id": identity.id, "key": identity.key})
-            replace_file(path, f"{text}\n".encode())
-            sync(self.path)
+        if identity is None:
+            identity = Identity(f"{hostname[:200]}-{secrets.token_hex(3)}", secrets.token_urlsafe(32), IDENTITY_VERSION)
+            self._write_identity(identity)
         return identity
+
+    def upgrade(self, identity: Identity) -> None:
+        """Keeps older agents from the folder. A full disk must not keep this one from starting."""
+        with suppress(OSError):
+            if identity.version < IDENTITY_VERSION:
+                self._write_identity(identity)
+            self.old_marks.rmdir()
+
+    def _write_identity(self, identity: Identity) -> None:
+        text = json.dumps({"version": IDENTITY_VERSION, "id": identity.id, "key": identity.key})
+        replace_file(self.path / "agent.json", f"{text}\n".encode())
+        sync(self.path)
 
     def unusable(self, error: OSError) -> EvenhandError:
         return invalid("work_dir", f"cannot use {str(error.filename or self.path)!r}: {error.strerror}")
@@ -104,8 +114,6 @@ def _read_identity(path: Path) -> Identity:
         case {"version": int(version)}:
             journal.check_version(path, version, IDENTITY_VERSION)
     match identity:
-        case {"version": int(), "id": str(agent_id), "key": str(key)} if key:
-            return Identity(agent_id, key)
-        case {"version": 1, "id": str(agent_id)}:
-            return Identity(agent_id, "")
+        case {"version": int(version), "id": str(agent_id), "key": str(key)} if key:
+            return Identity(agent_id, key, version)
     raise journal.damaged(path, "restore it, or delete it, and the agent takes a new id and key")

@@ -8,9 +8,9 @@ PATIENCE_SECONDS = 30
 POLL_SECONDS = 0.01
 
 
-async def eventually(condition):
+async def eventually(condition, seconds=PATIENCE_SECONDS):
     """The first true value of `condition()`, which may be a coroutine function."""
-    async with asyncio.timeout(PATIENCE_SECONDS):
+    async with asyncio.timeout(seconds):
         while True:
             value = condition()
             if value := (await value if inspect.isawaitable(value) else value):

@@ -2,8 +2,23 @@
 
 from dataclasses import dataclass, replace
 
-from evenhand.agent.core.events import Exited, MachineRestarted, NeverStarted, Outcome, StartFailed, SupervisorLost
+from evenhand.agent.core.events import (
+    Exited,
+    MachineRestarted,
+    NeverStarted,
+    Outcome,
+    SetupFailed,
+    Shortage,
+    StartFailed,
+    SupervisorLost,
+)
 from evenhand.model import TaskReason, TaskState
+
+_SHORTAGES = {
+    Shortage.OVER_LIMIT: "ran out of memory, with a limit of {} MiB",
+    Shortage.THRASHING: "was thrashing at its memory limit of {} MiB, and made no progress",
+    Shortage.MACHINE: "was killed because its machine or its agent's cgroup ran out of memory, within its own {} MiB",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -16,17 +31,21 @@ class Change:
     healthy: bool | None = None
 
 
-def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason) -> Change:
+def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason, *, is_sick: bool = False) -> Change:
     match outcome:
         case Exited():
             return _exit(outcome, kill_reason)
         case StartFailed():
             return Change(TaskState.FAILED, TaskReason.START_FAILED, outcome.message, outcome.exit_code)
+        case SetupFailed() if state is TaskState.STAGING:
+            # An agent that is well is offered again at once, so only a failure ends a task that always meets this.
+            end = TaskState.DROPPED if is_sick else TaskState.FAILED
+            return Change(end, TaskReason.AGENT_FAULT, f"the agent cannot set up the task: {outcome.cause}")
         case SupervisorLost():
             return Change(TaskState.FAILED, TaskReason.SUPERVISOR_LOST, outcome.message)
         case MachineRestarted():
             return Change(TaskState.GONE, TaskReason.AGENT_LOST_TASK, "the task was lost when its machine restarted")
-        case NeverStarted() if state is TaskState.KILLING:
+        case NeverStarted() | SetupFailed() if state is TaskState.KILLING:
             return Change(TaskState.KILLED, kill_reason, "killed before it started")
         case NeverStarted() if state is TaskState.STAGING:
             return Change(TaskState.DROPPED, TaskReason.AGENT_STOPPED, "the agent stopped before it started the task")
@@ -48,12 +67,13 @@ def _exit(outcome: Exited, kill_reason: TaskReason) -> Change:
     if outcome.killed:
         return Change(TaskState.KILLED, kill_reason, message, outcome.exit_code, outcome.signal)
     if outcome.out_of_memory_mib is not None:
-        message = f"ran out of memory, with a limit of {outcome.out_of_memory_mib} MiB"
+        reason = TaskReason.AGENT_FAULT if outcome.shortage is Shortage.MACHINE else TaskReason.OUT_OF_MEMORY
+        message = _SHORTAGES[outcome.shortage].format(outcome.out_of_memory_mib)
         # Where only a child was hit, the command may have exited with 0, which must not pass for success.
-        return Change(TaskState.FAILED, TaskReason.OUT_OF_MEMORY, message, outcome.exit_code or None, outcome.signal)
+        return Change(TaskState.FAILED, reason, message, outcome.exit_code or None, outcome.signal)
     if outcome.interruption is not None:
         # Its exit code, which may be 0, says only how it took being stopped.
-        message = f"stopped because its supervisor was sent signal {outcome.interruption}; the command {message}"
-        return Change(TaskState.FAILED, TaskReason.SIGNALED, message, signal=outcome.signal or outcome.interruption)
+        message = f"stopped as at a shutdown: its supervisor was sent signal {outcome.interruption}"
+        return Change(TaskState.GONE, TaskReason.AGENT_LOST_TASK, message)
     state = TaskState.FINISHED if outcome.exit_code == 0 else TaskState.FAILED
     return Change(state, reason, message, outcome.exit_code, outcome.signal)

@@ -1,12 +1,30 @@
 """What goes into the agent's core and what comes out, besides the messages of `model.agent_messages`."""
 
+import enum
 from dataclasses import dataclass
 
 from evenhand.agent.core.records import StoreEffect
-from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered, Stopping
+from evenhand.model.agent_messages import (
+    Condition,
+    Confirm,
+    Forget,
+    KillLaunch,
+    Launch,
+    Leave,
+    Register,
+    Registered,
+    Stopping,
+)
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
 from evenhand.model.tasks import TaskUpdate
+
+
+class Shortage(enum.Enum):
+    OVER_LIMIT = enum.auto()
+    THRASHING = enum.auto()
+    # The machine, or a cgroup above the task's, was short.
+    MACHINE = enum.auto()
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +32,7 @@ class Exited:
     """How the main process ended. `killed` says that it was still running when a kill order reached it.
 
     `interruption` is a signal that the supervisor got while it was running, and so ended it for.
-    `out_of_memory_mib` is the task's limit, if any of its processes was killed for lack of memory.
+    `out_of_memory_mib` is the task's limit, if it was ended for lack of memory, and `shortage` says how.
     """
 
     exit_code: int | None = None
@@ -22,12 +40,20 @@ class Exited:
     killed: bool = False
     interruption: int | None = None
     out_of_memory_mib: int | None = None
+    shortage: Shortage = Shortage.OVER_LIMIT
 
 
 @dataclass(frozen=True, slots=True)
 class StartFailed:
     message: str
     exit_code: int
+
+
+@dataclass(frozen=True, slots=True)
+class SetupFailed:
+    """It never ran, for a cause that is the machine's. If the agent is sick for it, a Condition comes first."""
+
+    cause: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +71,7 @@ class MachineRestarted:
     """It may have run, and how it ended is unknown."""
 
 
-Outcome = Exited | StartFailed | NeverStarted | SupervisorLost | MachineRestarted
+Outcome = Exited | StartFailed | SetupFailed | NeverStarted | SupervisorLost | MachineRestarted
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +89,7 @@ class Refused:
     """Comes in place of a Launch that the driver has found unable to start, so that nothing is killed for it."""
 
     launch: Launch
-    failure: StartFailed
+    failure: StartFailed | SetupFailed
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +155,9 @@ class KillProcess:
 
 
 Order = Registered | Launch | KillLaunch | Forget | Closed
-Event = Order | Refused | Resume | Connected | ProcessStarted | HealthChanged | ProcessEnded | Stop | LogsQuiet
+Event = (
+    Order | Refused | Resume | Connected | ProcessStarted | HealthChanged | ProcessEnded | Condition | Stop | LogsQuiet
+)
 # These are to be sent on the open stream, in order.
-Report = Register | Confirm | TaskUpdate | Stopping | Leave
+Report = Register | Confirm | TaskUpdate | Condition | Stopping | Leave
 Effect = Report | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect

@@ -39,9 +39,9 @@ class StoreTask:
 
 @dataclass(frozen=True, slots=True)
 class DropTask:
-    """Keeps only the id, among the forgotten ones."""
+    """Moves the launch among the forgotten ones. It need not be durable: a record that comes back is reported again."""
 
-    launch_id: str
+    launch: Launch
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +64,8 @@ class Stored:
         if isinstance(effect, StoreTask):
             self.tasks[effect.record.launch.launch_id] = effect.record
         elif isinstance(effect, DropTask):
-            self.tasks.pop(effect.launch_id, None)
-            self.forgotten.append(effect.launch_id)
+            self.tasks.pop(effect.launch.launch_id, None)
+            self.forgotten.append(effect.launch.launch_id)
         else:
             self.term = effect.term
 

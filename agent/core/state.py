@@ -10,7 +10,7 @@ The contract with whoever drives the core:
 
 - Effects are performed in order, and a store effect is durable before any later effect is begun.
 - A crash may come between any two effects. The next core is made from what was stored, and is first given Resume.
-- If a launch cannot be stored, its StartProcess is not performed but answered with StartFailed.
+- If a launch cannot be stored, its StartProcess is not performed but answered with SetupFailed.
 
 Then no launch starts twice, and no update that was sent is ever replaced by another of the same number.
 """
@@ -43,7 +43,17 @@ from evenhand.agent.core.events import (
 from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm
 from evenhand.agent.core.task import Task, naming
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
-from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Launch, Leave, Register, Registered, Stopping
+from evenhand.model.agent_messages import (
+    Condition,
+    Confirm,
+    Forget,
+    KillLaunch,
+    Launch,
+    Leave,
+    Register,
+    Registered,
+    Stopping,
+)
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
 from evenhand.model.tasks import SHOWN_CHARACTERS
@@ -82,6 +92,8 @@ class AgentCore:
         self.spec = spec
         self.stopping = False
         self.refusal: EvenhandError | None = None
+        # Why it cannot start tasks.
+        self.problem = ""
         self._key = key
         self._durable = durable
         self._term = NO_TERM
@@ -122,6 +134,11 @@ class AgentCore:
         """None once it is forgotten."""
         return task.launch if (task := self._tasks.get(launch_id)) else None
 
+    def has_run(self, launch_id: str) -> bool:
+        """False once it is forgotten."""
+        task = self._tasks.get(launch_id)
+        return task is not None and any(update.state is TaskState.RUNNING for update in task.updates)
+
     def handle(self, event: Event, now: float) -> list[Effect]:
         effects = self._apply(event, now)
         if self.finished and self._connected and not self._lingering:
@@ -146,6 +163,9 @@ class AgentCore:
                 return self._judge(event, now)
             case Refused():
                 return self._launch(event.launch, now, ending(event.failure, TaskState.STAGING, TaskReason.NONE))
+            case Condition():
+                is_news, self.problem = event.problem != self.problem, event.problem
+                return [event] if is_news and self._connected else []
             case Connected():
                 return self._register(now)
             case Closed():
@@ -205,7 +225,9 @@ class AgentCore:
     def _register(self, now: float) -> list[Effect]:
         self._connected, self._registered = True, False
         tasks = [task.report() for task in self._tasks.values()]
-        register = Register(self.spec, tasks, self._was_registered, key=self._key, term=self._term, sent_at=now)
+        register = Register(
+            self.spec, tasks, self._was_registered, key=self._key, term=self._term, sent_at=now, problem=self.problem
+        )
         return [register, Stopping()] if self.stopping else [register]
 
     def _accept(self, term: Term) -> list[Effect]:
@@ -337,6 +359,8 @@ class AgentCore:
             return Change(TaskState.ERROR, TaskReason.START_FAILED, message)
         if self.stopping:
             return Change(TaskState.DROPPED, TaskReason.AGENT_STOPPED, "the agent is stopping")
+        if self.problem:
+            return Change(TaskState.DROPPED, TaskReason.AGENT_FAULT, f"the agent cannot start tasks: {self.problem}")
         return None
 
     def _replacing_refusal(self, launch: Launch, old: Task) -> Change | None:
@@ -376,7 +400,9 @@ class AgentCore:
         task = self._live[launch_id]
         if isinstance(outcome, NeverStarted) and task.outlasts_restart:
             return self._start(task)
-        change = with_cause(ending(outcome, task.state, task.kill_reason), task.kill_message)
+        change = with_cause(
+            ending(outcome, task.state, task.kill_reason, is_sick=bool(self.problem)), task.kill_message
+        )
         effects = self._conclude(task, change, now)
         return effects + [effect for successor in self._waiting_for(launch_id) for effect in self._start(successor)]
 
@@ -386,12 +412,12 @@ class AgentCore:
         return effects + self._forget(task.id) if self._dismissed else effects
 
     def _forget(self, launch_id: str) -> list[Effect]:
-        if launch_id in self._live or self._tasks.pop(launch_id, None) is None:
+        if launch_id in self._live or (task := self._tasks.pop(launch_id, None)) is None:
             return []
         self._forgotten[launch_id] = None
         if len(self._forgotten) > REMEMBERED_LAUNCHES:
             self._forgotten.popitem(last=False)
-        return [DropTask(launch_id)] if self._durable and is_launch_id(launch_id) else []
+        return [DropTask(task.launch)] if self._durable and is_launch_id(launch_id) else []
 
     def _store(self, task: Task) -> list[Effect]:
         # A bad id cannot name a file, and earns the same refusal every time.

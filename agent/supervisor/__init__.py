@@ -8,18 +8,24 @@ the files may have been replaced, or be out of the task's user's reach.
 Standard output is a listening socket, bound to `socket` in the folder. Only the supervisor holds it, so an agent that
 can connect has found the right process, and one that is refused knows that it has gone. It carries lines:
 
-    from the agent   kill SECONDS   TERM now and KILL after that long, or sooner if an earlier line said so
-                     watch          say `output` once, as soon as there is some that has not been announced
-                     judge          say the health check's verdict once, as soon as there is one that has not been said
+    from the agent   kill SECONDS            TERM now and KILL after that long, or sooner if an earlier line said so
+                     watch                   say `output` once, as soon as there is some that has not been announced
+                     judge                   say the health check's verdict once, as soon as there is a new one
+                     release STREAM OFFSET   the reader of a streamed output has all that comes before
+                     input OFFSET END HEX    a piece of the standard input; say `taken` once the task has it
     to the agent     output, healthy, unhealthy CAUSE, and every fact so far
+                     held STREAM OFFSET HEX  the output stands at OFFSET until more is released; HEX, which may be
+                                             empty, follows there but cannot be written to disk
+                     taken BYTES CLOSED      how much input the task has had, and whether it takes no more
 
 Facts also go to the file `status`, a journal that the agent has made. The version at its head covers the socket's lines
 and the names of the output files too. Later agents adopt this supervisor, so any change to those needs a new one.
 
     supervisor PID START   it may start the task from now on; START is in clock ticks since boot
     started                the command is running
+    cause TEXT             why the command could not be started
     ended NAME=NUMBER ...  the whole tree is gone; with no numbers, a kill came before the start
 """
 
-# Version 1 had no health checks and no working folders.
-VERSION = 2
+# Version 2 had no input, no streamed output and no `cause`, and no output file's name told of a gap.
+VERSION = 3

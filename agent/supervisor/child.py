@@ -3,6 +3,7 @@
 import errno
 import os
 
+from evenhand.agent.supervisor.diagnosis import diagnose, names_no_program
 from evenhand.agent.supervisor.events import fork_deaf, signal
 from evenhand.agent.supervisor.groups import GroupPlan, join_groups, write_control
 
@@ -11,6 +12,10 @@ if TYPE_CHECKING:
     from typing import TypedDict
 else:
     TypedDict = dict
+
+
+# By the number that each is to have in the task. Standard input may be left out.
+Pipes = dict[int, int]
 
 
 class Check(TypedDict):
@@ -32,7 +37,11 @@ class Instructions(TypedDict):
     check: Check | None
     grace_seconds: float
     open_files: int
+    takes_input: bool
+    # As for Output.
+    output_mode: str
     max_log_bytes: int
+    reserve_bytes: int
     # The user, the group and the further groups, unless the supervisor's own will do.
     credentials: tuple[int, int, list[int]] | None
     groups: GroupPlan
@@ -43,28 +52,28 @@ class Instructions(TypedDict):
     expendable: bool
 
 
-def start(instructions: Instructions, outputs: tuple[int, int]) -> tuple[int, int]:
-    """Makes the sandbox, forks the main process, and closes `outputs`."""
+def start(instructions: Instructions, pipes: Pipes) -> tuple[int, int]:
+    """Makes the sandbox, forks the main process, and closes `pipes`."""
     os.mkdir("sandbox", 0o700)
     if credentials := instructions["credentials"]:
         os.chown("sandbox", credentials[0], credentials[1])
-    started = fork_as_task(instructions, instructions["argv"], outputs)
-    for descriptor in outputs:
+    started = fork_as_task(instructions, instructions["argv"], pipes)
+    for descriptor in pipes.values():
         os.close(descriptor)
     return started
 
 
-def fork_as_task(instructions: Instructions, argv: list[bytes], outputs: tuple[int, int]) -> tuple[int, int]:
-    """The process's id, and a pipe that closes at the exec or else names the step that failed, as in `cwd_errno N`."""
+def fork_as_task(instructions: Instructions, argv: list[bytes], pipes: Pipes) -> tuple[int, int]:
+    """The process's id, and a pipe that closes at the exec or else says what failed: `cwd_errno N [CAUSE]`."""
     if credentials := instructions["credentials"]:
         # Or it could not open /dev/stdout.
-        for pipe in outputs:
+        for pipe in pipes.values():
             os.chown(pipe, credentials[0], credentials[1])
     failure_reader, failure_writer = os.pipe()
     try:
         pid = fork_deaf()
         if not pid:
-            _become(instructions, argv, outputs, failure_writer)
+            _become(instructions, argv, pipes, failure_writer)
     except OSError:
         os.close(failure_reader)
         raise
@@ -73,30 +82,31 @@ def fork_as_task(instructions: Instructions, argv: list[bytes], outputs: tuple[i
     return pid, failure_reader
 
 
-def _become(instructions: Instructions, argv: list[bytes], outputs: tuple[int, int], failure_writer: int) -> None:
+def _become(instructions: Instructions, argv: list[bytes], pipes: Pipes, failure_writer: int) -> None:
     step, environment = b"setup_errno", instructions["environment"]
     try:
-        _prepare(instructions, outputs)
+        _prepare(instructions, pipes)
         if cwd := instructions["cwd"]:
             step = b"cwd_errno"
             os.chdir(cwd)
             # PWD may not hold `..`, and after a link only the kernel knows where that leads.
-            if b".." in cwd.split(b"/"):
+            if b".." in environment[b"PWD"].split(b"/"):
                 environment[b"PWD"] = os.getcwdb()
         step = b"start_errno"
-        _execute(argv, environment)
+        path, number = _execute(argv, environment)
+        os.write(failure_writer, b"%s %d %s" % (step, number, diagnose(argv[0], path, number).encode()))
     except Exception as error:
         os.write(failure_writer, b"%s %d" % (step, getattr(error, "errno", None) or errno.EINVAL))
     finally:
         os._exit(127)
 
 
-def _prepare(instructions: Instructions, outputs: tuple[int, int]) -> None:
+def _prepare(instructions: Instructions, pipes: Pipes) -> None:
     # In a group of its own, the task's `kill 0` spares the supervisor.
     os.setpgid(0, 0)
     # Before privileges are dropped, as the user may have no right to the folders above.
     os.chdir("sandbox")
-    for target, source in enumerate((os.open(os.devnull, os.O_RDONLY), *outputs)):
+    for target, source in ({0: os.open(os.devnull, os.O_RDONLY)} | pipes).items():
         os.dup2(source, target)
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
@@ -111,16 +121,26 @@ def _prepare(instructions: Instructions, outputs: tuple[int, int]) -> None:
         os.setresuid(user, user, user)
 
 
-def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> None:
-    """Not `os.execvpe`, which imports a module, and takes a closed folder on the path for a forbidden program."""
-    if b"/" in argv[0]:
-        os.execve(argv[0], argv, environment)
-    failure = OSError(errno.ENOENT, "not on the path")
+def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> tuple[bytes | None, int]:
+    """Returns only if it fails: with the file that it tried, if it found one, and the error.
+
+    Not `os.execvpe`, which imports a module, and takes a closed folder on the path for a forbidden program.
+    """
+    name = argv[0]
+    if b"/" in name:
+        return name, _try(name, argv, environment)
+    failure: tuple[bytes | None, int] = None, errno.ENOENT
     for folder in environment[b"PATH"].split(b":"):
-        program = os.path.join(folder, argv[0])
-        try:
-            os.execve(program, argv, environment)
-        except OSError as error:
-            if failure.errno == errno.ENOENT and os.path.exists(program):
-                failure = error
-    raise failure
+        if os.path.exists(path := os.path.join(folder, name)):
+            number = _try(path, argv, environment)
+            failure = failure if failure[0] else (path, number)
+    return failure
+
+
+def _try(path: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> int:
+    if names_no_program(path):
+        return errno.ENOENT
+    try:
+        os.execve(path, argv, environment)
+    except OSError as error:
+        return error.errno or errno.EINVAL

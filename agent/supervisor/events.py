@@ -20,15 +20,22 @@ class Events:
     def __init__(self) -> None:
         self._poller = select.poll()
         self._handlers: dict[int, Callable[[], None]] = {}
+        self._masks: dict[int, int] = {}
 
-    def watch(self, descriptor: int, on_readable: "Callable[[], None]") -> None:
+    def watch(self, descriptor: int, on_ready: "Callable[[], None]", mask: int = select.POLLIN) -> None:
         os.set_blocking(descriptor, False)
-        self._handlers[descriptor] = on_readable
-        self._poller.register(descriptor, select.POLLIN)
+        self._handlers[descriptor], self._masks[descriptor] = on_ready, mask
+        self._poller.register(descriptor, mask)
+
+    def pause(self, descriptor: int, is_paused: bool) -> None:
+        # Merely clearing its mask would still report that the other end has closed, over and over.
+        self._poller.register(descriptor, self._masks[descriptor])
+        if is_paused:
+            self._poller.unregister(descriptor)
 
     def close(self, descriptor: int) -> None:
-        self._poller.unregister(descriptor)
-        del self._handlers[descriptor]
+        self.pause(descriptor, True)
+        del self._handlers[descriptor], self._masks[descriptor]
         os.close(descriptor)
 
     def handle(self, wait_seconds: float) -> None:

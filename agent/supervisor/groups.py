@@ -10,6 +10,8 @@ Setting = tuple[str, str, bool]
 # By folder: the file through which a process joins, and the settings in order.
 GroupPlan = dict[str, tuple[str, list[Setting]]]
 
+_NO_QUOTA = {"cpu.max": "max", "cpu.cfs_quota_us": "-1"}
+
 
 def write_control(path: str, value: str) -> None:
     descriptor = os.open(path, os.O_WRONLY)
@@ -35,6 +37,17 @@ def create_groups(plan: GroupPlan) -> None:
 def join_groups(plan: GroupPlan) -> None:
     for folder, (entrance, _) in plan.items():
         write_control(f"{folder}/{entrance}", "0")
+
+
+def lift_cpu_quota(plan: GroupPlan) -> None:
+    """For a task that has been sent KILL. Under a small quota, giving back its memory could take minutes."""
+    for folder, (_, settings) in plan.items():
+        for name, _, _ in settings:
+            if name in _NO_QUOTA:
+                try:
+                    write_control(f"{folder}/{name}", _NO_QUOTA[name])
+                except OSError:
+                    continue
 
 
 def remove_groups(folders: list[str]) -> bool:

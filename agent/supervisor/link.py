@@ -10,14 +10,15 @@ if TYPE_CHECKING:
     from collections.abc import Callable
 
 _LISTENER = 1
+_READ_BYTES = 2**18
 
 
 class Link:
-    """Serves the agent that connected last."""
+    """Serves the agent that connected last. `on_order` gets the first word and the rest of a line about the task."""
 
-    def __init__(self, events: Events, on_kill: "Callable[[float], None]") -> None:
+    def __init__(self, events: Events, on_order: "Callable[[bytes, list[bytes]], None]") -> None:
         self._events = events
-        self._on_kill = on_kill
+        self._on_order = on_order
         self._status = os.open("status", os.O_RDWR | os.O_NOFOLLOW)
         self._facts_offset = os.read(self._status, 2**16).index(b"\0")
         self._facts = b""
@@ -27,6 +28,9 @@ class Link:
         self._unannounced = False
         self._verdict = self._verdict_said = b""
         self._verdict_wanted = False
+        self._taken_wanted = False
+        # By stream, the last line that said `held`.
+        self._held: dict[str, bytes] = {}
         events.watch(_LISTENER, self._accept)
 
     def state(self, fact: str) -> bool:
@@ -55,6 +59,16 @@ class Link:
         self._verdict = verdict
         self._announce()
 
+    def note_held(self, stream: str, offset: int, data: bytes) -> None:
+        if (line := f"held {stream} {offset} {data.hex()}\n".encode()) != self._held.get(stream):
+            self._held[stream] = line
+            self._tell(line)
+
+    def note_taken(self, byte_count: int, is_closed: bool) -> None:
+        if self._taken_wanted:
+            self._taken_wanted = False
+            self._tell(b"taken %d %d\n" % (byte_count, is_closed))
+
     def _announce(self) -> None:
         """Only what was asked for, so that the socket cannot fill up while the agent is not reading."""
         if self._verdict_wanted and self._verdict != self._verdict_said:
@@ -77,8 +91,8 @@ class Link:
         # What the last agent was told of, this one has not heard.
         self._agent, self._unannounced = connection, bool(self._facts)
         self._events.watch(connection, self._read_orders)
+        self._tell(self._facts + b"".join(self._held.values()))
         self._read_orders()
-        self._tell(self._facts)
 
     def _hang_up(self) -> None:
         if self._agent is not None:
@@ -87,20 +101,21 @@ class Link:
         self._verdict_wanted, self._verdict_said = False, b""
 
     def _read_orders(self) -> None:
-        if self._agent is None or (data := read_ready(self._agent)) is None:
+        if self._agent is None or (data := read_ready(self._agent, _READ_BYTES)) is None:
             return
         if not data:
             self._hang_up()
             return
         *lines, self._unread = (self._unread + data).split(b"\n")
         for line in lines:
-            order, _, argument = line.partition(b" ")
+            order, *arguments = line.split(b" ")
             if order == b"watch":
                 self._watched = True
             elif order == b"judge":
                 self._verdict_wanted = True
-            elif order == b"kill":
-                self._on_kill(float(argument))
+            else:
+                self._taken_wanted = self._taken_wanted or order == b"input"
+                self._on_order(order, arguments)
         self._announce()
 
     def _tell(self, lines: bytes) -> None:

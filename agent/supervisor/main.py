@@ -7,8 +7,9 @@ import time
 
 from evenhand.agent.supervisor.child import Instructions, start
 from evenhand.agent.supervisor.events import END_SIGNALS, NEVER, Events, catch_signals, read_ready, signal
-from evenhand.agent.supervisor.groups import create_groups, remove_groups
+from evenhand.agent.supervisor.groups import create_groups, lift_cpu_quota, remove_groups
 from evenhand.agent.supervisor.health import Health
+from evenhand.agent.supervisor.input import Input
 from evenhand.agent.supervisor.libc import become_subreaper
 from evenhand.agent.supervisor.link import Link
 from evenhand.agent.supervisor.memory import KernelWatch, MemoryWatch, PollingWatch
@@ -17,6 +18,9 @@ from evenhand.agent.supervisor.tree import reap, signal_tree, start_ticks
 
 _KILL_AGAIN_SECONDS = 0.2
 _WRITE_AGAIN_SECONDS = 1.0
+# How long a task that has failed waits to see whether the machine is going down.
+_SHUTDOWN_SECONDS, _FAILURE_SECONDS = 1.0, 0.05
+_SHUTDOWN_CODES = (-signal.SIGTERM, -signal.SIGHUP, 128 + signal.SIGTERM, 128 + signal.SIGHUP)
 
 
 class Supervisor:
@@ -25,10 +29,13 @@ class Supervisor:
         self._events = Events()
         self._signals = catch_signals()
         self._events.watch(self._signals, self._read_signals)
-        self._link = Link(self._events, self._take_kill)
+        self._link = Link(self._events, self._take_order)
         self._health = Health(self._events, self._link.note_verdict)
         self._memory = MemoryWatch()
-        self._outputs: list[Output] = []
+        self._outputs: dict[str, Output] = {}
+        self._input: Input | None = None
+        # Orders can come before the pipes that they are about.
+        self._early_orders: list[tuple[bytes, list[bytes]]] = []
         self._main_pid = 0
         self._failure_pipe: int | None = None
         self._failure: dict[str, int] = {}
@@ -59,30 +66,52 @@ class Supervisor:
         while reap(self._take_end):
             self._events.handle(self._enforce_limits() - time.monotonic())
         self._read_failure()
-        for output in self._outputs:
-            output.copy()
         self._memory.catch_up()
+        self._await_own_signal()
+        self._finish_outputs()
         assert self._wait_status is not None
         return self._failure or {
             "wait_status": self._wait_status,
             "killed": int(self._killed),
             "interruption": self._interruption,
-            "out_of_memory_mib": self._instructions["memory_mib"] if self._memory.exceeded else 0,
+            "out_of_memory_mib": self._instructions["memory_mib"] if self._memory.verdict else 0,
+            "memory_verdict": self._memory.verdict,
         }
+
+    def _await_own_signal(self) -> None:
+        """A shutdown signals every process in turn, and may have reached the task first."""
+        if self._wait_status and not (self._killed or self._failure or self._memory.verdict):
+            code = os.waitstatus_to_exitcode(self._wait_status)
+            until = time.monotonic() + (_SHUTDOWN_SECONDS if code in _SHUTDOWN_CODES else _FAILURE_SECONDS)
+            while not self._interruption and time.monotonic() < until:
+                self._events.handle(until - time.monotonic())
+
+    def _finish_outputs(self) -> None:
+        for output in self._outputs.values():
+            output.expect_no_more()
+            # What has been read already, and then what is left in the pipe.
+            for _ in range(2):
+                output.copy()
+                while output.is_held:
+                    self._events.handle(NEVER)
 
     def _start(self) -> None:
         instructions = self._instructions
         become_subreaper()
         create_groups(instructions["groups"])
         if instructions["oom_counter"]:
-            self._memory = KernelWatch(self._events, instructions["oom_counter"])
+            self._memory = KernelWatch(self._events, instructions["oom_counter"], instructions["memory_mib"])
         elif instructions["memory_mib"]:
             self._memory = PollingWatch(instructions["memory_mib"], lambda: self._health.checker_pid)
-        stdout, stderr = self._outputs = [
-            Output(self._events, stream, instructions["max_log_bytes"], self._link.note_output)
-            for stream in ("stdout", "stderr")
-        ]
-        self._main_pid, self._failure_pipe = start(instructions, (stdout.writer, stderr.writer))
+        keeping = (instructions["output_mode"], instructions["max_log_bytes"], instructions["reserve_bytes"])
+        self._outputs = {stream: Output(self._events, self._link, stream, *keeping) for stream in ("stdout", "stderr")}
+        pipes = {1: self._outputs["stdout"].writer, 2: self._outputs["stderr"].writer}
+        if instructions["takes_input"]:
+            self._input = Input(self._events, self._link)
+            pipes[0] = self._input.reader
+        self._main_pid, self._failure_pipe = start(instructions, pipes)
+        while self._early_orders:
+            self._take_order(*self._early_orders.pop(0))
         # Not awaited here: an exec can hang, and a kill must work all the same.
         self._events.watch(self._failure_pipe, self._read_failure)
 
@@ -92,8 +121,10 @@ class Supervisor:
         self._events.close(self._failure_pipe)
         self._failure_pipe = None
         if report:
-            step, number = report.decode().split()
+            step, number, *cause = report.decode().split(maxsplit=2)
             self._failure = {step: int(number)}
+            if cause:
+                self._link.state(f"cause {cause[0]}")
             return
         self._link.state("started")
         if (check := self._instructions["check"]) and self._deadline == NEVER:
@@ -101,7 +132,7 @@ class Supervisor:
 
     def _take_end(self, pid: int, wait_status: int) -> None:
         if pid == self._main_pid and self._wait_status is None:
-            # A signal sent to the whole tree at once may have ended the task before it was read here.
+            # A signal sent to the whole tree at once may have ended the task, even with 0, before it was read here.
             self._read_signals()
             self._wait_status = wait_status
             if self._deadline == NEVER:
@@ -115,29 +146,46 @@ class Supervisor:
         """Signals the tree as is due, and returns when more will be."""
         if time.monotonic() >= self._memory.next_look:
             self._memory.look()
-        if self._deadline != NEVER and not self._terminated and not self._memory.exceeded:
+        if self._deadline != NEVER and not self._terminated and not self._memory.verdict:
             self._terminated = True
             # A stopped process handles TERM only once it is continued.
             signal_tree(signal.SIGTERM, signal.SIGCONT)
-        if time.monotonic() < self._deadline and not self._memory.exceeded:
+        if time.monotonic() < self._deadline and not self._memory.verdict:
             return min(self._deadline, self._memory.next_look)
         self._health.stop()
         signal_tree(signal.SIGKILL)
+        lift_cpu_quota(self._instructions["groups"])
         return time.monotonic() + _KILL_AGAIN_SECONDS
 
     def _read_signals(self) -> None:
         for number in read_ready(self._signals) or b"":
             if number in END_SIGNALS:
                 self._end_within(self._instructions["grace_seconds"])
-                if self._wait_status is None:
+                self._stop_holding()
+                if self._wait_status != 0:
                     self._interruption = self._interruption or number
+
+    def _take_order(self, order: bytes, arguments: list[bytes]) -> None:
+        if order == b"kill":
+            self._take_kill(float(arguments[0]))
+        elif not self._outputs:
+            self._early_orders.append((order, arguments))
+        elif order == b"release":
+            self._outputs[arguments[0].decode()].release(int(arguments[1]))
+        elif order == b"input" and self._input is not None:
+            self._input.feed(int(arguments[0]), bytes.fromhex(arguments[2].decode()), arguments[1] == b"1")
+
+    def _stop_holding(self) -> None:
+        for output in self._outputs.values():
+            output.stop_holding()
 
     def _take_kill(self, grace_seconds: float) -> None:
         # A task that has already ended, or run out of memory, keeps its own status.
         reap(self._take_end)
         self._memory.catch_up()
-        self._killed = self._killed or (self._wait_status is None and not self._memory.exceeded)
+        self._killed = self._killed or (self._wait_status is None and not self._memory.verdict)
         self._end_within(grace_seconds)
+        self._stop_holding()
 
 
 def main(instructions: Instructions) -> None:

@@ -1,6 +1,7 @@
 """Notices that a task has run out of memory."""
 
 import os
+import sys
 import time
 
 from evenhand.agent.supervisor.events import NEVER, Events, read_ready
@@ -19,52 +20,94 @@ _ALARM_SECONDS = 2.0
 _SELDOM_SECONDS = 10.0
 
 
+# Why a task is ended for its memory. The numbers are part of its status.
+OVER_LIMIT, THRASHING, MACHINE_SHORT = 1, 2, 3
+
+# A task thrashes when it is at its limit, and has so little left for its programs' code and mapped files that it keeps
+# reading that again, and does little else. Reading much data through a cache of some size is not that.
+_FULL_SHARE = 0.95
+_CACHE_SHARE = 0.1
+_CACHE_TURNOVERS_A_SECOND = 2
+_FAULTS_A_SECOND = 10
+_THRASHING_LOOK_SECONDS = 5.0
+_THRASHING_LOOKS = 3
+
+
 class MemoryWatch:
     """Never objects. `look` is due at `next_look`."""
 
-    exceeded = False
+    verdict = 0
     next_look = NEVER
 
     def look(self) -> None:
         pass
 
     def catch_up(self) -> None:
-        """Makes `exceeded` count the kills that the kernel has made so far."""
+        """Makes `verdict` count the kills that the kernel has made so far."""
 
 
 class KernelWatch(MemoryWatch):
-    """The kernel enforces the limit, and counts its kills in the file `counter`."""
+    """The kernel enforces the limit, and counts its kills in the file `counter`, whoever was short of memory."""
 
-    def __init__(self, events: Events, counter: str) -> None:
-        self._counter = os.open(counter, os.O_RDONLY)
+    def __init__(self, events: Events, counter: str, limit_mib: int) -> None:
+        self._counter = counter
+        self._folder, name = os.path.split(counter)
+        self._is_version_1 = name == "memory.oom_control"
+        self._limit_bytes = limit_mib * 2**20
         self._interval = _SELDOM_SECONDS
         self._alarmed_until = 0.0
-        folder, name = os.path.split(counter)
+        # In version 1 a shortage raises the alarm of that group and all below it, so the task's own raises one more.
+        self._alarms: dict[int, int] = {}
+        self._own_alarms = 0
+        self._sample = (time.monotonic(), 0, 0, 0)
+        self._thrashing_looks = 0
         # Version 2 kills the whole group by itself, and version 1 only one process.
-        if name == "memory.oom_control":
+        if self._is_version_1:
             try:
-                self._alarm = os.eventfd(0)
-                write_control(f"{folder}/cgroup.event_control", f"{self._alarm} {self._counter}")
-                events.watch(self._alarm, self._take_alarm)
+                for folder, weight in ((os.path.dirname(self._folder), -1), (self._folder, 1)):
+                    self._alarms[alarm := _open_alarm(folder)] = weight
+                    events.watch(alarm, self.look)
             except OSError:
-                self._interval = _POLL_SECONDS
-        self.look()
+                self._interval, self._own_alarms = _POLL_SECONDS, 1
+        self.next_look = time.monotonic() + self._interval
 
     def look(self) -> None:
         self.catch_up()
         now = time.monotonic()
-        self.next_look = now + (_SOON_SECONDS if now < self._alarmed_until else self._interval)
+        if now >= self._sample[0] + _THRASHING_LOOK_SECONDS:
+            self._thrashing_looks = self._thrashing_looks + 1 if self._is_thrashing(now) else 0
+        if self._thrashing_looks >= _THRASHING_LOOKS:
+            self.verdict = self.verdict or THRASHING
+        interval = min(self._interval, _THRASHING_LOOK_SECONDS) if self._thrashing_looks else self._interval
+        self.next_look = now + (_SOON_SECONDS if now < self._alarmed_until else interval)
 
     def catch_up(self) -> None:
-        try:
-            self.exceeded = self.exceeded or _total(os.pread(self._counter, 4096, 0), b"oom_kill") > 0
-        except OSError:
-            return  # Somebody has removed the group.
+        counts = _read(self._counter)
+        for alarm, weight in self._alarms.items():
+            if raised := read_ready(alarm):
+                self._own_alarms += weight * int.from_bytes(raised, sys.byteorder)
+                self._alarmed_until = time.monotonic() + _ALARM_SECONDS
+        if not self.verdict and _total(counts, b"oom_kill"):
+            is_own = self._own_alarms > 0 if self._is_version_1 else _total(counts, b"oom") > 0
+            self.verdict = OVER_LIMIT if is_own else MACHINE_SHORT
 
-    def _take_alarm(self) -> None:
-        read_ready(self._alarm)
-        self._alarmed_until = time.monotonic() + _ALARM_SECONDS
-        self.look()
+    def _is_thrashing(self, now: float) -> bool:
+        """Since the last look."""
+        usage = _read(f"{self._folder}/memory.{'usage_in_bytes' if self._is_version_1 else 'current'}")
+        table = _read(f"{self._folder}/memory.stat")
+        cache = _total(table, b"active_file", b"inactive_file")
+        is_tight = int(usage or 0) > _FULL_SHARE * self._limit_bytes and cache < _CACHE_SHARE * self._limit_bytes
+        refaults = _total(table, b"workingset_refault_file", b"workingset_refault")
+        sample = (now, _total(table, b"pgmajfault"), refaults, _kernel_ticks_beyond_own() if is_tight else 0)
+        seconds, faults, refaults_since, ticks = (new - old for new, old in zip(sample, self._sample, strict=True))
+        self._sample = sample
+        return (
+            is_tight
+            and faults >= _FAULTS_A_SECOND * seconds
+            and refaults_since * os.sysconf("SC_PAGE_SIZE") > _CACHE_TURNOVERS_A_SECOND * seconds * cache
+            # The first look has nothing to compare with.
+            and (ticks >= 0 or not self._thrashing_looks)
+        )
 
 
 class PollingWatch(MemoryWatch):
@@ -80,9 +123,32 @@ class PollingWatch(MemoryWatch):
         pids = descendants() - {self._exempt()}
         over = sum(map(_resident_kib, pids)) > self._limit_kib and sum(map(_share_kib, pids)) > self._limit_kib
         # It takes two looks, since between vfork and exec a process counts double.
-        self.exceeded = self.exceeded or (over and self._was_over)
+        self.verdict = self.verdict or (OVER_LIMIT if over and self._was_over else 0)
         self._was_over = over
         self.next_look = time.monotonic() + (_SOON_SECONDS if over else _POLL_SECONDS)
+
+
+def _open_alarm(folder: str) -> int:
+    alarm, control = os.eventfd(0), os.open(f"{folder}/memory.oom_control", os.O_RDONLY)
+    try:
+        write_control(f"{folder}/cgroup.event_control", f"{alarm} {control}")
+    finally:
+        os.close(control)
+    return alarm
+
+
+def _read(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""  # Somebody has removed the group.
+
+
+def _kernel_ticks_beyond_own() -> int:
+    """The CPU time that the tree has spent in the kernel, less that spent in its own code."""
+    rows = (read_proc(f"{pid}/stat").rpartition(b")")[2].split() for pid in descendants())
+    return sum(int(row[12]) + int(row[14]) - int(row[11]) - int(row[13]) for row in rows if row)
 
 
 def _resident_kib(pid: int) -> int:

@@ -117,7 +117,7 @@ class CommandProbe:
         failure = read_ready(failure_pipe)
         os.close(failure_pipe)
         if failure:
-            step, number = failure.split()
+            step, number, *_ = failure.split()
             what = "cannot enter the working folder" if step == b"cwd_errno" else "cannot be started"
             return f"{what}: {os.strerror(int(number))}"
         if wait_status == 0:
@@ -129,7 +129,7 @@ class CommandProbe:
         self._reader, writer = os.pipe()
         try:
             self._events.watch(self._reader, self._read_output)
-            return fork_as_task(self._instructions, [b"/bin/sh", b"-c", command], (writer, writer))
+            return fork_as_task(self._instructions, [b"/bin/sh", b"-c", command], {1: writer, 2: writer})
         finally:
             os.close(writer)
 

@@ -1,8 +1,10 @@
 """`evenhand run`."""
 
 import asyncio
+import fcntl
+import os
 import sys
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -12,7 +14,9 @@ from evenhand.cli.foreground import stop_on_signals
 from evenhand.cli.options import MasterFlag
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.frameworks.run import run_command
-from evenhand.model.checks import check_name
+from evenhand.frameworks.run.command import FAILOVER_SECONDS
+from evenhand.model.checks import check_name, check_seconds
+from evenhand.model.durations import parse_duration
 from evenhand.model.roles import check_role
 
 app = typer.Typer()
@@ -33,6 +37,13 @@ def run(
     count: task_flags.CountFlag = 1,
     preemptible: task_flags.PreemptibleFlag = False,
     cwd: task_flags.CwdFlag = None,
+    no_stdin: Annotated[
+        bool,
+        typer.Option("--no-stdin", "-n", help="Do not pass on piped or redirected input, as in a loop that reads it."),
+    ] = False,
+    failover_timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="How long the copies go on while this command is out of touch.")
+    ] = f"{FAILOVER_SECONDS / 3600:g}h",
     master: MasterFlag = None,
 ) -> None:
     """Run a command on the cluster and exit with its status."""
@@ -44,6 +55,8 @@ def run(
     task_flags.check_program(command[0], folder)
     size = task_flags.read_size(resources, cpus=cpus, mem=mem, gpus=gpus)
     constraints, variables = task_flags.read_constraints(where), task_flags.read_environment(env)
+    failover_seconds = parse_duration("--failover-timeout", failover_timeout)
+    check_seconds("--failover-timeout", failover_seconds)
     config = read_client_config(master)
 
     async def run_until_stopped() -> int:
@@ -63,6 +76,20 @@ def run(
                 stdout=sys.stdout.buffer,
                 stderr=sys.stderr.buffer,
                 stop=stop_on_signals(),
+                stdin=None if no_stdin else _piped_input(),
+                failover_seconds=failover_seconds,
             )
 
     raise typer.Exit(asyncio.run(run_until_stopped()))
+
+
+def _piped_input() -> BinaryIO | None:
+    """Reading a terminal would stop a run in the background, and take what is typed ahead for the shell."""
+    try:
+        descriptor = sys.stdin.fileno()
+        # Under nohup it is open only for writing.
+        is_readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        is_empty = os.path.samestat(os.fstat(descriptor), os.stat(os.devnull))
+    except (AttributeError, OSError, ValueError):
+        return None
+    return sys.stdin.buffer if is_readable and not is_empty and not os.isatty(descriptor) else None

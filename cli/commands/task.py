@@ -10,7 +10,7 @@ from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.output.csv_output import check_one_format, print_tasks_csv
 from evenhand.cli.output.json_output import print_json, task_json
-from evenhand.cli.output.log_output import StderrFlag, print_log
+from evenhand.cli.output.log_output import StderrFlag, print_log, read_whole
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
@@ -74,7 +74,7 @@ def print_logs(
 
     call_master(
         master,
-        lambda operator: print_log(operator.read_log(task, stream=stream, follow=follow), as_json, follow=follow),
+        lambda operator: print_log(read_whole(operator, task, stream, follow=follow), as_json, follow=follow),
     )
 
 

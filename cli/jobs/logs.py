@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator
 
 from evenhand.cli.jobs.calling import Poller
+from evenhand.cli.output.log_output import Gaps
 from evenhand.cli.output.text import warn
 from evenhand.client import Operator
 from evenhand.frameworks.jobs import InstanceState, InstanceStatus, JobDetails, Jobs
@@ -29,13 +30,15 @@ async def read_output(
     if not instance.launch_id and (instance.state in _ENDED or not follow):
         cure = "" if instance.state in _ENDED else f": add --follow to wait for it, or see `evenhand why {name}`"
         raise EvenhandError(ErrorCode.NOT_FOUND, f"instance {instance.index} of {name!r} has not been launched{cure}")
+    gaps = Gaps()
     if follow:
-        chunks = _follow(Poller(jobs, name), operator, instance, stream)
+        chunks = _follow(Poller(jobs, name), operator, instance, stream, gaps)
     else:
-        chunks = operator.read_log(instance.launch_id, agent=instance.agent_id, stream=stream)
+        chunks = operator.read_log(instance.launch_id, agent=instance.agent_id, stream=stream, on_gap=gaps.skip)
     async with contextlib.aclosing(chunks):
         async for chunk in chunks:
             yield chunk
+    gaps.check_none()
 
 
 def _found(details: JobDetails, index: int) -> InstanceStatus | None:
@@ -43,27 +46,47 @@ def _found(details: JobDetails, index: int) -> InstanceStatus | None:
 
 
 async def _follow(
-    poller: Poller, operator: Operator, instance: InstanceStatus | None, stream: LogStream
+    poller: Poller, operator: Operator, instance: InstanceStatus | None, stream: LogStream, gaps: Gaps
 ) -> AsyncGenerator[bytes, None]:
     if instance and not instance.launch_id:
         warn(f"Waiting for instance {instance.index} to start.")
-    last_read = ""
+    launch_id, launches, offset = "", instance.launches if instance else 0, 0
+    # Why the launch has not been read to its end.
+    setback: EvenhandError | None = None
+
+    def skip(byte_count: int) -> None:
+        nonlocal offset
+        offset += byte_count
+        gaps.skip(byte_count)
+
     while instance:
-        if instance.launch_id not in ("", last_read) and instance.state is not InstanceState.STARTING:
-            if last_read:
+        is_new = instance.launch_id not in ("", launch_id) and instance.state is not InstanceState.STARTING
+        if is_new:
+            if setback is not None:
+                gaps.cut_short(f"the output of launch {launches}", setback)
+            if launch_id:
                 warn(f"--- launch {instance.launches} of instance {instance.index}, on {instance.agent_id} ---")
-            last_read = instance.launch_id
-            chunks = operator.read_log(last_read, agent=instance.agent_id, stream=stream, follow=True)
+            if instance.launches > launches + 1:
+                missed = EvenhandError(ErrorCode.NOT_FOUND, "it was over before this command could look")
+                gaps.cut_short(f"the output of launch {instance.launches - 1}", missed)
+            launch_id, launches, offset = instance.launch_id, instance.launches, 0
+        if is_new or (setback is not None and instance.launch_id == launch_id):
+            chunks = operator.read_log(
+                launch_id, agent=instance.agent_id, stream=stream, offset=offset, follow=True, on_gap=skip
+            )
             try:
                 async with contextlib.aclosing(chunks):
                     async for chunk in chunks:
+                        offset += len(chunk)
                         yield chunk
+                setback = None
             except EvenhandError as error:
-                # Its agent may be gone for good, and the next launch somewhere else.
-                if instance.state in _ENDED or error.code not in (*OUTAGES, ErrorCode.NOT_FOUND):
+                if error.code not in (*OUTAGES, ErrorCode.NOT_FOUND):
                     raise
-                warn(f"warning: the output of launch {instance.launches} cannot be read to its end: {error}")
+                setback = error
         if instance.state in _ENDED:
-            return
+            break
         await poller.pause()
         instance = _found(await poller.get(instance.index, 1), instance.index)
+    if setback is not None:
+        gaps.cut_short(f"the output of launch {launches}", setback)

@@ -8,10 +8,16 @@ from collections.abc import Coroutine, Mapping, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from evenhand.client import ClientConfig, Framework, Operator, find_config
-from evenhand.frameworks.run.copies import Copies
+from evenhand.frameworks.run.copies import INDEX_VARIABLE, Copies
 from evenhand.frameworks.run.ending import SIGNALED
 from evenhand.frameworks.run.sink import Sink, same_destination
-from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, Resources, TaskSpec
+from evenhand.frameworks.run.source import Source
+from evenhand.frameworks.run.watchdog import watching
+from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, OutputMode, Resources, TaskSpec
+from evenhand.model.tasks import check_variables_free
+
+# Long enough for a laptop to sleep through the night.
+FAILOVER_SECONDS = 24 * 3600.0
 
 _GRACE_SECONDS = 5.0
 # How long a run that was stopped waits for each of: the tasks beyond their grace, and their last output.
@@ -37,8 +43,13 @@ async def run_command(
     stdout: BinaryIO,
     stderr: BinaryIO,
     stop: asyncio.Event | None = None,
+    stdin: BinaryIO | None = None,
+    failover_seconds: float = FAILOVER_SECONDS,
 ) -> int:
     """Runs `count` copies of the command, streams their output, and returns the first status that is not 0.
+
+    Every copy gets all of `stdin`. The status is not 0 if any output is missing. The copies outlive a loss of the
+    connection by `failover_seconds`, but not this process.
 
     A `preemptible` copy that is evicted runs again from the start, and its status does not count.
 
@@ -50,11 +61,20 @@ async def run_command(
         raise EvenhandError(ErrorCode.INVALID, f"must be at least 1, not {count}", "count")
     name = _default_name(command) if name is None else name
     config = find_config(master)
-    framework = Framework(name, roles=[role], master=config)
+    framework = Framework(name, roles=[role], master=config, failover_seconds=failover_seconds)
     demand = Demand("copies", resources, count, ports, constraints, preemptible)
+    check_variables_free("env", env or {}, [INDEX_VARIABLE])
     task = TaskSpec(
-        name[:_LONGEST_TASK_ID], command, env=env or {}, demand_id=demand.id, grace_seconds=_GRACE_SECONDS, cwd=cwd
+        name[:_LONGEST_TASK_ID],
+        command,
+        env=env or {},
+        demand_id=demand.id,
+        grace_seconds=_GRACE_SECONDS,
+        cwd=cwd,
+        output=OutputMode.STREAMED,
+        takes_input=stdin is not None,
     )
+
     async with contextlib.AsyncExitStack() as stack:
         out = stack.enter_context(Sink(stdout))
         err = out if same_destination(stdout, stderr) else stack.enter_context(Sink(stderr))
@@ -64,17 +84,23 @@ async def run_command(
         if not entering.done():
             return SIGNALED + signal.SIGINT
         entering.result()
-        copies = Copies(framework, await stack.enter_async_context(Operator(config)), task, demand, out, err)
+        source = None if stdin is None else stack.enter_context(Source(stdin))
+        copies = Copies(framework, await stack.enter_async_context(Operator(config)), task, demand, out, err, source)
+        stack.enter_context(watching(config, framework.id, failover_seconds, lambda: copies.may_be_running))
         running = _start(stack, _run_and_flush(copies, out, err))
-        endings: list[asyncio.Future[Any]] = [running, stopped, out.failed]
+        endings: list[asyncio.Future[Any]] = [running, stopped, out.failed, *([source.failed] if source else [])]
         await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             running.result()
             if not out.failed.done():
-                return copies.status
+                return copies.status or int(err.failed.done())
         else:
             await _halt(framework, copies, running)
-        return SIGNALED + signal.SIGINT if stopped.done() else await _status_for(out.failed.result(), err)
+        if stopped.done():
+            return SIGNALED + signal.SIGINT
+        if source is not None and source.failed.done():
+            return await _fail(f"cannot pass on the input: {source.failed.result()}", err)
+        return await _status_for(out.failed.result(), err)
 
 
 async def _run_and_flush(copies: Copies, out: Sink, err: Sink) -> None:
@@ -83,7 +109,7 @@ async def _run_and_flush(copies: Copies, out: Sink, err: Sink) -> None:
 
 
 async def _halt(framework: Framework, copies: Copies, running: asyncio.Task[None]) -> None:
-    """Whatever this fails to kill ends with the teardown, or else at the failover timeout."""
+    """Whatever this fails to kill ends with the teardown, which the watchdog repeats."""
     with contextlib.suppress(TimeoutError, EvenhandError):
         async with asyncio.timeout(_STOPPING_SECONDS + (_GRACE_SECONDS if framework.connected else 0)):
             await copies.kill_all()
@@ -93,7 +119,11 @@ async def _halt(framework: Framework, copies: Copies, running: asyncio.Task[None
 async def _status_for(failure: Exception, err: Sink) -> int:
     if not isinstance(failure, OSError) or isinstance(failure, BrokenPipeError):
         return SIGNALED + signal.SIGPIPE
-    await asyncio.wait([err.note(f"cannot write the output: {failure.strerror}")], timeout=_STOPPING_SECONDS)
+    return await _fail(f"cannot write the output: {failure.strerror}", err)
+
+
+async def _fail(cause: str, err: Sink) -> int:
+    await asyncio.wait([err.note(cause)], timeout=_STOPPING_SECONDS)
     return 1
 
 

@@ -10,9 +10,11 @@ from functools import partial
 from evenhand.client import ConnectionChanged, Framework, Operator
 from evenhand.frameworks.patience import patiently
 from evenhand.frameworks.run.ending import agent_is_gone, exit_status
+from evenhand.frameworks.run.feeds import Feeds
 from evenhand.frameworks.run.notes import Notes
 from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
+from evenhand.frameworks.run.source import Source
 from evenhand.frameworks.run.wait_notice import WaitNotice
 from evenhand.model import Demand, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
 
@@ -34,7 +36,14 @@ class Copies:
     """`task` is the model for each copy, and `demand` gives their size and number."""
 
     def __init__(
-        self, framework: Framework, operator: Operator, task: TaskSpec, demand: Demand, out: Sink, err: Sink
+        self,
+        framework: Framework,
+        operator: Operator,
+        task: TaskSpec,
+        demand: Demand,
+        out: Sink,
+        err: Sink,
+        source: Source | None,
     ) -> None:
         self.status = 0
         self._framework = framework
@@ -44,6 +53,7 @@ class Copies:
         self._out = out
         self._err = err
         self._notes = Notes(err)
+        self._feeds = None if source is None else Feeds(operator, source, self._may_start_more)
         self._wait_notice = WaitNotice(operator, err, lambda: bool(self._live))
         self._several = demand.count != 1
         self._unlaunched = range(demand.count or 0)
@@ -74,6 +84,8 @@ class Copies:
                 task.cancel()
             await asyncio.wait([scheduling, noticing, *self._closings])
             await asyncio.gather(*(relay.close() for relay in self._relays))
+            if self._feeds is not None:
+                await self._feeds.close()
 
     async def kill_all(self) -> None:
         """Launches no more, and returns when the others have ended."""
@@ -85,6 +97,14 @@ class Copies:
             kills = [patiently(partial(self._framework.kill, task_id)) for task_id in self._live]
             await asyncio.gather(patiently(self._request), *kills)
             await self._all_ended.wait()
+
+    @property
+    def may_be_running(self) -> bool:
+        return bool(self._live)
+
+    def _may_start_more(self) -> bool:
+        is_starting = any(copy.relay is None for copy in self._live.values())
+        return self._demand.preemptible or bool(self._waiting) or is_starting
 
     @property
     def _waiting(self) -> int:
@@ -147,7 +167,11 @@ class Copies:
             )
             self._relays.add(copy.relay)
         if not update.state.is_terminal:
+            if self._feeds is not None and copy.relay is not None:
+                self._feeds.start(update.launch_id)
             return
+        if self._feeds is not None:
+            self._feeds.stop(update.launch_id)
         del self._live[update.task_id]
         self._wait_notice.note_progress()
         if update.state is not TaskState.DROPPED:
@@ -180,7 +204,7 @@ class Copies:
         self._notes.explain_ending(update, runs_again=was_evicted and not self._stopping)
         if fault:
             self.status = self.status or int(not was_evicted)
-            self._err.note(f"some output of {update.task_id} could not be read: {fault}")
+            self._err.note(f"the output of {update.task_id} is not whole: {fault}")
         # Last lines and notes are only queued so far, and a stalled reader would let them pile up.
         await asyncio.gather(self._out.write(b""), self._err.write(b""))
         self._unrelayed -= 1

@@ -39,6 +39,8 @@ def explanation(update: TaskUpdate) -> str:
         return f"{update.task_id} was killed {_KILLERS.get(update.reason, 'by the cluster')}"
     if update.reason is TaskReason.SIGNALED:
         return f"{update.task_id} was ended by signal {update.signal}"
+    if update.reason is TaskReason.AGENT_FAULT:
+        return f"{update.task_id} failed through no fault of its own, on {update.agent_id}: {update.message}"
     what = "could not start" if was_refused(update) else "was lost"
     return f"{update.task_id} {what}: {update.message or update.reason.value.replace('_', ' ')}"
 

@@ -27,11 +27,10 @@ class Relay:
     ) -> None:
         self._operator = operator
         self._launch = launch
-        self._err = err
         self._whole_lines = whole_lines
         self._master_is_away = master_is_away
         self._live = True
-        self._gap_noted = False
+        self._missing_bytes = 0
         self._copies = [
             asyncio.create_task(self._copy(LogStream.STDOUT, out)),
             asyncio.create_task(self._copy(LogStream.STDERR, err)),
@@ -43,6 +42,8 @@ class Relay:
         done, unfinished = await asyncio.wait(self._copies, timeout=timeout)
         faults = [copy.result() for copy in done]
         await self.close()
+        if self._missing_bytes:
+            return f"{self._missing_bytes:,} bytes were lost, as its agent's disk had no room"
         return "its agent is gone" if unfinished else max(faults)
 
     async def close(self) -> None:
@@ -63,11 +64,13 @@ class Relay:
 
         def skip(byte_count: int) -> None:
             end_line()
-            self._note_gap(byte_count)
+            self._missing_bytes += byte_count
 
         pieces = self._operator.read_log(
             self._launch.launch_id,
+            agent=self._launch.agent_id,
             stream=stream,
+            release=True,
             follow=True,
             wait_while=lambda: self._live or self._master_is_away(),
             on_gap=skip,
@@ -86,12 +89,6 @@ class Relay:
             if unwritten:
                 sink.write(bytes(unwritten))
         return ""
-
-    def _note_gap(self, byte_count: int) -> None:
-        if not self._gap_noted:
-            self._gap_noted = True
-            missing = f"at least {byte_count} bytes of the output of {self._launch.task_id} are missing"
-            self._err.note(f"{missing}: they passed its agent's cap on logs before they could be read")
 
     def _take_ready(self, unwritten: bytearray) -> bytes:
         end = unwritten.rfind(b"\n") + 1

@@ -15,7 +15,7 @@ class Sink:
 
     def __init__(self, stream: BinaryIO) -> None:
         self._stream = stream
-        self._descriptor = _descriptor(stream)
+        self._descriptor = descriptor_of(stream)
         self._loop = asyncio.get_running_loop()
         self._pieces: queue.SimpleQueue[tuple[bytes, asyncio.Future[None]] | None] = queue.SimpleQueue()
         self.failed: asyncio.Future[Exception] = self._loop.create_future()
@@ -77,10 +77,10 @@ class Sink:
 
 def same_destination(first: BinaryIO, second: BinaryIO) -> bool:
     """As after `2>&1`, when two threads would tear each other's lines."""
-    one, other = _descriptor(first), _descriptor(second)
+    one, other = descriptor_of(first), descriptor_of(second)
     return first is second or (one is not None and other is not None and os.path.sameopenfile(one, other))
 
 
-def _descriptor(stream: BinaryIO) -> int | None:
+def descriptor_of(stream: BinaryIO) -> int | None:
     raw = getattr(stream, "raw", stream)
     return raw.fileno() if isinstance(raw, io.FileIO) and not raw.closed else None

@@ -114,7 +114,7 @@ class Cluster:
                 link.outbox.append(Closed(error))
             link.closed = True
             link.holder.streams.pop(link, None)
-            self.isolation.closed(link)
+            self.isolation.closed(link, self.now)
             self.ready_links[link] = None
 
     def check_term(self, seen: Term) -> None:

@@ -42,15 +42,15 @@ class Isolation:
             for listener in self.listeners:
                 listener(since)
 
-    def closed(self, link: Link) -> None:
-        self._open_links[link.is_local] -= 1
-
     def lost(self, peer: AgentRecord | FrameworkRecord, link: Link, now: float) -> None:
-        """Its link has closed, and neither end meant it to."""
+        """Its link is about to be closed, though the master did not mean it to."""
+        self._losses[peer.key] = _Loss(now, link.is_local, isinstance(peer, AgentRecord))
+        self._losses.move_to_end(peer.key)
+
+    def closed(self, link: Link, now: float) -> None:
+        self._open_links[link.is_local] -= 1
         losses = self._losses
-        losses[peer.key] = _Loss(now, link.is_local, isinstance(peer, AgentRecord))
-        losses.move_to_end(peer.key)
-        while next(iter(losses.values())).time < now - self._at_once_seconds:
+        while losses and next(iter(losses.values())).time < now - self._at_once_seconds:
             losses.popitem(last=False)
         if not self._open_links[False] and not link.is_local:
             self._judge([loss for loss in losses.values() if not loss.is_local], are_remote=True)

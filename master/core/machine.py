@@ -155,7 +155,8 @@ class MasterCore:
     def drop(self, link: Link, error: EvenhandError | None = None) -> None:
         """The stream has ended, or is to be ended with `error`."""
         subject = link.agent if isinstance(link, AgentLink) else link.framework
-        is_lost = error is None and not link.closed
+        if error is None and subject is not None and not link.closed:
+            self.cluster.isolation.lost(subject, link, self.cluster.now)
         self.cluster.close(link, error)
         if error is not None:
             kind, token = "agent" if isinstance(link, AgentLink) else "framework", link.holder.principal.name
@@ -167,8 +168,6 @@ class MasterCore:
                 self._agents.disconnected(link.agent)
         elif link.framework is not None:
             self._frameworks.disconnected(link.framework)
-        if is_lost and subject is not None:
-            self.cluster.isolation.lost(subject, link, self.cluster.now)
 
     @property
     def has_offers_to_make(self) -> bool:

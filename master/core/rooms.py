@@ -103,6 +103,8 @@ class Rooms:
             code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
         elif task.agent.is_stopping:
             code, why = ErrorCode.CONFLICT, "is on an agent that is stopping"
+        elif task.agent.problem:
+            code, why = ErrorCode.CONFLICT, f"is on an agent that cannot start tasks: {task.agent.problem}"
         elif task.agent.drain_deadline is not None:
             code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
         elif room.condemned:

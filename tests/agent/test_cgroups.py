@@ -3,12 +3,13 @@
 import errno
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from evenhand.agent import cgroups
 from evenhand.agent.cgroups import AGENT_LEAF, NoCgroups, open_cgroups
-from evenhand.agent.supervisor import groups
+from evenhand.agent.supervisor import groups, memory
 from evenhand.agent.supervisor.events import Events
 from evenhand.agent.supervisor.memory import KernelWatch
 
@@ -127,7 +128,13 @@ def test_agents_step_down_into_one_leaf_and_the_last_leaves_nothing(kernel):
 
 @pytest.mark.parametrize(
     ("millicpus", "quota", "weight"),
-    [(1500, "150000 100000", "150"), (1, "10000 100000", "1"), (0, "", "1"), (200_000, "20000000 100000", "10000")],
+    [
+        (1500, "150000 100000", "150"),
+        (20, "2000 100000", "2"),
+        (1, "1000 1000000", "1"),
+        (0, "", "1"),
+        (200_000, "20000000 100000", "10000"),
+    ],
 )
 def test_a_tasks_settings(kernel, millicpus, quota, weight):
     kernel.enter_unit()
@@ -214,11 +221,34 @@ def test_a_group_that_no_mount_shows_is_not_guessed(kernel, own):
         open_cgroups(kernel.proc)
 
 
-def test_only_a_kill_counts_as_running_out(tmp_path):
+@pytest.mark.parametrize(("own_shortages", "verdict"), [(2, memory.OVER_LIMIT), (0, memory.MACHINE_SHORT)])
+def test_only_a_kill_counts_as_running_out_and_only_at_its_own_limit_as_the_tasks(tmp_path, own_shortages, verdict):
     counter = tmp_path / "memory.events"
-    counter.write_text("low 0\nmax 40\noom 1\noom_kill 0\noom_group_kill 0\n")
-    watch = KernelWatch(Events(), str(counter))
-    assert not watch.exceeded
-    counter.write_text("low 0\nmax 41\noom 2\noom_kill 2\noom_group_kill 1\n")
+    counter.write_text(f"low 0\nmax 40\noom {own_shortages}\noom_kill 0\noom_group_kill 0\n")
+    watch = KernelWatch(Events(), str(counter), 64)
     watch.catch_up()
-    assert watch.exceeded
+    assert not watch.verdict
+    counter.write_text(f"low 0\nmax 41\noom {own_shortages}\noom_kill 2\noom_group_kill 1\n")
+    watch.catch_up()
+    assert watch.verdict == verdict
+
+
+# The first is as recorded from `import torch` under 128 MiB, the next two from reading a large file over and over.
+@pytest.mark.parametrize(
+    ("cache_mib", "faults_a_second", "kernel_ticks", "verdict"),
+    [(1.5, 1400, 48, memory.THRASHING), (117, 850, 35, 0), (19, 0, 28, 0), (1.5, 1400, -60, 0)],
+    ids=["thrashing", "mapping a data set", "streaming a data set", "computing all the same"],
+)
+def test_what_counts_as_thrashing(tmp_path, monkeypatch, cache_mib, faults_a_second, kernel_ticks, verdict):
+    monkeypatch.setattr(memory, "time", SimpleNamespace(monotonic=lambda: second))
+    monkeypatch.setattr(memory, "_kernel_ticks_beyond_own", lambda: kernel_ticks * second)
+    (tmp_path / "memory.current").write_text(str(128 * 2**20))
+    second = 0
+    watch = KernelWatch(Events(), str(tmp_path / "memory.events"), 128)
+    while second < 60 and not watch.verdict:
+        second = watch.next_look
+        table = {"inactive_file": cache_mib * 2**20, "pgmajfault": faults_a_second * second}
+        table["workingset_refault_file"] = 130_000 * second
+        (tmp_path / "memory.stat").write_text("".join(f"{name} {int(value)}\n" for name, value in table.items()))
+        watch.look()
+    assert (watch.verdict, second) == (verdict, 20 if verdict else second)

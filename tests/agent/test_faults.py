@@ -39,7 +39,7 @@ async def test_a_task_runs_once_when_no_thread_can_start(master, monkeypatch, tm
 async def test_a_failure_before_the_start_is_reported(master, monkeypatch, step):
     monkeypatch.setattr(f"evenhand.agent.{step}", fail)
     ending = await master.run("a", "true")
-    assert ending.reason is TaskReason.START_FAILED and "unforeseen" in ending.message
+    assert ending.reason is TaskReason.AGENT_FAULT and "unforeseen" in ending.message
 
 
 async def test_a_failure_while_watching_ends_the_tree_first(master, monkeypatch):

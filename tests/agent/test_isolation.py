@@ -1,5 +1,6 @@
 """Limits on real processes, with this machine's cgroups and without."""
 
+import dataclasses
 import logging
 import os
 import subprocess
@@ -122,7 +123,7 @@ async def test_the_tiniest_task_runs_and_one_without_memory_goes_first(master, a
     assert await master.output("bare") == "1000\n"
 
 
-@pytest.mark.parametrize(("booked", "limit"), [("mem:100.5", 101), ("mem:1", 16), ("cpus:1", 500), ("mem(ml):64", 64)])
+@pytest.mark.parametrize(("booked", "limit"), [("mem:100.5", 101), ("mem:1", 1), ("cpus:1", 500), ("mem(ml):64", 64)])
 def test_the_memory_limit(booked, limit):
     polling = isolation.Isolation("poll", Resources.parse("mem:400;mem(ml):100"))
     assert polling.confine(launch_of("a", resources=booked)).memory_mib == limit
@@ -139,3 +140,42 @@ async def test_without_cgroups_memory_is_polled_and_that_is_said_once(master, st
     assert (await master.run("a", holding(100), resources=SMALL)).reason is TaskReason.OUT_OF_MEMORY
     [warning] = [record.getMessage() for record in caplog.records if record.levelno == logging.WARNING]
     assert "polling" in warning and "they are read-only" in warning
+
+
+@pytest.fixture
+def tight_parent(cgroups, monkeypatch):
+    """The tasks' groups go in one with 64 MiB."""
+    if cgroups.version != 1:
+        pytest.skip("needs cgroups of version 1; test_cgroups.py has the rule for version 2")
+    parent = cgroups.memory / f"evenhand-test-{os.getpid()}"
+    parent.mkdir()
+    (parent / "memory.limit_in_bytes").write_text(str(64 * 2**20))
+    monkeypatch.setattr(isolation, "open_cgroups", lambda: dataclasses.replace(cgroups, memory=parent))
+    yield
+    parent.rmdir()
+
+
+async def test_a_shortage_above_the_task_is_the_machines_fault(tight_parent, master, agent):
+    ending = await master.run("within", f"exec {holding(100)}", resources="cpus:1;mem:512")
+    assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.AGENT_FAULT)
+    assert "machine or its agent's cgroup ran out of memory, within its own 512 MiB" in ending.message
+    assert (await master.run("beyond", f"exec {holding(100)}", resources=SMALL)).reason is TaskReason.OUT_OF_MEMORY
+
+
+async def test_a_task_that_thrashes_at_its_limit_ends_with_that_reason(cgroups, master, agent, tmp_path):
+    if subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip() == "tmpfs":
+        pytest.skip("needs a temporary folder on a disk")
+    with open(tmp_path / "library", "wb") as library:
+        library.write(os.urandom(32 * 2**20))
+        os.fsync(library.fileno())
+        os.posix_fadvise(library.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    program = f"""
+import mmap, os
+library = mmap.mmap(os.open("{tmp_path}/library", os.O_RDONLY), 0, prot=mmap.PROT_READ)
+data = b"x" * (120 << 20)
+while True:
+    library[::65537]
+"""
+    master.send(launch_of("a", [sys.executable, "-S", "-c", program], "cpus:1;mem:128"))
+    ending = await eventually(lambda: next((u for u in master.updates("a") if u.state.is_terminal), None), seconds=90)
+    assert ending.reason is TaskReason.OUT_OF_MEMORY and "thrashing at its memory limit of 128 MiB" in ending.message

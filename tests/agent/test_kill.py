@@ -115,7 +115,16 @@ async def test_term_to_the_supervisor_ends_the_task(master):
     [supervisor] = await master.processes("a", 1)
     supervisor.terminate()
     ending = await master.ending("a")
-    assert (ending.state, ending.reason, ending.signal) == (TaskState.FAILED, TaskReason.SIGNALED, signal.SIGTERM)
+    assert (ending.state, ending.reason) == (TaskState.GONE, TaskReason.AGENT_LOST_TASK)
+
+
+async def test_a_shutdown_that_reaches_the_task_first_is_still_no_fault_of_the_task(master):
+    master.send(launch_of("a", f"echo $PPID; {WAITER}"))
+    supervisor, task = await master.processes("a", 2)
+    task.terminate()
+    await eventually(lambda: not task.is_running())
+    supervisor.terminate()
+    assert (await master.ending("a")).state is TaskState.GONE
 
 
 async def test_a_lost_supervisors_tree_is_ended_and_no_other(master):
@@ -138,6 +147,5 @@ async def test_an_interrupted_task_has_not_finished_although_it_exits_with_0(mas
     supervisor, _ = await master.processes("a", 2)
     supervisor.send_signal(number)
     ending = await master.ending("a")
-    assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.SIGNALED)
-    assert (ending.signal, ending.exit_code) == (number, None)
+    assert (ending.state, ending.reason, ending.exit_code) == (TaskState.GONE, TaskReason.AGENT_LOST_TASK, None)
     assert f"supervisor was sent signal {number}" in ending.message

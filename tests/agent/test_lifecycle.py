@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import json
 from unittest.mock import ANY
 
 import pytest
@@ -45,13 +44,6 @@ async def test_a_restart_keeps_the_id_and_the_private_key(master, start_agent, r
     assert (first.agent.id, first.key) == (second.agent.id, second.key) and first.key != other.key
     assert first.key in (tmp_path / "work/agent.json").read_text()
     assert (tmp_path / "work/agent.json").stat().st_mode & 0o777 == 0o600
-
-
-async def test_an_id_file_without_a_key_gains_one(master, start_agent, tmp_path):
-    (tmp_path / "agent.json").write_text('{"version": 1, "id": "old"}')
-    start_agent(".")
-    register = await master.registration(1)
-    assert register.agent.id == "old" and json.loads((tmp_path / "agent.json").read_text())["key"] == register.key
 
 
 async def test_agents_share_a_loop_but_not_a_work_dir(agent, start_agent):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from evenhand.agent.logs import MAX_CHUNK_BYTES
+from evenhand.agent.queries import MAX_CHUNK_BYTES
 from evenhand.model import ErrorCode, LogStream, TaskState
 from evenhand.model.agent_messages import Forget, Leave, LogChunk
 from tests.agent.stand_in import FOREVER, launch_of
@@ -91,7 +91,7 @@ async def test_output_outlasts_forget_and_the_agent(master, agent, start_agent):
     assert (chunk.data, chunk.complete) == (b"kept\n", True)
 
 
-async def test_a_reader_must_own_the_task_or_its_framework_however_long_ago_it_ran(master, agent, restart, tmp_path):
+async def test_a_reader_must_own_the_task_or_its_framework_however_long_ago_it_ran(master, agent, restart):
     async def answers(launch_id="a"):
         chunks = [await master.read(launch_id, reader=name) for name in ("ann", "jobs", "", "bob")]
         return [chunk.error.code if chunk.error else chunk.data for chunk in chunks]
@@ -105,10 +105,6 @@ async def test_a_reader_must_own_the_task_or_its_framework_however_long_ago_it_r
     await restart(agent)
     assert await answers() == expected
     assert await answers("../tasks/a") == await answers("unknown") == [ErrorCode.NOT_FOUND] * 4
-    owners = tmp_path / "work/tasks/a/owners"
-    for content in (owners.read_text().replace("1", "2"), "", '{"version": 1, "owners": "ann jobs bob"}'):
-        owners.write_text(content)
-        assert await answers() == [ErrorCode.NOT_FOUND, ErrorCode.NOT_FOUND, b"kept\n", ErrorCode.NOT_FOUND]
 
 
 @pytest.mark.parametrize("launch_id", ["unknown", "", "../tasks/a", "x" * 5000])
@@ -133,7 +129,7 @@ async def test_only_the_tasks_own_plain_file_is_read(master, tmp_path, swap):
     await master.run("a", f"cd ..; {swap}", env={"OTHER": str(tmp_path / "other")})
     chunk = await master.read("a")
     assert chunk.data == b""
-    assert "cannot read the stdout" in chunk.error.message
+    assert "cannot read the task's files" in chunk.error.message
 
 
 async def test_only_the_newest_output_is_kept_at_its_true_offsets(master, agent, restart, tmp_path):

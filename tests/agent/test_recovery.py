@@ -1,8 +1,6 @@
 """A new agent on an earlier one's work dir, with real processes."""
 
 import asyncio
-import errno
-import os
 import re
 import signal
 import subprocess
@@ -11,11 +9,11 @@ import threading
 import psutil
 import pytest
 
-from evenhand.agent import journal, record_store, spawn
+from evenhand.agent import journal, spawn
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.model import EvenhandError, TaskReason, TaskState
 from evenhand.model.agent_messages import Forget, Leave
-from tests.agent.stand_in import FOREVER, RESOURCES, WAITER, gate, is_alive, launch_of, needs_root
+from tests.agent.stand_in import FOREVER, RESOURCES, WAITER, gate, is_alive, launch_of
 from tests.waiting import eventually
 
 BOTH = f"echo $PPID; {WAITER}"
@@ -197,7 +195,7 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
             ("records/a", b"version 3", b"version 4", "newer"),
             ("records/a", b'"4"', b'"7"', "damaged"),
             ("records/a", b"\n", b"\0", "damaged"),
-            ("tasks/a/status", b"version 2", b"version 3", "newer"),
+            ("tasks/a/status", b"version 3", b"version 4", "newer"),
             ("tasks/a/status", b"started", b"stunted", "damaged"),
             ("tasks/a/status", b"started", b"ended killed=1", "damaged"),
             ("term", b"version 1", b"version 2", "newer"),
@@ -214,66 +212,9 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
     assert is_alive(process)
 
 
-async def test_a_task_in_the_first_formats_is_adopted(master, agent, restart, tmp_path):
-    master.send(launch_of("a", WAITER))
-    await eventually(lambda: master.updates("a"))
-
-    async def downgrade():
-        record, status = tmp_path / "work/records/a", tmp_path / "work/tasks/a/status"
-        entries = [record_store._read_entry(line) for line in journal.read(record, record_store.VERSION)]
-        entries = [{name: value for name, value in entry.items() if name != "awaits"} for entry in entries]
-        journal.create(record, 1, list(map(record_store._entry, entries)), 0, sync=False)
-        status.write_bytes(status.read_bytes().replace(b"version 2", b"version 1"))
-
-    await restart(agent, downgrade)
-    master.kill("a")
-    assert (await master.ending("a")).signal == signal.SIGTERM
-
-
 def test_a_torn_line_of_a_journal_is_left_out_and_written_over(tmp_path):
     path = tmp_path / "journal"
     path.write_bytes(b"version 1\nwhole\nto\0\0\0\0\0\0rn\n\0")
     assert journal.read(path, 1) == [b"whole"]
     journal.append(path, b"another")
     assert journal.read(path, 1) == [b"whole", b"another"]
-
-
-async def test_a_launch_that_cannot_be_stored_fails_alone(master, agent, tmp_path, monkeypatch):
-    def no_room(*_, **__):
-        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "fsync", no_room)
-        ending = await master.run("a", f"touch {tmp_path}/ran")
-    assert ending.reason is TaskReason.START_FAILED and "No space left" in ending.message
-    assert (await master.run("b", "true")).state is TaskState.FINISHED
-    assert not (tmp_path / "ran").exists()
-
-
-@pytest.fixture
-def small_disk(tmp_path):
-    (tmp_path / "work").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "none", tmp_path / "work"]).returncode:
-        pytest.skip("needs a root that may mount")
-    yield tmp_path / "work"
-    subprocess.run(["umount", "--lazy", tmp_path / "work"], check=True)
-
-
-@needs_root
-async def test_a_full_disk_costs_output_and_new_launches_but_no_exit_code(small_disk, master, agent, restart, tmp_path):
-    master.send(launch_of("a", f"echo $PPID; {gate(tmp_path / 'go')}; seq 100000; exit 9"))
-    [supervisor] = await master.processes("a", 1)
-    with pytest.raises(OSError, match="No space"):
-        (small_disk / "filler").write_bytes(bytes(2**21))
-    assert "No space left" in (await master.run("b", "true")).message
-    assert "No space left" in (await master.run("successor", "true", replaces="a")).message
-
-    async def end_the_task():
-        (tmp_path / "go").touch()
-        await gone(supervisor)
-
-    await restart(await restart(agent, end_the_task))
-    assert [(update.sequence, update.exit_code) for update in master.history("a")] == [(1, None), (2, 9)]
-    assert (await master.output("a")).startswith(f"{supervisor.pid}\n1\n")
-    (small_disk / "filler").unlink()
-    assert (await master.run("c", "true")).state is TaskState.FINISHED

@@ -1,7 +1,9 @@
 """Starting real processes, and what they find."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -40,11 +42,39 @@ async def test_a_failure_reports_its_exit_code_or_signal(master, command, reason
     assert (ending.exit_code, ending.signal) == (exit_code, number)
 
 
+ELF = Path(shutil.which("true")).read_bytes()
+
+
 @pytest.mark.parametrize(
-    ("program", "exit_code", "cause"), [("no-such-program", 127, "No such file"), (os.devnull, 126, "denied")]
+    ("program", "content", "exit_code", "cause"),
+    [
+        ("no-such-program", b"", 127, "no such program on the task's PATH"),
+        ("./absent", b"", 127, "no such file in '/"),
+        ("/absent", b"", 127, "no such file on the agent's machine"),
+        ("./dangling", b"", 127, "a link to 'absent', which does not exist"),
+        (os.devnull, b"", 126, "not a plain file"),
+        ("/", b"", 126, "it is a folder"),
+        ("./plain", b"", 126, "run chmod +x"),
+        ("it", b"#!/bin/sh\n", 127, "not on the PATH: write './it'"),
+        ("./it", b"echo hello\n", 126, "has no #! line"),
+        ("./it", b"\n#!/bin/sh\n", 126, "must be the very first"),
+        ("./it", b"#!\n", 126, "names no interpreter"),
+        ("./it", b"\xef\xbb\xbf#!/bin/sh\n", 126, "byte order mark"),
+        ("./it", b"#!/bin/sh\r\necho\r\n", 127, "CRLF"),
+        ("./it", b"#!/usr/bin/env sh\r\necho\r\n", 127, "CRLF"),
+        ("./it", b"#! /old/venv/bin/python -u\n", 127, "its interpreter '/old/venv/bin/python' is not on"),
+        ("./it", b"#!/etc/passwd\n", 126, "its interpreter '/etc/passwd' cannot be run"),
+        ("./it", b"MZ\0\0", 126, "neither a Linux program nor a script"),
+        pytest.param("./it", ELF[:18] + b"\x02\0" + ELF[20:], 126, "not built for this kind", id="SPARC"),
+        pytest.param("./it", ELF.replace(b"/ld-", b"/no-", 1), 127, "the loader", id="no loader"),
+    ],
 )
-async def test_a_command_that_cannot_start_says_why(master, program, exit_code, cause):
-    ending = await master.run("a", [program])
+async def test_a_command_that_cannot_start_says_why(master, tmp_path, program, content, exit_code, cause):
+    (tmp_path / "it").write_bytes(content)
+    (tmp_path / "it").chmod(0o755)
+    (tmp_path / "plain").write_text("#!/bin/sh\n")
+    (tmp_path / "dangling").symlink_to("absent")
+    ending = await master.run("a", [program], cwd=str(tmp_path))
     assert (ending.sequence, ending.state, ending.reason) == (1, TaskState.FAILED, TaskReason.START_FAILED)
     assert ending.exit_code == exit_code
     assert program in ending.message and cause in ending.message
@@ -64,7 +94,7 @@ async def test_pwd_names_the_working_folder_and_a_variable_the_sandbox(master, t
     (tmp_path / "réal").mkdir()
     (tmp_path / "link").symlink_to("real/inner")
     command = 'pwd -P; tr "\\0" "\\n" < /proc/$$/environ | grep -E "^(PWD|EVENHAND_SANDBOX)=" | sort'
-    await master.run("a", command, cwd=cwd and f"{tmp_path}/{cwd}", env={"PWD": "/wrong"})
+    await master.run("a", command, cwd=cwd and f"{tmp_path}/{cwd}")
     assert (await master.output("a")).splitlines() == [
         str((tmp_path / pwd).resolve()),
         f"EVENHAND_SANDBOX={tmp_path}/work/tasks/a/sandbox",
@@ -79,7 +109,7 @@ async def test_a_working_folder_that_cannot_be_entered_says_why(master, cwd, cau
     assert ending.message == f"cannot enter the working folder '{cwd}': {cause}"
 
 
-async def test_the_environment_is_clean_and_ours_cannot_be_overridden(master, agent, tmp_path, monkeypatch):
+async def test_the_environment_is_clean_and_a_task_cannot_change_who_it_is(master, agent, tmp_path, monkeypatch):
     monkeypatch.setenv("EVENHAND_CONFIG", "/somewhere/client.toml")
     monkeypatch.setenv("CLOUD_SECRET", "hush")
     monkeypatch.setenv("LC_TIME", "C")
@@ -97,7 +127,7 @@ async def test_the_environment_is_clean_and_ours_cannot_be_overridden(master, ag
         "EVENHAND_ROLE": "eng/ml",
         "EVENHAND_SANDBOX": str(tmp_path / "work/tasks/a/sandbox"),
         "EVENHAND_RESOURCES": "cpus:1;gpus:1;ports:[2000-2001]",
-        "PORT": "2000",
+        "PORT": "1",
         "PORT0": "2000",
         "PORT1": "2001",
         "PORTS": "2000,2001",
@@ -150,14 +180,6 @@ async def test_a_repeated_launch_runs_once(master, tmp_path):
 async def test_a_launch_id_cannot_leave_the_work_dir(master, tmp_path):
     assert (await master.run("../../outside", "true")).state is TaskState.ERROR
     assert not (tmp_path / "outside").exists()
-
-
-async def test_a_work_dir_that_broke_fails_the_task_only(master, tmp_path):
-    (tmp_path / "work/tasks").rmdir()
-    ending = await master.run("a", "true")
-    assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.START_FAILED)
-    (tmp_path / "work/tasks").mkdir()
-    assert (await master.run("b", "true")).state is TaskState.FINISHED
 
 
 async def test_many_tasks_at_once_leave_no_process_or_descriptor(master):

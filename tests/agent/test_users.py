@@ -100,10 +100,12 @@ async def test_a_user_that_cannot_be_had_runs_nothing(master, agent, tmp_path, m
     assert cause in ending.message and not (tmp_path / "work/tasks/a").exists()
 
 
-async def test_an_agent_that_is_not_root_runs_its_own_users_tasks(master, agent, monkeypatch):
+async def test_an_agent_that_is_not_root_shares_its_account_only_if_told_to(master, agent, restart, monkeypatch):
     monkeypatch.setattr(os, "geteuid", lambda: NOBODY.pw_uid)
-    await master.run("a", "echo $USER", user="nobody")
-    assert await master.output("a") == "nobody\n"
+    assert "could read the cluster's tokens" in (await master.run("a", "true", user="nobody")).message
+    await restart(agent, share_account=True)
+    await master.run("b", "echo $USER", user="nobody")
+    assert await master.output("b") == "nobody\n"
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,13 @@
+import os
 import signal
 import sys
 
 import pytest
 
-from tests.cli.shell import finish
+from evenhand.client import Operator
+from tests.cli.shell import EVENHAND, finish
 from tests.local.processes import alive, lingering_command, processes_in
+from tests.waiting import wait_until
 
 PRINT_SIZE = ("printenv", "EVENHAND_RESOURCES")
 
@@ -96,3 +99,36 @@ def test_a_signal_kills_the_task(user, number):
 def test_what_would_slip_past_the_books_is_refused_by_name(user, flags, words):
     result = user.run("run", *flags, "true")
     assert result.returncode == 2 and words in result.stderr
+
+
+def pipeline(user, script):
+    return user.run("-c", script.replace("evenhand", EVENHAND), program=("bash", "-o", "pipefail"))
+
+
+def test_a_large_output_is_delivered_whole(user):
+    result = pipeline(user, "evenhand run -- head -c 300M /dev/zero | wc -c")
+    assert (result.returncode, result.stdout) == (0, f"{300 * 2**20}\n")
+
+
+@pytest.mark.parametrize(
+    ("script", "printed"),
+    [
+        ("seq 5 | evenhand run -- wc -l", "5\n"),
+        ("seq 5 > file; evenhand run --count 2 -- wc -l < file", "5\n5\n"),
+        ("seq 5 | { evenhand run --no-stdin -- wc -l; wc -l; }", "0\n5\n"),
+        ("evenhand run -- head -1 < <(yes)", "y\n"),
+        ("evenhand run -- wc -l <&-", "0\n"),
+        ("evenhand run --ports 1 --env PORT=8080 -- sh -c 'echo $PORT ${PORT0:+assigned}'", "8080 assigned\n"),
+    ],
+)
+def test_input_and_variables_reach_the_task(user, script, printed):
+    result = pipeline(user, script)
+    assert (result.returncode, result.stdout, result.stderr) == (0, printed, "")
+
+
+def test_killing_run_frees_its_room_although_it_has_hours_to_return(user):
+    run = user.start("run", "--failover-timeout", "5h", "sh", "-c", "echo up; exec sleep 600", start_new_session=True)
+    assert run.stdout.readline() == "up\n"
+    assert [each["failover_seconds"] for each in user.json("framework", "list")] == [5 * 3600]
+    os.killpg(run.pid, signal.SIGKILL)
+    wait_until(lambda: not user.ask(Operator.list_tasks))

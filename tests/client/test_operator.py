@@ -143,7 +143,7 @@ async def test_following_a_launch_id_lists_no_tasks(rig, operator, monkeypatch):
         assert await collect(operator.read_log(task.update.launch_id, follow=True)) == b"out"
 
 
-async def test_the_output_of_a_forgotten_launch_is_read_through_its_agent_by_its_owner_alone(rig, operator):
+async def test_the_output_of_a_forgotten_launch_is_found_on_its_agent_by_its_owner_alone(rig, operator):
     ann, bob = await rig.user("ann"), await rig.user("bob")
     async with Framework("f", roles=["eng"], master=ann) as framework:
         await launch(framework, "printf out")
@@ -161,7 +161,7 @@ async def test_the_output_of_a_forgotten_launch_is_read_through_its_agent_by_its
     async def is_forgotten():
         await rig.restart_master()
         await eventually(has_reported)
-        return await read(ann) is ErrorCode.NOT_FOUND
+        return not await rig.ask("list_tasks", include_ended=True)
 
     async def has_reported():
         return not (await rig.ask("cluster")).awaited_agents
@@ -169,6 +169,8 @@ async def test_the_output_of_a_forgotten_launch_is_read_through_its_agent_by_its
     await eventually(is_forgotten)
     found = [await read(each, agent="agent-1", follow=True) for each in (rig.config, ann, bob)]
     assert found == [b"out", b"out", ErrorCode.NOT_FOUND]
+    for name in (end.launch_id, end.task_id):
+        assert [await read(each, name) for each in (rig.config, ann, bob)] == found
     assert await read(ann, agent="agent-9") is ErrorCode.NOT_FOUND
     assert await read(rig.config, "../tasks", agent="agent-1") is ErrorCode.NOT_FOUND
     assert await read(rig.config, "t" * 256, agent="agent-1") is ErrorCode.INVALID

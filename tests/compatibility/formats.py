@@ -4,7 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
-from evenhand.agent import owners, record_store, supervisor, work_dir
+from evenhand.agent import archive, record_store, supervisor, work_dir
 from evenhand.cli.files import role_file, shard_file
 from evenhand.cli.serving import joining
 from evenhand.client import config
@@ -25,7 +25,7 @@ VERSIONS = {
     "agent's task record": record_store.VERSION,
     "agent's term": record_store._TERM_VERSION,
     "supervisor's status and output": supervisor.VERSION,
-    "task's owners": owners._VERSION,
+    "agent's archive": archive.VERSION,
     "join.json": joining._VERSION,
     "local.json": last_run._VERSION,
     "client.toml": config._VERSION,

@@ -1,13 +1,16 @@
 import asyncio
+import errno
+import hashlib
 import io
 import os
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from evenhand.client import Operator, framework, write_config
-from evenhand.frameworks.run import command, copies, wait_notice
+from evenhand.frameworks.run import command, copies, source, wait_notice
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources
 from tests.client.rig import UNIX_USER, wait_for_file
 from tests.frameworks.background_run import Run
@@ -98,18 +101,65 @@ async def test_running_out_of_memory_is_explained(rig):
     assert b"64" in stderr and b"--mem" in stderr
 
 
-async def test_output_that_the_cap_dropped_is_mentioned_once(rig):
+async def test_a_task_is_held_up_rather_than_lose_output_while_its_reader_is_away(rig):
     await rig.add_agent(options={"max_log_bytes": 2**16}, logs="small")
-    script = f"echo first; {wait_for_file(rig.folder / 'go')}; seq 500000; touch {rig.folder}/done"
+    script = f"echo first; {wait_for_file(rig.folder / 'go')}; seq 500000"
     run = Run(rig, script, constraints=[Constraint.parse("logs=small")])
     await eventually(run.stdout.getvalue)
     rig.proxy.cut(refuse=True)
     (rig.folder / "go").touch()
-    await eventually((rig.folder / "done").exists)
+    await eventually(lambda: len(list(rig.folder.glob("agent-2/tasks/*/stdout*"))) == 4)
     rig.proxy.refusing = False
-    status, stdout, stderr = await run.outcome()
-    assert (status, stderr.count(b"\n")) == (0, 1)
-    assert stdout.endswith(b"\n500000\n") and b"cap on logs" in stderr
+    assert await run.outcome() == (0, b"first\n" + b"".join(b"%d\n" % n for n in range(1, 500_001)), b"")
+
+
+async def test_output_that_is_lost_all_the_same_fails_the_run(rig):
+    script = f"echo first; {wait_for_file(rig.folder / 'go')}; rm ../stdout; echo second"
+    run = Run(rig, script)
+    await eventually(run.stdout.getvalue)
+    (rig.folder / "go").touch()
+    status, _, stderr = await run.outcome()
+    assert status == 1 and b"the output of run-sh is not whole" in stderr
+
+
+async def test_every_copy_gets_all_the_input_however_late_it_starts(rig, monkeypatch):
+    monkeypatch.setattr(source, "_LEAST_SEGMENT_BYTES", 2**19)
+    data = os.urandom(3 * 2**20)
+    status, stdout, _ = await Run(rig, "sha256sum", count=5, stdin=io.BytesIO(data)).outcome()
+    assert (status, stdout.decode().split()) == (0, [hashlib.sha256(data).hexdigest(), "-"] * 5)
+
+
+async def test_input_is_read_only_as_fast_as_a_copy_takes_it_and_then_dropped(rig, monkeypatch):
+    class Endless:
+        taken = 0
+
+        def read(self, size):
+            Endless.taken += size
+            return bytes(size)
+
+    files, new_file = [], source.tempfile.TemporaryFile
+    monkeypatch.setattr(source, "_LEAST_SEGMENT_BYTES", 2**20)
+    monkeypatch.setattr(
+        source,
+        "tempfile",
+        SimpleNamespace(TemporaryFile=lambda **options: files.append(new_file(**options)) or files[-1]),
+    )
+    run = Run(rig, f"head -c 10M | wc -c; {wait_for_file(rig.folder / 'go')}", stdin=Endless())
+    await eventually(run.stdout.getvalue)
+    assert len(files) >= 10 and sum(not file.closed for file in files) <= 2
+    (rig.folder / "go").touch()
+    assert await run.outcome() == (0, b"10485760\n", b"") and Endless.taken <= 11 * 2**20
+
+
+async def test_input_that_fails_half_way_is_not_taken_for_the_whole(rig):
+    class Failing(io.BytesIO):
+        def read(self, size):
+            if data := super().read(size):
+                return data
+            raise OSError(errno.EIO, "Input/output error")
+
+    status, stdout, stderr = await Run(rig, ["wc", "-l"], stdin=Failing(b"1\n2\n")).outcome()
+    assert (status, stdout) == (1, b"") and b"cannot pass on the input" in stderr
 
 
 async def test_a_user_runs_as_its_unix_user_and_only_in_its_roles(rig):
@@ -258,7 +308,7 @@ async def test_missing_output_is_reported_beside_the_loss_of_the_task(rig):
     rig.agent_proxy.cut(refuse=True)
     await rig.ask("remove_agent", "agent-1", force=True)
     _, _, stderr = await run.outcome()
-    assert b"was lost" in stderr and b"some output of run-sh could not be read" in stderr
+    assert b"was lost" in stderr and b"the output of run-sh is not whole" in stderr
 
 
 async def test_launching_pauses_while_too_many_copies_wait_for_the_reader(rig, monkeypatch):

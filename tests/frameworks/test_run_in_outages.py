@@ -1,6 +1,7 @@
 """A run loses and repeats nothing when the processes under it die."""
 
 import asyncio
+import os
 import sys
 
 import pytest
@@ -94,3 +95,30 @@ async def test_it_rides_out_a_change_of_leader(tmp_path):
         (tmp_path / "later").touch()
         status, stdout, stderr = await run.outcome()
     assert (status, sorted(stdout.decode().splitlines()), stderr) == (7, lines_of(["later"], 3), b"")
+
+
+async def test_input_goes_on_where_it_was_after_the_master_restarts(rig):
+    await rig.add_agent()
+    reading, writing = os.pipe()
+    with open(reading, "rb") as stdin, open(writing, "wb", buffering=0) as pipe:
+        run = Run(rig, ["cat"], stdin=stdin)
+        pipe.write(b"before\n")
+        await eventually(run.stdout.getvalue)
+        await rig.stop_master()
+        pipe.write(b"during\n")
+        pipe.close()
+        await rig.start_master()
+        assert await run.outcome() == (0, b"before\nduring\n", b"")
+
+
+async def test_a_run_that_is_stopped_in_an_outage_frees_its_room_afterwards(rig):
+    await rig.add_agent()
+    run = Run(rig, "sleep 600")
+    await rig.running_tasks()
+    [framework] = await rig.ask("list_frameworks")
+    assert framework.spec.failover_seconds >= 8 * 3600
+    rig.proxy.cut(refuse=True)
+    run.stop.set()
+    assert await run.status == 130 and await rig.running_tasks()
+    rig.proxy.refusing = False
+    await rig.wait_until_idle()

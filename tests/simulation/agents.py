@@ -15,11 +15,13 @@ from evenhand.agent.core import (
     ProcessEnded,
     ProcessStarted,
     Resume,
+    SetupFailed,
     StartProcess,
+    StoreTask,
 )
 from evenhand.agent.core.records import Stored, StoreEffect
 from evenhand.model import ErrorCode, TaskReason
-from evenhand.model.agent_messages import KillLaunch, Launch
+from evenhand.model.agent_messages import Condition, KillLaunch, Launch
 from evenhand.model.events import Closed
 from tests.simulation.world import BROKEN
 
@@ -42,6 +44,7 @@ class AgentNode:
         self.processes = {}
         self.running = {}
         self.offline_until = 0.0
+        self._sick_until = 0.0
         self._disk = Stored()
         self._core = self._stream = None
         self._start()
@@ -57,10 +60,27 @@ class AgentNode:
         for process in list(self.running.values()):
             self._end(process, MachineRestarted())
 
+    def shut_down(self, down_seconds):
+        """Everything is sent TERM, and the agent may outlast some of the tasks. Those may exit with any status."""
+        for process in list(self.running.values()):
+            self._end(process, Exited(exit_code=self._world.rng.choice([0, 1]), interruption=15))
+        self._world.after(self._world.rng.choice([0, 0.1]), self.reboot, down_seconds)
+
+    def fall_sick(self, seconds):
+        """It can neither store a new launch nor start one, and may find that out only when it tries."""
+        self._sick_until = max(self._sick_until, self._world.now + seconds)
+        for look_in in (self._world.rng.uniform(0, 2 * seconds), seconds):
+            self._world.after(look_in, self._check_up)
+
+    def _check_up(self):
+        if self._core is not None:
+            self._handle(self._core, Condition("it is sick" if self._world.now < self._sick_until else ""))
+
     def _start(self):
         disk = Stored(self._disk.term, dict(self._disk.tasks), list(self._disk.forgotten))
         self._core = core = AgentCore(self.spec, [], key=f"key of {self.spec.id}", stored=disk)
         self._handle(core, Resume())
+        self._check_up()
         self._dial(core)
 
     def _dial(self, core):
@@ -102,8 +122,13 @@ class AgentNode:
                 self.crash(1)
 
     def _perform(self, core, effect):
-        if isinstance(effect, StoreEffect):
+        is_sick = self._world.now < self._sick_until
+        if isinstance(effect, StoreTask) and is_sick and effect.record.launch.launch_id not in self._disk.tasks:
+            self._world.note("launch not stored")
+        elif isinstance(effect, StoreEffect):
             self._disk.apply(effect)
+        elif isinstance(effect, StartProcess) and is_sick:
+            self._world.after(0, self._fail_start, core, effect.launch.launch_id)
         elif isinstance(effect, StartProcess):
             self._spawn(core, effect.launch)
         elif isinstance(effect, AdoptProcess):
@@ -116,6 +141,11 @@ class AgentNode:
             self._handle(core, Closed(effect.error))
         elif self._stream is not None:
             self._stream.send(effect)
+
+    def _fail_start(self, core, launch_id):
+        self._handle(core, Condition("it is sick"))
+        self._handle(core, ProcessEnded(launch_id, SetupFailed("it is sick")))
+        self._world.at(self._sick_until, self._check_up)
 
     def _spawn(self, core, launch):
         seconds, code = launch.task.command

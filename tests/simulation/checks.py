@@ -54,6 +54,7 @@ class Checks:
             assert is_lossy, update
         else:
             assert (self.starts[job.id], update.exit_code) == (1, job.code), update
+            assert not self.agents[update.agent_id].processes[update.launch_id].outcome.interruption, update
             assert update.state is (TaskState.FAILED if job.code else TaskState.FINISHED), update
 
     # Resources are conserved
@@ -71,6 +72,7 @@ class Checks:
             assert _cpus_held(hold) <= hold.demand.shape.scalars["cpus"], f"{hold} has more than its task needs"
         for agent in cluster.agents.values():
             assert not offered[agent] or (agent.link and agent.drain_deadline is None), "an absent agent is on offer"
+            assert not (offered[agent] and agent.link.problem), "a sick agent is on offer"
             if not agent.unreachable:
                 usage, size = cluster.allocator.agent_usage(agent.spec.id), _cpus(agent.spec)
                 kept = [room.kept_for for room in agent.rooms.values() if room.kept_for]

@@ -48,6 +48,10 @@ class MasterNode:
         self.core = MasterCore(SETTINGS, state, f"e{number}", world.now)
         self.alive = True
         self.paused_until = 0.0
+        self.cut_off_until = 0.0
+        self.on_step_down = None
+        # The agents against which its being cut off must not count.
+        self._spared = set()
         self.on_death = []
         self._streams = []
         self._wake_at = math.inf
@@ -74,6 +78,17 @@ class MasterNode:
             server.close()
         return client
 
+    def cut_off(self, seconds):
+        """Its pings find each peer gone in its own time."""
+        world, ping_seconds = self._world, SETTINGS.ping_seconds
+        self.cut_off_until = world.now + seconds
+        connected = {agent_id for agent_id, agent in self.core.cluster.agents.items() if agent.link}
+        self._spared = connected if len(connected) > 2 else set()
+        for server in self._streams:
+            for end in (server, server.other) if server.open else ():
+                end.cut_at = min(end.cut_at, world.now)
+                world.after(world.rng.uniform(1, 1.9) * ping_seconds, end.notice_break)
+
     def crash(self):
         self.alive = False
         for end in self._streams:
@@ -98,6 +113,10 @@ class MasterNode:
             self._held_up.popleft()()
             self._work()
             self._checks.master_stepped(self)
+            if self.core.should_step_down and self.on_step_down and self is self._store.leader:
+                self._world.note("isolated leader gave way")
+                self.crash()
+                self.on_step_down()
 
     def _take(self, stream, message):
         stream.inbox.append(message)
@@ -132,6 +151,11 @@ class MasterNode:
                 break
         for event in core.take_events_to_log():
             world.log(self.name, event.message)
+            if event.kind in ("master.isolated", "master.reached", "agent.sick", "agent.recovered"):
+                world.seen[event.kind] += 1
+            # A pause can spread the losses over so long that they no longer seem to be one.
+            if event.kind == "agent.unreachable" and world.now < self.cut_off_until and not self.paused_until:
+                assert event.agent_id not in self._spared, "a master that is cut off has blamed an agent"
             self._checks.policies.event_recorded(self, event)
         if core.has_slow_work and not self._slow_work_is_queued:
             self._slow_work_is_queued = True
@@ -199,7 +223,8 @@ class Masters:
 
     def pick(self):
         """A client cannot tell a deposed leader from the real one."""
-        return self._world.rng.choice(self.alive) if self.alive else None
+        reachable = [master for master in self.alive if master.cut_off_until <= self._world.now]
+        return self._world.rng.choice(reachable) if reachable else None
 
     def take_over(self):
         self._all.append(MasterNode(self._world, self._store, self._checks, len(self._all) + 1))

@@ -165,6 +165,22 @@ class _Run:
         self.agents[-1].reboot(rng.uniform(1, 12))
         return True
 
+    def fault_orderly_reboot(self, rng):
+        self.checks.may_lose(self.agents[-1].spec.id)
+        self.agents[-1].shut_down(rng.uniform(1, 12))
+        return True
+
+    def fault_sick_agent(self, rng):
+        rng.choice(self.agents).fall_sick(rng.choice([0.5, 3, 15]))
+        return True
+
+    def fault_master_cut_off(self, rng):
+        """With standbys or without."""
+        if (leader := self.masters.leader) and leader.cut_off_until < self.world.now:
+            leader.cut_off(rng.choice([3, 20]))
+            leader.on_step_down = rng.choice([None, lambda: self.world.after(0.1, self.masters.take_over)])
+            return True
+
     def fault_scheduler_crash(self, rng):
         if (scheduler := rng.choice(self.schedulers)).can_hand_over:
             scheduler.crash(rng.uniform(0.05, 3))

@@ -50,7 +50,7 @@ class Job:
 
 
 class SchedulerNode:
-    """Its jobs are its database, and outlive a restart. Only what is dropped or evicted is tried again."""
+    """Its jobs are its database, and outlive a restart. Only what is dropped, evicted or lost is tried again."""
 
     def __init__(self, world, masters, checks, spec, jobs, *, classic):
         self._world, self._masters, self._checks = world, masters, checks
@@ -215,7 +215,7 @@ class SchedulerNode:
         elif update.state.is_terminal:
             self._checks.task_ended(job, update)
             job.ending = update
-            if update.reason is TaskReason.EVICTED:
+            if update.reason is TaskReason.EVICTED or update.state is TaskState.GONE:
                 self._add(Job(f"{job.id}~", min(job.seconds, 3), job.code, job.entry))
                 self._state_demand()
             elif update.state is TaskState.FAILED and self._world.rng.random() < 0.2:

@@ -7,8 +7,10 @@ from evenhand.allocator import Allocator, HoldOutcome
 from evenhand.allocator.bundles import EMPTY
 from evenhand.allocator.holds import Holds
 from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.isolation import Isolation
 from evenhand.master.core.journal import Journal
 from evenhand.master.core.reconciliation import Reconciliation
+from evenhand.master.core.records import AgentRecord
 from evenhand.master.core.shards.planning import Planner
 from evenhand.model import HoldCause
 from evenhand.model.terms import Term
@@ -33,6 +35,12 @@ PATHS = [
     "KILLED REPLACED",
     "DROPPED NOTHING_TO_REPLACE",
     "DROPPED AGENT_LOST_TASK",
+    "DROPPED AGENT_FAULT",
+    "GONE AGENT_LOST_TASK",
+    "launch not stored",
+    "agent.recovered",
+    "master.reached",
+    "isolated leader gave way",
     "UNKNOWN AGENT_AWAITED",
     "UNREACHABLE AGENT_UNREACHABLE",
     *(
@@ -88,7 +96,7 @@ def raise_every_version(planner, assignment, describe=Planner._describe_shards):
         shard.version += 1
 
 
-def nothing(*_):
+def nothing(*_, **__):
     pass
 
 
@@ -96,6 +104,8 @@ def nothing(*_):
 FAULTS_THAT_SHOW = {
     "precedes": ["leader_deposed_unawares", "dropped_connection", "agent_crash", "scheduler_crash"],
     "adopt": ["master_crash"],
+    "_judge": ["master_cut_off"],
+    "problem": ["sick_agent"],
 }
 
 
@@ -103,6 +113,8 @@ FAULTS_THAT_SHOW = {
     ("kind", "name", "sabotage", "words"),
     [
         (Allocator, "release", nothing, "not conserved"),
+        (Isolation, "_judge", nothing, "has blamed an agent"),
+        (AgentRecord, "problem", "", "a sick agent is on offer"),
         (Allocator, "set_usage_known", nothing, "past its limit"),
         (AgentCore, "knows", lambda *_: False, "started twice"),
         (Term, "precedes", lambda *_: False, "started twice|came after|another stream has subscribed"),

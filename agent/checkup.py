@@ -1,0 +1,95 @@
+"""Finds out whether the machine can start tasks, and when it can again."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import tempfile
+from collections.abc import Callable
+
+from evenhand.agent.core import Exited, SetupFailed, StartFailed, StartProcess, SupervisorLost
+from evenhand.agent.disk import shortage_on
+from evenhand.agent.process import TaskProcess
+from evenhand.agent.sandboxes import remove_tree
+from evenhand.agent.spawn import Spawner
+from evenhand.agent.threads import in_thread
+from evenhand.agent.work_dir import WorkDir
+from evenhand.model.agent_messages import Condition, Launch
+from evenhand.model.resources import Resources
+from evenhand.model.roles import DEFAULT_ROLE
+from evenhand.model.tasks import TaskSpec
+
+_LOOK_SECONDS = 2.0
+_TRIAL_TASK = TaskSpec("checkup", "exit 0")
+_TRIAL_SIZE = Resources.of(cpus=1, mem=64)
+
+logger = logging.getLogger(__name__)
+
+
+class Checkup:
+    """The disk is watched all the time. Whatever else fails a start is told from a task's own fault by a trial task."""
+
+    def __init__(self, work_dir: WorkDir, spawner: Spawner, on_event: Callable[[Condition], None]) -> None:
+        self._work_dir = work_dir
+        self._spawner = spawner
+        self._on_event = on_event
+        self._shortage = self._trial_failure = self._problem = ""
+        self._trying = asyncio.Lock()
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_SECONDS)
+            await (self.examine() if self._trial_failure else self.look_at_disk())
+
+    async def look_at_disk(self) -> str:
+        """Why the agent cannot start tasks, or nothing."""
+        try:
+            self._shortage = await in_thread(lambda: shortage_on(self._work_dir.path, was_short=bool(self._shortage)))
+        except OSError as error:
+            self._shortage = f"its folder cannot be used: {error}"
+        return self._report()
+
+    async def examine(self) -> None:
+        """For after a start that failed. Those that fail together share one trial."""
+        is_under_way = self._trying.locked()
+        async with self._trying:
+            if not is_under_way:
+                await self.look_at_disk()
+                self._trial_failure = "" if self._shortage else await self._try_a_task()
+                self._report()
+
+    def _report(self) -> str:
+        problem = self._shortage or self._trial_failure
+        if problem != self._problem:
+            if problem:
+                logger.warning("the agent cannot start tasks: %s", problem)
+            else:
+                logger.warning("the agent can start tasks again")
+            self._problem = problem
+            self._on_event(Condition(problem))
+        return problem
+
+    async def _try_a_task(self) -> str:
+        launch = Launch(f"checkup-{secrets.token_hex(4)}", "", "", 0, DEFAULT_ROLE, _TRIAL_TASK, _TRIAL_SIZE)
+        folder = self._work_dir.task_folder(launch.launch_id)
+        try:
+            await in_thread(self._try_a_record)
+        except OSError as error:
+            return f"it cannot write to {str(self._work_dir.records)!r}: {error.strerror}"
+        process = TaskProcess(folder, launch, lambda _: None)
+        outcome = await process.start(StartProcess(launch, ()), self._spawner, asyncio.Semaphore())
+        with contextlib.suppress(OSError):
+            await in_thread(lambda: remove_tree(folder.path, lambda: False))
+        match outcome:
+            case Exited(exit_code=0):
+                return ""
+            case SetupFailed(cause) | StartFailed(cause) | SupervisorLost(cause):
+                # Each trial has another id, which would make each failure news.
+                return f"a trial task failed: {cause.replace(launch.launch_id, 'checkup')}"
+        return "a trial task did not exit with 0"
+
+    def _try_a_record(self) -> None:
+        with tempfile.TemporaryFile(dir=self._work_dir.records, buffering=0) as file:
+            file.write(b"trial")
+            os.fsync(file.fileno())

@@ -1,0 +1,64 @@
+"""Tears a run's framework down if the run dies, or ends while the master is away.
+
+The master cannot tell a dead run from one whose machine sleeps, and gives both hours. A process beside it can.
+"""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from evenhand.client import ClientConfig, Operator
+from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.errors import OUTAGES
+from evenhand.wire.backoff import delays
+
+_ORDERS_VARIABLE = "EVENHAND_RUN_WATCHDOG"
+# A shell waits, since Python would cost every run its start and its memory. The end of its input is the run's death.
+_SCRIPT = 'read -r _ || exec "$0" -P -m "$1"'
+
+
+@contextlib.contextmanager
+def watching(config: ClientConfig, framework_id: str, seconds: float, has_tasks: Callable[[], bool]) -> Iterator[None]:
+    """The watchdog tries for `seconds`. It is called off if the block ends with no task left."""
+    orders = json.dumps([dataclasses.asdict(config), framework_id, seconds])
+    watchdog = subprocess.Popen(
+        ["/bin/sh", "-c", _SCRIPT, sys.executable, __name__],
+        bufsize=0,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        cwd=os.sep,
+        env={**os.environ, _ORDERS_VARIABLE: orders},
+        start_new_session=True,
+    )
+    assert watchdog.stdin is not None
+    try:
+        yield
+    finally:
+        if has_tasks():
+            watchdog.stdin.close()
+        else:
+            watchdog.communicate(b"\n")
+
+
+async def _tear_down(config: ClientConfig, framework_id: str, seconds: float) -> None:
+    give_up_at = time.monotonic() + seconds
+    async with Operator(config) as operator:
+        for pause in delays():
+            try:
+                return await operator.teardown_framework(framework_id)
+            except EvenhandError as error:
+                if error.code not in (*OUTAGES, ErrorCode.NOT_STORED) or time.monotonic() > give_up_at:
+                    return
+            await asyncio.sleep(pause)
+
+
+if __name__ == "__main__":
+    _config, _framework_id, _seconds = json.loads(os.environ[_ORDERS_VARIABLE])
+    asyncio.run(_tear_down(ClientConfig(**_config), _framework_id, _seconds))
