@@ -1,5 +1,6 @@
 """Finds where under the agent's own cgroup its tasks' groups can go, and says how each is to be set."""
 
+import math
 import os
 import re
 import secrets
@@ -96,6 +97,30 @@ def open_cgroups(proc: Path = Path("/proc/self")) -> Cgroups:
     except OSError as error:
         raise NoCgroups(f"{error.filename}: {error.strerror}") from None
     return cgroups
+
+
+def own_limits(proc: Path = Path("/proc/self")) -> tuple[float, float]:
+    """The CPUs and the bytes of memory that the groups around this process allow, as in a container."""
+    cpus = memory = math.inf
+    try:
+        folders = {folder for own in _own_groups(proc).values() for folder in (own, *own.parents)}
+    except OSError:
+        return cpus, memory
+    for folder in folders:
+        # No limit is written as `max`, or in version 1 as -1 or a huge number.
+        match _numbers(folder, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period]:
+                cpus = min(cpus, quota / period)
+        memory = min([memory, *_numbers(folder, "memory.max", "memory.limit_in_bytes")])
+    return cpus, memory
+
+
+def _numbers(folder: Path, *names: str) -> list[int]:
+    words = []
+    for name in names:
+        with suppress(OSError):
+            words += (folder / name).read_text().split()
+    return [int(word) for word in words if word.isdigit()]
 
 
 def _try_out(cgroups: Cgroups) -> None:

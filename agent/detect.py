@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from evenhand.agent.cgroups import own_limits
 from evenhand.model import Ranges, Resources
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resource_text import read_items
@@ -29,13 +30,14 @@ def with_detected(text: str, work_dir: Path, gpu_devices: Sequence[str]) -> Reso
     """The resources in `text`, plus those of cpus, mem, disk, gpus and ports that it does not mention."""
     stated = Resources.parse(text)
     mentioned = {item.name for item in read_items(text)}
-    detectors: dict[str, Callable[[], int]] = {
-        "cpus": lambda: len(os.sched_getaffinity(0)),
-        "mem": lambda: _less_kept(psutil.virtual_memory().total // _MIB, _MEM_KEPT_MIB),
+    most_cpus, most_bytes = own_limits()
+    detectors: dict[str, Callable[[], float]] = {
+        "cpus": lambda: min(len(os.sched_getaffinity(0)), most_cpus),
+        "mem": lambda: _less_kept(int(min(psutil.virtual_memory().total, most_bytes)) // _MIB, _MEM_KEPT_MIB),
         "disk": lambda: _less_kept(_disk_bytes(work_dir) // _MIB, _DISK_KEPT_MIB),
         "gpus": lambda: len(gpu_devices),
     }
-    scalars = {name: detect() * 1000 for name, detect in detectors.items() if name not in mentioned}
+    scalars = {name: int(detect() * 1000) for name, detect in detectors.items() if name not in mentioned}
     return stated + Resources(scalars=scalars, ranges={} if "ports" in mentioned else {"ports": DEFAULT_PORTS})
 
 

@@ -1,6 +1,7 @@
 """Version 2's rules, against a tree of plain files that keeps them as the kernel does."""
 
 import errno
+import math
 import os
 from pathlib import Path
 from types import SimpleNamespace
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from evenhand.agent import cgroups
-from evenhand.agent.cgroups import AGENT_LEAF, NoCgroups, open_cgroups
+from evenhand.agent.cgroups import AGENT_LEAF, NoCgroups, open_cgroups, own_limits
 from evenhand.agent.supervisor import groups, memory
 from evenhand.agent.supervisor.events import Events
 from evenhand.agent.supervisor.memory import KernelWatch
@@ -252,3 +253,31 @@ def test_what_counts_as_thrashing(tmp_path, monkeypatch, cache_mib, faults_a_sec
         (tmp_path / "memory.stat").write_text("".join(f"{name} {int(value)}\n" for name, value in table.items()))
         watch.look()
     assert (watch.verdict, second) == (verdict, 20 if verdict else second)
+
+
+@pytest.mark.parametrize(
+    ("kind", "controllers", "files"),
+    [
+        ("cgroup2", "", {"box/cpu.max": "150000 100000", "box/memory.max": "1024", "box/us/cpu.max": "max 100000"}),
+        (
+            "cgroup",
+            "cpu,memory",
+            {
+                "box/cpu.cfs_quota_us": "150000",
+                "box/cpu.cfs_period_us": "100000",
+                "box/us/cpu.cfs_quota_us": "-1",
+                "box/us/cpu.cfs_period_us": "100000",
+                "box/memory.limit_in_bytes": "9223372036854771712",
+                "box/us/memory.limit_in_bytes": "1024",
+            },
+        ),
+    ],
+)
+def test_the_limits_of_a_container_are_what_the_agent_has(tmp_path, kind, controllers, files):
+    (tmp_path / "box/us").mkdir(parents=True)
+    (tmp_path / "cgroup").write_text(f"1:{controllers}:/box/us\n")
+    (tmp_path / "mountinfo").write_text(f"1 1 0:1 / {tmp_path} rw - {kind} none {controllers or 'rw'}\n")
+    assert own_limits(tmp_path) == (math.inf, math.inf)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    assert own_limits(tmp_path) == (1.5, 1024)

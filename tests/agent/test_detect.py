@@ -92,3 +92,8 @@ def test_hidden_gpus_are_never_handed_out(nvidia_smi, monkeypatch, visible):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     error = refusal(devices_to_assign, Resources.parse("gpus:3"), detect_gpus())
     assert error.field == "resources.gpus" and "CUDA_VISIBLE_DEVICES" in error.message
+
+
+def test_no_more_is_detected_than_the_agents_own_cgroup_allows(tmp_path, monkeypatch):
+    monkeypatch.setattr("evenhand.agent.detect.own_limits", lambda: (0.5, 512 * 2**20))
+    assert with_detected("disk:0;ports:[]", tmp_path, []) == Resources.of(cpus=0.5, mem=256)
