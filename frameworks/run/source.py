@@ -12,6 +12,8 @@ from typing import BinaryIO, NamedTuple, Self
 from evenhand.frameworks.run.sink import descriptor_of
 
 _PIECE_BYTES = 2**19
+# A pipe holds little, and each piece costs a round trip, so a writer gets this long to add to it.
+_GATHER_MILLISECONDS = 5
 _LEAST_SEGMENT_BYTES = 2**23
 
 
@@ -84,7 +86,7 @@ class Source:
         # Past the stream's buffer, on whose lock Python would hang at exit.
         readable, piece = select.poll(), b""
         readable.register(descriptor, select.POLLIN)
-        while len(piece) < _PIECE_BYTES and readable.poll(0 if piece else None):
+        while len(piece) < _PIECE_BYTES and readable.poll(_GATHER_MILLISECONDS if piece else None):
             if not (data := os.read(descriptor, _PIECE_BYTES - len(piece))):
                 break
             piece += data
