@@ -22,6 +22,7 @@ from distributed.utils import NoOpAwaitable, get_ip
 from evenhand.client import ClientConfig, find_config
 from evenhand.frameworks.dask import recipe
 from evenhand.frameworks.dask.fleet import Dask, Fleet
+from evenhand.frameworks.dask.pages import GuardedScheduler
 from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, Resources, TaskSpec
 
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
@@ -115,6 +116,7 @@ class EvenhandCluster(SpecCluster):
         self._names = (f"{task.id}-{number}" for number in itertools.count())
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
+        self._page_secret = secrets.token_hex(16)
 
         scheduler = {
             "port": scheduler_port,
@@ -124,6 +126,7 @@ class EvenhandCluster(SpecCluster):
             # Dask serves some HTTP even without a dashboard.
             "dashboard_address": dashboard_address or _ANY_LOOPBACK_PORT,
             **(scheduler_options or {}),
+            "secret": self._page_secret,
         }
         if "interface" not in scheduler:
             scheduler.setdefault("host", host or _facing(config))
@@ -132,7 +135,7 @@ class EvenhandCluster(SpecCluster):
         try:
             super().__init__(
                 workers=dict.fromkeys(itertools.islice(self._names, n_workers), worker),
-                scheduler={"cls": Scheduler, "options": scheduler},
+                scheduler={"cls": GuardedScheduler, "options": scheduler},
                 worker=worker,
                 security=security,
                 silence_logs=silence_logs,
@@ -147,6 +150,12 @@ class EvenhandCluster(SpecCluster):
     @property
     def _cluster_class_name(self) -> str:
         return type(self).__name__
+
+    @property
+    def dashboard_link(self) -> str:
+        """Holds the secret without which the scheduler shows no page."""
+        start, _, page = super().dashboard_link.rpartition("/")
+        return f"{start}/{self._page_secret}/{page}" if start else ""
 
     @property
     def why_waiting(self) -> str:

@@ -16,6 +16,9 @@ SETTINGS_VARIABLE = "EVENHAND_DASK_SETTINGS"
 
 
 class TaskWorker(Worker):
+    def start_http_server(self, *arguments: Any, **options: Any) -> None:
+        """It has none, since every user of the agent's machine could read its pages."""
+
     async def close(self, *arguments: Any, **options: Any) -> Any:
         # Nobody would get the results of calls that still run, and waiting for them keeps the room booked.
         options["executor_wait"] = False
@@ -36,7 +39,6 @@ async def serve(settings: dict[str, Any]) -> None:
     options = {
         "host": f"[{host}]" if ":" in host else host,
         "port": int(os.environ["PORT0"]),
-        "dashboard_address": f"127.0.0.1:{os.environ['PORT1']}",
         "local_directory": scratch_folder(settings["starts_in_sandbox"]),
     } | settings["options"]
     if "interface" in options:

@@ -14,8 +14,8 @@ from distributed import Security
 from evenhand.frameworks.dask import program
 from evenhand.model import Demand, ErrorCode, EvenhandError, TaskSpec
 
-# One for Dask's own protocol, and one for the HTTP server that every worker starts.
-PORTS = 2
+# For Dask's own protocol.
+PORTS = 1
 
 _PROGRAM_VARIABLE = "EVENHAND_DASK_PROGRAM"
 _CONNECT_SECONDS = 60
@@ -61,7 +61,7 @@ def environment(given: Mapping[str, str]) -> dict[str, str]:
 
 
 def worker_settings(booked: Mapping[str, int], given: Mapping[str, Any]) -> dict[str, Any]:
-    for name in ("name", "port", "security", "dashboard_address"):
+    for name in ("name", "port", "security", "dashboard", "dashboard_address"):
         if name in given:
             raise EvenhandError(ErrorCode.INVALID, f"{name} is set by the cluster", "worker_options")
     try:

@@ -8,11 +8,15 @@ import os
 import re
 import signal
 import socket
+import ssl
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
+from urllib.parse import quote
 
+import aiohttp
+import psutil
 import pytest
 
 from evenhand.client import Operator
@@ -115,6 +119,42 @@ async def test_a_result_is_right_though_the_limit_is_lowered_and_a_worker_killed
         assert await client.gather(data) == expected
     assert await live(site) == {}
     assert await site.operator.list_frameworks() == []
+
+
+async def answer_to_a_stranger(port, *, tls):
+    """What a port says to Dask's greeting from someone without the cluster's key."""
+    from distributed import connect
+    from distributed.comm import CommClosedError
+
+    context = ssl.create_default_context()
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    address, options = (f"tls://127.0.0.1:{port}", {"ssl_context": context}) if tls else (f"tcp://127.0.0.1:{port}", {})
+    try:
+        comm = await connect(address, timeout=1, **options)
+    except (OSError, CommClosedError):
+        return None
+    await comm.write({"op": "get_logs", "reply": True})
+    return await comm.read()
+
+
+async def test_no_port_shows_anything_to_someone_without_the_link_or_the_key(site):
+    async with site.dask(1, dashboard_address="127.0.0.1:0") as (cluster, client), aiohttp.ClientSession() as http:
+        await client.wait_for_workers(1, PATIENCE_SECONDS)
+        await client.run(lambda: __import__("logging").getLogger("distributed.worker").warning("private words"))
+        ((address, pid),) = (await client.run(os.getpid)).items()
+        origin, secret, _ = client.dashboard_link.rsplit("/", 2)
+        logs = f"info/logs/{quote(address, safe='')}.html"
+        assert "private words" in await (await http.get(f"{origin}/{secret}/{logs}")).text()
+
+        paths = ["", "sitemap.json", "status", "health", "metrics", "json/identity.json", "info/main/logs.html", logs]
+        for path in [*paths, f"{secret[:-1]}/{logs}"]:
+            response = await http.get(f"{origin}/{path}", allow_redirects=False)
+            assert response.status == 403 and secret not in f"{response.headers} {await response.text()}"
+
+        (workers_port,) = [each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == "LISTEN"]
+        ports = (workers_port, cluster.scheduler.port)
+        answers = [answer_to_a_stranger(port, tls=tls) for port in ports for tls in (False, True)]
+        assert await asyncio.gather(*answers) == [None] * 4
 
 
 async def test_data_outlives_an_eviction_and_a_drain(site, tmp_path, monkeypatch):
