@@ -62,7 +62,8 @@ async def _new_token(admin: ClientConfig, folder: Path, renew: bool) -> str:
             cure = f"give its folder as --dir, or copy its {file.name} here; if that is lost, run"
             raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: {cure} `evenhand token revoke {JOBS}` first")
         _check_writable(folder)
-        token = await operator.create_token(Principal(JOBS, TokenKind.DELEGATE), replace=renew)
+        # The new one is confined to the roles that the old one was.
+        token = await operator.create_token(taken or Principal(JOBS, TokenKind.DELEGATE), replace=renew)
     write_private_file(file, f"{token}\n")
     return token
 

@@ -123,6 +123,9 @@ class OperatorService:
 
     async def FindService(self, caller: Principal, request: pb.FindServiceRequest) -> pb.FindServiceResponse:
         endpoint, ticket = await self._call(lambda: self._views.find_service(caller, request.service))
+        # The ticket is that of whoever holds the name by now, and must not go to a token that was just replaced.
+        if self._core.tokens.principal(caller.name) is not caller:
+            raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"the token {caller.name!r} was revoked")
         return pb.FindServiceResponse(endpoint=write_endpoint(endpoint), ticket=ticket)
 
     async def ListTasks(self, caller: Principal, request: pb.ListTasksRequest) -> pb.ListTasksResponse:

@@ -9,7 +9,7 @@ from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 ADMINS = (TokenKind.ADMIN,)
 ATTACHERS = (TokenKind.ADMIN, TokenKind.AGENT)
 VOUCHERS = (TokenKind.ADMIN, TokenKind.DELEGATE)
-# Those who call a published service send it their tokens.
+# A publisher learns who calls it, which takes Authenticate.
 PUBLISHERS = VOUCHERS
 OWNERS = (TokenKind.ADMIN, TokenKind.USER)
 SCHEDULERS = (*OWNERS, TokenKind.DELEGATE)
@@ -48,6 +48,9 @@ def owner_of_launch(tokens: Tokens, caller: Principal, named: str, role: str) ->
     owner = tokens.principal(named)
     if owner is None or owner.kind not in OWNERS:
         raise forbidden(f"{quoted(named)} has no user or admin token", "owner")
+    if caller.roles and not owner.user:
+        cause = f"{quoted(caller.name)} is confined to roles, and tasks of {quoted(named)} run as the agent's own user"
+        raise forbidden(f"{cause}, who may be root: use a user token, or an admin token made with --user", "owner")
     check_roles(owner, [role])
     return owner
 

@@ -1,4 +1,4 @@
-"""The gRPC services that frameworks publish. Each has at most one connected publisher."""
+"""The gRPC services that frameworks publish. Each has at most one connected publisher, and one owner."""
 
 import contextlib
 from collections.abc import Iterator
@@ -43,6 +43,11 @@ class Services:
         if rival not in (None, framework):
             message = f"{rival} publishes {quoted(service)} already, and only one may: stop that one first"
             raise EvenhandError(ErrorCode.CONFLICT, message, "framework.endpoint")
+        # Its callers would bring their commands and secrets to whoever stepped in while it is away.
+        for other in self._publishers_of(service) if framework not in self._publishers_of(service) else ():
+            if other.owner != framework.owner:
+                message = f"{quoted(service)} belongs to {quoted(other.owner)} until {other} is torn down"
+                raise EvenhandError(ErrorCode.FORBIDDEN, message, "framework.endpoint")
         self._claims[service] = framework
         try:
             yield

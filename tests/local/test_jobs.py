@@ -66,3 +66,11 @@ async def test_only_a_delegate_token_is_used_and_no_other_is_replaced(tmp_path):
         assert (await refusal(cluster.config, tmp_path / "other")).code is ErrorCode.CONFLICT
         assert await delegate_config(cluster.config, tmp_path) == made
         assert await operator.authenticate(made.token) == Principal("jobs", TokenKind.DELEGATE)
+
+
+async def test_a_renewed_token_is_as_confined_as_the_one_it_replaces(tmp_path):
+    confined = Principal("jobs", TokenKind.DELEGATE, roles=["eng"])
+    async with LocalCluster(agents=0) as cluster, Operator(cluster.config) as operator:
+        await operator.create_token(confined)
+        renewed = await delegate_config(cluster.config, tmp_path, renew=True)
+        assert await operator.authenticate(renewed.token) == confined

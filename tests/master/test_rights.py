@@ -100,10 +100,15 @@ def test_a_framework_learns_nothing_of_anothers_ended_task(driver, agent, ann, b
         ("jobs", "join", None),
         ("jobs", "nobody known", None),
         ("jobs", "outsider", None),
+        ("confined", "bob", ("bob", "bob")),
+        ("confined", "operator", ("operator", "op")),
+        ("confined", "admin", None),
     ],
 )
 def test_whose_task_it_is_and_who_it_runs_as(driver, agent, ann, bob, launcher, owner, outcome):
     driver.token("jobs", "delegate")
+    driver.token("confined", "delegate", roles=["eng"])
+    driver.token("operator", "admin", user="op")
     driver.token("outsider", roles=["ops"], user="outsider")
     framework = driver.framework(role="eng", demand=2, token=launcher)
     offers = framework.offers()

@@ -80,6 +80,19 @@ def test_only_one_connected_framework_publishes_a_service(driver):
     assert lookup(driver) == MOVED
 
 
+def test_nobody_else_steps_in_for_a_publisher_that_is_away(driver):
+    driver.token("deputy", "delegate", roles=["*"])
+    shop = driver.framework("shop", endpoint=SHOP)
+    shop.disconnect()
+    driver.restart()
+    error = Framework(driver, "deputy").try_call(calls.Subscribe(spec(MOVED))).error
+    assert error.code is ErrorCode.FORBIDDEN and "belongs to 'admin' until" in error.message
+    assert lookup(driver) is ErrorCode.UNAVAILABLE
+    driver.operations.teardown_framework(ADMIN, shop.id)
+    driver.framework(token="deputy", endpoint=MOVED)
+    assert lookup(driver) == MOVED
+
+
 def test_of_two_that_wait_for_the_disk_together_only_the_first_publishes(driver):
     driver.disk_is_stuck = True
     first, second = Framework(driver), Framework(driver)
