@@ -15,10 +15,7 @@ def read_client_config(master: str | ClientConfig | None) -> ClientConfig:
     try:
         return find_config(master)
     except EvenhandError as error:
-        cause, needs_tls, _ = error.message.partition(" so it needs TLS")
-        cure = "set EVENHAND_CA_FINGERPRINT to that in the master's join command, or EVENHAND_INSECURE=1 if it has none"
-        message = f"{cause}{needs_tls}: {cure}" if needs_tls else cause
-        raise EvenhandError(error.code, message, "--master" if error.field == "master" else error.field) from None
+        raise EvenhandError(error.code, error.message, "--master" if error.field == "master" else error.field) from None
 
 
 def call_master(master: str | ClientConfig | None, call: Callable[[Operator], Awaitable[_Result]]) -> _Result:

@@ -11,7 +11,9 @@ from evenhand.model import ErrorCode, EvenhandError
 
 def cure_for(error: EvenhandError) -> str | None:
     if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master answers with TLS"):
-        return "If that master runs without TLS, leave out the fingerprint."
+        return (
+            "Upgrade the master first. Only if it has --insecure, say that too, or insecure = true, and no fingerprint."
+        )
     if error.code is ErrorCode.NOT_LEADER:
         return "List every master, with commas between them, in --master or in the config file."
     if error.code is ErrorCode.FORBIDDEN and "may not use the role" in error.message:

@@ -15,6 +15,10 @@ from evenhand.model.amounts import parse_amount
 from evenhand.model.errors import invalid
 
 DEFAULT_HTTP_PORT = 5051
+INSECURE_WARNING = (
+    "warning: without TLS, whoever can watch the network or take the master's port can take a token, and run commands "
+    "on every agent"
+)
 
 # An error's field that says no more than the flag does.
 _PLAIN_FIELDS = ("key", "values", "master", "token", "ca_fingerprint")
@@ -57,6 +61,8 @@ MesosAnonymousFlag = Annotated[
     str, typer.Option("--mesos-anonymous", metavar="NAME", help="Mesos callers without a token act as this token.")
 ]
 NoHttpFlag = Annotated[bool, typer.Option("--no-http", help="Serve no dashboard, metrics or health routes.")]
+TlsFlag = Annotated[bool, typer.Option("--tls", help="TLS for the HTTP ports even on loopback. gRPC has it anyway.")]
+InsecureFlag = Annotated[bool, typer.Option("--insecure", help="No TLS on any port. Clients must say so too.")]
 LogFormat = Literal["text", "json"]
 LogFormatFlag = Annotated[LogFormat, typer.Option("--log-format", help="Of the log on standard error.")]
 StoreFlag = Annotated[
@@ -117,13 +123,24 @@ def joined(texts: Sequence[str] | None) -> str:
     return ";".join(texts or ())
 
 
-def checked_resources_text(texts: Sequence[str] | None) -> str:
+def given_text(texts: Sequence[str] | None) -> str | None:
+    return None if texts is None else joined(texts)
+
+
+def read_tls(tls: bool, insecure: bool) -> bool | None:
+    """None if neither flag is given."""
+    if tls and insecure:
+        raise invalid("--insecure", "turns TLS off, which --tls turns on: keep one")
+    return tls if tls or insecure else None
+
+
+def checked_resources_text(text: str) -> str:
     """Stays text, because an agent detects what is left out but not what is given as 0."""
     with blaming("--resources"):
-        Resources.parse(joined(texts))
-    return joined(texts)
+        Resources.parse(text)
+    return text
 
 
-def read_attributes(texts: Sequence[str] | None) -> dict[str, str]:
+def read_attributes(text: str) -> dict[str, str]:
     with blaming("--attributes"):
-        return parse_attributes(joined(texts))
+        return parse_attributes(text)

@@ -7,14 +7,13 @@ from collections.abc import AsyncIterator
 from evenhand.client import ClientConfig
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.wire.channels import split_address
-from evenhand.wire.tls import find_authority
+from evenhand.wire.tls import chain_shown_by
 
 _PROBE_SECONDS = 2.0
-_NO_CA = "sha256:" + "0" * 64
 
 
 async def check_tls_is_not_needed(config: ClientConfig, cure: str) -> None:
-    if not config.ca_fingerprint:
+    if not config.uses_tls:
         answers = await asyncio.gather(*map(_speaks_tls, config.addresses))
         for address, speaks_tls in zip(config.addresses, answers, strict=True):
             if speaks_tls:
@@ -27,17 +26,14 @@ async def explaining_silence(config: ClientConfig) -> AsyncIterator[None]:
         yield
     except EvenhandError as error:
         if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master answers"):
-            cure = "set EVENHAND_CONFIG to its client.toml, or EVENHAND_CA_FINGERPRINT to that in its join command"
-            await check_tls_is_not_needed(config, cure)
+            await check_tls_is_not_needed(config, "take `insecure` out of the config file, and unset EVENHAND_INSECURE")
         raise
 
 
 async def _speaks_tls(address: str) -> bool:
     try:
         async with asyncio.timeout(_PROBE_SECONDS):
-            await find_authority(*split_address(address), _NO_CA)
-    except TimeoutError:
+            await chain_shown_by(*split_address(address))
+    except (TimeoutError, EvenhandError):
         return False
-    except EvenhandError as error:
-        return error.code is ErrorCode.UNAUTHENTICATED
     return True

@@ -39,22 +39,23 @@ def read_config(path: str | os.PathLike[str] | None = None) -> ClientConfig:
 def find_config(master: str | ClientConfig | None = None) -> ClientConfig:
     """What a client uses: a ClientConfig as it is, or else the file with the EVENHAND_ variables laid over it.
 
-    An address gets the file's token only if the file lists it or pins a CA, so that no stranger is sent the token.
+    An address that the file does not list is sent the file's token only once it has proved to be that cluster's master.
     """
     if isinstance(master, ClientConfig):
         return master
     file, variables = _file(None), _variable_settings()
     if master is None:
         return _config(_file_settings(file) | variables, file)
-    addresses = _config({"master": master, "insecure": True}).addresses
+    addresses = _config({"master": master}).addresses
     try:
         saved = _file_settings(file)
     except EvenhandError as error:
         if error.code is not ErrorCode.NOT_FOUND:
             raise
         saved = {}
-    if saved and not _vouches_for(_config(saved | {"insecure": True}, file), addresses, variables):
-        saved = {}
+    if saved and not set(map(_place, addresses)) <= set(map(_place, _config(saved, file).addresses)):
+        # With settings of its own it may be another cluster's. Without, it must pass for the file's, and so needs TLS.
+        saved = {} if _names_another_cluster(variables, saved) else saved | {"insecure": False}
     return _config(saved | variables | {"master": master})
 
 
@@ -135,10 +136,9 @@ def _checked_switch(text: object) -> bool:
     return switch
 
 
-def _vouches_for(saved: ClientConfig, addresses: list[str], variables: _Settings) -> bool:
-    if saved.ca_fingerprint and variables.get("ca_fingerprint", saved.ca_fingerprint) == saved.ca_fingerprint:
-        return True
-    return set(map(_place, addresses)) <= set(map(_place, saved.addresses))
+def _names_another_cluster(variables: _Settings, saved: _Settings) -> bool:
+    differs = (variables.get(key, saved.get(key)) != saved.get(key) for key in ("token", "ca_fingerprint"))
+    return bool(variables.get("insecure")) or any(differs)
 
 
 def _place(address: str) -> tuple[str, int]:

@@ -16,6 +16,7 @@ from evenhand.wire.channels import connects_within
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection, dial
 from evenhand.wire.rpc_errors import ERROR_METADATA_KEY, read_status
+from evenhand.wire.trust import UnprovedError
 
 DEADLINE_SECONDS = 20.0
 
@@ -115,7 +116,7 @@ class Leader:
             stale, self._current = self._current, None
             if stale is not None and stale not in self._calls:
                 await stale.close()
-            connection = await dial(self._config)
+            connection = await dial_as_client(self._config)
             try:
                 await _wait_until_connected(connection)
             except BaseException:
@@ -125,6 +126,14 @@ class Leader:
             return connection
         finally:
             self._dialing = None
+
+
+async def dial_as_client(config: ClientConfig) -> Connection:
+    """A server that fails to prove itself is a refusal here. That can happen only until the master is first reached."""
+    try:
+        return await dial(config)
+    except UnprovedError as error:
+        raise error.as_refusal() from None
 
 
 async def _wait_until_connected(connection: Connection) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import grpc
 
 from evenhand.client.config import with_token_advice
-from evenhand.client.leader import Retries, UnansweredError
+from evenhand.client.leader import Retries, UnansweredError, dial_as_client
 from evenhand.client.session import Session
 from evenhand.client.ticket import Ticket
 from evenhand.model import ErrorCode, EvenhandError, calls
@@ -20,7 +20,6 @@ from evenhand.v1.scheduler_pb2_grpc import SchedulerServiceStub
 from evenhand.wire.backoff import delays
 from evenhand.wire.channels import MAX_MESSAGE_BYTES
 from evenhand.wire.config import ClientConfig
-from evenhand.wire.dialing import dial
 from evenhand.wire.rpc_errors import read_status
 from evenhand.wire.scheduler import read_events, write_calls
 
@@ -113,7 +112,7 @@ class Link:
     async def _use_one_stream(self) -> None:
         """Returns when the session has ended, and raises EvenhandError if the stream ends first."""
         # A new channel each time, so that gRPC's own back-off does not add to ours.
-        async with await dial(self._config) as connection:
+        async with await dial_as_client(self._config) as connection:
             stream = SchedulerServiceStub(connection.channel).Schedule(metadata=connection.metadata)
             self._session.stream_opened()
             self.send_soon()

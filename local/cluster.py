@@ -38,12 +38,13 @@ class LocalCluster:
 
     `resources` and `attributes` hold for each agent; give a list to have unlike agents, one for each item. What a
     text leaves out is detected and split between the agents, and no two get the same port or GPU. Without `dir`,
-    state goes to a temporary folder. Leaving the block kills all tasks.
+    state goes to a temporary folder. Leaving the block kills all tasks, unless there is a `dir` and `keep_tasks` has
+    been set within the block.
 
-    A cluster on the same `dir` has the same roles, tokens and frameworks, and after a crash adopts the tasks. With
+    A cluster on the same `dir` has the same roles, tokens and frameworks, and adopts the tasks that went on. With
     port 0 it tries its last port first, so that frameworks find it again. With `http_port`, where 0 picks a free one,
     the master also serves the dashboard and the metrics. With `jobs`, the jobs framework runs too; its jobs outlast
-    the block, and go on at the next start on the same `dir`. `mesos_port` and `mesos_anonymous` are the Master's.
+    the block, and go on at the next start on the same `dir`. `tls` and the Mesos options are the Master's.
     """
 
     def __init__(
@@ -57,7 +58,7 @@ class LocalCluster:
         http_port: int | None = None,
         mesos_port: int | None = None,
         mesos_anonymous: str = "",
-        tls: bool = False,
+        tls: bool | None = None,
         jobs: bool = False,
         settings: MasterSettings | None = None,
     ) -> None:
@@ -82,7 +83,7 @@ class LocalCluster:
         self._jobs: JobsServer | None = None
         self._settings = settings or MasterSettings()
         self._running: tuple[Master, Path] | None = None
-        self._keeps_tasks = False
+        self.keep_tasks = False
         self._parts = contextlib.AsyncExitStack()
         self._thread = contextlib.ExitStack()
 
@@ -129,7 +130,7 @@ class LocalCluster:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             next(wait for wait in waits if wait.done()).result()
         except Exception:
-            self._keeps_tasks = self._dir is not None
+            self.keep_tasks = True
             raise
         finally:
             for wait in waits:
@@ -140,7 +141,7 @@ class LocalCluster:
         if self._running is not None:
             raise EvenhandError(ErrorCode.CONFLICT, "this cluster is already running")
         # A start that fails must not cost the tasks of the last run.
-        self._keeps_tasks = self._dir is not None
+        self.keep_tasks = True
         async with contextlib.AsyncExitStack() as parts:
             folder = self._dir or Path(
                 parts.enter_context(tempfile.TemporaryDirectory(prefix="evenhand-", ignore_cleanup_errors=True))
@@ -155,7 +156,7 @@ class LocalCluster:
                 self._jobs = await parts.enter_async_context(await _jobs_server(master.config, folder / JOBS))
             parts.callback(withdraw_config, config_path)
             publish_config(config_path, master.config)
-            self._running, self._keeps_tasks = (master, config_path), False
+            self._running, self.keep_tasks = (master, config_path), False
             self._parts = parts.pop_all()
         return self
 
@@ -213,8 +214,9 @@ class LocalCluster:
             await agents.start()
             yield
         finally:
-            await agents.stop(keep_tasks=self._keeps_tasks)
-            if not self._keeps_tasks:
+            keep_tasks = self.keep_tasks and self._dir is not None
+            await agents.stop(keep_tasks=keep_tasks)
+            if not keep_tasks:
                 # If this fails, the next start only looks for tasks that are not there.
                 with contextlib.suppress(EvenhandError):
                     write_last_run(folder, LastRun(port))

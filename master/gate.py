@@ -11,7 +11,8 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import DecodeError
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from evenhand.master import health
+from evenhand.master import access_service, health
+from evenhand.master.access_service import AccessService
 from evenhand.master.agent_service import AgentStream
 from evenhand.master.core.rights import EVERYONE, require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
@@ -21,14 +22,15 @@ from evenhand.master.operator_service import ALLOWED_KINDS, version
 from evenhand.master.scheduler_service import SchedulerStream
 from evenhand.master.streams import Stream, not_protobuf
 from evenhand.model.access import TokenKind
-from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.v1 import operator_pb2
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+from evenhand.v1 import access_pb2, operator_pb2
 from evenhand.wire.clock import now
 from evenhand.wire.rpc_errors import write_status
 from evenhand.wire.tokens import read_token
 
 _MOST_UNREAD = 128
 _UNREAD_SECONDS = 1.0
+_MAX_CHALLENGE_BYTES = 1024
 
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Handlers = dict[str, "grpc.RpcMethodHandler[Any, Any]"]
@@ -41,12 +43,14 @@ class Gate:
         # By token, when each write that is under way began. Each holds its message in memory.
         self._writes: dict[str, dict[_Context, float]] = {}
 
-    def add_services(self, server: grpc.aio.Server) -> None:
+    def add_services(self, server: grpc.aio.Server, access: AccessService) -> None:
         operator = operator_pb2.DESCRIPTOR.services_by_name["OperatorService"]
+        entrance = access_pb2.DESCRIPTOR.services_by_name["AccessService"]
         services: dict[str, _Handlers] = {
             "evenhand.v1.SchedulerService": {"Schedule": self._stream_handler(SchedulerStream)},
             "evenhand.v1.AgentService": {"Attach": self._stream_handler(AgentStream)},
             operator.full_name: {rpc.name: self._operator_handler(rpc) for rpc in operator.methods},
+            entrance.full_name: {rpc.name: self._access_handler(rpc, access) for rpc in entrance.methods},
         }
         services[health.SERVICE_NAME] = health.HealthService(self._leadership, list(services)).handlers()
         names = [*services, reflection.SERVICE_NAME]
@@ -95,18 +99,36 @@ class Gate:
         return grpc.stream_stream_rpc_method_handler(serve)
 
     def _operator_handler(self, rpc: MethodDescriptor) -> "grpc.RpcMethodHandler[Any, Any]":
-        """A request is parsed only once its caller is known."""
-        write = message_factory.GetMessageClass(rpc.output_type).SerializeToString
         if rpc.name == "GetVersion":
-            return grpc.unary_unary_rpc_method_handler(_get_version, None, write)
-        request_type, kinds = message_factory.GetMessageClass(rpc.input_type), ALLOWED_KINDS[rpc.name]
+            return grpc.unary_unary_rpc_method_handler(_get_version, None, _writer(rpc))
+
+        def answer(reign: Reign, holder: Holder, request: object) -> Any:
+            return getattr(reign.operator, rpc.name)(holder.principal, request)
+
+        return self._guarded_handler(rpc, ALLOWED_KINDS[rpc.name], answer)
+
+    def _access_handler(self, rpc: MethodDescriptor, access: AccessService) -> "grpc.RpcMethodHandler[Any, Any]":
+        if rpc.name != "ProveMaster":
+            return self._guarded_handler(rpc, access_service.ALLOWED_KINDS[rpc.name], getattr(access, rpc.name))
+
+        async def prove(data: bytes, context: _Context) -> Any:
+            try:
+                if len(data) > _MAX_CHALLENGE_BYTES:
+                    raise invalid("", f"the request takes {len(data)} bytes; the maximum is {_MAX_CHALLENGE_BYTES}")
+                return access.ProveMaster(self._leadership.reign(), _parse(rpc, data))
+            except EvenhandError as error:
+                await context.abort(*write_status(error))
+
+        return grpc.unary_unary_rpc_method_handler(prove, None, _writer(rpc))
+
+    def _guarded_handler(
+        self, rpc: MethodDescriptor, kinds: Sequence[TokenKind], answer: Callable[[Reign, Holder, Any], Any]
+    ) -> "grpc.RpcMethodHandler[Any, Any]":
+        """A request is parsed only once its caller is known."""
 
         def begin(data: bytes, context: _Context) -> tuple[Any, Holder]:
             reign, holder = self._admit(context, kinds)
-            try:
-                return getattr(reign.operator, rpc.name)(holder.principal, request_type.FromString(data)), holder
-            except DecodeError:
-                raise not_protobuf() from None
+            return answer(reign, holder, _parse(rpc, data)), holder
 
         async def unary(data: bytes, context: _Context) -> Any:
             try:
@@ -121,8 +143,8 @@ class Gate:
                 await context.abort(*write_status(error))
 
         if rpc.server_streaming:
-            return grpc.unary_stream_rpc_method_handler(streaming, None, write)
-        return grpc.unary_unary_rpc_method_handler(unary, None, write)
+            return grpc.unary_stream_rpc_method_handler(streaming, None, _writer(rpc))
+        return grpc.unary_unary_rpc_method_handler(unary, None, _writer(rpc))
 
     def _reflection_handler(self, services: Sequence[str]) -> "grpc.RpcMethodHandler[Any, Any]":
         servicer: Any = cast(Any, reflection).aio.ReflectionServicer(services)
@@ -136,6 +158,17 @@ class Gate:
 
         parse, write = reflection_pb2.ServerReflectionRequest.FromString, reflection_pb2.ServerReflectionResponse
         return grpc.stream_stream_rpc_method_handler(serve, parse, write.SerializeToString)
+
+
+def _parse(rpc: MethodDescriptor, data: bytes) -> Any:
+    try:
+        return message_factory.GetMessageClass(rpc.input_type).FromString(data)
+    except DecodeError:
+        raise not_protobuf() from None
+
+
+def _writer(rpc: MethodDescriptor) -> Callable[[Any], bytes]:
+    return message_factory.GetMessageClass(rpc.output_type).SerializeToString
 
 
 async def _get_version(_data: bytes, _context: _Context) -> operator_pb2.GetVersionResponse:

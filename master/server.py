@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import os
 import socket
+import ssl
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 import grpc
 
+from evenhand.master.access_service import AccessService
 from evenhand.master.authority import Authority, read_authority
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import CLUSTER, StoredCluster, decode_state
@@ -29,6 +31,7 @@ from evenhand.wire.channels import (
     split_address,
 )
 from evenhand.wire.config import ClientConfig
+from evenhand.wire.tokens import digest_of
 
 if TYPE_CHECKING:
     from evenhand.master.web.server import WebServer
@@ -46,8 +49,9 @@ class Master:
     first two tokens go to `admin.token` and `agent.token` in `dir`; with `renew_tokens`, so do new ones if those are
     missing or void. `advertise` is the host, or HOST:PORT, by which others reach this master.
 
-    TLS is on unless `host` is loopback; `tls` overrides that. `ca` names the files of a CA's certificate and key, to
-    use in place of the cluster's own. With `http_port` it also serves the dashboard and the metrics, on the same host.
+    With `http_port` it also serves the dashboard and the metrics, on the same host. gRPC has TLS, and so has HTTP
+    unless `host` is loopback, where a browser would warn of the certificate; `tls` turns it on or off for both. `ca`
+    names the files of a CA's certificate and key, to use for both in place of the cluster's own.
 
     With `mesos_port` it serves Mesos' HTTP API there. Its callers without a token act as `mesos_anonymous`, the name of
     a token, if that is given.
@@ -84,7 +88,8 @@ class Master:
         self._http_port = http_port
         self._mesos_port, self._mesos_anonymous = mesos_port, mesos_anonymous
         self._web: WebServer | None = None
-        self._tls = (ca is not None or not is_loopback(host)) if tls is None else tls
+        self._tls = tls is not False
+        self._https = (ca is not None or not is_loopback(host)) if tls is None else tls
         self._authority = None if ca is None else read_authority(*ca)
         self._renew_tokens = renew_tokens
         self._settings = settings or MasterSettings()
@@ -109,7 +114,7 @@ class Master:
     def sign_in_url(self) -> str:
         """A link that signs in to the running dashboard as the admin of `dir`. Empty if either is missing."""
         token = self._folder.token("admin")
-        return f"{self.http_url}/#code={self._web.issue_code(token)}" if self._web and token else ""
+        return token and self._sign_in_url(digest_of(token))
 
     @property
     def config(self) -> ClientConfig:
@@ -137,7 +142,6 @@ class Master:
             parts.push_async_callback(store.close)
             leadership = Leadership(store, self._folder, self._settings, renew_tokens=self._renew_tokens)
             server, gate = grpc.aio.server(options=server_options(self._settings.ping_seconds)), Gate(leadership)
-            gate.add_services(server)
             with self._reserve_port(self._port) as reservation:
                 self._port = reservation.getsockname()[1]
                 # Before the dashboard's, which may give way.
@@ -153,6 +157,7 @@ class Master:
                 cluster = await self._await_set_up(store, cluster)
             self._folder.mark_used(cluster.term.cluster)
             self._listen(server, cluster)
+            gate.add_services(server, AccessService(self._fingerprint, self._sign_in_url))
             await server.start()
             if http_socket is not None:
                 await self._serve_http(http_socket, leadership, parts)
@@ -199,10 +204,15 @@ class Master:
             raise EvenhandError(ErrorCode.UNAVAILABLE, "the master is not running")
         return self._running
 
+    @property
+    def _fingerprint(self) -> str:
+        return self._authority.fingerprint if self._authority else ""
+
     def _config_of(self, name: str) -> ClientConfig:
-        fingerprint = self._authority.fingerprint if self._authority else ""
-        insecure = not self._tls and not is_loopback(split_address(self.address)[0])
-        return ClientConfig(self.address, self._folder.token(name), fingerprint, insecure)
+        return ClientConfig(self.address, self._folder.token(name), self._fingerprint, insecure=not self._tls)
+
+    def _sign_in_url(self, token_digest: str) -> str:
+        return f"{self.http_url}/#code={self._web.issue_code(token_digest)}" if self._web else ""
 
     async def _await_set_up(self, store: Store, cluster: StoredCluster | None) -> StoredCluster:
         """A new cluster is set up by whichever master leads first."""
@@ -250,8 +260,8 @@ class Master:
         # aiohttp is slow to import, and a master without HTTP has no use for it.
         from evenhand.master.web.server import WebServer
 
-        tls = self._authority.tls_context(self._host_names()) if self._authority else None
-        self._web = await parts.enter_async_context(WebServer(listener, leadership, self._host_names(), tls))
+        server = WebServer(listener, leadership, self._host_names(), self._https_context())
+        self._web = await parts.enter_async_context(server)
         parts.callback(setattr, self, "_web", None)
 
     async def _serve_mesos(
@@ -259,15 +269,17 @@ class Master:
     ) -> None:
         from evenhand.master.mesos.server import MesosServer
 
-        names = self._host_names()
-        tls = self._authority.tls_context(names) if self._authority else None
+        names, tls = self._host_names(), self._https_context()
         server = MesosServer(listener, leadership, names, tls, url=self.mesos_url, anonymous=self._mesos_anonymous)
         await parts.enter_async_context(server)
+
+    def _https_context(self) -> ssl.SSLContext | None:
+        return self._authority.tls_context(self._host_names()) if self._authority and self._https else None
 
     def _url(self, port: int | None) -> str:
         if port is None:
             return ""
-        return f"{'https' if self._tls else 'http'}://{join_address(split_address(self.address)[0], port)}"
+        return f"{'https' if self._https else 'http'}://{join_address(split_address(self.address)[0], port)}"
 
     def _host_names(self) -> list[str]:
         return [split_address(self.address)[0], socket.gethostname(), "localhost", "127.0.0.1"]

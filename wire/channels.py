@@ -40,7 +40,6 @@ _SERVER_OPTIONS: _Options = [
 
 _CHANNEL_OPTIONS: _Options = [
     *_FIXED_WINDOW,
-    ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 2000),
     # Each channel gets its own connection, so that one's back-off does not delay another.
@@ -89,10 +88,13 @@ def server_options(ping_seconds: float) -> _Options:
     return _SERVER_OPTIONS + _keepalive(min(ping_seconds, _PING_SECONDS))
 
 
-def open_channel(address: str, authority: bytes | None = None, *, watchful: bool = False) -> grpc.aio.Channel:
+def open_channel(
+    address: str, authority: bytes | None = None, *, watchful: bool = False, max_answer_bytes: int = -1
+) -> grpc.aio.Channel:
     """TLS if `authority`, a CA's certificate as PEM, is given."""
     target = f"dns:///{checked_address(address)}"
     options = _CHANNEL_OPTIONS + _keepalive(_WATCHFUL_PING_SECONDS if watchful else _PING_SECONDS)
+    options.append(("grpc.max_receive_message_length", max_answer_bytes))
     if authority is None:
         return grpc.aio.insecure_channel(target, options)
     options.append(("grpc.ssl_target_name_override", MASTER_NAME))

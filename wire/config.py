@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from evenhand.model.errors import invalid, quoted
-from evenhand.wire.channels import checked_address, is_loopback, split_address
+from evenhand.wire.channels import checked_address
 from evenhand.wire.tls import checked_fingerprint
 from evenhand.wire.tokens import checked_token
 
@@ -15,8 +15,9 @@ MAX_MASTERS = 16
 class ClientConfig:
     """`master` is HOST:PORT, or several with commas between them, of which the leader is used.
 
-    With `ca_fingerprint` the connection is TLS, and the master must have a certificate from that CA. Without it, a
-    master off loopback needs `insecure`, since the token and everything else then travel in the clear.
+    The token is sent over TLS, and only to a master that has a certificate from the CA with `ca_fingerprint`, or
+    without that, to one that has proved to know the token. `insecure` and no fingerprint is for a master without TLS:
+    the token then goes in the clear, to whoever answers.
     """
 
     master: str
@@ -37,12 +38,11 @@ class ClientConfig:
             raise invalid("insecure", f"must be true or false, not {quoted(self.insecure)}")
         if self.ca_fingerprint != "":
             object.__setattr__(self, "ca_fingerprint", checked_fingerprint(self.ca_fingerprint))
-        elif not self.insecure:
-            for address in addresses:
-                if not is_loopback(split_address(address)[0]):
-                    cure = "give the CA's fingerprint from the master's join command, or allow an insecure connection"
-                    raise invalid("master", f"{address} is not loopback, so it needs TLS: {cure}")
 
     @property
     def addresses(self) -> list[str]:
         return self.master.split(",")
+
+    @property
+    def uses_tls(self) -> bool:
+        return bool(self.ca_fingerprint) or not self.insecure

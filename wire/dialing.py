@@ -8,11 +8,11 @@ import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.wire.channels import open_channel, split_address
+from evenhand.wire.channels import open_channel
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.rpc_errors import read_status
-from evenhand.wire.tls import find_authority
 from evenhand.wire.tokens import write_token
+from evenhand.wire.trust import UnprovedError, trusted_authority
 
 # The health service says SERVING for this name on the leader alone.
 LEADER_SERVICE = "evenhand.v1.SchedulerService"
@@ -47,8 +47,7 @@ async def dial(config: ClientConfig) -> Connection:
 
 
 async def _open(config: ClientConfig, address: str) -> Connection:
-    authority = await find_authority(*split_address(address), config.ca_fingerprint) if config.ca_fingerprint else None
-    channel = open_channel(address, authority, watchful=len(config.addresses) > 1)
+    channel = open_channel(address, await trusted_authority(config, address), watchful=len(config.addresses) > 1)
     return Connection(address, channel, write_token(config.token))
 
 
@@ -85,7 +84,11 @@ class _Search:
             try:
                 await self._watch(await _open(self._config, address))
             except EvenhandError as error:
-                self._failures[address] = error
+                # A standby has no tokens to prove itself by. Its turn comes when it, or another, leads.
+                if error.code is ErrorCode.NOT_LEADER:
+                    self._failures.pop(address, None)
+                else:
+                    self._failures[address] = error
                 if len(self._failures) == len(self._config.addresses):
                     self._over.set()
             await asyncio.sleep(_PROBE_AGAIN_SECONDS)
@@ -108,10 +111,11 @@ class _Search:
                 await connection.close()
 
     def _verdict(self) -> EvenhandError:
+        for error in self._failures.values():
+            if isinstance(error, UnprovedError):
+                return error
         masters = ", ".join(self._config.addresses)
         if len(self._failures) < len(self._config.addresses):
             message = f"none of the masters at {masters} leads: check that they can reach etcd"
             return EvenhandError(ErrorCode.UNAVAILABLE, message)
-        if all(error.code is ErrorCode.UNAUTHENTICATED for error in self._failures.values()):
-            return self._failures[self._config.addresses[0]]
         return EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {masters}")

@@ -1,6 +1,9 @@
 """EvenhandError as a gRPC status, and back."""
 
+import contextlib
+
 import grpc
+from google.protobuf.message import DecodeError
 
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.v1 import types_pb2
@@ -38,7 +41,8 @@ def write_status(error: EvenhandError) -> tuple[grpc.StatusCode, str, tuple[tupl
 def read_status(failure: grpc.aio.AioRpcError, address: str) -> EvenhandError:
     data = failure.trailing_metadata().get(ERROR_METADATA_KEY) if failure.trailing_metadata() else None
     if isinstance(data, bytes):
-        return read_error(types_pb2.Error.FromString(data))
+        with contextlib.suppress(DecodeError, EvenhandError):
+            return read_error(types_pb2.Error.FromString(data))
     if failure.code() in _UNREACHABLE:
         return EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {address}")
     if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:

@@ -1,4 +1,4 @@
-"""Trusts a master by its CA's fingerprint."""
+"""The certificates that a server shows, and their fingerprints."""
 
 import asyncio
 import hashlib
@@ -14,8 +14,6 @@ MASTER_NAME = "evenhand-master"
 _FINGERPRINT = re.compile(r"(?:sha256[:=]|sha256 fingerprint=)?((?:[0-9a-f]{2}:?){32})")
 _HANDSHAKE_SECONDS = 10.0
 
-_authorities: dict[str, bytes] = {}
-
 
 def fingerprint_of(certificate_pem: str) -> str:
     return "sha256:" + hashlib.sha256(ssl.PEM_cert_to_DER_cert(certificate_pem)).hexdigest()
@@ -29,24 +27,8 @@ def checked_fingerprint(text: object) -> str:
     return "sha256:" + match[1].replace(":", "")
 
 
-async def find_authority(host: str, port: int, fingerprint: str) -> bytes:
-    """The CA's certificate as PEM, picked from the chain that the master shows.
-
-    That proves nothing yet, as anyone can show it. gRPC then checks the master against it, before a token is sent.
-    """
-    if fingerprint not in _authorities:
-        for certificate in await _chain_shown_by(host, port):
-            if fingerprint_of(certificate) == fingerprint:
-                _authorities[fingerprint] = certificate.encode()
-                break
-        else:
-            message = f"the server at {host}:{port} has no certificate from the CA {fingerprint}"
-            cure = "check the address and the fingerprint"
-            raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{message}: {cure}", "ca_fingerprint")
-    return _authorities[fingerprint]
-
-
-async def _chain_shown_by(host: str, port: int) -> list[str]:
+async def chain_shown_by(host: str, port: int) -> list[str]:
+    """As PEM, with the root last. It proves nothing, since anyone can show any certificate."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE
@@ -55,7 +37,8 @@ async def _chain_shown_by(host: str, port: int) -> list[str]:
         async with asyncio.timeout(_HANDSHAKE_SECONDS):
             transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port, ssl=context)
     except (ssl.SSLError, ConnectionResetError):
-        raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers with TLS at {host}:{port}") from None
+        doubt = "the server there is older than this client, runs with --insecure, or is not the master"
+        raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers with TLS at {host}:{port}: {doubt}") from None
     except (OSError, UnicodeError):
         raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {host}:{port}") from None
     try:

@@ -6,6 +6,7 @@ NAMES = (
     "job",
     "why",
     "top",
+    "dashboard",
     "events",
     "role",
     "task",

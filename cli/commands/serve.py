@@ -5,35 +5,48 @@ import dataclasses
 import logging
 import math
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
 from evenhand.agent.open_files import raise_open_file_limit
-from evenhand.agent.shell import DEFAULT_KEEP_SANDBOXES_SECONDS, DEFAULT_MAX_LOG_BYTES, MIN_LOG_BYTES, Agent
+from evenhand.agent.shell import DEFAULT_KEEP_SANDBOXES_SECONDS, MIN_LOG_BYTES, Agent
 from evenhand.cli import policy_flags
 from evenhand.cli.options import (
+    INSECURE_WARNING,
     AttributesFlag,
     HttpPortFlag,
+    InsecureFlag,
     LogFormatFlag,
     MesosAnonymousFlag,
     MesosPortFlag,
     NoHttpFlag,
     PortFlag,
     StoreFlag,
+    TlsFlag,
     blaming,
     checked_resources_text,
     default_folder,
+    given_text,
     naming_flags,
     read_attributes,
     read_bytes,
+    read_tls,
 )
 from evenhand.cli.output.text import warn
 from evenhand.cli.serving.agent_process import AgentProcess
 from evenhand.cli.serving.http_port import HttpPort
-from evenhand.cli.serving.joining import complete_joining, given_joining, with_clients_config
+from evenhand.cli.serving.joining import (
+    check_for_mistakes,
+    complete_joining,
+    given_joining,
+    saved_joining,
+    with_clients_config,
+)
 from evenhand.cli.serving.logs import log_to_stderr
 from evenhand.cli.serving.master_process import MasterProcess
+from evenhand.cli.serving.recalling import registered_flags
+from evenhand.cli.serving.remembered import ForgetFlag, Settings
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig
 from evenhand.local.jobs_token import JOBS
@@ -55,6 +68,7 @@ _MastersFlag = Annotated[str | None, typer.Option("--master", metavar="A,B", hel
 _FingerprintFlag = Annotated[
     str | None, typer.Option(metavar="SHA256", envvar="EVENHAND_CA_FINGERPRINT", help="From the join command.")
 ]
+_InsecureMasterFlag = Annotated[bool, typer.Option("--insecure", help="For a master that has --insecure.")]
 _TokenFileFlag = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Holds its token, instead of EVENHAND_TOKEN.")
 ]
@@ -74,8 +88,8 @@ def serve_master(
     mesos_anonymous: MesosAnonymousFlag = "",
     advertise: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="How others reach this master.")] = "",
     masters: Annotated[str, typer.Option(metavar="A,B,C", help="All masters, for clients and agents to dial.")] = "",
-    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS, even off loopback.")] = False,
-    tls: Annotated[bool, typer.Option("--tls", help="TLS, even on loopback.")] = False,
+    insecure: InsecureFlag = False,
+    tls: TlsFlag = False,
     ca_cert: Annotated[Path | None, typer.Option(metavar="FILE", help="Your own CA's certificate, as PEM.")] = None,
     ca_key: Annotated[Path | None, typer.Option(metavar="FILE", help="That CA's key, as PEM.")] = None,
     lease: Annotated[
@@ -106,45 +120,52 @@ def serve_master(
     hold_for: policy_flags.HoldForFlag = policy_flags.HOLD_FOR,
     min_runtime: policy_flags.MinRuntimeFlag = policy_flags.MIN_RUNTIME,
     shard_dwell: policy_flags.ShardDwellFlag = policy_flags.SHARD_DWELL,
+    forget_settings: ForgetFlag = False,
     log_format: LogFormatFlag = "text",
 ) -> None:
-    """Run a master until Ctrl-C. Tasks outlive it."""
+    """Run a master until Ctrl-C. Tasks outlive it.
+
+    It remembers --store, --tls and its CA's files in DIR.
+    """
     log_to_stderr(logging.INFO, log_format)
-    ca = _checked_ca(ca_cert, ca_key)
-    if insecure and (tls or ca):
-        raise invalid("--insecure", f"turns TLS off, which {'--tls' if tls else '--ca-cert'} turns on: keep one")
-    if lease is not None and store is None:
+    folder = (folder or default_folder()).expanduser().absolute()
+    given = {"--store": store, "--tls": read_tls(tls, insecure), **_given_ca(ca_cert, ca_key, insecure)}
+    kept = Settings(folder, "master", given, forget=forget_settings)
+    ca = (Path(kept.text("--ca-cert")), Path(kept.text("--ca-key"))) if kept.is_on("--ca-cert") else None
+    if lease is not None and not kept.is_on("--store"):
         raise invalid("--lease", "is for masters that share a store: add --store etcd://HOST:PORT")
     lease_seconds = DEFAULT_LEASE_SECONDS if lease is None else math.ceil(parse_duration("--lease", lease))
-    hosts = [host, *_hosts_told_to_others(advertise, masters)]
-    folder = (folder or default_folder()).expanduser().absolute()
+    wants_https = kept.is_on("--tls") or not all(map(is_loopback, [host, *_hosts_told_to_others(advertise, masters)]))
     policies = policy_flags.read_settings(hold_after, hold_for, min_runtime, shard_dwell)
     settings = _master_settings(policies, offer_timeout, agent_timeout, max_call_rate, min_offer)
-    if insecure and not is_loopback(host):
-        warn("warning: without TLS, whoever can watch the network can take a token and run commands on every agent")
+    if insecure:
+        warn(INSECURE_WARNING)
     tune_process()
 
     async def serve_on(chosen_http_port: int | None) -> None:
         master = Master(
             folder,
-            store=store or "",
+            store=kept.text("--store"),
             host=host,
             port=port,
             http_port=chosen_http_port,
             mesos_port=mesos_port,
             mesos_anonymous=mesos_anonymous,
             advertise=advertise,
-            tls=not insecure and (tls or ca is not None or not all(map(is_loopback, hosts))),
+            tls=False if insecure else wants_https or None,
             ca=ca,
             lease_seconds=lease_seconds,
             renew_tokens=renew_tokens,
             settings=settings,
         )
-        await MasterProcess(master, folder, masters, insecure, renew_tokens).run()
+        await MasterProcess(master, folder, masters, kept).run()
 
     flags = {"dir": "--dir", "store": "--store", "advertise": "--advertise", "lease_seconds": "--lease"}
     flags |= {"mesos_port": "--mesos-port", "mesos_anonymous": "--mesos-anonymous"}
-    with naming_flags(**flags, ca_certificate="--ca-cert", ca_key="--ca-key", http_port="--http-port"):
+    with (
+        kept.explaining(),
+        naming_flags(**flags, ca_certificate="--ca-cert", ca_key="--ca-key", http_port="--http-port"),
+    ):
         run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
 
 
@@ -152,7 +173,7 @@ def serve_master(
 def serve_agent(
     master: _MastersFlag = None,
     ca_fingerprint: _FingerprintFlag = None,
-    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS, even off loopback.")] = False,
+    insecure: _InsecureMasterFlag = False,
     token_file: _TokenFileFlag = None,
     folder: Annotated[
         Path | None,
@@ -165,52 +186,60 @@ def serve_agent(
     agent_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Its id in the cluster.")] = None,
     hostname: Annotated[str | None, typer.Option(metavar="NAME", help="Instead of this machine's.")] = None,
     max_log_size: Annotated[
-        str, typer.Option(metavar="SIZE", help="How much of each output of a task to keep.")
-    ] = f"{DEFAULT_MAX_LOG_BYTES // 2**20}Mi",
+        str | None, typer.Option(metavar="SIZE", help="How much of each output of a task to keep.")
+    ] = None,
     keep_sandboxes: Annotated[
-        str, typer.Option(metavar="TIME", help="How long to keep an ended task's files, such as 90s, 30m or 12h.")
-    ] = duration(DEFAULT_KEEP_SANDBOXES_SECONDS),
+        str | None,
+        typer.Option(
+            metavar="TIME",
+            help=f"How long to keep an ended task's files.  [default: {duration(DEFAULT_KEEP_SANDBOXES_SECONDS)}]",
+        ),
+    ] = None,
     isolation: Annotated[
-        Literal["auto", "poll", "none"], typer.Option(help="Limit tasks by cgroups if possible, by polling, or not.")
-    ] = "auto",
+        Literal["auto", "poll", "none"] | None,
+        typer.Option(help="Limit tasks by cgroups if possible, by polling, or not.  [default: auto]"),
+    ] = None,
+    forget_settings: ForgetFlag = False,
     log_format: LogFormatFlag = "text",
 ) -> None:
     """Offer this machine to a cluster.
 
-    Ctrl-C kills its tasks, while SIGTERM leaves them for the next agent to adopt. It remembers in DIR the masters,
-    token, fingerprint and id that it joined with.
+    Ctrl-C kills its tasks, while SIGTERM leaves them for the next agent to adopt. It remembers its flags in DIR, so
+    the next start needs only --dir. Those that are given win.
     """
     log_to_stderr(logging.INFO, log_format)
     raise_open_file_limit()
     folder = (folder or default_folder() / "agent").expanduser().absolute()
+    machine = {
+        "--resources": given_text(resources),
+        "--attributes": given_text(attributes),
+        "--hostname": hostname,
+        "--isolation": isolation,
+        "--max-log-size": max_log_size,
+        "--keep-sandboxes": keep_sandboxes,
+    }
+    with naming_flags(dir="--dir"):
+        kept = Settings(folder, "agent", machine, forget=forget_settings)
     flags = {"dir": "--dir", "work_dir": "--dir", "id": "--id", "hostname": "--hostname", "resources": "--resources"}
-    resources_text, labels = checked_resources_text(resources), read_attributes(attributes)
-    keep_sandboxes_seconds = parse_duration("--keep-sandboxes", keep_sandboxes)
-    max_log_bytes = read_bytes("--max-log-size", max_log_size)
-    if max_log_bytes < MIN_LOG_BYTES:
-        raise invalid("--max-log-size", f"must be at least {MIN_LOG_BYTES // 1024}Ki")
-    with naming_flags(**flags):
-        joining = complete_joining(given_joining(master, token_file, ca_fingerprint, insecure, agent_id), folder)
+    with kept.explaining(), naming_flags(**flags, isolation="--isolation"):
+        options = _agent_options(kept)
+        given, saved = given_joining(master, token_file, ca_fingerprint, insecure, agent_id), saved_joining(folder)
+        joining = complete_joining(given, folder)
         asyncio.run(check_tls_is_not_needed(joining.config, "add --ca-fingerprint from its join command"))
-        agent = Agent(
-            joining.config,
-            folder,
-            resources=resources_text,
-            attributes=labels,
-            agent_id=joining.agent_id,
-            hostname=hostname,
-            max_log_bytes=max_log_bytes,
-            keep_sandboxes_seconds=keep_sandboxes_seconds,
-            isolation=isolation,
-        )
-    run_loop(AgentProcess(agent, joining, folder).run())
+        if saved is None or given.over(saved).config != saved.config:
+            asyncio.run(check_for_mistakes(joining.config))
+        if saved is not None and not kept.has_record and resources is attributes is None:
+            kept.recall(asyncio.run(registered_flags(joining, folder)))
+            options = _agent_options(kept)
+        agent = Agent(joining.config, folder, agent_id=joining.agent_id, **options)
+    run_loop(AgentProcess(agent, joining, kept, folder).run())
 
 
 @app.command("jobs")
 def serve_jobs(
     master: _MastersFlag = None,
     ca_fingerprint: _FingerprintFlag = None,
-    insecure: Annotated[bool, typer.Option("--insecure", help="No TLS to the master, even off loopback.")] = False,
+    insecure: _InsecureMasterFlag = False,
     token_file: _TokenFileFlag = None,
     folder: Annotated[
         Path | None,
@@ -223,11 +252,12 @@ def serve_jobs(
     ] = 0,
     advertise: Annotated[str, typer.Option(metavar="HOST[:PORT]", help="How clients reach it.")] = "",
     launch_rate: Annotated[float, typer.Option(metavar="N", help="The most launches a second, over all jobs.")] = 200,
+    forget_settings: ForgetFlag = False,
     log_format: LogFormatFlag = "text",
 ) -> None:
     """Run the jobs framework until Ctrl-C. Tasks outlive it.
 
-    It needs a delegate token. Given an admin's, it makes one and keeps it in DIR.
+    It needs a delegate token. Given an admin's, it makes one and keeps it in DIR, where it also remembers --store.
     """
     from evenhand.cli.serving.jobs_process import JobsProcess
     from evenhand.frameworks.jobs.spec import check_launch_rate
@@ -238,22 +268,41 @@ def serve_jobs(
     with naming_flags(**flags, launch_rate="--launch-rate"):
         check_launch_rate(launch_rate)
         config = with_clients_config(given_joining(master, token_file, ca_fingerprint, insecure, None))
-        run_loop(JobsProcess(config, folder, store, host, port, advertise, launch_rate).run())
+        kept = Settings(folder, "jobs", {"--store": store}, forget=forget_settings)
+        run_loop(JobsProcess(config, folder, kept, host, port, advertise, launch_rate).run())
 
 
-def _checked_ca(certificate: Path | None, key: Path | None) -> tuple[Path, Path] | None:
+def _given_ca(certificate: Path | None, key: Path | None, insecure: bool) -> dict[str, str | None]:
     if certificate is None and key is None:
-        return None
+        return dict.fromkeys(("--ca-cert", "--ca-key"), "" if insecure else None)
     if certificate is None or key is None:
         raise invalid("--ca-cert" if key is None else "--ca-key", "give both --ca-cert and --ca-key, or neither")
-    return certificate.expanduser(), key.expanduser()
+    if insecure:
+        raise invalid("--insecure", "turns TLS off, which --ca-cert turns on: keep one")
+    return {"--ca-cert": str(certificate.expanduser().absolute()), "--ca-key": str(key.expanduser().absolute())}
+
+
+def _agent_options(kept: Settings) -> dict[str, Any]:
+    options: dict[str, Any] = {
+        "resources": checked_resources_text(kept.text("--resources")),
+        "attributes": read_attributes(kept.text("--attributes")),
+        "hostname": kept.text("--hostname") or None,
+        "isolation": kept.text("--isolation") or "auto",
+    }
+    if seconds := kept.text("--keep-sandboxes"):
+        options["keep_sandboxes_seconds"] = parse_duration("--keep-sandboxes", seconds)
+    if size := kept.text("--max-log-size"):
+        options["max_log_bytes"] = read_bytes("--max-log-size", size)
+        if options["max_log_bytes"] < MIN_LOG_BYTES:
+            raise invalid("--max-log-size", f"must be at least {MIN_LOG_BYTES // 1024}Ki")
+    return options
 
 
 def _hosts_told_to_others(advertise: str, masters: str) -> list[str]:
     with blaming("--advertise"):
         addresses = [checked_address(advertise)] if advertise else []
     with blaming("--masters"):
-        addresses += ClientConfig(masters, insecure=True).addresses if masters else []
+        addresses += ClientConfig(masters).addresses if masters else []
     return [split_address(address)[0] for address in addresses]
 
 

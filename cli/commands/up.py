@@ -1,33 +1,42 @@
 """`evenhand up`."""
 
+import asyncio
 import contextlib
 import logging
 import shlex
+import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from evenhand.cli import policy_flags
-from evenhand.cli.foreground import stop_on_signals, until_stopped
+from evenhand.cli.foreground import on_stop_signals, until_stopped
 from evenhand.cli.jobs.orphans import warn_of_orphans
 from evenhand.cli.options import (
+    INSECURE_WARNING,
     AttributesFlag,
     HttpPortFlag,
+    InsecureFlag,
     LogFormatFlag,
     MesosAnonymousFlag,
     MesosPortFlag,
     NoHttpFlag,
     PortFlag,
+    TlsFlag,
     checked_resources_text,
     clients_config_path,
     default_folder,
+    given_text,
     naming_flags,
     read_attributes,
+    read_tls,
 )
 from evenhand.cli.output.text import say, short_amounts, warn
+from evenhand.cli.serving.dashboard_news import show_dashboard
 from evenhand.cli.serving.http_port import HttpPort
 from evenhand.cli.serving.logs import log_to_stderr
+from evenhand.cli.serving.remembered import ForgetFlag, Settings
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
 from evenhand.local.loop import run_loop
@@ -55,53 +64,82 @@ def up(
         typer.Option(metavar="TEXT", help="For each agent, such as 'cpus:4;mem:8Gi'. The rest is detected and split."),
     ] = None,
     attributes: AttributesFlag = None,
-    tls: Annotated[bool, typer.Option("--tls", help="Use TLS, so that no local user can pose as the master.")] = False,
+    tls: TlsFlag = False,
+    insecure: InsecureFlag = False,
     no_jobs: Annotated[bool, typer.Option("--no-jobs", help="Do not start the jobs framework.")] = False,
     hold_after: policy_flags.HoldAfterFlag = policy_flags.HOLD_AFTER,
     hold_for: policy_flags.HoldForFlag = policy_flags.HOLD_FOR,
     min_runtime: policy_flags.MinRuntimeFlag = policy_flags.MIN_RUNTIME,
     shard_dwell: policy_flags.ShardDwellFlag = policy_flags.SHARD_DWELL,
+    forget_settings: ForgetFlag = False,
     log_format: LogFormatFlag = "text",
 ) -> None:
-    """Run a whole cluster on this machine until Ctrl-C."""
+    """Run a whole cluster on this machine until Ctrl-C.
+
+    Closing its terminal leaves the tasks running, for the next `up` to adopt. It remembers --resources, --attributes
+    and --tls in DIR.
+    """
     # Text is for a person, who wants the greeting to stay in view. JSON is for a program, which wants the events.
     log_to_stderr(logging.INFO if log_format == "json" else logging.WARNING, log_format)
     settings = policy_flags.read_settings(hold_after, hold_for, min_runtime, shard_dwell)
+    folder = (folder or default_folder()).expanduser().absolute()
+    given = {
+        "--resources": given_text(resources),
+        "--attributes": given_text(attributes),
+        "--tls": read_tls(tls, insecure),
+    }
+    with naming_flags(dir="--dir"):
+        kept = Settings(folder, "up", given, forget=forget_settings)
+    if insecure:
+        warn(INSECURE_WARNING)
     tune_process()
 
     async def serve_on(chosen_http_port: int | None) -> None:
         cluster = LocalCluster(
             agents=agents,
-            resources=checked_resources_text(resources),
-            attributes=read_attributes(attributes),
-            dir=folder or default_folder(),
+            resources=checked_resources_text(kept.text("--resources")),
+            attributes=read_attributes(kept.text("--attributes")),
+            dir=folder,
             port=port,
             http_port=chosen_http_port,
             mesos_port=mesos_port,
             mesos_anonymous=mesos_anonymous,
-            tls=tls,
+            tls=False if insecure else kept.is_on("--tls") or None,
             jobs=not no_jobs,
             settings=settings,
         )
-        await _run_until_stopped(cluster, has_jobs=not no_jobs)
+        await _run_until_stopped(cluster, kept, has_jobs=not no_jobs)
 
     flags = {"agents": "--agents", "dir": "--dir", "work_dir": "--dir", "resources": "--resources"}
     flags |= {"mesos_port": "--mesos-port", "mesos_anonymous": "--mesos-anonymous"}
-    with naming_flags(**flags, port="--port", http_port="--http-port"):
+    with kept.explaining(), naming_flags(**flags, port="--port", http_port="--http-port"):
         run_loop(HttpPort.from_flags(port, http_port, no_http).serve(serve_on))
 
 
-async def _run_until_stopped(cluster: LocalCluster, *, has_jobs: bool) -> None:
-    stop = stop_on_signals()
+async def _run_until_stopped(cluster: LocalCluster, kept: Settings, *, has_jobs: bool) -> None:
+    signals: list[signal.Signals] = []
+    stop = asyncio.Event()
+
+    def note(number: signal.Signals) -> None:
+        signals.append(number)
+        stop.set()
+
+    on_stop_signals(note)
     async with cluster:
-        # Leaving the block kills the tasks, which is too much for a greeting that nobody reads.
+        # Only being told to stop costs the tasks: no failure does, and no terminal that goes away.
+        cluster.keep_tasks = True
+        kept.save()
         with contextlib.suppress(OSError):
-            await _greet(cluster, has_jobs)
+            await _greet(cluster, kept, has_jobs)
         await until_stopped(stop, cluster.wait_stopped())
-        warn("Stopping the cluster and the tasks of its own agents.")
+        if signals and signals[0] is not signal.SIGHUP:
+            cluster.keep_tasks = False
+            warn("Stopping the cluster and the tasks of its own agents.")
+        else:
+            warn("Stopping the cluster. Its tasks keep running, and the next `evenhand up` adopts them.")
 
 
-async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
+async def _greet(cluster: LocalCluster, kept: Settings, has_jobs: bool) -> None:
     async with Operator(cluster.config) as operator:
         status = await operator.cluster()
         if has_jobs:
@@ -109,8 +147,8 @@ async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
     say(f"Evenhand is up at {cluster.address} with {counted(status.agents, 'agent')}: {short_amounts(status.total)}")
     if status.tasks:
         say(f"Adopted {counted(status.tasks, 'task')} from its last run.")
-    if link := cluster.sign_in_url():
-        say(f"Sign in to the dashboard: {link}")
+    kept.announce()
+    show_dashboard(cluster)
     if cluster.mesos_url:
         say(f"The Mesos API is at {cluster.mesos_url}")
     say("In another terminal, try:")
@@ -123,4 +161,4 @@ async def _greet(cluster: LocalCluster, has_jobs: bool) -> None:
     if has_jobs:
         say(f"  evenhand job submit {size}-- sleep 60")
         say("  evenhand job list")
-    say("Ctrl-C stops the cluster and the tasks of its own agents.")
+    say("Ctrl-C stops the cluster and the tasks of its own agents. Closing the terminal leaves the tasks running.")

@@ -12,6 +12,7 @@ from evenhand.agent import Agent
 from evenhand.cli.foreground import on_stop_signals
 from evenhand.cli.output.text import say, warn
 from evenhand.cli.serving.joining import Joining, save_joining
+from evenhand.cli.serving.remembered import Settings
 from evenhand.model import ErrorCode, EvenhandError
 
 # An exit status of its own, so that a service manager does not bring back an agent that was sent away.
@@ -19,9 +20,10 @@ _DISMISSED = 3
 
 
 class AgentProcess:
-    def __init__(self, agent: Agent, joining: Joining, folder: Path) -> None:
+    def __init__(self, agent: Agent, joining: Joining, settings: Settings, folder: Path) -> None:
         self._agent = agent
         self._joining = joining
+        self._settings = settings
         self._folder = folder
         self._is_stopping = False
 
@@ -29,6 +31,8 @@ class AgentProcess:
         on_stop_signals(self._stop)
         spec = self._agent.spec
         say(f"Agent {spec.id} offers {spec.resources} to the master at {self._joining.master}")
+        self._settings.announce()
+        self._settings.save()
         say("Ctrl-C kills its tasks. SIGTERM leaves them running, for the next agent on its folder to adopt.")
         saving = asyncio.create_task(self._save_once_joined())
         try:
@@ -37,7 +41,7 @@ class AgentProcess:
             if error.code in (ErrorCode.REMOVED, ErrorCode.REPLACED):
                 warn(f"error: {error}")
                 raise typer.Exit(_DISMISSED) from None
-            if error.code is ErrorCode.UNAUTHENTICATED and error.field != "ca_fingerprint":
+            if error.code is ErrorCode.UNAUTHENTICATED:
                 cure = "start the agent with a join command from `evenhand token create NAME --kind agent`"
                 raise EvenhandError(error.code, f"{error.message.partition(': ')[0]}: {cure}") from None
             raise
@@ -53,8 +57,7 @@ class AgentProcess:
             except EvenhandError as error:
                 warn(f"warning: {error.message}, so the next start needs the join command again")
             else:
-                say(f"It has joined. From now on, --dir {shlex.quote(str(self._folder))} finds the cluster again.")
-                say("Flags about the machine, such as --resources and --attributes, are needed at every start.")
+                say(f"It has joined. From now on, --dir {shlex.quote(str(self._folder))} is all that it needs.")
 
     def _stop(self, number: signal.Signals) -> None:
         if self._is_stopping:

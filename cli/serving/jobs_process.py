@@ -8,6 +8,7 @@ from pathlib import Path
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.jobs.orphans import warn_of_orphans
 from evenhand.cli.output.text import say, warn
+from evenhand.cli.serving.remembered import Settings
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs.server import JobsServer
@@ -20,11 +21,11 @@ from evenhand.wire.channels import is_loopback, split_address
 
 @dataclass(frozen=True, slots=True)
 class JobsProcess:
-    """Without `store`, an etcd URL, the jobs are kept in `folder` beside the token."""
+    """Without --store in `settings`, the jobs are kept in `folder` beside the token."""
 
     config: ClientConfig
     folder: Path
-    store: str | None
+    settings: Settings
     host: str
     port: int
     advertise: str
@@ -35,16 +36,18 @@ class JobsProcess:
         warn("Stopped the jobs framework. Its tasks keep running, and it takes them up when it is started again.")
 
     async def _serve(self) -> None:
-        config = await self._delegate_config()
+        config, store = await self._delegate_config(), self.settings.text("--store")
         server = JobsServer(
             config,
-            self.store or self.folder,
+            store or self.folder,
             host=self.host,
             port=self.port,
             advertise=self.advertise,
             launch_rate=self.launch_rate,
         )
-        if self.store:
+        self.settings.save()
+        self.settings.announce()
+        if store:
             say("It serves once no other jobs framework leads the store.")
         async with server:
             with contextlib.suppress(OSError):
@@ -58,7 +61,7 @@ class JobsProcess:
         """At boot, the master may come up later."""
         pauses, has_warned = delays(), False
         while True:
-            await check_tls_is_not_needed(self.config, "add --ca-fingerprint from its join command")
+            await check_tls_is_not_needed(self.config, "leave out --insecure")
             try:
                 return await delegate_config(self.config, self.folder)
             except EvenhandError as error:

@@ -11,11 +11,12 @@ from evenhand.cli.options import blaming, clients_config_path
 from evenhand.cli.serving.join_command import TOKEN_PLACEHOLDER
 from evenhand.client import ClientConfig, find_config, read_config
 from evenhand.client.config import TOKEN_VARIABLE
+from evenhand.client.leader import dial_as_client
 from evenhand.local.config_file import is_users_own
 from evenhand.local.json_file import read_json_file, write_json_file
 from evenhand.master.folder import MasterFolder
 from evenhand.model import ErrorCode, EvenhandError
-from evenhand.model.errors import invalid
+from evenhand.model.errors import OUTAGES, invalid
 from evenhand.wire.tls import checked_fingerprint
 from evenhand.wire.tokens import checked_token
 
@@ -38,21 +39,23 @@ class Joining:
 
     @property
     def config(self) -> ClientConfig:
-        try:
-            return ClientConfig(self.master, self.token, self.ca_fingerprint, self.insecure)
-        except EvenhandError as error:
-            cause, needs_tls, _ = error.message.partition(" so it needs TLS")
-            cure = "add --ca-fingerprint from the join command, or --insecure if the master has that too"
-            raise invalid("--master", f"{cause}{needs_tls}: {cure}" if needs_tls else cause) from None
+        return ClientConfig(self.master, self.token, self.ca_fingerprint, self.insecure)
+
+    @property
+    def trust(self) -> str:
+        """The grounds on which a server gets the token. Empty if it has to prove that it knows it."""
+        return self.ca_fingerprint or ("insecure" if self.insecure else "")
 
     def over(self, other: "Joining") -> "Joining":
-        trust = self if self.ca_fingerprint or self.insecure else other
+        is_elsewhere = self.master not in ("", other.master)
+        # Another address with another token is another cluster, to which the old grounds do not apply.
+        grounds = self if self.trust or (is_elsewhere and self.token not in ("", other.token)) else other
         follows = "" if self.master or self.token else other.follows
-        # Another address that is also trusted on other grounds is another cluster, and must not get the token.
-        is_stranger = self.master not in ("", other.master) and trust.ca_fingerprint != other.ca_fingerprint
+        # Nor does another address get the old token on other grounds.
+        is_stranger = is_elsewhere and grounds.trust != other.trust
         master, token = self.master or other.master, self.token or ("" if is_stranger else other.token)
         agent_id = other.agent_id if self.agent_id is None else self.agent_id
-        return Joining(master, token, trust.ca_fingerprint, trust.insecure, follows, agent_id)
+        return Joining(master, token, grounds.ca_fingerprint, grounds.insecure, follows, agent_id)
 
 
 def given_joining(
@@ -61,15 +64,19 @@ def given_joining(
     if fingerprint and insecure:
         raise invalid("--insecure", "turns TLS off, and --ca-fingerprint is for TLS: keep one of the two")
     with blaming("--master"):
-        master = "" if master is None else ClientConfig(master, insecure=True).master
+        master = "" if master is None else ClientConfig(master).master
     with blaming("--ca-fingerprint"):
         fingerprint = "" if fingerprint is None else checked_fingerprint(fingerprint)
     return Joining(master, _given_token(token_file), fingerprint, insecure, agent_id=agent_id)
 
 
+def saved_joining(folder: Path) -> Joining | None:
+    """None if it has never joined."""
+    return read_json_file(folder / _NAME, _VERSION, _read, cure="delete it, and start the agent with its join command")
+
+
 def complete_joining(given: Joining, folder: Path) -> Joining:
-    cure = "delete it, and start the agent with its join command"
-    saved = read_json_file(folder / _NAME, _VERSION, _read, cure=cure)
+    saved = saved_joining(folder)
     joining = given.over(_found_by_clients(given, _as_agent) if saved is None else _followed(saved))
     if not joining.master:
         message = f"this agent has joined no cluster yet, and there is none on this machine: {_CURE}"
@@ -78,6 +85,15 @@ def complete_joining(given: Joining, folder: Path) -> Joining:
         message = f"there is no token in {TOKEN_VARIABLE} or --token-file: {_CURE}"
         raise EvenhandError(ErrorCode.UNAUTHENTICATED, message)
     return joining
+
+
+async def check_for_mistakes(config: ClientConfig) -> None:
+    """For what has never worked. An agent cannot tell a wrong token or fingerprint from an impostor, and would wait."""
+    try:
+        await (await dial_as_client(config)).close()
+    except EvenhandError as error:
+        if error.code not in OUTAGES:
+            raise
 
 
 def with_clients_config(given: Joining) -> ClientConfig:
@@ -131,7 +147,7 @@ def _found_by_clients(given: Joining, adapt: Callable[[ClientConfig, Path], Join
             return Joining()
         raise
     # The file's token is not for a master that is trusted on other grounds than the file's.
-    if (given.ca_fingerprint or given.insecure) and given.ca_fingerprint != config.ca_fingerprint:
+    if given.trust not in ("", Joining(**dataclasses.asdict(config)).trust):
         config = dataclasses.replace(config, token="")
     return adapt(config, path)
 

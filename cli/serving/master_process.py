@@ -9,11 +9,12 @@ from pathlib import Path
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.options import clients_config_path
 from evenhand.cli.output.text import say, warn
+from evenhand.cli.serving.dashboard_news import show_dashboard
 from evenhand.cli.serving.join_command import TOKEN_PLACEHOLDER, join_command
+from evenhand.cli.serving.remembered import Settings
 from evenhand.client import ClientConfig
 from evenhand.local.config_file import CONFIG_NAME, is_users_own, publish_config
 from evenhand.master import Master
-from evenhand.master.folder import MasterFolder
 from evenhand.model import EvenhandError
 from evenhand.wire.channels import is_loopback, split_address
 
@@ -28,28 +29,27 @@ class MasterProcess:
     master: Master
     folder: Path
     masters: str
-    insecure: bool
-    renews_tokens: bool
+    settings: Settings
 
     async def run(self) -> None:
         await until_stopped(stop_on_signals(), self._serve())
 
     async def _serve(self) -> None:
         master = self.master
-        # Short of a renewal, only the master that sets up a cluster gets tokens.
-        may_be_first = not self.renews_tokens and not MasterFolder(self.folder).token("agent")
         async with master:
+            self.settings.save()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(master.wait_leading(), _CAMPAIGN_SECONDS)
             leads, configs = master.is_leader, (master.config, master.agent_config)
             config_news = self._write_config()
             say(f"The master is up at {master.address}")
             say("It leads the cluster." if leads else "It is on standby, and takes over when no other master leads.")
+            self.settings.announce()
             say(config_news)
-            self._show_dashboard()
+            show_dashboard(master)
             if master.mesos_url:
                 say(f"The Mesos API is at {master.mesos_url}")
-            self._show_join_command(with_secret=may_be_first or sys.stdout.isatty())
+            self._show_join_command()
             if not leads:
                 await master.wait_leading()
                 say("It leads the cluster now.")
@@ -58,9 +58,7 @@ class MasterProcess:
             await master.wait_stopped()
 
     def _for_all_masters(self, config: ClientConfig) -> ClientConfig:
-        if not self.masters:
-            return config
-        return dataclasses.replace(config, master=self.masters, insecure=self.insecure)
+        return dataclasses.replace(config, master=self.masters or config.master)
 
     def _write_config(self) -> str:
         path, config = self.folder / CONFIG_NAME, self._for_all_masters(self.master.config)
@@ -78,18 +76,12 @@ class MasterProcess:
             return f"Commands on this machine find it through {path}"
         return f"To operate it, set EVENHAND_CONFIG to {path}"
 
-    def _show_dashboard(self) -> None:
-        if self.master.http_url:
-            say(f"The dashboard and the metrics are at {self.master.http_url}")
-        # Anywhere else, the link would end up in a log.
-        if sys.stdout.isatty() and (link := self.master.sign_in_url()):
-            say(f"Sign in as its admin: {link}")
-
-    def _show_join_command(self, *, with_secret: bool) -> None:
+    def _show_join_command(self) -> None:
         config = self._for_all_masters(self.master.agent_config)
         is_local = all(is_loopback(split_address(address)[0]) for address in config.addresses)
         lead_in = f"To add an agent, run this on {'this machine (others need --host)' if is_local else 'its machine'}"
-        if config.token and with_secret:
+        # Anywhere but on a terminal, the token would end up in a log.
+        if config.token and sys.stdout.isatty():
             say(f"{lead_in}:")
             say(f"  {join_command(config, config.token)}")
         else:

@@ -1,6 +1,5 @@
 """Who holds a token. Only its hash is kept."""
 
-import hashlib
 import hmac
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,8 @@ from evenhand.master.core.stored import TOKEN, StoredToken
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.status import TokenStatus
+from evenhand.wire.tokens import digest_of as digest_of
+from evenhand.wire.tokens import handle_of, proof_of
 
 # What an operator's call, a new scheduler stream or a stored change counts for, in calls on a stream.
 HEAVY_CALL = 50
@@ -19,12 +20,7 @@ MAX_TOKENS = 100_000
 
 _BURST_SECONDS = 10.0
 _TICKET_PREFIX = "eht_"
-_HANDLE_LENGTH = 24
-
-
-def digest_of(secret: str) -> str:
-    """Tokens and agents' keys are long and random, so a quick hash without salt is enough."""
-    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+_UNKNOWN = "the token is unknown to this cluster, or was revoked"
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -43,8 +39,7 @@ class Holder:
 
     @property
     def handle(self) -> str:
-        """Names the token, and gives nothing away."""
-        return self.digest[:_HANDLE_LENGTH]
+        return handle_of(self.digest)
 
     def ticket_for(self, publisher: str) -> str:
         """Tells that principal who is calling its service. Unlike the token, it lends none of the caller's rights."""
@@ -74,17 +69,26 @@ class Tokens:
             self._add(token)
 
     def find(self, token: str) -> Holder | None:
-        return self._by_digest.get(digest_of(token))
+        return self.find_by_digest(digest_of(token))
+
+    def find_by_digest(self, digest: str) -> Holder | None:
+        return self._by_digest.get(digest)
 
     def find_by_ticket(self, ticket: str, publisher: str) -> Holder | None:
-        holder = self._by_handle.get(ticket.removeprefix(_TICKET_PREFIX)[:_HANDLE_LENGTH])
+        holder = self._by_handle.get(handle_of(ticket.removeprefix(_TICKET_PREFIX)))
         is_genuine = holder and hmac.compare_digest(holder.ticket_for(publisher).encode(), ticket.encode())
         return holder if is_genuine else None
+
+    def prove(self, handle: str, place: str, nonce: str) -> str:
+        """Anyone may ask, so it is not charged to the token."""
+        if handle not in self._by_handle:
+            raise EvenhandError(ErrorCode.NOT_FOUND, _UNKNOWN)
+        return proof_of(self._by_handle[handle].digest, place, nonce)
 
     def authenticate(self, token: str) -> Holder:
         if holder := self.find(token):
             return holder
-        cause = "the token is unknown to this cluster, or was revoked" if token else "this call needs a token"
+        cause = _UNKNOWN if token else "this call needs a token"
         raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{cause}: an admin makes one with `evenhand token create`")
 
     def charge(self, name: str, now: float, calls: int) -> None:

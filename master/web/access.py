@@ -16,24 +16,27 @@ from evenhand.master.leadership import Leadership, Reign
 from evenhand.master.operator_service import ALLOWED_KINDS, version
 from evenhand.master.web.inputs import fields_in
 from evenhand.master.web.serving import OpenRequests
-from evenhand.master.web.sign_in import SESSION_PREFIX, LinkCodes, Session, Sessions, session_ended
+from evenhand.master.web.sign_in import SESSION_PREFIX, Passes
 from evenhand.model.access import Principal
+from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.wire.clock import now
 from evenhand.wire.tokens import read_token
 
 MOST_OPEN_REQUESTS = 64
 
+_LINK_ENDED = "this link has expired, or the master has restarted since it was made: `evenhand dashboard` makes another"
+_SESSION_ENDED = "the session has ended: sign in again"
+
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """A request that has been let in."""
+    """A request that has been let in. `session` is empty if it came with a token."""
 
     request: web.Request
     reign: Reign
     holder: Holder
-    session: Session | None
-    sessions: Sessions
-    token: str = field(repr=False)
+    sessions: Passes
+    session: str = field(repr=False)
 
     @property
     def caller(self) -> Principal:
@@ -42,15 +45,16 @@ class Call:
     def check_still_allowed(self) -> None:
         """For after a wait whose length the client chooses."""
         self.holder.check_not_revoked()
-        if self.session is not None and not self.sessions.is_live(self.session, now()):
-            raise session_ended()
+        if self.session:
+            _holder_of(self.reign, self.sessions, self.session, _SESSION_ENDED)
 
 
 class Access:
-    def __init__(self, leadership: Leadership) -> None:
+    def __init__(self, leadership: Leadership, port: int) -> None:
         self._leadership = leadership
-        self.codes = LinkCodes()
-        self._sessions = Sessions()
+        self._port = port
+        self.codes = Passes()
+        self._sessions = Passes(SESSION_PREFIX)
         self._open_requests = OpenRequests("HTTP")
 
     def like(self, rpc: str, serve: Callable[[Call], Awaitable[web.StreamResponse]]) -> Handler:
@@ -65,12 +69,23 @@ class Access:
 
         return handle
 
+    async def prove(self, request: web.Request) -> web.Response:
+        """As gRPC's ProveMaster, for a page without TLS that is about to send a token."""
+        fields = await fields_in(request, handle=str, nonce=str)
+        tokens = self._leadership.reign().engine.core.tokens
+        proof = tokens.prove(fields.get("handle", ""), f"port {self._port}", fields.get("nonce", ""))
+        return web.json_response({"proof": proof})
+
     async def sign_in(self, request: web.Request) -> web.Response:
         fields = await fields_in(request, code=str, token=str)
         reign = self._leadership.reign()
-        token = self.codes.token_for(fields["code"], now()) if "code" in fields else fields.get("token", "").strip()
-        require(_admit(reign, token).principal, READERS, "the dashboard")
-        return web.json_response({"session": self._sessions.begin(reign.engine.core.cluster.secret, token, now())})
+        if "code" in fields:
+            holder = _holder_of(reign, self.codes, fields["code"], _LINK_ENDED)
+        else:
+            holder = reign.engine.core.tokens.authenticate(fields.get("token", "").strip())
+        holder.admit(now(), HEAVY_CALL)
+        require(holder.principal, READERS, "the dashboard")
+        return web.json_response({"session": self._sessions.issue(holder.digest, now())})
 
     async def describe(self, call: Call) -> web.Response:
         name, kind = call.caller.name, call.caller.kind
@@ -78,20 +93,22 @@ class Access:
         return web.json_response({"name": name, "kind": kind.value, "may_edit": may_edit, "version": version()})
 
     async def sign_out(self, call: Call) -> web.Response:
-        if call.session is not None:
-            self._sessions.end(call.session, now())
+        self._sessions.end(call.session)
         return web.json_response({})
 
     def _identify(self, request: web.Request) -> Call:
-        reign, session = self._leadership.reign(), None
-        token = read_token([("authorization", request.headers.get("Authorization", ""))])
-        if token.startswith(SESSION_PREFIX):
-            session = self._sessions.open(reign.engine.core.cluster.secret, token, now())
-            token = session.token
-        return Call(request, reign, _admit(reign, token), session, self._sessions, token)
+        reign = self._leadership.reign()
+        credential = read_token([("authorization", request.headers.get("Authorization", ""))])
+        if credential.startswith(SESSION_PREFIX):
+            holder, session = _holder_of(reign, self._sessions, credential, _SESSION_ENDED), credential
+        else:
+            holder, session = reign.engine.core.tokens.authenticate(credential), ""
+        holder.admit(now(), HEAVY_CALL)
+        return Call(request, reign, holder, self._sessions, session)
 
 
-def _admit(reign: Reign, token: str) -> Holder:
-    holder = reign.engine.core.tokens.authenticate(token)
-    holder.admit(now(), HEAVY_CALL)
-    return holder
+def _holder_of(reign: Reign, passes: Passes, text: str, if_ended: str) -> Holder:
+    digest = passes.token_digest(text, now())
+    if holder := reign.engine.core.tokens.find_by_digest(digest):
+        return holder
+    raise EvenhandError(ErrorCode.UNAUTHENTICATED, "the token was revoked" if digest else if_ended)

@@ -35,13 +35,13 @@ class WebServer:
         self, listener: socket.socket, leadership: Leadership, host_names: Sequence[str], tls: ssl.SSLContext | None
     ) -> None:
         self._listener, self._leadership, self._tls = listener, leadership, tls
-        self._access, self._shares = Access(leadership), ShareHistory()
+        self._access, self._shares = Access(leadership, listener.getsockname()[1]), ShareHistory()
         self._tasks: list[asyncio.Task[None]] = []
         routes = [*self._open_routes(), *self._routes_with_token()]
         self._runner = new_runner(guard(None if tls else host_names), routes, MOST_BODY_BYTES)
 
-    def issue_code(self, token: str) -> str:
-        return self._access.codes.issue(token, now())
+    def issue_code(self, token_digest: str) -> str:
+        return self._access.codes.issue(token_digest, now())
 
     async def __aenter__(self) -> Self:
         await self._runner.setup()
@@ -61,6 +61,7 @@ class WebServer:
     def _open_routes(self) -> Iterator[web.RouteDef]:
         yield web.get("/health", _fixed(b"ok\n", "text/plain"))
         yield web.get("/ready", self._ready)
+        yield web.post("/api/proof", self._access.prove)
         yield web.post("/api/session", self._access.sign_in)
         for file in (Path(__file__).parent / "static").iterdir():
             if file.suffix in _CONTENT_TYPES:

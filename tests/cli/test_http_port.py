@@ -8,8 +8,6 @@ import pytest
 
 from evenhand.cli.serving.http_port import HttpPort
 from tests.cli.shell import finish
-from tests.cli.terminal import Terminal
-from tests.waiting import wait_until
 
 _WITH_DEFAULT_PORT = (
     "import runpy, evenhand.cli.options as options; options.DEFAULT_HTTP_PORT = {};"
@@ -40,10 +38,10 @@ def test_the_port_follows_the_flags(flags, number):
     assert HttpPort.from_flags(*flags).number == number
 
 
-def test_up_gives_way_when_the_default_is_taken_and_prints_a_link(shell, taken_port):
+def test_up_gives_way_when_the_default_is_taken_and_says_where(shell, taken_port):
     with reserved_port() as port:
         up = shell.up("--port", port, program=(sys.executable, "-c", _WITH_DEFAULT_PORT.format(taken_port)))
-    (http_port,) = re.findall(r"http://127\.0\.0\.1:(\d+)/#code=\S", str(up.greeting))
+    (http_port,) = re.findall(r"http://127\.0\.0\.1:(\d+)", str(up.greeting))
     socket.create_connection(("127.0.0.1", int(http_port))).close()
     up.send_signal(signal.SIGINT)
     assert int(http_port) != taken_port and f"warning: port {taken_port} is taken" in finish(up).stderr
@@ -52,11 +50,3 @@ def test_up_gives_way_when_the_default_is_taken_and_prints_a_link(shell, taken_p
 def test_a_port_that_was_asked_for_does_not_give_way(shell, taken_port):
     message = shell.error("serve", "master", "--port", 0, "--http-port", taken_port, status=1)
     assert "--http-port: " in message and str(taken_port) in message
-
-
-def test_a_master_shows_the_link_that_signs_in_only_on_a_terminal(shell):
-    with Terminal(shell) as terminal:
-        terminal.start("serve", "master", "--port", 0, "--dir", "other")
-        piped = str(shell.master().greeting)
-        wait_until(lambda: "serve agent" in terminal.output)
-        assert "/#code=" in terminal.output and "#code" not in piped and "http://127.0.0.1:" in piped

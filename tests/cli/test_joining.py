@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import shlex
 from pathlib import Path
 
 import psutil
@@ -36,10 +35,11 @@ def be_a_masters_machine(home, config, agent_token):
 
 
 def test_the_join_command_works_as_typed_and_only_once_needed(shell, held):
-    master = shell.master("--dir", "master", "--tls", "--agent-timeout", 1)
+    master = shell.master("--dir", "master", "--agent-timeout", 1)
     shell.env["PATH"] += f":{Path(EVENHAND).parent}"
     token = (shell.home / "master" / "agent.token").read_text().strip()
-    agent = shell.start(f"exec env {master.greeting[-1]} --dir node --id n1", program=("sh", "-c"))
+    command = master.greeting[-1].replace("SECRET", token)
+    agent = shell.start(f"exec env {command} --dir node --id n1", program=("sh", "-c"))
     joined = shell.home / "node" / "join.json"
     wait_until(joined.exists)
     assert joined.stat().st_mode & 0o777 == 0o600 and json.loads(joined.read_text())["token"] == token
@@ -64,10 +64,9 @@ def test_the_join_command_works_as_typed_and_only_once_needed(shell, held):
     assert (finish(run).returncode, held.starts) == (7, 1)
 
 
-def test_a_master_shows_its_secret_once_and_says_whom_it_awaits(shell):
+def test_an_agent_takes_the_token_beside_its_master_which_says_whom_it_awaits(shell):
     master = shell.master()
     token = (shell.home / ".evenhand" / "agent.token").read_text().strip()
-    assert shlex.split(master.greeting[-1])[0] == f"EVENHAND_TOKEN={token}"
     shell.ask(lambda operator: operator.set_role("eng", limit="cpus:1"))
     agent = shell.agent()
     assert json.loads((shell.home / ".evenhand" / "agent" / "join.json").read_text())["token"] == token
@@ -75,8 +74,7 @@ def test_a_master_shows_its_secret_once_and_says_whom_it_awaits(shell):
         process.terminate()
         finish(process)
 
-    greeting = str(shell.master().greeting)
-    assert token not in greeting and "agent.token" in greeting
+    shell.master()
     assert "awaited" in shell.output("agent", "list").split()
     assert "roles under a limit are on hold" in shell.run("role", "list").stderr
     assert [role["agents_awaited"] for role in shell.json("role", "list")] == [True]
@@ -89,9 +87,10 @@ def test_a_master_that_others_are_told_of_has_tls_and_spares_a_users_config(shel
     assert "left alone" in str(master.greeting) and read_config(shell.config_path) == ClientConfig("127.0.0.1:1")
 
     at = ("--master", master.greeting[0].split()[-1])
-    assert "needs TLS: set EVENHAND_CONFIG" in shell.error("role", "list", *at, status=1)
+    assert "there is no token" in shell.error("role", "list", *at, status=1)
+    assert "https://" in str(master.greeting)
     agent = ("serve", "agent", *at, "--token-file", ".evenhand/agent.token")
-    assert "needs TLS: add --ca-fingerprint" in shell.error(*agent, status=1)
+    assert "needs TLS: add --ca-fingerprint" in shell.error(*agent, "--insecure", status=1)
     result = shell.run(*agent, "--ca-fingerprint", CA)
     assert result.returncode == 1 and "check the address and the fingerprint" in result.stderr
     assert not (shell.home / ".evenhand" / "agent" / "join.json").exists()
@@ -113,9 +112,10 @@ def test_an_agent_follows_the_master_on_its_own_machine(home):
     assert complete_joining(Joining(), home).config == ClientConfig("127.0.0.1:2", "eh1_renewed")
 
 
+@pytest.mark.parametrize("own", [{"ca_fingerprint": CA}, {"insecure": True}, {}])
 @pytest.mark.parametrize("given", [{"ca_fingerprint": OTHER_CA}, {"insecure": True}])
-def test_this_machines_tokens_go_to_no_other_master(home, given):
-    be_a_masters_machine(home, ClientConfig("127.0.0.1:1", "eh1_admin", CA), "eh1_agent")
+def test_this_machines_tokens_go_to_no_other_master(home, own, given):
+    be_a_masters_machine(home, ClientConfig("127.0.0.1:1", "eh1_admin", **own), "eh1_agent")
     assert "there is no token" in refusal_of(Joining("127.0.0.1:2", **given), home)
 
 
@@ -127,7 +127,6 @@ def refusal_of(given, folder):
 
 def test_what_is_missing_or_unreadable_is_named(home):
     assert "join command" in refusal_of(Joining(), home)
-    assert "add --ca-fingerprint" in refusal_of(Joining("a.invalid:1", "eh1_x"), home)
     assert refusal(given_joining, None, home / "absent", None, False, None).field == "--token-file"
     assert refusal(given_joining, None, None, CA, True, None).field == "--insecure"
     for text, cure in [('{"version": 1}', "delete it"), ('{"version": 2}', "upgrade Evenhand")]:
@@ -139,3 +138,8 @@ def test_a_saved_token_goes_to_a_new_address_or_a_new_ca_but_not_to_both():
     saved = Joining("a.invalid:1", "eh1_saved", CA)
     given = [Joining("b.invalid:1"), Joining(ca_fingerprint=OTHER_CA), Joining("b.invalid:1", ca_fingerprint=OTHER_CA)]
     assert [each.over(saved).token for each in given] == ["eh1_saved", "eh1_saved", ""]
+    assert Joining("b.invalid:1", insecure=True).over(Joining("a.invalid:1", "eh1_saved")).token == ""
+
+
+def test_a_new_address_with_a_new_token_is_not_held_to_the_saved_fingerprint():
+    assert Joining("b.invalid:1", "eh1_new").over(SAVED).config == ClientConfig("b.invalid:1", "eh1_new")

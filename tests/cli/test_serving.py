@@ -13,9 +13,9 @@ from tests.local.processes import alive, lingering_command, processes_in
 from tests.waiting import wait_until
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_up_and_its_tasks(shell, number):
-    up = shell.up("--resources", "cpus:1", program=("env", "--default-signal=HUP", EVENHAND))
+    up = shell.up("--resources", "cpus:1")
     run = shell.start("run", "sh", "-c", lingering_command(shell.home / "pids"))
     processes = processes_in(shell.home / "pids")
     up.send_signal(number)

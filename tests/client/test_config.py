@@ -71,7 +71,6 @@ def test_files_from_any_editor_read_alike(tmp_path, data):
         (b'version = 1\nmastr = "a"', "'mastr' is not a setting"),
         (b'version = 1\nmaster = "http://a"', "is not HOST:PORT"),
         (b'master = ["a", 1]', "master: must be given"),
-        (b'master = "a"', "needs TLS"),
         (b'master = "a"\ninsecure = "no"', "insecure: must be true or false"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -106,8 +105,7 @@ def test_variables_override_the_file_but_not_a_given_config(monkeypatch):
     save("a:1", TOKEN, insecure=True)
     monkeypatch.setenv("EVENHAND_TOKEN", OTHER_TOKEN)
     monkeypatch.setenv("EVENHAND_INSECURE", "0")
-    with pytest.raises(EvenhandError, match="needs TLS"):
-        find_config()
+    assert find_config() == ClientConfig("a:1", OTHER_TOKEN)
     monkeypatch.setenv("EVENHAND_CA_FINGERPRINT", PIN)
     assert find_config() == ClientConfig("a:1", OTHER_TOKEN, PIN)
     assert find_config(ClientConfig("localhost")) == ClientConfig("localhost")
@@ -127,6 +125,14 @@ def test_only_the_files_own_masters_get_its_token(monkeypatch, address, token):
     save("127.0.0.1:1,a:2", TOKEN, insecure=True)
     monkeypatch.setenv("EVENHAND_INSECURE", "1")
     assert find_config(address) == ClientConfig(address, token, insecure=True)
+
+
+def test_an_unlisted_address_needs_tls_for_the_files_token_and_may_have_a_token_of_its_own(monkeypatch):
+    save("a:1", TOKEN, insecure=True)
+    assert find_config("b:1") == ClientConfig("b:1", TOKEN)
+    save("a:1", TOKEN, PIN)
+    monkeypatch.setenv("EVENHAND_TOKEN", OTHER_TOKEN)
+    assert find_config("b:1") == ClientConfig("b:1", OTHER_TOKEN)
 
 
 def test_a_pinned_ca_vouches_for_any_address_unless_another_is_trusted_instead(monkeypatch):

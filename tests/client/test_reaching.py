@@ -38,7 +38,7 @@ async def test_a_first_subscription_asks_again_if_grpc_garbled_the_refusal():
 
     server, handlers = grpc.aio.server(), {"Schedule": grpc.stream_stream_rpc_method_handler(refuse)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("evenhand.v1.SchedulerService", handlers)])
-    config = ClientConfig(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+    config = ClientConfig(f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}", insecure=True)
     await server.start()
     try:
         with pytest.raises(EvenhandError, match="the cause"):

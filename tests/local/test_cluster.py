@@ -191,8 +191,8 @@ async def test_an_unreadable_record_of_the_last_run_is_refused_and_left(tmp_path
     assert (tmp_path / "local.json").read_text() == text
 
 
-async def test_with_tls_its_agents_and_clients_pin_the_ca():
-    async with LocalCluster(tls=True) as cluster, Operator(read_config(cluster.config_path)) as operator:
+async def test_its_agents_and_clients_pin_the_ca():
+    async with LocalCluster() as cluster, Operator(read_config(cluster.config_path)) as operator:
         assert (cluster.config.ca_fingerprint[:7], (await operator.cluster()).agents) == ("sha256:", 1)
 
 

@@ -6,14 +6,16 @@ import grpc
 
 from evenhand.v1 import agent_pb2, agent_pb2_grpc, scheduler_pb2_grpc
 from evenhand.v1 import scheduler_pb2 as pb
+from evenhand.wire.tls import MASTER_NAME
 from evenhand.wire.tokens import write_token
 
 
 def open_channel(master, token=None, options=()):
     """Its calls carry `token`, by default the admin's."""
-    return _WithToken(
-        grpc.aio.insecure_channel(master.address, options), master.config.token if token is None else token
-    )
+    credentials = grpc.ssl_channel_credentials(master._authority.root_pem.encode())
+    options = [*options, ("grpc.ssl_target_name_override", MASTER_NAME)]
+    channel = grpc.aio.secure_channel(master.address, credentials, options)
+    return _WithToken(channel, master.config.token if token is None else token)
 
 
 class _WithToken:

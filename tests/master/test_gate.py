@@ -7,8 +7,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from evenhand.master import Master, MasterSettings, agent_service, gate, streams
-from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2_grpc, scheduler_pb2, types_pb2
+from evenhand.model import EvenhandError
+from evenhand.v1 import access_pb2, agent_pb2, agent_pb2_grpc, operator_pb2_grpc, scheduler_pb2, types_pb2
 from evenhand.v1 import operator_pb2 as pb
+from evenhand.wire.certificates import self_signed
 from evenhand.wire.channels import MAX_MESSAGE_BYTES
 from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach, open_channel
 from tests.waiting import eventually
@@ -18,11 +20,12 @@ GUARDED = {
     "Schedule": "/evenhand.v1.SchedulerService/Schedule",
     "Attach": "/evenhand.v1.AgentService/Attach",
     "Reflection": "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    **{name: f"/evenhand.v1.AccessService/{name}" for name in ("CreateSignInLink", "RecallAgent")},
     **{rpc.name: f"/{OPERATOR.full_name}/{rpc.name}" for rpc in OPERATOR.methods if rpc.name != "GetVersion"},
 }
 ANYONE = {"Authenticate", "Reflection"}
 READING = ANYONE | {"GetCluster", "ListRoles", "ListAgents", "ListFrameworks", "ListOffers", "ListTasks", "ReadLog"}
-READING |= {"Explain", "ReadEvents", "FindService", "ListHolds", "ListShards"}
+READING |= {"Explain", "ReadEvents", "FindService", "ListHolds", "ListShards", "CreateSignInLink"}
 SCHEDULING = READING | {"Schedule", "KillTask", "TeardownFramework", "WriteInput"}
 USER = {"kind": "TOKEN_KIND_USER", "roles": ["*"], "user": "nobody"}
 
@@ -55,7 +58,7 @@ async def test_only_health_and_version_are_open(master, token):
     [
         ({"kind": "TOKEN_KIND_ADMIN"}, set(GUARDED)),
         ({"kind": "TOKEN_KIND_READ_ONLY"}, READING),
-        ({"kind": "TOKEN_KIND_AGENT"}, ANYONE | {"Attach"}),
+        ({"kind": "TOKEN_KIND_AGENT"}, ANYONE | {"Attach", "RecallAgent"}),
         ({"kind": "TOKEN_KIND_DELEGATE"}, SCHEDULING),
         (USER, SCHEDULING),
     ],
@@ -83,6 +86,27 @@ async def test_only_a_delegate_or_an_admin_may_ask_about_another_token(master, o
 
     questions = [(delegate, user), (user, ""), (user, delegate), (delegate, "eh1_wrong")]
     assert [await ask(*each) for each in questions] == ["ann", "ann", "PERMISSION_DENIED", "NOT_FOUND"]
+
+
+async def test_an_agent_token_recalls_no_agent_whose_key_it_lacks(master, channel):
+    stream = await attach(channel, "a1")
+    request = access_pb2.RecallAgentRequest(agent_id="a1", key="a guess").SerializeToString()
+    async with open_channel(master, master.agent_config.token) as other:
+        assert await status_of(other, GUARDED["RecallAgent"], request) == "PERMISSION_DENIED"
+    stream.cancel()
+
+
+async def test_a_call_that_waited_while_its_token_was_replaced_gets_no_ticket(master, channel, operator):
+    reign, scheduler = master._running[0].reign(), Scheduler(channel)
+    endpoint = {"service": "a.B", "address": "here:1", "certificate": self_signed()[1].decode()}
+    await scheduler.send(scheduler_pb2.Call(id=1, subscribe={"framework": {"name": "f", "endpoint": endpoint}}))
+    await scheduler.next("reply")
+    await new_token(operator, **USER)
+    caller, request = reign.engine.core.tokens.principal("holder"), pb.FindServiceRequest(service="a.B")
+    assert (await reign.operator.FindService(caller, request)).ticket
+    await operator.CreateToken(pb.CreateTokenRequest(principal={"name": "holder", **USER}, replace=True))
+    with pytest.raises(EvenhandError, match="was revoked"):
+        await reign.operator.FindService(caller, request)
 
 
 async def test_revoking_ends_a_scheduler_stream_and_a_followed_log(master, channel, operator):

@@ -39,12 +39,13 @@ def make_certificate(folder, name, *options, kind=("ec", "-pkeyopt", "ec_paramge
 
 
 async def test_its_own_ca_lasts_across_restarts_and_plain_clients_get_nowhere(tmp_path):
-    async with Master(tmp_path, port=0, tls=True) as master:
+    async with Master(tmp_path, port=0) as master:
         first = master.config
-    async with Master(tmp_path, port=0, tls=True) as master:
+    async with Master(tmp_path, port=0) as master:
         assert master.config.ca_fingerprint == master.agent_config.ca_fingerprint == first.ca_fingerprint != ""
         assert await works(master.config)
-        assert (await failure_of(dataclasses.replace(master.config, ca_fingerprint=""))).code is ErrorCode.UNAVAILABLE
+        plain = dataclasses.replace(master.config, ca_fingerprint="", insecure=True)
+        assert (await failure_of(plain)).code is ErrorCode.UNAVAILABLE
 
 
 async def test_another_clusters_master_gets_no_token_even_if_it_shows_the_pinned_ca(tmp_path, monkeypatch):
@@ -65,23 +66,35 @@ async def test_another_clusters_master_gets_no_token_even_if_it_shows_the_pinned
         assert (await failure_of(impostor.config)).code is ErrorCode.UNAVAILABLE
 
 
-async def test_a_pinning_client_does_not_fall_back_to_plain_text(master):
-    error = await failure_of(dataclasses.replace(master.config, ca_fingerprint="sha256:" + "ab" * 32))
+async def test_a_pinning_client_does_not_fall_back_to_plain_text(tmp_path):
+    async with Master(tmp_path, port=0, tls=False) as master:
+        assert master.config.insecure and await works(master.config)
+        error = await failure_of(dataclasses.replace(master.config, ca_fingerprint="sha256:" + "ab" * 32))
     assert "with TLS" in error.message
 
 
 @pytest.mark.parametrize(
-    ("host", "tls", "is_on"),
-    [("127.0.0.1", None, False), ("192.0.2.1", None, True), ("0.0.0.0", None, True), ("0.0.0.0", False, False)],
+    ("host", "tls", "insecure", "scheme"),
+    [
+        ("127.0.0.1", None, False, "http"),
+        ("127.0.0.1", True, False, "https"),
+        ("192.0.2.1", None, False, "https"),
+        ("0.0.0.0", None, False, "https"),
+        ("0.0.0.0", False, True, "http"),
+    ],
 )
-def test_tls_is_on_off_loopback_unless_it_is_turned_off(tmp_path, host, tls, is_on):
-    assert Master(tmp_path, host=host, tls=tls)._tls is is_on
+def test_grpc_has_tls_unless_it_is_turned_off_and_http_off_loopback(tmp_path, host, tls, insecure, scheme):
+    master = Master(tmp_path, host=host, advertise="m1", http_port=1, mesos_port=2, tls=tls)
+    assert (master.config.insecure, master.http_url, master.mesos_url) == (
+        insecure,
+        f"{scheme}://m1:1",
+        f"{scheme}://m1:2",
+    )
 
 
-def test_a_client_sends_nothing_in_the_clear_off_loopback_unless_allowed():
-    with pytest.raises(EvenhandError, match="farm:5050 is not loopback"):
-        ClientConfig("localhost, farm")
-    assert ClientConfig("localhost, farm", insecure=True).addresses == ["localhost:5050", "farm:5050"]
+def test_a_config_has_tls_wherever_the_master_is_unless_it_says_insecure():
+    assert ClientConfig("localhost").uses_tls and ClientConfig("farm").uses_tls
+    assert not ClientConfig("localhost, farm", insecure=True).uses_tls
     assert "eh1_secret" not in repr(ClientConfig("[::1]", "eh1_secret"))
 
 

@@ -1,12 +1,10 @@
 import contextlib
 
 import aiohttp
-import pytest
 
 from evenhand.master import Master, MasterSettings
 from evenhand.master.web import access
-from evenhand.master.web.sign_in import LIFETIME_SECONDS, MOST_SIGN_OUTS, LinkCodes, Sessions
-from evenhand.model import EvenhandError
+from evenhand.master.web.sign_in import LIFETIME_SECONDS, MOST_PER_TOKEN, Passes
 from evenhand.model.access import TokenKind
 from tests.etcd_server import EtcdServer
 from tests.web.sites import next_row, open_site
@@ -119,22 +117,15 @@ async def test_a_standby_is_healthy_but_not_ready_and_names_the_leader(tmp_path)
                 assert response.status == 503 and leader.address in await response.text()
 
 
-def test_codes_and_sessions_expire():
-    codes, sessions = LinkCodes(), Sessions()
-    code, session = codes.issue("token", 1), sessions.begin(b"secret", "token", 1)
-    assert codes.token_for(code, LIFETIME_SECONDS) == sessions.open(b"secret", session, LIFETIME_SECONDS).token
-    with pytest.raises(EvenhandError, match="expired"):
-        codes.token_for(code, LIFETIME_SECONDS + 1)
-    with pytest.raises(EvenhandError, match="ended"):
-        sessions.open(b"secret", session, LIFETIME_SECONDS + 1)
-    with pytest.raises(EvenhandError, match="ended"):
-        sessions.open(b"another cluster's", session, 2)
+def test_passes_expire_and_are_then_let_go():
+    passes = Passes()
+    text = passes.issue("ann", 1)
+    assert [passes.token_digest(text, LIFETIME_SECONDS + late) for late in (0, 1)] == ["ann", ""]
+    passes.issue("bob", LIFETIME_SECONDS + 1)
+    assert passes.token_digest(text, 1) == "" and list(passes._of_token) == ["bob"]
 
 
-def test_no_number_of_sign_outs_brings_a_session_back():
-    sessions = Sessions()
-    opened = [sessions.open(b"", sessions.begin(b"", "token", 1), 1) for _ in range(2 * MOST_SIGN_OUTS)]
-    for session in opened:
-        sessions.end(session, 2)
-    assert not any(sessions.is_live(session, 3) for session in opened)
-    assert sessions.open(b"", sessions.begin(b"", "token", 3), 3).token == "token"
+def test_a_token_pushes_out_only_its_own_passes():
+    passes = Passes()
+    texts = [passes.issue("ann", 1), *(passes.issue("bob", 1) for _ in range(MOST_PER_TOKEN + 1))]
+    assert [passes.token_digest(text, 2) for text in texts] == ["ann", "", *["bob"] * MOST_PER_TOKEN]

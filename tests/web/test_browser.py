@@ -279,7 +279,7 @@ async def test_output_is_followed_to_its_end(site, page, tmp_path):
     await expect(output).to_have_text("oops")
 
 
-async def test_events_arrive_live_fold_and_outlast_a_restart(site, page):
+async def test_events_arrive_live_fold_and_outlast_a_new_term(site, page):
     await page.goto(site.master.sign_in_url())
     await page.get_by_role("link", name="Events").click()
     raised = page.get_by_role("listitem").filter(has_text="weight from 1 to 2")
@@ -290,12 +290,15 @@ async def test_events_arrive_live_fold_and_outlast_a_restart(site, page):
     await expect(raised.first).to_contain_text("2 times since")
     assert await raised.count() == 1
 
-    await site.master.stop()
-    await soon(page, page.get_by_text("The master does not answer."))
-    await site.master.start()
+    await site.master._running[0]._store.close()
     await soon(page, page.get_by_text("another master has taken over"))
     await expect(page.locator("#trouble")).to_be_empty()
     assert await raised.count() == 1
+
+    await site.master.stop()
+    await soon(page, page.get_by_text("The master does not answer."))
+    await site.master.start()
+    await soon(page, page.get_by_text("The session has ended"))
 
 
 async def test_a_hidden_tab_stops_polling(site, page):

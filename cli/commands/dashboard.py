@@ -1,0 +1,28 @@
+"""`evenhand dashboard`."""
+
+import asyncio
+
+import typer
+
+from evenhand.cli.calling import read_client_config
+from evenhand.cli.options import MasterFlag
+from evenhand.cli.output.text import say
+from evenhand.cli.tls_mismatch import explaining_silence
+from evenhand.client.access import create_sign_in_link
+
+app = typer.Typer()
+
+
+@app.command()
+def dashboard(master: MasterFlag = None) -> None:
+    """Print a new link that signs you in to the dashboard.
+
+    Whoever has the link has your rights there, for 12 hours or until the master stops.
+    """
+    config = read_client_config(master)
+
+    async def create() -> str:
+        async with explaining_silence(config):
+            return await create_sign_in_link(config)
+
+    say(asyncio.run(create()))
