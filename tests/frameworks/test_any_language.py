@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -12,6 +13,7 @@ import pytest
 
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
+from evenhand.wire.tls import checked_fingerprint
 
 ROOT = Path(__file__).parents[2]
 PAGE = ROOT / "docs/protocol.md"
@@ -21,6 +23,7 @@ def block(language):
     return re.search(rf"```{language}\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
 
 
+@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 async def test_the_documented_exchange_needs_only_generated_stubs(tmp_path):
     pytest.importorskip("grpc_tools", reason="grpcio-tools is not installed")
     out, packages = tmp_path / "out", tmp_path / "packages"
@@ -39,6 +42,10 @@ async def test_the_documented_exchange_needs_only_generated_stubs(tmp_path):
 
     assert "No module named 'evenhand.client'" in (await python("-c", "import evenhand.client")).stderr
     async with LocalCluster(resources="cpus:1;mem:128") as cluster, Operator(cluster.config) as operator:
+        recipe = re.search(r"openssl s_client.*?\n(?=```)", (ROOT / "docs/security.md").read_text(), re.DOTALL)[0]
+        recipe = recipe.replace("HOST:5050", cluster.address)
+        shown = await asyncio.to_thread(subprocess.check_output, recipe, shell=True, cwd=out, text=True, timeout=60)
+        assert checked_fingerprint(shown) == cluster.config.ca_fingerprint
         command = f"echo $EVENHAND_RESOURCES > {tmp_path}/ran"
         done = await python("bare.py", cluster.address, command, EVENHAND_TOKEN=cluster.config.token)
         assert (done.returncode, done.stderr) == (0, "")
