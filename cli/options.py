@@ -63,6 +63,14 @@ MesosAnonymousFlag = Annotated[
 NoHttpFlag = Annotated[bool, typer.Option("--no-http", help="Serve no dashboard, metrics or health routes.")]
 TlsFlag = Annotated[bool, typer.Option("--tls", help="TLS for the HTTP ports even on loopback. gRPC has it anyway.")]
 InsecureFlag = Annotated[bool, typer.Option("--insecure", help="No TLS on any port. Clients must say so too.")]
+ShareAccountFlag = Annotated[
+    bool | None,
+    typer.Option(
+        "--share-account/--no-share-account",
+        help="Unless it is root: run user tokens' tasks as this very user, so that they can read its tokens.",
+        show_default=False,
+    ),
+]
 LogFormat = Literal["text", "json"]
 LogFormatFlag = Annotated[LogFormat, typer.Option("--log-format", help="Of the log on standard error.")]
 StoreFlag = Annotated[

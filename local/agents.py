@@ -18,8 +18,9 @@ _log = logging.getLogger(__name__)
 
 
 class LocalAgents:
-    def __init__(self, config: ClientConfig, folder: Path) -> None:
+    def __init__(self, config: ClientConfig, folder: Path, *, share_account: bool) -> None:
         self._config = config
+        self._share_account = share_account
         self._folder = folder
         self._agents: list[Agent] = []
         self._runs: dict[Agent, asyncio.Task[None]] = {}
@@ -69,6 +70,7 @@ class LocalAgents:
                 attributes=plan.attributes,
                 agent_id=plan.id,
                 gpu_devices=plan.gpu_devices,
+                share_account=self._share_account,
             )
             self._agents.append(agent)
 

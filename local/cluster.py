@@ -44,7 +44,8 @@ class LocalCluster:
     A cluster on the same `dir` has the same roles, tokens and frameworks, and adopts the tasks that went on. With
     port 0 it tries its last port first, so that frameworks find it again. With `http_port`, where 0 picks a free one,
     the master also serves the dashboard and the metrics. With `jobs`, the jobs framework runs too; its jobs outlast
-    the block, and go on at the next start on the same `dir`. `tls` and the Mesos options are the Master's.
+    the block, and go on at the next start on the same `dir`. `tls` and the Mesos options are the Master's, and
+    `share_account` is the Agent's.
     """
 
     def __init__(
@@ -60,6 +61,7 @@ class LocalCluster:
         mesos_anonymous: str = "",
         tls: bool | None = None,
         jobs: bool = False,
+        share_account: bool = False,
         settings: MasterSettings | None = None,
     ) -> None:
         if not isinstance(agents, int) or not 0 <= agents <= MAX_AGENTS:
@@ -79,6 +81,7 @@ class LocalCluster:
         self._http_port = http_port
         self._mesos_port, self._mesos_anonymous = mesos_port, mesos_anonymous
         self._tls = tls
+        self._share_account = share_account
         self._wants_jobs = jobs
         self._jobs: JobsServer | None = None
         self._settings = settings or MasterSettings()
@@ -204,7 +207,7 @@ class LocalCluster:
     async def _agents_running(self, master: Master, folder: Path) -> AsyncIterator[None]:
         port, last_run = split_address(master.address)[1], read_last_run(folder)
         wanted = self._plan_agents(folder)
-        agents = LocalAgents(master.agent_config, folder)
+        agents = LocalAgents(master.agent_config, folder, share_account=self._share_account)
         try:
             # Before the first run here, the state may come from a backup of a cluster with any number of agents.
             await remove_lost_agents(master.config, folder, len(wanted) if last_run.port else MAX_AGENTS)

@@ -22,6 +22,7 @@ from evenhand.cli.options import (
     MesosPortFlag,
     NoHttpFlag,
     PortFlag,
+    ShareAccountFlag,
     StoreFlag,
     TlsFlag,
     blaming,
@@ -186,7 +187,7 @@ def serve_agent(
     agent_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="Its id in the cluster.")] = None,
     hostname: Annotated[str | None, typer.Option(metavar="NAME", help="Instead of this machine's.")] = None,
     max_log_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="How much of each output of a task to keep.")
+        str | None, typer.Option(metavar="SIZE", help="Keep only the newest so much of each output.  [default: no cap]")
     ] = None,
     keep_sandboxes: Annotated[
         str | None,
@@ -199,6 +200,7 @@ def serve_agent(
         Literal["auto", "poll", "none"] | None,
         typer.Option(help="Limit tasks by cgroups if possible, by polling, or not.  [default: auto]"),
     ] = None,
+    share_account: ShareAccountFlag = None,
     forget_settings: ForgetFlag = False,
     log_format: LogFormatFlag = "text",
 ) -> None:
@@ -217,6 +219,7 @@ def serve_agent(
         "--isolation": isolation,
         "--max-log-size": max_log_size,
         "--keep-sandboxes": keep_sandboxes,
+        "--share-account": share_account,
     }
     with naming_flags(dir="--dir"):
         kept = Settings(folder, "agent", machine, forget=forget_settings)
@@ -288,6 +291,7 @@ def _agent_options(kept: Settings) -> dict[str, Any]:
         "attributes": read_attributes(kept.text("--attributes")),
         "hostname": kept.text("--hostname") or None,
         "isolation": kept.text("--isolation") or "auto",
+        "share_account": kept.is_on("--share-account"),
     }
     if seconds := kept.text("--keep-sandboxes"):
         options["keep_sandboxes_seconds"] = parse_duration("--keep-sandboxes", seconds)

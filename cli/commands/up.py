@@ -23,6 +23,7 @@ from evenhand.cli.options import (
     MesosPortFlag,
     NoHttpFlag,
     PortFlag,
+    ShareAccountFlag,
     TlsFlag,
     checked_resources_text,
     clients_config_path,
@@ -64,6 +65,7 @@ def up(
         typer.Option(metavar="TEXT", help="For each agent, such as 'cpus:4;mem:8Gi'. The rest is detected and split."),
     ] = None,
     attributes: AttributesFlag = None,
+    share_account: ShareAccountFlag = None,
     tls: TlsFlag = False,
     insecure: InsecureFlag = False,
     no_jobs: Annotated[bool, typer.Option("--no-jobs", help="Do not start the jobs framework.")] = False,
@@ -76,8 +78,8 @@ def up(
 ) -> None:
     """Run a whole cluster on this machine until Ctrl-C.
 
-    Closing its terminal leaves the tasks running, for the next `up` to adopt. It remembers --resources, --attributes
-    and --tls in DIR.
+    Closing its terminal leaves the tasks running, for the next `up` to adopt. It remembers --resources, --attributes,
+    --share-account and --tls in DIR.
     """
     # Text is for a person, who wants the greeting to stay in view. JSON is for a program, which wants the events.
     log_to_stderr(logging.INFO if log_format == "json" else logging.WARNING, log_format)
@@ -86,6 +88,7 @@ def up(
     given = {
         "--resources": given_text(resources),
         "--attributes": given_text(attributes),
+        "--share-account": share_account,
         "--tls": read_tls(tls, insecure),
     }
     with naming_flags(dir="--dir"):
@@ -106,6 +109,7 @@ def up(
             mesos_anonymous=mesos_anonymous,
             tls=False if insecure else kept.is_on("--tls") or None,
             jobs=not no_jobs,
+            share_account=kept.is_on("--share-account"),
             settings=settings,
         )
         await _run_until_stopped(cluster, kept, has_jobs=not no_jobs)

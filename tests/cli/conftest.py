@@ -32,6 +32,7 @@ def _shared_config(tmp_path_factory):
             "cpus:4;mem:4Gi;disk:1Gi;gpus:1;ports:[31000-31009]",
             "--attributes",
             "rack:01",
+            "--share-account",
         )
         yield shell.config_path
 

@@ -10,6 +10,7 @@ from evenhand.cli.serving.remembered import Settings
 from evenhand.model import EvenhandError, Resources
 from tests.cli.shell import finish
 from tests.etcd_server import EtcdServer
+from tests.waiting import wait_until
 
 MACHINE = (
     "--resources",
@@ -46,6 +47,10 @@ def test_an_agent_keeps_its_flags_until_others_are_given(shell):
     agent = shell.agent()
     assert spec_of(shell) == first
     assert remembered(agent).endswith("--hostname box --isolation none --max-log-size 4Ki --keep-sandboxes 30d")
+    shell.jobs()
+    shell.json("job", "submit", "--name", "loud", "--", "head", "-c", "99999", "/dev/zero")
+    wait_until(lambda: shell.json("job", "status", "loud")["finished"])
+    assert 0 < len(shell.run("job", "logs", "loud").stdout) < 9999
     stop(agent)
 
     agent = shell.agent("--attributes", "rack:02", "--resources", "")

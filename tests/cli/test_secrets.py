@@ -1,21 +1,29 @@
-"""Who gets to see a token or a sign-in link: not a log, and not a server on the port of a master that is down."""
+"""Who gets to see a token or a sign-in link: no log, no user's task, and no server on a stopped master's port."""
 
+import contextlib
 import json
+import os
+import pwd
 import re
+import sys
+import sysconfig
+import tempfile
 import urllib.request
+from pathlib import Path
 
 import pytest
 
 from benchmarks.servers import reserved_port
 from evenhand.client import ClientConfig, write_config
 from evenhand.model import Principal, TokenKind
-from tests.cli.shell import finish
+from tests.cli.shell import Shell, finish
 from tests.cli.terminal import Terminal
 from tests.impostor import impostor_at
 from tests.local.processes import alive
 from tests.waiting import wait_until
 
 SECRET = re.compile(r"eh[1st]_\w|#code=")
+MAIN = f"import site; site.addsitedir({sysconfig.get_path('purelib')!r}); from evenhand.cli import main; main()"
 
 
 def stop(process):
@@ -129,3 +137,43 @@ def test_dashboard_prints_a_link_for_the_callers_own_token(shell):
     stop(master)
     shell.master("--no-http")
     assert "--no-http" in shell.error("dashboard", status=1)
+
+
+@pytest.fixture
+def ordinary():
+    """A shell, a Unix user who is not root, and the program that runs `evenhand` as that user."""
+    user = pwd.getpwuid(os.geteuid()) if os.geteuid() else pwd.getpwnam("nobody")
+    becoming = () if os.geteuid() else ("setpriv", f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups")
+    with tempfile.TemporaryDirectory(dir="/tmp") as home, contextlib.closing(Shell(Path(home))) as shell:
+        os.chown(home, user.pw_uid, -1)
+        # This Python may lie in root's home. After `env`, nothing is left of root's right to enter that.
+        for python in (sys.executable, f"/usr/bin/python{sysconfig.get_python_version()}"):
+            program = (*becoming, "env", python, "-S", "-c", MAIN)
+            if shell.run("--version", program=program).returncode == 0:
+                break
+        else:
+            pytest.skip(f"{user.pw_name} can run no Python that has Evenhand")
+        yield shell, user.pw_name, program
+
+
+@pytest.mark.parametrize("command", ["up", "agent"])
+def test_under_an_agent_that_is_not_root_no_users_task_reads_the_admins_token_unless_allowed(ordinary, command):
+    shell, unix_user, program = ordinary
+    if command == "agent":
+        shell.master(program=program)
+    start, file = getattr(shell, command), shell.home / ".evenhand" / "admin.token"
+
+    def reading_the_token(*flags):
+        server = start("--resources", "cpus:1", *flags, program=program)
+        holder = Principal("ann", roles=["eng"], user=unix_user)
+        shell.env["EVENHAND_TOKEN"] = shell.ask(lambda operator: operator.create_token(holder, replace=True))
+        result = shell.run("run", "--role", "eng", "--", "cat", file)
+        del shell.env["EVENHAND_TOKEN"]
+        assert shell.output("run", "--", "id", "-un") == f"{unix_user}\n"
+        stop(server)
+        return result
+
+    refused = reading_the_token()
+    assert (refused.returncode, refused.stdout) == (126, "") and "--share-account" in refused.stderr
+    assert reading_the_token("--share-account").stdout == reading_the_token().stdout == file.read_text()
+    assert reading_the_token("--no-share-account").stdout == ""

@@ -106,6 +106,7 @@ class Rig:
             attributes=attributes,
             agent_id=name,
             gpu_devices=[],
+            share_account=True,
             **options or {},
         )
         self._agents.append((agent, asyncio.create_task(agent.run())))
