@@ -12,11 +12,13 @@ from evenhand.cli.serving.remembered import Settings
 from evenhand.cli.tls_mismatch import check_tls_is_not_needed
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs.server import JobsServer
-from evenhand.local.jobs_token import delegate_config
+from evenhand.local.jobs_token import JOBS, delegate_config
+from evenhand.master.folder import MasterFolder
 from evenhand.model import EvenhandError
 from evenhand.model.errors import OUTAGES
 from evenhand.wire.backoff import delays
 from evenhand.wire.channels import is_loopback, split_address
+from evenhand.wire.dialing import dial
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +65,9 @@ class JobsProcess:
         while True:
             await check_tls_is_not_needed(self.config, "leave out --insecure")
             try:
+                if self.config.ca_fingerprint and MasterFolder(self.folder).token(JOBS):
+                    # It has served before, so a server with another CA is an impostor to wait out, as agents do.
+                    await (await dial(self.config)).close()
                 return await delegate_config(self.config, self.folder)
             except EvenhandError as error:
                 if error.code not in OUTAGES:

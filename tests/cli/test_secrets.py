@@ -64,9 +64,12 @@ def test_whoever_takes_the_port_of_a_master_that_is_down_gets_no_token_and_stops
             old, agent = shell.start("serve", "agent", "--dir", "old"), shell.start("serve", "agent")
             for each in (old, agent):
                 assert any("keeps trying to connect" in line for line in each.stderr)
-            assert f"{address}" in shell.error("role", "list", status=1)
+            assert address in shell.error("role", "list", status=1)
             del shell.env["EVENHAND_CONFIG"]
-            assert f"{address}" in shell.error("job", "list", status=1)
+            assert address in shell.error("job", "list", status=1)
+            stop(jobs)
+            jobs = shell.start("serve", "jobs")
+            assert "waiting for it" in jobs.stderr.readline()
         assert bool(impostor.heard) is tls and not SECRET.search(str(impostor.heard))
         assert [each.poll() for each in (old, agent, jobs, run)] == [None] * 4 and alive(processes)
 
