@@ -48,7 +48,7 @@ def test_an_agent_keeps_its_flags_until_others_are_given(shell):
     assert spec_of(shell) == first
     assert remembered(agent).endswith("--hostname box --isolation none --max-log-size 4Ki --keep-sandboxes 30d")
     shell.jobs()
-    shell.json("job", "submit", "--name", "loud", "--", "head", "-c", "99999", "/dev/zero")
+    shell.output("job", "submit", "--json", "--name", "loud", "--", "head", "-c", "99999", "/dev/zero")
     wait_until(lambda: shell.json("job", "status", "loud")["finished"])
     assert 0 < len(shell.run("job", "logs", "loud").stdout) < 9999
     stop(agent)

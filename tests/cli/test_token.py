@@ -38,7 +38,8 @@ def test_an_agents_token_comes_with_its_join_command_and_is_replaced_only_on_req
     create = ("token", "create", "node", "--kind", "agent", "--agent-id", "n1")
     first = user.run(*create)
     master = read_config(user.config_path).master
-    assert f"EVENHAND_TOKEN={first.stdout.strip()} evenhand serve agent --master {master} --id n1" in first.stderr
+    flags = f"--master {master} --ca-fingerprint {read_config(user.config_path).ca_fingerprint} --id n1"
+    assert f"EVENHAND_TOKEN={first.stdout.strip()} evenhand serve agent {flags}" in first.stderr
     assert "--replace" in user.error(*create, status=1)
     second = user.json(*create, "--replace")
     assert second["token"] != first.stdout.strip() and second["token"] in second["join_command"]
