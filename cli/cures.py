@@ -12,7 +12,7 @@ from evenhand.model import ErrorCode, EvenhandError
 def cure_for(error: EvenhandError) -> str | None:
     if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master answers with TLS"):
         return (
-            "Upgrade the master first. Only if it has --insecure, say that too, or insecure = true, and no fingerprint."
+            "Upgrade an older master. For one with --insecure, put insecure = true in the config, and no fingerprint."
         )
     if error.code is ErrorCode.NOT_LEADER:
         return "List every master, with commas between them, in --master or in the config file."

@@ -67,7 +67,7 @@ ShareAccountFlag = Annotated[
     bool | None,
     typer.Option(
         "--share-account/--no-share-account",
-        help="Unless it is root: run user tokens' tasks as this very user, so that they can read its tokens.",
+        help="Let user tokens' tasks run as this Unix user, if it is not root. They can then read its tokens.",
         show_default=False,
     ),
 ]
