@@ -31,7 +31,6 @@ from evenhand.model.events import Closed
 from evenhand.wire.backoff import delays
 from evenhand.wire.config import ClientConfig
 
-DEFAULT_MAX_LOG_BYTES = 100 * 2**20
 MIN_LOG_BYTES = 1024
 DEFAULT_KEEP_SANDBOXES_SECONDS = 7 * 24 * 3600.0
 

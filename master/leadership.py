@@ -137,7 +137,10 @@ class Leadership:
         for principal in _FIRST_TOKENS:
             self._folder.finish_renewal(principal.name, lambda token: tokens.find(token) is not None)
             if (is_new or self._renew_tokens) and tokens.find(self._folder.token(principal.name)) is None:
-                await self._folder.renew(principal.name, functools.partial(store, principal))
+                # A renewal must not lift what an operator has set, such as the admin's Unix user.
+                present = tokens.principal(principal.name)
+                holder = present if present and present.kind is principal.kind else principal
+                await self._folder.renew(principal.name, functools.partial(store, holder))
         self._renew_tokens = False
         if (admin := self._folder.token("admin")) and tokens.find(admin) is None:
             cure = "use another admin's, or start with --renew-tokens for a new one"

@@ -30,7 +30,15 @@ from evenhand.model.status import (
     TaskStatus,
     TokenStatus,
 )
-from evenhand.model.tasks import LogStream, OutputMode, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.tasks import (
+    LogStream,
+    OutputMode,
+    TaskReason,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+    check_variables_free,
+)
 
 __all__ = [
     "AgentSpec",
@@ -84,6 +92,7 @@ __all__ = [
     "TokenKind",
     "TokenStatus",
     "Waiting",
+    "check_variables_free",
     "format_amounts",
     "parse_amounts",
 ]

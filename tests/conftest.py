@@ -1,7 +1,10 @@
+import contextlib
 import faulthandler
 import os
+import secrets
 import sys
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -18,6 +21,18 @@ STDERR = pytest.StashKey()
 def pytest_configure(config):
     # Later it is captured, and what is captured is lost when the process exits.
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_watchdog_left():
+    """A run that a test kills leaves one, which would try for a day to reach a master that has gone."""
+    os.environ["TEST_SESSION"] = mark = secrets.token_hex(8)
+    yield
+    for process in psutil.process_iter(["cmdline"]):
+        with contextlib.suppress(psutil.Error):
+            is_watchdog = "evenhand.frameworks.run.watchdog" in (process.info["cmdline"] or ())
+            if is_watchdog and process.environ().get("TEST_SESSION") == mark:
+                process.kill()
 
 
 @pytest.hookimpl(tryfirst=True)

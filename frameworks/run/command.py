@@ -13,8 +13,16 @@ from evenhand.frameworks.run.ending import SIGNALED
 from evenhand.frameworks.run.sink import Sink, same_destination
 from evenhand.frameworks.run.source import Source
 from evenhand.frameworks.run.watchdog import watching
-from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, OutputMode, Resources, TaskSpec
-from evenhand.model.tasks import check_variables_free
+from evenhand.model import (
+    Constraint,
+    Demand,
+    ErrorCode,
+    EvenhandError,
+    OutputMode,
+    Resources,
+    TaskSpec,
+    check_variables_free,
+)
 
 # Long enough for a laptop to sleep through the night.
 FAILOVER_SECONDS = 24 * 3600.0

@@ -15,9 +15,9 @@ from collections.abc import Callable, Iterator
 
 from evenhand.client import ClientConfig, Operator
 from evenhand.model import ErrorCode, EvenhandError
-from evenhand.model.errors import OUTAGES
-from evenhand.wire.backoff import delays
 
+_FINAL = (ErrorCode.NOT_FOUND, ErrorCode.REMOVED, ErrorCode.UNAUTHENTICATED, ErrorCode.FORBIDDEN)
+_TRY_AGAIN_SECONDS = 2.0
 _ORDERS_VARIABLE = "EVENHAND_RUN_WATCHDOG"
 # A shell waits, since Python would cost every run its start and its memory. The end of its input is the run's death.
 _SCRIPT = 'read -r _ || exec "$0" -P -m "$1"'
@@ -50,13 +50,13 @@ def watching(config: ClientConfig, framework_id: str, seconds: float, has_tasks:
 async def _tear_down(config: ClientConfig, framework_id: str, seconds: float) -> None:
     give_up_at = time.monotonic() + seconds
     async with Operator(config) as operator:
-        for pause in delays():
+        while time.monotonic() < give_up_at:
             try:
                 return await operator.teardown_framework(framework_id)
             except EvenhandError as error:
-                if error.code not in (*OUTAGES, ErrorCode.NOT_STORED) or time.monotonic() > give_up_at:
+                if error.code in _FINAL:
                     return
-            await asyncio.sleep(pause)
+            await asyncio.sleep(_TRY_AGAIN_SECONDS)
 
 
 if __name__ == "__main__":

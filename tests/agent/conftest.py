@@ -17,7 +17,7 @@ from evenhand.agent import Agent
 from evenhand.wire.config import ClientConfig
 address, work_dir, resources, isolation = sys.argv[1:]
 options = dict(resources=resources, isolation=isolation, hostname="box", gpu_devices=["4", "7"])
-asyncio.run(Agent(ClientConfig(address), pathlib.Path(work_dir), **options).run())
+asyncio.run(Agent(ClientConfig(address, insecure=True), pathlib.Path(work_dir), **options).run())
 """
 
 
@@ -36,7 +36,7 @@ async def start_agent(master, tmp_path):
 
     def start(folder="work", token="", **options):
         options = {"resources": RESOURCES, "gpu_devices": ["4", "7"], "hostname": "box"} | options
-        agent = Agent(ClientConfig(master.address, token), tmp_path / folder, **options)
+        agent = Agent(ClientConfig(master.address, token, insecure=True), tmp_path / folder, **options)
         agent.running = asyncio.create_task(agent.run())
         agents.append(agent)
         return agent

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from evenhand.agent import archive, record_store, supervisor, work_dir
 from evenhand.cli.files import role_file, shard_file
-from evenhand.cli.serving import joining
+from evenhand.cli.serving import joining, remembered
 from evenhand.client import config
 from evenhand.frameworks.jobs import job_file, storage
 from evenhand.local import last_run
@@ -27,6 +27,7 @@ VERSIONS = {
     "supervisor's status and output": supervisor.VERSION,
     "agent's archive": archive.VERSION,
     "join.json": joining._VERSION,
+    "remembered settings": remembered.VERSION,
     "local.json": last_run._VERSION,
     "client.toml": config._VERSION,
     "role file": role_file.VERSION,

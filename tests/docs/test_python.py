@@ -87,7 +87,7 @@ async def test_launching_for_a_caller(cluster):
         token = await operator.create_token(Principal("ann", TokenKind.ADMIN))
         async with Framework("service") as framework:
             await framework.request([Demand("one", SHAPE, count=1)])
-            given = {"offer": await next_event(framework, Offer), "token_that_the_caller_sent": token}
+            given = {"offer": await next_event(framework, Offer), "ticket_that_the_caller_sent": token}
             await run(FOR_A_CALLER, names_for(framework=framework, operator=operator, **given))
             (task,) = await operator.list_tasks(framework=framework.id, include_ended=True)
     assert task.owner == "ann"

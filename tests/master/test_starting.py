@@ -83,6 +83,14 @@ async def test_a_lost_admin_token_is_renewed_only_on_request(tmp_path):
             await ask(dataclasses.replace(master.config, token=old), "cluster")
 
 
+async def test_a_renewed_admin_token_keeps_its_unix_user(tmp_path):
+    admin = Principal("admin", TokenKind.ADMIN, user="ops")
+    async with Master(tmp_path, port=0) as master:
+        await ask(master.config, "create_token", admin, replace=True)
+    async with Master(tmp_path, port=0, renew_tokens=True) as master:
+        assert await ask(master.config, "authenticate") == admin
+
+
 async def test_a_master_says_that_the_admin_token_in_its_folder_is_revoked(tmp_path, caplog):
     async with Master(tmp_path, port=0) as master, Operator(master.config) as operator:
         await operator.create_token(Principal("admin", TokenKind.ADMIN), replace=True)
