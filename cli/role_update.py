@@ -30,28 +30,34 @@ class RoleUpdate:
         if self.as_json and not self.dry_run:
             raise invalid("--json", "needs --dry-run")
 
-    async def apply_file(self, operator: Operator, read: RoleFile) -> None:
-        if not read.dialect:
-            await self.apply(operator, read.changes, replace_all=True)
-            return
-        sets, keeps = ("weight", "guarantees and limits") if read.sets_weights else ("guarantee and limit", "weights")
-        roles = counted(len(read.changes), "role")
-        warn(
-            f"note: read as {read.dialect}: sets the {sets} of {roles}; {keeps}, and all other roles, stay as they are"
-        )
-        for note in read.notes:
-            warn(f"note: {note}")
-        for each in read.dropped:
-            warn(f"not carried over: {each}")
-        await self.apply(operator, read.changes, replace_all=False)
+    async def apply_file(self, operator: Operator, read: RoleFile, *, prune: bool) -> None:
+        if read.dialect:
+            _describe_import(read, prune)
         named = {change.name for change in read.changes}
-        for name, policy in () if self.as_json else (await configured_policies(operator)).items():
-            if name not in named and (policy.weight != 1 if read.sets_weights else policy.guarantee or policy.limit):
-                say(f"{self._did('keep')} {name}, which the file does not name: {_described(policy)}")
+        others = {
+            name: policy
+            for name, policy in (await configured_policies(operator)).items()
+            if name not in named and (not read.dialect or _cleared(name, read).applied_to(policy) != policy)
+        }
+        if not prune:
+            await self.apply(operator, read.changes, kept=others)
+            if others and not (read.dialect or self.as_json):
+                say("to drop the roles that the file does not name, add --prune")
+        elif read.dialect:
+            await self.apply(operator, [*read.changes, *(_cleared(name, read) for name in others)])
+        else:
+            await self.apply(operator, read.changes, replace_all=True)
 
-    async def apply(self, operator: Operator, changes: Sequence[RoleChange], *, replace_all: bool) -> None:
+    async def apply(
+        self,
+        operator: Operator,
+        changes: Sequence[RoleChange],
+        *,
+        replace_all: bool = False,
+        kept: Mapping[str, RolePolicy] = {},
+    ) -> None:
+        """`kept` are the roles that a file has left out."""
         before = await configured_policies(operator)
-        in_cluster = (await operator.cluster()).total
         after: dict[str, RolePolicy | None] = {
             change.name: change.applied_to(before.get(change.name, RolePolicy())) for change in changes
         }
@@ -59,7 +65,7 @@ class RoleUpdate:
         differences = {name: (before.get(name), new) for name, new in after.items() if new != before.get(name)}
         if not self.dry_run:
             result = await operator.update_roles(changes, replace_all=replace_all, force=self.force)
-            self._print_differences(differences)
+            self._print_differences(differences, kept)
             if result.rescinded_offers:
                 say(f"rescinded {counted(result.rescinded_offers, 'offer')}")
         else:
@@ -67,15 +73,19 @@ class RoleUpdate:
             names = JobNames(read_client_config(self.master))
             await names.look_up([*preview.stopping, *preview.starting])
             if self.as_json:
-                print_json(preview_json(differences, preview, names))
+                print_json({**preview_json(differences, preview, names), "kept": list(kept)})
             else:
-                self._print_differences(differences)
+                self._print_differences(differences, kept)
                 print_preview(preview, names)
-        named = {name for change in changes for name in (*(change.limit or ()), *(change.guarantee or ()))}
-        for name in sorted(named - {*SCALAR_NAMES, *in_cluster}):
-            warn(f"warning: no agent has a resource named {quoted(name)}: check its spelling")
+        # The force may have been meant for something else.
+        if self.force:
+            named = {name for policy in after.values() if policy for name in (*policy.limit, *policy.guarantee)}
+            for name in sorted(named - {*SCALAR_NAMES, *(await operator.cluster()).total}):
+                warn(f"warning: no agent has a resource named {quoted(name)}: check its spelling")
 
-    def _print_differences(self, differences: Mapping[str, tuple[RolePolicy | None, RolePolicy | None]]) -> None:
+    def _print_differences(
+        self, differences: Mapping[str, tuple[RolePolicy | None, RolePolicy | None]], kept: Mapping[str, RolePolicy]
+    ) -> None:
         for name, (old, new) in differences.items():
             if old and new:
                 say(f"{self._did('change')} {name}: {', '.join(_moves(old, new))}")
@@ -85,6 +95,8 @@ class RoleUpdate:
                 say(f"{self._did('drop')} {name}: {'has' if self.dry_run else 'had'} {_described(old)}")
         if not differences:
             say("nothing would change" if self.dry_run else "nothing changed")
+        for name, policy in kept.items():
+            say(f"{self._did('keep')} {name}, which the file does not name: {_described(policy)}")
 
     def _did(self, verb: str) -> str:
         return f"would {verb}" if self.dry_run else _PAST_TENSE[verb]
@@ -93,6 +105,23 @@ class RoleUpdate:
 async def configured_policies(operator: Operator) -> dict[str, RolePolicy]:
     """In the order of the tree, as the master lists them."""
     return {role.name: role.policy for role in await operator.list_roles() if role.configured}
+
+
+def _describe_import(read: RoleFile, prune: bool) -> None:
+    sets, keeps = ("weight", "guarantees and limits") if read.sets_weights else ("guarantee and limit", "weights")
+    rest = f" and clears it for all others; {keeps}" if prune else f"; {keeps}, and all other roles,"
+    warn(
+        f"note: read as {read.dialect}: sets the {sets} of {counted(len(read.changes), 'role')}{rest} stay as they are"
+    )
+    for note in read.notes:
+        warn(f"note: {note}")
+    for each in read.dropped:
+        warn(f"not carried over: {each}")
+
+
+def _cleared(name: str, read: RoleFile) -> RoleChange:
+    """Takes from a role the settings that such an imported file has."""
+    return RoleChange(name, RolePolicy().weight) if read.sets_weights else RoleChange(name, guarantee={}, limit={})
 
 
 def _moves(before: RolePolicy, after: RolePolicy) -> Iterator[str]:

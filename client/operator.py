@@ -1,7 +1,7 @@
 """The operator client."""
 
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -29,9 +29,9 @@ from evenhand.model import (
     SubjectKind,
     TaskStatus,
     TokenStatus,
-    parse_amounts,
 )
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.roles import parse_role_change
 from evenhand.model.tasks import MAX_INPUT_BYTES
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
@@ -116,9 +116,11 @@ class Operator:
         guarantee: str | None = None,
         force: bool = False,
     ) -> RolesUpdated:
-        """Amounts are text, as in "cpus:8;mem:16Gi". None keeps a setting; "" lifts it."""
-        change = RoleChange(name, weight, _amounts("guarantee", guarantee), _amounts("limit", limit))
-        return await self.update_roles([change], force=force)
+        """Changes only what is given. A text such as "cpus:8;gpus:none" sets or lifts the resources that it names.
+
+        "" or "none" lifts them all, so "none;cpus:8" replaces the whole setting.
+        """
+        return await self.update_roles([parse_role_change(name, weight, guarantee, limit)], force=force)
 
     async def delete_role(self, name: str) -> None:
         await self._change("DeleteRole", pb.DeleteRoleRequest, name=name)
@@ -180,11 +182,12 @@ class Operator:
         pages = await self._pages("ListHolds", pb.ListHoldsRequest)
         return [wire.read_hold(hold) for page in pages for hold in page.holds]
 
-    async def set_shards(self, specs: Sequence[ShardSpec]) -> list[ShardStatus]:
-        """Replaces all shards, and returns them with their agents. No task is killed."""
+    async def set_shards(self, specs: Sequence[ShardSpec], *, keep_others: bool = False) -> list[ShardStatus]:
+        """Replaces all shards, or with `keep_others` only those of these names. Returns all. No task is killed."""
         if not isinstance(specs, Sequence) or not all(isinstance(spec, ShardSpec) for spec in specs):
             raise invalid("specs", f"must be a list of ShardSpec, not {quoted(specs)}")
-        reply = await self._change("SetShards", pb.SetShardsRequest, shards=[write_shard_spec(spec) for spec in specs])
+        messages = [write_shard_spec(spec) for spec in specs]
+        reply = await self._change("SetShards", pb.SetShardsRequest, shards=messages, keep_others=keep_others)
         return [read_shard(shard) for shard in reply.shards]
 
     async def list_shards(self) -> list[ShardStatus]:
@@ -347,15 +350,3 @@ def _request(request_type: Callable[..., Any], **fields: object) -> Any:
         except (TypeError, ValueError, OverflowError) as error:
             raise invalid(name, f"cannot be sent: {error}") from None
     return request
-
-
-def _amounts(field: str, amounts: str | None) -> Mapping[str, int] | None:
-    if amounts is None:
-        return None
-    # In {"cpus": 8}, nothing would tell 8 CPUs from 8 thousandths.
-    if not isinstance(amounts, str):
-        raise invalid(field, f'must be text, such as "cpus:8", not {quoted(amounts)}; update_roles takes thousandths')
-    try:
-        return parse_amounts(amounts)
-    except EvenhandError as error:
-        raise error.within(field) from None

@@ -1,5 +1,6 @@
 """Reads Mesos' resource syntax: `cpus:4;mem:8Gi;ports:[31000-32000];zones:{a,b};cpus(ads):2`."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.ranges import Ranges
 
 _LABEL = re.compile(r"(?P<name>[^():]*)(?:\((?P<role>.*?)\)\s*)?:(?P<value>.*)")
+_LIFTED = re.compile(r"(?P<name>[^():]*):\s*none", re.IGNORECASE)
 _SPAN = re.compile(r"(\d{1,30})(?:\s*-\s*(\d{1,30}))?", re.ASCII)
 
 
@@ -19,9 +21,7 @@ class Item(NamedTuple):
 
 
 def read_items(text: str) -> Iterator[Item]:
-    for part in re.split(r"[;\r\n]", text):
-        if part := part.strip():
-            yield _read_item(part)
+    return map(_read_item, _parts(text))
 
 
 def parse_amounts(text: str) -> dict[str, int]:
@@ -36,6 +36,26 @@ def parse_amounts(text: str) -> dict[str, int]:
             raise invalid(name, "is given twice")
         amounts[name] = value
     return checked_amounts(amounts)
+
+
+def parse_amount_changes(text: str) -> tuple[bool, dict[str, int | None]]:
+    """Whether the text starts from nothing, and then what it sets or lifts (None), as in `cpus:8;gpus:none`.
+
+    It starts from nothing if it is empty, or its first item is `none`.
+    """
+    parts = _parts(text)
+    clears = not parts or parts[0].lower() == "none"
+    parts = parts[clears:]
+    changes: dict[str, int | None] = {**parse_amounts(";".join(itertools.filterfalse(_LIFTED.fullmatch, parts)))}
+    for match in filter(None, map(_LIFTED.fullmatch, parts)):
+        if (name := canonical_name(match["name"].strip())) in changes:
+            raise invalid(name, "is given twice")
+        changes[name] = None
+    return clears, changes
+
+
+def _parts(text: str) -> list[str]:
+    return [part for part in map(str.strip, re.split(r"[;\r\n]", text)) if part]
 
 
 def _read_item(part: str) -> Item:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
+from typing import Any
 
-from evenhand.model.amounts import checked_amounts
+from evenhand.model.amounts import canonical_name, checked_amounts
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.resource_text import parse_amount_changes
 
 DEFAULT_ROLE = "*"
 MAX_ROLE_DEPTH = 32
@@ -60,23 +62,59 @@ class RolePolicy:
 
 @dataclass(frozen=True, slots=True)
 class RoleChange:
-    """New settings for one role. None keeps the present one; a given limit or guarantee replaces it whole."""
+    """New settings for one role. None keeps the present one, and a given `guarantee` or `limit` replaces it whole.
+
+    After that, `guarantee_changes` and `limit_changes` set only the resources that they name. None there lifts one.
+    """
 
     name: str
     weight: float | None = None
     guarantee: Mapping[str, int] | None = None
     limit: Mapping[str, int] | None = None
+    guarantee_changes: Mapping[str, int | None] = field(default_factory=dict)
+    limit_changes: Mapping[str, int | None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         check_role("name", self.name)
         self.applied_to(DEFAULT_POLICY)
 
     def applied_to(self, policy: RolePolicy) -> RolePolicy:
+        guarantee = policy.guarantee if self.guarantee is None else self.guarantee
+        limit = policy.limit if self.limit is None else self.limit
         return RolePolicy(
             policy.weight if self.weight is None else self.weight,
-            policy.guarantee if self.guarantee is None else self.guarantee,
-            policy.limit if self.limit is None else self.limit,
+            _changed("guarantee", guarantee, self.guarantee_changes),
+            _changed("limit", limit, self.limit_changes),
         )
+
+
+def parse_role_change(
+    name: str, weight: float | None = None, guarantee: str | None = None, limit: str | None = None
+) -> RoleChange:
+    """From texts as `parse_amount_changes` reads them."""
+    settings: dict[str, Any] = {}
+    for setting, text in (("guarantee", guarantee), ("limit", limit)):
+        if text is None:
+            continue
+        # In {"cpus": 8}, nothing would tell 8 CPUs from 8 thousandths.
+        if not isinstance(text, str):
+            raise invalid(setting, f'must be text, such as "cpus:8", not {quoted(text)}; RoleChange takes thousandths')
+        try:
+            clears, changes = parse_amount_changes(text)
+        except EvenhandError as error:
+            raise error.within(setting) from None
+        settings |= {setting: {} if clears else None, f"{setting}_changes": changes}
+    return RoleChange(name, weight, **settings)
+
+
+def _changed(field: str, amounts: Mapping[str, int], changes: Mapping[str, int | None]) -> Mapping[str, int]:
+    if not isinstance(changes, Mapping):
+        raise invalid(f"{field}_changes", f"must be thousandths or None by name, not {quoted(changes)}")
+    if not changes:
+        return amounts
+    given = _checked(field, {name: 0 if amount is None else amount for name, amount in changes.items()})
+    lifted = {canonical_name(name) for name, amount in changes.items() if amount is None}
+    return {name: amount for name, amount in (_checked(field, amounts) | given).items() if name not in lifted}
 
 
 def _checked(field: str, amounts: Mapping[str, int]) -> dict[str, int]:

@@ -1,6 +1,10 @@
 """The messages of operator.proto."""
 
+from collections.abc import Mapping
+
 from evenhand.model.access import Principal, TokenKind
+from evenhand.model.amounts import MAX_NAMES
+from evenhand.model.errors import invalid, quoted
 from evenhand.model.holds import HoldCause, HoldStatus
 from evenhand.model.roles import RoleChange, RolePolicy
 from evenhand.model.status import (
@@ -16,7 +20,7 @@ from evenhand.model.status import (
 )
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire import values
-from evenhand.wire.fields import EnumCodec
+from evenhand.wire.fields import EnumCodec, check_length, read_field, read_texts
 
 _AGENT_STATES = EnumCodec(AgentState, pb.AgentState, "AGENT_STATE_", AgentState.OTHER)
 _HOLD_CAUSES = EnumCodec(HoldCause, pb.HoldCause, "HOLD_CAUSE_", HoldCause.OTHER)
@@ -49,6 +53,8 @@ def write_role_change(change: RoleChange) -> pb.RoleChange:
         values.fill_amounts(message.guarantee, change.guarantee)
     if change.limit is not None:
         values.fill_amounts(message.limit, change.limit)
+    _fill_amount_changes(message.guarantee_changes, change.guarantee_changes)
+    _fill_amount_changes(message.limit_changes, change.limit_changes)
     return message
 
 
@@ -58,7 +64,25 @@ def read_role_change(message: pb.RoleChange) -> RoleChange:
         message.weight if message.HasField("weight") else None,
         dict(message.guarantee.scalars) if message.HasField("guarantee") else None,
         dict(message.limit.scalars) if message.HasField("limit") else None,
+        read_field("guarantee_changes", _read_amount_changes, message.guarantee_changes),
+        read_field("limit_changes", _read_amount_changes, message.limit_changes),
     )
+
+
+def _fill_amount_changes(message: pb.AmountChanges, changes: Mapping[str, int | None]) -> None:
+    for name, amount in changes.items():
+        if amount is None:
+            message.lifted.append(name)
+        else:
+            message.amounts[name] = amount
+
+
+def _read_amount_changes(message: pb.AmountChanges) -> dict[str, int | None]:
+    check_length("amounts", message.amounts, MAX_NAMES)
+    lifted = read_texts("lifted", message.lifted, MAX_NAMES)
+    if both := [name for name in lifted if name in message.amounts]:
+        raise invalid("lifted", f"{quoted(both[0])} is also given an amount")
+    return {**message.amounts, **dict.fromkeys(lifted)}
 
 
 def write_role(status: RoleStatus) -> pb.RoleStatus:

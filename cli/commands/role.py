@@ -8,22 +8,27 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.files.role_file import VERSION, parse_setting, read_role_file, write_role_file
+from evenhand.cli.files.role_file import VERSION, check_not_empty, read_role_file, write_role_file
 from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined, naming_flags
 from evenhand.cli.output.json_output import policy_json, print_json, roles_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.cli.role_update import RoleUpdate, configured_policies
 from evenhand.client import Operator
-from evenhand.model import RoleChange, RoleStatus
+from evenhand.model import RoleStatus
 from evenhand.model.amounts import display_order
 from evenhand.model.phrases import counted, percent, short_amount
+from evenhand.model.roles import parse_role_change
 
 app = typer.Typer(name="role", help="See and change weights, guarantees and limits.")
 
 RoleName = Annotated[str, typer.Argument(metavar="NAME", help="A role, such as eng or eng/web.")]
 ForceFlag = Annotated[
-    bool, typer.Option("--force", help="Allow a limit below present use, or guarantees beyond the cluster.")
+    bool,
+    typer.Option(
+        "--force",
+        help="Allow a limit below present use, guarantees beyond the cluster, or a resource that no agent has.",
+    ),
 ]
 DryRunFlag = Annotated[
     bool, typer.Option("--dry-run", help="Print what it would do to roles, offers, tasks and demand; change nothing.")
@@ -51,22 +56,21 @@ def list_roles(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
 def set_role(
     name: RoleName,
     weight: Annotated[float | None, typer.Option(metavar="W", help="Its weight among its siblings.")] = None,
-    limit: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="The whole limit, such as 'cpus:8;gpus:0', or none.")
-    ] = None,
-    guarantee: Annotated[
-        list[str] | None, typer.Option(metavar="TEXT", help="The whole guarantee, such as 'cpus:2', or none.")
-    ] = None,
+    limit: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Limits, such as 'cpus:8;gpus:0'.")] = None,
+    guarantee: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Guarantees, such as 'cpus:2'.")] = None,
     force: ForceFlag = False,
     dry_run: DryRunFlag = False,
     as_json: DryRunJsonFlag = False,
     master: MasterFlag = None,
 ) -> None:
-    """Create or change one role. What is not given stays."""
-    with naming_flags(weight="--weight"):
-        change = RoleChange(name, weight, _read_amounts("--guarantee", guarantee), _read_amounts("--limit", limit))
+    """Create or change one role. What is not given stays.
+
+    In --limit and --guarantee, `gpus:none` lifts one resource and `none` lifts all.
+    """
+    with naming_flags(weight="--weight", guarantee="--guarantee", limit="--limit"):
+        change = parse_role_change(name, weight, _text("--guarantee", guarantee), _text("--limit", limit))
     update = RoleUpdate(force, dry_run, as_json, master)
-    call_master(master, lambda operator: update.apply(operator, [change], replace_all=False))
+    call_master(master, lambda operator: update.apply(operator, [change]))
 
 
 @app.command("delete")
@@ -84,18 +88,20 @@ def apply_roles(
             metavar="FILE", help="TOML as `role export` prints it, Mesos quota or weights, or a queues.yaml."
         ),
     ],
+    prune: Annotated[
+        bool, typer.Option("--prune", help="Also drop those settings from the roles that FILE does not name.")
+    ] = False,
     force: ForceFlag = False,
     dry_run: DryRunFlag = False,
     as_json: DryRunJsonFlag = False,
     master: MasterFlag = None,
 ) -> None:
-    """Set roles from a file, all or nothing.
+    """Set the roles that a file names, all or nothing.
 
-    TOML sets the whole tree: roles that it leaves out lose their settings.
-    A file of Mesos or YuniKorn changes only the quota, or the weights, of the roles that it names.
+    TOML sets all their settings. A file of Mesos or YuniKorn sets only their quota, or their weights.
     """
     update, read = RoleUpdate(force, dry_run, as_json, master), read_role_file(file)
-    call_master(master, lambda operator: update.apply_file(operator, read))
+    call_master(master, lambda operator: update.apply_file(operator, read, prune=prune))
 
 
 @app.command("export")
@@ -109,9 +115,12 @@ def export_roles(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
         sys.stdout.buffer.write(write_role_file(policies).encode())
 
 
-def _read_amounts(flag: str, texts: Sequence[str] | None) -> dict[str, int] | None:
+def _text(flag: str, texts: Sequence[str] | None) -> str | None:
+    if not texts:
+        return None
     with blaming(flag):
-        return parse_setting(joined(texts)) if texts else None
+        check_not_empty(joined(texts))
+    return joined(texts)
 
 
 async def _roles_and_awaited_agents(operator: Operator) -> tuple[list[RoleStatus], int]:

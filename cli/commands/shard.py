@@ -36,14 +36,15 @@ def list_shards(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
 @app.command("apply")
 def apply_shards(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="TOML, with a [[shard]] table for each shard.")],
+    prune: Annotated[bool, typer.Option("--prune", help="Also remove the shards that FILE does not name.")] = False,
     master: MasterFlag = None,
 ) -> None:
-    """Set all shards from a file, all or nothing. No task is killed.
+    """Set the shards that a file names, all or nothing. No task is killed.
 
-    Shards that the file leaves out are removed. To remove them all, write `shard = []`.
+    To remove all shards, write `shard = []`.
     """
     specs = read_shard_file(file)
-    call_master(master, lambda operator: _apply(operator, file, specs))
+    call_master(master, lambda operator: _apply(operator, file, specs, prune))
 
 
 async def _show(operator: Operator) -> None:
@@ -56,13 +57,16 @@ async def _show(operator: Operator) -> None:
     _report_standing(shards, agents)
 
 
-async def _apply(operator: Operator, file: Path, specs: Sequence[ShardSpec]) -> None:
+async def _apply(operator: Operator, file: Path, specs: Sequence[ShardSpec], prune: bool) -> None:
     before = await operator.list_shards()
-    after = await operator.set_shards(specs)
+    after = await operator.set_shards(specs, keep_others=bool(specs) and not prune)
     if not specs:
         say(f"{file} names no shard, so {'every shard is removed' if before else 'there are still none'}")
     for line in [*_changes(before, after), *_moves(before, after)] or ["nothing changed"]:
         say(line)
+    named = {spec.name for spec in specs}
+    if kept := [shard.spec.name for shard in after if shard.spec.name not in named]:
+        say(f"kept {_some(kept)}, which the file does not name; --prune would remove {'them' if kept[1:] else 'it'}")
     _report_standing(after, await operator.list_agents())
 
 

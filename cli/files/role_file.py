@@ -12,9 +12,10 @@ from evenhand.cli.files.role_imports.imported import RoleFile
 from evenhand.cli.files.role_imports.mesos import read_mesos
 from evenhand.client.toml_file import parse_toml, read_text
 from evenhand.client.toml_keys import check_version, key_path, spelling_suggestion
-from evenhand.model import EvenhandError, RoleChange, RolePolicy, format_amounts, parse_amounts
+from evenhand.model import EvenhandError, RoleChange, RolePolicy, format_amounts
 from evenhand.model.amounts import canonical_name, parse_amount
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.resource_text import parse_amount_changes
 
 VERSION = 1
 
@@ -66,13 +67,10 @@ def write_role_file(policies: Mapping[str, RolePolicy]) -> str:
     return "\n".join(lines) + "\n"
 
 
-def parse_setting(text: str) -> dict[str, int]:
-    """A limit or a guarantee. Only `none` clears one: empty text is more often a variable that was not set."""
-    if text.strip().lower() == "none":
-        return {}
-    if amounts := parse_amounts(text):
-        return amounts
-    raise invalid("", "is empty: give amounts such as cpus:8, or none to clear it")
+def check_not_empty(setting: str) -> None:
+    """Only `none` clears a limit or a guarantee: empty text is more often a variable that was not set."""
+    if not setting.replace(";", "").strip():
+        raise invalid("", "is empty: give amounts such as cpus:8, or none to clear it")
 
 
 def format_weight(weight: float) -> str:
@@ -120,7 +118,7 @@ def _validated(document: Mapping[str, Any]) -> _RoleFile:
         fault = min(failure.errors(), key=lambda fault: fault["type"] == "missing")
     keys = [str(key) for key in fault["loc"]]
     if fault["type"] == "missing":
-        raise invalid("", "names no role: add one as [roles.NAME], or write roles = {} to drop every role")
+        raise invalid("", "names no role: add one as [roles.NAME]. To drop every role, apply roles = {} with --prune")
     if fault["type"] == "extra_forbidden":
         raise invalid(key_path(*keys), f"is not a known key: {_cure_for_unknown_key(keys, fault['input'])}")
     expected = "a table of weight, guarantee and limit" if len(keys) == 2 else _EXPECTED[keys[-1]]
@@ -147,7 +145,8 @@ def _role_change(name: str, role: _Role) -> RoleChange:
 def _amounts(key: str, value: object) -> dict[str, int]:
     try:
         if isinstance(value, str):
-            return parse_setting(value)
+            check_not_empty(value)
+            return {name: amount for name, amount in parse_amount_changes(value)[1].items() if amount is not None}
         if isinstance(value, dict):
             return {name: _amount(canonical_name(name), amount) for name, amount in value.items()}
     except EvenhandError as error:

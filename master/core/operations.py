@@ -32,7 +32,8 @@ class Operations:
     ) -> None:
         roles = RoleChanges(cluster, offers, sizes, views)
         self.update_roles, self.preview_roles, self.delete_role = roles.update, roles.preview, roles.delete
-        self.set_shards = shards.replace_all
+        self.check_roles = roles.check
+        self.set_shards = shards.set
         self._frameworks = frameworks
         self._agents = agents
         self._kills = kills

@@ -1,10 +1,12 @@
 """Changes to roles. Each is checked against the whole tree, so they go in order, but those that wait share a write."""
 
+import difflib
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from evenhand.allocator.policy_checks import Policies
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers
@@ -12,7 +14,7 @@ from evenhand.master.core.role_preview import preview
 from evenhand.master.core.sizes import Sizes
 from evenhand.master.core.stored import ROLE, encode_policy
 from evenhand.master.core.views import Views
-from evenhand.model.amounts import format_amounts
+from evenhand.model.amounts import SCALAR_NAMES, format_amounts
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.role_previews import RolesPreview
 from evenhand.model.roles import DEFAULT_POLICY, RoleChange, RolePolicy, check_role
@@ -21,12 +23,11 @@ _MOST_IN_ONE_WRITE = 32
 
 # None drops a role's settings.
 _Changes = dict[str, RolePolicy | None]
-_Policies = Mapping[str, RolePolicy]
 
 
 @dataclass(slots=True, eq=False)
 class _Request:
-    changes_to: Callable[[_Policies], _Changes]
+    changes_to: Callable[[Policies], _Changes]
     force: bool
     actor: str
     result: tuple[list[str], int] | None = None
@@ -44,20 +45,60 @@ class RoleChanges:
         self._waiting: deque[_Request] = deque()
 
     def update(
-        self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False, actor: str = ""
+        self,
+        changes: Sequence[RoleChange],
+        *,
+        replace_all: bool = False,
+        force: bool = False,
+        actor: str = "",
+        precondition: Callable[[Policies], None] = lambda _: None,
     ) -> StoredChange:
-        return self._queue(_Request(lambda present: _updated(present, changes, replace_all), force, actor))
+        """`precondition` is given the policies that the changes would apply to, and raises to refuse them."""
+
+        def changes_to(present: Policies) -> _Changes:
+            precondition(present)
+            return self._updated(present, changes, replace_all, force)
+
+        return self._queue(_Request(changes_to, force, actor))
+
+    def check(self, changes: Sequence[RoleChange], *, force: bool = False) -> None:
+        """Raises what `update` would now."""
+        allocator = self._cluster.allocator
+        allocator.check_policies(self._updated(allocator.policies, changes, False, force), force=force)
 
     def preview(
         self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
     ) -> Generator[None, None, RolesPreview]:
         """Short steps that change nothing. The first raises what `update` would."""
-        updated = _updated(self._cluster.allocator.policies, changes, replace_all)
+        updated = self._updated(self._cluster.allocator.policies, changes, replace_all, force)
         return (yield from preview(self._cluster, self._views, updated, force=force))
 
     def delete(self, name: str, actor: str = "") -> StoredChange:
         check_role("name", name)
         return self._queue(_Request(lambda present: _deleted(present, name), False, actor))
+
+    def _updated(self, present: Policies, changes: Sequence[RoleChange], replace_all: bool, force: bool) -> _Changes:
+        given: dict[str, RolePolicy] = {}
+        for index, change in enumerate(changes):
+            if change.name in given:
+                raise invalid(f"changes[{index}].name", f"{quoted(change.name)} is listed twice")
+            base = DEFAULT_POLICY if replace_all else present.get(change.name, DEFAULT_POLICY)
+            given[change.name] = change.applied_to(base)
+        if not force:
+            self._check_resource_names(present, given)
+        wanted: _Changes = {**dict.fromkeys(present if replace_all else ()), **given}
+        return {name: policy for name, policy in wanted.items() if policy != present.get(name)}
+
+    def _check_resource_names(self, present: Policies, given: Policies) -> None:
+        """A limit on a misspelt resource binds nothing."""
+        known = {*SCALAR_NAMES, *self._cluster.allocator.total}
+        agents = (agent for agent in self._cluster.agents.values() if agent.unreachable)
+        for role, policy in given.items():
+            before = present.get(role, DEFAULT_POLICY)
+            for name in sorted({*policy.limit, *policy.guarantee} - {*before.limit, *before.guarantee} - known):
+                known.update(each for agent in agents for each in agent.spec.resources.flattened().scalars)
+                if name not in known:
+                    raise _unknown_resource(role, "limit" if name in policy.limit else "guarantee", name, known)
 
     def _queue(self, request: _Request) -> StoredChange:
         self._waiting.append(request)
@@ -121,18 +162,15 @@ class RoleChanges:
         self._cluster.record("role.changed", message, None, details, role=role, actor=actor)
 
 
-def _updated(present: _Policies, changes: Sequence[RoleChange], replace_all: bool) -> _Changes:
-    given: dict[str, RolePolicy] = {}
-    for index, change in enumerate(changes):
-        if change.name in given:
-            raise invalid(f"changes[{index}].name", f"{quoted(change.name)} is listed twice")
-        base = DEFAULT_POLICY if replace_all else present.get(change.name, DEFAULT_POLICY)
-        given[change.name] = change.applied_to(base)
-    wanted: _Changes = {**dict.fromkeys(present if replace_all else ()), **given}
-    return {name: policy for name, policy in wanted.items() if policy != present.get(name)}
+def _unknown_resource(role: str, setting: str, name: str, known: Iterable[str]) -> EvenhandError:
+    by_lower_case = {each.lower(): each for each in sorted(known)}
+    close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
+    guess = f" (did you mean {by_lower_case[close[0]]}?)" if close else ""
+    message = f"the {setting} of {role} names {quoted(name)}, which no agent has{guess}"
+    return EvenhandError(ErrorCode.CONFLICT, f"{message}; force it if such agents are coming")
 
 
-def _deleted(present: _Policies, name: str) -> _Changes:
+def _deleted(present: Policies, name: str) -> _Changes:
     if name not in present:
         raise EvenhandError(ErrorCode.NOT_FOUND, f"role {quoted(name)} has no settings to delete")
     return {name: None}

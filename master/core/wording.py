@@ -2,7 +2,6 @@
 
 import dataclasses
 import shlex
-from collections.abc import Mapping
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.model.amounts import format_amounts
@@ -71,15 +70,11 @@ def _quota_words(cluster: Cluster, reason: Reason, waiting: Waiting) -> _Words |
             else:
                 message = f"role {role} is {'at' if reason.held >= reason.bound else 'too near'} its limit"
                 message += f" ({held} of {bound})"
-            return (
-                message,
-                f"Raise it with: {_role_set(reason, waiting, '--limit', cluster.allocator.policy(role).limit)}",
-            )
+            return message, f"Raise it with: {_role_set(reason, waiting, '--limit')}"
         case ReasonKind.GUARANTEE:
             message = f"room is kept for the guarantee of role {role}, which uses {held} of its {bound}"
             if reason.enough is not None:
-                command = _role_set(reason, waiting, "--guarantee", cluster.allocator.policy(role).guarantee)
-                return message, f"Add agents, or lower it with: {command}"
+                return message, f"Add agents, or lower it with: {_role_set(reason, waiting, '--guarantee')}"
             is_under_limit = any(each.kind is ReasonKind.LIMIT for each in waiting.reasons)
             return message, "" if is_under_limit else "Add agents, or review the guarantees in: evenhand role list"
         case ReasonKind.AGENTS_AWAITED:
@@ -201,10 +196,10 @@ def _offer_words(cluster: Cluster, reason: Reason, own_framework_id: str) -> _Wo
     return "nothing stops it, and an offer is about to be made", ""
 
 
-def _role_set(reason: Reason, waiting: Waiting, flag: str, present: Mapping[str, int]) -> str:
-    """The flag replaces the whole setting, so one command must mend every resource that is short."""
+def _role_set(reason: Reason, waiting: Waiting, flag: str) -> str:
+    """One command for all the resources that are short."""
     alike = [each for each in waiting.reasons if (each.kind, each.role) == (reason.kind, reason.role)]
-    amounts = {**present, **{each.resource: each.enough for each in alike if each.enough is not None}}
+    amounts = {each.resource: each.enough for each in alike if each.enough is not None}
     return shlex.join(["evenhand", "role", "set", reason.role, flag, format_amounts(amounts)])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from evenhand.allocator.policy_checks import Policies
 from evenhand.master.core.journal import StoredChange
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.mesos.access import Access, Call
@@ -126,14 +127,16 @@ async def _apply(
     """`has_quota` is what the older calls require of their one role."""
     core = call.reign.engine.core
 
-    def begin() -> StoredChange:
-        call.holder.check_not_revoked()
+    def check_quota(present: Policies) -> None:
         if has_quota is not None:
-            policy = core.cluster.allocator.policy(changes[0].name)
+            policy = present.get(changes[0].name, DEFAULT_POLICY)
             if bool(policy.guarantee or policy.limit) != has_quota:
                 cause = "has no quota to remove" if has_quota else "has a quota already: UPDATE_QUOTA changes it"
                 raise invalid("", f"the role {quoted(changes[0].name)} {cause}")
-        return core.operations.update_roles(changes, force=force, actor=call.caller.name)
+
+    def begin() -> StoredChange:
+        call.holder.check_not_revoked()
+        return core.operations.update_roles(changes, force=force, actor=call.caller.name, precondition=check_quota)
 
     await call.reign.engine.change(begin)
 

@@ -1,57 +1,125 @@
-"""Changes one role from the text of a form, and says which field a refusal is about."""
+"""Changes one role from the text of a form, and says which field a refusal is about.
 
-from collections.abc import Mapping
+With each changed field, the form sends the text that it began with. Only the values in which the two differ are
+changed, and only if nobody else has changed them since.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
 
-from evenhand.allocator import Allocator
+from evenhand.allocator.policy_checks import Policies
+from evenhand.master.core.operations import Operations
 from evenhand.master.web.access import Call
 from evenhand.master.web.cache import BriefCache
 from evenhand.master.web.guard import refusal
 from evenhand.master.web.inputs import fields_in
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
-from evenhand.model.resource_text import parse_amounts
+from evenhand.model.phrases import short_amount
+from evenhand.model.resource_text import parse_amount_changes
 from evenhand.model.roles import DEFAULT_POLICY, RoleChange
-from evenhand.v1 import operator_pb2 as pb
-from evenhand.wire.operator import write_role_change
+
+_SETTINGS = ("weight", "guarantee", "limit")
+_TEXTS = dict.fromkeys(("name", *_SETTINGS, *(f"{setting}_before" for setting in _SETTINGS)), str)
 
 
 async def edit_role(cache: BriefCache, call: Call) -> web.Response:
-    fields = await fields_in(call.request, name=str, weight=str, guarantee=str, limit=str, force=bool)
+    fields = await fields_in(call.request, **_TEXTS, force=bool)
     call.check_still_allowed()
-    name, force = fields.pop("name", ""), fields.pop("force", False)
-    settings: dict[str, Any] = {setting: _parsed(setting, text) for setting, text in fields.items()}
-    request = pb.UpdateRolesRequest(changes=[write_role_change(RoleChange(name, **settings))], force=force)
+    edits = [_edit_of(each, fields[each], fields.get(f"{each}_before")) for each in _SETTINGS if each in fields]
+    form, engine = _Form(fields.get("name", ""), edits), call.reign.engine
+    changes, force = [form.change()], fields.get("force", False) and not form.swapped_out()
     try:
-        updated = await call.reign.operator.UpdateRoles(call.caller, request)
+        changed, rescinded = await engine.change(
+            lambda: engine.core.operations.update_roles(
+                changes, force=force, actor=call.caller.name, precondition=form.check_unchanged
+            )
+        )
     except EvenhandError as error:
-        if error.code is not ErrorCode.CONFLICT:
+        if error.code is not ErrorCode.CONFLICT or error.field:
             raise
-        engine, message = call.reign.engine, error.message
-        return await engine.call(lambda: _conflict(engine.core.cluster.allocator, name, settings, message))
+        message = error.message
+        return await engine.call(lambda: _conflict(engine.core.operations, form, message))
     cache.clear()
-    return web.json_response({"changed": list(updated.changed), "rescinded_offers": updated.rescinded_offers})
+    return web.json_response({"changed": list(changed), "rescinded_offers": rescinded})
 
 
-def _parsed(setting: str, text: str) -> float | Mapping[str, int]:
+@dataclass(frozen=True, slots=True)
+class _Edit:
+    """Of one field. `values` has, by resource, what the form began with and what was typed; None is no amount."""
+
+    setting: str
+    arguments: Mapping[str, Any]
+    values: Mapping[str, tuple[Any, Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Form:
+    role: str
+    edits: list[_Edit]
+
+    def change(self) -> RoleChange:
+        return RoleChange(self.role, **{key: value for edit in self.edits for key, value in edit.arguments.items()})
+
+    def swapped_out(self) -> list[str]:
+        """The resources that a field loses while it gains another. That is how a misspelling looks."""
+        gaining = [edit for edit in self.edits if any(seen is None for seen, _ in edit.values.values())]
+        return [name for edit in gaining for name, (_, typed) in edit.values.items() if typed is None]
+
+    def check_unchanged(self, present: Policies) -> None:
+        policy = present.get(self.role, DEFAULT_POLICY)
+        for edit in self.edits:
+            if clashes := ", and ".join(_clashes(edit, getattr(policy, edit.setting))):
+                message = f"since you opened this form, someone else has changed {clashes}: cancel, and edit it again"
+                raise EvenhandError(ErrorCode.CONFLICT, message, edit.setting)
+
+
+def _edit_of(setting: str, text: str, before: str | None) -> _Edit:
+    """Without the text that it began with, it changes what `role set` would."""
+    if setting == "weight":
+        weight = _weight(text)
+        return _Edit(setting, {setting: weight}, {} if before is None else {"": (_weight(before), weight)})
     try:
-        if setting == "weight":
-            return float(text.strip() or DEFAULT_POLICY.weight)
-        return {} if text.strip().lower() == "none" else parse_amounts(text)
-    except ValueError:
-        raise invalid(setting, f"{quoted(text)} is not a number") from None
+        (clears, typed), (_, seen) = parse_amount_changes(text), parse_amount_changes(before or "")
     except EvenhandError as error:
         raise invalid(setting, str(error)) from None
+    if before is None:
+        return _Edit(setting, {setting: {} if clears else None, f"{setting}_changes": typed}, {})
+    values = {name: (seen.get(name), typed.get(name)) for name in seen | typed if seen.get(name) != typed.get(name)}
+    return _Edit(setting, {f"{setting}_changes": {name: typed.get(name) for name in values}}, values)
 
 
-def _conflict(allocator: Allocator, name: str, settings: dict[str, Any], message: str) -> web.Response:
-    def objection(tried: dict[str, Any], force: bool) -> str:
+def _weight(text: str) -> float:
+    try:
+        return float(text.strip() or DEFAULT_POLICY.weight)
+    except ValueError:
+        raise invalid("weight", f"{quoted(text)} is not a number") from None
+
+
+def _clashes(edit: _Edit, present: float | Mapping[str, int]) -> Iterator[str]:
+    for name, (seen, typed) in edit.values.items():
+        if not isinstance(present, Mapping):
+            # The form shows twelve digits.
+            if not any(math.isclose(present, each, rel_tol=1e-11) for each in (seen, typed)):
+                yield f"the weight from {seen:.12g} to {present:.12g}"
+        elif present.get(name) not in (seen, typed):
+            old, new = ("none" if each is None else short_amount(name, each) for each in (seen, present.get(name)))
+            yield f"{name} from {old} to {new}"
+
+
+def _conflict(operations: Operations, form: _Form, message: str) -> web.Response:
+    def objection(edits: list[_Edit], force: bool) -> str:
         try:
-            allocator.check_policies({name: RoleChange(name, **tried).applied_to(allocator.policy(name))}, force=force)
+            operations.check_roles([_Form(form.role, edits).change()], force=force)
         except EvenhandError as error:
             return error.message
         return ""
 
-    at_fault = next((each for each in settings if objection({each: settings[each]}, False) == message), "")
-    return refusal(EvenhandError(ErrorCode.CONFLICT, message, at_fault), can_force=not objection(settings, True))
+    at_fault = next((edit.setting for edit in form.edits if objection([edit], False) == message), "")
+    can_force = not objection(form.edits, True)
+    if can_force and (lost := form.swapped_out()):
+        can_force, message = False, f"{message}. To force it, first put {', '.join(lost)} back in the field."
+    return refusal(EvenhandError(ErrorCode.CONFLICT, message, at_fault), can_force=can_force)

@@ -24,9 +24,26 @@ def test_an_empty_limit_does_not_clear_one(shell):
     assert "--limit: is empty" in shell.error("role", "set", "eng", "--limit", "")
 
 
-def test_a_limit_on_something_that_no_agent_has_is_pointed_out(user):
-    result = user.run("role", "set", "eng", "--limit", "cores:4")
-    assert result.returncode == 0 and "'cores'" in result.stderr
+def test_set_changes_only_the_resources_that_it_names(user):
+    user.output("role", "set", "eng", "--limit", "cpus:8;gpus:0", "--guarantee", "mem:1Gi")
+    flags = ["--limit", "cpus:2", "--guarantee", "cpus:1"]
+    moves = "eng: guarantee mem:1024 -> cpus:1;mem:1024, limit cpus:8;gpus:0 -> cpus:2;gpus:0"
+    assert user.output("role", "set", "eng", *flags, "--dry-run").startswith(f"would change {moves}\n")
+    assert user.output("role", "set", "eng", *flags) == f"changed {moves}\n"
+    user.output("role", "set", "eng", "--limit", "gpus:none", "--guarantee", "none;cpus:2")
+    assert settings(user)["eng"] == (1, {"cpus": 2}, {"cpus": 2})
+
+
+def test_a_resource_that_no_agent_has_is_refused_unless_forced(user):
+    user.output("role", "set", "eng", "--limit", "cpus:8")
+    file = user.home / "roles.toml"
+    file.write_text('[roles.eng]\nlimit = "cups:10"')
+    for command in (["set", "eng", "--limit", "cups:10"], ["apply", file], ["apply", file, "--dry-run"]):
+        error = user.error("role", *command, status=1)
+        assert "did you mean cpus?" in error and "--force" in error
+    result = user.run("role", "set", "eng", "--limit", "fpga:4", "--force")
+    assert result.returncode == 0 and "'fpga'" in result.stderr
+    assert settings(user)["eng"] == (1, {}, {"cpus": 8, "fpga": 4})
 
 
 def test_list_shows_a_parents_limit_at_work(user):
@@ -60,17 +77,27 @@ def test_list_shows_a_parents_limit_at_work(user):
     assert "changed eng" in user.output("role", "set", "eng", "--limit", "cpus:1", "--force")
 
 
-def test_apply_sets_the_whole_tree_and_says_what_it_did(user):
+def test_apply_leaves_other_roles_alone_unless_it_prunes(user):
     file = user.home / "roles.toml"
     file.write_text('[roles.eng]\nweight = 2\nlimit = "cpus:4"\n[roles.old]\nweight = 5\n[roles.same]')
     user.output("role", "apply", file)
     file.write_text('[roles.eng]\nweight = 3\n[roles."eng/web"]\nlimit = { mem = "1Gi" }\n[roles.same]')
+    assert user.json("role", "apply", file, "--dry-run")["kept"] == ["old"]
     assert user.output("role", "apply", file).splitlines() == [
         "changed eng: weight 2 -> 3, limit cpus:4 -> none",
         "added eng/web: weight 1, limit mem:1024",
-        "dropped old: had weight 5",
+        "kept old, which the file does not name: weight 5",
+        "to drop the roles that the file does not name, add --prune",
     ]
+    assert user.output("role", "apply", file, "--prune") == "dropped old: had weight 5\n"
     assert settings(user) == {"eng": (3, {}, {}), "eng/web": (1, {}, {"mem": 1024}), "same": (1, {}, {})}
+
+
+def test_pruning_by_a_file_of_weights_leaves_limits_alone(user):
+    user.ask(lambda operator: operator.set_role("old", weight=5, limit="gpus:0"))
+    (user.home / "weights.json").write_text('[{"role": "eng", "weight": 3}]')
+    assert user.run("role", "apply", "weights.json", "--prune").returncode == 0
+    assert settings(user) == {"eng": (3, {}, {}), "old": (1, {}, {"gpus": 0})}
 
 
 def test_a_refused_or_empty_file_changes_nothing(user):

@@ -2,6 +2,7 @@ import pytest
 
 from evenhand.model import ErrorCode, EvenhandError, Rescinded, RoleChange, RolePolicy, parse_amounts
 from evenhand.model.agent_messages import KillLaunch
+from evenhand.model.roles import parse_role_change
 from tests.master.driver import task
 
 
@@ -14,6 +15,47 @@ def test_a_change_keeps_what_it_does_not_name(driver):
     assert driver.operations.update_roles([limit("eng", "gpus:0")]) == (["eng"], 0)
     assert driver.role("eng").policy == RolePolicy(3, limit={"gpus": 0})
     assert driver.operations.update_roles([limit("eng", "gpus:0")]) == ([], 0)
+
+
+def test_changes_to_single_resources_that_wait_for_one_write_all_stand(driver):
+    driver.operations.update_roles([limit("eng", "cpus:8;gpus:0;disk:5")])
+    driver.disk_is_stuck = True
+    for text in ("cpus:2", "mem:1Gi", "disk:none"):
+        driver.core.journal.run(driver.core.operations.update_roles([parse_role_change("eng", limit=text)]))
+    driver.disk_is_stuck = False
+    driver.settle()
+    driver.restart()
+    assert driver.role("eng").policy.limit == parse_amounts("cpus:2;mem:1Gi;gpus:0")
+
+
+def test_a_precondition_sees_the_changes_that_are_still_being_stored(driver):
+    seen = []
+    driver.disk_is_stuck = True
+    update = driver.core.operations.update_roles
+    driver.core.journal.run(update([RoleChange("eng", 2)]))
+    driver.core.journal.run(update([RoleChange("eng", 3)], precondition=lambda present: seen.append(present["eng"])))
+    driver.disk_is_stuck = False
+    driver.settle()
+    assert seen == [RolePolicy(2)]
+
+
+def test_a_resource_that_no_agent_has_needs_force_unless_the_role_names_it(driver):
+    driver.operations.update_roles([limit("eng", "cpus:8;gpus:0")])
+    with pytest.raises(EvenhandError, match=r"limit of eng names 'cups', which no agent has \(did you mean cpus\?\)"):
+        driver.operations.update_roles([limit("eng", "cups:10")])
+    assert driver.role("eng").policy.limit == {"cpus": 8000, "gpus": 0}
+    driver.operations.update_roles([limit("eng", "fpga:1")], force=True)
+    assert driver.operations.update_roles([limit("eng", "fpga:2")]) == (["eng"], 0)
+
+
+def test_the_resources_of_an_agent_that_is_away_are_still_known(driver):
+    driver.agent("stays")
+    driver.agent("away", "cpus:1;Fpga:2").disconnect()
+    driver.advance(600)
+    assert "Fpga" not in driver.views.cluster("").total
+    with pytest.raises(EvenhandError, match="did you mean Fpga"):
+        driver.operations.update_roles([limit("eng", "fpga:1")])
+    assert driver.operations.update_roles([limit("eng", "Fpga:1")]) == (["eng"], 0)
 
 
 def test_a_whole_tree_replaces_every_setting(driver):

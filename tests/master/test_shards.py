@@ -283,3 +283,18 @@ def test_shards_that_contradict_each_other_are_refused_and_so_are_damaged_record
     for key, record in [("shard/other", driver.records["shard/quick"]), ("shard-version/quick", b'{"version": "1"}')]:
         with pytest.raises(EvenhandError, match="damaged"):
             decode_state(driver.records | {key: record})
+
+
+@pytest.mark.parametrize(("given", "order"), [("n", "abcn"), ("b", "abc"), ("na", "nabc"), ("cnba", "cnba")])
+def test_other_shards_can_be_kept_in_their_order(driver, given, order):
+    driver.operations.set_shards([ShardSpec(name, roles=[name]) for name in "abc"])
+    shards = driver.operations.set_shards([ShardSpec(name, max_agents=1) for name in given], keep_others=True)
+    assert [(each.spec.name, each.spec.max_agents) for each in shards] == [
+        (name, 1 if name in given else None) for name in order
+    ]
+
+
+def test_a_kept_shard_keeps_its_members_too(driver):
+    driver.operations.set_shards([ShardSpec("old", roles=["eng"])])
+    with pytest.raises(EvenhandError, match="listed by both 'old' and 'new'"):
+        driver.operations.set_shards([ShardSpec("new", roles=["eng"])], keep_others=True)

@@ -21,6 +21,7 @@ from evenhand.model import (
     calls,
     parse_amounts,
 )
+from evenhand.model.roles import parse_role_change
 from tests.master.driver import ADMIN, Driver, task
 
 TWO_CPUS = Resources.of(cpus=2)
@@ -58,17 +59,18 @@ def test_a_limit_is_named_with_its_figures_and_the_remedy_works(driver):
     waiting = waiting_of(driver)
     assert waiting.summary == (
         "Waiting for 2 cpus and 2Gi mem: role eng is at its limit (8 of 8 cpus). 3 of 5 agents have room. "
-        "Raise it with: evenhand role set eng --limit 'cpus:10;gpus:0'"
+        "Raise it with: evenhand role set eng --limit cpus:10"
     )
     [reason] = waiting.reasons
     assert (reason.role, reason.resource, reason.needed, reason.held, reason.bound) == ("eng", "cpus", 2000, 8000, 8000)
-    limit(driver, "eng", shlex.split(reason.remedy)[-1])
+    paste(driver, reason.remedy)
     assert len(framework.offers()) == 1
+    assert driver.role("eng").policy.limit == {"cpus": 10_000, "gpus": 0}
 
 
 def paste(driver, remedy):
     *_, role, flag, text = shlex.split(remedy)
-    driver.operations.update_roles([RoleChange(role, **{flag[2:]: parse_amounts(text)})])
+    driver.operations.update_roles([parse_role_change(role, **{flag[2:]: text})])
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 import pytest
 
-from evenhand.model import RoleChange, RolePolicy
-from evenhand.model.roles import check_role, is_within, parent_role
+from evenhand.model import RoleChange, RolePolicy, parse_amounts
+from evenhand.model.roles import check_role, is_within, parent_role, parse_role_change
 from tests.model.refusals import refusal
 
 
@@ -53,3 +53,33 @@ def test_a_change_keeps_what_it_omits_and_replaces_what_it_gives():
 def test_text_in_place_of_amounts_is_refused_with_the_way_to_read_it():
     error = refusal(RoleChange, "eng", limit="cpus:8")
     assert error.field == "limit" and "parse_amounts" in error.message
+
+
+@pytest.mark.parametrize(
+    ("text", "after"),
+    [
+        ("cpus:2", "cpus:2;gpus:0"),
+        ("mem:1Gi", "cpus:8;mem:1024;gpus:0"),
+        ("GPU : None; cpu:1", "cpus:1"),
+        ("disk:none", "cpus:8;gpus:0"),
+        ("none", ""),
+        ("", ""),
+        ("NONE;mem:1", "mem:1"),
+    ],
+)
+def test_a_text_changes_only_the_resources_that_it_names(text, after):
+    policy = RolePolicy(2, {"disk": 1000}, {"cpus": 8000, "gpus": 0})
+    changed = parse_role_change("eng", limit=text).applied_to(policy)
+    assert changed == RolePolicy(2, {"disk": 1000}, parse_amounts(after))
+
+
+@pytest.mark.parametrize(
+    "text", ["cpus:1;cpu:none", "cpus:none;cpus:none", "cpus:1;none", "cpus(a):none", "ports:none"]
+)
+def test_a_text_that_could_mean_two_things_is_refused(text):
+    assert refusal(parse_role_change, "eng", None, text).field.startswith("guarantee")
+
+
+def test_a_guarantee_of_zero_lifts_that_resource():
+    policy = RolePolicy(guarantee={"cpus": 1000, "mem": 1000})
+    assert RoleChange("eng", guarantee_changes={"cpu": 0}).applied_to(policy).guarantee == {"mem": 1000}

@@ -347,7 +347,13 @@ OPERATOR_MESSAGES = {
         **_holdings,
     ),
     "role_change": every_field(
-        model.RoleChange, name=roles, weight=maybe(weights), guarantee=maybe(amounts), limit=maybe(amounts)
+        model.RoleChange,
+        name=roles,
+        weight=maybe(weights),
+        guarantee=maybe(amounts),
+        limit=maybe(amounts),
+        guarantee_changes=amounts | amounts.map(dict.fromkeys),
+        limit_changes=amounts | amounts.map(dict.fromkeys),
     ),
     "role": every_field(
         model.RoleStatus,

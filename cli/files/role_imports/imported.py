@@ -8,7 +8,7 @@ from evenhand.model import RoleChange
 
 @dataclass(frozen=True, slots=True)
 class RoleFile:
-    """`dialect` is empty for our own, which alone describes the whole tree. The others set either weights or quota."""
+    """`dialect` is empty for our own, which has all of a role's settings. The others set weights or quota."""
 
     changes: Sequence[RoleChange]
     dialect: str = ""

@@ -45,9 +45,9 @@ class Shards:
             cluster.allocator.set_shards(self._book.specs)
             self.agents_changed()
 
-    def replace_all(self, specs: Sequence[ShardSpec], actor: str = "") -> StoredChange:
+    def set(self, specs: Sequence[ShardSpec], actor: str = "", *, keep_others: bool = False) -> StoredChange:
         check_shards(specs)
-        return StoredChange(SHARD, self._configure(specs, actor))
+        return StoredChange(SHARD, self._configure(specs, actor, keep_others))
 
     def agents_changed(self) -> None:
         self._plan_round(self._cluster.now)
@@ -90,8 +90,11 @@ class Shards:
         self._publish(plan)
         yield from self._hand_over(plan, is_final=not planner.is_frozen)
 
-    def _configure(self, specs: Sequence[ShardSpec], actor: str) -> Steps[list[ShardStatus]]:
+    def _configure(self, specs: Sequence[ShardSpec], actor: str, keep_others: bool) -> Steps[list[ShardStatus]]:
         cluster, before = self._cluster, self._book.by_name
+        if keep_others:
+            specs = _with_others(specs, self._book.specs)
+            check_shards(specs)
         planner = Planner(cluster, specs)
         plan = yield from planner.plan()
         yield from self._store(plan)
@@ -150,3 +153,16 @@ class Shards:
     def _review(self, agent: AgentRecord) -> None:
         if not agent.removed:
             self._offers.review_agent(agent, "the agent has yet to be assigned to a shard")
+
+
+def _with_others(specs: Sequence[ShardSpec], present: Sequence[ShardSpec]) -> list[ShardSpec]:
+    """The order decides who grows first, so each other shard stays behind the one that it follows now."""
+    merged, place = list(specs), 0
+    given = {spec.name: spec for spec in specs}
+    for spec in present:
+        if spec.name in given:
+            place = merged.index(given[spec.name])
+        else:
+            merged.insert(place, spec)
+        place += 1
+    return merged

@@ -16,9 +16,13 @@ export function roleEditor(role, close) {
   const force = h("button", { type: "button", class: "danger", hidden: true, onclick: () => save(true) }, "Force it");
 
   async function save(forced) {
-    // Only what was changed is sent, so that another admin's change to the rest stands.
+    // From the text before, the master sees which values were changed, so another admin's change to the rest stands.
     const changed = [...fields].filter(([name, { input }]) => input.value !== role.settings[name]);
-    const texts = Object.fromEntries(changed.map(([name, { input }]) => [name, input.value]));
+    const texts = {};
+    for (const [name, { input }] of changed) {
+      texts[name] = input.value;
+      texts[`${name}_before`] = role.settings[name];
+    }
     try {
       if (changed.length) await send("PATCH", "roles", { name: role.name, ...texts, force: forced });
       close(changed.length > 0);

@@ -627,6 +627,8 @@ class RoleChange(_message.Message):
     WEIGHT_FIELD_NUMBER: _builtins.int
     GUARANTEE_FIELD_NUMBER: _builtins.int
     LIMIT_FIELD_NUMBER: _builtins.int
+    GUARANTEE_CHANGES_FIELD_NUMBER: _builtins.int
+    LIMIT_CHANGES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The role, which need not exist yet."""
     weight: _builtins.float
@@ -639,6 +641,14 @@ class RoleChange(_message.Message):
     def limit(self) -> _types_pb2.Amounts:
         """Replaces the whole limit. 0 forbids a resource."""
 
+    @_builtins.property
+    def guarantee_changes(self) -> Global___AmountChanges:
+        """Then changes only the resources named in the guarantee."""
+
+    @_builtins.property
+    def limit_changes(self) -> Global___AmountChanges:
+        """Then changes only the resources named in the limit."""
+
     def __init__(
         self,
         *,
@@ -646,16 +656,68 @@ class RoleChange(_message.Message):
         weight: _builtins.float | None = ...,
         guarantee: _types_pb2.Amounts | None = ...,
         limit: _types_pb2.Amounts | None = ...,
+        guarantee_changes: Global___AmountChanges | None = ...,
+        limit_changes: Global___AmountChanges | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "guarantee", b"guarantee", "limit", b"limit", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "guarantee", b"guarantee", "limit", b"limit", "name", b"name", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "name", b"name", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___RoleChange: _TypeAlias = RoleChange  # noqa: Y015
+
+@_typing.final
+class AmountChanges(_message.Message):
+    """Changes to single resources of a limit or a guarantee."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class AmountsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    AMOUNTS_FIELD_NUMBER: _builtins.int
+    LIFTED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def amounts(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The new amounts, in thousandths by resource name."""
+
+    @_builtins.property
+    def lifted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The resources that it is to name no longer."""
+
+    def __init__(
+        self,
+        *,
+        amounts: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        lifted: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["amounts", b"amounts", "lifted", b"lifted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AmountChanges: _TypeAlias = AmountChanges  # noqa: Y015
 
 @_typing.final
 class UpdateRolesRequest(_message.Message):
@@ -669,7 +731,7 @@ class UpdateRolesRequest(_message.Message):
     replace_all: _builtins.bool
     """The changes are the whole tree: every other setting goes back to its default."""
     force: _builtins.bool
-    """Allows a limit below what a role consumes, and guarantees beyond the cluster."""
+    """Allows a limit below what a role consumes, guarantees beyond the cluster, and resources that no agent has."""
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoleChange]:
         """The changes."""
@@ -729,7 +791,7 @@ class PreviewRolesRequest(_message.Message):
     replace_all: _builtins.bool
     """The changes are the whole tree: every other setting goes back to its default."""
     force: _builtins.bool
-    """Allows a limit below what a role consumes, and guarantees beyond the cluster."""
+    """Allows a limit below what a role consumes, guarantees beyond the cluster, and resources that no agent has."""
     @_builtins.property
     def changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___RoleChange]:
         """The changes."""
@@ -2231,11 +2293,14 @@ Global___ShardStatus: _TypeAlias = ShardStatus  # noqa: Y015
 
 @_typing.final
 class SetShardsRequest(_message.Message):
-    """Asks to replace all shards."""
+    """Asks to set shards. By default they replace all that there are."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SHARDS_FIELD_NUMBER: _builtins.int
+    KEEP_OTHERS_FIELD_NUMBER: _builtins.int
+    keep_others: _builtins.bool
+    """Shards with other names stay, each behind the one that it follows now."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardSpec]:
         """At most 256. With none, every agent returns to the shared pool."""
@@ -2244,10 +2309,11 @@ class SetShardsRequest(_message.Message):
         self,
         *,
         shards: _abc.Iterable[Global___ShardSpec] | None = ...,
+        keep_others: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep_others", b"keep_others", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
