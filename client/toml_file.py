@@ -1,6 +1,7 @@
 """Reads a TOML file as any ordinary editor may have saved it."""
 
 import codecs
+import itertools
 import os
 import re
 import tomllib
@@ -11,6 +12,22 @@ from typing import Any
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
 
 _MAX_BYTES = 16 * 2**20
+_MAX_DEPTH = 16
+_MAX_WORD = 1000
+_MAX_KEYS_AND_TABLES = 300_000
+# A string that is not closed runs as far as it can, so that no text is scanned twice.
+_STRING_OR_COMMENT = re.compile(
+    r"""\#[^\n]*+
+    | "{3} (?: [^"\\]++ | \\. | "(?!"") )*+ "{0,5}
+    | '{3} (?: [^']++ | '(?!'') )*+ '{0,5}
+    | " (?: [^"\\\n]++ | \\. )*+ "?
+    | ' [^'\n]*+ '?""",
+    re.VERBOSE | re.DOTALL,
+)
+_TOO_LONG = {
+    re.compile(rf"(?:\.[^.=,\n]*+){{{_MAX_DEPTH}}}"): f"a key may have a maximum of {_MAX_DEPTH} dotted parts",
+    re.compile(rf"\b\w{{{_MAX_WORD + 1}}}"): f"a number or a bare key may have a maximum of {_MAX_WORD} characters",
+}
 _LONE_RETURN = re.compile(r"\r(?!\n)")
 _POSITION = re.compile(r"(?P<cause>.*) \(at (?:line (?P<line>\d+), column \d+|end of document)\)", re.DOTALL)
 
@@ -25,10 +42,9 @@ def read_text(file: Path) -> str:
 
 
 def parse_toml(file: Path, text: str) -> dict[str, Any]:
+    _check_limits(file, text)
     try:
         return tomllib.loads(text)
-    except RecursionError:
-        raise invalid("", f"{file}: its values are nested too deeply") from None
     except ValueError as error:
         match = _POSITION.fullmatch(str(error))
         if match is None:
@@ -46,6 +62,26 @@ def pasting_hint(line: str) -> str:
         if not character.isascii() and unicodedata.category(character) in ("Zs", "Cf", "Pi", "Pf"):
             return f"; the line holds a {unicodedata.name(character).lower()} (U+{ord(character):04X}): retype it"
     return ""
+
+
+def _check_limits(file: Path, text: str) -> None:
+    """tomllib needs memory in the square of a key's parts, and hundreds of bytes for each table or digit."""
+    bare = _STRING_OR_COMMENT.sub(lambda match: " " + "\n" * match[0].count("\n"), text)
+
+    def refusal(match: re.Match[str], cause: str) -> EvenhandError:
+        line = bare.count("\n", 0, match.start()) + 1
+        return invalid("", f"{file}, line {line}: {cause}")
+
+    for pattern, cause in _TOO_LONG.items():
+        if found := pattern.search(bare):
+            raise refusal(found, cause)
+    depth = 0
+    for bracket in itertools.islice(re.finditer(r"[][{}]", bare), 2 * _MAX_KEYS_AND_TABLES):
+        depth += 1 if bracket[0] in "[{" else -1
+        if depth > _MAX_DEPTH:
+            raise refusal(bracket, f"its values are nested too deeply: the maximum is {_MAX_DEPTH} levels")
+    if sum(map(bare.count, ".=[{")) > _MAX_KEYS_AND_TABLES:
+        raise invalid("", f"{file}: has more than the maximum of {_MAX_KEYS_AND_TABLES} keys, tables and lists")
 
 
 def _contents(file: Path) -> bytes:

@@ -82,3 +82,21 @@ def test_a_wrong_file_is_refused_with_file_key_and_cause(tmp_path, text, message
     file.write_text(text)
     error = str(refusal(read_role_file, file))
     assert error.startswith(str(file)) and message in error
+
+
+@pytest.mark.parametrize("command", ["role apply", "shard apply", "job apply", "role list"])
+def test_every_kind_of_toml_file_is_refused_for_a_key_of_30000_parts(shell, command):
+    file = shell.home / "long.toml"
+    file.write_text(".".join("a" * 30_000) + " = 1")
+    if command == "role list":
+        shell.env["EVENHAND_CONFIG"] = str(file)
+    error = shell.error(*command.split(), *[file] * command.endswith("apply"))
+    assert "long.toml, line 1: a key may have a maximum of 16 dotted parts" in error
+
+
+def test_aliases_do_not_multiply_the_texts_in_a_yaml_file(tmp_path):
+    file = tmp_path / "queues.yaml"
+    file.write_text(f"a: &a {'x' * 64_000}\nb: [{'*a,' * 200}]")
+    assert "over 200000 values" in str(refusal(read_role_file, file))
+    file.write_text("items:\n" + "- data: {queues.yaml: 'a: 1'}\n" * 2 + "- data: {queues.yaml: '[never parsed'}")
+    assert "second configuration" in str(refusal(read_role_file, file))

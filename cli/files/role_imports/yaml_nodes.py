@@ -10,6 +10,8 @@ from evenhand.model.errors import EvenhandError, invalid, quoted
 
 _MAX_CHARACTERS = 2**20
 _MAX_VALUES = 200_000
+# A long text counts as several, since each alias of it may be copied.
+_CHARACTERS_PER_VALUE = 64
 _MAX_DEPTH = 100
 _STANDARD_TAG = "tag:yaml.org,2002:"
 _PLAIN_KINDS = ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "merge", "value")
@@ -52,7 +54,7 @@ def read_documents(text: str, first_line: int = 1) -> list[Node]:
     if len(text) > _MAX_CHARACTERS:
         raise invalid("", f"is larger than the maximum of {_MAX_CHARACTERS // 2**20} MiB for YAML")
     try:
-        _check_depth(text, first_line)
+        _check_size(text, first_line)
         expander = _Expander(first_line)
         return [expander.expand(each, 0) for each in yaml.compose_all(text, yaml.SafeLoader)]
     except yaml.MarkedYAMLError as error:
@@ -66,10 +68,12 @@ def read_documents(text: str, first_line: int = 1) -> list[Node]:
         raise invalid(f"line {line}", "holds a character that YAML does not allow") from None
 
 
-def _check_depth(text: str, first_line: int) -> None:
-    """Before composing, which recurses."""
-    depth = 0
+def _check_size(text: str, first_line: int) -> None:
+    """Before composing, which recurses, and keeps hundreds of bytes for each value."""
+    depth = values = 0
     for event in yaml.parse(text, yaml.SafeLoader):
+        if (values := values + isinstance(event, yaml.NodeEvent)) > _MAX_VALUES:
+            raise invalid("", f"has more than the maximum of {_MAX_VALUES} values")
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MAX_DEPTH:
             line = first_line + (event.start_mark.line if event.start_mark else 0)
@@ -85,7 +89,7 @@ class _Expander:
 
     def expand(self, node: yaml.Node, depth: int, line: int | None = None) -> Node:
         here = Node(None, self._first_line + node.start_mark.line if line is None else line)
-        self._values += 1
+        self._values += 1 + len(node.value) // _CHARACTERS_PER_VALUE
         if self._values > _MAX_VALUES:
             raise here.fault("", f"with its aliases followed, the file has over {_MAX_VALUES} values")
         if depth > _MAX_DEPTH:

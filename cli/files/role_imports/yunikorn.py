@@ -1,8 +1,9 @@
 """YuniKorn's queues.yaml, bare or inside a ConfigMap or Helm values."""
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from fractions import Fraction
 
 from evenhand.cli.files.role_imports.imported import RoleFile
@@ -50,22 +51,26 @@ def read_yunikorn(text: str) -> RoleFile:
 
 
 def _configuration(text: str, dropped: list[str]) -> Node:
-    found = []
-    for document in read_documents(text):
-        for each in document.get("items").members("items") or [document]:
-            if isinstance(each.value, dict) and "partitions" in each.value:
-                found.append(each)
-            for holder in ("data", "yunikornDefaults"):
-                if (inner := each.get(holder).get(_KEY)).value is not None:
-                    # A block of text starts on the line after its key.
-                    found += read_documents(inner.text(_KEY), inner.line + 1)
-                    others = [key for key in each.get(holder).fields(holder) if key != _KEY]
-                    dropped += [f"{holder}: the setting {quoted(key)}" for key in others]
+    # Only two, since every text within the file is parsed afresh.
+    found = list(itertools.islice(_configurations(text, dropped), 2))
     if not found:
         raise invalid("", f"names no queue: YAML must have YuniKorn's `partitions`, or be a ConfigMap with {_KEY}")
     if len(found) > 1:
         raise found[1].fault("", f"this is a second configuration, after that on line {found[0].line}: keep one")
     return found[0]
+
+
+def _configurations(text: str, dropped: list[str]) -> Iterator[Node]:
+    for document in read_documents(text):
+        for each in document.get("items").members("items") or [document]:
+            if isinstance(each.value, dict) and "partitions" in each.value:
+                yield each
+            for holder in ("data", "yunikornDefaults"):
+                if (inner := each.get(holder).get(_KEY)).value is not None:
+                    others = [key for key in each.get(holder).fields(holder) if key != _KEY]
+                    dropped += [f"{holder}: the setting {quoted(key)}" for key in others]
+                    # A block of text starts on the line after its key.
+                    yield from read_documents(inner.text(_KEY), inner.line + 1)
 
 
 class _Reader:
