@@ -1,44 +1,106 @@
-"""What `backup` and `restore` have in common."""
+"""What `backup` and `restore` have in common: the parts of a backup, and the stores that they belong in."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+import json
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import typer
 
-from evenhand.cli.options import naming_flags
 from evenhand.master.core.stored import StoredState, decode_state
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid
 from evenhand.model.phrases import counted
 from evenhand.store import Store, open_store
+from evenhand.store.backup import read_backup, write_backup
 
 StateFolderFlag = Annotated[
-    Path | None, typer.Option("--dir", metavar="DIR", help="A master's or a jobs framework's folder.")
+    Path | None, typer.Option("--dir", metavar="DIR", help="A master's folder, such as that of `up`.")
 ]
+JobsFolderFlag = Annotated[
+    Path | None, typer.Option("--jobs-dir", metavar="DIR", help="The jobs framework's folder, if it is not DIR/jobs.")
+]
+JobsStoreFlag = Annotated[str | None, typer.Option("--jobs-store", metavar="URL", help="Or its store in etcd.")]
+NoJobsFlag = Annotated[bool, typer.Option("--no-jobs", help="Leave the jobs out.")]
 
 _JOBS_MARK = "jobs-format"
-
-_Result = TypeVar("_Result")
-
-
-def chosen_store(folder: Path | None, url: str | None) -> Path | str | None:
-    if folder is not None and url is not None:
-        raise invalid("--store", "--dir names a store too: keep one of the two")
-    return url if folder is None else folder.expanduser().absolute()
+# Beside the records of one store, a file has the time, and with a master's it may have the jobs under a prefix.
+_TAKEN_AT = "taken-at"
+_JOBS_PREFIX = "jobs/"
 
 
-def call_store(location: Path | str, call: Callable[[Store], Awaitable[_Result]]) -> _Result:
-    async def opened() -> _Result:
-        store = open_store(location)
+@dataclass(frozen=True, slots=True)
+class Backup:
+    """The records of a master and of a jobs framework, of which one may have none."""
+
+    master: Mapping[str, bytes]
+    jobs: Mapping[str, bytes]
+    taken_at: float
+
+    def save(self, file: Path, *, replace: bool) -> None:
+        prefix = _JOBS_PREFIX if self.master else ""
+        records = {**self.master, **{prefix + key: record for key, record in self.jobs.items()}}
+        write_backup(file, records | {_TAKEN_AT: json.dumps(self.taken_at).encode()}, replace=replace)
+
+
+def load_backup(file: Path) -> Backup:
+    records = read_backup(file)
+    # A file of the first format is no older than its content.
+    taken_at = json.loads(records.pop(_TAKEN_AT)) if _TAKEN_AT in records else min(file.stat().st_mtime, time.time())
+    if holds_jobs(records):
+        return Backup({}, records, taken_at)
+    jobs = {key.removeprefix(_JOBS_PREFIX): records.pop(key) for key in list(records) if key.startswith(_JOBS_PREFIX)}
+    return Backup(records, jobs, taken_at)
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    """A folder or an etcd URL, with the flag that names it."""
+
+    where: Path | str
+    flag: str
+
+    def __str__(self) -> str:
+        return str(self.where)
+
+    @property
+    def folder(self) -> Path | None:
+        return self.where if isinstance(self.where, Path) else None
+
+    def open(self) -> Store:
         try:
-            return await call(store)
+            return open_store(self.where)
+        except EvenhandError as error:
+            raise EvenhandError(error.code, error.message, self.flag) from None
+
+    async def read(self) -> dict[str, bytes]:
+        store = self.open()
+        try:
+            return await store.read()
         finally:
             await store.close()
 
-    with naming_flags(store="--store"):
-        return asyncio.run(opened())
+
+def chosen_stores(
+    folder: Path | None, url: str | None, jobs_folder: Path | None, jobs_url: str | None, no_jobs: bool
+) -> tuple[Location | None, Location | None]:
+    """Those that the flags name: the master's, and the jobs framework's."""
+    state, jobs = _chosen("--dir", folder, "--store", url), _chosen("--jobs-dir", jobs_folder, "--jobs-store", jobs_url)
+    if jobs and no_jobs:
+        raise invalid("--no-jobs", f"{jobs.flag} asks for the jobs: keep one of the two")
+    if state and jobs and state.where == jobs.where:
+        raise invalid(jobs.flag, f"is the same as {state.flag}, but jobs need a store of their own")
+    return state, jobs
+
+
+def _chosen(folder_flag: str, folder: Path | None, url_flag: str, url: str | None) -> Location | None:
+    if folder is None:
+        return None if url is None else Location(url, url_flag)
+    if url is not None:
+        raise invalid(url_flag, f"{folder_flag} names a store too: keep one of the two")
+    return Location(folder.expanduser().absolute(), folder_flag)
 
 
 def checked_state(records: Mapping[str, bytes], source: object) -> StoredState:
@@ -54,14 +116,15 @@ def holds_jobs(records: Mapping[str, bytes]) -> bool:
     return _JOBS_MARK in records
 
 
-def checked_jobs(records: Mapping[str, bytes], source: object) -> str:
-    """Reads the records as the jobs framework would, and says how many jobs they hold."""
+def checked_jobs(records: Mapping[str, bytes], source: object) -> tuple[str, str]:
+    """Reads the records as the jobs framework would. Says how many jobs they hold, and gives that framework's id."""
     from evenhand.frameworks.jobs import storage
 
     try:
-        return counted(len(storage.decode(records, str(source))[1]), "job")
+        counters, jobs = storage.decode(records, str(source))
     except EvenhandError as error:
         raise invalid("", error.message.replace("restore it from a backup", "use an earlier backup")) from None
+    return counted(len(jobs), "job"), counters.framework_id
 
 
 def described(state: StoredState) -> str:

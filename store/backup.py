@@ -11,7 +11,7 @@ from evenhand.store.interface import Store
 from evenhand.store.packing import pack, unpack
 from evenhand.store.records import encode_change, newer_format, not_stored
 
-BACKUP_VERSION = 1
+BACKUP_VERSION = 2
 
 _MAGIC = b"Evenhand backup\n"
 _HEADER = struct.Struct(f">{len(_MAGIC)}sI")
@@ -51,7 +51,7 @@ def _check_header(path: Path, header: bytes) -> None:
     _, version = _HEADER.unpack(header)
     if version > BACKUP_VERSION:
         raise newer_format(path, version, BACKUP_VERSION)
-    if version != BACKUP_VERSION:
+    if not version:
         raise _damaged(path)
 
 

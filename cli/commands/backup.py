@@ -1,29 +1,40 @@
 """`evenhand backup`."""
 
+import asyncio
 import os
+import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from evenhand.cli.backups import (
+    Backup,
+    JobsFolderFlag,
+    JobsStoreFlag,
+    Location,
+    NoJobsFlag,
     StateFolderFlag,
-    call_store,
     checked_jobs,
     checked_state,
-    chosen_store,
+    chosen_stores,
     described,
     holds_jobs,
 )
 from evenhand.cli.calling import call_master
-from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
+from evenhand.cli.jobs.calling import call_jobs
 from evenhand.cli.options import MasterFlag, StoreFlag
 from evenhand.cli.output.text import say
+from evenhand.frameworks.jobs.messages import SERVICE_NAME
+from evenhand.local.jobs_token import JOBS
+from evenhand.master.core.stored import StoredFramework, StoredState
+from evenhand.master.folder import MasterFolder
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid
-from evenhand.store.backup import write_backup
 
 app = typer.Typer()
+
+_CURE = "Name the jobs framework's own store with --jobs-dir or --jobs-store, or add --no-jobs."
 
 
 @app.command()
@@ -32,38 +43,83 @@ def backup(
     force: Annotated[bool, typer.Option("--force", help="Replace FILE if it exists.")] = False,
     folder: StateFolderFlag = None,
     store: StoreFlag = None,
+    jobs_folder: JobsFolderFlag = None,
+    jobs_store: JobsStoreFlag = None,
+    no_jobs: NoJobsFlag = False,
     master: MasterFlag = None,
 ) -> None:
-    """Save the cluster's state in a file.
+    """Save the master's state and the jobs in one file.
 
-    It asks the master, or with --dir or --store reads the store itself, whether or not a master runs. Jobs have a
-    store of their own, which needs a backup of its own.
+    It asks the running cluster, or reads the stores that you name, whether or not they are in use.
     """
-    location = chosen_store(folder, store)
+    location, jobs_location = chosen_stores(folder, store, jobs_folder, jobs_store, no_jobs)
     if location is not None and master is not None:
         raise invalid("--master", "has no use with --dir or --store, which read the store itself")
     if os.path.lexists(file) and not os.path.isfile(file):
         raise invalid("FILE", f"{file} is not a plain file: name one, such as evenhand.backup")
     if os.path.lexists(file) and not force:
         raise EvenhandError(ErrorCode.CONFLICT, f"{file} exists: choose another name, or add --force to replace it")
-    records = call_master(master, lambda operator: operator.backup()) if location is None else _read(location)
+    records = call_master(master, lambda operator: operator.backup()) if location is None else _read_state(location)
+    taken_at = time.time()
     if holds_jobs(records):
-        jobs = checked_jobs(records, location)
-        write_backup(file, records, replace=force)
-        say(f"Saved {jobs} in {file}. It holds their commands and variables, so keep it private.")
+        if jobs_location or no_jobs:
+            raise invalid("", f"{location} holds jobs, not a master's state: name a master's store")
+        count, _ = checked_jobs(records, location)
+        Backup({}, records, taken_at).save(file, replace=force)
+        say(f"Saved {count} in {file}, but no master's state. It holds commands and variables, so keep it private.")
         return
     state = checked_state(records, location or "the master's store")
-    write_backup(file, records, replace=force)
-    say(f"Saved {described(state)} in {file}. It holds the cluster's keys, so keep it private.")
-    if any(each.spec.name == FRAMEWORK_NAME for each in state.frameworks.values()):
-        say("Jobs are not in it. Save them too, with --dir and the jobs framework's folder: for `up`, DIR/jobs.")
+    jobs, count = ({}, "") if no_jobs else _get_jobs(_jobs_frameworks(state), location, jobs_location, master)
+    Backup(records, jobs, taken_at).save(file, replace=force)
+    saved, secrets = (f" and {count}", " and the jobs' variables") if jobs else ("", "")
+    say(f"Saved {described(state)}{saved} in {file}. It holds the cluster's keys{secrets}, so keep it private.")
+    if not jobs and _jobs_frameworks(state):
+        say("Jobs are not in it.")
 
 
-def _read(location: Path | str) -> dict[str, bytes]:
-    if records := call_store(location, lambda store: store.read()):
+def _read_state(location: Location) -> dict[str, bytes]:
+    if records := asyncio.run(location.read()):
         return records
-    if isinstance(location, Path):
-        flag, cure = "--dir", "name a master's folder, or give --store if its state is in etcd"
-    else:
-        flag, cure = "--store", "give the URL that the masters have, with the same prefix"
-    raise EvenhandError(ErrorCode.NOT_FOUND, f"{location} holds no cluster's state: {cure}", flag)
+    cure = "name a master's folder, or give --store if its state is in etcd"
+    cure = cure if location.folder else "give the URL that the masters have, with the same prefix"
+    raise EvenhandError(ErrorCode.NOT_FOUND, f"{location} holds no cluster's state: {cure}", location.flag)
+
+
+def _jobs_frameworks(state: StoredState) -> dict[str, StoredFramework]:
+    frameworks = state.frameworks.items()
+    return {key: each for key, each in frameworks if each.spec.endpoint and each.spec.endpoint.service == SERVICE_NAME}
+
+
+def _get_jobs(
+    frameworks: dict[str, StoredFramework], location: Location | None, named: Location | None, master: str | None
+) -> tuple[dict[str, bytes], str]:
+    """Their records, and how many they are. There are none only if the cluster has no jobs framework."""
+    source = named or (location and _jobs_beside(location, frameworks))
+    try:
+        if source:
+            records = asyncio.run(source.read())
+        else:
+            records = call_jobs(master, lambda jobs: jobs.backup()) if frameworks and not location else {}
+    except EvenhandError as error:
+        raise EvenhandError(error.code, f"nothing was saved, as the jobs cannot be got: {error}. {_CURE}") from None
+    count, framework_id = checked_jobs(records, source or "the jobs framework's store")
+    if (named or frameworks) and not records:
+        cause = (
+            f"{source} holds no jobs"
+            if source
+            else f"the cluster has a jobs framework, whose jobs are not in {location}"
+        )
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"nothing was saved: {cause}. {_CURE}")
+    if source and frameworks and framework_id not in frameworks:
+        cause = f"the jobs in {source} are not those of this cluster's jobs framework"
+        raise EvenhandError(ErrorCode.CONFLICT, f"nothing was saved: {cause}. {_CURE}")
+    return records, count
+
+
+def _jobs_beside(location: Location, frameworks: dict[str, StoredFramework]) -> Location | None:
+    """Where `up` keeps them, unless a restore has put jobs there and the framework has since run from another store."""
+    if location.folder is None:
+        return None
+    folder = location.folder / JOBS
+    has_run_elsewhere = any(each.instance for each in frameworks.values()) and not MasterFolder(folder).token(JOBS)
+    return None if has_run_elsewhere else Location(folder, location.flag)

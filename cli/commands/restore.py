@@ -1,34 +1,41 @@
 """`evenhand restore`."""
 
+import asyncio
 import contextlib
 import shlex
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from evenhand.cli.backups import (
+    Backup,
+    JobsFolderFlag,
+    JobsStoreFlag,
+    Location,
+    NoJobsFlag,
     StateFolderFlag,
-    call_store,
     checked_jobs,
     checked_state,
-    chosen_store,
+    chosen_stores,
     described,
     holds_jobs,
+    load_backup,
 )
 from evenhand.cli.options import StoreFlag, naming_flags
 from evenhand.cli.output.text import say
-from evenhand.master.core.restoring import restorable
-from evenhand.master.core.stored import StoredState
+from evenhand.local.jobs_token import JOBS
+from evenhand.master.core.restoring import RestoredTokens, restorable, with_latest_tokens
+from evenhand.master.core.stored import StoredState, decode_state
 from evenhand.master.core.tokens import digest_of
 from evenhand.master.folder import MasterFolder
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid
 from evenhand.model.phrases import counted
 from evenhand.store import Store
-from evenhand.store.backup import read_backup, restore
+from evenhand.store.backup import restore
 
 app = typer.Typer()
 
@@ -38,69 +45,155 @@ def restore_backup(
     file: Annotated[Path, typer.Argument(metavar="FILE", help="From `evenhand backup`.")],
     folder: StateFolderFlag = None,
     store: StoreFlag = None,
-    force: Annotated[bool, typer.Option("--force", help="Replace the state that is there.")] = False,
+    jobs_folder: JobsFolderFlag = None,
+    jobs_store: JobsStoreFlag = None,
+    no_jobs: NoJobsFlag = False,
+    force: Annotated[bool, typer.Option("--force", help="Replace the state and the jobs that are there.")] = False,
 ) -> None:
-    """Put a backup into a store that is not in use."""
-    location = chosen_store(folder, store)
-    if location is None:
+    """Put a backup into stores that are not in use.
+
+    Tokens stay as the store that is replaced has them, so none that was revoked comes back.
+    """
+    named = chosen_stores(folder, store, jobs_folder, jobs_store, no_jobs)
+    if not any(named):
         raise invalid("", "say where to restore it: add --dir DIR for a master's folder, or --store URL for etcd")
-    records = read_backup(file)
-    if holds_jobs(records):
-        jobs = checked_jobs(records, file)
-        call_store(location, lambda opened: _restore(opened, records, location, force))
-        flag = "--dir" if isinstance(location, Path) else "--store"
-        say(f"Restored {jobs} into {location}.")
-        say(f"Next, start `evenhand serve jobs {flag} {shlex.quote(str(location))}`, with the token that it had.")
-        return
-    state = checked_state(records, file)
-    records = restorable(records, time.time())
-    with _keeping_masters_out(location):
-        call_store(location, lambda opened: _restore(opened, records, location, force))
-    say(f"Restored {described(state)} into {location}.")
-    if drained := sum(agent.drain_deadline is not None for agent in state.agents.values()):
-        say(f"It has {counted(drained, 'agent')} out of service: activate those that should run.")
-    _advise(location, state)
+    backup = load_backup(file)
+    state = checked_state(backup.master, file) if backup.master or not backup.jobs else None
+    count, _ = checked_jobs(backup.jobs, file)
+    location, jobs_location = _destinations(file, backup, *named, no_jobs)
+    tokens = asyncio.run(_restore(backup, location, jobs_location, force))
+    if location and tokens and state:
+        say(f"Restored {described(decode_state(tokens.records))} into {location}.")
+    elif state:
+        say("The master's state was not restored: --dir or --store says where it goes.")
+    if jobs_location:
+        say(f"Restored {count} into {jobs_location}.")
+    else:
+        say(
+            "The jobs were not restored."
+            if backup.jobs
+            else "It holds no jobs, so any that there are stay as they are."
+        )
+    if location and tokens and state:
+        _report_tokens(state, tokens)
+        _advise(location, state, tokens)
+    if jobs_location:
+        command = f"`evenhand serve jobs {'--dir' if jobs_location.folder else '--store'} {_quoted(jobs_location)}`"
+        start = "Unless you use `up`, also start" if location and jobs_location == _jobs_beside(location) else "Start"
+        say(f"{start} {command}, with the token that it had.")
 
 
-@contextlib.contextmanager
-def _keeping_masters_out(location: Path | str) -> Iterator[None]:
-    """In etcd, taking the lead does that."""
-    with contextlib.ExitStack() as held:
-        if isinstance(location, Path):
-            folder = MasterFolder(location)
-            held.callback(folder.release)
-            with naming_flags(dir="--dir"):
-                folder.claim()
-        yield
+def _destinations(
+    file: Path, backup: Backup, location: Location | None, jobs_location: Location | None, no_jobs: bool
+) -> tuple[Location | None, Location | None]:
+    """Where the master's state goes, and where the jobs go. A part is left out only if the flags say so."""
+    if not backup.master:
+        if no_jobs or (location and jobs_location):
+            raise invalid("", f"{file} holds only jobs, and no master's state: name just the store for those")
+        return None, jobs_location or location
+    if not backup.jobs and jobs_location:
+        raise invalid(jobs_location.flag, f"{file} holds no jobs")
+    if backup.jobs and location and not (jobs_location or no_jobs or (jobs_location := _jobs_beside(location))):
+        raise invalid("", f"{file} holds jobs too: say where they go with --jobs-dir or --jobs-store, or add --no-jobs")
+    return location, jobs_location
 
 
-async def _restore(store: Store, records: Mapping[str, bytes], location: Path | str, force: bool) -> None:
-    of_jobs = holds_jobs(records)
-    if force and (present := await store.read()) and holds_jobs(present) != of_jobs:
+def _jobs_beside(location: Location) -> Location | None:
+    """Where `up` keeps them."""
+    return Location(location.folder / JOBS, location.flag) if location.folder else None
+
+
+async def _restore(
+    backup: Backup, location: Location | None, jobs_location: Location | None, force: bool
+) -> RestoredTokens | None:
+    """Writes nothing until it has checked both stores, and has both to itself."""
+    parts = [(each, of_jobs) for each, of_jobs in ((location, False), (jobs_location, True)) if each]
+    for each, of_jobs in parts:
+        _check_kind(each, await each.read(), of_jobs)
+    async with contextlib.AsyncExitStack() as held:
+        stores = {each: await _take(each, of_jobs, force, held) for each, of_jobs in parts}
+        tokens = None
+        if location:
+            now, replaced = time.time(), await stores[location].read()
+            tokens = with_latest_tokens(restorable(backup.master, now), backup.taken_at, replaced, now)
+            await restore(stores[location], tokens.records, replace=True)
+        if jobs_location:
+            try:
+                await restore(stores[jobs_location], backup.jobs, replace=True)
+            except EvenhandError as error:
+                done = "the master's state was restored, but not the jobs" if location else "the jobs were not restored"
+                raise EvenhandError(error.code, f"{done}: {error}. Mend that, and repeat this with --force.") from None
+        return tokens
+
+
+def _check_kind(location: Location, present: Mapping[str, bytes], of_jobs: bool) -> None:
+    if present and holds_jobs(present) != of_jobs:
         kinds = ("jobs", "a master's state")
-        cause = f"{location} holds {kinds[of_jobs]}, and this is a backup of {kinds[not of_jobs]}"
+        cause = f"{location} holds {kinds[of_jobs]}, and is no place for {kinds[not of_jobs]}"
         raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: choose another store")
+
+
+async def _take(location: Location, of_jobs: bool, force: bool, held: contextlib.AsyncExitStack) -> Store:
+    # In etcd, taking the lead is what keeps masters out.
+    if location.folder and not of_jobs:
+        folder = MasterFolder(location.folder)
+        held.callback(folder.release)
+        with naming_flags(dir=location.flag):
+            folder.claim()
+    store = location.open()
+    held.push_async_callback(store.close)
     try:
-        await restore(store, records, replace=force)
+        await store.lead("", wait=False)
     except EvenhandError as error:
         if error.code is not ErrorCode.CONFLICT:
             raise
-        if store.is_leading:
-            message = f"{location} holds a cluster's state already: choose an empty store, or add --force to replace it"
-        elif of_jobs:
+        if of_jobs:
             message = f"another process is using {location}: stop every `evenhand serve jobs` or `evenhand up` on it"
         else:
             leader = f"the master at {store.leader.split()[0]}" if store.leader else "another process"
             message = f"{leader} is using {location}: stop all its masters, and wait for their lease to end"
         raise EvenhandError(error.code, message) from None
+    if not force and await store.read():
+        cause = f"{location} holds jobs already" if of_jobs else f"{location} holds a cluster's state already"
+        raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: choose an empty store, or add --force to replace it")
+    return store
 
 
-def _advise(location: Path | str, state: StoredState) -> None:
-    if isinstance(location, str):
-        say(f"Next, start each master with `evenhand serve master --store {shlex.quote(location)}`.")
+def _report_tokens(backup: StoredState, tokens: RestoredTokens) -> None:
+    def report(heading: str, names: Iterable[str]) -> None:
+        if listed := ", ".join(sorted(names)):
+            say(f"{heading}: {listed}.")
+
+    saved, live, replaced = backup.tokens, tokens.live, tokens.replaced
+    if replaced is not None:
+        newer = {name for name, token in live.items() if token != saved.get(name)}
+        report("Tokens that were revoked since the backup stay so", saved.keys() - live.keys())
+        report("Tokens that were replaced since the backup keep their new value and rights", newer & saved.keys())
+        report("Tokens that were made since the backup are kept", newer - saved.keys())
+        report(
+            "Tokens that only the backup knew of are live", (name for name in live if live[name] != replaced.get(name))
+        )
+        report("Tokens that were gone by the time of the backup are revoked", replaced.keys() - live.keys())
+    if tokens.unchecked:
+        cause = "There was no readable store of this cluster" if replaced is None else "That store was not up to date"
+        say(f"{cause}, so it cannot be known which tokens were made, replaced or revoked after the backup.")
+        report("These are live, so revoke again any that should not be", tokens.unchecked)
+
+
+def _advise(location: Location, state: StoredState, tokens: RestoredTokens) -> None:
+    if drained := sum(agent.drain_deadline is not None for agent in state.agents.values()):
+        say(f"It has {counted(drained, 'agent')} out of service: activate those that should run.")
+    if location.folder is None:
+        say(f"Next, start each master with `evenhand serve master --store {_quoted(location)}`.")
     else:
-        say(f"Next, start `evenhand serve master --dir {shlex.quote(str(location))}`, or `evenhand up` on that folder.")
-        if digest_of(MasterFolder(location).token("admin")) not in {token.digest for token in state.tokens.values()}:
+        say(f"Next, start `evenhand serve master --dir {_quoted(location)}`, or `evenhand up` on that folder.")
+        if digest_of(MasterFolder(location.folder).token("admin")) not in {
+            each.digest for each in tokens.live.values()
+        }:
             say("Before that, copy admin.token and agent.token there from the old folder.")
             say("If they are lost, add --renew-tokens, which replaces those two tokens as `up` does by itself.")
     say("Agents and frameworks return with their tasks and tokens once a master answers at an address that they know.")
+
+
+def _quoted(location: Location) -> str:
+    return shlex.quote(str(location))

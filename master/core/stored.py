@@ -16,8 +16,8 @@ from evenhand.model.roles import RolePolicy, check_role
 from evenhand.model.shards import ShardMode, ShardSpec, check_shards
 from evenhand.model.terms import Term
 
-# Version 1 had no shards.
-VERSION = 2
+# Version 1 had no shards, and version 2 no `missed`.
+VERSION = 3
 
 CLUSTER = "cluster"
 ROLE = "role/"
@@ -35,11 +35,15 @@ _Json = dict[str, Any]
 
 
 class StoredCluster(NamedTuple):
-    """`secret` seals launches. `authority` is the cluster's own CA: its certificate and key, as PEM."""
+    """`secret` seals launches. `authority` is the cluster's own CA: its certificate and key, as PEM.
+
+    `missed` is the time from a backup to its restore, if what happened to the tokens in it is not known.
+    """
 
     term: Term
     secret: bytes
     authority: str
+    missed: tuple[float, float] | None = None
 
     def taken_over(self, now: float) -> "StoredCluster":
         """The clock keeps terms rising when an old backup is restored."""
@@ -47,7 +51,9 @@ class StoredCluster(NamedTuple):
 
     def encoded(self) -> bytes:
         (cluster, term), secret = self.term, self.secret.hex()
-        return _dump(version=VERSION, id=cluster, term=term, secret=secret, authority=self.authority)
+        return _dump(
+            version=VERSION, id=cluster, term=term, secret=secret, authority=self.authority, missed=self.missed
+        )
 
 
 class StoredToken(NamedTuple):
@@ -199,7 +205,8 @@ def _read_cluster(row: _Json) -> StoredCluster:
     if _typed(row["version"], int) > VERSION:
         raise _Newer(row["version"])
     term = Term(_typed(row["id"], str), _typed(row["term"], int))
-    return StoredCluster(term, bytes.fromhex(row["secret"]), _typed(row["authority"], str))
+    missed = (float(row["missed"][0]), float(row["missed"][1])) if row.get("missed") else None
+    return StoredCluster(term, bytes.fromhex(row["secret"]), _typed(row["authority"], str), missed)
 
 
 def _read_into(state: StoredState, kind: str, name: str, row: _Json) -> None:

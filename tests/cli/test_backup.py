@@ -1,9 +1,12 @@
 """`backup` and `restore`."""
 
+import contextlib
 import itertools
+import shutil
+import signal
 
 from evenhand.client import read_config
-from evenhand.model import Principal, TokenKind
+from evenhand.model import EvenhandError, Principal, TokenKind
 from evenhand.store.backup import read_backup, write_backup
 from tests.cli.shell import finish
 from tests.etcd_server import EtcdServer, free_ports
@@ -67,3 +70,95 @@ def test_a_damaged_store_stops_the_master_and_is_left_alone(shell):
     (shell.home / "state.db").write_text("damaged")
     assert "evenhand restore" in shell.error("serve", "master", "--port", 0, "--dir", shell.home)
     assert (shell.home / "state.db").read_text() == "damaged"
+
+
+def stop(process):
+    process.send_signal(signal.SIGINT)
+    finish(process)
+
+
+def queue(shell, name):
+    assert shell.run("job", "submit", "--name", name, "--cpus", 999, "true").returncode == 0
+
+
+def jobs_of(shell):
+    return [job["name"] for job in shell.json("job", "list")]
+
+
+def make_token(shell, name):
+    return shell.ask(lambda operator: operator.create_token(Principal(name, TokenKind.READ_ONLY), replace=True))
+
+
+def is_live(shell, token):
+    async def ask(operator):
+        with contextlib.suppress(EvenhandError):
+            return await operator.authenticate(token)
+
+    return bool(shell.ask(ask))
+
+
+def test_one_backup_brings_back_the_jobs_but_no_revoked_token(shell):
+    up = shell.up(jobs=True)
+    queue(shell, "saved")
+    revoked, replaced = make_token(shell, "ann"), make_token(shell, "bob")
+    assert "and 1 job in live" in shell.output("backup", "live")
+    queue(shell, "undone")
+    shell.ask(lambda operator: operator.revoke_token("ann"))
+    newer, later = make_token(shell, "bob"), make_token(shell, "cat")
+    stop(up)
+    assert "and 2 jobs in stopped" in shell.output("backup", "stopped", "--dir", ".evenhand")
+
+    for _ in range(2):
+        said = shell.output("restore", "live", "--dir", ".evenhand", "--force")
+        assert f"Restored 1 job into {shell.home}/.evenhand/jobs" in said and "cannot be known" not in said
+        assert all(each in said for each in ("stay so: ann.", "new value and rights: bob.", "are kept: cat."))
+    up = shell.up(jobs=True)
+    assert jobs_of(shell) == ["saved"]
+    assert [is_live(shell, each) for each in (revoked, replaced, newer, later)] == [False, False, True, True]
+    stop(up)
+
+    shutil.rmtree(shell.home / ".evenhand")
+    said = shell.output("restore", "stopped", "--dir", ".evenhand")
+    assert "cannot be known" in said and "should not be: admin, agent, bob, cat, jobs." in said
+    shell.up(jobs=True)
+    assert jobs_of(shell) == ["saved", "undone"]
+
+
+def test_jobs_in_a_store_of_their_own_are_never_left_out_unasked(shell):
+    master, own = shell.master(), ("--dir", "own")
+    server = shell.jobs(*own)
+    queue(shell, "saved")
+    assert "and 1 job" in shell.output("backup", "whole")
+    assert "--jobs-dir" in shell.error("backup", "less", "--dir", ".evenhand", status=1)
+    stop(master)
+
+    before = (shell.home / ".evenhand/state.db").read_bytes()
+    both = ("restore", "whole", "--dir", ".evenhand", "--jobs-dir", "own", "--force")
+    assert "another process is using" in shell.error(*both, status=1)
+    assert (shell.home / ".evenhand/state.db").read_bytes() == before
+    with EtcdServer() as etcd:
+        stores = ("--store", etcd.url(), "--jobs-store", etcd.url("jobs"))
+        assert "holds jobs too" in shell.error("restore", "whole", *stores[:2])
+        shell.output("restore", "whole", *stores)
+        assert "and 1 job" in shell.output("backup", "again", *stores)
+    assert "The jobs were not restored" in shell.output("restore", "whole", "--dir", "a", "--no-jobs")
+    assert "master's state was not restored" in shell.output("restore", "whole", "--jobs-dir", "b")
+    assert not (shell.home / "a/jobs").exists()
+    stop(server)
+
+    # This puts a copy beside the master's state, which the jobs framework goes on without.
+    shell.output("restore", "whole", "--dir", ".evenhand", "--force")
+    shell.master()
+    server = shell.jobs(*own)
+    queue(shell, "later")
+    assert "--jobs-dir" in shell.error("backup", "less", "--dir", ".evenhand", status=1)
+    stop(server)
+    assert "is away" in shell.error("backup", "less", status=1)
+    assert not (shell.home / "less").exists()
+    assert "Jobs are not in it" in shell.output("backup", "less", "--no-jobs")
+    assert "holds no jobs" in shell.error("restore", "less", "--dir", "c", "--jobs-dir", "d")
+    assert "and 2 jobs" in shell.output("backup", "whole", "--force", "--dir", ".evenhand", "--jobs-dir", "own")
+
+    write_backup(shell.home / "whole", read_backup(shell.home / "whole") | {"jobs/job/1": b"{"}, replace=True)
+    assert "'job/1' cannot be read" in shell.error("restore", "whole", "--dir", "c")
+    assert not (shell.home / "c").exists()

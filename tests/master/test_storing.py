@@ -178,7 +178,7 @@ def test_the_store_keeps_only_the_latest_removals(driver, monkeypatch):
 @pytest.mark.parametrize(
     ("key", "record", "words"),
     [
-        ("cluster", json.dumps({"version": 3}).encode(), "format 3, and this Evenhand reads up to 2"),
+        ("cluster", json.dumps({"version": 4}).encode(), "format 4, and this Evenhand reads up to 3"),
         ("cluster", None, "'cluster' is damaged or missing"),
         ("role/eng", b'{"weight": "heavy", "guarantee": {}, "limit": {}}', "'role/eng' is damaged"),
         ("agent/a1", b"{", "'agent/a1' is damaged"),

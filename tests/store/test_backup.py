@@ -62,8 +62,8 @@ def test_every_cut_and_every_flipped_byte_is_refused(backup):
 
 
 def test_newer_foreign_and_absent_files_are_told_apart(backup):
-    backup.write_bytes(backup.read_bytes().replace(b"\n\0\0\0\1", b"\n\0\0\0\2", 1))
-    with refused(ErrorCode.INVALID, backup, "format 2", "upgrade"):
+    backup.write_bytes(backup.read_bytes().replace(b"\n\0\0\0\2", b"\n\0\0\0\3", 1))
+    with refused(ErrorCode.INVALID, backup, "format 3", "upgrade"):
         read_backup(backup)
     backup.write_text("[roles]\n")
     with refused(ErrorCode.INVALID, backup, "not an Evenhand backup"):
