@@ -62,7 +62,7 @@ class Allocator(AllocatorReader):
         ledger = self._ledger
         if spec.id in ledger.pool.by_id:
             raise EvenhandError(ErrorCode.CONFLICT, f"agent {quoted(spec.id)} already exists")
-        if ledger.codec.learn(spec.resources):
+        if ledger.codec.learn(spec.resources, ledger.pool.total):
             self._repack()
         total = ledger.codec.pack(spec.resources)
         assert total is not None
@@ -459,7 +459,7 @@ class Allocator(AllocatorReader):
             ledger.demand.reread_minimum(client)
 
     def _repack(self) -> None:
-        """A resource name has got a lane, which limits, shapes and minimums may have named all along."""
+        """A resource name has got a lane, and another may have lost it. Limits, shapes and minimums may name either."""
         ledger = self._ledger
         minimum = ledger.codec.minimum(self._min_offer)
         if minimum != ledger.pool.minimum:

@@ -79,25 +79,30 @@ class Need:
 class Codec:
     """Converts between Resources and bundles."""
 
-    def __init__(self) -> None:
-        self.lanes = Lanes()
+    def __init__(self, lanes: Lanes | None = None) -> None:
+        self.lanes = lanes or Lanes()
         self.pack = functools.lru_cache(maxsize=_CACHED_VALUES)(self._pack)
         self._unpack_part = functools.lru_cache(maxsize=_CACHED_VALUES)(self._unpack_part_uncached)
 
-    def learn(self, resources: Resources) -> bool:
-        """Gives each new name in an agent's resources a lane, and tells whether there were any."""
+    def learn(self, resources: Resources, total: Vector) -> bool:
+        """Gives each new name in an agent's resources a lane, and tells whether there were any.
+
+        The lanes in which the cluster's `total` has nothing go first, since their agents have left.
+        """
         if self.pack(resources) is not None:
             return False
-        everything = resources.flattened()
-        scalars = [name for name in everything.scalars if name not in self.lanes.scalar]
-        counted = [name for name in (*everything.ranges, *everything.sets) if name not in self.lanes.counted]
-        if len(self.lanes) + len(scalars) + len(counted) > MAX_LANES:
+        everything, lanes = resources.flattened(), self.lanes
+        names = [(name, False) for name in everything.scalars]
+        names += [(name, True) for name in (*everything.ranges, *everything.sets)]
+        shifts = {(name, counted): (lanes.counted if counted else lanes.scalar).get(name) for name, counted in names}
+        new = [key for key, shift in shifts.items() if shift is None]
+        unused = [shift for shift in lanes.unused(total) if shift not in shifts.values()]
+        if len(lanes) - len(unused) + len(new) > MAX_LANES:
             raise invalid("resources", f"the cluster would have more than the maximum of {MAX_LANES} resource names")
-        for name in scalars:
-            self.lanes.add(name, counted=False)
-        for name in counted:
-            self.lanes.add(name, counted=True)
+        for name, counted in new:
+            lanes.add(name, counted=counted, shift=unused.pop(0) if unused else None)
         self.pack.cache_clear()
+        self._unpack_part.cache_clear()
         return True
 
     def need(self, resources: Resources, ports: int) -> Need | None:
@@ -159,7 +164,7 @@ class Codec:
         return Bundle(unreserved.vector, unreserved.members, taken)
 
     def _pack(self, resources: Resources) -> Bundle | None:
-        """None if it names something that no agent has had."""
+        """None if it names something that has no lane."""
         lanes = self.lanes
         if resources.scalars.keys() - lanes.scalar or (resources.ranges.keys() | resources.sets) - lanes.counted.keys():
             return None

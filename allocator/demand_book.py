@@ -12,6 +12,7 @@ from evenhand.allocator.pool import Pool
 from evenhand.allocator.quota import Quota
 from evenhand.allocator.ranking import Ranking
 from evenhand.allocator.records import Agent, Client, Entry, Grant, Want
+from evenhand.allocator.vectors import lanes_of
 from evenhand.allocator.waiting import Waiting
 from evenhand.model.demand import Demand
 from evenhand.model.resources import Resources
@@ -77,8 +78,11 @@ class DemandBook:
         self.refresh(client)
 
     def repack_shapes(self) -> None:
+        """Only a lane that no agent uses can have passed to another name."""
+        in_use = lanes_of(self._pool.total)
         for (shape, ports), want in self.shapes.items():
-            want.need = want.need or self._codec.need(shape, ports)
+            if want.need is None or want.need.vector & ~in_use:
+                want.need = self._codec.need(shape, ports)
 
     def count_launch(self, entry: Entry) -> None:
         if entry.position is not None and entry.count > 0:

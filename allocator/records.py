@@ -132,7 +132,7 @@ class Want:
 
     shape: Resources | None
     ports: int = 0
-    # None while the shape names something that no agent has had.
+    # None while the shape names something that has no lane.
     need: Need | None = None
     takes_scraps: bool = False
     users: int = 0

@@ -110,11 +110,22 @@ class Lanes:
     def largest_sum(self) -> Vector:
         return (_TOP_BITS[len(self) - 1] >> (LANE_BITS - 1)) * MAX_SUM
 
-    def add(self, name: str, *, counted: bool) -> None:
-        (self.counted if counted else self.scalar).setdefault(name, len(self) * LANE_BITS)
+    def add(self, name: str, *, counted: bool, shift: int | None = None) -> None:
+        """With `shift`, it takes that lane from the name that has it."""
+        if shift is None:
+            shift = len(self) * LANE_BITS
+        else:
+            self.scalar = {other: each for other, each in self.scalar.items() if each != shift}
+            self.counted = {other: each for other, each in self.counted.items() if each != shift}
+        (self.counted if counted else self.scalar).setdefault(name, shift)
+
+    def unused(self, total: Vector) -> list[int]:
+        """The shifts of the custom lanes in which `total` has nothing."""
+        shifts = range(len(_FIRST_LANES) * LANE_BITS, len(self) * LANE_BITS, LANE_BITS)
+        return [shift for shift in shifts if not total >> shift & LANE_MASK]
 
     def pack(self, amounts: Mapping[str, int]) -> Vector:
-        """Leaves out the names that no agent has had."""
+        """Leaves out the names that have no lane."""
         return sum(amount << self.scalar[name] for name, amount in amounts.items() if name in self.scalar)
 
     def unpack(self, vector: Vector) -> dict[str, int]:
