@@ -1,6 +1,5 @@
 """The allocator's public face: checks its input, then drives the parts."""
 
-import dataclasses
 import sys
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 
@@ -10,7 +9,7 @@ from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seco
 from evenhand.allocator.holding_checks import check_booked, check_outstanding, check_poolable
 from evenhand.allocator.holds import Notice
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.previewing import Outcome, preview
+from evenhand.allocator.previewing import Outcome, Shapes, preview
 from evenhand.allocator.reading import AllocatorReader
 from evenhand.allocator.records import Allocation, Client, Framework, Grant, Hold
 from evenhand.allocator.reviews import Reviews
@@ -71,6 +70,7 @@ class Allocator(AllocatorReader):
         if total.reserved and not ledger.pool.reservations:
             ledger.waiting.reservations_appeared(ledger.roles.by_name.values())
         agent = ledger.pool.add(spec, total)
+        ledger.waiting.agent_joined(total.total)
         ledger.reach.add(agent)
         ledger.reserve(agent, 1)
         ledger.pool.set_active(agent, True)
@@ -187,18 +187,9 @@ class Allocator(AllocatorReader):
     def reshape(self, framework_id: str, role: str, shapes: Mapping[str, Resources]) -> list[Grant]:
         """Gives entries, by id, other shapes. Their counts stay. Returns the offers that were made for the old ones."""
         client = self._client(self._framework(framework_id), "role", role)
-        demands, changed = [], set()
-        for entry in client.entries:
-            assert entry.demand is not None
-            shape, count = shapes.get(entry.demand.id, entry.demand.shape), reports.entry_status(entry).count
-            demands.append(dataclasses.replace(entry.demand, shape=shape, count=count))
-            if shape != entry.demand.shape:
-                changed.add(entry)
-        if not changed:
-            return []
-        self._ledger.demand.replace(client, demands, self._ledger.last_serial)
+        outdated = self._ledger.demand.reshape(client, shapes, self._ledger.last_serial)
         self._recheck(client.holds)
-        return [grant for grant in client.offers if not changed.isdisjoint(grant.units)]
+        return outdated
 
     def suppress(self, framework_id: str, roles: Sequence[str] = ()) -> None:
         """Here and in the next three calls, no roles means all the framework's roles."""
@@ -253,14 +244,15 @@ class Allocator(AllocatorReader):
         policy_changes.apply(self._ledger, self._reviews, changes)
 
     def preview_policies(
-        self, changes: Mapping[str, RolePolicy | None], now: float, *, force: bool = False
+        self, changes: Mapping[str, RolePolicy | None], now: float, *, force: bool = False, shapes: Shapes | None = None
     ) -> Generator[None, None, Outcome]:
         """Raises what `set_policies` would, or gives short steps that return what it would do now.
 
-        They work on copies, so the allocator may be used between them.
+        They work on copies, so the allocator may be used between them. `shapes` has, by framework and role, what
+        `reshape` would be given after the change.
         """
         self.check_policies(changes, force=force)
-        return preview(Snapshot(self._ledger, self._reviews, self._frameworks.values()), changes, now)
+        return preview(Snapshot(self._ledger, self._reviews, self._frameworks.values()), changes, shapes or {}, now)
 
     def set_usage_known(self, known: bool) -> None:
         """While tasks may be missing from the books, roles under a limit get nothing and all guarantees are kept."""

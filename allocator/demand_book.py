@@ -1,8 +1,9 @@
 """What each client wants, what it has refused, and whether it takes offers at all."""
 
 import contextlib
+import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evenhand.allocator.agent_sets import Scope
 from evenhand.allocator.bundles import Bundle, Codec
@@ -48,6 +49,20 @@ class DemandBook:
                 self._retire(entry)
         client.unfinished_entries = sum(entry.count > 0 for entry in client.entries)
         self.refresh(client)
+
+    def reshape(self, client: Client, shapes: Mapping[str, Resources], serial: int) -> list[Grant]:
+        """Gives entries, by id, other shapes. Returns the offers that were made for the old ones."""
+        demands, changed = [], set()
+        for entry in client.entries:
+            assert entry.demand is not None
+            shape = shapes.get(entry.demand.id, entry.demand.shape)
+            count = None if entry.count == math.inf else int(entry.count)
+            demands.append(dataclasses.replace(entry.demand, shape=shape, count=count))
+            if shape != entry.demand.shape:
+                changed.add(entry)
+        if changed:
+            self.replace(client, demands, serial)
+        return [grant for grant in client.offers if not changed.isdisjoint(grant.units)]
 
     @contextlib.contextmanager
     def imagined(self, client: Client, demand: Demand) -> Iterator[Entry]:

@@ -2,17 +2,18 @@
 
 import itertools
 import math
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from evenhand.allocator import policy_changes, rescinding
 from evenhand.allocator.agent_sets import AgentSet
 from evenhand.allocator.held_back import HeldBack, held_back
 from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.records import Allocation, Client, Entry, Grant, Holding
+from evenhand.allocator.records import Allocation, Client, Entry, Grant, Holding, Want
 from evenhand.allocator.snapshot import Copy, Snapshot
 from evenhand.allocator.steps import finished, paced, parts_of
 from evenhand.allocator.vectors import Vector, excess
+from evenhand.model.resources import Resources
 from evenhand.model.role_previews import DemandEffect, DemandPreview
 
 _GRANTS_PER_STEP = 50
@@ -21,6 +22,9 @@ _ENTRIES_PER_STEP = 100
 _MOST_CYCLE_STEPS = 3000
 _MOST_REVIEWS = 50
 _NOT_HELD = HeldBack(0, ())
+
+# By framework id and role, and then by entry id.
+Shapes = Mapping[tuple[str, str], Mapping[str, Resources]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,12 +47,16 @@ class _Future:
     offered_first: dict[Entry, Vector] = field(default_factory=dict)
     offered: dict[Entry, Vector] = field(default_factory=dict)
     held: dict[Entry, HeldBack] = field(default_factory=dict)
+    # Of the entries that have got another shape.
+    wants: dict[Entry, Want] = field(default_factory=dict)
     cut_short: bool = False
 
 
-def preview(snapshot: Snapshot, changes: policy_changes.Changes, now: float) -> Generator[None, None, Outcome]:
-    before = yield from _Play(snapshot, now).run({})
-    after = yield from _Play(snapshot, now).run(changes)
+def preview(
+    snapshot: Snapshot, changes: policy_changes.Changes, shapes: Shapes, now: float
+) -> Generator[None, None, Outcome]:
+    before = yield from _Play(snapshot, now).run({}, {})
+    after = yield from _Play(snapshot, now).run(changes, shapes)
     demand: list[DemandPreview] = []
     for number, (entry, count, *_) in enumerate(snapshot.entries, 1):
         demand += _effects_on(snapshot, entry, count, before, after)
@@ -67,12 +75,12 @@ class _Play:
         self._future = _Future()
         self._steps_left, self._reviews_left = _MOST_CYCLE_STEPS, _MOST_REVIEWS
 
-    def run(self, changes: policy_changes.Changes) -> Generator[None, None, _Future]:
+    def run(self, changes: policy_changes.Changes, shapes: Shapes) -> Generator[None, None, _Future]:
         copy, future = self._copy, self._future
         try:
             yield from copy.fill()
             if changes:
-                yield from self._change(changes)
+                yield from self._change(changes, shapes)
             yield from self._allocate()
             yield from self._review()
             future.offered_first = yield from self._on_offer()
@@ -87,16 +95,36 @@ class _Play:
             raise
         return future
 
-    def _change(self, changes: policy_changes.Changes) -> Iterator[None]:
+    def _change(self, changes: policy_changes.Changes, shapes: Shapes) -> Iterator[None]:
         policy_changes.apply(self._ledger, self._reviews, changes)
         yield
         over = yield from rescinding.offers_over_quota(self._ledger)
+        yield from self._withdraw(over)
+        if shapes:
+            over += yield from self._reshape(shapes)
         originals = {grant: original for original, grant in self._copy.offers.items()}
         self._future.rescinded = [originals[grant] for grant in over]
-        for part in parts_of(over, _GRANTS_PER_STEP):
+        yield from self._offer_again(over)
+
+    def _reshape(self, shapes: Shapes) -> Generator[None, None, list[Grant]]:
+        """Gives the offers that it has withdrawn."""
+        originals, withdrawn = {entry: original for original, entry in self._copy.entries.items()}, []
+        for client in dict.fromkeys(entry.client for entry in originals):
+            if own := shapes.get((client.framework.id, client.role.name)):
+                before, outdated = client.entries, self._ledger.demand.reshape(client, own, self._ledger.last_serial)
+                self._reviews.holds.end_unwanted(client.holds)
+                for old, new in zip(before, client.entries, strict=True):
+                    if new is not old:
+                        self._copy.entries[originals[old]], self._future.wants[originals[old]] = new, new.want
+                withdrawn += outdated
+                yield from self._withdraw(outdated)
+                yield
+        return withdrawn
+
+    def _withdraw(self, grants: list[Grant]) -> Iterator[None]:
+        for part in parts_of(grants, _GRANTS_PER_STEP):
             yield
             self._ledger.withdraw_offers(part)
-        yield from self._offer_again(over)
 
     def _allocate(self) -> Iterator[None]:
         ledger = self._ledger
@@ -171,13 +199,20 @@ def _in_classic_offers(ledger: Ledger, client: Client) -> Vector:
 def _effects_on(
     snapshot: Snapshot, entry: Entry, count: float, before: _Future, after: _Future
 ) -> Iterator[DemandPreview]:
-    had, has = before.offered.get(entry, 0), after.offered.get(entry, 0)
+    want = after.wants.get(entry, entry.want)
+    need, old_need = want.need, entry.want.need
+
+    def in_new_shape(amount: Vector) -> Vector:
+        """A task whose size changes is neither gained nor lost."""
+        return amount // old_need.vector * need.vector if need and old_need else amount
+
+    had, has = in_new_shape(before.offered.get(entry, 0)), after.offered.get(entry, 0)
     was_held, held = before.held.get(entry, _NOT_HELD), after.held.get(entry, _NOT_HELD)
     if had == has and was_held.tasks == held.tasks:
         return
-    framework, demand, need = entry.client.framework, entry.demand, entry.want.need
-    if demand is not None and demand.count is not None:
-        demand = replace(demand, count=int(count))
+    framework, demand = entry.client.framework, entry.demand
+    if demand is not None:
+        demand = replace(demand, shape=want.shape, count=None if demand.count is None else int(count))
 
     def units(amount: Vector) -> int:
         return amount // need.vector if need else 0
@@ -187,7 +222,8 @@ def _effects_on(
         return DemandPreview(*whose, demand, kind, 0 if tasks == math.inf else int(tasks), amounts, held.reasons)
 
     gained, lost = excess(has, had), excess(had, has)
-    later = excess(gained, excess(after.offered_first.get(entry, 0), before.offered_first.get(entry, 0)))
+    at_once = excess(after.offered_first.get(entry, 0), in_new_shape(before.offered_first.get(entry, 0)))
+    later = excess(gained, at_once)
     for kind, amount in (
         (DemandEffect.OFFERED, gained - later),
         (DemandEffect.OFFERED_AFTER_EVICTION, later),

@@ -160,6 +160,8 @@ class Entry:
     filters: Filters = field(default_factory=Filters)
     # Some agents are hidden only because offers were cut to this allowance.
     cut_to: Vector | None = None
+    # Some agent would have served it, if empty, when it was first woken.
+    may_fit: bool = False
     is_awake: bool = False
     is_owed: bool = False
     is_borrowing: bool = False

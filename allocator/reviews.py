@@ -18,6 +18,7 @@ _REST_SECONDS = 0.25
 _REST_SECONDS_PER_STEP = 0.00005
 _REST_SECONDS_PER_RECLAIM_STEP = 0.00001
 _STEPS_PER_ENTRY = 4
+_PASSED_OVER_PER_STEP = 50
 
 
 class Reviews:
@@ -42,9 +43,9 @@ class Reviews:
     def review(self, now: float) -> None:
         self.is_stirred = False
         self.holds.end_unwanted(self.holds.all)
-        entries, clients = self._open_entries()
+        entries, looking = self._open_entries()
         self._due_at = min(self.reclaim.review(now, entries), self.large_tasks.review(now, entries))
-        steps = clients + _STEPS_PER_ENTRY * len(entries) + self.large_tasks.steps
+        steps = looking + _STEPS_PER_ENTRY * len(entries) + self.large_tasks.steps
         rest = _REST_SECONDS_PER_STEP * steps + _REST_SECONDS_PER_RECLAIM_STEP * self.reclaim.steps
         self._rested_at = now + max(_REST_SECONDS, rest)
 
@@ -60,16 +61,16 @@ class Reviews:
         return grants
 
     def _open_entries(self) -> tuple[list[Entry], int]:
-        """None while tasks may be missing from the books, since shares are then not known."""
+        """With the steps that finding them took. None while tasks may be missing, since shares are then not known."""
         ledger = self._ledger
         clients = [client for role in ledger.roles.by_name.values() for client in role.clients]
         entries: list[Entry] = []
         asking = [client for client in clients if client.enabled and client.requested and client.unfinished_entries]
         most = _most_each([min(client.unfinished_entries, _ENTRIES_PER_CLIENT) for client in asking])
         for client in asking if ledger.quota.usage_known else ():
-            shaped = (each for each in client.entries if each.want.need and each.offered < each.count)
+            shaped = (each for each in client.entries if each.may_fit and each.want.need and each.offered < each.count)
             entries += itertools.islice(shaped, most)
-        return entries, len(clients)
+        return entries, len(clients) + sum(len(client.entries) for client in asking) // _PASSED_OVER_PER_STEP
 
 
 def _most_each(counts: list[int]) -> int:

@@ -14,7 +14,7 @@ from evenhand.allocator.quota import Quota, room_under_limit
 from evenhand.allocator.ranking import BORROWING, IDLE, OWED, WAITING, Ranking
 from evenhand.allocator.reach import Reach
 from evenhand.allocator.records import Client, Entry, Role, Waitlist, Want
-from evenhand.allocator.vectors import fits, lane_max
+from evenhand.allocator.vectors import Vector, fits, lane_max
 
 
 class Waiting:
@@ -28,11 +28,20 @@ class Waiting:
         self.hopeful: dict[Want, None] = {}
         self._needing_room: dict[Want, None] = {}
         self._kept_out_by_guarantees: Waitlist = {}
+        # No task's end can help these, so only a new agent wakes them.
+        self._fitting_no_agent: Waitlist = {}
+        # The most of each resource on the agents that have joined since the last cycle, if any have.
+        self._joined: Vector | None = None
 
     def wake(self, entry: Entry) -> None:
         client, position = entry.client, entry.position
         if position is None or not client.enabled or entry.offered >= entry.count:
             return
+        if not entry.may_fit:
+            if entry in self._fitting_no_agent or (entry.demand and not self._placer.fits_an_empty_agent(entry)):
+                self._fitting_no_agent[entry] = None
+                return
+            entry.may_fit = True
         if not entry.is_awake:
             entry.is_awake = True
             heapq.heappush(client.awake, position)
@@ -81,6 +90,7 @@ class Waiting:
             entry.is_awake = entry.is_owed = entry.is_borrowing = False
             entry.want.parked.pop(entry, None)
             self._kept_out_by_guarantees.pop(entry, None)
+            self._fitting_no_agent.pop(entry, None)
             for bound in client.role.bounds:
                 bound.stopped_by_limit.pop(entry, None)
                 bound.claimants.pop(entry, None)
@@ -121,8 +131,16 @@ class Waiting:
             if role.stopped_by_limit:
                 self._wake_all(role.stopped_by_limit)
 
+    def agent_joined(self, total: Vector) -> None:
+        self._joined = lane_max(self._joined or 0, total)
+
     def take_in_growth(self) -> None:
         """Wakes the entries that the resources freed since the last cycle could serve."""
+        if (joined := self._joined) is not None:
+            self._joined = None
+            for entry in [each for each in self._fitting_no_agent if _might_fit(each, joined)]:
+                del self._fitting_no_agent[entry]
+                self.wake(entry)
         grown = self._pool.grown
         self._wake_all(self._kept_out_by_guarantees)
         shaped = any(want.need for want in self._needing_room)
@@ -160,6 +178,11 @@ class Waiting:
         waitlist.clear()
         for entry in entries:
             self.wake(entry)
+
+
+def _might_fit(entry: Entry, total: Vector) -> bool:
+    need = entry.want.need
+    return entry.want.shape is None or (need is not None and fits(need.vector, total))
 
 
 def _await_claim(entry: Entry) -> None:

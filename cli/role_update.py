@@ -1,7 +1,7 @@
 """Sends changes of roles, for real or as a dry run, and says what differs."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evenhand.cli.calling import read_client_config
 from evenhand.cli.files.role_file import format_weight
@@ -57,6 +57,7 @@ class RoleUpdate:
         kept: Mapping[str, RolePolicy] = {},
     ) -> None:
         """`kept` are the roles that a file has left out."""
+        changes = [replace(change, check_names=True) for change in changes]
         before = await configured_policies(operator)
         after: dict[str, RolePolicy | None] = {
             change.name: change.applied_to(before.get(change.name, RolePolicy())) for change in changes

@@ -65,6 +65,9 @@ class RoleChange:
     """New settings for one role. None keeps the present one, and a given `guarantee` or `limit` replaces it whole.
 
     After that, `guarantee_changes` and `limit_changes` set only the resources that they name. None there lifts one.
+
+    A new resource that no agent has may be a misspelling. It needs force if the role would lose another one by the same
+    change, and with `check_names` always.
     """
 
     name: str
@@ -73,6 +76,7 @@ class RoleChange:
     limit: Mapping[str, int] | None = None
     guarantee_changes: Mapping[str, int | None] = field(default_factory=dict)
     limit_changes: Mapping[str, int | None] = field(default_factory=dict)
+    check_names: bool = False
 
     def __post_init__(self) -> None:
         check_role("name", self.name)

@@ -48,7 +48,7 @@ def read_cluster(message: pb.GetClusterResponse) -> ClusterStatus:
 
 
 def write_role_change(change: RoleChange) -> pb.RoleChange:
-    message = pb.RoleChange(name=change.name, weight=change.weight)
+    message = pb.RoleChange(name=change.name, weight=change.weight, check_names=change.check_names)
     if change.guarantee is not None:
         values.fill_amounts(message.guarantee, change.guarantee)
     if change.limit is not None:
@@ -66,6 +66,7 @@ def read_role_change(message: pb.RoleChange) -> RoleChange:
         dict(message.limit.scalars) if message.HasField("limit") else None,
         read_field("guarantee_changes", _read_amount_changes, message.guarantee_changes),
         read_field("limit_changes", _read_amount_changes, message.limit_changes),
+        message.check_names,
     )
 
 

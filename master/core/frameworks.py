@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers
+from evenhand.master.core.owner_limits import OwnerLimits
 from evenhand.master.core.patience import Patience
 from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord
@@ -23,10 +23,9 @@ from evenhand.model.agent_messages import Launch
 from evenhand.model.calls import Subscribe
 from evenhand.model.checks import check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
-from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.frameworks import FrameworkSpec, count_levels
 from evenhand.model.roles import check_role
 
-MAX_FRAMEWORKS_PER_OWNER = 20_000
 # No framework could return while there was no master, so each gets at least this long from a new one.
 _RETURN_SECONDS = 10.0
 # A successor cannot take over on a full disk either, so it gets some time once there is room.
@@ -44,6 +43,7 @@ class Frameworks:
         reconciliation: Reconciliation,
         shards: Shards,
         sizes: Sizes,
+        limits: OwnerLimits,
         removed: Mapping[str, Removal],
     ) -> None:
         self._cluster = cluster
@@ -52,10 +52,10 @@ class Frameworks:
         self._reconciliation = reconciliation
         self._shards = shards
         self._sizes = sizes
+        self._limits = limits
         self._subscriptions = 0
         self._removed = Tombstones(REMOVED_FRAMEWORK, removed)
         self._patience = Patience(cluster, self._fail_over_in_vain)
-        self._owned: Counter[str] = Counter()
         self.services = Services()
         cluster.isolation.listeners.append(self._store_deadlines)
 
@@ -86,11 +86,14 @@ class Frameworks:
             # A write is fenced, so a deposed master stops here instead of disowning its successor's framework.
             with contextlib.suppress(EvenhandError):
                 yield {}
-        framework = self._find(caller, framework_id) if call.framework_id else self._new(caller, framework_id, call)
+        if call.framework_id:
+            framework = self._find(caller, framework_id)
+        else:
+            framework = FrameworkRecord(framework_id, call.framework, caller.name, self._cluster.now)
         if call.reconnecting and framework.instance not in ("", call.instance):
             raise _replaced()
         row = StoredFramework(call.framework, caller.name, framework.created_at, call.instance, None)
-        with self.services.claimed(framework, call.framework.endpoint):
+        with self._claimed(caller, framework, call.framework):
             try:
                 yield from self._store(framework, row)
             except EvenhandError:
@@ -125,11 +128,13 @@ class Frameworks:
     ) -> Steps[None]:
         _check_spec(caller, spec, suppressed)
         if spec != framework.spec:
-            with self.services.claimed(framework, spec.endpoint):
+            with self._claimed(caller, framework, spec):
                 yield from self._store(framework, framework.to_store()._replace(spec=spec))
 
     def update(self, framework: FrameworkRecord, spec: FrameworkSpec, suppressed: Sequence[str]) -> None:
+        self._count(framework, -1)
         is_renamed, framework.spec = spec.name != framework.spec.name, spec
+        self._count(framework, 1)
         self.services.note(framework)
         if framework.link is not None:
             roles = set(spec.roles)
@@ -138,6 +143,7 @@ class Frameworks:
             allocator = self._cluster.allocator
             allocator.update_framework(framework.id, spec.roles, suppressed=suppressed, min_offer=spec.min_offer)
             self._sizes.keep_roles(framework, roles)
+            self._limits.keep_roles(framework, roles)
             self._shards.framework_changed(framework, is_renamed=is_renamed)
 
     def store_removal(self, framework: FrameworkRecord, why: str) -> Steps[None]:
@@ -152,9 +158,9 @@ class Frameworks:
         self._detach(framework)
         if link is not None:
             cluster.close(link, self._gone(framework.id))
+        self._count(framework, -1)
         framework.removed = True
         self.services.note(framework)
-        self._owned[framework.owner] -= 1
         self._patience.cancel(framework)
         self._offers.forget_framework(framework)
         self._tasks.abandon(framework)
@@ -181,11 +187,17 @@ class Frameworks:
                 self._await_return(framework, max(framework.spec.failover_seconds, _RETURN_SECONDS))
         return framework
 
-    def _new(self, caller: Principal, framework_id: str, call: Subscribe) -> FrameworkRecord:
-        if self._owned[caller.name] >= MAX_FRAMEWORKS_PER_OWNER:
-            message = f"{quoted(caller.name)} has {MAX_FRAMEWORKS_PER_OWNER} frameworks, the maximum: tear some down"
-            raise EvenhandError(ErrorCode.OVERLOADED, message)
-        return FrameworkRecord(framework_id, call.framework, caller.name, self._cluster.now)
+    @contextlib.contextmanager
+    def _claimed(self, caller: Principal, framework: FrameworkRecord, spec: FrameworkSpec) -> Iterator[None]:
+        """Keeps what the new description needs while that is being stored."""
+        is_new = framework.id not in self._cluster.frameworks
+        levels = count_levels(spec.roles) - (0 if is_new else count_levels(framework.spec.roles))
+        with (
+            self._limits.frameworks.reserved(caller, is_new),
+            self._limits.role_levels.reserved(caller, levels),
+            self.services.claimed(framework, spec.endpoint),
+        ):
+            yield
 
     def _find(self, caller: Principal, framework_id: str) -> FrameworkRecord:
         cluster = self._cluster
@@ -210,8 +222,13 @@ class Frameworks:
     def _add(self, framework: FrameworkRecord) -> None:
         self._cluster.allocator.add_framework(framework.id, ())
         self._cluster.frameworks[framework.id] = framework
-        self._owned[framework.owner] += not framework.removed
+        self._count(framework, 1)
         self.services.note(framework)
+
+    def _count(self, framework: FrameworkRecord, sign: int) -> None:
+        if not framework.removed:
+            self._limits.frameworks.add(framework.owner, sign)
+            self._limits.role_levels.add(framework.owner, sign * count_levels(framework.spec.roles))
 
     def _detach(self, framework: FrameworkRecord) -> None:
         """Ends the subscription, with its offers, filters and demand. Tasks stay."""
@@ -223,6 +240,7 @@ class Frameworks:
             self._offers.give_up(framework.offers.values(), "")
             self._cluster.allocator.update_framework(framework.id, ())
             self._sizes.keep_roles(framework, ())
+            self._limits.keep_roles(framework, ())
 
     def _await_return(self, framework: FrameworkRecord, seconds: float) -> None:
         self._patience.wait(framework, seconds)

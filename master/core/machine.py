@@ -13,6 +13,7 @@ from evenhand.master.core.holds import Holds
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.operations import Operations
 from evenhand.master.core.operator_kills import OperatorKills
+from evenhand.master.core.owner_limits import OwnerLimits
 from evenhand.master.core.presence import Presence
 from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.reconciliation import Reconciliation
@@ -70,11 +71,14 @@ class MasterCore:
         self._sizes = sizes = Sizes(cluster, offers)
         shards = Shards(cluster, offers, backoff)
         rooms = Rooms(cluster, backoff, shards)
-        tasks = Tasks(cluster, rooms)
+        self.limits = limits = OwnerLimits()
+        tasks = Tasks(cluster, rooms, limits)
         self._holds = Holds(cluster, rooms, tasks)
         reconciliation = Reconciliation(cluster, tasks)
         drains, kills = Drains(cluster, offers, tasks, shards), OperatorKills(cluster, tasks, stored.kills)
-        frameworks = Frameworks(cluster, offers, tasks, reconciliation, shards, sizes, stored.removed_frameworks)
+        frameworks = Frameworks(
+            cluster, offers, tasks, reconciliation, shards, sizes, limits, stored.removed_frameworks
+        )
         self._frameworks = frameworks
         self._reports = ReportedTasks(cluster, rooms, tasks, frameworks)
         self._presence = presence = Presence(cluster, offers, backoff, rooms, tasks, reconciliation, shards)
@@ -83,7 +87,7 @@ class MasterCore:
         self.operations = Operations(cluster, offers, frameworks, agents, kills, shards, sizes, self.views)
         self._watch = watch = ReasonWatch(cluster, offers, is_on=watches_reasons)
         self.call = SchedulerCalls(
-            cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch, sizes
+            cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch, sizes, limits
         ).apply
         frameworks.recover(stored.frameworks)
         agents.recover(stored.agents)

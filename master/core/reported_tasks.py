@@ -7,7 +7,7 @@ from evenhand.master.core.frameworks import Frameworks, spec_of_owner
 from evenhand.master.core.records import AgentRecord
 from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.seals import is_sealed
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.tasks import Tasks, part_to_keep
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, ReportedTask
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted
@@ -89,7 +89,7 @@ class ReportedTasks:
             self._cluster.tell_agent(agent.link, Forget(update.launch_id))
 
     def _adopt(self, agent: AgentRecord, reported: ReportedTask, ended: bool) -> None:
-        launch = reported.launch
+        launch = part_to_keep(reported.launch)
         framework = self._frameworks.owner_of(launch)
         started_at = _start_of(reported, self._cluster.now)
         if not ended:

@@ -3,7 +3,7 @@
 import difflib
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from evenhand.allocator.policy_checks import Policies
@@ -20,6 +20,8 @@ from evenhand.model.role_previews import RolesPreview
 from evenhand.model.roles import DEFAULT_POLICY, RoleChange, RolePolicy, check_role
 
 _MOST_IN_ONE_WRITE = 32
+# Further waiting entries get their new default size before the next offer is made.
+_MOST_RESIZED_AT_ONCE = 500
 
 # None drops a role's settings.
 _Changes = dict[str, RolePolicy | None]
@@ -71,7 +73,7 @@ class RoleChanges:
     ) -> Generator[None, None, RolesPreview]:
         """Short steps that change nothing. The first raises what `update` would."""
         updated = self._updated(self._cluster.allocator.policies, changes, replace_all, force)
-        return (yield from preview(self._cluster, self._views, updated, force=force))
+        return (yield from preview(self._cluster, self._views, updated, self._sizes.shapes_after(updated), force=force))
 
     def delete(self, name: str, actor: str = "") -> StoredChange:
         check_role("name", name)
@@ -85,16 +87,18 @@ class RoleChanges:
             base = DEFAULT_POLICY if replace_all else present.get(change.name, DEFAULT_POLICY)
             given[change.name] = change.applied_to(base)
         if not force:
-            self._check_resource_names(present, given)
+            self._check_resource_names(present, given, {each.name for each in changes if each.check_names})
         wanted: _Changes = {**dict.fromkeys(present if replace_all else ()), **given}
         return {name: policy for name, policy in wanted.items() if policy != present.get(name)}
 
-    def _check_resource_names(self, present: Policies, given: Policies) -> None:
-        """A limit on a misspelt resource binds nothing."""
+    def _check_resource_names(self, present: Policies, given: Policies, strict: Container[str]) -> None:
+        """A limit on a misspelt resource binds nothing, and must never take the place of the one that was meant."""
         known = {*SCALAR_NAMES, *self._cluster.allocator.total}
         agents = (agent for agent in self._cluster.agents.values() if agent.unreachable)
         for role, policy in given.items():
             before = present.get(role, DEFAULT_POLICY)
+            if not (role in strict or before.limit.keys() - policy.limit or before.guarantee.keys() - policy.guarantee):
+                continue
             for name in sorted({*policy.limit, *policy.guarantee} - {*before.limit, *before.guarantee} - known):
                 known.update(each for agent in agents for each in agent.spec.resources.flattened().scalars)
                 if name not in known:
@@ -145,10 +149,10 @@ class RoleChanges:
         for name, policy in changes.items():
             self._record(name, _settings_of(allocator.policy(name)), _settings_of(policy or DEFAULT_POLICY), actor)
         allocator.set_policies(changes, force=True)
-        self._sizes.defaults_changed()
         over = allocator.offers_over_quota()
         self._offers.rescind(over, "a role's limit or guarantee changed")
-        return len(over)
+        self._sizes.defaults_changed()
+        return len(over) + self._sizes.refresh(_MOST_RESIZED_AT_ONCE)
 
     def _record(self, role: str, before: Mapping[str, str], after: Mapping[str, str], actor: str) -> None:
         changed = [setting for setting in before if before[setting] != after[setting]]

@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterator, Sequence
 
 from evenhand.allocator import Allocation
 from evenhand.allocator.policy_changes import Changes
+from evenhand.allocator.previewing import Shapes
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import TaskRecord
 from evenhand.master.core.views import Views
@@ -21,11 +22,13 @@ _STARTING = (DemandEffect.OFFERED, DemandEffect.OFFERED_AFTER_EVICTION, DemandEf
 _STOPPING = (DemandEffect.LOSES_OFFERS, DemandEffect.BLOCKED)
 
 
-def preview(cluster: Cluster, views: Views, changes: Changes, *, force: bool) -> Generator[None, None, RolesPreview]:
+def preview(
+    cluster: Cluster, views: Views, changes: Changes, shapes: Shapes, *, force: bool
+) -> Generator[None, None, RolesPreview]:
     """The answer is for the moment of the first step. The cluster may change between steps."""
     if not changes:
         return RolesPreview()
-    steps = cluster.allocator.preview_policies(changes, cluster.now, force=force)
+    steps = cluster.allocator.preview_policies(changes, cluster.now, force=force, shapes=shapes)
     # They may have been answered by the end.
     offers = [offer for framework in cluster.frameworks.values() for offer in framework.offers.values()]
     yield

@@ -10,12 +10,13 @@ from evenhand.master.core.drains import Drains
 from evenhand.master.core.frameworks import Frameworks
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.offers import Offers, outstanding
+from evenhand.master.core.owner_limits import OwnerLimits, weight_of_task
 from evenhand.master.core.reason_watch import ReasonWatch
 from evenhand.master.core.reconciliation import Reconciliation, find
 from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, OfferRecord
 from evenhand.master.core.rights import forbidden, owner_of_launch
 from evenhand.master.core.rooms import Rooms
-from evenhand.master.core.sizes import Sizes, needs_defaults
+from evenhand.master.core.sizes import Sizes, lacking_in, needs_defaults
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import CALLS_PER_ITEM, HEAVY_CALL
@@ -63,6 +64,7 @@ class SchedulerCalls:
         reconciliation: Reconciliation,
         watch: ReasonWatch,
         sizes: Sizes,
+        limits: OwnerLimits,
     ) -> None:
         self._cluster = cluster
         self._offers = offers
@@ -72,6 +74,7 @@ class SchedulerCalls:
         self._drains = drains
         self._watch = watch
         self._sizes = sizes
+        self._limits = limits
         self._reconciliation = reconciliation
 
     def apply(self, link: FrameworkLink, call_id: int, call: calls.Call) -> None:
@@ -162,7 +165,8 @@ class SchedulerCalls:
         cluster, role = self._cluster, call.role or _only_role(framework)
         if len(call.entries) > 1:
             link.holder.admit(cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
-        reply.demand = self._sizes.request(framework, role, call.entries)
+        with self._limits.requesting(link.holder.principal, framework, role, call.entries):
+            reply.demand = self._sizes.request(framework, role, call.entries)
         if not any(cluster.allocator.open_requests(framework.id)):
             framework.asked_at = None
         elif framework.asked_at is None:
@@ -182,6 +186,7 @@ class SchedulerCalls:
         cluster = self._cluster
         offers = outstanding(framework, call.offer_ids)
         _check_accept(self._tasks, framework, call)
+        self._limits.tasks.check(caller, sum(map(weight_of_task, call.tasks)))
         if len(offers) < len(call.offer_ids):
             self._drop_tasks(framework, call, offers, reply)
             return
@@ -198,6 +203,10 @@ class SchedulerCalls:
                 results.append(self._refuse(framework, task.id, *verdict.within(index)))
             elif isinstance(outcome := next(outcomes), EvenhandError):
                 error = outcome.within(f"tasks[{index}]")
+                results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
+            elif not task.resources and (lacking := lacking_in(outcome.resources, agent.spec)):
+                cluster.allocator.release(outcome)
+                error = invalid(f"tasks[{index}].resources", f"is empty, and its entry's shape has no {lacking}")
                 results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
             else:
                 launch = self._tasks.launch(framework, agent, task, verdict.owner, outcome, outcome.resources)

@@ -5,10 +5,14 @@ memory never keeps such tasks from a free CPU. A role's limit counts as one more
 """
 
 import dataclasses
+import functools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
+from evenhand.allocator.policy_changes import Changes
+from evenhand.allocator.previewing import Shapes
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.offers import Offers
 from evenhand.master.core.records import FrameworkRecord
@@ -17,11 +21,43 @@ from evenhand.model.amounts import MAX_THOUSANDTHS
 from evenhand.model.demand import Demand, DemandStatus
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.resources import Resources
-from evenhand.model.roles import lineage_of
+from evenhand.model.roles import DEFAULT_POLICY, lineage_of
 
 _ONE = 1000
 # With less, hardly any program starts.
 _LEAST = {"cpus": 100, "mem": 16 * _ONE}
+
+
+class _Defaults(NamedTuple):
+    """Of one role. An amount is 0 while no agent has the resource."""
+
+    cpus: int
+    mem_per_cpu: Fraction
+    most_mem: int
+
+    def amount(self, name: str, size: Resources) -> int:
+        if name == "cpus":
+            return self.cpus
+        ratio = self.mem_per_cpu
+        share = max(int(ratio * size.scalars.get("cpus", _ONE)), min(int(ratio * _ONE), _LEAST["mem"]), 1)
+        return min(share - share % _ONE or share, self.most_mem) if ratio else 0
+
+    def completed(self, size: Resources) -> Resources:
+        for name in _LEAST:
+            if name not in size.scalars:
+                size += Resources(scalars={name: self.amount(name, size)})
+        return size
+
+
+class _Asked(NamedTuple):
+    """By entry id, the shapes that are not whole, as they were asked for, and what they were last completed with."""
+
+    shapes: dict[str, Resources]
+    defaults: _Defaults
+
+    def completed(self) -> dict[str, Resources]:
+        complete = functools.cache(self.defaults.completed)
+        return {entry_id: complete(shape) for entry_id, shape in self.shapes.items()}
 
 
 class Sizes:
@@ -33,9 +69,9 @@ class Sizes:
         self._leanest: Fraction | None = None
         # How many have each number of CPUs, counted up to one.
         self._cpus: Counter[int] = Counter()
-        # By framework and role, the shapes that are not whole, as they were asked for.
-        self._asked: dict[FrameworkRecord, dict[str, dict[str, Resources]]] = {}
-        self._stale: dict[FrameworkRecord, None] = {}
+        # By framework, and then by role.
+        self._asked: dict[FrameworkRecord, dict[str, _Asked]] = {}
+        self._stale: dict[tuple[FrameworkRecord, str], None] = {}
 
     @property
     def has_work(self) -> bool:
@@ -43,11 +79,10 @@ class Sizes:
 
     def count_agent(self, spec: AgentSpec, step: int) -> None:
         """`step` is 1 as it comes, and -1 as it goes."""
-        scalars, before = spec.resources.flattened().scalars, (self._leanest, max(self._cpus, default=0))
-        if cpus := scalars.get("cpus"):
+        before = self._leanest, max(self._cpus, default=0)
+        if cpus := spec.resources.flattened().scalars.get("cpus"):
             self._cpus += Counter({min(cpus, _ONE): step})
-        if cpus and (mem := scalars.get("mem")):
-            ratio = Fraction(mem, cpus)
+        if ratio := _mem_per_cpu(spec.resources):
             self._ratios[ratio] += step
             if self._ratios[ratio]:
                 self._leanest = min(ratio, self._leanest or ratio)
@@ -59,15 +94,19 @@ class Sizes:
             self.defaults_changed()
 
     def defaults_changed(self) -> None:
-        self._stale = dict.fromkeys(self._asked)
+        self._stale = {(framework, role): None for framework, role, _ in self._outdated({})}
+
+    def shapes_after(self, changes: Changes) -> Shapes:
+        """The waiting shapes that these changes of policy would alter."""
+        return {(framework.id, role): asked.completed() for framework, role, asked in self._outdated(changes)}
 
     def request(self, framework: FrameworkRecord, role: str, entries: Sequence[Demand]) -> list[DemandStatus]:
         """Gives the allocator the demand, with whole shapes."""
-        asked = {each.id: each.shape for each in entries if each.shape and not (each.growth or _is_whole(each.shape))}
-        if asked:
+        shapes = {each.id: each.shape for each in entries if each.shape and not (each.growth or _is_whole(each.shape))}
+        if asked := _Asked(shapes, self._defaults(role, {})) if shapes else None:
+            whole = asked.completed()
             entries = [
-                dataclasses.replace(each, shape=self._completed(asked[each.id], role)) if each.id in asked else each
-                for each in entries
+                dataclasses.replace(each, shape=whole[each.id]) if each.id in whole else each for each in entries
             ]
         statuses = self._cluster.allocator.request(framework.id, role, entries)
         if asked:
@@ -78,37 +117,39 @@ class Sizes:
 
     def keep_roles(self, framework: FrameworkRecord, roles: Collection[str]) -> None:
         """Its demand in any other is gone."""
-        if asked := {role: shapes for role, shapes in self._asked.pop(framework, {}).items() if role in roles}:
-            self._asked[framework] = asked
+        if kept := {role: asked for role, asked in self._asked.pop(framework, {}).items() if role in roles}:
+            self._asked[framework] = kept
 
-    def refresh(self, most: int) -> None:
-        """Brings about `most` waiting entries up to date with the agents and the limits."""
+    def refresh(self, most: int) -> int:
+        """Brings about `most` waiting entries up to date. Returns how many offers that took back."""
+        rescinded = 0
         while self._stale and most > 0:
-            framework, _ = self._stale.popitem()
-            for role, asked in self._asked.get(framework, {}).items():
-                most -= len(asked)
-                shapes = {entry_id: self._completed(shape, role) for entry_id, shape in asked.items()}
-                outdated = self._cluster.allocator.reshape(framework.id, role, shapes)
+            (framework, role), _ = self._stale.popitem()
+            if asked := self._asked.get(framework, {}).get(role):
+                asked = self._asked[framework][role] = _Asked(asked.shapes, self._defaults(role, {}))
+                outdated = self._cluster.allocator.reshape(framework.id, role, asked.completed())
                 self._offers.rescind(outdated, "the default size of its tasks changed")
+                most, rescinded = most - len(asked.shapes), rescinded + len(outdated)
+        return rescinded
 
     def of_tasks(
         self, tasks: Sequence[Resources], role: str, agent: AgentSpec, available: Resources
     ) -> list[Resources | EvenhandError]:
         """Where `available` lacks the defaults, the tasks share what it has to spare. An empty size stays empty."""
-        has, spare = agent.resources.flattened().scalars, available.flattened()
+        has, spare, defaults = agent.resources.flattened().scalars, available.flattened(), self._defaults(role, {})
         for task in tasks:
             spare -= task if spare.contains(task) else Resources()
         sizes: list[Resources | EvenhandError] = list(tasks)
-        for name in _LEAST:
+        for name, least in _LEAST.items():
             wanted = {
-                index: self._default(name, size, role)
+                index: defaults.amount(name, size) or least
                 for index, size in enumerate(sizes)
                 if isinstance(size, Resources) and size.scalars and name in has and name not in size.scalars
             }
             left = spare.scalars.get(name, 0)
             part = min(Fraction(left, sum(wanted.values()) or 1), Fraction(1))
             for index, default in wanted.items():
-                amount, size = max(int(default * part), min(default, _LEAST[name])), sizes[index]
+                amount, size = max(int(default * part), min(default, least)), sizes[index]
                 assert isinstance(size, Resources)
                 if amount <= left:
                     sizes[index], left = size + Resources(scalars={name: amount}), left - amount
@@ -117,30 +158,46 @@ class Sizes:
                     sizes[index] = EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")
         return sizes
 
-    def _completed(self, size: Resources, role: str) -> Resources:
-        for name in _LEAST:
-            if name not in size.scalars:
-                size += Resources(scalars={name: self._default(name, size, role)})
-        return size
+    def _outdated(self, changes: Changes) -> Iterator[tuple[FrameworkRecord, str, _Asked]]:
+        """The demand whose defaults differ once `changes` are made, with the new ones."""
+        defaults_of: Callable[[str], _Defaults] = functools.cache(lambda role: self._defaults(role, changes))
+        for framework, by_role in self._asked.items():
+            for role, asked in by_role.items():
+                if asked.defaults != defaults_of(role):
+                    yield framework, role, _Asked(asked.shapes, defaults_of(role))
 
-    def _default(self, name: str, size: Resources, role: str) -> int:
-        """0 while no agent has the resource. A limit of 0 is left to refuse the task."""
-        limits = [limit for each in lineage_of(role) if (limit := self._cluster.allocator.policy(each).limit).get(name)]
-        if name == "cpus":
-            amount = max(self._cpus, default=0)
-        elif self._leanest is None:
-            amount = 0
-        else:
-            ratio = min([self._leanest, *(Fraction(each["mem"], each["cpus"]) for each in limits if each.get("cpus"))])
-            share = max(int(ratio * size.scalars.get("cpus", _ONE)), min(int(ratio * _ONE), _LEAST["mem"]), 1)
-            amount = min(share - share % _ONE or share, MAX_THOUSANDTHS)
-        return min([amount, *(each[name] for each in limits)])
+    def _defaults(self, role: str, changes: Changes) -> _Defaults:
+        """A limit of 0 is left to refuse the task."""
+        policy_of = self._cluster.allocator.policy
+        cpus, ratio, most_mem = max(self._cpus, default=0), self._leanest or Fraction(0), MAX_THOUSANDTHS
+        for name in lineage_of(role):
+            limit = (changes.get(name, policy_of(name)) or DEFAULT_POLICY).limit
+            cpus, most_mem = min(cpus, limit.get("cpus") or cpus), min(most_mem, limit.get("mem") or most_mem)
+            if limit.get("cpus") and limit.get("mem"):
+                ratio = min(ratio, Fraction(limit["mem"], limit["cpus"]))
+        return _Defaults(cpus, ratio, most_mem)
 
 
 def needs_defaults(size: Resources) -> bool:
     return bool(size.scalars) and not _is_whole(size)
 
 
+def lacking_in(booked: Resources, agent: AgentSpec) -> str:
+    """Which of cpus and mem the task could use on that agent, and is not charged for. Empty if neither."""
+    if _is_whole(booked):
+        return ""
+    names = agent.resources.flattened().scalars.keys() - booked.flattened().scalars.keys()
+    return " and no ".join(name for name in _LEAST if name in names)
+
+
 def _is_whole(size: Resources) -> bool:
     scalars = size.scalars
     return "cpus" in scalars and "mem" in scalars
+
+
+def _mem_per_cpu(resources: Resources) -> Fraction | None:
+    """Where memory is reserved and CPUs are not, other roles find the agent leaner than it is as a whole."""
+    parts = (resources.scalars, resources.flattened().scalars)
+    return min(
+        (Fraction(each["mem"], each["cpus"]) for each in parts if "mem" in each and "cpus" in each), default=None
+    )

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from evenhand.allocator import Allocation
 from evenhand.master.core.cluster import Cluster, remember
+from evenhand.master.core.owner_limits import OwnerLimits, weight_of_task
 from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, TaskRecord
 from evenhand.master.core.rooms import Rooms, room_of
 from evenhand.master.core.seals import seal_of
@@ -25,9 +26,10 @@ _OWN_ENDINGS = (TaskState.FINISHED, TaskState.FAILED)
 
 
 class Tasks:
-    def __init__(self, cluster: Cluster, rooms: Rooms) -> None:
+    def __init__(self, cluster: Cluster, rooms: Rooms, limits: OwnerLimits) -> None:
         self._cluster = cluster
         self._rooms = rooms
+        self._limits = limits
         self._id_prefix = f"t-{cluster.epoch}-"
         self._launches = 0
         # The latest settled tasks, by launch id and by framework and task id.
@@ -61,8 +63,9 @@ class Tasks:
         if spec.replaces:
             launch.room = framework.tasks[spec.replaces].launch.room_id
         launch.seal = seal_of(self._cluster.secret, launch, agent.spec.id)
-        self._rooms.enter(agent, launch, self._cluster.now, allocation)
-        task = self.book(launch, framework, agent)
+        kept = part_to_keep(launch)
+        self._rooms.enter(agent, kept, self._cluster.now, allocation)
+        task = self.book(kept, framework, agent)
         self._cluster.history.add_task(task.launched_at, task.latest, launch)
         self._cluster.tell_agent(agent.link, launch)
         return launch
@@ -77,6 +80,7 @@ class Tasks:
         if namesake is not task and not ended and namesake.latest.state.is_terminal:
             framework.tasks_by_id[launch.task.id] = task
         framework.live_tasks += 1
+        self._limits.tasks.add(framework.owner, weight_of_task(launch.task))
         return task
 
     def was_settled(self, launch_id: str) -> bool:
@@ -236,6 +240,7 @@ class Tasks:
             return
         framework, launch_id, task_id = task.framework, task.launch.launch_id, task.launch.task.id
         del self._cluster.tasks[launch_id], framework.tasks[launch_id], task.agent.tasks[launch_id]
+        self._limits.tasks.add(framework.owner, -weight_of_task(task.launch.task))
         if framework.tasks_by_id.get(task_id) is task:
             del framework.tasks_by_id[task_id]
         status = self.status(task)
@@ -253,6 +258,16 @@ class Tasks:
         if not framework.tasks and framework.id in self._cluster.frameworks:
             del self._cluster.frameworks[framework.id]
             self._cluster.allocator.remove_framework(framework.id)
+
+
+def part_to_keep(launch: Launch) -> Launch:
+    """Without what only its agent needs, which may take megabytes. A launch is never sent twice."""
+    task, argv = launch.task, launch.task.argv
+    shown = cut_short(argv)
+    if shown is argv and not (task.env or task.health or task.cwd):
+        return launch
+    command = task.command if shown is argv else shown
+    return dataclasses.replace(launch, task=dataclasses.replace(task, command=command, env={}, health=None, cwd=""))
 
 
 def grace_of(task: TaskRecord, reason: TaskReason) -> float:

@@ -62,7 +62,8 @@ class _Form:
     edits: list[_Edit]
 
     def change(self) -> RoleChange:
-        return RoleChange(self.role, **{key: value for edit in self.edits for key, value in edit.arguments.items()})
+        arguments = {key: value for edit in self.edits for key, value in edit.arguments.items()}
+        return RoleChange(self.role, **arguments, check_names=True)
 
     def swapped_out(self) -> list[str]:
         """The resources that a field loses while it gains another. That is how a misspelling looks."""

@@ -48,7 +48,8 @@ class RandomCluster:
         pick = self.random
 
         def amounts():
-            return pick.choice([None, {}, *({"cpus": 1000 * pick.randint(0, 8)} for _ in range(3)), {"mem": 512_000}])
+            cpus = [{"cpus": 1000 * pick.randint(0, 8)} for _ in range(3)]
+            return pick.choice([None, {}, *cpus, {"mem": 512_000}, {"cpus": 4000, "mem": 1_024_000}])
 
         roles = pick.sample(ROLES, pick.randint(1, 2))
         return [

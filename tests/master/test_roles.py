@@ -39,23 +39,27 @@ def test_a_precondition_sees_the_changes_that_are_still_being_stored(driver):
     assert seen == [RolePolicy(2)]
 
 
-def test_a_resource_that_no_agent_has_needs_force_unless_the_role_names_it(driver):
-    driver.operations.update_roles([limit("eng", "cpus:8;gpus:0")])
+def checked(text):
+    return RoleChange("eng", limit_changes=parse_amounts(text), check_names=True)
+
+
+def test_a_resource_that_no_agent_has_takes_no_others_place_unless_forced(driver):
+    driver.operations.update_roles([limit("eng", "cpus:8;fpga:1")])
     with pytest.raises(EvenhandError, match=r"limit of eng names 'cups', which no agent has \(did you mean cpus\?\)"):
-        driver.operations.update_roles([limit("eng", "cups:10")])
-    assert driver.role("eng").policy.limit == {"cpus": 8000, "gpus": 0}
-    driver.operations.update_roles([limit("eng", "fpga:1")], force=True)
+        driver.operations.update_roles([limit("eng", "cups:10;fpga:1")])
     assert driver.operations.update_roles([limit("eng", "fpga:2")]) == (["eng"], 0)
+    assert driver.operations.update_roles([limit("eng", "tpu:1")], force=True) == (["eng"], 0)
 
 
-def test_the_resources_of_an_agent_that_is_away_are_still_known(driver):
+def test_checked_names_are_those_of_the_role_and_of_any_agent_even_if_it_is_away(driver):
     driver.agent("stays")
     driver.agent("away", "cpus:1;Fpga:2").disconnect()
     driver.advance(600)
     assert "Fpga" not in driver.views.cluster("").total
     with pytest.raises(EvenhandError, match="did you mean Fpga"):
-        driver.operations.update_roles([limit("eng", "fpga:1")])
-    assert driver.operations.update_roles([limit("eng", "Fpga:1")]) == (["eng"], 0)
+        driver.operations.update_roles([checked("fpga:1")])
+    driver.operations.update_roles([checked("tpu:1")], force=True)
+    assert driver.operations.update_roles([checked("Fpga:1;tpu:2;gpus:0")]) == (["eng"], 0)
 
 
 def test_a_whole_tree_replaces_every_setting(driver):

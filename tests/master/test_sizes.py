@@ -1,5 +1,6 @@
 import pytest
 
+from evenhand.allocator.steps import finished
 from evenhand.model import Rescinded, Resources, RoleChange, TaskReason, TaskState, TaskUpdate, calls, parse_amounts
 from tests.master.driver import task
 
@@ -120,3 +121,38 @@ def test_a_variable_that_the_agent_sets_is_refused_by_name(driver):
     reply = framework.accept(framework.offers(), task("t", env={"EVENHAND_ROLE": "x"}), task("u", env={"PORT": "80"}))
     assert booked(reply) == ["INVALID", "cpus:1;mem:128"]
     assert "EVENHAND_ROLE is set by Evenhand" in reply.launches[0].error.message
+
+
+def test_a_task_cannot_take_its_size_from_a_growth_and_so_go_without_memory(driver):
+    driver.agent()
+    framework = driver.framework(demand=0)
+    framework.request(1, CPU, growth=True)
+    [result] = framework.accept(framework.offers(), task("t", Resources())).launches
+    assert (result.error.message, driver.used) == ("is empty, and its entry's shape has no mem", {})
+
+
+def test_a_task_is_charged_for_memory_on_an_agent_without_cpus_too(driver):
+    driver.agent(resources="mem:4096;disk:10")
+    framework = driver.framework(min_offer=[])
+    assert booked(framework.accept(framework.offers(), task("t", Resources.of(disk=1)))) == ["mem:16;disk:1"]
+
+
+def test_memory_that_is_reserved_for_others_keeps_no_such_task_from_a_free_cpu(driver):
+    driver.agent(resources="cpus:8;mem:800;mem(ads):7200")
+    framework = driver.framework(demand=0)
+    framework.request(8, CPU)
+    assert [str(offer.resources) for offer in framework.offers()] == ["cpus:8;mem:800"]
+
+
+def test_a_dry_run_reckons_with_the_default_that_the_change_would_bring(driver):
+    driver.agent()
+    limit(driver, "eng", "cpus:1")
+    framework = driver.framework(role="eng", demand=0)
+    framework.request(4, CPU)
+    [before] = framework.offers()
+    changes = [RoleChange("eng", limit=parse_amounts("cpus:4;mem:1024"))]
+    preview = finished(driver.core.operations.preview_roles(changes))
+    assert ([each.offer.id for each in preview.rescinded], preview.stopping) == ([before.id], [])
+    assert "would be offered room for 3 tasks of 1 cpu and 256Mi mem" in preview.starting[0].summary
+    assert driver.operations.update_roles(changes) == (["eng"], 1)
+    assert [str(offer.resources) for offer in framework.offers()] == ["cpus:4;mem:1024"]

@@ -91,6 +91,40 @@ async def test_commands_are_read_leniently_and_run_as_written(subscribed, tmp_pa
     assert (ended["fails"]["state"], ended["fails"]["message"]) == ("TASK_FAILED", "Command exited with status 3")
 
 
+async def test_a_task_that_leaves_out_cpus_or_mem_runs_and_is_charged_for_both(subscribed, operator):
+    await operator.set_role("lean", limit="cpus:2;mem:256")
+    sizes = {"only-cpus": scalars(cpus=0.5), "no-mem": scalars(cpus=0.5, mem=0), "no-cpus": scalars(cpus=0, mem=64)}
+    async with subscribed(role="lean") as framework:
+        tasks = [task_info(name, "true") | {"resources": size} for name, size in sizes.items()]
+        await framework.launch(await framework.offer(), *tasks)
+        assert {status["state"] for status in (await framework.endings(3)).values()} == {"TASK_FINISHED"}
+        listed = await operator.list_tasks(role="lean", include_ended=True)
+    assert {task.update.task_id: str(task.resources) for task in listed} == {
+        "only-cpus": "cpus:0.5;mem:64",
+        "no-mem": "cpus:0.5;mem:64",
+        "no-cpus": "cpus:1;mem:64",
+    }
+
+
+async def test_a_task_without_mem_cannot_pass_its_roles_limit_of_it(subscribed, operator, tmp_path):
+    await operator.set_role("tight", limit="mem:64")
+    async with subscribed(role="tight") as framework:
+        free_rider = task_info("free-rider", f"touch {tmp_path}/ran") | {"resources": scalars(cpus=1)}
+        await framework.launch(await framework.offer(), task_info("all", "true", mem=64), free_rider)
+        ended = await framework.endings(2)
+    assert (ended["all"]["state"], ended["free-rider"]["state"]) == ("TASK_FINISHED", "TASK_LOST")
+    assert "names no mem" in ended["free-rider"]["message"] and not (tmp_path / "ran").exists()
+
+
+async def test_a_request_for_cpus_alone_is_offered_their_memory_too(subscribed):
+    async with subscribed(role="asks", subscribe={"suppressed_roles": "asks"}) as framework:
+        await framework.call("REQUEST", requests=[{"resources": scalars(cpus=1)}] * 2)
+        offer = await framework.offer()
+        assert (amount(offer, "cpus"), amount(offer, "mem")) == (2, 408)
+        await framework.launch(offer, *(task_info(name, "true") | {"resources": scalars(cpus=1)} for name in "ab"))
+        assert {status["state"] for status in (await framework.endings(2)).values()} == {"TASK_FINISHED"}
+
+
 async def test_what_is_unsupported_ends_in_an_event_and_never_runs(subscribed, tmp_path):
     touch = f"touch {tmp_path}/ran"
     volume = scalars(disk=1)[0] | {"disk": {"persistence": {"id": "v"}}}

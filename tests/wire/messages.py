@@ -354,6 +354,7 @@ OPERATOR_MESSAGES = {
         limit=maybe(amounts),
         guarantee_changes=amounts | amounts.map(dict.fromkeys),
         limit_changes=amounts | amounts.map(dict.fromkeys),
+        check_names=st.booleans(),
     ),
     "role": every_field(
         model.RoleStatus,

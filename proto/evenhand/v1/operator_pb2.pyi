@@ -629,10 +629,13 @@ class RoleChange(_message.Message):
     LIMIT_FIELD_NUMBER: _builtins.int
     GUARANTEE_CHANGES_FIELD_NUMBER: _builtins.int
     LIMIT_CHANGES_FIELD_NUMBER: _builtins.int
+    CHECK_NAMES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The role, which need not exist yet."""
     weight: _builtins.float
     """From 0.001 to 1,000,000."""
+    check_names: _builtins.bool
+    """A new resource that no agent has needs force. Otherwise it does only if the role would also lose a resource."""
     @_builtins.property
     def guarantee(self) -> _types_pb2.Amounts:
         """Replaces the whole guarantee."""
@@ -658,10 +661,11 @@ class RoleChange(_message.Message):
         limit: _types_pb2.Amounts | None = ...,
         guarantee_changes: Global___AmountChanges | None = ...,
         limit_changes: Global___AmountChanges | None = ...,
+        check_names: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "name", b"name", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "check_names", b"check_names", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "name", b"name", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
