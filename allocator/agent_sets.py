@@ -40,6 +40,9 @@ class AgentSet(dict[int, int]):
     def has(self, slot: int) -> bool:
         return self.get(slot >> _CHUNK_SHIFT, 0) & _BITS[slot % _CHUNK_SLOTS] != 0
 
+    def overlaps(self, others: "AgentSet") -> bool:
+        return any(bits & self.get(number, 0) for number, bits in others.items())
+
     def slots(self) -> Iterator[int]:
         return ANYWHERE.each(self)
 

@@ -8,6 +8,7 @@ import functools
 import heapq
 from collections.abc import Iterable
 
+from evenhand.allocator.agent_sets import AgentSet
 from evenhand.allocator.placement import Blocker, Placer
 from evenhand.allocator.pool import Pool
 from evenhand.allocator.quota import Quota, room_under_limit
@@ -145,12 +146,19 @@ class Waiting:
         self._wake_all(self._kept_out_by_guarantees)
         shaped = any(want.need for want in self._needing_room)
         most = functools.reduce(lane_max, {agent.free.total for agent in grown}, 0) if shaped else 0
+        slots = AgentSet()
+        for agent in grown if shaped else ():
+            slots.add(agent.slot)
         grown.clear()
         for want in list(self._needing_room):
             if fits(want.need.vector, most) if want.need else self._placer.has_room(want):
-                del self._needing_room[want]
                 want.full = False
-                self._wake_all(want.parked)
+                if want.need:
+                    self._wake_for(slots, want.parked)
+                else:
+                    self._wake_all(want.parked)
+                if not want.parked:
+                    del self._needing_room[want]
                 self.hopeful[want] = None
 
     def _await_loan(self, entry: Entry) -> None:
@@ -172,6 +180,12 @@ class Waiting:
                 limiter.stopped_by_limit[entry] = None
         if self._quota.owed:
             self._kept_out_by_guarantees[entry] = None
+
+    def _wake_for(self, agents: AgentSet, waitlist: Waitlist) -> None:
+        """Not those whose constraints rule out all these agents."""
+        for entry in [each for each in waitlist if each.selector is None or each.selector.agents.overlaps(agents)]:
+            del waitlist[entry]
+            self.wake(entry)
 
     def _wake_all(self, waitlist: Waitlist) -> None:
         entries = list(waitlist)

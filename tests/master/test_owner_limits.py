@@ -157,3 +157,16 @@ def test_sizes_that_fit_nowhere_keep_no_large_task_from_its_hold(driver, ann):
     ann.call(calls.RequestResources("", [*NOWHERE, Demand("whole", Resources.of(cpus=4, mem=128), 1)]))
     driver.advance(60)
     assert [hold.demand.id for hold in driver.views.holds()] == ["whole"]
+
+
+def test_demand_for_a_busy_agent_is_not_looked_at_when_another_gains_room(driver, ann, monkeypatch):
+    busy, other = driver.agent("busy", "cpus:1;mem:128"), driver.framework(role="ops", demand=0)
+    there = other.launch("there")
+    free = driver.agent("free")
+    elsewhere = other.launch("elsewhere")
+    ann.request(1, constraints=[Constraint.parse("id=busy")])
+    with monkeypatch.context() as patch:
+        patch.setattr(driver.core.cluster.allocator._ledger.waiting, "wake", pytest.fail)
+        free.update(elsewhere, "FINISHED")
+    busy.update(there, "FINISHED")
+    assert [offer.agent_id for offer in ann.offers()] == ["busy"]
