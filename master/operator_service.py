@@ -156,7 +156,9 @@ class OperatorService:
 
     async def SetShards(self, caller: Principal, request: pb.SetShardsRequest) -> pb.SetShardsResponse:
         specs = read_list("shards", read_shard_spec, request.shards, MAX_SHARDS)
-        shards = await self._change(lambda: self._operations.set_shards(specs, caller.name))
+        shards = await self._change(
+            lambda: self._operations.set_shards(specs, caller.name, keep_others=request.keep_others)
+        )
         return pb.SetShardsResponse(shards=map(write_shard, shards))
 
     async def ListShards(self, caller: Principal, request: pb.ListShardsRequest) -> pb.ListShardsResponse:

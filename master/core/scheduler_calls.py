@@ -265,7 +265,8 @@ class SchedulerCalls:
         """Settles whose each task is, and how large."""
         sizes: Sequence[Resources | EvenhandError] = [task.resources for task in tasks]
         if any(needs_defaults(task.resources) for task in tasks):
-            sizes = self._sizes.of_tasks([task.resources for task in tasks], role, agent.spec, sum(pooled, NOTHING))
+            asked, available = [task.resources for task in tasks], sum(pooled, NOTHING)
+            sizes = self._sizes.of_tasks(asked, role, agent.spec, available, replacing=bool(tasks[0].replaces))
         return [self._admit_one(caller, task, size, role) for task, size in zip(tasks, sizes, strict=True)]
 
     def _admit_one(

@@ -26,6 +26,7 @@ from evenhand.model.roles import DEFAULT_POLICY, lineage_of
 _ONE = 1000
 # With less, hardly any program starts.
 _LEAST = {"cpus": 100, "mem": 16 * _ONE}
+_MOST_SQUEEZE = 4
 
 
 class _Defaults(NamedTuple):
@@ -133,9 +134,12 @@ class Sizes:
         return rescinded
 
     def of_tasks(
-        self, tasks: Sequence[Resources], role: str, agent: AgentSpec, available: Resources
+        self, tasks: Sequence[Resources], role: str, agent: AgentSpec, available: Resources, *, replacing: bool
     ) -> list[Resources | EvenhandError]:
-        """Where `available` lacks the defaults, the tasks share what it has to spare. An empty size stays empty."""
+        """Where `available` lacks the defaults, the tasks share what it has to spare. An empty size stays empty.
+
+        Waiting beats starting with a small part of the default, unless the task that is replaced had no more.
+        """
         has, spare, defaults = agent.resources.flattened().scalars, available.flattened(), self._defaults(role, {})
         for task in tasks:
             spare -= task if spare.contains(task) else Resources()
@@ -149,7 +153,8 @@ class Sizes:
             left = spare.scalars.get(name, 0)
             part = min(Fraction(left, sum(wanted.values()) or 1), Fraction(1))
             for index, default in wanted.items():
-                amount, size = max(int(default * part), min(default, least)), sizes[index]
+                floor = max(min(default, least), 0 if replacing else default // _MOST_SQUEEZE)
+                amount, size = max(int(default * part), floor), sizes[index]
                 assert isinstance(size, Resources)
                 if amount <= left:
                     sizes[index], left = size + Resources(scalars={name: amount}), left - amount

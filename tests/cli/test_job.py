@@ -283,7 +283,7 @@ def test_jobs_have_a_backup_of_their_own(evenhand, cluster, tmp_path):
     evenhand.output("job", "submit", "--cpus", 9, "true")
     count, state = len(evenhand.json("job", "list", "--all")), cluster.config_path.parent
     assert f"Saved {count} job" in evenhand.output("backup", tmp_path / "file", "--dir", state / "jobs")
-    assert "Jobs are not in it" in evenhand.output("backup", tmp_path / "master")
+    assert "Jobs are not in it" in evenhand.output("backup", tmp_path / "master", "--no-jobs")
     assert f"Restored {count} job" in evenhand.output("restore", tmp_path / "file", "--dir", tmp_path / "copy")
     assert "holds a master's state" in evenhand.error("restore", tmp_path / "file", "--dir", state, "--force")
     assert "another process" in evenhand.error("restore", tmp_path / "file", "--dir", state / "jobs", "--force")

@@ -19,9 +19,9 @@ def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):
     shell.up("--agents", 2, "--resources", "cpus:2;mem:1Gi", "--hold-after", "100ms")
     file = shell.home / "shards.toml"
 
-    def apply(text):
+    def apply(text, *flags):
         file.write_text(text)
-        result = shell.run("shard", "apply", file)
+        result = shell.run("shard", "apply", file, *flags)
         assert result.returncode == 0, result.stderr
         return result.stdout.splitlines(), result.stderr
 
@@ -50,5 +50,11 @@ def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):
     top = shell.output("top")
     assert "shared pool 1, quick 1" in top and "Room is held on agent-2 for 'large'" in top
 
+    other = '[[shard]]\nname = "other"\nroles = ["x"]\nmax_agents = 0\n'
+    assert apply(other)[0][:2] == [
+        "added other, for role x",
+        "kept quick, which the file does not name; --prune would remove it",
+    ]
+    assert apply(SHARD + "max_agents = 1", "--prune")[0][0] == "removed other"
     assert apply("shard = []")[0][:2] == [f"{file} names no shard, so every shard is removed", "removed quick"]
     assert shell.ask(lambda operator: operator.list_shards()) == []

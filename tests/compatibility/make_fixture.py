@@ -173,7 +173,7 @@ async def _run_cluster(work, made, command, facts):
         unseen = work / "agent/tasks" / facts["launches"]["ended-unseen"]
         (unseen / "sandbox/go").touch()
         await eventually(lambda: b"ended" in (unseen / "status").read_bytes())
-        await command("backup", made / "master.backup")
+        await command("backup", made / "master.backup", "--no-jobs")
         await command("backup", made / "jobs.backup", "--dir", work / "jobs")
         # Before its frameworks go, which would give each a deadline.
         await master.stop()
@@ -222,7 +222,7 @@ async def _launch_tasks(framework, operator, agent_folder):
         return TaskState.KILLING in {task.update.state for task in await operator.list_tasks()}
 
     await eventually(is_replacing)
-    await eventually((agent_folder / "forgotten" / launches["acknowledged"]).exists)
+    await eventually(lambda: not (agent_folder / "tasks" / launches["acknowledged"] / "status").exists())
     return launches
 
 

@@ -101,10 +101,10 @@ def test_tasks_of_a_classic_offer_share_the_memory_that_the_others_leave(driver)
     assert booked(reply) == ["cpus:1;mem:300", "cpus:1;mem:3196", "cpus:2;mem:600"]
 
 
-def test_a_task_for_which_no_memory_is_left_may_be_launched_again(driver):
+def test_a_task_for_which_little_memory_is_left_may_be_launched_again(driver):
     driver.agent()
     framework = driver.framework()
-    framework.accept(framework.offers(), task("all", Resources.of(cpus=1, mem=4090)), task("late", CPU))
+    framework.accept(framework.offers(), task("all", Resources.of(cpus=1, mem=3900)), task("late", CPU))
     [update] = framework.take(TaskUpdate)
     assert (update.task_id, update.state, update.reason) == ("late", TaskState.DROPPED, TaskReason.DOES_NOT_FIT)
 

@@ -48,7 +48,7 @@ async def test_two_masters_cannot_share_a_folder(master, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [({"cluster": b'{"version": 3}'}, "upgrade"), ({"role/a": b"{}"}, "damaged")]
+    ("change", "words"), [({"cluster": b'{"version": 4}'}, "upgrade"), ({"role/a": b"{}"}, "damaged")]
 )
 async def test_newer_or_damaged_state_is_refused_and_left_untouched(tmp_path, change, words):
     async with Master(tmp_path, port=0):
