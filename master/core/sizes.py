@@ -140,7 +140,8 @@ class Sizes:
 
         Waiting beats starting with a small part of the default, unless the task that is replaced had no more.
         """
-        has, spare, defaults = agent.resources.flattened().scalars, available.flattened(), self._defaults(role, {})
+        has, defaults = agent.resources.flattened().scalars, self._defaults(role, {})
+        spare = offered = available.flattened()
         for task in tasks:
             spare -= task if spare.contains(task) else Resources()
         sizes: list[Resources | EvenhandError] = list(tasks)
@@ -149,6 +150,8 @@ class Sizes:
                 index: defaults.amount(name, size) or least
                 for index, size in enumerate(sizes)
                 if isinstance(size, Resources) and size.scalars and name in has and name not in size.scalars
+                # One that is too large as it stands is the allocator's to refuse.
+                if offered.contains(tasks[index])
             }
             left = spare.scalars.get(name, 0)
             part = min(Fraction(left, sum(wanted.values()) or 1), Fraction(1))

@@ -16,7 +16,7 @@ from evenhand.model.roles import RolePolicy, check_role
 from evenhand.model.shards import ShardMode, ShardSpec, check_shards
 from evenhand.model.terms import Term
 
-# Version 1 had no shards, and version 2 no `missed`.
+# Version 2 had no `missed`.
 VERSION = 3
 
 CLUSTER = "cluster"
