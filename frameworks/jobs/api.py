@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
 import grpc
@@ -25,6 +25,7 @@ from evenhand.frameworks.jobs.status import JobDetails
 from evenhand.model import ErrorCode, EvenhandError, Principal, SubjectKind, TokenKind, Waiting
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.roles import check_role, is_within
+from evenhand.store import Store
 from evenhand.v1 import jobs_pb2 as pb
 from evenhand.wire.rpc_errors import write_status
 from evenhand.wire.tokens import checked_token, read_token
@@ -39,14 +40,18 @@ _MAX_SPEC_BYTES = 512 * 1024
 # Each call costs one to the master, within the same allowance as the framework's own.
 _CALLS_PER_SECOND = 700.0
 _MOST_WAITING_CALLS = 5000
+_BACKUP_BYTES_PER_MESSAGE = 2**20
 
+_RPCS = pb.DESCRIPTOR.services_by_name["JobsService"].methods_by_name
+_BackupPart = pb.JobsServiceBackupResponse
 _Context = grpc.aio.ServicerContext[Any, Any]
 _Answer = Callable[[Runner, Principal, Any], Awaitable[Any]]
 
 
 class JobsApi:
-    def __init__(self, operator: Operator) -> None:
+    def __init__(self, operator: Operator, store: Store) -> None:
         self._operator = operator
+        self._store = store
         self._pace = Pace(_CALLS_PER_SECOND)
         self._turn = asyncio.Lock()
         self._waiting_calls = 0
@@ -60,28 +65,34 @@ class JobsApi:
             "ListJobs": self._list,
             "ControlJob": self._control,
         }
-        rpcs = pb.DESCRIPTOR.services_by_name["JobsService"].methods
-        return {rpc.name: self._handler(rpc, answers[rpc.name]) for rpc in rpcs}
+        handlers = {name: self._handler(_RPCS[name], answer) for name, answer in answers.items()}
+        handlers["Backup"] = grpc.unary_stream_rpc_method_handler(self._backup, None, _BackupPart.SerializeToString)
+        return handlers
 
     def _handler(self, rpc: MethodDescriptor, answer: _Answer) -> "grpc.RpcMethodHandler[Any, Any]":
         """A request is parsed only once its caller is known."""
         request_type = message_factory.GetMessageClass(rpc.input_type)
 
         async def serve(data: bytes, context: _Context) -> Any:
-            try:
-                caller = await self._authenticate(read_token(context.invocation_metadata()))
+            async with self._serving(rpc, context) as caller:
                 return await answer(self._ready_runner(), caller, request_type.FromString(data))
-            except EvenhandError as error:
-                refusal = error
-            except DecodeError:
-                refusal = invalid("", f"the request is not a valid {rpc.input_type.name}")
-            except Exception:
-                log.exception("%s failed in an unforeseen way", rpc.name)
-                refusal = EvenhandError(ErrorCode.INTERNAL, "the jobs framework failed on this call; see its log")
-            await context.abort(*write_status(refusal))
 
         write = message_factory.GetMessageClass(rpc.output_type).SerializeToString
         return grpc.unary_unary_rpc_method_handler(serve, None, write)
+
+    @contextlib.asynccontextmanager
+    async def _serving(self, rpc: MethodDescriptor, context: _Context) -> AsyncIterator[Principal]:
+        """Says who calls, and turns any failure into the call's status."""
+        try:
+            yield await self._authenticate(read_token(context.invocation_metadata()))
+        except EvenhandError as error:
+            await context.abort(*write_status(error))
+        except DecodeError:
+            await context.abort(*write_status(invalid("", f"the request is not a valid {rpc.input_type.name}")))
+        except Exception:
+            log.exception("%s failed in an unforeseen way", rpc.name)
+            failure = EvenhandError(ErrorCode.INTERNAL, "the jobs framework failed on this call; see its log")
+            await context.abort(*write_status(failure))
 
     async def _authenticate(self, token: str) -> Principal:
         try:
@@ -183,3 +194,18 @@ class JobsApi:
                     page.next_page_token = str(serial)
                     break
         return page
+
+    async def _backup(self, _: bytes, context: _Context) -> AsyncIterator[_BackupPart]:
+        async with self._serving(_RPCS["Backup"], context) as caller:
+            if caller.kind is not TokenKind.ADMIN:
+                raise EvenhandError(ErrorCode.FORBIDDEN, "a backup of the jobs needs an admin's token")
+            log.info("%r takes a backup", caller.name)
+            records = await self._store.read()
+        part, size = _BackupPart(), 0
+        for key, record in records.items():
+            part.records[key] = record
+            size += len(key) + len(record)
+            if size > _BACKUP_BYTES_PER_MESSAGE:
+                yield part
+                part, size = _BackupPart(), 0
+        yield part

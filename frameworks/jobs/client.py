@@ -3,8 +3,9 @@
 import asyncio
 import builtins
 import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import grpc
 
@@ -24,11 +25,14 @@ from evenhand.wire.rpc_errors import ERROR_METADATA_KEY, read_status
 from evenhand.wire.tokens import write_token
 
 _DEADLINE_SECONDS = 20.0
+_BACKUP_SECONDS = 600.0
 _CONNECT_SECONDS = 5.0
 # Long enough to ride out a restart of the jobs framework.
 _PATIENCE_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 0.5
 _MAX_NUMBER = 2**32 - 1
+
+_Reply = TypeVar("_Reply")
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,17 +118,32 @@ class Jobs:
         """Returns once the kills are under way."""
         return await self._control(name, JobAction.KILL)
 
+    async def backup(self) -> dict[str, bytes]:
+        """Everything that the jobs framework has stored, as it stood at one moment. It needs an admin's token."""
+
+        async def attempt(stub: Any) -> dict[str, bytes]:
+            request, metadata = pb.JobsServiceBackupRequest(), write_token(self._ticket)
+            replies = stub.Backup(request, timeout=_BACKUP_SECONDS, metadata=metadata)
+            return {key: record async for reply in replies for key, record in reply.records.items()}
+
+        return await self._insist(attempt)
+
     async def _control(self, name: str, action: JobAction) -> JobStatus:
         check_job_name(name)
         request = pb.ControlJobRequest(name=name, action=messages.ACTIONS.number(action))
         return messages.read_status((await self._call("ControlJob", request, changes=True)).status)
 
     async def _call(self, method: str, request: object, *, changes: bool = False) -> Any:
+        def attempt(stub: Any) -> Any:
+            return getattr(stub, method)(request, timeout=_DEADLINE_SECONDS, metadata=write_token(self._ticket))
+
+        return await self._insist(attempt, changes=changes)
+
+    async def _insist(self, attempt: Callable[[Any], Awaitable[_Reply]], *, changes: bool = False) -> _Reply:
         give_up_at, pauses = time.monotonic() + _PATIENCE_SECONDS, delays(_LONGEST_PAUSE_SECONDS)
         while True:
             try:
-                call = getattr(JobsServiceStub(await self._ready_channel()), method)
-                return await call(request, timeout=_DEADLINE_SECONDS, metadata=write_token(self._ticket))
+                return await attempt(JobsServiceStub(await self._ready_channel()))
             except grpc.aio.AioRpcError as failure:
                 trailers = failure.trailing_metadata()
                 if trailers and trailers.get(ERROR_METADATA_KEY):

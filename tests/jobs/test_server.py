@@ -90,6 +90,21 @@ async def test_callers_see_what_their_tokens_allow(site, monkeypatch):
         assert (await refusal(anns.get("a0"))).code is ErrorCode.UNAUTHENTICATED
 
 
+async def test_a_backup_holds_every_record_and_is_for_admins_only(site):
+    ann = await site.config("ann", roles=["eng"], user="ann")
+    others = [ann, await site.config("r", TokenKind.READ_ONLY), site.delegate]
+    env = {"K": "x" * 100_000}
+    async with site.server():
+        for number in range(10, 22):
+            await site.jobs.submit(JobSpec(f"j{number}", "true", resources=NEVER, env=env))
+        _, stored = storage.decode(await site.jobs.backup(), "the backup")
+        assert sorted(specs[1].name for _, specs, _ in stored) == [f"j{number}" for number in range(10, 22)]
+        assert all(specs[1].env == env for _, specs, _ in stored)
+        for config in others:
+            async with Jobs(config) as jobs:
+                assert (await refusal(jobs.backup())).code is ErrorCode.FORBIDDEN
+
+
 async def test_bad_calls_are_refused_and_change_nothing(site):
     def applying(**fields):
         job = pb.JobSpec(**{"kind": pb.JOB_KIND_BATCH, "shell": "true", **fields})

@@ -57,6 +57,11 @@ class JobsServiceStub:
                 request_serializer=evenhand_dot_v1_dot_jobs__pb2.ControlJobRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_jobs__pb2.ControlJobResponse.FromString,
                 _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/evenhand.v1.JobsService/Backup',
+                request_serializer=evenhand_dot_v1_dot_jobs__pb2.JobsServiceBackupRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_jobs__pb2.JobsServiceBackupResponse.FromString,
+                _registered_method=True)
 
 
 class JobsServiceServicer:
@@ -93,6 +98,13 @@ class JobsServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Backup(self, request, context):
+        """Everything that the jobs framework has stored, as it stood at one moment. For admins only.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_JobsServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -115,6 +127,11 @@ def add_JobsServiceServicer_to_server(servicer, server):
                     servicer.ControlJob,
                     request_deserializer=evenhand_dot_v1_dot_jobs__pb2.ControlJobRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_jobs__pb2.ControlJobResponse.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=evenhand_dot_v1_dot_jobs__pb2.JobsServiceBackupRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_jobs__pb2.JobsServiceBackupResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -228,6 +245,33 @@ class JobsService:
             '/evenhand.v1.JobsService/ControlJob',
             evenhand_dot_v1_dot_jobs__pb2.ControlJobRequest.SerializeToString,
             evenhand_dot_v1_dot_jobs__pb2.ControlJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/evenhand.v1.JobsService/Backup',
+            evenhand_dot_v1_dot_jobs__pb2.JobsServiceBackupRequest.SerializeToString,
+            evenhand_dot_v1_dot_jobs__pb2.JobsServiceBackupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,8 @@ class JobsServiceStub:
     """Jobs, oldest first."""
     ControlJob: _grpc.UnaryUnaryMultiCallable[_jobs_pb2.ControlJobRequest, _jobs_pb2.ControlJobResponse]
     """Pauses, resumes, aborts or rolls back an update, or kills a job."""
+    Backup: _grpc.UnaryStreamMultiCallable[_jobs_pb2.JobsServiceBackupRequest, _jobs_pb2.JobsServiceBackupResponse]
+    """Everything that the jobs framework has stored, as it stood at one moment. For admins only."""
 
 @_typing.type_check_only
 class JobsServiceAsyncStub(JobsServiceStub):
@@ -61,6 +63,8 @@ class JobsServiceAsyncStub(JobsServiceStub):
     """Jobs, oldest first."""
     ControlJob: _aio.UnaryUnaryMultiCallable[_jobs_pb2.ControlJobRequest, _jobs_pb2.ControlJobResponse]  # type: ignore[assignment]
     """Pauses, resumes, aborts or rolls back an update, or kills a job."""
+    Backup: _aio.UnaryStreamMultiCallable[_jobs_pb2.JobsServiceBackupRequest, _jobs_pb2.JobsServiceBackupResponse]  # type: ignore[assignment]
+    """Everything that the jobs framework has stored, as it stood at one moment. For admins only."""
 
 class JobsServiceServicer(metaclass=_abc_1.ABCMeta):
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
@@ -99,5 +103,13 @@ class JobsServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_jobs_pb2.ControlJobResponse, _abc.Awaitable[_jobs_pb2.ControlJobResponse]]:
         """Pauses, resumes, aborts or rolls back an update, or kills a job."""
+
+    @_abc_1.abstractmethod
+    def Backup(
+        self,
+        request: _jobs_pb2.JobsServiceBackupRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_jobs_pb2.JobsServiceBackupResponse], _abc.AsyncIterator[_jobs_pb2.JobsServiceBackupResponse]]:
+        """Everything that the jobs framework has stored, as it stood at one moment. For admins only."""
 
 def add_JobsServiceServicer_to_server(servicer: JobsServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
