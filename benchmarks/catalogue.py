@@ -113,6 +113,9 @@ BENCHMARKS = {
     ),
     "events": _over_grpc(explaining.events, _at_least("ratio", 0.9), context="with_events without_events"),
     "jobs": _over_grpc(jobs.jobs, _at_most("worst_ratio", 1.5), context="restart_seconds"),
+    "owners": _over_grpc(
+        jobs.owners, _at_most("worst_start_seconds", 1), _at_most("peak_megabytes", 500), context="quiet_start_seconds"
+    ),
     "failover": _over_grpc(
         failover.failover,
         _at_most("kill_worst_seconds", 5),

@@ -1,4 +1,4 @@
-"""Whether a long queue slows the submission of a job, and how soon the jobs framework is back with one."""
+"""Whether a long queue or one owner's flood slows others' jobs, and how soon the jobs framework is back."""
 
 import asyncio
 import contextlib
@@ -6,15 +6,17 @@ import dataclasses
 import statistics
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 from benchmarks import servers
 from benchmarks.measure import Figures, Run, expect, percentile, state_folder
-from evenhand.client import Operator
-from evenhand.frameworks.jobs import Jobs, JobSpec
-from evenhand.model import AgentSpec, EvenhandError, Principal, Resources, TokenKind
+from evenhand.client import ClientConfig, Operator
+from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec
+from evenhand.model import AgentSpec, Constraint, ErrorCode, EvenhandError, Principal, Resources, TokenKind
 from evenhand.simulator.agents import SimulatedAgent
 from evenhand.wire.dialing import dial
 
@@ -26,6 +28,25 @@ _QUEUES: dict[str, Callable[[int], list[JobSpec]]] = {
     "array": lambda count: [dataclasses.replace(_JOB, instances=count)],
     "unlike_jobs": lambda count: [JobSpec("", "true", resources=Resources.of(cpus=1, mem=1 + n)) for n in range(count)],
     "single_jobs": lambda count: [_JOB] * count,
+}
+_GIVE_UP_SECONDS = 30.0
+# Each gives, for a run's size, what one user submits.
+_FLOODS: dict[str, Callable[[Run], Iterable[JobSpec]]] = {
+    "services": lambda run: (
+        JobSpec(f"s{n}", "true", kind=JobKind.SERVICE, role="greedy", instances=run.sized(10_000)) for n in range(25)
+    ),
+    "roles": lambda run: (JobSpec("", "true", role=f"greedy/{n}" + "/x" * 30) for n in range(run.sized(160))),
+    "variables": lambda run: (
+        JobSpec("", "true", role="greedy", env={f"V{each}": "xx" for each in range(10_000)})
+        for _ in range(run.sized(500))
+    ),
+    # These are in the role of the user who is timed.
+    "sizes": lambda run: (
+        JobSpec("", "true", role="lab", resources=Resources.of(cpus=100 + n)) for n in range(run.sized(1000))
+    ),
+    "patterns": lambda run: (
+        JobSpec("", "true", role="lab", constraints=[Constraint.parse(f"id~none{n}")]) for n in range(16)
+    ),
 }
 
 _Item = TypeVar("_Item")
@@ -54,8 +75,83 @@ async def jobs(run: Run) -> Figures:
     return figures | {"worst_ratio": max(figures[f"{name}_ratio"] for name in _QUEUES)}
 
 
+async def owners(run: Run) -> Figures:
+    """One user submits as much as is accepted of each flood, on a cluster of its own. Another's jobs are timed."""
+    figures = Figures()
+    with state_folder() as folder:
+        for name, flood in {"quiet": lambda _: (), **_FLOODS}.items():
+            async with _cluster(folder / name) as (admin, server):
+                figures[name] = await _beside_flood(run, admin, psutil.Process(server.pid), flood(run))
+    return figures | {
+        "quiet_start_seconds": figures["quiet"]["start_seconds"],
+        "worst_start_seconds": max(figures[name]["worst_start_seconds"] for name in _FLOODS),
+        "peak_megabytes": max(figures[name]["megabytes"] for name in _FLOODS),
+    }
+
+
+async def _beside_flood(run: Run, admin: ClientConfig, process: psutil.Process, flood: Iterable[JobSpec]) -> Figures:
+    async with Operator(admin) as operator:
+        await operator.set_role("greedy", limit="cpus:1")
+        users = [Principal(name, roles=["greedy", "lab"], user=name) for name in ("greedy", "timed")]
+        configs = [dataclasses.replace(admin, token=await operator.create_token(user)) for user in users]
+    async with Jobs(configs[0]) as greedy, Jobs(configs[1]) as timed:
+        accepted = sum([await _is_accepted(greedy, spec) for spec in flood])
+        # Past the start deadline, at which a service's waiting instances are parked.
+        until, starts = time.monotonic() + run.scale * (70 if accepted else 5), list[float]()
+        while not starts or time.monotonic() < until:
+            starts.append(await _time_start(timed))
+        before, seconds = sum(process.cpu_times()[:2]), 10 * run.scale
+        await asyncio.sleep(seconds)
+        return {
+            "accepted": accepted,
+            "start_seconds": statistics.median(starts),
+            "worst_start_seconds": max(starts),
+            "idle_cpu_percent": 100 * (sum(process.cpu_times()[:2]) - before) / seconds,
+            "megabytes": process.memory_info().rss / 1e6,
+        }
+
+
+async def _is_accepted(client: Jobs, spec: JobSpec) -> bool:
+    try:
+        await client.submit(spec)
+    except EvenhandError as error:
+        expect("the refusal's code", error.code, ErrorCode.OVERLOADED)
+        return False
+    return True
+
+
+async def _time_start(client: Jobs) -> float:
+    """From the submission until the job runs. One that is refused or does not start counts as `_GIVE_UP_SECONDS`."""
+    await asyncio.sleep(0.1)
+    start = time.perf_counter()
+    # With a pattern, and in a deep role, it needs some of every bound that the floods go for.
+    specs = [
+        JobSpec("", "true", role=role, constraints=[Constraint.parse("id~agen.")]) for role in ("lab", "lab" + "/x" * 9)
+    ]
+    with contextlib.suppress(TimeoutError, EvenhandError):
+        async with asyncio.timeout(_GIVE_UP_SECONDS):
+            names = [(await client.submit(spec)).name for spec in specs]
+            for name in names:
+                while not (await client.get(name)).status.running:
+                    await asyncio.sleep(_PAUSE_SECONDS)
+            seconds = time.perf_counter() - start
+            await _for_each(names, client.kill)
+            return seconds
+    return _GIVE_UP_SECONDS
+
+
 @contextlib.asynccontextmanager
 async def _full_cluster(folder: Path) -> AsyncIterator[tuple[Jobs, servers.Server]]:
+    async with _cluster(folder) as (admin, server), Jobs(admin) as client:
+        await client.submit(JobSpec("filler", "true", instances=_SLOTS))
+        while (await client.get("filler")).status.running < _SLOTS:
+            await asyncio.sleep(_PAUSE_SECONDS)
+        yield client, server
+
+
+@contextlib.asynccontextmanager
+async def _cluster(folder: Path) -> AsyncIterator[tuple[ClientConfig, servers.Server]]:
+    """A master, an agent and the jobs framework. Gives the admin's configuration, and the last."""
     folder.mkdir()
     async with servers.master(folder / "master") as master:
         admin, token = servers.config_for("admin", [master]), folder / "token"
@@ -68,25 +164,23 @@ async def _full_cluster(folder: Path) -> AsyncIterator[tuple[Jobs, servers.Serve
             async with (
                 servers.running(servers.Server(command, folder / "jobs", port)) as server,
                 await dial(servers.config_for("agent", [master])) as connection,
-                Jobs(admin) as client,
             ):
                 attached = asyncio.create_task(agent.attach(connection))
                 try:
-                    await _fill(client)
-                    yield client, server
+                    await _until_it_answers(admin)
+                    yield admin, server
                 finally:
                     attached.cancel()
                     await asyncio.wait([attached])
 
 
-async def _fill(client: Jobs) -> None:
-    async with asyncio.timeout(60):
+async def _until_it_answers(admin: ClientConfig) -> None:
+    async with asyncio.timeout(60), Jobs(admin) as client:
         while True:
             # It listens a moment before the master knows of it.
             with contextlib.suppress(EvenhandError):
-                await client.apply(JobSpec("filler", "true", instances=_SLOTS))
-                if (await client.get("filler")).status.running == _SLOTS:
-                    return
+                await client.list()
+                return
             await asyncio.sleep(_PAUSE_SECONDS)
 
 

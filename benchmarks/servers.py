@@ -41,6 +41,11 @@ class Server:
                     raise WrongResult(f"{self.folder.name} exited:\n{self._log.read_text()[-2000:]}")
                 await asyncio.sleep(_POLL_SECONDS)
 
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
     def send(self, number: signal.Signals) -> None:
         assert self._process is not None
         self._process.send_signal(number)
