@@ -12,6 +12,7 @@ from evenhand.model.history import GAP, KINDS, NEW_MASTER, ClusterEvent
 from evenhand.model.roles import is_within
 
 _CURSOR = re.compile(r"([0-9a-z]{1,32})-([0-9]{1,18})")
+_TOKEN_MADE = "token.created"
 
 
 class HistoryReader:
@@ -54,13 +55,13 @@ class HistoryReader:
         self._latest, self._is_resuming, self._is_another_masters = None, True, False
         for stored in found:
             self._sequence = stored[0]
-            yield event if self._is_wanted(event := history.event(stored)) else None
+            yield event if self._is_wanted(event := self._as_shown(stored)) else None
         self._sequence = end
 
     def _latest_of(self, found: list[Stored], count: int) -> Generator[None, None, list[Stored]]:
         kept: list[Stored] = []
         while found and len(kept) < count:
-            if self._is_wanted(self._history.event(stored := found.pop())):
+            if self._is_wanted(self._as_shown(stored := found.pop())):
                 kept.append(stored)
             yield
         return kept[::-1]
@@ -75,6 +76,13 @@ class HistoryReader:
     def _marker(self, kind: str, message: str) -> ClusterEvent:
         return ClusterEvent(kind, message, self._cluster.now, self.cursor, first_time=self._cluster.now)
 
+    def _as_shown(self, stored: Stored) -> ClusterEvent:
+        """A delegate that was refused a launch learns when to try again, but not whose token was made, or by whom."""
+        event = self._history.event(stored)
+        if event.kind == _TOKEN_MADE and self._caller.kind is TokenKind.DELEGATE:
+            return ClusterEvent(event.kind, "a token was made", event.time, event.cursor, stored[0], 1, event.time)
+        return event
+
     def _is_wanted(self, event: ClusterEvent) -> bool:
         if event.details.get("hostname") == self._about:
             self._agent_ids.add(event.agent_id)
@@ -83,15 +91,25 @@ class HistoryReader:
         names = (event.framework_id, event.framework_name, event.task_id, event.launch_id, event.actor)
         about = self._about
         is_about = not about or about in names or event.agent_id in self._agent_ids or is_within(event.role, about)
-        is_about = is_about or event.task_id.startswith(f"{about}.")
+        is_about = is_about or _is_of_job(event, about)
         is_about = is_about or about in (event.details.get("shard"), event.details.get("shard_before"))
         return is_about and self._may_see(event)
 
     def _may_see(self, event: ClusterEvent) -> bool:
         caller = self._caller
         if event.kind.startswith("token."):
-            return caller.kind is TokenKind.ADMIN
+            return caller.kind is TokenKind.ADMIN or (caller.kind, event.kind) == (TokenKind.DELEGATE, _TOKEN_MADE)
         return not event.task_id or self._cluster.may_see_task(caller, event.details.get("owner"), event.framework_id)
+
+
+def _is_of_job(event: ClusterEvent, address: str) -> bool:
+    """A job is named as `[OWNER/]NAME[@NUMBER]`, and its tasks as `NAME.INDEX.LAUNCH@NUMBER`."""
+    if event.task_id.startswith(f"{address}."):
+        return True
+    owner, _, rest = address.rpartition("/")
+    name, at, number = rest.partition("@")
+    is_owners = not owner or owner == event.details.get("owner")
+    return is_owners and event.task_id.startswith(f"{name}.") and event.task_id.endswith(at + number)
 
 
 def _checked_kinds(kinds: Sequence[str]) -> set[str]:
