@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shlex
 import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -25,8 +26,9 @@ from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import JobDetails, JobKind, JobPlan, Jobs, JobSpec, JobStatus, UpdateState
 from evenhand.frameworks.jobs.job_file import naming_keys, read_job_file
-from evenhand.frameworks.jobs.spec import MAX_BATCH_INSTANCES, check_job_name
+from evenhand.frameworks.jobs.spec import MAX_BATCH_INSTANCES, JobAddress, check_job_name, check_variables
 from evenhand.model import EvenhandError, LogStream, Principal
+from evenhand.model.checks import check_name
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.phrases import counted
@@ -34,7 +36,7 @@ from evenhand.model.roles import DEFAULT_ROLE
 
 app = typer.Typer(name="job", help="Submit batch jobs, and keep services up.")
 
-JobName = Annotated[str, typer.Argument(metavar="NAME", help="The job's name.")]
+JobName = Annotated[str, typer.Argument(metavar="NAME", help="Yours, or OWNER/NAME. NAME@NUMBER is an earlier one.")]
 WaitFlag = Annotated[Goal, typer.Option("--wait-until", help="Watch until then. Interrupting that changes nothing.")]
 
 _ENDED_LISTED = 20
@@ -104,6 +106,7 @@ def submit_job(
             priority=priority,
             preemptible=preemptible,
         )
+        check_variables(spec)
         config = read_client_config(master)
 
         async def submit(jobs: Jobs) -> int:
@@ -134,6 +137,9 @@ def apply_file(
     canary: Annotated[
         str | None, typer.Option(metavar="N|[I,J]", help="Update N instances, or these, and then pause.")
     ] = None,
+    owner: Annotated[
+        str | None, typer.Option("--owner", metavar="OWNER", help="For admins: update this owner's job.")
+    ] = None,
     as_json: JsonFlag = False,
     master: MasterFlag = None,
 ) -> None:
@@ -141,13 +147,15 @@ def apply_file(
     spec = read_job_file(file)
     if canary is not None:
         spec = _with_canary(spec, canary)
+    if owner is not None:
+        check_name("--owner", owner)
     config = read_client_config(master)
 
     async def apply(jobs: Jobs) -> int:
-        with naming_keys(file):
-            applied = await jobs.apply(spec, dry_run=dry_run)
+        with naming_flags(owner="--owner"), naming_keys(file):
+            applied = await jobs.apply(spec, dry_run=dry_run, owner=owner or "")
         if not as_json:
-            _print_plan(spec.name, applied.plan, applied.status, wait_until)
+            _print_plan(str(JobAddress(owner or "", spec.name, 0)), applied.plan, applied.status, wait_until)
         status, job = 0, applied.status
         if job is not None:
             watch = Watch(jobs, job, warn if as_json else say, changed=applied.plan.changed)
@@ -187,7 +195,7 @@ def _print_plan(name: str, plan: JobPlan, job: JobStatus | None, goal: Goal) -> 
     for line in text.plan_lines(plan):
         say(line)
     if job is not None and goal == "accepted":
-        say(f"See how it goes with `evenhand job status {name}`.")
+        say(f"See how it goes with `evenhand job status {shlex.quote(name)}`.")
 
 
 async def _wait(watch: Watch, goal: Goal) -> int:
@@ -202,7 +210,8 @@ async def _wait(watch: Watch, goal: Goal) -> int:
 
     await until_stopped(stop, watching())
     if stop.is_set():
-        warn(f"Stopped watching, which changes nothing. The job goes on: see `evenhand job status {watch.job.name}`.")
+        command = f"evenhand job status {text.argument(watch.job)}"
+        warn(f"Stopped watching, which changes nothing. The job goes on: see `{command}`.")
         return 128 + signal.SIGINT
     if failure:
         warn(f"error: {failure}")
@@ -211,11 +220,11 @@ async def _wait(watch: Watch, goal: Goal) -> int:
 
 async def _print_why_pending(config: ClientConfig, jobs: Jobs, job: JobStatus) -> None:
     try:
-        job = (await jobs.get(job.name, max_instances=0, explain=True)).status
+        job = (await jobs.get(job.id, max_instances=0, explain=True)).status
         reader = await _reader(config)
     except EvenhandError:
         # The update has gone through, and the exit status must say so.
-        say(f"See why instances are pending with `evenhand why {job.name}`.")
+        say(f"See why instances are pending with `evenhand why {text.argument(job)}`.")
         return
     for line in text.causes(job, WhyText.for_stdout(reader)):
         say(line)
@@ -236,9 +245,9 @@ def list_jobs(
     """Show the live jobs, and those that ended last."""
     with naming_flags(role="--role"):
         listed = call_jobs(master, lambda jobs: jobs.list(role=role, include_ended=True))
-    ended = sorted((job.ended_at, job.name) for job in listed if job.ended_at is not None)
-    hidden = set() if everything else {name for _, name in ended[:-_ENDED_LISTED]}
-    shown = [job for job in listed if job.name not in hidden]
+    ended = sorted((job.ended_at, job.number) for job in listed if job.ended_at is not None)
+    hidden = set() if everything else {number for _, number in ended[:-_ENDED_LISTED]}
+    shown = [job for job in listed if job.number not in hidden]
     if as_json:
         print_json([job_json(job) for job in shown])
         return
@@ -275,7 +284,7 @@ async def _with_all_instances(jobs: Jobs, name: str) -> JobDetails:
     details = page = await jobs.get(name, max_instances=PAGE, explain=True)
     instances = list(page.instances)
     while len(page.instances) == PAGE:
-        page = await jobs.get(name, first_instance=instances[-1].index + 1, max_instances=PAGE)
+        page = await jobs.get(details.status.id, first_instance=instances[-1].index + 1, max_instances=PAGE)
         instances += page.instances
     return dataclasses.replace(details, instances=instances)
 
@@ -314,7 +323,7 @@ def _add_control(action: Callable[[Jobs, str], Awaitable[JobStatus]], descriptio
         else:
             say(text.progress(job))
             if job.update.state is UpdateState.PAUSED:
-                say(text.pause_advice(name))
+                say(text.pause_advice(job))
 
 
 _add_control(Jobs.pause, "Hold a service's update, and its deadlines.")

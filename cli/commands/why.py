@@ -49,7 +49,15 @@ def why(
         reader, names = await operator.authenticate(), JobNames(config)
         job, explanations = await _ask(config, operator, name, kind, max_entries)
         await names.look_up(waiting for explanation in explanations for waiting in explanation.waiting)
-        _print(job, explanations, names, reader, as_json)
+        blocked = await _blocked_jobs(config, operator, explanations)
+        _print(
+            job,
+            explanations,
+            [each for each in blocked if not job or each.id != job.id][:max_entries],
+            names,
+            reader,
+            as_json,
+        )
 
     with naming_flags(name="NAME"):
         call_master(config, answer)
@@ -73,17 +81,32 @@ async def _ask(
     return await jobs.job_also_called(config, operator, name), explanations
 
 
+async def _blocked_jobs(config: ClientConfig, operator: Operator, explanations: list[Explanation]) -> "list[JobStatus]":
+    """Those in the cluster or the role that was asked about."""
+    for each in explanations:
+        if each.kind in (SubjectKind.CLUSTER, SubjectKind.ROLE):
+            from evenhand.cli.jobs.why import blocked_jobs
+
+            return await blocked_jobs(config, operator, each.name)
+    return []
+
+
 def _print(
-    job: "JobStatus | None", explanations: list[Explanation], names: JobNames, reader: Principal, as_json: bool
+    job: "JobStatus | None",
+    explanations: list[Explanation],
+    blocked: "list[JobStatus]",
+    names: JobNames,
+    reader: Principal,
+    as_json: bool,
 ) -> None:
-    text = WhyText.for_stdout(reader)
+    text, first = WhyText.for_stdout(reader), [job] if job else []
     objects = [explanation_json(each, names.of) for each in explanations]
-    blocks = [text.lines(each, names.of) for each in explanations]
-    if job is not None:
+    blocks = [text.lines(each, names.of, others_wait=bool(blocked or (job and job.blocked))) for each in explanations]
+    if first or blocked:
         from evenhand.cli.jobs.why import job_explanation_json, job_lines
 
-        objects.insert(0, job_explanation_json(job))
-        blocks.insert(0, job_lines(job, text))
+        objects = [*map(job_explanation_json, first), *objects, *map(job_explanation_json, blocked)]
+        blocks = [*(job_lines(each, text) for each in first), *blocks, *(job_lines(each, text) for each in blocked)]
     if as_json:
         print_json(objects)
         return

@@ -9,6 +9,7 @@ from evenhand.cli.output.text import warn
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.client import ClientConfig
 from evenhand.frameworks.jobs import JobDetails, Jobs
+from evenhand.frameworks.jobs.client import NoJobsFrameworkError
 from evenhand.model import EvenhandError
 from evenhand.model.errors import OUTAGES
 
@@ -32,7 +33,7 @@ def call_jobs(master: str | ClientConfig | None, call: Callable[[Jobs], Awaitabl
 
 
 class Poller:
-    """Reads one job again and again, through outages of any length."""
+    """Reads one job again and again, through outages of any length. It stays with the job that it first found."""
 
     def __init__(self, jobs: Jobs, name: str) -> None:
         self._jobs = jobs
@@ -50,7 +51,7 @@ class Poller:
             try:
                 details = await self._jobs.get(self._name, first_instance=first_instance, max_instances=max_instances)
             except EvenhandError as error:
-                if error.code not in OUTAGES:
+                if error.code not in OUTAGES and not isinstance(error, NoJobsFrameworkError):
                     raise
                 if not was_away:
                     warn(f"Waiting for an answer: {error}")
@@ -59,4 +60,5 @@ class Poller:
             else:
                 if was_away:
                     warn("The jobs framework answers again.")
+                self._name = details.status.id
                 return details

@@ -7,6 +7,8 @@ from evenhand.frameworks.jobs import InstanceStatus, JobDetails, JobPlan, JobSta
 def job_json(job: JobStatus) -> JsonObject:
     return {
         "name": job.name,
+        "number": job.number,
+        "id": job.id,
         "kind": job.kind.value,
         "role": job.role,
         "owner": job.owner,
@@ -22,6 +24,7 @@ def job_json(job: JobStatus) -> JsonObject:
         "submitted_at": job.submitted_at,
         "ended_at": job.ended_at,
         "update": job.update and _update(job.update),
+        "blocked": job.blocked or None,
         "notes": list(job.notes),
         "waiting": [waiting_json(waiting, [job.name]) for waiting in job.waiting],
     }
@@ -32,7 +35,7 @@ def details_json(details: JobDetails) -> JsonObject:
     return {
         **job_json(details.status),
         "command": command if isinstance(command, str) else list(command),
-        "resources": resources_json(details.spec.resources),
+        "resources": resources_json(details.status.resources),
         "preemptible": details.spec.preemptible,
         "instances": [_instance(instance) for instance in details.instances],
     }
@@ -80,6 +83,7 @@ def _instance(instance: InstanceStatus) -> JsonObject:
         "agent_id": instance.agent_id or None,
         "hostname": instance.hostname or None,
         "ports": list(instance.ports),
+        "resources": resources_json(instance.resources),
         "healthy": instance.healthy,
         "started_at": instance.started_at,
         "exit_code": instance.exit_code,

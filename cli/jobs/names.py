@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
@@ -39,9 +39,10 @@ class JobNames:
             listed = []
         self._rests_until = began + _REST_FACTOR * (time.monotonic() - began)
         self._names = defaultdict(list)
+        namesakes = Counter(job.name for job in listed)
         for job in listed:
             for key in set(map(_key, job.waiting)):
-                self._names[key].append(job.name)
+                self._names[key].append(job.reference if namesakes[job.name] > 1 else job.name)
 
 
 def _key(waiting: Waiting | DemandPreview) -> tuple[str, str, str]:

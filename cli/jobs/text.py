@@ -34,6 +34,11 @@ _RANKS = {
 }
 
 
+def argument(job: JobStatus) -> str:
+    """Its name in a command that the reader is to paste."""
+    return shlex.quote(job.reference)
+
+
 def counts(job: JobStatus) -> str:
     """Such as "3 running, 2 pending"."""
     parts = [
@@ -52,7 +57,7 @@ def update_line(update: UpdateStatus) -> str:
 
 def progress(job: JobStatus, *, with_update: bool = True) -> str:
     update = f"; update {update_line(job.update)}" if job.update and with_update else ""
-    return f"{job.name}: {counts(job)}{update}"
+    return f"{job.reference}: {counts(job)}{update}"
 
 
 def summary(job: JobStatus) -> str:
@@ -61,7 +66,7 @@ def summary(job: JobStatus) -> str:
         state = "is being killed" if job.state is JobState.KILLING else f"is {job.state.value}"
     else:
         state = f"{ending(job)} {duration(time.time() - job.ended_at)} ago"
-    return f"{kind} {job.name!r} {state}: {counts(job)}."
+    return f"{kind} {job.reference!r} {state}: {counts(job)}."
 
 
 def ending(job: JobStatus) -> str:
@@ -72,7 +77,7 @@ def own_reasons(job: JobStatus) -> list[Reason]:
     """The causes that lie with the job, in the form of the master's."""
     reasons = [Reason(ReasonKind.OTHER, message=note) for note in job.notes]
     if (update := job.update) and update.state is UpdateState.PAUSED:
-        message, remedy = f"its update is {update_line(update)}", f"Go on with: evenhand job resume {job.name}"
+        message, remedy = f"its update is {update_line(update)}", f"Go on with: evenhand job resume {argument(job)}"
         return [Reason(ReasonKind.OTHER, message=message, remedy=remedy), *reasons]
     if update and (update.message or not update.state.is_terminal):
         return [Reason(ReasonKind.OTHER, message=f"update {update.id}: {update_line(update)}"), *reasons]
@@ -82,16 +87,17 @@ def own_reasons(job: JobStatus) -> list[Reason]:
 def causes(job: JobStatus, text: WhyText, reasons: Sequence[Reason] | None = None) -> Iterator[str]:
     if reasons is None:
         reasons = [Reason(ReasonKind.OTHER, message=note) for note in job.notes]
-    return text.causes(reasons, job.waiting, lambda _: [job.name])
+    return text.causes(reasons, job.waiting, lambda _: [job.reference])
 
 
-def pause_advice(name: str) -> str:
+def pause_advice(job: JobStatus) -> str:
+    name = argument(job)
     return f"Go on with `evenhand job resume {name}`, or undo it with `evenhand job rollback {name}`."
 
 
 def failed_task_logs(job: JobStatus) -> str:
     """The command for the task that the update blames, if any. After a rollback, `job logs` shows its successor."""
-    task = job.update and re.search(rf"\btask ({re.escape(job.name)}\.[0-9]+\.[0-9]+) ", job.update.message)
+    task = job.update and re.search(rf"\btask ({re.escape(job.name)}\.[0-9]+\.[0-9@]+) ", job.update.message)
     return f"evenhand task logs {task[1]} --stderr" if task else ""
 
 
@@ -110,20 +116,21 @@ def print_jobs(jobs: Sequence[JobStatus]) -> None:
 def print_details(details: JobDetails, text: WhyText) -> None:
     job, spec = details.status, details.spec
     say(summary(job))
+    say(f"Id:       {job.id}")
     say(f"Role:     {job.role}, for {job.owner}, submitted {duration(time.time() - job.submitted_at)} ago")
     say(f"Command:  {spec.command if isinstance(spec.command, str) else shlex.join(spec.command)}")
-    say(f"Size:     {short_amounts(spec.resources.scalars)}{', preemptible' if spec.preemptible else ''}")
+    say(f"Size:     {_size(details)}")
     if update := job.update:
         say(f"Update {update.id} ({_versions(update)}): {update_line(update)}")
         if command := failed_task_logs(job):
             say(f"See what that task wrote with `{command}`.")
         if update.state is UpdateState.PAUSED:
-            say(pause_advice(job.name))
+            say(pause_advice(job))
     for line in causes(job, text):
         say(line)
     if details.instances:
         say()
-        rows = map(_instance_row, details.instances)
+        rows = (_instance_row(instance, job) for instance in details.instances)
         print_table(_INSTANCE_HEADERS, rows, right=("INSTANCE", "VERSION", "LAUNCHES"), whole=("STATE", "PORTS"))
 
 
@@ -131,6 +138,18 @@ def most_telling(instances: Sequence[InstanceStatus], count: int) -> list[Instan
     """In a large array, the few that failed must not be lost among the rest."""
     ranked = sorted(instances, key=lambda each: (_RANKS.get(each.state, 0), each.healthy is not False))
     return sorted(ranked[:count], key=lambda each: each.index)
+
+
+def _size(details: JobDetails) -> str:
+    size, spec = details.status.resources.scalars, details.spec
+    default = (
+        ""
+        if "mem" in spec.resources.scalars
+        else " (its CPUs' share)"
+        if "mem" in size
+        else " and its CPUs' share of mem"
+    )
+    return short_amounts(size) + default + (", preemptible" if spec.preemptible else "")
 
 
 def _versions(update: UpdateStatus) -> str:
@@ -148,10 +167,21 @@ def _job_row(job: JobStatus) -> list[str]:
     is_news = update and job.ended_at is None and update.state is not UpdateState.ROLLED_FORWARD
     instances = f"{counts(job)}; update {update.state.value.replace('_', ' ')}" if update and is_news else counts(job)
     age = duration(now - job.submitted_at)
-    return [job.name, job.kind.value, job.role, job.owner, job.state.value, age, ended, instances]
+    instances += f"; waits because {job.blocked}" if job.blocked else ""
+    # The owner has a column of its own.
+    return [
+        job.reference.rpartition("/")[2],
+        job.kind.value,
+        job.role,
+        job.owner,
+        job.state.value,
+        age,
+        ended,
+        instances,
+    ]
 
 
-def _instance_row(instance: InstanceStatus) -> list[str]:
+def _instance_row(instance: InstanceStatus, job: JobStatus) -> list[str]:
     state = instance.state.value
     if instance.state is InstanceState.RUNNING and instance.healthy is not None:
         state += "(healthy)" if instance.healthy else "(unhealthy)"
@@ -161,4 +191,6 @@ def _instance_row(instance: InstanceStatus) -> list[str]:
     note = instance.message
     if instance.state is InstanceState.RUNNING and note.startswith("task ") and f" {instance.task_id} " not in note:
         note = f"earlier, {note}"
+    if instance.launch_id and instance.resources.scalars and instance.resources != job.resources:
+        note = "; ".join(filter(None, (f"its task got {short_amounts(instance.resources.scalars)}", note)))
     return [str(instance.index), state, str(instance.version), str(instance.launches), agent, ports, note]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from evenhand.cli.jobs.calling import PAGE, Poller
-from evenhand.cli.jobs.text import counts, ending, failed_task_logs, pause_advice, progress, update_line
+from evenhand.cli.jobs.text import argument, counts, ending, failed_task_logs, pause_advice, progress, update_line
 from evenhand.cli.output.why_text import sentence
 from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
 
@@ -18,7 +18,7 @@ class Watch:
 
     def __init__(self, jobs: Jobs, applied: JobStatus, tell: Callable[[str], None], *, changed: bool = True) -> None:
         self.job = self._applied = applied
-        self._poller = Poller(jobs, applied.name)
+        self._poller = Poller(jobs, applied.id)
         self._tell = tell
         self._told_progress = ""
         self._told_causes: set[object] = set()
@@ -42,21 +42,23 @@ class Watch:
 
     def _failure(self) -> str:
         job, update = self.job, self.job.update
-        if job.submitted_at != self._applied.submitted_at:
-            return f"job {job.name!r} has ended, and another has taken its name"
         if update and update.id == self._update_id and update.state in _SETBACKS:
-            return f"update {update.id} of {job.name!r}: {update_line(update)}"
+            return f"update {update.id} of {job.reference!r}: {update_line(update)}"
         if job.state in (JobState.FAILED, JobState.KILLED):
-            return f"job {job.name!r} {ending(job)}: {counts(job)}"
+            return f"job {job.reference!r} {ending(job)}: {counts(job)}"
         if update and self._update_id not in (None, update.id):
-            return f"update {self._update_id} of {job.name!r} was overtaken by update {update.id}: {update.summary}"
+            return (
+                f"update {self._update_id} of {job.reference!r} was overtaken by update {update.id}: {update.summary}"
+            )
         return ""
 
     def _left_behind(self) -> str:
         """Once an update has ended, nothing moves an instance from one version to another."""
         job, update = self.job, self.job.update
         if update and update.state.is_terminal and (update.failed or job.version != self._applied.version):
-            return f"not every instance of {job.name!r} runs version {self._applied.version}: {update_line(update)}"
+            return (
+                f"not every instance of {job.reference!r} runs version {self._applied.version}: {update_line(update)}"
+            )
         return ""
 
     async def _first_fault(self) -> str:
@@ -64,7 +66,7 @@ class Watch:
             for first in range(0, self.job.instances, PAGE):
                 for each in (await self._poller.get(first, PAGE)).instances:
                     if each.state is InstanceState.FAILED:
-                        logs = f"evenhand job logs {self.job.name} --instance {each.index} --stderr"
+                        logs = f"evenhand job logs {argument(self.job)} --instance {each.index} --stderr"
                         return f"; instance {each.index}: {each.message or 'failed'} (see `{logs}`)"
         return f" (see `{logs}`)" if (logs := failed_task_logs(self.job)) else ""
 
@@ -95,8 +97,11 @@ class Watch:
             self._told_progress = line
         is_paused = update is not None and update.state is UpdateState.PAUSED
         if is_paused and not self._was_paused:
-            self._tell(f"  {pause_advice(job.name)}")
+            self._tell(f"  {pause_advice(job)}")
         self._was_paused = is_paused
+        if job.blocked and job.blocked not in self._told_causes:
+            self._told_causes.add(job.blocked)
+            self._tell(f"  It waits because {job.blocked}.")
         for reason in (waiting.reasons[0] for waiting in job.waiting):
             # Figures change all the time, and causes seldom.
             if (cause := (reason.kind, reason.role, reason.constraint)) not in self._told_causes:

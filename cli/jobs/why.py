@@ -1,6 +1,7 @@
 """A job's part in `evenhand why`."""
 
 import asyncio
+import contextlib
 from collections.abc import Iterator
 
 from evenhand.cli.jobs.json_output import job_json
@@ -12,7 +13,7 @@ from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import Jobs, JobStatus
 from evenhand.frameworks.jobs.messages import SERVICE_NAME
-from evenhand.frameworks.jobs.spec import check_job_name
+from evenhand.frameworks.jobs.spec import JobAddress
 from evenhand.model import ErrorCode, EvenhandError
 
 
@@ -24,16 +25,26 @@ async def explain_job(config: ClientConfig, name: str) -> JobStatus:
 async def job_also_called(config: ClientConfig, operator: Operator, name: str) -> JobStatus | None:
     """For a name that stands for something else, as when a role and its job are both `web`. It never fails."""
     try:
-        check_job_name(name)
+        JobAddress.parse(name)
         # This tells at once that the framework is away, where its client would wait for it.
         await operator.find_service(SERVICE_NAME)
         async with asyncio.timeout(ASIDE_SECONDS):
             return await explain_job(config, name)
     except TimeoutError:
         warn("The jobs framework is slow to answer, so jobs are left out. Add --kind job to wait for it.")
-    except EvenhandError:
-        pass
+    except EvenhandError as error:
+        if error.code is ErrorCode.CONFLICT:
+            warn(f"Jobs are left out, because {error}.")
     return None
+
+
+async def blocked_jobs(config: ClientConfig, operator: Operator, role: str) -> list[JobStatus]:
+    """They ask for no room, so the master cannot tell of them. None while the framework is away or slow."""
+    with contextlib.suppress(TimeoutError, EvenhandError):
+        await operator.find_service(SERVICE_NAME)
+        async with asyncio.timeout(ASIDE_SECONDS), Jobs(config) as jobs:
+            return [job for job in await jobs.list(role=role) if job.blocked]
+    return []
 
 
 async def job_or_nothing_called(config: ClientConfig, name: str) -> JobStatus:
@@ -41,10 +52,11 @@ async def job_or_nothing_called(config: ClientConfig, name: str) -> JobStatus:
     try:
         return await explain_job(config, name)
     except EvenhandError as error:
-        if error.code is ErrorCode.FORBIDDEN:
+        if error.code is ErrorCode.CONFLICT:
             raise
-        if error.code in (ErrorCode.NOT_FOUND, ErrorCode.INVALID):
-            message = f"there is no job, framework, role, task or agent {name!r}"
+        if error.code in (ErrorCode.NOT_FOUND, ErrorCode.INVALID, ErrorCode.FORBIDDEN):
+            seen = " that you may see" if error.code is ErrorCode.FORBIDDEN else ""
+            message = f"there is no job, framework, role, task or agent {name!r}{seen}"
             raise EvenhandError(ErrorCode.NOT_FOUND, message) from None
         message = f"there is no framework, role, task or agent {name!r}, and jobs cannot be looked up: {error}"
         raise EvenhandError(error.code, message) from None
@@ -60,7 +72,7 @@ def job_lines(job: JobStatus, text: WhyText) -> Iterator[str]:
 def job_explanation_json(job: JobStatus) -> JsonObject:
     return {
         "kind": "job",
-        "id": job.name,
+        "id": job.reference,
         "name": job.name,
         "summary": summary(job),
         "reasons": [reason_json(reason) for reason in own_reasons(job)],

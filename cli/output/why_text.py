@@ -45,8 +45,8 @@ class WhyText:
         width = min(shutil.get_terminal_size().columns, _WIDEST) if sys.stdout.isatty() else None
         return cls(reader, time.time(), width)
 
-    def lines(self, explanation: Explanation, jobs_of: JobsOf) -> Iterator[str]:
-        is_idle = not (explanation.waiting or explanation.more)
+    def lines(self, explanation: Explanation, jobs_of: JobsOf, *, others_wait: bool = False) -> Iterator[str]:
+        is_idle = not (explanation.waiting or explanation.more or others_wait)
         says_so = is_idle and explanation.kind in (SubjectKind.CLUSTER, SubjectKind.ROLE)
         yield from self.wrapped(explanation.summary + (" Nothing is waiting." if says_so else ""))
         yield from self.causes(explanation.reasons, explanation.waiting, jobs_of, explanation.more)

@@ -11,10 +11,10 @@ import grpc
 
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import messages
-from evenhand.frameworks.jobs.spec import JobSpec, check_job_name
+from evenhand.frameworks.jobs.spec import JobAddress, JobSpec
 from evenhand.frameworks.jobs.status import JobAction, JobDetails, JobPlan, JobStatus
 from evenhand.model import ErrorCode, EvenhandError
-from evenhand.model.checks import check_count
+from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.roles import check_role
 from evenhand.v1 import jobs_pb2 as pb
@@ -35,6 +35,10 @@ _MAX_NUMBER = 2**32 - 1
 _Reply = TypeVar("_Reply")
 
 
+class NoJobsFrameworkError(EvenhandError):
+    """None is subscribed, as after a teardown or a restore of the master, until it subscribes anew."""
+
+
 @dataclass(frozen=True, slots=True)
 class Applied:
     """`status` is None after a dry run."""
@@ -48,6 +52,9 @@ class Jobs:
 
     `master` is as for `find_config`, and is asked where the jobs framework is. No call waits for a task. A change
     that lost its answer is not repeated: its error says so.
+
+    A job is named as `NAME`, as `OWNER/NAME` if it is another's, and with `@NUMBER` added if its name has been used
+    again since. `JobStatus.id` has all three parts.
     """
 
     def __init__(self, master: str | ClientConfig | None = None) -> None:
@@ -65,13 +72,18 @@ class Jobs:
         await self._operator.__aexit__(*exception)
 
     async def submit(self, spec: JobSpec) -> JobStatus:
-        """Creates a job, and is refused if one of that name has not ended."""
+        """Creates a job, and is refused if one of your own of that name has not ended."""
         reply = await self._call("ApplyJob", pb.ApplyJobRequest(job=_written(spec), create_only=True), changes=True)
         return messages.read_status(reply.status)
 
-    async def apply(self, spec: JobSpec, *, dry_run: bool = False) -> Applied:
-        """Creates a job, or starts an update. Applying the same again changes nothing while the job has not ended."""
-        request = pb.ApplyJobRequest(job=_written(spec), dry_run=dry_run)
+    async def apply(self, spec: JobSpec, *, dry_run: bool = False, owner: str = "") -> Applied:
+        """Creates a job, or starts an update. Applying the same again changes nothing while the job has not ended.
+
+        With `owner`, an admin updates that owner's job instead.
+        """
+        if owner != "":
+            check_name("owner", owner)
+        request = pb.ApplyJobRequest(job=_written(spec), dry_run=dry_run, owner=owner)
         reply = await self._call("ApplyJob", request, changes=not dry_run)
         return Applied(messages.read_plan(reply.plan), None if dry_run else messages.read_status(reply.status))
 
@@ -79,7 +91,7 @@ class Jobs:
         self, name: str, *, first_instance: int = 0, max_instances: int = 100, explain: bool = False
     ) -> JobDetails:
         """Lists at most 1,000 instances. With `explain`, the master is asked afresh why the job waits for room."""
-        check_job_name(name)
+        JobAddress.parse(name)
         check_count("first_instance", first_instance, _MAX_NUMBER)
         check_count("max_instances", max_instances, _MAX_NUMBER)
         request = pb.GetJobRequest(
@@ -129,7 +141,7 @@ class Jobs:
         return await self._insist(attempt)
 
     async def _control(self, name: str, action: JobAction) -> JobStatus:
-        check_job_name(name)
+        JobAddress.parse(name)
         request = pb.ControlJobRequest(name=name, action=messages.ACTIONS.number(action))
         return messages.read_status((await self._call("ControlJob", request, changes=True)).status)
 
@@ -172,7 +184,7 @@ class Jobs:
         except EvenhandError as error:
             if error.code is ErrorCode.NOT_FOUND:
                 message = "this cluster has no jobs framework: start one with `evenhand serve jobs`"
-                raise EvenhandError(ErrorCode.NOT_FOUND, message) from None
+                raise NoJobsFrameworkError(ErrorCode.NOT_FOUND, message) from None
             raise
         channel = self._channel = open_channel(endpoint.address, endpoint.certificate.encode())
         if not await connects_within(channel, _CONNECT_SECONDS):

@@ -3,14 +3,35 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any
 
-from evenhand.client import Framework
-from evenhand.frameworks.jobs.core.effects import Abandon, Accept, Acknowledge, Action, Decline, Kill, Replace, Request
+from evenhand.client import Framework, Operator
+from evenhand.frameworks.jobs.core.effects import (
+    Abandon,
+    Accept,
+    Acknowledge,
+    Action,
+    Decline,
+    Explain,
+    Kill,
+    Replace,
+    Request,
+    TakeRoles,
+)
 from evenhand.frameworks.jobs.scheduler import Scheduler
 from evenhand.frameworks.patience import patiently
-from evenhand.model import ErrorCode, EvenhandError, LaunchResult, Offer, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import (
+    ErrorCode,
+    EvenhandError,
+    LaunchResult,
+    Offer,
+    SubjectKind,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+    Waiting,
+)
 
 log = logging.getLogger("evenhand.jobs")
 
@@ -21,13 +42,18 @@ class Courier:
     """Calls are started in order and not waited for, which the SDK keeps in order. `wake` follows each report."""
 
     def __init__(
-        self, framework: Framework, scheduler: Scheduler, calls: asyncio.TaskGroup, wake: Callable[[], None]
+        self,
+        framework: Framework,
+        operator: Operator,
+        scheduler: Scheduler,
+        calls: asyncio.TaskGroup,
+        wake: Callable[[], None],
     ) -> None:
         self._framework = framework
+        self._operator = operator
         self._scheduler = scheduler
         self._calls = calls
         self._wake = wake
-        self._roles: set[str] = set()
         # By launch id, the newest update that is not acknowledged.
         self._held: dict[str, TaskUpdate] = {}
 
@@ -36,10 +62,13 @@ class Courier:
             self._framework.defer(update)
             self._held[update.launch_id] = update
 
-    def take_roles(self, roles: Collection[str]) -> None:
-        if self._roles != set(roles):
-            self._roles = set(roles)
-            self._start(self._update_roles(sorted(roles)))
+    async def reasons_for(self, entry_id: str) -> list[Waiting]:
+        """Asks the master now. There are none if the entry has been served meanwhile, or was not stated."""
+        try:
+            explanations = await self._operator.why(entry_id, kind=SubjectKind.TASK)
+        except EvenhandError:
+            return []
+        return [each for found in explanations for each in found.waiting if each.framework_id == self._framework.id]
 
     def perform(self, action: Action) -> None:
         match action:
@@ -57,8 +86,12 @@ class Courier:
                 self._start(_insist(lambda: self._framework.kill(task_id)))
             case Abandon(task_id):
                 self._framework.abandon(task_id)
-            case Request() if action.role in self._roles:
+            case Request():
                 self._start(self._request(action))
+            case TakeRoles(roles):
+                self._start(self._take_roles(roles))
+            case Explain(entry_id):
+                self._start(self._explain(entry_id))
 
     def _start(self, call: Coroutine[Any, Any, None]) -> None:
         self._calls.create_task(call)
@@ -87,21 +120,26 @@ class Courier:
 
     async def _request(self, request: Request) -> None:
         try:
-            await self._framework.request(request.entries, role=request.role)
+            self._scheduler.requested(request, await self._framework.request(request.entries, role=request.role))
         except EvenhandError as error:
             log.warning("Could not ask for room in role %r, and will try again: %s", request.role, error)
             await asyncio.sleep(_AGAIN_SECONDS)
-            self._scheduler.restate(request.role)
-            self._wake()
+            self._scheduler.requests.restate(request.role)
+        self._wake()
 
-    async def _update_roles(self, roles: list[str]) -> None:
+    async def _take_roles(self, roles: Sequence[str]) -> None:
         try:
             await self._framework.update(roles=roles)
         except EvenhandError as error:
             log.warning("Could not change roles, and will try again: %s", error)
             await asyncio.sleep(_AGAIN_SECONDS)
-            self._roles = set()
+            self._scheduler.requests.restate_roles()
             self._wake()
+
+    async def _explain(self, entry_id: str) -> None:
+        for waiting in await self.reasons_for(entry_id):
+            self._scheduler.receive(waiting)
+        self._wake()
 
 
 async def _insist(call: Callable[[], Awaitable[None]]) -> None:

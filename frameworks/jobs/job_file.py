@@ -15,6 +15,8 @@ from evenhand.frameworks.jobs.spec import (
     JobSpec,
     UpdatePolicy,
     check_job_name,
+    check_nothing_is_zero,
+    check_variables,
 )
 from evenhand.model import Constraint, EvenhandError, HealthCheck, Resources
 from evenhand.model.checks import check_count
@@ -85,6 +87,7 @@ def _job(document: dict[str, Any]) -> JobSpec:
             raise invalid(key, f"is missing: add a line such as {key} = {example}{place}")
     check_job_name(settings["name"])
     spec: JobSpec = _built(JobSpec, {"kind": JobKind.SERVICE} | settings)
+    check_variables(spec)
     return spec
 
 
@@ -178,9 +181,9 @@ def _command(value: object) -> object:
 
 def _resources(value: object) -> Resources:
     text = _of_type('text such as "cpus:2;mem:4Gi"', str)(value)
-    given = {item.name for item in read_items(text)}
-    defaults = {name: amount / 1000 for name, amount in DEFAULT_RESOURCES.scalars.items() if name not in given}
-    return Resources.parse(text) + Resources.of(**defaults)
+    size = Resources.parse(text)
+    check_nothing_is_zero({item.name for item in read_items(text)} - size.flattened().scalars.keys())
+    return size if "cpus" in size.scalars else size + DEFAULT_RESOURCES
 
 
 def _where(value: object) -> list[Constraint]:

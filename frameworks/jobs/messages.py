@@ -35,7 +35,8 @@ _INSTANCE_STATES = EnumCodec(InstanceState, pb.InstanceState, "INSTANCE_STATE_")
 _UPDATE_STATES = EnumCodec(UpdateState, pb.UpdateState, "UPDATE_STATE_")
 
 _CONVERTED_IN_SPEC = ("command", "kind", "role", "resources", "constraints", "health", "update")
-_CONVERTED_IN_STATUS = ("kind", "state", "update", "waiting")
+_CONVERTED_IN_STATUS = ("kind", "state", "update", "waiting", "resources")
+_CONVERTED_IN_INSTANCE = ("state", "resources")
 _PLAN_RANGES = ("add", "replace", "remove", "keep")
 _LONGEST_COUNT = 9
 
@@ -82,6 +83,7 @@ def write_status(status: JobStatus) -> pb.JobStatus:
         waiting=map(write_waiting, status.waiting),
         **_written(status, _CONVERTED_IN_STATUS),
     )
+    values.fill_resources(message.resources, status.resources)
     if update := status.update:
         message.update.CopyFrom(pb.UpdateStatus(state=_UPDATE_STATES.number(update.state), **_written(update)))
     return message
@@ -93,23 +95,18 @@ def read_status(message: pb.JobStatus) -> JobStatus:
         state=_JOB_STATES.member("state", message.state),
         update=_read_update(message.update) if message.HasField("update") else None,
         waiting=tuple(map(read_waiting, message.waiting)),
+        resources=values.read_resources(message.resources),
         **_read(JobStatus, message, _CONVERTED_IN_STATUS),
     )
 
 
 def write_details(details: JobDetails) -> pb.GetJobResponse:
-    instances = (
-        pb.InstanceStatus(state=_INSTANCE_STATES.number(each.state), **_written(each)) for each in details.instances
-    )
+    instances = map(_write_instance, details.instances)
     return pb.GetJobResponse(status=write_status(details.status), job=write_spec(details.spec), instances=instances)
 
 
 def read_details(message: pb.GetJobResponse) -> JobDetails:
-    instances = [
-        InstanceStatus(state=_INSTANCE_STATES.member("state", each.state), **_read(InstanceStatus, each))
-        for each in message.instances
-    ]
-    return JobDetails(read_status(message.status), read_spec(message.job), instances)
+    return JobDetails(read_status(message.status), read_spec(message.job), list(map(_read_instance, message.instances)))
 
 
 def write_plan(plan: JobPlan) -> pb.JobPlan:
@@ -125,6 +122,21 @@ def read_plan(message: pb.JobPlan) -> JobPlan:
         name: Ranges((span.first, span.last) for span in getattr(message, name).spans) for name in _PLAN_RANGES
     }
     return JobPlan(**_read(JobPlan, message, _PLAN_RANGES) | ranges)
+
+
+def _write_instance(instance: InstanceStatus) -> pb.InstanceStatus:
+    state = _INSTANCE_STATES.number(instance.state)
+    message = pb.InstanceStatus(state=state, **_written(instance, _CONVERTED_IN_INSTANCE))
+    values.fill_resources(message.resources, instance.resources)
+    return message
+
+
+def _read_instance(message: pb.InstanceStatus) -> InstanceStatus:
+    return InstanceStatus(
+        state=_INSTANCE_STATES.member("state", message.state),
+        resources=values.read_resources(message.resources),
+        **_read(InstanceStatus, message, _CONVERTED_IN_INSTANCE),
+    )
 
 
 def _read_policy(message: pb.UpdatePolicy) -> UpdatePolicy:

@@ -2,58 +2,66 @@
 
 import asyncio
 import contextlib
-import time
+import math
+from collections.abc import Callable, Sequence
 
 from evenhand.client import ConnectionChanged, Event, Framework, Operator
 from evenhand.frameworks.jobs import storage
 from evenhand.frameworks.jobs.courier import Courier
+from evenhand.frameworks.jobs.disk import Disk, DiskFullError
 from evenhand.frameworks.jobs.scheduler import Scheduler
-from evenhand.model import ErrorCode, EvenhandError, TaskUpdate
+from evenhand.model import ClusterEvent, ErrorCode, EvenhandError, TaskUpdate
 from evenhand.model.errors import OUTAGES
-from evenhand.store import Store
 from evenhand.wire.backoff import delays
 
 # Between two slices, callers are served.
 _TURNS_PER_SLICE = 64
-# Deadlines are by the wall clock, which may jump, as after a suspend.
-_LONGEST_SLEEP_SECONDS = 60.0
+_AGAIN_SECONDS = 1.0
 
 
 class Runner:
-    """`spare_role` is for when no job has one, as a framework needs a role."""
+    """With a `standstill`, which is why the disk takes no changes, it only follows the tasks for those who read."""
 
     def __init__(
-        self, scheduler: Scheduler, store: Store, framework: Framework, operator: Operator, spare_role: str
+        self, scheduler: Scheduler, disk: Disk, framework: Framework, operator: Operator, standstill: str
     ) -> None:
         self.scheduler = scheduler
-        self.is_ready = asyncio.Event()
-        self._store = store
+        self.standstill = standstill
+        self.is_ready = False
+        self._disk = disk
         self._framework = framework
         self._operator = operator
-        self._spare_role = spare_role
         self._woken = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self._courier = Courier(framework, scheduler, self._tasks, self._woken.set)
+        self.courier = Courier(framework, operator, scheduler, self._tasks, self._woken.set)
         self._waiters: list[asyncio.Future[None]] = []
+        self._lookouts = {kinds: _Lookout(operator, kinds, self._hear) for kinds in scheduler.awaited_events}
 
-    async def run(self) -> None:
-        """Ends only by raising. What is in memory may then be ahead of the store, and must be dropped."""
+    async def run(self, on_ready: Callable[[], None]) -> None:
+        """What is in memory may be ahead of the store afterwards, and must be dropped.
+
+        It returns only from a standstill, once the disk has room.
+        """
         doubt = "the jobs framework stopped, and the change may or may not have been applied"
         failure = EvenhandError(ErrorCode.INTERNAL, f"{doubt}: check before you repeat it")
         try:
             async with self._tasks:
-                for work in (self._read_events(), self._work(), self._watch_store()):
-                    self._tasks.create_task(work)
+                reading = self._tasks.create_task(self._read_events(on_ready))
+                if self.standstill:
+                    await self._disk.until_recovered()
+                    reading.cancel()
+                else:
+                    self._tasks.create_task(self._work())
+                    self._tasks.create_task(self._watch_store())
         except ExceptionGroup as group:
             error = group.exceptions[0]
-            if isinstance(error, EvenhandError) and error.code is ErrorCode.NOT_STORED:
-                failure = EvenhandError(error.code, f"the jobs framework could not store it: {error.message}")
+            failure = error if isinstance(error, DiskFullError) else failure
             raise error from None
         finally:
-            self.is_ready.clear()
+            self.is_ready = False
             for waiter in self._waiters:
                 if not waiter.done():
-                    waiter.set_exception(failure)
+                    waiter.set_exception(EvenhandError(failure.code, failure.message))
 
     async def stored(self) -> None:
         """Returns once every change so far is stored."""
@@ -67,26 +75,28 @@ class Runner:
             self._woken.clear()
             scheduler.work(turns=_TURNS_PER_SLICE)
             effects, served = scheduler.take_effects(), len(self._waiters)
-            roles = {*scheduler.catalogue.roles, *scheduler.shared.lines.by_role} or {self._spare_role}
             if effects.has_changes:
-                await self._store.write(storage.encode(effects))
+                await self._disk.write(storage.encode(effects))
             for waiter in self._waiters[:served]:
                 if not waiter.done():
                     waiter.set_result(None)
             del self._waiters[:served]
-            self._courier.take_roles(roles)
             for action in effects.actions:
-                self._courier.perform(action)
+                self.courier.perform(action)
+            for kinds, is_needed in scheduler.awaited_events.items():
+                self._lookouts[kinds].keep(self._tasks, is_needed=is_needed)
             await asyncio.sleep(0)
+            seconds = max(0.0, scheduler.wake_at - scheduler.tick())
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(max(0.0, scheduler.wake_at - time.time()), _LONGEST_SLEEP_SECONDS)):
+                async with asyncio.timeout(None if seconds == math.inf else seconds):
                     await self._woken.wait()
 
-    async def _read_events(self) -> None:
+    async def _read_events(self, on_ready: Callable[[], None]) -> None:
         is_behind = True
         while True:
             if is_behind:
                 await self._catch_up()
+                on_ready()
             event = await anext(self._framework)
             self._take(event)
             is_behind = event == ConnectionChanged(True)
@@ -96,7 +106,7 @@ class Runner:
         for pause in delays():
             try:
                 await self._framework.reconcile()
-                await self._find_missing_ports()
+                await self._find_missing_bookings()
             except EvenhandError as error:
                 if error.code not in OUTAGES:
                     raise
@@ -105,7 +115,7 @@ class Runner:
                     break
             await asyncio.sleep(pause)
         self.scheduler.caught_up()
-        self.is_ready.set()
+        self.is_ready = True
         self._woken.set()
 
     async def _take_unread_events(self) -> bool:
@@ -119,24 +129,56 @@ class Runner:
                 is_current &= not isinstance(event, ConnectionChanged)
         return is_current
 
-    async def _find_missing_ports(self) -> None:
-        """They come with the reply to a launch, which a restart may have lost."""
-        tasks = self.scheduler.shared.tasks
-        missing = {
-            task_id for task_id, (job, _, each) in tasks.items() if job.specs[each.version].ports and not each.ports
-        }
-        for task in await self._operator.list_tasks(framework=self._framework.id) if missing else ():
+    async def _find_missing_bookings(self) -> None:
+        """A task's ports and size come with the reply to its launch, which a restart may have lost."""
+        missing = {task_id for task_id, (_, _, attempt) in self.scheduler.shared.tasks.items() if not attempt.size}
+        for task in (
+            await self._operator.list_tasks(framework=self._framework.id, include_ended=True) if missing else ()
+        ):
             if task.update.task_id in missing:
                 self.scheduler.booked(task.update.task_id, task.update.launch_id, task.resources.flattened())
 
     def _take(self, event: Event) -> None:
         if isinstance(event, TaskUpdate):
-            self._courier.hold(event)
+            self.courier.hold(event)
         elif event == ConnectionChanged(False):
             self.scheduler.connection_lost()
         self.scheduler.receive(event)
         self._woken.set()
 
+    def _hear(self, event: ClusterEvent) -> None:
+        self.scheduler.hear(event)
+        self._woken.set()
+
     async def _watch_store(self) -> None:
-        await self._store.deposed()
+        await self._disk.store.deposed()
         raise EvenhandError(ErrorCode.NOT_LEADER, "this process no longer leads the store")
+
+
+class _Lookout:
+    """Follows some kinds of the cluster's events, but only while that is needed, since it keeps the master awake."""
+
+    def __init__(self, operator: Operator, kinds: Sequence[str], tell: Callable[[ClusterEvent], None]) -> None:
+        self._operator = operator
+        self._kinds = kinds
+        self._tell = tell
+        self._cursor = ""
+        self._following: asyncio.Task[None] | None = None
+
+    def keep(self, tasks: asyncio.TaskGroup, *, is_needed: bool) -> None:
+        if is_needed and self._following is None:
+            self._following = tasks.create_task(self._follow())
+        elif not is_needed and self._following is not None:
+            self._following.cancel()
+            self._following = None
+
+    async def _follow(self) -> None:
+        """The first time it starts with the latest event, which may be newer than what made it needed."""
+        while True:
+            events = self._operator.events(kinds=self._kinds, cursor=self._cursor, latest=1, follow=True)
+            with contextlib.suppress(EvenhandError):
+                async with contextlib.aclosing(events):
+                    async for event in events:
+                        self._cursor = event.cursor
+                        self._tell(event)
+            await asyncio.sleep(_AGAIN_SECONDS)

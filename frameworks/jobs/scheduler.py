@@ -4,22 +4,40 @@ A changed job goes in the fast lane. After a restart all jobs go in the slow one
 """
 
 import dataclasses
-import functools
 import heapq
 import logging
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
 
 from evenhand.client import Event
+from evenhand.frameworks.jobs.clock import Clock, MachineClocks
+from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.core.catalogue import Catalogue, StoredJob
-from evenhand.frameworks.jobs.core.effects import Accept, Acknowledge, Decline, Effects, Kill, Request
+from evenhand.frameworks.jobs.core.effects import Accept, Acknowledge, Decline, Effects, Explain, Kill, Request
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.lines import Line
-from evenhand.frameworks.jobs.core.pace import Pace, Turns
+from evenhand.frameworks.jobs.core.pace import Pace
 from evenhand.frameworks.jobs.core.records import Counters
+from evenhand.frameworks.jobs.core.refusals import Refusals
+from evenhand.frameworks.jobs.core.requests import Requests
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec
-from evenhand.frameworks.jobs.status import JobAction, JobPlan
-from evenhand.model import DrainNotice, Offer, Principal, Rescinded, Resources, TaskSpec, TaskUpdate, Waiting
+from evenhand.frameworks.jobs.status import JobAction, JobPlan, JobStatus
+from evenhand.model import (
+    ClusterEvent,
+    DemandStatus,
+    DrainNotice,
+    Offer,
+    Principal,
+    Rescinded,
+    Resources,
+    TaskReason,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+    Waiting,
+)
+from evenhand.model.history import GAP
+from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.workqueue import Lane, WorkQueue
 
 log = logging.getLogger("evenhand.jobs")
@@ -27,32 +45,47 @@ log = logging.getLogger("evenhand.jobs")
 _GRACE_AFTER_OUTAGE_SECONDS = 5.0
 # Keeps one ACCEPT below the limit on messages, however long the commands are.
 _MOST_TASKS_PER_OFFER = 40
-# Restating a role's demand costs in proportion to its lines, so many lines are restated less often.
-_REST_SECONDS_PER_LINE = 0.0002
-_LONGEST_REST_SECONDS = 1.0
 _AFTER_FAULT_SECONDS = 5.0
+_TOKEN_EVENTS = ("token.created",)
+_ROOM_EVENTS = ("agent", "role", "shard.changed", "shard.dropped", "framework.removed")
 
 
 class Scheduler:
+    """`delegate` is the framework's own principal."""
+
     def __init__(
-        self, counters: Counters, stored: Iterable[StoredJob], launch_rate: float, clock: Callable[[], float]
+        self,
+        counters: Counters,
+        stored: Iterable[StoredJob],
+        launch_rate: float,
+        clocks: MachineClocks,
+        delegate: Principal,
     ) -> None:
-        self._clock = clock
-        self.shared = Shared(counters, Pace(launch_rate), clock())
+        self._clock = Clock(counters, clocks)
+        self._delegate = delegate
+        # The counters are stored first of all, for the clock's sake and the format's.
+        self.shared = Shared(counters, Pace(launch_rate), Refusals(delegate), effects=Effects(counters))
+        self.tick()
         self.catalogue = Catalogue(self.shared, stored)
+        self.requests = Requests(self.shared.lines, self.shared.pace, self.roles)
         self.is_connected = False
-        self._queue: WorkQueue[int] = WorkQueue(clock=clock)
+        self._queue: WorkQueue[int] = WorkQueue(clock=self._clock.now)
         # Jobs that something has happened to since their last turn.
         self._stale: set[int] = set()
         self._offers: dict[str, Offer] = {}
         self._timers: list[tuple[float, int]] = []
         self._timer_of: dict[int, float] = {}
-        self._restate_at = -math.inf
-        self._turns = Turns(self.shared.pace)
+        self._roles_may_differ = False
         self.connection_lost()
         for job in sorted(self.catalogue.by_serial.values(), key=_urgency):
             if not job.has_ended:
                 self._touch(job, Lane.SLOW)
+
+    @property
+    def roles(self) -> list[str]:
+        """A framework needs one even if no job has."""
+        roles = sorted(filter(self._delegate.may_use, self.catalogue.open.roles))
+        return roles or [*self._delegate.roles[:1]] or [DEFAULT_ROLE]
 
     @property
     def wake_at(self) -> float:
@@ -61,8 +94,9 @@ class Scheduler:
             return math.inf
         if len(self._queue) or self._offers:
             return -math.inf
-        restate_at = max(self._restate_at, -math.inf if self.shared.lines.changed_roles else self._turns.round_ends_at)
-        return min(restate_at, self._timers[0][0] if self._timers else math.inf)
+        while self._timers and self._timer_of.get(self._timers[0][1]) != self._timers[0][0]:
+            heapq.heappop(self._timers)
+        return min(self.requests.wake_at, self._timers[0][0] if self._timers else math.inf)
 
     def take_effects(self) -> Effects:
         effects, self.shared.effects = self.shared.effects, Effects()
@@ -72,21 +106,21 @@ class Scheduler:
         return [attempt.as_update() for _, _, attempt in self.shared.tasks.values() if attempt.is_live]
 
     def tick(self) -> float:
-        now = self._clock()
-        if now < self.shared.now:
-            # A clock that is set back must not silence the demand for as long as the step.
-            self._restate_at = self._turns.round_ends_at = now
-        self.shared.now = now
-        return now
+        shared = self.shared
+        shared.now, shared.wall = self._clock.now(), self._clock.wall()
+        if self._clock.note_step():
+            shared.effects.counters = shared.counters
+        return shared.now
 
     # Callers
 
     def apply(
-        self, caller: Principal, spec: JobSpec, *, dry_run: bool = False, create_only: bool = False
+        self, caller: Principal, spec: JobSpec, *, owner: str = "", dry_run: bool = False, create_only: bool = False
     ) -> tuple[JobPlan, Job | None]:
         self.tick()
-        plan, job = self.catalogue.apply(caller, spec, dry_run=dry_run, create_only=create_only)
+        plan, job = self.catalogue.apply(caller, spec, owner=owner, dry_run=dry_run, create_only=create_only)
         if job is not None:
+            self._roles_may_differ = True
             self._touch(job)
         return plan, job
 
@@ -95,6 +129,16 @@ class Scheduler:
         job = self.catalogue.control(caller, name, action)
         self._touch(job)
         return job
+
+    def status(self, caller: Principal, job: Job, standstill: str = "", *, in_detail: bool = False) -> JobStatus:
+        lines = self.shared.lines.of_job(job.record.serial)
+        return views.job_status(
+            job,
+            reference=self.catalogue.reference(caller, job),
+            standstill=standstill,
+            is_left_out=any(self.requests.is_left_out(line, job.record.owner) for line in lines),
+            with_place_in_line=in_detail,
+        )
 
     # The master
 
@@ -109,6 +153,19 @@ class Scheduler:
     def caught_up(self) -> None:
         self.is_connected = True
         self.shared.judge_from = self.tick() + _GRACE_AFTER_OUTAGE_SECONDS
+        self._lift_refusals()
+        self.requests.stir(self.shared.now, agents_changed=True)
+
+    @property
+    def awaited_events(self) -> dict[tuple[str, ...], bool]:
+        """Kinds of the cluster's events, and whether some work waits for one of them."""
+        return {_TOKEN_EVENTS: bool(self.shared.refusals), _ROOM_EVENTS: self.requests.leaves_lines_out}
+
+    def hear(self, event: ClusterEvent) -> None:
+        if event.kind in (*_TOKEN_EVENTS, GAP):
+            self._lift_refusals()
+        if event.kind not in _TOKEN_EVENTS:
+            self.requests.stir(self.tick(), agents_changed=event.kind != "framework.removed")
 
     def receive(self, event: Event) -> None:
         """Every update is answered with an Acknowledge, at once or when its room is no longer needed."""
@@ -123,24 +180,33 @@ class Scheduler:
             case DrainNotice():
                 self._mark_draining(event.agent_id, event.deadline is not None)
             case Waiting() if event.demand and (line := self.shared.lines.by_id.get(event.demand.id)):
-                line.waiting = event
-                # Only a service acts on a reason, and it is alone in its line.
-                self._touch(self.catalogue.by_serial[next(iter(line.counts))])
+                line.learn(event)
+                self._touch_line(line)
 
     def booked(self, task_id: str, launch_id: str, resources: Resources) -> None:
         if found := self.shared.tasks.get(task_id):
             job, instance, attempt = found
-            attempt.launch_id, attempt.ports = launch_id, list(resources.ports)
+            attempt.launch_id, attempt.ports, attempt.size = launch_id, list(resources.ports), dict(resources.scalars)
             job.save(instance)
             self._touch(job)
 
-    def restate(self, role: str) -> None:
-        self.shared.lines.changed_roles[role] = None
+    def requested(self, request: Request, statuses: Sequence[DemandStatus]) -> None:
+        """The master's reply."""
+        for entry, status in zip(request.entries, statuses, strict=True):
+            line = self.shared.lines.by_id.get(entry.id)
+            # Since then it may have come to avoid other agents.
+            if line is None or (line.want.serial and line.want.demand(line.id, 0).constraints != entry.constraints):
+                continue
+            if line.fits_nowhere != status.fits_no_agent:
+                line.fits_nowhere = status.fits_no_agent
+                self._touch_line(line)
+            if line.want.needs_reason and line.waiting is None and entry.count:
+                self.shared.effects.actions.append(Explain(line.id))
 
     # Work
 
     def work(self, *, turns: int) -> None:
-        """Gives up to `turns` jobs their turn, answers the offers, and restates the demand."""
+        """Gives about `turns` small jobs their turn, or fewer large ones. Then it answers offers, and restates demand."""
         if not self.is_connected:
             return
         now = self.tick()
@@ -149,16 +215,33 @@ class Scheduler:
             if self._timer_of.get(serial) == time:
                 del self._timer_of[serial]
                 self._touch_serial(serial)
-        for _ in range(turns):
-            if (turn := self._queue.take()) is None:
-                break
+        while turns > 0 and (turn := self._queue.take()) is not None:
+            turns -= job.cost if (job := self.catalogue.by_serial.get(turn)) else 1
             self._sync_if_stale(turn)
             self._queue.done(turn)
         self._answer_offers()
-        self._restate_demand()
+        if self._roles_may_differ:
+            self._roles_may_differ = False
+            self.requests.set_roles(self.roles)
+        self.shared.effects.actions += self.requests.take_due(now)
 
     def _touch(self, job: Job, lane: Lane = Lane.FAST) -> None:
         self._touch_serial(job.record.serial, lane)
+
+    def _touch_line(self, line: Line) -> None:
+        """Only a job that has a line to itself acts on what the master says of it."""
+        if line.want.serial:
+            self._touch_serial(line.want.serial)
+
+    def _lift_refusals(self) -> None:
+        unanswered = (task_id for task_id, (_, _, attempt) in self.shared.tasks.items() if not attempt.launch_id)
+        for owner in self.shared.refusals.lift(unanswered):
+            self._touch_jobs_of(owner)
+
+    def _touch_jobs_of(self, owner: str) -> None:
+        for job in self.catalogue.of_owner(owner).values():
+            if not job.has_ended:
+                self._touch(job, Lane.SLOW)
 
     def _touch_serial(self, serial: int, lane: Lane = Lane.FAST) -> None:
         self._stale.add(serial)
@@ -174,12 +257,16 @@ class Scheduler:
             job.sync()
         except Exception:
             log.exception("The job %r failed in an unforeseen way, and will be looked at again", job.spec.name)
-            self.shared.lines.set_wants(serial, {})
+            self.shared.lines.set_wants(serial, job.record.owner, {})
             job.wake_at = self.shared.now + _AFTER_FAULT_SECONDS
         if job.has_ended:
             self._timer_of.pop(serial, None)
             self.catalogue.retire(job)
-        elif job.wake_at < self._timer_of.get(serial, math.inf):
+            self.shared.refusals.keep_only(job.record.owner, self.catalogue.open.roles_of(job.record.owner))
+            self._roles_may_differ = True
+        elif job.wake_at == math.inf:
+            self._timer_of.pop(serial, None)
+        elif job.wake_at != self._timer_of.get(serial):
             self._set_timer(serial, job.wake_at)
 
     def _set_timer(self, serial: int, time: float) -> None:
@@ -192,6 +279,13 @@ class Scheduler:
     def _take_update(self, update: TaskUpdate) -> None:
         if found := self.shared.tasks.get(update.task_id):
             job, instance, attempt = found
+            if update.reason is TaskReason.FORBIDDEN and not update.launch_id:
+                # The task is not at fault, and the same launch will do once its owner has the right.
+                update, owner = dataclasses.replace(update, state=TaskState.DROPPED), job.record.owner
+                if self.shared.refusals.note(owner, job.specs[attempt.version].role, update.task_id, update.message):
+                    self._touch_jobs_of(owner)
+            elif update.state.is_terminal:
+                self.requests.stir(self.shared.now)
             job.take_update(instance, attempt, update)
             self._touch(job)
             return
@@ -218,8 +312,7 @@ class Scheduler:
                 if tasks and tasks[0].replaces:
                     break
             self.shared.effects.actions.append(Accept(offer, tasks) if tasks else Decline(offer))
-            self._turns.note_offer(offer.role, self.shared.now, was_used=bool(tasks))
-            self.restate(offer.role)
+            self.requests.note_offer(offer, self.shared.now, was_used=bool(tasks))
         # At once, or the demand that follows would still count what has just been launched.
         for serial in launchers:
             self._stale.add(serial)
@@ -229,7 +322,7 @@ class Scheduler:
         self, line: Line, offer: Offer, units: int, launchers: dict[int, None], *, is_first: bool
     ) -> list[TaskSpec]:
         tasks: list[TaskSpec] = []
-        line.waiting, passed = None, set[int]()
+        line.waiting, line.fits_nowhere, passed = None, False, set[int]()
         while len(tasks) < units and self.shared.pace.allowed(self.shared.now):
             # Any number of jobs may be ahead that wait only for their launch rate.
             asking = (serial for serial, count in line.counts.items() if count and serial not in passed)
@@ -242,21 +335,6 @@ class Scheduler:
                 tasks += job.place(line.want, offer, units - len(tasks), is_first=is_first)
                 launchers[serial] = None
         return [dataclasses.replace(task, demand_id=line.id) for task in tasks]
-
-    def _restate_demand(self) -> None:
-        lines, now = self.shared.lines, self.shared.now
-        if now < self._restate_at:
-            return
-        if self._turns.advance(now):
-            lines.changed_roles.update(dict.fromkeys(lines.by_role))
-        if not lines.changed_roles:
-            return
-        roles, lines.changed_roles = lines.changed_roles, {}
-        for role in roles:
-            entries = lines.entries(role, functools.partial(self._turns.to_ask_for, role, now))
-            self.shared.effects.actions.append(Request(role, entries))
-        work = sum(len(lines.by_role.get(role, ())) for role in roles)
-        self._restate_at = now + min(_REST_SECONDS_PER_LINE * work, _LONGEST_REST_SECONDS)
 
 
 def _urgency(job: Job) -> tuple[bool, int]:

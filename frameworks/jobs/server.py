@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -13,7 +12,9 @@ from grpc_reflection.v1alpha import reflection
 
 from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.frameworks.jobs import storage
-from evenhand.frameworks.jobs.api import JobsApi
+from evenhand.frameworks.jobs.api import MAX_REQUEST_BYTES, JobsApi
+from evenhand.frameworks.jobs.clock import MachineClocks
+from evenhand.frameworks.jobs.disk import Disk, DiskFullError
 from evenhand.frameworks.jobs.messages import SERVICE_NAME
 from evenhand.frameworks.jobs.runner import Runner
 from evenhand.frameworks.jobs.scheduler import Scheduler
@@ -22,7 +23,6 @@ from evenhand.model import Endpoint, ErrorCode, EvenhandError, TaskState, TaskUp
 from evenhand.model.checks import YEAR_SECONDS, check_count
 from evenhand.model.errors import OUTAGES, quoted
 from evenhand.model.frameworks import DEFAULT_FAILOVER_SECONDS
-from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.store import open_store
 from evenhand.wire.backoff import delays
 from evenhand.wire.certificates import self_signed
@@ -65,7 +65,8 @@ class JobsServer:
         self._host, self._port, self._advertise = host, port, advertise
         self._launch_rate = launch_rate
         self._operator = Operator(master)
-        self._api = JobsApi(self._operator, self._store)
+        self._disk = Disk(self._store)
+        self._api = JobsApi(self._operator, self._disk)
         self._has_served = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
         self._parts = contextlib.AsyncExitStack()
@@ -97,7 +98,8 @@ class JobsServer:
 
     async def _listen(self, parts: contextlib.AsyncExitStack) -> Endpoint:
         """Callers send their tokens here, so it is always TLS. They get the certificate from the master."""
-        server, (key, certificate) = grpc.aio.server(options=server_options(_PING_SECONDS)), self_signed()
+        options = dict(server_options(_PING_SECONDS)) | {"grpc.max_receive_message_length": MAX_REQUEST_BYTES}
+        server, (key, certificate) = grpc.aio.server(options=list(options.items())), self_signed()
         server.add_registered_method_handlers(SERVICE_NAME, self._api.handlers())
         health_pb2_grpc.add_HealthServicer_to_server(cast(Any, health).aio.HealthServicer(), server)
         reflection.enable_server_reflection([SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
@@ -118,7 +120,11 @@ class JobsServer:
         pauses, was_removed, complaint = delays(), False, ""
         while True:
             try:
-                await self._run(endpoint, was_removed)
+                # As the disk fills or gets room it goes on without a pause, for the sake of those who read.
+                with contextlib.suppress(DiskFullError):
+                    await self._run(endpoint, was_removed)
+                    log.warning("The jobs framework can write to its disk again")
+                was_removed = False
             except EvenhandError as error:
                 was_deposed = error.code is ErrorCode.REPLACED and not self._store.is_leading
                 was_removed = error.code is ErrorCode.REMOVED
@@ -127,24 +133,26 @@ class JobsServer:
                 if complaint != str(error):
                     complaint = str(error)
                     log.warning("The jobs framework will try again: %s", error)
-            await asyncio.sleep(next(pauses))
+                await asyncio.sleep(next(pauses))
 
     async def _run(self, endpoint: Endpoint, was_removed: bool) -> None:
-        delegate = self._api.delegate = await self._operator.authenticate()
+        delegate = await self._operator.authenticate()
         if delegate.kind is not TokenKind.DELEGATE:
             cure = "make one with `evenhand token create jobs --kind delegate`"
             message = f"the jobs framework needs a delegate token, and {quoted(delegate.name)} is not one: {cure}"
             raise EvenhandError(ErrorCode.FORBIDDEN, message)
-        await self._store.lead(self.address)
-        scheduler = Scheduler(*storage.decode(await self._store.read(), self._store_name), self._launch_rate, time.time)
-        counters, spare_role = scheduler.shared.counters, delegate.roles[0] if delegate.roles else DEFAULT_ROLE
+        await self._disk.lead(self.address)
+        counters, stored = storage.decode(await self._store.read(), self._store_name)
+        scheduler = Scheduler(counters, stored, self._launch_rate, MachineClocks(), delegate)
+        if standstill := self._disk.trouble:
+            log.warning("Until this is mended, jobs can only be read: %s", standstill)
         if was_removed:
             counters.framework_id = ""
             for task in scheduler.known_tasks():
                 scheduler.receive(TaskUpdate(task.task_id, TaskState.GONE, message="the jobs framework was torn down"))
         framework = Framework(
             FRAMEWORK_NAME,
-            roles=[spare_role],
+            roles=scheduler.roles,
             master=self._config,
             # Until its id is stored, nobody could come back for it.
             failover_seconds=YEAR_SECONDS if counters.framework_id else DEFAULT_FAILOVER_SECONDS,
@@ -155,24 +163,16 @@ class JobsServer:
         )
         async with framework:
             # Reading an event first would ask for classic offers.
-            await framework.request([])
-            if not counters.framework_id:
-                counters.framework_id, scheduler.shared.effects.counters = framework.id, counters
-                await self._store.write(storage.encode(scheduler.shared.effects))
+            await framework.request([], role=scheduler.roles[0])
+            if not counters.framework_id and not standstill:
+                counters.framework_id = framework.id
+                await self._disk.write(storage.encode(scheduler.shared.effects))
                 await framework.update(failover_seconds=YEAR_SECONDS)
-            await self._serve(Runner(scheduler, self._store, framework, self._operator, spare_role))
-
-    async def _serve(self, runner: Runner) -> None:
-        async def announce() -> None:
-            await runner.is_ready.wait()
-            self._has_served.set()
-
-        self._api.runner, announcing = runner, asyncio.create_task(announce())
-        try:
-            await runner.run()
-        finally:
-            self._api.runner = None
-            announcing.cancel()
+            self._api.runner = Runner(scheduler, self._disk, framework, self._operator, standstill)
+            try:
+                await self._api.runner.run(self._has_served.set)
+            finally:
+                self._api.runner = None
 
 
 async def _cancel(*tasks: asyncio.Task[Any]) -> None:

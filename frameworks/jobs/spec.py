@@ -4,19 +4,22 @@ import dataclasses
 import enum
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from fractions import Fraction
+from typing import NamedTuple
 
 from evenhand.model import Constraint, Demand, HealthCheck, Resources, TaskSpec
-from evenhand.model.checks import check_count, check_seconds
+from evenhand.model.checks import check_count, check_name, check_seconds
 from evenhand.model.demand import check_entries
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.phrases import counted
 from evenhand.model.roles import DEFAULT_ROLE, check_role
-from evenhand.model.tasks import DEFAULT_GRACE_SECONDS
+from evenhand.model.tasks import AGENT_VARIABLES, DEFAULT_GRACE_SECONDS, OutputMode, check_variables_free
 
-DEFAULT_RESOURCES = Resources.of(cpus=1, mem=128)
+DEFAULT_RESOURCES = Resources.of(cpus=1)
+# The master adds these to a size that lacks them.
+DEFAULTED = {"cpus": "CPU time", "mem": "memory"}
 MAX_NAME_LENGTH = 63
 MAX_SERVICE_INSTANCES = 10_000
 MAX_BATCH_INSTANCES = 100_000
@@ -31,6 +34,7 @@ _MAX_PORTS = 1024
 # The demand of a thousand jobs must fit in one message.
 _MAX_DEMAND_BYTES = 2048
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
+_ADDRESS = re.compile(r"(?:(?P<owner>.+)/)?(?P<name>.*?)(?:@(?P<number>[1-9][0-9]{0,17}))?", re.DOTALL)
 _PERCENT = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,6})?) ?%")
 
 
@@ -86,7 +90,7 @@ class JobSpec:
 
     A batch job whose `name` is empty is given one. `health`, `max_per_agent` and `update` are for services, and
     `retries`, `time_limit_seconds`, `priority` and `preemptible` for batch jobs. For the limit and the maximum, 0
-    means none.
+    means none. Without `mem` in `resources`, each task gets its CPUs' share.
     """
 
     name: str
@@ -172,6 +176,26 @@ class JobSpec:
 _DEFAULTS = {each.name: each.default for each in dataclasses.fields(JobSpec)}
 
 
+class JobAddress(NamedTuple):
+    """`[OWNER/]NAME[@NUMBER]`. What is left out is empty or 0."""
+
+    owner: str
+    name: str
+    number: int
+
+    @staticmethod
+    def parse(text: str) -> "JobAddress":
+        match = _ADDRESS.fullmatch(text) if isinstance(text, str) else None
+        check_job_name(match["name"] if match else text)
+        assert match is not None
+        if match["owner"] is not None:
+            check_name("name", match["owner"])
+        return JobAddress(match["owner"] or "", match["name"], int(match["number"] or 0))
+
+    def __str__(self) -> str:
+        return (f"{self.owner}/" if self.owner else "") + self.name + (f"@{self.number}" if self.number else "")
+
+
 def check_job_name(name: str) -> None:
     if not isinstance(name, str) or len(name) > MAX_NAME_LENGTH or not _NAME.fullmatch(name):
         rule = f"up to {MAX_NAME_LENGTH} letters, digits and _.- that start with a letter or a digit"
@@ -183,23 +207,41 @@ def check_launch_rate(rate: float) -> None:
         raise invalid("launch_rate", f"must be from {_MIN_LAUNCH_RATE} to {MAX_LAUNCH_RATE}, not {quoted(rate)}")
 
 
+def check_variables(spec: JobSpec) -> None:
+    """For a new description. One that is stored may be from before a variable was taken."""
+    check_variables_free("env", spec.env, _identity(spec, 0, 0))
+
+
+def check_nothing_is_zero(names: Collection[str]) -> None:
+    """`names` are the resources that were given as 0, which would otherwise mean the default."""
+    for name, what in DEFAULTED.items():
+        if name in names:
+            raise invalid(name, f"no task runs without {what}: give it some, or leave {name} out for the default")
+
+
+def is_whole(size: Resources) -> bool:
+    return DEFAULTED.keys() <= size.scalars.keys()
+
+
 def task_of(spec: JobSpec, task_id: str, index: int, launch: int) -> TaskSpec:
     """What the `launch`th launch of an instance runs."""
-    identity = {"EVENHAND_JOB": spec.name, "EVENHAND_TASK_INDEX": str(index), "EVENHAND_TASK_ATTEMPT": str(launch)}
-    if spec.kind is JobKind.BATCH:
-        identity["EVENHAND_TASK_COUNT"] = str(spec.instances)
-    if taken := identity.keys() & spec.env.keys():
-        raise invalid("env", f"{min(taken)} is set for each task, so the job cannot set it")
+    env = {name: value for name, value in spec.env.items() if name not in AGENT_VARIABLES}
     return TaskSpec(
         task_id,
         spec.command,
         spec.resources,
         spec.ports,
-        {**spec.env, **identity},
+        env | _identity(spec, index, launch),
         grace_seconds=spec.grace_seconds,
         cwd=spec.cwd,
         health=spec.health,
+        output=OutputMode.NEWEST if spec.kind is JobKind.SERVICE else OutputMode.WHOLE,
     )
+
+
+def _identity(spec: JobSpec, index: int, launch: int) -> dict[str, str]:
+    identity = {"EVENHAND_JOB": spec.name, "EVENHAND_TASK_INDEX": str(index), "EVENHAND_TASK_ATTEMPT": str(launch)}
+    return identity | ({"EVENHAND_TASK_COUNT": str(spec.instances)} if spec.kind is JobKind.BATCH else {})
 
 
 def runs_the_same(one: JobSpec, other: JobSpec) -> bool:

@@ -4,8 +4,9 @@ import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evenhand.frameworks.jobs.spec import JobKind, JobSpec
-from evenhand.model import Ranges, Waiting
+from evenhand.frameworks.jobs.spec import JobAddress, JobKind, JobSpec
+from evenhand.model import Ranges, Resources, Waiting
+from evenhand.model.resources import NOTHING
 
 
 class JobAction(enum.Enum):
@@ -92,6 +93,7 @@ class InstanceStatus:
     started_at: float | None = None
     exit_code: int | None = None
     message: str = ""
+    resources: Resources = NOTHING
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -116,6 +118,15 @@ class JobStatus:
     update: UpdateStatus | None = None
     notes: Sequence[str] = ()
     waiting: Sequence[Waiting] = ()
+    number: int = 0
+    reference: str = ""
+    resources: Resources = NOTHING
+    blocked: str = ""
+
+    @property
+    def id(self) -> str:
+        """`OWNER/NAME@NUMBER`, which names this job for anyone, even after its name is used again."""
+        return str(JobAddress(self.owner, self.name, self.number))
 
 
 @dataclass(frozen=True, slots=True)

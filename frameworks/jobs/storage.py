@@ -18,9 +18,10 @@ from evenhand.store import Change
 from evenhand.store.records import newer_format
 from evenhand.v1 import jobs_pb2 as pb
 
-FORMAT_VERSION = 1
+# In 1, no two jobs had one name. Its records read as they are, with the defaults of the newer fields.
+FORMAT_VERSION = 2
 
-_FORMAT, _COUNTERS = "jobs-format", "counters"
+_FORMAT, _COUNTERS, _PROBE = "jobs-format", "counters", "probe"
 _COUNTERS_JSON, _JOB_JSON, _INSTANCE_JSON = TypeAdapter(Counters), TypeAdapter(JobRecord), TypeAdapter(Instance)
 
 
@@ -35,6 +36,11 @@ def encode(effects: Effects) -> Change:
     for (serial, index), instance in effects.instances.items():
         change[f"instance/{serial}/{index}"] = None if instance is None else _INSTANCE_JSON.dump_json(instance)
     return change
+
+
+def probe(size: int) -> tuple[Change, Change]:
+    """Two changes that need so many bytes of room, and together leave the jobs as they were."""
+    return {_FORMAT: str(FORMAT_VERSION).encode(), _PROBE: bytes(size)}, {_PROBE: None}
 
 
 def check_format(records: Mapping[str, bytes], name: str) -> None:

@@ -14,7 +14,7 @@ _COMMAND_CHARACTERS = 1024
 _MOST_PORTS = 8
 _MOST_CAUSES = 50
 
-_JOB_FIELDS = ("name", "role", "owner", "version", "instances", "submitted_at")
+_JOB_FIELDS = ("name", "number", "role", "owner", "version", "instances", "submitted_at")
 _JOB_COUNTS = ("running", "pending", "available", "finished", "failed", "killed")
 _UPDATE_FIELDS = ("id", "from_version", "to_version", "min_available", "started_at", "summary", "message")
 _UPDATE_COUNTS = ("total", "done", "working")
@@ -23,13 +23,15 @@ _INSTANCE_FIELDS = ("index", "version", "launches", "launch_id", "agent_id", "ho
 
 def search_text(job: pb.JobStatus) -> str:
     update = _update_state(job.update).replace("_", " ") if job.HasField("update") else ""
-    return " ".join([job.name, _kind(job), _state(job), *lineage_of(job.role), job.owner, update]).casefold()
+    return " ".join(
+        [job.name, job.reference, _kind(job), _state(job), *lineage_of(job.role), job.owner, update]
+    ).casefold()
 
 
 def brief_row(job: pb.JobStatus) -> Row:
     """With only the first cause of its waiting."""
     causes = itertools.chain((reason.message for each in job.waiting for reason in each.reasons), job.notes)
-    return _status_row(job) | {"cause": next(causes, "")}
+    return _status_row(job) | {"cause": job.blocked or next(causes, "")}
 
 
 def full_row(answer: pb.GetJobResponse) -> Row:
@@ -38,7 +40,7 @@ def full_row(answer: pb.GetJobResponse) -> Row:
     command = spec.shell or shlex.join(spec.argv[:_COMMAND_CHARACTERS])
     return _status_row(job) | {
         "command": command[:_COMMAND_CHARACTERS] + ("..." if len(command) > _COMMAND_CHARACTERS else ""),
-        "resources": in_order(read_resources(spec.resources).flattened().scalars),
+        "resources": in_order(read_resources(job.resources).flattened().scalars),
         "preemptible": spec.preemptible,
         "has_check": spec.HasField("health"),
         "notes": job.notes[:_MOST_CAUSES],
@@ -51,6 +53,7 @@ def instance_row(instance: pb.InstanceStatus) -> Row:
         **_fields(instance, *_INSTANCE_FIELDS),
         **_optional_fields(instance, "healthy", "started_at", "exit_code"),
         "state": _word(pb.InstanceState, instance.state, "INSTANCE_STATE_"),
+        "resources": in_order(read_resources(instance.resources).scalars),
         "ports": instance.ports[:_MOST_PORTS],
         "more_ports": max(0, len(instance.ports) - _MOST_PORTS),
     }
@@ -60,6 +63,9 @@ def _status_row(job: pb.JobStatus) -> Row:
     return {
         **_fields(job, *_JOB_FIELDS, *_JOB_COUNTS),
         **_optional_fields(job, "ended_at"),
+        # One for links, which stay with this job, and one to read.
+        "id": f"{job.owner}/{job.name}@{job.number}" if job.number else job.name,
+        "title": job.reference.rpartition("/")[2] or job.name,
         "kind": _kind(job),
         "state": _state(job),
         "update": _update_row(job.update) if job.HasField("update") else None,

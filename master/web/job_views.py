@@ -66,7 +66,7 @@ async def _job(client: JobsClient, name: str, page: int) -> Row:
     request = pb.GetJobRequest(name=name, first_instance=first, max_instances=PAGE_ROWS + 1)
     answer = await client.get(request)
     if answer.status.pending and not answer.status.waiting:
-        # The master volunteers reasons for only so many entries. Asking is paid from the framework's own rate.
+        # The master volunteers reasons and sizes for only so many entries. Asking is paid from the framework's rate.
         request.explain = True
         answer = await client.get(request)
     count = max(answer.status.instances, answer.instances[-1].index + 1 if answer.instances else 0)

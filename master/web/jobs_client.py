@@ -25,7 +25,7 @@ _CALL_SECONDS = 3.0
 _VISIT_SECONDS = 15.0
 _MOST_PAGES = 400
 # Any other refusal says nothing about the request, and UNAUTHENTICATED would sign the viewer out.
-_PASSED_ON = (ErrorCode.INVALID, ErrorCode.NOT_FOUND, ErrorCode.FORBIDDEN, ErrorCode.OVERLOADED)
+_PASSED_ON = (ErrorCode.INVALID, ErrorCode.NOT_FOUND, ErrorCode.FORBIDDEN, ErrorCode.CONFLICT, ErrorCode.OVERLOADED)
 
 
 class JobsClient:

@@ -1,5 +1,6 @@
 """The real jobs scheduler, SDK session, master core and agent cores, in virtual time. Only processes are pretended."""
 
+import contextlib
 import dataclasses
 import heapq
 import itertools
@@ -26,6 +27,7 @@ from evenhand.frameworks.jobs import JobKind, JobSpec, UpdatePolicy, storage
 from evenhand.frameworks.jobs.core import effects, views
 from evenhand.frameworks.jobs.scheduler import Scheduler
 from evenhand.frameworks.jobs.status import JobAction
+from evenhand.master.core.history_reader import HistoryReader
 from evenhand.model import (
     AgentSpec,
     ErrorCode,
@@ -34,6 +36,7 @@ from evenhand.model import (
     HealthCheck,
     Resources,
     RoleChange,
+    SubjectKind,
     TaskUpdate,
     calls,
 )
@@ -54,7 +57,7 @@ def cpus(count):
 def service(command="good", instances=3, *, name="web", update=None, **settings):
     """See `Machine` for the commands."""
     policy = UpdatePolicy(**{"watch_seconds": 10, **(update or {})})
-    settings = {"health": CHECK, **settings}
+    settings = {"health": CHECK, "resources": cpus(1), **settings}
     return JobSpec(name, command, kind=JobKind.SERVICE, instances=instances, update=policy, **settings)
 
 
@@ -151,29 +154,51 @@ class Machine:
             self.rig.after(seconds, self.end, process, Exited(signal=15, killed=True))
 
 
+class Clocks:
+    """The machine's. Its wall clock is `step` ahead of the true time."""
+
+    def __init__(self, rig):
+        self.rig, self.boot_id, self.booted_at, self.step = rig, "first", 0.0, 0.0
+
+    def steady(self):
+        return self.rig.now - self.booted_at
+
+    def wall(self):
+        return self.rig.now + self.step
+
+    def reboot(self):
+        self.boot_id, self.booted_at = f"{self.boot_id} again", self.rig.now
+
+
 class JobsNode:
-    """Does what Runner and Courier do, a step at a time. `crash_at` is "store" or "act": it dies just before that."""
+    """Does what Runner and Courier do, a step at a time. `crash_at` is "store" or "act": it dies just before that.
+
+    `done` counts the kinds of action that it has performed.
+    """
 
     def __init__(self, rig, launch_rate):
-        self.rig, self.launch_rate = rig, launch_rate
-        self.records, self.inbox = {}, []
+        self.rig, self.launch_rate, self.clocks = rig, launch_rate, Clocks(rig)
+        self.records, self.inbox, self.done = {}, [], Counter()
         self.scheduler = self.link = self.crash_at = None
-        self.clock_error = 0.0
         self._runs = itertools.count()
 
     @property
     def wake_at(self):
-        """A little late if the clock is off, or rounding could make it early."""
-        return self.scheduler.wake_at - self.clock_error * (1 + 1e-9) if self.scheduler else math.inf
+        """A little late if its clock is off, or rounding could make it early."""
+        if self.scheduler is None:
+            return math.inf
+        ahead = self.scheduler.tick() - self.rig.now
+        return self.scheduler.wake_at - ahead + (1e-9 if ahead else 0)
 
     def start(self):
-        scheduler = Scheduler(*storage.decode(self.records, "the store"), self.launch_rate, self._clock)
-        self.scheduler, self._held, self._roles = scheduler, {}, {"*"}
-        spec, run = FrameworkSpec("jobs", failover_seconds=10**7), str(next(self._runs))
+        self.delegate = self.rig.master.core.tokens.principal("jobs")
+        scheduler = Scheduler(*storage.decode(self.records, "the store"), self.launch_rate, self.clocks, self.delegate)
+        self.scheduler, self._held, self._requests, self._cursors = scheduler, {}, {}, {}
+        spec, run = FrameworkSpec("jobs", scheduler.roles, failover_seconds=10**7), str(next(self._runs))
         self.session = Session(spec, scheduler.shared.counters.framework_id, run, lambda: self.rig.now)
         for last in scheduler.known_tasks():
             self.session.inherit(last)
-        self.session.request("*", [])
+        self.session.request(scheduler.roles[0], [])
         self.connect()
 
     def connect(self):
@@ -198,12 +223,15 @@ class JobsNode:
             for result in ticket.result if isinstance(ticket.order, calls.Accept) else ():
                 if result.resources is not None:
                     scheduler.booked(result.task_id, result.launch_id, result.resources)
+            if request := self._requests.pop(ticket, None):
+                scheduler.requested(request, ticket.result)
         while event := session.next_event():
             self._take(event)
         if self._reconciliation in finished:
             counters = scheduler.shared.effects.counters = scheduler.shared.counters
             counters.framework_id = session.framework_id
             scheduler.caught_up()
+        self._follow_events()
         scheduler.work(turns=64)
         acted = self.flush()
         if self.scheduler is None:
@@ -222,10 +250,6 @@ class JobsNode:
         self.store(done)
         if is_decisive and self.crash_at == "act":
             return self.crash()
-        roles = {*scheduler.catalogue.roles, *scheduler.shared.lines.by_role, "*"}
-        if roles != self._roles:
-            self._roles = roles
-            self.session.update(dataclasses.replace(self.session.spec, roles=sorted(roles)))
         for action in done.actions:
             self._perform(action)
         return done.actions
@@ -249,8 +273,20 @@ class JobsNode:
         )
         assert stored == expected
 
-    def _clock(self):
-        return self.rig.now + self.clock_error
+    def _follow_events(self):
+        cluster = self.rig.master.core.cluster
+        for kinds, is_needed in self.scheduler.awaited_events.items():
+            if is_needed:
+                reader = HistoryReader(cluster, self.delegate, "", kinds, self._cursors.get(kinds, ""), 1)
+                for event in filter(None, reader.catch_up()):
+                    self.scheduler.hear(event)
+                self._cursors[kinds] = reader.cursor
+
+    def _explain(self, entry_id):
+        with contextlib.suppress(EvenhandError):
+            for explanation in self.rig.master.core.explain(self.delegate, entry_id, SubjectKind.TASK):
+                for waiting in explanation.waiting:
+                    self.scheduler.receive(waiting)
 
     def _take(self, event):
         if isinstance(event, TaskUpdate) and event.launch_id:
@@ -262,6 +298,7 @@ class JobsNode:
 
     def _perform(self, action):
         session = self.session
+        self.done[type(action).__name__] += 1
         match action:
             case effects.Acknowledge(update) if update.state.is_terminal or self._held.get(update.launch_id) is update:
                 session.release(update.launch_id)
@@ -275,8 +312,12 @@ class JobsNode:
                 session.kill(calls.Kill(task_id))
             case effects.Abandon(task_id):
                 session.abandon(task_id)
-            case effects.Request(role, entries) if role in self._roles:
-                session.request(role, entries)
+            case effects.Request(role, entries):
+                self._requests[session.request(role, entries)] = action
+            case effects.TakeRoles(roles):
+                session.update(dataclasses.replace(session.spec, roles=roles))
+            case effects.Explain(entry_id):
+                self._explain(entry_id)
 
 
 class _RaiseAgain(logging.Handler):
@@ -309,8 +350,8 @@ class Rig:
     def now(self):
         return self.master.now
 
-    def add_machine(self, size):
-        resources = Resources.parse(f"cpus:{size};mem:1000000;ports:[1000-2000]")
+    def add_machine(self, size, mem=1_000_000):
+        resources = Resources.parse(f"cpus:{size};mem:{mem};ports:[1000-2000]")
         attributes = {"rack": "other" if self.machines else "first"}
         self.machines.append(Machine(self, AgentSpec(f"a{len(self.machines)}", resources, attributes=attributes)))
         self.machines[-1].connect()
@@ -394,12 +435,19 @@ class Rig:
         self.run_until(lambda: self.status(name).update.state.is_terminal)
         return self.status(name).update
 
+    def ended(self, name="work"):
+        self.run_until(lambda: self.status(name).state.is_terminal)
+        return self.status(name)
+
+    def user(self, name, *roles, **options):
+        return self.master.token(name, roles=roles or ["eng"], user=name, **options)
+
     def job(self, name="web"):
         self.node.scheduler.tick()
         return self.node.scheduler.catalogue.find(ADMIN, name)
 
     def status(self, name="web"):
-        return views.job_status(self.job(name), with_place_in_line=True)
+        return self.node.scheduler.status(ADMIN, self.job(name), in_detail=True)
 
     def instances(self, name="web"):
         return views.instance_statuses(self.job(name), 0, 1000)

@@ -1,20 +1,15 @@
-"""Batch jobs, rights and the work queue, on the real cores in virtual time."""
+"""Batch jobs and the work queue, on the real cores in virtual time."""
 
 import logging
 
 import pytest
 
 from evenhand.frameworks.jobs import InstanceState, JobSpec, JobState
-from evenhand.frameworks.jobs.core import catalogue, lines
-from evenhand.frameworks.jobs.core.batch import MAX_LOSSES, Batch
-from evenhand.model import Constraint, ErrorCode, EvenhandError, Principal, TokenKind
+from evenhand.frameworks.jobs.core.batch import Batch
+from evenhand.frameworks.jobs.core.job import MAX_LOSSES
+from evenhand.model import Constraint, EvenhandError
 from tests.jobs.rig import Rig, cpus, service
 from tests.master.driver import ADMIN
-
-
-def ended(rig, name="work"):
-    rig.run_until(lambda: rig.status(name).state.is_terminal)
-    return rig.status(name)
 
 
 def order_of_starts(rig):
@@ -29,7 +24,7 @@ def test_each_index_of_an_array_runs_once_across_crashes():
         rig.run_until(lambda: rig.node.scheduler is None)
         rig.restart_jobs(after_seconds=7)
         rig.restart_master()
-    status = ended(rig)
+    status = rig.ended()
     assert (status.state, status.finished, status.pending) == (JobState.FINISHED, 20, 0)
     assert sorted(process.index for process in rig.started) == list(range(20))
     assert {instance.launches for instance in rig.instances("work")} == {1}
@@ -45,11 +40,11 @@ def test_a_queued_array_is_three_records_and_one_demand_entry_however_long():
 def test_a_failure_is_retried_after_growing_delays_and_then_fails_the_job():
     rig = Rig(3)
     rig.apply(JobSpec("work", "exit 10 3", retries=2))
-    status = ended(rig)
+    status = rig.ended()
     assert [round(process.started_at - rig.started[0].started_at) for process in rig.started] == [0, 11, 23]
     assert [process.launch.task.env["EVENHAND_TASK_ATTEMPT"] for process in rig.started] == ["1", "2", "3"]
     assert (status.state, status.failed, rig.instances("work")[0].exit_code) == (JobState.FAILED, 1, 3)
-    assert status.notes == ["Instance 0 failed: task work.0.3 exited with 3."]
+    assert status.notes == ["Instance 0 failed: task work.0.3@1 exited with 3."]
 
 
 def test_the_time_limit_counts_from_each_start_and_across_a_restart():
@@ -60,8 +55,8 @@ def test_the_time_limit_counts_from_each_start_and_across_a_restart():
     rig.advance(60)
     rig.restart_jobs()
     assert rig.run_until(lambda: rig.kills) == pytest.approx(40)
-    assert (ended(rig).state, len(rig.started)) == (JobState.FAILED, 2)
-    assert rig.instances("work")[0].message == "task work.0.2 passed its time limit of 100s"
+    assert (rig.ended().state, len(rig.started)) == (JobState.FAILED, 2)
+    assert rig.instances("work")[0].message == "task work.0.2@1 passed its time limit of 100s"
 
 
 def test_a_task_that_is_lost_runs_again_without_spending_a_retry_but_not_for_ever():
@@ -85,21 +80,21 @@ def test_a_task_on_a_silent_agent_is_not_run_twice():
     assert rig.instances("work")[0].state is InstanceState.UNKNOWN
     assert "waits until that agent is back or removed" in rig.status("work").notes[0]
     rig.machines[0].connect()
-    assert (ended(rig).state, len(rig.started)) == (JobState.FINISHED, 1)
+    assert (rig.ended().state, len(rig.started)) == (JobState.FINISHED, 1)
 
 
 def test_in_a_role_services_go_first_then_priority_then_age_even_after_a_restart():
     rig = Rig()
     for name, priority, size in (("low", -1, 1), ("first", 0, 1), ("second", 0, 0.9), ("high", 5, 1), ("late", -9, 1)):
         rig.apply(JobSpec(name, "exit 5 0", priority=priority, resources=cpus(size)))
-    rig.apply(JobSpec("late", "exit 5 0", priority=1))
+    rig.apply(JobSpec("late", "exit 5 0", priority=1, resources=cpus(1)))
     assert rig.status("first").notes == ["In role *, 2 tasks of earlier or more urgent jobs would go first."]
     rig.apply(service(instances=1))
     rig.restart_jobs()
     rig.add_machine(1)
     rig.settle()
     rig.control("kill")
-    ended(rig, "low")
+    rig.ended("low")
     assert order_of_starts(rig) == ["web", "high", "late", "first", "second", "low"]
 
 
@@ -107,21 +102,9 @@ def test_a_job_that_fits_nowhere_holds_up_no_other_and_says_why():
     rig = Rig(2, 2)
     rig.apply(JobSpec("huge", "good", resources=cpus(9), priority=9))
     rig.apply(JobSpec("work", "exit 5 0", instances=4, constraints=[Constraint.parse("rack=other")]))
-    assert ended(rig).state is JobState.FINISHED
+    assert rig.ended().state is JobState.FINISHED
     assert {process.machine.spec.id for process in rig.started} == {"a1"}
     assert rig.status("huge").waiting[0].reasons[0].kind.name == "FITS_NO_AGENT"
-
-
-def test_kinds_of_task_beyond_one_request_wait_their_turn(monkeypatch):
-    monkeypatch.setattr(lines, "MAX_ENTRIES", 20)
-    rig = Rig()
-    for number in range(25):
-        where = [Constraint.parse(f"id~a0|{number}")] if number < 18 else []
-        rig.apply(JobSpec(f"work{number}", "exit 1 0", resources=cpus(1 + number / 100), constraints=where))
-    rig.advance(1)
-    assert "not asked for yet" in rig.status("work17").notes[0] + rig.status("work24").notes[0]
-    rig.add_machine(4)
-    assert {ended(rig, f"work{number}").state for number in range(25)} == {JobState.FINISHED}
 
 
 def test_killing_a_job_drops_its_queue_and_frees_its_name():
@@ -132,20 +115,9 @@ def test_killing_a_job_drops_its_queue_and_frees_its_name():
     with pytest.raises(EvenhandError, match="has not ended"):
         rig.apply(JobSpec("work", "good", instances=5), create_only=True)
     rig.control("kill", "work")
-    assert (ended(rig).state, rig.status("work").killed, len(rig.started)) == (JobState.KILLED, 5, 2)
+    assert (rig.ended().state, rig.status("work").killed, len(rig.started)) == (JobState.KILLED, 5, 2)
     rig.apply(JobSpec("work", "exit 1 0"))
-    assert ended(rig).state is JobState.FINISHED
-    assert not any(key.split("/")[1:2] == ["1"] for key in rig.node.records)
-
-
-def test_only_the_latest_ended_jobs_are_kept(monkeypatch):
-    monkeypatch.setattr(catalogue, "MAX_ENDED_JOBS", 2)
-    rig = Rig(1)
-    for _ in range(4):
-        rig.apply(JobSpec("", "exit 1 0"))
-    rig.advance(10)
-    rig.restart_jobs()
-    assert [job.spec.name for job in rig.node.scheduler.catalogue.by_serial.values()] == ["exit-3", "exit-4"]
+    assert rig.ended().state is JobState.FINISHED
 
 
 def test_a_changed_job_overtakes_the_resync_after_a_restart():
@@ -164,38 +136,6 @@ def test_a_changed_job_overtakes_the_resync_after_a_restart():
     assert scheduler.shared.lines.of_job(changed.record.serial)
 
 
-def test_tasks_have_their_submitters_rights_as_they_stand_at_each_launch():
-    rig = Rig(1)
-    ann = rig.master.token("ann", roles=["eng"], user="ann-unix")
-    rig.apply(JobSpec("work", "exit 5 0", role="eng/web", instances=2), ann)
-    rig.master.token("ann", roles=["sales"], user="ann-unix", replace=True)
-    status = ended(rig)
-    [launch] = [process.launch for process in rig.started]
-    assert (launch.owner, launch.user, launch.role) == ("ann", "ann-unix", "eng/web")
-    assert (status.finished, status.failed, "may not use the role" in status.notes[0]) == (1, 1, True)
-
-
-def test_a_user_reaches_only_their_own_jobs_and_roles():
-    rig = Rig(4)
-    ann, bob = (rig.master.token(name, roles=["eng"], user=name) for name in ("ann", "bob"))
-    reader, delegate = Principal("reader", TokenKind.READ_ONLY), Principal("jobs", TokenKind.DELEGATE)
-    rig.apply(service(role="eng"), ann)
-    refused = [
-        (lambda: rig.apply(service(name="other", role="sales"), ann), ErrorCode.FORBIDDEN),
-        (lambda: rig.apply(service("good bob", role="eng"), bob), ErrorCode.CONFLICT),
-        (lambda: rig.node.scheduler.catalogue.find(bob, "web"), ErrorCode.FORBIDDEN),
-        *((lambda who=who: rig.control("kill", caller=who), ErrorCode.FORBIDDEN) for who in (bob, reader, delegate)),
-        *((lambda who=who: rig.apply(JobSpec("x", "good"), who), ErrorCode.FORBIDDEN) for who in (reader, delegate)),
-    ]
-    for call, code in refused:
-        with pytest.raises(EvenhandError) as refusal:
-            call()
-        assert refusal.value.code is code
-    rig.finish()
-    rig.roll_out(service("good by admin", role="eng"))
-    assert {process.launch.owner for process in rig.started} == {"ann"}
-
-
 def test_a_fault_in_one_job_stops_no_other_and_it_is_looked_at_again(monkeypatch, caplog):
     rig, advance = Rig(), Batch._advance
     rig.apply(JobSpec("work", "exit 1 0"))
@@ -205,7 +145,7 @@ def test_a_fault_in_one_job_stops_no_other_and_it_is_looked_at_again(monkeypatch
         patch.setattr(Batch, "_advance", lambda job: 1 / 0 if job.spec.name == "work" else advance(job))
         rig.apply(JobSpec("work", "exit 1 0", priority=0))
         rig.add_machine(2)
-        assert ended(rig, "other").state is JobState.FINISHED
+        assert rig.ended("other").state is JobState.FINISHED
     assert "The job 'work' failed in an unforeseen way" in caplog.text
     assert rig.run_until(lambda: rig.status("work").finished) < 10
 
@@ -224,17 +164,8 @@ def test_the_time_limits_of_ended_jobs_are_forgotten():
     rig = Rig(1)
     for _ in range(40):
         rig.apply(JobSpec("work", "exit 1 0", time_limit_seconds=10**6))
-        ended(rig)
+        rig.ended()
     assert len(rig.node.scheduler._timers) < 20
-
-
-def test_a_clock_that_is_set_back_holds_up_no_demand():
-    rig = Rig(2)
-    rig.apply(JobSpec("first", "good"))
-    rig.advance(1)
-    rig.node.clock_error = -600
-    rig.apply(JobSpec("work", "good"))
-    assert rig.run_until(lambda: rig.processes("work")) < 1
 
 
 def test_jobs_that_share_a_line_each_show_their_own_count():

@@ -53,7 +53,7 @@ def test_a_delay_is_shown_and_survives_a_restart_but_not_a_new_version():
     rig.run_until(lambda: rig.instances()[0].launches == 8 and not rig.processes())
     rig.restart_jobs()
     assert rig.instances()[0].state is InstanceState.DELAYED
-    assert rig.status().notes == ["Instance 0 runs again in 2m, after 8 failures: task web.0.8 exited with 3."]
+    assert rig.status().notes == ["Instance 0 runs again in 2m, after 8 failures: task web.0.8@1 exited with 3."]
     assert rig.master.used == {}
     rig.apply(service("good", 1))
     assert rig.commands() == ["good"]
@@ -152,7 +152,7 @@ def test_a_restart_of_the_master_restarts_nothing():
 def test_a_task_that_an_operator_kills_is_replaced_without_delay():
     rig = Rig(3)
     rig.roll_out(service())
-    rig.master.operations.kill_task(ADMIN, "web.0.1", None)
+    rig.master.operations.kill_task(ADMIN, "web.0.1@1", None)
     assert rig.run_until(lambda: len(rig.started) == 4) == 0
 
 

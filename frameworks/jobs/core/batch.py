@@ -5,18 +5,23 @@ An instance has no record until its first launch, so a queue of any length costs
 
 import dataclasses
 import heapq
-from collections import Counter
+import itertools
+from collections import Counter, deque
 
 from evenhand.frameworks.evictions import eviction_in_words
-from evenhand.frameworks.jobs.core.job import Ending, Job, Shared, delay_after, how_it_ended
+from evenhand.frameworks.jobs.core.job import MAX_LOSSES, Ending, Job, Shared, delay_after, how_it_ended
 from evenhand.frameworks.jobs.core.lines import Want
 from evenhand.frameworks.jobs.core.records import Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.spec import JobSpec
 from evenhand.frameworks.jobs.status import InstanceState, JobState
 from evenhand.model import Offer, TaskReason, TaskSpec, TaskUpdate
 
-# A task that takes its machine down with it must not be tried on all of them.
-MAX_LOSSES = 10
+# How long retries wait for another agent than those that they failed on, and how long while the job has tasks on one:
+# that room is sure to come free.
+PATIENCE_SECONDS = 10.0
+LONG_PATIENCE_SECONDS = 300.0
+# How far down the retries an offer is tried.
+_MOST_PASSED_OVER = 100
 
 
 class Batch(Job):
@@ -30,6 +35,9 @@ class Batch(Job):
         # Heaps of instances that are to run again: by when they may, and by index once they may.
         self.delayed: list[tuple[float, int]] = []
         self._ready: list[int] = []
+        # Before they are ready for any agent, they wait here for another, each with since when.
+        self._choosy: deque[tuple[float, Instance]] = deque()
+        self._choosy_served_at = 0.0
         # A heap of when each running task passes the time limit.
         self._limits: list[tuple[float, str]] = []
         for instance in instances.values():
@@ -46,12 +54,25 @@ class Batch(Job):
         self.set_version(self.record.version)
 
     def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
-        tasks = []
-        for _ in range(min(units, self.queued, self.launches_allowed)):
+        units = min(units, self.launches_allowed)
+        instances = self._take_choosy(offer.agent_id, units) if want.serial else self._take_queued(units)
+        self.active.update((instance.index, instance) for instance in instances)
+        return [self.launch(instance, offer)[1] for instance in instances]
+
+    def _take_queued(self, units: int) -> list[Instance]:
+        instances = []
+        for _ in range(min(units, self.queued)):
             index = heapq.heappop(self._ready) if self._ready else len(self.instances)
-            instance = self.active[index] = self.instances.setdefault(index, Instance(index, self.record.version))
-            tasks.append(self.launch(instance, offer)[1])
-        return tasks
+            instances.append(self.instances.setdefault(index, Instance(index, self.record.version)))
+        return instances
+
+    def _take_choosy(self, agent_id: str, units: int) -> list[Instance]:
+        first = itertools.islice(self._choosy, units + _MOST_PASSED_OVER)
+        taken = [each for each in first if agent_id not in each[1].failed_on][:units]
+        for each in taken:
+            self._choosy.remove(each)
+            self._choosy_served_at = self.shared.now
+        return [instance for _, instance in taken]
 
     def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
         had_started = attempt.started_at is not None
@@ -71,13 +92,33 @@ class Batch(Job):
         spec = self.spec
         if self.outcomes.total() == spec.instances:
             self.end(JobState.FINISHED if self.outcomes[InstanceState.FINISHED] == spec.instances else JobState.FAILED)
+        if self.refusal(self.record.version):
+            return {}
         where = tuple(spec.constraints)
         want = Want("batch", spec.role, -spec.priority, spec.resources, spec.ports, where, preemptible=spec.preemptible)
-        return {want: self.queued} if self.queued else {}
+        return self._want_elsewhere(want) | ({want: self.queued} if self.queued else {})
+
+    def _want_elsewhere(self, anywhere: Want) -> dict[Want, int]:
+        """One entry serves all retries. It leaves out the agents on which the first of them failed."""
+        while self._choosy:
+            since, instance = self._choosy[0]
+            avoided = tuple(sorted(instance.failed_on))
+            want = dataclasses.replace(anywhere, label="retry", serial=self.record.serial, avoided=avoided)
+            runs_elsewhere = any(each.attempts[0].agent_id not in avoided for each in self.active.values())
+            until = max(since, self._choosy_served_at) + (LONG_PATIENCE_SECONDS if runs_elsewhere else PATIENCE_SECONDS)
+            if self.shared.now < until and not self.shared.lines.fits_nowhere(want):
+                self.wake_by(until)
+                return {want: len(self._choosy)}
+            heapq.heappush(self._ready, self._choosy.popleft()[1].index)
+        return {}
 
     def _end_delays(self) -> None:
         while self.delayed and self.delayed[0][0] <= self.shared.now:
-            heapq.heappush(self._ready, heapq.heappop(self.delayed)[1])
+            instance = self.instances[heapq.heappop(self.delayed)[1]]
+            if instance.failed_on:
+                self._choosy.append((self.shared.now, instance))
+            else:
+                heapq.heappush(self._ready, instance.index)
         if self.delayed:
             self.wake_by(self.delayed[0][0])
 
@@ -100,16 +141,24 @@ class Batch(Job):
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending, reason: TaskReason) -> None:
         self.forget(instance, attempt)
         del self.active[instance.index]
-        if ending is Ending.NEVER_STARTED:
-            instance.launches -= 1
+        instance.launches -= ending is Ending.NEVER_STARTED
+        if reason is TaskReason.AGENT_FAULT and attempt.started_at is None and attempt.exit_code is None:
+            self._note_false_start(instance, attempt)
         elif ending is Ending.SUCCEEDED:
             instance.outcome, instance.message = InstanceState.FINISHED, ""
-        else:
+        elif ending is not Ending.NEVER_STARTED:
             self._judge(instance, attempt, ending)
         self._file(instance)
 
-    def _judge(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
+    def _note_false_start(self, instance: Instance, attempt: Attempt) -> None:
+        """Nothing ran, so nothing is spent. Only a delay keeps it from trying an ailing agent without pause."""
         instance.message = how_it_ended(attempt)
+        instance.not_before = self.shared.now + delay_after(instance.false_starts)
+        instance.false_starts += 1
+        instance.avoid(attempt.agent_id)
+
+    def _judge(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
+        instance.message, instance.false_starts = how_it_ended(attempt), 0
         if self.record.killed or ending is Ending.KILLED_BY_HAND:
             instance.outcome = InstanceState.KILLED
         elif ending is Ending.EVICTED and not attempt.at_fault:
@@ -119,11 +168,13 @@ class Batch(Job):
                 limit = self.spec.time_limit_seconds
                 instance.message = f"task {attempt.task_id} passed its time limit of {limit:g}s"
             instance.failures += 1
+            instance.avoid(attempt.agent_id)
             instance.not_before = self.shared.now + delay_after(instance.failures)
             if instance.failures > self.spec.retries or ending is Ending.REFUSED:
                 instance.outcome = InstanceState.FAILED
         else:
             instance.losses += 1
+            instance.avoid(attempt.agent_id)
             if instance.losses >= MAX_LOSSES:
                 instance.outcome = InstanceState.FAILED
                 instance.message = f"it was lost {MAX_LOSSES} times; {instance.message}"

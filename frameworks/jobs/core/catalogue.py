@@ -1,25 +1,22 @@
-"""All jobs by name, and what callers may do to them."""
+"""All jobs by owner and name, and what callers may do to them."""
 
 import dataclasses
 import re
-from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 
 from evenhand.frameworks.jobs.core.batch import Batch, differs_in_priority_only
+from evenhand.frameworks.jobs.core.bounds import EndedJobs, OpenJobs
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.plan import differs, plan_creation, plan_update, plan_without_tasks
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, JobRecord
 from evenhand.frameworks.jobs.core.service import Service
-from evenhand.frameworks.jobs.spec import JobKind, JobSpec, check_job_name
+from evenhand.frameworks.jobs.spec import JobAddress, JobKind, JobSpec, check_variables
 from evenhand.frameworks.jobs.status import JobAction, JobPlan
 from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
 from evenhand.model.errors import invalid, quoted
-from evenhand.model.frameworks import MAX_ROLE_LEVELS, MAX_ROLES, count_levels
 
-MAX_OPEN_JOBS = 100_000
-MAX_ENDED_JOBS = 10_000
-MAX_ENDED_INSTANCES = 200_000
-
+_MOST_NAMESAKES_SHOWN = 5
 _WRITERS = (TokenKind.ADMIN, TokenKind.USER)
 _OVERSEERS = (TokenKind.ADMIN, TokenKind.READ_ONLY)
 _STEM = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}")
@@ -32,54 +29,76 @@ class Catalogue:
         self._shared = shared
         # Oldest first.
         self.by_serial: dict[int, Job] = {}
-        self._by_name: dict[str, Job] = {}
-        self._ended: OrderedDict[Job, None] = OrderedDict()
-        self._ended_instances = 0
-        self._roles_of: dict[Job, set[str]] = {}
-        self._jobs_by_role: Counter[str] = Counter()
+        self.open = OpenJobs()
+        self._ended = EndedJobs()
+        self._by_owner: defaultdict[str, dict[int, Job]] = defaultdict(dict)
+        # By name and owner, oldest first. All but the last have ended.
+        self._by_name: dict[str, dict[str, list[Job]]] = {}
         for each in sorted(stored, key=lambda each: each[0].serial):
             self._add(*each)
         for job in sorted((job for job in self.by_serial.values() if job.has_ended), key=_ended_at):
-            self.retire(job)
+            self._ended.add(job)
 
-    @property
-    def roles(self) -> Collection[str]:
-        """Of the jobs that have not ended."""
-        return self._jobs_by_role.keys()
+    def of_owner(self, owner: str) -> Mapping[int, Job]:
+        """By serial, oldest first."""
+        return self._by_owner.get(owner, {})
 
-    def find(self, caller: Principal, name: str) -> Job:
-        check_job_name(name)
-        job = self._by_name.get(name)
-        if job is None:
-            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no job {quoted(name)}")
-        if not may_see(caller, job):
-            raise _forbidden(f"the job {quoted(name)} belongs to {quoted(job.record.owner)}")
-        return job
+    def seen_by(self, caller: Principal) -> Mapping[int, Job]:
+        if caller.kind in _OVERSEERS:
+            return self.by_serial
+        return self.of_owner(caller.name) if caller.kind is TokenKind.USER else {}
+
+    def find(self, caller: Principal, text: str) -> Job:
+        """A name without an owner is the caller's job, or else the only one of that name which it may read."""
+        owner, name, number = JobAddress.parse(text)
+        if caller.kind not in _OVERSEERS and (caller.kind is not TokenKind.USER or owner not in ("", caller.name)):
+            raise _forbidden(f"{quoted(caller.name)} may read and change only its own jobs")
+        if number:
+            found = [job] if (job := self.seen_by(caller).get(number)) and job.spec.name == name else []
+            found = [job for job in found if owner in ("", job.record.owner)]
+        elif job := self._latest(owner or caller.name, name):
+            found = [job]
+        else:
+            found = [] if owner else self._namesakes(caller, name)
+        if len(found) > 1:
+            raise _conflict(f"several owners have a job {quoted(name)}: say which, as in {_addresses(found)}")
+        if not found:
+            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no job {quoted(text)}")
+        return found[0]
+
+    def reference(self, caller: Principal, job: Job) -> str:
+        """The shortest text that names the job in any of this caller's calls."""
+        owner, name = job.record.owner, job.spec.name
+        number = 0 if self._latest(owner, name) is job else job.record.serial
+        return str(JobAddress("" if owner == caller.name else owner, name, number))
 
     def apply(
-        self, caller: Principal, spec: JobSpec, *, dry_run: bool = False, create_only: bool = False
+        self, caller: Principal, spec: JobSpec, *, owner: str = "", dry_run: bool = False, create_only: bool = False
     ) -> tuple[JobPlan, Job | None]:
-        """Nothing changes if it raises. In a dry run there is no job."""
-        _check_writer(caller)
-        if not caller.may_use(spec.role):
-            allowed = ", ".join(caller.roles[:5])
-            raise _forbidden(f"{quoted(caller.name)} may not use {quoted(spec.role)}, only {allowed} and below", "role")
-        self._check_room_for_role(spec.role)
-        job = self._by_name.get(spec.name)
-        if job is not None and not may_see(caller, job):
-            raise _conflict(f"{quoted(spec.name)} is a job of {quoted(job.record.owner)}: choose another name", "name")
+        """Nothing changes if it raises. In a dry run there is no job. With `owner`, an admin updates another's."""
+        owner = owner or caller.name
+        self._check_rights(caller, owner, spec.role)
+        check_variables(spec)
+        job = self._latest(owner, spec.name)
         if job is None or job.has_ended:
-            return self._create(caller, spec, job, dry_run)
+            if owner != caller.name:
+                message = f"{quoted(owner)} has no job {quoted(spec.name)} to update, and only they can create one"
+                raise EvenhandError(ErrorCode.NOT_FOUND, message, "owner")
+            return self._create(caller, spec, dry_run)
         if create_only or job.record.killed or job.spec.kind is not spec.kind:
             cure = "wait until it has" if job.record.killed else "kill it first, or choose another name"
             raise _conflict(f"the {job.spec.kind.value} job {quoted(spec.name)} has not ended: {cure}", "name")
+        self.open.check(owner, spec, job)
         plan = _update(job, spec, dry_run) if isinstance(job, Service) else _reprioritise(job, spec, dry_run)
-        self._file_roles(job)
+        self.open.recount(job)
         return plan, None if dry_run else job
 
     def control(self, caller: Principal, name: str, action: JobAction) -> Job:
         _check_writer(caller)
         job = self.find(caller, name)
+        if job.record.owner != caller.name and not JobAddress.parse(name).owner:
+            cure = f"to {action.value} it, name it as {self.reference(caller, job)}"
+            raise _forbidden(f"the job {quoted(name)} belongs to {quoted(job.record.owner)}: {cure}")
         if action is JobAction.KILL:
             if not (job.has_ended or job.record.killed):
                 job.kill()
@@ -98,77 +117,89 @@ class Catalogue:
         return job
 
     def retire(self, job: Job) -> None:
-        """Keeps an ended job among the latest."""
-        if job in self._ended:
-            return
-        self._file_roles(job)
-        self._ended[job] = None
-        self._ended_instances += len(job.instances)
-        while len(self._ended) > MAX_ENDED_JOBS or self._ended_instances > MAX_ENDED_INSTANCES:
-            self._delete(next(iter(self._ended)))
+        """Keeps an ended job among its owner's latest."""
+        if job not in self._ended:
+            self.open.recount(job)
+            self._ended.add(job)
+            for old in self._ended.push_out(job.record.owner):
+                self._delete(old)
 
-    def _create(self, caller: Principal, spec: JobSpec, ended: Job | None, dry_run: bool) -> tuple[JobPlan, Job | None]:
+    def _latest(self, owner: str, name: str) -> Job | None:
+        jobs = self._by_name.get(name, {}).get(owner)
+        return jobs[-1] if jobs else None
+
+    def _namesakes(self, caller: Principal, name: str) -> list[Job]:
+        """Each other owner's latest job of this name, if the caller may see them."""
+        by_owner = self._by_name.get(name, {}) if caller.kind in _OVERSEERS else {}
+        return [jobs[-1] for owner, jobs in by_owner.items() if owner != caller.name]
+
+    def _check_rights(self, caller: Principal, owner: str, role: str) -> None:
+        _check_writer(caller)
+        if owner != caller.name and caller.kind is not TokenKind.ADMIN:
+            raise _forbidden(f"{quoted(caller.name)} may read and change only its own jobs", "owner")
+        if not caller.may_use(role):
+            allowed = ", ".join(caller.roles[:5])
+            raise _forbidden(f"{quoted(caller.name)} may not use {quoted(role)}, only {allowed} and below", "role")
+        if refusal := self._shared.refusals.of_role(role):
+            raise _forbidden(refusal, "role")
+        if owner == caller.name and (refusal := self._shared.refusals.of_caller(caller)):
+            raise _forbidden(refusal)
+
+    def _create(self, caller: Principal, spec: JobSpec, dry_run: bool) -> tuple[JobPlan, Job | None]:
         shared, serial = self._shared, self._shared.counters.jobs + 1
-        if len(self.by_serial) - len(self._ended) >= MAX_OPEN_JOBS:
-            cure = "an array (--count) of any length is one job"
-            raise EvenhandError(ErrorCode.OVERLOADED, f"{MAX_OPEN_JOBS} jobs have not ended, the maximum; {cure}")
+        self.open.check(caller.name, spec, None)
         if not spec.name:
-            spec = dataclasses.replace(spec, name=self._free_name(spec, serial))
+            spec = dataclasses.replace(spec, name=self._free_name(caller.name, spec, serial))
+        plan = plan_creation(spec)
+        if others := [job for job in self._namesakes(caller, spec.name) if not job.has_ended]:
+            note = f"This job is your own, and leaves {_addresses(others)} alone. To update another's, give --owner."
+            plan = dataclasses.replace(plan, notes=[*plan.notes, note])
         if dry_run:
-            return plan_creation(spec), None
-        if ended is not None:
-            self._delete(ended)
+            return plan, None
         shared.counters.jobs, shared.effects.counters = serial, shared.counters
-        record = JobRecord(serial, caller.name, shared.now)
+        record = JobRecord(serial, caller.name, shared.wall)
         job = self._add(record, {record.version: spec}, {})
         shared.effects.specs[serial, record.version] = spec
         job.save_record()
         if isinstance(job, Service):
             job.updater.begin(NO_VERSION)
-        return plan_creation(spec), job
+        return plan, job
 
     def _add(self, record: JobRecord, specs: dict[int, JobSpec], instances: dict[int, Instance]) -> Job:
         spec = specs[record.version]
         job = (Service if spec.kind is JobKind.SERVICE else Batch)(self._shared, record, specs, instances)
-        self.by_serial[record.serial] = self._by_name[spec.name] = job
-        self._file_roles(job)
+        self.by_serial[record.serial] = self._by_owner[record.owner][record.serial] = job
+        self._by_name.setdefault(spec.name, {}).setdefault(record.owner, []).append(job)
+        self.open.recount(job)
         return job
 
-    def _file_roles(self, job: Job) -> None:
-        """Those of its older versions too, to which it may roll back."""
-        self._jobs_by_role -= Counter(self._roles_of.pop(job, ()))
-        if not job.has_ended:
-            self._roles_of[job] = {spec.role for spec in job.specs.values()}
-            self._jobs_by_role.update(self._roles_of[job])
-
     def _delete(self, job: Job) -> None:
-        effects, serial = self._shared.effects, job.record.serial
-        del self.by_serial[serial], self._by_name[job.spec.name], self._ended[job]
-        self._ended_instances -= len(job.instances)
+        effects, serial, owner = self._shared.effects, job.record.serial, job.record.owner
+        del self.by_serial[serial], self._by_owner[owner][serial]
+        by_owner = self._by_name[job.spec.name]
+        by_owner[owner].remove(job)
+        if not by_owner[owner]:
+            del by_owner[owner]
+        if not by_owner:
+            del self._by_name[job.spec.name]
         effects.jobs[serial] = None
         effects.specs.update(dict.fromkeys((serial, version) for version in job.specs))
         effects.instances.update(dict.fromkeys((serial, index) for index in job.instances))
 
-    def _check_room_for_role(self, role: str) -> None:
-        if role not in self._jobs_by_role:
-            roles = [*self._jobs_by_role, role]
-            if len(roles) > MAX_ROLES or count_levels(roles) > MAX_ROLE_LEVELS:
-                most = f"{MAX_ROLES} roles, with {MAX_ROLE_LEVELS} levels between them"
-                raise EvenhandError(ErrorCode.OVERLOADED, f"jobs that have not ended may use {most}", "role")
-
-    def _free_name(self, spec: JobSpec, serial: int) -> str:
+    def _free_name(self, owner: str, spec: JobSpec, serial: int) -> str:
         program = (spec.command.split() or [""])[0] if isinstance(spec.command, str) else spec.command[0]
         stem = _STEM.search(program.rpartition("/")[2])
         name = first_choice = f"{stem[0] if stem else 'job'}-{serial}"
         tries = 1
-        while name in self._by_name:
+        while self._latest(owner, name):
             tries += 1
             name = f"{first_choice}.{tries}"
         return name
 
 
-def may_see(caller: Principal, job: Job) -> bool:
-    return caller.kind in _OVERSEERS or (caller.kind is TokenKind.USER and caller.name == job.record.owner)
+def _addresses(jobs: list[Job]) -> str:
+    shown = [str(JobAddress(job.record.owner, job.spec.name, 0)) for job in jobs[:_MOST_NAMESAKES_SHOWN]]
+    return ", ".join(shown) + (", ..." if len(jobs) > len(shown) else "")
 
 
 def _update(service: Service, spec: JobSpec, dry_run: bool) -> JobPlan:

@@ -50,7 +50,19 @@ class Request:
     entries: Sequence[Demand]
 
 
-Action = Accept | Decline | Replace | Kill | Abandon | Acknowledge | Request
+@dataclass(frozen=True, slots=True)
+class TakeRoles:
+    roles: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Explain:
+    """Asks the master why a demand entry waits."""
+
+    entry_id: str
+
+
+Action = Accept | Decline | Replace | Kill | Abandon | Acknowledge | Request | TakeRoles | Explain
 
 
 @dataclass(slots=True)

@@ -12,9 +12,14 @@ from evenhand.frameworks.jobs.core.effects import Abandon, Acknowledge, Effects,
 from evenhand.frameworks.jobs.core.lines import Lines, Want
 from evenhand.frameworks.jobs.core.pace import Pace
 from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, JobRecord
-from evenhand.frameworks.jobs.spec import JobSpec, task_of
+from evenhand.frameworks.jobs.core.refusals import Refusals
+from evenhand.frameworks.jobs.spec import JobSpec, is_whole, task_of
 from evenhand.frameworks.jobs.status import JobState
-from evenhand.model import Offer, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Offer, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
+
+# A task that takes its machine down with it must not be tried on all of them.
+MAX_LOSSES = 10
+MACHINE_FAULTS = (TaskReason.AGENT_FAULT, TaskReason.SUPERVISOR_LOST, TaskReason.AGENT_LOST_TASK)
 
 _FIRST_DELAY_SECONDS = 1.0
 _LONGEST_DELAY_SECONDS = 300.0
@@ -40,7 +45,10 @@ class Shared:
 
     counters: Counters
     pace: Pace
+    refusals: Refusals
     now: float = 0.0
+    # The same moment by the wall clock, for times that are shown.
+    wall: float = 0.0
     # After an outage, deadlines wait until then, so that what was held up has a chance.
     judge_from: float = 0.0
     lines: Lines = field(default_factory=Lines)
@@ -59,6 +67,8 @@ class Job(abc.ABC):
         self.pace = Pace(self.spec.launch_rate)
         # When `sync` is next due even if nothing happens.
         self.wake_at = math.inf
+        # By a size that lacks cpus or mem, what the master last made of it.
+        self._whole_sizes: dict[Resources, Resources] = {}
         for instance in instances.values():
             for attempt in instance.attempts:
                 shared.tasks[attempt.task_id] = (self, instance, attempt)
@@ -77,6 +87,31 @@ class Job(abc.ABC):
     def launches_allowed(self) -> int:
         return min(self.pace.allowed(self.shared.now), self.shared.pace.allowed(self.shared.now))
 
+    @property
+    def cost(self) -> int:
+        """Of the next `sync`, in those of a small job."""
+        return 1
+
+    def refusal(self, version: int) -> str:
+        """Why the master would refuse to launch this version, if that is known."""
+        return self.shared.refusals.of(self.record.owner, self.specs[version].role)
+
+    def whole_size(self, version: int) -> Resources | None:
+        """What a new task would get, if the master has said."""
+        asked = self.specs[version].resources
+        if is_whole(asked):
+            return asked
+        for line in self.shared.lines.of_job(self.record.serial):
+            if line.size is not None and line.want.shape == asked and not line.want.is_growth:
+                self._whole_sizes[asked] = line.size
+        return self._whole_sizes.get(asked)
+
+    def booked_size(self, attempt: Attempt) -> Resources:
+        """Without the ports that were assigned. The version of an instance's last task may be gone."""
+        booked = Resources(scalars=attempt.size)
+        spec = self.specs.get(attempt.version)
+        return booked if spec is None else booked + (spec.resources - booked)
+
     def sync(self) -> None:
         """Does whatever is due, and states what room the job waits for. Repeating it is harmless."""
         now, self.wake_at = self.shared.now, math.inf
@@ -84,7 +119,7 @@ class Job(abc.ABC):
         if wants:
             self.wake_by(self.pace.changes_at(now))
         asked = {want: self.pace.to_ask_for(count, now) for want, count in wants.items()}
-        self.shared.lines.set_wants(self.record.serial, asked)
+        self.shared.lines.set_wants(self.record.serial, self.record.owner, asked)
 
     @abc.abstractmethod
     def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
@@ -106,7 +141,8 @@ class Job(abc.ABC):
         if attempt.stand_in is None:
             attempt.state, attempt.message = update.state, update.message
         if update.state is TaskState.RUNNING:
-            attempt.started_at = self.shared.now if attempt.started_at is None else attempt.started_at
+            if attempt.started_at is None:
+                attempt.started_at, attempt.shown_start = self.shared.now, self.shared.wall
             attempt.healthy = update.healthy
             attempt.was_healthy |= bool(update.healthy)
         if update.state.is_terminal:
@@ -131,7 +167,7 @@ class Job(abc.ABC):
         shared.counters.launches += 1
         shared.effects.counters = shared.counters
         instance.launches += 1
-        task_id = f"{spec.name}.{instance.index}.{shared.counters.launches}"
+        task_id = f"{spec.name}.{instance.index}.{shared.counters.launches}@{self.record.serial}"
         attempt = Attempt(task_id, instance.version, where.agent_id, where.hostname, is_checked=spec.health is not None)
         instance.attempts.append(attempt)
         shared.tasks[task_id] = (self, instance, attempt)
@@ -161,7 +197,7 @@ class Job(abc.ABC):
         self.shared.effects.actions.append(Acknowledge(attempt.as_update()))
 
     def end(self, outcome: JobState) -> None:
-        self.record.outcome, self.record.ended_at = outcome, self.shared.now
+        self.record.outcome, self.record.ended_at = outcome, self.shared.wall
         self.save_record()
 
     def adopt(self, spec: JobSpec) -> None:
@@ -173,6 +209,7 @@ class Job(abc.ABC):
 
     def set_version(self, version: int) -> None:
         self.record.version = version
+        self._whole_sizes.clear()
         self.pace.rate = self.spec.launch_rate
         self.save_record()
 
@@ -214,6 +251,6 @@ def _ending_of(update: TaskUpdate) -> Ending:
             return Ending.KILLED_BY_HAND
         case TaskState.KILLED, TaskReason.EVICTED:
             return Ending.EVICTED
-        case TaskState.FAILED, _:
+        case TaskState.FAILED, reason if reason not in MACHINE_FAULTS:
             return Ending.FAILED
     return Ending.LOST

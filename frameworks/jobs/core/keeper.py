@@ -5,13 +5,16 @@ launched elsewhere, and only then is the old one stopped.
 """
 
 import dataclasses
+import itertools
+import math
 from collections import Counter
 
 from evenhand.frameworks.jobs.core.effects import Replace
 from evenhand.frameworks.jobs.core.lines import Want
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance
 from evenhand.frameworks.jobs.core.rollout import Rollout
-from evenhand.frameworks.jobs.spec import MAX_PRIORITY, JobSpec
+from evenhand.frameworks.jobs.core.roster import Group
+from evenhand.frameworks.jobs.spec import MAX_PRIORITY, JobSpec, is_whole
 from evenhand.model import Constraint, ConstraintTest, Offer, ReasonKind, Resources, TaskSpec
 
 # How long a task that ends keeps its room, for a restart or a rollback.
@@ -26,19 +29,29 @@ class Keeper:
 
     def __init__(self, service: Rollout, wanting: dict[int, float]) -> None:
         self._service = service
+        self._serial = service.record.serial
         self._budget = service.budget()
         self._wanting_before = wanting
         self.wanting: dict[int, float] = {}
+        # The instances that wait for another agent than those that they failed on.
+        self.choosy: set[int] = set()
+        self._busy = service.roster.busy()
         self._needs: dict[Want, list[Instance]] = {}
+        self._resting: dict[Want, list[Group]] = {}
+        self._to_explain: set[Want] = set()
         self._placed: set[int] = set()
         self._per_agent: Counter[str] = Counter()
         self._crowded: set[Attempt] = set()
         self._count_per_agent()
         self._fresh_wants: dict[int, Want] = {}
-        self._is_stopping = any(attempt.killed for each in service.instances.values() for attempt in each.attempts)
+        self._other_wants: dict[int, Want] = {}
+        self._is_stopping = any(attempt.killed for each in self._busy for attempt in each.attempts)
 
     def converge(self) -> None:
-        for instance in self._service.instances.values():
+        for likeness, group in self._service.roster.groups.items():
+            if likeness.version != NO_VERSION and not (likeness.is_delayed or self._service.refusal(likeness.version)):
+                self._resting.setdefault(self._fresh_want(likeness.version), []).append(group)
+        for instance in self._busy:
             if instance.version == NO_VERSION:
                 for attempt in list(instance.attempts):
                     if not attempt.is_leaving and self._may_stop(instance, attempt):
@@ -48,24 +61,31 @@ class Keeper:
                     self._retire_others(instance, max(fit, key=lambda attempt: attempt.is_available))
             elif instance.not_before > self._service.shared.now:
                 self._service.wake_by(instance.not_before)
-            else:
+            elif not self._service.refusal(instance.version):
                 self._find_room(instance)
 
     def wants(self) -> dict[Want, int]:
-        return {want: len(instances) for want, instances in self._needs.items()}
+        counts = Counter({want: len(instances) for want, instances in self._needs.items()})
+        counts.update({want: sum(map(len, groups)) for want, groups in self._resting.items()})
+        return {
+            dataclasses.replace(want, needs_reason=want in self._to_explain): count for want, count in counts.items()
+        }
 
     def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
         tasks: list[TaskSpec] = []
-        for instance in self._needs.get(want, ()):
+        resting = [each for group in self._resting.get(want, ()) for each in itertools.islice(group.values(), units)]
+        for instance in itertools.chain(self._needs.get(want, ()), resting):
             if len(tasks) >= units or not self._service.launches_allowed:
                 break
-            if instance.index in self._placed:
+            if instance.index in self._placed or (
+                instance.index in self.choosy and offer.agent_id in instance.failed_on
+            ):
                 continue
             room = self._own_room(instance)
             if room is not None and room.agent_id == offer.agent_id:
                 if is_first and not tasks:
                     return [self._launch(instance, room, replaces=room)]
-            elif want == self._fresh_wants.get(instance.version):
+            elif want in (self._fresh_wants.get(instance.version), self._other_wants.get(instance.version)):
                 if self._is_full(offer.agent_id):
                     break
                 tasks.append(self._launch(instance, offer))
@@ -108,6 +128,8 @@ class Keeper:
             elif not serving.draining and not self._may_stop(instance, serving):
                 return
         room = self._own_room(instance)
+        if self._tries_elsewhere(instance, room):
+            return
         growth = None if room is None else self._growth(instance, room)
         if room is not None and growth is None:
             self._replace(instance, room)
@@ -116,9 +138,27 @@ class Keeper:
             self._need(instance, growth)
         if growth is None or self._has_waited(instance):
             self._need(instance, fresh := self._fresh_want(instance.version))
-            if serving and serving.draining and self._only_limit_blocks(fresh) and self._may_stop(instance, serving):
-                # Its room must return to the role first. Waiting would have the drain kill all such tasks at once.
-                self._stop(instance, serving)
+            if serving and serving.draining:
+                self._to_explain.add(fresh)
+                if self._only_limit_blocks(fresh) and self._may_stop(instance, serving):
+                    # Its room must return to the role first. Waiting would have the drain kill all such tasks at once.
+                    self._stop(instance, serving)
+
+    def _tries_elsewhere(self, instance: Instance, room: Attempt | None) -> bool:
+        """Briefly, and keeping its room. After a failure of its own, that room and its ports are worth more."""
+        if not instance.failed_on or (room and not (instance.losses and room.agent_id in instance.failed_on)):
+            return False
+        if instance.version not in self._other_wants:
+            fresh = self._fresh_want(instance.version)
+            avoided = tuple(sorted({*fresh.avoided, *instance.failed_on}))
+            self._other_wants[instance.version] = dataclasses.replace(fresh, label="retry", avoided=avoided)
+        want = self._other_wants[instance.version]
+        if self._service.shared.lines.fits_nowhere(want) or self._has_waited(instance):
+            self.wanting[instance.index] = self._wanting_before[instance.index] = -math.inf
+            return False
+        self._need(instance, want)
+        self.choosy.add(instance.index)
+        return True
 
     def _own_room(self, instance: Instance) -> Attempt | None:
         """The task whose room the next can take over; the least useful, if there are several."""
@@ -136,20 +176,29 @@ class Keeper:
         return min(rooms, key=lambda attempt: attempt.may_be_serving, default=None)
 
     def _growth(self, instance: Instance, room: Attempt) -> Want | None:
-        new, old = self._service.specs[instance.version], self._service.specs[room.version]
-        shape, ports = new.resources - old.resources, max(0, new.ports - old.ports)
+        """What must be free beside the room. None if that is enough."""
+        service, booked = self._service, self._service.booked_size(room)
+        new, old = service.specs[instance.version], service.specs[room.version]
+        # A task that asks for the same keeps the size that it has, wherever the master's default has moved.
+        size = booked if new.resources == old.resources and is_whole(booked) else service.whole_size(instance.version)
+        here, ports = (Constraint("id", ConstraintTest.EQUALS, (room.agent_id,)),), max(0, new.ports - old.ports)
+        if size is None:
+            # Asking for a whole task brings either room enough, or reasons that give its size.
+            self._to_explain.add(want := Want("size", new.role, _RANK - 1, new.resources, ports, here, self._serial))
+            return want
+        shape = size - booked
         if not shape and not ports:
             return None
         if not shape.scalars:
             # Demand must hold an amount. Memory is the least likely to be exactly at a limit.
-            shape += Resources(scalars={"mem" if "mem" in new.resources.scalars else min(new.resources.scalars): 1})
-        here = Constraint("id", ConstraintTest.EQUALS, (room.agent_id,))
-        return Want(f"{new.name}/growth", new.role, _RANK - 1, shape, ports, (here,), is_growth=True)
+            shape += Resources(scalars={"mem" if "mem" in size.scalars else min(size.scalars): 1})
+        return Want("growth", new.role, _RANK - 1, shape, ports, here, self._serial, is_growth=True)
 
     def _fresh_want(self, version: int) -> Want:
         if version not in self._fresh_wants:
             spec, full = self._service.specs[version], tuple(sorted(filter(self._is_full, self._per_agent)))
-            want = Want(spec.name, spec.role, _RANK, spec.resources, spec.ports, tuple(spec.constraints), avoided=full)
+            where = tuple(spec.constraints)
+            want = Want("service", spec.role, _RANK, spec.resources, spec.ports, where, self._serial, avoided=full)
             self._fresh_wants[version] = want
         return self._fresh_wants[version]
 
@@ -208,7 +257,7 @@ class Keeper:
         """Tasks past the maximum, as after it was lowered, are to move."""
         if not self._service.spec.max_per_agent:
             return
-        for instance in self._service.instances.values():
+        for instance in self._busy:
             for attempt in instance.attempts:
                 if not attempt.replaced_by:
                     if self._is_full(attempt.agent_id):

@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
-from evenhand.model import Constraint, ConstraintTest, Demand, Resources, Waiting
+from evenhand.model import Constraint, ConstraintTest, Demand, ReasonKind, Resources, Waiting
 from evenhand.model.constraints import MAX_VALUES
-from evenhand.model.demand import MAX_CONSTRAINTS, MAX_COUNT, MAX_PATTERNS, patterns_in
-
-# One request is one step for the master, so it must stay short.
-MAX_ENTRIES = 1000
+from evenhand.model.demand import MAX_CONSTRAINTS
 
 
 @dataclass(frozen=True, slots=True)
 class Want:
-    """Room of one kind. Jobs that want the same share a line. In a role, a lower `rank` is served first."""
+    """Room of one kind. Jobs that want the same share a line. In a role, a lower `rank` is served first.
+
+    Everyone can read the `label` in the master's events, so it does not name the job.
+    """
 
     label: str
     role: str
@@ -25,11 +25,25 @@ class Want:
     shape: Resources
     ports: int
     constraints: tuple[Constraint, ...]
+    # The job that has this line to itself, if one does.
+    serial: int = 0
     # It is only what a new version needs beyond the old one, on that one's agent.
     is_growth: bool = False
     preemptible: bool = False
     # Agent ids. They change with each launch, and the line stays the same.
     avoided: tuple[str, ...] = field(default=(), compare=False)
+    # The job acts on why it waits, and the master volunteers that for only so many entries.
+    needs_reason: bool = field(default=False, compare=False)
+
+    def demand(self, entry_id: str, count: int) -> Demand:
+        constraints = tuple(self._all_constraints())
+        return Demand(entry_id, self.shape, count, self.ports, constraints, self.preemptible, self.is_growth)
+
+    def _all_constraints(self) -> Iterator[Constraint]:
+        yield from self.constraints
+        starts = range(0, len(self.avoided), MAX_VALUES)
+        for start in starts[: MAX_CONSTRAINTS - len(self.constraints)]:
+            yield Constraint("id", ConstraintTest.ONE_OF, self.avoided[start : start + MAX_VALUES], negated=True)
 
 
 @dataclass(slots=True, eq=False)
@@ -41,8 +55,20 @@ class Line:
     total: int = 0
     # The master's reasons, until it makes an offer.
     waiting: Waiting | None = None
-    # It did not fit in the last request.
-    left_out: bool = False
+    # One task's size with the master's defaults, once the master has said.
+    size: Resources | None = None
+    # When it was last asked for, no agent could have taken it even if empty.
+    fits_nowhere: bool = False
+
+    @property
+    def place(self) -> tuple[int, int, bool]:
+        """A job's own line, which is for its retries, goes before one that it shares."""
+        return self.want.rank, next(iter(self.counts)), not self.want.serial
+
+    def learn(self, waiting: Waiting) -> None:
+        self.size = waiting.demand.shape if waiting.demand else None
+        if waiting.reasons[0].kind is not ReasonKind.READY:
+            self.waiting = waiting
 
     def worded(self, waiting: Waiting, serial: int) -> Waiting:
         """For one job of the line. Its count is 0 here while it only waits for its launch rate."""
@@ -58,9 +84,9 @@ class Lines:
     def __init__(self) -> None:
         self.by_id: dict[str, Line] = {}
         self.by_role: dict[str, dict[Want, Line]] = {}
-        self.changed_roles: dict[str, None] = {}
         self._of_job: dict[int, list[Line]] = {}
         self._numbers = itertools.count(1)
+        self._changes: list[tuple[str, Line, int]] = []
 
     def of_job(self, serial: int) -> list[Line]:
         """Those for whole tasks first, since their reasons say more."""
@@ -72,56 +98,42 @@ class Lines:
     def find(self, want: Want) -> Line | None:
         return self.by_role.get(want.role, {}).get(want)
 
-    def set_wants(self, serial: int, wants: Mapping[Want, int]) -> None:
+    def fits_nowhere(self, want: Want) -> bool:
+        line = self.find(want)
+        return line is not None and line.fits_nowhere and line.want.avoided == want.avoided
+
+    def take_changes(self) -> list[tuple[str, Line, int]]:
+        """For each, an owner, a line, and whether a job of that owner joined it (1), left it (-1) or stays (0)."""
+        changes, self._changes = self._changes, []
+        return changes
+
+    def set_wants(self, serial: int, owner: str, wants: Mapping[Want, int]) -> None:
         """Replaces what a job waits for. It keeps its place in the lines that it stays in, even with a count of 0."""
         for line in self._of_job.pop(serial, ()):
             if line.want not in wants:
-                self._leave(line, serial)
+                self._leave(line, serial, owner)
         if wants:
-            lines = [self._join(want, serial, count) for want, count in wants.items()]
+            lines = [self._join(want, serial, owner, count) for want, count in wants.items()]
             self._of_job[serial] = sorted(lines, key=lambda line: line.want.is_growth)
 
-    def entries(self, role: str, to_ask_for: Callable[[int], int]) -> list[Demand]:
-        entries: list[Demand] = []
-        patterns: set[str] = set()
-        for line in sorted(self.by_role.get(role, {}).values(), key=_place):
-            line.left_out = len(entries) >= MAX_ENTRIES
-            if not line.left_out:
-                want, count = line.want, to_ask_for(min(line.total, MAX_COUNT))
-                entry = Demand(line.id, want.shape, count, want.ports, tuple(_constraints(want)), want.preemptible)
-                line.left_out = len(patterns.union(patterns_in(entry))) > MAX_PATTERNS
-                if not line.left_out:
-                    patterns.update(patterns_in(entry))
-                    entries.append(entry)
-        return entries
-
-    def _join(self, want: Want, serial: int, count: int) -> Line:
+    def _join(self, want: Want, serial: int, owner: str, count: int) -> Line:
         line = self.find(want)
         if line is None:
             line = Line(f"{want.label}#{next(self._numbers)}", want)
             self.by_role.setdefault(want.role, {})[want] = self.by_id[line.id] = line
-        if line.counts.get(serial) != count or line.want.avoided != want.avoided:
+        is_alike = line.want.avoided == want.avoided
+        if line.counts.get(serial) != count or not is_alike or line.want.needs_reason != want.needs_reason:
+            self._changes.append((owner, line, int(serial not in line.counts)))
             line.total += count - line.counts.get(serial, 0)
             line.counts[serial], line.want = count, want
-            self.changed_roles[want.role] = None
+            line.fits_nowhere &= is_alike
         return line
 
-    def _leave(self, line: Line, serial: int) -> None:
+    def _leave(self, line: Line, serial: int, owner: str) -> None:
         role = line.want.role
         line.total -= line.counts.pop(serial)
-        self.changed_roles[role] = None
+        self._changes.append((owner, line, -1))
         if not line.counts:
             del self.by_id[line.id], self.by_role[role][line.want]
             if not self.by_role[role]:
                 del self.by_role[role]
-
-
-def _place(line: Line) -> tuple[int, int]:
-    return line.want.rank, next(iter(line.counts))
-
-
-def _constraints(want: Want) -> Iterator[Constraint]:
-    yield from want.constraints
-    starts = range(0, len(want.avoided), MAX_VALUES)
-    for start in starts[: MAX_CONSTRAINTS - len(want.constraints)]:
-        yield Constraint("id", ConstraintTest.ONE_OF, want.avoided[start : start + MAX_VALUES], negated=True)

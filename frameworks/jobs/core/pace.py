@@ -1,4 +1,4 @@
-"""Spreads launches over time."""
+"""Spreads launches, and other work, over time."""
 
 import math
 
@@ -47,44 +47,62 @@ class Pace:
         return max(1.0, self.rate * _BURST_SECONDS)
 
     def _spent(self, now: float) -> float:
-        # A clock that is set back must not stop launches for as long as the step.
-        self._full_at = min(self._full_at, now + self._burst / self.rate)
         return max(0.0, self._full_at - now) * self.rate
+
+
+class Rest:
+    """How long to wait after work, of which `burst_seconds`' worth is free after a pause."""
+
+    def __init__(self, burst_seconds: float) -> None:
+        self._burst_seconds = burst_seconds
+        self.ends_at = -math.inf
+
+    def add(self, now: float, seconds: float) -> None:
+        self.ends_at = max(self.ends_at, now - self._burst_seconds) + seconds
 
 
 class Turns:
     """Shares a tight pace between roles. Otherwise the one whose offers come first would take every launch.
 
-    Roles that had room but got no launch in one round are the only ones to ask for room in the next.
+    Roles that had room but got no launch in one round are the only ones to ask for room in the next. A role that gets
+    no offers takes no part, so its demand stands as it is.
     """
 
     def __init__(self, pace: Pace) -> None:
         self._pace = pace
+        # The roles that take part, with when each last had an offer.
+        self._offered_at: dict[str, float] = {}
         self._served: set[str] = set()
         self._turned_away: set[str] = set()
         self._favoured: set[str] = set()
-        # When every role's demand is to be restated.
         self.round_ends_at = math.inf
 
     def note_offer(self, role: str, now: float, *, was_used: bool) -> None:
+        if not self._pace.is_tight(now):
+            return
+        self._offered_at[role] = now
         if was_used:
             self._served.add(role)
         elif not self._pace.allowed(now):
             self._turned_away.add(role)
 
-    def advance(self, now: float) -> bool:
-        """Whether a round has ended."""
-        has_ended = now >= self.round_ends_at
-        if has_ended:
-            self.round_ends_at = math.inf
+    def advance(self, now: float) -> list[str]:
+        """If a round has ended, the roles whose demand is to be restated."""
+        roles = []
+        if now >= self.round_ends_at:
+            roles, self.round_ends_at = list(self._offered_at), math.inf
             if self._pace.allowed(now):
                 self._favoured, self._served, self._turned_away = self._turned_away - self._served, set(), set()
                 if self._favoured:
                     # Their room may be gone, and the others must not wait for it.
                     self.round_ends_at = now + _BURST_SECONDS / 2
+                since = now - _TIGHT_SECONDS - 2 / self._pace.rate if self._pace.is_tight(now) else now
+                self._offered_at = {role: time for role, time in self._offered_at.items() if time > since}
         self.round_ends_at = min(self.round_ends_at, self._pace.changes_at(now))
-        return has_ended
+        return roles
 
     def to_ask_for(self, role: str, now: float, count: int) -> int:
+        if role not in self._offered_at:
+            return count
         must_wait = self._favoured and role not in self._favoured and self._pace.is_tight(now)
         return 0 if must_wait else self._pace.to_ask_for(count, now)

@@ -1,4 +1,7 @@
-"""What is stored about jobs. These field names and enum values are the stored format: add, but never rename."""
+"""What is stored about jobs. These field names and enum values are the stored format: add, but never rename.
+
+Times that are only shown are by the wall clock. All others are by the framework's own, which clock.py describes.
+"""
 
 import enum
 from dataclasses import dataclass, field
@@ -9,6 +12,8 @@ from evenhand.model import TaskState, TaskUpdate
 # In place of a version: the instance is not to exist.
 NO_VERSION = 0
 
+_MOST_AGENTS_AVOIDED = 16
+
 
 @dataclass(slots=True, eq=False)
 class Counters:
@@ -17,6 +22,10 @@ class Counters:
     framework_id: str = ""
     jobs: int = 0
     launches: int = 0
+    # Where its own clock stands against the machine's.
+    boot_id: str = ""
+    ahead_of_steady: float = 0.0
+    ahead_of_wall: float = 0.0
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +55,10 @@ class Attempt:
     # The task id of the launch that takes over its room.
     replaced_by: str = ""
     draining: bool = False
+    # The amounts that the master booked for it, defaults included.
+    size: dict[str, int] = field(default_factory=dict)
+    # `started_at` by the wall clock.
+    shown_start: float | None = None
 
     @property
     def is_live(self) -> bool:
@@ -115,8 +128,12 @@ class Instance:
     launches: int = 0
     # For a service, those in a row.
     failures: int = 0
-    # Tasks that it lost through no fault of theirs.
+    # Tasks that it lost through no fault of theirs. For a service, those that machines lost in a row.
     losses: int = 0
+    # Batch: launches in a row that an agent could not start.
+    false_starts: int = 0
+    # The agents on which it last failed or was lost.
+    failed_on: list[str] = field(default_factory=list)
     not_before: float = 0.0
     message: str = ""
     outcome: InstanceState | None = None
@@ -143,6 +160,9 @@ class Instance:
     def working_step(self) -> Step | None:
         return self.step if self.step is not None and self.step.state is StepState.WORKING else None
 
+    def avoid(self, agent_id: str) -> None:
+        self.failed_on = [*(each for each in self.failed_on if each != agent_id), agent_id][-_MOST_AGENTS_AVOIDED:]
+
 
 @dataclass(slots=True, eq=False)
 class Update:
@@ -159,6 +179,8 @@ class Update:
     paused_for: float = 0.0
     # On its clock: since when nothing is under way and the minimum lets nothing start.
     stalled_since: float | None = None
+    # The master refuses its owner's launches, so no deadline counts.
+    is_refused: bool = False
     outcome: UpdateState | None = None
     ended_at: float | None = None
     message: str = ""

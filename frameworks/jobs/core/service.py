@@ -1,10 +1,11 @@
 """A service: instances that are kept running, and what it means for them when a task ends or falls ill."""
 
-from evenhand.frameworks.jobs.core.job import Ending, Shared, delay_after, how_it_ended
+from evenhand.frameworks.jobs.core.job import MACHINE_FAULTS, MAX_LOSSES, Ending, Shared, delay_after, how_it_ended
 from evenhand.frameworks.jobs.core.keeper import KEEP_ROOM_SECONDS, Keeper
 from evenhand.frameworks.jobs.core.lines import Want
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.core.rollout import Rollout
+from evenhand.frameworks.jobs.core.stepper import Stepper
 from evenhand.frameworks.jobs.core.updater import Updater
 from evenhand.frameworks.jobs.spec import JobSpec
 from evenhand.frameworks.jobs.status import JobState, UpdateState
@@ -14,8 +15,9 @@ from evenhand.model import Offer, TaskReason, TaskSpec, TaskState
 STEADY_SECONDS = 300.0
 _NOT_A_SERVICE = ' (a service must keep running; work that ends needs kind = "batch")'
 _REFUSED_REPLACEMENT_SECONDS = 1.0
-# Each look covers all instances, so a large service handles deadlines that are close together in one.
+# Each look covers all busy instances, so a large service handles deadlines that are close together in one.
 _REST_SECONDS_PER_INSTANCE = 0.0002
+_INSTANCES_PER_COST = 10
 
 
 class Service(Rollout):
@@ -28,10 +30,16 @@ class Service(Rollout):
                 attempt.killed = False
         super().__init__(shared, record, specs, instances)
         self._keeper: Keeper | None = None
+        if self.has_ended:
+            self._rest()
 
     @property
     def updater(self) -> Updater:
         return Updater(self)
+
+    @property
+    def cost(self) -> int:
+        return 1 + self.roster.busy_count // _INSTANCES_PER_COST
 
     def kill(self) -> None:
         if self.is_updating:
@@ -43,7 +51,8 @@ class Service(Rollout):
 
     def _advance(self) -> dict[Want, int]:
         wanting, self._keeper = self._keeper.wanting if self._keeper else {}, None
-        for instance in self.instances.values():
+        self.wake_by(self.roster.end_delays(self.shared.now))
+        for instance in self.roster.busy():
             for attempt in list(instance.attempts):
                 self._look_at(instance, attempt)
         if not self.record.killed:
@@ -51,10 +60,19 @@ class Service(Rollout):
             self._keeper = Keeper(self, wanting)
             self._keeper.converge()
         was_undone = self.update.outcome is UpdateState.ROLLED_BACK and self.update.from_version == NO_VERSION
-        if (self.record.killed or was_undone) and not any(each.attempts for each in self.instances.values()):
+        if (self.record.killed or was_undone) and not any(each.attempts for each in self.roster.busy()):
             self.end(JobState.KILLED if self.record.killed else JobState.FAILED)
-        self.wake_at = max(self.wake_at, self.shared.now + _REST_SECONDS_PER_INSTANCE * len(self.instances))
-        return self._keeper.wants() if self._keeper else {}
+        wants = self._keeper.wants() if self._keeper else {}
+        self._rest()
+        self.wake_at = max(self.wake_at, self.shared.now + _REST_SECONDS_PER_INSTANCE * self.roster.busy_count)
+        return wants
+
+    def _rest(self) -> None:
+        """Sets aside the instances that only wait."""
+        canary, choosy = self.canary, self._keeper.choosy if self._keeper else ()
+        for instance in self.roster.busy():
+            if instance.index not in choosy:
+                self.roster.rest(instance, self.shared.now, in_canary=instance.index in canary)
 
     def _look_at(self, instance: Instance, attempt: Attempt) -> None:
         if attempt.ended_at is not None:
@@ -68,7 +86,8 @@ class Service(Rollout):
         if attempt.replaced_by:
             is_useful = not self.shared.tasks[attempt.replaced_by][2].launch_id
         else:
-            is_useful = max(self.shared.now, instance.not_before) < kept_until
+            is_refused = instance.version != NO_VERSION and self.refusal(instance.version)
+            is_useful = not is_refused and max(self.shared.now, instance.not_before) < kept_until
             self.wake_by(kept_until if is_useful else self.wake_at)
         if not is_useful:
             self.forget(instance, attempt)
@@ -94,13 +113,14 @@ class Service(Rollout):
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending, reason: TaskReason) -> None:
         self._restore_predecessor(instance, attempt, reason)
         ended_by_itself = attempt.state in (TaskState.FINISHED, TaskState.FAILED)
-        if ending is Ending.NEVER_STARTED:
-            instance.launches -= 1
-        elif not (attempt.killed or attempt.replaced_by or attempt.at_fault):
-            if ended_by_itself or ending is Ending.REFUSED:
+        instance.launches -= ending is Ending.NEVER_STARTED
+        if not (attempt.killed or attempt.replaced_by or attempt.at_fault):
+            if reason in MACHINE_FAULTS:
+                self._blame_machine(instance, attempt)
+            elif ended_by_itself or ending is Ending.REFUSED:
                 hint = _NOT_A_SERVICE if attempt.state is TaskState.FINISHED else ""
                 self._blame(instance, attempt, how_it_ended(attempt) + hint)
-            else:
+            elif ending is not Ending.NEVER_STARTED:
                 instance.message = how_it_ended(attempt)
         if attempt.killed or attempt.replaced_by or not ended_by_itself:
             self.forget(instance, attempt)
@@ -122,10 +142,30 @@ class Service(Rollout):
         self.save(instance)
         if attempt.version != instance.version:
             return
-        was_steady = attempt.started_at is not None and now - attempt.started_at >= STEADY_SECONDS
-        instance.failures = (
-            0 if was_steady and (attempt.was_healthy or not attempt.is_checked) else instance.failures + 1
-        )
-        instance.not_before, instance.message = now + delay_after(instance.failures), fault
+        instance.failures = 0 if self._end_streak(instance, attempt) else instance.failures + 1
+        instance.losses, instance.not_before, instance.message = 0, now + delay_after(instance.failures), fault
+        instance.avoid(attempt.agent_id)
         if step := instance.working_step:
             step.fault = step.fault or fault
+
+    def _blame_machine(self, instance: Instance, attempt: Attempt) -> None:
+        """It counts against the version only if that takes one machine after another down with it."""
+        instance.message = how_it_ended(attempt)
+        if attempt.version != instance.version:
+            return
+        self._end_streak(instance, attempt)
+        instance.not_before = max(instance.not_before, self.shared.now + delay_after(instance.losses))
+        instance.losses += 1
+        instance.avoid(attempt.agent_id)
+        if step := instance.working_step:
+            if instance.losses >= MAX_LOSSES:
+                step.fault = step.fault or f"it was lost {MAX_LOSSES} times; {instance.message}"
+            Stepper(self).excuse(instance, step)
+
+    def _end_streak(self, instance: Instance, attempt: Attempt) -> bool:
+        """Whether the task had run steadily, which clears the instance's earlier setbacks."""
+        ran_long = attempt.started_at is not None and self.shared.now - attempt.started_at >= STEADY_SECONDS
+        was_steady = ran_long and (attempt.was_healthy or not attempt.is_checked)
+        if was_steady:
+            instance.failures, instance.losses, instance.failed_on = 0, 0, []
+        return was_steady

@@ -12,14 +12,20 @@ class Stepper:
         self._service = service
 
     def start(self, instance: Instance, step: Step, launches_ahead: int) -> None:
-        service, now = self._service, self._service.shared.now
+        service = self._service
         service.assign(instance, service.target(step))
-        queueing = service.pace.ready_at(now) - now + launches_ahead / min(service.pace.rate, service.shared.pace.rate)
-        wait = queueing + service.policy.start_deadline_seconds if instance.version else self._time_to_stop(instance)
+        wait = self._time_to_start(launches_ahead) if instance.version else self._time_to_stop(instance)
         step.state, step.deadline = StepState.WORKING, self._service.clock + wait
         if service.update.backward and instance.version and not (step.was_running or instance.attempts):
             # It is back where it was, and a rollback has nothing to learn from waiting for its room.
             step.state = StepState.PARKED
+
+    def excuse(self, instance: Instance, step: Step, launches_ahead: int = 0) -> None:
+        """Gives it all its time again, after a setback that was not its version's doing."""
+        delay = max(0.0, instance.not_before - self._service.shared.now)
+        step.deadline = max(step.deadline, self._service.clock + delay + self._time_to_start(launches_ahead))
+        step.renewals = 0
+        self._service.save(instance)
 
     def reopen_if_overtaken(self, instance: Instance, step: Step) -> None:
         """The task that was spared has died, and left one of the other version as the only one that serves."""
@@ -92,6 +98,8 @@ class Stepper:
             step.fault = f"task {task.task_id} {what} {within}" + (f": {task.message}" if task.message else "")
         elif not step.was_running and (service.update.backward or not service.policy.fail_pending):
             self.close(instance, step, StepState.PARKED)
+            if not (step.timed or service.shared.pace.is_tight(service.shared.now)):
+                self._park_those_behind(instance)
             return
         else:
             reasons = (waiting.summary for waiting in service.shared.lines.reasons_of(service.record.serial))
@@ -102,6 +110,14 @@ class Stepper:
                 step.fault = f"it was not launched {within}{spared}: {instance.message}"
         self.close(instance, step, StepState.FAILED)
 
+    def _park_those_behind(self, first: Instance) -> None:
+        """Their deadlines are later only to allow for the launches ahead of theirs, and those have found no room."""
+        for likeness, group in list(self._service.roster.groups.items()):
+            is_behind = likeness.version == first.version and not (likeness.was_launched or likeness.was_running)
+            for instance in list(group.values()) if is_behind and likeness.state is StepState.WORKING else ():
+                assert instance.step is not None
+                self.close(instance, instance.step, StepState.PARKED)
+
     def _new_task(self, instance: Instance) -> Attempt | None:
         """Of two, as while it moves off a draining agent, the one that is available."""
         tasks = [
@@ -110,6 +126,11 @@ class Stepper:
             if each.version == instance.version and each.is_live and not each.is_leaving
         ]
         return max(tasks, key=lambda attempt: attempt.is_available, default=None)
+
+    def _time_to_start(self, launches_ahead: int) -> float:
+        service, now = self._service, self._service.shared.now
+        queueing = service.pace.ready_at(now) - now + launches_ahead / min(service.pace.rate, service.shared.pace.rate)
+        return queueing + service.policy.start_deadline_seconds
 
     def _time_to_stop(self, instance: Instance) -> float:
         graces = (self._service.specs[attempt.version].grace_seconds for attempt in instance.attempts)

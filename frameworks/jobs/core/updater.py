@@ -1,7 +1,7 @@
 """Moves a service from one version to another, by deciding when each instance is to run which.
 
 It starts and stops nothing: the keeper makes each instance run what it is assigned, within the minimum. Every step has
-a deadline, and so has a stall, so an update that is not paused always ends.
+a deadline, and so has a stall, so an update always ends unless it is paused or the master refuses its launches.
 """
 
 from collections import Counter
@@ -27,9 +27,10 @@ class Updater:
         """Towards the service's present version."""
         service, record, size = self._service, self._service.record, self._service.spec.instances
         number = 1 if record.update is None else record.update.id + 1
-        record.update = Update(number, from_version, record.version, service.shared.now)
+        record.update = Update(number, from_version, record.version, service.shared.wall)
         service.save_record()
         self._resize(size)
+        service.wake_all()
         for instance in service.instances.values():
             after = record.version if instance.index < size else NO_VERSION
             instance.step = Step(instance.version, after, instance.may_be_serving)
@@ -65,6 +66,7 @@ class Updater:
             return
         if update.outcome is not None:
             update.outcome = update.ended_at = None
+            self._service.wake_all()
             for instance, step in self._service.steps():
                 step.was_running = instance.may_be_serving
         self._turn_back("it was asked to roll back")
@@ -73,7 +75,11 @@ class Updater:
 
     def advance(self) -> None:
         service = self._service
+        if service.is_updating:
+            self._follow_refusal()
         while service.is_updating and not service.is_paused:
+            while (first := service.roster.first_deadline()) and service.is_overdue(first[0]):
+                service.roster.wake(first[1])
             for instance, step in service.steps():
                 if step.state is StepState.WORKING:
                     self._stepper.judge(instance, step)
@@ -82,25 +88,38 @@ class Updater:
             if not (self._has_failed() or self._start_steps() or self._conclude()):
                 return
 
+    def _follow_refusal(self) -> None:
+        """The time for which the master refused its launches is held against no instance."""
+        service, update = self._service, self._service.update
+        if update.is_refused == bool(service.refusal(service.record.version)):
+            return
+        update.is_refused, update.stalled_since = not update.is_refused, None
+        service.save_record()
+        if not update.is_refused:
+            service.wake_all()
+            working = [(instance, step) for instance, step in service.steps() if step.state is StepState.WORKING]
+            for ahead, (instance, step) in enumerate(working):
+                self._stepper.excuse(instance, step, ahead)
+
     def _has_failed(self) -> bool:
         """A rollback goes on past failures, since every instance that returns is a gain."""
         service = self._service
-        if service.update.backward or len(self._failures()) <= service.policy.max_failures:
+        if service.update.backward or self._count_failures() <= service.policy.max_failures:
             return False
         self._fail(self._failures_in_words())
         return True
 
     def _start_steps(self) -> bool:
         service, policy = self._service, self._service.policy
-        steps = [(instance, step) for instance, step in self._steps_in_play() if step.state in _OPEN]
+        steps = [each for each in self._steps_in_play() if each[1].state in _OPEN]
         budget, used, started = service.budget(), Counter[str](), False
-        is_replacing = any(service.target(step) != NO_VERSION for _, step in steps)
-        for instance, step in steps:
+        is_replacing = any(service.target(step) != NO_VERSION for _, step, _ in steps)
+        for instance, step, count in steps:
             if step.state is StepState.WORKING:
-                used.update(batch=step.in_batch, surge=step.surges, unlaunched=not step.timed)
+                used.update(batch=step.in_batch, surge=step.surges, unlaunched=0 if step.timed else count)
                 if not step.surges:
                     budget.write_off(instance)
-        for instance, step in steps:
+        for instance, step, _ in steps:
             if step.state is not StepState.WAITING:
                 continue
             if instance.may_be_serving:
@@ -125,7 +144,7 @@ class Updater:
     def _conclude(self) -> bool:
         """Once nothing is under way, the update is through, at the end of its canary, or stalled."""
         update = self._service.update
-        states = {step.state for _, step in self._steps_in_play()}
+        states = {step.state for _, step, _ in self._steps_in_play()}
         if StepState.WORKING in states:
             return False
         if StepState.WAITING in states:
@@ -168,7 +187,7 @@ class Updater:
     def _turn_back(self, cause: str) -> None:
         service, update = self._service, self._service.update
         self._unpause()
-        update.failed_forward += len(self._failures())
+        update.failed_forward += self._count_failures()
         update.backward, update.in_canary, update.stalled_since, update.message = True, False, None, cause
         service.set_version(update.from_version or update.to_version)
         for instance, step in service.steps():
@@ -179,7 +198,7 @@ class Updater:
     def _end(self, outcome: UpdateState, message: str) -> None:
         service, update = self._service, self._service.update
         self._unpause()
-        update.outcome, update.ended_at, update.message = outcome, service.shared.now, message
+        update.outcome, update.ended_at, update.message = outcome, service.shared.wall, message
         for instance, step in service.steps():
             if step.state is StepState.WORKING:
                 self._stepper.close(instance, step, StepState.DONE if step.passed else StepState.WAITING)
@@ -204,6 +223,7 @@ class Updater:
 
     def _unpause(self) -> None:
         update = self._service.update
+        self._service.wake_all()
         if update.paused_at is not None:
             update.paused_for += self._service.shared.now - update.paused_at
             update.paused_at = None
@@ -218,27 +238,24 @@ class Updater:
             raise EvenhandError(ErrorCode.CONFLICT, f"there is no update to {verb}: its last one ended as {state}")
         return update
 
-    def _steps_in_play(self) -> list[tuple[Instance, Step]]:
-        service = self._service
-        if not service.update.in_canary:
-            return service.steps()
-        canary = set(service.policy.canary)
-        return [(instance, step) for instance, step in service.steps() if instance.index in canary]
+    def _steps_in_play(self) -> list[tuple[Instance, Step, int]]:
+        service, canary = self._service, self._service.canary
+        return [each for each in service.tally() if not canary or each[0].index in canary]
 
     def _has_canary(self) -> bool:
         service, canary = self._service, set(self._service.policy.canary)
         waiting = [(each.index in canary, step) for each, step in service.steps() if step.state is StepState.WAITING]
         return any(step.before and step.after for _, step in waiting) and len({chosen for chosen, _ in waiting}) == 2
 
-    def _failures(self) -> list[tuple[Instance, Step]]:
-        return [(instance, step) for instance, step in self._service.steps() if step.state is StepState.FAILED]
+    def _count_failures(self) -> int:
+        return sum(count for _, step, count in self._service.tally() if step.state is StepState.FAILED)
 
     def _failures_in_words(self) -> str:
-        failures = self._failures()
-        if not failures:
+        count = self._count_failures()
+        if not count:
             return ""
-        instance, step = failures[0]
-        others = f" (and {counted(len(failures) - 1, 'other')})" if len(failures) > 1 else ""
+        instance, step, _ = next(each for each in self._service.tally() if each[1].state is StepState.FAILED)
+        others = f" (and {counted(count - 1, 'other')})" if count > 1 else ""
         return f"instance {instance.index}{others} failed: {step.fault}"
 
 

@@ -1,11 +1,10 @@
 """How a job stands, as its owner is shown it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from evenhand.frameworks.jobs.core.batch import Batch
 from evenhand.frameworks.jobs.core.job import Job
-from evenhand.frameworks.jobs.core.lines import MAX_ENTRIES
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, StepState
 from evenhand.frameworks.jobs.core.rollout import Rollout
 from evenhand.frameworks.jobs.core.updater import stall_in_words
@@ -17,7 +16,7 @@ from evenhand.frameworks.jobs.status import (
     UpdateState,
     UpdateStatus,
 )
-from evenhand.model.demand import MAX_PATTERNS
+from evenhand.model import Resources
 from evenhand.model.phrases import counted, duration
 
 MOST_REASONS = 3
@@ -25,16 +24,23 @@ MOST_REASONS = 3
 _SETBACKS = ((StepState.PARKED, "pending"), (StepState.FAILED, "failed"))
 
 
-def job_status(job: Job, *, with_place_in_line: bool = False) -> JobStatus:
+_Tally = list[tuple[Instance, int]]
+
+
+def job_status(
+    job: Job, *, reference: str = "", standstill: str = "", is_left_out: bool = False, with_place_in_line: bool = False
+) -> JobStatus:
+    """`standstill` is why the framework launches nothing at all, if so."""
     record, spec = job.record, job.spec
-    instances = list((job.active if isinstance(job, Batch) else job.instances).values())
-    running = sum(instance.is_running for instance in instances)
+    tally = _tally(job)
+    running = sum(instance.is_running for instance, _ in tally)
     if isinstance(job, Batch):
         outcomes = job.outcomes
         unstarted = spec.instances - outcomes.total() - running
     else:
         outcomes = Counter()
-        unstarted = sum(_is_pending(job, instance) for instance in instances)
+        unstarted = sum(count for instance, count in tally if _is_pending(job, instance))
+    blocked = "" if job.has_ended else standstill or _refusal(job, tally, unstarted)
     live_state = (
         JobState.KILLING if record.killed else JobState.RUNNING if running or not unstarted else JobState.PENDING
     )
@@ -48,15 +54,23 @@ def job_status(job: Job, *, with_place_in_line: bool = False) -> JobStatus:
         instances=spec.instances,
         running=running,
         pending=0 if record.killed else unstarted,
-        available=sum(instance.is_available for instance in instances),
+        available=sum(instance.is_available for instance, _ in tally),
         finished=outcomes[InstanceState.FINISHED],
         failed=outcomes[InstanceState.FAILED],
         killed=outcomes[InstanceState.KILLED] + (unstarted if record.killed else 0),
         submitted_at=record.submitted_at,
         ended_at=record.ended_at,
         update=_update_status(job) if isinstance(job, Rollout) else None,
-        notes=[*_instance_notes(job, instances), *_line_notes(job, with_place_in_line)],
+        notes=[
+            *([f"It launches nothing until this is mended: {blocked}."] if blocked else ()),
+            *_instance_notes(job, tally),
+            *_line_notes(job, is_left_out, with_place_in_line),
+        ],
         waiting=job.shared.lines.reasons_of(record.serial)[:MOST_REASONS],
+        number=record.serial,
+        reference=reference or spec.name,
+        resources=_size(job, record.version, tally),
+        blocked=blocked,
     )
 
 
@@ -64,7 +78,36 @@ def instance_statuses(job: Job, first: int, most: int) -> list[InstanceStatus]:
     size = job.spec.instances if isinstance(job, Batch) else len(job.instances)
     instances = (job.instances.get(index) or Instance(index, job.record.version) for index in range(first, size))
     shown = (each for each in instances if each.version or each.attempts or each.last or _is_pending(job, each))
-    return [_instance_status(job, instance) for instance, _ in zip(shown, range(most), strict=False)]
+    tally = _tally(job)
+    sizes = {version: _size(job, version, tally) for version in job.specs}
+    return [_instance_status(job, instance, sizes) for instance, _ in zip(shown, range(most), strict=False)]
+
+
+def _tally(job: Job) -> _Tally:
+    """Instances, each with how many it stands for. Of a batch job, only those that have a task."""
+    if isinstance(job, Batch):
+        return [(instance, 1) for instance in job.active.values()]
+    assert isinstance(job, Rollout)
+    return job.roster.tally()
+
+
+def _refusal(job: Job, tally: _Tally, unstarted: int) -> str:
+    """Only if it has something to launch."""
+    if job.record.killed:
+        return ""
+    versions = [each.version for each, _ in tally if each.version and not _runs_its_version(each)]
+    return next(filter(None, map(job.refusal, [job.record.version] if unstarted and not versions else versions)), "")
+
+
+def _size(job: Job, version: int, tally: _Tally) -> Resources:
+    """What a task of this version would get while the job waits for room, and otherwise what one got."""
+    whole = job.whole_size(version)
+    if whole is not None and job.shared.lines.of_job(job.record.serial):
+        return whole
+    instances = [*(instance for instance, _ in tally), *filter(None, [job.instances.get(0)])]
+    tasks = (task for each in instances for task in (*each.attempts, each.last))
+    task = next((task for task in tasks if task and task.version == version and task.size), None)
+    return job.booked_size(task) if task else whole or job.specs[version].resources
 
 
 def _is_pending(job: Job, instance: Instance) -> bool:
@@ -74,14 +117,17 @@ def _is_pending(job: Job, instance: Instance) -> bool:
     return instance.version != NO_VERSION and not instance.is_running
 
 
-def _instance_status(job: Job, instance: Instance) -> InstanceStatus:
+def _instance_status(job: Job, instance: Instance, sizes: Mapping[int, Resources]) -> InstanceStatus:
     live = [attempt for attempt in instance.attempts if attempt.is_live]
     # Of two, the one that serves, and otherwise the newer.
     present = max(reversed(live), key=lambda attempt: attempt.is_available, default=None)
     task = present or (instance.attempts[-1] if instance.attempts else instance.last)
     state = _state_of_task(present) if present else _state_without_task(job, instance)
     if task is None:
-        return InstanceStatus(index=instance.index, state=state, version=instance.version, message=instance.message)
+        size = sizes[instance.version or job.record.version]
+        return InstanceStatus(
+            index=instance.index, state=state, version=instance.version, message=instance.message, resources=size
+        )
     return InstanceStatus(
         index=instance.index,
         state=state,
@@ -93,9 +139,10 @@ def _instance_status(job: Job, instance: Instance) -> InstanceStatus:
         hostname=task.hostname,
         ports=tuple(task.ports),
         healthy=task.healthy if present else None,
-        started_at=task.started_at,
+        started_at=task.started_at if task.shown_start is None else task.shown_start,
         exit_code=task.exit_code,
         message=task.message if present and task.healthy is False else instance.message,
+        resources=job.booked_size(task),
     )
 
 
@@ -117,11 +164,11 @@ def _state_without_task(job: Job, instance: Instance) -> InstanceState:
 
 def _update_status(service: Rollout) -> UpdateStatus:
     update = service.update
-    counts: Counter[StepState] = Counter(
-        StepState.DONE if step.state is StepState.PARKED and _runs_its_version(instance) else step.state
-        for instance, step in service.steps()
-        if step.state is not StepState.UNTOUCHED
-    )
+    counts: Counter[StepState] = Counter()
+    for instance, step, count in service.tally():
+        if step.state is not StepState.UNTOUCHED:
+            has_started = step.state is StepState.PARKED and _runs_its_version(instance)
+            counts[StepState.DONE if has_started else step.state] += count
     rolling = UpdateState.ROLLING_BACK if update.backward else UpdateState.ROLLING_FORWARD
     state = update.outcome or (UpdateState.PAUSED if service.is_paused else rolling)
     parts = [state.value.replace("_", " ")]
@@ -151,18 +198,23 @@ def _runs_its_version(instance: Instance) -> bool:
     return any(each.is_running and each.version == instance.version for each in instance.attempts)
 
 
-def _instance_notes(job: Job, instances: list[Instance]) -> Iterator[str]:
-    now = job.shared.now
+def _instance_notes(job: Job, tally: _Tally) -> Iterator[str]:
+    now, instances = job.shared.now, [instance for instance, _ in tally]
     if isinstance(job, Batch) and (failed := job.latest_failure):
         yield _about([failed], job.outcomes[InstanceState.FAILED], f"failed: {failed.message}")
     if job.has_ended:
         return
-    waiting = [job.instances[index] for _, index in job.delayed[:1]] if isinstance(job, Batch) else instances
-    delayed = [each for each in waiting if each.not_before > now and each.version and not each.is_available]
+    waiting = (
+        [(job.instances[index], len(job.delayed)) for _, index in job.delayed[:1]] if isinstance(job, Batch) else tally
+    )
+    delayed = {
+        each: count for each, count in waiting if each.not_before > now and each.version and not each.is_available
+    }
     if delayed and not job.record.killed:
-        first, count = delayed[0], len(job.delayed) if isinstance(job, Batch) else len(delayed)
-        what = f"runs again in {duration(first.not_before - now)}, after {counted(first.failures, 'failure')}"
-        yield _about(delayed, count, f"{what}: {first.message}")
+        first = next(iter(delayed))
+        after = f", after {counted(first.failures, 'failure')}" if first.failures else ""
+        what = f"runs again in {duration(first.not_before - now)}{after}: {first.message}"
+        yield _about([first], sum(delayed.values()), what)
     if silent := [each for each in instances if any(attempt.stand_in for attempt in each.attempts)]:
         what = f"is on {silent[0].attempts[0].agent_id}, from which the master has no word"
         cure = "; it may still be running, so it waits until that agent is back or removed"
@@ -177,7 +229,7 @@ def _about(instances: list[Instance], count: int, what: str) -> str:
     return f"Instance {instances[0].index}{others} {what}."
 
 
-def _line_notes(job: Job, with_place_in_line: bool) -> Iterator[str]:
+def _line_notes(job: Job, is_left_out: bool, with_place_in_line: bool) -> Iterator[str]:
     shared, now = job.shared, job.shared.now
     lines = shared.lines.of_job(job.record.serial)
     if not lines:
@@ -186,9 +238,11 @@ def _line_notes(job: Job, with_place_in_line: bool) -> Iterator[str]:
         yield f"It launches at most {job.pace.rate:g} tasks a second (its launch_rate)."
     elif shared.pace.is_tight(now):
         yield f"All jobs together launch at most {shared.pace.rate:g} tasks a second (--launch-rate)."
-    if any(line.left_out for line in lines):
-        most = f"{MAX_ENTRIES} kinds of task, or {MAX_PATTERNS} patterns,"
-        yield f"It is not asked for yet: {most} are ahead of it in role {job.spec.role}."
+    if is_left_out:
+        cause = f"more kinds of task or patterns wait in role {job.spec.role} than one request holds"
+        yield f"It is asked for only now and then: {cause}."
+        if all(line.fits_nowhere for line in lines):
+            yield "When it last was, it fitted no agent."
     if with_place_in_line and isinstance(job, Batch):
         want = lines[0].want
         urgent = sum(line.total for line in shared.lines.by_role[want.role].values() if line.want.rank < want.rank)

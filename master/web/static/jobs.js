@@ -32,7 +32,7 @@ export function jobs(page) {
   const options = [["all", "Live and ended"], ["live", "Live only"]];
   const causeOf = ({ cause, update }) => cause || update?.message;
   const columns = ({ now }) => [
-    { title: "Job", cell: (job) => [jobLink(job.name), note(dotted(job.kind, ago(now, job.submitted_at)))] },
+    { title: "Job", cell: (job) => [jobLink(job.id, job.title), note(dotted(job.kind, ago(now, job.submitted_at)))] },
     { title: "Role", cell: (job) => [job.role, note(job.owner)] },
     { title: "State", cell: (job) => [badge(job.state), note(tally(job, "finished", "failed", "killed").join(", "))] },
     { title: "Running", kind: "figure", cell: runningCell },
@@ -41,7 +41,7 @@ export function jobs(page) {
     { title: "Why", kind: "prose", cell: (job) => causeOf(job) && note(sentence(causeOf(job))) },
   ];
   const choice = { name: "show", label: "Jobs to show", options };
-  return table("Jobs", page, { columns, choice, keyOf: (job) => job.name });
+  return table("Jobs", page, { columns, choice, keyOf: (job) => job.id });
 }
 
 export function job({ until, query }) {
@@ -67,13 +67,13 @@ function summary(job, now) {
   const ended = job.ended_at !== null && `ended ${ago(now, job.ended_at)}`;
   const submitted = `submitted ${ago(now, job.submitted_at)}`;
   const kind = job.preemptible ? `preemptible ${job.kind}` : job.kind;
-  const facts = dotted(kind, job.role, job.owner, `version ${job.version}`, submitted, ended);
+  const facts = dotted(kind, job.role, job.owner, `number ${job.number}`, `version ${job.version}`, submitted, ended);
   const available = job.kind === "service" ? [`${number(job.available)} available`] : [];
   const others = tally(job, "pending", "finished", "failed", "killed");
   const counts = [`${number(job.running)} running`, ...available, ...others];
   const size = Object.keys(job.resources).length > 0 ? ` of ${amounts(job.resources)}` : "";
   return card(
-    h("h1", {}, `Job ${job.name}`),
+    h("h1", {}, `Job ${job.title}`),
     [],
     h(
       "div",
@@ -119,6 +119,8 @@ function instanceColumns({ job, rows, now }) {
     started_at !== null && ago(now, started_at),
     launches > 1 && note(`launched ${number(launches)} times`),
   ];
+  // The default memory may have moved since a task was launched.
+  const hasOwnSize = ({ resources }) => Object.keys(resources).length > 0 && amounts(resources) !== amounts(job.resources);
   const output = ({ index, launch_id: task, agent_id: agent }) =>
     task && h("a", { href: route("log", { task, agent }), "aria-label": `Output of instance ${index}` }, "Output");
   return [
@@ -127,6 +129,7 @@ function instanceColumns({ job, rows, now }) {
     (job.has_check || rows.some((each) => each.healthy !== null)) && { title: "Health", cell: health },
     { title: "Version", cell: (each) => each.version },
     { title: "Agent", cell: agent },
+    rows.some(hasOwnSize) && { title: "Size", cell: (each) => amounts(each.resources) },
     rows.some((each) => each.ports.length) && { title: "Ports", cell: ports },
     { title: "Started", kind: "figure", cell: started },
     { title: "Logs", kind: "action", cell: output },

@@ -25,10 +25,11 @@ export function waitingInBrief({ until }) {
 export function why({ until, query }) {
   const name = query.get("name") ?? "";
   const body = h("div", { class: "stack" });
-  let [explained, job, refusal] = [null, null, null];
+  let [explained, job, refusal, namesakes] = [null, null, null, null];
 
   function draw() {
-    const missing = refusal && !job && h("section", { class: "card" }, empty(sentence(refusal.message)));
+    const trouble = namesakes ?? (job ? null : refusal);
+    const missing = trouble && h("section", { class: "card" }, empty(sentence(trouble.message)));
     const subjects = explained?.explanations.map((each) => subject(each, explained.now));
     patch(body, job && jobSubject(job.job, job.now), subjects, missing);
   }
@@ -43,7 +44,9 @@ export function why({ until, query }) {
   });
   // Asked apart, so that a slow or absent jobs framework keeps nothing else from being explained.
   const loadJob = async (signal) => {
-    job = await get("job", { name }, signal).catch(() => null);
+    let failure = null;
+    job = await get("job", { name }, signal).catch((error) => void (failure = error));
+    namesakes = failure?.code === "conflict" ? failure : null;
     if (!signal.aborted) draw();
   };
   if (name) keepFresh(until, loadJob);
@@ -58,8 +61,8 @@ export const jobCauses = ({ notes, waiting }, now) => [
 function jobSubject(job, now) {
   const lines = [`${number(job.running)} running, ${number(job.pending)} pending`, job.update?.message];
   return card(
-    h("h2", {}, `Job ${job.name}`),
-    jobLink(job.name, "Instances"),
+    h("h2", {}, `Job ${job.title}`),
+    jobLink(job.id, "Instances"),
     h("p", { class: "entry" }, lines.filter(Boolean).map(sentence).join(" ")),
     jobCauses(job, now),
   );

@@ -335,7 +335,7 @@ class JobSpec(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Unique in the cluster: up to 63 letters, digits and "_.-". A batch job without one is given one."""
+    """Up to 63 letters, digits and "_.-". Each owner has names of its own. A batch job without one is given one."""
     kind: Global___JobKind.ValueType
     """Batch or service."""
     role: _builtins.str
@@ -368,11 +368,11 @@ class JobSpec(_message.Message):
 
     @_builtins.property
     def resources(self) -> _types_pb2.Resources:
-        """What one instance needs. Absent: 1 CPU and 128 MiB."""
+        """What one instance needs. Absent: 1 CPU. Without "mem", its CPUs' share. 0 "cpus" or "mem" is refused."""
 
     @_builtins.property
     def env(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Environment variables."""
+        """Environment variables. Those that Evenhand sets for each task are refused."""
 
     @_builtins.property
     def constraints(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.Constraint]:
@@ -524,6 +524,7 @@ class InstanceStatus(_message.Message):
     STARTED_AT_FIELD_NUMBER: _builtins.int
     EXIT_CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """From 0."""
     state: Global___InstanceState.ValueType
@@ -552,6 +553,10 @@ class InstanceStatus(_message.Message):
     def ports(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its task's ports, in order."""
 
+    @_builtins.property
+    def resources(self) -> _types_pb2.Resources:
+        """What its task was given, without assigned ports. If it had none, as in the job's status."""
+
     def __init__(
         self,
         *,
@@ -568,10 +573,11 @@ class InstanceStatus(_message.Message):
         started_at: _builtins.float | None = ...,
         exit_code: _builtins.int | None = ...,
         message: _builtins.str = ...,
+        resources: _types_pb2.Resources | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_healthy", b"_healthy", "_started_at", b"_started_at", "exit_code", b"exit_code", "healthy", b"healthy", "started_at", b"started_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_healthy", b"_healthy", "_started_at", b"_started_at", "exit_code", b"exit_code", "healthy", b"healthy", "resources", b"resources", "started_at", b"started_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_healthy", b"_healthy", "_started_at", b"_started_at", "agent_id", b"agent_id", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "index", b"index", "launch_id", b"launch_id", "launches", b"launches", "message", b"message", "ports", b"ports", "started_at", b"started_at", "state", b"state", "task_id", b"task_id", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code", "_healthy", b"_healthy", "_started_at", b"_started_at", "agent_id", b"agent_id", "exit_code", b"exit_code", "healthy", b"healthy", "hostname", b"hostname", "index", b"index", "launch_id", b"launch_id", "launches", b"launches", "message", b"message", "ports", b"ports", "resources", b"resources", "started_at", b"started_at", "state", b"state", "task_id", b"task_id", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__exit_code: _TypeAlias = _typing.Literal["exit_code"]  # noqa: Y015
     _WhichOneofArgType__exit_code: _TypeAlias = _typing.Literal["_exit_code", b"_exit_code"]  # noqa: Y015
@@ -612,6 +618,10 @@ class JobStatus(_message.Message):
     UPDATE_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
     WAITING_FIELD_NUMBER: _builtins.int
+    NUMBER_FIELD_NUMBER: _builtins.int
+    REFERENCE_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    BLOCKED_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     kind: Global___JobKind.ValueType
@@ -642,6 +652,12 @@ class JobStatus(_message.Message):
     """When it was created."""
     ended_at: _builtins.float
     """When it ended."""
+    number: _builtins.int
+    """No other job has it, even of another owner."""
+    reference: _builtins.str
+    """The shortest text that names it for this caller, such as "train", "train@7" or "ann/train"."""
+    blocked: _builtins.str
+    """For people: why it launches nothing, whatever the room, as when its owner has no token. Mostly empty."""
     @_builtins.property
     def update(self) -> Global___UpdateStatus:
         """Absent for a batch job."""
@@ -653,6 +669,10 @@ class JobStatus(_message.Message):
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_reasons_pb2.Waiting]:
         """The master's reasons for the room that it waits for."""
+
+    @_builtins.property
+    def resources(self) -> _types_pb2.Resources:
+        """One instance's size with the master's defaults. They are missing until it was launched or the master gave reasons."""
 
     def __init__(
         self,
@@ -675,10 +695,14 @@ class JobStatus(_message.Message):
         update: Global___UpdateStatus | None = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
         waiting: _abc.Iterable[_reasons_pb2.Waiting] | None = ...,
+        number: _builtins.int = ...,
+        reference: _builtins.str = ...,
+        resources: _types_pb2.Resources | None = ...,
+        blocked: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at", "resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "available", b"available", "ended_at", b"ended_at", "failed", b"failed", "finished", b"finished", "instances", b"instances", "killed", b"killed", "kind", b"kind", "name", b"name", "notes", b"notes", "owner", b"owner", "pending", b"pending", "role", b"role", "running", b"running", "state", b"state", "submitted_at", b"submitted_at", "update", b"update", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "available", b"available", "blocked", b"blocked", "ended_at", b"ended_at", "failed", b"failed", "finished", b"finished", "instances", b"instances", "killed", b"killed", "kind", b"kind", "name", b"name", "notes", b"notes", "number", b"number", "owner", b"owner", "pending", b"pending", "reference", b"reference", "resources", b"resources", "role", b"role", "running", b"running", "state", b"state", "submitted_at", b"submitted_at", "update", b"update", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
@@ -747,7 +771,7 @@ Global___JobPlan: _TypeAlias = JobPlan  # noqa: Y015
 @_typing.final
 class ApplyJobRequest(_message.Message):
     """Refused if it needs an update while another is under way, or changes more than the priority of a batch job that has
-    not ended. A job that has ended starts afresh.
+    not ended. If the caller's job of this name has ended, it is kept, and a new one is created.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -755,10 +779,13 @@ class ApplyJobRequest(_message.Message):
     JOB_FIELD_NUMBER: _builtins.int
     DRY_RUN_FIELD_NUMBER: _builtins.int
     CREATE_ONLY_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
     dry_run: _builtins.bool
     """Check and plan, but change nothing."""
     create_only: _builtins.bool
     """Refuse if a job of this name has not ended."""
+    owner: _builtins.str
+    """For admins: update this owner's job, which must not have ended. Empty: the caller's own."""
     @_builtins.property
     def job(self) -> Global___JobSpec:
         """The job."""
@@ -769,10 +796,11 @@ class ApplyJobRequest(_message.Message):
         job: Global___JobSpec | None = ...,
         dry_run: _builtins.bool = ...,
         create_only: _builtins.bool = ...,
+        owner: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_only", b"create_only", "dry_run", b"dry_run", "job", b"job"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["create_only", b"create_only", "dry_run", b"dry_run", "job", b"job", "owner", b"owner"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -819,7 +847,7 @@ class GetJobRequest(_message.Message):
     MAX_INSTANCES_FIELD_NUMBER: _builtins.int
     EXPLAIN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its name."""
+    """As [OWNER/]NAME[@NUMBER]."""
     first_instance: _builtins.int
     """The lowest index of the instances to list."""
     max_instances: _builtins.int
@@ -945,7 +973,7 @@ class ControlJobRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     ACTION_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """The job's name."""
+    """As [OWNER/]NAME[@NUMBER]. Another's job needs its owner."""
     action: Global___JobAction.ValueType
     """What to do."""
     def __init__(

@@ -29,6 +29,9 @@ class JobsServiceStub:
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
     gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
     own jobs. A change is stored before it is answered.
+
+    Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
+    is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
     """
 
     def __init__(self, channel):
@@ -68,6 +71,9 @@ class JobsServiceServicer:
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
     gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
     own jobs. A change is stored before it is answered.
+
+    Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
+    is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
     """
 
     def ApplyJob(self, request, context):
@@ -145,6 +151,9 @@ class JobsService:
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
     gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
     own jobs. A change is stored before it is answered.
+
+    Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
+    is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
     """
 
     @staticmethod

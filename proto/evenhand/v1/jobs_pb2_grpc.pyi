@@ -30,6 +30,9 @@ class JobsServiceStub:
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
     gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
     own jobs. A change is stored before it is answered.
+
+    Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
+    is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
     """
 
     @_typing.overload
@@ -52,6 +55,9 @@ class JobsServiceAsyncStub(JobsServiceStub):
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
     gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
     own jobs. A change is stored before it is answered.
+
+    Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
+    is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -70,6 +76,9 @@ class JobsServiceServicer(metaclass=_abc_1.ABCMeta):
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
     gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
     own jobs. A change is stored before it is answered.
+
+    Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
+    is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
     """
 
     @_abc_1.abstractmethod
