@@ -53,6 +53,10 @@ class ReasonWatch:
         self._watched: OrderedDict[FrameworkRecord, None] = OrderedDict()
         self._rest_seconds = _REST_SECONDS
         self.is_resting = True
+        # Explanations from before then are due again.
+        self._changed_at = 0.0
+        # After a look that did not get through: the cluster's latest event, unless it has been stirred since.
+        self._unfinished_at_event: int | None = None
 
     def watch(self, framework: FrameworkRecord) -> None:
         if self._is_on and framework not in self._watched:
@@ -62,6 +66,7 @@ class ReasonWatch:
 
     def stir(self) -> None:
         """Something may have changed."""
+        self._unfinished_at_event = None
         if self.is_resting and self._watched:
             self.is_resting = False
             self._plan_look()
@@ -69,6 +74,8 @@ class ReasonWatch:
     def _look(self) -> None:
         # Set first, so that after a fault the next change starts the watch again.
         self.is_resting = True
+        if self._unfinished_at_event != self._cluster.history.sequence:
+            self._changed_at = self._cluster.now
         look, unexplained, left = _Look(self._cluster, self._offers), [], len(self._watched)
         while left and not look.is_spent:
             framework, _ = self._watched.popitem(last=False)
@@ -87,6 +94,8 @@ class ReasonWatch:
         for framework in reversed(unexplained):
             self._watched.move_to_end(framework, last=False)
         self._rest_seconds = max(_REST_SECONDS, _REST_SECONDS_PER_STEP * look.cost)
+        # If nothing happens, the next look takes only the rest. Otherwise many entries would be looked at for ever.
+        self._unfinished_at_event = self._cluster.history.sequence if left else None
         self.is_resting = not left and not unexplained
         if not self.is_resting:
             self._plan_look()
@@ -95,13 +104,14 @@ class ReasonWatch:
         self._cluster.wake_at(self._cluster.now + self._rest_seconds, ReasonWatch._look, self)
 
     def _still_open(self, framework: FrameworkRecord) -> list[Entry]:
-        """Notes which entries are open, and gives those that were at the last look too, the stalest first."""
+        """Notes which entries are open, and gives those that were at the last look too and are due, stalest first."""
         entries = self._cluster.allocator.open_requests(framework.id) if framework.link else ()
         declared = itertools.islice(entries, ENTRIES_PER_FRAMEWORK)
         by_key, before = {key_of(entry): entry for entry in declared}, framework.waits
         since = start_of_wait(self._cluster, framework)
         framework.waits = {key: before.get(key) or WatchedWait(since) for key in by_key}
-        return [by_key[key] for key in sorted(filter(before.get, by_key), key=lambda key: before[key].explained_at)]
+        due = [key for key in by_key if key in before and before[key].explained_at < self._changed_at]
+        return [by_key[key] for key in sorted(due, key=lambda key: before[key].explained_at)]
 
     def _tell(self, framework: FrameworkRecord, entry: Entry, waiting: Waiting) -> None:
         watched, first = framework.waits[key_of(entry)], waiting.reasons[0]
