@@ -167,7 +167,8 @@ def _job_row(job: JobStatus) -> list[str]:
     is_news = update and job.ended_at is None and update.state is not UpdateState.ROLLED_FORWARD
     instances = f"{counts(job)}; update {update.state.value.replace('_', ' ')}" if update and is_news else counts(job)
     age = duration(now - job.submitted_at)
-    instances += f"; waits because {job.blocked}" if job.blocked else ""
+    # The details follow a colon, and are left to `job status`.
+    instances += f"; {job.blocked.partition(': ')[0]}" if job.blocked else ""
     # The owner has a column of its own.
     return [
         job.reference.rpartition("/")[2],

@@ -50,6 +50,8 @@ _POLL_SECONDS = 0.02
 _BYTES_PER_ITEM = 200
 _GLANCES_PER_ITEM = 100
 _ITEMS_PER_CHANGED_INSTANCE = 4
+# The master counts these against the framework's own allowance, of which one caller may thus use a fifth.
+_ITEMS_PER_REASON, _AGENTS_PER_ITEM = 50, 3
 
 _RPCS = pb.DESCRIPTOR.services_by_name["JobsService"].methods_by_name
 _BackupPart = pb.JobsServiceBackupResponse
@@ -164,7 +166,7 @@ class JobsApi:
     async def _get(self, call: _Call, request: pb.GetJobRequest) -> pb.GetJobResponse:
         runner = await self._ready_runner()
         job = runner.scheduler.catalogue.find(call.caller, request.name)
-        reasons = await _fresh_reasons(runner, job) if request.explain else []
+        reasons = await _fresh_reasons(call, runner, job) if request.explain else []
         status, spec = runner.scheduler.status(call.caller, job, runner.standstill, in_detail=True), job.spec
         if reasons:
             status = dataclasses.replace(status, waiting=reasons)
@@ -230,10 +232,11 @@ def _new_spec(message: pb.JobSpec) -> JobSpec:
     return messages.read_spec(message)
 
 
-async def _fresh_reasons(runner: Runner, job: Job) -> list[Waiting]:
+async def _fresh_reasons(call: _Call, runner: Runner, job: Job) -> list[Waiting]:
     reasons: list[Waiting] = []
     for line in job.shared.lines.of_job(job.record.serial)[: views.MOST_REASONS]:
         for waiting in await runner.courier.reasons_for(line.id):
+            call.charge(_ITEMS_PER_REASON + waiting.agents // _AGENTS_PER_ITEM)
             line.learn(waiting)
             reasons.append(line.worded(waiting, job.record.serial))
     return reasons

@@ -206,7 +206,7 @@ class Scheduler:
     # Work
 
     def work(self, *, turns: int) -> None:
-        """Gives about `turns` small jobs their turn, or fewer large ones. Then it answers offers, and restates demand."""
+        """Gives about `turns` small jobs their turn, or fewer large ones. Then it answers offers and states demand."""
         if not self.is_connected:
             return
         now = self.tick()

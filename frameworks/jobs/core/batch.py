@@ -37,7 +37,8 @@ class Batch(Job):
         self._ready: list[int] = []
         # Before they are ready for any agent, they wait here for another, each with since when.
         self._choosy: deque[tuple[float, Instance]] = deque()
-        self._choosy_served_at = 0.0
+        # When one of them last got room, or a task gave back room that the first could use.
+        self._room_elsewhere_at = 0.0
         # A heap of when each running task passes the time limit.
         self._limits: list[tuple[float, str]] = []
         for instance in instances.values():
@@ -71,7 +72,7 @@ class Batch(Job):
         taken = [each for each in first if agent_id not in each[1].failed_on][:units]
         for each in taken:
             self._choosy.remove(each)
-            self._choosy_served_at = self.shared.now
+            self._room_elsewhere_at = self.shared.now
         return [instance for _, instance in taken]
 
     def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
@@ -105,7 +106,9 @@ class Batch(Job):
             avoided = tuple(sorted(instance.failed_on))
             want = dataclasses.replace(anywhere, label="retry", serial=self.record.serial, avoided=avoided)
             runs_elsewhere = any(each.attempts[0].agent_id not in avoided for each in self.active.values())
-            until = max(since, self._choosy_served_at) + (LONG_PATIENCE_SECONDS if runs_elsewhere else PATIENCE_SECONDS)
+            until = max(since, self._room_elsewhere_at) + (
+                LONG_PATIENCE_SECONDS if runs_elsewhere else PATIENCE_SECONDS
+            )
             if self.shared.now < until and not self.shared.lines.fits_nowhere(want):
                 self.wake_by(until)
                 return {want: len(self._choosy)}
@@ -141,24 +144,21 @@ class Batch(Job):
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending, reason: TaskReason) -> None:
         self.forget(instance, attempt)
         del self.active[instance.index]
-        instance.launches -= ending is Ending.NEVER_STARTED
-        if reason is TaskReason.AGENT_FAULT and attempt.started_at is None and attempt.exit_code is None:
-            self._note_false_start(instance, attempt)
+        if self._choosy and attempt.agent_id not in self._choosy[0][1].failed_on:
+            self._room_elsewhere_at = self.shared.now
+        if ending is Ending.NEVER_STARTED:
+            instance.launches -= 1
+            if reason is TaskReason.AGENT_FAULT:
+                instance.message = how_it_ended(attempt)
+                instance.avoid(attempt.agent_id)
         elif ending is Ending.SUCCEEDED:
             instance.outcome, instance.message = InstanceState.FINISHED, ""
-        elif ending is not Ending.NEVER_STARTED:
+        else:
             self._judge(instance, attempt, ending)
         self._file(instance)
 
-    def _note_false_start(self, instance: Instance, attempt: Attempt) -> None:
-        """Nothing ran, so nothing is spent. Only a delay keeps it from trying an ailing agent without pause."""
-        instance.message = how_it_ended(attempt)
-        instance.not_before = self.shared.now + delay_after(instance.false_starts)
-        instance.false_starts += 1
-        instance.avoid(attempt.agent_id)
-
     def _judge(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
-        instance.message, instance.false_starts = how_it_ended(attempt), 0
+        instance.message = how_it_ended(attempt)
         if self.record.killed or ending is Ending.KILLED_BY_HAND:
             instance.outcome = InstanceState.KILLED
         elif ending is Ending.EVICTED and not attempt.at_fault:
@@ -173,6 +173,9 @@ class Batch(Job):
             if instance.failures > self.spec.retries or ending is Ending.REFUSED:
                 instance.outcome = InstanceState.FAILED
         else:
+            if attempt.started_at is None:
+                # A moment's trouble with starting tasks must not take all its chances.
+                instance.not_before = self.shared.now + delay_after(instance.losses)
             instance.losses += 1
             instance.avoid(attempt.agent_id)
             if instance.losses >= MAX_LOSSES:

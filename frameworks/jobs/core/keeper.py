@@ -146,7 +146,8 @@ class Keeper:
 
     def _tries_elsewhere(self, instance: Instance, room: Attempt | None) -> bool:
         """Briefly, and keeping its room. After a failure of its own, that room and its ports are worth more."""
-        if not instance.failed_on or (room and not (instance.losses and room.agent_id in instance.failed_on)):
+        is_agent_unwell = room and room.agent_id in instance.failed_on and (instance.losses or room.withheld)
+        if not instance.failed_on or (room and not is_agent_unwell):
             return False
         if instance.version not in self._other_wants:
             fresh = self._fresh_want(instance.version)
@@ -177,22 +178,28 @@ class Keeper:
 
     def _growth(self, instance: Instance, room: Attempt) -> Want | None:
         """What must be free beside the room. None if that is enough."""
-        service, booked = self._service, self._service.booked_size(room)
+        service = self._service
         new, old = service.specs[instance.version], service.specs[room.version]
-        # A task that asks for the same keeps the size that it has, wherever the master's default has moved.
-        size = booked if new.resources == old.resources and is_whole(booked) else service.whole_size(instance.version)
+        size = self._kept_size(instance, room) or service.whole_size(instance.version)
         here, ports = (Constraint("id", ConstraintTest.EQUALS, (room.agent_id,)),), max(0, new.ports - old.ports)
         if size is None:
             # Asking for a whole task brings either room enough, or reasons that give its size.
             self._to_explain.add(want := Want("size", new.role, _RANK - 1, new.resources, ports, here, self._serial))
             return want
-        shape = size - booked
+        shape = size - service.booked_size(room)
         if not shape and not ports:
             return None
         if not shape.scalars:
             # Demand must hold an amount. Memory is the least likely to be exactly at a limit.
             shape += Resources(scalars={"mem" if "mem" in size.scalars else min(size.scalars): 1})
         return Want("growth", new.role, _RANK - 1, shape, ports, here, self._serial, is_growth=True)
+
+    def _kept_size(self, instance: Instance, room: Attempt) -> Resources | None:
+        """A task that asks for the same as the old one gets the same, wherever the master's default has moved."""
+        specs, booked = self._service.specs, self._service.booked_size(room)
+        return (
+            booked if specs[instance.version].resources == specs[room.version].resources and is_whole(booked) else None
+        )
 
     def _fresh_want(self, version: int) -> Want:
         if version not in self._fresh_wants:
@@ -235,6 +242,7 @@ class Keeper:
         if replaces is None:
             self._per_agent[where.agent_id] += 1
         else:
+            task = dataclasses.replace(task, resources=self._kept_size(instance, replaces) or task.resources)
             replaces.replaced_by = attempt.task_id
             self._budget.recount(instance)
         return dataclasses.replace(

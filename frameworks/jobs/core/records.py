@@ -55,6 +55,8 @@ class Attempt:
     # The task id of the launch that takes over its room.
     replaced_by: str = ""
     draining: bool = False
+    # How often the master would not let another task take over its room.
+    withheld: int = 0
     # The amounts that the master booked for it, defaults included.
     size: dict[str, int] = field(default_factory=dict)
     # `started_at` by the wall clock.
@@ -130,8 +132,6 @@ class Instance:
     failures: int = 0
     # Tasks that it lost through no fault of theirs. For a service, those that machines lost in a row.
     losses: int = 0
-    # Batch: launches in a row that an agent could not start.
-    false_starts: int = 0
     # The agents on which it last failed or was lost.
     failed_on: list[str] = field(default_factory=list)
     not_before: float = 0.0

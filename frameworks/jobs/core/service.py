@@ -132,6 +132,10 @@ class Service(Rollout):
                 continue
             old.replaced_by = ""
             if old.is_live:
+                old.withheld += reason is TaskReason.NOTHING_TO_REPLACE
+                if old.withheld > 1:
+                    # It is more than a passing break: the agent is sick, say.
+                    instance.avoid(old.agent_id)
                 instance.message = how_it_ended(attempt)
                 instance.not_before = max(instance.not_before, self.shared.now + _REFUSED_REPLACEMENT_SECONDS)
             elif attempt.launch_id or reason is TaskReason.NOTHING_TO_REPLACE:

@@ -96,7 +96,7 @@ class _InstanceStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Instanc
     INSTANCE_STATE_PENDING: _InstanceState.ValueType  # 1
     """It waits for room, or for its turn to launch."""
     INSTANCE_STATE_DELAYED: _InstanceState.ValueType  # 2
-    """It failed, and waits out a delay."""
+    """It failed or could not be started, and waits out a delay."""
     INSTANCE_STATE_STARTING: _InstanceState.ValueType  # 3
     """It was launched, and its process has not started."""
     INSTANCE_STATE_RUNNING: _InstanceState.ValueType  # 4
@@ -120,7 +120,7 @@ INSTANCE_STATE_UNSPECIFIED: InstanceState.ValueType  # 0
 INSTANCE_STATE_PENDING: InstanceState.ValueType  # 1
 """It waits for room, or for its turn to launch."""
 INSTANCE_STATE_DELAYED: InstanceState.ValueType  # 2
-"""It failed, and waits out a delay."""
+"""It failed or could not be started, and waits out a delay."""
 INSTANCE_STATE_STARTING: InstanceState.ValueType  # 3
 """It was launched, and its process has not started."""
 INSTANCE_STATE_RUNNING: InstanceState.ValueType  # 4
