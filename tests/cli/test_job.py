@@ -85,7 +85,7 @@ def evenhand(cluster, commands, monkeypatch):
     yield commands
 
     async def kill_all(jobs):
-        return not [await jobs.kill(job.name) for job in await jobs.list()]
+        return not [await jobs.kill(job.id) for job in await jobs.list()]
 
     ask(cluster, lambda jobs: eventually(lambda: kill_all(jobs)))
 
@@ -114,7 +114,7 @@ def test_an_array_is_submitted_and_found_again(evenhand, tmp_path, monkeypatch):
         "This is instance 0 of 2. Choose another with --instance.\n",
     )
     assert "no instance 2: they go from 0 to 1" in evenhand.error("job", "logs", name, "--instance", 2)
-    assert evenhand.json("job", "status", name)["resources"] == {"cpus": 0.5}
+    assert evenhand.json("job", "status", name)["resources"] == {"cpus": 0.5, "mem": 682}
     assert [(job["name"], job["finished"]) for job in evenhand.json("job", "list", "--role", "eng")] == [(name, 2)]
 
 
@@ -139,6 +139,8 @@ def test_a_job_that_waits_says_why(evenhand):
     assert (job["kind"], role["kind"], job.keys()) == ("job", "role", role.keys())
     assert job["waiting"][0]["reasons"][0]["kind"] == "fits_no_agent"
     assert [each["index"] for each in evenhand.json("job", "status", "big")["instances"]] == list(range(1200))
+    assert evenhand.json("job", "status", "big")["resources"] == {"cpus": 9, "mem": 12288}
+    assert "cpus:9 mem:12Gi (its CPUs' share)" in evenhand.output("job", "status", "big")
     assert "--all also shows 1150 other instances" in evenhand.output("job", "status", "big")
     assert "there is no job, framework, role" in evenhand.error("why", "nobody")
     assert evenhand.json("job", "kill", "big")["killed"] == 1200
@@ -160,6 +162,61 @@ def test_why_and_top_name_the_jobs_that_the_reader_may_see(evenhand, tmp_path, m
     evenhand.output("token", "create", "onlooker", "--role", "eng", "--config", tmp_path / "onlooker.toml")
     monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "onlooker.toml"))
     assert waiting() == {"eng": [], "ops": []} and "'jobs' waits on behalf of jobs" in evenhand.output("why")
+
+
+def test_two_owners_have_one_name_and_an_earlier_job_stays_readable(evenhand, cluster, tmp_path, monkeypatch):
+    def submit(word, *flags):
+        flags = ("--json", "--name", "train", "--role", "lab", *flags)
+        return json.loads(evenhand.output("job", "submit", *flags, "echo", word))
+
+    first, second = (submit(word, "--wait-until", "finished") for word in ("one", "two"))
+    earlier = f"train@{first['number']}"
+    assert [evenhand.output("job", "logs", name) for name in (earlier, "train", second["id"])] == [
+        "one\n",
+        "two\n",
+        "two\n",
+    ]
+    assert [line.split()[0] for line in evenhand.output("job", "list", "--role", "lab").splitlines()[1:]] == [
+        earlier,
+        "train",
+    ]
+    assert len({each["task_id"] for each in evenhand.json("events", earlier)}) == 1
+
+    evenhand.output("token", "create", "ann", "--role", "lab", "--user", "nobody", "--config", tmp_path / "ann")
+    evenhand.file.write_text('name = "site"\nrole = "lab"\ncommand = "true"\ninstances = 0')
+    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "ann"))
+    assert "there is no job 'train'" in evenhand.error("job", "status", "train")
+    assert "that you may see" in evenhand.error("why", "admin/train")
+    assert submit("hers", "--cpus", 9)["owner"] == "ann"
+    evenhand.output("job", "apply", evenhand.file, "--wait-until", "finished")
+
+    monkeypatch.setenv("EVENHAND_CONFIG", str(cluster.config_path))
+    assert [evenhand.json("why", name)[0]["id"] for name in ("train", "ann/train", "site")] == [
+        "train",
+        "ann/train",
+        "ann/site",
+    ]
+    assert "name it as ann/site" in evenhand.error("job", "kill", "site")
+    assert "--owner: 'bob' has no job" in evenhand.error("job", "apply", evenhand.file, "--owner", "bob")
+    assert "ann/site is as described already" in evenhand.output("job", "apply", evenhand.file, "--owner", "ann")
+    assert "leaves ann/site alone" in evenhand.output("job", "apply", evenhand.file)
+    assert "'ann/site' was killed" in evenhand.output("job", "kill", "ann/site")
+    assert evenhand.json("job", "status", "site")["ended_at"] is None
+
+
+def test_a_job_whose_owner_has_no_token_says_so_everywhere(evenhand, cluster, tmp_path, monkeypatch):
+    evenhand.output("role", "set", "shut", "--limit", "cpus:0")
+    evenhand.output("token", "create", "cy", "--role", "shut", "--user", "nobody", "--config", tmp_path / "cy")
+    with monkeypatch.context() as as_cy:
+        as_cy.setenv("EVENHAND_CONFIG", str(tmp_path / "cy"))
+        evenhand.output("job", "submit", "--name", "orphan", "true")
+    evenhand.output("token", "revoke", "cy")
+    evenhand.output("role", "set", "shut", "--limit", "cpus:1")
+    wait_until(lambda: evenhand.json("job", "status", "cy/orphan")["blocked"])
+    for command in ("job list", "job status cy/orphan", "why cy/orphan", "why shut", "why"):
+        text = evenhand.output(*command.split())
+        assert "'cy' has no user or admin token" in text and "Nothing is waiting" not in text, command
+    assert evenhand.json("job", "kill", "cy/orphan")["state"] == "killed"
 
 
 def test_a_dry_run_names_the_job_that_would_start(evenhand):
@@ -267,7 +324,8 @@ def test_an_update_is_paused_rolled_back_and_aborted(evenhand):
         (["--cwd", ""], "--cwd: "),
         (["--role", "a b"], "--role: "),
         (["--count", 100_001], "--count"),
-        (["--env", "EVENHAND_JOB=x"], "--env: "),
+        (["--env", "EVENHAND_JOB=x"], "--env: EVENHAND_JOB"),
+        (["--mem", 0], "--mem: "),
     ],
 )
 def test_a_bad_flag_of_submit_is_named(commands, flags, named):

@@ -92,7 +92,7 @@ def test_a_service_reads_the_same_however_it_was_saved(read, encoding, newline):
 
 def test_a_batch_job(read):
     text = 'name = "a"\nkind = "batch"\ncommand = ["ls", "a b"]\nretries = 2\ntime_limit = "1d"\npriority = -3\n'
-    assert read(text + 'where = "rack=a,b"\nresources = "cpus:500m;mem:0"') == JobSpec(
+    assert read(text + 'where = "rack=a,b"\nresources = "cpus:500m"') == JobSpec(
         "a",
         ["ls", "a b"],
         retries=2,
@@ -134,7 +134,10 @@ def test_the_manual_s_examples_are_read(read):
         ("[env]\ncwd = '/srv'", "env.cwd: looks like a key of the job itself"),
         ("[env]\nV = 1.10", "env.V: must be text in quotes"),
         ("env = ['A=1']", "env: must be a table"),
-        ("env.EVENHAND_JOB = 'x'", "env: EVENHAND_JOB is set for each task"),
+        ("env.EVENHAND_JOB = 'x'", "env: EVENHAND_JOB is set by Evenhand"),
+        ("env.CUDA_VISIBLE_DEVICES = 0", "env: CUDA_VISIBLE_DEVICES is set by Evenhand"),
+        ("resources = 'cpus:1;memory:0'", "resources.mem: no task runs without memory"),
+        ("resources = 'cpus:0;gpus:1'", "resources.cpus: no task runs without CPU time"),
         ("kind = 'daemon'", 'kind: must be "batch" or "service"'),
         ("kind = ['batch']", 'kind: must be "batch" or "service"'),
         ("instances = true", "instances: must be a whole number without quotes, not true"),

@@ -10,6 +10,8 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
+import pytest
+
 from evenhand.agent.core import (
     AgentCore,
     Connected,
@@ -20,6 +22,7 @@ from evenhand.agent.core import (
     ProcessStarted,
     StartProcess,
 )
+from evenhand.agent.core.events import SetupFailed
 from evenhand.agent.core.records import StoreEffect
 from evenhand.client import ConnectionChanged
 from evenhand.client.session import Session
@@ -48,6 +51,12 @@ BROKEN = EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke")
 CHECK = HealthCheck("true")
 HEALTHY_AFTER = 1.0
 _DROPPED_MARKS = re.compile(rb'"killed":\w+,"replaced_by"|"draining":\w+')
+
+
+def refusal(call):
+    with pytest.raises(EvenhandError) as raised:
+        call()
+    return raised.value
 
 
 def cpus(count):
@@ -92,12 +101,14 @@ class Machine:
 
     good: healthy after a second. sick: never healthy. stubborn: good, but sits out its grace period.
     exit SECONDS CODE: good until it exits.
+
+    With a `fault`, that is how every task on this machine ends at once.
     """
 
     def __init__(self, rig, spec):
         self.rig, self.spec, self.inbox, self.link = rig, spec, [], None
         self.core = AgentCore(spec, [], key=spec.id)
-        self.running = {}
+        self.running, self.fault = {}, None
 
     def connect(self):
         self.inbox, self.link = [], self.rig.master.core.open_agent_link("admin", self)
@@ -138,7 +149,10 @@ class Machine:
             self.rig.on_start(process)
         used = sum(each.launch.resources.amount("cpus") for each in self.running.values())
         assert used <= self.spec.resources.amount("cpus"), "an agent runs more than it has room for"
-        self.rig.after(0, self.handle, ProcessStarted(launch.launch_id))
+        if not isinstance(self.fault, SetupFailed):
+            self.rig.after(0, self.handle, ProcessStarted(launch.launch_id))
+        if self.fault:
+            self.rig.after(0, self.end, process, self.fault)
         behaviour, *numbers = process.command.split()
         self.rig.after(HEALTHY_AFTER, self.judge, process, behaviour != "sick")
         if behaviour == "exit":
@@ -243,6 +257,7 @@ class JobsNode:
 
     def flush(self):
         scheduler = self.scheduler
+        scheduler.tick()
         done = scheduler.take_effects()
         is_decisive = any(isinstance(each, effects.Accept | effects.Replace | effects.Kill) for each in done.actions)
         if is_decisive and self.crash_at == "store":
@@ -272,6 +287,16 @@ class JobsNode:
             for records in (storage.encode(memory), self.records)
         )
         assert stored == expected
+
+    def check_rosters(self):
+        """Whatever changes an instance has woken it, or its group would tell of another state."""
+        for job in self.scheduler.catalogue.by_serial.values():
+            assert sum(count for _, count in job.roster.tally()) == len(job.instances)
+            for like, group in job.roster.groups.items():
+                for each in group.values():
+                    told = (like.version, like.before, like.after, like.was_running, like.state, [])
+                    step = each.step
+                    assert told == (each.version, step.before, step.after, step.was_running, step.state, each.attempts)
 
     def _follow_events(self):
         cluster = self.rig.master.core.cluster
@@ -451,6 +476,9 @@ class Rig:
 
     def instances(self, name="web"):
         return views.instance_statuses(self.job(name), 0, 1000)
+
+    def agents_of_starts(self, name="work"):
+        return [process.machine.spec.id for process in self.started if process.job == name]
 
     def processes(self, name="web"):
         running = (process for machine in self.machines for process in machine.running.values())

@@ -10,56 +10,20 @@ from pathlib import Path
 import grpc
 import pytest
 
-from evenhand.client import ClientConfig, Operator
+from evenhand.client import Operator
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, JobState, UpdatePolicy, api, storage
+from evenhand.frameworks.jobs.clock import MachineClocks
 from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.messages import SERVICE_NAME, read_spec, write_spec
 from evenhand.frameworks.jobs.scheduler import Scheduler
 from evenhand.frameworks.jobs.server import JobsServer
-from evenhand.local import LocalCluster
-from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, Principal, Resources, TokenKind
+from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
 from evenhand.wire.channels import open_channel
 from evenhand.wire.tokens import write_token
+from tests.jobs.sites import DELEGATE, NEVER, SMALL, refusal, state_of
 from tests.master.driver import ADMIN
 from tests.waiting import eventually
-
-SMALL = Resources.of(cpus=0.1, mem=32)
-NEVER = Resources.of(cpus=99)
-
-
-class Site:
-    def __init__(self, cluster, operator, folder):
-        self.cluster, self.operator, self.folder = cluster, operator, folder
-
-    async def config(self, *principal, **rights):
-        return ClientConfig(self.cluster.address, await self.operator.create_token(Principal(*principal, **rights)))
-
-    def server(self):
-        return JobsServer(self.delegate, self.folder)
-
-
-@pytest.fixture
-async def site(tmp_path):
-    async with LocalCluster(resources="cpus:2;mem:1024") as cluster, Operator(cluster.config) as operator:
-        site = Site(cluster, operator, tmp_path / "jobs")
-        site.delegate = await site.config("jobs", TokenKind.DELEGATE)
-        async with Jobs(cluster.config) as site.jobs:
-            yield site
-
-
-async def refusal(call):
-    with pytest.raises(EvenhandError) as raised:
-        await call
-    return raised.value
-
-
-async def state_of(jobs, name, *wanted):
-    async def reached():
-        details = await jobs.get(name)
-        return details.status.state in wanted and details
-
-    return await eventually(reached)
 
 
 @pytest.mark.skipif(os.getuid() != 0, reason="only root can run a task as another user")
@@ -85,7 +49,7 @@ async def test_callers_see_what_their_tokens_allow(site, monkeypatch):
         assert len(await readers.list()) == 6
         assert [(await who.get("a0")).spec.env for who in (anns, readers)] == [{"K": "secret"}, {"K": ""}]
         assert "fits no agent" in (await anns.get("a0", explain=True)).status.waiting[0].summary
-        assert (await refusal(anns.kill("b0"))).code is ErrorCode.FORBIDDEN
+        assert (await refusal(anns.kill("admin/b0"))).code is ErrorCode.FORBIDDEN
         await site.operator.revoke_token("ann")
         assert (await refusal(anns.get("a0"))).code is ErrorCode.UNAUTHENTICATED
 
@@ -117,7 +81,10 @@ async def test_bad_calls_are_refused_and_change_nothing(site):
         "name: 'a/b' cannot name a job": applying(name="a/b"),
         "instances: must be a whole number": applying(instances=2**32 - 1),
         "launch_rate: must be from": applying(launch_rate=float("nan")),
-        "env: EVENHAND_JOB is set for each task": applying(env={"EVENHAND_JOB": "x"}),
+        "env: EVENHAND_JOB is set by": applying(env={"EVENHAND_JOB": "x"}),
+        "env: CUDA_VISIBLE_DEVICES is set by": applying(env={"CUDA_VISIBLE_DEVICES": "0"}),
+        "resources.mem: no task runs without memory": applying(resources={"scalars": {"cpus": 1000, "mem": 0}}),
+        "resources.cpus: no task runs without CPU": applying(resources={"scalars": {"cpu": 0, "mem": 1000}}),
         "job: is larger than": applying(shell="x" * 600_000),
         "ports: one instance may have": applying(ports=60_000),
         "retries: is for the kind batch": applying(**service, retries=1),
@@ -149,12 +116,13 @@ async def test_a_change_that_cannot_be_stored_is_refused_and_leaves_no_trace(sit
         raise EvenhandError(ErrorCode.NOT_STORED, "the disk is full")
 
     async with site.server() as server:
+        await site.jobs.submit(JobSpec("first", "true", resources=NEVER))
         monkeypatch.setattr(server._store, "write", no_room)
         error = await refusal(site.jobs.submit(JobSpec("lost", "true", resources=SMALL)))
         assert (error.code, "the disk is full" in error.message) == (ErrorCode.NOT_STORED, True)
         await site.jobs.submit(JobSpec("kept", "true", resources=SMALL))
         await state_of(site.jobs, "kept", JobState.FINISHED)
-        assert [job.name for job in await site.jobs.list(include_ended=True)] == ["kept"]
+        assert [job.name for job in await site.jobs.list(include_ended=True)] == ["first", "kept"]
     assert len(await site.operator.list_tasks(include_ended=True)) == 1
 
 
@@ -224,7 +192,7 @@ def holds_all_of(new, old):
 
 
 def test_a_store_of_format_1_opens_whole():
-    scheduler = Scheduler(*storage.decode(stored_in_format_1(), "it"), 200, lambda: 2000.0)
+    scheduler = Scheduler(*storage.decode(stored_in_format_1(), "it"), 200, MachineClocks(), DELEGATE)
     web, work = (views.job_status(scheduler.catalogue.find(ADMIN, name)) for name in ("web", "work"))
     assert (web.update.summary, web.version, web.running, web.available) == ("paused, 1 of 3 done", 2, 3, 3)
     assert (work.failed, work.running, work.pending) == (1, 1, 2)
@@ -232,14 +200,16 @@ def test_a_store_of_format_1_opens_whole():
         job.save_record()
         for instance in job.instances.values():
             job.save(instance)
-    for key, record in storage.encode(scheduler.take_effects()).items():
+    records = dict(storage.encode(scheduler.take_effects()))
+    assert records.pop("jobs-format") == b"2"
+    for key, record in records.items():
         assert holds_all_of(json.loads(record), json.loads(stored_in_format_1()[key])), key
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"jobs-format": b"2"}, "has format 2, newer than the 1"),
+        ({"jobs-format": b"3"}, "has format 3, newer than the 2"),
         ({"job/1": b"{}"}, "the record 'job/1' cannot be read"),
         ({"spec/1/2": None}, "records of job/1 are missing"),
         ({"instance/1/1": None}, "records of job/1 are missing"),

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from evenhand.agent.core import Exited
+from evenhand.agent.core.events import SupervisorLost
 from evenhand.frameworks.jobs import UpdateState
-from evenhand.model import Constraint, ErrorCode, EvenhandError, TaskReason
+from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources, TaskReason
 from tests.jobs.rig import CHECK, Rig, cpus, service
 
 MOST_INSTANCES, WATCH, DEADLINE, GRACE, LONGEST_DELAY = 6, 5, 20, 5, 300
@@ -34,7 +35,7 @@ versions = st.builds(
     st.sampled_from(["good 1", "good 2", "good 3", "stubborn", "sick", "exit 0.5 1", "exit 3 1", "exit 12 0"]),
     st.sampled_from([4, 4, 4, 1, 2, 3, 5, MOST_INSTANCES]),
     update=policies,
-    resources=st.sampled_from([cpus(1), cpus(1), cpus(2), cpus(0.5)]),
+    resources=st.sampled_from([cpus(1), cpus(1), cpus(2), cpus(0.5), Resources.of(cpus=1), Resources.of(cpus=0.5)]),
     health=st.sampled_from([CHECK, CHECK, None]),
     ports=st.sampled_from([0, 1]),
     max_per_agent=st.sampled_from([0, 0, 0, 2]),
@@ -74,8 +75,14 @@ class Updates(RuleBasedStateMachine):
         stays_up = any(other.serves and other.index == process.index for other in rig.processes())
         if served and is_ours and not stays_up and not self.is_disturbed:
             event("a serving instance was stopped")
-            if rig.serving() < self.minimum:
+            if rig.serving() < self.present_minimum():
                 self.breaches.append(f"killing {process.index} on {agent} left {rig.serving()} of {self.minimum}")
+
+    def present_minimum(self):
+        """Once an update has been undone, the settings are those of the version that it returned to."""
+        if self.rig.node.scheduler is None or (job := self.rig.job()).is_updating or not job.update.backward:
+            return self.minimum
+        return min(self.minimum, promised(job.spec.update, [job.spec.instances], job.spec.instances))
 
     def check_start(self, process):
         """Tasks that were told to stop, or were given up with their agent, do not count."""
@@ -136,12 +143,14 @@ class Updates(RuleBasedStateMachine):
     def wait(self, seconds):
         self.rig.advance(seconds)
 
-    @rule(pick=picks, how=st.sampled_from(["exit", "fall ill"]))
+    @rule(pick=picks, how=st.sampled_from(["exit", "fall ill", "be lost"]))
     def break_a_task(self, pick, how):
         if processes := self.rig.processes():
             process = processes[pick % len(processes)]
             if how == "exit":
                 process.machine.end(process, Exited(exit_code=1))
+            elif how == "be lost":
+                process.machine.end(process, SupervisorLost("it was killed"))
             else:
                 process.machine.judge(process, False)
             self.rig.settle()
@@ -158,6 +167,11 @@ class Updates(RuleBasedStateMachine):
     @rule()
     def start_jobs(self):
         self.rig.restart_jobs()
+
+    @rule(seconds=st.sampled_from([-3600, 3600]))
+    def step_the_clock(self, seconds):
+        self.rig.node.clocks.step += seconds
+        self.rig.settle()
 
     @rule()
     def restart_master(self):
@@ -201,6 +215,7 @@ class Updates(RuleBasedStateMachine):
     @invariant()
     def all_is_stored(self):
         self.rig.node.check_store()
+        self.rig.node.check_rosters()
 
     def check_convergence(self):
         """With room and no faults, each instance comes to run its version once, within the most per agent."""

@@ -52,6 +52,15 @@ def test_a_jobs_name_finds_the_events_of_its_tasks(driver):
     assert (kinds(driver, about="naps"), kinds(driver, about="nap")) == (["task.staging"], [])
 
 
+def test_a_delegate_learns_that_a_token_was_made_and_nothing_more(driver):
+    delegate, user = driver.token("jobs", "delegate"), driver.token("bob", roles=["eng"], user="bob")
+    for kind in ("token.created", "token.revoked"):
+        driver.core.cluster.record(kind, "'boss' did that to 'ann'", actor="boss")
+    [event] = read(driver, kinds=["token"], caller=delegate)
+    assert (event.kind, "ann" in str(event), "boss" in str(event)) == ("token.created", False, False)
+    assert read(driver, about="boss", caller=delegate) == read(driver, kinds=["token"], caller=user) == []
+
+
 def test_every_kind_is_made_and_is_in_the_manual(driver):
     agent, framework = driver.agent(), driver.framework(demand=0)
     for state in ("FINISHED", "FAILED", "KILLING"):

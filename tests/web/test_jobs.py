@@ -1,10 +1,12 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from evenhand.client import Operator
+from evenhand.frameworks.jobs import Jobs, JobSpec
 from evenhand.master.web import cache, jobs_client
-from evenhand.model import ErrorCode, EvenhandError, TokenKind
+from evenhand.model import ErrorCode, EvenhandError, Resources, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
 from tests.waiting import eventually
 from tests.web.stand_in_jobs import StandInJobs, new_ca, status
@@ -69,6 +71,29 @@ async def test_instances_are_paged_even_beyond_a_shrinking_count_and_variables_s
     assert "hunter2" not in str(answer)
     assert await refusal(site, "/api/job?name=other") == (404, "there is no such job")
     assert await refusal(site, "/api/job") == (400, "must not be empty")
+
+
+async def test_jobs_of_one_name_are_told_apart_and_show_the_memory_that_they_would_get(site):
+    await site.simulate_agents({"a": "cpus:2;mem:2000"})
+    await site.start_jobs()
+    ann, bob = [await site.token(TokenKind.USER, name) for name in ("ann", "bob")]
+    spec = JobSpec("train", "true", role="lab", resources=Resources.of(cpus=3))
+    async with (
+        Jobs(replace(site.master.config, token=ann)) as anns,
+        Jobs(replace(site.master.config, token=bob)) as bobs,
+    ):
+        for call in (anns.submit(spec), anns.kill("train"), anns.submit(spec), bobs.submit(spec)):
+            await call
+
+    async def listed(token):
+        return [(row["id"], row["title"]) for row in (await site.get("/api/jobs", token))["rows"]]
+
+    assert await listed(None) == [("bob/train@3", "train"), ("ann/train@2", "train"), ("ann/train@1", "train@1")]
+    assert await listed(bob) == [("bob/train@3", "train")]
+    assert (await site.get("/api/job?name=ann/train@1"))["job"]["state"] == "killed"
+    assert (await site.get("/api/job?name=train", bob))["job"]["resources"] == {"cpus": 3000, "mem": 3_000_000}
+    assert (await refusal(site, "/api/job?name=ann/train@2", bob))[0] == 403
+    assert "as in ann/train, bob/train" in (await refusal(site, "/api/job?name=train"))[1]
 
 
 async def test_fresh_reasons_are_asked_for_only_when_a_job_waits_without_any(site):
