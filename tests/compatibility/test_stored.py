@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import json
 import re
 
@@ -213,7 +214,9 @@ async def test_jobs(old, shell, source):
             ("sweep", "admin", JobState.PENDING, 1000, 0, 0),
             ("web", "admin", JobState.RUNNING, 2, 0, 0),
         ]
-        assert (await jobs.get("sweep")).spec == user_files.BATCH
+        # A job keeps the default memory that was stored with it.
+        size = user_files.BATCH.resources + Resources.of(mem=128 if old.facts["versions"]["jobs' records"] == 1 else 0)
+        assert (await jobs.get("sweep")).spec == dataclasses.replace(user_files.BATCH, resources=size)
         [failed] = (await jobs.get("failed")).instances
         assert (failed.state, failed.launches, failed.exit_code) == (InstanceState.FAILED, 2, 9)
         web = await jobs.get("web")

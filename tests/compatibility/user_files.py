@@ -132,7 +132,7 @@ BATCH = JobSpec(
     "sweep",
     ["python", "train.py", "--name", "naïve"],
     instances=1000,
-    resources=Resources.of(cpus=1, mem=128, fpgas=1),
+    resources=Resources.of(cpus=1, fpgas=1),
     retries=2,
     time_limit_seconds=604_800,
     priority=-5,
