@@ -32,7 +32,7 @@ async def read_output(
         raise EvenhandError(ErrorCode.NOT_FOUND, f"instance {instance.index} of {name!r} has not been launched{cure}")
     gaps = Gaps()
     if follow:
-        chunks = _follow(Poller(jobs, name), operator, instance, stream, gaps)
+        chunks = _follow(Poller(jobs, details.status.id), operator, instance, stream, gaps)
     else:
         chunks = operator.read_log(instance.launch_id, agent=instance.agent_id, stream=stream, on_gap=gaps.skip)
     async with contextlib.aclosing(chunks):

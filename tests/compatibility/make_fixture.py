@@ -21,6 +21,7 @@ from unittest import mock
 
 from evenhand.agent.isolation import Isolation
 from evenhand.cli.serving.joining import Joining, save_joining
+from evenhand.cli.serving.remembered import Settings
 from evenhand.client import Framework, Operator, write_config
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, UpdateState
 from evenhand.frameworks.jobs.server import JobsServer
@@ -43,7 +44,7 @@ from evenhand.model import (
 from tests.cli.shell import Shell
 from tests.compatibility import user_files
 from tests.compatibility.formats import STORED, VERSIONS, copy_files
-from tests.compatibility.running import new_agent, running
+from tests.compatibility.running import NODE_RESOURCES, new_agent, running
 from tests.etcd_server import EtcdServer
 from tests.waiting import eventually
 
@@ -154,6 +155,7 @@ async def _run_cluster(work, made, command, facts):
         parts.push_async_callback(_end_leftover_tasks, configs["node-1"], work / "agent")
         async with running(new_agent(configs["node-1"], work / "agent", "node-1"), keep_tasks=True):
             save_joining(Joining(**dataclasses.asdict(configs["node-1"]), agent_id="node-1"), work / "agent")
+            Settings(work / "agent", "agent", {"--resources": NODE_RESOURCES}, forget=False).save()
             spare = new_agent(master.agent_config, work / "drained", "drained", _PLAIN_AGENT)
             await parts.enter_async_context(running(spare, keep_tasks=True))
             await operator.drain_agent("drained", deadline_seconds=0)
@@ -175,6 +177,7 @@ async def _run_cluster(work, made, command, facts):
         await eventually(lambda: b"ended" in (unseen / "status").read_bytes())
         await command("backup", made / "master.backup", "--no-jobs")
         await command("backup", made / "jobs.backup", "--dir", work / "jobs")
+        await command("backup", made / "whole.backup")
         # Before its frameworks go, which would give each a deadline.
         await master.stop()
         await jobs_server.__aexit__()

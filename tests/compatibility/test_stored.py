@@ -135,6 +135,15 @@ async def test_a_masters_backup(old, shell):
         await assert_whole_cluster(old, master)
 
 
+@pytest.mark.parametrize("old", [each for each in fixtures() if (each / "whole.backup").exists()], indirect=True)
+async def test_a_backup_of_the_master_and_the_jobs(old, shell):
+    shell.output("restore", old / "whole.backup", "--dir", old / "restored")
+    async with old.master("restored") as master:
+        await assert_whole_cluster(old, master)
+        async with JobsServer(old.config(master, "jobs"), old / "restored/jobs"), Jobs(old.config(master)) as jobs:
+            assert (await jobs.get("web")).spec == user_files.SERVICE
+
+
 async def test_etcd_at_rest_and_in_the_middle_of_a_large_change(old):
     staged_roles = {f"r{number}": RolePolicy(weight=3) for number in range(130)}
     with EtcdServer() as etcd:
@@ -188,14 +197,16 @@ async def test_an_agents_folder(old):
 
 async def test_an_agent_rejoins_with_what_it_saved(old, shell):
     async with old.master() as master, Operator(old.config(master)) as operator:
-        flags = ("--dir", old / "agent", "--master", master.address, "--resources", NODE_RESOURCES)
+        flags = ("--dir", old / "agent", "--master", master.address)
+        if "remembered settings" not in old.facts["versions"]:
+            flags += ("--resources", NODE_RESOURCES)
         agent = shell.start("serve", "agent", *flags, "--isolation", "none")
 
         async def connected():
             assert agent.poll() is None, agent.stderr.read()
-            return [each.spec.id for each in await operator.list_agents() if each.connected]
+            return [(each.spec.id, each.spec.resources) for each in await operator.list_agents() if each.connected]
 
-        assert await eventually(connected) == ["node-1"]
+        assert await eventually(connected) == [("node-1", Resources.parse(NODE_RESOURCES))]
         agent.terminate()
 
 
