@@ -8,11 +8,7 @@ import itertools
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-<<<<<<< HEAD
-from typing import Any
-=======
 from typing import Any, NamedTuple
->>>>>>> jobs
 
 import grpc
 from google.protobuf import message_factory
@@ -33,7 +29,6 @@ from evenhand.model.amounts import canonical_name
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.roles import check_role, is_within
-from evenhand.store import Store
 from evenhand.v1 import jobs_pb2 as pb
 from evenhand.wire.rpc_errors import write_status
 from evenhand.wire.tokens import checked_token, read_token
@@ -47,12 +42,6 @@ _PAGE = 500
 _TASKS_PER_PAGE = 10_000
 _MAX_INSTANCES = 1000
 _MAX_SPEC_BYTES = 512 * 1024
-<<<<<<< HEAD
-# Each call costs one to the master, within the same allowance as the framework's own.
-_CALLS_PER_SECOND = 700.0
-_MOST_WAITING_CALLS = 5000
-_BACKUP_BYTES_PER_MESSAGE = 2**20
-=======
 _BACKUP_BYTES_PER_MESSAGE = 2**20
 # Starting again from the store is mostly quicker than this, and the dashboard waits a little longer.
 _RESTART_SECONDS = 2.0
@@ -66,10 +55,7 @@ _ITEMS_PER_REASON, _AGENTS_PER_ITEM = 50, 3
 
 _RPCS = pb.DESCRIPTOR.services_by_name["JobsService"].methods_by_name
 _BackupPart = pb.JobsServiceBackupResponse
->>>>>>> jobs
 
-_RPCS = pb.DESCRIPTOR.services_by_name["JobsService"].methods_by_name
-_BackupPart = pb.JobsServiceBackupResponse
 _Context = grpc.aio.ServicerContext[Any, Any]
 
 
@@ -82,19 +68,10 @@ _Answer = Callable[[_Call, Any], Awaitable[Any]]
 
 
 class JobsApi:
-<<<<<<< HEAD
-    def __init__(self, operator: Operator, store: Store) -> None:
-        self._operator = operator
-        self._store = store
-        self._pace = Pace(_CALLS_PER_SECOND)
-        self._turn = asyncio.Lock()
-        self._waiting_calls = 0
-=======
     def __init__(self, operator: Operator, disk: Disk) -> None:
         self._operator = operator
         self._disk = disk
         self._callers = Callers()
->>>>>>> jobs
         self.runner: Runner | None = None
 
     def handlers(self) -> "dict[str, grpc.RpcMethodHandler[Any, Any]]":
@@ -113,38 +90,16 @@ class JobsApi:
         request_type = message_factory.GetMessageClass(rpc.input_type)
 
         async def serve(data: bytes, context: _Context) -> Any:
-<<<<<<< HEAD
-            async with self._serving(rpc, context) as caller:
-                return await answer(self._ready_runner(), caller, request_type.FromString(data))
-=======
             async with self._serving(rpc, data, context) as call:
                 call.charge(len(data) // _BYTES_PER_ITEM)
                 return await answer(call, request_type.FromString(data))
->>>>>>> jobs
 
         write = message_factory.GetMessageClass(rpc.output_type).SerializeToString
         return grpc.unary_unary_rpc_method_handler(serve, None, write)
 
     @contextlib.asynccontextmanager
-<<<<<<< HEAD
-    async def _serving(self, rpc: MethodDescriptor, context: _Context) -> AsyncIterator[Principal]:
-        """Says who calls, and turns any failure into the call's status."""
-        try:
-            yield await self._authenticate(read_token(context.invocation_metadata()))
-        except EvenhandError as error:
-            await context.abort(*write_status(error))
-        except DecodeError:
-            await context.abort(*write_status(invalid("", f"the request is not a valid {rpc.input_type.name}")))
-        except Exception:
-            log.exception("%s failed in an unforeseen way", rpc.name)
-            failure = EvenhandError(ErrorCode.INTERNAL, "the jobs framework failed on this call; see its log")
-            await context.abort(*write_status(failure))
-
-    async def _authenticate(self, token: str) -> Principal:
-=======
     async def _serving(self, rpc: MethodDescriptor, data: bytes, context: _Context) -> AsyncIterator[_Call]:
         """Says who calls, and turns any failure into the call's status."""
->>>>>>> jobs
         try:
             token = _token_of(context)
             async with self._callers.turn(token, len(data)) as turn:
@@ -242,21 +197,12 @@ class JobsApi:
         call.charge(len(page.jobs) + (tasks + len(jobs)) // _GLANCES_PER_ITEM)
         return page
 
-<<<<<<< HEAD
-    async def _backup(self, _: bytes, context: _Context) -> AsyncIterator[_BackupPart]:
-        async with self._serving(_RPCS["Backup"], context) as caller:
-            if caller.kind is not TokenKind.ADMIN:
-                raise EvenhandError(ErrorCode.FORBIDDEN, "a backup of the jobs needs an admin's token")
-            log.info("%r takes a backup", caller.name)
-            records = await self._store.read()
-=======
     async def _backup(self, data: bytes, context: _Context) -> AsyncIterator[_BackupPart]:
         async with self._serving(_RPCS["Backup"], data, context) as (caller, _):
             if caller.kind is not TokenKind.ADMIN:
                 raise EvenhandError(ErrorCode.FORBIDDEN, "a backup of the jobs needs an admin's token")
             log.info("%r takes a backup", caller.name)
             records = await self._disk.store.read()
->>>>>>> jobs
         part, size = _BackupPart(), 0
         for key, record in records.items():
             part.records[key] = record
@@ -265,8 +211,6 @@ class JobsApi:
                 yield part
                 part, size = _BackupPart(), 0
         yield part
-<<<<<<< HEAD
-=======
 
 
 def _token_of(context: _Context) -> str:
@@ -296,4 +240,3 @@ async def _fresh_reasons(call: _Call, runner: Runner, job: Job) -> list[Waiting]
             line.learn(waiting)
             reasons.append(line.worded(waiting, job.record.serial))
     return reasons
->>>>>>> jobs

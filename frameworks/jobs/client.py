@@ -34,13 +34,10 @@ _MAX_NUMBER = 2**32 - 1
 
 _Reply = TypeVar("_Reply")
 
-<<<<<<< HEAD
-=======
 
 class NoJobsFrameworkError(EvenhandError):
     """None is subscribed, as after a teardown or a restore of the master, until it subscribes anew."""
 
->>>>>>> jobs
 
 @dataclass(frozen=True, slots=True)
 class Applied:

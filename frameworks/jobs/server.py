@@ -65,12 +65,8 @@ class JobsServer:
         self._host, self._port, self._advertise = host, port, advertise
         self._launch_rate = launch_rate
         self._operator = Operator(master)
-<<<<<<< HEAD
-        self._api = JobsApi(self._operator, self._store)
-=======
         self._disk = Disk(self._store)
         self._api = JobsApi(self._operator, self._disk)
->>>>>>> jobs
         self._has_served = asyncio.Event()
         self._running: asyncio.Task[None] | None = None
         self._parts = contextlib.AsyncExitStack()
