@@ -127,14 +127,20 @@ async def _command(shell, *words):
 
 
 async def _lose_agents(work):
-    """In a run of its own, since the short timeout would cost the other agents too."""
+    """In runs of their own: the short timeout would cost other agents too, and two lost at once are not blamed."""
+
+    async def come_and_go(master, agent_id, *, keep_tasks):
+        agent = new_agent(master.agent_config, work / agent_id, agent_id, _PLAIN_AGENT)
+        async with running(agent, keep_tasks=keep_tasks):
+            pass
+
+    async with Master(work / "master", port=0) as master, Operator(master.config) as operator:
+        await come_and_go(master, "left", keep_tasks=False)
+        await come_and_go(master, "removed", keep_tasks=True)
+        await operator.remove_agent("removed")
     settings = MasterSettings(agent_timeout_seconds=1)
     async with Master(work / "master", port=0, settings=settings) as master, Operator(master.config) as operator:
-        for agent_id, keep_tasks in (("left", False), ("removed", True), ("silent", True)):
-            agent = new_agent(master.agent_config, work / agent_id, agent_id, _PLAIN_AGENT)
-            async with running(agent, keep_tasks=keep_tasks):
-                pass
-        await operator.remove_agent("removed")
+        await come_and_go(master, "silent", keep_tasks=True)
 
         async def is_unreachable():
             return [agent.state for agent in await operator.list_agents()] == [AgentState.UNREACHABLE]
@@ -164,7 +170,8 @@ async def _run_cluster(work, made, command, facts):
             (made / "files/exported-roles.toml").write_text(await command("role", "export"))
             async with Framework("departed", master=master.config) as departed:
                 facts["departed"] = departed.id
-            trainer = await parts.enter_async_context(_trainer(configs["pipeline"]))
+            trainer = await parts.enter_async_context(_trainer(configs["jobs"]))
+            facts["trainer_owner"] = "jobs"
             facts |= {"trainer": trainer.id, "launches": await _launch_tasks(trainer, operator, work / "agent")}
             jobs_server = await parts.enter_async_context(JobsServer(configs["jobs"], work / "jobs"))
             await _submit_jobs(master.config, configs["alice"], made / "files", command)

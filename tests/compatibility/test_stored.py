@@ -43,6 +43,7 @@ class Copy:
         copy_files(fixture, folder)
         self.folder, self.facts = folder, facts_of(fixture)
         self.tokens = self.facts["tokens"] | {"admin": (folder / "master/admin.token").read_text().strip()}
+        self.trainer_owner = self.facts.get("trainer_owner", "pipeline")
 
     def __truediv__(self, name):
         return self.folder / name
@@ -110,7 +111,7 @@ async def assert_whole_cluster(old, master, more_roles=()):
         assert shards == [(user_files.SHARDS[0], 1, ["node-1"]), (user_files.SHARDS[1], 1, [])]
 
         trainer, jobs = await operator.list_frameworks()
-        assert (trainer.id, trainer.owner) == (old.facts["trainer"], "pipeline")
+        assert (trainer.id, trainer.owner) == (old.facts["trainer"], old.trainer_owner)
         assert trainer.spec == FrameworkSpec("trainer", ["eng/ml", "eng/web"], 86400, [{"cpus": 250}, {"gpus": 1000}])
         assert (jobs.spec.name, jobs.owner, jobs.spec.endpoint.service) == ("jobs", "jobs", "evenhand.v1.JobsService")
     departed = Framework("departed", master=old.config(master), framework_id=old.facts["departed"])
@@ -166,7 +167,7 @@ async def test_an_agents_folder(old):
         assert (borrower.command, borrower.preemptible) == (("sleep", "600"), True)
         assert borrower.resources == Resources.parse("cpus(eng):0.5;mem:32;gpus:1;ports:[41000-41001]")
 
-        config = old.config(master, "pipeline")
+        config = old.config(master, old.trainer_owner)
         async with Framework("trainer", roles=["eng/ml"], master=config, framework_id=old.facts["trainer"]) as trainer:
             await trainer.request([])
             async for event in trainer:
