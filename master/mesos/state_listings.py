@@ -165,12 +165,12 @@ def _agent_info(agent: AgentStatus) -> Json:
 
 def _agent(agent: AgentStatus, registered_at: float) -> Json:
     resources = agent.spec.resources
-    draining = agent.state is not AgentState.ACTIVE
+    draining = agent.drain_deadline is not None
     return {
         **_agent_info(agent),
         "pid": f"slave(1)@{agent.spec.hostname}:0",
         "registered_time": registered_at,
-        "active": agent.connected and not draining,
+        "active": agent.connected and agent.state is AgentState.ACTIVE,
         "deactivated": draining,
         **({"drain_info": {"state": agent.state.name}} if draining else {}),
         "capabilities": ["MULTI_ROLE", "HIERARCHICAL_ROLE"],

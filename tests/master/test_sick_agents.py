@@ -1,3 +1,6 @@
+import json
+
+from evenhand.master.mesos.state_listings import list_agents
 from evenhand.model import AgentState, ReasonKind, Rescinded
 from evenhand.model.agent_messages import Condition
 from tests.master.driver import ADMIN
@@ -18,6 +21,12 @@ def test_a_sick_agent_is_offered_to_nobody_and_says_why_until_it_recovers(driver
     driver.core.report(agent.link, Condition(""))
     assert len(framework.offers()) == 1
     assert [event.kind for event in driver.core.take_events_to_log()][-2:] == ["agent.sick", "agent.recovered"]
+
+
+def test_to_mesos_clients_a_sick_agent_is_inactive_and_not_draining(driver):
+    driver.core.report(driver.agent().link, Condition("its disk is full"))
+    [listed] = json.loads(b"".join(list_agents(driver.core, "")))["slaves"]
+    assert (listed["active"], listed["deactivated"], "drain_info" in listed) == (False, False, False)
 
 
 def test_an_agent_that_registers_sick_is_never_offered(driver):
