@@ -22,7 +22,7 @@ from evenhand.agent.core import (
 )
 from evenhand.agent.orphans import end_groups, end_orphans
 from evenhand.agent.spawn import Spawner, connect
-from evenhand.agent.status import ProcessIdentity, Status, start_failure
+from evenhand.agent.status import ProcessIdentity, Status, refusal_failure, start_failure
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import TaskFolder
@@ -77,7 +77,7 @@ class TaskProcess:
         except FileExistsError:
             return start_failure("this launch id has already been used on the agent")
         except EvenhandError as refusal:
-            return start_failure(refusal.message)
+            return refusal_failure(refusal)
         except OSError as error:
             return SetupFailed(str(error))
         except Exception as error:

@@ -12,7 +12,7 @@ from evenhand.agent.supervisor import VERSION
 from evenhand.agent.supervisor.memory import MACHINE_SHORT, OVER_LIMIT, THRASHING
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.work_dir import TaskFolder
-from evenhand.model import TaskSpec
+from evenhand.model import ErrorCode, EvenhandError, TaskReason, TaskSpec
 from evenhand.model.errors import quoted
 
 # As a shell would exit.
@@ -25,6 +25,11 @@ _SHORTAGES = {OVER_LIMIT: Shortage.OVER_LIMIT, THRASHING: Shortage.THRASHING, MA
 
 def start_failure(message: str) -> StartFailed:
     return StartFailed(message, _CANNOT_RUN)
+
+
+def refusal_failure(refusal: EvenhandError) -> StartFailed:
+    reason = TaskReason.USER_REFUSED if refusal.code is ErrorCode.FORBIDDEN else TaskReason.START_FAILED
+    return StartFailed(refusal.message, _CANNOT_RUN, reason)
 
 
 def folder_failure(cwd: str, number: int) -> StartFailed | SetupFailed:

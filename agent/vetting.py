@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from evenhand.agent.core import Refused, SetupFailed, StartFailed
 from evenhand.agent.spawn import PYTHON, python_environment
-from evenhand.agent.status import folder_failure, start_failure
+from evenhand.agent.status import folder_failure, refusal_failure
 from evenhand.agent.threads import in_thread
 from evenhand.agent.users import Credentials, Users
 from evenhand.model import EvenhandError
@@ -53,7 +53,7 @@ class Vetter:
         except TimeoutError:
             return SetupFailed(f"its user and working folder could not be checked within {_PATIENCE_SECONDS:g} s")
         except EvenhandError as refusal:
-            return start_failure(refusal.message)
+            return refusal_failure(refusal)
         except OSError as error:
             return SetupFailed(str(error))
         except Exception as error:

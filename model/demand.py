@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evenhand.model.checks import check_count, check_name
-from evenhand.model.constraints import Constraint, ConstraintTest
+from evenhand.model.constraints import MAX_VALUES, Constraint, ConstraintTest
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resources import MAX_PORT, Resources, check_request
 
@@ -87,3 +87,10 @@ def check_pattern_count(field: str, count: int) -> None:
     """Each new pattern is tried on every agent."""
     if count > MAX_PATTERNS:
         raise invalid(field, f"one request may hold a maximum of {MAX_PATTERNS} different patterns")
+
+
+def avoiding(constraints: Sequence[Constraint], agent_ids: Sequence[str]) -> tuple[Constraint, ...]:
+    """The constraints, and more that rule out these agents, as far as a demand has room for them."""
+    starts = range(0, len(agent_ids), MAX_VALUES)[: MAX_CONSTRAINTS - len(constraints)]
+    parts = (tuple(agent_ids[start : start + MAX_VALUES]) for start in starts)
+    return (*constraints, *(Constraint("id", ConstraintTest.ONE_OF, part, negated=True) for part in parts))

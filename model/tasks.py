@@ -78,6 +78,7 @@ class TaskReason(enum.Enum):
     NOTHING_TO_REPLACE = "nothing_to_replace"
     EVICTED = "evicted"
     AGENT_FAULT = "agent_fault"
+    USER_REFUSED = "user_refused"
 
 
 class LogStream(enum.Enum):

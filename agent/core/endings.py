@@ -36,7 +36,7 @@ def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason, *, is_si
         case Exited():
             return _exit(outcome, kill_reason)
         case StartFailed():
-            return Change(TaskState.FAILED, TaskReason.START_FAILED, outcome.message, outcome.exit_code)
+            return Change(TaskState.FAILED, outcome.reason, outcome.message, outcome.exit_code)
         case SetupFailed() if state is TaskState.STAGING:
             # An agent that is well is offered again at once, so only a failure ends a task that always meets this.
             end = TaskState.DROPPED if is_sick else TaskState.FAILED

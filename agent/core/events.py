@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 
 from evenhand.agent.core.records import StoreEffect
+from evenhand.model import TaskReason
 from evenhand.model.agent_messages import (
     Condition,
     Confirm,
@@ -47,6 +48,7 @@ class Exited:
 class StartFailed:
     message: str
     exit_code: int
+    reason: TaskReason = TaskReason.START_FAILED
 
 
 @dataclass(frozen=True, slots=True)

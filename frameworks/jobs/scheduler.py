@@ -36,6 +36,7 @@ from evenhand.model import (
     TaskUpdate,
     Waiting,
 )
+from evenhand.model.demand import MAX_CONSTRAINTS
 from evenhand.model.history import GAP
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.workqueue import Lane, WorkQueue
@@ -46,7 +47,7 @@ _GRACE_AFTER_OUTAGE_SECONDS = 5.0
 # Keeps one ACCEPT below the limit on messages, however long the commands are.
 _MOST_TASKS_PER_OFFER = 40
 _AFTER_FAULT_SECONDS = 5.0
-_TOKEN_EVENTS = ("token.created",)
+_RIGHTS_EVENTS = ("token.created", "agent.registered")
 _ROOM_EVENTS = ("agent", "role", "shard.changed", "shard.dropped", "framework.removed")
 
 
@@ -159,12 +160,15 @@ class Scheduler:
     @property
     def awaited_events(self) -> dict[tuple[str, ...], bool]:
         """Kinds of the cluster's events, and whether some work waits for one of them."""
-        return {_TOKEN_EVENTS: bool(self.shared.refusals), _ROOM_EVENTS: self.requests.leaves_lines_out}
+        return {_RIGHTS_EVENTS: bool(self.shared.refusals), _ROOM_EVENTS: self.requests.leaves_lines_out}
 
     def hear(self, event: ClusterEvent) -> None:
-        if event.kind in (*_TOKEN_EVENTS, GAP):
+        if event.kind in ("token.created", GAP):
             self._lift_refusals()
-        if event.kind not in _TOKEN_EVENTS:
+        elif event.kind == "agent.registered":
+            for owner in self.shared.refusals.lift_agent(event.agent_id):
+                self._touch_jobs_of(owner)
+        if event.kind != "token.created":
             self.requests.stir(self.tick(), agents_changed=event.kind != "framework.removed")
 
     def receive(self, event: Event) -> None:
@@ -284,6 +288,10 @@ class Scheduler:
                 update, owner = dataclasses.replace(update, state=TaskState.DROPPED), job.record.owner
                 if self.shared.refusals.note(owner, job.specs[attempt.version].role, update.task_id, update.message):
                     self._touch_jobs_of(owner)
+            elif update.reason is TaskReason.USER_REFUSED and _can_avoid_agents(job.specs[attempt.version]):
+                update, owner = dataclasses.replace(update, state=TaskState.DROPPED), job.record.owner
+                if self.shared.refusals.note_agent(owner, attempt.agent_id, update.message, self.shared.now):
+                    self._touch_jobs_of(owner)
             elif update.state.is_terminal:
                 self.requests.stir(self.shared.now)
             job.take_update(instance, attempt, update)
@@ -339,3 +347,7 @@ class Scheduler:
 
 def _urgency(job: Job) -> tuple[bool, int]:
     return job.spec.kind is JobKind.BATCH, -job.spec.priority
+
+
+def _can_avoid_agents(spec: JobSpec) -> bool:
+    return len(spec.constraints) < MAX_CONSTRAINTS

@@ -17,6 +17,7 @@ from evenhand.frameworks.run.sink import Sink
 from evenhand.frameworks.run.source import Source
 from evenhand.frameworks.run.wait_notice import WaitNotice
 from evenhand.model import Demand, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
+from evenhand.model.demand import avoiding
 
 INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
 
@@ -58,7 +59,9 @@ class Copies:
         self._several = demand.count != 1
         self._unlaunched = range(demand.count or 0)
         self._dropped: deque[int] = deque()
-        self._evictions: Counter[int] = Counter()
+        self._reruns: Counter[int] = Counter()
+        # By agent, how it refused the user.
+        self._refusals: dict[str, TaskUpdate] = {}
         # Evicted copies that run again once their output is written, so that the two runs' lines do not mix.
         self._returning = 0
         self._live: dict[str, _Copy] = {}
@@ -89,10 +92,8 @@ class Copies:
 
     async def kill_all(self) -> None:
         """Launches no more, and returns when the others have ended."""
-        self._stopping, self._unlaunched = True, range(0)
-        self._dropped.clear()
-        self._wait_notice.set_reason(None)
-        self._check_all_ended()
+        self._stopping = True
+        self._launch_no_more()
         if self._live:
             kills = [patiently(partial(self._framework.kill, task_id)) for task_id in self._live]
             await asyncio.gather(patiently(self._request), *kills)
@@ -117,7 +118,7 @@ class Copies:
                 await self._launch(event)
             elif isinstance(event, TaskUpdate) and event.task_id in self._live:
                 self._follow(event)
-                if event.state in (TaskState.DROPPED, TaskState.ERROR):
+                if event.state in (TaskState.DROPPED, TaskState.ERROR) or event.reason is TaskReason.USER_REFUSED:
                     await patiently(self._request)
             elif isinstance(event, Waiting) and self._waiting:
                 self._wait_notice.set_reason(event)
@@ -125,8 +126,23 @@ class Copies:
                 self._wait_notice.set_reason(None)
 
     async def _request(self) -> None:
-        entries = [dataclasses.replace(self._demand, count=self._waiting)] if self._waiting else []
-        await self._framework.request(entries)
+        where = avoiding(self._demand.constraints, list(self._refusals))
+        entries = [dataclasses.replace(self._demand, count=self._waiting, constraints=where)] if self._waiting else []
+        statuses = await self._framework.request(entries)
+        if self._refusals and statuses and (statuses[0].fits_no_agent or len(where) == len(self._demand.constraints)):
+            self._give_up(next(reversed(self._refusals.values())))
+            await self._framework.request([])
+
+    def _give_up(self, refusal: TaskUpdate) -> None:
+        self.status = self.status or exit_status(refusal)
+        self._notes.explain_ending(refusal, runs_again=False)
+        self._launch_no_more()
+
+    def _launch_no_more(self) -> None:
+        self._unlaunched = range(0)
+        self._dropped.clear()
+        self._wait_notice.set_reason(None)
+        self._check_all_ended()
 
     async def _launch(self, offer: Offer) -> None:
         room = offer.entries.get(self._demand.id, 0)
@@ -148,14 +164,19 @@ class Copies:
         else:
             index, self._unlaunched = self._unlaunched[0], self._unlaunched[1:]
         task_id = f"{self._task.id}-{index}" if self._several else self._task.id
-        if evictions := self._evictions[index]:
-            task_id += f".{evictions + 1}"
+        if reruns := self._reruns[index]:
+            task_id += f".{reruns + 1}"
         self._live[task_id] = _Copy(index)
         return dataclasses.replace(self._task, id=task_id, env={**self._task.env, INDEX_VARIABLE: str(index)})
 
     def _follow(self, update: TaskUpdate) -> None:
         copy = self._live[update.task_id]
         self._notes.follow_agent(update)
+        if update.reason is TaskReason.USER_REFUSED:
+            # It never ran, and another agent may know the user.
+            self._refusals[update.agent_id] = update
+            self._reruns[copy.index] += 1
+            update = dataclasses.replace(update, state=TaskState.DROPPED)
         if copy.relay is None and update.state in _STARTED:
             copy.relay = Relay(
                 self._operator,
@@ -176,7 +197,7 @@ class Copies:
         self._wait_notice.note_progress()
         if update.state is not TaskState.DROPPED:
             if update.reason is TaskReason.EVICTED:
-                self._evictions[copy.index] += 1
+                self._reruns[copy.index] += 1
                 self._returning += 1
             else:
                 self.status = self.status or exit_status(update)

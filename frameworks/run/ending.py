@@ -7,6 +7,7 @@ from evenhand.model import TaskReason, TaskState, TaskUpdate
 
 SIGNALED = 128
 
+_REFUSALS = (TaskReason.START_FAILED, TaskReason.USER_REFUSED, TaskReason.FORBIDDEN)
 _KILLERS = {
     TaskReason.KILLED_BY_OPERATOR: "by an operator",
     TaskReason.FRAMEWORK_REMOVED: "because its framework was removed",
@@ -46,7 +47,7 @@ def explanation(update: TaskUpdate) -> str:
 
 
 def was_refused(update: TaskUpdate) -> bool:
-    return update.state is TaskState.ERROR or update.reason in (TaskReason.START_FAILED, TaskReason.FORBIDDEN)
+    return update.state is TaskState.ERROR or update.reason in _REFUSALS
 
 
 def agent_is_gone(update: TaskUpdate) -> bool:

@@ -56,7 +56,8 @@ async def test_what_can_be_refused_up_front_kills_nothing(master, agent, tmp_pat
         ("d", {"cwd": str(tmp_path / "closed"), "user": "nobody"}, "Permission denied"),
     ]:
         ending = await master.run(name, "true", resources=HOLDING, replaces="a", **options)
-        assert ending.reason is TaskReason.START_FAILED and cause in ending.message
+        reason = TaskReason.START_FAILED if "cwd" in options else TaskReason.USER_REFUSED
+        assert ending.reason is reason and cause in ending.message
     assert is_alive(process) and [update.state for update in master.history("a")] == [TaskState.RUNNING]
     assert (await master.run("e", "true", resources=HOLDING, replaces="a", cwd="/", user="nobody")).exit_code == 0
 

@@ -96,7 +96,7 @@ async def test_the_tasks_environment_reaches_only_the_task(master, agent):
 async def test_a_user_that_cannot_be_had_runs_nothing(master, agent, tmp_path, monkeypatch, user, agents_uid, cause):
     monkeypatch.setattr(os, "geteuid", lambda: agents_uid)
     ending = await master.run("a", "true", user=user)
-    assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.START_FAILED)
+    assert (ending.state, ending.reason) == (TaskState.FAILED, TaskReason.USER_REFUSED)
     assert cause in ending.message and not (tmp_path / "work/tasks/a").exists()
 
 

@@ -180,3 +180,17 @@ def test_under_an_agent_that_is_not_root_no_users_task_reads_the_admins_token_un
     assert (refused.returncode, refused.stdout) == (126, "") and "--share-account" in refused.stderr
     assert reading_the_token("--share-account").stdout == reading_the_token().stdout == file.read_text()
     assert reading_the_token("--no-share-account").stdout == ""
+
+
+def test_work_goes_past_an_agent_that_refuses_its_user(ordinary):
+    shell, unix_user, program = ordinary
+    shell.up("--resources", "cpus:1", "--share-account", program=program, jobs=True)
+    shell.agent("--resources", "cpus:8", "--id", "closed", "--dir", "closed", program=program)
+    shell.env["EVENHAND_TOKEN"] = shell.ask(
+        lambda operator: operator.create_token(Principal("ann", roles=["eng"], user=unix_user))
+    )
+    assert shell.output("run", "--count", 3, "--", "echo", "hi") == "hi\n" * 3
+    assert shell.run("job", "submit", "--count", 3, "--wait-until", "finished", "--", "true").returncode == 0
+    del shell.env["EVENHAND_TOKEN"]
+    tasks = shell.ask(lambda operator: operator.list_tasks(include_ended=True))
+    assert {task.framework_name for task in tasks if task.update.agent_id == "closed"} == {"run-echo", "jobs"}

@@ -3,10 +3,11 @@
 import pytest
 
 from evenhand.agent.core import Exited
-from evenhand.agent.core.events import MachineRestarted, SetupFailed, Shortage, SupervisorLost
+from evenhand.agent.core.events import MachineRestarted, SetupFailed, Shortage, StartFailed, SupervisorLost
 from evenhand.frameworks.jobs import JobSpec, JobState, UpdateState
 from evenhand.frameworks.jobs.core.batch import PATIENCE_SECONDS
 from evenhand.frameworks.jobs.core.job import MAX_LOSSES
+from evenhand.frameworks.jobs.core.refusals import AGENT_MEMORY_SECONDS
 from evenhand.model import ClusterEvent, Constraint, ErrorCode, EvenhandError, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Condition
 from tests.jobs.rig import Rig, cpus, service
@@ -71,6 +72,36 @@ def test_launches_that_a_sick_agent_drops_count_for_nothing():
     machine.fault, rig.on_start = None, lambda _: None
     machine.handle(Condition(""))
     assert rig.ended().state is JobState.FINISHED
+
+
+NO_USER = StartFailed("cannot run as 'ann': no such user", 126, TaskReason.USER_REFUSED)
+
+
+@pytest.mark.parametrize("spec", [JobSpec("work", "good", instances=4), service("work", instances=4)])
+def test_work_waits_with_the_reason_while_every_agent_refuses_its_user_and_then_tries_again(spec):
+    rig = Rig(4, 4)
+    for machine in rig.machines:
+        machine.fault = NO_USER
+    rig.apply(spec)
+    rig.advance(AGENT_MEMORY_SECONDS - 10)
+    status = rig.status("work")
+    assert (status.state, status.pending, len(rig.started) <= 8) == (JobState.PENDING, 4, True)
+    assert "It avoids 2 agents" in status.notes[0] and "no such user" in status.notes[0]
+    rig.machines[1].fault = None
+    rig.advance(20)
+    assert [(each.agent_id, each.launches) for each in rig.instances("work")] == [("a1", 1)] * 4
+    assert rig.status("work").running == 4
+
+
+def test_an_agent_that_refused_a_user_is_tried_again_when_it_registers():
+    rig = Rig(1)
+    rig.machines[0].fault = NO_USER
+    rig.apply(JobSpec("work", "good"))
+    rig.advance(5)
+    rig.machines[0].fault = None
+    rig.master.core.cluster.record("agent.registered", "it is back", rig.master.core.cluster.agents["a0"])
+    rig.advance(1)
+    assert rig.status("work").running == 1
 
 
 def test_retries_wait_for_the_busy_good_machine_with_one_demand_entry_even_across_a_restart():

@@ -95,7 +95,7 @@ class Batch(Job):
             self.end(JobState.FINISHED if self.outcomes[InstanceState.FINISHED] == spec.instances else JobState.FAILED)
         if self.refusal(self.record.version):
             return {}
-        where = tuple(spec.constraints)
+        where = self.constraints(self.record.version)
         want = Want("batch", spec.role, -spec.priority, spec.resources, spec.ports, where, preemptible=spec.preemptible)
         return self._want_elsewhere(want) | ({want: self.queued} if self.queued else {})
 

@@ -15,7 +15,8 @@ from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, J
 from evenhand.frameworks.jobs.core.refusals import Refusals
 from evenhand.frameworks.jobs.spec import JobSpec, is_whole, task_of
 from evenhand.frameworks.jobs.status import JobState
-from evenhand.model import Offer, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Constraint, Offer, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.demand import avoiding
 
 # A task that takes its machine down with it must not be tried on all of them.
 MAX_LOSSES = 10
@@ -95,6 +96,14 @@ class Job(abc.ABC):
     def refusal(self, version: int) -> str:
         """Why the master would refuse to launch this version, if that is known."""
         return self.shared.refusals.of(self.record.owner, self.specs[version].role)
+
+    def constraints(self, version: int) -> tuple[Constraint, ...]:
+        """The version's own, and any that rule out agents which refuse the owner."""
+        own = self.specs[version].constraints
+        if (agents := self.shared.refusals.agents_of(self.record.owner, self.shared.now)) is None:
+            return tuple(own)
+        self.wake_by(agents.until)
+        return avoiding(own, sorted(agents.ids))
 
     def whole_size(self, version: int) -> Resources | None:
         """What a new task would get, if the master has said."""

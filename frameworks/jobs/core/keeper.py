@@ -14,7 +14,7 @@ from evenhand.frameworks.jobs.core.lines import Want
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance
 from evenhand.frameworks.jobs.core.rollout import Rollout
 from evenhand.frameworks.jobs.core.roster import Group
-from evenhand.frameworks.jobs.spec import MAX_PRIORITY, JobSpec, is_whole
+from evenhand.frameworks.jobs.spec import MAX_PRIORITY, is_whole
 from evenhand.model import Constraint, ConstraintTest, Offer, ReasonKind, Resources, TaskSpec
 
 # How long a task that ends keeps its room, for a restart or a rollback.
@@ -170,7 +170,7 @@ class Keeper:
             if attempt.launch_id
             and not (attempt.is_leaving or attempt.stand_in or attempt.draining or attempt in self._crowded)
             and self._service.specs[attempt.version].role == spec.role
-            and _suits(spec, attempt)
+            and _suits(self._service.constraints(instance.version), attempt)
             and not (attempt.may_be_serving and step and step.surges)
             and self._may_stop(instance, attempt)
         ]
@@ -204,7 +204,7 @@ class Keeper:
     def _fresh_want(self, version: int) -> Want:
         if version not in self._fresh_wants:
             spec, full = self._service.specs[version], tuple(sorted(filter(self._is_full, self._per_agent)))
-            where = tuple(spec.constraints)
+            where = self._service.constraints(version)
             want = Want("service", spec.role, _RANK, spec.resources, spec.ports, where, self._serial, avoided=full)
             self._fresh_wants[version] = want
         return self._fresh_wants[version]
@@ -273,6 +273,6 @@ class Keeper:
                     self._per_agent[attempt.agent_id] += 1
 
 
-def _suits(spec: JobSpec, attempt: Attempt) -> bool:
+def _suits(constraints: tuple[Constraint, ...], attempt: Attempt) -> bool:
     values = {**attempt.attributes, "id": attempt.agent_id, "hostname": attempt.hostname}
-    return all(rule.allows(values.get(rule.key)) for rule in spec.constraints)
+    return all(rule.allows(values.get(rule.key)) for rule in constraints)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from evenhand.model import Constraint, ConstraintTest, Demand, ReasonKind, Resources, Waiting
-from evenhand.model.constraints import MAX_VALUES
-from evenhand.model.demand import MAX_CONSTRAINTS
+from evenhand.model import Constraint, Demand, ReasonKind, Resources, Waiting
+from evenhand.model.demand import avoiding
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +35,8 @@ class Want:
     needs_reason: bool = field(default=False, compare=False)
 
     def demand(self, entry_id: str, count: int) -> Demand:
-        constraints = tuple(self._all_constraints())
+        constraints = avoiding(self.constraints, self.avoided)
         return Demand(entry_id, self.shape, count, self.ports, constraints, self.preemptible, self.is_growth)
-
-    def _all_constraints(self) -> Iterator[Constraint]:
-        yield from self.constraints
-        starts = range(0, len(self.avoided), MAX_VALUES)
-        for start in starts[: MAX_CONSTRAINTS - len(self.constraints)]:
-            yield Constraint("id", ConstraintTest.ONE_OF, self.avoided[start : start + MAX_VALUES], negated=True)
 
 
 @dataclass(slots=True, eq=False)

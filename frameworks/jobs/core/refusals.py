@@ -1,9 +1,22 @@
-"""The owners for whom the master refuses to launch, as when they have no token or may not use the role."""
+"""The owners for whom the master refuses to launch, as when they have no token, and the agents that refuse an owner."""
 
 from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 
 from evenhand.model import Principal
 from evenhand.model.errors import quoted
+
+# No event says that a machine has gained a user.
+AGENT_MEMORY_SECONDS = 300.0
+
+
+@dataclass(slots=True)
+class RefusingAgents:
+    """Those that cannot run tasks as one owner's Unix user. They are tried again at `until`."""
+
+    until: float
+    latest_reason: str = ""
+    ids: set[str] = field(default_factory=set)
 
 
 class Refusals:
@@ -15,9 +28,28 @@ class Refusals:
         self._reasons: dict[str, dict[str, str]] = {}
         # Tasks whose refusal may be older than the latest change.
         self._overtaken: set[str] = set()
+        self._agents: dict[str, RefusingAgents] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._reasons)
+        return bool(self._reasons or self._agents)
+
+    def agents_of(self, owner: str, now: float) -> RefusingAgents | None:
+        agents = self._agents.get(owner)
+        return agents if agents and now < agents.until else None
+
+    def note_agent(self, owner: str, agent_id: str, reason: str, now: float) -> bool:
+        """Whether it is news."""
+        agents = self._agents[owner] = self.agents_of(owner, now) or RefusingAgents(now + AGENT_MEMORY_SECONDS)
+        is_news, agents.latest_reason = agent_id not in agents.ids, f"on {agent_id}, {reason}"
+        agents.ids.add(agent_id)
+        return is_news
+
+    def lift_agent(self, agent_id: str) -> Collection[str]:
+        """Returns the owners that it had refused."""
+        owners = [owner for owner, agents in self._agents.items() if agent_id in agents.ids]
+        for owner in owners:
+            del self._agents[owner]
+        return owners
 
     def of(self, owner: str, role: str) -> str:
         """Empty unless launches are refused."""
@@ -42,9 +74,12 @@ class Refusals:
 
     def lift(self, unanswered: Iterable[str]) -> Collection[str]:
         """Returns the owners that are to try again. `unanswered` are the tasks whose launches are on their way."""
-        owners, self._reasons, self._overtaken = self._reasons, {}, set(unanswered)
+        owners = [*self._reasons, *self._agents]
+        self._reasons, self._agents, self._overtaken = {}, {}, set(unanswered)
         return owners
 
     def keep_only(self, owner: str, roles: Collection[str]) -> None:
         if kept := {role: reason for role, reason in self._reasons.pop(owner, {}).items() if role in roles}:
             self._reasons[owner] = kept
+        if not roles:
+            self._agents.pop(owner, None)

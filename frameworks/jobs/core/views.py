@@ -63,6 +63,7 @@ def job_status(
         update=_update_status(job) if isinstance(job, Rollout) else None,
         notes=[
             *([f"It launches nothing until this is mended: {blocked}."] if blocked else ()),
+            *_agent_notes(job),
             *_instance_notes(job, tally),
             *_line_notes(job, is_left_out, with_place_in_line),
         ],
@@ -97,6 +98,13 @@ def _refusal(job: Job, tally: _Tally, unstarted: int) -> str:
         return ""
     versions = [each.version for each, _ in tally if each.version and not _runs_its_version(each)]
     return next(filter(None, map(job.refusal, [job.record.version] if unstarted and not versions else versions)), "")
+
+
+def _agent_notes(job: Job) -> list[str]:
+    agents = job.shared.refusals.agents_of(job.record.owner, job.shared.now)
+    if agents is None or not job.shared.lines.of_job(job.record.serial):
+        return []
+    return [f"It avoids {counted(len(agents.ids), 'agent')} that cannot run its owner's tasks: {agents.latest_reason}."]
 
 
 def _size(job: Job, version: int, tally: _Tally) -> Resources:

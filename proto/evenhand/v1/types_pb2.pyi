@@ -269,6 +269,8 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     """It was preemptible, and its room was needed. The message says by whom and why."""
     TASK_REASON_AGENT_FAULT: _TaskReason.ValueType  # 21
     """Its machine could not start it, or ran out of memory. That is not the task's doing, and another agent may do better."""
+    TASK_REASON_USER_REFUSED: _TaskReason.ValueType  # 22
+    """Its agent cannot run tasks as the owner's Unix user. Another agent may."""
 
 class TaskReason(_TaskReason, metaclass=_TaskReasonEnumTypeWrapper):
     """Why a task came to a state."""
@@ -317,6 +319,8 @@ TASK_REASON_EVICTED: TaskReason.ValueType  # 20
 """It was preemptible, and its room was needed. The message says by whom and why."""
 TASK_REASON_AGENT_FAULT: TaskReason.ValueType  # 21
 """Its machine could not start it, or ran out of memory. That is not the task's doing, and another agent may do better."""
+TASK_REASON_USER_REFUSED: TaskReason.ValueType  # 22
+"""Its agent cannot run tasks as the owner's Unix user. Another agent may."""
 Global___TaskReason: _TypeAlias = TaskReason  # noqa: Y015
 
 class _LogStream:
