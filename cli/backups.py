@@ -9,6 +9,7 @@ from typing import Annotated
 
 import typer
 
+from evenhand.cli.serving.remembered import check_store_is_in
 from evenhand.master.core.stored import StoredState, decode_state
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid
@@ -71,6 +72,8 @@ class Location:
 
     def open(self) -> Store:
         try:
+            if self.folder:
+                check_store_is_in(self.folder, "that URL with --store or --jobs-store")
             return open_store(self.where)
         except EvenhandError as error:
             raise EvenhandError(error.code, error.message, self.flag) from None

@@ -47,7 +47,7 @@ class Framework:
     `failover_seconds`, within which another process can take over by passing this one's `id` as `framework_id`.
     If that also passes the last update that was recorded of each task as `known_tasks`, it is told for certain what
     became of them, even of those that the master no longer knows. `endpoint` publishes a gRPC service of its
-    own, for `Operator.find_service`.
+    own, for `Operator.find_service`. With `ends_with_token`, revoking or replacing its token tears it down.
 
     A call returns when the master has answered, and raises EvenhandError if it was refused. While the master is
     away, `accept`, `replace` and `decline` return at once and the other calls wait. Cancelling a call does not
@@ -66,8 +66,10 @@ class Framework:
         min_offer: Iterable[Resources] | None = None,
         keep_tasks: bool = False,
         endpoint: Endpoint | None = None,
+        ends_with_token: bool = False,
     ) -> None:
-        spec = FrameworkSpec(name, _listed("roles", roles, str), failover_seconds, _minimum(min_offer), endpoint)
+        roles = _listed("roles", roles, str)
+        spec = FrameworkSpec(name, roles, failover_seconds, _minimum(min_offer), endpoint, ends_with_token)
         if framework_id:
             check_name("framework_id", framework_id)
         self._config = find_config(master)

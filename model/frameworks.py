@@ -21,6 +21,7 @@ class FrameworkSpec:
     """`min_offer` lists alternatives, in thousandths by name, of which a classic offer must contain one.
 
     None takes the master's minimum, and an empty list admits anything. `endpoint` publishes a service of its own.
+    One that `ends_with_token` is removed as soon as its token is revoked or replaced.
     """
 
     name: str
@@ -28,6 +29,7 @@ class FrameworkSpec:
     failover_seconds: float = DEFAULT_FAILOVER_SECONDS
     min_offer: Sequence[Mapping[str, int]] | None = None
     endpoint: Endpoint | None = None
+    ends_with_token: bool = False
 
     def __post_init__(self) -> None:
         check_name("name", self.name)

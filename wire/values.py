@@ -127,6 +127,7 @@ def fill_framework_spec(message: pb.FrameworkSpec, spec: FrameworkSpec) -> None:
     message.name = spec.name
     message.roles.extend(spec.roles)
     message.failover_seconds = spec.failover_seconds
+    message.ends_with_token = spec.ends_with_token
     if spec.min_offer is not None:
         message.min_offer.SetInParent()
         for alternative in spec.min_offer:
@@ -143,6 +144,7 @@ def read_framework_spec(message: pb.FrameworkSpec) -> FrameworkSpec:
         message.failover_seconds if message.HasField("failover_seconds") else DEFAULT_FAILOVER_SECONDS,
         minimum if message.HasField("min_offer") else None,
         read_field("endpoint", read_endpoint, message.endpoint) if message.HasField("endpoint") else None,
+        message.ends_with_token,
     )
 
 

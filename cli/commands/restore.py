@@ -6,7 +6,7 @@ import shlex
 import time
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -37,7 +37,12 @@ from evenhand.model.phrases import counted
 from evenhand.store import Store
 from evenhand.store.backup import restore
 
+if TYPE_CHECKING:
+    from evenhand.frameworks.jobs.restoring import RestoredJobs
+
 app = typer.Typer()
+
+_MOST_JOBS_NAMED = 50
 
 
 @app.command("restore")
@@ -61,13 +66,15 @@ def restore_backup(
     state = checked_state(backup.master, file) if backup.master or not backup.jobs else None
     count, _ = checked_jobs(backup.jobs, file)
     location, jobs_location = _destinations(file, backup, *named, no_jobs)
-    tokens = asyncio.run(_restore(backup, location, jobs_location, force))
+    tokens, jobs = asyncio.run(_restore(backup, location, jobs_location, force))
     if location and tokens and state:
         say(f"Restored {described(decode_state(tokens.records))} into {location}.")
     elif state:
         say("The master's state was not restored: --dir or --store says where it goes.")
-    if jobs_location:
+    if jobs:
         say(f"Restored {count} into {jobs_location}.")
+        _report_jobs("Jobs that the backup lacks are gone, and their tasks will be killed", jobs.lost)
+        _report_jobs("Jobs that have ended since the backup go on from where they stood then", jobs.revived)
     else:
         say(
             "The jobs were not restored."
@@ -105,25 +112,28 @@ def _jobs_beside(location: Location) -> Location | None:
 
 async def _restore(
     backup: Backup, location: Location | None, jobs_location: Location | None, force: bool
-) -> RestoredTokens | None:
+) -> "tuple[RestoredTokens | None, RestoredJobs | None]":
     """Writes nothing until it has checked both stores, and has both to itself."""
+    from evenhand.frameworks.jobs.restoring import restored_jobs
+
     parts = [(each, of_jobs) for each, of_jobs in ((location, False), (jobs_location, True)) if each]
     for each, of_jobs in parts:
         _check_kind(each, await each.read(), of_jobs)
     async with contextlib.AsyncExitStack() as held:
         stores = {each: await _take(each, of_jobs, force, held) for each, of_jobs in parts}
-        tokens = None
+        tokens = jobs = None
         if location:
             now, replaced = time.time(), await stores[location].read()
             tokens = with_latest_tokens(restorable(backup.master, now), backup.taken_at, replaced, now)
             await restore(stores[location], tokens.records, replace=True)
         if jobs_location:
             try:
-                await restore(stores[jobs_location], backup.jobs, replace=True)
+                jobs = restored_jobs(backup.jobs, await stores[jobs_location].read())
+                await restore(stores[jobs_location], jobs.records, replace=True)
             except EvenhandError as error:
                 done = "the master's state was restored, but not the jobs" if location else "the jobs were not restored"
                 raise EvenhandError(error.code, f"{done}: {error}. Mend that, and repeat this with --force.") from None
-        return tokens
+        return tokens, jobs
 
 
 def _check_kind(location: Location, present: Mapping[str, bytes], of_jobs: bool) -> None:
@@ -157,6 +167,12 @@ async def _take(location: Location, of_jobs: bool, force: bool, held: contextlib
         cause = f"{location} holds jobs already" if of_jobs else f"{location} holds a cluster's state already"
         raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: choose an empty store, or add --force to replace it")
     return store
+
+
+def _report_jobs(heading: str, names: list[str]) -> None:
+    if names:
+        rest = len(names) - _MOST_JOBS_NAMED
+        say(f"{heading}: {', '.join(names[:_MOST_JOBS_NAMED])}{f' and {rest:,} more' if rest > 0 else ''}.")
 
 
 def _report_tokens(backup: StoredState, tokens: RestoredTokens) -> None:

@@ -231,7 +231,7 @@ def serve_agent(
         asyncio.run(check_tls_is_not_needed(joining.config, "add --ca-fingerprint from its join command"))
         if saved is None or given.over(saved).config != saved.config:
             asyncio.run(check_for_mistakes(joining.config))
-        if saved is not None and not kept.has_record and resources is attributes is None:
+        if saved is not None and not kept.has_record and None in (resources, attributes):
             kept.recall(asyncio.run(registered_flags(joining, folder)))
             options = _agent_options(kept)
         agent = Agent(joining.config, folder, agent_id=joining.agent_id, **options)

@@ -41,7 +41,7 @@ def apply_shards(
 ) -> None:
     """Set the shards that a file names, all or nothing. No task is killed.
 
-    To remove all shards, write `shard = []`.
+    To remove all shards, write `shard = []` and add --prune.
     """
     specs = read_shard_file(file)
     call_master(master, lambda operator: _apply(operator, file, specs, prune))
@@ -59,9 +59,7 @@ async def _show(operator: Operator) -> None:
 
 async def _apply(operator: Operator, file: Path, specs: Sequence[ShardSpec], prune: bool) -> None:
     before = await operator.list_shards()
-    after = await operator.set_shards(specs, keep_others=bool(specs) and not prune)
-    if not specs:
-        say(f"{file} names no shard, so {'every shard is removed' if before else 'there are still none'}")
+    after = await operator.set_shards(specs, keep_others=not prune)
     for line in [*_changes(before, after), *_moves(before, after)] or ["nothing changed"]:
         say(line)
     named = {spec.name for spec in specs}

@@ -37,9 +37,10 @@ from evenhand.cli.output.text import say, short_amounts, warn
 from evenhand.cli.serving.dashboard_news import show_dashboard
 from evenhand.cli.serving.http_port import HttpPort
 from evenhand.cli.serving.logs import log_to_stderr
-from evenhand.cli.serving.remembered import ForgetFlag, Settings
+from evenhand.cli.serving.remembered import ForgetFlag, Settings, check_store_is_in
 from evenhand.client import Operator
 from evenhand.local import LocalCluster
+from evenhand.local.jobs_token import JOBS
 from evenhand.local.loop import run_loop
 from evenhand.master.tuning import tune_process
 from evenhand.model.amounts import format_amount
@@ -59,7 +60,7 @@ def up(
     no_http: NoHttpFlag = False,
     mesos_port: MesosPortFlag = None,
     mesos_anonymous: MesosAnonymousFlag = "",
-    agents: Annotated[int, typer.Option(metavar="N", help="How many agents to start.")] = 1,
+    agents: Annotated[int | None, typer.Option(metavar="N", help="How many agents to start.  [default: 1]")] = None,
     resources: Annotated[
         list[str] | None,
         typer.Option(metavar="TEXT", help="For each agent, such as 'cpus:4;mem:8Gi'. The rest is detected and split."),
@@ -78,14 +79,15 @@ def up(
 ) -> None:
     """Run a whole cluster on this machine until Ctrl-C.
 
-    Closing its terminal leaves the tasks running, for the next `up` to adopt. It remembers --resources, --attributes,
-    --share-account and --tls in DIR.
+    Closing its terminal leaves the tasks running, for the next `up` to adopt. It remembers --agents, --resources,
+    --attributes, --share-account and --tls in DIR.
     """
     # Text is for a person, who wants the greeting to stay in view. JSON is for a program, which wants the events.
     log_to_stderr(logging.INFO if log_format == "json" else logging.WARNING, log_format)
     settings = policy_flags.read_settings(hold_after, hold_for, min_runtime, shard_dwell)
     folder = (folder or default_folder()).expanduser().absolute()
     given = {
+        "--agents": None if agents is None else str(agents),
         "--resources": given_text(resources),
         "--attributes": given_text(attributes),
         "--share-account": share_account,
@@ -93,13 +95,15 @@ def up(
     }
     with naming_flags(dir="--dir"):
         kept = Settings(folder, "up", given, forget=forget_settings)
+        for each in (folder, *([] if no_jobs else [folder / JOBS])):
+            check_store_is_in(each, "`serve master` and `serve jobs`")
     if insecure:
         warn(INSECURE_WARNING)
     tune_process()
 
     async def serve_on(chosen_http_port: int | None) -> None:
         cluster = LocalCluster(
-            agents=agents,
+            agents=int(kept.text("--agents") or 1),
             resources=checked_resources_text(kept.text("--resources")),
             attributes=read_attributes(kept.text("--attributes")),
             dir=folder,

@@ -34,7 +34,7 @@ def _tables(document: Mapping[str, Any]) -> list[dict[str, Any]]:
             cure = "move it below a line [[shard]]" if key in _KEYS else "start each shard with a line [[shard]]"
             raise invalid(key_path(key), f"is not a known key here: {cure}")
     if "shard" not in document:
-        raise invalid("", "names no shard: start each with a line [[shard]], or write shard = [] to remove them all")
+        raise invalid("", "names no shard: start each with a line [[shard]], or remove all with shard = [] and --prune")
     tables = document["shard"]
     if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
         raise invalid("shard", "must be a list of tables: start each with a line [[shard]], with two brackets")

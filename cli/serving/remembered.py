@@ -11,6 +11,7 @@ import typer
 from evenhand.cli.output.text import say, warn
 from evenhand.local.json_file import read_json_file, write_json_file
 from evenhand.model import EvenhandError
+from evenhand.model.errors import invalid
 
 VERSION = 1
 
@@ -25,11 +26,11 @@ class Settings:
     """By flag, what was given, or else what the last start had. None is not given; "" and False ask for the default."""
 
     def __init__(self, folder: Path, command: str, given: Mapping[str, str | bool | None], *, forget: bool) -> None:
-        self._file = folder / f"{command}-settings.json"
+        self.file = folder / f"{command}-settings.json"
         self._given = {flag: value for flag, value in given.items() if value is not None}
         self._flags = list(given)
         cure = "give the flags that it held again, with --forget-settings"
-        saved = {} if forget else read_json_file(self._file, VERSION, _read, cure=cure)
+        saved = {} if forget else read_json_file(self.file, VERSION, _read, cure=cure)
         self.has_record = saved is not None
         self.recall(saved or {})
 
@@ -59,7 +60,7 @@ class Settings:
     def save(self) -> None:
         """A full disk must not keep the command from serving."""
         try:
-            write_json_file(self._file, VERSION, {"flags": self._values})
+            write_json_file(self.file, VERSION, {"flags": self._values})
         except EvenhandError as error:
             warn(f"warning: {error.message}, so the next start needs the same flags again")
 
@@ -73,6 +74,15 @@ class Settings:
     @property
     def _values(self) -> _Values:
         return {flag: value for flag, value in (self._recalled | self._given).items() if value}
+
+
+def check_store_is_in(folder: Path, instead: str) -> None:
+    """A folder whose server has moved to etcd may still hold a file of older state."""
+    for command in ("master", "jobs"):
+        kept = Settings(folder, command, {"--store": None}, forget=False)
+        if url := kept.text("--store"):
+            cure = f"use {instead}, or delete {kept.file} to go back to the folder's own store"
+            raise invalid("dir", f"`serve {command}` on {folder} keeps its state in {url}: {cure}")
 
 
 def _read(fields: dict[str, Any]) -> _Values:

@@ -69,7 +69,7 @@ async def run_command(
         raise EvenhandError(ErrorCode.INVALID, f"must be at least 1, not {count}", "count")
     name = _default_name(command) if name is None else name
     config = find_config(master)
-    framework = Framework(name, roles=[role], master=config, failover_seconds=failover_seconds)
+    framework = Framework(name, roles=[role], master=config, failover_seconds=failover_seconds, ends_with_token=True)
     demand = Demand("copies", resources, count, ports, constraints, preemptible)
     check_variables_free("env", env or {}, [INDEX_VARIABLE])
     task = TaskSpec(

@@ -58,6 +58,7 @@ class Frameworks:
         self._patience = Patience(cluster, self._fail_over_in_vain)
         self.services = Services()
         cluster.isolation.listeners.append(self._store_deadlines)
+        cluster.tokens.listeners.append(self._token_ended)
 
     def recover(self, stored: Mapping[str, StoredFramework]) -> None:
         for framework_id, row in stored.items():
@@ -262,9 +263,20 @@ class Frameworks:
         self._cluster.journal.run(StoredChange(framework.key, self._remove_if_still_away(framework)))
 
     def _remove_if_still_away(self, framework: FrameworkRecord) -> Steps[None]:
-        if framework.removed or framework.link is not None or self.failover_deadline(framework) is not None:
+        if framework.link is not None or self.failover_deadline(framework) is not None:
             return
         why = f"did not return within its failover timeout of {framework.spec.failover_seconds:g} s"
+        yield from self._remove_now_or_later(framework, why)
+
+    def _token_ended(self, name: str) -> None:
+        for framework in list(self._cluster.frameworks.values()):
+            if framework.owner == name and framework.spec.ends_with_token:
+                removal = self._remove_now_or_later(framework, "ended with its token")
+                self._cluster.journal.run(StoredChange(framework.key, removal))
+
+    def _remove_now_or_later(self, framework: FrameworkRecord, why: str) -> Steps[None]:
+        if framework.removed:
+            return
         try:
             yield from self.store_removal(framework, why)
         except EvenhandError:

@@ -81,7 +81,7 @@ class StoredFramework(NamedTuple):
         minimum = None if spec.min_offer is None else [dict(each) for each in spec.min_offer]
         described = {"name": spec.name, "roles": spec.roles, "failover": spec.failover_seconds, "min_offer": minimum}
         published = {} if spec.endpoint is None else {"endpoint": asdict(spec.endpoint)}
-        standing = {"instance": self.instance, "deadline": self.deadline}
+        standing = {"instance": self.instance, "deadline": self.deadline, "ends_with_token": spec.ends_with_token}
         return _dump(**described, **published, owner=self.owner, created_at=self.created_at, **standing)
 
 
@@ -216,7 +216,10 @@ def _read_into(state: StoredState, kind: str, name: str, row: _Json) -> None:
         state.agents[name] = StoredAgent(spec, _typed(row["key_sha256"], str), float(row["reborn_at"]), *standing)
     elif kind == FRAMEWORK:
         endpoint = Endpoint(**row["endpoint"]) if "endpoint" in row else None
-        described = FrameworkSpec(row["name"], row["roles"], row["failover"], row["min_offer"], endpoint)
+        ends_with_token = _typed(row.get("ends_with_token", False), bool)
+        described = FrameworkSpec(
+            row["name"], row["roles"], row["failover"], row["min_offer"], endpoint, ends_with_token
+        )
         origin = _typed(row["owner"], str), float(row["created_at"])
         away_until = _optional_seconds(row["deadline"])
         state.frameworks[name] = StoredFramework(described, *origin, _typed(row["instance"], str), away_until)

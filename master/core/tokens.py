@@ -65,6 +65,8 @@ class Tokens:
         self._by_name: dict[str, Holder] = {}
         self._by_digest: dict[str, Holder] = {}
         self._by_handle: dict[str, Holder] = {}
+        # Each is called with the name of a token that is revoked or replaced.
+        self.listeners: list[Callable[[str], None]] = []
         for token in stored.values():
             self._add(token)
 
@@ -149,6 +151,8 @@ class Tokens:
         holder.revoked = True
         for end in list(holder.streams.values()):
             end(revoked(holder))
+        for listener in self.listeners:
+            listener(holder.principal.name)
 
 
 def revoked(holder: Holder) -> EvenhandError:

@@ -103,18 +103,22 @@ def test_one_backup_brings_back_the_jobs_but_no_revoked_token(shell):
     revoked, replaced = make_token(shell, "ann"), make_token(shell, "bob")
     assert "and 1 job in live" in shell.output("backup", "live")
     queue(shell, "undone")
+    shell.output("job", "kill", "saved")
     shell.ask(lambda operator: operator.revoke_token("ann"))
     newer, later = make_token(shell, "bob"), make_token(shell, "cat")
     stop(up)
     assert "and 2 jobs in stopped" in shell.output("backup", "stopped", "--dir", ".evenhand")
 
-    for _ in range(2):
+    for is_first in (True, False):
         said = shell.output("restore", "live", "--dir", ".evenhand", "--force")
+        assert ("will be killed: admin/undone@2." in said) == ("stood then: admin/saved@1." in said) == is_first
         assert f"Restored 1 job into {shell.home}/.evenhand/jobs" in said and "cannot be known" not in said
         assert all(each in said for each in ("stay so: ann.", "new value and rights: bob.", "are kept: cat."))
     up = shell.up(jobs=True)
     assert jobs_of(shell) == ["saved"]
     assert [is_live(shell, each) for each in (revoked, replaced, newer, later)] == [False, False, True, True]
+    queue(shell, "next")
+    assert shell.json("job", "status", "next")["number"] == 3
     stop(up)
 
     shutil.rmtree(shell.home / ".evenhand")

@@ -56,5 +56,6 @@ def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):
         "kept quick, which the file does not name; --prune would remove it",
     ]
     assert apply(SHARD + "max_agents = 1", "--prune")[0][0] == "removed other"
-    assert apply("shard = []")[0][:2] == [f"{file} names no shard, so every shard is removed", "removed quick"]
+    assert apply("shard = []")[0][0] == "nothing changed"
+    assert apply("shard = []", "--prune")[0][0] == "removed quick"
     assert shell.ask(lambda operator: operator.list_shards()) == []

@@ -70,7 +70,7 @@ def test_an_agent_from_before_settings_were_kept_waits_to_ask_the_master(shell):
         stop(master), stop(agent)
         settings.unlink()
 
-        agent = shell.start("serve", "agent")
+        agent = shell.start("serve", "agent", *MACHINE[2:4])
         assert "waiting to ask the master" in agent.stderr.readline()
         shell.master("--port", port)
     assert any("It has joined" in line for line in agent.stdout)
@@ -91,6 +91,12 @@ def test_an_agent_from_before_settings_were_kept_waits_to_ask_the_master(shell):
 )
 def test_only_what_differs_from_the_machine_is_recalled(offered, stated):
     assert stated_resources(Resources.parse(offered), Resources.parse("cpus:8;mem:64;gpus:1;ports:[1-9]")) == stated
+
+
+def test_up_keeps_its_number_of_agents(shell):
+    stop(shell.up("--agents", 2, "--resources", "cpus:1"))
+    assert remembered(shell.up()) == "--agents 2 --resources cpus:1"
+    assert shell.ask(lambda operator: operator.cluster()).agents == 2
 
 
 def test_up_keeps_its_reservations_and_its_tls(shell):
@@ -114,6 +120,10 @@ def test_a_master_and_the_jobs_framework_do_not_start_afresh_beside_their_store(
             f"--store {etcd.url(name)}" for name in ("master", "jobs")
         ]
         assert [job["name"] for job in shell.json("job", "list")] == ["queued"]
+        shell.output("backup", "file")
+        for command in (("up",), ("backup", "other"), ("restore", "file", "--force")):
+            assert f"keeps its state in {etcd.url('master')}" in shell.error(*command, "--dir", ".evenhand")
+        assert etcd.url("jobs") in shell.error("restore", "file", "--jobs-dir", ".evenhand/jobs")
         shell.close()
 
 

@@ -77,7 +77,7 @@ def test_launches_that_a_sick_agent_drops_count_for_nothing():
 NO_USER = StartFailed("cannot run as 'ann': no such user", 126, TaskReason.USER_REFUSED)
 
 
-@pytest.mark.parametrize("spec", [JobSpec("work", "good", instances=4), service("work", instances=4)])
+@pytest.mark.parametrize("spec", [JobSpec("work", "good", instances=4), service(instances=4, name="work")])
 def test_work_waits_with_the_reason_while_every_agent_refuses_its_user_and_then_tries_again(spec):
     rig = Rig(4, 4)
     for machine in rig.machines:

@@ -191,6 +191,19 @@ def test_revoking_ends_the_streams_and_a_new_token_of_that_name_takes_over(drive
     assert listed(driver, ann) == ["t"]
 
 
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_framework_that_ends_with_its_token_does_so_at_once_even_while_it_is_away(driver, agent, ann, is_replaced):
+    bound = driver.framework(role="eng", demand=0, token="ann", ends_with_token=True)
+    others = {driver.framework(token="ann", role="eng", demand=0).id, driver.framework(ends_with_token=True).id}
+    driver.restart()
+    assert driver.core.cluster.frameworks.keys() == {bound.id, *others}
+    if is_replaced:
+        driver.token("ann", roles=["eng"], user="ann", replace=True)
+    else:
+        driver.perform(driver.core.tokens.revoke("ann"))
+    assert driver.core.cluster.frameworks.keys() == others
+
+
 def test_the_last_admin_stays_and_a_name_is_not_taken_twice(driver):
     assert refusal(driver.perform, driver.core.tokens.revoke("admin")) is ErrorCode.CONFLICT
     assert refusal(driver.token, "admin", "read-only", replace=True) is ErrorCode.CONFLICT

@@ -62,6 +62,7 @@ framework_specs = every_field(
     failover_seconds=seconds,
     min_offer=maybe(few(amounts)),
     endpoint=maybe(endpoints),
+    ends_with_token=st.booleans(),
 )
 agent_specs = every_field(
     model.AgentSpec,

@@ -27,8 +27,8 @@ if _version_not_supported:
 
 class JobsServiceStub:
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
-    gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
-    own jobs. A change is stored before it is answered.
+    gives for "evenhand.v1.JobsService". Calls send the ticket from that reply in place of a token. A user sees and
+    changes only their own jobs. A change is stored before it is answered.
 
     Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
     is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
@@ -69,8 +69,8 @@ class JobsServiceStub:
 
 class JobsServiceServicer:
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
-    gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
-    own jobs. A change is stored before it is answered.
+    gives for "evenhand.v1.JobsService". Calls send the ticket from that reply in place of a token. A user sees and
+    changes only their own jobs. A change is stored before it is answered.
 
     Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
     is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.
@@ -149,8 +149,8 @@ def add_JobsServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class JobsService:
     """Batch jobs and services. The jobs framework serves this, over TLS, at the endpoint that the master's FindService
-    gives for "evenhand.v1.JobsService". Calls take the same tokens as the master's. A user sees and changes only their
-    own jobs. A change is stored before it is answered.
+    gives for "evenhand.v1.JobsService". Calls send the ticket from that reply in place of a token. A user sees and
+    changes only their own jobs. A change is stored before it is answered.
 
     Calls name a job as [OWNER/]NAME[@NUMBER]. Without a number it is that owner's latest of the name. Without an owner it
     is the caller's own, but an admin or a read-only token that has none reads another's if only one owner has the name.

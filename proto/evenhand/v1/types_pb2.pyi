@@ -844,10 +844,13 @@ class FrameworkSpec(_message.Message):
     FAILOVER_SECONDS_FIELD_NUMBER: _builtins.int
     MIN_OFFER_FIELD_NUMBER: _builtins.int
     ENDPOINT_FIELD_NUMBER: _builtins.int
+    ENDS_WITH_TOKEN_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """For people; need not be unique."""
     failover_seconds: _builtins.float
     """How long its tasks outlive its stream. Absent: 60."""
+    ends_with_token: _builtins.bool
+    """It cannot return with another token, so it is removed as soon as its own is revoked or replaced."""
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The roles it takes offers for. Empty means the role "*"."""
@@ -858,7 +861,7 @@ class FrameworkSpec(_message.Message):
 
     @_builtins.property
     def endpoint(self) -> Global___Endpoint:
-        """A service to publish. Callers send it their tokens, so only a delegate or an admin may set this."""
+        """A service to publish. It acts for its callers, so only a delegate or an admin may set this."""
 
     def __init__(
         self,
@@ -868,10 +871,11 @@ class FrameworkSpec(_message.Message):
         failover_seconds: _builtins.float | None = ...,
         min_offer: Global___MinOffer | None = ...,
         endpoint: Global___Endpoint | None = ...,
+        ends_with_token: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds", "endpoint", b"endpoint", "failover_seconds", b"failover_seconds", "min_offer", b"min_offer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds", "endpoint", b"endpoint", "failover_seconds", b"failover_seconds", "min_offer", b"min_offer", "name", b"name", "roles", b"roles"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds", "endpoint", b"endpoint", "ends_with_token", b"ends_with_token", "failover_seconds", b"failover_seconds", "min_offer", b"min_offer", "name", b"name", "roles", b"roles"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__failover_seconds: _TypeAlias = _typing.Literal["failover_seconds"]  # noqa: Y015
     _WhichOneofArgType__failover_seconds: _TypeAlias = _typing.Literal["_failover_seconds", b"_failover_seconds"]  # noqa: Y015
