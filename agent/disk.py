@@ -11,16 +11,20 @@ _NEWEST_OUTPUT_BYTES = (1 / 64, 100 * 2**20)
 _RECOVERY_FACTOR = 1.2
 
 _LEAST_OUTPUT_BYTES = 1024
+_HINT = " (ended tasks' files stay there for --keep-sandboxes)"
 
 
 def shortage_on(folder: Path, *, was_short: bool) -> str:
     """Why no task should be started on that disk, or nothing."""
     disk, factor = os.statvfs(folder), _RECOVERY_FACTOR if was_short else 1
     if disk.f_bavail * disk.f_frsize < (least := _part(disk.f_blocks * disk.f_frsize, _LEAST_BYTES)) * factor:
-        return f"the disk of {str(folder)!r} is nearly full: it needs {least * _RECOVERY_FACTOR / 2**20:,.1f} MiB free"
+        needed = f"{least * _RECOVERY_FACTOR / 2**20:,.1f} MiB"
+        return f"the disk of {str(folder)!r} is nearly full: it needs {needed} free{_HINT}"
     # A file system that makes inodes as it needs them counts none.
     if disk.f_favail < (least := _part(disk.f_files, _LEAST_INODES)) * factor:
-        return f"the disk of {str(folder)!r} is nearly out of inodes: it needs {least * _RECOVERY_FACTOR:,.0f} free"
+        return (
+            f"the disk of {str(folder)!r} is nearly out of inodes: it needs {least * _RECOVERY_FACTOR:,.0f} free{_HINT}"
+        )
     return ""
 
 

@@ -23,7 +23,6 @@ class Confinement:
     """The supervisor's instructions of the same names."""
 
     memory_mib: int = 0
-    expendable: bool = False
     groups: GroupPlan = field(default_factory=dict)
     oom_counter: str = ""
 
@@ -60,11 +59,10 @@ class Isolation:
         booked = launch.resources.flattened().scalars
         memory = booked.get("mem") or self._total_memory or _MOST_MEMORY_MIB * 1000
         memory_mib = min(-(-memory // 1000), _MOST_MEMORY_MIB)
-        expendable = "mem" not in booked
         if self._cgroups is None:
-            return Confinement(memory_mib, expendable)
+            return Confinement(memory_mib)
         groups, oom_counter = self._cgroups.plan(launch.launch_id, memory_mib, booked.get("cpus", 0))
-        return Confinement(memory_mib, expendable, groups, oom_counter)
+        return Confinement(memory_mib, groups, oom_counter)
 
 
 def _warn_once(message: str, cause: object) -> None:

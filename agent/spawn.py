@@ -118,7 +118,6 @@ class Spawner:
             groups=confinement.groups,
             memory_mib=confinement.memory_mib,
             oom_counter=confinement.oom_counter,
-            expendable=confinement.expendable,
         )
 
 

@@ -24,6 +24,8 @@ _BAD_INPUT = 2
 def main() -> NoReturn:
     # gRPC's own log lines would bury our one-line errors.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # With no process id left, Python tries a real fork, in which gRPC's handlers crash or hang the agent.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     for name in ("stdout", "stderr"):
         # Python leaves it None if it was closed at the start.
         if getattr(sys, name) is None:

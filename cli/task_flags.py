@@ -1,8 +1,13 @@
 """The flags that describe a task, which `run` and `job submit` share."""
 
+import array
+import contextlib
+import fcntl
 import os
+import sys
+import termios
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, BinaryIO
 
 import typer
 
@@ -108,3 +113,23 @@ def read_environment(settings: Sequence[str] | None) -> dict[str, str]:
         variables[name] = value if equals else os.environ[name]
     check_variables_free("--env", variables)
     return variables
+
+
+def piped_input() -> BinaryIO | None:
+    """Reading a terminal would stop a run in the background, and take what is typed ahead for the shell."""
+    try:
+        descriptor = sys.stdin.fileno()
+        # Under nohup it is open only for writing.
+        is_readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        is_empty = os.path.samestat(os.fstat(descriptor), os.stat(os.devnull))
+    except (AttributeError, OSError, ValueError):
+        return None
+    return sys.stdin.buffer if is_readable and not is_empty and not os.isatty(descriptor) else None
+
+
+def has_input_waiting() -> bool:
+    waiting = array.array("i", [0])
+    if stream := piped_input():
+        with contextlib.suppress(OSError):
+            fcntl.ioctl(stream, termios.FIONREAD, waiting)
+    return waiting[0] > 0

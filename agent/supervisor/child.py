@@ -3,7 +3,7 @@
 import errno
 import os
 
-from evenhand.agent.supervisor.diagnosis import diagnose, names_no_program
+from evenhand.agent.supervisor.diagnosis import diagnose, is_broken_by_crlf
 from evenhand.agent.supervisor.events import fork_deaf, signal
 from evenhand.agent.supervisor.groups import GroupPlan, join_groups, write_control
 
@@ -49,7 +49,6 @@ class Instructions(TypedDict):
     memory_mib: int
     oom_counter: str
     # The first to go when the machine runs out of memory.
-    expendable: bool
 
 
 def start(instructions: Instructions, pipes: Pipes) -> tuple[int, int]:
@@ -111,7 +110,8 @@ def _prepare(instructions: Instructions, pipes: Pipes) -> None:
     for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
-    if instructions["expendable"] and os.access("/proc/self/oom_score_adj", os.W_OK):
+    # A machine that is short of memory must kill a task, and not its agent.
+    if os.access("/proc/self/oom_score_adj", os.W_OK):
         write_control("/proc/self/oom_score_adj", "1000")
     join_groups(instructions["groups"])
     if credentials := instructions["credentials"]:
@@ -138,7 +138,7 @@ def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> tuple[bytes 
 
 
 def _try(path: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> int:
-    if names_no_program(path):
+    if is_broken_by_crlf(path):
         return errno.ENOENT
     try:
         os.execve(path, argv, environment)

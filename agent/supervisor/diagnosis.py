@@ -9,10 +9,13 @@ _MARKS = (b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")
 _SHOWN_BYTES = 100
 
 
-def names_no_program(path: bytes) -> bool:
-    """Whether the `env` of its #! line, which the kernel would start, would look for a name that ends in CR."""
+def is_broken_by_crlf(path: bytes) -> bool:
+    """Whether its #! line gives an interpreter, which the kernel would start, an argument that it refuses."""
     words = _interpreter_line(_head(path))
-    return len(words) == 2 and words[0].endswith(b"/env") and words[1].endswith(b"\r")
+    if len(words) != 2 or not words[1].endswith(b"\r"):
+        return False
+    interpreter = os.path.basename(words[0])
+    return interpreter in (b"env", b"sh", b"bash", b"dash", b"zsh") or interpreter.startswith(b"python")
 
 
 def diagnose(name: bytes, path: bytes | None, number: int) -> str:

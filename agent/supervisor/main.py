@@ -18,9 +18,16 @@ from evenhand.agent.supervisor.tree import reap, signal_tree, start_ticks
 
 _KILL_AGAIN_SECONDS = 0.2
 _WRITE_AGAIN_SECONDS = 1.0
-# How long a task that has failed waits to see whether the machine is going down.
-_SHUTDOWN_SECONDS, _FAILURE_SECONDS = 1.0, 0.05
+# How long a task that has ended waits to see whether the machine is going down.
+_SHUTDOWN_SECONDS, _FAILURE_SECONDS, _LONG_TASK_SECONDS = 1.0, 0.05, 0.25
 _SHUTDOWN_CODES = (-signal.SIGTERM, -signal.SIGHUP, 128 + signal.SIGTERM, 128 + signal.SIGHUP)
+
+
+def seconds_in_doubt(code: int, run_seconds: float) -> float:
+    """A shutdown signals every process in turn, and may have reached the task first, which may even exit with 0."""
+    if code in _SHUTDOWN_CODES:
+        return _SHUTDOWN_SECONDS
+    return max(_FAILURE_SECONDS if code else 0.0, min(run_seconds / 100, _LONG_TASK_SECONDS))
 
 
 class Supervisor:
@@ -42,6 +49,8 @@ class Supervisor:
         self._wait_status: int | None = None
         self._killed = False
         self._interruption = 0
+        self._started_at = time.monotonic()
+        self._in_doubt_until = NEVER
         self._terminated = False
         self._deadline = NEVER
 
@@ -79,12 +88,9 @@ class Supervisor:
         }
 
     def _await_own_signal(self) -> None:
-        """A shutdown signals every process in turn, and may have reached the task first."""
-        if self._wait_status and not (self._killed or self._failure or self._memory.verdict):
-            code = os.waitstatus_to_exitcode(self._wait_status)
-            until = time.monotonic() + (_SHUTDOWN_SECONDS if code in _SHUTDOWN_CODES else _FAILURE_SECONDS)
-            while not self._interruption and time.monotonic() < until:
-                self._events.handle(until - time.monotonic())
+        if not (self._killed or self._failure or self._memory.verdict):
+            while not self._interruption and time.monotonic() < self._in_doubt_until:
+                self._events.handle(self._in_doubt_until - time.monotonic())
 
     def _finish_outputs(self) -> None:
         for output in self._outputs.values():
@@ -134,7 +140,9 @@ class Supervisor:
         if pid == self._main_pid and self._wait_status is None:
             # A signal sent to the whole tree at once may have ended the task, even with 0, before it was read here.
             self._read_signals()
-            self._wait_status = wait_status
+            self._wait_status, now = wait_status, time.monotonic()
+            code = os.waitstatus_to_exitcode(wait_status)
+            self._in_doubt_until = now + seconds_in_doubt(code, now - self._started_at)
             if self._deadline == NEVER:
                 self._end_within(self._instructions["grace_seconds"])
 
@@ -162,7 +170,7 @@ class Supervisor:
             if number in END_SIGNALS:
                 self._end_within(self._instructions["grace_seconds"])
                 self._stop_holding()
-                if self._wait_status != 0:
+                if self._wait_status != 0 or time.monotonic() < self._in_doubt_until:
                     self._interruption = self._interruption or number
 
     def _take_order(self, order: bytes, arguments: list[bytes]) -> None:

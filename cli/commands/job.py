@@ -108,6 +108,8 @@ def submit_job(
         )
         check_variables(spec)
         config = read_client_config(master)
+        if task_flags.has_input_waiting():
+            warn("warning: a job gets no standard input: have it read a file, or use `evenhand run`")
 
         async def submit(jobs: Jobs) -> int:
             charged = dataclasses.replace(spec, role=role or await task_flags.default_role(config))

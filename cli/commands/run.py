@@ -1,9 +1,9 @@
 """`evenhand run`."""
 
 import asyncio
-import fcntl
 import os
 import sys
+from pathlib import Path
 from typing import Annotated, BinaryIO
 
 import typer
@@ -11,7 +11,7 @@ import typer
 from evenhand.cli import task_flags
 from evenhand.cli.calling import read_client_config
 from evenhand.cli.foreground import stop_on_signals
-from evenhand.cli.options import MasterFlag
+from evenhand.cli.options import MasterFlag, naming_flags
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.frameworks.run import run_command
 from evenhand.frameworks.run.command import FAILOVER_SECONDS
@@ -73,23 +73,17 @@ def run(
                 env=variables,
                 cwd=folder,
                 master=config,
-                stdout=sys.stdout.buffer,
+                stdout=_output(),
                 stderr=sys.stderr.buffer,
                 stop=stop_on_signals(),
-                stdin=None if no_stdin else _piped_input(),
+                stdin=None if no_stdin else task_flags.piped_input(),
                 failover_seconds=failover_seconds,
             )
 
-    raise typer.Exit(asyncio.run(run_until_stopped()))
+    with naming_flags(env="--env"):
+        raise typer.Exit(asyncio.run(run_until_stopped()))
 
 
-def _piped_input() -> BinaryIO | None:
-    """Reading a terminal would stop a run in the background, and take what is typed ahead for the shell."""
-    try:
-        descriptor = sys.stdin.fileno()
-        # Under nohup it is open only for writing.
-        is_readable = fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
-        is_empty = os.path.samestat(os.fstat(descriptor), os.stat(os.devnull))
-    except (AttributeError, OSError, ValueError):
-        return None
-    return sys.stdin.buffer if is_readable and not is_empty and not os.isatty(descriptor) else None
+def _output() -> BinaryIO:
+    """If it was closed, writing must fail."""
+    return sys.stdout.buffer if sys.__stdout__ else Path(os.devnull).open("rb")

@@ -54,7 +54,7 @@ class Copies:
         self._out = out
         self._err = err
         self._notes = Notes(err)
-        self._feeds = None if source is None else Feeds(operator, source, self._may_start_more)
+        self._feeds = None if source is None else Feeds(operator, source, err, self._may_start_more)
         self._wait_notice = WaitNotice(operator, err, lambda: bool(self._live))
         self._several = demand.count != 1
         self._unlaunched = range(demand.count or 0)
@@ -201,7 +201,7 @@ class Copies:
                 self._returning += 1
             else:
                 self.status = self.status or exit_status(update)
-            # Once a task's end is acknowledged, a restarted master can no longer find its output.
+            # Once a task's end is acknowledged, its agent may delete its output.
             self._framework.defer(update)
             self._unrelayed += 1
             closing = asyncio.create_task(self._close(copy, update))

@@ -20,7 +20,8 @@ _FINAL = (ErrorCode.NOT_FOUND, ErrorCode.REMOVED, ErrorCode.UNAUTHENTICATED, Err
 _TRY_AGAIN_SECONDS = 2.0
 _ORDERS_VARIABLE = "EVENHAND_RUN_WATCHDOG"
 # A shell waits, since Python would cost every run its start and its memory. The end of its input is the run's death.
-_SCRIPT = 'read -r _ || exec "$0" -P -m "$1"'
+# No name of ours is in its command line, so `pkill -f evenhand` passes it by.
+_SCRIPT = 'read -r _ || exec "$WATCHDOG_PYTHON" -P -m "$WATCHDOG_MODULE"'
 
 
 @contextlib.contextmanager
@@ -28,13 +29,13 @@ def watching(config: ClientConfig, framework_id: str, seconds: float, has_tasks:
     """The watchdog tries for `seconds`. It is called off if the block ends with no task left."""
     orders = json.dumps([dataclasses.asdict(config), framework_id, seconds])
     watchdog = subprocess.Popen(
-        ["/bin/sh", "-c", _SCRIPT, sys.executable, __name__],
+        ["/bin/sh", "-c", _SCRIPT],
         bufsize=0,
         stdin=subprocess.PIPE,
         stdout=subprocess.DEVNULL,
         stderr=subprocess.DEVNULL,
         cwd=os.sep,
-        env={**os.environ, _ORDERS_VARIABLE: orders},
+        env={**os.environ, _ORDERS_VARIABLE: orders, "WATCHDOG_PYTHON": sys.executable, "WATCHDOG_MODULE": __name__},
         start_new_session=True,
     )
     assert watchdog.stdin is not None

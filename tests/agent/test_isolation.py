@@ -115,12 +115,11 @@ async def test_the_group_finds_a_straggler_that_nothing_else_would(cgroups, mast
     assert not is_alive(straggler) and not any(map(os.path.exists, groups_of(tmp_path, "a")))
 
 
-async def test_the_tiniest_task_runs_and_one_without_memory_goes_first(master, agent):
+async def test_the_tiniest_task_runs_and_every_task_is_killed_before_the_agent(master, agent):
     master.send(launch_of("tiny", "cat /proc/self/oom_score_adj", "cpus:0.001;mem:0.001"))
     master.send(launch_of("bare", "cat /proc/self/oom_score_adj", "disk:1"))
     assert [(await master.ending(name)).state for name in ("tiny", "bare")] == [TaskState.FINISHED] * 2
-    assert await master.output("tiny") == Path("/proc/self/oom_score_adj").read_text()
-    assert await master.output("bare") == "1000\n"
+    assert await master.output("tiny") == await master.output("bare") == "1000\n"
 
 
 @pytest.mark.parametrize(("booked", "limit"), [("mem:100.5", 101), ("mem:1", 1), ("cpus:1", 500), ("mem(ml):64", 64)])

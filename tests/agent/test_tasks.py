@@ -62,6 +62,7 @@ ELF = Path(shutil.which("true")).read_bytes()
         ("./it", b"\xef\xbb\xbf#!/bin/sh\n", 126, "byte order mark"),
         ("./it", b"#!/bin/sh\r\necho\r\n", 127, "CRLF"),
         ("./it", b"#!/usr/bin/env sh\r\necho\r\n", 127, "CRLF"),
+        ("./it", b"#!/bin/sh -e\r\necho\r\n", 127, "CRLF"),
         ("./it", b"#! /old/venv/bin/python -u\n", 127, "its interpreter '/old/venv/bin/python' is not on"),
         ("./it", b"#!/etc/passwd\n", 126, "its interpreter '/etc/passwd' cannot be run"),
         ("./it", b"MZ\0\0", 126, "neither a Linux program nor a script"),

@@ -6,6 +6,7 @@ import pytest
 
 from evenhand.client import Operator
 from tests.cli.shell import EVENHAND, finish
+from tests.disks import small_disk
 from tests.local.processes import alive, lingering_command, processes_in
 from tests.waiting import wait_until
 
@@ -115,6 +116,7 @@ def test_a_large_output_is_delivered_whole(user):
     [
         ("seq 5 | evenhand run -- wc -l", "5\n"),
         ("seq 5 > file; evenhand run --count 2 -- wc -l < file", "5\n5\n"),
+        ("seq 5 > file; { read -r _; evenhand run --count 2 -- wc -l; wc -l; } < file", "4\n4\n0\n"),
         ("seq 5 | { evenhand run --no-stdin -- wc -l; wc -l; }", "0\n5\n"),
         ("evenhand run -- head -1 < <(yes)", "y\n"),
         ("evenhand run -- wc -l <&-", "0\n"),
@@ -124,6 +126,19 @@ def test_a_large_output_is_delivered_whole(user):
 def test_input_and_variables_reach_the_task(user, script, printed):
     result = pipeline(user, script)
     assert (result.returncode, result.stdout, result.stderr) == (0, printed, "")
+
+
+def test_output_that_has_nowhere_to_go_fails_the_run(user):
+    result = pipeline(user, "evenhand run -- echo hi >&-")
+    assert result.returncode == 1 and "cannot write the output" in result.stderr
+
+
+def test_input_never_fills_the_temporary_folder_and_a_file_needs_none(user):
+    with small_disk(user.home / "spool", "size=32m"):
+        script = "truncate -s 64M big; {} TMPDIR=spool evenhand run --preemptible -- wc -c {}"
+        assert pipeline(user, script.format("", "< big")).stdout == f"{64 * 2**20}\n"
+        result = pipeline(user, script.format("cat big |", ""))
+    assert (result.returncode, result.stdout) == (1, "") and "spool (the disk is nearly full)" in result.stderr
 
 
 def test_killing_run_frees_its_room_although_it_has_hours_to_return(user):

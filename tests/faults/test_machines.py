@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import secrets
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -53,6 +55,38 @@ def site(tmp_path):
 def disk(tmp_path):
     with small_disk(tmp_path / "small", "size=32m") as folder:
         yield folder
+
+
+@pytest.fixture
+def pids_group():
+    top = next((each for each in map(Path, ["/sys/fs/cgroup/pids", "/sys/fs/cgroup"]) if each.is_dir()), Path())
+    group = top / f"test-{secrets.token_hex(4)}"
+    with contextlib.ExitStack() as cleanup:
+        with contextlib.suppress(OSError):
+            group.mkdir()
+            cleanup.callback(group.rmdir)
+        if not (group / "pids.max").exists():
+            pytest.skip("no cgroup with a limit on processes can be made here")
+        yield group
+
+
+def test_an_agent_with_no_process_ids_left_fails_no_task_and_recovers(pids_group, site):
+    agent = site.add_agent("short", "--isolation", "none")
+    (pids_group / "cgroup.procs").write_text(str(agent.pid))
+    site.submit("first", "true", "--count", 4)
+    assert site.ended("first")["finished"] == 4
+    (pids_group / "pids.max").write_text("1")
+    site.submit("work", "true", "--count", 10)
+    wait_until(lambda: site.json("agent", "list")[0]["state"] == "sick")
+    (pids_group / "pids.max").write_text("max")
+    assert site.ended("work")["finished"] == 10 and agent.poll() is None
+
+
+def test_a_job_is_not_left_to_think_that_it_gets_piped_input(site):
+    (site.home / "input").write_text("1\n")
+    with (site.home / "input").open() as file:
+        assert "gets no standard input" in site.run("job", "submit", "wc", stdin=file).stderr
+    assert "input" not in site.run("job", "submit", "wc").stderr
 
 
 def test_an_agent_with_a_full_disk_fails_no_task_and_says_why(disk, site):

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from evenhand.client import Operator, framework, write_config
-from evenhand.frameworks.run import command, copies, source, wait_notice
+from evenhand.frameworks.run import command, copies, feeds, source, wait_notice
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources
 from tests.client.rig import UNIX_USER, wait_for_file
 from tests.frameworks.background_run import Run
@@ -139,16 +139,30 @@ async def test_input_is_read_only_as_fast_as_a_copy_takes_it_and_then_dropped(ri
 
     files, new_file = [], source.tempfile.TemporaryFile
     monkeypatch.setattr(source, "_LEAST_SEGMENT_BYTES", 2**20)
-    monkeypatch.setattr(
-        source,
-        "tempfile",
-        SimpleNamespace(TemporaryFile=lambda **options: files.append(new_file(**options)) or files[-1]),
+    spool = SimpleNamespace(
+        TemporaryFile=lambda **options: files.append(new_file(**options)) or files[-1],
+        gettempdir=source.tempfile.gettempdir,
     )
+    monkeypatch.setattr(source, "tempfile", spool)
     run = Run(rig, f"head -c 10M | wc -c; {wait_for_file(rig.folder / 'go')}", stdin=Endless())
     await eventually(run.stdout.getvalue)
     assert len(files) >= 10 and sum(not file.closed for file in files) <= 2
     (rig.folder / "go").touch()
     assert await run.outcome() == (0, b"10485760\n", b"") and Endless.taken <= 11 * 2**20
+
+
+async def test_a_copy_that_lags_holds_the_input_back_for_all(rig, monkeypatch):
+    monkeypatch.setattr(feeds, "MOST_LAG_BYTES", 2**21)
+    monkeypatch.setattr(feeds, "_QUIET_SECONDS", 0.1)
+    stdin = io.BytesIO(bytes(10 * 2**20))
+    script = f"echo up; until test -e {rig.folder}/go$EVENHAND_TASK_INDEX; do sleep 0.02; done; wc -c"
+    run = Run(rig, script, count=2, stdin=stdin)
+    await eventually(lambda: run.stdout.getvalue() == b"up\nup\n")
+    (rig.folder / "go0").touch()
+    await eventually(lambda: b"waits for a copy" in run.stderr.getvalue())
+    assert stdin.tell() < 5 * 2**20
+    (rig.folder / "go1").touch()
+    assert (await run.outcome())[:2] == (0, b"up\nup\n" + b"10485760\n" * 2)
 
 
 async def test_input_that_fails_half_way_is_not_taken_for_the_whole(rig):
