@@ -4,7 +4,7 @@ from evenhand.model.access import Principal, TokenKind
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amounts
 from evenhand.model.constraints import Constraint, ConstraintTest
-from evenhand.model.demand import Demand, DemandStatus
+from evenhand.model.demand import Demand, DemandStatus, avoiding
 from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, ShardChanged
@@ -92,6 +92,7 @@ __all__ = [
     "TokenKind",
     "TokenStatus",
     "Waiting",
+    "avoiding",
     "check_variables_free",
     "format_amounts",
     "parse_amounts",

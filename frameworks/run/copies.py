@@ -16,8 +16,7 @@ from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
 from evenhand.frameworks.run.source import Source
 from evenhand.frameworks.run.wait_notice import WaitNotice
-from evenhand.model import Demand, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
-from evenhand.model.demand import avoiding
+from evenhand.model import Demand, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting, avoiding
 
 INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
 

@@ -72,5 +72,5 @@ def test_a_wrong_file_is_refused_with_file_key_and_cause(tmp_path, text, message
 
 def test_an_empty_file_is_not_taken_for_a_wish_to_remove_every_shard(tmp_path):
     (tmp_path / "shards.toml").write_text("version = 1\n")
-    with pytest.raises(EvenhandError, match=r"write shard = \[\]"):
+    with pytest.raises(EvenhandError, match=r"remove all with shard = \[\] and --prune"):
         read_shard_file(tmp_path / "shards.toml")

@@ -31,7 +31,7 @@ def test_tasks_outlast_a_crash_and_a_failed_start_and_their_run_finishes(shell, 
     assert "agent.json" in shell.error("up", "--port", 0, "--agents", 2, "--resources", "cpus:1")
     assert alive(processes) == processes
 
-    up = shell.up("--resources", "cpus:2")
+    up = shell.up("--agents", 1, "--resources", "cpus:2")
     assert "Adopted 1 task from its last run." in up.greeting
     assert shell.config_path.read_text() == config
     assert cpus_by_agent(shell) == {"agent-1": 2}
@@ -49,7 +49,7 @@ def test_agents_and_resources_that_tasks_need_are_kept_until_a_stop(shell, held)
     up = shell.up("--agents", 2, "--resources", "cpus:2")
     shell.start("run", "--cpus", 2, "--where", "id=agent-2", *held.argv)
     processes = held.wait_started()
-    for flags in (["--resources", "cpus:2"], ["--agents", 2, "--resources", "cpus:1"]):
+    for flags in (["--agents", 1, "--resources", "cpus:2"], ["--agents", 2, "--resources", "cpus:1"]):
         crash(up)
         up = shell.up(*flags)
         assert cpus_by_agent(shell) == {"agent-1": 2, "agent-2": 2}
@@ -57,5 +57,5 @@ def test_agents_and_resources_that_tasks_need_are_kept_until_a_stop(shell, held)
     up.send_signal(signal.SIGINT)
     assert "the last run's agents and resources are kept" in finish(up).stderr
     wait_until(lambda: not alive(processes))
-    shell.up("--resources", "cpus:1")
+    shell.up("--agents", 1, "--resources", "cpus:1")
     assert cpus_by_agent(shell) == {"agent-1": 1}
