@@ -48,7 +48,6 @@ class Instructions(TypedDict):
     # 0 for no limit. It is enforced by polling unless there is an `oom_counter`, the kernel's file of kills.
     memory_mib: int
     oom_counter: str
-    # The first to go when the machine runs out of memory.
 
 
 def start(instructions: Instructions, pipes: Pipes) -> tuple[int, int]:
