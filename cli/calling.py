@@ -1,9 +1,9 @@
 """Calls the master from a command."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from evenhand.cli.foreground import run_interruptibly
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.client import ClientConfig, Operator, find_config
 from evenhand.model import EvenhandError
@@ -25,4 +25,4 @@ def call_master(master: str | ClientConfig | None, call: Callable[[Operator], Aw
         async with explaining_silence(config), Operator(config) as operator:
             return await call(operator)
 
-    return asyncio.run(connected())
+    return run_interruptibly(connected())

@@ -1,9 +1,22 @@
-"""What commands that run until they are stopped have in common."""
+"""How commands hear the signals that stop them."""
 
 import asyncio
 import signal
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+
+
+def run_interruptibly(main: Coroutine[Any, Any, _Result]) -> _Result:
+    """Like `asyncio.run`, which misses a Ctrl-C that comes just as its loop goes to sleep."""
+
+    async def listening() -> _Result:
+        # A loop with a handler for one signal is woken by all. This one is ignored anyway.
+        asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
+        return await main
+
+    return asyncio.run(listening())
 
 
 def on_stop_signals(handle: Callable[[signal.Signals], object]) -> None:

@@ -2,6 +2,7 @@ import contextlib
 import faulthandler
 import os
 import secrets
+import signal
 import sys
 
 import psutil
@@ -21,6 +22,8 @@ STDERR = pytest.StashKey()
 def pytest_configure(config):
     # Later it is captured, and what is captured is lost when the process exits.
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
+    # A script's background job ignores Ctrl-C, and the tests' processes would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

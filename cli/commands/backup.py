@@ -1,6 +1,5 @@
 """`evenhand backup`."""
 
-import asyncio
 import os
 import time
 from pathlib import Path
@@ -22,6 +21,7 @@ from evenhand.cli.backups import (
     holds_jobs,
 )
 from evenhand.cli.calling import call_master
+from evenhand.cli.foreground import run_interruptibly
 from evenhand.cli.jobs.calling import call_jobs
 from evenhand.cli.options import MasterFlag, StoreFlag
 from evenhand.cli.output.text import say
@@ -78,7 +78,7 @@ def backup(
 
 
 def _read_state(location: Location) -> dict[str, bytes]:
-    if records := asyncio.run(location.read()):
+    if records := run_interruptibly(location.read()):
         return records
     cure = "name a master's folder, or give --store if its state is in etcd"
     cure = cure if location.folder else "give the URL that the masters have, with the same prefix"
@@ -97,7 +97,7 @@ def _get_jobs(
     source = named or (location and _jobs_beside(location, frameworks))
     try:
         if source:
-            records = asyncio.run(source.read())
+            records = run_interruptibly(source.read())
         else:
             records = call_jobs(master, lambda jobs: jobs.backup()) if frameworks and not location else {}
     except EvenhandError as error:

@@ -1,10 +1,9 @@
 """`evenhand dashboard`."""
 
-import asyncio
-
 import typer
 
 from evenhand.cli.calling import read_client_config
+from evenhand.cli.foreground import run_interruptibly
 from evenhand.cli.options import MasterFlag
 from evenhand.cli.output.text import say
 from evenhand.cli.tls_mismatch import explaining_silence
@@ -25,4 +24,4 @@ def dashboard(master: MasterFlag = None) -> None:
         async with explaining_silence(config):
             return await create_sign_in_link(config)
 
-    say(asyncio.run(create()))
+    say(run_interruptibly(create()))

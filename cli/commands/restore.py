@@ -1,6 +1,5 @@
 """`evenhand restore`."""
 
-import asyncio
 import contextlib
 import shlex
 import time
@@ -24,6 +23,7 @@ from evenhand.cli.backups import (
     holds_jobs,
     load_backup,
 )
+from evenhand.cli.foreground import run_interruptibly
 from evenhand.cli.options import StoreFlag, naming_flags
 from evenhand.cli.output.text import say
 from evenhand.local.jobs_token import JOBS
@@ -66,7 +66,7 @@ def restore_backup(
     state = checked_state(backup.master, file) if backup.master or not backup.jobs else None
     count, _ = checked_jobs(backup.jobs, file)
     location, jobs_location = _destinations(file, backup, *named, no_jobs)
-    tokens, jobs = asyncio.run(_restore(backup, location, jobs_location, force))
+    tokens, jobs = run_interruptibly(_restore(backup, location, jobs_location, force))
     if location and tokens and state:
         say(f"Restored {described(decode_state(tokens.records))} into {location}.")
     elif state:

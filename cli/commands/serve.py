@@ -1,6 +1,5 @@
 """`evenhand serve`."""
 
-import asyncio
 import dataclasses
 import logging
 import math
@@ -12,6 +11,7 @@ import typer
 from evenhand.agent.open_files import raise_open_file_limit
 from evenhand.agent.shell import DEFAULT_KEEP_SANDBOXES_SECONDS, MIN_LOG_BYTES, Agent
 from evenhand.cli import policy_flags
+from evenhand.cli.foreground import run_interruptibly
 from evenhand.cli.options import (
     INSECURE_WARNING,
     AttributesFlag,
@@ -228,11 +228,11 @@ def serve_agent(
         options = _agent_options(kept)
         given, saved = given_joining(master, token_file, ca_fingerprint, insecure, agent_id), saved_joining(folder)
         joining = complete_joining(given, folder)
-        asyncio.run(check_tls_is_not_needed(joining.config, "add --ca-fingerprint from its join command"))
+        run_interruptibly(check_tls_is_not_needed(joining.config, "add --ca-fingerprint from its join command"))
         if saved is None or given.over(saved).config != saved.config:
-            asyncio.run(check_for_mistakes(joining.config))
+            run_interruptibly(check_for_mistakes(joining.config))
         if saved is not None and not kept.has_record and None in (resources, attributes):
-            kept.recall(asyncio.run(registered_flags(joining, folder)))
+            kept.recall(run_interruptibly(registered_flags(joining, folder)))
             options = _agent_options(kept)
         agent = Agent(joining.config, folder, agent_id=joining.agent_id, **options)
     run_loop(AgentProcess(agent, joining, kept, folder).run())

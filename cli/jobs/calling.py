@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from evenhand.cli.calling import read_client_config
+from evenhand.cli.foreground import run_interruptibly
 from evenhand.cli.output.text import warn
 from evenhand.cli.tls_mismatch import explaining_silence
 from evenhand.client import ClientConfig
@@ -29,7 +30,7 @@ def call_jobs(master: str | ClientConfig | None, call: Callable[[Jobs], Awaitabl
         async with explaining_silence(config), Jobs(config) as jobs:
             return await call(jobs)
 
-    return asyncio.run(connected())
+    return run_interruptibly(connected())
 
 
 class Poller:
