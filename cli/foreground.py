@@ -2,6 +2,7 @@
 
 import asyncio
 import signal
+import threading
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -12,8 +13,9 @@ def run_interruptibly(main: Coroutine[Any, Any, _Result]) -> _Result:
     """Like `asyncio.run`, which misses a Ctrl-C that comes just as its loop goes to sleep."""
 
     async def listening() -> _Result:
-        # A loop with a handler for one signal is woken by all. This one is ignored anyway.
-        asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
+        if threading.current_thread() is threading.main_thread():
+            # A loop with a handler for one signal is woken by all. This one is ignored anyway.
+            asyncio.get_running_loop().add_signal_handler(signal.SIGURG, lambda: None)
         return await main
 
     return asyncio.run(listening())
