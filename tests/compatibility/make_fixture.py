@@ -13,18 +13,19 @@ import functools
 import json
 import logging
 import re
+import signal
 import socket
 import sys
 import tempfile
+import uuid
 from pathlib import Path
 from unittest import mock
 
-from evenhand.agent.isolation import Isolation
-from evenhand.cli.serving.joining import Joining, save_joining
-from evenhand.cli.serving.remembered import Settings
+from cryptography import x509
+
+from evenhand.agent import Agent
 from evenhand.client import Framework, Operator, write_config
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, UpdateState
-from evenhand.frameworks.jobs.server import JobsServer
 from evenhand.local import LocalCluster
 from evenhand.master import Master, MasterSettings
 from evenhand.model import (
@@ -41,10 +42,8 @@ from evenhand.model import (
     TaskUpdate,
     TokenKind,
 )
-from tests.cli.shell import Shell
-from tests.compatibility import user_files
-from tests.compatibility.formats import STORED, VERSIONS, copy_files
-from tests.compatibility.running import NODE_RESOURCES, new_agent, running
+from tests.compatibility import commands, user_files
+from tests.compatibility.running import NODE_RESOURCES, STORED, copy_files, jobs_server, new_agent, running
 from tests.etcd_server import EtcdServer
 from tests.waiting import eventually
 
@@ -70,7 +69,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         work, made = Path(scratch, "work"), Path(scratch, "made")
         work.mkdir()
-        with _no_trace_or_expiry(work):
+        with _no_trace_or_expiry():
             asyncio.run(_make(work, made))
         _check_no_trace(made, [scratch, sys.prefix, str(Path.cwd()), socket.gethostname()])
         copy_files(made, target)
@@ -78,23 +77,26 @@ def main():
 
 
 @contextlib.contextmanager
-def _no_trace_or_expiry(work):
-    """With a boot id that no machine has, no agent will take the recorded process ids for live ones."""
-    (boot_id := work / "boot_id").write_text("00000000-0000-0000-0000-000000000000\n")
+def _no_trace_or_expiry():
+    """Keeps this machine's name, boot id and cgroups out of what is stored, and makes certificates last."""
+    read_text, start_agent = Path.read_text, Agent.__init__
+    valid_from, valid_until = x509.CertificateBuilder.not_valid_before, x509.CertificateBuilder.not_valid_after
+
+    def read_with_no_boot_id(path, *rest, **options):
+        """So that no agent will take the recorded process ids for live ones."""
+        return str(uuid.UUID(int=0)) if path.name == "boot_id" else read_text(path, *rest, **options)
+
     with (
         mock.patch("socket.gethostname", return_value="host.example"),
-        mock.patch("evenhand.agent.record_store._BOOT_ID", boot_id),
-        mock.patch("evenhand.agent.isolation.Isolation.__init__", _without_isolation()),
-        mock.patch("evenhand.master.authority.LIFETIME", datetime.timedelta(days=5000 * 365)),
-        mock.patch("evenhand.wire.certificates._CLOCK_SLACK", datetime.timedelta(days=20 * 365)),
+        mock.patch.object(Path, "read_text", read_with_no_boot_id),
+        mock.patch.object(Agent, "__init__", functools.partialmethod(start_agent, isolation="none")),
+        mock.patch.multiple(
+            x509.CertificateBuilder,
+            not_valid_before=lambda self, _: valid_from(self, datetime.datetime(2000, 1, 1)),
+            not_valid_after=lambda self, _: valid_until(self, datetime.datetime(7000, 1, 1)),
+        ),
     ):
         yield
-
-
-def _without_isolation():
-    """A task's status would name this machine's cgroups, and a LocalCluster has no setting for it."""
-    original = Isolation.__init__
-    return lambda self, _mode, *rest: original(self, "none", *rest)
 
 
 def _check_no_trace(folder, traces):
@@ -108,22 +110,14 @@ def _check_no_trace(folder, traces):
 
 
 async def _make(work, made):
-    facts = {"versions": VERSIONS}
+    facts = {}
     user_files.write(made / "files")
-    with contextlib.closing(Shell(work)) as shell:
-        shell.env["EVENHAND_CONFIG"] = str(made / "files/client.toml")
-        command = functools.partial(_command, shell)
-        await _lose_agents(work)
-        await _run_cluster(work, made, command, facts)
-        await _save_etcd(made, command)
+    command = functools.partial(commands.call, config=made / "files/client.toml")
+    await _lose_agents(work)
+    await _run_cluster(work, made, command, facts)
+    await _save_etcd(made, command)
     await _crash_local_cluster(work / "up", made / "up")
     (made / "facts.json").write_text(json.dumps(facts, indent=2) + "\n")
-
-
-async def _command(shell, *words):
-    result = await asyncio.to_thread(shell.run, *words)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
 
 
 async def _lose_agents(work):
@@ -158,10 +152,9 @@ async def _run_cluster(work, made, command, facts):
         facts |= {"tokens": tokens, "ca_fingerprint": master.config.ca_fingerprint}
         await operator.revoke_token("revoked")
 
+        await _join(configs["node-1"], work / "agent")
         parts.push_async_callback(_end_leftover_tasks, configs["node-1"], work / "agent")
         async with running(new_agent(configs["node-1"], work / "agent", "node-1"), keep_tasks=True):
-            save_joining(Joining(**dataclasses.asdict(configs["node-1"]), agent_id="node-1"), work / "agent")
-            Settings(work / "agent", "agent", {"--resources": NODE_RESOURCES}, forget=False).save()
             spare = new_agent(master.agent_config, work / "drained", "drained", _PLAIN_AGENT)
             await parts.enter_async_context(running(spare, keep_tasks=True))
             await operator.drain_agent("drained", deadline_seconds=0)
@@ -173,7 +166,8 @@ async def _run_cluster(work, made, command, facts):
             trainer = await parts.enter_async_context(_trainer(configs["jobs"]))
             facts["trainer_owner"] = "jobs"
             facts |= {"trainer": trainer.id, "launches": await _launch_tasks(trainer, operator, work / "agent")}
-            jobs_server = await parts.enter_async_context(JobsServer(configs["jobs"], work / "jobs"))
+            serving_jobs = await parts.enter_async_context(contextlib.AsyncExitStack())
+            await serving_jobs.enter_async_context(jobs_server(configs["jobs"], work / "jobs"))
             await _submit_jobs(master.config, configs["alice"], made / "files", command)
 
         (made / "files/tasks.csv").write_text(await command("task", "list", "--all", "--csv"))
@@ -187,9 +181,18 @@ async def _run_cluster(work, made, command, facts):
         await command("backup", made / "whole.backup")
         # Before its frameworks go, which would give each a deadline.
         await master.stop()
-        await jobs_server.__aexit__()
+        await serving_jobs.aclose()
         for name in ("master", "agent", "jobs"):
             copy_files(work / name, made / name)
+
+
+async def _join(config, folder):
+    """Only the real command saves how it joined, and its flags."""
+    flags = ("--dir", folder, "--master", config.master, "--ca-fingerprint", config.ca_fingerprint)
+    flags += ("--id", "node-1", "--hostname", "node-1.example", "--isolation", "none", "--resources", NODE_RESOURCES)
+    variables = {"EVENHAND_TOKEN": config.token, "CUDA_VISIBLE_DEVICES": "0,1"}
+    async with commands.serving("serve", "agent", *flags, home=folder.parent, stop=signal.SIGTERM, **variables):
+        pass
 
 
 def _trainer(config):

@@ -11,10 +11,6 @@ import tomllib
 import types
 from pathlib import Path
 
-import typer
-
-from evenhand.cli import commands
-
 # Their `__all__` is for Evenhand's other folders.
 INTERNAL = ("agent.core", "cli", "local.demo", "store", "wire")
 
@@ -57,53 +53,6 @@ def object_lines(path, value):
         yield from (f"python {path} includes {member.__name__}" for member in value.__args__)
     else:
         yield f"python {path}"
-
-
-def command_lines():
-    for path, command in leaf_commands().items():
-        yield f"command {path}"
-        arguments = [each for each in command.params if each.param_type_name == "argument"]
-        for number, argument in enumerate(arguments, 1):
-            yield from _parameter_lines(path, f"argument {number}", argument)
-        for option in command.params:
-            if option not in arguments and not option.hidden:
-                for flag in (*option.opts, *option.secondary_opts):
-                    yield from _parameter_lines(path, flag if option.is_flag else f"{flag} VALUE", option)
-
-
-def leaf_commands():
-    """By their words, such as "role set"."""
-    app = typer.Typer(add_completion=False)
-    for name in commands.NAMES:
-        app.add_typer(importlib.import_module(f"{commands.__name__}.{name}").app)
-    return dict(_leaves(typer.main.get_command(app), ()))
-
-
-def _leaves(command, words):
-    if not hasattr(command, "commands"):
-        yield " ".join(words), command
-    for word, child in getattr(command, "commands", {}).items():
-        yield from _leaves(child, (*words, word))
-
-
-def _parameter_lines(path, name, parameter):
-    yield f"command {path}: {name}"
-    if parameter.required:
-        yield f"command {path}: requires {name}"
-    if parameter.default is not False and parameter.default not in (None, ""):
-        yield f"command {path}: {name} defaults to {getattr(parameter.default, 'value', parameter.default)}"
-    if parameter.multiple or parameter.nargs == -1:
-        yield f"command {path}: {name} repeats"
-    for choice in _choices(parameter.type_descriptor.annotation):
-        yield f"command {path}: {name} may be {choice}"
-
-
-def _choices(annotation):
-    if isinstance(annotation, enum.EnumType):
-        return [member.value for member in annotation]
-    if isinstance(annotation, str):
-        return [annotation]
-    return [choice for part in getattr(annotation, "__args__", ()) for choice in _choices(part)]
 
 
 def _packages():

@@ -2,30 +2,23 @@
 
 import asyncio
 import contextlib
-import io
 import json
-import os
 import re
-import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
-from evenhand import cli
 from evenhand.client import Framework, Operator
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec
 from evenhand.local import LocalCluster
 from evenhand.master import MasterSettings
-from evenhand.master.web import metrics
 from evenhand.model import Demand, Offer, Resources, ShardSpec, TaskSpec
 from evenhand.model.history import KINDS
-from tests.compatibility.names import leaf_commands
+from tests.compatibility import commands
 from tests.waiting import eventually
 
-_COMMANDS = list(leaf_commands())
 _SCENARIO = Path(__file__).parents[1] / "scenarios/fairness/drf-paper.json"
 
 # Each is run with --json, in this order. No list that one prints may be empty, or its keys would go unseen.
@@ -94,27 +87,25 @@ async def _lines(folder):
     async with cluster, Operator(cluster.config) as operator, Jobs(cluster.config) as jobs:
         found = [f"event {kind}" for kind in KINDS] + await _variable_lines(operator, jobs)
         async with _busy(cluster.config, operator, jobs):
-            with mock.patch.object(metrics, "_in_pieces", wraps=metrics._in_pieces) as families:
-                found += await _http_lines(cluster)
-            # A metric that has no sample yet does not show its labels.
-            for _, name, _, labels, _ in (call.args for call in families.call_args_list):
-                found += [f"metric evenhand_{name} has {', '.join(sorted(labels))}"] if labels else []
+            found += await _http_lines(cluster)
             (folder / "job.toml").write_text(_JOB_FILE)
             (folder / "roles.toml").write_text(_ROLE_FILE)
             for sample in SAMPLES:
                 words = [word.format(folder=folder, scenario=_SCENARIO) for word in sample.split()]
-                printed = await asyncio.to_thread(_run_command, cluster.config_path, [*words, "--json"])
+                printed = await commands.call(*words, "--json", config=cluster.config_path)
                 found += json_lines(f"`{command_of(sample)}`", json.loads(printed))
             for noun in ("task", "agent"):
-                printed = await asyncio.to_thread(_run_command, cluster.config_path, [noun, "list", "--csv"])
+                printed = await commands.call(noun, "list", "--csv", config=cluster.config_path)
                 found.append(f"csv `{noun} list` has {', '.join(sorted(printed.splitlines()[0].split(',')))}")
     return found
 
 
 def command_of(sample):
     """Its words, with the flags that choose another output."""
-    command = next(each for each in _COMMANDS if f"{sample} ".startswith(f"{each} "))
-    return " ".join([command, *re.findall(r"--dry-run|--kind job", sample)])
+    words = sample.split()
+    return " ".join(
+        [*words[: 1 if words[0] in ("why", "replay", "simulate") else 2], *re.findall(r"--dry-run|--kind job", sample)]
+    )
 
 
 async def _variable_lines(operator, jobs):
@@ -174,20 +165,3 @@ def _metric_lines(text):
         yield f"metric {family.name} is a {family.type}"
         if labels := {label for sample in family.samples for label in sample.labels}:
             yield f"metric {family.name} has {', '.join(sorted(labels))}"
-
-
-def _run_command(config_path, words):
-    """In this process, which costs a hundredth of a new one."""
-    printed = io.TextIOWrapper(io.BytesIO(), write_through=True)
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("EVENHAND")}
-    with (
-        mock.patch.dict(os.environ, environment | {"EVENHAND_CONFIG": str(config_path)}, clear=True),
-        mock.patch.object(sys, "argv", ["evenhand", *words]),
-        contextlib.redirect_stdout(printed),
-        contextlib.redirect_stderr(complaints := io.StringIO()),
-    ):
-        try:
-            cli.main()
-        except SystemExit as end:
-            assert end.code == 0, f"`evenhand {' '.join(words)}` failed: {complaints.getvalue()}"
-    return printed.buffer.getvalue().decode()

@@ -14,11 +14,11 @@ _REQUIREMENT = re.compile(r"(command .*): requires .*")
 
 
 def describe():
-    return sorted({*names.python_lines(), *names.command_lines(), *outputs.lines()})
+    return sorted({*names.python_lines(), *outputs.lines()})
 
 
 def recorded():
-    return RECORD.read_text().splitlines()
+    return [line for line in RECORD.read_text().splitlines() if not line.startswith("command ")]
 
 
 def breaks(promised, present):

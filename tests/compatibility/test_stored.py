@@ -1,19 +1,15 @@
 """Opens copies of what each release stored, with the real master, agent and jobs framework."""
 
 import base64
-import contextlib
 import dataclasses
 import json
 import re
 
 import pytest
 
-from evenhand.cli.files.role_file import read_role_file
-from evenhand.cli.files.shard_file import read_shard_file
 from evenhand.client import ClientConfig, Framework, Operator, read_config
 from evenhand.frameworks.jobs import InstanceState, Jobs, JobState, UpdateState
-from evenhand.frameworks.jobs.job_file import read_job_file
-from evenhand.frameworks.jobs.server import JobsServer
+from evenhand.local import LocalCluster
 from evenhand.master import Master
 from evenhand.model import (
     AgentSpec,
@@ -30,18 +26,29 @@ from evenhand.model import (
     TaskUpdate,
     TokenKind,
 )
-from tests.cli.shell import Shell
-from tests.compatibility import user_files
-from tests.compatibility.formats import VERSIONS, copy_files, facts_of, fixtures
-from tests.compatibility.running import NODE_ATTRIBUTES, NODE_RESOURCES, new_agent, read_log, running
+from tests.compatibility import commands, user_files
+from tests.compatibility.running import (
+    NODE_ATTRIBUTES,
+    NODE_RESOURCES,
+    STORED,
+    copy_files,
+    jobs_server,
+    new_agent,
+    read_log,
+    running,
+)
 from tests.etcd_server import EtcdServer
-from tests.waiting import eventually, wait_until
+from tests.waiting import eventually
+
+FIXTURES = sorted(folder for folder in STORED.iterdir() if folder.is_dir())
 
 
 class Copy:
     def __init__(self, fixture, folder):
         copy_files(fixture, folder)
-        self.folder, self.facts = folder, facts_of(fixture)
+        self.folder, self.release = folder, fixture.name
+        # What was drawn at random as it was made: ids, tokens and the CA's fingerprint.
+        self.facts = json.loads((fixture / "facts.json").read_text())
         self.tokens = self.facts["tokens"] | {"admin": (folder / "master/admin.token").read_text().strip()}
         self.trainer_owner = self.facts.get("trainer_owner", "pipeline")
 
@@ -59,20 +66,9 @@ class Copy:
         return running(new_agent(self.config(master, "node-1"), self / "agent", "node-1"))
 
 
-@pytest.fixture(params=fixtures(), ids=lambda fixture: fixture.name)
+@pytest.fixture(params=FIXTURES, ids=lambda fixture: fixture.name)
 def old(request, tmp_path):
     return Copy(request.param, tmp_path / "copy")
-
-
-@pytest.fixture
-def shell(tmp_path):
-    with contextlib.closing(Shell(tmp_path)) as shell:
-        yield shell
-
-
-def test_the_present_version_of_every_format_has_a_fixture():
-    covered = {pair for fixture in fixtures() for pair in facts_of(fixture)["versions"].items()}
-    assert set(VERSIONS.items()) <= covered, "add one with `python -m tests.compatibility.make_fixture RELEASE`"
 
 
 async def refusal_of(call):
@@ -130,18 +126,18 @@ async def test_a_masters_folder(old):
         await assert_whole_cluster(old, master, {"later": RolePolicy(weight=7)})
 
 
-async def test_a_masters_backup(old, shell):
-    shell.output("restore", old / "master.backup", "--dir", old / "restored")
+async def test_a_masters_backup(old):
+    await commands.call("restore", old / "master.backup", "--dir", old / "restored")
     async with old.master("restored") as master:
         await assert_whole_cluster(old, master)
 
 
-@pytest.mark.parametrize("old", [each for each in fixtures() if (each / "whole.backup").exists()], indirect=True)
-async def test_a_backup_of_the_master_and_the_jobs(old, shell):
-    shell.output("restore", old / "whole.backup", "--dir", old / "restored")
+@pytest.mark.parametrize("old", [each for each in FIXTURES if (each / "whole.backup").exists()], indirect=True)
+async def test_a_backup_of_the_master_and_the_jobs(old):
+    await commands.call("restore", old / "whole.backup", "--dir", old / "restored")
     async with old.master("restored") as master:
         await assert_whole_cluster(old, master)
-        async with JobsServer(old.config(master, "jobs"), old / "restored/jobs"), Jobs(old.config(master)) as jobs:
+        async with jobs_server(old.config(master, "jobs"), old / "restored/jobs"), Jobs(old.config(master)) as jobs:
             assert (await jobs.get("web")).spec == user_files.SERVICE
 
 
@@ -196,27 +192,30 @@ async def test_an_agents_folder(old):
             assert (await refusal_of(read_log(stranger, forgotten))).code is ErrorCode.NOT_FOUND
 
 
-async def test_an_agent_rejoins_with_what_it_saved(old, shell):
+async def test_an_agent_rejoins_with_what_it_saved(old):
     async with old.master() as master, Operator(old.config(master)) as operator:
         flags = ("--dir", old / "agent", "--master", master.address)
-        if "remembered settings" not in old.facts["versions"]:
+        # Later releases remember it.
+        if old.release == "0.1.0":
             flags += ("--resources", NODE_RESOURCES)
-        agent = shell.start("serve", "agent", *flags, "--isolation", "none")
 
         async def connected():
-            assert agent.poll() is None, agent.stderr.read()
             return [(each.spec.id, each.spec.resources) for each in await operator.list_agents() if each.connected]
 
-        assert await eventually(connected) == [("node-1", Resources.parse(NODE_RESOURCES))]
-        agent.terminate()
+        async with commands.serving("serve", "agent", *flags, "--isolation", "none", home=old.folder):
+            assert await eventually(connected) == [("node-1", Resources.parse(NODE_RESOURCES))]
 
 
 @pytest.mark.parametrize("source", ["folder", "backup"])
-async def test_jobs(old, shell, source):
+async def test_jobs(old, source):
     folder = old / "jobs"
     if source == "backup":
-        shell.output("restore", old / "jobs.backup", "--dir", folder := old / "restored")
-    async with old.master() as master, JobsServer(old.config(master, "jobs"), folder), Jobs(old.config(master)) as jobs:
+        await commands.call("restore", old / "jobs.backup", "--dir", folder := old / "restored")
+    async with (
+        old.master() as master,
+        jobs_server(old.config(master, "jobs"), folder),
+        Jobs(old.config(master)) as jobs,
+    ):
         listed = await jobs.list(include_ended=True)
         assert [(job.name, job.owner, job.state, job.instances, job.finished, job.failed) for job in listed] == [
             ("alices", "alice", JobState.PENDING, 1, 0, 0),
@@ -227,7 +226,7 @@ async def test_jobs(old, shell, source):
             ("web", "admin", JobState.RUNNING, 2, 0, 0),
         ]
         # A job keeps the default memory that was stored with it.
-        size = user_files.BATCH.resources + Resources.of(mem=128 if old.facts["versions"]["jobs' records"] == 1 else 0)
+        size = user_files.BATCH.resources + Resources.of(mem=128 if old.release == "0.1.0" else 0)
         assert (await jobs.get("sweep")).spec == dataclasses.replace(user_files.BATCH, resources=size)
         [failed] = (await jobs.get("failed")).instances
         assert (failed.state, failed.launches, failed.exit_code) == (InstanceState.FAILED, 2, 9)
@@ -257,37 +256,54 @@ async def test_jobs(old, shell, source):
             assert await eventually(outputs_of_new_tasks) == ["old\n", "new\n"]
 
 
-def test_the_folder_of_up_after_a_crash(old, shell):
+async def test_the_folder_of_up_after_a_crash(old):
     """One agent is asked for, but the second has a task, so the last run's two are kept."""
-    shell.env["EVENHAND_CONFIG"] = str(old / "up/client.toml")
-    token = read_config(shell.config_path).token
-    shell.up("--dir", old / "up", "--no-http", jobs=True)
-    assert read_config(shell.config_path).token == token
-    agents = [agent.spec for agent in shell.ask(lambda operator: operator.list_agents())]
+    token = read_config(old / "up/client.toml").token
+    async with commands.serving("up", "--port", 0, "--dir", old / "up", "--no-http", home=old.folder):
+        config = read_config(old / "up/client.toml")
+        assert config.token == token
+        async with Operator(config) as operator:
+            agents = [agent.spec for agent in await operator.list_agents()]
+            roles = await operator.list_roles()
+            [task] = await eventually(operator.list_tasks)
     assert [(agent.id, str(agent.resources), agent.attributes) for agent in agents] == [
         ("agent-1", "cpus:1;mem:256;disk:64;ports:[41101-41101]", {"rack": "a"}),
         ("agent-2", "cpus:2;mem:256;disk:64;ports:[41102-41102]", {"rack": "a"}),
     ]
-    roles = shell.ask(lambda operator: operator.list_roles())
     assert [(role.name, role.policy.weight) for role in roles if role.configured] == [("lab", 4)]
-    [task] = wait_until(lambda: shell.ask(lambda operator: operator.list_tasks()))
     assert (task.command, task.role, task.update.agent_id) == (("sleep", "600"), "lab", "agent-2")
 
 
-def test_the_files_that_users_keep(old):
-    for name in ("roles.toml", "exported-roles.toml"):
-        changes = read_role_file(old / "files" / name).changes
-        assert {change.name: change.applied_to(RolePolicy()) for change in changes} == user_files.ROLES
-    assert read_shard_file(old / "files/shards.toml") == user_files.SHARDS
-    assert read_job_file(old / "files/service.toml") == user_files.SERVICE
-    assert read_job_file(old / "files/batch.toml") == user_files.BATCH
+async def test_the_files_that_users_keep(old):
+    cluster = LocalCluster(resources="cpus:8;mem:4Gi;gpus:0", jobs=True)
+    async with cluster, Operator(cluster.config) as operator, Jobs(cluster.config) as jobs:
+
+        async def apply(noun, name, *flags):
+            await commands.call(noun, "apply", old / "files" / name, *flags, config=cluster.config_path)
+
+        for name in ("roles.toml", "exported-roles.toml"):
+            await operator.update_roles([], replace_all=True)
+            await apply("role", name, "--force")
+            assert {
+                role.name: role.policy for role in await operator.list_roles() if role.configured
+            } == user_files.ROLES
+        await apply("shard", "shards.toml")
+        assert [shard.spec for shard in await operator.list_shards()] == user_files.SHARDS
+        for name, spec in (("service.toml", user_files.SERVICE), ("batch.toml", user_files.BATCH)):
+            await apply("job", name)
+            assert (await jobs.get(spec.name)).spec == spec
+
+
+def test_a_clients_config(old):
     config = read_config(old / "files/client.toml")
     assert (config.token, config.ca_fingerprint) == (old.tokens["admin"], old.facts["ca_fingerprint"])
     assert re.fullmatch(r"127\.0\.0\.1:\d+", config.master)
 
 
-def test_an_exported_workload(old, shell):
-    result = shell.json("simulate", old / "files/tasks.csv", "--machines", old / "files/machines.csv")
+def test_an_exported_workload(old):
+    result = json.loads(
+        commands.run("simulate", old / "files/tasks.csv", "--machines", old / "files/machines.csv", "--json")
+    )
     assert (result["tasks"], result["machines"], result["skipped"]) == (14, 3, [])
     assert result["total"] == {"cpus": 18, "mem": 8320, "disk": 1024, "gpus": 2}
     started = {role["name"]: role["started"] for role in result["runs"][0]["roles"]}

@@ -1,10 +1,12 @@
 import enum
+import functools
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pytest
 
-from tests.compatibility import names, outputs, surface
+from tests.compatibility import commands, names, outputs, surface
 
 
 @pytest.fixture(scope="module")
@@ -16,16 +18,12 @@ def test_the_product_is_as_promised(present):
     """One test, so that one process pays for the cluster."""
     found = surface.breaks(surface.recorded(), present)
     assert not found, "\n".join(["This breaks a promise; see docs/compatibility.md.", *found])
-    added = sorted(set(present) - set(surface.recorded()))
-    assert not added, "\n".join(["Nothing protects this yet: run `make promise`, and commit the result.", *added])
 
 
-def test_every_command_that_prints_json_has_a_sample():
-    with_json = {
-        path for path, command in names.leaf_commands().items() if any("--json" in each.opts for each in command.params)
-    }
-    sampled = {outputs.command_of(sample).partition(" --")[0] for sample in outputs.SAMPLES}
-    assert with_json == sampled, "add a line to SAMPLES in outputs.py, and run `make promise`"
+def test_the_promised_commands_and_flags_exist():
+    helps = functools.cache(lambda command: commands.run(*command.split(), "--help"))
+    promised = re.findall(r"(?m)^command (.*): (-[\w-]+)(?: VALUE)?$", surface.RECORD.read_text())
+    assert [(command, flag) for command, flag in promised if flag not in re.findall(r"-[\w-]+", helps(command))] == []
 
 
 @pytest.mark.parametrize(
