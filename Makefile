@@ -39,9 +39,9 @@ lint: $(INSTALLED) tree check-stubs
 	$(BIN)/buf lint proto
 	$(BIN)/python -m tests.compatibility check-protobuf
 
-# Records the public surface as it is now. See docs/compatibility.md.
+# Records the .proto files as they are now, for a release. See docs/compatibility.md.
 promise: $(INSTALLED)
-	$(BIN)/python -m tests.compatibility record $(if $(filter 1,$(ALLOW_BREAKS)),--allow-breaks)
+	$(BIN)/python -m tests.compatibility record
 
 format: $(INSTALLED)
 	$(BIN)/ruff check --fix-only .

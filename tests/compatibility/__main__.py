@@ -1,48 +1,51 @@
-"""`make lint` checks the protobuf API with this, and `make promise` records the whole public surface."""
+"""Compares the .proto files with `proto/promised.json` for `make lint`, and writes that file for `make promise`."""
 
 import argparse
+import json
+import subprocess
 import sys
+from pathlib import Path
 
-from tests.compatibility import protobuf_api
-
-_BREAKS = "These changes break what programs were promised. Undo them; docs/compatibility.md says what may change."
-
-
-def check_protobuf(folder):
-    """What is wrong, or nothing."""
-    if found := protobuf_api.breaks(folder):
-        return "\n".join([*found, _BREAKS])
-    if not protobuf_api.is_recorded(folder):
-        return "The .proto files have additions that nothing protects yet: run `make promise`, and commit the result."
-    return ""
+PROTO = Path(__file__).parents[2] / "proto"
+RECORD_NAME = "promised.json"
+_BUF = str(Path(sys.executable).with_name("buf"))
+_BUF_FOUND_FAULTS = 100
 
 
-def record(folder, text_file, describe, *, allow_breaks):
-    """Writes both records or neither. Returns the refusal, or nothing."""
-    from tests.compatibility import surface
+def breaks(folder):
+    command = [_BUF, "breaking", "--against", RECORD_NAME]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    if result.returncode not in (0, _BUF_FOUND_FAULTS) or result.stderr:
+        raise RuntimeError(f"buf cannot compare the .proto files with {RECORD_NAME}: {result.stderr or result.stdout}")
+    return result.stdout
 
-    descriptors, lines = protobuf_api.describe(folder), describe()
-    found = protobuf_api.breaks(folder) + surface.breaks(text_file.read_text().splitlines(), lines)
-    if found and not allow_breaks:
-        return "\n".join([*found, _BREAKS, "If none of that was ever released, run `make promise ALLOW_BREAKS=1`."])
-    print(*found, "Recorded. Review the difference, and commit it.", sep="\n")
-    (folder / protobuf_api.RECORD_NAME).write_text(descriptors)
-    text_file.write_text("".join(f"{line}\n" for line in lines))
-    return ""
+
+def record(folder):
+    """A descriptor set without comments and with one field to a line, so that its differences can be read."""
+    command = [_BUF, "build", "--as-file-descriptor-set", "--exclude-source-info", "--output", "-#format=json"]
+    built = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True)
+    # That label is the default, and would be on nearly every line.
+    text = _lines(json.loads(built.stdout)).replace(', "label": "LABEL_OPTIONAL"', "")
+    (folder / RECORD_NAME).write_text(text + "\n")
+
+
+def _lines(value, indent=""):
+    inner = indent + " "
+    if isinstance(value, list) and any(isinstance(item, dict) for item in value):
+        return "[\n" + ",\n".join(inner + _lines(item, inner) for item in value) + "]"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{json.dumps(key)}: {_lines(item, indent)}" for key, item in value.items()) + "}"
+    return json.dumps(value)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.compatibility", description=__doc__)
     parser.add_argument("action", choices=["check-protobuf", "record"])
-    parser.add_argument("--allow-breaks", action="store_true")
-    options = parser.parse_args()
-    if options.action == "check-protobuf":
-        return check_protobuf(protobuf_api.PROTO)
-    # Not above, since it imports all of Evenhand.
-    from tests.compatibility import surface
-
-    return record(protobuf_api.PROTO, surface.RECORD, surface.describe, allow_breaks=options.allow_breaks)
+    if parser.parse_args().action == "record":
+        record(PROTO)
+    elif found := breaks(PROTO):
+        sys.exit(f"{found}This breaks a promise; see docs/compatibility.md.")
 
 
 if __name__ == "__main__":
-    sys.exit(main() or 0)
+    main()

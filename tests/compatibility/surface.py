@@ -1,76 +1,75 @@
-"""Compares the lines in `promised.txt` with those of the product as it is."""
+"""Finds what a line of `promised.txt` promises and the product no longer has."""
 
-import ast
+import dataclasses
+import dis
+import inspect
+import pkgutil
 import re
 from pathlib import Path
 
-from tests.compatibility import names, outputs
+from tests.compatibility import commands
 
-RECORD = Path(__file__).with_name("promised.txt")
-
-_SIGNATURE = re.compile(r"(python [\w.]+(?: async)?)(\(.*\))")
-_MEMBERS = re.compile(r"(.* has) (.*)")
-_REQUIREMENT = re.compile(r"(command .*): requires .*")
+PROMISED = Path(__file__).with_name("promised.txt").read_text().splitlines()
 
 
-def describe():
-    return sorted({*names.python_lines(), *outputs.lines()})
+def promises(*kinds):
+    return [line for line in PROMISED if line.partition(" ")[0] in kinds]
 
 
-def recorded():
-    return [line for line in RECORD.read_text().splitlines() if not line.startswith("command ")]
-
-
-def breaks(promised, present):
-    """A line may go only if one has come that promises as much. A new one breaks only if it demands something."""
-    before, after = set(promised), set(present)
+def losses(lines, members_of):
+    """`members_of(subject)` gives the subject's present members, or None if it is gone."""
     found = []
-    for old in sorted(before - after):
-        successors = [new for new in sorted(after - before) if _subject(new) == _subject(old)]
-        if not _REQUIREMENT.fullmatch(old) and not any(_covers(new, old) for new in successors):
-            found.append("\n now: ".join([f"gone: {old}", *successors]))
-    demands = filter(None, map(_REQUIREMENT.fullmatch, sorted(after - before)))
-    return found + [f"new: {demand[0]}" for demand in demands if demand[1] in before]
+    for line in lines:
+        subject, _, promised = line.partition(" has ")
+        if (members := members_of(subject)) is None:
+            found.append(f"{subject} is gone")
+        elif promised and (lost := [name for name in promised.split(", ") if name not in members]):
+            found.append(f"{subject} has lost {', '.join(lost)}")
+    return found
 
 
-def _subject(line):
-    match = _SIGNATURE.fullmatch(line) or _MEMBERS.fullmatch(line)
-    return match[1] if match else line
+def command_members(subject):
+    """The flags that its help lists, and the words there, among which are their choices."""
+    help_text = commands.run(*subject.split()[1:], "--help")
+    listed = " ".join(re.findall(r"(?m)^  (-.*?)(?:  |$)", help_text))
+    return re.findall(r"-[\w-]+", listed) + re.findall(r"\w[\w-]*", help_text)
 
 
-def _covers(new, old):
-    if _MEMBERS.fullmatch(old) and not _SIGNATURE.fullmatch(old):
-        return _members(old) <= _members(new)
-    return _takes_every_call(_arguments(new), _arguments(old))
+def python_members(subject):
+    """A subject that is a call counts as gone once that call would be refused."""
+    path, is_async, call = re.fullmatch(r"python ([\w.]+)( async)?(?:\((.*)\))?", subject).groups()
+    try:
+        value = pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        return None
+    if call is not None and not (_is_async(value) == bool(is_async) and _takes(value, re.findall(r"\w+=?", call))):
+        return None
+    return _attributes(value)
 
 
-def _members(line):
-    return set(_MEMBERS.fullmatch(line)[2].split(", "))
+def _is_async(function):
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
-def _arguments(line):
-    return ast.parse(f"def function{_SIGNATURE.fullmatch(line)[2]}: pass").body[0].args
+def _takes(function, arguments):
+    signature = inspect.signature(function)
+    names = list(signature.parameters)
+    positional = ["self"] * (names[:1] == ["self"]) + [each for each in arguments if not each.endswith("=")]
+    keywords = {each[:-1]: None for each in arguments if each.endswith("=")}
+    try:
+        signature.bind(*positional, **keywords)
+    except TypeError:
+        return False
+    return names[: len(positional)] == positional
 
 
-def _takes_every_call(new, old):
-    new_defaults, old_defaults = _defaults(new), _defaults(old)
-    return (
-        _positional(new)[: len(_positional(old))] == _positional(old)
-        and len(new.posonlyargs) <= len(old.posonlyargs)
-        and all(getattr(new, rest) or not getattr(old, rest) for rest in ("vararg", "kwarg"))
-        and old_defaults.keys() <= new_defaults.keys()
-        and all(default in (None, new_defaults[name]) for name, default in old_defaults.items())
-        and all(default or name in old_defaults for name, default in new_defaults.items())
-    )
-
-
-def _positional(arguments):
-    return [each.arg for each in (*arguments.posonlyargs, *arguments.args)]
-
-
-def _defaults(arguments):
-    """By parameter, its default as source text, or None if it is required."""
-    positional = _positional(arguments)
-    defaults = [None] * (len(positional) - len(arguments.defaults)) + arguments.defaults + arguments.kw_defaults
-    parameters = positional + [each.arg for each in arguments.kwonlyargs]
-    return {name: default and ast.unparse(default) for name, default in zip(parameters, defaults, strict=True)}
+def _attributes(kind):
+    """With those that only its instances have."""
+    fields = [each.name for each in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    steps = dis.get_instructions(kind.__init__) if inspect.isfunction(kind.__init__) else ()
+    return {
+        *dir(kind),
+        *getattr(kind, "__dict__", ()),
+        *fields,
+        *(step.argval for step in steps if step.opname == "STORE_ATTR"),
+    }
