@@ -8,7 +8,9 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/*.md"))]
+# Superseded, but still read by tests in other folders.
+_OLD = {f"docs/{name}.md" for name in ("dask", "events", "frameworks", "job-file", "jobs", "protocol", "security")}
+PAGES = ["README.md", *sorted({str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md")} - _OLD)]
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<"}
 

@@ -13,10 +13,10 @@ from tests.waiting import wait_until
 
 # The manual's own service would be watched for 45 s.
 WEB = 'name = "web"\ninstances = 2\ncommand = "sleep 600"\nresources = "cpus:0.05"\n[update]\nwatch = "10ms"\n'
-# The files behind the errors that pages show.
+# The files behind the errors that pages show, which are applied over the running service.
 WRONG_WEB = {
-    "docs/jobs.md": WEB.replace("600", "601") + 'min_available = "80%"\n',
-    "docs/job-file.md": WEB + "batchsize = 2\n",
+    "docs/reference/job-rules.md": WEB.replace("600", "601") + 'min_available = "80%"\n',
+    "docs/reference/job-file.md": WEB + "batchsize = 2\n",
 }
 
 
@@ -42,9 +42,9 @@ def runnable(page):
 
 def write_files(folder):
     (folder / "web.toml").write_text(WEB)
-    (folder / "roles.toml").write_text(block("docs/deployment.md", "toml").text)
-    (folder / "shards.toml").write_text(block("docs/shards.md", "toml").text)
-    (folder / "render").write_text("#!/bin/sh\nexec sleep 600\n")
+    (folder / "roles.toml").write_text(block("docs/operators/sharing.md", "toml", "[roles.").text)
+    (folder / "shards.toml").write_text(block("docs/operators/sharing.md", "toml", "[[shard]]").text)
+    (folder / "render").write_text("#!/bin/sh\n")
     (folder / "render").chmod(0o755)
 
 
@@ -65,6 +65,8 @@ def test_a_pages_commands_run_in_order(page, cluster, tmp_path, capfd):
     for line in runnable(page):
         is_refused = line.output.startswith("error: ")
         if is_refused:
+            assert _exit_status(["job", "apply", "web.toml", "--wait-until", "finished"]) == 0
+            capfd.readouterr()
             (tmp_path / "web.toml").write_text(WRONG_WEB[page])
         status = _exit_status(on_this_machine(line.words, cluster.config_path.parent))
         printed, errors = capfd.readouterr()

@@ -8,9 +8,7 @@ import typer
 from evenhand.cli.entry import build_app
 from tests.docs.manual import PAGES, ROOT, blocks, command_lines, inline
 
-REFERENCE = "docs/command-line.md"
-# Their flags are in a table of that page, and not in the reference.
-OWN_PAGES = {"simulate": "docs/simulate.md"}
+REFERENCE = "docs/reference/command-line.md"
 TREE = typer.main.get_command(build_app())
 
 
@@ -70,8 +68,7 @@ def test_the_reference_has_every_command_and_flag():
         name = " ".join(path)
         if not any(f"{text.removeprefix('evenhand ')} ".startswith(f"{name} ") for text in texts):
             missing.append(name)
-        own = mentions(OWN_PAGES[name]) if name in OWN_PAGES else []
-        missing += (f"{name} {flag}" for flag in flags_of(command).difference(*map(flags_in, [*texts, *own])))
+        missing += (f"{name} {flag}" for flag in flags_of(command).difference(*map(flags_in, texts)))
     assert missing == []
 
 
@@ -83,5 +80,5 @@ def test_the_reference_has_no_other_flags():
 def test_every_json_key_that_is_promised_is_documented():
     promised = re.findall(r"^json .* has (.*)", (ROOT / "tests/compatibility/promised.txt").read_text(), re.MULTILINE)
     keys = {key for row in promised for key in row.split(", ")}
-    texts = [text for page in (REFERENCE, *OWN_PAGES.values()) for text in mentions(page)]
+    texts = mentions("docs/reference/json-output.md")
     assert keys and keys - {*re.findall(r"\w+", " ".join(texts))} == set()

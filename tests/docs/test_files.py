@@ -14,7 +14,7 @@ from tests.docs.manual import blocks
 
 READERS = {"roles": read_role_file, "shard": read_shard_file, "command": read_job_file, "token": read_config}
 # That of another program, which tests/mesos/ runs.
-FOREIGN = {"docs/mesos-operators.md": {"master"}}
+FOREIGN = {"docs/reference/mesos-api.md": {"master"}}
 
 
 @pytest.mark.parametrize("block", blocks("toml"), ids=str)

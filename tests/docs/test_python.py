@@ -19,7 +19,11 @@ SHAPE = Resources.of(cpus=1, mem="128Mi")
 
 
 def guide(containing):
-    return block("docs/frameworks.md", "python", containing)
+    return block("docs/framework-authors/python.md", "python", containing)
+
+
+def reference(containing):
+    return block("docs/reference/python-api.md", "python", containing)
 
 
 FOR_A_CALLER = guide("operator.authenticate(")
@@ -29,18 +33,17 @@ HEALTH = guide("HealthCheck(")
 REPLACING = guide("last_update_of_web_0")
 RESTARTING = guide("keep_room_seconds=")
 PUBLISHING = guide("Endpoint(")
-EVENTS = guide("operator.events(")
-AGENT = block("docs/agent.md", "python")
-MESOS = block("docs/mesos.md", "python")
+EVENTS = reference("operator.events(")
+AGENT = reference("Agent(")
+MESOS = block("docs/reference/mesos-api.md", "python")
 FRAGMENTS = {FOR_A_CALLER, PREEMPTIBLE, SHARDS, HEALTH, REPLACING, RESTARTING, PUBLISHING, EVENTS, AGENT, MESOS}
 
+BARE = block("docs/framework-authors/any-language.md", "python")
 RUN_ELSEWHERE = {
     guide("# squares.py"): "frameworks/test_examples.py::test_the_code_in_the_guide_runs",
     guide("# test_squares.py"): "frameworks/test_examples.py::test_the_code_in_the_guide_runs",
-    block("docs/protocol.md", "python"): "frameworks/test_any_language.py::test_the_documented_exchange",
-    block("docs/dask.md", "python", "import Client"): "frameworks/test_dask.py::test_the_documented_script",
-    # A session at the prompt. That test makes the same calls.
-    block("docs/dask.md", "python", ">>>"): "frameworks/test_dask.py::test_workers_beyond_the_limit_wait",
+    BARE: "frameworks/test_any_language.py::test_the_documented_exchange",
+    block("docs/members/dask.md", "python"): "frameworks/test_dask.py::test_the_documented_script",
 }
 
 
