@@ -14,9 +14,9 @@ class Term(Protocol):
 
     @property
     def is_held(self) -> bool:
-        """Does not block, and never turns true again."""
+        """Whether the term goes on. It does not block, and never turns true again."""
 
-    def has_room(self, key_count: int, byte_count: int) -> bool:
+    def fits_one_commit(self, key_count: int, byte_count: int) -> bool:
         """Whether changes of this total size should share a commit."""
 
     def commit(self, change: EncodedChange) -> None:

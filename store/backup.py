@@ -8,8 +8,7 @@ from pathlib import Path
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.store.files import create_file, replace_file, sync
 from evenhand.store.interface import Store
-from evenhand.store.packing import pack, unpack
-from evenhand.store.records import encode_change, newer_format, not_stored
+from evenhand.store.records import encode_change, newer_format, not_stored, pack, unpack
 
 BACKUP_VERSION = 2
 
@@ -18,7 +17,7 @@ _HEADER = struct.Struct(f">{len(_MAGIC)}sI")
 
 
 def write_backup(path: Path, records: Mapping[str, bytes], *, replace: bool = False) -> None:
-    """The file appears whole or not at all, and only its owner can read it."""
+    """Writes a backup file, which appears whole or not at all, and which only its owner can read."""
     content = _HEADER.pack(_MAGIC, BACKUP_VERSION) + pack(encode_change(dict(sorted(records.items()))))
     try:
         write = replace_file if replace else create_file

@@ -11,7 +11,7 @@ def open_private(path: Path) -> int:
 
 
 def write_draft(draft: Path, data: bytes, *, durable: bool = True) -> None:
-    """Always a new file, so that a leftover or a link of that name has no say in who can read it."""
+    """Writes a private file. It is a new one, so that a leftover or a link has no say in who can read it."""
     draft.unlink(missing_ok=True)
     with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
         file.write(data)
@@ -21,7 +21,7 @@ def write_draft(draft: Path, data: bytes, *, durable: bool = True) -> None:
 
 
 def replace_file(path: Path, data: bytes, *, draft_name: str = "", durable: bool = True) -> None:
-    """The new name is durable only once the folder is synced.
+    """Writes a private file in one step. The new name is durable only once the folder is synced.
 
     Writers that may run at once need different draft names. With a fixed one, a crash leaves at most one draft behind.
     """

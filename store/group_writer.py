@@ -7,9 +7,8 @@ from collections.abc import Iterator
 
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.store.backend import Term
-from evenhand.store.gil import NOW_AND_THEN_SECONDS, PROMPTLY_SECONDS, share_gil
 from evenhand.store.records import EncodedChange, not_leader, size_of_record
-from evenhand.store.threads import call_in_loop, in_thread
+from evenhand.store.threads import NOW_AND_THEN_SECONDS, PROMPTLY_SECONDS, call_in_loop, in_thread, share_gil
 
 log = logging.getLogger("evenhand.store")
 
@@ -72,7 +71,7 @@ class GroupWriter:
         for write in writes:
             change = write[0]
             size = sum(map(size_of_record, change.items()))
-            if group and not self._term.has_room(key_count + len(change), byte_count + size):
+            if group and not self._term.fits_one_commit(key_count + len(change), byte_count + size):
                 yield group
                 group, key_count, byte_count = [], 0, 0
             group.append(write)

@@ -30,7 +30,7 @@ class Store(Protocol):
 
     @property
     def is_leading(self) -> bool:
-        """Turns false by this process's own clock before another can lead, even after a pause. Cheap."""
+        """Whether this process leads. Cheap, and false by its own clock before another can lead, even after a pause."""
 
     @property
     def leader(self) -> str:

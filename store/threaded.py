@@ -7,16 +7,17 @@ from dataclasses import dataclass
 
 from evenhand.model.errors import EvenhandError
 from evenhand.store.backend import Backend, Term
-from evenhand.store.gil import NOW_AND_THEN_SECONDS
 from evenhand.store.group_writer import GroupWriter
 from evenhand.store.interface import Change
 from evenhand.store.records import encode_change, not_leader
-from evenhand.store.threads import call_in_loop, in_thread
+from evenhand.store.threads import NOW_AND_THEN_SECONDS, call_in_loop, in_thread
 from evenhand.store.watchdog import release_when_stuck
 
 
 @dataclass(frozen=True)
 class _Lead:
+    """A term, with its writer and the event that marks its end."""
+
     term: Term
     writer: GroupWriter
     lost: asyncio.Event

@@ -1,9 +1,13 @@
-"""The election: whoever creates the leader key, on a lease, leads until etcd deletes it."""
+"""The etcd back end and its election: whoever creates the leader key, on a lease, leads until it goes."""
 
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable
+from typing import Any
+
+import grpc
 
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.store.backend import Term
@@ -15,13 +19,16 @@ from evenhand.store.etcd.lease import Lease, now, revoke
 from evenhand.store.etcd.snapshot import Snapshot
 from evenhand.store.etcd.term import EtcdTerm
 from evenhand.store.etcd.url import EtcdUrl
-from evenhand.store.etcd.watching import await_change
 from evenhand.store.records import not_leader
+from evenhand.store.threads import start_thread
 
 log = logging.getLogger("evenhand.store")
 
 _OUTAGE_PAUSE_SECONDS = 0.2
 _READ_ATTEMPTS = 3
+# Watches are made afresh this often, which takes in members that have come back and notices an etcd that hangs.
+_WATCH_SECONDS = 10.0
+_ABANDON_CHECK_SECONDS = 0.1
 
 
 class EtcdBackend:
@@ -41,19 +48,19 @@ class EtcdBackend:
     def read(self, prefix: bytes) -> dict[str, bytes]:
         for _ in range(_READ_ATTEMPTS - 1):
             with contextlib.suppress(Gone):
-                return self._look().records(prefix)
-        return self._look().records(prefix)
+                return self._snapshot().records(prefix)
+        return self._snapshot().records(prefix)
 
     def acquire(self, address: str, wait: bool, abandoned: threading.Event, on_lost: Callable[[], None]) -> Term:
         is_checked = False
         outage: type[EvenhandError] | None = None
         while not abandoned.is_set():
             try:
-                snapshot = self._look(lambda: not abandoned.is_set())
+                snapshot = self._snapshot(lambda: not abandoned.is_set())
                 if not is_checked:  # Before the wait, so that a takeover need not read everything twice.
                     snapshot.records(b"")
                     is_checked = True
-                term = None if snapshot.leader.key else self._stand(snapshot, address, on_lost)
+                term = None if snapshot.leader.key else self._campaign(snapshot, address, on_lost)
                 if outage:
                     log.info("%s works again", self._layout.url)
                     outage = None
@@ -73,7 +80,7 @@ class EtcdBackend:
     def close(self) -> None:
         self._endpoints.close()
 
-    def _look(self, is_wanted: Callable[[], bool] = lambda: True) -> Snapshot:
+    def _snapshot(self, is_wanted: Callable[[], bool] = lambda: True) -> Snapshot:
         snapshot = Snapshot(self._endpoints, self._layout, is_wanted)
         is_own = snapshot.leader.lease == self._last_lease_id
         self._other_leader = "" if is_own else snapshot.leader.value.decode(errors="replace")
@@ -89,10 +96,10 @@ class EtcdBackend:
                 ErrorCode.CONFLICT,
                 f"{self._layout.url} is led by {holder}; stop every master, and allow a few seconds for one that died",
             )
-        await_change(self._endpoints, self._layout.leader, snapshot.revision, abandoned)
+        _await_change(self._endpoints, self._layout.leader, snapshot.revision, abandoned)
 
-    def _stand(self, snapshot: Snapshot, address: str, on_lost: Callable[[], None]) -> Term | None:
-        """None if another process was quicker."""
+    def _campaign(self, snapshot: Snapshot, address: str, on_lost: Callable[[], None]) -> Term | None:
+        """Takes the lead, or returns None if another process was quicker."""
         asked_at = now()
         granted = self._endpoints.call(messages.GRANT, messages.grant_request(self._lease_seconds))
         lease = Lease(self._endpoints, granted.ID, granted.TTL, asked_at)
@@ -103,7 +110,7 @@ class EtcdBackend:
                 return None
             lease.keep(self._layout.leader)
             # Another may have led and left since the first snapshot.
-            staged = self._look().staged_change()
+            staged = self._snapshot().staged_change()
             term = EtcdTerm(self._layout, lease, Fence(self._endpoints, self._layout, lease), staged)
             term.take_over()
             if not lease.is_held:
@@ -129,3 +136,27 @@ class EtcdBackend:
         response = self._endpoints.call(messages.TRANSACTION, request)
         # An attempt that went unanswered may have won already.
         return bool(response.succeeded or messages.entries(response)[0].lease == lease.id)
+
+
+def _await_change(endpoints: Endpoints, key: bytes, revision: int, abandoned: threading.Event) -> None:
+    """Returns once `key` has changed since `revision`, or may have. Watches on every member, as any may be frozen."""
+    request = messages.watch_request(key, revision + 1)
+    watches = [endpoint.watch(request, _WATCH_SECONDS) for endpoint in endpoints.all()]
+    changed = threading.Event()
+    threads = [start_thread("watch", functools.partial(_follow, watch, changed)) for watch in watches]
+    try:
+        while not changed.wait(_ABANDON_CHECK_SECONDS):
+            if abandoned.is_set() or not any(thread.is_alive() for thread in threads):
+                return
+    finally:
+        for watch in watches:
+            watch.cancel()
+
+
+def _follow(watch: Any, changed: threading.Event) -> None:
+    with contextlib.suppress(grpc.RpcError):
+        for response in watch:
+            if response.events:
+                changed.set()
+            if response.events or response.canceled:
+                return

@@ -14,8 +14,11 @@ log = logging.getLogger("evenhand.store")
 
 
 class Fence:
-    """Each transaction moves the head on from where the last left it. So of all its attempts one can land, and only
-    before the next transaction does; and the head tells whether one has."""
+    """Makes one leader's transactions.
+
+    Each moves the head on from where the last left it. So of all its attempts one can land, and only before the next
+    transaction does; and the head tells whether one has.
+    """
 
     def __init__(self, endpoints: Endpoints, layout: Layout, lease: Lease) -> None:
         self._endpoints = endpoints
@@ -24,7 +27,7 @@ class Fence:
         self._count = 0
 
     def transact(self, operations: list[Message]) -> None:
-        """Raises NOT_STORED only when no attempt has landed or still can."""
+        """Applies the operations. Raises NOT_STORED only when no attempt has landed or still can."""
         layout = self._layout
         next_head = head_value(self._lease.id, self._count + 1)
         request = messages.transaction(
@@ -77,7 +80,7 @@ class Fence:
                 return not response.succeeded
 
     def _check_head(self, failure: Message, next_head: bytes) -> None:
-        """The conditions fail either because an earlier attempt landed, or because the lead is lost."""
+        """Raises NOT_LEADER, unless the conditions failed because an earlier attempt had landed."""
         if messages.entries(failure)[0].value != next_head:
             raise not_leader(f"this process no longer leads {self._layout.url}")
 

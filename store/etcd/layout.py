@@ -41,9 +41,9 @@ class Layout:
             "into which `evenhand restore FILE --store URL` can put a backup",
         )
 
-    def unseal(self, key: bytes, sealed: bytes) -> bytes:
-        value = sealed[_CHECKSUM_BYTES:]
-        if sealed[:_CHECKSUM_BYTES] != checksum(key, value).to_bytes(_CHECKSUM_BYTES):
+    def verified_value(self, key: bytes, stored: bytes) -> bytes:
+        value = stored[_CHECKSUM_BYTES:]
+        if stored[:_CHECKSUM_BYTES] != checksum(key, value).to_bytes(_CHECKSUM_BYTES):
             raise self.damaged(failed_checksum(key))
         return value
 
@@ -55,7 +55,7 @@ class Layout:
         )
 
 
-def seal(key: bytes, value: bytes) -> bytes:
+def with_checksum(key: bytes, value: bytes) -> bytes:
     return checksum(key, value).to_bytes(_CHECKSUM_BYTES) + value
 
 

@@ -75,7 +75,7 @@ class Lease:
             self._ended.wait(self._seconds * _RENEWAL_INTERVAL)
 
     def _extend(self, sent_at: float) -> None:
-        """etcd counts from when the request arrived, which is no sooner than it was sent."""
+        # etcd counts from when the request arrived, which is no sooner than it was sent.
         with self._extending:
             self._deadline = max(self._deadline, sent_at + self._seconds * (1 - _MARGIN))
 
@@ -94,7 +94,7 @@ class Lease:
 
 
 def revoke(endpoints: Endpoints, lease_id: int) -> None:
-    """Tries once per member. The lease runs out anyway."""
+    """Ends a lease early. It tries each member once, since the lease runs out anyway."""
     for _, (endpoint, timeout_seconds) in zip(endpoints.all(), endpoints.attempts(), strict=False):
         try:
             endpoint.call(messages.REVOKE, messages.revoke_request(lease_id), timeout_seconds)

@@ -68,7 +68,7 @@ def has_lease(key: bytes, lease_id: int) -> Message:
 
 
 def modified_at(key: bytes, revision: int) -> Message:
-    """Revision 0 means that the key is absent."""
+    """The condition that a key was last changed at `revision`. Revision 0 means that the key is absent."""
     return pb.Compare(key=key, target=pb.Compare.MOD, result=pb.Compare.EQUAL, mod_revision=revision)
 
 

@@ -6,16 +6,15 @@ from evenhand.store.etcd import messages
 from evenhand.store.etcd.endpoints import Endpoints
 from evenhand.store.etcd.layout import Layout, end_of
 from evenhand.store.etcd.messages import Message
-from evenhand.store.packing import unpack
-from evenhand.store.records import EncodedChange
+from evenhand.store.records import EncodedChange, unpack
 
 _PAGE_BYTES = 4 * 2**20
 _FIRST_PAGE_KEYS = 32
-_MOST_PAGE_KEYS = 2048
+_MAX_PAGE_KEYS = 2048
 
 
 class Snapshot:
-    """Making one reads the small keys and checks the format."""
+    """One revision of the store. Making one reads the small keys and checks the format."""
 
     def __init__(self, endpoints: Endpoints, layout: Layout, is_wanted: Callable[[], bool] = lambda: True) -> None:
         self._endpoints = endpoints
@@ -31,7 +30,7 @@ class Snapshot:
         records: EncodedChange = {}
         for entry in self._scan(self._layout.records + prefix):
             key = entry.key.removeprefix(self._layout.records)
-            records[key] = self._layout.unseal(key, entry.value)
+            records[key] = self._layout.verified_value(key, entry.value)
         records.update((key, value) for key, value in self.staged_change().items() if key.startswith(prefix))
         return {key.decode(): value for key, value in sorted(records.items()) if value is not None}
 
@@ -51,7 +50,7 @@ class Snapshot:
         return bool(self._page(self._layout.root, end_of(self._layout.root), 1).kvs)
 
     def _scan(self, prefix: bytes) -> Iterator[Message]:
-        """etcd limits a page by keys alone, so each limit is guessed from the page before."""
+        """The entries under a prefix. etcd limits a page by keys alone, so each limit is guessed from the last page."""
         start, limit = prefix, _FIRST_PAGE_KEYS
         while True:
             page = self._page(start, end_of(prefix), limit)
@@ -59,7 +58,7 @@ class Snapshot:
             if not page.more:
                 return
             start = page.kvs[-1].key + b"\0"
-            limit = max(1, min(limit * _PAGE_BYTES // page.ByteSize(), 4 * limit, _MOST_PAGE_KEYS))
+            limit = max(1, min(limit * _PAGE_BYTES // page.ByteSize(), 4 * limit, _MAX_PAGE_KEYS))
 
     def _page(self, start: bytes, end: bytes, limit: int) -> Message:
         request = messages.range_request(start, end, revision=self.revision, limit=limit)

@@ -11,15 +11,14 @@ from collections.abc import Iterator
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.store.etcd import messages
 from evenhand.store.etcd.fence import Fence
-from evenhand.store.etcd.layout import Layout, end_of, seal
+from evenhand.store.etcd.layout import Layout, end_of, with_checksum
 from evenhand.store.etcd.lease import Lease
 from evenhand.store.etcd.messages import Message
-from evenhand.store.packing import pack
-from evenhand.store.records import EncodedChange, size_of_record
+from evenhand.store.records import EncodedChange, pack, size_of_record
 
 # etcd allows 128 operations, of which the head takes one, and 1.5 MiB, from which prefixes and framing must come.
-_MOST_KEYS = 127
-_MOST_BYTES = 2**20 + 2**17
+_MAX_KEYS = 127
+_MAX_BYTES = 2**20 + 2**17
 
 
 class EtcdTerm:
@@ -36,12 +35,12 @@ class EtcdTerm:
     def is_held(self) -> bool:
         return self._lease.is_held
 
-    def has_room(self, key_count: int, byte_count: int) -> bool:
-        return key_count <= _MOST_KEYS and byte_count <= _MOST_BYTES
+    def fits_one_commit(self, key_count: int, byte_count: int) -> bool:
+        return key_count <= _MAX_KEYS and byte_count <= _MAX_BYTES
 
     def commit(self, change: EncodedChange) -> None:
         self._finish_staged()
-        if self.has_room(len(change), sum(map(size_of_record, change.items()))):
+        if self.fits_one_commit(len(change), sum(map(size_of_record, change.items()))):
             self._fence.transact([self._operation(key, value) for key, value in change.items()])
             return
         self._stage(change)
@@ -62,10 +61,10 @@ class EtcdTerm:
 
     def _stage(self, change: EncodedChange) -> None:
         packed = pack(change)
-        starts = range(0, len(packed), _MOST_BYTES)
+        starts = range(0, len(packed), _MAX_BYTES)
         try:
             for number, start in enumerate(starts):
-                self._fence.transact([messages.put(self._layout.chunk(number), packed[start : start + _MOST_BYTES])])
+                self._fence.transact([messages.put(self._layout.chunk(number), packed[start : start + _MAX_BYTES])])
             self._fence.transact([messages.put(self._layout.committed, b"%d" % len(starts))])
         except EvenhandError as error:
             if error.code is ErrorCode.NOT_STORED:
@@ -85,7 +84,7 @@ class EtcdTerm:
         byte_count = 0
         for record in change.items():
             size = size_of_record(record)
-            if not self.has_room(len(step) + 1, byte_count + size):
+            if not self.fits_one_commit(len(step) + 1, byte_count + size):
                 yield step
                 step, byte_count = [], 0
             step.append(self._operation(*record))
@@ -95,7 +94,7 @@ class EtcdTerm:
     def _operation(self, key: bytes, value: bytes | None) -> Message:
         if value is None:
             return messages.delete(self._layout.records + key)
-        return messages.put(self._layout.records + key, seal(key, value))
+        return messages.put(self._layout.records + key, with_checksum(key, value))
 
     def _drop_chunks(self) -> Message:
         return messages.delete(self._layout.staged, end_of(self._layout.staged))

@@ -1,4 +1,4 @@
-"""`etcd://HOST:PORT,HOST:PORT/PREFIX`. Errors quote no part of a URL that could be a password."""
+"""Parses `etcd://HOST:PORT,HOST:PORT/PREFIX`. Errors quote no part of a URL that could be a password."""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Leading a state folder, which is holding a lock on a file in it."""
+"""The SQLite back end, whose leader is the process that holds a lock on a file in the state folder."""
 
 import contextlib
 import fcntl
@@ -90,7 +90,7 @@ class _Term:
         self._held = held
         self.is_held = True
 
-    def has_room(self, key_count: int, byte_count: int) -> bool:
+    def fits_one_commit(self, key_count: int, byte_count: int) -> bool:
         return True
 
     def commit(self, change: EncodedChange) -> None:

@@ -35,7 +35,7 @@ class StateFiles:
         return sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
 
     def create_database(self) -> None:
-        """Builds it under another name, so that a crash leaves either a whole database or none."""
+        """Makes an empty database, under another name at first, so that a crash leaves a whole one or none."""
         draft = self.folder / "state.draft"
         for suffix in ("", "-journal", "-wal", "-shm"):
             Path(f"{draft}{suffix}").unlink(missing_ok=True)
@@ -53,7 +53,7 @@ class StateFiles:
         sync(self.folder)
 
     def acknowledged_commits(self) -> int:
-        """A lower bound, which is 0 if the mark is absent or torn."""
+        """A lower bound on the count of commits, which is 0 if the mark is absent or torn."""
         try:
             mark = self.mark.read_bytes()
         except FileNotFoundError:

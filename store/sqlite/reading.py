@@ -22,7 +22,7 @@ _SIGNS_OF_DAMAGE = {sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLIT
 
 
 def read_records(files: StateFiles, prefix: bytes) -> dict[str, bytes]:
-    """Tries again when a leader that starts or stops meanwhile may have spoilt the attempt."""
+    """The records under `prefix`. Tries again if a leader that starts or stops may have spoilt the attempt."""
     for _ in range(_ATTEMPTS):
         before = _phase(files)
         try:
@@ -41,7 +41,7 @@ def read_records(files: StateFiles, prefix: bytes) -> dict[str, bytes]:
 
 
 def _phase(files: StateFiles) -> object:
-    """Stays the same while SQLite's locks protect a read, or while nothing writes."""
+    """A value that stays the same while SQLite's locks protect a read, or while nothing writes."""
     if files.wal.exists():
         return _HAS_WAL
     return files.database.stat().st_mtime_ns if files.database.exists() else None
@@ -58,7 +58,7 @@ def _read_once(files: StateFiles, prefix: bytes, has_wal: bool) -> dict[str, byt
     if size == 0:  # SQLite would take it for a new database, and delete the WAL.
         raise _damaged(files, "it is empty")
     try:
-        with connecting, contextlib.closing(files.connect(_harmless_options(files, has_wal))) as connection:
+        with connecting, contextlib.closing(files.connect(_read_only_options(files, has_wal))) as connection:
             connection.text_factory = lambda text: text.decode(errors="replace")
             connection.execute("PRAGMA temp_store = MEMORY")
             connection.execute("BEGIN")
@@ -73,8 +73,8 @@ def _read_once(files: StateFiles, prefix: bytes, has_wal: bool) -> dict[str, byt
         raise
 
 
-def _harmless_options(files: StateFiles, has_wal: bool) -> str:
-    """Read-only alone never checkpoints, but would create a WAL and rebuild its index."""
+def _read_only_options(files: StateFiles, has_wal: bool) -> str:
+    """Options that change no file. `mode=ro` alone would create a WAL and rebuild its index."""
     if not has_wal:
         return "mode=ro&immutable=1"
     return "mode=ro&readonly_shm=1" if files.wal_index.exists() else "mode=ro"

@@ -55,8 +55,9 @@ class Database:
 
     @staticmethod
     def _may_come_back(error: sqlite3.Error) -> bool:
-        """After a failed fsync, say, the whole commit may be in the WAL, unseen until recovery from a crash.
+        """Whether recovery from a crash may bring a failed commit back.
 
+        After a failed fsync, say, the whole commit may be in the WAL, unseen until then.
         Any later commit overwrites its first frame, and so breaks its chain of checksums.
         """
         return error.sqlite_errorcode not in _WRITE_ERRORS and error.sqlite_errorcode != sqlite3.SQLITE_BUSY
@@ -71,22 +72,22 @@ class Database:
         except sqlite3.Error as error:
             self._connection.rollback()
             if error.sqlite_errorcode in _WRITE_ERRORS:
-                self._give_back_room(wal_bytes)
+                self._truncate_wal(wal_bytes)
             return error
         self._commits += 1
         self._write_mark()
         return None
 
     def _apply(self, change: EncodedChange) -> None:
-        doomed = [key for key, value in change.items() if value is None]
+        deleted = [key for key, value in change.items() if value is None]
         cells = [
             cell for key, value in change.items() if value is not None for cell in (key, checksum(key, value), value)
         ]
-        self._execute_in_bulk("DELETE FROM records WHERE key IN ({})", "?", doomed)
+        self._execute_in_bulk("DELETE FROM records WHERE key IN ({})", "?", deleted)
         self._execute_in_bulk("INSERT OR REPLACE INTO records VALUES {}", "(?,?,?)", cells)
 
     def _execute_in_bulk(self, statement: str, row: str, cells: Sequence[object]) -> None:
-        """`executemany` lets go of the GIL for each row, and a busy event loop then keeps it for 5 ms."""
+        # `executemany` lets go of the GIL for each row, and a busy event loop then keeps it for 5 ms.
         width = row.count("?")
         step = width * min(
             _ROWS_PER_STATEMENT, self._connection.getlimit(sqlite3.SQLITE_LIMIT_VARIABLE_NUMBER) // width
@@ -95,8 +96,8 @@ class Database:
             part = cells[start : start + step]
             self._connection.execute(statement.format(",".join([row] * (len(part) // width))), part)
 
-    def _give_back_room(self, wal_bytes: int) -> None:
-        """SQLite leaves the frames of a failed commit in the WAL, where they would keep the disk full."""
+    def _truncate_wal(self, wal_bytes: int) -> None:
+        """Drops the frames of a failed commit, which SQLite leaves in the WAL, where they keep the disk full."""
         with contextlib.suppress(OSError):
             if size_of(self._files.wal) > wal_bytes:
                 os.truncate(self._files.wal, wal_bytes)

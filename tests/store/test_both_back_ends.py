@@ -11,8 +11,8 @@ from tests.store.checks import codes, kill, many, refused
 async def test_records_outlast_the_store_that_wrote_them(location, opened, leading):
     records = {"": b"empty key", "empty value": b"", "nul\0key": b"\0\xff", "rôle/\U0010ffff": b"v"}
     store = await leading(location)
-    await store.write({**records, "doomed": b"1"})
-    await store.write({"doomed": None, "never there": None})
+    await store.write({**records, "deleted": b"1"})
+    await store.write({"deleted": None, "never there": None})
     await store.close()
     assert await opened(location).read() == records
 

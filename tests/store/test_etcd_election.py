@@ -34,7 +34,7 @@ async def stand_by(store, address, behind):
 
 
 async def test_standbys_take_over_one_at_a_time(url, opened, leading, monkeypatch):
-    monkeypatch.setattr("evenhand.store.etcd.watching._WATCH_SECONDS", 600)
+    monkeypatch.setattr("evenhand.store.etcd.backend._WATCH_SECONDS", 600)
     leader = await leading(url, lease_seconds=600)
     standbys = {opened(url, lease_seconds=600) for _ in range(3)}
     campaigns = [await stand_by(store, f"standby:{number}", "first:1") for number, store in enumerate(standbys)]
