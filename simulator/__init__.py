@@ -1,0 +1,1 @@
+"""Clusters without processes: workload simulation, scenario replay and simulated agents."""

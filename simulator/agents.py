@@ -31,7 +31,7 @@ _STREAM_BROKE = Closed(EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke"))
 
 
 class SimulatedAgent:
-    """Each task runs for `task_seconds`, or until it is killed if that is None. Nothing is stored."""
+    """An agent that stores nothing. Each task runs for `task_seconds`, or until it is killed if that is None."""
 
     def __init__(self, spec: AgentSpec, task_seconds: float | None = None, *, key: str | None = None) -> None:
         gpus = spec.resources.flattened().scalars.get("gpus", 0) // 1000
@@ -112,7 +112,7 @@ class Fleet:
         self._streams: list[asyncio.Task[None]] = []
 
     async def connect(self, connections: Sequence[Connection]) -> None:
-        """The agents dial as fast as this process can, without waiting for answers. Returns when all are registered.
+        """Connects all agents as fast as this process can, and returns when all are registered.
 
         Only a few are between dialling and sending their registration at a time. Otherwise this one event loop
         would open every stream first and send every registration last, as separate machines never would.

@@ -12,7 +12,7 @@ from evenhand.model.roles import is_within, lineage_of
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """`copies` like tasks, each on one machine. `arrival` counts seconds from the workload's first task."""
+    """A row of a workload: `copies` like tasks, each on one machine. `arrival` is in seconds from the first."""
 
     role: str
     arrival: float
@@ -35,7 +35,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Workload:
-    """`tasks` are in order of arrival. `notes` are sentences on how the rows were read, such as what was rounded."""
+    """Machines, and tasks in order of arrival. `notes` say how the rows were read, such as what was rounded."""
 
     machines: Sequence[AgentSpec]
     tasks: Sequence[Task]
@@ -48,20 +48,20 @@ class Workload:
 
     @property
     def roles(self) -> list[str]:
-        """Those with tasks and those above them, parents first."""
+        """The roles with tasks and those above them, parents first."""
         names = {name for role in {task.role for task in self.tasks} for name in lineage_of(role)}
         return sorted(names, key=lambda name: name.split("/"))
 
     @functools.cached_property
     def total(self) -> Mapping[str, int]:
-        """Of all machines, in thousandths."""
+        """The resources of all machines, in thousandths."""
         total: Counter[str] = Counter()
         for machine in self.machines:
             total.update(machine.resources.flattened().scalars)
         return dict(total)
 
     def compressed(self, factor: float) -> "Workload":
-        """Tasks arrive `factor` times as fast, and last as long as before. With infinity, all arrive at once."""
+        """A copy whose tasks arrive `factor` times as fast, and last as long. With infinity, all arrive at once."""
         how = "All tasks arrive at once" if math.isinf(factor) else f"Tasks arrive {factor:g} times as fast as recorded"
         tasks = [replace(task, arrival=task.arrival / factor) for task in self.tasks]
         return replace(self, tasks=tasks, notes=[*self.notes, f"{how}, and last as long."])

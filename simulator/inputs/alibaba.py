@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from evenhand.model import AgentSpec, Constraint, ConstraintTest, Resources
 from evenhand.model.errors import invalid
-from evenhand.simulator.inputs.found import FoundMachines, FoundTasks, TaskRow, distinct_machines, notes_on
 from evenhand.simulator.inputs.numbers import Numbers
+from evenhand.simulator.inputs.rows import ParsedMachines, ParsedTasks, TaskRow, distinct_machines, notes_on
 from evenhand.simulator.inputs.table import Row, Table
 from evenhand.simulator.inputs.times import checked_seconds
 
@@ -30,7 +30,7 @@ _RUNNING = "For {} still running when the trace was taken, the duration ends at 
 _MODELS = "The GPU models in gpu_spec limit {} to machines with one of them as the attribute model."
 
 
-def read_pods(table: Table, role_columns: Sequence[str]) -> FoundTasks:
+def read_pods(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
     table.require("cpu_milli", "memory_mib", "num_gpu", "creation_time", "deletion_time")
     numbers = Numbers(table, _SIZES + _TIMES, whole=True)
     roles, sizes, times = table.cells(*role_columns), table.cells(*_SIZES), table.cells(*_TIMES)
@@ -65,10 +65,10 @@ def read_pods(table: Table, role_columns: Sequence[str]) -> FoundTasks:
 
     rows = [row for _, row in table.read(read_pod)]
     fractions = notes_on({_FRACTIONS: counts.pop(_FRACTIONS, 0)}) or [_NO_FRACTIONS]
-    return FoundTasks(rows, [*fractions, _ONE_MACHINE, *notes_on(counts)])
+    return ParsedTasks(rows, [*fractions, _ONE_MACHINE, *notes_on(counts)])
 
 
-def read_nodes(table: Table) -> FoundMachines:
+def read_nodes(table: Table) -> ParsedMachines:
     table.require("sn", *_NODE_SIZES)
     numbers = Numbers(table, _NODE_SIZES, whole=True)
     name, sizes, model = table.cell("sn"), table.cells(*_NODE_SIZES), table.cell("model")
@@ -79,7 +79,7 @@ def read_nodes(table: Table) -> FoundMachines:
         attributes = {} if model(row) in _EMPTY else {"model": model(row)}
         return [AgentSpec(name(row), _resources(numbers, _NODE_SIZES, sizes(row)), attributes=attributes)]
 
-    return FoundMachines(distinct_machines(table.source, table.read(read_node)))
+    return ParsedMachines(distinct_machines(table.source, table.read(read_node)))
 
 
 def _resources(numbers: Numbers, columns: Sequence[str], texts: Sequence[str]) -> Resources:

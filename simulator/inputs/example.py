@@ -44,7 +44,7 @@ _TASK_COLUMNS = ("role", "arrival", "duration", "cpus", "mem", "gpus", "count", 
 
 
 class _Stream(NamedTuple):
-    """`rows` arrive at random between two `hours`, and each runs for about `minutes`."""
+    """Like tasks: `rows` arrive at random between two `hours`, and each runs for about `minutes`."""
 
     role: str
     owners: tuple[str, ...]
@@ -96,17 +96,17 @@ def write_example(folder: Path, seed: int) -> list[Path]:
 
 
 def _tasks_text(seed: int) -> str:
-    chance = random.Random(seed)
-    rows = [row for stream in _STREAMS for row in _rows(stream, chance)]
+    rng = random.Random(seed)
+    rows = [row for stream in _STREAMS for row in _rows(stream, rng)]
     return csv_text(_TASK_COLUMNS, sorted(rows, key=lambda row: int(row["arrival"])))
 
 
-def _rows(stream: _Stream, chance: random.Random) -> Iterator[dict[str, str]]:
+def _rows(stream: _Stream, rng: random.Random) -> Iterator[dict[str, str]]:
     # Only `random()` is promised to give the same numbers in every version of Python.
     first, last = stream.hours
     for _ in range(stream.rows):
-        arrival = (first + (last - first) * chance.random()) * 3600
-        duration = stream.minutes * 60 * (0.4 + 1.8 * chance.random() ** 2)
-        owner = stream.owners[int(chance.random() * len(stream.owners))]
+        arrival = (first + (last - first) * rng.random()) * 3600
+        duration = stream.minutes * 60 * (0.4 + 1.8 * rng.random() ** 2)
+        owner = stream.owners[int(rng.random() * len(stream.owners))]
         times = {"arrival": f"{arrival:.0f}", "duration": f"{duration:.0f}"}
         yield {"role": stream.role, "owner": owner, **times, **stream.cells}

@@ -53,7 +53,7 @@ class Numbers:
         return int(number)
 
     def plain(self, column: str, text: str) -> str:
-        """With a decimal point and no thousands separators. What is no number stays as it is."""
+        """The cell with a decimal point and no thousands separators. What is no number stays as it is."""
         if text.isdigit() or len(text) > _LONGEST:
             return text
         if match := _TWO_WAYS.fullmatch(text):
@@ -79,7 +79,7 @@ class Numbers:
 
     @functools.cached_property
     def _decimal_marks(self) -> set[str]:
-        """Those of the file's numbers that can be read in only one way."""
+        """The decimal marks of those numbers in the file that can be read in only one way."""
         cells = self._table.cells(*self._columns)
         texts = {text for _, row in self._table.rows for text in cells(row) if not text.isdigit()}
         bare = (match["number"] if (match := _WITH_UNIT.fullmatch(text)) else text for text in texts)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from evenhand.model import AgentStatus, EvenhandError, Resources, TaskStatus
 from evenhand.model.agents import parse_attributes
 from evenhand.model.amounts import SCALAR_NAMES, format_amount
-from evenhand.simulator.inputs.guard import guarded
+from evenhand.simulator.inputs.formula_guard import guarded
 
 VERSION = 1
 VERSION_COLUMN = "format_version"
@@ -38,7 +38,7 @@ def machines_csv(agents: Iterable[AgentStatus]) -> str:
 
 
 def is_writable(name: str, value: str) -> bool:
-    """An agent that was not started from the command line may have an attribute that its syntax cannot hold."""
+    """Whether a cell can hold the attribute. An agent that was started from Python may have one that it cannot."""
     try:
         return parse_attributes(f"{name}:{value}") == {name: value}
     except EvenhandError:

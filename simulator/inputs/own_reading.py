@@ -9,14 +9,6 @@ from evenhand.model import AgentSpec, Constraint, Demand, EvenhandError, Resourc
 from evenhand.model.agents import parse_attributes
 from evenhand.model.amounts import parse_amount
 from evenhand.model.errors import invalid, quoted
-from evenhand.simulator.inputs.found import (
-    MAX_MACHINES,
-    FoundMachines,
-    FoundTasks,
-    TaskRow,
-    distinct_machines,
-    notes_on,
-)
 from evenhand.simulator.inputs.numbers import Numbers, parse_number
 from evenhand.simulator.inputs.own_format import (
     MACHINE_COLUMNS,
@@ -24,6 +16,14 @@ from evenhand.simulator.inputs.own_format import (
     TASK_COLUMNS,
     VERSION,
     VERSION_COLUMN,
+)
+from evenhand.simulator.inputs.rows import (
+    MAX_MACHINES,
+    ParsedMachines,
+    ParsedTasks,
+    TaskRow,
+    distinct_machines,
+    notes_on,
 )
 from evenhand.simulator.inputs.source import refusal
 from evenhand.simulator.inputs.table import Row, Table, column_name
@@ -54,12 +54,12 @@ class _Read(NamedTuple):
     is_live: bool
 
 
-def read_tasks(table: Table, role_columns: Sequence[str]) -> FoundTasks:
+def read_tasks(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
     column_notes = _check_columns(table, "tasks", (*TASK_COLUMNS, *role_columns), ("arrival", "duration"))
     arrival = table.cell("arrival")
     if are_spreadsheet_dates({arrival(row) for _, row in table.rows} - {""}):
-        cure = "format them as in 2026-01-31 14:30:00, or if they are seconds, put an s after one"
-        raise table.error(f"the arrivals look like a spreadsheet's numbers for dates: {cure}")
+        hint = "format them as in 2026-01-31 14:30:00, or if they are seconds, put an s after one"
+        raise table.error(f"the arrivals look like a spreadsheet's numbers for dates: {hint}")
     read = _latest_of_each_launch(table, table.read(_task_reader(table, role_columns)))
     tasks = [each.task for each in read]
     fractions = notes_on({_FRACTIONS: sum(each.task.copies for each in read if each.is_fraction)})
@@ -69,10 +69,10 @@ def read_tasks(table: Table, role_columns: Sequence[str]) -> FoundTasks:
         _LIVE: sum(each.task.copies for each in read if each.is_live),
     }
     notes = [*(fractions or [_NO_FRACTIONS]), *(copies or [_NO_COPIES]), *notes_on(exported), *column_notes]
-    return FoundTasks(tasks, notes)
+    return ParsedTasks(tasks, notes)
 
 
-def read_machines(table: Table) -> FoundMachines:
+def read_machines(table: Table) -> ParsedMachines:
     notes = _check_columns(table, "machines", MACHINE_COLUMNS, ("name",))
     numbers = Numbers(table, _NUMBER_COLUMNS)
     cells = table.cells("name", "hostname", "count", "attributes", VERSION_COLUMN)
@@ -91,13 +91,13 @@ def read_machines(table: Table) -> FoundMachines:
 
     if any(state(row).lower() not in ("", "active") for _, row in table.rows):
         notes.append("Machines that were drained or unreachable at the export take tasks like the others.")
-    return FoundMachines(distinct_machines(table.source, table.read(read_row)), notes)
+    return ParsedMachines(distinct_machines(table.source, table.read(read_row)), notes)
 
 
 def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _Read]:
     numbers = Numbers(table, _NUMBER_COLUMNS)
     times = Times(numbers)
-    roles, wishes = table.cells(*role_columns), table.cells("count", "preemptible", "where", *RESOURCE_COLUMNS)
+    roles, demand_cells = table.cells(*role_columns), table.cells("count", "preemptible", "where", *RESOURCE_COLUMNS)
     cells = table.cells("arrival", "duration", "launch_id", "state", VERSION_COLUMN)
 
     @functools.cache
@@ -114,7 +114,7 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
         _check_version(version)
         if state.lower() in _UNSTARTED_STATES:
             raise invalid("", "its state says that it never started")
-        demand, is_fraction = demand_of(*wishes(row))
+        demand, is_fraction = demand_of(*demand_cells(row))
         assert demand.shape is not None and demand.count is not None
         timing = times.moment("arrival", arrival), times.length("duration", duration)
         task = TaskRow(roles(row), *timing, demand.shape, demand.count, tuple(demand.constraints), demand.preemptible)
@@ -124,7 +124,7 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
 
 
 def _latest_of_each_launch(table: Table, rows: Iterable[tuple[int, _Read]]) -> list[_Read]:
-    """So that exports can be appended to one file."""
+    """The last row of each launch, so that exports can be appended to one file."""
     latest: dict[str | int, tuple[int, _Read]] = {}
     for line, read in rows:
         if earlier := latest.get(read.launch_id):
@@ -174,7 +174,7 @@ def _resources(numbers: Numbers, *cells: str) -> Resources:
 
 
 def _gpus(text: str) -> float:
-    """Unlike `parse_amount`, it admits a part of one."""
+    """A number of GPUs. Unlike `parse_amount`, it admits a part of one."""
     match = _THOUSANDTHS.fullmatch(text)
     return parse_number("gpus", match[1]) / 1000 if match else parse_number("gpus", text)
 

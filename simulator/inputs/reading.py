@@ -5,8 +5,8 @@ from pathlib import Path
 
 from evenhand.model import AgentSpec
 from evenhand.simulator.inputs import alibaba, own_format, own_reading, swf
-from evenhand.simulator.inputs.found import GIVE_MACHINES, FoundMachines, FoundTasks, notes_on
 from evenhand.simulator.inputs.role_names import name_roles, role_columns
+from evenhand.simulator.inputs.rows import GIVE_MACHINES, ParsedMachines, ParsedTasks, notes_on
 from evenhand.simulator.inputs.source import Source, open_source
 from evenhand.simulator.inputs.table import Table, find_header
 from evenhand.simulator.workload import Task, Workload
@@ -21,7 +21,7 @@ _INSTANT = "The duration of {} is 0 seconds. Such a task waits for room like any
 def read_workload(
     tasks: Path, machines: Path | Sequence[AgentSpec] | None, *, role_column: str | None = None
 ) -> Workload:
-    """Only a trace in the Standard Workload Format can do without `machines`. `role_column` may be `a/b`, to nest."""
+    """The workload in these files. Only an SWF trace can do without `machines`. `role_column` may be `a/b`, to nest."""
     sources = [open_source(tasks)]
     machine_notes: Sequence[str] = ()
     if isinstance(machines, Path):
@@ -43,7 +43,7 @@ def read_workload(
 
 def _read_tasks(
     source: Source, machines: Sequence[AgentSpec] | None, choice: str | None
-) -> tuple[FoundTasks, Sequence[AgentSpec]]:
+) -> tuple[ParsedTasks, Sequence[AgentSpec]]:
     if swf.is_swf(source):
         return swf.read_swf(source, role_columns(source, choice or swf.ROLE_COLUMN, list(swf.ROLE_FIELDS)), machines)
     table = _table(source, "tasks, such as role,arrival,duration,cpus,mem, and no job in the Standard Workload Format")
@@ -57,17 +57,17 @@ def _read_tasks(
         raise source.nothing_usable("tasks")
     if machines is None:
         raise source.error(f"it does not say what machines there are: {GIVE_MACHINES}")
-    return FoundTasks(found.rows, [*found.notes, *_short_row_notes(table, "tasks")]), machines
+    return ParsedTasks(found.rows, [*found.notes, *_short_row_notes(table, "tasks")]), machines
 
 
-def _read_machines(source: Source) -> FoundMachines:
+def _read_machines(source: Source) -> ParsedMachines:
     table = _table(source, "machines, such as name,cpus,mem,gpus")
     if _ONLY_OF_TASKS & set(table.columns):
         raise table.error("this file lists tasks, and machines were expected")
     found = alibaba.read_nodes(table) if _ONLY_OF_ALIBABA & set(table.columns) else own_reading.read_machines(table)
     if not found.machines:
         raise source.nothing_usable("machines")
-    return FoundMachines(found.machines, [*found.notes, *_short_row_notes(table, "machines")])
+    return ParsedMachines(found.machines, [*found.notes, *_short_row_notes(table, "machines")])
 
 
 def _table(source: Source, expected: str) -> Table:

@@ -16,14 +16,14 @@ _SUFFIX_ROOM = 8
 
 
 def role_columns(source: Source, choice: str, present: Sequence[str]) -> list[str]:
-    """`choice` is a column, or `a/b` to nest them."""
+    """The columns that roles come from. `choice` is a column, or `a/b` to nest them."""
     names = [column_name(part) for part in ([choice] if column_name(choice) in present else choice.split("/"))]
     if len(names) > MAX_COLUMNS:
         raise invalid("", f"{quoted(choice)} nests {len(names)} role columns; the maximum is {MAX_COLUMNS}")
     for name in names:
         if name not in present:
-            cure = f"give --role-column one of {Table.listed(present)}"
-            raise source.error(f"there is no column {quoted(name)} to take roles from: {cure}")
+            hint = f"give --role-column one of {Table.listed(present)}"
+            raise source.error(f"there is no column {quoted(name)} to take roles from: {hint}")
     return names
 
 
@@ -36,11 +36,11 @@ def name_roles(rows: Collection[tuple[str, ...]]) -> tuple[dict[tuple[str, ...],
 
 
 def _names(values: Collection[str], level: int, levels: int) -> dict[str, str]:
-    """Only the first column may hold a path, or `a/b` + `c` would meet `a` + `b/c`."""
+    """A distinct name for each value. Only the first column may hold a path, or `a/b` + `c` would be `a` + `b/c`."""
     depth = MAX_ROLE_DEPTH - levels + 1 if level == 0 else 1
     length = (MAX_NAME_LENGTH + 1) // levels - 1
     wanted = {
-        value: value if value == DEFAULT_ROLE and levels == 1 else _mended(value, depth, length)
+        value: value if value == DEFAULT_ROLE and levels == 1 else _sanitized(value, depth, length)
         for value in sorted(values)
     }
     names = {value: name for value, name in wanted.items() if name == value}
@@ -56,7 +56,7 @@ def _names(values: Collection[str], level: int, levels: int) -> dict[str, str]:
     return names
 
 
-def _mended(value: str, depth: int, length: int) -> str:
+def _sanitized(value: str, depth: int, length: int) -> str:
     text = "".join(char if char.isprintable() and char != " " else "-" for char in value[:length])
     parts = [part.lstrip("-") for part in text.split("/")]
     parts = [part for part in parts if part not in ("", ".", "..", "*")] or ["none"]

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from evenhand.model import AgentSpec, EvenhandError, Resources
 from evenhand.model.errors import invalid, quoted
-from evenhand.simulator.inputs.found import GIVE_MACHINES, FoundTasks, TaskRow, notes_on
 from evenhand.simulator.inputs.numbers import parse_number
+from evenhand.simulator.inputs.rows import GIVE_MACHINES, ParsedTasks, TaskRow, notes_on
 from evenhand.simulator.inputs.source import Source
 from evenhand.simulator.inputs.times import checked_seconds
 
@@ -25,7 +25,7 @@ _UNKNOWN = ("-1", "-1.0", "-1.00")
 _PARTIAL_RUNS = ("2", "3", "4")
 _MAX_PROCESSORS = 10**8
 _MAX_MEMORY_KB = 2**32
-_LEAST_MEMORY = 1024 * 1000
+_MIN_MEMORY = 1024 * 1000
 _LINES_SEARCHED = 50
 
 _NO_GPUS = "Fractional GPUs: there are none, since the format has no GPUs."
@@ -40,7 +40,7 @@ _DEPENDENT = "The preceding job is not waited for by {} with one."
 
 
 class _Job(NamedTuple):
-    """`memory` is for each processor, in thousandths of a MiB."""
+    """One line of a trace. `memory` is for each processor, in thousandths of a MiB."""
 
     role_values: tuple[str, ...]
     arrival: float
@@ -57,7 +57,7 @@ def is_swf(source: Source) -> bool:
 
 def read_swf(
     source: Source, role_columns: Sequence[str], machines: Sequence[AgentSpec] | None
-) -> tuple[FoundTasks, Sequence[AgentSpec]]:
+) -> tuple[ParsedTasks, Sequence[AgentSpec]]:
     counts = Counter[str]()
     jobs = list(_jobs(source, role_columns, counts))
     if not jobs:
@@ -74,7 +74,7 @@ def read_swf(
         notes.append(_SPLIT.format(jobs=len(parts), tasks=sum(parts)))
     else:
         notes += notes_on({_WHOLE: sum(job.processors > 1 for job in jobs)}) or [_NONE_SPLIT]
-    return FoundTasks(rows, notes + notes_on(counts)), machines
+    return ParsedTasks(rows, notes + notes_on(counts)), machines
 
 
 def _records(source: Source) -> Iterator[tuple[int, list[str]]]:
@@ -145,13 +145,13 @@ def _header_value(source: Source, key: str) -> str:
 
 
 def _whole_computer(source: Source, most_memory: int) -> AgentSpec:
-    """With as much memory to a processor as any job wants, memory is never the reason to wait, nor dominant."""
+    """The trace's own computer, with so much memory that it is never the reason to wait, nor dominant."""
     text = _header_value(source, "MaxProcs") or _header_value(source, "MaxNodes")
     if not text:
         raise source.error(f"its header has no MaxProcs or MaxNodes: {GIVE_MACHINES}")
     if not re.fullmatch(r"[1-9][0-9]{0,7}", text):
         raise source.error(f"its header gives {quoted(text)} as the number of processors")
-    memory = min(int(text) * max(most_memory, _LEAST_MEMORY), 10**15)
+    memory = min(int(text) * max(most_memory, _MIN_MEMORY), 10**15)
     return AgentSpec("computer", Resources(scalars={"cpus": int(text) * 1000, "mem": memory}))
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from evenhand.model.errors import EvenhandError, quoted
-from evenhand.simulator.inputs.guard import unguarded
+from evenhand.simulator.inputs.formula_guard import unguarded
 from evenhand.simulator.inputs.source import Source
 
 Row = Sequence[str]
@@ -98,7 +98,7 @@ class Table:
         return ", ".join(map(quoted, names[:20])) + (", ..." if len(names) > 20 else "")
 
     def _count_rows_above(self) -> None:
-        """A title has too few cells to be taken for one."""
+        """Counts the rows above the header as skipped. A title has too few cells to be taken for one."""
         for line, text in enumerate(itertools.islice(io.StringIO(self.source.text), self.header.line - 1), 1):
             row = [cell.strip('" \n') for cell in text.split(self.header.separator)]
             if len(row) >= min(self._width, 3) and sum(map(bool, row)) >= 2:

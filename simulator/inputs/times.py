@@ -22,7 +22,7 @@ _NUMBER_END = re.compile(r"[\d.]$")
 
 
 def are_spreadsheet_dates(texts: Collection[str]) -> bool:
-    """A date that has lost its format is a number of days since 1900, with a long fraction."""
+    """Whether these are dates that lost their format: numbers of days since 1900, with long fractions."""
     matches = [_SERIAL_DATE.fullmatch(text) for text in texts]
     return all(matches) and any(match and len(match[1] or "") >= 4 for match in matches)
 

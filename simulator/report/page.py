@@ -11,7 +11,7 @@ from evenhand.simulator.report import words
 from evenhand.simulator.report.plots import Line, over_time, wait_ranges
 from evenhand.simulator.simulation.figures import Comparison, RunFigures
 
-_MOST_ROLES_PLOTTED = 100
+_MAX_ROLES_PLOTTED = 100
 _COLOURS = 6
 
 
@@ -80,7 +80,7 @@ def _count_plots(
 def _role_plots(comparison: Comparison) -> Iterator[str]:
     runs = comparison.runs
     largest = sorted(comparison.workload.roles, key=lambda role: -max(run.roles[role].share for run in runs))
-    roles = sorted(largest[:_MOST_ROLES_PLOTTED], key=lambda role: role.split("/"))
+    roles = sorted(largest[:_MAX_ROLES_PLOTTED], key=lambda role: role.split("/"))
     which = f" These are the {len(roles)} roles with the largest shares." if len(roles) < len(largest) else ""
     waits = [{role: run.roles[role].tally.waits for role in roles} for run in runs]
     longest = max((each.p99 for by_role in waits for each in by_role.values() if each), default=0)
@@ -117,7 +117,7 @@ def _plots(
     label: Callable[[float], str],
     captions: Sequence[str] = (),
 ) -> str:
-    """One for each run, on one scale."""
+    """A plot for each run, on one scale."""
     by_run = [lines_of(run) for run in comparison.runs]
     top = max([least_top, *(max(line.values) for lines in by_run for line in lines)])
     plots = (over_time(title, lines, comparison.period_seconds, top, label) for lines in by_run)

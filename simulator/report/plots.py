@@ -15,7 +15,7 @@ _WAIT_LEFT, _WAIT_ROW, _LABEL_LENGTH = 120, 20, 18
 
 
 class Line(NamedTuple):
-    """`style` is one or more CSS classes."""
+    """One series of a plot. `style` is one or more CSS classes."""
 
     label: str
     style: str
@@ -23,7 +23,7 @@ class Line(NamedTuple):
 
 
 def over_time(title: str, lines: Sequence[Line], seconds: float, top: float, label: Callable[[float], str]) -> str:
-    """`top` is the largest value of all the plots that are to share a scale."""
+    """A plot over time. `top` is the largest value of all the plots that are to share a scale."""
     height, step = 150, _round_step(top / 4)
     ticks = math.ceil(top / step - 1e-9)
     floor, width = height - _BOTTOM, _WIDTH - _LEFT - _RIGHT

@@ -44,7 +44,7 @@ def cause_in_words(cause: Cause) -> str:
 
 
 def main_cause(tally: Tally) -> str:
-    """Never starting outweighs any wait. Waits so short that they are only the answering of offers have no cause."""
+    """Why most tasks never started, or else waited. A wait that is only the answering of an offer has no cause."""
     causes = tally.never_started or (tally.causes if has_waited(tally) else {})
     return next(map(cause_in_words, causes), NONE)
 
@@ -61,7 +61,7 @@ def heading(comparison: Comparison) -> str:
 
 
 def summary_rows(comparison: Comparison) -> Iterator[Row]:
-    """A label, and a cell for each run."""
+    """The rows of the summary: a label, and a cell for each run."""
 
     def row(label: str, cell: Callable[[RunFigures], str]) -> Row:
         return [label, *map(cell, comparison.runs)]
@@ -100,7 +100,7 @@ def role_rows(comparison: Comparison) -> Iterator[Row]:
 
 
 def main_causes(comparison: Comparison) -> Iterator[tuple[str, list[float]]]:
-    """Each with its part of all the waiting in each run."""
+    """The main causes, each with its part of all the waiting in each run."""
     parts = [run.tally.causes if has_waited(run.tally) else {} for run in comparison.runs]
     together = sum(map(Counter, parts), Counter[Cause]())
     for cause, _ in together.most_common(_MAIN_CAUSES * len(parts)):

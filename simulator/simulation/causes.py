@@ -9,20 +9,20 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evenhand.allocator import Allocator
 from evenhand.model import AgentSpec, Demand, ReasonKind, RolePolicy
+from evenhand.simulator.simulation.frameworks import Framework, Queue
 from evenhand.simulator.simulation.outcome import Cause, Kind
-from evenhand.simulator.simulation.teams import Queue, Team
 
-_LOOKS = 200
-_LEAST_LOOKS_PER_ROLE = 10
+_SAMPLES = 200
+_MIN_SAMPLES_PER_ROLE = 10
 _FEW_QUEUES = 4
 _HOLDS = (ReasonKind.HOLDING, ReasonKind.EVICTING, ReasonKind.HELD)
 _ANSWERING = Cause(ReasonKind.IN_OFFER)
 
 
-def hopeless_kinds(
+def unrunnable_kinds(
     machines: Sequence[AgentSpec], roles: Mapping[str, RolePolicy], kinds: Iterable[Kind]
 ) -> dict[Kind, Cause]:
-    """Those that would not start even alone on the empty cluster."""
+    """The kinds of task that would not start even alone on the empty cluster."""
     allocator, found = Allocator(), {}
     allocator.set_policies(roles, force=True)
     for machine in machines:
@@ -38,62 +38,63 @@ def hopeless_kinds(
 
 
 class CauseSampler:
-    """Explaining every task at every step would take far longer than the simulation.
+    """Divides each role's waiting between its causes, from samples.
 
-    So a role's queues are looked at each time that its waiting has grown by a fixed part, and their reasons share all
-    the waiting since the last time. Of many queues, one is picked for each such part that this waiting makes up.
+    Explaining every task at every step would take far longer than the simulation. So a role's queues are sampled each
+    time that its waiting has grown by a fixed part, and their reasons share all the waiting since the last time. Of
+    many queues, one is picked for each such part that this waiting makes up.
     """
 
-    def __init__(self, allocator: Allocator, roles: int, chance: random.Random) -> None:
+    def __init__(self, allocator: Allocator, roles: int, rng: random.Random) -> None:
         self._allocator = allocator
-        self._chance = chance
-        self._part = 1 / max(_LEAST_LOOKS_PER_ROLE, _LOOKS / roles)
-        self._explained: defaultdict[Team, float] = defaultdict(float)
-        self._unexplained: defaultdict[Team, float] = defaultdict(float)
+        self._rng = rng
+        self._part = 1 / max(_MIN_SAMPLES_PER_ROLE, _SAMPLES / roles)
+        self._explained: defaultdict[Framework, float] = defaultdict(float)
+        self._unexplained: defaultdict[Framework, float] = defaultdict(float)
         self.seconds: defaultdict[str, defaultdict[Cause, float]] = defaultdict(lambda: defaultdict(float))
 
-    def wait(self, team: Team, seconds: float) -> None:
-        """All that the team has waiting is about to wait so long."""
-        unexplained = self._unexplained[team] = self._unexplained[team] + team.waiting * seconds
-        if unexplained > self._part * self._explained[team]:
-            self._explained[team] += unexplained
-            self._unexplained[team] = 0.0
-            parts = self._sample(team, math.ceil(unexplained / self._explained[team] / self._part))
-            for queue, cause, tasks in self._causes(team, parts):
-                self.seconds[team.role][cause] += unexplained * parts[queue] * tasks / len(queue.attempts)
+    def wait(self, framework: Framework, seconds: float) -> None:
+        """Counts `seconds` more for each of the framework's waiting tasks."""
+        unexplained = self._unexplained[framework] = self._unexplained[framework] + framework.waiting * seconds
+        if unexplained > self._part * self._explained[framework]:
+            self._explained[framework] += unexplained
+            self._unexplained[framework] = 0.0
+            parts = self._sample(framework, math.ceil(unexplained / self._explained[framework] / self._part))
+            for queue, cause, tasks in self._causes(framework, parts):
+                self.seconds[framework.role][cause] += unexplained * parts[queue] * tasks / len(queue.attempts)
 
-    def tasks_by_cause(self, team: Team) -> Counter[Cause]:
-        """Of all that it has waiting."""
+    def tasks_by_cause(self, framework: Framework) -> Counter[Cause]:
+        """How many of the framework's tasks wait for each cause."""
         found = Counter[Cause]()
-        for _, cause, tasks in self._causes(team, team.queues.values()):
+        for _, cause, tasks in self._causes(framework, framework.queues.values()):
             found[cause] += tasks
         return found
 
-    def _sample(self, team: Team, looks: int) -> dict[Queue, float]:
+    def _sample(self, framework: Framework, samples: int) -> dict[Queue, float]:
         """Queues, each with the part of the waiting tasks that it stands for."""
-        queues = list(team.queues.values())
-        if len(queues) <= max(looks, _FEW_QUEUES):
-            return {queue: len(queue.attempts) / team.waiting for queue in queues}
+        queues = list(framework.queues.values())
+        if len(queues) <= max(samples, _FEW_QUEUES):
+            return {queue: len(queue.attempts) / framework.waiting for queue in queues}
         ends = list(itertools.accumulate(len(queue.attempts) for queue in queues))
-        # One task from each equal stretch of the line varies less than as many from anywhere.
-        places = ((look + self._chance.random()) * team.waiting / looks for look in range(looks))
-        picks = Counter(queues[bisect.bisect_left(ends, min(place, team.waiting))] for place in places)
-        return {queue: times / looks for queue, times in picks.items()}
+        # One task from each equal stretch of the queues varies less than as many from anywhere.
+        places = ((sample + self._rng.random()) * framework.waiting / samples for sample in range(samples))
+        picks = Counter(queues[bisect.bisect_left(ends, min(place, framework.waiting))] for place in places)
+        return {queue: times / samples for queue, times in picks.items()}
 
-    def _causes(self, team: Team, queues: Iterable[Queue]) -> Iterator[tuple[Queue, Cause, int]]:
-        """Each with the number of the queue's tasks that wait for it."""
-        entries = list(self._allocator.open_entries(team.framework_id))
+    def _causes(self, framework: Framework, queues: Iterable[Queue]) -> Iterator[tuple[Queue, Cause, int]]:
+        """Each queue's causes, with the number of its tasks that wait for each."""
+        entries = list(self._allocator.open_entries(framework.framework_id))
         by_id = {entry.demand.id: entry for entry in entries if entry.demand}
         explainer = self._allocator.explainer(lambda _: ReasonKind.AGENT_AWAY, names_rivals=False)
         for queue in queues:
             entry, left = by_id.get(queue.id), len(queue.attempts)
-            if not entries or (entry is None and team.offers):
+            if not entries or (entry is None and framework.offers):
                 yield queue, _ANSWERING, left
                 continue
             waiting = explainer.explain(entry) if entry else explainer.explain_unasked(entries[0].client, queue.demand)
             first, *others = waiting.reasons
             if entry is None and first.kind is ReasonKind.READY:
-                # The task fits, so the cause is whatever keeps the team from hearing of that room.
+                # The task fits, so the cause is whatever keeps the framework from hearing of that room.
                 first, *others = explainer.explain(entries[-1]).reasons
             # Held room would serve about one task to an agent. Those further back in the queue wait for something else.
             while others and first.kind in _HOLDS and left > (served := max(1, first.agents)):

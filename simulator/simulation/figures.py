@@ -1,4 +1,4 @@
-"""What runs of one workload come to, over one period, so that they can stand side by side."""
+"""The statistics of several runs of one workload, over one period, so that they can be compared."""
 
 import math
 from collections import Counter, defaultdict
@@ -12,13 +12,13 @@ from evenhand.simulator.simulation.outcome import Attempt, Cause, Outcome, Polic
 from evenhand.simulator.simulation.timeline import Timeline, timeline_of
 from evenhand.simulator.workload import Workload
 
-_LEAST_PERIOD_SECONDS = 1.0
+_MIN_PERIOD_SECONDS = 1.0
 _ENDED_IN_PERIOD = 90
 
 
 @dataclass(frozen=True, slots=True)
 class Waits:
-    """In seconds, from arrival to start, and again after each eviction."""
+    """Waiting times in seconds: from arrival to start, and again after each eviction."""
 
     mean: float
     p50: float
@@ -29,7 +29,7 @@ class Waits:
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    """Of a subtree, or of the whole cluster. `causes` are parts of all its waiting, the largest first."""
+    """The task counts and waits of a subtree or the cluster. `causes` are parts of its waiting, the largest first."""
 
     started: int
     never_started: Mapping[Cause, int]
@@ -49,7 +49,7 @@ class RoleFigures:
 
 @dataclass(frozen=True, slots=True)
 class RunFigures:
-    """`utilisation` and `stranded_gpus` are means over the period."""
+    """The statistics of one run. `utilisation` and `stranded_gpus` are means over the period."""
 
     policy: Policy
     tally: Tally
@@ -71,17 +71,17 @@ class Comparison:
 
 
 def compare(workload: Workload, seed: int, outcomes: Sequence[Outcome], period_seconds: float = 0) -> Comparison:
-    """Means and timelines cover `period_seconds` from the first arrival, or by default the longest busy period."""
+    """The runs' statistics, over `period_seconds` from the first arrival, or by default the longest busy period."""
     seconds = period_seconds or max(map(_busy_period, outcomes))
     return Comparison(workload, seed, seconds, [_run_figures(outcome, workload, seconds) for outcome in outcomes])
 
 
 def _busy_period(outcome: Outcome) -> float:
-    """Until the last task has started and most have ended. A few very long tasks would flatten all the rest."""
+    """The time until all tasks have started and most have ended. A few very long ones would flatten the rest."""
     started = _started(outcome)
     endings = sorted(attempt.ended_at for attempt in started) or [0.0]
     starts = (attempt.started_at for attempt in started)
-    return max(_LEAST_PERIOD_SECONDS, _percentile(endings, _ENDED_IN_PERIOD), *starts)
+    return max(_MIN_PERIOD_SECONDS, _percentile(endings, _ENDED_IN_PERIOD), *starts)
 
 
 def _run_figures(outcome: Outcome, workload: Workload, seconds: float) -> RunFigures:

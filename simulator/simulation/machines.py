@@ -19,8 +19,8 @@ class Machines:
     ) -> None:
         self._master = master
         self._on_eviction = on_eviction
-        # By task id: what a team has accepted an offer for.
-        self.expected: dict[str, Attempt] = {}
+        # By task id: what a framework has accepted an offer for.
+        self._expected: dict[str, Attempt] = {}
         self._running: dict[str, tuple[AgentLink, str, Attempt]] = {}
         self._endings: list[tuple[float, int, str]] = []
         self._serials = itertools.count()
@@ -33,6 +33,10 @@ class Machines:
         while endings and endings[0][2] not in self._running:
             heapq.heappop(endings)
         return endings[0][0] if endings else math.inf
+
+    def expect(self, task_id: str, attempt: Attempt, agent_id: str) -> None:
+        """Says which attempt a coming launch is, since the master knows only its task id."""
+        attempt.machine, self._expected[task_id] = agent_id, attempt
 
     def end_due(self) -> None:
         while self.next_ending <= self._master.now:
@@ -50,7 +54,7 @@ class Machines:
                 raise order.error
 
     def _start(self, link: AgentLink, launch: Launch) -> None:
-        attempt, now = self.expected.pop(launch.task.id), self._master.now
+        attempt, now = self._expected.pop(launch.task.id), self._master.now
         attempt.started_at, attempt.ended_at = now, now + attempt.duration
         self._running[launch.launch_id] = link, launch.task.id, attempt
         heapq.heappush(self._endings, (attempt.ended_at, next(self._serials), launch.launch_id))

@@ -28,7 +28,7 @@ class Policy:
 
 
 class Kind(NamedTuple):
-    """Tasks of one kind can take each other's place."""
+    """What interchangeable tasks have in common."""
 
     role: str
     shape: Resources
@@ -76,7 +76,7 @@ class Attempt:
 
 @dataclass(frozen=True, slots=True)
 class Outcome:
-    """By role, `wait_causes` has seconds of waiting and `never_started` has tasks."""
+    """What happened in one run. By role, `wait_causes` has seconds of waiting and `never_started` has tasks."""
 
     policy: Policy
     attempts: Sequence[Attempt]

@@ -9,19 +9,19 @@ from collections.abc import Callable, Iterator, Sequence
 
 from evenhand.master.core.settings import MasterSettings
 from evenhand.model import AgentSpec
-from evenhand.simulator.simulation.causes import CauseSampler, hopeless_kinds
-from evenhand.simulator.simulation.fitting import Fitting
+from evenhand.simulator.simulation.causes import CauseSampler, unrunnable_kinds
+from evenhand.simulator.simulation.frameworks import ClassicFramework, Framework, RequestingFramework
+from evenhand.simulator.simulation.machine_index import MachineIndex
 from evenhand.simulator.simulation.machines import Machines
 from evenhand.simulator.simulation.outcome import Attempt, Cause, Kind, OfferStyle, Outcome, Policy
-from evenhand.simulator.simulation.teams import ClassicTeam, RequestingTeam, Team
 from evenhand.simulator.simulation.virtual_master import VirtualMaster
 from evenhand.simulator.workload import Task, Workload
 
 ANSWER_SECONDS = 0.01
 # What is still not offered after so long on an empty cluster never will be, unless a hold is in its way.
-_PATIENCE_SECONDS = 600.0
+_IDLE_TIMEOUT_SECONDS = 600.0
 # Holds could follow each other for ever.
-_MOST_HOLDS_AWAITED = 32
+_MAX_HOLDS_AWAITED = 32
 _STEPS_PER_PROGRESS = 200
 
 # Takes how many tasks have started, and how many will.
@@ -29,24 +29,24 @@ Progress = Callable[[int, int], None]
 
 
 def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progress | None = None) -> Outcome:
-    """The seed orders the machines and the tasks that arrive together, and picks the tasks that are explained."""
-    chance = random.Random(seed)
-    machines = chance.sample(workload.machines, len(workload.machines))
-    tasks = sorted(chance.sample(workload.tasks, len(workload.tasks)), key=lambda task: task.arrival)
+    """One run. The seed orders the machines and the tasks that arrive together, and picks those to explain."""
+    rng = random.Random(seed)
+    machines = rng.sample(workload.machines, len(workload.machines))
+    tasks = sorted(rng.sample(workload.tasks, len(workload.tasks)), key=lambda task: task.arrival)
     if policy.offers is OfferStyle.CLASSIC:
         tasks = [dataclasses.replace(task, preemptible=False) if task.preemptible else task for task in tasks]
         policy = dataclasses.replace(policy, settings=_offering_every_machine(policy.settings, machines))
-    hopeless = hopeless_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
+    unrunnable = unrunnable_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
     never_started: defaultdict[str, Counter[Cause]] = defaultdict(Counter)
-    arrivals = deque(_first_attempts(tasks, hopeless, never_started))
-    run = _Run(machines, policy, arrivals, chance)
+    arrivals = deque(_first_attempts(tasks, unrunnable, never_started))
+    run = _Run(machines, policy, arrivals, rng)
     for step, _ in enumerate(run.steps()):
         if progress and not step % _STEPS_PER_PROGRESS:
             progress(*run.progress)
-    for team in run.teams.values():
-        if team.waiting:
-            never_started[team.role].update(run.causes.tasks_by_cause(team))
-    offers = sum(team.offers_received for team in run.teams.values())
+    for framework in run.frameworks.values():
+        if framework.waiting:
+            never_started[framework.role].update(run.causes.tasks_by_cause(framework))
+    offers = sum(framework.offers_received for framework in run.frameworks.values())
     return Outcome(policy, run.attempts, offers, run.causes.seconds, never_started)
 
 
@@ -61,41 +61,42 @@ def _offering_every_machine(settings: MasterSettings, machines: Sequence[AgentSp
 
 
 def _first_attempts(
-    tasks: Sequence[Task], hopeless: dict[Kind, Cause], never_started: defaultdict[str, Counter[Cause]]
+    tasks: Sequence[Task], unrunnable: dict[Kind, Cause], never_started: defaultdict[str, Counter[Cause]]
 ) -> Iterator[Attempt]:
     numbers, kinds = itertools.count(), dict[Kind, Kind]()
     for task in tasks:
         kind = kinds.setdefault(Kind.of(task), Kind.of(task))
-        if kind in hopeless:
-            never_started[task.role][hopeless[kind]] += task.copies
+        if kind in unrunnable:
+            never_started[task.role][unrunnable[kind]] += task.copies
         else:
             yield from (Attempt(kind, task.duration, next(numbers), task.arrival) for _ in range(task.copies))
 
 
 class _Run:
     def __init__(
-        self, machines: Sequence[AgentSpec], policy: Policy, arrivals: deque[Attempt], chance: random.Random
+        self, machines: Sequence[AgentSpec], policy: Policy, arrivals: deque[Attempt], rng: random.Random
     ) -> None:
         self.attempts = list(arrivals)
         self._arrivals, self._tasks = arrivals, len(arrivals)
         self._master = master = VirtualMaster(policy.settings, policy.roles)
         hold_seconds = policy.settings.hold_after_seconds + policy.settings.hold_for_seconds
-        self._longest_idle_seconds = _PATIENCE_SECONDS + _MOST_HOLDS_AWAITED * hold_seconds
+        self._longest_idle_seconds = _IDLE_TIMEOUT_SECONDS + _MAX_HOLDS_AWAITED * hold_seconds
         self._machines = Machines(master, machines, self._queue_again)
-        self._answers: deque[tuple[float, Team]] = deque()
-        self._asking: dict[Team, None] = {}
-        self._waiting: dict[Team, None] = {}
-        team, fitting = RequestingTeam if policy.offers is OfferStyle.REQUESTS else ClassicTeam, Fitting(machines)
+        self._answers: deque[tuple[float, Framework]] = deque()
+        self._asking: dict[Framework, None] = {}
+        self._waiting: dict[Framework, None] = {}
+        framework = RequestingFramework if policy.offers is OfferStyle.REQUESTS else ClassicFramework
+        index = MachineIndex(machines)
         roles = dict.fromkeys(attempt.kind.role for attempt in arrivals)
-        self.teams = {role: team(master, role, fitting, self._machines.expected, self._answer_soon) for role in roles}
-        self.causes = CauseSampler(master.allocator, max(1, len(roles)), chance)
+        self.frameworks = {role: framework(master, role, index, self._machines, self._answer_soon) for role in roles}
+        self.causes = CauseSampler(master.allocator, max(1, len(roles)), rng)
 
     @property
     def progress(self) -> tuple[int, int]:
-        return self._tasks - len(self._arrivals) - sum(team.waiting for team in self._waiting), self._tasks
+        return self._tasks - len(self._arrivals) - sum(framework.waiting for framework in self._waiting), self._tasks
 
     def steps(self) -> Iterator[None]:
-        """Until the last task has started. After that nobody waits, so no policy can change anything."""
+        """Runs until the last task has started. After that nobody waits, so no policy can change anything."""
         master, arrivals, idle_since = self._master, self._arrivals, math.inf
         while True:
             wake = self._step()
@@ -106,13 +107,13 @@ class _Run:
             event = min(next_arrival, self._machines.next_ending)
             idle_since = math.inf if event < math.inf else min(idle_since, master.now)
             then = min(event, wake, self._answers[0][0] if self._answers else math.inf)
-            if then > idle_since + _PATIENCE_SECONDS and not self._answers:
+            if then > idle_since + _IDLE_TIMEOUT_SECONDS and not self._answers:
                 # Only a hold's end can still change anything, so the reviews until then are skipped.
                 then = max(then, min((hold.until for hold in master.allocator.holds()), default=math.inf))
             if then > idle_since + self._longest_idle_seconds:
                 return
-            for team in self._waiting:
-                self.causes.wait(team, then - master.now)
+            for framework in self._waiting:
+                self.causes.wait(framework, then - master.now)
             master.set_time(then)
 
     def _step(self) -> float:
@@ -121,27 +122,27 @@ class _Run:
         while arrivals and arrivals[0].queued_at <= now:
             self._queue(arrivals.popleft())
         while answers and answers[0][0] <= now:
-            _, team = answers.popleft()
-            team.answer()
-            if not team.waiting:
-                self._waiting.pop(team, None)
+            _, framework = answers.popleft()
+            framework.answer()
+            if not framework.waiting:
+                self._waiting.pop(framework, None)
         while True:
             asking, self._asking = self._asking, {}
-            for team in asking:
-                team.ask()
+            for framework in asking:
+                framework.ask()
             wake = self._master.settle()
             if not self._asking:
                 return wake
 
     def _queue(self, attempt: Attempt, *, first: bool = False) -> None:
-        team = self.teams[attempt.kind.role]
-        team.add(attempt, first=first)
-        self._asking[team] = self._waiting[team] = None
+        framework = self.frameworks[attempt.kind.role]
+        framework.add(attempt, first=first)
+        self._asking[framework] = self._waiting[framework] = None
 
     def _queue_again(self, evicted: Attempt) -> None:
         again = Attempt(evicted.kind, evicted.duration, evicted.number, self._master.now, evicted.waited)
         self.attempts.append(again)
         self._queue(again, first=True)
 
-    def _answer_soon(self, team: Team) -> None:
-        self._answers.append((self._master.now + ANSWER_SECONDS, team))
+    def _answer_soon(self, framework: Framework) -> None:
+        self._answers.append((self._master.now + ANSWER_SECONDS, framework))

@@ -12,11 +12,11 @@ from evenhand.allocator.shares import Shares
 from evenhand.allocator.vectors import Vector, fits
 from evenhand.model import AgentSpec, RolePolicy
 from evenhand.model.roles import lineage_of
-from evenhand.simulator.simulation.fitting import Fitting
+from evenhand.simulator.simulation.machine_index import MachineIndex
 from evenhand.simulator.simulation.outcome import Attempt, Kind, Outcome
 
 POINTS = 200
-_LOOKS_PER_POINT = 5
+_SAMPLES_PER_POINT = 5
 
 _QUEUED, _STARTED, _ENDED = range(3)
 
@@ -26,7 +26,7 @@ _Limit = tuple[str, str]
 
 @dataclass(frozen=True, slots=True)
 class Timeline:
-    """Each series has POINTS means, over equal parts of the period. Roles' figures cover their subtrees."""
+    """A run's time series: POINTS means each, over equal parts of the period. A role's cover its subtree."""
 
     utilisation: Mapping[str, Sequence[float]]
     waiting_tasks: Sequence[float]
@@ -37,23 +37,25 @@ class Timeline:
 
 def timeline_of(outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence[str], seconds: float) -> Timeline:
     state, entitlements = _State(machines, outcome.policy.roles), _Entitlements(outcome.policy.roles)
-    looks: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
-    moments = [(index + 0.5) * seconds / (POINTS * _LOOKS_PER_POINT) for index in range(POINTS * _LOOKS_PER_POINT)]
+    samples: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
+    moments = [
+        (sample + 0.5) * seconds / (POINTS * _SAMPLES_PER_POINT) for sample in range(POINTS * _SAMPLES_PER_POINT)
+    ]
     for _ in state.played(outcome.attempts, moments):
         entitled = entitlements.given(frozenset(+state.present))
         for role in roles:
-            looks["share", role].append(state.shares.dominant(state.used[role]))
-            looks["entitlement", role].append(entitled.get(role, 0.0))
+            samples["share", role].append(state.shares.dominant(state.used[role]))
+            samples["entitlement", role].append(entitled.get(role, 0.0))
         for name, fraction in state.utilisation().items():
-            looks["utilisation", name].append(fraction)
-        looks["waiting", ""].append(state.waiting.total())
-        looks["stranded", ""].append(state.stranded_gpus())
+            samples["utilisation", name].append(fraction)
+        samples["waiting", ""].append(state.waiting.total())
+        samples["stranded", ""].append(state.stranded_gpus())
 
     def series(what: str) -> dict[str, list[float]]:
-        steps = range(0, len(moments), _LOOKS_PER_POINT)
+        steps = range(0, len(moments), _SAMPLES_PER_POINT)
         return {
-            name: [fmean(values[step : step + _LOOKS_PER_POINT]) for step in steps]
-            for (each, name), values in looks.items()
+            name: [fmean(values[step : step + _SAMPLES_PER_POINT]) for step in steps]
+            for (each, name), values in samples.items()
             if each == what
         }
 
@@ -63,18 +65,18 @@ def timeline_of(outcome: Outcome, machines: Sequence[AgentSpec], roles: Sequence
 
 class _State:
     def __init__(self, machines: Sequence[AgentSpec], policies: Mapping[str, RolePolicy]) -> None:
-        self._fitting = fitting = Fitting(machines)
+        self._index = index = MachineIndex(machines)
         self._limits = [
             (role, name, most)
             for role, policy in policies.items()
             for name, most in policy.limit.items()
-            if name in fitting.lanes.scalar
+            if name in index.lanes.scalar
         ]
-        self._need = functools.cache(lambda kind: fitting.pack(kind.shape))
-        self._gpus = functools.partial(fitting.lanes.amount, name="gpus")
-        self._total = sum(fitting.sizes.values())
-        self._free = dict(fitting.sizes)
-        self.shares = Shares(self._total, fitting.lanes.scalar.values())
+        self._need = functools.cache(lambda kind: index.pack(kind.shape))
+        self._gpus = functools.partial(index.lanes.amount, name="gpus")
+        self._total = sum(index.sizes.values())
+        self._free = dict(index.sizes)
+        self.shares = Shares(self._total, index.lanes.scalar.values())
         self.waiting: Counter[Kind] = Counter()
         # By role, the tasks that wait or run.
         self.present: Counter[str] = Counter()
@@ -82,7 +84,7 @@ class _State:
         self.used: defaultdict[str, Vector] = defaultdict(int)
 
     def played(self, attempts: Sequence[Attempt], moments: Sequence[float]) -> Iterator[None]:
-        """Pauses at each moment."""
+        """Replays the attempts, and pauses at each moment."""
         in_order = sorted(
             (
                 (time, step, each)
@@ -100,46 +102,46 @@ class _State:
             yield
 
     def utilisation(self) -> dict[str, float]:
-        used, total = map(self._fitting.lanes.unpack, (self.used[""], self._total))
+        used, total = map(self._index.lanes.unpack, (self.used[""], self._total))
         return {name: used.get(name, 0) / amount for name, amount in total.items()}
 
     def stranded_gpus(self) -> float:
-        """Those that would be enough for waiting tasks, if only one machine had all that such a task needs."""
+        """Free GPUs that would be enough for waiting tasks, if only one machine had all that such a task needs."""
         if not self._gpus(self._total):
             return 0.0
-        room = self._room_under_limits()
-        wanting = [kind for kind in self.waiting if self._gpus(self._need(kind)) and self._allowed(kind, room)]
+        headroom = self._headroom_under_limits()
+        wanting = [kind for kind in self.waiting if self._gpus(self._need(kind)) and self._allowed(kind, headroom)]
         spare = {machine: free for machine, free in self._free.items() if self._gpus(free)} if wanting else {}
         unplaced, usable = set[Kind](), set[str]()
         for constraints in {kind.constraints for kind in wanting}:
-            machines = self._fitting.allowed(constraints) & spare.keys()
-            rooms, gpus = {spare[machine] for machine in machines}, self._gpus(sum(map(spare.__getitem__, machines)))
+            machines = self._index.allowed(constraints) & spare.keys()
+            sizes, gpus = {spare[machine] for machine in machines}, self._gpus(sum(map(spare.__getitem__, machines)))
             for kind in (each for each in wanting if each.constraints == constraints):
                 need = self._need(kind)
-                if self._gpus(need) <= gpus and not any(fits(need, free) for free in rooms):
+                if self._gpus(need) <= gpus and not any(fits(need, free) for free in sizes):
                     unplaced.add(kind)
                     usable |= machines
-        wanted = self._gpus_within(room, [kind for kind in wanting if kind in unplaced])
+        wanted = self._gpus_within(headroom, [kind for kind in wanting if kind in unplaced])
         return min(wanted, sum(self._gpus(spare[machine]) for machine in usable)) / 1000
 
-    def _room_under_limits(self) -> dict[_Limit, int]:
+    def _headroom_under_limits(self) -> dict[_Limit, int]:
         return {
-            (role, name): max(0, most - self._fitting.lanes.amount(self.used[role], name))
+            (role, name): max(0, most - self._index.lanes.amount(self.used[role], name))
             for role, name, most in self._limits
         }
 
-    def _allowed(self, kind: Kind, room: Mapping[_Limit, int]) -> int:
-        """How many of its waiting tasks."""
-        return min([self.waiting[kind], *(room[limit] // amount for limit, amount in _charges(kind, room))])
+    def _allowed(self, kind: Kind, headroom: Mapping[_Limit, int]) -> int:
+        """How many of the kind's waiting tasks the limits allow."""
+        return min([self.waiting[kind], *(headroom[limit] // amount for limit, amount in _charges(kind, headroom))])
 
-    def _gpus_within(self, room: dict[_Limit, int], kinds: Sequence[Kind]) -> int:
-        """What their waiting tasks ask for, as far as the limits go. Each kind uses up `room` for those after it."""
+    def _gpus_within(self, headroom: dict[_Limit, int], kinds: Sequence[Kind]) -> int:
+        """The GPUs that their waiting tasks ask for, within the limits. Each kind uses up `headroom` for the next."""
         gpus = 0
         for kind in kinds:
-            tasks = self._allowed(kind, room)
+            tasks = self._allowed(kind, headroom)
             gpus += tasks * self._gpus(self._need(kind))
-            for limit, amount in _charges(kind, room):
-                room[limit] -= tasks * amount
+            for limit, amount in _charges(kind, headroom):
+                headroom[limit] -= tasks * amount
         return gpus
 
     def _apply(self, step: int, attempt: Attempt) -> None:
@@ -167,7 +169,7 @@ def _charges(kind: Kind, limits: Container[_Limit]) -> Iterator[tuple[_Limit, in
 
 
 class _Entitlements:
-    """Asks an allocator without agents, in which just the roles that have work want something."""
+    """Roles' entitlements, from an allocator without agents in which only the roles that have work are active."""
 
     def __init__(self, policies: Mapping[str, RolePolicy]) -> None:
         self._allocator = Allocator()

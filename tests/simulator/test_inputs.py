@@ -10,7 +10,7 @@ from evenhand.cli.files.role_file import read_role_file, write_role_file
 from evenhand.model import AgentSpec, Constraint, EvenhandError, Resources, RolePolicy
 from evenhand.model.roles import check_role
 from evenhand.simulator.inputs import read_workload, write_example
-from evenhand.simulator.inputs.guard import guarded, unguarded
+from evenhand.simulator.inputs.formula_guard import guarded, unguarded
 from evenhand.simulator.inputs.role_names import name_roles
 from evenhand.simulator.workload import Task
 

@@ -10,7 +10,7 @@ import pytest
 from evenhand.master import MasterSettings
 from evenhand.model import AgentSpec, Constraint, ReasonKind, Resources
 from evenhand.model.roles import is_within
-from evenhand.simulator.simulation import teams
+from evenhand.simulator.simulation import frameworks
 from evenhand.simulator.simulation.figures import compare
 from evenhand.simulator.simulation.outcome import Cause, OfferStyle, Policy
 from evenhand.simulator.simulation.run import simulate
@@ -245,7 +245,7 @@ def test_classic_offers_cost_an_offer_for_each_machine_and_requests_one_for_each
 
 
 def test_kinds_beyond_one_requests_entries_get_their_turn(monkeypatch):
-    monkeypatch.setattr(teams, "_MOST_ENTRIES", 3)
+    monkeypatch.setattr(frameworks, "_MAX_ENTRIES", 3)
     figures = run(*(tasks(shape=f"cpus:1;mem:{size}") for size in range(1, 9)))
     assert (figures.tally.started, figures.tally.waits.max) == (8, close(100))
 
@@ -266,18 +266,18 @@ def test_progress_counts_the_tasks_that_have_started():
     assert told == sorted(told) and told[0] == (0, 1000) and told[-1][0] > 500
 
 
-def random_workload(chance):
+def random_workload(rng):
     sizes = ["cpus:4;mem:4096", "cpus:8;mem:8192;gpus:2", "cpus:2;cpus(a):2;mem:8192;gpus:1"]
-    machines = [machine(f"m{index}", chance.choice(sizes), rack=chance.choice("xy")) for index in range(4)]
+    machines = [machine(f"m{index}", rng.choice(sizes), rack=rng.choice("xy")) for index in range(4)]
     work = [
         tasks(
-            chance.choice(["a/x", "a/y", "b", "*"]),
-            f"cpus:{chance.choice([0.5, 1, 4])};mem:{chance.choice([64, 2048])};gpus:{chance.choice([0, 0, 1])}",
-            chance.randint(1, 3),
-            at=chance.randrange(0, 1000, 50),
-            lasting=chance.choice([0, 30, 200, 900]),
-            where=chance.choice([(), (), ["rack=x"]]),
-            preemptible=chance.random() < 0.3,
+            rng.choice(["a/x", "a/y", "b", "*"]),
+            f"cpus:{rng.choice([0.5, 1, 4])};mem:{rng.choice([64, 2048])};gpus:{rng.choice([0, 0, 1])}",
+            rng.randint(1, 3),
+            at=rng.randrange(0, 1000, 50),
+            lasting=rng.choice([0, 30, 200, 900]),
+            where=rng.choice([(), (), ["rack=x"]]),
+            preemptible=rng.random() < 0.3,
         )
         for _ in range(40)
     ]

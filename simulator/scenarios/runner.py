@@ -1,4 +1,4 @@
-"""Replays scenario files on the real allocator; tests/scenarios/README.md describes them."""
+"""Performs a scenario's steps on the allocator."""
 
 import dataclasses
 import random
@@ -9,8 +9,8 @@ from pathlib import Path
 from evenhand.allocator import Allocation, Allocator, Grant, TaskRequest
 from evenhand.model import AgentSpec, Demand, EvenhandError, RolePolicy
 from evenhand.model.errors import invalid, quoted
-from evenhand.simulator import scenario_format as ops
-from evenhand.simulator.scenario_rows import describe_difference
+from evenhand.simulator.scenarios import file_format as ops
+from evenhand.simulator.scenarios.offer_check import describe_difference
 
 _MAX_RUNNING_TASKS = 200_000
 
@@ -24,7 +24,7 @@ def replay_file(path: Path) -> str | None:
 
 
 def replay(document: object, *, seed: int = 0) -> str | None:
-    """The same for a decoded file. `seed` picks the tasks that churn ends."""
+    """As `replay_file`, for a decoded file. `seed` picks the tasks that churn ends."""
     scenario, steps = ops.parse(document)
     try:
         run = _Run(scenario, seed)
@@ -151,12 +151,12 @@ class _Run:
         for field, names in (("keep", step.keep), ("at_least", step.at_least)):
             for name in names:
                 self._check_known(field, "framework", name)
-        mortal = [task for task in self._tasks if task.framework_id not in step.keep]
-        mortal += self._fill(step.keep)
+        may_end = [task for task in self._tasks if task.framework_id not in step.keep]
+        may_end += self._fill(step.keep)
         for _ in range(step.steps):
-            if mortal:
-                self._end(mortal.pop(self._random.randrange(len(mortal))))
-                mortal += self._fill(step.keep)
+            if may_end:
+                self._end(may_end.pop(self._random.randrange(len(may_end))))
+                may_end += self._fill(step.keep)
         running = Counter(task.framework_id for task in self._tasks)
         if all(running[name] >= floor for name, floor in step.at_least.items()):
             return None

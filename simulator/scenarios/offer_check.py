@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from evenhand.allocator import Grant
 from evenhand.model.resources import NOTHING, Resources, assemble
-from evenhand.simulator.scenario_format import ExpectedOffer
+from evenhand.simulator.scenarios.file_format import ExpectedOffer
 
 # Framework, role and where (an agent, or a number of agents), to the sum of what is offered.
 _Rows = dict[tuple[str, str, str], Resources]

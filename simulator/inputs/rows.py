@@ -1,4 +1,4 @@
-"""What a format's reader hands back."""
+"""The parsed tasks and machines that every format's reader returns."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -24,12 +24,12 @@ class TaskRow(NamedTuple):
     preemptible: bool = False
 
 
-class FoundTasks(NamedTuple):
+class ParsedTasks(NamedTuple):
     rows: Sequence[TaskRow]
     notes: Sequence[str]
 
 
-class FoundMachines(NamedTuple):
+class ParsedMachines(NamedTuple):
     machines: Sequence[AgentSpec]
     notes: Sequence[str] = ()
 

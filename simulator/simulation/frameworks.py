@@ -9,20 +9,21 @@ from evenhand.master.core.records import FrameworkLink
 from evenhand.model import Demand, Offer, TaskSpec, TaskUpdate, calls
 from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.events import Closed, Event, Reply
-from evenhand.simulator.simulation.fitting import Fitting
+from evenhand.simulator.simulation.machine_index import MachineIndex
+from evenhand.simulator.simulation.machines import Machines
 from evenhand.simulator.simulation.outcome import Attempt, Kind
 from evenhand.simulator.simulation.virtual_master import VirtualMaster
 
 # A request repeats every entry, so without a bound a backlog of unlike tasks would cost its square.
-_MOST_ENTRIES = 256
+_MAX_ENTRIES = 256
 
 
 class Queue:
     """The waiting tasks of one kind."""
 
-    def __init__(self, entry_id: str, kind: Kind, fitting: Fitting) -> None:
+    def __init__(self, entry_id: str, kind: Kind, index: MachineIndex) -> None:
         self.id, self.kind = entry_id, kind
-        self.need, self.machines = fitting.pack(kind.shape), fitting.allowed(kind.constraints)
+        self.need, self.machines = index.pack(kind.shape), index.allowed(kind.constraints)
         self.attempts: deque[Attempt] = deque()
         self._demand: Demand | None = None
 
@@ -34,33 +35,33 @@ class Queue:
         return self._demand
 
 
-class Team(abc.ABC):
-    """`expected` takes what it launches, by task id. It calls `on_offers` when it has some to `answer`."""
+class Framework(abc.ABC):
+    """One role's scheduler. It calls `on_offers` when it has some to `answer`."""
 
     def __init__(
         self,
         master: VirtualMaster,
         role: str,
-        fitting: Fitting,
-        expected: dict[str, Attempt],
-        on_offers: Callable[["Team"], None],
+        index: MachineIndex,
+        machines: Machines,
+        on_offers: Callable[["Framework"], None],
     ) -> None:
         self.role, self.framework_id = role, ""
         self.waiting = self.offers_received = 0
         self.offers: list[Offer] = []
         # By entry id, those that are not empty.
         self.queues: dict[str, Queue] = {}
-        self._master, self._fitting, self._expected, self._on_offers = master, fitting, expected, on_offers
+        self._master, self._index, self._machines, self._on_offers = master, index, machines, on_offers
         self._by_kind: dict[Kind, Queue] = {}
         self._launches = 0
         self._has_new_kind = False
         self._link = master.subscribe(role, self)
 
     def add(self, attempt: Attempt, *, first: bool = False) -> None:
-        """Call `ask` next."""
+        """Queues an attempt. Call `ask` next."""
         queue = self._by_kind.get(attempt.kind)
         if queue is None:
-            queue = self._by_kind[attempt.kind] = Queue(f"kind-{len(self._by_kind)}", attempt.kind, self._fitting)
+            queue = self._by_kind[attempt.kind] = Queue(f"kind-{len(self._by_kind)}", attempt.kind, self._index)
         self._has_new_kind |= not queue.attempts
         (queue.attempts.appendleft if first else queue.attempts.append)(attempt)
         self.queues[queue.id] = queue
@@ -100,18 +101,18 @@ class Team(abc.ABC):
         self.waiting -= 1
         self._launches += 1
         task_id = f"{self.framework_id}-{self._launches}"
-        attempt.machine, self._expected[task_id] = offer.agent_id, attempt
+        self._machines.expect(task_id, attempt, offer.agent_id)
         return TaskSpec(task_id, "true", queue.kind.shape, demand_id=queue.id if offer.entries else "")
 
 
-class RequestingTeam(Team):
+class RequestingFramework(Framework):
     """Says what it needs with REQUEST_RESOURCES, one entry to a kind."""
 
     _left_some_out = False
 
     def ask(self) -> None:
-        self._left_some_out = len(self.queues) > _MOST_ENTRIES
-        entries = [queue.demand for queue in self._oldest_first()[:_MOST_ENTRIES]]
+        self._left_some_out = len(self.queues) > _MAX_ENTRIES
+        entries = [queue.demand for queue in self._oldest_first()[:_MAX_ENTRIES]]
         self._master.call(self._link, calls.RequestResources(self.role, entries))
 
     def answer(self) -> None:
@@ -125,8 +126,8 @@ class RequestingTeam(Team):
             self.ask()
 
 
-class ClassicTeam(Team):
-    """Is as sparing as a framework can be without requests.
+class ClassicFramework(Framework):
+    """Takes classic offers, as sparingly as a framework can without requests.
 
     It filters whatever it leaves for as long as it may, revives only for a kind that was not waiting already, and
     suppresses when nothing waits. It fills offers in the order in which they came.
@@ -153,7 +154,7 @@ class ClassicTeam(Team):
 
     def _fill(self, offer: Offer, queues: list[Queue]) -> list[TaskSpec]:
         free, tasks = offer.resources, []
-        amounts = self._fitting.pack(free)
+        amounts = self._index.pack(free)
         for queue in queues:
             shape = queue.kind.shape
             while fits(queue.need, amounts) and offer.agent_id in queue.machines and queue.attempts:

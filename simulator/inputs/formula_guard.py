@@ -15,7 +15,7 @@ def guarded(text: str) -> str:
 
 
 def unguarded(cell: str) -> str:
-    """Spaces at the ends count only in a cell that starts with the mark."""
+    """The text without its marks. Spaces at the ends count only in a cell that starts with the mark."""
     if "'" not in cell:
         return cell.strip()
     return _MARK.sub(r"\1", cell if cell.startswith("'") else cell.strip())

@@ -1,4 +1,4 @@
-"""Reads a scenario file; tests/scenarios/README.md describes the format."""
+"""The steps of a scenario file, and their reader."""
 
 import json
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ def _read_resources(value: object) -> Resources:
 
 
 def _read_amounts(value: object) -> dict[str, int]:
-    """Zeros stay, and ranges count by their members."""
+    """Thousandths by name. Zeros stay, and ranges count by their members."""
     try:
         scalars, ranges = _read_values(value)
     except EvenhandError as error:

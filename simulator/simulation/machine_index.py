@@ -1,4 +1,4 @@
-"""Which tasks suit which machines, for those who have no allocator to ask."""
+"""Which tasks suit which machines, for code that has no allocator to ask."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,8 @@ from evenhand.model import AgentSpec, Constraint, Resources
 from evenhand.model.agents import constraint_values, passes
 
 
-class Fitting:
-    """Counts amounts alone, without reservations or port numbers."""
+class MachineIndex:
+    """Machines' sizes and attributes. It counts amounts alone, without reservations or port numbers."""
 
     def __init__(self, machines: Sequence[AgentSpec]) -> None:
         self._values = {each.id: constraint_values(each) for each in machines}
