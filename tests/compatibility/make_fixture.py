@@ -1,4 +1,4 @@
-"""Runs the real product, and keeps what it stores in a new folder: `python -m tests.compatibility.make_fixture NAME`.
+"""Makes a release's fixture from what the real product stores: `python -m tests.compatibility.make_fixture NAME`.
 
 Later fixtures may hold more than this does today, but test_stored.py expects of each what all of them have.
 """
@@ -61,19 +61,23 @@ _PLAIN_AGENT = "cpus:0;mem:64;disk:0;gpus:0;ports:[]"
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", help="the release that will first write it, such as 0.2.0")
+    parser.add_argument("name", help="the release that is being made, such as 0.2.0")
     target = STORED / parser.parse_args().name
     if target.exists():
         sys.exit(f"{target} exists, and a fixture is never rewritten: choose the name of the next release")
     logging.disable(logging.WARNING)
+    asyncio.run(make(target))
+    print(f"Made {target}.")
+
+
+async def make(target):
     with tempfile.TemporaryDirectory() as scratch:
         work, made = Path(scratch, "work"), Path(scratch, "made")
         work.mkdir()
         with _no_trace_or_expiry():
-            asyncio.run(_make(work, made))
+            await _make(work, made)
         _check_no_trace(made, [scratch, sys.prefix, str(Path.cwd()), socket.gethostname()])
         copy_files(made, target)
-    print(f"Made {target}.")
 
 
 @contextlib.contextmanager
@@ -192,7 +196,7 @@ async def _join(config, folder):
     flags += ("--id", "node-1", "--hostname", "node-1.example", "--isolation", "none", "--resources", NODE_RESOURCES)
     variables = {"EVENHAND_TOKEN": config.token, "CUDA_VISIBLE_DEVICES": "0,1"}
     async with commands.serving("serve", "agent", *flags, home=folder.parent, stop=signal.SIGTERM, **variables):
-        pass
+        await eventually((folder / "join.json").exists)
 
 
 def _trainer(config):

@@ -26,7 +26,7 @@ from evenhand.model import (
     TaskUpdate,
     TokenKind,
 )
-from tests.compatibility import commands, user_files
+from tests.compatibility import commands, make_fixture, user_files
 from tests.compatibility.running import (
     NODE_ATTRIBUTES,
     NODE_RESOURCES,
@@ -132,8 +132,10 @@ async def test_a_masters_backup(old):
         await assert_whole_cluster(old, master)
 
 
-@pytest.mark.parametrize("old", [each for each in FIXTURES if (each / "whole.backup").exists()], indirect=True)
-async def test_a_backup_of_the_master_and_the_jobs(old):
+async def test_a_fixture_that_is_made_now_restores_whole(tmp_path):
+    """Keeps `make_fixture.py` working between releases."""
+    await make_fixture.make(tmp_path / "next")
+    old = Copy(tmp_path / "next", tmp_path / "copy")
     await commands.call("restore", old / "whole.backup", "--dir", old / "restored")
     async with old.master("restored") as master:
         await assert_whole_cluster(old, master)
