@@ -27,7 +27,7 @@ from evenhand.model.terms import NO_TERM, Term
 from evenhand.store.files import sync
 from evenhand.v1 import agent_pb2, types_pb2
 from evenhand.wire.agent import read_orders, write_orders
-from evenhand.wire.values import fill_update, read_update
+from evenhand.wire.values import codec
 
 VERSION = 3
 _TERM_VERSION = 1
@@ -166,10 +166,9 @@ def _read_launch(text: str, launch_id: str) -> Launch:
 
 
 def _write_update(update: TaskUpdate) -> str:
-    message = types_pb2.TaskUpdate()
-    fill_update(message, update)
+    message = codec.write(types_pb2.TaskUpdate, update)
     return base64.b64encode(message.SerializeToString()).decode()
 
 
 def _read_update(text: str) -> TaskUpdate:
-    return read_update(types_pb2.TaskUpdate.FromString(base64.b64decode(text)))
+    return codec.read(TaskUpdate, types_pb2.TaskUpdate.FromString(base64.b64decode(text)))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from evenhand.allocator.vectors import MAX_SUM
 from evenhand.model.amounts import format_amount
-from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.errors import ErrorCode, EvenhandError, needs_force
 from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, parent_role
 
 Policies = Mapping[str, RolePolicy]
@@ -38,14 +38,14 @@ def check_against_cluster(
         consumed = consumed_by(name) if lowered else {}
         for resource in lowered:
             if consumed.get(resource, 0) > policy.limit[resource]:
-                raise _conflict(
+                raise needs_force(
                     f"the limit of {_amount(policy.limit[resource], resource)} is below the "
                     f"{format_amount(consumed[resource])} that {name} consumes; forcing it kills nothing"
                 )
     guaranteed_before = _guaranteed_below(before).get("", Counter())
     for resource, amount in _guaranteed_below(after).get("", {}).items():
         if amount > max(total.get(resource, 0), guaranteed_before[resource]):
-            raise _conflict(
+            raise needs_force(
                 f"the guarantees add up to {_amount(amount, resource)}, but the cluster has "
                 f"{format_amount(total.get(resource, 0))}; force it if more agents are coming"
             )

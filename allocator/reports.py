@@ -9,7 +9,7 @@ from evenhand.allocator.records import Client, Entry, Hold, Role
 from evenhand.allocator.vectors import Vector
 from evenhand.model.demand import DemandStatus
 from evenhand.model.roles import DEFAULT_POLICY
-from evenhand.model.status import RoleDemand, RoleStatus
+from evenhand.model.status import DemandEntry, RoleDemand, RoleStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +54,7 @@ def role_demand(ledger: Ledger, client: Client) -> RoleDemand:
     if not client.requested:
         return RoleDemand(client.role.name, client.suppressed, None)
     entries = [
-        (replace(demand, count=status.count), status)
+        DemandEntry(replace(demand, count=status.count), status)
         for entry, status in zip(client.entries, demand_statuses(ledger, client), strict=True)
         if (demand := entry.demand) is not None
     ]

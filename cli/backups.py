@@ -76,7 +76,7 @@ class Location:
                 check_store_is_in(self.folder, "that URL with --store or --jobs-store")
             return open_store(self.where)
         except EvenhandError as error:
-            raise EvenhandError(error.code, error.message, self.flag) from None
+            raise error.restated(error.message, self.flag) from None
 
     async def read(self) -> dict[str, bytes]:
         store = self.open()
@@ -124,9 +124,9 @@ def checked_jobs(records: Mapping[str, bytes], source: object) -> tuple[str, str
     from evenhand.frameworks.jobs import storage
 
     try:
-        counters, jobs = storage.decode(records, str(source))
+        counters, jobs = storage.decode(records, str(source), remedy="use an earlier backup")
     except EvenhandError as error:
-        raise invalid("", error.message.replace("restore it from a backup", "use an earlier backup")) from None
+        raise invalid("", error.message) from None
     return counted(len(jobs), "job"), counters.framework_id
 
 

@@ -15,7 +15,7 @@ def read_client_config(master: str | ClientConfig | None) -> ClientConfig:
     try:
         return find_config(master)
     except EvenhandError as error:
-        raise EvenhandError(error.code, error.message, "--master" if error.field == "master" else error.field) from None
+        raise error.restated(error.message, "--master" if error.field == "master" else error.field) from None
 
 
 def call_master(master: str | ClientConfig | None, call: Callable[[Operator], Awaitable[_Result]]) -> _Result:

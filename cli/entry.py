@@ -13,7 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from evenhand.cli import commands
-from evenhand.cli.cures import cure_for
+from evenhand.cli.hints import hint_for
 from evenhand.cli.output.text import warn
 from evenhand.model import ErrorCode, EvenhandError
 
@@ -54,8 +54,8 @@ def _exit_status(arguments: Sequence[str]) -> int:
         return error.exit_code
     except EvenhandError as error:
         warn(f"error: {error}")
-        if cure := cure_for(error):
-            warn(cure)
+        if hint := hint_for(error):
+            warn(hint)
         return _BAD_INPUT if error.code is ErrorCode.INVALID else _FAILED
     except OSError as error:
         warn(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}")

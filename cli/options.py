@@ -86,7 +86,7 @@ def blaming(flag: str) -> Iterator[None]:
         yield
     except EvenhandError as error:
         is_redundant = error.field in (flag.removeprefix("--"), *_PLAIN_FIELDS)
-        raise EvenhandError(error.code, error.message if is_redundant else str(error), flag) from None
+        raise error.restated(error.message if is_redundant else str(error), flag) from None
 
 
 @contextlib.contextmanager
@@ -100,7 +100,7 @@ def naming_flags(**flag_of_field: str) -> Iterator[None]:
         if field not in flag_of_field:
             raise
         message = f"{inner}: {error.message}" if inner else error.message
-        raise EvenhandError(error.code, message, flag_of_field[field]) from None
+        raise error.restated(message, flag_of_field[field]) from None
 
 
 def default_folder() -> Path:

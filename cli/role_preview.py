@@ -5,12 +5,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.output.json_output import (
     JsonObject,
-    amounts_json,
-    demand_json,
-    offer_json,
-    policy_json,
-    reason_json,
-    task_json,
+    to_json,
+    with_jobs,
 )
 from evenhand.cli.output.text import say, short_amounts, warn
 from evenhand.cli.output.why_text import named_jobs
@@ -45,34 +41,10 @@ def preview_json(
     differences: Mapping[str, tuple[RolePolicy | None, RolePolicy | None]], preview: RolesPreview, names: JobNames
 ) -> JsonObject:
     return {
-        "roles": [
-            {"name": name, "before": before and policy_json(before), "after": after and policy_json(after)}
-            for name, (before, after) in differences.items()
-        ],
-        "rescinded": [offer_json(offer) for offer in preview.rescinded],
-        "more_rescinded": preview.more_rescinded,
-        "evicted": [task_json(task) for task in preview.evicted],
-        "more_evicted": preview.more_evicted,
-        "stopping": [_demand_json(each, names.of(each)) for each in preview.stopping],
-        "more_stopping": preview.more_stopping,
-        "starting": [_demand_json(each, names.of(each)) for each in preview.starting],
-        "more_starting": preview.more_starting,
-        "cut_short": preview.cut_short,
-    }
-
-
-def _demand_json(preview: DemandPreview, jobs: Sequence[str]) -> JsonObject:
-    return {
-        "framework_id": preview.framework_id,
-        "framework_name": preview.framework_name,
-        "jobs": list(jobs),
-        "role": preview.role,
-        "demand": preview.demand and demand_json(preview.demand),
-        "effect": preview.effect.value,
-        "tasks": preview.tasks or None,
-        "amounts": amounts_json(preview.amounts),
-        "reasons": [reason_json(reason) for reason in preview.reasons],
-        "summary": preview.summary,
+        "roles": [{"name": name, "before": before, "after": after} for name, (before, after) in differences.items()],
+        **to_json(preview),
+        "stopping": [with_jobs(each, names.of(each)) for each in preview.stopping],
+        "starting": [with_jobs(each, names.of(each)) for each in preview.starting],
     }
 
 

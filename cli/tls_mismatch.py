@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from evenhand.client import ClientConfig
-from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model import ErrorCause, ErrorCode, EvenhandError
 from evenhand.wire.channels import split_address
 from evenhand.wire.tls import chain_shown_by
 
@@ -25,7 +25,7 @@ async def explaining_silence(config: ClientConfig) -> AsyncIterator[None]:
     try:
         yield
     except EvenhandError as error:
-        if error.code is ErrorCode.UNAVAILABLE and error.message.startswith("no master answers"):
+        if error.cause is ErrorCause.NO_MASTER:
             await check_tls_is_not_needed(config, "take `insecure` out of the config file, and unset EVENHAND_INSECURE")
         raise
 

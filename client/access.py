@@ -8,7 +8,7 @@ from evenhand.v1 import access_pb2 as pb
 from evenhand.v1.access_pb2_grpc import AccessServiceStub
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection
-from evenhand.wire.values import read_agent_spec
+from evenhand.wire.values import codec
 
 
 async def create_sign_in_link(config: ClientConfig) -> str:
@@ -17,8 +17,8 @@ async def create_sign_in_link(config: ClientConfig) -> str:
 
 async def recall_agent(config: ClientConfig, agent_id: str, key: str) -> AgentSpec:
     """What the agent last registered with."""
-    return read_agent_spec(
-        (await _call(config, "RecallAgent", pb.RecallAgentRequest(agent_id=agent_id, key=key))).agent
+    return codec.read(
+        AgentSpec, (await _call(config, "RecallAgent", pb.RecallAgentRequest(agent_id=agent_id, key=key))).agent
     )
 
 

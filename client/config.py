@@ -79,7 +79,7 @@ def with_token_advice(refusal: EvenhandError, config: ClientConfig) -> EvenhandE
     cure = (
         f"set {_FILE_VARIABLE} to that cluster's client.toml, or {TOKEN_VARIABLE} to one from `evenhand token create`"
     )
-    return EvenhandError(refusal.code, f"there is no token for the master at {config.master}: {cure}")
+    return refusal.restated(f"there is no token for the master at {config.master}: {cure}")
 
 
 def _file(path: str | os.PathLike[str] | None) -> str:
@@ -157,4 +157,4 @@ def _censored(error: EvenhandError, file: str = "") -> EvenhandError:
     """Errors quote a wrong value, which may be a token that was pasted in the wrong place."""
     if file:
         error = invalid("", f"{file}: {error}")
-    return EvenhandError(error.code, _TOKEN_TEXT.sub("eh1_...", error.message), error.field)
+    return error.restated(_TOKEN_TEXT.sub("eh1_...", error.message), error.field)

@@ -10,7 +10,7 @@ from evenhand.model.errors import OUTAGES
 from evenhand.v1.operator_pb2 import ReadEventsRequest, ReadEventsResponse
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire.backoff import delays
-from evenhand.wire.reasons import read_event
+from evenhand.wire.values import codec
 
 
 async def read_events(leader: Leader, request: ReadEventsRequest) -> AsyncGenerator[ClusterEvent, None]:
@@ -24,7 +24,7 @@ async def read_events(leader: Leader, request: ReadEventsRequest) -> AsyncGenera
                 async for response in responses:
                     request.cursor, pauses = response.cursor, delays()
                     for event in response.events:
-                        yield read_event(event)
+                        yield codec.read(ClusterEvent, event)
             return
         except EvenhandError as error:
             if request.follow and pauses is not None and error.code in OUTAGES:

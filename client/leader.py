@@ -11,6 +11,7 @@ import grpc
 
 from evenhand.client.config import with_token_advice
 from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.errors import no_master
 from evenhand.wire.backoff import delays
 from evenhand.wire.channels import connects_within
 from evenhand.wire.config import ClientConfig
@@ -43,7 +44,7 @@ class Retries:
     async def pause_or_raise(self, error: EvenhandError) -> None:
         if isinstance(error, UnansweredError) and not self._repeatable:
             doubt = "the change may or may not have been applied: check before you repeat it"
-            raise EvenhandError(error.code, f"{error.message}, and {doubt}") from None
+            raise error.restated(f"{error.message}, and {doubt}") from None
         broke = isinstance(error, UnansweredError) and not error.timed_out
         self._give_up_at = self._give_up_at or time.monotonic() + _PATIENCE_SECONDS
         if not (broke or error.code is ErrorCode.NOT_LEADER) or time.monotonic() > self._give_up_at:
@@ -138,7 +139,7 @@ async def dial_as_client(config: ClientConfig) -> Connection:
 
 async def _wait_until_connected(connection: Connection) -> None:
     if not await connects_within(connection.channel, DEADLINE_SECONDS):
-        raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {connection.address}")
+        raise no_master(connection.address)
 
 
 def _read_failure(failure: grpc.aio.AioRpcError | TimeoutError, address: str) -> EvenhandError:

@@ -13,7 +13,7 @@ from evenhand.client.leader import Retries, UnansweredError, dial_as_client
 from evenhand.client.session import Session
 from evenhand.client.ticket import Ticket
 from evenhand.model import ErrorCode, EvenhandError, calls
-from evenhand.model.errors import invalid
+from evenhand.model.errors import invalid, no_master
 from evenhand.model.events import Closed, Reply
 from evenhand.v1.scheduler_pb2 import ScheduleRequest, ScheduleResponse
 from evenhand.v1.scheduler_pb2_grpc import SchedulerServiceStub
@@ -127,7 +127,7 @@ class Link:
                 sending.cancel()
                 await asyncio.wait([sending])
         if not self._session.ended:
-            raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {connection.address}")
+            raise no_master(connection.address)
 
     def _error_of(self, failure: grpc.aio.AioRpcError, address: str) -> EvenhandError:
         error = read_status(failure, address)

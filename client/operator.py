@@ -35,14 +35,10 @@ from evenhand.model.roles import parse_role_change
 from evenhand.model.tasks import MAX_INPUT_BYTES
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
-from evenhand.wire import operator as wire
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.dialing import Connection
-from evenhand.wire.reasons import SUBJECT_KINDS, read_explanation
-from evenhand.wire.role_previews import read_roles_preview
-from evenhand.wire.shards import read_shard, write_shard_spec
 from evenhand.wire.tokens import checked_token
-from evenhand.wire.values import LOG_STREAMS, read_endpoint
+from evenhand.wire.values import LOG_STREAMS, SUBJECT_KINDS, codec
 
 _LONG_CALL_SECONDS = 300.0
 
@@ -79,18 +75,18 @@ class Operator:
         return str((await self._read("GetVersion", pb.GetVersionRequest)).version)
 
     async def cluster(self) -> ClusterStatus:
-        return wire.read_cluster(await self._read("GetCluster", pb.GetClusterRequest))
+        return codec.read(ClusterStatus, await self._read("GetCluster", pb.GetClusterRequest))
 
     async def list_roles(self) -> list[RoleStatus]:
         """Parents come before their children."""
         pages = await self._pages("ListRoles", pb.ListRolesRequest)
-        return [wire.read_role(role) for page in pages for role in page.roles]
+        return [codec.read(RoleStatus, role) for page in pages for role in page.roles]
 
     async def update_roles(
         self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
     ) -> RolesUpdated:
         """All or nothing. With `replace_all`, every setting that is not in `changes` returns to its default."""
-        messages = [wire.write_role_change(change) for change in changes]
+        messages = codec.write_list(pb.RoleChange, changes)
         reply = await self._change(
             "UpdateRoles", pb.UpdateRolesRequest, changes=messages, replace_all=replace_all, force=force
         )
@@ -100,12 +96,12 @@ class Operator:
         self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
     ) -> RolesPreview:
         """What `update_roles` would do now, or the error that it would raise. Nothing changes."""
-        messages = [wire.write_role_change(change) for change in changes]
+        messages = codec.write_list(pb.RoleChange, changes)
         request = _request(pb.PreviewRolesRequest, changes=messages, replace_all=replace_all, force=force)
         reply = await self._leader.call(
             lambda connection: _send(connection, "PreviewRoles", request, _LONG_CALL_SECONDS), repeatable=True
         )
-        return read_roles_preview(reply)
+        return codec.read(RolesPreview, reply)
 
     async def set_role(
         self,
@@ -127,16 +123,16 @@ class Operator:
 
     async def list_agents(self) -> list[AgentStatus]:
         pages = await self._pages("ListAgents", pb.ListAgentsRequest)
-        return [wire.read_agent(agent) for page in pages for agent in page.agents]
+        return [codec.read(AgentStatus, agent) for page in pages for agent in page.agents]
 
     async def drain_agent(self, agent: str, *, deadline_seconds: float | None = None) -> AgentStatus:
         """Stops the agent's offers, and kills what still runs at the deadline (by default after 600 s)."""
         reply = await self._change("DrainAgent", pb.DrainAgentRequest, agent=agent, deadline_seconds=deadline_seconds)
-        return wire.read_agent(reply.agent)
+        return codec.read(AgentStatus, reply.agent)
 
     async def activate_agent(self, agent: str) -> AgentStatus:
         reply = await self._change("ActivateAgent", pb.ActivateAgentRequest, agent=agent)
-        return wire.read_agent(reply.agent)
+        return codec.read(AgentStatus, reply.agent)
 
     async def remove_agent(self, agent: str, *, force: bool = False) -> None:
         """Refused while the agent has live tasks, unless forced."""
@@ -144,7 +140,7 @@ class Operator:
 
     async def list_frameworks(self) -> list[FrameworkStatus]:
         pages = await self._pages("ListFrameworks", pb.ListFrameworksRequest)
-        return [wire.read_framework(framework) for page in pages for framework in page.frameworks]
+        return [codec.read(FrameworkStatus, framework) for page in pages for framework in page.frameworks]
 
     async def teardown_framework(self, framework: str) -> None:
         await self._change("TeardownFramework", pb.TeardownFrameworkRequest, framework=framework)
@@ -159,39 +155,41 @@ class Operator:
     async def ticket_for(self, service: str) -> tuple[Endpoint, str]:
         """Like `find_service`, with what to send there in place of the token. It lends the publisher no rights."""
         reply = await self._read("FindService", pb.FindServiceRequest, service=service)
-        return read_endpoint(reply.endpoint), reply.ticket
+        return codec.read(Endpoint, reply.endpoint), reply.ticket
 
     async def list_tasks(
         self, *, framework: str = "", role: str = "", agent: str = "", include_ended: bool = False
     ) -> list[TaskStatus]:
         selection = {"framework": framework, "role": role, "agent": agent, "include_ended": include_ended}
         pages = await self._pages("ListTasks", pb.ListTasksRequest, **selection)
-        return [wire.read_task(task) for page in pages for task in page.tasks]
+        return [codec.read(TaskStatus, task) for page in pages for task in page.tasks]
 
     async def kill_task(self, task: str, *, grace_seconds: float | None = None) -> TaskStatus:
         """Returns once the kill is under way."""
         reply = await self._change("KillTask", pb.KillTaskRequest, task=task, grace_seconds=grace_seconds)
-        return wire.read_task(reply.task)
+        return codec.read(TaskStatus, reply.task)
 
     async def list_offers(self) -> list[OfferStatus]:
         pages = await self._pages("ListOffers", pb.ListOffersRequest)
-        return [wire.read_offer(offer) for page in pages for offer in page.offers]
+        return [codec.read(OfferStatus, offer) for page in pages for offer in page.offers]
 
     async def list_holds(self) -> list[HoldStatus]:
         """The room that is set aside for waiting tasks, oldest first."""
         pages = await self._pages("ListHolds", pb.ListHoldsRequest)
-        return [wire.read_hold(hold) for page in pages for hold in page.holds]
+        return [codec.read(HoldStatus, hold) for page in pages for hold in page.holds]
 
     async def set_shards(self, specs: Sequence[ShardSpec], *, keep_others: bool = False) -> list[ShardStatus]:
         """Replaces all shards, or with `keep_others` only those of these names. Returns all. No task is killed."""
         if not isinstance(specs, Sequence) or not all(isinstance(spec, ShardSpec) for spec in specs):
             raise invalid("specs", f"must be a list of ShardSpec, not {quoted(specs)}")
-        messages = [write_shard_spec(spec) for spec in specs]
+        messages = codec.write_list(pb.ShardSpec, specs)
         reply = await self._change("SetShards", pb.SetShardsRequest, shards=messages, keep_others=keep_others)
-        return [read_shard(shard) for shard in reply.shards]
+        return [codec.read(ShardStatus, shard) for shard in reply.shards]
 
     async def list_shards(self) -> list[ShardStatus]:
-        return [read_shard(shard) for shard in (await self._read("ListShards", pb.ListShardsRequest)).shards]
+        return [
+            codec.read(ShardStatus, shard) for shard in (await self._read("ListShards", pb.ListShardsRequest)).shards
+        ]
 
     async def why(self, name: str = "", *, kind: SubjectKind | None = None, max_entries: int = 0) -> list[Explanation]:
         """How each framework, role, task or agent of this name or id stands, and why its work waits.
@@ -202,7 +200,7 @@ class Operator:
             raise invalid("kind", f"must be a SubjectKind, not {quoted(kind)}")
         number = None if kind is None else SUBJECT_KINDS.number(kind)
         reply = await self._read("Explain", pb.ExplainRequest, name=name, kind=number, max_entries=max_entries)
-        return [read_explanation(explanation) for explanation in reply.explanations]
+        return [codec.read(Explanation, explanation) for explanation in reply.explanations]
 
     async def events(
         self,
@@ -230,12 +228,12 @@ class Operator:
         """The token cannot be shown again. With `replace`, the one that has this name now is revoked."""
         if not isinstance(principal, Principal):
             raise invalid("principal", f"must be a Principal, not {quoted(principal)}")
-        message = wire.write_principal(principal)
+        message = codec.write(pb.Principal, principal)
         return str((await self._change("CreateToken", pb.CreateTokenRequest, principal=message, replace=replace)).token)
 
     async def list_tokens(self) -> list[TokenStatus]:
         pages = await self._pages("ListTokens", pb.ListTokensRequest)
-        return [wire.read_token_status(token) for page in pages for token in page.tokens]
+        return [codec.read(TokenStatus, token) for page in pages for token in page.tokens]
 
     async def revoke_token(self, name: str) -> None:
         """`name` is its principal's. Its open streams end."""
@@ -244,7 +242,7 @@ class Operator:
     async def authenticate(self, token: str = "") -> Principal:
         """Who a token or ticket stands for, by default the caller. Only a delegate or an admin may ask about others."""
         token = "" if token == "" else checked_token(token)
-        return wire.read_principal((await self._read("Authenticate", pb.AuthenticateRequest, token=token)).principal)
+        return codec.read(Principal, (await self._read("Authenticate", pb.AuthenticateRequest, token=token)).principal)
 
     async def backup(self) -> dict[str, bytes]:
         """Everything that the master has stored, as it stood at one moment. It includes secrets."""

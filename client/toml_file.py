@@ -1,6 +1,5 @@
 """Reads a TOML file as any ordinary editor may have saved it."""
 
-import codecs
 import itertools
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid
+from evenhand.model.text import decode_text
 
 _MAX_BYTES = 16 * 2**20
 _MAX_DEPTH = 16
@@ -28,7 +28,6 @@ _TOO_LONG = {
     re.compile(rf"(?:\.[^.=,\n]*+){{{_MAX_DEPTH}}}"): f"a key may have a maximum of {_MAX_DEPTH} dotted parts",
     re.compile(rf"\b\w{{{_MAX_WORD + 1}}}"): f"a number or a bare key may have a maximum of {_MAX_WORD} characters",
 }
-_LONE_RETURN = re.compile(r"\r(?!\n)")
 _POSITION = re.compile(r"(?P<cause>.*) \(at (?:line (?P<line>\d+), column \d+|end of document)\)", re.DOTALL)
 
 
@@ -37,8 +36,8 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 
 def read_text(file: Path) -> str:
-    """Takes UTF-8, or UTF-16 with a byte order mark. A missing file is NOT_FOUND, and any other fault INVALID."""
-    return _LONE_RETURN.sub("\n", _decoded(file, _contents(file)))
+    """A missing file is NOT_FOUND, and any other fault INVALID."""
+    return decode_text(_contents(file), file)
 
 
 def parse_toml(file: Path, text: str) -> dict[str, Any]:
@@ -95,20 +94,3 @@ def _contents(file: Path) -> bytes:
     if len(data) > _MAX_BYTES:
         raise invalid("", f"{file}: is larger than the maximum of {_MAX_BYTES // 2**20} MiB")
     return data
-
-
-def _decoded(file: Path, data: bytes) -> str:
-    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        raise _not_text(file, data[: error.start].decode(encoding, errors="replace")) from None
-    # UTF-16 without a byte order mark is often valid UTF-8, with a NUL in every other place.
-    if "\0" in text:
-        raise _not_text(file, text.partition("\0")[0])
-    return text.removeprefix("\ufeff")
-
-
-def _not_text(file: Path, text_before: str) -> EvenhandError:
-    line = text_before.count("\n") + 1
-    return invalid("", f"{file}, line {line}: this is not UTF-8 text; save the file as UTF-8")

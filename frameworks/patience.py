@@ -1,13 +1,12 @@
 """Rides out the master's limit on the rate of calls."""
 
 import asyncio
-import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from evenhand.model import ErrorCode, EvenhandError
+from evenhand.wire.backoff import delays
 
-_FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 0.5
 
 _Result = TypeVar("_Result")
@@ -15,12 +14,11 @@ _Result = TypeVar("_Result")
 
 async def patiently(call: Callable[[], Awaitable[_Result]]) -> _Result:
     """A call past the limit changed nothing, and is no reason to give up running tasks."""
-    pause = _FIRST_PAUSE_SECONDS
+    pauses = delays(_LONGEST_PAUSE_SECONDS)
     while True:
         try:
             return await call()
         except EvenhandError as error:
             if error.code is not ErrorCode.OVERLOADED:
                 raise
-        await asyncio.sleep(pause * random.uniform(0.5, 1))
-        pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+        await asyncio.sleep(next(pauses))

@@ -11,6 +11,7 @@ from evenhand.client import ClientConfig
 from evenhand.local.last_run import AgentPlan
 from evenhand.local.leftovers import has_tasks
 from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model.errors import ErrorCause
 
 _START_SECONDS = 60
 
@@ -83,10 +84,10 @@ async def _wait_registered(agent: Agent) -> None:
         message = f"{agent.spec.id} did not register with its master within {_START_SECONDS} s"
         raise EvenhandError(ErrorCode.UNAVAILABLE, message) from None
     except EvenhandError as error:
-        if error.code is not ErrorCode.FORBIDDEN:
+        if error.cause is not ErrorCause.AGENT_ID_TAKEN:
             raise
         cure = f"if it is gone for good, start with no agents and run `evenhand agent remove --force {agent.spec.id}`"
-        raise EvenhandError(error.code, f"another agent is registered as {agent.spec.id}: {cure}") from None
+        raise error.restated(f"another agent is registered as {agent.spec.id}: {cure}") from None
 
 
 def _report_failure(run: asyncio.Task[None]) -> None:

@@ -8,7 +8,7 @@ from evenhand.master.leadership import Reign
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.v1 import access_pb2 as pb
 from evenhand.wire.tokens import digest_of
-from evenhand.wire.values import fill_agent_spec
+from evenhand.wire.values import codec
 
 # ProveMaster is open.
 ALLOWED_KINDS = {"CreateSignInLink": READERS, "RecallAgent": ATTACHERS}
@@ -42,5 +42,5 @@ class AccessService:
             raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no agent {quoted(request.agent_id)}")
         check_speaks_for(holder.principal, request.agent_id, digest_of(request.key), agent.key_digest)
         response = pb.RecallAgentResponse()
-        fill_agent_spec(response.agent, agent.spec)
+        codec.fill(response.agent, agent.spec)
         return response

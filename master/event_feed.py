@@ -12,8 +12,8 @@ from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.history import ClusterEvent
 from evenhand.v1 import operator_pb2 as pb
-from evenhand.wire.fields import read_texts
-from evenhand.wire.reasons import write_event
+from evenhand.wire.codec import check_length
+from evenhand.wire.values import codec
 from evenhand.workqueue import Lane
 
 _READERS_PER_TOKEN = 64
@@ -33,7 +33,8 @@ class EventFeed:
         if self._readers[caller.name] >= _READERS_PER_TOKEN:
             message = f"{quoted(caller.name)} reads events {_READERS_PER_TOKEN} times over already, the maximum"
             raise EvenhandError(ErrorCode.OVERLOADED, message)
-        kinds, cluster = read_texts("kinds", request.kinds, _MAX_KINDS), self._engine.core.cluster
+        check_length("kinds", request.kinds, _MAX_KINDS)
+        kinds, cluster = list(request.kinds), self._engine.core.cluster
         latest = request.latest if request.HasField("latest") else None
         self._readers[caller.name] += 1
         try:
@@ -60,7 +61,7 @@ class EventFeed:
 def _fill_a_little(response: pb.ReadEventsResponse, events: Iterator[ClusterEvent | None]) -> bool:
     """Whether there may be more."""
     step = list(itertools.islice(events, _EVENTS_PER_STEP))
-    response.events.extend(write_event(event) for event in step if event is not None)
+    response.events.extend(codec.write(pb.ClusterEvent, event) for event in step if event is not None)
     return len(step) == _EVENTS_PER_STEP
 
 

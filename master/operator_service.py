@@ -13,19 +13,18 @@ from evenhand.master.engine import Engine, log
 from evenhand.master.event_feed import EventFeed
 from evenhand.master.paging import Pager
 from evenhand.master.task_io import TaskIo
+from evenhand.model import RoleChange, ShardSpec
 from evenhand.model.access import Principal
+from evenhand.model.checks import MAX_ITEMS
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.shards import MAX_SHARDS
 from evenhand.store import Store
 from evenhand.v1 import operator_pb2 as pb
-from evenhand.wire import operator as wire
+from evenhand.v1 import reasons_pb2, types_pb2
 from evenhand.wire.clock import now
-from evenhand.wire.fields import read_field, read_list
-from evenhand.wire.reasons import SUBJECT_KINDS, write_explanation
-from evenhand.wire.role_previews import write_roles_preview
-from evenhand.wire.shards import read_shard_spec, write_shard
+from evenhand.wire.codec import read_field
 from evenhand.wire.tokens import new_token
-from evenhand.wire.values import write_endpoint
+from evenhand.wire.values import SUBJECT_KINDS, codec
 
 # An explanation looks at every agent, and is charged for it.
 _AGENTS_PER_CALL = 3
@@ -63,16 +62,16 @@ class OperatorService:
         self._pagers: defaultdict[str, Pager] = defaultdict(lambda: Pager(engine))
 
     async def GetCluster(self, caller: Principal, request: pb.GetClusterRequest) -> pb.GetClusterResponse:
-        return wire.write_cluster(await self._call(lambda: self._views.cluster(version())))
+        return codec.write(pb.GetClusterResponse, await self._call(lambda: self._views.cluster(version())))
 
     async def ListRoles(self, caller: Principal, request: pb.ListRolesRequest) -> pb.ListRolesResponse:
         roles, token = await self._pagers[caller.name].page(
-            request.page_size, request.page_token, self._core.cluster.allocator.roles, wire.write_role
+            request.page_size, request.page_token, self._core.cluster.allocator.roles, pb.RoleStatus
         )
         return pb.ListRolesResponse(roles=roles, next_page_token=token)
 
     async def UpdateRoles(self, caller: Principal, request: pb.UpdateRolesRequest) -> pb.UpdateRolesResponse:
-        changes = read_list("changes", wire.read_role_change, request.changes)
+        changes = codec.read_list("changes", RoleChange, request.changes, MAX_ITEMS)
         changed, rescinded = await self._change(
             lambda: self._operations.update_roles(
                 changes, replace_all=request.replace_all, force=request.force, actor=caller.name
@@ -81,10 +80,10 @@ class OperatorService:
         return pb.UpdateRolesResponse(changed=changed, rescinded_offers=rescinded)
 
     async def PreviewRoles(self, caller: Principal, request: pb.PreviewRolesRequest) -> pb.PreviewRolesResponse:
-        changes = read_list("changes", wire.read_role_change, request.changes)
+        changes = codec.read_list("changes", RoleChange, request.changes, MAX_ITEMS)
         async with self._previewing:
             steps = self._operations.preview_roles(changes, replace_all=request.replace_all, force=request.force)
-            return write_roles_preview(await self._in_steps(steps))
+            return codec.write(pb.PreviewRolesResponse, await self._in_steps(steps))
 
     async def DeleteRole(self, caller: Principal, request: pb.DeleteRoleRequest) -> pb.DeleteRoleResponse:
         await self._change(lambda: self._operations.delete_role(request.name, caller.name))
@@ -92,18 +91,18 @@ class OperatorService:
 
     async def ListAgents(self, caller: Principal, request: pb.ListAgentsRequest) -> pb.ListAgentsResponse:
         agents, token = await self._pagers[caller.name].page(
-            request.page_size, request.page_token, self._views.agents, wire.write_agent
+            request.page_size, request.page_token, self._views.agents, pb.AgentStatus
         )
         return pb.ListAgentsResponse(agents=agents, next_page_token=token)
 
     async def DrainAgent(self, caller: Principal, request: pb.DrainAgentRequest) -> pb.DrainAgentResponse:
         seconds = request.deadline_seconds if request.HasField("deadline_seconds") else None
         agent = await self._change(lambda: self._operations.drain_agent(request.agent, seconds, caller.name))
-        return pb.DrainAgentResponse(agent=wire.write_agent(agent))
+        return pb.DrainAgentResponse(agent=codec.write(pb.AgentStatus, agent))
 
     async def ActivateAgent(self, caller: Principal, request: pb.ActivateAgentRequest) -> pb.ActivateAgentResponse:
         agent = await self._change(lambda: self._operations.activate_agent(request.agent, caller.name))
-        return pb.ActivateAgentResponse(agent=wire.write_agent(agent))
+        return pb.ActivateAgentResponse(agent=codec.write(pb.AgentStatus, agent))
 
     async def RemoveAgent(self, caller: Principal, request: pb.RemoveAgentRequest) -> pb.RemoveAgentResponse:
         await self._change(lambda: self._operations.remove_agent(request.agent, force=request.force, actor=caller.name))
@@ -111,7 +110,7 @@ class OperatorService:
 
     async def ListFrameworks(self, caller: Principal, request: pb.ListFrameworksRequest) -> pb.ListFrameworksResponse:
         frameworks, token = await self._pagers[caller.name].page(
-            request.page_size, request.page_token, self._views.frameworks, wire.write_framework
+            request.page_size, request.page_token, self._views.frameworks, pb.FrameworkStatus
         )
         return pb.ListFrameworksResponse(frameworks=frameworks, next_page_token=token)
 
@@ -126,52 +125,53 @@ class OperatorService:
         # The ticket is that of whoever holds the name by now, and must not go to a token that was just replaced.
         if self._core.tokens.principal(caller.name) is not caller:
             raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"the token {caller.name!r} was revoked")
-        return pb.FindServiceResponse(endpoint=write_endpoint(endpoint), ticket=ticket)
+        return pb.FindServiceResponse(endpoint=codec.write(types_pb2.Endpoint, endpoint), ticket=ticket)
 
     async def ListTasks(self, caller: Principal, request: pb.ListTasksRequest) -> pb.ListTasksResponse:
         start = functools.partial(
             self._views.tasks, caller, request.framework, request.role, request.agent, request.include_ended
         )
-        tasks, token = await self._pagers[caller.name].page(
-            request.page_size, request.page_token, start, wire.write_task
-        )
+        tasks, token = await self._pagers[caller.name].page(request.page_size, request.page_token, start, pb.TaskStatus)
         return pb.ListTasksResponse(tasks=tasks, next_page_token=token)
 
     async def KillTask(self, caller: Principal, request: pb.KillTaskRequest) -> pb.KillTaskResponse:
         seconds = request.grace_seconds if request.HasField("grace_seconds") else None
         task = await self._change(lambda: self._operations.kill_task(caller, request.task, seconds))
-        return pb.KillTaskResponse(task=wire.write_task(task))
+        return pb.KillTaskResponse(task=codec.write(pb.TaskStatus, task))
 
     async def ListOffers(self, caller: Principal, request: pb.ListOffersRequest) -> pb.ListOffersResponse:
         offers, token = await self._pagers[caller.name].page(
-            request.page_size, request.page_token, self._views.offers, wire.write_offer
+            request.page_size, request.page_token, self._views.offers, pb.OfferStatus
         )
         return pb.ListOffersResponse(offers=offers, next_page_token=token)
 
     async def ListHolds(self, caller: Principal, request: pb.ListHoldsRequest) -> pb.ListHoldsResponse:
         holds, token = await self._pagers[caller.name].page(
-            request.page_size, request.page_token, self._views.holds, wire.write_hold
+            request.page_size, request.page_token, self._views.holds, pb.HoldStatus
         )
         return pb.ListHoldsResponse(holds=holds, next_page_token=token)
 
     async def SetShards(self, caller: Principal, request: pb.SetShardsRequest) -> pb.SetShardsResponse:
-        specs = read_list("shards", read_shard_spec, request.shards, MAX_SHARDS)
+        specs = codec.read_list("shards", ShardSpec, request.shards, MAX_SHARDS)
         shards = await self._change(
             lambda: self._operations.set_shards(specs, caller.name, keep_others=request.keep_others)
         )
-        return pb.SetShardsResponse(shards=map(write_shard, shards))
+        return pb.SetShardsResponse(shards=codec.write_list(pb.ShardStatus, shards))
 
     async def ListShards(self, caller: Principal, request: pb.ListShardsRequest) -> pb.ListShardsResponse:
-        return pb.ListShardsResponse(shards=map(write_shard, await self._call(self._views.shards)))
+        return pb.ListShardsResponse(shards=codec.write_list(pb.ShardStatus, await self._call(self._views.shards)))
 
     async def Explain(self, caller: Principal, request: pb.ExplainRequest) -> pb.ExplainResponse:
         kind = SUBJECT_KINDS.member("kind", request.kind) if request.kind else None
         self._core.tokens.charge(caller.name, now(), len(self._core.cluster.agents) // _AGENTS_PER_CALL)
         found = await self._call(lambda: self._core.explain(caller, request.name, kind, request.max_entries))
-        return pb.ExplainResponse(explanations=map(write_explanation, found))
+        return pb.ExplainResponse(explanations=codec.write_list(reasons_pb2.Explanation, found))
 
     async def CreateToken(self, caller: Principal, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
-        principal, token = read_field("principal", wire.read_principal, request.principal), new_token()
+        principal, token = (
+            read_field("principal", functools.partial(codec.read, Principal), request.principal),
+            new_token(),
+        )
         stored = StoredToken(principal, digest_of(token), now())
         await self._change(lambda: self._core.tokens.create(stored, replace=request.replace))
         await self._record(
@@ -181,7 +181,7 @@ class OperatorService:
 
     async def ListTokens(self, caller: Principal, request: pb.ListTokensRequest) -> pb.ListTokensResponse:
         tokens, page_token = await self._pagers[caller.name].page(
-            request.page_size, request.page_token, self._core.tokens.statuses, wire.write_token_status
+            request.page_size, request.page_token, self._core.tokens.statuses, pb.TokenStatus
         )
         return pb.ListTokensResponse(tokens=tokens, next_page_token=page_token)
 
@@ -192,12 +192,12 @@ class OperatorService:
 
     async def Authenticate(self, caller: Principal, request: pb.AuthenticateRequest) -> pb.AuthenticateResponse:
         if not request.token:
-            return pb.AuthenticateResponse(principal=wire.write_principal(caller))
+            return pb.AuthenticateResponse(principal=codec.write(pb.Principal, caller))
         require(caller, VOUCHERS, "asking about another token")
         tokens = self._core.tokens
         if (holder := tokens.find_by_ticket(request.token, caller.name) or tokens.find(request.token)) is None:
             raise EvenhandError(ErrorCode.NOT_FOUND, "the token is unknown to this cluster, or was revoked", "token")
-        return pb.AuthenticateResponse(principal=wire.write_principal(holder.principal))
+        return pb.AuthenticateResponse(principal=codec.write(pb.Principal, holder.principal))
 
     async def Backup(self, caller: Principal, request: pb.BackupRequest) -> AsyncIterator[pb.BackupResponse]:
         log.info("%r takes a backup", caller.name)

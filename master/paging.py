@@ -11,8 +11,8 @@ from google.protobuf.message import Message
 
 from evenhand.master.engine import Engine
 from evenhand.model.errors import invalid
+from evenhand.wire.values import codec
 
-_Status = TypeVar("_Status")
 _Message = TypeVar("_Message", bound=Message)
 
 _PAGE_ITEMS = 1000
@@ -26,14 +26,14 @@ _TOKEN_SECONDS = 60
 
 @dataclass(slots=True)
 class _Listing:
-    write: Callable[[Any], Message]
+    message_type: type[Message]
     members: Iterator[Any]
 
 
-class _Page(Generic[_Status, _Message]):
-    def __init__(self, members: Iterator[_Status | None], write: Callable[[_Status], _Message], size: int) -> None:
+class _Page(Generic[_Message]):
+    def __init__(self, members: Iterator[object], message_type: type[_Message], size: int) -> None:
         self._members = members
-        self._write = write
+        self._message_type = message_type
         self._size = size
         self._bytes = self._seen = 0
         self.items: list[_Message] = []
@@ -47,7 +47,7 @@ class _Page(Generic[_Status, _Message]):
         for status in self._members:
             self._seen += 1
             if status is not None:
-                self.items.append(self._write(status))
+                self.items.append(codec.write(self._message_type, status))
                 self._bytes += self.items[-1].ByteSize()
             if self.is_full or self._seen % _MEMBERS_PER_STEP == 0:
                 return True
@@ -63,24 +63,24 @@ class Pager:
         self,
         size: int,
         token: str,
-        start: Callable[[], Iterator[_Status | None]],
-        write: Callable[[_Status], _Message],
+        start: Callable[[], Iterator[object]],
+        message_type: type[_Message],
     ) -> tuple[list[_Message], str]:
         """The page's items, and the token for the next page. A token is good once, for a minute."""
-        members = self._resume(token, write) if token else await self._engine.call(start)
-        page = _Page(members, write, min(size or _PAGE_ITEMS, _PAGE_ITEMS))
+        members = self._resume(token, message_type) if token else await self._engine.call(start)
+        page = _Page(members, message_type, min(size or _PAGE_ITEMS, _PAGE_ITEMS))
         if not await self._engine.repeat(page.fill_a_little, until=lambda more: not more or page.is_full):
             return page.items, ""
         token = secrets.token_hex(8)
-        self._open[token] = _Listing(write, members)
+        self._open[token] = _Listing(message_type, members)
         # A listing keeps its members alive.
         asyncio.get_running_loop().call_later(_TOKEN_SECONDS, self._open.pop, token, None)
         if len(self._open) > _OPEN_LISTINGS:
             self._open.popitem(last=False)
         return page.items, token
 
-    def _resume(self, token: str, write: Callable[[Any], Message]) -> Iterator[Any]:
+    def _resume(self, token: str, message_type: type[Message]) -> Iterator[Any]:
         listing = self._open.get(token)
-        if listing is None or listing.write is not write:
+        if listing is None or listing.message_type is not message_type:
             raise invalid("page_token", "is not from this listing's last page, or has expired; start again")
         return self._open.pop(token).members

@@ -6,7 +6,7 @@ from evenhand.model.amounts import format_amounts
 from evenhand.model.constraints import Constraint, ConstraintTest
 from evenhand.model.demand import Demand, DemandStatus, avoiding
 from evenhand.model.endpoints import Endpoint
-from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, ShardChanged
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.health import HealthCheck
@@ -33,6 +33,7 @@ from evenhand.model.status import (
 from evenhand.model.tasks import (
     LogStream,
     OutputMode,
+    TaskOptions,
     TaskReason,
     TaskSpec,
     TaskState,
@@ -54,6 +55,7 @@ __all__ = [
     "DemandStatus",
     "DrainNotice",
     "Endpoint",
+    "ErrorCause",
     "ErrorCode",
     "EvenhandError",
     "Explanation",
@@ -84,6 +86,7 @@ __all__ = [
     "ShardSpec",
     "ShardStatus",
     "SubjectKind",
+    "TaskOptions",
     "TaskReason",
     "TaskSpec",
     "TaskState",

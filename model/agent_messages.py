@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 from evenhand.model.agents import AgentSpec
+from evenhand.model.checks import MAX_ITEMS
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
+from evenhand.model.fields import AtMost
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskUpdate
 from evenhand.model.terms import NO_TERM, Term
@@ -98,13 +100,13 @@ class Registered:
 @dataclass(slots=True)
 class ReportedTask:
     launch: Launch
-    updates: Sequence[TaskUpdate]
+    updates: Annotated[Sequence[TaskUpdate], AtMost(MAX_ITEMS)]
 
 
 @dataclass(slots=True)
 class Register:
     agent: AgentSpec
-    tasks: Sequence[ReportedTask] = ()
+    tasks: Annotated[Sequence[ReportedTask], AtMost(MAX_ITEMS)] = ()
     rejoining: bool = False
     more_tasks: bool = False
     key: str = field(default="", repr=False)

@@ -2,18 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
+from evenhand.model.checks import MAX_IDS, MAX_ITEMS
 from evenhand.model.demand import Demand
-from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.fields import AtMost
+from evenhand.model.frameworks import MAX_ROLES, FrameworkSpec
 from evenhand.model.tasks import TaskSpec
 from evenhand.model.terms import NO_TERM, Term
+
+_Roles = Annotated[Sequence[str], AtMost(MAX_ROLES)]
+_Ids = Annotated[Sequence[str], AtMost(MAX_IDS)]
 
 
 @dataclass(slots=True)
 class Subscribe:
     framework: FrameworkSpec
     framework_id: str = ""
-    suppressed_roles: Sequence[str] = ()
+    suppressed_roles: _Roles = ()
     instance: str = ""
     reconnecting: bool = False
     term: Term = NO_TERM
@@ -22,19 +28,19 @@ class Subscribe:
 @dataclass(slots=True)
 class UpdateFramework:
     framework: FrameworkSpec
-    suppressed_roles: Sequence[str] = ()
+    suppressed_roles: _Roles = ()
 
 
 @dataclass(slots=True)
 class Accept:
-    offer_ids: Sequence[str]
-    tasks: Sequence[TaskSpec]
+    offer_ids: _Ids
+    tasks: Annotated[Sequence[TaskSpec], AtMost(MAX_ITEMS)]
     refuse_seconds: float | None = None
 
 
 @dataclass(slots=True)
 class Decline:
-    offer_ids: Sequence[str]
+    offer_ids: _Ids
     refuse_seconds: float | None = None
     reason: str = ""
 
@@ -47,22 +53,22 @@ class RequestResources:
 
 @dataclass(slots=True)
 class Suppress:
-    roles: Sequence[str] = ()
+    roles: _Roles = ()
 
 
 @dataclass(slots=True)
 class Unsuppress:
-    roles: Sequence[str] = ()
+    roles: _Roles = ()
 
 
 @dataclass(slots=True)
 class ClearFilters:
-    roles: Sequence[str] = ()
+    roles: _Roles = ()
 
 
 @dataclass(slots=True)
 class Revive:
-    roles: Sequence[str] = ()
+    roles: _Roles = ()
 
 
 @dataclass(slots=True)
@@ -76,7 +82,7 @@ class Kill:
 class Acknowledge:
     """Pairs of launch id and sequence; each covers that launch's earlier updates too."""
 
-    updates: Sequence[tuple[str, int]]
+    updates: Annotated[Sequence[tuple[str, int]], AtMost(MAX_IDS)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,8 +94,8 @@ class ExpectedTask:
 
 @dataclass(slots=True)
 class Reconcile:
-    task_ids: Sequence[str] = ()
-    expected: Sequence[ExpectedTask] = ()
+    task_ids: _Ids = ()
+    expected: Annotated[Sequence[ExpectedTask], AtMost(MAX_IDS)] = ()
 
 
 @dataclass(slots=True)

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from evenhand.model.errors import invalid, quoted
 
 MAX_NAME_LENGTH = 255
+# In one list of one call: of values, such as tasks, and of ids.
+MAX_ITEMS = 10_000
+MAX_IDS = 100_000
 YEAR_SECONDS = 365 * 24 * 3600.0
 # Linux refuses to start a program with one argument of 128 KiB.
 MAX_COMMAND_BYTES = 120 * 1024

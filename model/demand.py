@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from evenhand.model.checks import check_count, check_name
 from evenhand.model.constraints import MAX_VALUES, Constraint, ConstraintTest
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.fields import AtMost
 from evenhand.model.resources import MAX_PORT, Resources, check_request
 
 MAX_COUNT = 10**9
@@ -32,7 +34,7 @@ class Demand:
     shape: Resources | None = None
     count: int | None = None
     ports: int = 0
-    constraints: Sequence[Constraint] = ()
+    constraints: Annotated[Sequence[Constraint], AtMost(MAX_CONSTRAINTS)] = ()
     preemptible: bool = False
     growth: bool = False
 

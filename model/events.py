@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from evenhand.model.demand import DemandStatus
 from evenhand.model.errors import EvenhandError
+from evenhand.model.fields import Mark
 from evenhand.model.reasons import Waiting
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import TaskUpdate
@@ -27,7 +29,7 @@ class Offer:
     role: str
     resources: Resources
     reservations: Mapping[str, Resources]
-    attributes: Mapping[str, str]
+    attributes: Annotated[Mapping[str, str], Mark.HIDDEN]
     entries: Mapping[str, int]
     preemptible: bool = False
 

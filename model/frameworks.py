@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from evenhand.model.amounts import checked_amounts
 from evenhand.model.checks import check_count, check_name, check_seconds
 from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.fields import Mark
 from evenhand.model.resources import MAX_PORT
 from evenhand.model.roles import DEFAULT_ROLE, check_role
 
@@ -27,8 +29,8 @@ class FrameworkSpec:
     name: str
     roles: Sequence[str] = (DEFAULT_ROLE,)
     failover_seconds: float = DEFAULT_FAILOVER_SECONDS
-    min_offer: Sequence[Mapping[str, int]] | None = None
-    endpoint: Endpoint | None = None
+    min_offer: Annotated[Sequence[Mapping[str, int]] | None, Mark.HIDDEN] = None
+    endpoint: Annotated[Endpoint | None, Mark.HIDDEN] = None
     ends_with_token: bool = False
 
     def __post_init__(self) -> None:

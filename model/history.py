@@ -2,6 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Annotated
+
+from evenhand.model.fields import Mark
 
 # Events that the reader missed have left the history.
 GAP = "history.gap"
@@ -39,7 +42,7 @@ class ClusterEvent:
     message: str
     time: float
     cursor: str = ""
-    id: int = 0
+    id: Annotated[int, Mark.OR_NULL] = 0
     count: int = 1
     first_time: float = 0.0
     actor: str = ""

@@ -1,10 +1,10 @@
 """Room that is set aside on one agent for a task that waits. Amounts are thousandths, and times are Unix seconds."""
 
 import enum
-from collections.abc import Mapping
 from dataclasses import dataclass
 
 from evenhand.model.demand import Demand
+from evenhand.model.fields import Amounts
 
 
 class HoldCause(enum.Enum):
@@ -26,7 +26,7 @@ class HoldStatus:
     demand: Demand
     agent_id: str
     cause: HoldCause
-    held: Mapping[str, int]
+    held: Amounts
     since: float
     until: float
     evicting: int

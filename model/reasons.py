@@ -3,8 +3,10 @@
 import enum
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from evenhand.model.demand import Demand
+from evenhand.model.fields import Amount, Amounts, Mark
 
 
 class ReasonKind(enum.Enum):
@@ -51,10 +53,10 @@ class Reason:
     agent_id: str = ""
     constraint: str = ""
     resource: str = ""
-    needed: int = 0
-    held: int = 0
-    bound: int = 0
-    enough: int | None = None
+    needed: Amount = 0
+    held: Amount = 0
+    bound: Amount = 0
+    enough: Amount | None = None
     share: float = 0.0
     rival_share: float = 0.0
     until: float | None = None
@@ -69,7 +71,7 @@ class NearestMiss:
 
     agent_id: str
     hostname: str
-    lacks: Mapping[str, int]
+    lacks: Amounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,8 +113,8 @@ class Explanation:
     """
 
     kind: SubjectKind
-    id: str
-    name: str
+    id: Annotated[str, Mark.OR_NULL]
+    name: Annotated[str, Mark.OR_NULL]
     summary: str
     reasons: Sequence[Reason] = ()
     waiting: Sequence[Waiting] = ()

@@ -1,10 +1,12 @@
 """What a change of roles would do. Amounts are thousandths."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from evenhand.model.demand import Demand
+from evenhand.model.fields import Amounts, Mark
 from evenhand.model.reasons import Reason
 from evenhand.model.status import OfferStatus, TaskStatus
 
@@ -34,8 +36,8 @@ class DemandPreview:
     role: str
     demand: Demand | None
     effect: DemandEffect
-    tasks: int
-    amounts: Mapping[str, int]
+    tasks: Annotated[int, Mark.OR_NULL]
+    amounts: Amounts
     reasons: Sequence[Reason]
     summary: str = ""
 

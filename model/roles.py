@@ -8,6 +8,7 @@ from typing import Any
 from evenhand.model.amounts import canonical_name, checked_amounts
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.fields import Amounts
 from evenhand.model.resource_text import parse_amount_changes
 
 DEFAULT_ROLE = "*"
@@ -49,8 +50,8 @@ class RolePolicy:
     """Amounts are thousandths by name (see `parse_amounts`). A limit of 0 forbids; an absent one is unlimited."""
 
     weight: float = 1.0
-    guarantee: Mapping[str, int] = field(default_factory=dict)
-    limit: Mapping[str, int] = field(default_factory=dict)
+    guarantee: Amounts = field(default_factory=dict)
+    limit: Amounts = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not MIN_WEIGHT <= self.weight <= MAX_WEIGHT:

@@ -3,9 +3,11 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.fields import AtMost, Mark, ShownAs
 from evenhand.model.roles import check_role
 
 MAX_SHARDS = 256
@@ -28,8 +30,8 @@ class ShardSpec:
     """
 
     name: str
-    roles: Sequence[str] = ()
-    frameworks: Sequence[str] = ()
+    roles: Annotated[Sequence[str], AtMost(MAX_MEMBERS)] = ()
+    frameworks: Annotated[Sequence[str], AtMost(MAX_MEMBERS)] = ()
     utilization: tuple[float, float] = (0.0, 1.0)
     prefer_warm: bool = False
     min_agents: int = 0
@@ -56,9 +58,9 @@ class ShardSpec:
 class ShardStatus:
     """`agents` says, by id, why each is in the shard. `shortfall` is how many more its minimum asks for."""
 
-    spec: ShardSpec
+    spec: Annotated[ShardSpec, Mark.INLINE]
     version: int
-    agents: Mapping[str, str]
+    agents: Annotated[Mapping[str, str], ShownAs("agent_reasons")]
     shortfall: int
 
 

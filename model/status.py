@@ -1,17 +1,19 @@
 """What operators are shown. Amounts are thousandths by name, and times are Unix seconds."""
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated, NamedTuple
 
 from evenhand.model.access import Principal
 from evenhand.model.agents import AgentSpec
 from evenhand.model.demand import Demand, DemandStatus
 from evenhand.model.events import Offer
+from evenhand.model.fields import Amounts, Mark
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy
-from evenhand.model.tasks import TaskUpdate
+from evenhand.model.tasks import DEFAULT_OPTIONS, TaskOptions, TaskUpdate
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,9 +23,9 @@ class ClusterStatus:
     frameworks: int
     tasks: int
     offers: int
-    total: Mapping[str, int]
-    used: Mapping[str, int]
-    offered: Mapping[str, int]
+    total: Amounts
+    used: Amounts
+    offered: Amounts
     awaited_agents: int
 
 
@@ -32,12 +34,12 @@ class RoleStatus:
     """Figures cover the role's subtree. `waiting` sums the open demand that has a count."""
 
     name: str
-    policy: RolePolicy
+    policy: Annotated[RolePolicy, Mark.INLINE]
     configured: bool
-    used: Mapping[str, int]
-    offered: Mapping[str, int]
-    reserved: Mapping[str, int]
-    waiting: Mapping[str, int]
+    used: Amounts
+    offered: Amounts
+    reserved: Amounts
+    waiting: Amounts
     waiting_tasks: int
     share: float
     entitlement: float
@@ -56,15 +58,20 @@ class AgentState(enum.Enum):
 
 @dataclass(frozen=True, slots=True)
 class AgentStatus:
-    spec: AgentSpec
+    spec: Annotated[AgentSpec, Mark.INLINE]
     state: AgentState
     connected: bool
-    used: Mapping[str, int]
-    offered: Mapping[str, int]
+    used: Amounts
+    offered: Amounts
     tasks: int
     drain_deadline: float | None
     shard: str = ""  # empty in the shared pool
     problem: str = ""  # why it cannot start tasks
+
+
+class DemandEntry(NamedTuple):
+    demand: Annotated[Demand, Mark.INLINE]
+    status: Annotated[DemandStatus, Mark.INLINE]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,17 +83,17 @@ class RoleDemand:
 
     role: str
     suppressed: bool
-    entries: Sequence[tuple[Demand, DemandStatus]] | None
+    entries: Sequence[DemandEntry] | None
     shard: str = ""
 
 
 @dataclass(frozen=True, slots=True)
 class FrameworkStatus:
     id: str
-    spec: FrameworkSpec
+    spec: Annotated[FrameworkSpec, Mark.INLINE]
     connected: bool
-    used: Mapping[str, int]
-    offered: Mapping[str, int]
+    used: Amounts
+    offered: Amounts
     tasks: int
     demand: Sequence[RoleDemand]
     failover_deadline: float | None
@@ -95,9 +102,9 @@ class FrameworkStatus:
 
 @dataclass(frozen=True, slots=True)
 class TaskStatus:
-    """`update` is the newest one, and holds the task's ids and state."""
+    """`update` is the newest one, and holds the task's ids and state. `options` lacks the hidden ones."""
 
-    update: TaskUpdate
+    update: Annotated[TaskUpdate, Mark.INLINE]
     framework_id: str
     framework_name: str
     role: str
@@ -106,11 +113,12 @@ class TaskStatus:
     launched_at: float
     owner: str
     preemptible: bool = False
+    options: Annotated[TaskOptions, Mark.INLINE] = DEFAULT_OPTIONS
 
 
 @dataclass(frozen=True, slots=True)
 class OfferStatus:
-    offer: Offer
+    offer: Annotated[Offer, Mark.INLINE]
     framework_id: str
     framework_name: str
     made_at: float
@@ -119,5 +127,5 @@ class OfferStatus:
 
 @dataclass(frozen=True, slots=True)
 class TokenStatus:
-    principal: Principal
+    principal: Annotated[Principal, Mark.INLINE]
     created_at: float

@@ -2,10 +2,12 @@
 
 import enum
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Annotated, Any
 
 from evenhand.model.checks import check_count, check_name, check_process_text, check_seconds, check_seconds_between
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.fields import Mark, ShownAs, fields_of
 from evenhand.model.health import HealthCheck
 from evenhand.model.resources import MAX_PORT, NOTHING, Resources, check_request
 
@@ -94,16 +96,47 @@ class OutputMode(enum.Enum):
     STREAMED = "streamed"  # the newest, and all that its reader has not released; a reader that lags holds the task up
 
 
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TaskOptions:
+    """How a command is run: the settings that a task, a job and `run` all have.
+
+    `ports` asks for that many ports beyond any named in the resources. `cwd` is the working folder, if not the sandbox.
+    The hidden ones may hold secrets or take megabytes, so the master keeps them only until the launch is sent.
+    """
+
+    ports: int = 0
+    env: Annotated[Mapping[str, str], Mark.HIDDEN] = field(default_factory=dict)
+    cwd: str = ""
+    grace_seconds: float = DEFAULT_GRACE_SECONDS
+    health: Annotated[HealthCheck | None, Mark.HIDDEN] = None
+
+    def __post_init__(self) -> None:
+        check_count("ports", self.ports, MAX_PORT)
+        if self.env:
+            _check_environment(self.env)
+        if self.cwd != "":
+            _check_folder(self.cwd)
+        check_seconds("grace_seconds", self.grace_seconds)
+        if self.health is not None and not isinstance(self.health, HealthCheck):
+            raise invalid("health", f"must be a HealthCheck, not {quoted(self.health)}")
+
+    def options(self) -> dict[str, Any]:
+        """These settings alone, as keyword arguments."""
+        return {each.name: getattr(self, each.name) for each in fields_of(TaskOptions)}
+
+
+DEFAULT_OPTIONS = TaskOptions()
+
+
 @dataclass(frozen=True, slots=True)
-class TaskSpec:
+class TaskSpec(TaskOptions):
     """What to run. A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments.
 
-    `ports` asks for that many ports beyond any named in `resources`. `demand_id` is the entry whose count
-    the launch lowers; a task without resources takes that entry's shape. `owner` is the principal on whose behalf a
-    delegate or an admin launches it. `cwd` is the working folder, if not the sandbox.
+    `demand_id` is the entry whose count the launch lowers; a task without resources takes that entry's shape. `owner`
+    is the principal on whose behalf a delegate or an admin launches it.
 
-    If the task ends by itself, its room stays booked for `keep_room_seconds` or until its last update is acknowledged.
-    `replaces` is the launch whose room it takes over; `Framework.replace` sets it.
+    If the task ends by itself, its resources stay booked for `keep_room_seconds` or until its last update is
+    acknowledged. `replaces` is the launch whose resources it takes over; `Framework.replace` sets it.
 
     With `takes_input`, its standard input is what `Operator.write_input` sends. Otherwise that is empty.
     """
@@ -111,13 +144,9 @@ class TaskSpec:
     id: str
     command: str | Sequence[str]
     resources: Resources = NOTHING
-    ports: int = 0
-    env: Mapping[str, str] = field(default_factory=dict)
+    _: KW_ONLY
     demand_id: str = ""
-    grace_seconds: float = DEFAULT_GRACE_SECONDS
     owner: str = ""
-    health: HealthCheck | None = None
-    cwd: str = ""
     keep_room_seconds: float = 0.0
     replaces: str = ""
     output: OutputMode = OutputMode.WHOLE
@@ -131,18 +160,11 @@ class TaskSpec:
             raise invalid("command", "must not be empty")
         check_process_text("command", self.argv)
         check_request("resources", self.resources)
-        check_count("ports", self.ports, MAX_PORT)
-        if self.env:
-            _check_environment(self.env)
+        TaskOptions.__post_init__(self)
         if self.demand_id:
             check_name("demand_id", self.demand_id)
-        check_seconds("grace_seconds", self.grace_seconds)
         if self.owner:
             check_name("owner", self.owner)
-        if self.health is not None and not isinstance(self.health, HealthCheck):
-            raise invalid("health", f"must be a HealthCheck, not {quoted(self.health)}")
-        if self.cwd != "":
-            _check_folder(self.cwd)
         if self.keep_room_seconds != 0:
             check_seconds_between("keep_room_seconds", self.keep_room_seconds, 0, MAX_KEEP_ROOM_SECONDS)
         if self.replaces != "":
@@ -168,12 +190,12 @@ class TaskUpdate:
     `healthy` is None without a health check or before its first verdict. When it is False, `message` has the cause.
     """
 
-    task_id: str
+    task_id: Annotated[str, ShownAs("id")]
     state: TaskState
     launch_id: str = ""
-    sequence: int = 0
+    sequence: Annotated[int, Mark.HIDDEN] = 0
     agent_id: str = ""
-    time: float = 0.0
+    time: Annotated[float, ShownAs("updated_at")] = 0.0
     reason: TaskReason = TaskReason.NONE
     message: str = ""
     exit_code: int | None = None

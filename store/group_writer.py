@@ -118,7 +118,7 @@ class GroupWriter:
             if error is None:
                 stored.set_result(None)
             else:
-                stored.set_exception(EvenhandError(error.code, error.message))
+                stored.set_exception(error.restated(error.message))
         self._unanswered -= len(group)
         if not self._unanswered:
             self._all_answered.set_result(None)

@@ -7,7 +7,7 @@ from typing import Any, Self
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.errors import ErrorCode, EvenhandError, no_master
 from evenhand.wire.channels import open_channel
 from evenhand.wire.config import ClientConfig
 from evenhand.wire.rpc_errors import read_status
@@ -118,4 +118,4 @@ class _Search:
         if len(self._failures) < len(self._config.addresses):
             message = f"none of the masters at {masters} leads: check that they can reach etcd"
             return EvenhandError(ErrorCode.UNAVAILABLE, message)
-        return EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {masters}")
+        return no_master(masters)

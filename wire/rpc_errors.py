@@ -5,9 +5,9 @@ import contextlib
 import grpc
 from google.protobuf.message import DecodeError
 
-from evenhand.model.errors import ErrorCode, EvenhandError
+from evenhand.model.errors import ErrorCode, EvenhandError, no_master
 from evenhand.v1 import types_pb2
-from evenhand.wire.values import fill_error, read_error
+from evenhand.wire.values import codec
 
 ERROR_METADATA_KEY = "evenhand-error-bin"
 # gRPC drops a status whose metadata passes 8 KiB, and percent-encodes text at up to 12 bytes a character.
@@ -31,9 +31,8 @@ _UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, 
 def write_status(error: EvenhandError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
     """The arguments for a servicer context's `abort`."""
     text = error.message.encode()[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-    short = EvenhandError(error.code, text, error.field)
-    message = types_pb2.Error()
-    fill_error(message, short)
+    short = error.restated(text, error.field)
+    message = codec.write(types_pb2.Error, short)
     code = _STATUS_CODES.get(error.code, grpc.StatusCode.FAILED_PRECONDITION)
     return code, str(short), ((ERROR_METADATA_KEY, message.SerializeToString()),)
 
@@ -42,9 +41,9 @@ def read_status(failure: grpc.aio.AioRpcError, address: str) -> EvenhandError:
     data = failure.trailing_metadata().get(ERROR_METADATA_KEY) if failure.trailing_metadata() else None
     if isinstance(data, bytes):
         with contextlib.suppress(DecodeError, EvenhandError):
-            return read_error(types_pb2.Error.FromString(data))
+            return codec.read(EvenhandError, types_pb2.Error.FromString(data))
     if failure.code() in _UNREACHABLE:
-        return EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {address}")
+        return no_master(address)
     if failure.code() is grpc.StatusCode.RESOURCE_EXHAUSTED:
         return EvenhandError(ErrorCode.OVERLOADED, f"the master at {address} refused: {failure.details()}")
     if failure.code() is grpc.StatusCode.UNIMPLEMENTED:

@@ -6,7 +6,7 @@ import re
 import ssl
 from typing import Any
 
-from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, invalid, no_master, quoted
 
 # Every master's certificate has this name, so that any address or tunnel that leads to it will do.
 MASTER_NAME = "evenhand-master"
@@ -38,9 +38,10 @@ async def chain_shown_by(host: str, port: int) -> list[str]:
             transport, _ = await asyncio.get_running_loop().create_connection(asyncio.Protocol, host, port, ssl=context)
     except (ssl.SSLError, ConnectionResetError):
         doubt = "the server there is older than this client, runs with --insecure, or is not the master"
-        raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers with TLS at {host}:{port}: {doubt}") from None
+        message = f"no master answers with TLS at {host}:{port}: {doubt}"
+        raise EvenhandError(ErrorCode.UNAVAILABLE, message, cause=ErrorCause.NO_TLS) from None
     except (OSError, UnicodeError):
-        raise EvenhandError(ErrorCode.UNAVAILABLE, f"no master answers at {host}:{port}") from None
+        raise no_master(f"{host}:{port}") from None
     try:
         return _unverified_chain(transport.get_extra_info("ssl_object"))
     finally:

@@ -10,6 +10,8 @@ from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from evenhand.model.backoff import Backoff
+
 _Key = TypeVar("_Key", bound=Hashable)
 
 _FAST_TURNS_IN_A_ROW = 8
@@ -39,8 +41,7 @@ class WorkQueue(Generic[_Key]):
     ) -> None:
         if not 0 < first_retry_seconds <= longest_retry_seconds:
             raise ValueError("first_retry_seconds must be above 0 and at most longest_retry_seconds")
-        self._first_retry_seconds = first_retry_seconds
-        self._longest_retry_seconds = longest_retry_seconds
+        self._backoff = Backoff(first_retry_seconds, longest_retry_seconds)
         self._clock = clock
         # Each waiting key, with the time at which it joined the lane.
         self._fast: OrderedDict[_Key, float] = OrderedDict()
@@ -48,7 +49,7 @@ class WorkQueue(Generic[_Key]):
         self._fast_turns = 0
         self._in_flight: dict[_Key, Lane] = {}
         self._added_in_flight: dict[_Key, Lane] = {}
-        self._retry_seconds: dict[_Key, float] = {}
+        self._failures: dict[_Key, int] = {}
         self._backing_off: dict[_Key, tuple[float, int, _Key, Lane]] = {}
         self._retries: list[tuple[float, int, _Key, Lane]] = []
         self._serials = itertools.count()
@@ -104,17 +105,16 @@ class WorkQueue(Generic[_Key]):
     def done(self, key: _Key) -> None:
         """The key's work succeeded, which resets its back-off."""
         self._land(key)
-        if self._retry_seconds:
-            self._retry_seconds.pop(key, None)
+        if self._failures:
+            self._failures.pop(key, None)
         if lane := self._added_in_flight.pop(key, None):
             self.add(key, lane)
 
     def retry(self, key: _Key) -> None:
         """The key's work failed. It returns to its lane after a wait that doubles with each failure in a row."""
         lane = self._land(key)
-        waited = self._retry_seconds.get(key)
-        wait = self._first_retry_seconds if waited is None else min(2 * waited, self._longest_retry_seconds)
-        self._retry_seconds[key] = wait
+        self._failures[key] = self._failures.get(key, 0) + 1
+        wait = self._backoff.after(self._failures[key])
         if added := self._added_in_flight.pop(key, None):
             self.add(key, _FAST if _FAST in (lane, added) else _SLOW)
             return

@@ -9,10 +9,10 @@ import typer
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.output.csv_output import check_one_format, print_machines_csv
-from evenhand.cli.output.json_output import agent_json, print_json
+from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say
-from evenhand.model import AgentState, AgentStatus, EvenhandError
+from evenhand.model import AgentState, AgentStatus
 from evenhand.model.checks import check_seconds
 from evenhand.model.durations import parse_duration
 from evenhand.model.phrases import counted, duration, short_amount
@@ -36,7 +36,7 @@ def list_agents(
     check_one_format(as_json, as_csv)
     agents = sorted(call_master(master, lambda operator: operator.list_agents()), key=_order)
     if as_json:
-        print_json([agent_json(agent) for agent in agents])
+        print_json(agents)
     elif as_csv:
         print_machines_csv(agents)
     else:
@@ -75,12 +75,7 @@ def remove_agent(
     master: MasterFlag = None,
 ) -> None:
     """Take an agent out of the cluster, which ends it."""
-    try:
-        call_master(master, lambda operator: operator.remove_agent(agent, force=force))
-    except EvenhandError as error:
-        raise EvenhandError(
-            error.code, error.message.replace("force the removal", "add --force"), error.field
-        ) from None
+    call_master(master, lambda operator: operator.remove_agent(agent, force=force))
     say(f"removed {agent}")
 
 

@@ -101,7 +101,7 @@ def _get_jobs(
         else:
             records = call_jobs(master, lambda jobs: jobs.backup()) if frameworks and not location else {}
     except EvenhandError as error:
-        raise EvenhandError(error.code, f"nothing was saved, as the jobs cannot be got: {error}. {_CURE}") from None
+        raise error.restated(f"nothing was saved, as the jobs cannot be got: {error}. {_CURE}") from None
     count, framework_id = checked_jobs(records, source or "the jobs framework's store")
     if (named or frameworks) and not records:
         cause = (

@@ -9,7 +9,7 @@ import typer
 
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
-from evenhand.cli.output.json_output import event_json, print_json
+from evenhand.cli.output.json_output import print_json, to_json
 from evenhand.cli.output.text import say
 from evenhand.client import Operator
 from evenhand.model import ClusterEvent
@@ -53,10 +53,10 @@ def events(
         found = operator.events(about=name, kinds=kind or (), cursor=cursor, latest=latest, follow=follow)
         async with contextlib.aclosing(found):
             if as_json and not follow:
-                print_json([event_json(event) async for event in found])
+                print_json([event async for event in found])
                 return
             async for event in found:
-                say(json.dumps(event_json(event)) if as_json else _line(event))
+                say(json.dumps(to_json(event)) if as_json else _line(event))
 
     with naming_flags(about="NAME", kinds="--kind", cursor="--cursor"):
         call_master(master, show)

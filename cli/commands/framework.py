@@ -6,7 +6,7 @@ import typer
 
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.output.json_output import framework_json, print_json
+from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import say, short_amounts
 from evenhand.model import FrameworkStatus
@@ -21,7 +21,7 @@ def list_frameworks(as_json: JsonFlag = False, master: MasterFlag = None) -> Non
     """Show each framework, with its live and waiting tasks."""
     frameworks = call_master(master, lambda operator: operator.list_frameworks())
     if as_json:
-        print_json([framework_json(framework) for framework in frameworks])
+        print_json(frameworks)
     else:
         print_table(_HEADERS, map(_row, frameworks), right=("TASKS", "WAITING"), whole=("ID",))
 

@@ -6,7 +6,7 @@ import typer
 
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.output.json_output import hold_json, print_json
+from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT
 from evenhand.model import HoldStatus
@@ -23,7 +23,7 @@ def list_holds(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     """Show each hold, with its resources as held/needed."""
     holds = call_master(master, lambda operator: operator.list_holds())
     if as_json:
-        print_json([hold_json(hold) for hold in holds])
+        print_json(holds)
     else:
         print_table(_HEADERS, map(_row, holds), right=("AGE", "LEFT", "EVICTING"), whole=("AGENT",))
 

@@ -15,7 +15,7 @@ from evenhand.cli.calling import read_client_config
 from evenhand.cli.foreground import stop_on_signals, until_stopped
 from evenhand.cli.jobs import text
 from evenhand.cli.jobs.calling import PAGE, call_jobs
-from evenhand.cli.jobs.json_output import details_json, job_json, plan_json
+from evenhand.cli.jobs.json_output import details_json, job_json
 from evenhand.cli.jobs.logs import read_output
 from evenhand.cli.jobs.watch import Goal, Watch
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
@@ -165,7 +165,7 @@ def apply_file(
             if not (as_json or status) and wait_until == "finished" and job.pending:
                 await _print_why_pending(config, jobs, job)
         if as_json:
-            print_json({"plan": plan_json(applied.plan), "job": job and job_json(job)})
+            print_json({"plan": applied.plan, "job": job and job_json(job)})
         return status
 
     raise typer.Exit(call_jobs(config, apply))

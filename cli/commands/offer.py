@@ -6,7 +6,7 @@ import typer
 
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.output.json_output import offer_json, print_json
+from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import short_amounts
 from evenhand.model import OfferStatus
@@ -22,7 +22,7 @@ def list_offers(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     """Show the offers that await an answer."""
     offers = call_master(master, lambda operator: operator.list_offers())
     if as_json:
-        print_json([offer_json(offer) for offer in offers])
+        print_json(offers)
     else:
         print_table(_HEADERS, map(_row, offers), right=("AGE",), whole=("ID",))
 

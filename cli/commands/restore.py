@@ -132,7 +132,7 @@ async def _restore(
                 await restore(stores[jobs_location], jobs.records, replace=True)
             except EvenhandError as error:
                 done = "the master's state was restored, but not the jobs" if location else "the jobs were not restored"
-                raise EvenhandError(error.code, f"{done}: {error}. Mend that, and repeat this with --force.") from None
+                raise error.restated(f"{done}: {error}. Mend that, and repeat this with --force.") from None
         return tokens, jobs
 
 
@@ -162,7 +162,7 @@ async def _take(location: Location, of_jobs: bool, force: bool, held: contextlib
         else:
             leader = f"the master at {store.leader.split()[0]}" if store.leader else "another process"
             message = f"{leader} is using {location}: stop all its masters, and wait for their lease to end"
-        raise EvenhandError(error.code, message) from None
+        raise error.restated(message) from None
     if not force and await store.read():
         cause = f"{location} holds jobs already" if of_jobs else f"{location} holds a cluster's state already"
         raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: choose an empty store, or add --force to replace it")

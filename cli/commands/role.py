@@ -10,7 +10,7 @@ import typer
 from evenhand.cli.calling import call_master
 from evenhand.cli.files.role_file import VERSION, check_not_empty, read_role_file, write_role_file
 from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined, naming_flags
-from evenhand.cli.output.json_output import policy_json, print_json, roles_json
+from evenhand.cli.output.json_output import print_json, roles_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.cli.role_update import RoleUpdate, configured_policies
@@ -109,7 +109,7 @@ def export_roles(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     """Print the tree as a file for `role apply`."""
     policies = call_master(master, configured_policies)
     if as_json:
-        print_json({"version": VERSION, "roles": {name: policy_json(policy) for name, policy in policies.items()}})
+        print_json({"version": VERSION, "roles": policies})
     else:
         # TOML is UTF-8 whatever the locale.
         sys.stdout.buffer.write(write_role_file(policies).encode())

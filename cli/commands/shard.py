@@ -11,7 +11,7 @@ import typer
 from evenhand.cli.calling import call_master
 from evenhand.cli.files.shard_file import read_shard_file
 from evenhand.cli.options import JsonFlag, MasterFlag
-from evenhand.cli.output.json_output import print_json, shard_json
+from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.client import Operator
@@ -28,7 +28,7 @@ _MOST_NAMED = 5
 def list_shards(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     """Show each shard, its agents and why it has them."""
     if as_json:
-        print_json([shard_json(shard) for shard in call_master(master, lambda operator: operator.list_shards())])
+        print_json(call_master(master, lambda operator: operator.list_shards()))
     else:
         call_master(master, _show)
 

@@ -9,7 +9,7 @@ import typer
 from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.output.csv_output import check_one_format, print_tasks_csv
-from evenhand.cli.output.json_output import print_json, task_json
+from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.log_output import StderrFlag, print_log, read_whole
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say
@@ -47,7 +47,7 @@ def list_tasks(
         lambda operator: operator.list_tasks(framework=framework, role=role, agent=agent, include_ended=include_ended),
     )
     if as_json:
-        print_json([task_json(task) for task in tasks])
+        print_json(tasks)
     elif as_csv:
         print_tasks_csv(tasks)
     else:

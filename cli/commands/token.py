@@ -1,10 +1,9 @@
 """`evenhand token`."""
 
-import contextlib
 import dataclasses
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -12,7 +11,7 @@ import typer
 
 from evenhand.cli.calling import call_master, read_client_config
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
-from evenhand.cli.output.json_output import principal_json, print_json, token_json
+from evenhand.cli.output.json_output import print_json, to_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.text import ABSENT, say, warn
 from evenhand.cli.serving.join_command import join_command
@@ -65,15 +64,14 @@ def create_token(
     file = file and file.expanduser()
     if file is not None:
         _check_writable(file, config, replace)
-    with _naming_replace():
-        token = call_master(config, lambda operator: operator.create_token(principal, replace=replace))
+    token = call_master(config, lambda operator: operator.create_token(principal, replace=replace))
     join = join_command(config, token, principal.agent_id) if principal.kind is TokenKind.AGENT else None
     try:
         if file is not None:
             write_config(file, dataclasses.replace(config, token=token))
     finally:
         if as_json:
-            print_json({**principal_json(principal), "token": token, "join_command": join})
+            print_json({**to_json(principal), "token": token, "join_command": join})
         else:
             say(token)
     if not as_json:
@@ -88,7 +86,7 @@ def list_tokens(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     """Show who has a token. The tokens themselves are not kept."""
     tokens = call_master(master, lambda operator: operator.list_tokens())
     if as_json:
-        print_json([token_json(token) for token in tokens])
+        print_json(tokens)
     else:
         rows = ([*_row(token.principal), duration(time.time() - token.created_at)] for token in tokens)
         print_table((*_HEADERS, "AGE"), rows, right=("AGE",), whole=("NAME",))
@@ -106,7 +104,7 @@ def show_own_token(as_json: JsonFlag = False, master: MasterFlag = None) -> None
     """Show who your token stands for."""
     principal = call_master(master, lambda operator: operator.authenticate())
     if as_json:
-        print_json(principal_json(principal))
+        print_json(principal)
     else:
         print_table(_HEADERS, [_row(principal)], whole=("NAME",))
 
@@ -154,15 +152,6 @@ def _check_writable(file: Path, config: ClientConfig, replace: bool) -> None:
     except EvenhandError as error:
         raise invalid("--config", error.message.replace(str(trial), str(file))) from None
     trial.unlink()
-
-
-@contextlib.contextmanager
-def _naming_replace() -> Iterator[None]:
-    try:
-        yield
-    except EvenhandError as error:
-        message = error.message.replace("revoke or replace it", "add --replace, which revokes that one")
-        raise EvenhandError(error.code, message, error.field) from None
 
 
 def _advise(principal: Principal, file: Path | None, join: str | None) -> None:

@@ -8,7 +8,7 @@ from evenhand.cli.calling import call_master, read_client_config
 from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.jobs.orphans import FRAMEWORK_NAME
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags
-from evenhand.cli.output.json_output import explanation_json, print_json
+from evenhand.cli.output.json_output import print_json, to_json, with_jobs
 from evenhand.cli.output.text import say
 from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
@@ -100,7 +100,10 @@ def _print(
     as_json: bool,
 ) -> None:
     text, first = WhyText.for_stdout(reader), [job] if job else []
-    objects = [explanation_json(each, names.of) for each in explanations]
+    objects = [
+        to_json(each) | {"waiting": [with_jobs(waiting, names.of(waiting)) for waiting in each.waiting]}
+        for each in explanations
+    ]
     blocks = [text.lines(each, names.of, others_wait=bool(blocked or (job and job.blocked))) for each in explanations]
     if first or blocked:
         from evenhand.cli.jobs.why import job_explanation_json, job_lines

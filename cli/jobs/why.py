@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from evenhand.cli.jobs.json_output import job_json
 from evenhand.cli.jobs.names import ASIDE_SECONDS
 from evenhand.cli.jobs.text import causes, own_reasons, summary
-from evenhand.cli.output.json_output import JsonObject, reason_json
+from evenhand.cli.output.json_output import JsonObject
 from evenhand.cli.output.text import warn
 from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
@@ -59,7 +59,7 @@ async def job_or_nothing_called(config: ClientConfig, name: str) -> JobStatus:
             message = f"there is no job, framework, role, task or agent {name!r}{seen}"
             raise EvenhandError(ErrorCode.NOT_FOUND, message) from None
         message = f"there is no framework, role, task or agent {name!r}, and jobs cannot be looked up: {error}"
-        raise EvenhandError(error.code, message) from None
+        raise error.restated(message) from None
 
 
 def job_lines(job: JobStatus, text: WhyText) -> Iterator[str]:
@@ -75,7 +75,7 @@ def job_explanation_json(job: JobStatus) -> JsonObject:
         "id": job.reference,
         "name": job.name,
         "summary": summary(job),
-        "reasons": [reason_json(reason) for reason in own_reasons(job)],
+        "reasons": own_reasons(job),
         "waiting": job_json(job)["waiting"],
         "more": 0,
     }

@@ -1,42 +1,42 @@
-"""What `--json` prints. Scripts rely on these keys, so add to them but never rename or remove one."""
+"""What `--json` prints, derived from the values' fields. Scripts rely on the keys: never rename or remove one."""
 
+import enum
+import functools
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from evenhand.model import (
-    AgentStatus,
-    ClusterEvent,
-    ClusterStatus,
-    Demand,
-    DemandStatus,
-    Explanation,
-    FrameworkStatus,
-    HoldStatus,
-    OfferStatus,
-    Principal,
-    Reason,
-    Resources,
-    RoleDemand,
-    RolePolicy,
-    RoleStatus,
-    ShardStatus,
-    TaskReason,
-    TaskStatus,
-    TokenStatus,
-    Waiting,
-)
+from evenhand.model import AgentStatus, Constraint, Ranges, Resources, RoleStatus, ShardStatus, TaskReason
 from evenhand.model.amounts import display_order
+from evenhand.model.fields import Field, Mark, is_value, shown
 from evenhand.model.roles import parent_role
 
-JsonObject = dict[str, object]
+JsonObject = dict[str, Any]
 
 
 def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2))
+    print(json.dumps(to_json(value), indent=2))
 
 
-def policy_json(policy: RolePolicy) -> JsonObject:
-    return {"weight": policy.weight, "guarantee": amounts_json(policy.guarantee), "limit": amounts_json(policy.limit)}
+@functools.singledispatch
+def to_json(value: object) -> Any:
+    """The plain data for a value, or for lists and mappings that hold values."""
+    if is_value(value):
+        return fields_json(value)
+    if isinstance(value, enum.Enum):
+        return None if value is TaskReason.NONE else value.value
+    if isinstance(value, Mapping):
+        return {to_json(key): to_json(item) for key, item in value.items()}
+    return [to_json(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def fields_json(value: object, kind: type | None = None) -> JsonObject:
+    return {field.key: _content_json(field, content) for field, content in shown(value, kind)}
+
+
+def with_jobs(value: object, jobs: Sequence[str]) -> JsonObject:
+    """For demand. The master does not know which jobs it stands for."""
+    return fields_json(value) | {"jobs": list(jobs)}
 
 
 def roles_json(roles: Sequence[RoleStatus], *, awaits_agents: bool) -> list[JsonObject]:
@@ -45,254 +45,20 @@ def roles_json(roles: Sequence[RoleStatus], *, awaits_agents: bool) -> list[Json
     for role in ordered:
         if role.policy.limit or parent_role(role.name) in limited:
             limited.add(role.name)
-    return [role_json(role, agents_awaited=awaits_agents and role.name in limited) for role in ordered]
-
-
-def cluster_json(cluster: ClusterStatus) -> JsonObject:
-    return {
-        "agents": cluster.agents,
-        "frameworks": cluster.frameworks,
-        "tasks": cluster.tasks,
-        "total": amounts_json(cluster.total),
-        "used": amounts_json(cluster.used),
-        "offered": amounts_json(cluster.offered),
-    }
-
-
-def role_json(role: RoleStatus, *, agents_awaited: bool) -> JsonObject:
-    return {
-        "name": role.name,
-        **policy_json(role.policy),
-        "configured": role.configured,
-        "used": amounts_json(role.used),
-        "offered": amounts_json(role.offered),
-        "reserved": amounts_json(role.reserved),
-        "waiting": amounts_json(role.waiting),
-        "waiting_tasks": role.waiting_tasks,
-        "share": role.share,
-        "entitlement": role.entitlement,
-        "frameworks": role.frameworks,
-        "agents_awaited": agents_awaited,
-    }
-
-
-def agent_json(agent: AgentStatus) -> JsonObject:
-    return {
-        "id": agent.spec.id,
-        "hostname": agent.spec.hostname,
-        "state": agent.state.value,
-        "connected": agent.connected,
-        "resources": resources_json(agent.spec.resources.flattened()),
-        "reservations": _reservations(agent.spec.resources.reserved),
-        "attributes": dict(sorted(agent.spec.attributes.items())),
-        "used": amounts_json(agent.used),
-        "offered": amounts_json(agent.offered),
-        "tasks": agent.tasks,
-        "drain_deadline": agent.drain_deadline,
-        "shard": agent.shard or None,
-        "problem": agent.problem or None,
-    }
-
-
-def framework_json(framework: FrameworkStatus) -> JsonObject:
-    return {
-        "id": framework.id,
-        "name": framework.spec.name,
-        "roles": list(framework.spec.roles),
-        "connected": framework.connected,
-        "used": amounts_json(framework.used),
-        "offered": amounts_json(framework.offered),
-        "tasks": framework.tasks,
-        "demand": [_role_demand(demand) for demand in framework.demand],
-        "failover_seconds": framework.spec.failover_seconds,
-        "failover_deadline": framework.failover_deadline,
-        "owner": framework.owner,
-    }
-
-
-def task_json(task: TaskStatus) -> JsonObject:
-    return {
-        "id": task.update.task_id,
-        "launch_id": task.update.launch_id,
-        "framework_id": task.framework_id,
-        "framework_name": task.framework_name,
-        "role": task.role,
-        "agent_id": task.update.agent_id,
-        "state": task.update.state.value,
-        "reason": None if task.update.reason is TaskReason.NONE else task.update.reason.value,
-        "message": task.update.message or None,
-        "exit_code": task.update.exit_code,
-        "signal": task.update.signal,
-        "healthy": task.update.healthy,
-        "command": list(task.command),
-        "resources": resources_json(task.resources.flattened()),
-        "launched_at": task.launched_at,
-        "updated_at": task.update.time,
-        "owner": task.owner,
-        "preemptible": task.preemptible,
-    }
-
-
-def offer_json(status: OfferStatus) -> JsonObject:
-    return {
-        "id": status.offer.id,
-        "framework_id": status.framework_id,
-        "framework_name": status.framework_name,
-        "role": status.offer.role,
-        "agent_id": status.offer.agent_id,
-        "hostname": status.offer.hostname,
-        "resources": resources_json(status.offer.resources),
-        "reservations": _reservations(status.offer.reservations),
-        "entries": dict(sorted(status.offer.entries.items())),
-        "made_at": status.made_at,
-        "expires_at": status.expires_at,
-        "preemptible": status.offer.preemptible,
-    }
-
-
-def shard_json(shard: ShardStatus) -> JsonObject:
-    spec = shard.spec
-    return {
-        "name": spec.name,
-        "version": shard.version,
-        "agents": sorted(shard.agents),
-        "agent_reasons": dict(sorted(shard.agents.items())),
-        "shortfall": shard.shortfall,
-        "roles": list(spec.roles),
-        "frameworks": list(spec.frameworks),
-        "utilization": list(spec.utilization),
-        "prefer_warm": spec.prefer_warm,
-        "min_agents": spec.min_agents,
-        "max_agents": spec.max_agents,
-        "mode": spec.mode.value,
-    }
-
-
-def hold_json(hold: HoldStatus) -> JsonObject:
-    return {
-        "framework_id": hold.framework_id,
-        "framework_name": hold.framework_name,
-        "role": hold.role,
-        "agent_id": hold.agent_id,
-        "cause": hold.cause.value,
-        "demand": demand_json(hold.demand),
-        "held": amounts_json(hold.held),
-        "evicting": hold.evicting,
-        "since": hold.since,
-        "until": hold.until,
-    }
-
-
-def principal_json(principal: Principal) -> JsonObject:
-    return {
-        "name": principal.name,
-        "kind": principal.kind.value,
-        "roles": list(principal.roles),
-        "user": principal.user or None,
-        "agent_id": principal.agent_id or None,
-    }
-
-
-def token_json(token: TokenStatus) -> JsonObject:
-    return {**principal_json(token.principal), "created_at": token.created_at}
-
-
-def explanation_json(explanation: Explanation, jobs_of: Callable[[Waiting], Sequence[str]]) -> JsonObject:
-    return {
-        "kind": explanation.kind.value,
-        "id": explanation.id or None,
-        "name": explanation.name or None,
-        "summary": explanation.summary,
-        "reasons": [reason_json(reason) for reason in explanation.reasons],
-        "waiting": [waiting_json(waiting, jobs_of(waiting)) for waiting in explanation.waiting],
-        "more": explanation.more,
-    }
-
-
-def event_json(event: ClusterEvent) -> JsonObject:
-    return {
-        "time": event.time,
-        "kind": event.kind,
-        "message": event.message,
-        "cursor": event.cursor,
-        "id": event.id or None,
-        "count": event.count,
-        "first_time": event.first_time,
-        "actor": event.actor or None,
-        "role": event.role or None,
-        "framework_id": event.framework_id or None,
-        "framework_name": event.framework_name or None,
-        "agent_id": event.agent_id or None,
-        "task_id": event.task_id or None,
-        "launch_id": event.launch_id or None,
-        "details": dict(sorted(event.details.items())),
-    }
-
-
-def waiting_json(waiting: Waiting, jobs: Sequence[str] = ()) -> JsonObject:
-    miss = waiting.nearest_miss
-    return {
-        "framework_id": waiting.framework_id,
-        "framework_name": waiting.framework_name,
-        "jobs": list(jobs),
-        "role": waiting.role,
-        "demand": waiting.demand and demand_json(waiting.demand),
-        "since": waiting.since,
-        "summary": waiting.summary,
-        "reasons": [reason_json(reason) for reason in waiting.reasons],
-        "agents": waiting.agents,
-        "agents_with_room": waiting.agents_with_room,
-        "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
-        "nearest_miss": miss
-        and {"agent_id": miss.agent_id, "hostname": miss.hostname, "lacks": amounts_json(miss.lacks)},
-        "declined": waiting.declined or None,
-    }
-
-
-def reason_json(reason: Reason) -> JsonObject:
-    return {
-        "kind": reason.kind.value,
-        "message": reason.message,
-        "remedy": reason.remedy or None,
-        "agents": reason.agents,
-        "role": reason.role or None,
-        "framework_id": reason.framework_id or None,
-        "constraint": reason.constraint or None,
-        "resource": reason.resource or None,
-        "needed": _amount(reason.needed),
-        "held": _amount(reason.held),
-        "bound": _amount(reason.bound),
-        "enough": None if reason.enough is None else _amount(reason.enough),
-        "share": reason.share,
-        "rival_share": reason.rival_share,
-        "until": reason.until,
-        "shard": reason.shard or None,
-        "agent_id": reason.agent_id or None,
-    }
-
-
-def _role_demand(demand: RoleDemand) -> JsonObject:
-    entries = None if demand.entries is None else [_entry(*entry) for entry in demand.entries]
-    return {"role": demand.role, "suppressed": demand.suppressed, "entries": entries, "shard": demand.shard or None}
-
-
-def _entry(demand: Demand, status: DemandStatus) -> JsonObject:
-    return {**demand_json(demand), "count": status.count, "open": status.open, "fits_no_agent": status.fits_no_agent}
-
-
-def demand_json(demand: Demand) -> JsonObject:
-    return {
-        "id": demand.id,
-        "shape": None if demand.shape is None else resources_json(demand.shape),
-        "ports": demand.ports,
-        "constraints": [str(constraint) for constraint in demand.constraints],
-        "count": demand.count,
-        "preemptible": demand.preemptible,
-    }
+    return [fields_json(role) | {"agents_awaited": awaits_agents and role.name in limited} for role in ordered]
 
 
 def amounts_json(amounts: Mapping[str, int]) -> JsonObject:
     return {name: _amount(amounts[name]) for name in sorted(amounts, key=display_order)}
+
+
+def _content_json(field: Field, content: Any) -> Any:
+    if content is None or (not content and (field.default == "" or Mark.OR_NULL in field.marks)):
+        return None
+    if Mark.THOUSANDTHS in field.marks:
+        return amounts_json(content) if isinstance(content, Mapping) else _amount(content)
+    plain = to_json(content)
+    return dict(sorted(plain.items())) if isinstance(content, Mapping) else plain
 
 
 def _amount(thousandths: int) -> float:
@@ -300,13 +66,31 @@ def _amount(thousandths: int) -> float:
     return thousandths / 1000 if thousandths % 1000 else thousandths // 1000
 
 
-def resources_json(resources: Resources) -> JsonObject:
+@to_json.register
+def _constraint_json(constraint: Constraint) -> str:
+    return str(constraint)
+
+
+@to_json.register
+def _ranges_json(ranges: Ranges) -> Any:
+    return to_json(ranges.spans)
+
+
+@to_json.register
+def _resources_json(resources: Resources) -> JsonObject:
+    whole = resources.flattened()
     return {
-        **amounts_json(resources.scalars),
-        **{name: ranges.spans for name, ranges in sorted(resources.ranges.items())},
-        **{name: sorted(members) for name, members in sorted(resources.sets.items())},
+        **amounts_json(whole.scalars),
+        **{name: to_json(ranges) for name, ranges in sorted(whole.ranges.items())},
+        **{name: sorted(members) for name, members in sorted(whole.sets.items())},
     }
 
 
-def _reservations(reserved: Mapping[str, Resources]) -> JsonObject:
-    return {role: resources_json(reserved[role]) for role in sorted(reserved)}
+@to_json.register
+def _agent_json(agent: AgentStatus) -> JsonObject:
+    return fields_json(agent) | {"reservations": to_json(dict(sorted(agent.spec.resources.reserved.items())))}
+
+
+@to_json.register
+def _shard_json(shard: ShardStatus) -> JsonObject:
+    return fields_json(shard) | {"agents": sorted(shard.agents)}

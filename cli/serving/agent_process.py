@@ -13,7 +13,7 @@ from evenhand.cli.foreground import on_stop_signals
 from evenhand.cli.output.text import say, warn
 from evenhand.cli.serving.joining import Joining, save_joining
 from evenhand.cli.serving.remembered import Settings
-from evenhand.model import ErrorCode, EvenhandError
+from evenhand.model import ErrorCause, ErrorCode, EvenhandError
 
 # An exit status of its own, so that a service manager does not bring back an agent that was sent away.
 _DISMISSED = 3
@@ -42,8 +42,10 @@ class AgentProcess:
                 warn(f"error: {error}")
                 raise typer.Exit(_DISMISSED) from None
             if error.code is ErrorCode.UNAUTHENTICATED:
+                is_invalid = error.cause is ErrorCause.TOKEN_INVALID
+                problem = "its token is missing, unknown or revoked" if is_invalid else error.message
                 cure = "start the agent with a join command from `evenhand token create NAME --kind agent`"
-                raise EvenhandError(error.code, f"{error.message.partition(': ')[0]}: {cure}") from None
+                raise error.restated(f"{problem}: {cure}") from None
             raise
         finally:
             saving.cancel()

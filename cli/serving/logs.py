@@ -10,7 +10,7 @@ import threading
 from datetime import UTC, datetime
 
 from evenhand.cli.options import LogFormat
-from evenhand.cli.output.json_output import JsonObject, event_json
+from evenhand.cli.output.json_output import JsonObject, to_json
 from evenhand.cli.output.text import divert_warnings, printable
 from evenhand.model import ClusterEvent
 
@@ -83,7 +83,7 @@ class JsonFormatter(logging.Formatter):
             "message": record.getMessage(),
         }
         if isinstance(event := getattr(record, "event", None), ClusterEvent):
-            of_event = {**event_json(event), "first_time": _timestamp(event.first_time)}
+            of_event = {**to_json(event), "first_time": _timestamp(event.first_time)}
             fields |= {key: value for key, value in of_event.items() if value and key not in fields}
         if record.exc_info:
             fields["traceback"] = self.formatException(record.exc_info)

@@ -55,7 +55,7 @@ class Settings:
             if error.field not in self._recalled:
                 raise
             source = "the flag is remembered from an earlier start: give it anew, or add --forget-settings"
-            raise EvenhandError(error.code, f"{error.message} ({source})", error.field) from None
+            raise error.restated(f"{error.message} ({source})", error.field) from None
 
     def save(self) -> None:
         """A full disk must not keep the command from serving."""

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from evenhand.cli.output.json_output import JsonObject, policy_json, resources_json
-from evenhand.model import Resources
+from evenhand.cli.output.json_output import JsonObject, amounts_json, to_json
 from evenhand.simulator.simulation.figures import Comparison, RunFigures, Tally
 from evenhand.simulator.simulation.outcome import Cause
 
@@ -16,9 +15,9 @@ def comparison_json(comparison: Comparison) -> JsonObject:
     return {
         "tasks": workload.copies,
         "machines": len(workload.machines),
-        "total": resources_json(Resources(scalars=comparison.workload.total)),
+        "total": amounts_json(workload.total),
         "notes": list(workload.notes),
-        "skipped": [dataclasses.asdict(each) for each in workload.skipped],
+        "skipped": workload.skipped,
         "seed": comparison.seed,
         "period_seconds": round(comparison.period_seconds, _DIGITS),
         "runs": [_run_json(run) for run in comparison.runs],
@@ -30,7 +29,7 @@ def _run_json(run: RunFigures) -> JsonObject:
     roles = [
         {
             "name": name,
-            **policy_json(role.policy),
+            **to_json(role.policy),
             **_tally_json(role.tally),
             "share": round(role.share, _DIGITS),
             "entitlement": round(role.entitlement, _DIGITS),

@@ -5,7 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from evenhand.cli.jobs.names import JobNames
-from evenhand.cli.output.json_output import JsonObject, cluster_json, hold_json, roles_json, shard_json, waiting_json
+from evenhand.cli.output.json_output import (
+    JsonObject,
+    roles_json,
+    to_json,
+    with_jobs,
+)
 from evenhand.cli.output.why_text import JobsOf
 from evenhand.client import Operator
 from evenhand.model import ClusterStatus, Explanation, HoldStatus, RoleStatus, ShardStatus
@@ -34,10 +39,10 @@ async def take_picture(operator: Operator, names: JobNames, max_entries: int = 0
 def picture_json(picture: Picture) -> JsonObject:
     return {
         "time": picture.time,
-        **cluster_json(picture.cluster),
+        **to_json(picture.cluster),
         "roles": roles_json(picture.roles, awaits_agents=picture.cluster.awaited_agents > 0),
-        "waiting": [waiting_json(waiting, picture.jobs_of(waiting)) for waiting in picture.why.waiting],
+        "waiting": [with_jobs(waiting, picture.jobs_of(waiting)) for waiting in picture.why.waiting],
         "more": picture.why.more,
-        "shards": [shard_json(shard) for shard in picture.shards],
-        "holds": [hold_json(hold) for hold in picture.holds],
+        "shards": picture.shards,
+        "holds": picture.holds,
     }

@@ -23,11 +23,11 @@ from evenhand.model import (
     TaskUpdate,
     Waiting,
 )
+from evenhand.model.backoff import Backoff
 
 _log = logging.getLogger(__name__)
 
-_FIRST_DELAY_SECONDS = 0.25
-_LONGEST_DELAY_SECONDS = 30.0
+_RESTARTS = Backoff(0.25, 30.0)
 # A worker that has lasted this long was sound, whatever ends it.
 _STEADY_SECONDS = 60.0
 _STARTS_BEFORE_ERROR = 3
@@ -57,12 +57,6 @@ class _Record:
 
     early_ends: int = 0
     failed_starts: int = 0
-
-    @property
-    def delay(self) -> float:
-        if not self.early_ends:
-            return 0
-        return min(_FIRST_DELAY_SECONDS * 2.0 ** min(self.early_ends - 1, 16), _LONGEST_DELAY_SECONDS)
 
 
 @dataclass(slots=True)
@@ -148,7 +142,7 @@ class Fleet:
     def add(self, name: str, scheduler: str) -> None:
         if not self._stopping:
             worker = self._delayed[name] = _Worker(name, scheduler, self._inherited.pop(name, _Record()))
-            if delay := worker.record.delay:
+            if delay := _RESTARTS.after(worker.record.early_ends):
                 asyncio.get_running_loop().call_later(delay, self._enqueue, name)
             else:
                 self._enqueue(name)

@@ -21,6 +21,7 @@ from evenhand.frameworks.jobs.callers import Caller, Callers
 from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.core.job import Job
 from evenhand.frameworks.jobs.disk import Disk
+from evenhand.frameworks.jobs.messages import codec
 from evenhand.frameworks.jobs.runner import Runner
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec, check_nothing_is_zero
 from evenhand.frameworks.jobs.status import JobDetails
@@ -146,12 +147,12 @@ class JobsApi:
         if spec.kind is JobKind.SERVICE:
             call.charge(_ITEMS_PER_CHANGED_INSTANCE * (spec.instances + plan.remove.size))
         if job is None:
-            return pb.ApplyJobResponse(plan=messages.write_plan(plan))
+            return pb.ApplyJobResponse(plan=codec.write(pb.JobPlan, plan))
         await runner.stored()
         status = runner.scheduler.status(call.caller, job)
         if plan.changed:
             log.info("%r applied version %d of the job %r", call.caller.name, status.version, status.id)
-        return pb.ApplyJobResponse(plan=messages.write_plan(plan), status=messages.write_status(status))
+        return pb.ApplyJobResponse(plan=codec.write(pb.JobPlan, plan), status=codec.write(pb.JobStatus, status))
 
     async def _control(self, call: _Call, request: pb.ControlJobRequest) -> pb.ControlJobResponse:
         action, runner = messages.ACTIONS.member("action", request.action), await self._ready_runner(to_change=True)
@@ -161,7 +162,7 @@ class JobsApi:
         await runner.stored()
         status = runner.scheduler.status(call.caller, job)
         log.info("%r asked to %s the job %r", call.caller.name, action.value, status.id)
-        return pb.ControlJobResponse(status=messages.write_status(status))
+        return pb.ControlJobResponse(status=codec.write(pb.JobStatus, status))
 
     async def _get(self, call: _Call, request: pb.GetJobRequest) -> pb.GetJobResponse:
         runner = await self._ready_runner()
@@ -173,7 +174,7 @@ class JobsApi:
         if call.caller.kind is TokenKind.READ_ONLY:
             spec = dataclasses.replace(spec, env=dict.fromkeys(spec.env, ""))
         instances = views.instance_statuses(job, request.first_instance, min(request.max_instances, _MAX_INSTANCES))
-        answer = messages.write_details(JobDetails(status, spec, instances))
+        answer = codec.write(pb.GetJobResponse, JobDetails(status, spec, instances))
         call.charge(len(instances) + status.running // _GLANCES_PER_ITEM + answer.job.ByteSize() // _BYTES_PER_ITEM)
         return answer
 
@@ -189,7 +190,7 @@ class JobsApi:
             is_wanted = request.include_ended or not job.has_ended
             if is_wanted and (not request.role or is_within(job.spec.role, request.role)):
                 status = runner.scheduler.status(call.caller, job, runner.standstill)
-                page.jobs.append(messages.write_status(status))
+                page.jobs.append(codec.write(pb.JobStatus, status))
                 tasks += status.running
                 if len(page.jobs) == _PAGE or tasks >= _TASKS_PER_PAGE:
                     page.next_page_token = str(job.record.serial)
@@ -229,7 +230,7 @@ def _new_spec(message: pb.JobSpec) -> JobSpec:
         check_nothing_is_zero([canonical_name(name) for name in amounts if not amounts[name]])
     except EvenhandError as error:
         raise error.within("resources") from None
-    return messages.read_spec(message)
+    return codec.read(JobSpec, message)
 
 
 async def _fresh_reasons(call: _Call, runner: Runner, job: Job) -> list[Waiting]:

@@ -11,6 +11,7 @@ import grpc
 
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import messages
+from evenhand.frameworks.jobs.messages import codec
 from evenhand.frameworks.jobs.spec import JobAddress, JobSpec
 from evenhand.frameworks.jobs.status import JobAction, JobDetails, JobPlan, JobStatus
 from evenhand.model import ErrorCode, EvenhandError
@@ -74,7 +75,7 @@ class Jobs:
     async def submit(self, spec: JobSpec) -> JobStatus:
         """Creates a job, and is refused if one of your own of that name has not ended."""
         reply = await self._call("ApplyJob", pb.ApplyJobRequest(job=_written(spec), create_only=True), changes=True)
-        return messages.read_status(reply.status)
+        return codec.read(JobStatus, reply.status)
 
     async def apply(self, spec: JobSpec, *, dry_run: bool = False, owner: str = "") -> Applied:
         """Creates a job, or starts an update. Applying the same again changes nothing while the job has not ended.
@@ -85,7 +86,7 @@ class Jobs:
             check_name("owner", owner)
         request = pb.ApplyJobRequest(job=_written(spec), dry_run=dry_run, owner=owner)
         reply = await self._call("ApplyJob", request, changes=not dry_run)
-        return Applied(messages.read_plan(reply.plan), None if dry_run else messages.read_status(reply.status))
+        return Applied(codec.read(JobPlan, reply.plan), None if dry_run else codec.read(JobStatus, reply.status))
 
     async def get(
         self, name: str, *, first_instance: int = 0, max_instances: int = 100, explain: bool = False
@@ -97,7 +98,7 @@ class Jobs:
         request = pb.GetJobRequest(
             name=name, first_instance=first_instance, max_instances=max_instances, explain=explain
         )
-        return messages.read_details(await self._call("GetJob", request))
+        return codec.read(JobDetails, await self._call("GetJob", request))
 
     async def list(self, *, role: str = "", include_ended: bool = False) -> builtins.list[JobStatus]:
         """Oldest first. `role` selects a subtree."""
@@ -106,7 +107,7 @@ class Jobs:
         request, jobs = pb.ListJobsRequest(role=role, include_ended=include_ended), []
         while True:
             page = await self._call("ListJobs", request)
-            jobs += [messages.read_status(job) for job in page.jobs]
+            jobs += [codec.read(JobStatus, job) for job in page.jobs]
             if not page.next_page_token:
                 return jobs
             request.page_token = page.next_page_token
@@ -143,7 +144,7 @@ class Jobs:
     async def _control(self, name: str, action: JobAction) -> JobStatus:
         JobAddress.parse(name)
         request = pb.ControlJobRequest(name=name, action=messages.ACTIONS.number(action))
-        return messages.read_status((await self._call("ControlJob", request, changes=True)).status)
+        return codec.read(JobStatus, (await self._call("ControlJob", request, changes=True)).status)
 
     async def _call(self, method: str, request: object, *, changes: bool = False) -> Any:
         def attempt(stub: Any) -> Any:
@@ -203,7 +204,7 @@ class Jobs:
 def _written(spec: JobSpec) -> pb.JobSpec:
     if not isinstance(spec, JobSpec):
         raise invalid("spec", f"must be a JobSpec, not {quoted(spec)}")
-    return messages.write_spec(spec)
+    return codec.write(pb.JobSpec, spec)
 
 
 def _unanswered(failure: grpc.aio.AioRpcError, changes: bool) -> EvenhandError:

@@ -56,17 +56,17 @@ def naming_keys(path: str | os.PathLike[str]) -> Iterator[None]:
         field = error.field.removeprefix("job.")
         if re.split(r"[.\[]", field)[0] not in {*_JOB, *_KEY_OF_FIELD}:
             raise
-        raise _in_file(path, _by_key(EvenhandError(error.code, error.message, field))) from None
+        raise _in_file(path, _by_key(error.restated(error.message, field))) from None
 
 
 def _in_file(path: str | os.PathLike[str], error: EvenhandError) -> EvenhandError:
-    return EvenhandError(error.code, f"{os.fspath(path)}: {error}")
+    return error.restated(f"{os.fspath(path)}: {error}")
 
 
 def _by_key(error: EvenhandError, table: str = "") -> EvenhandError:
     field = error.field.partition("[")[0]
     key = _KEY_OF_FIELD.get(f"{table}.{field}" if table else field)
-    return error if key is None else EvenhandError(error.code, error.message, key.removeprefix(f"{table}."))
+    return error if key is None else error.restated(error.message, key.removeprefix(f"{table}."))
 
 
 def _built(kind: Callable[..., Any], settings: Mapping[str, object], table: str = "") -> Any:

@@ -61,7 +61,7 @@ class Runner:
             self.is_ready = False
             for waiter in self._waiters:
                 if not waiter.done():
-                    waiter.set_exception(EvenhandError(failure.code, failure.message))
+                    waiter.set_exception(failure.restated(failure.message))
 
     async def stored(self) -> None:
         """Returns once every change so far is stored."""

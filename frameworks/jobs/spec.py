@@ -4,18 +4,19 @@ import dataclasses
 import enum
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import KW_ONLY, dataclass
 from fractions import Fraction
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
-from evenhand.model import Constraint, Demand, HealthCheck, Resources, TaskSpec
+from evenhand.model import Constraint, Demand, Resources, TaskOptions, TaskSpec
 from evenhand.model.checks import check_count, check_name, check_seconds
-from evenhand.model.demand import check_entries
+from evenhand.model.demand import MAX_CONSTRAINTS, check_entries
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.fields import AtMost
 from evenhand.model.phrases import counted
 from evenhand.model.roles import DEFAULT_ROLE, check_role
-from evenhand.model.tasks import AGENT_VARIABLES, DEFAULT_GRACE_SECONDS, OutputMode, check_variables_free
+from evenhand.model.tasks import AGENT_VARIABLES, OutputMode, check_variables_free
 
 DEFAULT_RESOURCES = Resources.of(cpus=1)
 # The master adds these to a size that lacks them.
@@ -43,7 +44,7 @@ class JobKind(enum.Enum):
     SERVICE = "service"
 
 
-_TASK_SETTINGS = ("command", "role", "resources", "ports", "env", "cwd", "grace_seconds", "health", "preemptible")
+_TASK_SETTINGS = ("command", "role", "resources", "preemptible", *TaskOptions().options())
 _ONLY_FOR = {
     JobKind.SERVICE: ("health", "max_per_agent", "update"),
     JobKind.BATCH: ("retries", "time_limit_seconds", "priority"),
@@ -65,7 +66,7 @@ class UpdatePolicy:
     max_failures: int = 0
     rollback: bool = True
     fail_pending: bool = False
-    canary: Sequence[int] = ()
+    canary: Annotated[Sequence[int], AtMost(MAX_SERVICE_INSTANCES)] = ()
 
     def __post_init__(self) -> None:
         for name in ("batch_size", "surge", "max_failures"):
@@ -85,7 +86,7 @@ class UpdatePolicy:
 
 
 @dataclass(frozen=True, slots=True)
-class JobSpec:
+class JobSpec(TaskOptions):
     """A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments.
 
     A batch job whose `name` is empty is given one. `health`, `max_per_agent` and `update` are for services, and
@@ -100,13 +101,8 @@ class JobSpec:
     role: str = DEFAULT_ROLE
     instances: int = 1
     resources: Resources = DEFAULT_RESOURCES
-    ports: int = 0
-    env: Mapping[str, str] = field(default_factory=dict)
-    cwd: str = ""
-    constraints: Sequence[Constraint] = ()
-    grace_seconds: float = DEFAULT_GRACE_SECONDS
+    constraints: Annotated[Sequence[Constraint], AtMost(MAX_CONSTRAINTS)] = ()
     launch_rate: float = 50.0
-    health: HealthCheck | None = None
     max_per_agent: int = 0
     update: UpdatePolicy = UpdatePolicy()
     retries: int = 0
@@ -226,17 +222,9 @@ def is_whole(size: Resources) -> bool:
 def task_of(spec: JobSpec, task_id: str, index: int, launch: int) -> TaskSpec:
     """What the `launch`th launch of an instance runs."""
     env = {name: value for name, value in spec.env.items() if name not in AGENT_VARIABLES}
-    return TaskSpec(
-        task_id,
-        spec.command,
-        spec.resources,
-        spec.ports,
-        env | _identity(spec, index, launch),
-        grace_seconds=spec.grace_seconds,
-        cwd=spec.cwd,
-        health=spec.health,
-        output=OutputMode.NEWEST if spec.kind is JobKind.SERVICE else OutputMode.WHOLE,
-    )
+    options: dict[str, Any] = spec.options() | {"env": env | _identity(spec, index, launch)}
+    output = OutputMode.NEWEST if spec.kind is JobKind.SERVICE else OutputMode.WHOLE
+    return TaskSpec(task_id, spec.command, spec.resources, output=output, **options)
 
 
 def _identity(spec: JobSpec, index: int, launch: int) -> dict[str, str]:

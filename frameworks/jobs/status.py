@@ -3,9 +3,11 @@
 import enum
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Annotated
 
 from evenhand.frameworks.jobs.spec import JobAddress, JobKind, JobSpec
 from evenhand.model import Ranges, Resources, Waiting
+from evenhand.model.fields import ShownAs
 from evenhand.model.resources import NOTHING
 
 
@@ -73,7 +75,7 @@ class UpdateStatus:
     started_at: float
     ended_at: float | None = None
     summary: str
-    message: str
+    message: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -106,7 +108,7 @@ class JobStatus:
     owner: str
     state: JobState
     version: int
-    instances: int
+    instances: Annotated[int, ShownAs("count")]
     running: int
     pending: int
     available: int

@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 from evenhand.frameworks.jobs.core.catalogue import StoredJob
 from evenhand.frameworks.jobs.core.effects import Effects
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Counters, Instance, JobRecord
-from evenhand.frameworks.jobs.messages import read_spec, write_spec
+from evenhand.frameworks.jobs.messages import codec
 from evenhand.frameworks.jobs.spec import JobSpec
 from evenhand.model import EvenhandError
 from evenhand.model.errors import invalid, quoted
@@ -32,7 +32,7 @@ def encode(effects: Effects) -> Change:
     for serial, record in effects.jobs.items():
         change[f"job/{serial}"] = None if record is None else _JOB_JSON.dump_json(record)
     for (serial, version), spec in effects.specs.items():
-        change[f"spec/{serial}/{version}"] = None if spec is None else write_spec(spec).SerializeToString()
+        change[f"spec/{serial}/{version}"] = None if spec is None else codec.write(pb.JobSpec, spec).SerializeToString()
     for (serial, index), instance in effects.instances.items():
         change[f"instance/{serial}/{index}"] = None if instance is None else _INSTANCE_JSON.dump_json(instance)
     return change
@@ -51,7 +51,9 @@ def check_format(records: Mapping[str, bytes], name: str) -> None:
         raise newer_format(name, version, FORMAT_VERSION)
 
 
-def decode(records: Mapping[str, bytes], name: str) -> tuple[Counters, list[StoredJob]]:
+def decode(
+    records: Mapping[str, bytes], name: str, remedy: str = "restore it from a backup"
+) -> tuple[Counters, list[StoredJob]]:
     check_format(records, name)
     counters, jobs = Counters(), list[JobRecord]()
     specs: defaultdict[int, dict[int, JobSpec]] = defaultdict(dict)
@@ -62,23 +64,23 @@ def decode(records: Mapping[str, bytes], name: str) -> tuple[Counters, list[Stor
                 case ["job", _]:
                     jobs.append(_JOB_JSON.validate_json(value))
                 case ["spec", serial, version]:
-                    specs[int(serial)][int(version)] = read_spec(pb.JobSpec.FromString(value))
+                    specs[int(serial)][int(version)] = codec.read(JobSpec, pb.JobSpec.FromString(value))
                 case ["instance", serial, _]:
                     instances[int(serial)].append(_INSTANCE_JSON.validate_json(value))
                 case _ if key == _COUNTERS:
                     counters = _COUNTERS_JSON.validate_json(value)
         except (ValueError, DecodeError, EvenhandError):
-            raise _damaged(name, f"the record {quoted(key)} cannot be read") from None
-    return counters, [_checked(name, job, specs[job.serial], instances[job.serial]) for job in jobs]
+            raise _damaged(name, f"the record {quoted(key)} cannot be read; {remedy}") from None
+    return counters, [_checked(name, remedy, job, specs[job.serial], instances[job.serial]) for job in jobs]
 
 
-def _checked(name: str, job: JobRecord, specs: dict[int, JobSpec], instances: list[Instance]) -> StoredJob:
+def _checked(name: str, remedy: str, job: JobRecord, specs: dict[int, JobSpec], instances: list[Instance]) -> StoredJob:
     instances.sort(key=lambda instance: instance.index)
     versions = {job.version, *(version for instance in instances for version in instance.versions)}
     if versions - {NO_VERSION} - specs.keys() or (instances and instances[-1].index != len(instances) - 1):
-        raise _damaged(name, f"records of job/{job.serial} are missing")
+        raise _damaged(name, f"records of job/{job.serial} are missing; {remedy}")
     return job, specs, {instance.index: instance for instance in instances}
 
 
 def _damaged(name: str, cause: str) -> EvenhandError:
-    return invalid("store", f"{name} is damaged: {cause}; restore it from a backup")
+    return invalid("store", f"{name} is damaged: {cause}")

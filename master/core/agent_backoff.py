@@ -12,8 +12,10 @@ from collections.abc import Iterable, Iterator
 
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, Wait
+from evenhand.model.backoff import Backoff
 
-_WAIT_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 5.0)
+# Each length has a queue of its own, whose waits end in the order in which they began.
+_WAIT_SECONDS = tuple(map(Backoff(0.05, 5.0).after, range(1, 9)))
 _MEMORY_SECONDS = 1.0
 
 

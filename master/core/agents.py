@@ -18,7 +18,7 @@ from evenhand.master.core.stored import AGENT, Removal, StoredAgent
 from evenhand.master.core.tasks import Tasks
 from evenhand.master.core.tokens import digest_of
 from evenhand.model.agent_messages import Register, Registered
-from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.errors import ErrorCode, EvenhandError, needs_force, quoted
 from evenhand.model.phrases import counted
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskState
 
@@ -107,7 +107,7 @@ class Agents:
             tasks = f"still has {len(agent.live_tasks)}" if agent.has_reported else "has not reported, so may have"
             cure = "wait for it" if agent.link is None else "drain it first"
             message = f"agent {agent.spec.id} {tasks} live tasks: {cure}, or force the removal"
-            raise EvenhandError(ErrorCode.CONFLICT, message)
+            raise needs_force(message)
         yield from self._drop(
             agent, TaskReason.AGENT_REMOVED, "an operator removed the agent", _removed(agent.spec.id), actor
         )

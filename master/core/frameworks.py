@@ -117,7 +117,7 @@ class Frameworks:
         framework.link, link.framework = link, framework
         self.update(framework, call.framework, call.suppressed_roles)
         if framework.unacknowledged:
-            framework.redelivery_seconds = 0.0
+            framework.redeliveries = 0
             link.backlog.append(self._tasks.redeliver(link, -math.inf))
         cluster.save_soon(framework)
         cluster.record("framework.subscribed", f"{framework} subscribed", framework, actor=framework.owner)

@@ -9,13 +9,13 @@ from evenhand.allocator import Grant
 from evenhand.master.core.agent_backoff import AgentBackoff
 from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord
+from evenhand.model.backoff import Backoff
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.events import Offer, Rescinded
 from evenhand.model.resources import Resources
 
 _OFFER_ID = re.compile(r"o-[0-9a-z]{1,32}-[0-9]{1,20}")
-_FIRST_PAUSE_SECONDS = 1.0
-_LONGEST_PAUSE_SECONDS = 120.0
+_PAUSES = Backoff(1.0, 120.0)
 _SEARCH_EVERY_SECONDS = 0.25
 # Keeps the searching to about a tenth of the master's time, however many offers are overdue.
 _REST_SECONDS_PER_OFFER = 0.0001
@@ -71,8 +71,8 @@ class Offers:
             self._backoff.launched(framework, offer.agent)
         else:
             self._backoff.passed_over(framework, offer.agent)
-        if framework.pause_seconds:
-            framework.pause_seconds = 0.0
+        if framework.pauses:
+            framework.pauses = 0
             self._resume(framework)
         if framework.allowance_seconds and cluster.now - offer.made_at <= cluster.settings.rescind_after_seconds:
             framework.allowance_seconds = 0.0
@@ -177,9 +177,9 @@ class Offers:
             return
         cluster = self._cluster
         # Offers that were out together are one offence, even if they are taken back one by one.
-        if any(offer.made_at >= framework.paused_at for offer in unanswered):
-            framework.pause_seconds = min(2 * framework.pause_seconds, _LONGEST_PAUSE_SECONDS)
-        framework.pause_seconds = framework.pause_seconds or _FIRST_PAUSE_SECONDS
+        if not framework.pauses or any(offer.made_at >= framework.paused_at for offer in unanswered):
+            framework.pauses += 1
+        framework.pause_seconds = _PAUSES.after(framework.pauses)
         framework.paused_at = cluster.now
         cluster.allocator.set_paused(framework.id, True)
         cluster.wake_at(cluster.now + framework.pause_seconds, self._resume, framework)

@@ -87,8 +87,9 @@ class FrameworkRecord:
     tasks_by_id: dict[str, TaskRecord] = field(default_factory=dict)
     live_tasks: int = 0
     unacknowledged: dict[TaskRecord, None] = field(default_factory=dict)
-    redelivery_seconds: float = 0.0
+    redeliveries: int = 0
     allowance_seconds: float = 0.0
+    pauses: int = 0
     pause_seconds: float = 0.0
     paused_at: float = float("-inf")
     # When it made the first request that no offer has followed.

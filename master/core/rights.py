@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from evenhand.master.core.tokens import Tokens
 from evenhand.model.access import Principal, TokenKind
-from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
 
 ADMINS = (TokenKind.ADMIN,)
 ATTACHERS = (TokenKind.ADMIN, TokenKind.AGENT)
@@ -19,8 +19,8 @@ OVERSEERS = (TokenKind.ADMIN, TokenKind.READ_ONLY)
 EVERYONE = tuple(TokenKind)
 
 
-def forbidden(message: str, field: str = "") -> EvenhandError:
-    return EvenhandError(ErrorCode.FORBIDDEN, message, field)
+def forbidden(message: str, field: str = "", cause: ErrorCause = ErrorCause.NONE) -> EvenhandError:
+    return EvenhandError(ErrorCode.FORBIDDEN, message, field, cause)
 
 
 def require(caller: Principal, kinds: Sequence[TokenKind], doing: str) -> None:
@@ -34,7 +34,8 @@ def check_roles(caller: Principal, roles: Sequence[str]) -> None:
     for role in roles:
         if not caller.may_use(role):
             allowed = ", ".join(caller.roles[:5]) + (", ..." if len(caller.roles) > 5 else "")
-            raise forbidden(f"{quoted(caller.name)} may not use the role {quoted(role)}, only {allowed} and below")
+            message = f"{quoted(caller.name)} may not use the role {quoted(role)}, only {allowed} and below"
+            raise forbidden(message, cause=ErrorCause.ROLE_NOT_ALLOWED)
 
 
 def owner_of_launch(tokens: Tokens, caller: Principal, named: str, role: str) -> Principal:
@@ -64,4 +65,4 @@ def check_speaks_for(caller: Principal, agent_id: str, key_digest: str, claimed_
         raise forbidden("must be given, since the token is not tied to one agent", "key")
     elif claimed_with not in (None, key_digest):
         cure = "choose another id, or if that machine's folder is lost, run `evenhand agent remove` first"
-        raise forbidden(f"another agent is registered as {quoted(agent_id)}: {cure}")
+        raise forbidden(f"another agent is registered as {quoted(agent_id)}: {cure}", cause=ErrorCause.AGENT_ID_TAKEN)

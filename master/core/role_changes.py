@@ -15,7 +15,7 @@ from evenhand.master.core.sizes import Sizes
 from evenhand.master.core.stored import ROLE, encode_policy
 from evenhand.master.core.views import Views
 from evenhand.model.amounts import SCALAR_NAMES, format_amounts
-from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.errors import ErrorCode, EvenhandError, invalid, needs_force, quoted
 from evenhand.model.role_previews import RolesPreview
 from evenhand.model.roles import DEFAULT_POLICY, RoleChange, RolePolicy, check_role
 
@@ -171,7 +171,7 @@ def _unknown_resource(role: str, setting: str, name: str, known: Iterable[str]) 
     close = difflib.get_close_matches(name.lower(), by_lower_case, n=1)
     guess = f" (did you mean {by_lower_case[close[0]]}?)" if close else ""
     message = f"the {setting} of {role} names {quoted(name)}, which no agent has{guess}"
-    return EvenhandError(ErrorCode.CONFLICT, f"{message}; force it if such agents are coming")
+    return needs_force(f"{message}; force it if such agents are coming")
 
 
 def _deleted(present: Policies, name: str) -> _Changes:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from evenhand.master.core.records import FrameworkRecord
 from evenhand.model.checks import check_name
 from evenhand.model.endpoints import Endpoint
-from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
 
 
 class Services:
@@ -30,7 +30,8 @@ class Services:
             raise EvenhandError(ErrorCode.NOT_FOUND, f"no framework publishes the service {quoted(service)}")
         if connected := _connected(publishers):
             return self._publishers[connected], connected.owner
-        raise EvenhandError(ErrorCode.UNAVAILABLE, f"{publishers[-1]}, which publishes {quoted(service)}, is away")
+        message = f"{publishers[-1]}, which publishes {quoted(service)}, is away"
+        raise EvenhandError(ErrorCode.UNAVAILABLE, message, cause=ErrorCause.SERVICE_AWAY)
 
     @contextlib.contextmanager
     def claimed(self, framework: FrameworkRecord, endpoint: Endpoint | None) -> Iterator[None]:

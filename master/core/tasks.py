@@ -12,12 +12,12 @@ from evenhand.master.core.rooms import Rooms, room_of
 from evenhand.master.core.seals import seal_of
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
+from evenhand.model.backoff import Backoff
 from evenhand.model.resources import Resources
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskState, TaskUpdate, cut_short
 
-_FIRST_REDELIVERY_SECONDS = 10.0
-_LONGEST_REDELIVERY_SECONDS = 600.0
+_REDELIVERIES = Backoff(10.0, 600.0)
 # The agent stores each kill that shortens the grace period, so a flood of them would hold up its other tasks.
 _PROMPT_KILLS = 3
 _LATER_KILLS_SECONDS = 1.0
@@ -138,7 +138,7 @@ class Tasks:
             task = framework.tasks.get(launch_id)
             if task is None or not task.unacknowledged or sequence < task.unacknowledged[0].sequence:
                 continue
-            framework.redelivery_seconds = 0.0
+            framework.redeliveries = 0
             if sequence < task.latest.sequence:
                 task.unacknowledged = tuple(each for each in task.unacknowledged if each.sequence > sequence)
             else:
@@ -194,7 +194,7 @@ class Tasks:
         command = cut_short(launch.task.argv)
         name = task.framework.spec.name
         booking = (launch.resources, task.launched_at, launch.owner, launch.preemptible)
-        return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking)
+        return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking, launch.task)
 
     def _time_to_keep_room(self, task: TaskRecord) -> float:
         launch, ending = task.launch, task.latest
@@ -216,18 +216,18 @@ class Tasks:
             self._cluster.tell_framework(task.sent_on, shown)
 
     def _watch_acknowledgements(self, framework: FrameworkRecord) -> None:
-        wait = framework.redelivery_seconds or _FIRST_REDELIVERY_SECONDS
+        wait = _REDELIVERIES.after(framework.redeliveries + 1)
         self._cluster.wake_by(self._cluster.now + wait, self._redeliver_later, framework)
 
     def _redeliver_later(self, framework: FrameworkRecord) -> None:
         if not framework.unacknowledged:
             return
-        link, waited = framework.link, framework.redelivery_seconds or _FIRST_REDELIVERY_SECONDS
+        link, waited = framework.link, _REDELIVERIES.after(framework.redeliveries + 1)
         sent_before = self._cluster.now - waited
         if link is not None and not link.backlog and next(iter(framework.unacknowledged)).sent_at <= sent_before:
             link.backlog.append(self.redeliver(link, sent_before))
             self._cluster.ready_links[link] = None
-            framework.redelivery_seconds = min(2 * waited, _LONGEST_REDELIVERY_SECONDS)
+            framework.redeliveries += 1
         self._watch_acknowledgements(framework)
 
     def _all_acknowledged(self, task: TaskRecord) -> None:
@@ -264,10 +264,10 @@ def part_to_keep(launch: Launch) -> Launch:
     """Without what only its agent needs, which may take megabytes. A launch is never sent twice."""
     task, argv = launch.task, launch.task.argv
     shown = cut_short(argv)
-    if shown is argv and not (task.env or task.health or task.cwd):
+    if shown is argv and not (task.env or task.health):
         return launch
     command = task.command if shown is argv else shown
-    return dataclasses.replace(launch, task=dataclasses.replace(task, command=command, env={}, health=None, cwd=""))
+    return dataclasses.replace(launch, task=dataclasses.replace(task, command=command, env={}, health=None))
 
 
 def grace_of(task: TaskRecord, reason: TaskReason) -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.stored import TOKEN, StoredToken
 from evenhand.model.access import Principal, TokenKind
-from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
 from evenhand.model.status import TokenStatus
 from evenhand.wire.tokens import digest_of as digest_of
 from evenhand.wire.tokens import handle_of, proof_of
@@ -91,7 +91,7 @@ class Tokens:
         if holder := self.find(token):
             return holder
         cause = _UNKNOWN if token else "this call needs a token"
-        raise EvenhandError(ErrorCode.UNAUTHENTICATED, f"{cause}: an admin makes one with `evenhand token create`")
+        raise _invalid_token(f"{cause}: an admin makes one with `evenhand token create`")
 
     def charge(self, name: str, now: float, calls: int) -> None:
         """For a call that costs more than it was admitted for."""
@@ -117,7 +117,8 @@ class Tokens:
         name = token.principal.name
         old = self._by_name.get(name)
         if old is not None and not replace:
-            raise EvenhandError(ErrorCode.CONFLICT, f"{quoted(name)} has a token already: revoke or replace it")
+            message = f"{quoted(name)} has a token already: revoke or replace it"
+            raise EvenhandError(ErrorCode.CONFLICT, message, cause=ErrorCause.TOKEN_EXISTS)
         if old is None and len(self._by_name) >= MAX_TOKENS:
             raise EvenhandError(ErrorCode.OVERLOADED, f"there are {MAX_TOKENS} tokens, the maximum: revoke some")
         if old is not None and token.principal.kind is not TokenKind.ADMIN:
@@ -156,4 +157,8 @@ class Tokens:
 
 
 def revoked(holder: Holder) -> EvenhandError:
-    return EvenhandError(ErrorCode.UNAUTHENTICATED, f"the token {quoted(holder.principal.name)} was revoked")
+    return _invalid_token(f"the token {quoted(holder.principal.name)} was revoked")
+
+
+def _invalid_token(message: str) -> EvenhandError:
+    return EvenhandError(ErrorCode.UNAUTHENTICATED, message, cause=ErrorCause.TOKEN_INVALID)

@@ -12,10 +12,12 @@ from evenhand.master.web.access import Call
 from evenhand.master.web.connections import Connection
 from evenhand.master.web.guard import error_json
 from evenhand.master.web.inputs import choice_in, number_in, text_in
-from evenhand.master.web.rows import Row, event_row
+from evenhand.master.web.rows import Row, row_of
+from evenhand.model import ClusterEvent
 from evenhand.model.errors import EvenhandError
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1 import types_pb2
+from evenhand.wire.values import codec
 
 _Message = TypeVar("_Message")
 
@@ -32,7 +34,7 @@ async def events(call: Call) -> web.StreamResponse:
     return await _relay(
         call,
         call.reign.operator.ReadEvents(call.caller, request),
-        lambda message: {"events": list(map(event_row, message.events)), "cursor": message.cursor},
+        lambda message: {"events": [_event_row(event) for event in message.events], "cursor": message.cursor},
     )
 
 
@@ -93,3 +95,7 @@ async def _with_heartbeats(
         del call.holder.streams[coming]
         coming.cancel()
         await asyncio.gather(coming, return_exceptions=True)
+
+
+def _event_row(event: pb.ClusterEvent) -> Row:
+    return row_of(codec.read(ClusterEvent, event), "details")

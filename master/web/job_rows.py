@@ -1,31 +1,25 @@
-"""Jobs as the dashboard gets them in JSON."""
+"""The dashboard's rows of jobs. The master knows jobs only as messages, so they are derived from those."""
 
 import itertools
 import shlex
 from typing import Any
 
-from evenhand.master.web.rows import Row, in_order, waiting_row
+from evenhand.master.web.rows import MOST_LISTED, Row, in_order, waiting_row
+from evenhand.model import Waiting
 from evenhand.model.roles import lineage_of
 from evenhand.v1 import jobs_pb2 as pb
-from evenhand.wire.reasons import read_waiting
-from evenhand.wire.values import read_resources
+from evenhand.wire.codec import plain_name
+from evenhand.wire.resources import read_resources
+from evenhand.wire.values import codec
 
 _COMMAND_CHARACTERS = 1024
-_MOST_PORTS = 8
 _MOST_CAUSES = 50
-
-_JOB_FIELDS = ("name", "number", "role", "owner", "version", "instances", "submitted_at")
-_JOB_COUNTS = ("running", "pending", "available", "finished", "failed", "killed")
-_UPDATE_FIELDS = ("id", "from_version", "to_version", "min_available", "started_at", "summary", "message")
-_UPDATE_COUNTS = ("total", "done", "working")
-_INSTANCE_FIELDS = ("index", "version", "launches", "launch_id", "agent_id", "hostname", "message")
 
 
 def search_text(job: pb.JobStatus) -> str:
-    update = _update_state(job.update).replace("_", " ") if job.HasField("update") else ""
-    return " ".join(
-        [job.name, job.reference, _kind(job), _state(job), *lineage_of(job.role), job.owner, update]
-    ).casefold()
+    update = _word(job.update, "state").replace("_", " ") if job.HasField("update") else ""
+    words = [job.name, job.reference, _word(job, "kind"), _word(job, "state"), *lineage_of(job.role), job.owner, update]
+    return " ".join(words).casefold()
 
 
 def brief_row(job: pb.JobStatus) -> Row:
@@ -40,66 +34,45 @@ def full_row(answer: pb.GetJobResponse) -> Row:
     command = spec.shell or shlex.join(spec.argv[:_COMMAND_CHARACTERS])
     return _status_row(job) | {
         "command": command[:_COMMAND_CHARACTERS] + ("..." if len(command) > _COMMAND_CHARACTERS else ""),
-        "resources": in_order(read_resources(job.resources).flattened().scalars),
+        "resources": _amounts(job),
         "preemptible": spec.preemptible,
         "has_check": spec.HasField("health"),
         "notes": job.notes[:_MOST_CAUSES],
-        "waiting": [waiting_row(read_waiting(each)) for each in job.waiting[:_MOST_CAUSES] if each.reasons],
+        "waiting": [waiting_row(codec.read(Waiting, each)) for each in job.waiting[:_MOST_CAUSES] if each.reasons],
     }
 
 
 def instance_row(instance: pb.InstanceStatus) -> Row:
-    return {
-        **_fields(instance, *_INSTANCE_FIELDS),
-        **_optional_fields(instance, "healthy", "started_at", "exit_code"),
-        "state": _word(pb.InstanceState, instance.state, "INSTANCE_STATE_"),
-        "resources": in_order(read_resources(instance.resources).scalars),
-        "ports": instance.ports[:_MOST_PORTS],
-        "more_ports": max(0, len(instance.ports) - _MOST_PORTS),
-    }
+    ports = {"ports": instance.ports[:MOST_LISTED], "more_ports": max(0, len(instance.ports) - MOST_LISTED)}
+    return _plain_fields(instance) | ports | {"resources": _amounts(instance)}
 
 
 def _status_row(job: pb.JobStatus) -> Row:
-    return {
-        **_fields(job, *_JOB_FIELDS, *_JOB_COUNTS),
-        **_optional_fields(job, "ended_at"),
+    return _plain_fields(job) | {
         # One for links, which stay with this job, and one to read.
         "id": f"{job.owner}/{job.name}@{job.number}" if job.number else job.name,
         "title": job.reference.rpartition("/")[2] or job.name,
-        "kind": _kind(job),
-        "state": _state(job),
-        "update": _update_row(job.update) if job.HasField("update") else None,
+        "update": _plain_fields(job.update) if job.HasField("update") else None,
     }
 
 
-def _update_row(update: pb.UpdateStatus) -> Row:
-    fields = _fields(update, *_UPDATE_FIELDS, *_UPDATE_COUNTS) | _optional_fields(update, "ended_at")
-    return fields | {"state": _update_state(update)}
+def _plain_fields(message: Any) -> Row:
+    row: Row = {}
+    for field in message.DESCRIPTOR.fields:
+        if field.enum_type:
+            row[field.name] = _word(message, field.name)
+        elif not (field.is_repeated or field.message_type):
+            is_unset = field.has_presence and not message.HasField(field.name)
+            row[field.name] = None if is_unset else getattr(message, field.name)
+    return row
 
 
-def _kind(job: pb.JobStatus) -> str:
-    return _word(pb.JobKind, job.kind, "JOB_KIND_")
+def _amounts(status: pb.JobStatus | pb.InstanceStatus) -> dict[str, int]:
+    return in_order(read_resources(status.resources).flattened().scalars)
 
 
-def _state(job: pb.JobStatus) -> str:
-    return _word(pb.JobState, job.state, "JOB_STATE_")
-
-
-def _update_state(update: pb.UpdateStatus) -> str:
-    return _word(pb.UpdateState, update.state, "UPDATE_STATE_")
-
-
-def _word(enum: Any, number: int, prefix: str) -> str:
+def _word(message: Any, field: str) -> str:
     """A newer jobs framework may send a value that this master does not know."""
-    try:
-        return str(enum.Name(number)).removeprefix(prefix).lower()
-    except ValueError:
-        return "unknown"
-
-
-def _fields(message: object, *names: str) -> Row:
-    return {name: getattr(message, name) for name in names}
-
-
-def _optional_fields(message: Any, *names: str) -> Row:
-    return {name: getattr(message, name) if message.HasField(name) else None for name in names}
+    described = message.DESCRIPTOR.fields_by_name[field].enum_type
+    value = described.values_by_number.get(getattr(message, field))
+    return plain_name(value).lower() if value else "unknown"

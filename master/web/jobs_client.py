@@ -39,7 +39,7 @@ class JobsClient:
                 message = "this cluster has no jobs framework: start one with `evenhand serve jobs`"
             else:
                 message = "the jobs framework is not connected to the master"
-            raise EvenhandError(error.code, message) from None
+            raise error.restated(message) from None
         self._metadata = write_token(ticket)
 
     async def get(self, request: pb.GetJobRequest) -> pb.GetJobResponse:

@@ -1,29 +1,56 @@
-"""The cluster as the dashboard gets it in JSON. Amounts are thousandths by name, and times are Unix seconds."""
+"""The dashboard's rows, derived from the values' fields. Amounts are thousandths, and times are Unix seconds."""
 
+import enum
 import itertools
 import math
 import shlex
 from collections.abc import Mapping
+from typing import Any
 
 from evenhand.master.core.wording import wish
 from evenhand.master.web.claims import Amounts
 from evenhand.master.web.indexes import dominant_share, marks_of, state_in_words
+from evenhand.model import (
+    AgentStatus,
+    Explanation,
+    FrameworkStatus,
+    HoldStatus,
+    Resources,
+    RoleStatus,
+    ShardStatus,
+    TaskStatus,
+    Waiting,
+)
 from evenhand.model.amounts import display_order, format_amount
-from evenhand.model.holds import HoldStatus
-from evenhand.model.reasons import Explanation, Reason, Waiting
-from evenhand.model.shards import ShardStatus
-from evenhand.model.status import AgentStatus, FrameworkStatus, RoleStatus, TaskStatus
-from evenhand.v1 import operator_pb2 as pb
+from evenhand.model.fields import Mark, is_value, shown
 
-Row = dict[str, object]
+Row = dict[str, Any]
 
-_MOST_LISTED = 8
+MOST_LISTED = 8
+
 _GIBIBYTE = 1024 * 1000
 
 
-def cluster_row(cluster: pb.GetClusterResponse) -> Row:
-    counts = {name: getattr(cluster, name) for name in ("agents", "frameworks", "tasks", "offers", "awaited_agents")}
-    return counts | {name: in_order(getattr(cluster, name)) for name in ("total", "used", "offered")}
+def row_of(value: object, *without: str) -> Row:
+    """A row is small whatever users put in the value: it has the start of each list, and the rest's length as `more_`.
+
+    Values within the value are left out.
+    """
+    row: Row = {}
+    for field, content in shown(value):
+        if field.key in without:
+            continue
+        if isinstance(content, Resources):
+            row[field.key] = in_order(content.flattened().scalars)
+        elif isinstance(content, Mapping) and Mark.THOUSANDTHS in field.marks:
+            row[field.key] = in_order(content)
+        elif isinstance(content, Mapping):
+            row[field.key] = dict(itertools.islice(content.items(), MOST_LISTED))
+        elif isinstance(content, list | tuple):
+            row[field.key], row[f"more_{field.key}"] = content[:MOST_LISTED], max(0, len(content) - MOST_LISTED)
+        elif not is_value(content):
+            row[field.key] = content.value if isinstance(content, enum.Enum) else content
+    return row
 
 
 def claims_row(amounts: Amounts) -> Row:
@@ -32,138 +59,58 @@ def claims_row(amounts: Amounts) -> Row:
 
 def role_row(role: RoleStatus) -> Row:
     policy = role.policy
-    return {
-        "name": role.name,
-        "share": role.share,
-        "entitlement": role.entitlement,
-        "used": dict(role.used),
-        "offered": dict(role.offered),
-        "guarantee": dict(policy.guarantee),
-        "limit": dict(policy.limit),
-        "waiting_tasks": role.waiting_tasks,
-        "settings": {
-            "weight": f"{policy.weight:.12g}",
-            "guarantee": _exact_text(policy.guarantee),
-            "limit": _exact_text(policy.limit),
-        },
-    }
+    amounts = {"guarantee": _exact_text(policy.guarantee), "limit": _exact_text(policy.limit)}
+    return row_of(role) | {"settings": {"weight": f"{policy.weight:.12g}", **amounts}}
 
 
 def agent_row(agent: AgentStatus, shard_reason: str) -> Row:
-    spec, total = agent.spec, agent.spec.resources.flattened().scalars
-    return {
-        "id": spec.id,
-        "hostname": spec.hostname,
-        "attributes": [f"{name}={value}" for name, value in itertools.islice(spec.attributes.items(), _MOST_LISTED)],
+    row = row_of(agent)
+    total = row.pop("resources")
+    return row | {
+        "attributes": [f"{name}={value}" for name, value in row["attributes"].items()],
         "state": state_in_words(agent),
-        "problem": agent.problem,
-        "shard": agent.shard,
         "shard_reason": shard_reason,
-        "tasks": agent.tasks,
         "utilisation": dominant_share(agent.used, total),
-        "total": in_order(total),
-        "used": dict(agent.used),
-        "offered": dict(agent.offered),
+        "total": total,
     }
 
 
 def shard_row(shard: ShardStatus) -> Row:
-    spec = shard.spec
-    return {
-        **{name: getattr(spec, name) for name in ("name", "utilization", "prefer_warm", "min_agents", "max_agents")},
-        "mode": spec.mode.value,
-        "roles": spec.roles[:_MOST_LISTED],
-        "more_roles": len(spec.roles[_MOST_LISTED:]),
-        "frameworks": spec.frameworks[:_MOST_LISTED],
-        "more_frameworks": len(spec.frameworks[_MOST_LISTED:]),
-        "version": shard.version,
-        "agents": len(shard.agents),
-        "shortfall": shard.shortfall,
-    }
+    return row_of(shard, "agent_reasons") | {"agents": len(shard.agents)}
 
 
 def hold_row(number: int, hold: HoldStatus) -> Row:
-    shape = hold.demand.shape
-    return {
-        **{name: getattr(hold, name) for name in ("framework_id", "role", "agent_id", "since", "until", "evicting")},
-        "number": number,
-        "framework": hold.framework_name,
-        "cause": hold.cause.value,
-        "needed": in_order(shape.flattened().scalars if shape else {}),
-        "held": dict(hold.held),
-    }
+    return row_of(hold) | {"number": number, "needed": row_of(hold.demand)["shape"] or {}}
 
 
 def framework_row(framework: FrameworkStatus, waiting_tasks: float) -> Row:
-    return {
-        "id": framework.id,
-        "name": framework.spec.name,
-        "owner": framework.owner,
-        "roles": list(framework.spec.roles[:_MOST_LISTED]),
-        "more_roles": max(0, len(framework.spec.roles) - _MOST_LISTED),
+    return row_of(framework, "demand") | {
         "state": "connected" if framework.connected else "disconnected",
-        "tasks": framework.tasks,
         "waiting_tasks": 0 if waiting_tasks == math.inf else int(waiting_tasks),
         "wants_all": waiting_tasks == math.inf,
-        "used": in_order(framework.used),
-        "offered": in_order(framework.offered),
     }
 
 
 def task_row(task: TaskStatus) -> Row:
-    update = task.update
-    return {
-        "id": update.task_id,
-        "launch_id": update.launch_id,
-        "state": update.state.value,
-        "marks": marks_of(task),
-        "message": update.message,
-        "agent_id": update.agent_id,
-        "framework": task.framework_name,
-        "role": task.role,
-        "owner": task.owner,
-        "command": shlex.join(task.command),
-        "resources": in_order(task.resources.flattened().scalars),
-        "launched_at": task.launched_at,
-    }
+    return row_of(task, "command") | {"marks": marks_of(task), "command": shlex.join(task.command)}
 
 
 def explanation_row(explanation: Explanation) -> Row:
-    return {
-        "kind": explanation.kind.value,
-        "id": explanation.id,
-        "name": explanation.name,
-        "summary": explanation.summary,
-        "reasons": list(map(_reason_row, explanation.reasons)),
+    return row_of(explanation, "reasons", "waiting") | {
+        "reasons": list(map(row_of, explanation.reasons)),
         "waiting": list(map(waiting_row, explanation.waiting)),
-        "more": explanation.more,
     }
-
-
-def event_row(event: pb.ClusterEvent) -> Row:
-    return {name: getattr(event, name) for name in ("id", "kind", "message", "time", "count", "first_time")}
 
 
 def waiting_row(waiting: Waiting) -> Row:
     demand = waiting.demand
-    return {
-        "framework_id": waiting.framework_id,
-        "framework": waiting.framework_name,
-        "role": waiting.role,
+    return row_of(waiting, "reasons") | {
         "entry": demand.id if demand else "",
         "count": demand.count if demand else None,
         "wish": wish(demand),
-        "since": waiting.since,
-        "summary": waiting.summary,
-        "reasons": list(map(_reason_row, waiting.reasons)),
-        "agents": waiting.agents,
-        "agents_with_room": waiting.agents_with_room,
+        "reasons": list(map(row_of, waiting.reasons)),
         "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
     }
-
-
-def _reason_row(reason: Reason) -> Row:
-    return {"kind": reason.kind.value, "message": reason.message, "remedy": reason.remedy}
 
 
 def in_order(amounts: Mapping[str, int]) -> dict[str, int]:

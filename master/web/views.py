@@ -13,10 +13,11 @@ from evenhand.master.web.claims import Claims, gather_claims
 from evenhand.master.web.inputs import choice_in, number_in, text_in
 from evenhand.master.web.share_history import ShareHistory, sample_of
 from evenhand.master.web.steps import Work
+from evenhand.model import ClusterStatus, Explanation
 from evenhand.model.status import RoleStatus
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.wire.clock import now
-from evenhand.wire.reasons import read_explanation
+from evenhand.wire.values import codec
 
 _Item = TypeVar("_Item")
 
@@ -34,7 +35,7 @@ class Views:
         shards = call.reign.engine.core.cluster.shards.by_name.values()
         short = sum(shard.shortfall > 0 for shard in shards)
         counts = {"holds": len(claims.holds), "shards": len(shards), "short_shards": short}
-        return answer_with(rows.cluster_row(cluster) | rows.claims_row(claims.cluster) | counts)
+        return answer_with(rows.row_of(codec.read(ClusterStatus, cluster)) | rows.claims_row(claims.cluster) | counts)
 
     async def roles(self, call: Call) -> web.Response:
         index, claims = await self._roles(call), await self._claims(call)
@@ -102,7 +103,7 @@ class Views:
 
         async def explain() -> list[rows.Row]:
             answer = await call.reign.operator.Explain(call.caller, pb.ExplainRequest(name=name, max_entries=most))
-            return [rows.explanation_row(read_explanation(each)) for each in answer.explanations]
+            return [rows.explanation_row(codec.read(Explanation, each)) for each in answer.explanations]
 
         # A name may stand for a task, which not everyone may see.
         key = (call.reign.engine.core.cluster.epoch, "why", name, most, call.caller if name else None)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from evenhand.model.errors import EvenhandError, invalid
+from evenhand.model.text import decode_text
 from evenhand.simulator.workload import Skipped
 
 MAX_BYTES = 256 * 2**20
@@ -63,15 +64,7 @@ class Source:
 
 
 def open_source(path: Path) -> Source:
-    data = _read_bytes(path)
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise _file_error(f"{path}, line {line}", "this is not UTF-8 text: save it as CSV UTF-8") from None
-    if "\0" in text:
-        raise _file_error(str(path), "this is not UTF-8 text, for it holds NUL bytes: save it as CSV UTF-8")
-    return Source(str(path), text.replace("\r\n", "\n").replace("\r", "\n"))
+    return Source(str(path), decode_text(_read_bytes(path), path))
 
 
 def refusal(cause: str) -> FileError:

@@ -8,13 +8,13 @@ from typing import Any
 
 import grpc
 
+from evenhand.model.backoff import Backoff
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.store.etcd.messages import WATCH, Message, Method
 from evenhand.store.etcd.tls import load_credentials
 from evenhand.store.etcd.url import EtcdUrl
 
-_FIRST_TIMEOUT_SECONDS = 0.75
-_LONGEST_TIMEOUT_SECONDS = 6.0
+_TIMEOUTS = Backoff(0.75, 6.0)
 RETRY_PAUSE_SECONDS = 0.05
 
 _CHANNEL_OPTIONS = [
@@ -108,13 +108,13 @@ class Endpoints:
     def attempts(self) -> Iterator[tuple[Endpoint, float]]:
         """Where to try next and with what timeout, without end. Timeouts grow, so that a slow etcd is still usable."""
         endpoints = self.all()
-        timeout_seconds = _FIRST_TIMEOUT_SECONDS
+        slow_rounds = 0
         while True:
-            began = time.monotonic()
+            began, timeout_seconds = time.monotonic(), _TIMEOUTS.after(slow_rounds + 1)
             for _ in endpoints:
                 yield min(endpoints, key=lambda endpoint: endpoint.failed_at), timeout_seconds
             if time.monotonic() - began >= timeout_seconds:
-                timeout_seconds = min(2 * timeout_seconds, _LONGEST_TIMEOUT_SECONDS)
+                slow_rounds += 1
             time.sleep(RETRY_PAUSE_SECONDS)
 
     def call(self, method: Method, request: Message, is_wanted: Callable[[], bool] = lambda: True) -> Message:

@@ -93,7 +93,7 @@ def test_an_agent_is_listed_drained_and_activated(user):
     }
     assert user.output("agent", "list").split()[-6:] == ["active", "1", "1/4", "1Gi/4Gi", "0/1", "rack:01"]
     refusal = user.error("agent", "remove", "agent-2", status=1)
-    assert "--force" in refusal and refusal.count("force") == 1
+    assert refusal.count("--force") == 1
     assert "agent-2 is draining: 1 task" in user.output("agent", "drain", "agent-2")
     user.output("agent", "drain", "agent-2", "--deadline", 0)
     assert "drained" in finish(run).stderr

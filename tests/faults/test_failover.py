@@ -9,12 +9,13 @@ import pytest
 from benchmarks.servers import reserved_port
 from evenhand.client import ClientConfig, Operator
 from evenhand.model import ErrorCode, RoleChange
+from evenhand.v1 import operator_pb2
 from evenhand.v1.operator_pb2 import GetClusterRequest, UpdateRolesRequest
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire.channels import split_address
 from evenhand.wire.dialing import dial
-from evenhand.wire.operator import write_role_change
 from evenhand.wire.rpc_errors import read_status
+from evenhand.wire.values import codec
 from tests.faults.role_changes import changing_roles
 from tests.faults.workload import ROLE, running_workload
 
@@ -90,7 +91,7 @@ async def frozen_until_deposed(cluster, leader):
         await stub.GetCluster(GetClusterRequest(), metadata=connection.metadata)
         leader.freeze()
         logged = len(leader.log)
-        request = UpdateRolesRequest(changes=[write_role_change(RoleChange(STALE_ROLE, weight=2))])
+        request = UpdateRolesRequest(changes=[codec.write(operator_pb2.RoleChange, RoleChange(STALE_ROLE, weight=2))])
         change = asyncio.ensure_future(stub.UpdateRoles(request, metadata=connection.metadata))
         yield
         leader.thaw()

@@ -14,7 +14,7 @@ from evenhand.client import Operator
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, JobState, UpdatePolicy, api, storage
 from evenhand.frameworks.jobs.clock import MachineClocks
 from evenhand.frameworks.jobs.core import views
-from evenhand.frameworks.jobs.messages import SERVICE_NAME, read_spec, write_spec
+from evenhand.frameworks.jobs.messages import SERVICE_NAME, codec
 from evenhand.frameworks.jobs.scheduler import Scheduler
 from evenhand.frameworks.jobs.server import JobsServer
 from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, TokenKind
@@ -176,7 +176,7 @@ def test_every_setting_crosses_the_wire():
         JobSpec("web", "a", instances=2, update=policy, **service, **common),
         JobSpec("web", "a", instances=0, update=UpdatePolicy(min_available=0), **service, **common),
     ):
-        assert read_spec(pb.JobSpec.FromString(write_spec(spec).SerializeToString())) == spec
+        assert codec.read(JobSpec, pb.JobSpec.FromString(codec.write(pb.JobSpec, spec).SerializeToString())) == spec
 
 
 def stored_in_format_1():

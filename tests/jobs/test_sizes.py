@@ -6,9 +6,10 @@ import pytest
 
 from evenhand.agent.core import Exited
 from evenhand.frameworks.jobs import JobSpec, JobState, UpdateState
-from evenhand.frameworks.jobs.messages import write_spec
+from evenhand.frameworks.jobs.messages import codec
 from evenhand.model import Resources, RoleChange
 from evenhand.model.tasks import OutputMode
+from evenhand.v1 import jobs_pb2
 from tests.jobs.rig import Rig, cpus, service
 from tests.model.refusals import refusal
 
@@ -102,7 +103,9 @@ def test_a_variable_that_evenhand_sets_is_refused_by_name(name):
 def test_a_stored_job_with_such_a_variable_and_no_memory_still_runs():
     rig, spec = Rig(), JobSpec("work", "exit 1 0", ports=1)
     rig.apply(spec)
-    message = write_spec(dataclasses.replace(spec, env={"CUDA_VISIBLE_DEVICES": "3", "PORT": "8080"}))
+    message = codec.write(
+        jobs_pb2.JobSpec, dataclasses.replace(spec, env={"CUDA_VISIBLE_DEVICES": "3", "PORT": "8080"})
+    )
     message.resources.scalars["mem"] = 0
     rig.node.records["spec/1/1"] = message.SerializeToString()
     rig.restart_jobs()

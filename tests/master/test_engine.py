@@ -16,7 +16,6 @@ from evenhand.store import open_store
 from evenhand.v1 import agent_pb2, operator_pb2, operator_pb2_grpc
 from evenhand.v1 import scheduler_pb2 as pb
 from evenhand.wire.clock import now
-from evenhand.wire.operator import write_agent
 from evenhand.workqueue import Lane
 from tests.master.driver import ONE_CPU, first_records, task
 from tests.master.raw_clients import SUBSCRIBE, Scheduler, attach
@@ -94,13 +93,14 @@ async def test_a_large_listing_lets_other_work_through(engine):
         register(engine, f"a{number}")
     written, answered_after = [], []
 
-    def write(status):
-        written.append(status)
-        if len(written) == 120:
-            engine.submit(lambda: answered_after.append(len(written)))
-        return write_agent(status)
+    def agents():
+        for status in engine.core.views.agents():
+            written.append(status)
+            if len(written) == 120:
+                engine.submit(lambda: answered_after.append(len(written)))
+            yield status
 
-    items, token = await Pager(engine).page(0, "", engine.core.views.agents, write)
+    items, token = await Pager(engine).page(0, "", agents, operator_pb2.AgentStatus)
     assert (len(items), token, answered_after) == (900, "", [150])
 
 

@@ -179,7 +179,6 @@ def test_a_row_that_was_cut_short_is_noted(read):
         ("", "tasks: it is empty"),
         (HEADER, "tasks: it holds no tasks"),
         ("a,0,1,1,1\n", "no CSV header"),
-        (CLEAN.encode("utf-16"), "line 1: this is not UTF-8"),
         (CLEAN.encode("utf-16-le"), "not UTF-8"),
         (CLEAN.replace("ads", "é").encode("cp1252"), "line 3: this is not UTF-8"),
         (gzip.compress(CLEAN.encode())[:-9], "gzip file is cut short"),

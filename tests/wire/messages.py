@@ -6,7 +6,9 @@ from hypothesis import strategies as st
 
 from evenhand import model
 from evenhand.model import agent_messages, calls, events
+from evenhand.model.status import DemandEntry
 from evenhand.model.terms import Term
+from evenhand.v1 import operator_pb2, reasons_pb2
 from tests.model import strategies as values
 from tests.model.strategies import amounts, plain_resources, resources, roles, words
 
@@ -38,7 +40,7 @@ seconds = st.just(0.0) | st.floats(0, 86400)
 times = st.just(0.0) | st.floats(1e9, 2e9)
 weights = st.floats(0.001, 1e6)
 terms = every_field(Term, cluster=text, number=large)
-errors = st.builds(model.EvenhandError, st.sampled_from(model.ErrorCode), text, text)
+errors = st.builds(model.EvenhandError, st.sampled_from(model.ErrorCode), text, text, st.sampled_from(model.ErrorCause))
 
 endpoints = every_field(
     model.Endpoint,
@@ -73,18 +75,21 @@ agent_specs = every_field(
     hostname=words,
     attributes=by(words, words),
 )
+_options = {
+    "ports": counts,
+    "env": by(words, words | st.just("")),
+    "cwd": st.sampled_from(["", "/srv/my shop"]),
+    "grace_seconds": seconds,
+    "health": maybe(health_checks),
+}
 task_specs = every_field(
     model.TaskSpec,
+    **_options,
     id=words,
     command=words | few(words, 1),
     resources=plain_resources,
-    ports=counts,
-    env=by(words, words | st.just("")),
     demand_id=words | st.just(""),
-    grace_seconds=seconds,
     owner=words | st.just(""),
-    health=maybe(health_checks),
-    cwd=st.sampled_from(["", "/srv/my shop"]),
     keep_room_seconds=st.floats(0, 600),
     replaces=words | st.just(""),
     output=st.sampled_from(model.OutputMode),
@@ -187,7 +192,7 @@ waitings = every_field(
     **dict.fromkeys(("framework_id", "framework_name", "role", "declined", "summary"), text),
 )
 REASON_MESSAGES = {
-    "explanation": every_field(
+    reasons_pb2.Explanation: every_field(
         model.Explanation,
         kind=st.sampled_from(model.SubjectKind),
         reasons=few(reasons),
@@ -195,7 +200,7 @@ REASON_MESSAGES = {
         more=counts,
         **dict.fromkeys(("id", "name", "summary"), text),
     ),
-    "event": every_field(
+    operator_pb2.ClusterEvent: every_field(
         model.ClusterEvent,
         time=times,
         first_time=times,
@@ -319,7 +324,11 @@ ORDERS = {
 
 _holdings = {"used": amounts, "offered": amounts}
 _role_demands = every_field(
-    model.RoleDemand, role=roles, shard=text, suppressed=flags, entries=maybe(few(st.tuples(demands, demand_statuses)))
+    model.RoleDemand,
+    role=roles,
+    shard=text,
+    suppressed=flags,
+    entries=maybe(few(st.builds(DemandEntry, demands, demand_statuses))),
 )
 _principals = (
     st.builds(model.Principal, words, st.sampled_from(model.TokenKind).filter(lambda kind: kind.name != "USER"))
@@ -334,9 +343,9 @@ _principals = (
     )
 )
 OPERATOR_MESSAGES = {
-    "principal": _principals,
-    "token_status": every_field(model.TokenStatus, principal=_principals, created_at=times),
-    "cluster": every_field(
+    operator_pb2.Principal: _principals,
+    operator_pb2.TokenStatus: every_field(model.TokenStatus, principal=_principals, created_at=times),
+    operator_pb2.GetClusterResponse: every_field(
         model.ClusterStatus,
         version=words,
         agents=counts,
@@ -347,7 +356,7 @@ OPERATOR_MESSAGES = {
         awaited_agents=counts,
         **_holdings,
     ),
-    "role_change": every_field(
+    operator_pb2.RoleChange: every_field(
         model.RoleChange,
         name=roles,
         weight=maybe(weights),
@@ -357,7 +366,7 @@ OPERATOR_MESSAGES = {
         limit_changes=amounts | amounts.map(dict.fromkeys),
         check_names=st.booleans(),
     ),
-    "role": every_field(
+    operator_pb2.RoleStatus: every_field(
         model.RoleStatus,
         name=roles,
         policy=every_field(model.RolePolicy, weight=weights, guarantee=amounts, limit=amounts),
@@ -370,7 +379,7 @@ OPERATOR_MESSAGES = {
         frameworks=counts,
         **_holdings,
     ),
-    "agent": every_field(
+    operator_pb2.AgentStatus: every_field(
         model.AgentStatus,
         spec=agent_specs,
         state=st.sampled_from(model.AgentState),
@@ -381,7 +390,7 @@ OPERATOR_MESSAGES = {
         problem=text,
         **_holdings,
     ),
-    "framework": every_field(
+    operator_pb2.FrameworkStatus: every_field(
         model.FrameworkStatus,
         id=words,
         spec=framework_specs,
@@ -392,7 +401,7 @@ OPERATOR_MESSAGES = {
         owner=words,
         **_holdings,
     ),
-    "task": every_field(
+    operator_pb2.TaskStatus: every_field(
         model.TaskStatus,
         update=updates,
         framework_id=words,
@@ -401,10 +410,11 @@ OPERATOR_MESSAGES = {
         command=few(text),
         resources=resources,
         launched_at=times,
+        options=every_field(model.TaskOptions, **_options),
         owner=words,
         preemptible=flags,
     ),
-    "hold": every_field(
+    operator_pb2.HoldStatus: every_field(
         model.HoldStatus,
         role=roles,
         demand=demands,
@@ -415,7 +425,7 @@ OPERATOR_MESSAGES = {
         evicting=counts,
         **dict.fromkeys(("framework_id", "framework_name", "agent_id"), words),
     ),
-    "offer": every_field(
+    operator_pb2.OfferStatus: every_field(
         model.OfferStatus, offer=offers, framework_id=words, framework_name=words, made_at=times, expires_at=times
     ),
 }
@@ -449,10 +459,16 @@ _demand_previews = every_field(
 roles_previews = every_field(
     model.RolesPreview,
     changed=few(roles),
-    rescinded=few(OPERATOR_MESSAGES["offer"]),
-    evicted=few(OPERATOR_MESSAGES["task"]),
+    rescinded=few(OPERATOR_MESSAGES[operator_pb2.OfferStatus]),
+    evicted=few(OPERATOR_MESSAGES[operator_pb2.TaskStatus]),
     starting=few(_demand_previews),
     stopping=few(_demand_previews),
     cut_short=flags,
     **dict.fromkeys(("more_rescinded", "more_evicted", "more_starting", "more_stopping"), counts),
+)
+# What the operator's calls carry, by the message that it goes in.
+VALUES = (
+    REASON_MESSAGES
+    | OPERATOR_MESSAGES
+    | {operator_pb2.ShardStatus: shard_statuses, operator_pb2.PreviewRolesResponse: roles_previews}
 )

@@ -1,10 +1,14 @@
 """Messages that our own writers never make: from other languages, from newer versions, or malformed."""
 
+import dataclasses
+
 import pytest
 from google.protobuf import text_format
 
 from evenhand.model import (
+    ErrorCause,
     ErrorCode,
+    EvenhandError,
     FrameworkSpec,
     LogStream,
     Ranges,
@@ -12,10 +16,13 @@ from evenhand.model import (
     TaskReason,
     TaskSpec,
     TaskState,
+    TaskUpdate,
 )
 from evenhand.model.events import Reconciled
 from evenhand.v1 import agent_pb2, scheduler_pb2, types_pb2
-from evenhand.wire import agent, scheduler, values
+from evenhand.wire import agent, scheduler
+from evenhand.wire.resources import fill_resources, read_resources
+from evenhand.wire.values import codec
 from tests.model.refusals import refusal
 
 
@@ -73,14 +80,14 @@ def test_absent_fields_take_the_models_defaults():
 
 def test_other_spellings_of_a_name_are_understood():
     message = types_pb2.Resources(scalars={"cpu": 1000, "memory": 2000})
-    assert values.read_resources(message) == Resources.of(cpus=1, mem=2)
+    assert read_resources(message) == Resources.of(cpus=1, mem=2)
 
 
 def test_resources_too_large_for_the_cache_cross_too():
     scattered = Resources(ranges={"ports": Ranges((port, port) for port in range(1000, 5000, 2))})
     message = types_pb2.Resources()
-    values.fill_resources(message, scattered)
-    assert values.read_resources(message) == scattered
+    fill_resources(message, scattered)
+    assert read_resources(message) == scattered
 
 
 def test_kinds_from_a_newer_master_are_skipped():
@@ -92,19 +99,25 @@ def test_kinds_from_a_newer_master_are_skipped():
 
 def test_reasons_and_codes_from_a_newer_master_fall_back():
     update = types_pb2.TaskUpdate(state=types_pb2.TASK_STATE_KILLED, reason=999)
-    assert values.read_update(update).reason is TaskReason.NONE
-    assert values.read_error(types_pb2.Error(code=999)).code is ErrorCode.INTERNAL
+    assert codec.read(TaskUpdate, update).reason is TaskReason.NONE
+    error = codec.read(EvenhandError, types_pb2.Error(code=999, cause=999))
+    assert (error.code, error.cause) == (ErrorCode.INTERNAL, ErrorCause.NONE)
 
 
-@pytest.mark.parametrize(
-    ("codec", "members", "proto"),
-    [
-        (values.ERROR_CODES, ErrorCode, types_pb2.ErrorCode),
-        (values.TASK_STATES, TaskState, types_pb2.TaskState),
-        (values.TASK_REASONS, TaskReason, types_pb2.TaskReason),
-        (values.LOG_STREAMS, LogStream, types_pb2.LogStream),
-    ],
-)
-def test_the_model_and_the_proto_have_the_same_members(codec, members, proto):
-    assert [codec.member("", codec.number(member)) for member in members] == list(members)
-    assert {codec.number(member) for member in members} | {0} == set(proto.values())
+@pytest.mark.parametrize("members", [ErrorCode, ErrorCause, TaskState, TaskReason, LogStream])
+def test_the_model_and_the_proto_have_the_same_members(members):
+    proto = getattr(types_pb2, members.__name__)
+    pairs = codec.enum(members, proto.DESCRIPTOR)
+    assert [pairs.member("", pairs.number(member)) for member in members] == list(members)
+    assert {pairs.number(member) for member in members} | {0} == set(proto.values())
+
+
+def test_a_field_that_the_message_lacks_is_never_dropped_in_silence():
+    @dataclasses.dataclass
+    class Span:
+        first: int
+        last: int
+        step: int = 1
+
+    with pytest.raises(TypeError, match=r"Range has no field for Span\.step"):
+        codec.write(types_pb2.Range, Span(1, 2))

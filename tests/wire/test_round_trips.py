@@ -7,18 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from evenhand.model import EvenhandError, agent_messages, calls, events
-from evenhand.wire import agent, operator, reasons, role_previews, scheduler, shards
-from tests.wire.messages import (
-    CALLS,
-    EVENTS,
-    OPERATOR_MESSAGES,
-    ORDERS,
-    REASON_MESSAGES,
-    REPORTS,
-    large,
-    roles_previews,
-    shard_statuses,
-)
+from evenhand.v1 import operator_pb2
+from evenhand.wire import agent, scheduler
+from evenhand.wire.values import codec
+from tests.wire.messages import CALLS, EVENTS, ORDERS, REPORTS, VALUES, large
 
 # There are many kinds of message, and most have few fields.
 some_examples = settings(max_examples=max(40, settings().max_examples // 10))
@@ -31,7 +23,7 @@ def sent(message):
 def comparable(value):
     """Errors compare by content, and a list equals a tuple."""
     if isinstance(value, EvenhandError):
-        return value.code, value.message, value.field
+        return value.code, value.message, value.field, value.cause
     if dataclasses.is_dataclass(value):
         return type(value), [comparable(getattr(value, field.name)) for field in dataclasses.fields(value)]
     if isinstance(value, Mapping):
@@ -46,9 +38,6 @@ def test_every_kind_of_message_is_tried():
     assert set(EVENTS) == set(typing.get_args(events.Event))
     assert set(REPORTS) == set(typing.get_args(agent_messages.FromAgent))
     assert set(ORDERS) == set(typing.get_args(agent_messages.ToAgent))
-    assert {f"write_{name}" for name in OPERATOR_MESSAGES} == {
-        name for name in dir(operator) if name.startswith("write_")
-    }
 
 
 @pytest.mark.parametrize("kind", CALLS)
@@ -85,44 +74,24 @@ def test_orders(kind, data):
     assert comparable(agent.read_orders(sent(agent.write_orders([order])))) == comparable([order])
 
 
-@pytest.mark.parametrize("name", OPERATOR_MESSAGES)
+@pytest.mark.parametrize("message_type", VALUES)
 @some_examples
 @given(data=st.data())
-def test_operator_messages(name, data):
-    value = data.draw(OPERATOR_MESSAGES[name])
-    write, read = getattr(operator, f"write_{name}"), getattr(operator, f"read_{name}")
-    assert comparable(read(sent(write(value)))) == comparable(value)
+def test_the_operators_values(message_type, data):
+    value = data.draw(VALUES[message_type])
+    assert comparable(codec.read(type(value), sent(codec.write(message_type, value)))) == comparable(value)
 
 
-@pytest.mark.parametrize(("name", "field"), [("agent", "state"), ("hold", "cause")])
+@pytest.mark.parametrize(
+    ("message_type", "field"), [(operator_pb2.AgentStatus, "state"), (operator_pb2.HoldStatus, "cause")]
+)
 @settings(max_examples=3)
 @given(data=st.data())
-def test_a_newer_masters_value_reads_as_other(name, field, data):
-    message = getattr(operator, f"write_{name}")(data.draw(OPERATOR_MESSAGES[name]))
+def test_a_newer_masters_value_reads_as_other(message_type, field, data):
+    value = data.draw(VALUES[message_type])
+    message = codec.write(message_type, value)
     setattr(message, field, 99)
-    assert getattr(getattr(operator, f"read_{name}")(sent(message)), field).name == "OTHER"
-
-
-@pytest.mark.parametrize("name", REASON_MESSAGES)
-@some_examples
-@given(data=st.data())
-def test_explanations_and_events(name, data):
-    value = data.draw(REASON_MESSAGES[name])
-    write, read = getattr(reasons, f"write_{name}"), getattr(reasons, f"read_{name}")
-    assert comparable(read(sent(write(value)))) == comparable(value)
-
-
-@some_examples
-@given(shard_statuses)
-def test_shards(status):
-    assert shards.read_shard(sent(shards.write_shard(status))) == status
-
-
-@some_examples
-@given(roles_previews)
-def test_previews_of_roles(preview):
-    read = role_previews.read_roles_preview(sent(role_previews.write_roles_preview(preview)))
-    assert comparable(read) == comparable(preview)
+    assert getattr(codec.read(type(value), sent(message)), field).name == "OTHER"
 
 
 def test_a_batch_keeps_its_order():

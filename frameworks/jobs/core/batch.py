@@ -9,7 +9,7 @@ import itertools
 from collections import Counter, deque
 
 from evenhand.frameworks.evictions import eviction_in_words
-from evenhand.frameworks.jobs.core.job import MAX_LOSSES, Ending, Job, Shared, delay_after, how_it_ended
+from evenhand.frameworks.jobs.core.job import MAX_LOSSES, RETRIES, Ending, Job, Shared, how_it_ended
 from evenhand.frameworks.jobs.core.lines import Want
 from evenhand.frameworks.jobs.core.records import Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.spec import JobSpec
@@ -169,13 +169,13 @@ class Batch(Job):
                 instance.message = f"task {attempt.task_id} passed its time limit of {limit:g}s"
             instance.failures += 1
             instance.avoid(attempt.agent_id)
-            instance.not_before = self.shared.now + delay_after(instance.failures)
+            instance.not_before = self.shared.now + RETRIES.after(instance.failures)
             if instance.failures > self.spec.retries or ending is Ending.REFUSED:
                 instance.outcome = InstanceState.FAILED
         else:
             if attempt.started_at is None:
                 # A moment's trouble with starting tasks must not take all its chances.
-                instance.not_before = self.shared.now + delay_after(instance.losses)
+                instance.not_before = self.shared.now + RETRIES.after(instance.losses)
             instance.losses += 1
             instance.avoid(attempt.agent_id)
             if instance.losses >= MAX_LOSSES:

@@ -16,14 +16,14 @@ from evenhand.frameworks.jobs.core.refusals import Refusals
 from evenhand.frameworks.jobs.spec import JobSpec, is_whole, task_of
 from evenhand.frameworks.jobs.status import JobState
 from evenhand.model import Constraint, Offer, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.backoff import Backoff
 from evenhand.model.demand import avoiding
 
 # A task that takes its machine down with it must not be tried on all of them.
 MAX_LOSSES = 10
 MACHINE_FAULTS = (TaskReason.AGENT_FAULT, TaskReason.SUPERVISOR_LOST, TaskReason.AGENT_LOST_TASK)
+RETRIES = Backoff(1.0, 300.0)
 
-_FIRST_DELAY_SECONDS = 1.0
-_LONGEST_DELAY_SECONDS = 300.0
 _STAND_INS = (TaskState.UNKNOWN, TaskState.UNREACHABLE)
 
 
@@ -235,11 +235,6 @@ class Job(abc.ABC):
 
     def save_record(self) -> None:
         self.shared.effects.jobs[self.record.serial] = self.record
-
-
-def delay_after(failures: int) -> float:
-    """1 s after the first failure, doubling to 5 minutes."""
-    return min(_FIRST_DELAY_SECONDS * 2.0 ** min(failures - 1, 30), _LONGEST_DELAY_SECONDS) if failures > 0 else 0.0
 
 
 def how_it_ended(attempt: Attempt) -> str:

@@ -1,6 +1,6 @@
 """A service: instances that are kept running, and what it means for them when a task ends or falls ill."""
 
-from evenhand.frameworks.jobs.core.job import MACHINE_FAULTS, MAX_LOSSES, Ending, Shared, delay_after, how_it_ended
+from evenhand.frameworks.jobs.core.job import MACHINE_FAULTS, MAX_LOSSES, RETRIES, Ending, Shared, how_it_ended
 from evenhand.frameworks.jobs.core.keeper import KEEP_ROOM_SECONDS, Keeper
 from evenhand.frameworks.jobs.core.lines import Want
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, JobRecord
@@ -147,7 +147,7 @@ class Service(Rollout):
         if attempt.version != instance.version:
             return
         instance.failures = 0 if self._end_streak(instance, attempt) else instance.failures + 1
-        instance.losses, instance.not_before, instance.message = 0, now + delay_after(instance.failures), fault
+        instance.losses, instance.not_before, instance.message = 0, now + RETRIES.after(instance.failures), fault
         instance.avoid(attempt.agent_id)
         if step := instance.working_step:
             step.fault = step.fault or fault
@@ -158,7 +158,7 @@ class Service(Rollout):
         if attempt.version != instance.version:
             return
         self._end_streak(instance, attempt)
-        instance.not_before = max(instance.not_before, self.shared.now + delay_after(instance.losses))
+        instance.not_before = max(instance.not_before, self.shared.now + RETRIES.after(instance.losses))
         instance.losses += 1
         instance.avoid(attempt.agent_id)
         if step := instance.working_step:

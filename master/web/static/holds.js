@@ -19,7 +19,7 @@ function columns({ rows, now }) {
   const gauge = (name) => ({ title: resourceTitle(name), kind: "gauge", cell: (hold) => progress(hold, name) });
   const age = ({ since, until }) => [duration(now - since), note(`lapses in ${duration(until - now)}`)];
   return [
-    { title: "Held for", cell: (hold) => [whyLink(hold.framework_id, hold.framework), note(hold.role)] },
+    { title: "Held for", cell: (hold) => [whyLink(hold.framework_id, hold.framework_name), note(hold.role)] },
     { title: "Cause", cell: cause },
     { title: "Agent", cell: (hold) => whyLink(hold.agent_id) },
     ...mainResources(rows.flatMap((hold) => Object.keys(hold.needed))).map(gauge),

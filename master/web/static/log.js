@@ -55,7 +55,7 @@ export function log({ until, query }) {
   async function describe(signal) {
     const found = await get("task", { task }, signal);
     patch(heading, `Task ${found.id}`);
-    const facts = [found.framework, found.role, `on ${found.agent_id}`, amounts(found.resources), found.message];
+    const facts = [found.framework_name, found.role, `on ${found.agent_id}`, amounts(found.resources), found.message];
     const line = h("div", { class: "headline" }, taskBadges(found), note(facts.filter(Boolean).join(" · ")));
     patch(about, line, h("code", {}, found.command));
   }

@@ -57,7 +57,7 @@ export function tasks(page) {
   const columns = ({ now }) => [
     { title: "Task", cell: name },
     { title: "State", kind: "prose", cell: (task) => [taskBadges(task), note(task.message)] },
-    { title: "Framework", cell: (task) => [task.framework, note(`${task.role} · ${task.owner}`)] },
+    { title: "Framework", cell: (task) => [task.framework_name, note(`${task.role} · ${task.owner}`)] },
     { title: "Agent", cell: (task) => whyLink(task.agent_id) },
     { title: "Resources", cell: (task) => amounts(task.resources) },
     { title: "Launched", kind: "figure", cell: (task) => `${duration(now - task.launched_at)} ago` },

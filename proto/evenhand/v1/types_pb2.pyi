@@ -103,6 +103,54 @@ ERROR_CODE_DATA_LOSS: ErrorCode.ValueType  # 16
 """A part of what was asked for is gone. The rest was delivered."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
+class _ErrorCause:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ErrorCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCause.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    ERROR_CAUSE_UNSPECIFIED: _ErrorCause.ValueType  # 0
+    """The code says all that there is to say."""
+    ERROR_CAUSE_NEEDS_FORCE: _ErrorCause.ValueType  # 1
+    """CONFLICT: the same call with `force` would get past this objection."""
+    ERROR_CAUSE_ROLE_NOT_ALLOWED: _ErrorCause.ValueType  # 2
+    """FORBIDDEN: the role is outside the token's subtrees."""
+    ERROR_CAUSE_AGENT_ID_TAKEN: _ErrorCause.ValueType  # 3
+    """FORBIDDEN: another machine has registered under this agent id."""
+    ERROR_CAUSE_TOKEN_EXISTS: _ErrorCause.ValueType  # 4
+    """CONFLICT: the principal has a token, and the call does not ask to replace it."""
+    ERROR_CAUSE_TOKEN_INVALID: _ErrorCause.ValueType  # 5
+    """UNAUTHENTICATED: the master was shown no token, or one that is unknown or revoked."""
+    ERROR_CAUSE_SERVICE_AWAY: _ErrorCause.ValueType  # 6
+    """UNAVAILABLE: the framework that publishes the service is not connected."""
+    ERROR_CAUSE_NO_MASTER: _ErrorCause.ValueType  # 7
+    """UNAVAILABLE: nothing answers at the master's address. A client finds this out itself."""
+    ERROR_CAUSE_NO_TLS: _ErrorCause.ValueType  # 8
+    """UNAVAILABLE: what answers there does not speak TLS. A client finds this out itself."""
+
+class ErrorCause(_ErrorCause, metaclass=_ErrorCauseEnumTypeWrapper):
+    """What tells refusals of one code apart, where their remedies differ. More may be added."""
+
+ERROR_CAUSE_UNSPECIFIED: ErrorCause.ValueType  # 0
+"""The code says all that there is to say."""
+ERROR_CAUSE_NEEDS_FORCE: ErrorCause.ValueType  # 1
+"""CONFLICT: the same call with `force` would get past this objection."""
+ERROR_CAUSE_ROLE_NOT_ALLOWED: ErrorCause.ValueType  # 2
+"""FORBIDDEN: the role is outside the token's subtrees."""
+ERROR_CAUSE_AGENT_ID_TAKEN: ErrorCause.ValueType  # 3
+"""FORBIDDEN: another machine has registered under this agent id."""
+ERROR_CAUSE_TOKEN_EXISTS: ErrorCause.ValueType  # 4
+"""CONFLICT: the principal has a token, and the call does not ask to replace it."""
+ERROR_CAUSE_TOKEN_INVALID: ErrorCause.ValueType  # 5
+"""UNAUTHENTICATED: the master was shown no token, or one that is unknown or revoked."""
+ERROR_CAUSE_SERVICE_AWAY: ErrorCause.ValueType  # 6
+"""UNAVAILABLE: the framework that publishes the service is not connected."""
+ERROR_CAUSE_NO_MASTER: ErrorCause.ValueType  # 7
+"""UNAVAILABLE: nothing answers at the master's address. A client finds this out itself."""
+ERROR_CAUSE_NO_TLS: ErrorCause.ValueType  # 8
+"""UNAVAILABLE: what answers there does not speak TLS. A client finds this out itself."""
+Global___ErrorCause: _TypeAlias = ErrorCause  # noqa: Y015
+
 class _ConstraintTest:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -356,22 +404,26 @@ class Error(_message.Message):
     CODE_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
     code: Global___ErrorCode.ValueType
     """The kind of refusal."""
     message: _builtins.str
-    """The cause, for people."""
+    """What went wrong, for people."""
     field: _builtins.str
     """The path of the input at fault, such as "tasks[0].resources.mem". May be empty."""
+    cause: Global___ErrorCause.ValueType
+    """For programs, which must not read `message`."""
     def __init__(
         self,
         *,
         code: Global___ErrorCode.ValueType = ...,
         message: _builtins.str = ...,
         field: _builtins.str = ...,
+        cause: Global___ErrorCause.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "field", b"field", "message", b"message"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cause", b"cause", "code", b"code", "field", b"field", "message", b"message"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

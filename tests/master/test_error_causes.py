@@ -1,12 +1,10 @@
-"""Phrases in a master's errors by which released command lines choose their advice. Never change one here."""
-
-import re
+"""Refusals that share a code are told apart by their cause, from which the command line takes its hint."""
 
 import pytest
 
-from evenhand.cli.cures import cure_for
+from evenhand.cli.hints import hint_for
 from evenhand.master.core import rights
-from evenhand.model import Endpoint, ErrorCode, EvenhandError, Principal, RoleChange, TokenKind
+from evenhand.model import Endpoint, ErrorCause, ErrorCode, EvenhandError, Principal, RoleChange, TokenKind
 from tests.master.driver import ADMIN, Driver
 
 CERTIFICATE = "-----BEGIN CERTIFICATE-----\nAAAA\n-----END CERTIFICATE-----\n"
@@ -49,20 +47,19 @@ def remove_a_busy_agent():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "code", "phrase", "advice"),
+    ("mistake", "code", "cause", "advice"),
     [
-        (use_anothers_role, ErrorCode.FORBIDDEN, "may not use the role", "--role"),
-        (take_anothers_agent_id, ErrorCode.FORBIDDEN, "^another agent", None),
-        (find_jobs_that_are_away, ErrorCode.UNAVAILABLE, "JobsService', is away$", "serve jobs"),
-        (limit_below_use, ErrorCode.CONFLICT, r"\bforcing it\b", "--force"),
-        (guarantee_too_much, ErrorCode.CONFLICT, r"\bforce it\b", "--force"),
-        (remove_a_busy_agent, ErrorCode.CONFLICT, r"\bforce the removal\b", "--force"),
+        (use_anothers_role, ErrorCode.FORBIDDEN, ErrorCause.ROLE_NOT_ALLOWED, "--role"),
+        (take_anothers_agent_id, ErrorCode.FORBIDDEN, ErrorCause.AGENT_ID_TAKEN, None),
+        (find_jobs_that_are_away, ErrorCode.UNAVAILABLE, ErrorCause.SERVICE_AWAY, "serve jobs"),
+        (limit_below_use, ErrorCode.CONFLICT, ErrorCause.NEEDS_FORCE, "--force"),
+        (guarantee_too_much, ErrorCode.CONFLICT, ErrorCause.NEEDS_FORCE, "--force"),
+        (remove_a_busy_agent, ErrorCode.CONFLICT, ErrorCause.NEEDS_FORCE, "--force"),
     ],
 )
-def test_an_error_keeps_the_phrase_that_it_is_known_by(mistake, code, phrase, advice):
+def test_a_refusal_has_its_cause_and_its_hint_whatever_its_words(mistake, code, cause, advice):
     with pytest.raises(EvenhandError) as refusal:
         mistake()
-    error = refusal.value
-    assert error.code is code and re.search(phrase, error.message)
-    cure = cure_for(error)
-    assert advice in cure if advice else cure is None
+    error = refusal.value.restated("other words").within("somewhere")
+    assert (error.code, error.cause) == (code, cause)
+    assert advice in hint_for(error) if advice else hint_for(error) is None

@@ -1,0 +1,185 @@
+"""Conversions by hand for offers, launches and updates.
+
+Thousands of these cross the wire each second, and derived they take about twice as long. A field that is added to one
+of these values is added here too; the round trips in tests/wire fail until it is.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from evenhand.model.agent_messages import Launch
+from evenhand.model.checks import MAX_IDS
+from evenhand.model.errors import invalid
+from evenhand.model.events import Offer
+from evenhand.model.health import HealthCheck
+from evenhand.model.resources import NOTHING
+from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, OutputMode, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.v1 import agent_pb2
+from evenhand.v1 import types_pb2 as pb
+from evenhand.wire.codec import Codec, EnumCodec, check_length, read_field
+from evenhand.wire.resources import fill_resources, read_resources
+
+_OUTPUT_MODES = EnumCodec(OutputMode, pb.OutputMode.DESCRIPTOR, OutputMode.WHOLE)
+_TASK_REASONS = EnumCodec(TaskReason, pb.TaskReason.DESCRIPTOR, TaskReason.NONE)
+_TASK_STATES = EnumCodec(TaskState, pb.TaskState.DESCRIPTOR, None)
+_HEALTH = Codec(open_enums=()).conversion(HealthCheck, pb.HealthCheck.DESCRIPTOR)
+
+
+def fill_offer(message: pb.Offer, offer: Offer) -> None:
+    message.id = offer.id
+    message.agent_id = offer.agent_id
+    message.hostname = offer.hostname
+    message.role = offer.role
+    fill_resources(message.resources, offer.resources)
+    if offer.reservations:
+        for role, part in offer.reservations.items():
+            fill_resources(message.reservations[role], part)
+    if offer.attributes:
+        message.attributes.update(offer.attributes)
+    if offer.entries:
+        message.entries.update(offer.entries)
+    if offer.preemptible:
+        message.preemptible = True
+
+
+def read_offer(message: pb.Offer) -> Offer:
+    return Offer(
+        message.id,
+        message.agent_id,
+        message.hostname,
+        message.role,
+        read_resources(message.resources),
+        {role: read_resources(part) for role, part in message.reservations.items()} if message.reservations else {},
+        dict(message.attributes) if message.attributes else {},
+        dict(message.entries) if message.entries else {},
+        message.preemptible,
+    )
+
+
+def fill_update(message: pb.TaskUpdate, update: TaskUpdate) -> None:
+    message.task_id = update.task_id
+    message.state = _TASK_STATES.number(update.state)
+    message.launch_id = update.launch_id
+    message.sequence = update.sequence
+    message.agent_id = update.agent_id
+    message.time = update.time
+    message.reason = _TASK_REASONS.number(update.reason)
+    message.message = update.message
+    if update.exit_code is not None:
+        message.exit_code = update.exit_code
+    if update.signal is not None:
+        message.signal = update.signal
+    if update.healthy is not None:
+        message.healthy = update.healthy
+
+
+def read_update(message: pb.TaskUpdate) -> TaskUpdate:
+    return TaskUpdate(
+        message.task_id,
+        _TASK_STATES.member("state", message.state),
+        message.launch_id,
+        message.sequence,
+        message.agent_id,
+        message.time,
+        _TASK_REASONS.member("reason", message.reason),
+        message.message,
+        message.exit_code if message.HasField("exit_code") else None,
+        message.signal if message.HasField("signal") else None,
+        message.healthy if message.HasField("healthy") else None,
+    )
+
+
+def fill_launch(message: agent_pb2.Launch, launch: Launch) -> None:
+    message.launch_id = launch.launch_id
+    message.framework_id = launch.framework_id
+    message.framework_name = launch.framework_name
+    message.failover_seconds = launch.failover_seconds
+    message.role = launch.role
+    fill_task(message.task, launch.task)
+    fill_resources(message.resources, launch.resources)
+    message.owner = launch.owner
+    message.user = launch.user
+    message.framework_owner = launch.framework_owner
+    message.seal = launch.seal
+    if launch.room:
+        message.room = launch.room
+    if launch.preemptible:
+        message.preemptible = True
+
+
+def read_launch(message: agent_pb2.Launch) -> Launch:
+    return Launch(
+        message.launch_id,
+        message.framework_id,
+        message.framework_name,
+        message.failover_seconds,
+        message.role,
+        read_field("task", read_task, message.task),
+        read_field("resources", read_resources, message.resources),
+        message.owner,
+        message.user,
+        message.framework_owner,
+        message.seal,
+        message.room,
+        message.preemptible,
+    )
+
+
+def fill_task(message: pb.TaskSpec, task: TaskSpec) -> None:
+    message.id = task.id
+    fill_command(message, task.command)
+    if task.resources:
+        fill_resources(message.resources, task.resources)
+    message.ports = task.ports
+    if task.env:
+        message.env.update(task.env)
+    if task.cwd:
+        message.cwd = task.cwd
+    message.grace_seconds = task.grace_seconds
+    if task.health is not None:
+        _HEALTH.fill(message.health, task.health)
+    message.demand_id = task.demand_id
+    if task.owner:
+        message.owner = task.owner
+    if task.keep_room_seconds:
+        message.keep_room_seconds = task.keep_room_seconds
+    if task.replaces:
+        message.replaces = task.replaces
+    if task.output is not OutputMode.WHOLE:
+        message.output = _OUTPUT_MODES.number(task.output)
+    if task.takes_input:
+        message.takes_input = True
+
+
+def read_task(message: pb.TaskSpec) -> TaskSpec:
+    return TaskSpec(
+        message.id,
+        read_command(message),
+        read_field("resources", read_resources, message.resources) if message.HasField("resources") else NOTHING,
+        ports=message.ports,
+        env=dict(message.env) if message.env else {},
+        cwd=message.cwd,
+        grace_seconds=message.grace_seconds if message.HasField("grace_seconds") else DEFAULT_GRACE_SECONDS,
+        health=read_field("health", _HEALTH.read, message.health) if message.HasField("health") else None,
+        demand_id=message.demand_id,
+        owner=message.owner,
+        keep_room_seconds=message.keep_room_seconds,
+        replaces=message.replaces,
+        output=_OUTPUT_MODES.member("output", message.output),
+        takes_input=message.takes_input,
+    )
+
+
+def fill_command(message: Any, command: str | Sequence[str]) -> None:
+    if isinstance(command, str):
+        message.shell = command
+    else:
+        message.argv.extend(command)
+
+
+def read_command(message: Any) -> str | Sequence[str]:
+    shell, argv = message.shell, message.argv
+    if bool(shell) == bool(argv):
+        raise invalid("shell", "give either shell or argv")
+    check_length("argv", argv, MAX_IDS)
+    return shell or tuple(argv)
