@@ -23,7 +23,7 @@ from evenhand.client import ClientConfig, find_config
 from evenhand.frameworks.dask import recipe
 from evenhand.frameworks.dask.fleet import Dask, Fleet
 from evenhand.frameworks.dask.pages import GuardedScheduler
-from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, Resources, TaskSpec
+from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources, TaskOptions
 
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
 _POLL_SECONDS = 0.05
@@ -65,7 +65,7 @@ class EvenhandCluster(SpecCluster):
 
     Whoever can talk to the scheduler or a worker can run code there, so all connections use TLS with a new key,
     unless `security` is False or a `Security` of your own. `scheduler_options` and `worker_options` go to Dask's
-    `Scheduler` and `Worker`, and other options to `SpecCluster`.
+    `Scheduler` and `Worker`, any other field of `TaskOptions` to the workers' tasks, and the rest to `SpecCluster`.
     """
 
     scheduler: Scheduler
@@ -74,7 +74,7 @@ class EvenhandCluster(SpecCluster):
         self,
         n_workers: int = 0,
         *,
-        role: str = "*",
+        role: str | None = None,
         cpus: float | str = 1,
         mem: float | str = "1Gi",
         gpus: int = 0,
@@ -101,19 +101,20 @@ class EvenhandCluster(SpecCluster):
         n_workers = _count("n_workers", n_workers)
         name = f"dask-{secrets.token_hex(3)}" if name is None else name
         config, shape, security = find_config(master), _shape(cpus, mem, gpus), _security(security)
-        demand = Demand("workers", shape, ports=recipe.PORTS, constraints=_constraints(where), preemptible=preemptible)
-        task = TaskSpec(
-            name[:_LONGEST_PREFIX],
-            recipe.command(python),
-            env=recipe.environment(env or {}),
-            demand_id=demand.id,
-            grace_seconds=grace_seconds,
-            cwd=os.fspath(cwd),
+        further = {key: options.pop(key) for key in TaskOptions().options() if key in options}
+        template = recipe.template(
+            name,
+            python,
+            TaskOptions(env=recipe.environment(env or {}), cwd=os.fspath(cwd), grace_seconds=grace_seconds, **further),
+            role=role,
+            resources=shape,
+            constraints=_constraints(where),
+            preemptible=preemptible,
         )
         settings = recipe.worker_settings(shape.scalars, worker_options or {})
-        plan = recipe.Recipe(demand, task, settings, recipe.worker_security(security))
-        self._fleet = Fleet(Dask(self._replace, self._retire, self._give_up), name, role, config, plan)
-        self._names = (f"{task.id}-{number}" for number in itertools.count())
+        plan = recipe.Recipe(template, settings, recipe.worker_security(security))
+        self._fleet = Fleet(Dask(self._replace, self._retire, self._give_up), config, plan)
+        self._names = (f"{name[:_LONGEST_PREFIX]}-{number}" for number in itertools.count())
         self._starting: asyncio.Future[None] | None = None
         self._closing: asyncio.Future[None] | None = None
         self._page_secret = secrets.token_hex(16)

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
@@ -78,12 +77,13 @@ class Fleet:
     `error` says why workers cannot run, until one joins.
     """
 
-    def __init__(self, dask: Dask, name: str, role: str, config: ClientConfig, recipe: Recipe) -> None:
+    _framework: Framework
+
+    def __init__(self, dask: Dask, config: ClientConfig, recipe: Recipe) -> None:
         self.error: EvenhandError | None = None
         self._dask = dask
         self._config = config
         self._recipe = recipe
-        self._framework = Framework(name, roles=[role], master=config)
         self._delayed: dict[str, _Worker] = {}
         self._queued: dict[str, _Worker] = {}
         self._launched: dict[str, _Worker] = {}
@@ -110,7 +110,12 @@ class Fleet:
         return f"A worker will be replaced after a delay: {self._last_failure}" if self._delayed else ""
 
     async def start(self) -> None:
-        await self._stack.enter_async_context(self._framework)
+        template = self._recipe.template
+        if template.role is None:
+            async with Operator(self._config) as operator:
+                template = template.with_role_for(await patiently(operator.authenticate))
+        framework = Framework(template.name, roles=[template.charged_role], master=self._config)
+        self._framework = await self._stack.enter_async_context(framework)
         await patiently(self._request)
         self._spawn(self._follow_events())
         self._spawn(self._state_demand())
@@ -130,7 +135,7 @@ class Fleet:
                 self._spawn(self._kill(name))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_CLOSE_SECONDS):
-                    while self._framework.connected and any(not each.unreachable for each in self._launched.values()):
+                    while any(not each.unreachable for each in self._launched.values()) and self._framework.connected:
                         self._news.clear()
                         await self._news.wait()
         finally:
@@ -178,7 +183,7 @@ class Fleet:
     async def _request(self) -> None:
         if not self._queued:
             self._reason = ""
-        entries = [dataclasses.replace(self._recipe.demand, count=len(self._queued))] if self._queued else []
+        entries = [self._recipe.template.demand("workers", len(self._queued))] if self._queued else []
         await self._framework.request(entries)
 
     async def _follow_events(self) -> None:
@@ -195,7 +200,7 @@ class Fleet:
                 _log.log(logging.INFO if self._launched else logging.WARNING, "Dask workers wait: %s", event.summary)
 
     async def _launch(self, offer: Offer) -> None:
-        workers = list(self._queued.values())[: offer.entries.get(self._recipe.demand.id, 0)]
+        workers = list(self._queued.values())[: offer.entries.get("workers", 0)]
         for worker in workers:
             worker.agent_id = offer.agent_id
             self._launched[worker.name] = self._queued.pop(worker.name)

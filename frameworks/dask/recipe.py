@@ -11,11 +11,13 @@ from typing import Any
 import dask.config
 from distributed import Security
 
+from evenhand.frameworks.attempts import TaskTemplate
 from evenhand.frameworks.dask import program
-from evenhand.model import Demand, ErrorCode, EvenhandError, TaskSpec
+from evenhand.model import ErrorCode, EvenhandError, TaskOptions, TaskSpec
+from evenhand.model.checks import check_name
 
 # For Dask's own protocol.
-PORTS = 1
+_PORTS = 1
 
 _PROGRAM_VARIABLE = "EVENHAND_DASK_PROGRAM"
 _CONNECT_SECONDS = 60
@@ -25,10 +27,9 @@ _MIB = 1 << 20
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    """`task` lacks only a worker's name and the scheduler's address. `options` are for Dask's `Worker`."""
+    """All that a worker's task needs but its name and the scheduler's address. `options` are for Dask's `Worker`."""
 
-    demand: Demand
-    task: TaskSpec
+    template: TaskTemplate
     options: Mapping[str, Any]
     security: Mapping[str, Any]
 
@@ -39,14 +40,22 @@ class Recipe:
                 "scheduler": scheduler,
                 "options": self.options,
                 "security": self.security,
-                "starts_in_sandbox": not self.task.cwd,
+                "starts_in_sandbox": not self.template.cwd,
             }
         )
-        return dataclasses.replace(self.task, id=name, env={**self.task.env, program.SETTINGS_VARIABLE: settings})
+        return self.template.task(
+            name, index=0, attempt=1, env={program.SETTINGS_VARIABLE: settings}, demand_id="workers"
+        )
 
 
-def command(python: str | os.PathLike[str]) -> list[str]:
-    return [os.fspath(python), "-c", f"import os; exec(os.environ.pop('{_PROGRAM_VARIABLE}'))"]
+def template(name: str, python: str | os.PathLike[str], options: TaskOptions, **placement: Any) -> TaskTemplate:
+    """`placement` has the template's own fields. Ports in `options` come after the one that Dask takes."""
+    check_name("name", name)
+    command = [os.fspath(python), "-c", f"import os; exec(os.environ.pop('{_PROGRAM_VARIABLE}'))"]
+    options = dataclasses.replace(options, ports=_PORTS + options.ports)
+    made = TaskTemplate(name, command, **options.options(), **placement)
+    made.check_variables()
+    return made
 
 
 def environment(given: Mapping[str, str]) -> dict[str, str]:

@@ -188,7 +188,7 @@ class JobsApi:
         jobs = runner.scheduler.catalogue.seen_by(call.caller)
         for job in itertools.islice(jobs.values(), bisect.bisect(list(jobs), int(token)), None):
             is_wanted = request.include_ended or not job.has_ended
-            if is_wanted and (not request.role or is_within(job.spec.role, request.role)):
+            if is_wanted and (not request.role or is_within(job.spec.charged_role, request.role)):
                 status = runner.scheduler.status(call.caller, job, runner.standstill)
                 page.jobs.append(codec.write(pb.JobStatus, status))
                 tasks += status.running

@@ -286,7 +286,9 @@ class Scheduler:
             if update.reason is TaskReason.FORBIDDEN and not update.launch_id:
                 # The task is not at fault, and the same launch will do once its owner has the right.
                 update, owner = dataclasses.replace(update, state=TaskState.DROPPED), job.record.owner
-                if self.shared.refusals.note(owner, job.specs[attempt.version].role, update.task_id, update.message):
+                if self.shared.refusals.note(
+                    owner, job.specs[attempt.version].charged_role, update.task_id, update.message
+                ):
                     self._touch_jobs_of(owner)
             elif update.reason is TaskReason.USER_REFUSED and _can_avoid_agents(job.specs[attempt.version]):
                 update, owner = dataclasses.replace(update, state=TaskState.DROPPED), job.record.owner

@@ -5,18 +5,16 @@ import enum
 import math
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, NamedTuple
 
-from evenhand.model import Constraint, Demand, Resources, TaskOptions, TaskSpec
+from evenhand.frameworks.attempts import TaskTemplate
+from evenhand.model import Resources
 from evenhand.model.checks import check_count, check_name, check_seconds
-from evenhand.model.demand import MAX_CONSTRAINTS, check_entries
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
 from evenhand.model.phrases import counted
-from evenhand.model.roles import DEFAULT_ROLE, check_role
-from evenhand.model.tasks import AGENT_VARIABLES, OutputMode, check_variables_free
 
 DEFAULT_RESOURCES = Resources.of(cpus=1)
 # The master adds these to a size that lacks them.
@@ -29,7 +27,7 @@ MAX_PRIORITY = 1000
 MAX_LAUNCH_RATE = 10_000
 
 _MIN_LAUNCH_RATE = 0.01
-# Demand may have 32. The rest are for keeping to `max_per_agent`, and to one agent.
+# Demand may have 32. The rest rule out agents: those that refuse the owner, have failed it, or are at `max_per_agent`.
 _MAX_CONSTRAINTS = 16
 _MAX_PORTS = 1024
 # The demand of a thousand jobs must fit in one message.
@@ -44,7 +42,7 @@ class JobKind(enum.Enum):
     SERVICE = "service"
 
 
-_TASK_SETTINGS = ("command", "role", "resources", "preemptible", *TaskOptions().options())
+_TASK_SETTINGS = [each.name for each in dataclasses.fields(TaskTemplate) if each.name not in ("name", "constraints")]
 _ONLY_FOR = {
     JobKind.SERVICE: ("health", "max_per_agent", "update"),
     JobKind.BATCH: ("retries", "time_limit_seconds", "priority"),
@@ -85,40 +83,34 @@ class UpdatePolicy:
         object.__setattr__(self, "canary", tuple(sorted(set(self.canary))))
 
 
-@dataclass(frozen=True, slots=True)
-class JobSpec(TaskOptions):
-    """A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments.
+@dataclass(frozen=True, slots=True, kw_only=True)
+class JobSpec(TaskTemplate):
+    """A job's description: the template of its tasks, and how many of them run in what way.
 
-    A batch job whose `name` is empty is given one. `health`, `max_per_agent` and `update` are for services, and
-    `retries`, `time_limit_seconds`, `priority` and `preemptible` for batch jobs. For the limit and the maximum, 0
-    means none. Without `mem` in `resources`, each task gets its CPUs' share.
+    A batch job whose `name` is empty is given one. Without a `role`, a job that exists keeps its own. `health`,
+    `max_per_agent` and `update` are for services, and `retries`, `time_limit_seconds`, `priority` and `preemptible`
+    for batch jobs. For the limit and the maximum, 0 means none.
     """
 
-    name: str
-    command: str | Sequence[str]
-    _: KW_ONLY
     kind: JobKind = JobKind.BATCH
-    role: str = DEFAULT_ROLE
     instances: int = 1
-    resources: Resources = DEFAULT_RESOURCES
-    constraints: Annotated[Sequence[Constraint], AtMost(MAX_CONSTRAINTS)] = ()
     launch_rate: float = 50.0
     max_per_agent: int = 0
     update: UpdatePolicy = UpdatePolicy()
     retries: int = 0
     time_limit_seconds: float = 0.0
     priority: int = 0
-    preemptible: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, JobKind):
             raise invalid("kind", f"must be a JobKind, not {quoted(self.kind)}")
         if self.name or self.kind is JobKind.SERVICE:
             check_job_name(self.name)
-        check_role("role", self.role)
         object.__setattr__(self, "constraints", tuple(self.constraints))
-        object.__setattr__(self, "env", dict(self.env))
-        self._check_task()
+        if len(self.constraints) > _MAX_CONSTRAINTS:
+            raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {_MAX_CONSTRAINTS}")
+        TaskTemplate.__post_init__(self)
+        self._check_demand()
         check_launch_rate(self.launch_rate)
         for kind, names in _ONLY_FOR.items():
             for name in names if kind is not self.kind else ():
@@ -129,20 +121,17 @@ class JobSpec(TaskOptions):
         else:
             self._check_batch()
 
-    def _check_task(self) -> None:
-        # With the longest values that its variables can have, so that no launch can be refused for its size.
-        task = task_of(self, "longest", MAX_BATCH_INSTANCES, 10**9)
-        object.__setattr__(self, "command", task.command)
-        if not self.resources.scalars:
-            raise invalid("resources", "must hold an amount of something, such as cpus")
-        if len(self.constraints) > _MAX_CONSTRAINTS:
-            raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {_MAX_CONSTRAINTS}")
+    def _variables(self, index: int, attempt: int, count: int | None) -> dict[str, str]:
+        # A service changes its size without replacing its tasks, so they are told none.
+        count = count if self.kind is JobKind.BATCH else None
+        return {"EVENHAND_JOB": self.name} | TaskTemplate._variables(self, index, attempt, count)
+
+    def _check_demand(self) -> None:
         if self.ports + self.resources.ports.size > _MAX_PORTS:
             raise invalid("ports", f"one instance may have a maximum of {_MAX_PORTS}")
         for name, text in (("resources", str(self.resources)), ("constraints", "".join(map(str, self.constraints)))):
             if len(text.encode()) > _MAX_DEMAND_BYTES:
                 raise invalid(name, f"are longer than the maximum of {_MAX_DEMAND_BYTES} bytes")
-        check_entries([Demand("job", self.resources, 1, self.ports, self.constraints, self.preemptible)])
 
     def _check_service(self) -> None:
         if self.preemptible:
@@ -204,8 +193,7 @@ def check_launch_rate(rate: float) -> None:
 
 
 def check_variables(spec: JobSpec) -> None:
-    """For a new description. One that is stored may be from before a variable was taken."""
-    check_variables_free("env", spec.env, _identity(spec, 0, 0))
+    spec.check_variables()
 
 
 def check_nothing_is_zero(names: Collection[str]) -> None:
@@ -217,19 +205,6 @@ def check_nothing_is_zero(names: Collection[str]) -> None:
 
 def is_whole(size: Resources) -> bool:
     return DEFAULTED.keys() <= size.scalars.keys()
-
-
-def task_of(spec: JobSpec, task_id: str, index: int, launch: int) -> TaskSpec:
-    """What the `launch`th launch of an instance runs."""
-    env = {name: value for name, value in spec.env.items() if name not in AGENT_VARIABLES}
-    options: dict[str, Any] = spec.options() | {"env": env | _identity(spec, index, launch)}
-    output = OutputMode.NEWEST if spec.kind is JobKind.SERVICE else OutputMode.WHOLE
-    return TaskSpec(task_id, spec.command, spec.resources, output=output, **options)
-
-
-def _identity(spec: JobSpec, index: int, launch: int) -> dict[str, str]:
-    identity = {"EVENHAND_JOB": spec.name, "EVENHAND_TASK_INDEX": str(index), "EVENHAND_TASK_ATTEMPT": str(launch)}
-    return identity | ({"EVENHAND_TASK_COUNT": str(spec.instances)} if spec.kind is JobKind.BATCH else {})
 
 
 def runs_the_same(one: JobSpec, other: JobSpec) -> bool:

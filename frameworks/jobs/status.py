@@ -60,7 +60,10 @@ class UpdateState(enum.Enum):
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UpdateStatus:
-    """`summary` is such as "rolled forward, 2 pending". `message` says why it failed, is paused or waits."""
+    """`summary` is such as "rolled forward, 2 pending". `message` says why it failed, is paused or waits.
+
+    `failed_task` is the id of the task that `message` blames first, if any.
+    """
 
     id: int
     state: UpdateState
@@ -76,6 +79,7 @@ class UpdateStatus:
     ended_at: float | None = None
     summary: str
     message: str = ""
+    failed_task: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

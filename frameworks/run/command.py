@@ -4,33 +4,24 @@ import asyncio
 import contextlib
 import os
 import signal
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any, BinaryIO, TypeVar
 
 from evenhand.client import ClientConfig, Framework, Operator, find_config
-from evenhand.frameworks.run.copies import INDEX_VARIABLE, Copies
+from evenhand.frameworks.attempts import TaskTemplate
+from evenhand.frameworks.patience import patiently
+from evenhand.frameworks.run.copies import Copies
 from evenhand.frameworks.run.ending import SIGNALED
 from evenhand.frameworks.run.sink import Sink, same_destination
 from evenhand.frameworks.run.source import Source
 from evenhand.frameworks.run.watchdog import watching
-from evenhand.model import (
-    Constraint,
-    Demand,
-    ErrorCode,
-    EvenhandError,
-    OutputMode,
-    Resources,
-    TaskSpec,
-    check_variables_free,
-)
+from evenhand.model import ErrorCode, EvenhandError, Resources
 
 # Long enough for a laptop to sleep through the night.
 FAILOVER_SECONDS = 24 * 3600.0
 
-_GRACE_SECONDS = 5.0
 # How long a run that was stopped waits for each of: the tasks beyond their grace, and their last output.
 _STOPPING_SECONDS = 2.0
-_LONGEST_TASK_ID = 200
 
 _Result = TypeVar("_Result")
 
@@ -39,22 +30,20 @@ async def run_command(
     command: Sequence[str],
     *,
     resources: Resources,
-    ports: int = 0,
-    role: str = "*",
+    role: str | None = None,
     name: str | None = None,
-    constraints: Sequence[Constraint] = (),
     count: int = 1,
-    preemptible: bool = False,
-    env: Mapping[str, str] | None = None,
-    cwd: str = "",
     master: str | ClientConfig | None = None,
     stdout: BinaryIO,
     stderr: BinaryIO,
     stop: asyncio.Event | None = None,
     stdin: BinaryIO | None = None,
     failover_seconds: float = FAILOVER_SECONDS,
+    **options: Any,
 ) -> int:
     """Runs `count` copies of the command, streams their output, and returns the first status that is not 0.
+
+    `options` are the other fields of a `TaskTemplate`, such as `env`, `constraints` and `preemptible`.
 
     Every copy gets all of `stdin`. The status is not 0 if any output is missing. The copies outlive a loss of the
     connection by `failover_seconds`, but not this process.
@@ -69,31 +58,26 @@ async def run_command(
         raise EvenhandError(ErrorCode.INVALID, f"must be at least 1, not {count}", "count")
     name = _default_name(command) if name is None else name
     config = find_config(master)
-    framework = Framework(name, roles=[role], master=config, failover_seconds=failover_seconds, ends_with_token=True)
-    demand = Demand("copies", resources, count, ports, constraints, preemptible)
-    check_variables_free("env", env or {}, [INDEX_VARIABLE])
-    task = TaskSpec(
-        name[:_LONGEST_TASK_ID],
-        command,
-        env=env or {},
-        demand_id=demand.id,
-        grace_seconds=_GRACE_SECONDS,
-        cwd=cwd,
-        output=OutputMode.STREAMED,
-        takes_input=stdin is not None,
-    )
+    template = TaskTemplate(name, command, role=role, resources=resources, **options)
+    template.check_variables()
+
+    async def subscribe(stack: contextlib.AsyncExitStack, operator: Operator) -> Framework:
+        roles = [role or template.with_role_for(await patiently(operator.authenticate)).charged_role]
+        framework = Framework(name, roles=roles, master=config, failover_seconds=failover_seconds, ends_with_token=True)
+        return await stack.enter_async_context(framework)
 
     async with contextlib.AsyncExitStack() as stack:
         out = stack.enter_context(Sink(stdout))
         err = out if same_destination(stdout, stderr) else stack.enter_context(Sink(stderr))
         stopped = _start(stack, (stop or asyncio.Event()).wait())
-        entering = _start(stack, stack.enter_async_context(framework))
+        operator = await stack.enter_async_context(Operator(config))
+        entering = _start(stack, subscribe(stack, operator))
         await asyncio.wait([entering, stopped], return_when=asyncio.FIRST_COMPLETED)
         if not entering.done():
             return SIGNALED + signal.SIGINT
-        entering.result()
+        framework = entering.result()
         source = None if stdin is None else stack.enter_context(Source(stdin))
-        copies = Copies(framework, await stack.enter_async_context(Operator(config)), task, demand, out, err, source)
+        copies = Copies(framework, operator, template, count, out, err, source)
         stack.enter_context(watching(config, framework.id, failover_seconds, lambda: copies.may_be_running))
         running = _start(stack, _run_and_flush(copies, out, err))
         endings: list[asyncio.Future[Any]] = [running, stopped, out.failed, *([source.failed] if source else [])]
@@ -103,7 +87,7 @@ async def run_command(
             if not out.failed.done():
                 return copies.status or int(err.failed.done())
         else:
-            await _halt(framework, copies, running)
+            await _halt(framework, copies, running, template.grace_seconds)
         if stopped.done():
             return SIGNALED + signal.SIGINT
         if source is not None and source.failed.done():
@@ -116,10 +100,10 @@ async def _run_and_flush(copies: Copies, out: Sink, err: Sink) -> None:
     await asyncio.gather(out.write(b""), err.write(b""))
 
 
-async def _halt(framework: Framework, copies: Copies, running: asyncio.Task[None]) -> None:
+async def _halt(framework: Framework, copies: Copies, running: asyncio.Task[None], grace_seconds: float) -> None:
     """Whatever this fails to kill ends with the teardown, which the watchdog repeats."""
     with contextlib.suppress(TimeoutError, EvenhandError):
-        async with asyncio.timeout(_STOPPING_SECONDS + (_GRACE_SECONDS if framework.connected else 0)):
+        async with asyncio.timeout(_STOPPING_SECONDS + (grace_seconds if framework.connected else 0)):
             await copies.kill_all()
         await asyncio.wait([running], timeout=_STOPPING_SECONDS)
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from evenhand.client import ConnectionChanged, Framework, Operator
+from evenhand.frameworks.attempts import TaskTemplate
 from evenhand.frameworks.patience import patiently
 from evenhand.frameworks.run.ending import agent_is_gone, exit_status
 from evenhand.frameworks.run.feeds import Feeds
@@ -16,10 +17,19 @@ from evenhand.frameworks.run.relay import Relay
 from evenhand.frameworks.run.sink import Sink
 from evenhand.frameworks.run.source import Source
 from evenhand.frameworks.run.wait_notice import WaitNotice
-from evenhand.model import Demand, EvenhandError, Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting, avoiding
+from evenhand.model import (
+    EvenhandError,
+    Offer,
+    OutputMode,
+    TaskReason,
+    TaskSpec,
+    TaskState,
+    TaskUpdate,
+    Waiting,
+    avoiding,
+)
 
-INDEX_VARIABLE = "EVENHAND_TASK_INDEX"
-
+_LONGEST_TASK_ID = 200
 _LAST_OUTPUT_SECONDS = 1.0
 # Launching pauses while this many ended copies wait for their output to be written.
 _MAX_UNRELAYED = 256
@@ -33,14 +43,14 @@ class _Copy:
 
 
 class Copies:
-    """`task` is the model for each copy, and `demand` gives their size and number."""
+    """The copies of one run."""
 
     def __init__(
         self,
         framework: Framework,
         operator: Operator,
-        task: TaskSpec,
-        demand: Demand,
+        template: TaskTemplate,
+        count: int,
         out: Sink,
         err: Sink,
         source: Source | None,
@@ -48,15 +58,15 @@ class Copies:
         self.status = 0
         self._framework = framework
         self._operator = operator
-        self._task = task
-        self._demand = demand
+        self._template = template
+        self._demand = template.demand("copies", count)
         self._out = out
         self._err = err
         self._notes = Notes(err)
         self._feeds = None if source is None else Feeds(operator, source, err, self._may_start_more)
         self._wait_notice = WaitNotice(operator, err, lambda: bool(self._live))
-        self._several = demand.count != 1
-        self._unlaunched = range(demand.count or 0)
+        self._several = count != 1
+        self._unlaunched = range(count)
         self._dropped: deque[int] = deque()
         self._reruns: Counter[int] = Counter()
         # By agent, how it refused the user.
@@ -162,11 +172,19 @@ class Copies:
             index = self._dropped.popleft()
         else:
             index, self._unlaunched = self._unlaunched[0], self._unlaunched[1:]
-        task_id = f"{self._task.id}-{index}" if self._several else self._task.id
+        task_id = self._template.name[:_LONGEST_TASK_ID] + (f"-{index}" if self._several else "")
         if reruns := self._reruns[index]:
             task_id += f".{reruns + 1}"
         self._live[task_id] = _Copy(index)
-        return dataclasses.replace(self._task, id=task_id, env={**self._task.env, INDEX_VARIABLE: str(index)})
+        return self._template.task(
+            task_id,
+            index=index,
+            attempt=reruns + 1,
+            count=self._demand.count,
+            demand_id=self._demand.id,
+            output=OutputMode.STREAMED,
+            takes_input=self._feeds is not None,
+        )
 
     def _follow(self, update: TaskUpdate) -> None:
         copy = self._live[update.task_id]

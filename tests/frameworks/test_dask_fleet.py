@@ -8,7 +8,9 @@ import pytest
 
 from evenhand.agent.core import state
 from evenhand.agent.core.endings import Change
-from evenhand.model import Demand, Resources, TaskReason, TaskSpec, TaskState
+from evenhand.frameworks.attempts import TaskTemplate
+from evenhand.model import Resources, TaskReason, TaskState
+from evenhand.model.backoff import Backoff
 from tests.waiting import PATIENCE_SECONDS, eventually
 
 pytest.importorskip("distributed", reason="the extra `dask` is not installed")
@@ -26,9 +28,8 @@ async def fleet_of(rig, workers, retire=None):
         asyncio.get_running_loop().call_soon(fleet.add, successor := next(names), "nowhere")
         return successor
 
-    demand = Demand("workers", Resources.of(cpus=1, mem=64))
-    recipe = Recipe(demand, TaskSpec("worker", ["sleep", "600"], demand_id=demand.id), {}, {})
-    fleet = Fleet(Dask(replace, retire, pytest.fail), "dask", "science", rig.config, recipe)
+    template = TaskTemplate("dask", ["sleep", "600"], role="science", resources=Resources.of(cpus=1, mem=64))
+    fleet = Fleet(Dask(replace, retire, pytest.fail), rig.config, Recipe(template, {}, {}))
     await fleet.start()
     for name in itertools.islice(names, workers):
         fleet.add(name, "nowhere")
@@ -40,7 +41,7 @@ async def fleet_of(rig, workers, retire=None):
 
 async def test_a_dropped_worker_is_replaced_only_after_a_delay(rig, monkeypatch):
     monkeypatch.setattr(state, "_shortage", lambda *_: Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, "no ports"))
-    monkeypatch.setattr(fleet_module, "_FIRST_DELAY_SECONDS", 600)
+    monkeypatch.setattr(fleet_module, "_RESTARTS", Backoff(600, 600))
     await rig.add_agent()
     async with fleet_of(rig, 1) as fleet:
         await eventually(lambda: "after a delay" in fleet.why_waiting)

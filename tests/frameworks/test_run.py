@@ -178,7 +178,8 @@ async def test_input_that_fails_half_way_is_not_taken_for_the_whole(rig):
 
 async def test_a_user_runs_as_its_unix_user_and_only_in_its_roles(rig):
     config = await rig.user()
-    assert await Run(rig, "id -un", master=config, role="eng").outcome() == (0, f"{UNIX_USER}\n".encode(), b"")
+    outcome = await Run(rig, "id -un; echo $EVENHAND_ROLE", master=config).outcome()
+    assert outcome == (0, f"{UNIX_USER}\neng\n".encode(), b"")
     with pytest.raises(EvenhandError) as refusal:
         await Run(rig, "true", master=config, role="ads").status
     assert refusal.value.code is ErrorCode.FORBIDDEN
@@ -232,10 +233,9 @@ async def test_stopping_ends_a_wait_for_room(rig):
 
 
 async def test_stopping_does_not_wait_for_a_master_that_is_gone(rig, monkeypatch):
-    monkeypatch.setattr(command, "_GRACE_SECONDS", 0.1)
     monkeypatch.setattr(command, "_STOPPING_SECONDS", 0.1)
     monkeypatch.setattr(framework, "_LEAVE_SECONDS", 0.1)
-    run = Run(rig, "sleep 600")
+    run = Run(rig, "sleep 600", grace_seconds=0.1)
     await rig.running_tasks()
     rig.proxy.cut(refuse=True)
     run.stop.set()
@@ -303,7 +303,7 @@ async def test_output_that_cannot_be_written_is_reported(rig):
 
 @pytest.mark.parametrize(
     ("argv", "options", "field"),
-    [([], {}, "command"), (["true"], {"count": 0}, "count"), (["true"], {"role": "a//b"}, "roles[0]")],
+    [([], {}, "command"), (["true"], {"count": 0}, "count"), (["true"], {"role": "a//b"}, "role")],
 )
 async def test_bad_input_is_refused(rig, argv, options, field):
     with pytest.raises(EvenhandError) as refusal:

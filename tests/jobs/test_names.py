@@ -117,3 +117,20 @@ def test_events_are_found_by_each_form(rig):
         [],
     ]
     assert [numbers(rig.bob, about) for about in ("train", "ann/train", "train@1")] == [[3], [], []]
+
+
+def test_a_new_job_without_a_role_gets_the_tokens_only_one_or_else_the_default(rig):
+    for caller, role in ((rig.ann, "eng"), (rig.user("cat", "eng", "*"), "*"), (ADMIN, "*")):
+        rig.apply(JobSpec(caller.name, "good"), caller)
+        assert rig.status(caller.name).role == role
+    assert refusal(lambda: rig.apply(JobSpec("work", "good"), rig.user("dan", "eng", "ads"))).field == "role"
+    rig.restart_jobs()
+    assert rig.job("ann").spec.role == "eng"
+
+
+def test_applying_without_a_role_moves_no_job(rig):
+    rig.apply(service(role="eng/web"), rig.ann)
+    rig.finish()
+    assert not rig.apply(service(), rig.ann).changed
+    assert rig.apply(service(instances=4), owner="ann").differences == ["instances: 3 -> 4"]
+    assert rig.status().role == "eng/web"

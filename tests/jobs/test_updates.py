@@ -372,3 +372,15 @@ def test_a_version_that_only_some_instances_had_is_kept_for_the_rollback():
     rig.roll_out(service("good one"))
     rig.control("rollback")
     assert (rig.finish().state, rig.commands()) == (UpdateState.ROLLED_BACK, ["good one", "good old", "good old"])
+
+
+@pytest.mark.parametrize("command", ["sick", "exit 2 1"])
+def test_a_failed_update_names_the_task_that_it_blames(command):
+    rig = Rig(4)
+    assert rig.roll_out(service()).failed_task == ""
+    update = rig.roll_out(service(command))
+    blamed = next(process for process in rig.started if process.command == command).launch.task.id
+    assert update.failed_task == blamed and blamed in update.message
+    rig.restart_jobs()
+    assert rig.status().update.failed_task == blamed
+    assert rig.roll_out(service("good again")).failed_task == ""

@@ -96,7 +96,9 @@ class Batch(Job):
         if self.refusal(self.record.version):
             return {}
         where = self.constraints(self.record.version)
-        want = Want("batch", spec.role, -spec.priority, spec.resources, spec.ports, where, preemptible=spec.preemptible)
+        want = Want(
+            "batch", spec.charged_role, -spec.priority, spec.resources, spec.ports, where, preemptible=spec.preemptible
+        )
         return self._want_elsewhere(want) | ({want: self.queued} if self.queued else {})
 
     def _want_elsewhere(self, anywhere: Want) -> dict[Want, int]:

@@ -74,9 +74,9 @@ class OpenJobs:
         more = Counter({JOBS: 1, _instances_of(spec): spec.instances, BYTES: _weight_of(spec)})
         if job is not None:
             more -= self._counted[job][0]
-        if name := self._of_owner[owner].first_passed(more, spec.role, 1):
+        if name := self._of_owner[owner].first_passed(more, spec.charged_role, 1):
             whose, most = f"the jobs of {quoted(owner)}", f"{MOST_OPEN[name]:,} {name}, the most for one owner"
-        elif name := self._all.first_passed(more, spec.role, SHARES):
+        elif name := self._all.first_passed(more, spec.charged_role, SHARES):
             whose, most = "all owners' jobs", f"{SHARES * MOST_OPEN[name]:,} {name}, the maximum"
         else:
             return
@@ -92,7 +92,7 @@ class OpenJobs:
         if not job.has_ended:
             instances = max(job.spec.instances, len(job.instances))
             amounts = Counter({JOBS: 1, _instances_of(job.spec): instances, BYTES: _bytes_of(job)})
-            counted = self._counted[job] = amounts, {spec.role for spec in job.specs.values()}
+            counted = self._counted[job] = amounts, {spec.charged_role for spec in job.specs.values()}
             for use in uses:
                 use.count(*counted, 1)
 

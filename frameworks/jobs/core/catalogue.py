@@ -11,7 +11,7 @@ from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.plan import differs, plan_creation, plan_update, plan_without_tasks
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, JobRecord
 from evenhand.frameworks.jobs.core.service import Service
-from evenhand.frameworks.jobs.spec import JobAddress, JobKind, JobSpec, check_variables
+from evenhand.frameworks.jobs.spec import JobAddress, JobKind, JobSpec
 from evenhand.frameworks.jobs.status import JobAction, JobPlan
 from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
 from evenhand.model.errors import invalid, quoted
@@ -77,9 +77,13 @@ class Catalogue:
     ) -> tuple[JobPlan, Job | None]:
         """Nothing changes if it raises. In a dry run there is no job. With `owner`, an admin updates another's."""
         owner = owner or caller.name
-        self._check_rights(caller, owner, spec.role)
-        check_variables(spec)
         job = self._latest(owner, spec.name)
+        if spec.role is None and job is not None and not job.has_ended:
+            # The caller's default may be another: it may be an admin, or its token may have changed.
+            spec = dataclasses.replace(spec, role=job.spec.role)
+        spec = spec.with_role_for(caller)
+        self._check_rights(caller, owner, spec.charged_role)
+        spec.check_variables()
         if job is None or job.has_ended:
             if owner != caller.name:
                 message = f"{quoted(owner)} has no job {quoted(spec.name)} to update, and only they can create one"

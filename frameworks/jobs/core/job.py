@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import enum
 import math
 from dataclasses import dataclass, field
@@ -13,9 +12,9 @@ from evenhand.frameworks.jobs.core.lines import Lines, Want
 from evenhand.frameworks.jobs.core.pace import Pace
 from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, JobRecord
 from evenhand.frameworks.jobs.core.refusals import Refusals
-from evenhand.frameworks.jobs.spec import JobSpec, is_whole, task_of
+from evenhand.frameworks.jobs.spec import JobKind, JobSpec, is_whole
 from evenhand.frameworks.jobs.status import JobState
-from evenhand.model import Constraint, Offer, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Constraint, Offer, OutputMode, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
 from evenhand.model.backoff import Backoff
 from evenhand.model.demand import avoiding
 
@@ -95,7 +94,7 @@ class Job(abc.ABC):
 
     def refusal(self, version: int) -> str:
         """Why the master would refuse to launch this version, if that is known."""
-        return self.shared.refusals.of(self.record.owner, self.specs[version].role)
+        return self.shared.refusals.of(self.record.owner, self.specs[version].charged_role)
 
     def constraints(self, version: int) -> tuple[Constraint, ...]:
         """The version's own, and any that rule out agents which refuse the owner."""
@@ -181,8 +180,14 @@ class Job(abc.ABC):
         instance.attempts.append(attempt)
         shared.tasks[task_id] = (self, instance, attempt)
         self.save(instance)
-        task = task_of(spec, task_id, instance.index, instance.launches)
-        return attempt, dataclasses.replace(task, owner=self.record.owner)
+        return attempt, spec.task(
+            task_id,
+            index=instance.index,
+            attempt=instance.launches,
+            count=spec.instances,
+            owner=self.record.owner,
+            output=OutputMode.NEWEST if spec.kind is JobKind.SERVICE else OutputMode.WHOLE,
+        )
 
     def stop(self, instance: Instance, attempt: Attempt) -> None:
         if not attempt.is_live:

@@ -169,7 +169,7 @@ class Keeper:
             for attempt in instance.attempts
             if attempt.launch_id
             and not (attempt.is_leaving or attempt.stand_in or attempt.draining or attempt in self._crowded)
-            and self._service.specs[attempt.version].role == spec.role
+            and self._service.specs[attempt.version].charged_role == spec.charged_role
             and _suits(self._service.constraints(instance.version), attempt)
             and not (attempt.may_be_serving and step and step.surges)
             and self._may_stop(instance, attempt)
@@ -184,7 +184,9 @@ class Keeper:
         here, ports = (Constraint("id", ConstraintTest.EQUALS, (room.agent_id,)),), max(0, new.ports - old.ports)
         if size is None:
             # Asking for a whole task brings either room enough, or reasons that give its size.
-            self._to_explain.add(want := Want("size", new.role, _RANK - 1, new.resources, ports, here, self._serial))
+            self._to_explain.add(
+                want := Want("size", new.charged_role, _RANK - 1, new.resources, ports, here, self._serial)
+            )
             return want
         shape = size - service.booked_size(room)
         if not shape and not ports:
@@ -192,7 +194,7 @@ class Keeper:
         if not shape.scalars:
             # Demand must hold an amount. Memory is the least likely to be exactly at a limit.
             shape += Resources(scalars={"mem" if "mem" in size.scalars else min(size.scalars): 1})
-        return Want("growth", new.role, _RANK - 1, shape, ports, here, self._serial, is_growth=True)
+        return Want("growth", new.charged_role, _RANK - 1, shape, ports, here, self._serial, is_growth=True)
 
     def _kept_size(self, instance: Instance, room: Attempt) -> Resources | None:
         """A task that asks for the same as the old one gets the same, wherever the master's default has moved."""
@@ -205,7 +207,9 @@ class Keeper:
         if version not in self._fresh_wants:
             spec, full = self._service.specs[version], tuple(sorted(filter(self._is_full, self._per_agent)))
             where = self._service.constraints(version)
-            want = Want("service", spec.role, _RANK, spec.resources, spec.ports, where, self._serial, avoided=full)
+            want = Want(
+                "service", spec.charged_role, _RANK, spec.resources, spec.ports, where, self._serial, avoided=full
+            )
             self._fresh_wants[version] = want
         return self._fresh_wants[version]
 

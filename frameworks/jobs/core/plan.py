@@ -10,6 +10,7 @@ from evenhand.frameworks.jobs.spec import JobKind, JobSpec, runs_the_same, state
 from evenhand.frameworks.jobs.status import JobPlan
 from evenhand.model import Ranges
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.fields import fields_of
 from evenhand.model.phrases import counted
 
 _NONE = Ranges()
@@ -88,8 +89,7 @@ def _pace_in_words(spec: JobSpec, size_before: int, serving: int, added: int) ->
 
 
 def _differences(old: object, new: object, prefix: str = "") -> Iterator[str]:
-    assert dataclasses.is_dataclass(new)
-    for name in (each.name for each in dataclasses.fields(new)):
+    for name in (each.name for each in fields_of(type(new))):
         before, after = getattr(old, name), getattr(new, name)
         if before == after:
             continue

@@ -117,6 +117,12 @@ class Step:
     passed: bool = False
     # What went wrong with its new task. During a pause it waits here to be judged.
     fault: str = ""
+    failed_task: str = ""
+
+    def blame(self, fault: str, task_id: str = "") -> None:
+        """The first fault stands."""
+        if not self.fault:
+            self.fault, self.failed_task = fault, task_id
 
 
 @dataclass(slots=True, eq=False)
@@ -184,6 +190,8 @@ class Update:
     outcome: UpdateState | None = None
     ended_at: float | None = None
     message: str = ""
+    # The task that the message blames first.
+    failed_task: str = ""
 
     def clock(self, now: float) -> float:
         """A time that stands still during pauses."""

@@ -150,7 +150,7 @@ class Service(Rollout):
         instance.losses, instance.not_before, instance.message = 0, now + RETRIES.after(instance.failures), fault
         instance.avoid(attempt.agent_id)
         if step := instance.working_step:
-            step.fault = step.fault or fault
+            step.blame(fault, attempt.task_id)
 
     def _blame_machine(self, instance: Instance, attempt: Attempt) -> None:
         """It counts against the version only if that takes one machine after another down with it."""
@@ -163,7 +163,7 @@ class Service(Rollout):
         instance.avoid(attempt.agent_id)
         if step := instance.working_step:
             if instance.losses >= MAX_LOSSES:
-                step.fault = step.fault or f"it was lost {MAX_LOSSES} times; {instance.message}"
+                step.blame(f"it was lost {MAX_LOSSES} times; {instance.message}", attempt.task_id)
             Stepper(self).excuse(instance, step)
 
     def _end_streak(self, instance: Instance, attempt: Attempt) -> bool:

@@ -95,7 +95,8 @@ class Stepper:
         within = f"within {service.policy.start_deadline_seconds:g}s"
         if task is not None:
             what = "did not start" if task.started_at is None else "did not become healthy"
-            step.fault = f"task {task.task_id} {what} {within}" + (f": {task.message}" if task.message else "")
+            cause = f": {task.message}" if task.message else ""
+            step.blame(f"task {task.task_id} {what} {within}{cause}", task.task_id)
         elif not step.was_running and (service.update.backward or not service.policy.fail_pending):
             self.close(instance, step, StepState.PARKED)
             if not (step.timed or service.shared.pace.is_tight(service.shared.now)):

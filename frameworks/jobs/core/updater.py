@@ -5,6 +5,7 @@ a deadline, and so has a stall, so an update always ends unless it is paused or 
 """
 
 from collections import Counter
+from typing import NamedTuple
 
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, Step, StepState, Update
 from evenhand.frameworks.jobs.core.rollout import Rollout
@@ -14,6 +15,13 @@ from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.phrases import counted
 
 _OPEN = (StepState.WAITING, StepState.WORKING)
+
+
+class _Cause(NamedTuple):
+    """Why an update changes course, and the task that is to blame if there is one."""
+
+    message: str = ""
+    failed_task: str = ""
 
 
 class Updater:
@@ -39,23 +47,25 @@ class Updater:
         self._plan_steps()
         record.update.in_canary = self._has_canary()
 
-    def pause(self, message: str = "") -> None:
+    def pause(self) -> None:
         update = self._active_update("pause")
         if update.paused_at is None:
             update.paused_at = self._service.shared.now
-            update.message = message or update.message
             self._service.save_record()
 
     def resume(self) -> None:
         update = self._active_update("resume")
         if update.paused_at is not None:
             self._unpause()
-            update.message = update.message if update.backward else ""
+            if not update.backward:
+                update.message, update.failed_task = _Cause()
 
     def abort(self, message: str = "") -> None:
         update = self._active_update("abort")
-        doing = f"it was rolling back, because {update.message}" if update.backward else ""
-        self._end(UpdateState.ABORTED, message or doing)
+        cause = _Cause(message)
+        if update.backward and not message:
+            cause = _Cause(f"it was rolling back, because {update.message}", update.failed_task)
+        self._end(UpdateState.ABORTED, cause)
 
     def roll_back(self) -> None:
         update = self._service.update
@@ -69,7 +79,7 @@ class Updater:
             self._service.wake_all()
             for instance, step in self._service.steps():
                 step.was_running = instance.may_be_serving
-        self._turn_back("it was asked to roll back")
+        self._turn_back(_Cause("it was asked to roll back"))
 
     # What time and events bring
 
@@ -106,7 +116,7 @@ class Updater:
         service = self._service
         if service.update.backward or self._count_failures() <= service.policy.max_failures:
             return False
-        self._fail(self._failures_in_words())
+        self._fail(self._failures())
         return True
 
     def _start_steps(self) -> bool:
@@ -149,17 +159,20 @@ class Updater:
             return False
         if StepState.WAITING in states:
             return self._watch_stall()
-        failures = self._failures_in_words()
+        failures = self._failures()
         if update.in_canary:
             update.in_canary = False
-            doubt = failures or ("part of it is parked, and proves nothing" if StepState.PARKED in states else "")
-            self.pause(f"the canary is through{', but ' + doubt if doubt else ''}")
+            parked = "part of it is parked, and proves nothing" if StepState.PARKED in states else ""
+            doubt = failures.message or parked
+            update.message = f"the canary is through{', but ' + doubt if doubt else ''}"
+            update.failed_task = failures.failed_task
+            self.pause()
         elif not update.backward:
             self._end(UpdateState.ROLLED_FORWARD, failures)
-        elif failures:
-            self._end(UpdateState.FAILED, f"{update.message}; then the rollback failed too: {failures}")
+        elif failures.message:
+            self._fail(failures)
         else:
-            self._end(UpdateState.ROLLED_BACK, update.message)
+            self._end(UpdateState.ROLLED_BACK, _Cause(update.message, update.failed_task))
         return True
 
     def _watch_stall(self) -> bool:
@@ -169,36 +182,38 @@ class Updater:
             service.save_record()
         if not self._service.is_overdue(update.stalled_since + service.policy.start_deadline_seconds):
             return False
-        cause = f"for {service.policy.start_deadline_seconds:g}s, {stall_in_words(service)}"
-        if update.backward:
-            self._end(UpdateState.FAILED, f"{update.message}; then the rollback failed too: {cause}")
-        else:
-            self._fail(cause)
+        self._fail(_Cause(f"for {service.policy.start_deadline_seconds:g}s, {stall_in_words(service)}"))
         return True
 
     # Changes of course
 
-    def _fail(self, cause: str) -> None:
-        if self._service.policy.rollback:
+    def _fail(self, cause: _Cause) -> None:
+        update = self._service.update
+        if update.backward:
+            message = f"{update.message}; then the rollback failed too: {cause.message}"
+            self._end(UpdateState.FAILED, _Cause(message, update.failed_task or cause.failed_task))
+        elif self._service.policy.rollback:
             self._turn_back(cause)
         else:
             self._end(UpdateState.FAILED, cause)
 
-    def _turn_back(self, cause: str) -> None:
+    def _turn_back(self, cause: _Cause) -> None:
         service, update = self._service, self._service.update
         self._unpause()
         update.failed_forward += self._count_failures()
-        update.backward, update.in_canary, update.stalled_since, update.message = True, False, None, cause
+        update.backward, update.in_canary, update.stalled_since = True, False, None
+        update.message, update.failed_task = cause
         service.set_version(update.from_version or update.to_version)
         for instance, step in service.steps():
             self._stepper.keep_what_serves(instance)
             instance.step = Step(step.before, step.after, step.was_running)
         self._plan_steps()
 
-    def _end(self, outcome: UpdateState, message: str) -> None:
+    def _end(self, outcome: UpdateState, cause: _Cause) -> None:
         service, update = self._service, self._service.update
         self._unpause()
-        update.outcome, update.ended_at, update.message = outcome, service.shared.wall, message
+        update.outcome, update.ended_at = outcome, service.shared.wall
+        update.message, update.failed_task = cause
         for instance, step in service.steps():
             if step.state is StepState.WORKING:
                 self._stepper.close(instance, step, StepState.DONE if step.passed else StepState.WAITING)
@@ -250,13 +265,13 @@ class Updater:
     def _count_failures(self) -> int:
         return sum(count for _, step, count in self._service.tally() if step.state is StepState.FAILED)
 
-    def _failures_in_words(self) -> str:
+    def _failures(self) -> _Cause:
         count = self._count_failures()
         if not count:
-            return ""
+            return _Cause()
         instance, step, _ = next(each for each in self._service.tally() if each[1].state is StepState.FAILED)
         others = f" (and {counted(count - 1, 'other')})" if count > 1 else ""
-        return f"instance {instance.index}{others} failed: {step.fault}"
+        return _Cause(f"instance {instance.index}{others} failed: {step.fault}", step.failed_task)
 
 
 def stall_in_words(service: Rollout) -> str:

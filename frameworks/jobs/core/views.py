@@ -47,7 +47,7 @@ def job_status(
     return JobStatus(
         name=spec.name,
         kind=spec.kind,
-        role=spec.role,
+        role=spec.charged_role,
         owner=record.owner,
         state=record.outcome or live_state,
         version=record.version,
@@ -199,6 +199,7 @@ def _update_status(service: Rollout) -> UpdateStatus:
         ended_at=update.ended_at,
         summary=", ".join(parts),
         message="; ".join(filter(None, (update.message, stall))),
+        failed_task=update.failed_task,
     )
 
 
@@ -247,7 +248,7 @@ def _line_notes(job: Job, is_left_out: bool, with_place_in_line: bool) -> Iterat
     elif shared.pace.is_tight(now):
         yield f"All jobs together launch at most {shared.pace.rate:g} tasks a second (--launch-rate)."
     if is_left_out:
-        cause = f"more kinds of task or patterns wait in role {job.spec.role} than one request holds"
+        cause = f"more kinds of task or patterns wait in role {job.spec.charged_role} than one request holds"
         yield f"It is asked for only now and then: {cause}."
         if all(line.fits_nowhere for line in lines):
             yield "When it last was, it fitted no agent."

@@ -339,7 +339,9 @@ class JobSpec(_message.Message):
     kind: Global___JobKind.ValueType
     """Batch or service."""
     role: _builtins.str
-    """The role that is charged. Empty means "*"."""
+    """The role that is charged. Empty: a job that has not ended keeps its own, and a new one gets the token's only role,
+    or else "*". Answers always name it.
+    """
     instances: _builtins.int
     """How many copies. Absent: 1."""
     shell: _builtins.str
@@ -449,6 +451,7 @@ class UpdateStatus(_message.Message):
     ENDED_AT_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
+    FAILED_TASK_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """Counts the job's updates from 1."""
     state: Global___UpdateState.ValueType
@@ -477,6 +480,8 @@ class UpdateStatus(_message.Message):
     """For people, such as "rolled forward, 2 pending"."""
     message: _builtins.str
     """For people: why it failed, is paused or waits. May be empty."""
+    failed_task: _builtins.str
+    """The id of the task that `message` blames first, whose output may tell more. Empty if it blames none."""
     def __init__(
         self,
         *,
@@ -494,10 +499,11 @@ class UpdateStatus(_message.Message):
         ended_at: _builtins.float | None = ...,
         summary: _builtins.str = ...,
         message: _builtins.str = ...,
+        failed_task: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "done", b"done", "ended_at", b"ended_at", "failed", b"failed", "from_version", b"from_version", "id", b"id", "message", b"message", "min_available", b"min_available", "parked", b"parked", "started_at", b"started_at", "state", b"state", "summary", b"summary", "to_version", b"to_version", "total", b"total", "working", b"working"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "done", b"done", "ended_at", b"ended_at", "failed", b"failed", "failed_task", b"failed_task", "from_version", b"from_version", "id", b"id", "message", b"message", "min_available", b"min_available", "parked", b"parked", "started_at", b"started_at", "state", b"state", "summary", b"summary", "to_version", b"to_version", "total", b"total", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015

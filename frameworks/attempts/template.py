@@ -1,0 +1,87 @@
+"""What to run and where, from which the demand and each attempt's task are made."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Self
+
+from evenhand.model import Constraint, Demand, Principal, Resources, TaskOptions, TaskSpec
+from evenhand.model.demand import MAX_CONSTRAINTS, MAX_COUNT, avoiding, check_entries
+from evenhand.model.errors import invalid
+from evenhand.model.fields import AtMost
+from evenhand.model.roles import DEFAULT_ROLE, check_role
+from evenhand.model.tasks import AGENT_VARIABLES, check_variables_free
+
+DEFAULT_RESOURCES = Resources.of(cpus=1)
+
+
+@dataclass(frozen=True, slots=True)
+class TaskTemplate(TaskOptions):
+    """A command, the room that one task of it needs, and the agents that will do. Its tasks are named after `name`.
+
+    A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments. Without a `role`, it is charged
+    to the token's only role, or else to `*`. Without `mem` in `resources`, each task gets its CPUs' share.
+    """
+
+    name: str
+    command: str | Sequence[str]
+    _: KW_ONLY
+    role: str | None = None
+    resources: Resources = DEFAULT_RESOURCES
+    constraints: Annotated[Sequence[Constraint], AtMost(MAX_CONSTRAINTS)] = ()
+    preemptible: bool = False
+
+    def __post_init__(self) -> None:
+        if self.role is not None:
+            check_role("role", self.role)
+        object.__setattr__(self, "constraints", tuple(self.constraints))
+        object.__setattr__(self, "env", dict(self.env))
+        # With the longest values that its variables can have, so that no launch can be refused for its size.
+        task = self.task("longest", index=MAX_COUNT, attempt=MAX_COUNT, count=MAX_COUNT)
+        object.__setattr__(self, "command", task.command)
+        if not self.resources.scalars:
+            raise invalid("resources", "must hold an amount of something, such as cpus")
+        check_entries([self.demand("check", 1)])
+
+    @property
+    def charged_role(self) -> str:
+        assert self.role is not None, "`with_role_for` comes first"
+        return self.role
+
+    def with_role_for(self, principal: Principal) -> Self:
+        """The same, with the default role of this token's holder if it names none."""
+        if self.role is not None:
+            return self
+        return dataclasses.replace(self, role=principal.roles[0] if len(principal.roles) == 1 else DEFAULT_ROLE)
+
+    def check_variables(self) -> None:
+        """Refuses those that Evenhand sets. It is for a new template: a stored one may be older than such a name."""
+        check_variables_free("env", self.env, self._variables(0, 0, 0))
+
+    def demand(self, entry_id: str, count: int, avoided: Sequence[str] = ()) -> Demand:
+        """Room for `count` tasks, on other agents than those `avoided` as far as the constraints leave space."""
+        where = avoiding(self.constraints, avoided)
+        return Demand(entry_id, self.resources, count, self.ports, where, self.preemptible)
+
+    def task(
+        self,
+        task_id: str,
+        *,
+        index: int,
+        attempt: int,
+        count: int | None = None,
+        env: Mapping[str, str] | None = None,
+        **launch: Any,
+    ) -> TaskSpec:
+        """One attempt, from 1, of the instance `index`. `count` is the number of instances, if that is fixed.
+
+        `env` adds variables, and `launch` gives further fields of the `TaskSpec`.
+        """
+        own = {name: value for name, value in self.env.items() if name not in AGENT_VARIABLES}
+        options = self.options()
+        options["env"] = {**own, **self._variables(index, attempt, count), **(env or {})}
+        return TaskSpec(task_id, self.command, self.resources, **options, **launch)
+
+    def _variables(self, index: int, attempt: int, count: int | None) -> dict[str, str]:
+        variables = {"EVENHAND_TASK_INDEX": str(index), "EVENHAND_TASK_ATTEMPT": str(attempt)}
+        return variables if count is None else variables | {"EVENHAND_TASK_COUNT": str(count)}
