@@ -79,8 +79,8 @@ def test_a_dry_run_gives_the_plan_and_stores_nothing():
     plan = rig.apply(service("good new", 4, env={"KEY": "new secret"}, update={"surge": 1}), dry_run=True)
     assert plan.differences == [
         "command: 'good old' -> 'good new'",
-        "instances: 3 -> 4",
         "env: KEY changed",
+        "instances: 3 -> 4",
         "update.surge: 0 -> 1",
     ]
     assert (list(plan.replace), list(plan.add)) == ([0, 1, 2], [3])

@@ -89,7 +89,8 @@ def _pace_in_words(spec: JobSpec, size_before: int, serving: int, added: int) ->
 
 
 def _differences(old: object, new: object, prefix: str = "") -> Iterator[str]:
-    for name in (each.name for each in fields_of(type(new))):
+    kind: type = type(new)
+    for name in (each.name for each in fields_of(kind)):
         before, after = getattr(old, name), getattr(new, name)
         if before == after:
             continue
