@@ -1,13 +1,12 @@
 """Where clients find the master and their token."""
 
+import dataclasses
 import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
-from evenhand.client.toml_file import read_toml
-from evenhand.client.toml_keys import check_version
+from evenhand.client.toml_file import read_toml, without_tokens
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.store.files import replace_file
 from evenhand.wire.channels import is_loopback, split_address
@@ -18,9 +17,7 @@ from evenhand.wire.tokens import checked_token
 _FILE_VARIABLE = "EVENHAND_CONFIG"
 TOKEN_VARIABLE = "EVENHAND_TOKEN"
 _VERSION = 1
-_KEYS = ("master", "token", "ca_fingerprint", "insecure")
 _SWITCH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-_TOKEN_TEXT = re.compile(r"eh1_\w{8,}")
 
 _Settings = dict[str, Any]
 
@@ -62,7 +59,7 @@ def find_config(master: str | ClientConfig | None = None) -> ClientConfig:
 def write_config(path: str | os.PathLike[str], config: ClientConfig) -> None:
     """Replaces the file in one step, so that no reader sees half of it. Only its owner can read it."""
     file = Path(path)
-    settings = {"version": _VERSION} | {key: getattr(config, key) for key in _KEYS}
+    settings = {"version": _VERSION} | dataclasses.asdict(config)
     # For ASCII text, numbers and booleans, JSON's spelling is TOML's.
     lines = [f"{key} = {json.dumps(value)}\n" for key, value in settings.items() if value]
     try:
@@ -76,10 +73,10 @@ def with_token_advice(refusal: EvenhandError, config: ClientConfig) -> EvenhandE
     """A master can only say that a token is missing; the client knows where it would have come from."""
     if refusal.code is not ErrorCode.UNAUTHENTICATED or config.token:
         return refusal
-    cure = (
+    hint = (
         f"set {_FILE_VARIABLE} to that cluster's client.toml, or {TOKEN_VARIABLE} to one from `evenhand token create`"
     )
-    return refusal.restated(f"there is no token for the master at {config.master}: {cure}")
+    return refusal.restated(f"there is no token for the master at {config.master}: {hint}")
 
 
 def _file(path: str | os.PathLike[str] | None) -> str:
@@ -88,30 +85,25 @@ def _file(path: str | os.PathLike[str] | None) -> str:
 
 def _file_settings(file: str) -> _Settings:
     try:
-        table = read_toml(file)
+        document = read_toml(file)
     except EvenhandError as error:
         if error.code is not ErrorCode.NOT_FOUND:
-            raise _censored(error) from None
-        cure = f"start a cluster with `evenhand up`, or set {_FILE_VARIABLE} to the client.toml of a running one"
-        raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {file}: {cure}") from None
-    try:
-        return _checked_table(table)
-    except EvenhandError as error:
-        raise _censored(error, file) from None
+            raise
+        hint = f"start a cluster with `evenhand up`, or set {_FILE_VARIABLE} to the client.toml of a running one"
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {file}: {hint}") from None
+    # Every command reads this file, and importing pydantic would make each a tenth of a second slower.
+    if _has_written_form(document):
+        return {key: value for key, value in document.items() if key != "version"}
+    from evenhand.client.config_file import settings_in
+
+    return settings_in(file, document)
 
 
-def _checked_table(table: _Settings) -> _Settings:
-    check_version(table, _VERSION)
-    table.pop("version", None)
-    for key in table:
-        if key not in _KEYS:
-            raise invalid("", f"{quoted(key)} is not a setting; there are version, {', '.join(_KEYS)}")
-    master = table.get("master")
-    if isinstance(master, list) and all(isinstance(address, str) for address in master):
-        master = ",".join(master)
-    if not master or not isinstance(master, str):
-        raise invalid("master", 'must be given as text or a list of texts, as in master = "127.0.0.1:5050"')
-    return table | {"master": master}
+def _has_written_form(document: _Settings) -> bool:
+    """Whether it has the form that `write_config` gives it, in which its model would find no fault."""
+    version, master = document.get("version", _VERSION), document.get("master")
+    has_known_keys = document.keys() <= {"version", *(field.name for field in dataclasses.fields(ClientConfig))}
+    return has_known_keys and type(version) is int and version == _VERSION and isinstance(master, str) and master != ""
 
 
 def _variable_settings() -> _Settings:
@@ -125,7 +117,7 @@ def _variable_settings() -> _Settings:
             try:
                 settings[key] = check(text)
             except EvenhandError as error:
-                raise _censored(invalid(variable, error.message)) from None
+                raise without_tokens(invalid(variable, error.message)) from None
     return settings
 
 
@@ -150,11 +142,4 @@ def _config(settings: _Settings, file: str = "") -> ClientConfig:
     try:
         return ClientConfig(**settings)
     except EvenhandError as error:
-        raise _censored(error, file) from None
-
-
-def _censored(error: EvenhandError, file: str = "") -> EvenhandError:
-    """Errors quote a wrong value, which may be a token that was pasted in the wrong place."""
-    if file:
-        error = invalid("", f"{file}: {error}")
-    return error.restated(_TOKEN_TEXT.sub("eh1_...", error.message), error.field)
+        raise without_tokens(invalid("", f"{file}: {error}") if file else error) from None

@@ -1,4 +1,4 @@
-"""Reads a TOML file as any ordinary editor may have saved it."""
+"""Parses a TOML file as any ordinary editor may have saved it, within limits on the memory that takes."""
 
 import itertools
 import os
@@ -28,6 +28,7 @@ _TOO_LONG = {
     re.compile(rf"(?:\.[^.=,\n]*+){{{_MAX_DEPTH}}}"): f"a key may have a maximum of {_MAX_DEPTH} dotted parts",
     re.compile(rf"\b\w{{{_MAX_WORD + 1}}}"): f"a number or a bare key may have a maximum of {_MAX_WORD} characters",
 }
+_TOKEN = re.compile(r"eh1_\w{8,}")
 _POSITION = re.compile(r"(?P<cause>.*) \(at (?:line (?P<line>\d+), column \d+|end of document)\)", re.DOTALL)
 
 
@@ -47,10 +48,16 @@ def parse_toml(file: Path, text: str) -> dict[str, Any]:
     except ValueError as error:
         match = _POSITION.fullmatch(str(error))
         if match is None:
-            raise invalid("", f"{file}: {error}") from None
+            raise without_tokens(invalid("", f"{file}: {error}")) from None
         lines = text.rstrip().split("\n")
         number = min(int(match["line"] or len(lines)), len(lines))
-        raise invalid("", f"{file}, line {number}: {match['cause']}{pasting_hint(lines[number - 1])}") from None
+        cause = match["cause"] + pasting_hint(lines[number - 1])
+        raise without_tokens(invalid("", f"{file}, line {number}: {cause}")) from None
+
+
+def without_tokens(error: EvenhandError) -> EvenhandError:
+    """Blanks the tokens in a message, which quotes a wrong value and so one that was pasted in the wrong place."""
+    return error.restated(_TOKEN.sub("eh1_...", error.message), error.field)
 
 
 def pasting_hint(line: str) -> str:

@@ -1,13 +1,15 @@
-"""The TOML file that `job apply` reads. docs/job-file.md lists its keys."""
+"""The TOML file that `job apply` reads."""
 
 import contextlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field, Strict, create_model
 
 from evenhand.client.toml_file import read_toml
-from evenhand.client.toml_keys import check_version, key_path, spelling_suggestion
+from evenhand.client.toml_model import Document, Table, key_path, naming_file, spelling_hint, wrong_type
 from evenhand.frameworks.jobs.spec import (
     DEFAULT_RESOURCES,
     MAX_SERVICE_INSTANCES,
@@ -16,267 +18,227 @@ from evenhand.frameworks.jobs.spec import (
     UpdatePolicy,
     check_job_name,
     check_nothing_is_zero,
-    check_variables,
 )
-from evenhand.model import Constraint, EvenhandError, HealthCheck, Resources
+from evenhand.model import Constraint, EvenhandError, HealthCheck, Resources, TaskOptions
 from evenhand.model.checks import check_count
 from evenhand.model.durations import parse_duration
-from evenhand.model.errors import invalid, quoted
+from evenhand.model.errors import invalid
+from evenhand.model.fields import fields_of
 from evenhand.model.resource_text import read_items
 
-VERSION = 1
-
-_CHECKS = ("command", "tcp", "http")
-# By table and key, mistakes that are not of spelling.
-_MEANT = {("", "count"): "instances", ("health", "port"): "port_index, where 0 is $PORT0"}
-
-
-class _Key(NamedTuple):
-    """`field` is the setting that it fills, if that has another name."""
-
-    read: Callable[[Any], object]
-    field: str = ""
+_RESOURCE_NAMES = ("cpus", "cpu", "mem", "memory", "gpus", "gpu", "disk")
+_EXAMPLES = {"name": '"web"', "command": '"python -m http.server $PORT0"'}
+# What a refusal may call a setting, where that is not the name of a field below.
+_OTHER_NAMES = {"shell": "command", "argv": "command", "entries": "where"}
 
 
 def read_job_file(path: str | os.PathLike[str]) -> JobSpec:
     """A refusal names the file, and the key as the file spells it."""
     document = read_toml(path)
-    try:
-        return _job(document)
-    except EvenhandError as error:
-        raise _in_file(path, error) from None
+    with naming_file(path):
+        job = _JobFile.read(document)
+        check_job_name(job.name)
+        spec = job.build(JobSpec, kind=JobKind.SERVICE)
+        spec.check_variables()
+    return spec
 
 
 @contextlib.contextmanager
 def naming_keys(path: str | os.PathLike[str]) -> Iterator[None]:
-    """A refusal of one of a job's settings is that of a key in this file."""
+    """Turns the server's refusal of one of a job's settings into that of a key in this file."""
     try:
         yield
     except EvenhandError as error:
         field = error.field.removeprefix("job.")
-        if re.split(r"[.\[]", field)[0] not in {*_JOB, *_KEY_OF_FIELD}:
+        if re.split(r"[.\[]", field)[0] not in {*_JobFile.model_fields, *_OTHER_NAMES}:
             raise
-        raise _in_file(path, _by_key(error.restated(error.message, field))) from None
+        with naming_file(path):
+            raise _JobFile.by_key(error.restated(error.message, field)) from None
 
 
-def _in_file(path: str | os.PathLike[str], error: EvenhandError) -> EvenhandError:
-    return error.restated(f"{os.fspath(path)}: {error}")
+def _seconds(time: str | float) -> float:
+    return parse_duration("", time) if isinstance(time, str) else time
 
 
-def _by_key(error: EvenhandError, table: str = "") -> EvenhandError:
-    field = error.field.partition("[")[0]
-    key = _KEY_OF_FIELD.get(f"{table}.{field}" if table else field)
-    return error if key is None else error.restated(error.message, key.removeprefix(f"{table}."))
-
-
-def _built(kind: Callable[..., Any], settings: Mapping[str, object], table: str = "") -> Any:
-    try:
-        return kind(**settings)
-    except EvenhandError as error:
-        raise _by_key(error, table) from None
-
-
-def _job(document: dict[str, Any]) -> JobSpec:
-    check_version(document, VERSION)
-    _check_nothing_fell_into_env(document)
-    settings = _settings(document, "")
-    settings.pop("version", None)
-    for key, example in (("name", '"web"'), ("command", '"python -m http.server $PORT0"')):
-        if key not in settings:
-            place = " above the first table" if document.keys() & {"env", *_TABLES} else ""
-            raise invalid(key, f"is missing: add a line such as {key} = {example}{place}")
-    check_job_name(settings["name"])
-    spec: JobSpec = _built(JobSpec, {"kind": JobKind.SERVICE} | settings)
-    check_variables(spec)
-    return spec
-
-
-def _check_nothing_fell_into_env(document: Mapping[str, Any]) -> None:
-    """Any name can be a variable's, so a key that was added at the end of the file would go unnoticed."""
-    env = document.get("env")
-    for key in env if isinstance(env, dict) else ():
-        if key in _JOB and key not in (*document, "version", "env", *_TABLES):
-            cure = f"move it above the first table, or to have a variable of this name, set {key} there as well"
-            raise invalid(f"env.{key}", f"looks like a key of the job itself: {cure}")
-
-
-def _settings(values: object, table: str) -> dict[str, Any]:
-    if not isinstance(values, dict):
-        raise _wrong(values, f"a table, written [{table}]")
-    keys, settings = _TABLES.get(table, _JOB), {}
-    for name, value in values.items():
-        if name not in keys:
-            raise invalid(key_path(name), f"is not a known key{' here' if table else ''}: {_cure(name, value, table)}")
-        try:
-            settings[keys[name].field or name] = keys[name].read(value)
-        except EvenhandError as error:
-            raise error.within(name) from None
-    return settings
-
-
-def _cure(name: str, value: object, table: str) -> str:
-    known = _TABLES.get(table, _JOB)
-    if meant := _MEANT.get((table, name)):
-        return f"did you mean {meant}?"
-    if table and name in _JOB:
-        return f"write it as [{name}]" if isinstance(value, dict) else "move it above the first table"
-    if home := next((other for other, keys in _TABLES.items() if name in keys), None):
-        return f"move it under [{home}]"
-    if not table and name in ("cpus", "cpu", "mem", "memory", "gpus", "gpu", "disk"):
-        return 'give amounts as in resources = "cpus:2;mem:4Gi"'
-    return spelling_suggestion(name, known) or f"use {', '.join(known)}"
-
-
-def _wrong(value: object, expected: str) -> EvenhandError:
-    shown = str(value).lower() if isinstance(value, bool) else quoted(value)
-    return invalid("", f"must be {expected}, not {shown}")
-
-
-def _of_type(expected: str, *types: type) -> Callable[[Any], Any]:
-    def read(value: object) -> object:
-        # Not isinstance, to which true is a number.
-        if type(value) not in types:
-            raise _wrong(value, expected)
-        return value
-
-    return read
-
-
-_text = _of_type("text in quotes", str)
-_whole = _of_type("a whole number without quotes", int)
-_number = _of_type("a number without quotes", int, float)
-_switch = _of_type("true or false, without quotes", bool)
-
-
-def _one_of(choices: Mapping[str, object]) -> Callable[[Any], object]:
-    def read(value: object) -> object:
-        if not isinstance(value, str) or value not in choices:
-            raise _wrong(value, " or ".join(f'"{choice}"' for choice in choices))
-        return choices[value]
-
-    return read
-
-
-def _seconds(value: Any) -> object:
-    if isinstance(value, str):
-        return parse_duration("", value)
-    return _of_type('a time such as "45s", or a number of seconds', int, float)(value)
-
-
-def _texts(value: object, expected: str) -> list[str]:
-    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
-        raise _wrong(value, expected)
-    return value
-
-
-def _shell_text(value: object) -> str:
-    if not (text := str(_text(value))).strip():
+def _not_blank(command: str | list[str]) -> str | list[str]:
+    if isinstance(command, str) and not command.strip():
         raise invalid("", "must not be empty")
-    return text
+    return command
 
 
-def _command(value: object) -> object:
-    return _shell_text(value) if isinstance(value, str) else _texts(value, "text, or a list with each item in quotes")
-
-
-def _resources(value: object) -> Resources:
-    text = _of_type('text such as "cpus:2;mem:4Gi"', str)(value)
+def _resources(text: str) -> Resources:
     size = Resources.parse(text)
     check_nothing_is_zero({item.name for item in read_items(text)} - size.flattened().scalars.keys())
     return size if "cpus" in size.scalars else size + DEFAULT_RESOURCES
 
 
-def _where(value: object) -> list[Constraint]:
-    texts = [value] if isinstance(value, str) else _texts(value, 'text such as "rack=a", or a list of such')
+def _constraints(where: str | list[str]) -> list[Constraint]:
     try:
-        return [Constraint.parse(text) for text in texts]
+        return [Constraint.parse(text) for text in ([where] if isinstance(where, str) else where)]
     except EvenhandError as error:
         raise invalid("", error.message) from None
 
 
-def _env(value: object) -> dict[str, str]:
-    if not isinstance(value, dict):
-        raise _wrong(value, 'a table, such as {MODE = "fast"}')
-    for name, setting in value.items():
+def _variables(env: Mapping[str, object]) -> dict[str, str]:
+    for name, value in env.items():
         # 1.10 and true have no one spelling as text.
-        if type(setting) not in (str, int):
-            raise _wrong(setting, "text in quotes").within(key_path(name))
-    return {name: str(setting) for name, setting in value.items()}
+        if type(value) not in (str, int):
+            raise wrong_type(value, "text in quotes").within(key_path(name))
+    return {name: str(value) for name, value in env.items()}
 
 
-def _health(value: object) -> object:
-    settings = _settings(value, "health")
-    given = [key for key in _CHECKS if settings.get(_HEALTH[key].field or key, False) is not False]
-    if len(given) != 1:
-        found = f"has {' and '.join(given)}" if given else "names no check"
-        raise invalid("", f'{found}: give one of command = "...", tcp = true and http = "/path"')
-    if given == ["command"] and "port_index" in settings:
-        raise invalid("port_index", "is for tcp and http: a command finds the ports in $PORT0, $PORT1 and so on")
-    if settings.get("path") == "":
-        raise invalid("http", 'must be a path, such as "/"')
-    settings.pop("tcp", None)
-    return _built(HealthCheck, settings if given == ["command"] else {"port_index": 0} | settings, "health")
+def _canary(canary: int | list[int]) -> list[int]:
+    if isinstance(canary, list):
+        return canary
+    check_count("", canary, MAX_SERVICE_INSTANCES)
+    return list(range(canary))
 
 
-def _update(value: object) -> object:
-    return _built(UpdatePolicy, _settings(value, "update"), "update")
+_Seconds = Annotated[
+    str | int | float | None,
+    AfterValidator(_seconds),
+    Field(description='a time such as "45s", or a number of seconds'),
+]
+_Texts = str | Annotated[list[str], Field(fail_fast=True)]
 
 
-def _canary(value: object) -> list[int]:
-    if type(value) is int:
-        check_count("", value, MAX_SERVICE_INSTANCES)
-        return list(range(value))
-    if not isinstance(value, list) or any(type(index) is not int for index in value):
-        raise _wrong(value, "a count, or a list of indexes such as [0, 3]")
-    return value
+class _Subtable(Table):
+    @classmethod
+    def unknown_key(cls, key: str, value: object, name: str) -> str:
+        if key in _JobFile.known_keys():
+            hint = f"write it as [{key}]" if isinstance(value, dict) else "move it above the first table"
+        else:
+            hint = _hint_for_misplaced(key) or spelling_hint(key, cls.known_keys())
+        return f"is not a known key here: {hint}"
 
 
-_JOB = {
-    "version": _Key(_whole),
-    "name": _Key(_text),
-    "kind": _Key(_one_of({kind.value: kind for kind in JobKind})),
-    "role": _Key(_text),
-    "instances": _Key(_whole),
-    "command": _Key(_command),
-    "resources": _Key(_resources),
-    "ports": _Key(_whole),
-    "env": _Key(_env),
-    "cwd": _Key(_text),
-    "where": _Key(_where, "constraints"),
-    "grace": _Key(_seconds, "grace_seconds"),
-    "launch_rate": _Key(_number),
-    "max_per_agent": _Key(_whole),
-    "retries": _Key(_whole),
-    "time_limit": _Key(_seconds, "time_limit_seconds"),
-    "priority": _Key(_whole),
-    "preemptible": _Key(_switch),
-    "health": _Key(_health),
-    "update": _Key(_update),
-}
-_HEALTH = {
-    "command": _Key(_shell_text),
-    "tcp": _Key(_of_type("true or false (true checks $PORT0, and port_index = 1 beside it $PORT1)", bool)),
-    "http": _Key(_text, "path"),
-    "port_index": _Key(_whole),
-    "interval": _Key(_seconds, "interval_seconds"),
-    "timeout": _Key(_seconds, "timeout_seconds"),
-    "failures": _Key(_whole),
-}
-_UPDATE = {
-    "batch_size": _Key(_whole),
-    "watch": _Key(_seconds, "watch_seconds"),
-    "start_deadline": _Key(_seconds, "start_deadline_seconds"),
-    "min_available": _Key(_of_type('a count, or a part such as "80%"', int, str)),
-    "surge": _Key(_whole),
-    "max_failures": _Key(_whole),
-    "rollback": _Key(_switch),
-    "pending": _Key(_one_of({"park": False, "fail": True}), "fail_pending"),
-    "canary": _Key(_canary),
-}
-_TABLES = {"health": _HEALTH, "update": _UPDATE}
-_KEY_OF_FIELD = {"shell": "command", "argv": "command", "entries": "where"} | {
-    prefix + key.field: prefix + name
-    for prefix, keys in (("", _JOB), ("health.", _HEALTH), ("update.", _UPDATE))
-    for name, key in keys.items()
-    if key.field
-}
+class _Health(_Subtable):
+    expected = "a table, written [health]"
+
+    command: Annotated[str | None, AfterValidator(_not_blank)] = None
+    tcp: bool = Field(
+        False, exclude=True, description="true or false (true checks $PORT0, and port_index = 1 beside it $PORT1)"
+    )
+    path: str | None = Field(None, alias="http")
+    port_index: int | None = None
+    interval_seconds: _Seconds = None
+    timeout_seconds: _Seconds = None
+    failures: int | None = None
+
+    @classmethod
+    def unknown_key(cls, key: str, value: object, name: str) -> str:
+        if key == "port":
+            return "is not a known key here: did you mean port_index, where 0 is $PORT0?"
+        return super().unknown_key(key, value, name)
+
+    def to_check(self) -> HealthCheck:
+        kinds = {"command": self.command is not None, "tcp": self.tcp, "http": self.path is not None}
+        given = [kind for kind, is_given in kinds.items() if is_given]
+        if len(given) != 1:
+            found = f"has {' and '.join(given)}" if given else "names no check"
+            raise invalid("", f'{found}: give one of command = "...", tcp = true and http = "/path"')
+        if self.command and self.port_index is not None:
+            raise invalid("port_index", "is for tcp and http: a command finds the ports in $PORT0, $PORT1 and so on")
+        if self.path == "":
+            raise invalid("http", 'must be a path, such as "/"')
+        return self.build(HealthCheck, port_index=None if self.command else 0)
+
+
+class _Update(_Subtable):
+    expected = "a table, written [update]"
+
+    batch_size: int | None = None
+    watch_seconds: _Seconds = None
+    start_deadline_seconds: _Seconds = None
+    min_available: int | str | None = Field(None, description='a count, or a part such as "80%"')
+    surge: int | None = None
+    max_failures: int | None = None
+    rollback: bool | None = None
+    fail_pending: Annotated[Literal["park", "fail"] | None, AfterValidator(lambda choice: choice == "fail")] = Field(
+        None, alias="pending"
+    )
+    canary: Annotated[int | Annotated[list[int], Field(fail_fast=True)] | None, AfterValidator(_canary)] = Field(
+        None, description="a count, or a list of indexes such as [0, 3]"
+    )
+
+    def to_policy(self) -> UpdatePolicy:
+        return self.build(UpdatePolicy)
+
+
+class _Job(Document):
+    """All keys but the plain ones of TaskOptions, which `_JobFile` adds."""
+
+    name: str
+    kind: Annotated[JobKind, Strict(False)] | None = None
+    role: str | None = None
+    instances: int | None = None
+    command: Annotated[_Texts, AfterValidator(_not_blank)] = Field(
+        description="text, or a list with each item in quotes"
+    )
+    resources: Annotated[str | None, AfterValidator(_resources)] = Field(
+        None, description='text such as "cpus:2;mem:4Gi"'
+    )
+    env: Annotated[dict[str, object] | None, AfterValidator(_variables)] = Field(
+        None, description='a table, such as {MODE = "fast"}'
+    )
+    constraints: Annotated[_Texts | None, AfterValidator(_constraints)] = Field(
+        None, alias="where", description='text such as "rack=a", or a list of such'
+    )
+    launch_rate: float | None = None
+    max_per_agent: int | None = None
+    retries: int | None = None
+    time_limit_seconds: _Seconds = None
+    priority: int | None = None
+    preemptible: bool | None = None
+    health: Annotated[_Health | None, AfterValidator(_Health.to_check)] = None
+    update: Annotated[_Update | None, AfterValidator(_Update.to_policy)] = None
+
+    @classmethod
+    def check_first(cls, document: Mapping[str, Any]) -> None:
+        """Any name can be a variable's, so a key that was added at the end of the file would go unnoticed."""
+        env = document.get("env")
+        absent = set(cls.known_keys()).difference(document, _SUBTABLES, ["version"])
+        for key in env if isinstance(env, dict) else ():
+            if key in absent:
+                hint = f"move it above the first table, or to have a variable of this name, set {key} there as well"
+                raise invalid(f"env.{key}", f"looks like a key of the job itself: {hint}")
+
+    @classmethod
+    def unknown_key(cls, key: str, value: object, name: str) -> str:
+        if key == "count":
+            hint = "did you mean instances?"
+        elif key in _RESOURCE_NAMES:
+            hint = 'give amounts as in resources = "cpus:2;mem:4Gi"'
+        else:
+            hint = _hint_for_misplaced(key) or spelling_hint(key, cls.known_keys())
+        return f"is not a known key: {hint}"
+
+    @classmethod
+    def missing_key(cls, key: str, table: Mapping[str, object]) -> EvenhandError:
+        place = " above the first table" if table.keys() & {"env", *_SUBTABLES} else ""
+        return invalid(key, f"is missing: add a line such as {key} = {_EXAMPLES[key]}{place}")
+
+    @classmethod
+    def by_key(cls, error: EvenhandError) -> EvenhandError:
+        table, _, field = error.field.partition(".")
+        if table in _SUBTABLES:
+            return _SUBTABLES[table].by_key(error.restated(error.message, field)).within(table)
+        if key := _OTHER_NAMES.get(error.field.partition("[")[0]):
+            return error.restated(error.message, key)
+        return super().by_key(error)
+
+
+def _plain_task_options() -> dict[str, Any]:
+    return {
+        field.name: (_Seconds if field.name.endswith("_seconds") else field.kind, None)
+        for field in fields_of(TaskOptions)
+        if field.kind in (str, int, float, bool)
+    }
+
+
+_JobFile = create_model("_JobFile", __base__=_Job, **_plain_task_options())
+_SUBTABLES: dict[str, type[Table]] = {"health": _Health, "update": _Update}
+
+
+def _hint_for_misplaced(key: str) -> str:
+    return next((f"move it under [{name}]" for name, table in _SUBTABLES.items() if key in table.known_keys()), "")

@@ -1,11 +1,13 @@
+import dataclasses
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
-from evenhand.frameworks.jobs import JobKind, JobSpec, UpdatePolicy
+from evenhand.frameworks.jobs import JobKind, JobSpec, UpdatePolicy, job_file
 from evenhand.frameworks.jobs.job_file import naming_keys, read_job_file
-from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, Resources
+from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, Resources, TaskOptions
 from evenhand.model.durations import parse_duration
 from tests.model.refusals import refusal
 
@@ -112,7 +114,9 @@ def test_defaults_and_the_other_forms(read):
 
 
 def test_the_manual_s_examples_are_read(read):
-    examples = re.findall(r"```toml\n(.*?)```", (Path(__file__).parents[2] / "docs/job-file.md").read_text(), re.S)
+    examples = re.findall(
+        r"```toml\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/job-file.md").read_text(), re.S
+    )
     assert [read(text).kind for text in examples] == [JobKind.SERVICE, JobKind.BATCH]
 
 
@@ -129,6 +133,8 @@ def test_the_manual_s_examples_are_read(read):
         ("watch = 3", "watch: is not a known key: move it under [update]"),
         ("port = 1", "port: is not a known key: did you mean ports?"),
         ("[health]\nport = 8080", "did you mean port_index, where 0 is $PORT0?"),
+        ("grace_seconds = 2", "grace_seconds: is not a known key"),
+        (f"ports = 'eh1_{'a' * 64}'", "ports: must be a whole number without quotes, not 'eh1_...'"),
         ("count = 2", "count: is not a known key: did you mean instances?"),
         ("cpus = 2", 'resources = "cpus:2'),
         ("[env]\ncwd = '/srv'", "env.cwd: looks like a key of the job itself"),
@@ -206,6 +212,21 @@ def test_the_server_s_refusals_name_the_file_if_they_are_about_it(field, shown):
     with pytest.raises(EvenhandError) as raised, naming_keys("web.toml"):
         raise EvenhandError(ErrorCode.FORBIDDEN, "no", field)
     assert (str(raised.value), raised.value.code) == (shown, ErrorCode.FORBIDDEN)
+
+
+def test_a_new_plain_task_option_is_a_key(monkeypatch):
+    @dataclasses.dataclass(frozen=True)
+    class Options(TaskOptions):
+        image: str = ""
+        nice: int = 0
+        login: bool = False
+        idle_seconds: float = 0.0
+
+    monkeypatch.setattr("evenhand.model.TaskOptions", Options)
+    model, least = runpy.run_path(job_file.__file__)["_JobFile"], {"name": "web", "command": "serve"}
+    given = {"image": "debian", "nice": 5, "login": True}
+    assert model.read(least | given | {"idle": "2m"}).build(dict) == least | given | {"idle_seconds": 120}
+    assert str(refusal(model.read, least | {"nice": "5"})) == "nice: must be a whole number without quotes, not '5'"
 
 
 def test_durations():

@@ -1,4 +1,6 @@
 import codecs
+import subprocess
+import sys
 
 import pytest
 
@@ -67,8 +69,11 @@ def test_files_from_any_editor_read_alike(tmp_path, data):
         (b"a = " + b"[" * 5000, "nested too deeply"),
         (b'version = 2\nmasters = ["a"]', "version: is 2, newer"),
         (b'version = true\nmaster = "a"', "version: must be the number 1"),
+        (b'version = 2\nmaster = "a"', "version: is 2, newer"),
         (b"version = 1", "master: must be given"),
-        (b'version = 1\nmastr = "a"', "'mastr' is not a setting"),
+        (b'master = ""', "master: must be given"),
+        (b'master = "a"\ntokens = "b"', "tokens: is not a known key: did you mean token?"),
+        (b'version = 1\nmastr = "a"', "mastr: is not a known key: did you mean master?"),
         (b'version = 1\nmaster = "http://a"', "is not HOST:PORT"),
         (b'master = ["a", 1]', "master: must be given"),
         (b'master = "a"\ninsecure = "no"', "insecure: must be true or false"),
@@ -83,6 +88,12 @@ def test_a_wrong_file_is_refused_with_its_name_and_the_cause(tmp_path, data, cau
     assert refusal.value.code is ErrorCode.INVALID
     assert str(refusal.value).startswith(str(path))
     assert cause in str(refusal.value)
+
+
+def test_a_written_config_is_read_without_importing_pydantic():
+    save("a:1", TOKEN, PIN, insecure=True)
+    program = "import sys, evenhand.client; evenhand.client.find_config(); sys.exit('pydantic' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_a_folder_can_be_neither_read_nor_replaced(tmp_path):

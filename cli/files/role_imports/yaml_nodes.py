@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import yaml
 
 from evenhand.client.toml_file import pasting_hint
-from evenhand.client.toml_keys import spelling_suggestion
+from evenhand.client.toml_model import spelling_hint
 from evenhand.model.errors import EvenhandError, invalid, quoted
 
 _MAX_CHARACTERS = 2**20
@@ -41,8 +41,7 @@ class Node:
             raise self.fault(place, "must be a mapping of 'key: value'")
         for key, node in (self.value or {}).items():
             if known and key not in known:
-                cure = spelling_suggestion(key[:64], known) or f"use {', '.join(known)}"
-                raise node.fault(place, f"{quoted(key)} is not a known key: {cure}")
+                raise node.fault(place, f"{quoted(key)} is not a known key: {spelling_hint(key, known)}")
         return self.value or {}
 
     def get(self, key: str) -> "Node":
