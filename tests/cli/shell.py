@@ -13,9 +13,12 @@ from decimal import Decimal
 from pathlib import Path
 
 from evenhand.client import Operator, read_config
+from tests.cli import in_process
 
 EVENHAND = str(Path(sys.executable).with_name("evenhand"))
-_PATIENCE_SECONDS = 90
+_TIMEOUT_SECONDS = 90
+# An agent may move its process to a cgroup, which cannot be put back.
+_SERVING = {"up", "serve", "demo"}
 
 
 class Shell:
@@ -32,20 +35,28 @@ class Shell:
         self._started.append(subprocess.Popen(command, env=self.env, cwd=self.home, encoding="utf-8", **options))
         return self._started[-1]
 
-    def run(self, *arguments, **options):
-        return finish(self.start(*arguments, **options))
+    def run(self, *arguments, own_process=None, **options):
+        """The command's result. It is called in this process unless it serves or has `options` for `start`.
 
-    def output(self, *arguments):
-        result = self.run(*arguments)
+        `own_process` overrules that. Only a process can run beside a test's event loop or main thread.
+        """
+        if own_process is None:
+            own_process = options or _SERVING.intersection(arguments[:1]) or not in_process.is_possible()
+        if own_process:
+            return finish(self.start(*arguments, **options))
+        return in_process.call(arguments, self.env, self.home)
+
+    def output(self, *arguments, **options):
+        result = self.run(*arguments, **options)
         assert (result.returncode, result.stderr) == (0, "")
         return result.stdout
 
     def json(self, *arguments):
         return json.loads(self.output(*arguments, "--json"), parse_float=Decimal)
 
-    def error(self, *arguments, status=2):
+    def error(self, *arguments, status=2, **options):
         """What the command says as it fails."""
-        result = self.run(*arguments)
+        result = self.run(*arguments, **options)
         assert (result.returncode, result.stdout) == (status, ""), result.stderr
         assert result.stderr.startswith("error: ") and len(result.stderr.splitlines()) <= 2, result.stderr
         assert "a bug" not in result.stderr
@@ -68,7 +79,7 @@ class Shell:
         """The process, with the lines that it has printed so far as its `greeting`."""
         process = self.start(*arguments, **options)
         process.greeting = []
-        watchdog = threading.Timer(_PATIENCE_SECONDS, process.kill)
+        watchdog = threading.Timer(_TIMEOUT_SECONDS, process.kill)
         watchdog.start()
         try:
             for line in process.stdout:
@@ -80,7 +91,7 @@ class Shell:
         raise AssertionError(process.stderr.read())
 
     def ask(self, call):
-        """Calls the master without the cost of a process."""
+        """Calls the master through the SDK."""
 
         async def connected():
             async with Operator(read_config(self.config_path)) as operator:
@@ -103,7 +114,7 @@ class Shell:
 
 
 def finish(process):
-    stdout, stderr = process.communicate(timeout=_PATIENCE_SECONDS)
+    stdout, stderr = process.communicate(timeout=_TIMEOUT_SECONDS)
     return subprocess.CompletedProcess(process.args, process.returncode, stdout, without_cgroup_warning(stderr))
 
 

@@ -115,9 +115,9 @@ def test_an_export_applies_as_no_change_in_any_locale(user):
     user.output("role", "set", name, "--weight", 1 / 3, "--limit", "mem:500M;gpus:0")
     assert list(user.json("role", "export")["roles"]) == [name]
     user.env["PYTHONIOENCODING"] = "ascii"
-    (user.home / "roles.toml").write_text(user.output("role", "export"), encoding="utf-8")
-    assert user.output("role", "apply", "roles.toml") == "nothing changed\n"
-    assert "\\u65e5" in user.output("role", "list")
+    (user.home / "roles.toml").write_text(user.output("role", "export", own_process=True), encoding="utf-8")
+    assert user.output("role", "apply", "roles.toml", own_process=True) == "nothing changed\n"
+    assert "\\u65e5" in user.output("role", "list", own_process=True)
 
 
 def test_a_dry_run_says_what_would_happen_and_changes_nothing(user):

@@ -98,4 +98,4 @@ def test_agents_raise_their_limit_on_open_files_but_not_that_of_tasks(shell):
     ],
 )
 def test_bad_flags_are_refused_by_name(shell, arguments, named):
-    assert named in shell.error("serve", *arguments)
+    assert named in shell.error("serve", *arguments, own_process=False)

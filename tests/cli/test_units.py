@@ -4,8 +4,6 @@ from decimal import Decimal
 
 import pytest
 
-from tests.cli.shell import finish
-
 MEBIBYTES = {"500Mi": Decimal(500), "500M": Decimal("476.837"), "1.5Gi": Decimal(1536)}
 REFUSED = ["500m", "500mi", "-1", "nan"]
 
@@ -47,9 +45,8 @@ def test_every_route_reads_the_same_size(user, size, mebibytes):
 
 @pytest.mark.parametrize("size", REFUSED)
 def test_every_route_refuses_the_same_size(user, size):
-    started = [(user.start(*arguments), field) for arguments, field in routes(user, size).values()]
-    for process, field in started:
-        result = finish(process)
+    for arguments, field in routes(user, size).values():
+        result = user.run(*arguments, own_process=False)
         assert result.returncode == 2
         assert f"{field}'{size}'" in result.stderr
     assert user.json("role", "export")["roles"] == {}
