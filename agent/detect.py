@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from evenhand.agent.cgroups import own_limits
+from evenhand.agent.isolation.cgroups import own_limits
 from evenhand.model import Ranges, Resources
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resource_text import read_items

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from evenhand.agent.connection import MasterStream
 from evenhand.agent.core import (
     AdoptProcess,
     Disconnect,
@@ -15,9 +16,8 @@ from evenhand.agent.core import (
     StoreTask,
     StoreTerm,
 )
-from evenhand.agent.record_store import RecordStore
-from evenhand.agent.stream import MasterStream
-from evenhand.agent.tasks import Tasks
+from evenhand.agent.runtime.tasks import Tasks
+from evenhand.agent.storage.records import RecordStore
 from evenhand.agent.threads import in_thread
 from evenhand.model.agent_messages import Launch
 

@@ -2,18 +2,16 @@
 
 import asyncio
 import math
-import os
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 from evenhand.agent.core import AgentCore, is_launch_id
-from evenhand.agent.pieces import open_pieces, size_of
-from evenhand.agent.process import MAX_WAIT_SECONDS, TaskProcess
-from evenhand.agent.sandboxes import Sandboxes
+from evenhand.agent.runtime.process import MAX_WAIT_SECONDS, TaskProcess
+from evenhand.agent.storage.sandboxes import Sandboxes
 from evenhand.agent.threads import in_thread
-from evenhand.agent.work_dir import TaskFolder, WorkDir
+from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import (
     Answer,
     FindLaunches,
@@ -102,11 +100,12 @@ class Queries:
         if not is_launch_id(launch_id):
             return LogChunk(query.request_id, complete=True)
         folder = self._work_dir.task_folder(launch_id)
-        data, offset, size = await in_thread(lambda: _read_pieces(folder, query))
+        max_bytes = min(query.max_bytes or MAX_CHUNK_BYTES, MAX_CHUNK_BYTES)
+        data, offset, size = await in_thread(lambda: folder.read_output(query.stream, query.offset, max_bytes))
         if size is None and had_run and self._core.has_run(launch_id):
             message = f"the output of launch {quoted(launch_id)} has been deleted from its agent's folder"
             return LogChunk(query.request_id, error=EvenhandError(ErrorCode.DATA_LOSS, message))
-        # Only the archive knows of output whose files have gone. It has the size before any empty piece is deleted.
+        # Only the archive knows of output whose files have gone. It has the size before any empty segment is deleted.
         ended = None if self._core.launch_of(launch_id) else await self._sandboxes.get(launch_id)
         archived = (
             0 if ended is None else (ended.stdout_bytes if query.stream is LogStream.STDOUT else ended.stderr_bytes)
@@ -122,16 +121,3 @@ def refusal_of(query: Query, error: EvenhandError) -> Answer:
     if isinstance(query, ReadLog):
         return LogChunk(query.request_id, error=error)
     return (InputTaken if isinstance(query, WriteInput) else LaunchesFound)(query.request_id, error=error)
-
-
-def _read_pieces(folder: TaskFolder, query: ReadLog) -> tuple[bytes, int, int | None]:
-    """What is kept at the offset or else next after it, where that is, and the output's size if it has any file."""
-    with ExitStack() as cleanup:
-        pieces = open_pieces(folder, query.stream, cleanup)
-        size = size_of(pieces)
-        data, offset = b"", query.offset if query.offset >= 0 else max(size + query.offset, 0)
-        if piece := next((piece for piece in pieces if piece.end > max(offset, piece.start)), None):
-            offset = max(offset, piece.start)
-            wanted = min(query.max_bytes or MAX_CHUNK_BYTES, MAX_CHUNK_BYTES, piece.end - offset)
-            data = os.pread(piece.descriptor, wanted, offset - piece.start)
-    return data, offset, size if pieces else None

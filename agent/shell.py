@@ -7,21 +7,22 @@ import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
-from evenhand.agent.checkup import Checkup
+from evenhand.agent.connection import MasterStream
 from evenhand.agent.core import STOP_GRACE_SECONDS, AgentCore, Event, LogsQuiet, Resume, Stop, check_still_offered
 from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
 from evenhand.agent.effects import EffectQueue
-from evenhand.agent.isolation import Isolation, IsolationMode
+from evenhand.agent.isolation.limits import Isolation, IsolationMode
+from evenhand.agent.isolation.users import Users
 from evenhand.agent.queries import Queries
-from evenhand.agent.record_store import RecordStore
-from evenhand.agent.sandboxes import Sandboxes
-from evenhand.agent.spawn import Spawner
-from evenhand.agent.stream import MasterStream
-from evenhand.agent.tasks import Tasks
-from evenhand.agent.users import Users
-from evenhand.agent.vetting import Vetter
+from evenhand.agent.runtime.preflight import Vetter
+from evenhand.agent.runtime.self_check import Checkup
+from evenhand.agent.runtime.spawn import Spawner
+from evenhand.agent.runtime.tasks import Tasks
+from evenhand.agent.storage.records import RecordStore
+from evenhand.agent.storage.sandboxes import Sandboxes
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError
 from evenhand.model.agent_messages import Registered
@@ -163,8 +164,8 @@ class Agent:
         store = RecordStore(self._work_dir, self.spec.id)
         stored = store.load()
         check_still_offered(self.spec, gpu_devices, self._tasks.recover(stored.tasks, store.before_boot))
-        self._sandboxes = Sandboxes(self._work_dir, keep_sandboxes_seconds, stored.tasks)
-        stored.forgotten = [each for each in self._sandboxes.forgotten() if each not in stored.tasks]
+        self._sandboxes = Sandboxes(self._work_dir, store, keep_sandboxes_seconds, stored.tasks)
+        stored = replace(stored, forgotten=[each for each in self._sandboxes.forgotten() if each not in stored.tasks])
         self._core = AgentCore(self.spec, gpu_devices, key=key, stored=stored, linger=True)
         self._effects = EffectQueue(store, self._tasks, self._sandboxes.add, lambda: self.stop(keep_tasks=True))
 

@@ -8,8 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from evenhand.agent import journal
 from evenhand.agent.core import is_launch_id
+from evenhand.agent.storage import journal
+from evenhand.agent.storage.task_folder import TaskFolder
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid, quoted
 from evenhand.store.files import replace_file, sync
@@ -24,25 +25,6 @@ class Identity:
     id: str
     key: str = field(repr=False)
     version: int
-
-
-@dataclass(frozen=True, slots=True)
-class TaskFolder:
-    """All of it is the agent's, except for the sandbox."""
-
-    path: Path
-
-    @property
-    def sandbox(self) -> Path:
-        return self.path / "sandbox"
-
-    @property
-    def status(self) -> Path:
-        return self.path / "status"
-
-    @property
-    def supervisor_log(self) -> Path:
-        return self.path / "supervisor.log"
 
 
 class WorkDir:

@@ -19,6 +19,7 @@ import math
 import re
 from collections import OrderedDict
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 from evenhand.agent.core.endings import Change, ending, with_cause
@@ -40,8 +41,7 @@ from evenhand.agent.core.events import (
     StartProcess,
     Stop,
 )
-from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm
-from evenhand.agent.core.task import Task, naming
+from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import (
     Condition,
@@ -52,16 +52,19 @@ from evenhand.model.agent_messages import (
     Leave,
     Register,
     Registered,
+    ReportedTask,
     Stopping,
 )
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
-from evenhand.model.tasks import SHOWN_CHARACTERS
+from evenhand.model.tasks import SHOWN_CHARACTERS, cut_short
 from evenhand.model.terms import NO_TERM, Term
 
 STOP_GRACE_SECONDS = 5.0
 REMEMBERED_LAUNCHES = 10_000
 
+# With two, a master that was away still learns that a healthy task was not so all along.
+_KEPT_VERDICTS = 2
 _LAUNCH_ID = re.compile(r"[A-Za-z0-9-]{1,255}")
 _DISMISSALS = (ErrorCode.REMOVED, ErrorCode.REPLACED)
 # A restart with other settings cures these, so the tasks are left running for it.
@@ -71,6 +74,58 @@ _MISTAKES = (ErrorCode.INVALID, ErrorCode.CONFLICT, ErrorCode.FORBIDDEN, ErrorCo
 def is_launch_id(text: str) -> bool:
     """Launch ids name folders, so nothing else may pass for one."""
     return _LAUNCH_ID.fullmatch(text) is not None
+
+
+@dataclass(slots=True, eq=False)
+class _Task:
+    """`awaits` is the launch whose tree must be gone before this one starts. It stays set if this one never does."""
+
+    launch: Launch
+    updates: list[TaskUpdate] = field(default_factory=list)
+    ports: Ranges = field(default_factory=Ranges)
+    gpu_devices: tuple[str, ...] = ()
+    kill_reason: TaskReason = TaskReason.NONE
+    kill_deadline: float = math.inf
+    awaits: str = ""
+
+    @property
+    def id(self) -> str:
+        return self.launch.launch_id
+
+    @property
+    def state(self) -> TaskState:
+        return self.updates[-1].state if self.updates else TaskState.STAGING
+
+    @property
+    def kill_message(self) -> str:
+        return self.updates[-1].message if self.state is TaskState.KILLING else ""
+
+    @property
+    def next_sequence(self) -> int:
+        return self.updates[-1].sequence + 1 if self.updates else 1
+
+    @property
+    def outlasts_restart(self) -> bool:
+        """Its predecessor is killed for it, so a restart must not drop it as it does other unstarted launches."""
+        return bool(self.launch.task.replaces) and not self.updates
+
+    def add(self, update: TaskUpdate) -> None:
+        self.updates.append(update)
+        if update.healthy is not None:
+            # All after the first update are verdicts.
+            del self.updates[1:-_KEPT_VERDICTS]
+
+    def as_successor(self) -> Launch:
+        """The launch, replacing the one that it waits for rather than one that was itself waiting and has gone."""
+        return _with_replaces(self.launch, self.awaits) if self.awaits else self.launch
+
+    def record(self) -> TaskRecord:
+        launch = self.launch if self.outlasts_restart else _brief(self.launch)
+        kill = (self.kill_reason, self.kill_deadline)
+        return TaskRecord(launch, self.gpu_devices, tuple(self.updates), *kill, self.awaits)
+
+    def report(self) -> ReportedTask:
+        return ReportedTask(_brief(self.as_successor()), tuple(self.updates))
 
 
 class AgentCore:
@@ -100,10 +155,10 @@ class AgentCore:
         self._free_ports = spec.resources.flattened().ports
         self._gpu_devices = tuple(gpu_devices)
         self._free_gpus = list(gpu_devices)
-        self._tasks: dict[str, Task] = {}
-        self._live: dict[str, Task] = {}
+        self._tasks: dict[str, _Task] = {}
+        self._live: dict[str, _Task] = {}
         # Those of the live tasks that wait for another's end.
-        self._waiting: dict[str, Task] = {}
+        self._waiting: dict[str, _Task] = {}
         self._forgotten: OrderedDict[str, None] = OrderedDict()
         self._connected = False
         self._registered = False
@@ -189,7 +244,7 @@ class AgentCore:
         self._forgotten = OrderedDict.fromkeys(stored.forgotten[-REMEMBERED_LAUNCHES:])
         offered_ports = self._free_ports
         for launch_id, record in stored.tasks.items():
-            task = self._tasks[launch_id] = Task(record.launch, list(record.updates), awaits=record.awaits)
+            task = self._tasks[launch_id] = _Task(record.launch, list(record.updates), awaits=record.awaits)
             task.kill_reason, task.kill_deadline = record.kill_reason, record.kill_deadline
             if not record.ended:
                 # What was taken from the agent while it was down must not come back when the task ends.
@@ -214,7 +269,7 @@ class AgentCore:
                 effects += self._start(task)
         return effects
 
-    def _still_fits(self, waiting: Task) -> bool:
+    def _still_fits(self, waiting: _Task) -> bool:
         """Running tasks keep a restart from taking their resources away, but waiting ones do not."""
         free = self.spec.resources.flattened()
         for task in self._live.values():
@@ -270,12 +325,12 @@ class AgentCore:
     def _launch(self, launch: Launch, now: float, refusal: Change | None = None) -> list[Effect]:
         if self.knows(launch.launch_id):
             return []
-        task = self._tasks[launch.launch_id] = Task(launch)
+        task = self._tasks[launch.launch_id] = _Task(launch)
         resources = launch.resources.flattened()
         gpus = resources.scalars.get("gpus", 0) // 1000
         ports, devices = self._free_ports, self._free_gpus
         if (old := self._replaced_by(task)) is None and (old := self._last_in_room(launch)):
-            task.launch = naming(launch, old.id)
+            task.launch = _with_replaces(launch, old.id)
         if old:
             task.awaits = old.awaits or old.id
             running = self._live[task.awaits]
@@ -293,7 +348,7 @@ class AgentCore:
         self._hold(task, resources.ports, tuple(devices[:gpus]))
         return self._store(task) + self._displace(task, now) if old else self._start(task)
 
-    def _replaced_by(self, task: Task) -> Task | None:
+    def _replaced_by(self, task: _Task) -> _Task | None:
         """The live task that it names. One that ended without starting passes on the one that it was to replace."""
         seen, launch_id = {task.id}, task.launch.task.replaces
         while launch_id not in seen and (old := self._tasks.get(launch_id)):
@@ -303,26 +358,26 @@ class AgentCore:
             launch_id = old.awaits or old.launch.task.replaces
         return None
 
-    def _last_in_room(self, launch: Launch) -> Task | None:
+    def _last_in_room(self, launch: Launch) -> _Task | None:
         """For a line of replacements that cannot be followed, because a launch in its middle has been forgotten."""
         if not launch.room:
             return None
         tasks = (*self._waiting.values(), *self._live.values())
         return next((task for task in tasks if task.launch.room_id == launch.room), None)
 
-    def _displace(self, task: Task, now: float) -> list[Effect]:
+    def _displace(self, task: _Task, now: float) -> list[Effect]:
         effects: list[Effect] = []
         for old in (self._replaced_by(task), self._live.get(task.awaits)):
             if old is not None and old.state is not TaskState.KILLING:
                 effects += self._kill(KillLaunch(old.id, old.launch.task.grace_seconds, TaskReason.REPLACED), now)
         return effects
 
-    def _start(self, task: Task) -> list[Effect]:
+    def _start(self, task: _Task) -> list[Effect]:
         if self._waiting.pop(task.id, None):
             task.launch, task.awaits = task.as_successor(), ""
         return [*self._store(task), StartProcess(task.launch, task.gpu_devices)]
 
-    def _hold(self, task: Task, ports: Ranges, gpu_devices: tuple[str, ...]) -> None:
+    def _hold(self, task: _Task, ports: Ranges, gpu_devices: tuple[str, ...]) -> None:
         task.ports, task.gpu_devices = ports, gpu_devices
         self._free_ports -= ports
         if gpu_devices:
@@ -331,7 +386,7 @@ class AgentCore:
         if task.awaits:
             self._waiting[task.id] = task
 
-    def _release(self, task: Task) -> None:
+    def _release(self, task: _Task) -> None:
         del self._live[task.id]
         self._waiting.pop(task.id, None)
         ports, devices = task.ports, set(task.gpu_devices)
@@ -345,7 +400,7 @@ class AgentCore:
             devices.update(self._free_gpus)
             self._free_gpus = [device for device in self._gpu_devices if device in devices]
 
-    def _waiting_for(self, launch_id: str) -> list[Task]:
+    def _waiting_for(self, launch_id: str) -> list[_Task]:
         return [task for task in self._waiting.values() if task.awaits == launch_id]
 
     def _launch_refusal(self, launch: Launch, ports: Ranges) -> Change | None:
@@ -363,7 +418,7 @@ class AgentCore:
             return Change(TaskState.DROPPED, TaskReason.AGENT_FAULT, f"the agent cannot start tasks: {self.problem}")
         return None
 
-    def _replacing_refusal(self, launch: Launch, old: Task) -> Change | None:
+    def _replacing_refusal(self, launch: Launch, old: _Task) -> Change | None:
         if old.launch.framework_id != launch.framework_id:
             cause = "is another framework's"
         elif self._waiting_for(old.id):
@@ -406,7 +461,7 @@ class AgentCore:
         effects = self._conclude(task, change, now)
         return effects + [effect for successor in self._waiting_for(launch_id) for effect in self._start(successor)]
 
-    def _conclude(self, task: Task, change: Change, now: float) -> list[Effect]:
+    def _conclude(self, task: _Task, change: Change, now: float) -> list[Effect]:
         self._release(task)
         effects = self._change(task, change, now)
         return effects + self._forget(task.id) if self._dismissed else effects
@@ -419,11 +474,11 @@ class AgentCore:
             self._forgotten.popitem(last=False)
         return [DropTask(task.launch)] if self._durable and is_launch_id(launch_id) else []
 
-    def _store(self, task: Task) -> list[Effect]:
+    def _store(self, task: _Task) -> list[Effect]:
         # A bad id cannot name a file, and earns the same refusal every time.
         return [StoreTask(task.record())] if self._durable and is_launch_id(task.id) else []
 
-    def _change(self, task: Task, change: Change, now: float) -> list[Effect]:
+    def _change(self, task: _Task, change: Change, now: float) -> list[Effect]:
         if not task.state.may_become(change.state):
             return []
         update = TaskUpdate(
@@ -451,3 +506,19 @@ def _shortage(taken_ports: Ranges, gpus: int, free_gpus: int) -> Change | None:
     else:
         return None
     return Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, message)
+
+
+def _with_replaces(launch: Launch, replaces: str) -> Launch:
+    return replace(launch, task=replace(launch.task, replaces=replaces))
+
+
+def _brief(launch: Launch) -> Launch:
+    """Without what only starting it needed, so that a registration stays small."""
+    task, argv = launch.task, launch.task.argv
+    if (shown := cut_short(argv)) is not argv:
+        task = replace(task, command=shown)
+    if task.health is not None and (probe := cut_short([task.health.command])[0]) != task.health.command:
+        task = replace(task, health=replace(task.health, command=probe))
+    if task.env:
+        task = replace(task, env={})
+    return launch if task is launch.task else replace(launch, task=task)

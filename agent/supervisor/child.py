@@ -3,9 +3,9 @@
 import errno
 import os
 
+from evenhand.agent.supervisor.cgroups import GroupPlan, join_groups, write_control
 from evenhand.agent.supervisor.diagnosis import diagnose, is_broken_by_crlf
-from evenhand.agent.supervisor.events import fork_deaf, signal
-from evenhand.agent.supervisor.groups import GroupPlan, join_groups, write_control
+from evenhand.agent.supervisor.loop import fork_deaf, signal
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -4,22 +4,34 @@ The checker is a subreaper too, which tells a probe's processes from the task's.
 change of its verdict, and ends when the supervisor closes the pipe or dies.
 """
 
+import errno
 import os
 import time
 
-from evenhand.agent.supervisor.child import Check, Instructions
-from evenhand.agent.supervisor.events import Events, catch_signals, fork_deaf, read_ready, signal
-from evenhand.agent.supervisor.libc import become_subreaper
-from evenhand.agent.supervisor.probes import CommandProbe, probe_port
+from evenhand.agent.supervisor.child import Check, Instructions, fork_as_task
+from evenhand.agent.supervisor.loop import Events, catch_signals, fork_deaf, read_ready, signal
+from evenhand.agent.supervisor.tree import become_subreaper, reap, signal_tree
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    import socket
     from collections.abc import Callable
+else:
+    import _socket as socket  # The public module imports enum.
 
 _FIRST_PAUSE_SECONDS = 0.25
 _PAUSE_GROWTH = 1.15
 _SHOWN_PATH = 100
 _PIPE = 1
+
+_LOCAL = "127.0.0.1"
+_READ_BYTES = 2**16
+_SHOWN_BYTES = 200
+_KILL_SECONDS = 1.0
+_KILL_AGAIN_SECONDS = 0.05
+# Servers log an error when a client hangs up on their answer, so a short one is read to its end.
+_DRAIN_SECONDS = 0.25
+_DRAIN_BYTES = 2**20
 
 
 class Tally:
@@ -153,3 +165,150 @@ def _fork_checker(instructions: Instructions, check: Check, pipe: int) -> int:
         os.write(2, f"the health checker failed: {error!r}\n".encode())
     finally:
         os._exit(0)
+
+
+def probe_port(port: int, path: str, timeout_seconds: float) -> str:
+    deadline = time.monotonic() + timeout_seconds
+    try:
+        connection = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
+        try:
+            connection.settimeout(timeout_seconds)
+            connection.connect((_LOCAL, port))
+            # Where nothing listens, a socket that is given that very port connects to itself.
+            if connection.getsockname() == (_LOCAL, port):
+                return os.strerror(errno.ECONNREFUSED)
+            return _get(connection, port, path, deadline) if path else ""
+        finally:
+            connection.close()
+    except TimeoutError:
+        return f"no answer within {timeout_seconds:g} s"
+    except OSError as error:
+        return os.strerror(error.errno or errno.EIO)
+
+
+def _get(connection: "socket.socket", port: int, path: str, deadline: float) -> str:
+    headers = f"Host: {_LOCAL}:{port}\r\nUser-Agent: evenhand-health\r\nAccept: */*\r\nConnection: close\r\n"
+    connection.sendall(f"GET {path} HTTP/1.1\r\n{headers}\r\n".encode())
+    answer = b""
+    while (status := _final_status(answer)) is None:
+        if not (data := _receive(connection, deadline)):
+            return "the connection was closed without an HTTP answer"
+        answer += data
+    _drain(connection, min(deadline, time.monotonic() + _DRAIN_SECONDS))
+    if not status:
+        return "the answer is not HTTP"
+    return "" if 200 <= status < 400 else f"status {status}"
+
+
+def _final_status(answer: bytes) -> int | None:
+    """None if more must be read, and 0 if it is not HTTP. Interim answers, such as 103, are passed over."""
+    too_long = len(answer) > _READ_BYTES
+    while True:
+        line, newline, _ = answer.partition(b"\n")
+        if not newline:
+            return 0 if too_long else None
+        version, code, *_ = [*line.split(), b"", b""]
+        if not version.startswith(b"HTTP/") or len(code) != 3 or not code.isdigit():
+            return 0
+        if not code.startswith(b"1"):
+            return int(code)
+        answer = answer.partition(b"\r\n\r\n")[2]
+
+
+def _receive(connection: "socket.socket", deadline: float) -> bytes:
+    if (seconds := deadline - time.monotonic()) <= 0:
+        raise TimeoutError
+    connection.settimeout(seconds)
+    return connection.recv(_READ_BYTES)
+
+
+def _drain(connection: "socket.socket", deadline: float) -> None:
+    left = _DRAIN_BYTES
+    try:
+        while left > 0 and (data := _receive(connection, deadline)):
+            left -= len(data)
+    except OSError:
+        return
+
+
+class CommandProbe:
+    """For a subreaper that has no other children, and whose `events` wake it when one of them ends."""
+
+    def __init__(self, events: Events, instructions: Instructions, is_abandoned: "Callable[[], bool]") -> None:
+        self._events = events
+        self._instructions = instructions
+        self._is_abandoned = is_abandoned
+        self._reader: int | None = None
+        self._last_output = b""
+        self._wait_statuses: dict[int, int] = {}
+
+    def run(self, command: bytes, timeout_seconds: float) -> str:
+        if not self._end_tree():
+            return "an earlier check cannot be killed"
+        self._last_output = b""
+        try:
+            pid, failure_pipe = self._start(command)
+        except OSError as error:
+            self._close_output()
+            return f"cannot be started: {error.strerror}"
+        wait_status = self._wait(pid, time.monotonic() + timeout_seconds)
+        self._end_tree()
+        self._read_output()
+        self._close_output()
+        os.set_blocking(failure_pipe, False)
+        failure = read_ready(failure_pipe)
+        os.close(failure_pipe)
+        if failure:
+            step, number, *_ = failure.split()
+            what = "cannot enter the working folder" if step == b"cwd_errno" else "cannot be started"
+            return f"{what}: {os.strerror(int(number))}"
+        if wait_status == 0:
+            return ""
+        said = " ".join(self._last_output.decode(errors="replace").split())
+        return _describe(wait_status, timeout_seconds) + (said and f": {said}")
+
+    def _start(self, command: bytes) -> tuple[int, int]:
+        self._reader, writer = os.pipe()
+        try:
+            self._events.watch(self._reader, self._read_output)
+            return fork_as_task(self._instructions, [b"/bin/sh", b"-c", command], {1: writer, 2: writer})
+        finally:
+            os.close(writer)
+
+    def _wait(self, pid: int, deadline: float) -> int | None:
+        while reap(self._wait_statuses.__setitem__) and pid not in self._wait_statuses:
+            self._wait_statuses.clear()
+            if self._is_abandoned() or time.monotonic() >= deadline:
+                break
+            self._events.handle(deadline - time.monotonic())
+        wait_status = self._wait_statuses.get(pid)
+        self._wait_statuses.clear()
+        return wait_status
+
+    def _end_tree(self) -> bool:
+        deadline = time.monotonic() + _KILL_SECONDS
+        while reap(lambda *_: None):
+            if time.monotonic() >= deadline:
+                return False
+            signal_tree(signal.SIGKILL)
+            self._events.handle(_KILL_AGAIN_SECONDS)
+        return True
+
+    def _read_output(self) -> None:
+        if self._reader is None or (data := read_ready(self._reader, _READ_BYTES)) is None:
+            return
+        self._last_output = (self._last_output + data)[-_SHOWN_BYTES:]
+        if not data:
+            self._close_output()
+
+    def _close_output(self) -> None:
+        if self._reader is not None:
+            self._events.close(self._reader)
+            self._reader = None
+
+
+def _describe(wait_status: int | None, timeout_seconds: float) -> str:
+    if wait_status is None:
+        return f"did not end within {timeout_seconds:g} s"
+    code = os.waitstatus_to_exitcode(wait_status)
+    return f"ended by signal {-code}" if code < 0 else f"exited with {code}"

@@ -3,8 +3,8 @@
 import os
 import select
 
-from evenhand.agent.supervisor.events import Events
 from evenhand.agent.supervisor.link import Link
+from evenhand.agent.supervisor.loop import Events
 
 
 class Input:

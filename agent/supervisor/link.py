@@ -2,8 +2,7 @@
 
 import os
 
-from evenhand.agent.supervisor.events import Events, read_ready
-from evenhand.agent.supervisor.libc import accept
+from evenhand.agent.supervisor.loop import Events, accept, read_ready
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:

@@ -5,16 +5,15 @@ import os
 import resource
 import time
 
+from evenhand.agent.supervisor.cgroups import create_groups, lift_cpu_quota, remove_groups
 from evenhand.agent.supervisor.child import Instructions, start
-from evenhand.agent.supervisor.events import END_SIGNALS, NEVER, Events, catch_signals, read_ready, signal
-from evenhand.agent.supervisor.groups import create_groups, lift_cpu_quota, remove_groups
 from evenhand.agent.supervisor.health import Health
 from evenhand.agent.supervisor.input import Input
-from evenhand.agent.supervisor.libc import become_subreaper
 from evenhand.agent.supervisor.link import Link
+from evenhand.agent.supervisor.loop import END_SIGNALS, NEVER, Events, catch_signals, read_ready, signal
 from evenhand.agent.supervisor.memory import KernelWatch, MemoryWatch, PollingWatch
 from evenhand.agent.supervisor.output import Output
-from evenhand.agent.supervisor.tree import reap, signal_tree, start_ticks
+from evenhand.agent.supervisor.tree import become_subreaper, reap, signal_tree, start_ticks
 
 _KILL_AGAIN_SECONDS = 0.2
 _WRITE_AGAIN_SECONDS = 1.0

@@ -4,8 +4,8 @@ import os
 import sys
 import time
 
-from evenhand.agent.supervisor.events import NEVER, Events, read_ready
-from evenhand.agent.supervisor.groups import write_control
+from evenhand.agent.supervisor.cgroups import write_control
+from evenhand.agent.supervisor.loop import NEVER, Events, read_ready
 from evenhand.agent.supervisor.tree import descendants, read_proc
 
 TYPE_CHECKING = False

@@ -13,8 +13,8 @@ The newest `max_bytes` are kept in four pieces, of which the oldest makes way. B
 
 import os
 
-from evenhand.agent.supervisor.events import Events, read_ready
 from evenhand.agent.supervisor.link import Link
+from evenhand.agent.supervisor.loop import Events, read_ready
 
 # A pipe holds no more than this, so one read empties it.
 _READ_BYTES = 2**20

@@ -1,10 +1,20 @@
 """Finds and signals the processes below this one."""
 
+import ctypes
 import os
+
+from evenhand.agent.supervisor.loop import libc
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def become_subreaper() -> None:
+    if libc.prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), "prctl")
 
 
 def start_ticks(pid: int) -> int | None:

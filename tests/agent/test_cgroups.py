@@ -8,10 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from evenhand.agent import cgroups
-from evenhand.agent.cgroups import AGENT_LEAF, NoCgroups, open_cgroups, own_limits
-from evenhand.agent.supervisor import groups, memory
-from evenhand.agent.supervisor.events import Events
+from evenhand.agent.isolation import cgroups
+from evenhand.agent.isolation.cgroups import AGENT_LEAF, NoCgroups, open_cgroups, own_limits
+from evenhand.agent.supervisor import cgroups as task_cgroups
+from evenhand.agent.supervisor import memory
+from evenhand.agent.supervisor.loop import Events
 from evenhand.agent.supervisor.memory import KernelWatch
 
 ME = str(os.getpid())
@@ -38,7 +39,7 @@ class FakeKernel:
         monkeypatch.setattr(os, "mkdir", self.mkdir)
         monkeypatch.setattr(os, "rmdir", self.rmdir)
         monkeypatch.setattr(cgroups, "_leaf_users", type(cgroups._leaf_users)())
-        for module in (cgroups, groups):
+        for module in (cgroups, task_cgroups):
             monkeypatch.setattr(module, "write_control", self.write)
 
     def enter_unit(self, controllers="+memory +cpu", path="unit"):
@@ -113,7 +114,7 @@ def folders(group):
 
 def make_group(found, millicpus=1500):
     plan, counter = found.plan("a", 64, millicpus)
-    groups.create_groups(plan)
+    task_cgroups.create_groups(plan)
     return Path(counter).parent
 
 
@@ -122,7 +123,7 @@ def test_agents_step_down_into_one_leaf_and_the_last_leaves_nothing(kernel):
     first, second = open_cgroups(kernel.proc), open_cgroups(kernel.proc)
     assert (first.memory, second.memory, words(unit / AGENT_LEAF / "cgroup.procs")) == (unit, unit, [ME])
     first.close()
-    assert groups.remove_groups([str(make_group(second))])
+    assert task_cgroups.remove_groups([str(make_group(second))])
     second.close()
     assert (folders(unit), words(unit / "cgroup.subtree_control"), words(unit / "cgroup.procs")) == ([], [], [ME])
 

@@ -37,7 +37,7 @@ async def test_a_task_runs_once_when_no_thread_can_start(master, monkeypatch, tm
 
 @pytest.mark.parametrize("step", ["spawn.task_environment", "process.TaskProcess._spawn"])
 async def test_a_failure_before_the_start_is_reported(master, monkeypatch, step):
-    monkeypatch.setattr(f"evenhand.agent.{step}", fail)
+    monkeypatch.setattr(f"evenhand.agent.runtime.{step}", fail)
     ending = await master.run("a", "true")
     assert ending.reason is TaskReason.AGENT_FAULT and "unforeseen" in ending.message
 
@@ -49,7 +49,7 @@ async def test_a_failure_while_watching_ends_the_tree_first(master, monkeypatch)
         await broken.wait()
         fail()
 
-    monkeypatch.setattr("evenhand.agent.process.TaskProcess._listen", listen)
+    monkeypatch.setattr("evenhand.agent.runtime.process.TaskProcess._listen", listen)
     master.send(launch_of("a", f"echo $PPID $$; exec sleep {FOREVER}"))
     tree = [psutil.Process(int(pid)) for pid in (await eventually(lambda: master.output("a"))).split()]
     broken.set()

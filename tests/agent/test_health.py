@@ -9,8 +9,7 @@ import psutil
 import pytest
 
 from evenhand.agent.core import Exited, HealthChanged, ProcessEnded, ProcessStarted
-from evenhand.agent.supervisor.health import Tally
-from evenhand.agent.supervisor.probes import probe_port
+from evenhand.agent.supervisor.health import Tally, probe_port
 from evenhand.model import HealthCheck, LogStream, TaskReason, TaskState
 from evenhand.model.agent_messages import KillLaunch
 from tests.agent.stand_in import FOREVER, WAITER, gate, is_alive, launch_of, needs_root

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from evenhand.agent import isolation
-from evenhand.agent.cgroups import NoCgroups, open_cgroups
-from evenhand.agent.status import Status
-from evenhand.agent.work_dir import TaskFolder
+from evenhand.agent.isolation import limits
+from evenhand.agent.isolation.cgroups import NoCgroups, open_cgroups
+from evenhand.agent.runtime.status import Status
+from evenhand.agent.storage.task_folder import TaskFolder
 from evenhand.model import Resources, TaskReason, TaskState
 from tests.agent.stand_in import FOREVER, WAITER, gate, is_alive, launch_of
 from tests.waiting import eventually
@@ -124,7 +124,7 @@ async def test_the_tiniest_task_runs_and_every_task_is_killed_before_the_agent(m
 
 @pytest.mark.parametrize(("booked", "limit"), [("mem:100.5", 101), ("mem:1", 1), ("cpus:1", 500), ("mem(ml):64", 64)])
 def test_the_memory_limit(booked, limit):
-    polling = isolation.Isolation("poll", Resources.parse("mem:400;mem(ml):100"))
+    polling = limits.Isolation("poll", Resources.parse("mem:400;mem(ml):100"))
     assert polling.confine(launch_of("a", resources=booked)).memory_mib == limit
 
 
@@ -132,8 +132,8 @@ async def test_without_cgroups_memory_is_polled_and_that_is_said_once(master, st
     def refuse():
         raise NoCgroups("they are read-only")
 
-    monkeypatch.setattr(isolation, "open_cgroups", refuse)
-    monkeypatch.setattr(isolation, "_warnings_given", set())
+    monkeypatch.setattr(limits, "open_cgroups", refuse)
+    monkeypatch.setattr(limits, "_warnings_given", set())
     for folder in ("one", "two"):
         await start_agent(folder).wait_registered()
     assert (await master.run("a", holding(100), resources=SMALL)).reason is TaskReason.OUT_OF_MEMORY
@@ -149,7 +149,7 @@ def tight_parent(cgroups, monkeypatch):
     parent = cgroups.memory / f"evenhand-test-{os.getpid()}"
     parent.mkdir()
     (parent / "memory.limit_in_bytes").write_text(str(64 * 2**20))
-    monkeypatch.setattr(isolation, "open_cgroups", lambda: dataclasses.replace(cgroups, memory=parent))
+    monkeypatch.setattr(limits, "open_cgroups", lambda: dataclasses.replace(cgroups, memory=parent))
     yield
     parent.rmdir()
 

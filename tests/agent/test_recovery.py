@@ -9,7 +9,8 @@ import threading
 import psutil
 import pytest
 
-from evenhand.agent import journal, spawn
+from evenhand.agent.runtime import spawn
+from evenhand.agent.storage import journal
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.model import EvenhandError, TaskReason, TaskState
 from evenhand.model.agent_messages import Forget, Leave
@@ -154,7 +155,7 @@ async def test_a_stranger_with_the_supervisors_id_is_spared(
         status.write_bytes(re.sub(rb"supervisor .*", b"supervisor %d %d" % (stranger.pid, ticks), status.read_bytes()))
         if rebooted:
             (tmp_path / "boot_id").write_text("another")
-            monkeypatch.setattr("evenhand.agent.record_store._BOOT_ID", tmp_path / "boot_id")
+            monkeypatch.setattr("evenhand.agent.storage.records._BOOT_ID", tmp_path / "boot_id")
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as stranger:
         # A task that no longer runs holds nothing, so its GPU may go.

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from evenhand.agent import tasks, vetting
+from evenhand.agent.runtime import preflight, tasks
 from evenhand.model import TaskReason, TaskState
 from evenhand.model.agent_messages import Register
 from tests.agent.stand_in import FOREVER, WAITER, gate, is_alive, launch_of, needs_root
@@ -62,7 +62,7 @@ async def test_what_can_be_refused_up_front_kills_nothing(master, agent, tmp_pat
     assert (await master.run("e", "true", resources=HOLDING, replaces="a", cwd="/", user="nobody")).exit_code == 0
 
 
-async def test_slow_vetting_holds_up_only_orders_about_its_tasks_and_has_an_end(master, agent, monkeypatch):
+async def test_slow_preflight_holds_up_only_orders_about_its_tasks_and_has_an_end(master, agent, monkeypatch):
     timeouts, real_timeout = [], asyncio.timeout
 
     async def hang(*_):
@@ -72,8 +72,8 @@ async def test_slow_vetting_holds_up_only_orders_about_its_tasks_and_has_an_end(
         timeouts.append(real_timeout(seconds))
         return timeouts[-1]
 
-    monkeypatch.setattr(vetting, "_try_folder", hang)
-    monkeypatch.setattr(vetting, "_PATIENCE_SECONDS", FOREVER)
+    monkeypatch.setattr(preflight, "_try_folder", hang)
+    monkeypatch.setattr(preflight, "_PATIENCE_SECONDS", FOREVER)
     monkeypatch.setattr(asyncio, "timeout", timeout)
     master.send(launch_of("a", WAITER), launch_of("b", replaces="a", cwd="/"), launch_of("c", replaces="b"))
     assert (await master.run("other", "true")).state is TaskState.FINISHED
@@ -98,7 +98,7 @@ async def test_a_waiting_task_outlasts_a_restart_with_its_environment(
         await eventually(lambda: not is_alive(supervisor))
         if meanwhile == "the machine restarts":
             (tmp_path / "boot_id").write_text("another")
-            monkeypatch.setattr("evenhand.agent.record_store._BOOT_ID", tmp_path / "boot_id")
+            monkeypatch.setattr("evenhand.agent.storage.records._BOOT_ID", tmp_path / "boot_id")
 
     agent = await restart(agent, None if meanwhile == "nothing" else end_the_old_task)
     (tmp_path / "go").touch()

@@ -6,7 +6,8 @@ import subprocess
 
 import pytest
 
-from evenhand.agent import archive, sandboxes
+from evenhand.agent.storage import sandboxes
+from evenhand.agent.storage.task_folder import TaskFolder
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.agent_messages import Forget
 from tests.agent.stand_in import WAITER, launch_of
@@ -76,17 +77,17 @@ async def test_output_that_somebody_deleted_is_not_taken_for_none(master, agent,
 
 
 def test_the_archive_forgets_all_but_the_latest_of_the_deleted(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "REMEMBERED_LAUNCHES", 2)
-    ended = archive.Archive(tmp_path / "ended.db")
-    ended.add([archive.Ended(name, 0) for name in "abcd"])
+    monkeypatch.setattr(sandboxes, "REMEMBERED_LAUNCHES", 2)
+    ended = sandboxes.Archive(tmp_path / "ended.db")
+    ended.add([sandboxes.Ended(name, 0) for name in "abcd"])
     ended.mark_deleted("bcd")
     assert ended.missing("abcd") == ["b"] and ended.latest_ids() == ["c", "d"]
 
 
 def test_the_archive_finds_the_latest_of_each_framework_for_those_who_may_read_it(tmp_path):
-    ended = archive.Archive(tmp_path / "ended.db")
+    ended = sandboxes.Archive(tmp_path / "ended.db")
     rows = [("1", 1, "t", "f", "ann", "jobs"), ("2", 2, "t", "f", "ann", "jobs"), ("3", 3, "t", "g", "bob", "bob")]
-    ended.add([archive.Ended(*row) for row in rows])
+    ended.add([sandboxes.Ended(*row) for row in rows])
     found = {(name, reader): ended.find(name, reader) for name in "t1" for reader in ("", "jobs", "bob")}
     assert {key: "".join(each.launch_id for each in value) for key, value in found.items() if value} == {
         ("t", ""): "32",
@@ -110,5 +111,5 @@ def test_a_deep_or_closed_tree_goes_and_no_link_is_followed(tmp_path):
     subprocess.run(["mkdir", "-p", sandbox / ("d/" * 1200)], check=True)
     (sandbox / "d/link").symlink_to(tmp_path / "precious")
     (sandbox / "d").chmod(0)
-    sandboxes.remove_tree(tmp_path / "task", lambda: False)
+    TaskFolder(tmp_path / "task").delete()
     assert [path.name for path in tmp_path.rglob("*")] == ["precious", "file"]

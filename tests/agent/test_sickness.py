@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from evenhand.agent import checkup, spawn
+from evenhand.agent.runtime import self_check, spawn
 from evenhand.model import TaskReason, TaskState
 from evenhand.model.agent_messages import Condition, Forget
 from tests.agent.stand_in import gate, is_alive, launch_of
@@ -16,7 +16,7 @@ from tests.waiting import eventually
 
 @pytest.fixture(autouse=True)
 def quick_looks(monkeypatch):
-    monkeypatch.setattr(checkup, "_LOOK_SECONDS", 0.05)
+    monkeypatch.setattr(self_check, "_LOOK_SECONDS", 0.05)
 
 
 @pytest.fixture

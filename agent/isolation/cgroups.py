@@ -4,14 +4,14 @@ import math
 import os
 import re
 import secrets
+import subprocess
 import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from evenhand.agent.delegation import is_kept_by_systemd
-from evenhand.agent.supervisor.groups import GroupPlan, Setting, create_groups, remove_groups, write_control
+from evenhand.agent.supervisor.cgroups import GroupPlan, Setting, create_groups, remove_groups, write_control
 
 # Version 2 lets a group hold either processes or limited groups, so the agent steps down into one of this name.
 AGENT_LEAF = "evenhand-agent"
@@ -19,6 +19,7 @@ AGENT_LEAF = "evenhand-agent"
 _PERIOD_MICROSECONDS = 100_000
 # The kernel grants no less in a period, so the smallest shares get longer periods.
 _LEAST_QUOTA_MICROSECONDS = 1000
+_SYSTEMCTL_SECONDS = 5.0
 
 # The agents of one process share its leaf, and the last to stop takes it down.
 _leaf_users: Counter[Path] = Counter()
@@ -182,7 +183,7 @@ def _step_down(base: Path) -> None:
     if _words(base / "cgroup.procs") != {str(os.getpid())}:
         raise NoCgroups(f"other processes share {base}; {_cure()}")
     # There, one task's running out of memory stops the whole unit, and systemd may take the limits off again.
-    if is_kept_by_systemd(base):
+    if _is_kept_by_systemd(base):
         raise NoCgroups(f"systemd has not delegated {base}; {_cure()}")
     (base / AGENT_LEAF).mkdir(0o755, exist_ok=True)
     try:
@@ -191,6 +192,31 @@ def _step_down(base: Path) -> None:
         with suppress(OSError):
             os.rmdir(base / AGENT_LEAF)
         raise
+
+
+def _is_kept_by_systemd(group: Path) -> bool:
+    """Whether it is the group of a unit without `Delegate=`. Without an answer, as in a container, it is not."""
+    if group.suffix not in (".service", ".scope"):
+        return False
+    # The group's `user.delegate` attribute would be quicker, but not every systemd sets it.
+    command = ["systemctl", "show", "--property=Delegate,ControlGroup"]
+    environment = dict(os.environ)
+    if user := re.search(r"/user@(\d+)\.service/", str(group)):
+        command.append("--user")
+        environment.setdefault("XDG_RUNTIME_DIR", f"/run/user/{user[1]}")
+    try:
+        answer = subprocess.run(
+            [*command, "--", group.name],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            env=environment,
+            timeout=_SYSTEMCTL_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+    lines = os.fsdecode(answer.stdout).splitlines()
+    # A unit that systemd has never heard of is not delegated either, but has no group.
+    return "Delegate=no" in lines and any(line.startswith("ControlGroup=/") for line in lines)
 
 
 def _cure() -> str:

@@ -17,8 +17,8 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from evenhand.agent import journal
 from evenhand.agent.core import Stored, StoreTask, StoreTerm, TaskRecord, is_launch_id
+from evenhand.agent.storage import journal
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model import EvenhandError, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Launch
@@ -82,6 +82,10 @@ class RecordStore:
             except OSError as error:
                 logger.warning("cannot store %r: %s", effect, error)
         return failures
+
+    def delete(self, launch_id: str) -> None:
+        """Deletes a forgotten task's record. Any thread may call it."""
+        (self._work_dir.records / launch_id).unlink(missing_ok=True)
 
     def _store_task(self, record: TaskRecord) -> bool:
         """Whether the file is new."""

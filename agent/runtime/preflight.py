@@ -9,10 +9,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from evenhand.agent.core import Refused, SetupFailed, StartFailed
-from evenhand.agent.spawn import PYTHON, python_environment
-from evenhand.agent.status import folder_failure, refusal_failure
+from evenhand.agent.isolation.users import Credentials, Users
+from evenhand.agent.runtime.spawn import PYTHON, python_environment
+from evenhand.agent.runtime.status import folder_failure, refusal_failure
 from evenhand.agent.threads import in_thread
-from evenhand.agent.users import Credentials, Users
 from evenhand.model import EvenhandError
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, ReadLog, WriteInput
 

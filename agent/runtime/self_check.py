@@ -9,10 +9,9 @@ import tempfile
 from collections.abc import Callable
 
 from evenhand.agent.core import Exited, SetupFailed, StartFailed, StartProcess, SupervisorLost
-from evenhand.agent.disk import shortage_on
-from evenhand.agent.process import TaskProcess
-from evenhand.agent.sandboxes import remove_tree
-from evenhand.agent.spawn import Spawner
+from evenhand.agent.runtime.process import TaskProcess
+from evenhand.agent.runtime.spawn import Spawner
+from evenhand.agent.storage.disk import shortage_on
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import Condition, Launch
@@ -80,7 +79,7 @@ class Checkup:
         process = TaskProcess(folder, launch, lambda _: None)
         outcome = await process.start(StartProcess(launch, ()), self._spawner, asyncio.Semaphore())
         with contextlib.suppress(OSError):
-            await in_thread(lambda: remove_tree(folder.path, lambda: False))
+            await in_thread(folder.delete)
         match outcome:
             case Exited(exit_code=0):
                 return ""

@@ -20,12 +20,12 @@ from evenhand.agent.core import (
     StartProcess,
     SupervisorLost,
 )
-from evenhand.agent.orphans import end_groups, end_orphans
-from evenhand.agent.spawn import Spawner, connect
-from evenhand.agent.status import ProcessIdentity, Status, refusal_failure, start_failure
+from evenhand.agent.runtime.orphans import end_groups, end_orphans
+from evenhand.agent.runtime.spawn import Spawner
+from evenhand.agent.runtime.status import ProcessIdentity, Status, refusal_failure, start_failure
+from evenhand.agent.storage.task_folder import TaskFolder
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.threads import in_thread
-from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import EvenhandError
 from evenhand.model.agent_messages import InputTaken, Launch, WriteInput
 from evenhand.model.errors import invalid
@@ -188,7 +188,7 @@ class TaskProcess:
         """Until the supervisor has gone."""
         # The socket is reset, after all that was sent, if the supervisor exits with an order unread.
         with suppress(ConnectionError, FileNotFoundError):
-            self._socket = self._socket or connect(self._folder)
+            self._socket = self._socket or self._folder.connect()
             self._is_listening = True
             if self._kill_grace_seconds is not None:
                 self.kill(self._kill_grace_seconds)

@@ -1,5 +1,6 @@
 """Waits for descriptors and signals."""
 
+import ctypes
 import os
 import select
 
@@ -12,6 +13,8 @@ else:
 
 NEVER = float("inf")
 END_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT)
+# For system calls that Python offers only at the price of a slow import, or not at all.
+libc = ctypes.CDLL(None, use_errno=True)
 
 _LONGEST_WAIT_SECONDS = 3600.0
 
@@ -75,3 +78,8 @@ def fork_deaf() -> int:
         if pid:
             signal.pthread_sigmask(signal.SIG_SETMASK, ())
     return pid
+
+
+def accept(listener: int) -> int | None:
+    connection: int = libc.accept4(listener, None, None, os.O_CLOEXEC)
+    return connection if connection >= 0 else None

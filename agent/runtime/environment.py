@@ -6,7 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from evenhand.agent.core import StartProcess
-from evenhand.agent.users import Account
+from evenhand.agent.isolation.users import Account
 from evenhand.model import AgentSpec, Ranges
 
 SANDBOX_VARIABLE = "EVENHAND_SANDBOX"

@@ -6,12 +6,11 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 
-from evenhand.agent.checkup import Checkup
 from evenhand.agent.core import Event, NeverStarted, Outcome, ProcessEnded, SetupFailed, StartProcess, TaskRecord
-from evenhand.agent.process import TaskProcess
-from evenhand.agent.sandboxes import remove_tree
-from evenhand.agent.spawn import Spawner, is_listening
-from evenhand.agent.status import Status, recover_status
+from evenhand.agent.runtime.process import TaskProcess
+from evenhand.agent.runtime.self_check import Checkup
+from evenhand.agent.runtime.spawn import Spawner
+from evenhand.agent.runtime.status import Status, recover_status
 from evenhand.agent.threads import in_thread
 from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import Launch
@@ -49,7 +48,7 @@ class Tasks:
             folder = self._work_dir.task_folder(launch_id)
             status = recover_status(folder, before_boot=launch_id in before_boot)
             self._found[launch_id] = (record, status, launch_id in before_boot)
-            if status.ending is None and is_listening(folder):
+            if status.ending is None and folder.has_supervisor():
                 running.append(record)
             else:
                 self._found_dead.append(launch_id)
@@ -90,7 +89,7 @@ class Tasks:
             if isinstance(outcome, NeverStarted) and record.launch.task.replaces and not record.updates:
                 # The core starts it after all, which what is left of the first attempt would prevent.
                 with suppress(OSError):
-                    await in_thread(lambda: remove_tree(self._work_dir.task_folder(launch_id).path, lambda: False))
+                    await in_thread(self._work_dir.task_folder(launch_id).delete)
             return outcome
 
         self._watch(launch_id, run)

@@ -9,7 +9,7 @@ import grpc
 
 from evenhand.agent.core import Connected, Event, Refused
 from evenhand.agent.queries import Queries, refusal_of
-from evenhand.agent.vetting import LaunchOrder, OrderGate, Vetter
+from evenhand.agent.runtime.preflight import LaunchOrder, OrderGate, Vetter
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.agent_messages import (
     Answer,

@@ -6,12 +6,12 @@ import os
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from evenhand.agent import journal
 from evenhand.agent.core import Exited, NeverStarted, Outcome, SetupFailed, Shortage, StartFailed
+from evenhand.agent.storage import journal
+from evenhand.agent.storage.task_folder import TaskFolder
 from evenhand.agent.supervisor import VERSION
 from evenhand.agent.supervisor.memory import MACHINE_SHORT, OVER_LIMIT, THRASHING
 from evenhand.agent.supervisor.tree import start_ticks
-from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import ErrorCode, EvenhandError, TaskReason, TaskSpec
 from evenhand.model.errors import quoted
 

@@ -7,22 +7,21 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from importlib.abc import InspectLoader
 from itertools import islice
 from types import CodeType
 from typing import Any
 
 from evenhand.agent.core import StartProcess
-from evenhand.agent.disk import output_bounds
-from evenhand.agent.environment import task_environment
-from evenhand.agent.isolation import Isolation
+from evenhand.agent.isolation.limits import Isolation
+from evenhand.agent.isolation.users import Users
 from evenhand.agent.open_files import ORDINARY_LIMIT
-from evenhand.agent.status import create_status
+from evenhand.agent.runtime.environment import task_environment
+from evenhand.agent.runtime.status import create_status
+from evenhand.agent.storage.disk import output_bounds
+from evenhand.agent.storage.task_folder import TaskFolder
 from evenhand.agent.supervisor.child import Check, Instructions
-from evenhand.agent.users import Users
-from evenhand.agent.work_dir import TaskFolder
 from evenhand.model import AgentSpec
 from evenhand.model.agent_messages import Launch
 from evenhand.model.tasks import OutputMode
@@ -30,10 +29,7 @@ from evenhand.model.tasks import OutputMode
 PYTHON = (sys.executable, "-I", "-S")
 
 # Each after those that it imports.
-_MODULES = (
-    *("events", "libc", "link", "output", "input", "tree", "groups", "memory"),
-    *("diagnosis", "child", "probes", "health", "main"),
-)
+_MODULES = ("loop", "link", "output", "input", "tree", "cgroups", "memory", "diagnosis", "child", "health", "main")
 _LOADER = """
 modules, instructions = marshal.loads(sys.stdin.buffer.read())
 for name, code in modules:
@@ -73,11 +69,8 @@ class Spawner:
         with ExitStack() as files, ExitStack() as on_failure:
             # The socket exists before the supervisor, so there is no moment at which an agent would miss it.
             listener = files.enter_context(socket.socket(socket.AF_UNIX))
-            with _socket_path(folder) as path:
-                listener.bind(path)
-                os.chmod(path, 0o600)
-            listener.listen()
-            connection = on_failure.enter_context(connect(folder))
+            folder.listen_on(listener)
+            connection = on_failure.enter_context(folder.connect())
             stdin = files.enter_context(tempfile.TemporaryFile(dir=folder.path))
             plain: dict[str, Any] = dict(instructions)
             stdin.write(marshal.dumps(_LOADER) + marshal.dumps((_CODE, plain)))
@@ -140,37 +133,6 @@ def _check_of(launch: Launch) -> Check | None:
 def python_environment() -> dict[str, str]:
     """Some builds of Python need this to find their own library."""
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
-
-
-def connect(folder: TaskFolder) -> socket.socket:
-    """Never waits. Raises FileNotFoundError or ConnectionRefusedError if there is no supervisor."""
-    connection = socket.socket(socket.AF_UNIX)
-    try:
-        connection.setblocking(False)
-        with _socket_path(folder) as path:
-            connection.connect(path)
-    except OSError:
-        connection.close()
-        raise
-    return connection
-
-
-def is_listening(folder: TaskFolder) -> bool:
-    try:
-        connect(folder).close()
-    except (FileNotFoundError, ConnectionError):
-        return False
-    return True
-
-
-@contextmanager
-def _socket_path(folder: TaskFolder) -> Iterator[str]:
-    """A socket's path may have only 107 bytes, and this one is short however deep the folder lies."""
-    descriptor = os.open(folder.path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield f"/proc/self/fd/{descriptor}/socket"
-    finally:
-        os.close(descriptor)
 
 
 def _encoded(text: str) -> bytes:

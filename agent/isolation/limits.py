@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from evenhand.agent.cgroups import Cgroups, NoCgroups, open_cgroups
-from evenhand.agent.supervisor.groups import GroupPlan
+from evenhand.agent.isolation.cgroups import Cgroups, NoCgroups, open_cgroups
+from evenhand.agent.supervisor.cgroups import GroupPlan
 from evenhand.model import Resources
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import invalid, quoted

@@ -3,7 +3,7 @@
 import errno
 import os
 
-from evenhand.agent.supervisor.events import signal
+from evenhand.agent.supervisor.loop import signal
 
 # A file, its value, and whether the task must not run without it.
 Setting = tuple[str, str, bool]

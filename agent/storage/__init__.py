@@ -1,0 +1,1 @@
+"""What the agent keeps in its work dir: task records, task folders, and the archive of forgotten tasks."""

@@ -1,0 +1,241 @@
+"""Leaves in a forgotten task's folder only what the task wrote, and deletes that when it is old."""
+
+import asyncio
+import errno
+import logging
+import os
+import sqlite3
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from evenhand.agent.core import REMEMBERED_LAUNCHES, is_launch_id
+from evenhand.agent.storage import journal
+from evenhand.agent.storage.records import RecordStore
+from evenhand.agent.threads import in_thread
+from evenhand.agent.work_dir import WorkDir
+from evenhand.model.agent_messages import EndedLaunch, Launch
+from evenhand.wire.clock import now
+
+_ARCHIVE_VERSION = 1
+_MOST_FOUND = 10
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE launches (
+    launch_id TEXT NOT NULL UNIQUE, time REAL, task_id TEXT, framework_id TEXT, owner TEXT, framework_owner TEXT,
+    stdout_bytes INTEGER, stderr_bytes INTEGER, is_kept INTEGER
+);
+CREATE INDEX by_task ON launches (task_id);
+CREATE INDEX by_age ON launches (is_kept, time);
+PRAGMA user_version = {_ARCHIVE_VERSION};
+COMMIT;
+"""
+
+_BATCH = 256
+# Tasks that end close together share a commit.
+_GATHER_SECONDS = 0.05
+_TRY_AGAIN_SECONDS = 5.0
+_LONGEST_SLEEP_SECONDS = 3600.0
+
+logger = logging.getLogger(__name__)
+
+
+class Ended(NamedTuple):
+    """`time` is when it was forgotten. Once its files are deleted, it only keeps the launch from running again."""
+
+    launch_id: str
+    time: float
+    task_id: str = ""
+    framework_id: str = ""
+    owner: str = ""
+    framework_owner: str = ""
+    stdout_bytes: int = 0
+    stderr_bytes: int = 0
+    is_kept: bool = True
+
+
+class Archive:
+    """Every method blocks, may be called from any thread, and raises OSError. Reading needs no room on the disk."""
+
+    def __init__(self, path: Path) -> None:
+        """Raises EvenhandError if the file is newer or damaged."""
+        self._path = path
+        self._exists = False
+        if path.exists():
+            try:
+                [(version,)] = self._rows("PRAGMA user_version", must_exist=False)
+                journal.check_version(path, version, _ARCHIVE_VERSION)
+                self._exists = version > 0
+                self.latest_ids()
+            except OSError:
+                raise journal.damaged(path, "delete it, and only admins can read the output of earlier tasks") from None
+
+    def add(self, ended: Sequence[Ended]) -> None:
+        if not self._exists:
+            os.close(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
+        with self._opened() as database:
+            if not self._exists:
+                database.executescript(_SCHEMA)
+                self._exists = True
+            # One that is there already has been tidied, and would now count as having written less.
+            database.executemany(
+                f"INSERT OR IGNORE INTO launches VALUES ({', '.join('?' * len(Ended._fields))})", ended
+            )
+
+    def get(self, launch_id: str) -> Ended | None:
+        return next(map(Ended._make, self._rows("SELECT * FROM launches WHERE launch_id = ?", launch_id)), None)
+
+    def find(self, name: str, reader: str) -> list[EndedLaunch]:
+        """By launch id or task id, the latest of each framework."""
+        query = """
+            SELECT launch_id, framework_id, max(time) AS latest FROM launches
+            WHERE rowid IN (SELECT rowid FROM launches WHERE launch_id = ?1 OR task_id = ?1)
+            AND +is_kept AND ?2 IN ('', owner, framework_owner) GROUP BY framework_id ORDER BY latest DESC LIMIT ?3
+        """
+        return list(map(EndedLaunch._make, self._rows(query, name, reader, _MOST_FOUND)))
+
+    def missing(self, launch_ids: Sequence[str]) -> list[str]:
+        if not self._exists:
+            return list(launch_ids)
+        with self._opened() as database:
+            query = "SELECT 1 FROM launches WHERE launch_id = ?"
+            return [each for each in launch_ids if not database.execute(query, (each,)).fetchone()]
+
+    def latest_ids(self) -> list[str]:
+        """Oldest first."""
+        rows = self._rows("SELECT launch_id FROM launches ORDER BY rowid DESC LIMIT ?", REMEMBERED_LAUNCHES)
+        return [launch_id for (launch_id,) in reversed(rows)]
+
+    def oldest_kept(self, count: int) -> list[Ended]:
+        return list(
+            map(Ended._make, self._rows("SELECT * FROM launches WHERE is_kept = 1 ORDER BY time LIMIT ?", count))
+        )
+
+    def mark_deleted(self, launch_ids: Sequence[str]) -> None:
+        with self._opened() as database:
+            database.executemany("UPDATE launches SET is_kept = 0 WHERE launch_id = ?", zip(launch_ids, strict=True))
+            too_old = "rowid <= (SELECT max(rowid) FROM launches) - ?"
+            database.execute(f"DELETE FROM launches WHERE is_kept = 0 AND {too_old}", (REMEMBERED_LAUNCHES,))
+
+    def _rows(self, query: str, *parameters: object, must_exist: bool = True) -> list[Any]:
+        if must_exist and not self._exists:
+            return []
+        with self._opened() as database:
+            return database.execute(query, parameters).fetchall()
+
+    @contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
+        try:
+            with closing(sqlite3.connect(self._path)) as database, database:
+                yield database
+        except sqlite3.Error as error:
+            raise OSError(errno.EIO, str(error), str(self._path)) from None
+
+
+class Sandboxes:
+    """A task's record stays until the task is in the archive, so neither a crash nor a full disk loses track of it."""
+
+    def __init__(self, work_dir: WorkDir, records: RecordStore, keep_seconds: float, recorded: Collection[str]) -> None:
+        self._work_dir = work_dir
+        self._records = records
+        self._keep_seconds = keep_seconds
+        self._archive = Archive(work_dir.archive)
+        self._unarchived = self._find_strays(recorded)
+        self._has_work = asyncio.Event()
+        self._abandoned = False
+
+    def forgotten(self) -> list[str]:
+        """The latest launch ids, oldest first."""
+        return [*self._archive.latest_ids(), *self._unarchived]
+
+    def add(self, launch: Launch) -> None:
+        ids = (launch.task.id, launch.framework_id, launch.owner, launch.framework_owner)
+        self._unarchived[launch.launch_id] = Ended(launch.launch_id, now(), *ids)
+        self._has_work.set()
+
+    async def get(self, launch_id: str) -> Ended | None:
+        """None unless the task is forgotten, and its files are kept."""
+        ended = self._unarchived.get(launch_id) or await in_thread(lambda: self._archive.get(launch_id))
+        return ended if ended and ended.is_kept else None
+
+    async def find(self, name: str, reader: str) -> list[EndedLaunch]:
+        recent = [
+            EndedLaunch(each.launch_id, each.framework_id, each.time)
+            for each in self._unarchived.values()
+            if name in (each.launch_id, each.task_id) and reader in ("", each.owner, each.framework_owner)
+        ]
+        return recent + await in_thread(lambda: self._archive.find(name, reader))
+
+    async def run(self) -> None:
+        complaint = ""
+        try:
+            while True:
+                self._has_work.clear()
+                try:
+                    # First, since it may make the room that the archive needs.
+                    seconds = await in_thread(self._delete_old)
+                    seconds = 0 if await self._archive_some() else seconds
+                except OSError as error:
+                    if complaint != (complaint := str(error)):
+                        logger.warning("cannot tidy up after ended tasks, and keeps trying: %s", error)
+                    await asyncio.sleep(_TRY_AGAIN_SECONDS)
+                    continue
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_work.wait(), seconds)
+                    await asyncio.sleep(_GATHER_SECONDS)
+        finally:
+            self._abandoned = True
+            with suppress(OSError):
+                while await self._archive_some():
+                    pass
+
+    async def _archive_some(self) -> bool:
+        if batch := list(islice(self._unarchived.values(), _BATCH)):
+            await in_thread(lambda: self._archive_and_tidy(batch), finish=True)
+        for ended in batch:
+            del self._unarchived[ended.launch_id]
+        return bool(batch)
+
+    def _archive_and_tidy(self, batch: list[Ended]) -> None:
+        rows, needless = [], []
+        for ended in batch:
+            sizes, names = self._work_dir.task_folder(ended.launch_id).measure_outputs()
+            rows.append(ended._replace(stdout_bytes=sizes[0], stderr_bytes=sizes[1]))
+            needless.append(names)
+        self._archive.add(rows)
+        for ended, names in zip(batch, needless, strict=True):
+            self._records.delete(ended.launch_id)
+            (self._work_dir.old_marks / ended.launch_id).unlink(missing_ok=True)
+            self._work_dir.task_folder(ended.launch_id).tidy(names)
+
+    def _delete_old(self) -> float:
+        """Some of them. Returns the seconds until more are due."""
+        oldest, forgotten_by = self._archive.oldest_kept(_BATCH), now() - self._keep_seconds
+        due = [ended.launch_id for ended in oldest if ended.time <= forgotten_by]
+        for launch_id in due:
+            folder = self._work_dir.task_folder(launch_id)
+            try:
+                # It listens if somebody has deleted the record of a running task.
+                if os.path.lexists(folder.path) and not folder.has_supervisor():
+                    folder.delete(lambda: self._abandoned)
+            except OSError as error:
+                logger.warning("cannot delete the folder of launch %r, and leaves it: %s", launch_id, error)
+        if due and not self._abandoned:
+            self._archive.mark_deleted(due)
+            return 0
+        return min(oldest[0].time - forgotten_by, _LONGEST_SLEEP_SECONDS) if oldest else _LONGEST_SLEEP_SECONDS
+
+    def _find_strays(self, recorded: Collection[str]) -> dict[str, Ended]:
+        """Tasks in neither the records nor the archive, oldest first. Version 2 of the work dir had no archive."""
+        work_dir, times = self._work_dir, dict[str, float]()
+        for folder in (work_dir.tasks, work_dir.old_marks):
+            names = [each for each in os.listdir(folder) if each not in recorded] if folder.exists() else []
+            strays = self._archive.missing(list(filter(is_launch_id, names)))
+            times |= {launch_id: (folder / launch_id).lstat().st_mtime for launch_id in strays}
+        folders = {launch_id: work_dir.task_folder(launch_id) for launch_id in sorted(times, key=times.__getitem__)}
+        return {
+            launch_id: Ended(launch_id, times[launch_id], "", "", *folder.stored_owners(), is_kept=folder.path.exists())
+            for launch_id, folder in folders.items()
+        }
