@@ -18,6 +18,7 @@ from evenhand.store.files import replace_file, sync
 # It stands for the layout of the whole folder too. Version 2 had a mark and a file of owners for each task that
 # is now a row of the archive.
 IDENTITY_VERSION = 3
+_OLDEST_IDENTITY_VERSION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +95,7 @@ def _read_identity(path: Path) -> Identity:
         identity = None
     match identity:
         case {"version": int(version)}:
-            journal.check_version(path, version, IDENTITY_VERSION)
+            journal.check_version(path, version, oldest=_OLDEST_IDENTITY_VERSION, newest=IDENTITY_VERSION)
     match identity:
         case {"version": int(version), "id": str(agent_id), "key": str(key)} if key:
             return Identity(agent_id, key, version)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from evenhand.agent.core import Exited, NeverStarted, Outcome, SetupFailed, Shortage, StartFailed
 from evenhand.agent.storage import journal
 from evenhand.agent.storage.task_folder import TaskFolder
-from evenhand.agent.supervisor import VERSION
+from evenhand.agent.supervisor import OLDEST_VERSION, VERSION
 from evenhand.agent.supervisor.memory import MACHINE_SHORT, OVER_LIMIT, THRASHING
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.model import ErrorCode, EvenhandError, TaskReason, TaskSpec
@@ -78,10 +78,11 @@ class Status:
     def take_file(self, folder: TaskFolder) -> None:
         """A task whose spawn did not get far has no file."""
         try:
-            for fact in journal.read(folder.status, VERSION):
-                self.take(fact)
+            _, facts = journal.read(folder.status, oldest=OLDEST_VERSION, newest=VERSION)
         except FileNotFoundError:
             return
+        for fact in facts:
+            self.take(fact)
 
     def outcome(self, task: TaskSpec) -> Outcome | None:
         return None if self.ending is None else _outcome(self.ending, task.argv[0], task.cwd, self.cause)

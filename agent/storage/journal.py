@@ -12,18 +12,23 @@ from evenhand.store.files import replace_file
 _DRAFT = ".draft"
 
 
-class NewerFormat(EvenhandError):
-    pass
+class UnsupportedVersion(EvenhandError):
+    """The refusal of a file that is whole, but of a format that this release does not read."""
 
 
-def damaged(path: Path, cure: str) -> EvenhandError:
-    return invalid("work_dir", f"{str(path)!r} is damaged: {cure}")
+def damaged(path: Path, hint: str) -> EvenhandError:
+    return invalid("work_dir", f"{str(path)!r} is damaged: {hint}")
 
 
-def check_version(path: Path, found: int, known: int) -> None:
-    if found > known:
-        error = invalid("work_dir", f"{str(path)!r} was written by a newer Evenhand (format {found}): upgrade")
-        raise NewerFormat(*error.args)
+def check_version(path: Path, found: int, *, oldest: int, newest: int) -> None:
+    if found > newest:
+        cause = f"was written by a newer Evenhand (format {found}): upgrade"
+    elif found < oldest:
+        hint = "end its tasks with the Evenhand that wrote it, then give this agent another work dir"
+        cause = f"is older than the first release (format {found}), and cannot be read: {hint}"
+    else:
+        return
+    raise UnsupportedVersion(*invalid("work_dir", f"{str(path)!r} {cause}").args)
 
 
 def create(path: Path, version: int, lines: Sequence[bytes], room_bytes: int, *, sync: bool) -> None:
@@ -41,13 +46,14 @@ def append(path: Path, line: bytes) -> None:
         os.fdatasync(file.fileno())
 
 
-def read(path: Path, version: int) -> list[bytes]:
-    """Leaves out a last line that is incomplete. Raises ValueError if this is no journal."""
+def read(path: Path, *, oldest: int, newest: int) -> tuple[int, list[bytes]]:
+    """The version and the lines, without a last one that is incomplete. Raises ValueError if this is no journal."""
     head, *lines, _ = _written(path.read_bytes()).split(b"\n")
     if not head.startswith(b"version "):
         raise ValueError("no version")
-    check_version(path, int(head.removeprefix(b"version ")), version)
-    return lines
+    version = int(head.removeprefix(b"version "))
+    check_version(path, version, oldest=oldest, newest=newest)
+    return version, lines
 
 
 def _written(content: bytes) -> bytes:

@@ -52,7 +52,7 @@ class RecordStore:
         self.before_boot: set[str] = set()
 
     def load(self) -> Stored:
-        """Changes nothing. Raises if anything is newer or damaged, or belongs to another agent."""
+        """Changes nothing. Raises if anything is damaged, is of another version, or belongs to another agent."""
         launch_ids = sorted(filter(is_launch_id, os.listdir(self._work_dir.records)))
         tasks = {launch_id: self._load_task(launch_id) for launch_id in launch_ids}
         return Stored(self._load_term(), tasks)
@@ -116,17 +116,17 @@ class RecordStore:
     def _load_task(self, launch_id: str) -> TaskRecord:
         path = self._work_dir.records / launch_id
         try:
-            head, *_, progress = map(_read_entry, journal.read(path, VERSION))
+            head, progress = _read_record(path)
             record = TaskRecord(_read_launch(head["launch"], launch_id), tuple(head["gpus"]))
             record = replace(
                 record,
                 updates=tuple(map(_read_update, progress["updates"])),
                 kill_reason=TaskReason(progress["kill_reason"]),
                 kill_deadline=float(progress["kill_deadline"]),
-                awaits=str(progress.get("awaits", "")),
+                awaits=str(progress["awaits"]),
             )
             agent_id, boot_id = head["agent"], head["boot"]
-        except journal.NewerFormat:
+        except journal.UnsupportedVersion:
             raise
         except _DAMAGE:
             raise journal.damaged(path, "end that task if it still runs, then delete the file") from None
@@ -140,14 +140,14 @@ class RecordStore:
 
     def _load_term(self) -> Term:
         try:
-            [[cluster, number]] = map(_read_entry, journal.read(self._term_path, _TERM_VERSION))
+            _, lines = journal.read(self._term_path, oldest=_TERM_VERSION, newest=_TERM_VERSION)
+            [[cluster, number]] = map(_read_entry, lines)
             return Term(str(cluster), int(number))
         except FileNotFoundError:
             return NO_TERM
         except (ValueError, TypeError):
-            raise journal.damaged(
-                self._term_path, "delete it, and the agent trusts the first leader it finds"
-            ) from None
+            hint = "delete it, and the agent trusts the first leader it finds"
+            raise journal.damaged(self._term_path, hint) from None
 
 
 def _entry(value: object) -> bytes:
@@ -160,6 +160,16 @@ def _read_entry(line: bytes) -> Any:
     if int(checksum, 16) != zlib.crc32(text):
         raise ValueError("wrong checksum")
     return json.loads(text)
+
+
+def _read_record(path: Path) -> tuple[Any, Any]:
+    """A record's first entry and its last."""
+    version, lines = journal.read(path, oldest=1, newest=VERSION)
+    head, *earlier, progress = map(_read_entry, lines)
+    # 0.1.0 appended entries of this version to the records that it found, and left their first line as it was.
+    if not (earlier and "awaits" in progress):
+        journal.check_version(path, version, oldest=VERSION, newest=VERSION)
+    return head, progress
 
 
 def _read_launch(text: str, launch_id: str) -> Launch:

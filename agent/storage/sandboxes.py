@@ -66,7 +66,8 @@ class Archive:
         if path.exists():
             try:
                 [(version,)] = self._rows("PRAGMA user_version", must_exist=False)
-                journal.check_version(path, version, _ARCHIVE_VERSION)
+                # Version 0 is a file whose table has yet to be made.
+                journal.check_version(path, version, oldest=0, newest=_ARCHIVE_VERSION)
                 self._exists = version > 0
                 self.latest_ids()
             except OSError:

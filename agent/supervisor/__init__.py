@@ -27,5 +27,6 @@ and the names of the output files too. Later agents adopt this supervisor, so an
     ended NAME=NUMBER ...  the whole tree is gone; with no numbers, a kill came before the start
 """
 
-# Version 2 had no input, no streamed output and no `cause`, and no output file's name told of a gap.
 VERSION = 3
+# That of 0.1.0. It has no input, no streamed output and no `cause`, and no output file's name tells of a gap.
+OLDEST_VERSION = 2

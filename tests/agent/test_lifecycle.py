@@ -84,12 +84,22 @@ async def test_a_bad_address_or_work_dir_is_refused(master, tmp_path):
         Agent(ClientConfig(master.address), tmp_path / "file/work", gpu_devices=[])
 
 
-@pytest.mark.parametrize(("text", "cause"), [('{"version": 3}', "newer"), ("{", "damaged"), ("[]", "damaged")])
-async def test_a_newer_or_damaged_id_file_is_refused_and_kept(start_agent, tmp_path, text, cause):
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"version": 4}', "by a newer Evenhand"),
+        ('{"version": 1, "id": "box-1"}', "older than the first release"),
+        ('{"version": 3}', "is damaged"),
+        ("{", "is damaged"),
+        ("[]", "is damaged"),
+    ],
+)
+async def test_a_newer_older_or_damaged_id_file_is_refused_and_kept(start_agent, tmp_path, text, cause):
     (tmp_path / "agent.json").write_text(text)
     with pytest.raises(EvenhandError, match=cause):
         start_agent(".")
     assert (tmp_path / "agent.json").read_text() == text
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["agent.json", "lock"]
 
 
 async def test_after_an_outage_it_reports_all_it_has_not_forgotten(master, agent):

@@ -5,14 +5,17 @@ import re
 import signal
 import subprocess
 import threading
+from contextlib import closing
 
 import psutil
 import pytest
 
+from evenhand.agent.core import StoreTask, TaskRecord
 from evenhand.agent.runtime import spawn
-from evenhand.agent.storage import journal
+from evenhand.agent.storage import journal, records
 from evenhand.agent.supervisor.tree import start_ticks
-from evenhand.model import EvenhandError, TaskReason, TaskState
+from evenhand.agent.work_dir import WorkDir
+from evenhand.model import EvenhandError, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import Forget, Leave
 from tests.agent.stand_in import FOREVER, RESOURCES, WAITER, gate, is_alive, launch_of
 from tests.waiting import eventually
@@ -197,6 +200,7 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
             ("records/a", b'"4"', b'"7"', "damaged"),
             ("records/a", b"\n", b"\0", "damaged"),
             ("tasks/a/status", b"version 3", b"version 4", "newer"),
+            ("tasks/a/status", b"version 3", b"version 1", "older than the first release"),
             ("tasks/a/status", b"started", b"stunted", "damaged"),
             ("tasks/a/status", b"started", b"ended killed=1", "damaged"),
             ("term", b"version 1", b"version 2", "newer"),
@@ -213,9 +217,29 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
     assert is_alive(process)
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_older_record_is_refused_unless_a_release_has_appended_to_it(tmp_path, version):
+    with closing(WorkDir(tmp_path)) as work_dir:
+        work_dir.prepare("box")
+    store, path = records.RecordStore(work_dir, "box"), work_dir.records / "a"
+    store.apply([StoreTask(TaskRecord(launch_of("a")))])
+    path.write_bytes(older := path.read_bytes().replace(b"version 3", b"version %d" % version))
+    with pytest.raises(EvenhandError, match=rf"records/a' is older than the first release \(format {version}\)"):
+        store.load()
+    assert path.read_bytes() == older
+
+    journal.append(path, records._entry({"updates": [], "kill_reason": "none", "kill_deadline": 0}))
+    with pytest.raises(EvenhandError, match="older than the first release"):
+        store.load()
+
+    running = TaskRecord(launch_of("a"), updates=(TaskUpdate("task-a", TaskState.RUNNING, "a", 1),))
+    store.apply([StoreTask(running)])
+    assert path.read_bytes().startswith(b"version %d" % version) and store.load().tasks == {"a": running}
+
+
 def test_a_torn_line_of_a_journal_is_left_out_and_written_over(tmp_path):
     path = tmp_path / "journal"
     path.write_bytes(b"version 1\nwhole\nto\0\0\0\0\0\0rn\n\0")
-    assert journal.read(path, 1) == [b"whole"]
+    assert journal.read(path, oldest=1, newest=1) == (1, [b"whole"])
     journal.append(path, b"another")
-    assert journal.read(path, 1) == [b"whole", b"another"]
+    assert journal.read(path, oldest=1, newest=1) == (1, [b"whole", b"another"])
