@@ -6,11 +6,9 @@ import stat
 from dataclasses import dataclass
 from pathlib import Path
 
+from evenhand.agent.supervisor.options import Credentials
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import quoted
-
-# The user, the group and the further groups.
-Credentials = tuple[int, int, list[int]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from evenhand.agent.core import StartProcess
 from evenhand.agent.isolation.users import Account
+from evenhand.agent.supervisor.child import SANDBOX_VARIABLE
 from evenhand.model import AgentSpec, Ranges
 
-SANDBOX_VARIABLE = "EVENHAND_SANDBOX"
 # Linux limits one variable to 128 KiB, and all of them together.
 MAX_LISTED_PORTS = 20_000
 MAX_NUMBERED_PORTS = 1000
@@ -18,12 +18,12 @@ _INHERITED = ("PATH", "HOME", "LANG", "LANGUAGE", "TZ", "USER", "LOGNAME", "SHEL
 
 
 def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path, account: Account | None) -> dict[str, str]:
+    """All of a task's variables but PWD, which is known only once its process has entered its folder."""
     launch = start.launch
     resources = launch.resources.flattened()
     return {
         "PATH": os.defpath,
         **_inherited(account),
-        "PWD": str(Path(launch.task.cwd) if launch.task.cwd else sandbox),
         **_port_variables(resources.ports),
         **launch.task.env,
         # The master refuses a task that sets any of the rest.

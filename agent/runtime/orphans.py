@@ -14,9 +14,9 @@ from pathlib import Path
 
 import psutil
 
-from evenhand.agent.runtime.environment import SANDBOX_VARIABLE
 from evenhand.agent.runtime.status import ProcessIdentity
 from evenhand.agent.supervisor.cgroups import remove_groups
+from evenhand.agent.supervisor.child import SANDBOX_VARIABLE
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.threads import in_thread
 

@@ -9,12 +9,14 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from evenhand.agent.core import Refused, SetupFailed, StartFailed
-from evenhand.agent.isolation.users import Credentials, Users
-from evenhand.agent.runtime.spawn import PYTHON, python_environment
-from evenhand.agent.runtime.status import folder_failure, refusal_failure
+from evenhand.agent.isolation.users import Users
+from evenhand.agent.runtime.spawn import options_of, program, python_command, python_environment
+from evenhand.agent.runtime.status import option_failure, refusal_failure
+from evenhand.agent.supervisor.options import STEPS, Credentials
 from evenhand.agent.threads import in_thread
 from evenhand.model import EvenhandError
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, ReadLog, WriteInput
+from evenhand.model.tasks import DEFAULT_OPTIONS, TaskOptions
 
 LaunchOrder = Launch | KillLaunch | Forget | ReadLog | WriteInput
 
@@ -22,20 +24,6 @@ _PATIENCE_SECONDS = 10.0
 _CONCURRENT_VETTINGS = 4
 # Enough for a record and a task's folder.
 _ROOM_BYTES = 64 * 1024
-# Only trying tells whether a user may enter a folder, and a process can be left behind on a mount that hangs.
-_ENTER_FOLDER = """
-import os, sys
-folder, *ids = sys.argv[1:]
-if ids:
-    user, group, *further_groups = map(int, ids)
-    os.setgroups(further_groups)
-    os.setresgid(group, group, group)
-    os.setresuid(user, user, user)
-try:
-    os.chdir(folder)
-except OSError as error:
-    print(error.errno)
-"""
 
 logger = logging.getLogger(__name__)
 
@@ -49,9 +37,9 @@ class Vetter:
         try:
             async with self._slots, asyncio.timeout(_PATIENCE_SECONDS):
                 credentials = await in_thread(lambda: self._admit(launch))
-                return await _try_folder(launch.task.cwd, credentials) if launch.task.cwd else None
+                return await _try_options(launch.task, credentials)
         except TimeoutError:
-            return SetupFailed(f"its user and working folder could not be checked within {_PATIENCE_SECONDS:g} s")
+            return SetupFailed(f"its user and options could not be checked within {_PATIENCE_SECONDS:g} s")
         except EvenhandError as refusal:
             return refusal_failure(refusal)
         except OSError as error:
@@ -67,25 +55,31 @@ class Vetter:
         return credentials
 
 
-async def _try_folder(folder: str, credentials: Credentials | None) -> StartFailed | SetupFailed | None:
-    ids = () if credentials is None else (*credentials[:2], *credentials[2])
-    command: list[str | bytes] = [*PYTHON, "-c", _ENTER_FOLDER, folder.encode(), *map(str, ids)]
+async def _try_options(task: TaskOptions, credentials: Credentials | None) -> StartFailed | SetupFailed | None:
+    """Applies the task's options in a trial process.
+
+    Only trying tells whether a user may enter a folder, say, and a process can be left behind on a mount that hangs.
+    """
+    if all(getattr(task, name) == getattr(DEFAULT_OPTIONS, name) for name in STEPS):
+        return None
+    trial = program(["options"], "try_options", credentials, options_of(task, dict(task.env)))
     process = await asyncio.create_subprocess_exec(
-        *command,
-        stdin=subprocess.DEVNULL,
+        *python_command("evenhand-preflight"),
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=python_environment(),
         cwd=os.sep,
         start_new_session=True,
     )
     try:
-        number, _ = await process.communicate()
+        report, _ = await process.communicate(trial)
     finally:
         with suppress(ProcessLookupError):
             process.kill()
     if process.returncode:
-        return SetupFailed(f"the check of its working folder exited with {process.returncode}")
-    return folder_failure(folder, int(number)) if number else None
+        return SetupFailed(f"the check of its options exited with {process.returncode}")
+    name, _, number = report.decode().rpartition("_errno ")
+    return option_failure(task, name, int(number)) if report else None
 
 
 class OrderGate:

@@ -1,5 +1,6 @@
 """Starts supervisors, and connects to them. `supervisor/__init__.py` describes what they are given."""
 
+import enum
 import importlib.util
 import marshal
 import os
@@ -7,6 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.abc import InspectLoader
 from itertools import islice
@@ -21,21 +23,37 @@ from evenhand.agent.runtime.environment import task_environment
 from evenhand.agent.runtime.status import create_status
 from evenhand.agent.storage.disk import output_bounds
 from evenhand.agent.storage.task_folder import TaskFolder
-from evenhand.agent.supervisor.child import Check, Instructions
+from evenhand.agent.supervisor.child import Instructions
+from evenhand.agent.supervisor.options import Options
 from evenhand.model import AgentSpec
 from evenhand.model.agent_messages import Launch
-from evenhand.model.tasks import OutputMode
+from evenhand.model.fields import fields_of, is_value
+from evenhand.model.tasks import OutputMode, TaskOptions
 
-PYTHON = (sys.executable, "-I", "-S")
+# With `utf8`, text in a task's options reaches the kernel as UTF-8, whatever the locale.
+_PYTHON = (sys.executable, "-I", "-S", "-X", "utf8")
 
 # Each after those that it imports.
-_MODULES = ("loop", "link", "output", "input", "tree", "cgroups", "memory", "diagnosis", "child", "health", "main")
+_MODULES = (
+    "loop",
+    "link",
+    "output",
+    "input",
+    "tree",
+    "cgroups",
+    "memory",
+    "diagnosis",
+    "options",
+    "child",
+    "health",
+    "main",
+)
 _LOADER = """
-modules, instructions = marshal.loads(sys.stdin.buffer.read())
+modules, function, arguments = marshal.loads(sys.stdin.buffer.read())
 for name, code in modules:
     module = sys.modules[name] = type(sys)(name)
     exec(code, vars(module))
-module.main(instructions)
+getattr(module, function)(*arguments)
 """
 # This is what `ps` shows, so it is short.
 _COMMAND = "import marshal,sys;exec(marshal.load(sys.stdin.buffer))"
@@ -48,7 +66,7 @@ def _code_of(name: str) -> tuple[str, CodeType | None]:
 
 
 # Read now, before an upgrade can replace the files.
-_CODE = [_code_of(f"evenhand.agent.supervisor.{name}") for name in _MODULES]
+_CODE = {name: _code_of(f"evenhand.agent.supervisor.{name}") for name in _MODULES}
 
 
 class Spawner:
@@ -72,15 +90,14 @@ class Spawner:
             folder.listen_on(listener)
             connection = on_failure.enter_context(folder.connect())
             stdin = files.enter_context(tempfile.TemporaryFile(dir=folder.path))
-            plain: dict[str, Any] = dict(instructions)
-            stdin.write(marshal.dumps(_LOADER) + marshal.dumps((_CODE, plain)))
+            stdin.write(program(_MODULES, "main", dict(instructions)))
             stdin.seek(0)
             log = os.open(folder.supervisor_log, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
             files.callback(os.close, log)
             if instructions["credentials"]:
                 folder.path.chmod(0o711)
             supervisor = subprocess.Popen(
-                [*PYTHON, "-c", _COMMAND, "evenhand-supervisor", folder.path],
+                [*python_command("evenhand-supervisor"), folder.path],
                 stdin=stdin,
                 stdout=listener.fileno(),
                 stderr=log,
@@ -97,11 +114,9 @@ class Spawner:
         confinement = self._isolation.confine(start.launch)
         mode = start.launch.task.output
         return Instructions(
-            argv=[_encoded(argument) for argument in start.launch.task.argv],
-            environment={_encoded(name): _encoded(value) for name, value in environment.items()},
-            cwd=_encoded(start.launch.task.cwd),
-            check=_check_of(start.launch),
-            grace_seconds=float(start.launch.task.grace_seconds),
+            argv=[argument.encode(errors="surrogateescape") for argument in start.launch.task.argv],
+            options=options_of(start.launch.task, environment),
+            health_port=_health_port(start.launch),
             open_files=ORDINARY_LIMIT,
             takes_input=start.launch.task.takes_input,
             output_mode=(OutputMode.NEWEST if self._is_capped and mode is OutputMode.WHOLE else mode).value,
@@ -114,26 +129,38 @@ class Spawner:
         )
 
 
-def _check_of(launch: Launch) -> Check | None:
-    if (health := launch.task.health) is None:
-        return None
-    # Not `Check(...)`, which makes a subclass of dict that marshal refuses.
-    return {
-        "command": _encoded(health.command),
-        "port": 0
-        if health.port_index is None
-        else next(islice(launch.resources.flattened().ports, health.port_index, None)),
-        "path": health.path,
-        "interval_seconds": float(health.interval_seconds),
-        "timeout_seconds": float(health.timeout_seconds),
-        "failures": health.failures,
-    }
+def python_command(label: str) -> list[str]:
+    """The command of a small Python that runs the `program` on its standard input. `ps` shows the label."""
+    return [*_PYTHON, "-c", _COMMAND, label]
 
 
 def python_environment() -> dict[str, str]:
-    """Some builds of Python need this to find their own library."""
+    """The variables that some builds of Python need to find their own library."""
     return {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
 
 
-def _encoded(text: str) -> bytes:
-    return text.encode(errors="surrogateescape")
+def program(modules: Sequence[str], function: str, *arguments: Any) -> bytes:
+    """A program that loads these modules of the supervisor's, and calls a function of the last."""
+    return marshal.dumps(_LOADER) + marshal.dumps(([_CODE[name] for name in modules], function, arguments))
+
+
+def options_of(task: TaskOptions, environment: dict[str, str]) -> Options:
+    """All of the task's options as a supervisor gets them, with `environment` in place of the task's own `env`."""
+    return {name: environment if name == "env" else _built_in(value) for name, value in task.options().items()}
+
+
+def _built_in(value: Any) -> object:
+    """The value in built-in types, which are all that a supervisor knows."""
+    if isinstance(value, enum.Enum):
+        return value.value
+    if is_value(value):
+        return {field.name: _built_in(getattr(value, field.name)) for field in fields_of(value.__class__)}
+    if isinstance(value, Mapping):
+        return {key: _built_in(each) for key, each in value.items()}
+    return list(map(_built_in, value)) if isinstance(value, list | tuple) else value
+
+
+def _health_port(launch: Launch) -> int:
+    if (health := launch.task.health) is None or health.port_index is None:
+        return 0
+    return next(islice(launch.resources.flattened().ports, health.port_index, None))

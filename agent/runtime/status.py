@@ -11,14 +11,16 @@ from evenhand.agent.storage import journal
 from evenhand.agent.storage.task_folder import TaskFolder
 from evenhand.agent.supervisor import OLDEST_VERSION, VERSION
 from evenhand.agent.supervisor.memory import MACHINE_SHORT, OVER_LIMIT, THRASHING
+from evenhand.agent.supervisor.options import STEPS
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.model import ErrorCode, EvenhandError, TaskReason, TaskSpec
 from evenhand.model.errors import quoted
+from evenhand.model.tasks import DEFAULT_OPTIONS, TaskOptions
 
 # As a shell would exit.
 _NOT_FOUND, _CANNOT_RUN = 127, 126
 _ROOM_BYTES = 2048
-# With these, the machine is at fault and not the command or its folder.
+# With these, the machine is at fault and not the command or its options.
 _MACHINE_ERRORS = (errno.ENOMEM, errno.EAGAIN, errno.ENFILE, errno.EMFILE, errno.EIO, errno.ESTALE)
 _SHORTAGES = {OVER_LIMIT: Shortage.OVER_LIMIT, THRASHING: Shortage.THRASHING, MACHINE_SHORT: Shortage.MACHINE}
 
@@ -32,8 +34,9 @@ def refusal_failure(refusal: EvenhandError) -> StartFailed:
     return StartFailed(refusal.message, _CANNOT_RUN, reason)
 
 
-def folder_failure(cwd: str, number: int) -> StartFailed | SetupFailed:
-    message = f"cannot enter the working folder {quoted(cwd)}: {os.strerror(number)}"
+def option_failure(task: TaskOptions, name: str, number: int) -> StartFailed | SetupFailed:
+    """The outcome of a task whose option `name` could not be applied, with that errno."""
+    message = f"{STEPS[name][1]} {quoted(getattr(task, name))}: {os.strerror(number)}"
     return SetupFailed(message) if number in _MACHINE_ERRORS else start_failure(message)
 
 
@@ -70,7 +73,7 @@ class Status:
             self.cause = detail
         elif kind == "ended":
             ending = {name: int(number) for name, number in (pair.split("=") for pair in detail.split())}
-            _outcome(ending, "", "", "")  # Damage is to show now, and not when the task is reported.
+            _outcome(ending, "", DEFAULT_OPTIONS, "")  # Damage is to show now, and not when the task is reported.
             self.ending = ending
         else:
             raise ValueError(f"{quoted(fact)} is not a fact")
@@ -85,16 +88,17 @@ class Status:
             self.take(fact)
 
     def outcome(self, task: TaskSpec) -> Outcome | None:
-        return None if self.ending is None else _outcome(self.ending, task.argv[0], task.cwd, self.cause)
+        return None if self.ending is None else _outcome(self.ending, task.argv[0], task, self.cause)
 
 
-def _outcome(ending: dict[str, int], program: str, cwd: str, cause: str) -> Outcome:
+def _outcome(ending: dict[str, int], program: str, options: TaskOptions, cause: str) -> Outcome:
     if not ending:
         return NeverStarted()
     if number := ending.get("setup_errno"):
         return SetupFailed(os.strerror(number))
-    if number := ending.get("cwd_errno"):
-        return folder_failure(cwd, number)
+    for name in STEPS:
+        if number := ending.get(f"{name}_errno"):
+            return option_failure(options, name, number)
     if number := ending.get("start_errno"):
         message = f"cannot run {quoted(program)}: {cause or os.strerror(number)}"
         if number in _MACHINE_ERRORS:

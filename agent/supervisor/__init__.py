@@ -1,9 +1,10 @@
 """The small process that runs one task's tree, and outlives the agent if need be.
 
-It runs under `python -I -S`, in a session of its own, in the task's folder. Its code and its instructions arrive on
-standard input, so an upgrade changes neither a running supervisor nor what a running agent starts. Every import
-delays every task, so these modules use few, and none from the rest of Evenhand. They import nothing late, since by then
-the files may have been replaced, or be out of the task's user's reach.
+It runs under `python -I -S -X utf8`, in a session of its own, in the task's folder. Its code and its instructions
+arrive on standard input, so an upgrade changes neither a running supervisor nor what a running agent starts.
+`runtime/spawn.py` lists the modules that are sent. Every import delays every task, so they use few, and none from the
+rest of Evenhand. They import nothing late, since by then the files may have been replaced, or be out of the task's
+user's reach.
 
 Standard output is a listening socket, bound to `socket` in the folder. Only the supervisor holds it, so an agent that
 can connect has found the right process, and one that is refused knows that it has gone. It carries lines:
@@ -25,6 +26,8 @@ and the names of the output files too. Later agents adopt this supervisor, so an
     started                the command is running
     cause TEXT             why the command could not be started
     ended NAME=NUMBER ...  the whole tree is gone; with no numbers, a kill came before the start
+
+A start that failed ends with `STEP_errno=NUMBER` alone. STEP is `setup`, `start`, or a field in `options.STEPS`.
 """
 
 VERSION = 3

@@ -6,6 +6,7 @@ import os
 from evenhand.agent.supervisor.cgroups import GroupPlan, join_groups, write_control
 from evenhand.agent.supervisor.diagnosis import diagnose, is_broken_by_crlf
 from evenhand.agent.supervisor.loop import fork_deaf, signal
+from evenhand.agent.supervisor.options import Credentials, Options, apply_options, become_user, failure_report
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -14,36 +15,28 @@ else:
     TypedDict = dict
 
 
+SANDBOX_VARIABLE = "EVENHAND_SANDBOX"
+
 # By the number that each is to have in the task. Standard input may be left out.
 Pipes = dict[int, int]
 
 
-class Check(TypedDict):
-    # Empty for a check of the port, which is a number here and not an index.
-    command: bytes
-    port: int
-    path: str
-    interval_seconds: float
-    timeout_seconds: float
-    failures: int
-
-
 class Instructions(TypedDict):
+    """All that an agent tells a new supervisor."""
+
     argv: list[bytes]
-    # Only ever an argument to exec, so it cannot affect the supervisor.
-    environment: dict[bytes, bytes]
-    # Empty for the sandbox.
-    cwd: bytes
-    check: Check | None
-    grace_seconds: float
+    # Its `env` is only ever an argument to exec, so it cannot affect the supervisor.
+    options: Options
+    # The port that the health check's `port_index` stands for, or 0.
+    health_port: int
     open_files: int
     takes_input: bool
     # As for Output.
     output_mode: str
     max_log_bytes: int
     reserve_bytes: int
-    # The user, the group and the further groups, unless the supervisor's own will do.
-    credentials: tuple[int, int, list[int]] | None
+    # None if the supervisor's own will do.
+    credentials: Credentials | None
     groups: GroupPlan
     # 0 for no limit. It is enforced by polling unless there is an `oom_counter`, the kernel's file of kills.
     memory_mib: int
@@ -62,7 +55,7 @@ def start(instructions: Instructions, pipes: Pipes) -> tuple[int, int]:
 
 
 def fork_as_task(instructions: Instructions, argv: list[bytes], pipes: Pipes) -> tuple[int, int]:
-    """The process's id, and a pipe that closes at the exec or else says what failed: `cwd_errno N [CAUSE]`."""
+    """The process's id, and a pipe that closes at the exec or else says what failed: `STEP_errno N [CAUSE]`."""
     if credentials := instructions["credentials"]:
         # Or it could not open /dev/stdout.
         for pipe in pipes.values():
@@ -81,20 +74,17 @@ def fork_as_task(instructions: Instructions, argv: list[bytes], pipes: Pipes) ->
 
 
 def _become(instructions: Instructions, argv: list[bytes], pipes: Pipes, failure_writer: int) -> None:
-    step, environment = b"setup_errno", instructions["environment"]
+    step, environment = "setup", instructions["options"]["env"]
     try:
         _prepare(instructions, pipes)
-        if cwd := instructions["cwd"]:
-            step = b"cwd_errno"
-            os.chdir(cwd)
-            # PWD may not hold `..`, and after a link only the kernel knows where that leads.
-            if b".." in environment[b"PWD"].split(b"/"):
-                environment[b"PWD"] = os.getcwdb()
-        step = b"start_errno"
-        path, number = _execute(argv, environment)
-        os.write(failure_writer, b"%s %d %s" % (step, number, diagnose(argv[0], path, number).encode()))
+        if not (report := apply_options(instructions["options"])):
+            step = "start"
+            environment.setdefault("PWD", environment[SANDBOX_VARIABLE])
+            path, number = _execute(argv, environment)
+            report = f"start_errno {number} {diagnose(argv[0], path, number)}".encode()
+        os.write(failure_writer, report)
     except Exception as error:
-        os.write(failure_writer, b"%s %d" % (step, getattr(error, "errno", None) or errno.EINVAL))
+        os.write(failure_writer, failure_report(step, error))
     finally:
         os._exit(127)
 
@@ -113,14 +103,10 @@ def _prepare(instructions: Instructions, pipes: Pipes) -> None:
     if os.access("/proc/self/oom_score_adj", os.W_OK):
         write_control("/proc/self/oom_score_adj", "1000")
     join_groups(instructions["groups"])
-    if credentials := instructions["credentials"]:
-        user, group, further_groups = credentials
-        os.setgroups(further_groups)
-        os.setresgid(group, group, group)
-        os.setresuid(user, user, user)
+    become_user(instructions["credentials"])
 
 
-def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> tuple[bytes | None, int]:
+def _execute(argv: list[bytes], environment: dict[str, str]) -> tuple[bytes | None, int]:
     """Returns only if it fails: with the file that it tried, if it found one, and the error.
 
     Not `os.execvpe`, which imports a module, and takes a closed folder on the path for a forbidden program.
@@ -129,14 +115,14 @@ def _execute(argv: list[bytes], environment: dict[bytes, bytes]) -> tuple[bytes 
     if b"/" in name:
         return name, _try(name, argv, environment)
     failure: tuple[bytes | None, int] = None, errno.ENOENT
-    for folder in environment[b"PATH"].split(b":"):
+    for folder in os.fsencode(environment["PATH"]).split(b":"):
         if os.path.exists(path := os.path.join(folder, name)):
             number = _try(path, argv, environment)
             failure = failure if failure[0] else (path, number)
     return failure
 
 
-def _try(path: bytes, argv: list[bytes], environment: dict[bytes, bytes]) -> int:
+def _try(path: bytes, argv: list[bytes], environment: dict[str, str]) -> int:
     if is_broken_by_crlf(path):
         return errno.ENOENT
     try:

@@ -8,8 +8,9 @@ import errno
 import os
 import time
 
-from evenhand.agent.supervisor.child import Check, Instructions, fork_as_task
+from evenhand.agent.supervisor.child import Instructions, fork_as_task
 from evenhand.agent.supervisor.loop import Events, catch_signals, fork_deaf, read_ready, signal
+from evenhand.agent.supervisor.options import STEPS
 from evenhand.agent.supervisor.tree import become_subreaper, reap, signal_tree
 
 TYPE_CHECKING = False
@@ -71,12 +72,12 @@ class Health:
         self._reader: int | None = None
         self._unread = b""
 
-    def start(self, instructions: Instructions, check: Check) -> None:
+    def start(self, instructions: Instructions) -> None:
         try:
             self._reader, writer = os.pipe()
             try:
                 self._events.watch(self._reader, self._read)
-                self.checker_pid = _fork_checker(instructions, check, writer)
+                self.checker_pid = _fork_checker(instructions, writer)
             finally:
                 os.close(writer)
         except OSError as error:
@@ -103,8 +104,9 @@ class Health:
 
 
 class _Checker:
-    def __init__(self, instructions: Instructions, check: Check) -> None:
-        self._check = check
+    def __init__(self, instructions: Instructions) -> None:
+        self._check = instructions["options"]["health"]
+        self._port = instructions["health_port"]
         self._events = Events()
         self._abandoned = False
         self._command = CommandProbe(self._events, instructions, lambda: self._abandoned)
@@ -113,7 +115,7 @@ class _Checker:
         # The writing end of a pipe has an event only when the other has been closed.
         self._events.watch(_PIPE, self._abandon)
         os.set_blocking(_PIPE, True)
-        if not check["command"]:
+        if not self._check["command"]:
             # With no children to end, it need not sit out a probe when the task is killed.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -129,11 +131,11 @@ class _Checker:
     def _probe(self) -> str:
         check = self._check
         if check["command"]:
-            cause = self._command.run(check["command"], check["timeout_seconds"])
+            cause = self._command.run(os.fsencode(check["command"]), check["timeout_seconds"])
             return cause and f"the health command {cause}"
         what = f"GET {check['path'][:_SHOWN_PATH]} on" if check["path"] else "connecting to"
-        cause = probe_port(check["port"], check["path"], check["timeout_seconds"])
-        return cause and f"{what} port {check['port']}: {cause}"
+        cause = probe_port(self._port, check["path"], check["timeout_seconds"])
+        return cause and f"{what} port {self._port}: {cause}"
 
     def _pause_until(self, when: float) -> bool:
         self._events.handle(0)
@@ -150,7 +152,7 @@ def _discard(descriptor: int) -> None:
     read_ready(descriptor)
 
 
-def _fork_checker(instructions: Instructions, check: Check, pipe: int) -> int:
+def _fork_checker(instructions: Instructions, pipe: int) -> int:
     if pid := fork_deaf():
         return pid
     try:
@@ -158,7 +160,7 @@ def _fork_checker(instructions: Instructions, check: Check, pipe: int) -> int:
         os.dup2(pipe, _PIPE)
         os.closerange(3, max(map(int, os.listdir("/proc/self/fd"))) + 1)
         become_subreaper()
-        _Checker(instructions, check).run()
+        _Checker(instructions).run()
     except BrokenPipeError:
         pass
     except Exception as error:
@@ -259,8 +261,9 @@ class CommandProbe:
         failure = read_ready(failure_pipe)
         os.close(failure_pipe)
         if failure:
-            step, number, *_ = failure.split()
-            what = "cannot enter the working folder" if step == b"cwd_errno" else "cannot be started"
+            key, number, *_ = failure.decode().split()
+            step = key.removesuffix("_errno")
+            what = STEPS[step][1] if step in STEPS else "cannot be started"
             return f"{what}: {os.strerror(int(number))}"
         if wait_status == 0:
             return ""

@@ -132,8 +132,8 @@ class Supervisor:
                 self._link.state(f"cause {cause[0]}")
             return
         self._link.state("started")
-        if (check := self._instructions["check"]) and self._deadline == NEVER:
-            self._health.start(self._instructions, check)
+        if self._instructions["options"]["health"] and self._deadline == NEVER:
+            self._health.start(self._instructions)
 
     def _take_end(self, pid: int, wait_status: int) -> None:
         if pid == self._main_pid and self._wait_status is None:
@@ -143,7 +143,7 @@ class Supervisor:
             code = os.waitstatus_to_exitcode(wait_status)
             self._in_doubt_until = now + seconds_in_doubt(code, now - self._started_at)
             if self._deadline == NEVER:
-                self._end_within(self._instructions["grace_seconds"])
+                self._end_within(self._instructions["options"]["grace_seconds"])
 
     def _end_within(self, seconds: float) -> None:
         self._health.stop()
@@ -167,7 +167,7 @@ class Supervisor:
     def _read_signals(self) -> None:
         for number in read_ready(self._signals) or b"":
             if number in END_SIGNALS:
-                self._end_within(self._instructions["grace_seconds"])
+                self._end_within(self._instructions["options"]["grace_seconds"])
                 self._stop_holding()
                 if self._wait_status != 0 or time.monotonic() < self._in_doubt_until:
                     self._interruption = self._interruption or number

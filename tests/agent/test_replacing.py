@@ -65,14 +65,15 @@ async def test_what_can_be_refused_up_front_kills_nothing(master, agent, tmp_pat
 async def test_slow_preflight_holds_up_only_orders_about_its_tasks_and_has_an_end(master, agent, monkeypatch):
     timeouts, real_timeout = [], asyncio.timeout
 
-    async def hang(*_):
-        await asyncio.Event().wait()
+    async def hang(task, _):
+        if task.cwd:
+            await asyncio.Event().wait()
 
     def timeout(seconds):
         timeouts.append(real_timeout(seconds))
         return timeouts[-1]
 
-    monkeypatch.setattr(preflight, "_try_folder", hang)
+    monkeypatch.setattr(preflight, "_try_options", hang)
     monkeypatch.setattr(preflight, "_PATIENCE_SECONDS", FOREVER)
     monkeypatch.setattr(asyncio, "timeout", timeout)
     master.send(launch_of("a", WAITER), launch_of("b", replaces="a", cwd="/"), launch_of("c", replaces="b"))

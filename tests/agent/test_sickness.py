@@ -93,8 +93,8 @@ def no_room(*_, **__):
     ("target", "name", "value", "words"),
     [
         (os, "fsync", no_room, "No space left"),
-        (spawn, "PYTHON", ("/no/such/python",), "/no/such/python"),
-        (spawn, "PYTHON", ("/bin/false",), "supervisor exited with 1"),
+        (spawn, "_PYTHON", ("/no/such/python",), "/no/such/python"),
+        (spawn, "_PYTHON", ("/bin/false",), "supervisor exited with 1"),
     ],
 )
 async def test_whatever_fails_every_start_makes_the_agent_sick_until_it_is_mended(

@@ -103,6 +103,15 @@ async def test_pwd_names_the_working_folder_and_a_variable_the_sandbox(master, t
     ]
 
 
+@pytest.mark.parametrize("cwd", ["", "/usr"])
+async def test_a_task_may_set_pwd_itself(master, cwd):
+    assert (await environment_of(master, "a", cwd=cwd, env={"PWD": "/elsewhere"}))["PWD"] == "/elsewhere"
+
+
+async def test_text_beyond_ascii_reaches_the_task_as_utf_8(master):
+    assert (await environment_of(master, "a", env={"GRÜSSE": "你好"}))["GRÜSSE"] == "你好"
+
+
 @pytest.mark.parametrize(("cwd", "cause"), [("/no/such", "No such file or directory"), (os.devnull, "Not a directory")])
 async def test_a_working_folder_that_cannot_be_entered_says_why(master, cwd, cause):
     ending = await master.run("a", "true", cwd=cwd)
