@@ -1,4 +1,4 @@
-"""One stream to the master."""
+"""The agent's connection to the master: orders come in, and reports and answers go out."""
 
 import asyncio
 from collections import deque
@@ -9,7 +9,7 @@ import grpc
 
 from evenhand.agent.core import Connected, Event, Refused
 from evenhand.agent.queries import Queries, refusal_of
-from evenhand.agent.runtime.preflight import LaunchOrder, OrderGate, Vetter
+from evenhand.agent.runtime.preflight import LaunchOrder, OrderGate, Preflight
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.agent_messages import (
     Answer,
@@ -34,21 +34,24 @@ _MAX_BATCH = 1000
 _Call = grpc.aio.StreamStreamCall[agent_pb2.AttachRequest, agent_pb2.AttachResponse]
 
 
-class MasterStream:
-    """What is unsent when the stream breaks is dropped: the next one's Register says it all again."""
+class MasterConnection:
+    """One stream to the master, from dialing until it ends.
+
+    What is unsent when the stream breaks is dropped: the next one's Register says it all again.
+    """
 
     def __init__(
         self,
         config: ClientConfig,
         queries: Queries,
-        vetter: Vetter,
+        preflight: Preflight,
         on_event: Callable[[Event], None],
         takes_orders: Callable[[], bool],
     ) -> None:
         self._config = config
         self.address = config.master
         self._answer = queries.answer
-        self._gate = OrderGate(vetter.vet, self._obey)
+        self._gate = OrderGate(preflight.check, self._dispatch)
         self._on_event = on_event
         self._takes_orders = takes_orders
         self._dropped_for: EvenhandError | None = None
@@ -69,12 +72,12 @@ class MasterStream:
     async def run(self) -> EvenhandError:
         """Returns why the stream ended."""
         try:
-            connection = await dial(self._config)
+            dialed = await dial(self._config)
         except EvenhandError as error:
             return error
-        self.address = connection.address
-        async with connection:
-            call = agent_pb2_grpc.AgentServiceStub(connection.channel).Attach(metadata=connection.metadata)
+        self.address = dialed.address
+        async with dialed:
+            call = agent_pb2_grpc.AgentServiceStub(dialed.channel).Attach(metadata=dialed.metadata)
             writer = asyncio.create_task(self._write(call))
             try:
                 await call.wait_for_connection()
@@ -126,7 +129,7 @@ class MasterStream:
                         written.set()
             await call.done_writing()
 
-    def _obey(self, order: LaunchOrder | Refused) -> None:
+    def _dispatch(self, order: LaunchOrder | Refused) -> None:
         if isinstance(order, ReadLog | WriteInput):
             self._start_query(order)
         else:

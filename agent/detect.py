@@ -1,4 +1,4 @@
-"""Finds out what this machine has."""
+"""Detects the machine's CPUs, memory, disk and GPUs."""
 
 import logging
 import os
@@ -77,7 +77,10 @@ def devices_to_assign(resources: Resources, gpu_devices: Sequence[str]) -> list[
 
 
 def check_gpus_exist(field: str, count: int, gpu_devices: Sequence[str]) -> None:
-    """Only a machine without GPUs may pretend: on any other, a made-up number may name a hidden device."""
+    """Refuses more GPUs than can be used.
+
+    Only a machine without GPUs may pretend: on any other, a made-up number may name a hidden device.
+    """
     if count > len(gpu_devices) and (gpu_devices or _query_gpus()):
         visible = f"only {len(gpu_devices)} ({','.join(gpu_devices)})" if gpu_devices else "none"
         cause = f"{count} stated in all, but {visible} of this machine's GPUs can be used"
@@ -85,7 +88,7 @@ def check_gpus_exist(field: str, count: int, gpu_devices: Sequence[str]) -> None
 
 
 def _less_kept(total_mib: int, kept_mib: int) -> int:
-    """Some is kept for the system; on a small machine, half."""
+    """The total less what is kept for the system, which on a small machine is half."""
     return max(total_mib - kept_mib, total_mib // 2)
 
 

@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Iterable
 
-from evenhand.agent.connection import MasterStream
+from evenhand.agent.connection import MasterConnection
 from evenhand.agent.core import (
     AdoptProcess,
     Disconnect,
@@ -26,6 +26,8 @@ _MAX_BATCH = 64
 
 
 class EffectQueue:
+    """The effects that have yet to be performed, and the worker that performs them in batches."""
+
     def __init__(
         self, store: RecordStore, tasks: Tasks, on_dropped: Callable[[Launch], None], on_failure: Callable[[], None]
     ) -> None:
@@ -33,27 +35,27 @@ class EffectQueue:
         self._tasks = tasks
         self._on_dropped = on_dropped
         self._on_failure = on_failure
-        self._queue: deque[tuple[Effect, MasterStream]] = deque()
+        self._queue: deque[tuple[Effect, MasterConnection]] = deque()
         self._worker: asyncio.Task[None] | None = None
 
-    def add(self, effects: Iterable[Effect], stream: MasterStream) -> None:
-        """Reports go to `stream` or nowhere: a later one starts with its own Register."""
+    def add(self, effects: Iterable[Effect], connection: MasterConnection) -> None:
+        """Queues the effects. Reports go to `connection` or nowhere: a later one starts with its own Register."""
         for effect in effects:
             if isinstance(effect, StartProcess):
                 self._tasks.expect(effect.launch)
             elif isinstance(effect, StoreTask) and effect.record.awaits:
                 self._tasks.note_waiting(effect.record)
             if isinstance(effect, Disconnect):
-                stream.drop(effect.error)
+                connection.drop(effect.error)
             elif isinstance(effect, DropTask):
                 self._on_dropped(effect.launch)
             else:
-                self._queue.append((effect, stream))
+                self._queue.append((effect, connection))
         if self._queue and self._worker is None:
             self._worker = asyncio.create_task(self._work())
 
     async def drain(self) -> None:
-        """Raises what made the queue call `on_failure`, after which it does nothing more."""
+        """Waits until the queue is empty. Raises what made it call `on_failure`, after which it does nothing more."""
         while self._worker is not None:
             await asyncio.shield(self._worker)
 
@@ -74,7 +76,7 @@ class EffectQueue:
         stores = [effect for effect, _ in batch if isinstance(effect, StoreTask | StoreTerm)]
         # An update that cannot be stored is sent all the same, or the exit code would reach nobody.
         failures = await in_thread(lambda: self._store.apply(stores)) if stores else {}
-        for effect, stream in batch:
+        for effect, connection in batch:
             if isinstance(effect, StartProcess):
                 self._tasks.start(effect, failures.get(effect.launch.launch_id))
             elif isinstance(effect, AdoptProcess):
@@ -82,4 +84,4 @@ class EffectQueue:
             elif isinstance(effect, KillProcess):
                 self._tasks.kill(effect.launch_id, effect.grace_seconds)
             elif not isinstance(effect, StoreEffect | Disconnect):
-                stream.send(effect)
+                connection.send(effect)

@@ -32,6 +32,8 @@ _Deliver = Callable[[Answer], Awaitable[None]]
 
 
 class Queries:
+    """The handler of the master's queries, which bounds the memory that reading output takes."""
+
     def __init__(
         self, work_dir: WorkDir, core: AgentCore, live: Mapping[str, TaskProcess], sandboxes: Sandboxes
     ) -> None:
@@ -62,7 +64,7 @@ class Queries:
             await deliver(refusal_of(query, EvenhandError(ErrorCode.INTERNAL, message)))
 
     async def _answer_read(self, query: ReadLog, deliver: _Deliver) -> None:
-        """It holds a slot until `deliver` returns, so a slow master costs no memory."""
+        """Waits for output and delivers it. It holds a slot until then, so a slow master costs no memory."""
         loop = asyncio.get_running_loop()
         deadline = loop.time() + (min(query.wait_seconds, MAX_WAIT_SECONDS) if query.wait_seconds > 0 else 0)
         self._open_reads += 1

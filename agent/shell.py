@@ -10,15 +10,15 @@ from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from evenhand.agent.connection import MasterStream
+from evenhand.agent.connection import MasterConnection
 from evenhand.agent.core import STOP_GRACE_SECONDS, AgentCore, Event, LogsQuiet, Resume, Stop, check_still_offered
 from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
 from evenhand.agent.effects import EffectQueue
 from evenhand.agent.isolation.limits import Isolation, IsolationMode
 from evenhand.agent.isolation.users import Users
 from evenhand.agent.queries import Queries
-from evenhand.agent.runtime.preflight import Vetter
-from evenhand.agent.runtime.self_check import Checkup
+from evenhand.agent.runtime.preflight import Preflight
+from evenhand.agent.runtime.self_check import SelfCheck
 from evenhand.agent.runtime.spawn import Spawner
 from evenhand.agent.runtime.tasks import Tasks
 from evenhand.agent.storage.records import RecordStore
@@ -36,15 +36,15 @@ MIN_LOG_BYTES = 1024
 DEFAULT_KEEP_SANDBOXES_SECONDS = 7 * 24 * 3600.0
 
 _SHORT_OUTAGE_SECONDS = 30.0
-_EAGER_RETRY_SECONDS = 0.8
-_PATIENT_RETRY_SECONDS = 4.0
+_FAST_RETRY_SECONDS = 0.8
+_SLOW_RETRY_SECONDS = 4.0
 _LEAVE_SECONDS = 2.0
 # A follower asks for the next chunk within this long.
 _QUIET_SECONDS = 0.3
 _LONGEST_LINGER_SECONDS = 2.0
 _LINGER_STEP_SECONDS = 0.05
 # Nobody is still catching up with a task that ended before this.
-_LATELY_SECONDS = 10.0
+_RECENT_SECONDS = 10.0
 # Only a process that cannot be killed, such as one stuck in a driver, takes this long.
 _GIVE_UP_SECONDS = STOP_GRACE_SECONDS + 25
 
@@ -97,16 +97,16 @@ class Agent:
                 self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
                 users = Users(self._work_dir.tasks, share_account)
                 spawner = Spawner(self.spec, self._isolation, users, max_log_bytes)
-                self._checkup = Checkup(self._work_dir, spawner, self._handle)
-                self._tasks = Tasks(self._work_dir, spawner, self._checkup, self._handle)
+                self._self_check = SelfCheck(self._work_dir, spawner, self._handle)
+                self._tasks = Tasks(self._work_dir, spawner, self._self_check, self._handle)
                 self._recover(identity.key, devices, keep_sandboxes_seconds)
                 self._work_dir.upgrade(identity)
             except OSError as error:
                 raise self._work_dir.unusable(error) from None
             on_failure.pop_all()
         self._queries = Queries(self._work_dir, self._core, self._tasks.live, self._sandboxes)
-        self._vetter = Vetter(users)
-        self._stream = self._new_stream()
+        self._preflight = Preflight(users)
+        self._connection = self._new_connection()
         self._loop: asyncio.AbstractEventLoop | None = None
         # None until it is settled how the agent stops.
         self._keeps_tasks: bool | None = None
@@ -114,7 +114,7 @@ class Agent:
         self._was_registered = False
         self._registered_or_done = asyncio.Event()
         self._delays = retry_delays()
-        self._last_complaint = ""
+        self._last_warning = ""
 
     async def run(self) -> None:
         """Serves until `stop`, or raises the master's refusal. Only REMOVED and REPLACED cost the tasks."""
@@ -127,19 +127,19 @@ class Agent:
             cleanup.callback(self._isolation.close)
             self._isolation.open()
             self._handle(Resume())
-            cleanup.push_async_callback(_end, asyncio.create_task(self._sandboxes.run()))
+            cleanup.push_async_callback(_cancel, asyncio.create_task(self._sandboxes.run()))
             cleanup.push_async_callback(self._effects.drain)
-            cleanup.push_async_callback(self._tasks.let_go)
-            cleanup.push_async_callback(_end, asyncio.create_task(self._checkup.run()))
-            connection = asyncio.create_task(self._stay_connected())
-            connection.add_done_callback(lambda _: self.stop(keep_tasks=True))
-            cleanup.push_async_callback(_end, connection)
+            cleanup.push_async_callback(self._tasks.detach)
+            cleanup.push_async_callback(_cancel, asyncio.create_task(self._self_check.run()))
+            connecting = asyncio.create_task(self._stay_connected())
+            connecting.add_done_callback(lambda _: self.stop(keep_tasks=True))
+            cleanup.push_async_callback(_cancel, connecting)
             try:
                 if self._keeps_tasks is None:
                     await self._stopping.wait()
             finally:
                 if self._core.stopping or not self._keeps_tasks:
-                    await self._end_tasks_and_leave(connection)
+                    await self._end_tasks_and_leave(connecting)
         if self._core.refusal is not None:
             raise self._core.refusal
 
@@ -169,10 +169,12 @@ class Agent:
         self._core = AgentCore(self.spec, gpu_devices, key=key, stored=stored, linger=True)
         self._effects = EffectQueue(store, self._tasks, self._sandboxes.add, lambda: self.stop(keep_tasks=True))
 
-    def _new_stream(self) -> MasterStream:
-        return MasterStream(self._config, self._queries, self._vetter, self._handle, lambda: self._core.registered)
+    def _new_connection(self) -> MasterConnection:
+        return MasterConnection(
+            self._config, self._queries, self._preflight, self._handle, lambda: self._core.registered
+        )
 
-    async def _end_tasks_and_leave(self, connection: "asyncio.Task[None]") -> None:
+    async def _end_tasks_and_leave(self, connecting: "asyncio.Task[None]") -> None:
         self._handle(Stop())
         await self._effects.drain()
         await self._tasks.wait(_GIVE_UP_SECONDS)
@@ -181,12 +183,12 @@ class Agent:
         await self._linger()
         self._handle(LogsQuiet())
         await self._effects.drain()
-        if self._stream.leaving:
-            await asyncio.wait([connection], timeout=_LEAVE_SECONDS)
+        if self._connection.leaving:
+            await asyncio.wait([connecting], timeout=_LEAVE_SECONDS)
 
     async def _linger(self) -> None:
-        """Output can be read only until the agent leaves, and tasks often write as they end."""
-        if time.monotonic() - self._tasks.last_ending > _LATELY_SECONDS:
+        """Waits for the last output to be read. That is possible only until the agent leaves."""
+        if time.monotonic() - self._tasks.last_ending > _RECENT_SECONDS:
             return
         deadline = time.monotonic() + _LONGEST_LINGER_SECONDS
         while self._core.connected and time.monotonic() < deadline:
@@ -197,35 +199,35 @@ class Agent:
     async def _stay_connected(self) -> None:
         await self._effects.drain()
         await self._tasks.settle()
-        await self._checkup.look_at_disk()
+        await self._self_check.check_disk()
         while not self._core.finished:
-            error = await self._stream.run()
+            error = await self._connection.run()
             self._handle(Closed(error))
             if self._core.finished or self._core.refusal is not None:
                 return
-            if str(error) != self._last_complaint:
-                self._last_complaint = str(error)
+            if str(error) != self._last_warning:
+                self._last_warning = str(error)
                 logger.warning("agent %r keeps trying to connect: %s", self.spec.id, error)
             await asyncio.sleep(next(self._delays))
-            self._stream = self._new_stream()
+            self._connection = self._new_connection()
 
     def _handle(self, event: Event) -> None:
-        self._effects.add(self._core.handle(event, time.time()), self._stream)
+        self._effects.add(self._core.handle(event, time.time()), self._connection)
         if isinstance(event, Registered) and self._core.registered:
-            logger.info("agent %r registered with %s", self.spec.id, self._stream.address)
-            self._delays, self._last_complaint = retry_delays(), ""
+            logger.info("agent %r registered with %s", self.spec.id, self._connection.address)
+            self._delays, self._last_warning = retry_delays(), ""
             self._was_registered = True
             self._registered_or_done.set()
 
 
 def retry_delays() -> Iterator[float]:
-    """Short for as long as a restart or a failover may take, which counts from the first."""
-    patient_from = time.monotonic() + _SHORT_OUTAGE_SECONDS
-    for eager, patient in zip(delays(_EAGER_RETRY_SECONDS), delays(_PATIENT_RETRY_SECONDS), strict=False):
-        yield eager if time.monotonic() < patient_from else patient
+    """The pauses between tries to connect: short for as long as a restart or a failover may take, then longer."""
+    slow_from = time.monotonic() + _SHORT_OUTAGE_SECONDS
+    for fast, slow in zip(delays(_FAST_RETRY_SECONDS), delays(_SLOW_RETRY_SECONDS), strict=False):
+        yield fast if time.monotonic() < slow_from else slow
 
 
-async def _end(task: "asyncio.Task[None]") -> None:
+async def _cancel(task: "asyncio.Task[None]") -> None:
     task.cancel()
     await asyncio.wait([task])
     if not task.cancelled():

@@ -1,4 +1,4 @@
-"""Blocking work that must happen once, even when no thread can be had."""
+"""Runs blocking work off the event loop, exactly once, even when no thread can be had."""
 
 import asyncio
 from collections.abc import Callable

@@ -23,13 +23,15 @@ _OLDEST_IDENTITY_VERSION = 2
 
 @dataclass(frozen=True, slots=True)
 class Identity:
+    """The content of `agent.json`: the agent's default id, and the key that proves that it is the same agent."""
+
     id: str
     key: str = field(repr=False)
     version: int
 
 
 class WorkDir:
-    """Locked from its creation until `close`."""
+    """The agent's folder, locked from this object's creation until `close`."""
 
     def __init__(self, path: Path) -> None:
         self.path = Path(os.path.realpath(path))
@@ -62,7 +64,7 @@ class WorkDir:
         return TaskFolder(self.tasks / launch_id)
 
     def prepare(self, hostname: str) -> Identity:
-        """Makes up what is missing. The id is for an agent that is given none."""
+        """Reads the identity, and creates whatever is missing. The id is for an agent that is given none."""
         path = self.path / "agent.json"
         identity = _read_identity(path) if path.exists() else None
         for folder in (self.tasks, self.records):
@@ -73,7 +75,7 @@ class WorkDir:
         return identity
 
     def upgrade(self, identity: Identity) -> None:
-        """Keeps older agents from the folder. A full disk must not keep this one from starting."""
+        """Raises the folder's version, which keeps older agents from it. A full disk is no reason to fail."""
         with suppress(OSError):
             if identity.version < IDENTITY_VERSION:
                 self._write_identity(identity)

@@ -23,6 +23,8 @@ _SHORTAGES = {
 
 @dataclass(frozen=True, slots=True)
 class Change:
+    """What a task's next update is to say."""
+
     state: TaskState
     reason: TaskReason = TaskReason.NONE
     message: str = ""
@@ -53,7 +55,7 @@ def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason, *, is_si
 
 
 def with_cause(change: Change, cause: str) -> Change:
-    """`cause` is what the master gave with its order to kill."""
+    """The change, with the `cause` that the master gave in its order to kill."""
     if not cause or change.state is not TaskState.KILLED:
         return change
     return replace(change, message=f"{cause}; {change.message}")

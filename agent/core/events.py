@@ -22,6 +22,8 @@ from evenhand.model.tasks import TaskUpdate
 
 
 class Shortage(enum.Enum):
+    """The way in which a task ran out of memory."""
+
     OVER_LIMIT = enum.auto()
     THRASHING = enum.auto()
     # The machine, or a cgroup above the task's, was short.
@@ -46,6 +48,8 @@ class Exited:
 
 @dataclass(frozen=True, slots=True)
 class StartFailed:
+    """The task never ran, for a cause that is its own, such as its command or its user."""
+
     message: str
     exit_code: int
     reason: TaskReason = TaskReason.START_FAILED
@@ -53,24 +57,26 @@ class StartFailed:
 
 @dataclass(frozen=True, slots=True)
 class SetupFailed:
-    """It never ran, for a cause that is the machine's. If the agent is sick for it, a Condition comes first."""
+    """The task never ran, for a cause that is the machine's. If the agent is sick for it, a Condition comes first."""
 
     cause: str
 
 
 @dataclass(frozen=True, slots=True)
 class NeverStarted:
-    """It never ran, and never will: a kill came first, or the end of the agent."""
+    """The task never ran, and never will: a kill came first, or the end of the agent."""
 
 
 @dataclass(frozen=True, slots=True)
 class SupervisorLost:
+    """The task's supervisor died or could not be watched, so the task was killed."""
+
     message: str
 
 
 @dataclass(frozen=True, slots=True)
 class MachineRestarted:
-    """It may have run, and how it ended is unknown."""
+    """The machine restarted. The task may have run, and how it ended is unknown."""
 
 
 Outcome = Exited | StartFailed | SetupFailed | NeverStarted | SupervisorLost | MachineRestarted
@@ -88,7 +94,7 @@ class Connected:
 
 @dataclass(frozen=True, slots=True)
 class Refused:
-    """Comes in place of a Launch that the driver has found unable to start, so that nothing is killed for it."""
+    """A Launch that failed its preflight. It comes in that one's place, so that nothing is killed for it."""
 
     launch: Launch
     failure: StartFailed | SetupFailed
@@ -96,14 +102,14 @@ class Refused:
 
 @dataclass(frozen=True, slots=True)
 class ProcessStarted:
-    """May be repeated, or left out, before ProcessEnded."""
+    """The task's command is running. This may be repeated, or left out, before ProcessEnded."""
 
     launch_id: str
 
 
 @dataclass(frozen=True, slots=True)
 class HealthChanged:
-    """Comes after ProcessStarted, and may repeat the last verdict."""
+    """A health check's verdict. It comes after ProcessStarted, and may repeat the last one."""
 
     launch_id: str
     healthy: bool
@@ -120,7 +126,7 @@ class ProcessEnded:
 
 @dataclass(frozen=True, slots=True)
 class Stop:
-    pass
+    """The agent is to kill its tasks and leave the cluster."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -130,6 +136,8 @@ class LogsQuiet:
 
 @dataclass(frozen=True, slots=True)
 class StartProcess:
+    """Starts the task's command, with those GPUs."""
+
     launch: Launch
     gpu_devices: tuple[str, ...]
 
@@ -150,7 +158,7 @@ class Disconnect:
 
 @dataclass(frozen=True, slots=True)
 class KillProcess:
-    """May be repeated, and may come for a tree that has just ended."""
+    """Ends the task's tree. It may be repeated, and may come for a tree that has just ended."""
 
     launch_id: str
     grace_seconds: float

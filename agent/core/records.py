@@ -13,7 +13,9 @@ from evenhand.model.terms import NO_TERM, Term
 
 @dataclass(frozen=True, slots=True)
 class TaskRecord:
-    """`launch` is cut short and has no environment, unless it replaces another and has yet to start.
+    """What is stored of one task.
+
+    `launch` is cut short and has no environment, unless it replaces another and has yet to start.
 
     With `awaits`, it has no process: it waits, or did until it ended, for that launch's tree to be gone.
     """
@@ -32,7 +34,7 @@ class TaskRecord:
 
 @dataclass(frozen=True, slots=True)
 class StoreTask:
-    """Replaces any earlier record of the launch."""
+    """Stores the record, in place of any earlier one of the launch."""
 
     record: TaskRecord
 
@@ -46,6 +48,8 @@ class DropTask:
 
 @dataclass(frozen=True, slots=True)
 class StoreTerm:
+    """Stores the latest leader term that the agent has seen."""
+
     term: Term
 
 
@@ -54,7 +58,10 @@ StoreEffect = StoreTask | DropTask | StoreTerm
 
 @dataclass(slots=True)
 class Stored:
-    """`forgotten` has the oldest first. With `apply`, this is a whole store for a simulation."""
+    """All that an agent has stored.
+
+    `forgotten` has the oldest first. With `apply`, this is a whole store for a simulation.
+    """
 
     term: Term = NO_TERM
     tasks: dict[str, TaskRecord] = field(default_factory=dict)
@@ -76,8 +83,8 @@ def check_still_offered(spec: AgentSpec, gpu_devices: Sequence[str], running: It
     for record in running:
         held += record.launch.resources
         devices.update(record.gpu_devices)
-    cure = "start the agent with its earlier resources, and take them away once those tasks have ended"
+    hint = "start the agent with its earlier resources, and take them away once those tasks have ended"
     if missing := held - spec.resources:
-        raise invalid("resources", f"running tasks hold {quoted(str(missing))} more than is now given: {cure}")
+        raise invalid("resources", f"running tasks hold {quoted(str(missing))} more than is now given: {hint}")
     if gone := sorted(devices.difference(gpu_devices)):
-        raise invalid("resources", f"running tasks hold GPU {', '.join(gone)}, which is no longer given: {cure}")
+        raise invalid("resources", f"running tasks hold GPU {', '.join(gone)}, which is no longer given: {hint}")

@@ -1,4 +1,4 @@
-"""The agent's tasks, the ports and GPUs they hold, and its standing with the master.
+"""The agent's tasks, the ports and GPUs they hold, and its registration with the master.
 
 Updates are kept until the master says Forget. While a stream is open they are also sent as they happen, and each new
 stream starts with all that are kept, so the master misses none but health verdicts that later ones have overtaken.
@@ -67,18 +67,21 @@ REMEMBERED_LAUNCHES = 10_000
 _KEPT_VERDICTS = 2
 _LAUNCH_ID = re.compile(r"[A-Za-z0-9-]{1,255}")
 _DISMISSALS = (ErrorCode.REMOVED, ErrorCode.REPLACED)
-# A restart with other settings cures these, so the tasks are left running for it.
-_MISTAKES = (ErrorCode.INVALID, ErrorCode.CONFLICT, ErrorCode.FORBIDDEN, ErrorCode.UNAUTHENTICATED)
+# A restart with other settings fixes these, so the tasks are left running for it.
+_CONFIG_ERRORS = (ErrorCode.INVALID, ErrorCode.CONFLICT, ErrorCode.FORBIDDEN, ErrorCode.UNAUTHENTICATED)
 
 
 def is_launch_id(text: str) -> bool:
-    """Launch ids name folders, so nothing else may pass for one."""
+    """Whether the text is safe as a launch id, which names a file and a folder."""
     return _LAUNCH_ID.fullmatch(text) is not None
 
 
 @dataclass(slots=True, eq=False)
 class _Task:
-    """`awaits` is the launch whose tree must be gone before this one starts. It stays set if this one never does."""
+    """One launch as the core knows it.
+
+    `awaits` is the launch whose tree must be gone before this one starts. It stays set if this one never does.
+    """
 
     launch: Launch
     updates: list[TaskUpdate] = field(default_factory=list)
@@ -106,7 +109,7 @@ class _Task:
 
     @property
     def outlasts_restart(self) -> bool:
-        """Its predecessor is killed for it, so a restart must not drop it as it does other unstarted launches."""
+        """Whether a restart must not drop it, as it does other unstarted launches: its predecessor is killed for it."""
         return bool(self.launch.task.replaces) and not self.updates
 
     def add(self, update: TaskUpdate) -> None:
@@ -120,16 +123,18 @@ class _Task:
         return _with_replaces(self.launch, self.awaits) if self.awaits else self.launch
 
     def record(self) -> TaskRecord:
-        launch = self.launch if self.outlasts_restart else _brief(self.launch)
+        launch = self.launch if self.outlasts_restart else _abridged(self.launch)
         kill = (self.kill_reason, self.kill_deadline)
         return TaskRecord(launch, self.gpu_devices, tuple(self.updates), *kill, self.awaits)
 
     def report(self) -> ReportedTask:
-        return ReportedTask(_brief(self.as_successor()), tuple(self.updates))
+        return ReportedTask(_abridged(self.as_successor()), tuple(self.updates))
 
 
 class AgentCore:
-    """Once `refusal` is set, nobody dials again. If the core is then not `stopping`, its tasks are left running.
+    """The agent's state machine.
+
+    Once `refusal` is set, nobody dials again. If the core is then not `stopping`, its tasks are left running.
 
     With `linger`, Leave also waits for LogsQuiet. Without `durable`, no store effects are made.
     """
@@ -170,7 +175,7 @@ class AgentCore:
 
     @property
     def registered(self) -> bool:
-        """The open stream's master has taken the agent and is not a deposed one, so its orders count."""
+        """Whether the open stream's master has taken the agent and is not a deposed one, so that its orders count."""
         return self._registered
 
     @property
@@ -179,18 +184,18 @@ class AgentCore:
 
     @property
     def finished(self) -> bool:
-        """It is stopping, and no task is left."""
+        """Whether it is stopping, and no task is left."""
         return self.stopping and not self._live
 
     def knows(self, launch_id: str) -> bool:
         return launch_id in self._tasks or launch_id in self._forgotten
 
     def launch_of(self, launch_id: str) -> Launch | None:
-        """None once it is forgotten."""
+        """The launch, or None once it is forgotten."""
         return task.launch if (task := self._tasks.get(launch_id)) else None
 
     def has_run(self, launch_id: str) -> bool:
-        """False once it is forgotten."""
+        """Whether the task has reached RUNNING. False once it is forgotten."""
         task = self._tasks.get(launch_id)
         return task is not None and any(update.state is TaskState.RUNNING for update in task.updates)
 
@@ -215,7 +220,7 @@ class AgentCore:
             case KillLaunch():
                 return self._kill(event, now)
             case HealthChanged():
-                return self._judge(event, now)
+                return self._note_health(event, now)
             case Refused():
                 return self._launch(event.launch, now, ending(event.failure, TaskState.STAGING, TaskReason.NONE))
             case Condition():
@@ -270,7 +275,7 @@ class AgentCore:
         return effects
 
     def _still_fits(self, waiting: _Task) -> bool:
-        """Running tasks keep a restart from taking their resources away, but waiting ones do not."""
+        """Whether a waiting task fits after a restart, which only running tasks keep from taking resources away."""
         free = self.spec.resources.flattened()
         for task in self._live.values():
             if not task.awaits and task.id != waiting.awaits:
@@ -301,7 +306,7 @@ class AgentCore:
     def _close(self, error: EvenhandError, now: float) -> list[Effect]:
         heeded = not self.stopping and self.refusal is None
         self._connected = self._registered = False
-        if heeded and error.code in _MISTAKES:
+        if heeded and error.code in _CONFIG_ERRORS:
             self.refusal = error
         elif heeded and error.code in _DISMISSALS:
             # The master has written the tasks off, and so will never say Forget.
@@ -311,7 +316,7 @@ class AgentCore:
         return []
 
     def _stop(self, reason: TaskReason, now: float) -> list[Effect]:
-        # It comes before the tasks' updates, or the master would offer their room again.
+        # It comes before the tasks' updates, or the master would offer their resources again.
         effects: list[Effect] = [Stopping()] if self._connected and not self.stopping else []
         self.stopping = True
         for launch_id, task in list(self._live.items()):
@@ -329,7 +334,7 @@ class AgentCore:
         resources = launch.resources.flattened()
         gpus = resources.scalars.get("gpus", 0) // 1000
         ports, devices = self._free_ports, self._free_gpus
-        if (old := self._replaced_by(task)) is None and (old := self._last_in_room(launch)):
+        if (old := self._replaced_by(task)) is None and (old := self._last_in_allocation(launch)):
             task.launch = _with_replaces(launch, old.id)
         if old:
             task.awaits = old.awaits or old.id
@@ -358,8 +363,8 @@ class AgentCore:
             launch_id = old.awaits or old.launch.task.replaces
         return None
 
-    def _last_in_room(self, launch: Launch) -> _Task | None:
-        """For a line of replacements that cannot be followed, because a launch in its middle has been forgotten."""
+    def _last_in_allocation(self, launch: Launch) -> _Task | None:
+        """The latest live task in the launch's allocation, for a chain of replacements with a forgotten link."""
         if not launch.room:
             return None
         tasks = (*self._waiting.values(), *self._live.values())
@@ -427,7 +432,7 @@ class AgentCore:
             return None
         return Change(TaskState.DROPPED, TaskReason.NOTHING_TO_REPLACE, f"launch {quoted(old.id)} {cause}")
 
-    def _judge(self, verdict: HealthChanged, now: float) -> list[Effect]:
+    def _note_health(self, verdict: HealthChanged, now: float) -> list[Effect]:
         task = self._live[verdict.launch_id]
         if task.state is not TaskState.RUNNING or task.updates[-1].healthy == verdict.healthy:
             return []
@@ -512,8 +517,8 @@ def _with_replaces(launch: Launch, replaces: str) -> Launch:
     return replace(launch, task=replace(launch.task, replaces=replaces))
 
 
-def _brief(launch: Launch) -> Launch:
-    """Without what only starting it needed, so that a registration stays small."""
+def _abridged(launch: Launch) -> Launch:
+    """The launch without what only starting it needed, so that a registration stays small."""
     task, argv = launch.task, launch.task.argv
     if (shown := cut_short(argv)) is not argv:
         task = replace(task, command=shown)

@@ -1,4 +1,4 @@
-"""Finds where under the agent's own cgroup its tasks' groups can go, and says how each is to be set."""
+"""Finds where under the agent's own cgroup its tasks' cgroups can go, and plans each one's settings."""
 
 import math
 import os
@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from evenhand.agent.supervisor.cgroups import GroupPlan, Setting, create_groups, remove_groups, write_control
+from evenhand.agent.supervisor.cgroups import CgroupPlan, Setting, create_cgroups, remove_cgroups, write_control
 
-# Version 2 lets a group hold either processes or limited groups, so the agent steps down into one of this name.
+# Version 2 lets a group hold either processes or limited groups, so the agent moves into one of this name.
 AGENT_LEAF = "evenhand-agent"
 
 _PERIOD_MICROSECONDS = 100_000
@@ -27,7 +27,7 @@ _leaf_lock = threading.Lock()
 
 
 class NoCgroups(Exception):
-    """The message says why not."""
+    """Cgroups cannot be used here. The message says why not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,15 +38,15 @@ class Cgroups:
     memory: Path
     cpu: Path | None
 
-    def plan(self, launch_id: str, memory_mib: int, millicpus: int) -> tuple[GroupPlan, str]:
+    def plan(self, launch_id: str, memory_mib: int, millicpus: int) -> tuple[CgroupPlan, str]:
         """The groups, and the file that will count their out-of-memory kills. No CPU means no quota."""
         # Two clusters on one machine may use the same launch id.
         name = f"evenhand-task-{launch_id[:100]}-{secrets.token_hex(4)}"
         # Moving one thread, which is all there is before exec, spares the kernel a slow lock.
-        entrance = "tasks" if self.version == 1 else "cgroup.procs"
-        plan: GroupPlan = {str(self.memory / name): (entrance, self._memory_settings(str(memory_mib * 2**20)))}
+        join_file = "tasks" if self.version == 1 else "cgroup.procs"
+        plan: CgroupPlan = {str(self.memory / name): (join_file, self._memory_settings(str(memory_mib * 2**20)))}
         if self.cpu is not None:
-            plan.setdefault(str(self.cpu / name), (entrance, []))[1].extend(self._cpu_settings(millicpus))
+            plan.setdefault(str(self.cpu / name), (join_file, []))[1].extend(self._cpu_settings(millicpus))
         return plan, str(self.memory / name / ("memory.oom_control" if self.version == 1 else "memory.events"))
 
     def close(self) -> None:
@@ -54,7 +54,7 @@ class Cgroups:
             if self.memory not in _leaf_users:
                 return
             _leaf_users[self.memory] -= 1
-            if not _leaf_users[self.memory] and _step_up(self.memory):
+            if not _leaf_users[self.memory] and _leave_leaf(self.memory):
                 del _leaf_users[self.memory]
 
     def _memory_settings(self, limit: str) -> list[Setting]:
@@ -83,7 +83,7 @@ class Cgroups:
 
 
 def open_cgroups(proc: Path = Path("/proc/self")) -> Cgroups:
-    """Tries a group out. Raises NoCgroups unless memory, at least, can be limited."""
+    """The place for the tasks' cgroups, tested by making one. Raises NoCgroups unless memory can be limited."""
     try:
         own = _own_groups(proc)
         if "memory" in own:
@@ -94,7 +94,7 @@ def open_cgroups(proc: Path = Path("/proc/self")) -> Cgroups:
                 cgroups = _open_unified(own[""])
         else:
             raise NoCgroups("no cgroup file system with a memory controller is mounted")
-        _try_out(cgroups)
+        _try_a_cgroup(cgroups)
     except OSError as error:
         raise NoCgroups(f"{error.filename}: {error.strerror}") from None
     return cgroups
@@ -124,20 +124,20 @@ def _numbers(folder: Path, *names: str) -> list[int]:
     return [int(word) for word in words if word.isdigit()]
 
 
-def _try_out(cgroups: Cgroups) -> None:
+def _try_a_cgroup(cgroups: Cgroups) -> None:
     plan, _ = cgroups.plan("trial", 64, 1000)
     try:
         try:
-            create_groups(plan)
+            create_cgroups(plan)
         finally:
-            remove_groups(list(plan))
+            remove_cgroups(list(plan))
     except OSError:
         cgroups.close()
         raise
 
 
 def _own_groups(proc: Path) -> dict[str, Path]:
-    """By controller. Version 2 has the empty name."""
+    """The folders of this process's cgroups, by controller. Version 2 has the empty name."""
     paths: dict[str, PurePosixPath] = {}
     for line in os.fsdecode((proc / "cgroup").read_bytes()).splitlines():
         _, controllers, path = line.split(":", 2)
@@ -165,7 +165,7 @@ def _open_unified(own: Path) -> Cgroups:
         raise NoCgroups(f"{base} has not been given the memory controller")
     # Only the root of the whole tree has no type, and it may hold both processes and groups.
     if base == own and (base / "cgroup.type").exists():
-        _step_down(base)
+        _enter_leaf(base)
         _leaf_users[base] += 1
     elif base in _leaf_users:
         _leaf_users[base] += 1
@@ -174,17 +174,17 @@ def _open_unified(own: Path) -> Cgroups:
             write_control(str(base / "cgroup.subtree_control"), " ".join(f"+{name}" for name in missing))
     except OSError:
         if _leaf_users.pop(base, None):
-            _step_up(base)
+            _leave_leaf(base)
         raise
     return Cgroups(2, base, base if "cpu" in wanted else None)
 
 
-def _step_down(base: Path) -> None:
+def _enter_leaf(base: Path) -> None:
     if _words(base / "cgroup.procs") != {str(os.getpid())}:
-        raise NoCgroups(f"other processes share {base}; {_cure()}")
+        raise NoCgroups(f"other processes share {base}; {_delegation_hint()}")
     # There, one task's running out of memory stops the whole unit, and systemd may take the limits off again.
     if _is_kept_by_systemd(base):
-        raise NoCgroups(f"systemd has not delegated {base}; {_cure()}")
+        raise NoCgroups(f"systemd has not delegated {base}; {_delegation_hint()}")
     (base / AGENT_LEAF).mkdir(0o755, exist_ok=True)
     try:
         write_control(str(base / AGENT_LEAF / "cgroup.procs"), str(os.getpid()))
@@ -219,13 +219,13 @@ def _is_kept_by_systemd(group: Path) -> bool:
     return "Delegate=no" in lines and any(line.startswith("ControlGroup=/") for line in lines)
 
 
-def _cure() -> str:
+def _delegation_hint() -> str:
     user = " --user" if os.geteuid() else ""
     return f"give the agent a group of its own, as `systemd-run{user} --scope -p Delegate=yes` does"
 
 
-def _step_up(base: Path) -> bool:
-    """Undoes `_step_down`, unless tasks or their supervisors remain."""
+def _leave_leaf(base: Path) -> bool:
+    """Undoes `_enter_leaf`, unless tasks or their supervisors remain."""
     leaf = base / AGENT_LEAF
     try:
         others = [entry for entry in base.iterdir() if entry.is_dir() and entry != leaf]

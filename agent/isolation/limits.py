@@ -1,11 +1,11 @@
-"""Decides how each task is held to what it has booked."""
+"""Decides how each task is held to the memory and CPU that it has booked: by cgroups, by polling, or not at all."""
 
 import logging
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
 from evenhand.agent.isolation.cgroups import Cgroups, NoCgroups, open_cgroups
-from evenhand.agent.supervisor.cgroups import GroupPlan
+from evenhand.agent.supervisor.cgroups import CgroupPlan
 from evenhand.model import Resources
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import invalid, quoted
@@ -19,15 +19,17 @@ _warnings_given: set[str] = set()
 
 
 @dataclass(frozen=True, slots=True)
-class Confinement:
-    """The supervisor's instructions of the same names."""
+class Limits:
+    """One task's limits, as the supervisor's instructions of the same names."""
 
     memory_mib: int = 0
-    groups: GroupPlan = field(default_factory=dict)
+    cgroups: CgroupPlan = field(default_factory=dict)
     oom_counter: str = ""
 
 
 class Isolation:
+    """The agent's way of limiting tasks, with the cgroups that it holds from `open` until `close`."""
+
     def __init__(self, mode: IsolationMode, total: Resources) -> None:
         if mode not in get_args(IsolationMode):
             raise invalid("isolation", f"must be auto, poll or none, not {quoted(mode)}")
@@ -53,16 +55,16 @@ class Isolation:
             self._cgroups.close()
             self._cgroups = None
 
-    def confine(self, launch: Launch) -> Confinement:
+    def limits_for(self, launch: Launch) -> Limits:
         if self._mode == "none":
-            return Confinement()
+            return Limits()
         booked = launch.resources.flattened().scalars
         memory = booked.get("mem") or self._total_memory or _MOST_MEMORY_MIB * 1000
         memory_mib = min(-(-memory // 1000), _MOST_MEMORY_MIB)
         if self._cgroups is None:
-            return Confinement(memory_mib)
-        groups, oom_counter = self._cgroups.plan(launch.launch_id, memory_mib, booked.get("cpus", 0))
-        return Confinement(memory_mib, groups, oom_counter)
+            return Limits(memory_mib)
+        cgroups, oom_counter = self._cgroups.plan(launch.launch_id, memory_mib, booked.get("cpus", 0))
+        return Limits(memory_mib, cgroups, oom_counter)
 
 
 def _warn_once(message: str, cause: object) -> None:

@@ -13,6 +13,8 @@ from evenhand.model.errors import quoted
 
 @dataclass(frozen=True, slots=True)
 class Account:
+    """A Unix user, as the machine's user database has it."""
+
     name: str
     uid: int
     gid: int
@@ -27,13 +29,19 @@ class Account:
 
 @dataclass(frozen=True, slots=True)
 class Users:
-    """`tasks` is the folder of the tasks' folders. With `share_account`, a named user may be the agent's own."""
+    """The rules for the users that tasks run as.
+
+    `tasks` is the folder of the tasks' folders. With `share_account`, a named user may be the agent's own.
+    """
 
     tasks: Path
     share_account: bool
 
     def admit(self, name: str) -> tuple[Account | None, Credentials | None]:
-        """No name means no account, and the agent's own user needs no credentials. Raises if the user is refused."""
+        """The user's account and credentials. Raises if the user is refused.
+
+        No name means no account, and the agent's own user needs no credentials.
+        """
         if not name:
             return None, None
         account = _find_account(name)
@@ -47,7 +55,7 @@ class Users:
 
 
 def _find_account(name: str) -> Account:
-    """May wait for a directory server."""
+    """Looks the user up, which may wait for a directory server."""
     try:
         entry = pwd.getpwnam(name)
     except (KeyError, ValueError):

@@ -15,13 +15,13 @@ from pathlib import Path
 import psutil
 
 from evenhand.agent.runtime.status import ProcessIdentity
-from evenhand.agent.supervisor.cgroups import remove_groups
+from evenhand.agent.supervisor.cgroups import remove_cgroups
 from evenhand.agent.supervisor.child import SANDBOX_VARIABLE
 from evenhand.agent.supervisor.tree import start_ticks
 from evenhand.agent.threads import in_thread
 
 # Strangers' children send no signal when they end, and a dying process may have forked.
-_LOOK_AGAIN_SECONDS = 0.05
+_POLL_SECONDS = 0.05
 # Any other error, such as having no descriptor left, says nothing about the process.
 _GONE_OR_FOREIGN = (psutil.Error, ProcessLookupError, FileNotFoundError, PermissionError)
 
@@ -29,31 +29,31 @@ logger = logging.getLogger(__name__)
 
 
 async def end_orphans(supervisor: ProcessIdentity | None, sandbox: Path) -> None:
-    """Returns only after a full search has found nothing. Kills the supervisor too, if it still runs."""
+    """Kills the task's processes, and the supervisor if it still runs, until a full search finds none."""
     known: set[psutil.Process] = set()
     await _repeat(lambda: not _kill_round(supervisor, sandbox, known), sandbox)
 
 
-async def end_groups(folders: list[str]) -> None:
+async def end_cgroups(folders: list[str]) -> None:
     if folders:
-        await _repeat(lambda: remove_groups(folders), folders[0])
+        await _repeat(lambda: remove_cgroups(folders), folders[0])
 
 
 async def _repeat(attempt: Callable[[], bool], place: object) -> None:
-    complained = False
+    warned = False
     while True:
         try:
             if await in_thread(attempt):
                 return
         except Exception as error:
-            if not complained:
+            if not warned:
                 logger.warning("still trying to end the processes of %s: %r", place, error)
-            complained = True
-        await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+            warned = True
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def _kill_round(supervisor: ProcessIdentity | None, sandbox: Path, known: set[psutil.Process]) -> bool:
-    """Whether any process was still alive."""
+    """Kills all that can be found, and returns whether there was any."""
     alive = _find(supervisor, sandbox, known)
     newcomers = alive - known
     known |= newcomers

@@ -1,4 +1,4 @@
-"""Finds out whether a replacing launch can start, before the task that it replaces is killed for it."""
+"""Checks that a replacing launch can start, before the task that it replaces is killed for it."""
 
 import asyncio
 import logging
@@ -20,38 +20,40 @@ from evenhand.model.tasks import DEFAULT_OPTIONS, TaskOptions
 
 LaunchOrder = Launch | KillLaunch | Forget | ReadLog | WriteInput
 
-_PATIENCE_SECONDS = 10.0
-_CONCURRENT_VETTINGS = 4
+_TIMEOUT_SECONDS = 10.0
+_CONCURRENT_CHECKS = 4
 # Enough for a record and a task's folder.
-_ROOM_BYTES = 64 * 1024
+_NEEDED_BYTES = 64 * 1024
 
 logger = logging.getLogger(__name__)
 
 
-class Vetter:
+class Preflight:
+    """The check of a launch's user, its options and the disk, a few at a time and with a timeout."""
+
     def __init__(self, users: Users) -> None:
         self._users = users
-        self._slots = asyncio.Semaphore(_CONCURRENT_VETTINGS)
+        self._slots = asyncio.Semaphore(_CONCURRENT_CHECKS)
 
-    async def vet(self, launch: Launch) -> StartFailed | SetupFailed | None:
+    async def check(self, launch: Launch) -> StartFailed | SetupFailed | None:
         try:
-            async with self._slots, asyncio.timeout(_PATIENCE_SECONDS):
+            async with self._slots, asyncio.timeout(_TIMEOUT_SECONDS):
                 credentials = await in_thread(lambda: self._admit(launch))
                 return await _try_options(launch.task, credentials)
         except TimeoutError:
-            return SetupFailed(f"its user and options could not be checked within {_PATIENCE_SECONDS:g} s")
+            return SetupFailed(f"its user and options could not be checked within {_TIMEOUT_SECONDS:g} s")
         except EvenhandError as refusal:
             return refusal_failure(refusal)
         except OSError as error:
             return SetupFailed(str(error))
         except Exception as error:
-            logger.exception("failed to vet launch %r", launch.launch_id)
+            logger.exception("failed to check launch %r", launch.launch_id)
             return SetupFailed(repr(error))
 
     def _admit(self, launch: Launch) -> Credentials | None:
         _, credentials = self._users.admit(launch.user)
-        with tempfile.TemporaryFile(dir=self._users.tasks) as room:
-            room.write(bytes(_ROOM_BYTES))
+        with tempfile.TemporaryFile(dir=self._users.tasks) as file:
+            file.write(bytes(_NEEDED_BYTES))
         return credentials
 
 
@@ -83,14 +85,14 @@ async def _try_options(task: TaskOptions, credentials: Credentials | None) -> St
 
 
 class OrderGate:
-    """Holds a replacing launch back while it is vetted, with all later orders about either task. Others pass."""
+    """Holds a replacing launch back while it is checked, with all later orders about either task. Others pass."""
 
     def __init__(
         self,
-        vet: Callable[[Launch], Awaitable[StartFailed | SetupFailed | None]],
+        check: Callable[[Launch], Awaitable[StartFailed | SetupFailed | None]],
         deliver: Callable[[LaunchOrder | Refused], None],
     ) -> None:
-        self._vet = vet
+        self._check = check
         self._deliver = deliver
         self.held: set[asyncio.Task[None]] = set()
         self._last_held: dict[str, asyncio.Task[None]] = {}
@@ -110,7 +112,7 @@ class OrderGate:
     async def _pass_on(self, order: LaunchOrder, earlier: "list[asyncio.Task[None]]") -> None:
         if earlier:
             await asyncio.wait(earlier)
-        if isinstance(order, Launch) and order.task.replaces and (failure := await self._vet(order)):
+        if isinstance(order, Launch) and order.task.replaces and (failure := await self._check(order)):
             self._deliver(Refused(order, failure))
         else:
             self._deliver(order)

@@ -20,7 +20,7 @@ from evenhand.agent.core import (
     StartProcess,
     SupervisorLost,
 )
-from evenhand.agent.runtime.orphans import end_groups, end_orphans
+from evenhand.agent.runtime.orphans import end_cgroups, end_orphans
 from evenhand.agent.runtime.spawn import Spawner
 from evenhand.agent.runtime.status import ProcessIdentity, Status, refusal_failure, start_failure
 from evenhand.agent.storage.task_folder import TaskFolder
@@ -41,7 +41,9 @@ _left_running: list["subprocess.Popen[bytes]"] = []
 
 
 class TaskProcess:
-    """Holds one descriptor, the socket, whose closing also tells that the supervisor has exited.
+    """One task's process tree, as seen through its supervisor's socket.
+
+    Holds one descriptor, the socket, whose closing also tells that the supervisor has exited.
 
     `start` and `adopt` return once the whole tree is gone, whatever fails on the way. Cancelled, they leave it running.
     """
@@ -55,7 +57,7 @@ class TaskProcess:
         self._socket: socket.socket | None = None
         self._kill_grace_seconds: float | None = None
         self._next_output: asyncio.Event | None = None
-        # Orders wait here until the supervisor is there, and has room for them.
+        # Orders wait here until the supervisor is there, and can take them.
         self._unsent = bytearray()
         self._is_listening = False
         self._may_have_started = False
@@ -72,7 +74,7 @@ class TaskProcess:
                     return NeverStarted()
                 await in_thread(lambda: self._spawn(start, spawner), finish=True)
         except asyncio.CancelledError:
-            self._let_go()
+            self._detach()
             raise
         except FileExistsError:
             return start_failure("this launch id has already been used on the agent")
@@ -164,7 +166,7 @@ class TaskProcess:
         else:
             asyncio.get_running_loop().remove_writer(self._socket.fileno())
 
-    def _let_go(self) -> None:
+    def _detach(self) -> None:
         self._is_listening = False
         if self._socket is not None:
             asyncio.get_running_loop().remove_writer(self._socket.fileno())
@@ -182,10 +184,10 @@ class TaskProcess:
                 cause = f"the agent failed to watch the task ({error!r})"
             return await self._conclude(cause)
         finally:
-            self._let_go()
+            self._detach()
 
     async def _listen(self) -> None:
-        """Until the supervisor has gone."""
+        """Takes the supervisor's lines until it has gone."""
         # The socket is reset, after all that was sent, if the supervisor exits with an order unread.
         with suppress(ConnectionError, FileNotFoundError):
             self._socket = self._socket or self._folder.connect()
@@ -235,7 +237,7 @@ class TaskProcess:
             return NeverStarted()
         if outcome is None:
             await end_orphans(status.supervisor, self._folder.sandbox)
-        await end_groups(status.groups)
+        await end_cgroups(status.cgroups)
         # Until the supervisor is reaped, no stranger can be given its id, which is that of the task's session.
         code = None if self._child is None else await in_thread(self._child.wait)
         if outcome is None and cause is None and not self._may_have_started:

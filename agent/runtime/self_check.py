@@ -1,4 +1,4 @@
-"""Finds out whether the machine can start tasks, and when it can again."""
+"""Finds out whether the agent is sick, which is to be unable to start tasks, and when it has recovered."""
 
 import asyncio
 import contextlib
@@ -19,15 +19,18 @@ from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import TaskSpec
 
-_LOOK_SECONDS = 2.0
-_TRIAL_TASK = TaskSpec("checkup", "exit 0")
+_INTERVAL_SECONDS = 2.0
+_TRIAL_TASK = TaskSpec("self-check", "exit 0")
 _TRIAL_SIZE = Resources.of(cpus=1, mem=64)
 
 logger = logging.getLogger(__name__)
 
 
-class Checkup:
-    """The disk is watched all the time. Whatever else fails a start is told from a task's own fault by a trial task."""
+class SelfCheck:
+    """The watch on the agent's own fitness.
+
+    The disk is checked all the time. Whatever else fails a start is told from a task's own fault by a trial task.
+    """
 
     def __init__(self, work_dir: WorkDir, spawner: Spawner, on_event: Callable[[Condition], None]) -> None:
         self._work_dir = work_dir
@@ -38,10 +41,10 @@ class Checkup:
 
     async def run(self) -> None:
         while True:
-            await asyncio.sleep(_LOOK_SECONDS)
-            await (self.examine() if self._trial_failure else self.look_at_disk())
+            await asyncio.sleep(_INTERVAL_SECONDS)
+            await (self.check_starting() if self._trial_failure else self.check_disk())
 
-    async def look_at_disk(self) -> str:
+    async def check_disk(self) -> str:
         """Why the agent cannot start tasks, or nothing."""
         try:
             self._shortage = await in_thread(lambda: shortage_on(self._work_dir.path, was_short=bool(self._shortage)))
@@ -49,12 +52,12 @@ class Checkup:
             self._shortage = f"its folder cannot be used: {error}"
         return self._report()
 
-    async def examine(self) -> None:
-        """For after a start that failed. Those that fail together share one trial."""
+    async def check_starting(self) -> None:
+        """Runs a trial task, after a start that failed. Those that fail together share one trial."""
         is_under_way = self._trying.locked()
         async with self._trying:
             if not is_under_way:
-                await self.look_at_disk()
+                await self.check_disk()
                 self._trial_failure = "" if self._shortage else await self._try_a_task()
                 self._report()
 
@@ -70,7 +73,7 @@ class Checkup:
         return problem
 
     async def _try_a_task(self) -> str:
-        launch = Launch(f"checkup-{secrets.token_hex(4)}", "", "", 0, DEFAULT_ROLE, _TRIAL_TASK, _TRIAL_SIZE)
+        launch = Launch(f"self-check-{secrets.token_hex(4)}", "", "", 0, DEFAULT_ROLE, _TRIAL_TASK, _TRIAL_SIZE)
         folder = self._work_dir.task_folder(launch.launch_id)
         try:
             await in_thread(self._try_a_record)
@@ -85,7 +88,7 @@ class Checkup:
                 return ""
             case SetupFailed(cause) | StartFailed(cause) | SupervisorLost(cause):
                 # Each trial has another id, which would make each failure news.
-                return f"a trial task failed: {cause.replace(launch.launch_id, 'checkup')}"
+                return f"a trial task failed: {cause.replace(launch.launch_id, 'self-check')}"
         return "a trial task did not exit with 0"
 
     def _try_a_record(self) -> None:

@@ -1,4 +1,4 @@
-"""Starts supervisors, and connects to them. `supervisor/__init__.py` describes what they are given."""
+"""Starts supervisors. `supervisor/__init__.py` describes what they are given."""
 
 import enum
 import importlib.util
@@ -70,8 +70,9 @@ _CODE = {name: _code_of(f"evenhand.agent.supervisor.{name}") for name in _MODULE
 
 
 class Spawner:
+    """Turns a launch into a task folder and a supervisor. `max_log_bytes` caps every output, if it is given."""
+
     def __init__(self, spec: AgentSpec, isolation: Isolation, users: Users, max_log_bytes: int | None) -> None:
-        """`max_log_bytes` caps every output, if it is given."""
         self._spec = spec
         self._isolation = isolation
         self._users = users
@@ -79,11 +80,11 @@ class Spawner:
         self._max_log_bytes, self._is_capped = max_log_bytes or newest_bytes, max_log_bytes is not None
 
     def spawn(self, start: StartProcess, folder: TaskFolder) -> tuple["subprocess.Popen[bytes]", socket.socket]:
-        """Blocks. Raises EvenhandError if the task's user is refused."""
+        """A new supervisor, and a connection to it. It blocks, and raises EvenhandError if the user is refused."""
         instructions = self._instruct(start, folder)
         # An existing folder fails here, which stops even a launch that is too old to be remembered.
         folder.path.mkdir(0o700)
-        create_status(folder, list(instructions["groups"]))
+        create_status(folder, list(instructions["cgroups"]))
         with ExitStack() as files, ExitStack() as on_failure:
             # The socket exists before the supervisor, so there is no moment at which an agent would miss it.
             listener = files.enter_context(socket.socket(socket.AF_UNIX))
@@ -111,7 +112,7 @@ class Spawner:
     def _instruct(self, start: StartProcess, folder: TaskFolder) -> Instructions:
         account, credentials = self._users.admit(start.launch.user)
         environment = task_environment(start, self._spec, folder.sandbox, account)
-        confinement = self._isolation.confine(start.launch)
+        limits = self._isolation.limits_for(start.launch)
         mode = start.launch.task.output
         return Instructions(
             argv=[argument.encode(errors="surrogateescape") for argument in start.launch.task.argv],
@@ -123,9 +124,9 @@ class Spawner:
             max_log_bytes=self._max_log_bytes,
             reserve_bytes=self._reserve_bytes,
             credentials=credentials,
-            groups=confinement.groups,
-            memory_mib=confinement.memory_mib,
-            oom_counter=confinement.oom_counter,
+            cgroups=limits.cgroups,
+            memory_mib=limits.memory_mib,
+            oom_counter=limits.oom_counter,
         )
 
 

@@ -1,4 +1,4 @@
-"""Reads what a supervisor has said about its task."""
+"""Reads what a supervisor has said about its task, and turns that into the task's outcome."""
 
 import errno
 import json
@@ -19,7 +19,7 @@ from evenhand.model.tasks import DEFAULT_OPTIONS, TaskOptions
 
 # As a shell would exit.
 _NOT_FOUND, _CANNOT_RUN = 127, 126
-_ROOM_BYTES = 2048
+_RESERVED_BYTES = 2048
 # With these, the machine is at fault and not the command or its options.
 _MACHINE_ERRORS = (errno.ENOMEM, errno.EAGAIN, errno.ENFILE, errno.EMFILE, errno.EIO, errno.ESTALE)
 _SHORTAGES = {OVER_LIMIT: Shortage.OVER_LIMIT, THRASHING: Shortage.THRASHING, MACHINE_SHORT: Shortage.MACHINE}
@@ -41,29 +41,31 @@ def option_failure(task: TaskOptions, name: str, number: int) -> StartFailed | S
 
 
 class ProcessIdentity(NamedTuple):
-    """Good until the machine restarts."""
+    """A name for a process that no other has until the machine restarts."""
 
     pid: int
     start_ticks: int
 
     def exists(self) -> bool:
-        """It may be a zombie."""
+        """Whether the process is still there, if only as a zombie."""
         return start_ticks(self.pid) == self.start_ticks
 
 
 @dataclass(slots=True)
 class Status:
-    groups: list[str] = field(default_factory=list)
+    """The facts that a supervisor has stated so far."""
+
+    cgroups: list[str] = field(default_factory=list)
     supervisor: ProcessIdentity | None = None
     started: bool = False
     cause: str = ""
     ending: dict[str, int] | None = None
 
     def take(self, fact: bytes) -> None:
-        """Raises ValueError if it is none."""
+        """Adds a fact. Raises ValueError if the line is none."""
         kind, _, detail = fact.decode().partition(" ")
         if kind == "groups":
-            self.groups = json.loads(detail)
+            self.cgroups = json.loads(detail)
         elif kind == "supervisor":
             pid, ticks = map(int, detail.split())
             self.supervisor = ProcessIdentity(pid, ticks)
@@ -79,7 +81,7 @@ class Status:
             raise ValueError(f"{quoted(fact)} is not a fact")
 
     def take_file(self, folder: TaskFolder) -> None:
-        """A task whose spawn did not get far has no file."""
+        """Adds the facts of the status file. A task whose spawn did not get far has none."""
         try:
             _, facts = journal.read(folder.status, oldest=OLDEST_VERSION, newest=VERSION)
         except FileNotFoundError:
@@ -113,19 +115,23 @@ def _outcome(ending: dict[str, int], program: str, options: TaskOptions, cause: 
     raise ValueError("the ending is incomplete")
 
 
-def create_status(folder: TaskFolder, groups: list[str]) -> None:
-    """The groups are named before they exist, so that no crash can leave one that nobody knows of."""
-    journal.create(folder.status, VERSION, [f"groups {json.dumps(groups)}".encode()], _ROOM_BYTES, sync=False)
+def create_status(folder: TaskFolder, cgroups: list[str]) -> None:
+    """Writes the status file. It names the cgroups before they exist, so that no crash can leave an unknown one."""
+    journal.create(folder.status, VERSION, [f"groups {json.dumps(cgroups)}".encode()], _RESERVED_BYTES, sync=False)
 
 
 def recover_status(folder: TaskFolder, *, before_boot: bool) -> Status:
-    """Raises if the file is newer, or damaged by anything but the end of the machine, for which it is not synced."""
+    """The status of an earlier agent's task.
+
+    Raises if the file is of another version, or is damaged by anything but the end of the machine, for which it is not
+    synced.
+    """
     status = Status()
     try:
         status.take_file(folder)
     except ValueError:
         if not before_boot:
-            cure = f"end that task if it still runs, then delete 'records/{folder.path.name}' in the work dir"
-            raise journal.damaged(folder.status, cure) from None
-    # Its process ids and groups mean nothing now, or something else.
+            hint = f"end that task if it still runs, then delete 'records/{folder.path.name}' in the work dir"
+            raise journal.damaged(folder.status, hint) from None
+    # Its process ids and cgroups mean nothing now, or something else.
     return Status(started=status.started, ending=status.ending) if before_boot else status

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from evenhand.agent.core import Event, NeverStarted, Outcome, ProcessEnded, SetupFailed, StartProcess, TaskRecord
 from evenhand.agent.runtime.process import TaskProcess
-from evenhand.agent.runtime.self_check import Checkup
+from evenhand.agent.runtime.self_check import SelfCheck
 from evenhand.agent.runtime.spawn import Spawner
 from evenhand.agent.runtime.status import Status, recover_status
 from evenhand.agent.threads import in_thread
@@ -21,20 +21,22 @@ _SETTLE_SECONDS = 5.0
 
 
 class Tasks:
+    """The live tasks' processes by launch id, each with the coroutine that watches it."""
+
     def __init__(
-        self, work_dir: WorkDir, spawner: Spawner, checkup: Checkup, on_event: Callable[[Event], None]
+        self, work_dir: WorkDir, spawner: Spawner, self_check: SelfCheck, on_event: Callable[[Event], None]
     ) -> None:
         self.live: dict[str, TaskProcess] = {}
         self.last_ending = -math.inf
         self._work_dir = work_dir
         self._spawner = spawner
-        self._checkup = checkup
+        self._self_check = self_check
         self._on_event = on_event
         self._spawn_slots = asyncio.Semaphore(_CONCURRENT_SPAWNS)
         self._watchers: dict[str, asyncio.Task[None]] = {}
         self._found: dict[str, tuple[TaskRecord, Status, bool]] = {}
         self._found_dead: list[str] = []
-        self._letting_go = False
+        self._detaching = False
 
     def recover(self, records: Mapping[str, TaskRecord], before_boot: set[str]) -> list[TaskRecord]:
         """Looks at an earlier agent's tasks without touching them, and returns those that are running."""
@@ -55,13 +57,13 @@ class Tasks:
         return running
 
     def expect(self, launch: Launch) -> None:
-        """From now on, followers of its output wait for it."""
+        """Makes the launch live, so that from now on followers of its output wait for it."""
         launch_id = launch.launch_id
         if launch_id not in self.live:
             self.live[launch_id] = TaskProcess(self._work_dir.task_folder(launch_id), launch, self._on_event)
 
     def note_waiting(self, record: TaskRecord) -> None:
-        """A launch that waits for another's end has followers too, and may end without a process."""
+        """Tracks a launch that waits for another's end. It has followers too, and may end without a process."""
         if not record.ended:
             self.expect(record.launch)
         elif process := self.live.pop(record.launch.launch_id, None):
@@ -71,12 +73,12 @@ class Tasks:
         async def run(process: TaskProcess) -> Outcome:
             if store_failure is not None:
                 outcome: Outcome = SetupFailed(f"its record cannot be stored: {store_failure.strerror}")
-            elif problem := await self._checkup.look_at_disk():
+            elif problem := await self._self_check.check_disk():
                 return SetupFailed(problem)
             else:
                 outcome = await process.start(start, self._spawner, self._spawn_slots)
             if isinstance(outcome, SetupFailed):
-                await self._checkup.examine()
+                await self._self_check.check_starting()
             return outcome
 
         self._watch(start.launch.launch_id, run)
@@ -107,9 +109,9 @@ class Tasks:
         if self._watchers:
             await asyncio.wait(self._watchers.values(), timeout=timeout_seconds)
 
-    async def let_go(self) -> None:
+    async def detach(self) -> None:
         """Starts no more, and leaves what runs running. A spawn under way is completed, so a successor finds it."""
-        self._letting_go = True
+        self._detaching = True
         watchers = list(self._watchers.values())
         for watcher in watchers:
             watcher.cancel()
@@ -125,5 +127,5 @@ class Tasks:
             self._on_event(ProcessEnded(launch_id, outcome))
             process.note_end()
 
-        if not self._letting_go:
+        if not self._detaching:
             self._watchers[launch_id] = asyncio.create_task(watch())

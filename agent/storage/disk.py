@@ -1,4 +1,4 @@
-"""How much room the agent keeps free on its disk."""
+"""How much space the agent keeps free on its disk."""
 
 import os
 from pathlib import Path
@@ -22,9 +22,8 @@ def shortage_on(folder: Path, *, was_short: bool) -> str:
         return f"the disk of {str(folder)!r} is nearly full: it needs {needed} free{_HINT}"
     # A file system that makes inodes as it needs them counts none.
     if disk.f_favail < (least := _part(disk.f_files, _LEAST_INODES)) * factor:
-        return (
-            f"the disk of {str(folder)!r} is nearly out of inodes: it needs {least * _RECOVERY_FACTOR:,.0f} free{_HINT}"
-        )
+        needed = f"{least * _RECOVERY_FACTOR:,.0f}"
+        return f"the disk of {str(folder)!r} is nearly out of inodes: it needs {needed} free{_HINT}"
     return ""
 
 
@@ -35,9 +34,8 @@ def output_bounds(folder: Path) -> tuple[int, int]:
     """
     disk = os.statvfs(folder)
     size = disk.f_blocks * disk.f_frsize
-    return max(_part(size, _NEWEST_OUTPUT_BYTES) or _NEWEST_OUTPUT_BYTES[1], _LEAST_OUTPUT_BYTES), 2 * _part(
-        size, _LEAST_BYTES
-    )
+    newest_bytes = _part(size, _NEWEST_OUTPUT_BYTES) or _NEWEST_OUTPUT_BYTES[1]
+    return max(newest_bytes, _LEAST_OUTPUT_BYTES), 2 * _part(size, _LEAST_BYTES)
 
 
 def _part(total: int, rule: tuple[float, int]) -> int:

@@ -1,4 +1,4 @@
-"""Files of lines that have a version, and room set aside so that they can grow on a full disk."""
+"""Journals: versioned files of lines, with space reserved so that they can grow on a full disk."""
 
 import os
 from collections.abc import Sequence
@@ -31,10 +31,10 @@ def check_version(path: Path, found: int, *, oldest: int, newest: int) -> None:
     raise UnsupportedVersion(*invalid("work_dir", f"{str(path)!r} {cause}").args)
 
 
-def create(path: Path, version: int, lines: Sequence[bytes], room_bytes: int, *, sync: bool) -> None:
-    """One at a time in a folder. The new name is durable only once the folder is synced."""
+def create(path: Path, version: int, lines: Sequence[bytes], reserved_bytes: int, *, sync: bool) -> None:
+    """Writes a whole journal, one at a time in a folder. The new name is durable only once the folder is synced."""
     text = b"".join(line + b"\n" for line in (b"version %d" % version, *lines))
-    replace_file(path, text + bytes(room_bytes), draft_name=_DRAFT, durable=sync)
+    replace_file(path, text + bytes(reserved_bytes), draft_name=_DRAFT, durable=sync)
 
 
 def append(path: Path, line: bytes) -> None:

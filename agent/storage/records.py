@@ -1,4 +1,4 @@
-"""Keeps on disk what the core asks to have stored.
+"""The task records and the leader term on disk: what the core asks to have stored.
 
 A record is a journal. Its first entry has the launch, and each later one the task's progress, of which the last counts.
 It is written afresh when the launch in it changes, and at each health verdict, since those have no end.
@@ -33,7 +33,7 @@ VERSION = 3
 _TERM_VERSION = 1
 
 # Enough for all of a task's updates, so that a full disk cannot lose its ending.
-_ROOM_BYTES = 12 * 1024
+_RESERVED_BYTES = 12 * 1024
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 _DAMAGE = (ValueError, LookupError, TypeError, DecodeError, EvenhandError)
 
@@ -41,7 +41,7 @@ logger = logging.getLogger(__name__)
 
 
 class RecordStore:
-    """For one thread at a time."""
+    """The only writer of `records/` and `term`. It is for one thread at a time."""
 
     def __init__(self, work_dir: WorkDir, agent_id: str) -> None:
         self._work_dir = work_dir
@@ -52,13 +52,13 @@ class RecordStore:
         self.before_boot: set[str] = set()
 
     def load(self) -> Stored:
-        """Changes nothing. Raises if anything is damaged, is of another version, or belongs to another agent."""
+        """Reads all and changes nothing. Raises if anything is damaged, of another version, or another agent's."""
         launch_ids = sorted(filter(is_launch_id, os.listdir(self._work_dir.records)))
         tasks = {launch_id: self._load_task(launch_id) for launch_id in launch_ids}
         return Stored(self._load_term(), tasks)
 
     def apply(self, effects: Sequence[StoreTask | StoreTerm]) -> dict[str, OSError]:
-        """Returns once all is durable, with the launches that could not be stored."""
+        """Stores the effects durably, and returns the launches that could not be stored."""
         failures: dict[str, OSError] = {}
         records = {each.record.launch.launch_id: each.record for each in effects if isinstance(each, StoreTask)}
         created = []
@@ -88,7 +88,7 @@ class RecordStore:
         (self._work_dir.records / launch_id).unlink(missing_ok=True)
 
     def _store_task(self, record: TaskRecord) -> bool:
-        """Whether the file is new."""
+        """Writes the record, and returns whether its file is new."""
         path = self._work_dir.records / record.launch.launch_id
         updates = [_write_update(update) for update in record.updates]
         kill = {"kill_reason": record.kill_reason.value, "kill_deadline": record.kill_deadline}
@@ -100,7 +100,7 @@ class RecordStore:
             self._create(path, record, progress)
             return True
         if record.launch.task.replaces or record.updates[-1].healthy is not None:
-            # On a full disk there is still the room in the old file.
+            # On a full disk there is still the reserved space in the old file.
             with suppress(OSError):
                 self._create(path, record, progress)
                 return True
@@ -111,7 +111,7 @@ class RecordStore:
         launch = base64.b64encode(write_orders([record.launch]).SerializeToString()).decode()
         boot_id = "earlier" if record.launch.launch_id in self.before_boot else self._boot_id
         head = _entry({"agent": self._agent_id, "boot": boot_id, "launch": launch, "gpus": record.gpu_devices})
-        journal.create(path, VERSION, [head, progress], _ROOM_BYTES, sync=True)
+        journal.create(path, VERSION, [head, progress], _RESERVED_BYTES, sync=True)
 
     def _load_task(self, launch_id: str) -> TaskRecord:
         path = self._work_dir.records / launch_id
@@ -132,8 +132,8 @@ class RecordStore:
             raise journal.damaged(path, "end that task if it still runs, then delete the file") from None
         if agent_id != self._agent_id:
             cause = f"{str(self._work_dir.path)!r} has records of tasks that ran on agent {quoted(agent_id)}"
-            cure = "keep that id until they have ended and been acknowledged, or give this agent another work dir"
-            raise invalid("id", f"{cause}: {cure}")
+            hint = "keep that id until they have ended and been acknowledged, or give this agent another work dir"
+            raise invalid("id", f"{cause}: {hint}")
         if boot_id != self._boot_id:
             self.before_boot.add(launch_id)
         return record

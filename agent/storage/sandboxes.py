@@ -1,4 +1,7 @@
-"""Leaves in a forgotten task's folder only what the task wrote, and deletes that when it is old."""
+"""What is kept of forgotten tasks: a row in the archive, and their sandbox and output until those are old.
+
+The archive is a table and not a file for each, so that a task that wrote nothing leaves nothing else behind.
+"""
 
 import asyncio
 import errno
@@ -42,8 +45,11 @@ _LONGEST_SLEEP_SECONDS = 3600.0
 logger = logging.getLogger(__name__)
 
 
-class Ended(NamedTuple):
-    """`time` is when it was forgotten. Once its files are deleted, it only keeps the launch from running again."""
+class ArchivedTask(NamedTuple):
+    """A forgotten task: whose it was, and how much it wrote.
+
+    `time` is when it was forgotten. Once its files are deleted, it only keeps the launch from running again.
+    """
 
     launch_id: str
     time: float
@@ -57,10 +63,13 @@ class Ended(NamedTuple):
 
 
 class Archive:
-    """Every method blocks, may be called from any thread, and raises OSError. Reading needs no room on the disk."""
+    """The SQLite table of forgotten tasks.
+
+    Every method blocks, may be called from any thread, and raises OSError. Reading needs no space on the disk.
+    """
 
     def __init__(self, path: Path) -> None:
-        """Raises EvenhandError if the file is newer or damaged."""
+        """Opens the file if there is one. Raises EvenhandError if it is newer or damaged."""
         self._path = path
         self._exists = False
         if path.exists():
@@ -73,7 +82,7 @@ class Archive:
             except OSError:
                 raise journal.damaged(path, "delete it, and only admins can read the output of earlier tasks") from None
 
-    def add(self, ended: Sequence[Ended]) -> None:
+    def add(self, ended: Sequence[ArchivedTask]) -> None:
         if not self._exists:
             os.close(os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600))
         with self._opened() as database:
@@ -82,14 +91,14 @@ class Archive:
                 self._exists = True
             # One that is there already has been tidied, and would now count as having written less.
             database.executemany(
-                f"INSERT OR IGNORE INTO launches VALUES ({', '.join('?' * len(Ended._fields))})", ended
+                f"INSERT OR IGNORE INTO launches VALUES ({', '.join('?' * len(ArchivedTask._fields))})", ended
             )
 
-    def get(self, launch_id: str) -> Ended | None:
-        return next(map(Ended._make, self._rows("SELECT * FROM launches WHERE launch_id = ?", launch_id)), None)
+    def get(self, launch_id: str) -> ArchivedTask | None:
+        return next(map(ArchivedTask._make, self._rows("SELECT * FROM launches WHERE launch_id = ?", launch_id)), None)
 
     def find(self, name: str, reader: str) -> list[EndedLaunch]:
-        """By launch id or task id, the latest of each framework."""
+        """The latest launch of each framework that has this launch id or task id."""
         query = """
             SELECT launch_id, framework_id, max(time) AS latest FROM launches
             WHERE rowid IN (SELECT rowid FROM launches WHERE launch_id = ?1 OR task_id = ?1)
@@ -105,13 +114,13 @@ class Archive:
             return [each for each in launch_ids if not database.execute(query, (each,)).fetchone()]
 
     def latest_ids(self) -> list[str]:
-        """Oldest first."""
+        """The latest launch ids, oldest first."""
         rows = self._rows("SELECT launch_id FROM launches ORDER BY rowid DESC LIMIT ?", REMEMBERED_LAUNCHES)
         return [launch_id for (launch_id,) in reversed(rows)]
 
-    def oldest_kept(self, count: int) -> list[Ended]:
+    def oldest_kept(self, count: int) -> list[ArchivedTask]:
         return list(
-            map(Ended._make, self._rows("SELECT * FROM launches WHERE is_kept = 1 ORDER BY time LIMIT ?", count))
+            map(ArchivedTask._make, self._rows("SELECT * FROM launches WHERE is_kept = 1 ORDER BY time LIMIT ?", count))
         )
 
     def mark_deleted(self, launch_ids: Sequence[str]) -> None:
@@ -136,16 +145,19 @@ class Archive:
 
 
 class Sandboxes:
-    """A task's record stays until the task is in the archive, so neither a crash nor a full disk loses track of it."""
+    """The collector that archives forgotten tasks, tidies their folders, and deletes those that are old.
+
+    A task's record stays until the task is in the archive, so neither a crash nor a full disk loses track of it.
+    """
 
     def __init__(self, work_dir: WorkDir, records: RecordStore, keep_seconds: float, recorded: Collection[str]) -> None:
         self._work_dir = work_dir
         self._records = records
         self._keep_seconds = keep_seconds
         self._archive = Archive(work_dir.archive)
-        self._unarchived = self._find_strays(recorded)
+        self._unarchived = self._find_unlisted(recorded)
         self._has_work = asyncio.Event()
-        self._abandoned = False
+        self._stopping = False
 
     def forgotten(self) -> list[str]:
         """The latest launch ids, oldest first."""
@@ -153,11 +165,11 @@ class Sandboxes:
 
     def add(self, launch: Launch) -> None:
         ids = (launch.task.id, launch.framework_id, launch.owner, launch.framework_owner)
-        self._unarchived[launch.launch_id] = Ended(launch.launch_id, now(), *ids)
+        self._unarchived[launch.launch_id] = ArchivedTask(launch.launch_id, now(), *ids)
         self._has_work.set()
 
-    async def get(self, launch_id: str) -> Ended | None:
-        """None unless the task is forgotten, and its files are kept."""
+    async def get(self, launch_id: str) -> ArchivedTask | None:
+        """The forgotten task, if its files are still kept."""
         ended = self._unarchived.get(launch_id) or await in_thread(lambda: self._archive.get(launch_id))
         return ended if ended and ended.is_kept else None
 
@@ -170,16 +182,16 @@ class Sandboxes:
         return recent + await in_thread(lambda: self._archive.find(name, reader))
 
     async def run(self) -> None:
-        complaint = ""
+        last_warning = ""
         try:
             while True:
                 self._has_work.clear()
                 try:
-                    # First, since it may make the room that the archive needs.
+                    # First, since it may free the space that the archive needs.
                     seconds = await in_thread(self._delete_old)
                     seconds = 0 if await self._archive_some() else seconds
                 except OSError as error:
-                    if complaint != (complaint := str(error)):
+                    if last_warning != (last_warning := str(error)):
                         logger.warning("cannot tidy up after ended tasks, and keeps trying: %s", error)
                     await asyncio.sleep(_TRY_AGAIN_SECONDS)
                     continue
@@ -187,7 +199,7 @@ class Sandboxes:
                     await asyncio.wait_for(self._has_work.wait(), seconds)
                     await asyncio.sleep(_GATHER_SECONDS)
         finally:
-            self._abandoned = True
+            self._stopping = True
             with suppress(OSError):
                 while await self._archive_some():
                     pass
@@ -199,20 +211,20 @@ class Sandboxes:
             del self._unarchived[ended.launch_id]
         return bool(batch)
 
-    def _archive_and_tidy(self, batch: list[Ended]) -> None:
-        rows, needless = [], []
+    def _archive_and_tidy(self, batch: list[ArchivedTask]) -> None:
+        rows, empty_segments = [], []
         for ended in batch:
             sizes, names = self._work_dir.task_folder(ended.launch_id).measure_outputs()
             rows.append(ended._replace(stdout_bytes=sizes[0], stderr_bytes=sizes[1]))
-            needless.append(names)
+            empty_segments.append(names)
         self._archive.add(rows)
-        for ended, names in zip(batch, needless, strict=True):
+        for ended, names in zip(batch, empty_segments, strict=True):
             self._records.delete(ended.launch_id)
             (self._work_dir.old_marks / ended.launch_id).unlink(missing_ok=True)
             self._work_dir.task_folder(ended.launch_id).tidy(names)
 
     def _delete_old(self) -> float:
-        """Some of them. Returns the seconds until more are due."""
+        """Deletes a batch of old folders, and returns the seconds until more are due."""
         oldest, forgotten_by = self._archive.oldest_kept(_BATCH), now() - self._keep_seconds
         due = [ended.launch_id for ended in oldest if ended.time <= forgotten_by]
         for launch_id in due:
@@ -220,23 +232,25 @@ class Sandboxes:
             try:
                 # It listens if somebody has deleted the record of a running task.
                 if os.path.lexists(folder.path) and not folder.has_supervisor():
-                    folder.delete(lambda: self._abandoned)
+                    folder.delete(lambda: self._stopping)
             except OSError as error:
                 logger.warning("cannot delete the folder of launch %r, and leaves it: %s", launch_id, error)
-        if due and not self._abandoned:
+        if due and not self._stopping:
             self._archive.mark_deleted(due)
             return 0
         return min(oldest[0].time - forgotten_by, _LONGEST_SLEEP_SECONDS) if oldest else _LONGEST_SLEEP_SECONDS
 
-    def _find_strays(self, recorded: Collection[str]) -> dict[str, Ended]:
+    def _find_unlisted(self, recorded: Collection[str]) -> dict[str, ArchivedTask]:
         """Tasks in neither the records nor the archive, oldest first. Version 2 of the work dir had no archive."""
         work_dir, times = self._work_dir, dict[str, float]()
         for folder in (work_dir.tasks, work_dir.old_marks):
             names = [each for each in os.listdir(folder) if each not in recorded] if folder.exists() else []
-            strays = self._archive.missing(list(filter(is_launch_id, names)))
-            times |= {launch_id: (folder / launch_id).lstat().st_mtime for launch_id in strays}
+            unlisted = self._archive.missing(list(filter(is_launch_id, names)))
+            times |= {launch_id: (folder / launch_id).lstat().st_mtime for launch_id in unlisted}
         folders = {launch_id: work_dir.task_folder(launch_id) for launch_id in sorted(times, key=times.__getitem__)}
         return {
-            launch_id: Ended(launch_id, times[launch_id], "", "", *folder.stored_owners(), is_kept=folder.path.exists())
+            launch_id: ArchivedTask(
+                launch_id, times[launch_id], "", "", *folder.stored_owners(), is_kept=folder.path.exists()
+            )
             for launch_id, folder in folders.items()
         }

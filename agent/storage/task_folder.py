@@ -188,7 +188,10 @@ def _open_segment(directory: int, name: re.Match[str], cleanup: ExitStack) -> _S
 
 
 def _empty(folder: int, top: int) -> list[str]:
-    """Returns the names that its folders now have in `top`. Files go first, as a move may need room."""
+    """Deletes a folder's files, and moves its folders into `top`. Returns their names there.
+
+    Files go first, as a move may need space.
+    """
     folders = []
     for name in os.listdir(folder):
         try:

@@ -8,7 +8,7 @@ from evenhand.agent.supervisor.loop import signal
 # A file, its value, and whether the task must not run without it.
 Setting = tuple[str, str, bool]
 # By folder: the file through which a process joins, and the settings in order.
-GroupPlan = dict[str, tuple[str, list[Setting]]]
+CgroupPlan = dict[str, tuple[str, list[Setting]]]
 
 _NO_QUOTA = {"cpu.max": "max", "cpu.cfs_quota_us": "-1"}
 
@@ -23,7 +23,7 @@ def write_control(path: str, value: str) -> None:
         os.close(descriptor)
 
 
-def create_groups(plan: GroupPlan) -> None:
+def create_cgroups(plan: CgroupPlan) -> None:
     for folder, (_, settings) in plan.items():
         os.mkdir(folder, 0o755)
         for name, value, required in settings:
@@ -34,13 +34,13 @@ def create_groups(plan: GroupPlan) -> None:
                     raise
 
 
-def join_groups(plan: GroupPlan) -> None:
-    for folder, (entrance, _) in plan.items():
-        write_control(f"{folder}/{entrance}", "0")
+def join_cgroups(plan: CgroupPlan) -> None:
+    for folder, (join_file, _) in plan.items():
+        write_control(f"{folder}/{join_file}", "0")
 
 
-def lift_cpu_quota(plan: GroupPlan) -> None:
-    """For a task that has been sent KILL. Under a small quota, giving back its memory could take minutes."""
+def lift_cpu_quota(plan: CgroupPlan) -> None:
+    """Lifts the quota of a task that was sent KILL. Under a small one, giving back its memory could take minutes."""
     for folder, (_, settings) in plan.items():
         for name, _, _ in settings:
             if name in _NO_QUOTA:
@@ -50,8 +50,8 @@ def lift_cpu_quota(plan: GroupPlan) -> None:
                     continue
 
 
-def remove_groups(folders: list[str]) -> bool:
-    """Kills what is in them, and in any that the task made below. False means that some of it has yet to go."""
+def remove_cgroups(folders: list[str]) -> bool:
+    """Removes the cgroups and any below, and kills what is in them. False means that some of it has yet to go."""
     done = True
     for top in folders:
         for folder, _, _ in os.walk(top, topdown=False):

@@ -3,9 +3,9 @@
 import errno
 import os
 
-from evenhand.agent.supervisor.cgroups import GroupPlan, join_groups, write_control
+from evenhand.agent.supervisor.cgroups import CgroupPlan, join_cgroups, write_control
 from evenhand.agent.supervisor.diagnosis import diagnose, is_broken_by_crlf
-from evenhand.agent.supervisor.loop import fork_deaf, signal
+from evenhand.agent.supervisor.loop import fork_with_signals_blocked, signal
 from evenhand.agent.supervisor.options import Credentials, Options, apply_options, become_user, failure_report
 
 TYPE_CHECKING = False
@@ -37,7 +37,7 @@ class Instructions(TypedDict):
     reserve_bytes: int
     # None if the supervisor's own will do.
     credentials: Credentials | None
-    groups: GroupPlan
+    cgroups: CgroupPlan
     # 0 for no limit. It is enforced by polling unless there is an `oom_counter`, the kernel's file of kills.
     memory_mib: int
     oom_counter: str
@@ -55,14 +55,17 @@ def start(instructions: Instructions, pipes: Pipes) -> tuple[int, int]:
 
 
 def fork_as_task(instructions: Instructions, argv: list[bytes], pipes: Pipes) -> tuple[int, int]:
-    """The process's id, and a pipe that closes at the exec or else says what failed: `STEP_errno N [CAUSE]`."""
+    """Forks a process that runs `argv` as the task would.
+
+    Returns its id, and a pipe that closes at the exec or else says what failed: `STEP_errno N [CAUSE]`.
+    """
     if credentials := instructions["credentials"]:
         # Or it could not open /dev/stdout.
         for pipe in pipes.values():
             os.chown(pipe, credentials[0], credentials[1])
     failure_reader, failure_writer = os.pipe()
     try:
-        pid = fork_deaf()
+        pid = fork_with_signals_blocked()
         if not pid:
             _become(instructions, argv, pipes, failure_writer)
     except OSError:
@@ -102,12 +105,12 @@ def _prepare(instructions: Instructions, pipes: Pipes) -> None:
     # A machine that is short of memory must kill a task, and not its agent.
     if os.access("/proc/self/oom_score_adj", os.W_OK):
         write_control("/proc/self/oom_score_adj", "1000")
-    join_groups(instructions["groups"])
+    join_cgroups(instructions["cgroups"])
     become_user(instructions["credentials"])
 
 
 def _execute(argv: list[bytes], environment: dict[str, str]) -> tuple[bytes | None, int]:
-    """Returns only if it fails: with the file that it tried, if it found one, and the error.
+    """Looks the program up and executes it. If that fails, returns the file that it tried, if any, and the error.
 
     Not `os.execvpe`, which imports a module, and takes a closed folder on the path for a forbidden program.
     """

@@ -19,7 +19,7 @@ def is_broken_by_crlf(path: bytes) -> bool:
 
 
 def diagnose(name: bytes, path: bytes | None, number: int) -> str:
-    """`path` is where `name` was found, if it was. Empty if the error says it best. To be called as the task."""
+    """Why `name`, found at `path` if at all, cannot be run. Empty if the error says it best. Call it as the task."""
     if path is None:
         if os.path.isfile(name):
             return f"it is in the working folder, which is not on the PATH: write {_shown(b'./' + name)}"

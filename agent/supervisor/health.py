@@ -9,7 +9,7 @@ import os
 import time
 
 from evenhand.agent.supervisor.child import Instructions, fork_as_task
-from evenhand.agent.supervisor.loop import Events, catch_signals, fork_deaf, read_ready, signal
+from evenhand.agent.supervisor.loop import Loop, catch_signals, fork_with_signals_blocked, read_ready, signal
 from evenhand.agent.supervisor.options import STEPS
 from evenhand.agent.supervisor.tree import become_subreaper, reap, signal_tree
 
@@ -35,8 +35,11 @@ _DRAIN_SECONDS = 0.25
 _DRAIN_BYTES = 2**20
 
 
-class Tally:
-    """Until the first pass, probes come more often, but only one in each interval counts as a failure."""
+class HealthState:
+    """The verdict of a task's probes so far, and when the next is due.
+
+    Until the first pass, probes come more often, but only one in each interval counts as a failure.
+    """
 
     def __init__(self, interval_seconds: float, failures: int, now: float) -> None:
         self.healthy: bool | None = None
@@ -63,11 +66,11 @@ class Tally:
 
 
 class Health:
-    """The supervisor's end. `on_verdict` gets `healthy`, or `unhealthy` and the cause."""
+    """The supervisor's end of the checker. `on_verdict` gets `healthy`, or `unhealthy` and the cause."""
 
-    def __init__(self, events: Events, on_verdict: "Callable[[bytes], None]") -> None:
+    def __init__(self, loop: Loop, on_verdict: "Callable[[bytes], None]") -> None:
         self.checker_pid = 0
-        self._events = events
+        self._loop = loop
         self._on_verdict = on_verdict
         self._reader: int | None = None
         self._unread = b""
@@ -76,7 +79,7 @@ class Health:
         try:
             self._reader, writer = os.pipe()
             try:
-                self._events.watch(self._reader, self._read)
+                self._loop.watch(self._reader, self._read)
                 self.checker_pid = _fork_checker(instructions, writer)
             finally:
                 os.close(writer)
@@ -85,7 +88,7 @@ class Health:
 
     def stop(self) -> None:
         if self._reader is not None:
-            self._events.close(self._reader)
+            self._loop.close(self._reader)
             self._reader = None
 
     def _read(self) -> None:
@@ -104,29 +107,31 @@ class Health:
 
 
 class _Checker:
+    """The checker's main loop."""
+
     def __init__(self, instructions: Instructions) -> None:
         self._check = instructions["options"]["health"]
         self._port = instructions["health_port"]
-        self._events = Events()
+        self._loop = Loop()
         self._abandoned = False
-        self._command = CommandProbe(self._events, instructions, lambda: self._abandoned)
+        self._command = CommandProbe(self._loop, instructions, lambda: self._abandoned)
         signals = catch_signals()
-        self._events.watch(signals, lambda: _discard(signals))
+        self._loop.watch(signals, lambda: _discard(signals))
         # The writing end of a pipe has an event only when the other has been closed.
-        self._events.watch(_PIPE, self._abandon)
+        self._loop.watch(_PIPE, self._abandon)
         os.set_blocking(_PIPE, True)
         if not self._check["command"]:
             # With no children to end, it need not sit out a probe when the task is killed.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
     def run(self) -> None:
-        tally = Tally(self._check["interval_seconds"], self._check["failures"], time.monotonic())
-        while self._pause_until(tally.next_probe(time.monotonic())):
-            began, verdict = time.monotonic(), tally.healthy
+        state = HealthState(self._check["interval_seconds"], self._check["failures"], time.monotonic())
+        while self._pause_until(state.next_probe(time.monotonic())):
+            began, verdict = time.monotonic(), state.healthy
             cause = self._probe()
-            tally.add(not cause, began, time.monotonic())
-            if tally.healthy != verdict and not self._abandoned:
-                os.write(_PIPE, b"healthy\n" if tally.healthy else f"unhealthy {cause}\n".encode())
+            state.add(not cause, began, time.monotonic())
+            if state.healthy != verdict and not self._abandoned:
+                os.write(_PIPE, b"healthy\n" if state.healthy else f"unhealthy {cause}\n".encode())
 
     def _probe(self) -> str:
         check = self._check
@@ -138,14 +143,14 @@ class _Checker:
         return cause and f"{what} port {self._port}: {cause}"
 
     def _pause_until(self, when: float) -> bool:
-        self._events.handle(0)
+        self._loop.handle(0)
         while not self._abandoned and (seconds := when - time.monotonic()) > 0:
-            self._events.handle(seconds)
+            self._loop.handle(seconds)
         return not self._abandoned
 
     def _abandon(self) -> None:
         self._abandoned = True
-        self._events.close(_PIPE)
+        self._loop.close(_PIPE)
 
 
 def _discard(descriptor: int) -> None:
@@ -153,7 +158,7 @@ def _discard(descriptor: int) -> None:
 
 
 def _fork_checker(instructions: Instructions, pipe: int) -> int:
-    if pid := fork_deaf():
+    if pid := fork_with_signals_blocked():
         return pid
     try:
         # Standard output was the socket, which only the supervisor may hold.
@@ -170,6 +175,7 @@ def _fork_checker(instructions: Instructions, pipe: int) -> int:
 
 
 def probe_port(port: int, path: str, timeout_seconds: float) -> str:
+    """Connects to the port, and with a path sends a GET. Returns the cause of a failure, or nothing."""
     deadline = time.monotonic() + timeout_seconds
     try:
         connection = socket.socket(socket.AF_INET, socket.SOCK_STREAM)
@@ -203,7 +209,7 @@ def _get(connection: "socket.socket", port: int, path: str, deadline: float) -> 
 
 
 def _final_status(answer: bytes) -> int | None:
-    """None if more must be read, and 0 if it is not HTTP. Interim answers, such as 103, are passed over."""
+    """The answer's status, past interim ones such as 103. None if more must be read, and 0 if it is not HTTP."""
     too_long = len(answer) > _READ_BYTES
     while True:
         line, newline, _ = answer.partition(b"\n")
@@ -234,10 +240,13 @@ def _drain(connection: "socket.socket", deadline: float) -> None:
 
 
 class CommandProbe:
-    """For a subreaper that has no other children, and whose `events` wake it when one of them ends."""
+    """Runs a health command, and ends whatever that leaves behind.
 
-    def __init__(self, events: Events, instructions: Instructions, is_abandoned: "Callable[[], bool]") -> None:
-        self._events = events
+    It is for a subreaper that has no other children, and whose `loop` wakes it when one of them ends.
+    """
+
+    def __init__(self, loop: Loop, instructions: Instructions, is_abandoned: "Callable[[], bool]") -> None:
+        self._loop = loop
         self._instructions = instructions
         self._is_abandoned = is_abandoned
         self._reader: int | None = None
@@ -245,6 +254,7 @@ class CommandProbe:
         self._wait_statuses: dict[int, int] = {}
 
     def run(self, command: bytes, timeout_seconds: float) -> str:
+        """Runs the command once. Returns the cause of a failure, or nothing."""
         if not self._end_tree():
             return "an earlier check cannot be killed"
         self._last_output = b""
@@ -273,7 +283,7 @@ class CommandProbe:
     def _start(self, command: bytes) -> tuple[int, int]:
         self._reader, writer = os.pipe()
         try:
-            self._events.watch(self._reader, self._read_output)
+            self._loop.watch(self._reader, self._read_output)
             return fork_as_task(self._instructions, [b"/bin/sh", b"-c", command], {1: writer, 2: writer})
         finally:
             os.close(writer)
@@ -283,7 +293,7 @@ class CommandProbe:
             self._wait_statuses.clear()
             if self._is_abandoned() or time.monotonic() >= deadline:
                 break
-            self._events.handle(deadline - time.monotonic())
+            self._loop.handle(deadline - time.monotonic())
         wait_status = self._wait_statuses.get(pid)
         self._wait_statuses.clear()
         return wait_status
@@ -294,7 +304,7 @@ class CommandProbe:
             if time.monotonic() >= deadline:
                 return False
             signal_tree(signal.SIGKILL)
-            self._events.handle(_KILL_AGAIN_SECONDS)
+            self._loop.handle(_KILL_AGAIN_SECONDS)
         return True
 
     def _read_output(self) -> None:
@@ -306,7 +316,7 @@ class CommandProbe:
 
     def _close_output(self) -> None:
         if self._reader is not None:
-            self._events.close(self._reader)
+            self._loop.close(self._reader)
             self._reader = None
 
 

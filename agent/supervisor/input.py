@@ -3,23 +3,26 @@
 import os
 import select
 
-from evenhand.agent.supervisor.link import Link
-from evenhand.agent.supervisor.loop import Events
+from evenhand.agent.supervisor.link import AgentLink
+from evenhand.agent.supervisor.loop import Loop
 
 
 class Input:
-    """`reader` is the task's end. It holds one piece at a time, so a task that does not read holds the sender up."""
+    """The pipe to the task's standard input, of which `reader` is the task's end.
 
-    def __init__(self, events: Events, link: Link) -> None:
-        self._events = events
+    It holds one piece at a time, so a task that does not read holds the sender up.
+    """
+
+    def __init__(self, loop: Loop, link: AgentLink) -> None:
+        self._loop = loop
         self._link = link
         self.reader, self._writer = os.pipe()
         self._open = True
         self._received = 0
         self._unwritten = memoryview(b"")
         self._ends = False
-        events.watch(self._writer, self._flush, select.POLLOUT)
-        events.pause(self._writer, True)
+        loop.watch(self._writer, self._flush, select.POLLOUT)
+        loop.pause(self._writer, True)
 
     def feed(self, offset: int, data: bytes, ends: bool) -> None:
         if self._open and not self._unwritten and offset <= self._received:
@@ -38,8 +41,8 @@ class Input:
             self._unwritten, self._ends = memoryview(b""), True
         if self._open and self._ends and not self._unwritten:
             self._open = False
-            self._events.close(self._writer)
+            self._loop.close(self._writer)
         elif self._open:
-            self._events.pause(self._writer, not self._unwritten)
+            self._loop.pause(self._writer, not self._unwritten)
         if not self._unwritten:
             self._link.note_taken(self._received, not self._open)

@@ -2,7 +2,7 @@
 
 import os
 
-from evenhand.agent.supervisor.loop import Events, accept, read_ready
+from evenhand.agent.supervisor.loop import Loop, accept, read_ready
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -12,11 +12,14 @@ _LISTENER = 1
 _READ_BYTES = 2**18
 
 
-class Link:
-    """Serves the agent that connected last. `on_order` gets the first word and the rest of a line about the task."""
+class AgentLink:
+    """The supervisor's end of the socket, which serves the agent that connected last.
 
-    def __init__(self, events: Events, on_order: "Callable[[bytes, list[bytes]], None]") -> None:
-        self._events = events
+    `on_order` gets the first word and the rest of a line about the task.
+    """
+
+    def __init__(self, loop: Loop, on_order: "Callable[[bytes, list[bytes]], None]") -> None:
+        self._loop = loop
         self._on_order = on_order
         self._status = os.open("status", os.O_RDWR | os.O_NOFOLLOW)
         self._facts_offset = os.read(self._status, 2**16).index(b"\0")
@@ -30,10 +33,10 @@ class Link:
         self._taken_wanted = False
         # By stream, the last line that said `held`.
         self._held: dict[str, bytes] = {}
-        events.watch(_LISTENER, self._accept)
+        loop.watch(_LISTENER, self._accept)
 
     def state(self, fact: str) -> bool:
-        """Whether it could be written down."""
+        """Writes a fact down and tells the agent. Returns whether it could be written."""
         line = f"{fact}\n".encode()
         self._facts += line
         written = self._write_facts()
@@ -41,7 +44,7 @@ class Link:
         return written
 
     def hand_over(self) -> bool:
-        """Whether the facts will outlast this process."""
+        """Tries to make the facts outlast this process, and returns whether they will."""
         if not self._write_facts() or self._agent is not None:
             return self._agent is not None
         try:
@@ -69,7 +72,7 @@ class Link:
             self._tell(b"taken %d %d\n" % (byte_count, is_closed))
 
     def _announce(self) -> None:
-        """Only what was asked for, so that the socket cannot fill up while the agent is not reading."""
+        """Says what is new, but only if it was asked for, so that the socket cannot fill up while nobody reads."""
         if self._verdict_wanted and self._verdict != self._verdict_said:
             self._verdict_wanted, self._verdict_said = False, self._verdict
             self._tell(self._verdict + b"\n")
@@ -89,13 +92,13 @@ class Link:
         self._hang_up()
         # What the last agent was told of, this one has not heard.
         self._agent, self._unannounced = connection, bool(self._facts)
-        self._events.watch(connection, self._read_orders)
+        self._loop.watch(connection, self._read_orders)
         self._tell(self._facts + b"".join(self._held.values()))
         self._read_orders()
 
     def _hang_up(self) -> None:
         if self._agent is not None:
-            self._events.close(self._agent)
+            self._loop.close(self._agent)
         self._agent, self._unread, self._watched = None, b"", False
         self._verdict_wanted, self._verdict_said = False, b""
 

@@ -1,4 +1,4 @@
-"""Waits for descriptors and signals."""
+"""The supervisor's event loop, which waits for descriptors and signals."""
 
 import ctypes
 import os
@@ -19,7 +19,9 @@ libc = ctypes.CDLL(None, use_errno=True)
 _LONGEST_WAIT_SECONDS = 3600.0
 
 
-class Events:
+class Loop:
+    """A set of descriptors, each with the handler to call when it is ready."""
+
     def __init__(self) -> None:
         self._poller = select.poll()
         self._handlers: dict[int, Callable[[], None]] = {}
@@ -48,7 +50,7 @@ class Events:
 
 
 def read_ready(descriptor: int, most_bytes: int = 4096) -> bytes | None:
-    """None if nothing is there yet, and empty at the end."""
+    """Reads without waiting: None if nothing is there yet, and empty at the end."""
     try:
         return os.read(descriptor, most_bytes)
     except BlockingIOError:
@@ -68,8 +70,8 @@ def catch_signals() -> int:
     return reader
 
 
-def fork_deaf() -> int:
-    """The child starts with all signals blocked, or one sent to it early would pass for one to its parent."""
+def fork_with_signals_blocked() -> int:
+    """Forks. Were signals not blocked, one sent to the child early would pass for one to its parent."""
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
     pid = -1
     try:

@@ -5,12 +5,12 @@ import os
 import resource
 import time
 
-from evenhand.agent.supervisor.cgroups import create_groups, lift_cpu_quota, remove_groups
+from evenhand.agent.supervisor.cgroups import create_cgroups, lift_cpu_quota, remove_cgroups
 from evenhand.agent.supervisor.child import Instructions, start
 from evenhand.agent.supervisor.health import Health
 from evenhand.agent.supervisor.input import Input
-from evenhand.agent.supervisor.link import Link
-from evenhand.agent.supervisor.loop import END_SIGNALS, NEVER, Events, catch_signals, read_ready, signal
+from evenhand.agent.supervisor.link import AgentLink
+from evenhand.agent.supervisor.loop import END_SIGNALS, NEVER, Loop, catch_signals, read_ready, signal
 from evenhand.agent.supervisor.memory import KernelWatch, MemoryWatch, PollingWatch
 from evenhand.agent.supervisor.output import Output
 from evenhand.agent.supervisor.tree import become_subreaper, reap, signal_tree, start_ticks
@@ -22,21 +22,26 @@ _SHUTDOWN_SECONDS, _FAILURE_SECONDS, _LONG_TASK_SECONDS = 1.0, 0.05, 0.25
 _SHUTDOWN_CODES = (-signal.SIGTERM, -signal.SIGHUP, 128 + signal.SIGTERM, 128 + signal.SIGHUP)
 
 
-def seconds_in_doubt(code: int, run_seconds: float) -> float:
-    """A shutdown signals every process in turn, and may have reached the task first, which may even exit with 0."""
+def shutdown_wait_seconds(code: int, run_seconds: float) -> float:
+    """How long to wait, after a task's end, for a sign that a shutdown caused it.
+
+    A shutdown signals every process in turn, and may have reached the task first, which may even exit with 0.
+    """
     if code in _SHUTDOWN_CODES:
         return _SHUTDOWN_SECONDS
     return max(_FAILURE_SECONDS if code else 0.0, min(run_seconds / 100, _LONG_TASK_SECONDS))
 
 
 class Supervisor:
+    """The state of one task's run: its main process, its kill deadline, and how it ended."""
+
     def __init__(self, instructions: Instructions) -> None:
         self._instructions = instructions
-        self._events = Events()
+        self._loop = Loop()
         self._signals = catch_signals()
-        self._events.watch(self._signals, self._read_signals)
-        self._link = Link(self._events, self._take_order)
-        self._health = Health(self._events, self._link.note_verdict)
+        self._loop.watch(self._signals, self._read_signals)
+        self._link = AgentLink(self._loop, self._take_order)
+        self._health = Health(self._loop, self._link.note_verdict)
         self._memory = MemoryWatch()
         self._outputs: dict[str, Output] = {}
         self._input: Input | None = None
@@ -49,19 +54,19 @@ class Supervisor:
         self._killed = False
         self._interruption = 0
         self._started_at = time.monotonic()
-        self._in_doubt_until = NEVER
+        self._shutdown_wait_until = NEVER
         self._terminated = False
         self._deadline = NEVER
 
     def run(self) -> None:
         status = self._run_task()
         self._link.state(" ".join(["ended", *(f"{name}={number}" for name, number in status.items())]))
-        remove_groups(list(self._instructions["groups"]))
+        remove_cgroups(list(self._instructions["cgroups"]))
         while not self._link.hand_over():
-            self._events.handle(_WRITE_AGAIN_SECONDS)
+            self._loop.handle(_WRITE_AGAIN_SECONDS)
 
     def _run_task(self) -> dict[str, int]:
-        self._events.handle(0)
+        self._loop.handle(0)
         if self._killed:
             return {}
         # Unless this is written first, a later agent could take the task for one that never ran.
@@ -72,10 +77,10 @@ class Supervisor:
         except OSError as error:
             return {"setup_errno": error.errno or errno.EIO}
         while reap(self._take_end):
-            self._events.handle(self._enforce_limits() - time.monotonic())
+            self._loop.handle(self._enforce_limits() - time.monotonic())
         self._read_failure()
         self._memory.catch_up()
-        self._await_own_signal()
+        self._wait_for_shutdown()
         self._finish_outputs()
         assert self._wait_status is not None
         return self._failure or {
@@ -86,10 +91,10 @@ class Supervisor:
             "memory_verdict": self._memory.verdict,
         }
 
-    def _await_own_signal(self) -> None:
+    def _wait_for_shutdown(self) -> None:
         if not (self._killed or self._failure or self._memory.verdict):
-            while not self._interruption and time.monotonic() < self._in_doubt_until:
-                self._events.handle(self._in_doubt_until - time.monotonic())
+            while not self._interruption and time.monotonic() < self._shutdown_wait_until:
+                self._loop.handle(self._shutdown_wait_until - time.monotonic())
 
     def _finish_outputs(self) -> None:
         for output in self._outputs.values():
@@ -98,32 +103,32 @@ class Supervisor:
             for _ in range(2):
                 output.copy()
                 while output.is_held:
-                    self._events.handle(NEVER)
+                    self._loop.handle(NEVER)
 
     def _start(self) -> None:
         instructions = self._instructions
         become_subreaper()
-        create_groups(instructions["groups"])
+        create_cgroups(instructions["cgroups"])
         if instructions["oom_counter"]:
-            self._memory = KernelWatch(self._events, instructions["oom_counter"], instructions["memory_mib"])
+            self._memory = KernelWatch(self._loop, instructions["oom_counter"], instructions["memory_mib"])
         elif instructions["memory_mib"]:
             self._memory = PollingWatch(instructions["memory_mib"], lambda: self._health.checker_pid)
         keeping = (instructions["output_mode"], instructions["max_log_bytes"], instructions["reserve_bytes"])
-        self._outputs = {stream: Output(self._events, self._link, stream, *keeping) for stream in ("stdout", "stderr")}
+        self._outputs = {stream: Output(self._loop, self._link, stream, *keeping) for stream in ("stdout", "stderr")}
         pipes = {1: self._outputs["stdout"].writer, 2: self._outputs["stderr"].writer}
         if instructions["takes_input"]:
-            self._input = Input(self._events, self._link)
+            self._input = Input(self._loop, self._link)
             pipes[0] = self._input.reader
         self._main_pid, self._failure_pipe = start(instructions, pipes)
         while self._early_orders:
             self._take_order(*self._early_orders.pop(0))
         # Not awaited here: an exec can hang, and a kill must work all the same.
-        self._events.watch(self._failure_pipe, self._read_failure)
+        self._loop.watch(self._failure_pipe, self._read_failure)
 
     def _read_failure(self) -> None:
         if self._failure_pipe is None or (report := read_ready(self._failure_pipe)) is None:
             return
-        self._events.close(self._failure_pipe)
+        self._loop.close(self._failure_pipe)
         self._failure_pipe = None
         if report:
             step, number, *cause = report.decode().split(maxsplit=2)
@@ -141,7 +146,7 @@ class Supervisor:
             self._read_signals()
             self._wait_status, now = wait_status, time.monotonic()
             code = os.waitstatus_to_exitcode(wait_status)
-            self._in_doubt_until = now + seconds_in_doubt(code, now - self._started_at)
+            self._shutdown_wait_until = now + shutdown_wait_seconds(code, now - self._started_at)
             if self._deadline == NEVER:
                 self._end_within(self._instructions["options"]["grace_seconds"])
 
@@ -151,17 +156,17 @@ class Supervisor:
 
     def _enforce_limits(self) -> float:
         """Signals the tree as is due, and returns when more will be."""
-        if time.monotonic() >= self._memory.next_look:
-            self._memory.look()
+        if time.monotonic() >= self._memory.next_check:
+            self._memory.check()
         if self._deadline != NEVER and not self._terminated and not self._memory.verdict:
             self._terminated = True
             # A stopped process handles TERM only once it is continued.
             signal_tree(signal.SIGTERM, signal.SIGCONT)
         if time.monotonic() < self._deadline and not self._memory.verdict:
-            return min(self._deadline, self._memory.next_look)
+            return min(self._deadline, self._memory.next_check)
         self._health.stop()
         signal_tree(signal.SIGKILL)
-        lift_cpu_quota(self._instructions["groups"])
+        lift_cpu_quota(self._instructions["cgroups"])
         return time.monotonic() + _KILL_AGAIN_SECONDS
 
     def _read_signals(self) -> None:
@@ -169,7 +174,7 @@ class Supervisor:
             if number in END_SIGNALS:
                 self._end_within(self._instructions["options"]["grace_seconds"])
                 self._stop_holding()
-                if self._wait_status != 0 or time.monotonic() < self._in_doubt_until:
+                if self._wait_status != 0 or time.monotonic() < self._shutdown_wait_until:
                     self._interruption = self._interruption or number
 
     def _take_order(self, order: bytes, arguments: list[bytes]) -> None:

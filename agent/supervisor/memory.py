@@ -5,7 +5,7 @@ import sys
 import time
 
 from evenhand.agent.supervisor.cgroups import write_control
-from evenhand.agent.supervisor.loop import NEVER, Events, read_ready
+from evenhand.agent.supervisor.loop import NEVER, Loop, read_ready
 from evenhand.agent.supervisor.tree import descendants, read_proc
 
 TYPE_CHECKING = False
@@ -29,17 +29,17 @@ _FULL_SHARE = 0.95
 _CACHE_SHARE = 0.1
 _CACHE_TURNOVERS_A_SECOND = 2
 _FAULTS_A_SECOND = 10
-_THRASHING_LOOK_SECONDS = 5.0
-_THRASHING_LOOKS = 3
+_THRASHING_CHECK_SECONDS = 5.0
+_THRASHING_CHECKS = 3
 
 
 class MemoryWatch:
-    """Never objects. `look` is due at `next_look`."""
+    """The watch of a task with no limit, and the base of the others. `check` is due at `next_check`."""
 
     verdict = 0
-    next_look = NEVER
+    next_check = NEVER
 
-    def look(self) -> None:
+    def check(self) -> None:
         pass
 
     def catch_up(self) -> None:
@@ -47,9 +47,9 @@ class MemoryWatch:
 
 
 class KernelWatch(MemoryWatch):
-    """The kernel enforces the limit, and counts its kills in the file `counter`, whoever was short of memory."""
+    """The watch of a cgroup. The kernel counts its kills in the file `counter`, whoever was short of memory."""
 
-    def __init__(self, events: Events, counter: str, limit_mib: int) -> None:
+    def __init__(self, loop: Loop, counter: str, limit_mib: int) -> None:
         self._counter = counter
         self._folder, name = os.path.split(counter)
         self._is_version_1 = name == "memory.oom_control"
@@ -60,26 +60,26 @@ class KernelWatch(MemoryWatch):
         self._alarms: dict[int, int] = {}
         self._own_alarms = 0
         self._sample = (time.monotonic(), 0, 0, 0)
-        self._thrashing_looks = 0
+        self._thrashing_checks = 0
         # Version 2 kills the whole group by itself, and version 1 only one process.
         if self._is_version_1:
             try:
                 for folder, weight in ((os.path.dirname(self._folder), -1), (self._folder, 1)):
                     self._alarms[alarm := _open_alarm(folder)] = weight
-                    events.watch(alarm, self.look)
+                    loop.watch(alarm, self.check)
             except OSError:
                 self._interval, self._own_alarms = _POLL_SECONDS, 1
-        self.next_look = time.monotonic() + self._interval
+        self.next_check = time.monotonic() + self._interval
 
-    def look(self) -> None:
+    def check(self) -> None:
         self.catch_up()
         now = time.monotonic()
-        if now >= self._sample[0] + _THRASHING_LOOK_SECONDS:
-            self._thrashing_looks = self._thrashing_looks + 1 if self._is_thrashing(now) else 0
-        if self._thrashing_looks >= _THRASHING_LOOKS:
+        if now >= self._sample[0] + _THRASHING_CHECK_SECONDS:
+            self._thrashing_checks = self._thrashing_checks + 1 if self._is_thrashing(now) else 0
+        if self._thrashing_checks >= _THRASHING_CHECKS:
             self.verdict = self.verdict or THRASHING
-        interval = min(self._interval, _THRASHING_LOOK_SECONDS) if self._thrashing_looks else self._interval
-        self.next_look = now + (_SOON_SECONDS if now < self._alarmed_until else interval)
+        interval = min(self._interval, _THRASHING_CHECK_SECONDS) if self._thrashing_checks else self._interval
+        self.next_check = now + (_SOON_SECONDS if now < self._alarmed_until else interval)
 
     def catch_up(self) -> None:
         counts = _read(self._counter)
@@ -92,7 +92,7 @@ class KernelWatch(MemoryWatch):
             self.verdict = OVER_LIMIT if is_own else MACHINE_SHORT
 
     def _is_thrashing(self, now: float) -> bool:
-        """Since the last look."""
+        """Whether the task has been thrashing since the last check."""
         usage = _read(f"{self._folder}/memory.{'usage_in_bytes' if self._is_version_1 else 'current'}")
         table = _read(f"{self._folder}/memory.stat")
         cache = _total(table, b"active_file", b"inactive_file")
@@ -105,27 +105,30 @@ class KernelWatch(MemoryWatch):
             is_tight
             and faults >= _FAULTS_A_SECOND * seconds
             and refaults_since * os.sysconf("SC_PAGE_SIZE") > _CACHE_TURNOVERS_A_SECOND * seconds * cache
-            # The first look has nothing to compare with.
-            and (ticks >= 0 or not self._thrashing_looks)
+            # The first check has nothing to compare with.
+            and (ticks >= 0 or not self._thrashing_checks)
         )
 
 
 class PollingWatch(MemoryWatch):
-    """Counts what the kernel could not take back, so no file's pages. One process, `exempt`, is not the task's."""
+    """The watch that adds up the tree's memory itself.
+
+    It counts what the kernel could not take back, so no file's pages. One process, `exempt`, is not the task's.
+    """
 
     def __init__(self, limit_mib: int, exempt: "Callable[[], int]") -> None:
         self._exempt = exempt
         self._limit_kib = limit_mib * 1024
         self._was_over = False
-        self.next_look = time.monotonic() + _SOON_SECONDS
+        self.next_check = time.monotonic() + _SOON_SECONDS
 
-    def look(self) -> None:
+    def check(self) -> None:
         pids = descendants() - {self._exempt()}
         over = sum(map(_resident_kib, pids)) > self._limit_kib and sum(map(_share_kib, pids)) > self._limit_kib
-        # It takes two looks, since between vfork and exec a process counts double.
+        # It takes two checks, since between vfork and exec a process counts double.
         self.verdict = self.verdict or (OVER_LIMIT if over and self._was_over else 0)
         self._was_over = over
-        self.next_look = time.monotonic() + (_SOON_SECONDS if over else _POLL_SECONDS)
+        self.next_check = time.monotonic() + (_SOON_SECONDS if over else _POLL_SECONDS)
 
 
 def _open_alarm(folder: str) -> int:
@@ -152,7 +155,7 @@ def _kernel_ticks_beyond_own() -> int:
 
 
 def _resident_kib(pid: int) -> int:
-    """Quick, but counts a shared page in every process that has it."""
+    """A quick measure of the process's memory, which counts a shared page in every process that has it."""
     return _total(read_proc(f"{pid}/status"), b"RssAnon:", b"RssShmem:", b"VmSwap:")
 
 

@@ -24,7 +24,7 @@ def start_ticks(pid: int) -> int | None:
 
 
 def reap(on_end: "Callable[[int, int], None]") -> bool:
-    """Whether any process is left. Orphans become a subreaper's children, so no child means no tree."""
+    """Reaps ended children, and returns whether any is left. For a subreaper, no child means no tree."""
     while True:
         try:
             pid, wait_status = os.waitpid(-1, os.WNOHANG)
@@ -83,7 +83,7 @@ def _listed_children(parents: set[int]) -> set[int]:
 
 
 def _scanned_children(parents: set[int]) -> set[int]:
-    """For kernels built without the lists of children."""
+    """The children, found by scanning all processes. Some kernels are built without the lists of children."""
     children = set()
     for name in filter(str.isdigit, os.listdir("/proc")):
         fields = read_proc(f"{name}/stat").rpartition(b")")[2].split()

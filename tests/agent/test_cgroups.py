@@ -12,7 +12,7 @@ from evenhand.agent.isolation import cgroups
 from evenhand.agent.isolation.cgroups import AGENT_LEAF, NoCgroups, open_cgroups, own_limits
 from evenhand.agent.supervisor import cgroups as task_cgroups
 from evenhand.agent.supervisor import memory
-from evenhand.agent.supervisor.loop import Events
+from evenhand.agent.supervisor.loop import Loop
 from evenhand.agent.supervisor.memory import KernelWatch
 
 ME = str(os.getpid())
@@ -114,16 +114,16 @@ def folders(group):
 
 def make_group(found, millicpus=1500):
     plan, counter = found.plan("a", 64, millicpus)
-    task_cgroups.create_groups(plan)
+    task_cgroups.create_cgroups(plan)
     return Path(counter).parent
 
 
-def test_agents_step_down_into_one_leaf_and_the_last_leaves_nothing(kernel):
+def test_agents_share_one_leaf_and_the_last_leaves_nothing(kernel):
     unit = kernel.enter_unit()
     first, second = open_cgroups(kernel.proc), open_cgroups(kernel.proc)
     assert (first.memory, second.memory, words(unit / AGENT_LEAF / "cgroup.procs")) == (unit, unit, [ME])
     first.close()
-    assert task_cgroups.remove_groups([str(make_group(second))])
+    assert task_cgroups.remove_cgroups([str(make_group(second))])
     second.close()
     assert (folders(unit), words(unit / "cgroup.subtree_control"), words(unit / "cgroup.procs")) == ([], [], [ME])
 
@@ -171,7 +171,7 @@ def test_a_group_shared_with_others_is_not_touched(kernel):
 
 
 @pytest.mark.parametrize(("user", "command"), [(0, "`systemd-run --scope"), (1000, "`systemd-run --user --scope")])
-def test_the_cure_is_one_that_the_user_may_run(kernel, monkeypatch, user, command):
+def test_the_hint_is_a_command_that_the_user_may_run(kernel, monkeypatch, user, command):
     (kernel.enter_unit() / "cgroup.procs").write_text(f"{ME} 4194305")
     monkeypatch.setattr(os, "geteuid", lambda: user)
     with pytest.raises(NoCgroups, match=command):
@@ -227,7 +227,7 @@ def test_a_group_that_no_mount_shows_is_not_guessed(kernel, own):
 def test_only_a_kill_counts_as_running_out_and_only_at_its_own_limit_as_the_tasks(tmp_path, own_shortages, verdict):
     counter = tmp_path / "memory.events"
     counter.write_text(f"low 0\nmax 40\noom {own_shortages}\noom_kill 0\noom_group_kill 0\n")
-    watch = KernelWatch(Events(), str(counter), 64)
+    watch = KernelWatch(Loop(), str(counter), 64)
     watch.catch_up()
     assert not watch.verdict
     counter.write_text(f"low 0\nmax 41\noom {own_shortages}\noom_kill 2\noom_group_kill 1\n")
@@ -246,13 +246,13 @@ def test_what_counts_as_thrashing(tmp_path, monkeypatch, cache_mib, faults_a_sec
     monkeypatch.setattr(memory, "_kernel_ticks_beyond_own", lambda: kernel_ticks * second)
     (tmp_path / "memory.current").write_text(str(128 * 2**20))
     second = 0
-    watch = KernelWatch(Events(), str(tmp_path / "memory.events"), 128)
+    watch = KernelWatch(Loop(), str(tmp_path / "memory.events"), 128)
     while second < 60 and not watch.verdict:
-        second = watch.next_look
+        second = watch.next_check
         table = {"inactive_file": cache_mib * 2**20, "pgmajfault": faults_a_second * second}
         table["workingset_refault_file"] = 130_000 * second
         (tmp_path / "memory.stat").write_text("".join(f"{name} {int(value)}\n" for name, value in table.items()))
-        watch.look()
+        watch.check()
     assert (watch.verdict, second) == (verdict, 20 if verdict else second)
 
 

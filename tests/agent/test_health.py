@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from evenhand.agent.core import Exited, HealthChanged, ProcessEnded, ProcessStarted
-from evenhand.agent.supervisor.health import Tally, probe_port
+from evenhand.agent.supervisor.health import HealthState, probe_port
 from evenhand.model import HealthCheck, LogStream, TaskReason, TaskState
 from evenhand.model.agent_messages import KillLaunch
 from tests.agent.stand_in import FOREVER, WAITER, gate, is_alive, launch_of, needs_root
@@ -21,11 +21,11 @@ QUICK = {"interval_seconds": 0.05, "timeout_seconds": FOREVER, "failures": 1}
 
 def probing(passes, until, takes=0.0):
     """When each probe began, and the verdict after it, with an interval of 5 s and 3 failures."""
-    tally, now, history = Tally(5, 3, 0), 0, {}
-    while (began := tally.next_probe(now)) < until:
+    state, now, history = HealthState(5, 3, 0), 0, {}
+    while (began := state.next_probe(now)) < until:
         now = began + takes
-        tally.add(passes(began), began, now)
-        history[began] = tally.healthy
+        state.add(passes(began), began, now)
+        history[began] = state.healthy
     return history
 
 

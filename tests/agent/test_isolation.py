@@ -44,8 +44,8 @@ async def limiting_agent(request, start_agent):
 def groups_of(tmp_path, launch_id):
     status = Status()
     status.take_file(TaskFolder(tmp_path / "work/tasks" / launch_id))
-    assert status.groups
-    return [Path(group) for group in status.groups]
+    assert status.cgroups
+    return [Path(group) for group in status.cgroups]
 
 
 async def test_running_out_of_memory_ends_the_whole_task_and_no_other(master, limiting_agent):
@@ -125,7 +125,7 @@ async def test_the_tiniest_task_runs_and_every_task_is_killed_before_the_agent(m
 @pytest.mark.parametrize(("booked", "limit"), [("mem:100.5", 101), ("mem:1", 1), ("cpus:1", 500), ("mem(ml):64", 64)])
 def test_the_memory_limit(booked, limit):
     polling = limits.Isolation("poll", Resources.parse("mem:400;mem(ml):100"))
-    assert polling.confine(launch_of("a", resources=booked)).memory_mib == limit
+    assert polling.limits_for(launch_of("a", resources=booked)).memory_mib == limit
 
 
 async def test_without_cgroups_memory_is_polled_and_that_is_said_once(master, start_agent, monkeypatch, caplog):

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from evenhand.agent.supervisor.main import seconds_in_doubt
+from evenhand.agent.supervisor.main import shutdown_wait_seconds
 from evenhand.model import TaskReason, TaskState
 from evenhand.model.agent_messages import KillLaunch
 from tests.agent.stand_in import FOREVER, is_alive, launch_of
@@ -133,7 +133,7 @@ async def test_a_shutdown_that_reaches_the_task_first_is_still_no_fault_of_the_t
     [(0, 0, 0), (0, 10, 0.1), (0, 9999, 0.25), (1, 0, 0.05), (1, 99, 0.25), (143, 0, 1)],
 )
 def test_the_longer_a_task_ran_the_longer_its_ending_may_yet_be_a_shutdown(code, run_seconds, seconds):
-    assert seconds_in_doubt(code, run_seconds) == seconds
+    assert shutdown_wait_seconds(code, run_seconds) == seconds
 
 
 async def test_a_lost_supervisors_tree_is_ended_and_no_other(master):

@@ -235,7 +235,7 @@ async def test_a_deposed_master_is_dropped_unheard_even_after_a_restart(master, 
     assert not master.received(LogChunk)
 
 
-def test_retries_are_eager_at_first_and_then_patient(monkeypatch):
+def test_retries_are_fast_at_first_and_then_slow(monkeypatch):
     delays = retry_delays()
     assert max(itertools.islice(delays, 100)) < 1
     monkeypatch.setattr("time.monotonic", lambda: float("inf"))

@@ -120,7 +120,7 @@ async def test_stopping_completes_spawns_under_way_and_drops_the_rest(master, ag
     master.send(*(launch_of(name) for name in "abc"))
     await eventually(lambda: len(begun) == 2)
     restarting = asyncio.create_task(restart(agent))
-    await eventually(lambda: agent._tasks._letting_go)
+    await eventually(lambda: agent._tasks._detaching)
     go_on.set()
     await restarting
     assert [(await master.ending(name)).state.value for name in "abc"] == ["finished", "finished", "dropped"]

@@ -74,7 +74,7 @@ async def test_slow_preflight_holds_up_only_orders_about_its_tasks_and_has_an_en
         return timeouts[-1]
 
     monkeypatch.setattr(preflight, "_try_options", hang)
-    monkeypatch.setattr(preflight, "_PATIENCE_SECONDS", FOREVER)
+    monkeypatch.setattr(preflight, "_TIMEOUT_SECONDS", FOREVER)
     monkeypatch.setattr(asyncio, "timeout", timeout)
     master.send(launch_of("a", WAITER), launch_of("b", replaces="a", cwd="/"), launch_of("c", replaces="b"))
     assert (await master.run("other", "true")).state is TaskState.FINISHED

@@ -79,7 +79,7 @@ async def test_output_that_somebody_deleted_is_not_taken_for_none(master, agent,
 def test_the_archive_forgets_all_but_the_latest_of_the_deleted(tmp_path, monkeypatch):
     monkeypatch.setattr(sandboxes, "REMEMBERED_LAUNCHES", 2)
     ended = sandboxes.Archive(tmp_path / "ended.db")
-    ended.add([sandboxes.Ended(name, 0) for name in "abcd"])
+    ended.add([sandboxes.ArchivedTask(name, 0) for name in "abcd"])
     ended.mark_deleted("bcd")
     assert ended.missing("abcd") == ["b"] and ended.latest_ids() == ["c", "d"]
 
@@ -87,7 +87,7 @@ def test_the_archive_forgets_all_but_the_latest_of_the_deleted(tmp_path, monkeyp
 def test_the_archive_finds_the_latest_of_each_framework_for_those_who_may_read_it(tmp_path):
     ended = sandboxes.Archive(tmp_path / "ended.db")
     rows = [("1", 1, "t", "f", "ann", "jobs"), ("2", 2, "t", "f", "ann", "jobs"), ("3", 3, "t", "g", "bob", "bob")]
-    ended.add([sandboxes.Ended(*row) for row in rows])
+    ended.add([sandboxes.ArchivedTask(*row) for row in rows])
     found = {(name, reader): ended.find(name, reader) for name in "t1" for reader in ("", "jobs", "bob")}
     assert {key: "".join(each.launch_id for each in value) for key, value in found.items() if value} == {
         ("t", ""): "32",

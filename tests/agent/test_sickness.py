@@ -15,8 +15,8 @@ from tests.waiting import eventually
 
 
 @pytest.fixture(autouse=True)
-def quick_looks(monkeypatch):
-    monkeypatch.setattr(self_check, "_LOOK_SECONDS", 0.05)
+def quick_self_checks(monkeypatch):
+    monkeypatch.setattr(self_check, "_INTERVAL_SECONDS", 0.05)
 
 
 @pytest.fixture
@@ -85,14 +85,14 @@ async def test_a_full_disk_costs_no_exit_code_and_its_gap_is_told(disk, master, 
         await eventually(lambda: "a" not in os.listdir(disk / "records"))
 
 
-def no_room(*_, **__):
+def no_space(*_, **__):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 @pytest.mark.parametrize(
     ("target", "name", "value", "words"),
     [
-        (os, "fsync", no_room, "No space left"),
+        (os, "fsync", no_space, "No space left"),
         (spawn, "_PYTHON", ("/no/such/python",), "/no/such/python"),
         (spawn, "_PYTHON", ("/bin/false",), "supervisor exited with 1"),
     ],
@@ -116,7 +116,7 @@ async def test_what_fails_one_task_alone_ends_it_and_leaves_the_agent_in_service
     monkeypatch.setattr(
         spawn,
         "task_environment",
-        lambda start, *rest: no_room() if start.launch.launch_id == "odd" else usual(start, *rest),
+        lambda start, *rest: no_space() if start.launch.launch_id == "odd" else usual(start, *rest),
     )
     ending = await master.run("odd", "true")
     assert (ending.state, ending.reason, master.received(Condition)) == (TaskState.FAILED, TaskReason.AGENT_FAULT, [])
