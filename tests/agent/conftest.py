@@ -42,9 +42,12 @@ async def start_agent(master, tmp_path):
         return agent
 
     yield start
-    for agent in agents:
-        agent.stop()
-    await asyncio.gather(*(agent.running for agent in agents), return_exceptions=True)
+    with pytest.MonkeyPatch.context() as patch:
+        # Nobody is left to read the last output.
+        patch.setattr("evenhand.agent.shell._QUIET_SECONDS", 0)
+        for agent in agents:
+            agent.stop()
+        await asyncio.gather(*(agent.running for agent in agents), return_exceptions=True)
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from evenhand.model.terms import Term
 from evenhand.v1 import agent_pb2_grpc
 from evenhand.wire.agent import read_report, write_orders
 from evenhand.wire.channels import server_options
-from tests.waiting import eventually
+from tests.waiting import PATIENCE_SECONDS, eventually
 
 RESOURCES = "cpus:4;mem:1024;disk:1024;ports:[1000-60000]"
 # Longer than any test may take, so a test that ends has not waited it out.
@@ -49,6 +49,7 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
         self.metadata = {}
         self.greeting = Registered(Term("cluster", 1))
         self._orders = asyncio.Queue()
+        self._reported = asyncio.Event()
         self._request_ids = itertools.count(1)
 
     async def start(self):
@@ -74,6 +75,7 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
         async for request in requests:
             for report in map(read_report, request.reports):
                 self.reports.append(report)
+                self._reported.set()
                 if isinstance(report, Register) and self.greeting:
                     orders.put_nowait(write_orders([self.greeting]))
         orders.put_nowait(None)
@@ -121,9 +123,12 @@ class StandInMaster(agent_pb2_grpc.AgentServiceServicer):
         return ReadLog(next(self._request_ids), launch_id, stream, offset, max_bytes, wait_seconds, reader)
 
     async def answer(self, query):
-        return await eventually(
-            lambda: next((chunk for chunk in self.received(LogChunk) if chunk.request_id == query.request_id), None)
-        )
+        """The answer as soon as it comes, since reading a long output takes hundreds."""
+        async with asyncio.timeout(PATIENCE_SECONDS):
+            while not (found := [each for each in self.received(LogChunk) if each.request_id == query.request_id]):
+                self._reported.clear()
+                await self._reported.wait()
+        return found[0]
 
     async def read(self, launch_id, **options):
         query = self.query(launch_id, **options)

@@ -1,6 +1,7 @@
 """Limits on real processes, with this machine's cgroups and without."""
 
 import dataclasses
+import inspect
 import logging
 import os
 import subprocess
@@ -11,8 +12,10 @@ import pytest
 
 from evenhand.agent.isolation import limits
 from evenhand.agent.isolation.cgroups import NoCgroups, open_cgroups
+from evenhand.agent.runtime import spawn
 from evenhand.agent.runtime.status import Status
 from evenhand.agent.storage.task_folder import TaskFolder
+from evenhand.agent.supervisor import memory
 from evenhand.model import Resources, TaskReason, TaskState
 from tests.agent.stand_in import FOREVER, WAITER, gate, is_alive, launch_of
 from tests.waiting import eventually
@@ -161,7 +164,16 @@ async def test_a_shortage_above_the_task_is_the_machines_fault(tight_parent, mas
     assert (await master.run("beyond", f"exec {holding(100)}", resources=SMALL)).reason is TaskReason.OUT_OF_MEMORY
 
 
-async def test_a_task_that_thrashes_at_its_limit_ends_with_that_reason(cgroups, master, agent, tmp_path):
+@pytest.fixture
+def quick_memory_checks(monkeypatch):
+    """Supervisors check for thrashing every second. test_cgroups.py has the true pace, in virtual time."""
+    source = f"{inspect.getsource(memory)}\n_SELDOM_SECONDS = _THRASHING_CHECK_SECONDS = 1.0"
+    monkeypatch.setitem(spawn._CODE, "memory", (memory.__name__, compile(source, memory.__file__, "exec")))
+
+
+async def test_a_task_that_thrashes_at_its_limit_ends_with_that_reason(
+    cgroups, quick_memory_checks, master, agent, tmp_path
+):
     if subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip() == "tmpfs":
         pytest.skip("needs a temporary folder on a disk")
     with open(tmp_path / "library", "wb") as library:

@@ -36,7 +36,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-async def test_restarting_an_agent_reruns_no_finished_work(master, agent_process, tmp_path):
+async def test_restarting_an_agent_reruns_no_finished_work(master, agent_process, start_agent, tmp_path):
     launches = [launch_of(name, f"echo {name} >> {tmp_path}/ran") for name in ("acknowledged", "unacknowledged")]
     for name, code in [("meanwhile", 0), ("failed", 6)]:
         command = f"echo $PPID; {gate(tmp_path / 'go')}; echo {name} | tee -a {tmp_path}/ran; exit {code}"
@@ -52,7 +52,7 @@ async def test_restarting_an_agent_reruns_no_finished_work(master, agent_process
     (tmp_path / "go").touch()
     await gone(*supervisors)
 
-    await agent_process()
+    start_agent()
     reported = {task.launch.launch_id: task.updates[-1].exit_code for task in (await master.registration(2)).tasks}
     assert reported == {"unacknowledged": 0, "meanwhile": 0, "failed": 6}
     master.send(*launches)
@@ -63,7 +63,7 @@ async def test_restarting_an_agent_reruns_no_finished_work(master, agent_process
     assert (await master.output("failed")).endswith("failed\n")
 
 
-async def test_kill_9_amid_a_burst_of_launches_runs_each_once_or_drops_it(master, agent_process, tmp_path):
+async def test_kill_9_amid_a_burst_of_launches_runs_each_once_or_drops_it(master, agent_process, start_agent, tmp_path):
     names = []
     for turn in range(3):
         agent = await agent_process()
@@ -72,7 +72,7 @@ async def test_kill_9_amid_a_burst_of_launches_runs_each_once_or_drops_it(master
         await master.ending(f"n{13 * turn}")
         kill_9(agent)
         names += burst
-    await agent_process()
+    await start_agent().wait_registered()
     endings = {name: await master.ending(name) for name in names}
     ran = {name: ending.exit_code for name, ending in endings.items() if ending.state is not TaskState.DROPPED}
     assert ran == {name: int(name[1:]) for name in ran}
