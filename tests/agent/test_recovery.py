@@ -123,7 +123,9 @@ async def test_stopping_completes_spawns_under_way_and_drops_the_rest(master, ag
     await eventually(lambda: agent._tasks._detaching)
     go_on.set()
     await restarting
-    assert [(await master.ending(name)).state.value for name in "abc"] == ["finished", "finished", "dropped"]
+    # Each launch first checks the disk in a thread, so any two of them may be the first.
+    endings = {name: (await master.ending(name)).state.value for name in "abc"}
+    assert len(begun) == 2 and endings == {name: "finished" if name in begun else "dropped" for name in "abc"}
 
 
 @pytest.mark.parametrize("isolation", ["auto", "none"])
