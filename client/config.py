@@ -70,7 +70,7 @@ def write_config(path: str | os.PathLike[str], config: ClientConfig) -> None:
 
 
 def with_token_advice(refusal: EvenhandError, config: ClientConfig) -> EvenhandError:
-    """A master can only say that a token is missing; the client knows where it would have come from."""
+    """Adds to a refusal for lack of a token where to put one, which the master cannot know."""
     if refusal.code is not ErrorCode.UNAUTHENTICATED or config.token:
         return refusal
     hint = (

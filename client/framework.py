@@ -1,4 +1,4 @@
-"""The framework client."""
+"""`Framework`, the client with which a scheduler asks for resources and launches tasks."""
 
 import asyncio
 import contextlib
@@ -9,11 +9,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeVar
 
 from evenhand.client.config import find_config
-from evenhand.client.events import Event
-from evenhand.client.link import Link
-from evenhand.client.session import Session
-from evenhand.client.stance import RoleCall
-from evenhand.client.ticket import Ticket
+from evenhand.client.framework_stream import FrameworkStream
+from evenhand.client.session import Event, RoleCall, Session, TrackedCall
 from evenhand.model import (
     Demand,
     DemandStatus,
@@ -82,11 +79,11 @@ class Framework:
                 check_name(f"known_tasks[{index}].agent_id", last.agent_id)
             self._session.inherit(last)
         self._keep_tasks = keep_tasks
-        self._open_link: Link | None = None
+        self._open_stream: FrameworkStream | None = None
 
     @property
     def id(self) -> str:
-        """Given by the master on entering."""
+        """The framework's id, which the master gives it on entering."""
         return self._session.framework_id
 
     @property
@@ -94,38 +91,38 @@ class Framework:
         return self._session.connected
 
     async def __aenter__(self) -> Self:
-        if self._open_link is not None:
+        if self._open_stream is not None:
             raise invalid("", "a Framework can be entered only once")
-        link = self._open_link = Link(self._config, self._session)
+        stream = self._open_stream = FrameworkStream(self._config, self._session)
         try:
-            await link.until(lambda: self._session.connected)
+            await stream.until(lambda: self._session.connected)
             self._session.check_open()
         except BaseException:
-            await link.close()
+            await stream.close()
             raise
         return self
 
     async def __aexit__(self, exception_type: type[BaseException] | None, *details: object) -> None:
-        session, link = self._session, self._link
+        session, stream = self._session, self._stream
         try:
             if session.ended:
                 return
             if exception_type is None:
                 session.mark_handled()
-            link.send_soon()
+            stream.send_soon()
             # A master that does not hear of it removes the framework at its failover timeout.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LEAVE_SECONDS):
-                    await (link.until(lambda: session.all_answered) if self._keep_tasks else self._insist_on_teardown())
+                    await (stream.until(lambda: session.all_answered) if self._keep_tasks else self._retry_teardown())
         finally:
-            await link.close()
+            await stream.close()
 
-    async def _insist_on_teardown(self) -> None:
-        """The master may be too busy, or unable to store it."""
+    async def _retry_teardown(self) -> None:
+        """Asks until the master agrees, since it may be too busy or unable to store it."""
         pauses = delays()
         while not self._session.ended:
             try:
-                await self._link.result(self._session.teardown())
+                await self._stream.result(self._session.teardown())
             except EvenhandError:
                 await asyncio.sleep(0 if self._session.ended else next(pauses))
 
@@ -134,16 +131,16 @@ class Framework:
 
     async def __anext__(self) -> Event:
         """Acknowledges the previous event. Safe to cancel. Ends after a teardown, and raises if removed or replaced."""
-        session, link = self._session, self._link
+        session, stream = self._session, self._stream
         event: Event | None = None
 
         def take_event() -> bool:
             nonlocal event
             event = session.next_event()
-            link.send_soon()
+            stream.send_soon()
             return event is not None
 
-        await link.until(take_event)
+        await stream.until(take_event)
         if event is None:
             raise session.error or StopAsyncIteration
         return event
@@ -155,7 +152,7 @@ class Framework:
     def acknowledge(self, update: TaskUpdate) -> None:
         """Undoes `defer` for the update's launch, so that the updates read so far are acknowledged."""
         self._session.release(update.launch_id)
-        self._link.send_soon()
+        self._stream.send_soon()
 
     async def request(self, entries: Iterable[Demand], *, role: str | None = None) -> list[DemandStatus]:
         """Replaces the demand in a role, which may be left out if there is only one, and unsuppresses it."""
@@ -175,7 +172,7 @@ class Framework:
         return list(await self._call(lambda: self._session.accept(spent, launched, refuse_seconds)))
 
     async def replace(self, old: TaskUpdate, task: TaskSpec, offers: Offer | Iterable[Offer] = ()) -> LaunchResult:
-        """Launches `task`, under a new id, in the room of the launch that `old` is about, with its ports.
+        """Launches `task`, under a new id, with the resources of the launch that `old` is about, ports included.
 
         The agent kills the old task, and starts the new one when that is gone. Only what the new one needs beyond
         the old comes from `offers`, which are for the same agent and role. A refusal leaves the old task as it was.
@@ -230,9 +227,9 @@ class Framework:
         It needs no master, and does nothing to a task that has ended.
         """
         check_name("task_id", task_id)
-        link = self._link
+        stream = self._stream
         self._session.abandon(task_id)
-        link.catch_up()
+        stream.catch_up()
 
     async def reconcile(self, task_ids: Iterable[str] | None = None) -> list[TaskUpdate]:
         """The master's view of these tasks, by default all. What is news in it also comes as events."""
@@ -267,15 +264,15 @@ class Framework:
         await self._call(self._session.teardown)
 
     @property
-    def _link(self) -> Link:
-        if self._open_link is None:
+    def _stream(self) -> FrameworkStream:
+        if self._open_stream is None:
             raise invalid("", "use a Framework inside `async with`")
-        return self._open_link
+        return self._open_stream
 
-    async def _call(self, submit: Callable[[], Ticket]) -> Any:
-        link = self._link
+    async def _call(self, submit: Callable[[], TrackedCall]) -> Any:
+        stream = self._stream
         self._session.check_open()
-        return await link.result(submit())
+        return await stream.result(submit())
 
     async def _call_for_roles(self, kind: type[RoleCall], roles: Iterable[str] | None) -> None:
         selected = () if roles is None else _listed("roles", roles, str)

@@ -21,7 +21,7 @@ from evenhand.wire.trust import UnprovedError
 
 DEADLINE_SECONDS = 20.0
 
-_PATIENCE_SECONDS = 5.0
+_RETRY_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 0.5
 
 _Result = TypeVar("_Result")
@@ -46,13 +46,15 @@ class Retries:
             doubt = "the change may or may not have been applied: check before you repeat it"
             raise error.restated(f"{error.message}, and {doubt}") from None
         broke = isinstance(error, UnansweredError) and not error.timed_out
-        self._give_up_at = self._give_up_at or time.monotonic() + _PATIENCE_SECONDS
+        self._give_up_at = self._give_up_at or time.monotonic() + _RETRY_SECONDS
         if not (broke or error.code is ErrorCode.NOT_LEADER) or time.monotonic() > self._give_up_at:
             raise error
         await asyncio.sleep(next(self._pauses))
 
 
 class Leader:
+    """Dials the leader when a call needs it, and again when that connection fails or the leader changes."""
+
     def __init__(self, config: ClientConfig) -> None:
         self._config = config
         self._current: Connection | None = None
@@ -70,7 +72,7 @@ class Leader:
                 await connection.close()
 
     async def call(self, attempt: Callable[[Connection], Awaitable[_Result]], *, repeatable: bool) -> _Result:
-        """An attempt that is not `repeatable` is made again only if it is known to have changed nothing."""
+        """Retries a call for a while. One that is not `repeatable` is retried only if it surely changed nothing."""
         retries = Retries(repeatable=repeatable)
         while True:
             try:
@@ -101,7 +103,7 @@ class Leader:
                     await connection.close()
 
     async def _ready_connection(self) -> Connection:
-        """Connected before a call is sent, so that a call that never left is not taken for one that may have."""
+        """Connects before a call is sent, so that a call that never left is not taken for one that may have."""
         while self._current is None or self._current.channel.get_state() is not grpc.ChannelConnectivity.READY:
             if self._dialing is None:
                 self._dialing = asyncio.create_task(self._dial())
@@ -130,7 +132,7 @@ class Leader:
 
 
 async def dial_as_client(config: ClientConfig) -> Connection:
-    """A server that fails to prove itself is a refusal here. That can happen only until the master is first reached."""
+    """Dials. A server that fails to prove itself is a refusal, which can happen only before the first contact."""
     try:
         return await dial(config)
     except UnprovedError as error:

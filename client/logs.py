@@ -14,11 +14,11 @@ from evenhand.wire.backoff import delays
 
 _PATIENCE_SECONDS = 60.0
 # A restarted master does not know a task until its agent is back, hence NOT_FOUND.
-_PASSING = (*OUTAGES, ErrorCode.NOT_FOUND)
+_TRANSIENT = (*OUTAGES, ErrorCode.NOT_FOUND)
 
 
 class LogReader:
-    """Moves the request along, so that sending it again resumes the same launch at the same place."""
+    """One reading of a log. It moves the request along, so that sending it again resumes at the same place."""
 
     def __init__(self, leader: Leader, request: ReadLogRequest, on_gap: Callable[[int], None] | None) -> None:
         self._leader = leader
@@ -79,7 +79,7 @@ def output_lost(byte_count: int) -> EvenhandError:
 
 
 class Outage:
-    """Lasts for as long as `wait_while` says, and a minute more."""
+    """Paces the attempts to reach a task, for as long as `wait_while` says and a minute more."""
 
     def __init__(self, wait_while: Callable[[], bool] | None) -> None:
         self._wait_while = wait_while
@@ -89,6 +89,6 @@ class Outage:
     async def pause_or_raise(self, error: EvenhandError) -> None:
         if error.code is ErrorCode.OVERLOADED or (self._wait_while and self._wait_while()):
             self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
-        if error.code not in _PASSING or time.monotonic() > self._give_up_at:
+        if error.code not in _TRANSIENT or time.monotonic() > self._give_up_at:
             raise error
         await asyncio.sleep(next(self._pauses))

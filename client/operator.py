@@ -1,12 +1,12 @@
-"""The operator client."""
+"""`Operator`, the client that reads and changes a cluster as the command line does."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
+from evenhand.client.cluster_events import read_events
 from evenhand.client.config import find_config
-from evenhand.client.history import read_events
 from evenhand.client.leader import DEADLINE_SECONDS, Leader
 from evenhand.client.logs import LogReader, Outage
 from evenhand.model import (
@@ -71,21 +71,21 @@ class Operator:
         await leader.close()
 
     async def version(self) -> str:
-        """The master's. It needs no token."""
+        """The master's version. It needs no token."""
         return str((await self._read("GetVersion", pb.GetVersionRequest)).version)
 
     async def cluster(self) -> ClusterStatus:
         return codec.read(ClusterStatus, await self._read("GetCluster", pb.GetClusterRequest))
 
     async def list_roles(self) -> list[RoleStatus]:
-        """Parents come before their children."""
+        """All roles, with parents before their children."""
         pages = await self._pages("ListRoles", pb.ListRolesRequest)
         return [codec.read(RoleStatus, role) for page in pages for role in page.roles]
 
     async def update_roles(
         self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
     ) -> RolesUpdated:
-        """All or nothing. With `replace_all`, every setting that is not in `changes` returns to its default."""
+        """Applies all changes or none. With `replace_all`, every setting that they lack returns to its default."""
         messages = codec.write_list(pb.RoleChange, changes)
         reply = await self._change(
             "UpdateRoles", pb.UpdateRolesRequest, changes=messages, replace_all=replace_all, force=force
@@ -135,7 +135,7 @@ class Operator:
         return codec.read(AgentStatus, reply.agent)
 
     async def remove_agent(self, agent: str, *, force: bool = False) -> None:
-        """Refused while the agent has live tasks, unless forced."""
+        """Removes an agent. It is refused while the agent has live tasks, unless forced."""
         await self._change("RemoveAgent", pb.RemoveAgentRequest, agent=agent, force=force)
 
     async def list_frameworks(self) -> list[FrameworkStatus]:
@@ -165,7 +165,7 @@ class Operator:
         return [codec.read(TaskStatus, task) for page in pages for task in page.tasks]
 
     async def kill_task(self, task: str, *, grace_seconds: float | None = None) -> TaskStatus:
-        """Returns once the kill is under way."""
+        """Kills a task, and returns once the kill is under way."""
         reply = await self._change("KillTask", pb.KillTaskRequest, task=task, grace_seconds=grace_seconds)
         return codec.read(TaskStatus, reply.task)
 
@@ -174,7 +174,7 @@ class Operator:
         return [codec.read(OfferStatus, offer) for page in pages for offer in page.offers]
 
     async def list_holds(self) -> list[HoldStatus]:
-        """The room that is set aside for waiting tasks, oldest first."""
+        """The resources that are set aside for waiting tasks, oldest first."""
         pages = await self._pages("ListHolds", pb.ListHoldsRequest)
         return [codec.read(HoldStatus, hold) for page in pages for hold in page.holds]
 
@@ -225,7 +225,7 @@ class Operator:
                 yield event
 
     async def create_token(self, principal: Principal, *, replace: bool = False) -> str:
-        """The token cannot be shown again. With `replace`, the one that has this name now is revoked."""
+        """A new token, which cannot be shown again. With `replace`, the one that has this name now is revoked."""
         if not isinstance(principal, Principal):
             raise invalid("principal", f"must be a Principal, not {quoted(principal)}")
         message = codec.write(pb.Principal, principal)
@@ -236,7 +236,7 @@ class Operator:
         return [codec.read(TokenStatus, token) for page in pages for token in page.tokens]
 
     async def revoke_token(self, name: str) -> None:
-        """`name` is its principal's. Its open streams end."""
+        """Revokes the token of the principal with this name. Its open streams end."""
         await self._change("RevokeToken", pb.RevokeTokenRequest, name=name)
 
     async def authenticate(self, token: str = "") -> Principal:
@@ -324,7 +324,7 @@ class Operator:
         return await self._leader.call(lambda connection: _send(connection, method, request), repeatable=False)
 
     async def _pages(self, method: str, request_type: Callable[..., object], **fields: object) -> list[Any]:
-        """A listing that breaks starts over, since a page token is good only with the master that gave it."""
+        """All pages of a listing. One that breaks starts over, since a page token is good only with its master."""
 
         async def attempt(connection: Connection) -> list[Any]:
             pages = [await _send(connection, method, _request(request_type, **fields))]

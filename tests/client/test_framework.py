@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from evenhand.client import ClientConfig, ConnectionChanged, Framework, Operator, link
+from evenhand.client import ClientConfig, ConnectionChanged, Framework, Operator, framework_stream
 from evenhand.model import (
     Demand,
     DrainNotice,
@@ -187,12 +187,12 @@ async def test_a_launch_that_does_not_fit_ends_in_error_and_keeps_its_demand(rig
 
 
 async def test_calls_of_one_turn_share_a_message_unless_it_would_be_too_large(rig, monkeypatch):
-    batches, write_calls = [], link.write_calls
-    monkeypatch.setattr(link, "write_calls", lambda calls: batches.append(len(calls)) or write_calls(calls))
+    batches, write_calls = [], framework_stream.write_calls
+    monkeypatch.setattr(framework_stream, "write_calls", lambda calls: batches.append(len(calls)) or write_calls(calls))
     async with Framework("f", master=rig.config) as framework:
         await asyncio.gather(*(framework.clear_filters() for _ in range(300)))
         assert batches == [1, 300]
-        monkeypatch.setattr(link, "MAX_MESSAGE_BYTES", 200)
+        monkeypatch.setattr(framework_stream, "MAX_MESSAGE_BYTES", 200)
         calls = [framework.clear_filters() for _ in range(50)]
         *results, refusal = await asyncio.gather(*calls, framework.kill("x" * 250), return_exceptions=True)
         assert results == [None] * 50

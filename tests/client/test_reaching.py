@@ -76,9 +76,9 @@ async def test_a_lone_standby_is_asked_again_for_a_while(tmp_path, monkeypatch):
         def calls():
             return operator.set_role("eng", weight=2), stack.enter_async_context(Framework("f", master=config))
 
-        monkeypatch.setattr(leader, "_PATIENCE_SECONDS", 0.1)
+        monkeypatch.setattr(leader, "_RETRY_SECONDS", 0.1)
         refusals = await asyncio.gather(*calls(), return_exceptions=True)
         assert [refusal.code for refusal in refusals] == [ErrorCode.NOT_LEADER] * 2
-        monkeypatch.setattr(leader, "_PATIENCE_SECONDS", 30)
+        monkeypatch.setattr(leader, "_RETRY_SECONDS", 30)
         updated, framework, _ = await asyncio.gather(*calls(), pair.stop_leader())
         assert (updated.changed, framework.connected) == (("eng",), True)

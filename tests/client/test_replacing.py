@@ -107,7 +107,7 @@ async def test_a_task_is_updated_and_restarted_in_place_on_a_full_agent(rig, tmp
     def version(name):
         command = f"touch {name}; {wait_for_file(name + '.crash')}; exit 1"
         health = HealthCheck(f"test -e {name}", interval_seconds=0.05, failures=1000)
-        return TaskSpec(name, command, shape, 1, health=health, cwd=str(tmp_path), keep_room_seconds=60)
+        return TaskSpec(name, command, shape, ports=1, health=health, cwd=str(tmp_path), keep_room_seconds=60)
 
     async def until(condition):
         events = await events_until(framework, lambda event: isinstance(event, TaskUpdate) and condition(event))

@@ -95,9 +95,9 @@ def offered(session, offer_id="o", **entries):
 
 def launched(session):
     offered(session)
-    ticket = session.accept([session.next_event()], [TaskSpec("t", "true", SMALL)], None)
+    call = session.accept([session.next_event()], [TaskSpec("t", "true", SMALL)], None)
     answer_all(session)
-    return ticket.result[0].launch_id
+    return call.result[0].launch_id
 
 
 def states(session):
@@ -239,10 +239,10 @@ def test_a_late_verdict_on_a_dropped_launch_spares_the_next_under_its_id(session
 
 def test_a_lost_request_is_repeated_less_the_launches_that_followed_it(session):
     offer = offered(session, small=1)
-    ticket = session.request(None, [Demand("small", SMALL, 9)])
+    call = session.request(None, [Demand("small", SMALL, 9)])
     session.accept([offer], [TaskSpec("t", "true")], None)
     assert counts(reconnect(session, [update(TaskState.RUNNING, "launch")]))[-1] == {"small": 8}
-    assert ticket in session.take_finished()
+    assert call in session.take_finished()
 
 
 def test_a_refused_request_is_not_restated(session):
@@ -263,12 +263,12 @@ def test_events_that_go_stale_unread_take_no_room(session):
 
 
 def test_a_teardown_whose_reply_was_lost_succeeds(session):
-    ticket = session.teardown()
+    call = session.teardown()
     session.stream_lost()
     session.stream_opened()
     session.receive(Reply(session.take_outgoing()[0][0], EvenhandError(ErrorCode.REMOVED, "removed")))
-    assert ticket in session.take_finished()
-    assert (session.ended, session.error, ticket.error) == (True, None, None)
+    assert call in session.take_finished()
+    assert (session.ended, session.error, call.error) == (True, None, None)
 
 
 def test_each_unread_drop_of_one_id_is_shown(session):
@@ -353,14 +353,14 @@ def test_the_call_for_classic_offers_outlasts_the_rate_limit():
 
 
 @pytest.mark.parametrize("code", ["NOT_LEADER", "NOT_STORED", "OVERLOADED", "UNAVAILABLE"])
-def test_a_passing_refusal_of_a_resubscription_costs_only_the_stream(session, code):
+def test_a_transient_refusal_of_a_resubscription_costs_only_the_stream(session, code):
     session.stream_lost()
-    ticket = session.request(None, [])
+    call = session.request(None, [])
     session.stream_opened()
     with pytest.raises(EvenhandError):
         refuse_all(session, ErrorCode[code])
     assert reconnect(session)[0].term == TERM
-    assert (session.connected, ticket.result) == (True, [])
+    assert (session.connected, call.result) == (True, [])
 
 
 @pytest.mark.parametrize("code", [ErrorCode.UNAUTHENTICATED, ErrorCode.FORBIDDEN])

@@ -7,20 +7,32 @@ demand entry.
 """
 
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
 
-from evenhand.client.chores import Chores
-from evenhand.client.events import ConnectionChanged, Event
 from evenhand.model import DrainNotice, Offer, Rescinded, ShardChanged, TaskState, TaskUpdate, Waiting
 
 _UNREAD_PER_LAUNCH = 32
 
 
+@dataclass(frozen=True, slots=True)
+class ConnectionChanged:
+    """The stream to the master was lost, or is back. The SDK reconnects by itself."""
+
+    connected: bool
+
+
+Event = Offer | Rescinded | TaskUpdate | DrainNotice | ShardChanged | Waiting | ConnectionChanged
+
+
 class Inbox:
-    def __init__(self, chores: Chores) -> None:
-        self._chores = chores
-        self._waiting: OrderedDict[Hashable, tuple[Event, bool]] = OrderedDict()
-        self._in_hand: Event | None = None
+    """The unread events. It calls `queue_acknowledgement` with the launch id and sequence of a handled update."""
+
+    def __init__(self, queue_acknowledgement: Callable[[str, int], None]) -> None:
+        self._queue_acknowledgement = queue_acknowledgement
+        # By a key that a newer event of the same subject shares, each event and whether it is shown.
+        self._unread: OrderedDict[Hashable, tuple[Event, bool]] = OrderedDict()
+        self._being_handled: Event | None = None
         # By launch id, the newest update that would have been acknowledged but for a hold.
         self._held: dict[str, int] = {}
         # By role, the entries that may have an unread reason.
@@ -28,15 +40,15 @@ class Inbox:
 
     def take(self) -> Event | None:
         self.mark_handled()
-        while self._waiting:
-            self._in_hand, shown = self._waiting.popitem(last=False)[1]
+        while self._unread:
+            self._being_handled, shown = self._unread.popitem(last=False)[1]
             if shown:
-                return self._in_hand
+                return self._being_handled
             self.mark_handled()
         return None
 
     def mark_handled(self) -> None:
-        event, self._in_hand = self._in_hand, None
+        event, self._being_handled = self._being_handled, None
         if isinstance(event, TaskUpdate):
             self._acknowledge(event.launch_id, event.sequence)
 
@@ -48,11 +60,11 @@ class Inbox:
 
     def add_offer(self, offer: Offer) -> None:
         for entry_id in offer.entries:
-            self._waiting.pop((Waiting, offer.role, entry_id), None)
+            self._unread.pop((Waiting, offer.role, entry_id), None)
         self._put((Offer, offer.id), offer)
 
     def add_rescinded(self, rescinded: Rescinded) -> None:
-        if self._waiting.pop((Offer, rescinded.offer_id), None) is None:
+        if self._unread.pop((Offer, rescinded.offer_id), None) is None:
             self._put((Rescinded, rescinded.offer_id), rescinded)
 
     def add_update(self, update: TaskUpdate) -> None:
@@ -66,14 +78,14 @@ class Inbox:
             self._put(object(), update)
 
     def add_duplicate(self, update: TaskUpdate) -> None:
-        """It is never shown, but keeps its place so that it is acknowledged no sooner than the original."""
+        """Queues an update that is never shown, so that it is acknowledged no sooner than the original."""
         self._put((update.launch_id, update.sequence % _UNREAD_PER_LAUNCH), update, shown=False)
 
     def add_drain(self, notice: DrainNotice) -> None:
         self._put((DrainNotice, notice.agent_id), notice)
 
     def add_shard_change(self, change: ShardChanged) -> None:
-        unread, _ = self._waiting.get((ShardChanged, change.shard), (None, False))
+        unread, _ = self._unread.get((ShardChanged, change.shard), (None, False))
         if isinstance(unread, ShardChanged) and not change.complete:
             change = _combined(unread, change)
         self._put((ShardChanged, change.shard), change)
@@ -87,7 +99,7 @@ class Inbox:
         explained = self._explained.get(role, set())
         for entry_id in explained.difference(entry_ids):
             explained.remove(entry_id)
-            self._waiting.pop((Waiting, role, entry_id), None)
+            self._unread.pop((Waiting, role, entry_id), None)
 
     def keep_reasons_of_roles(self, roles: Collection[str]) -> None:
         for role in self._explained.keys() - roles:
@@ -95,22 +107,22 @@ class Inbox:
             del self._explained[role]
 
     def add_connection_change(self, *, connected: bool) -> None:
-        if connected or self._waiting.pop(ConnectionChanged(True), None) is None:
+        if connected or self._unread.pop(ConnectionChanged(True), None) is None:
             self._put(ConnectionChanged(connected), ConnectionChanged(connected))
 
     def _acknowledge(self, launch_id: str, sequence: int) -> None:
         if launch_id in self._held:
             self._held[launch_id] = max(self._held[launch_id], sequence)
         elif sequence:
-            self._chores.acknowledge([(launch_id, sequence)])
+            self._queue_acknowledgement(launch_id, sequence)
 
     def _put(self, key: Hashable, event: Event, *, shown: bool = True) -> None:
-        self._waiting[key] = (event, shown)
-        self._waiting.move_to_end(key)
+        self._unread[key] = (event, shown)
+        self._unread.move_to_end(key)
 
 
 def _combined(first: ShardChanged, second: ShardChanged) -> ShardChanged:
-    """An agent that came and went, or went and came back, is in neither list."""
+    """Two changes as one. An agent that came and went, or went and came back, is in neither list."""
     gained, lost = {*first.added}, {*first.removed}
     added = gained.difference(second.removed) | ({*second.added} - lost)
     removed = lost.difference(second.added) | ({*second.removed} - gained)

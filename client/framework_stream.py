@@ -1,4 +1,4 @@
-"""Keeps a stream to the master open for a session, and carries its calls and events."""
+"""A framework's gRPC stream to the master, which is opened again whenever it breaks."""
 
 import asyncio
 import contextlib
@@ -10,8 +10,7 @@ import grpc
 
 from evenhand.client.config import with_token_advice
 from evenhand.client.leader import Retries, UnansweredError, dial_as_client
-from evenhand.client.session import Session
-from evenhand.client.ticket import Ticket
+from evenhand.client.session import Session, TrackedCall
 from evenhand.model import ErrorCode, EvenhandError, calls
 from evenhand.model.errors import invalid, no_master
 from evenhand.model.events import Closed, Reply
@@ -30,15 +29,17 @@ _EAGER_SECONDS = 30.0
 _EAGER_PAUSE_SECONDS = 0.5
 
 
-class Link:
+class FrameworkStream:
+    """Does a session's I/O, and wakes those who wait for its calls and events."""
+
     def __init__(self, config: ClientConfig, session: Session) -> None:
         self._config = config
         self._session = session
-        self._callers: dict[Ticket, asyncio.Future[None]] = {}
+        self._callers: dict[TrackedCall, asyncio.Future[None]] = {}
         self._changed = asyncio.Event()
         self._sendable = asyncio.Event()
         self._retry_timer: asyncio.TimerHandle | None = None
-        self._task = asyncio.create_task(self._stay_connected(), name="evenhand framework link")
+        self._task = asyncio.create_task(self._stay_connected(), name="evenhand framework stream")
 
     async def close(self) -> None:
         self._session.end()
@@ -48,13 +49,13 @@ class Link:
         self._task.cancel()
         await asyncio.wait([self._task])
 
-    async def result(self, ticket: Ticket) -> Any:
-        answered = self._callers[ticket] = asyncio.get_running_loop().create_future()
+    async def result(self, call: TrackedCall) -> Any:
+        answered = self._callers[call] = asyncio.get_running_loop().create_future()
         self.catch_up()
         await answered
-        if ticket.error is not None:
-            raise ticket.error
-        return ticket.result
+        if call.error is not None:
+            raise call.error
+        return call.result
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Waits for the condition to hold, or for the session to end."""
@@ -64,8 +65,8 @@ class Link:
 
     def catch_up(self) -> None:
         """Acts on whatever the session has produced."""
-        for ticket in self._session.take_finished():
-            caller = self._callers.pop(ticket, None)
+        for call in self._session.take_finished():
+            caller = self._callers.pop(call, None)
             if caller is not None and not caller.done():
                 caller.set_result(None)
         if self._session.has_postponed and self._retry_timer is None:
@@ -182,5 +183,5 @@ class Link:
 
 def _outage_pauses() -> Iterator[float]:
     eager_until = time.monotonic() + _EAGER_SECONDS
-    for eager, patient in zip(delays(_EAGER_PAUSE_SECONDS), delays(), strict=True):
-        yield eager if time.monotonic() < eager_until else patient
+    for eager, slow in zip(delays(_EAGER_PAUSE_SECONDS), delays(), strict=True):
+        yield eager if time.monotonic() < eager_until else slow
