@@ -9,7 +9,7 @@ from typing import Any
 from evenhand.agent import Agent
 from evenhand.client import ClientConfig
 from evenhand.local.last_run import AgentPlan
-from evenhand.local.leftovers import has_tasks
+from evenhand.local.stale_agents import has_tasks
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import ErrorCause
 
@@ -19,6 +19,8 @@ _log = logging.getLogger(__name__)
 
 
 class LocalAgents:
+    """Makes, starts and stops the agents, each in a subfolder named after it."""
+
     def __init__(self, config: ClientConfig, folder: Path, *, share_account: bool) -> None:
         self._config = config
         self._share_account = share_account
@@ -56,7 +58,7 @@ class LocalAgents:
             agent.stop(keep_tasks=keep_tasks)
         # Only running an agent unlocks its folder.
         runs = [self._runs.get(agent) or self._run(agent) for agent in agents]
-        await _outlast(asyncio.gather(*runs, return_exceptions=True))
+        await _wait_uncancelled(asyncio.gather(*runs, return_exceptions=True))
 
     def _run(self, agent: Agent) -> "asyncio.Task[None]":
         self._runs[agent] = asyncio.create_task(agent.run(), name=agent.spec.id)
@@ -86,8 +88,8 @@ async def _wait_registered(agent: Agent) -> None:
     except EvenhandError as error:
         if error.cause is not ErrorCause.AGENT_ID_TAKEN:
             raise
-        cure = f"if it is gone for good, start with no agents and run `evenhand agent remove --force {agent.spec.id}`"
-        raise error.restated(f"another agent is registered as {agent.spec.id}: {cure}") from None
+        hint = f"if it is gone for good, start with no agents and run `evenhand agent remove --force {agent.spec.id}`"
+        raise error.restated(f"another agent is registered as {agent.spec.id}: {hint}") from None
 
 
 def _report_failure(run: asyncio.Task[None]) -> None:
@@ -95,7 +97,7 @@ def _report_failure(run: asyncio.Task[None]) -> None:
         _log.warning("%s has stopped: %s", run.get_name(), error)
 
 
-async def _outlast(runs: "asyncio.Future[Any]") -> None:
+async def _wait_uncancelled(runs: "asyncio.Future[Any]") -> None:
     """Puts off a cancellation until the agents are done, since leaving sooner would orphan their tasks."""
     cancellation = None
     while not runs.done():

@@ -16,8 +16,8 @@ from evenhand.local.background import in_background
 from evenhand.local.config_file import CONFIG_NAME, check_replaceable, publish_config, withdraw_config
 from evenhand.local.jobs_token import JOBS, delegate_config
 from evenhand.local.last_run import AgentPlan, LastRun, read_last_run, write_last_run
-from evenhand.local.leftovers import remove_lost_agents, remove_unwanted_agents
 from evenhand.local.machine import divide_machine
+from evenhand.local.stale_agents import remove_lost_agents, remove_unwanted_agents
 from evenhand.master import Master, MasterSettings
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid, quoted
@@ -107,12 +107,12 @@ class LocalCluster:
 
     @property
     def http_url(self) -> str:
-        """Of the dashboard, without a closing slash. Empty without `http_port`."""
+        """The dashboard's URL, without a closing slash. Empty without `http_port`."""
         return self._while_running()[0].http_url
 
     @property
     def mesos_url(self) -> str:
-        """Of the Mesos API, without a closing slash. Empty without `mesos_port`."""
+        """The Mesos API's URL, without a closing slash. Empty without `mesos_port`."""
         return self._while_running()[0].mesos_url
 
     def sign_in_url(self) -> str:
@@ -120,7 +120,7 @@ class LocalCluster:
         return self._while_running()[0].sign_in_url()
 
     async def wait_stopped(self) -> None:
-        """Raises if the master or the jobs framework cannot go on.
+        """Waits until the master or the jobs framework stops, and raises if it could not go on.
 
         Leaving the block then spares the tasks, for the next start to adopt. Revoking the jobs framework's token is an
         operator's choice, so that stops nothing else.
@@ -128,7 +128,7 @@ class LocalCluster:
         master = self._while_running()[0]
         waits = [asyncio.create_task(master.wait_stopped())]
         if self._jobs is not None:
-            waits.append(asyncio.create_task(_outlasting_revocation(self._jobs)))
+            waits.append(asyncio.create_task(_wait_stopped_unless_revoked(self._jobs)))
         try:
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             next(wait for wait in waits if wait.done()).result()
@@ -242,7 +242,7 @@ async def _jobs_server(admin: ClientConfig, folder: Path) -> "JobsServer":
     return JobsServer(await delegate_config(admin, folder, renew=True), folder)
 
 
-async def _outlasting_revocation(jobs: "JobsServer") -> None:
+async def _wait_stopped_unless_revoked(jobs: "JobsServer") -> None:
     try:
         await jobs.wait_stopped()
     except EvenhandError as error:

@@ -23,7 +23,7 @@ def check_replaceable(path: Path) -> None:
 
 
 def publish_config(path: Path, config: ClientConfig) -> None:
-    """The file appears whole and marked, so that a crash leaves none that the next start would refuse."""
+    """Writes the file whole and marked, so that a crash leaves none that the next start would refuse."""
     draft = path.with_name(f".{path.name}.draft")
     try:
         write_config(draft, config)

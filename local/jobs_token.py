@@ -9,7 +9,7 @@ from evenhand.master.folder import MasterFolder
 from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
 from evenhand.model.errors import invalid, quoted
 
-# Of the token, and of the folder under a local cluster's.
+# The name of the token, and of the folder under a local cluster's.
 JOBS = "jobs"
 
 
@@ -46,8 +46,8 @@ def _no_token(given: ClientConfig, caller: Principal | None, folder: Path) -> Ev
         cause = f"the token {quoted(caller.name)} is of the kind {caller.kind.value}"
     else:
         cause = "the token is unknown to this cluster, or was revoked" if given.token else "no token was given"
-    cure = f"give it an admin's, or one from `evenhand token create {JOBS} --kind delegate`"
-    return EvenhandError(ErrorCode.UNAUTHENTICATED, f"{cause}, and {folder} holds no valid one: {cure}")
+    hint = f"give it an admin's, or one from `evenhand token create {JOBS} --kind delegate`"
+    return EvenhandError(ErrorCode.UNAUTHENTICATED, f"{cause}, and {folder} holds no valid one: {hint}")
 
 
 async def _new_token(admin: ClientConfig, folder: Path, renew: bool) -> str:
@@ -59,8 +59,8 @@ async def _new_token(admin: ClientConfig, folder: Path, renew: bool) -> str:
             raise EvenhandError(ErrorCode.CONFLICT, f"{message} has: free it with `evenhand token revoke {JOBS}`")
         if taken and not renew:
             cause = f"this cluster has a jobs framework already, whose token is not in {folder}"
-            cure = f"give its folder as --dir, or copy its {file.name} here; if that is lost, run"
-            raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: {cure} `evenhand token revoke {JOBS}` first")
+            hint = f"give its folder as --dir, or copy its {file.name} here; if that is lost, run"
+            raise EvenhandError(ErrorCode.CONFLICT, f"{cause}: {hint} `evenhand token revoke {JOBS}` first")
         _check_writable(folder)
         # The new one is confined to the roles that the old one was.
         token = await operator.create_token(taken or Principal(JOBS, TokenKind.DELEGATE), replace=renew)
@@ -69,7 +69,7 @@ async def _new_token(admin: ClientConfig, folder: Path, renew: bool) -> str:
 
 
 def _check_writable(folder: Path) -> None:
-    """A token that cannot be kept would stand in the way of the next start."""
+    """Tries the folder first, since a token that cannot be kept would stand in the way of the next start."""
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:

@@ -13,7 +13,7 @@ _Value = TypeVar("_Value")
 
 
 def read_json_file(path: Path, version: int, read: Callable[[dict[str, Any]], _Value], *, cure: str) -> _Value | None:
-    """None if there is no such file. `read` may fail as it likes on what it does not expect."""
+    """What `read` makes of the file, or None if there is none. `read` may fail as it likes on a damaged one."""
     try:
         fields = json.loads(path.read_bytes())
         if (found := fields.pop("version")) <= version:
@@ -32,7 +32,7 @@ def write_json_file(path: Path, version: int, fields: Mapping[str, object]) -> N
 
 
 def write_private_file(path: Path, text: str) -> None:
-    """A file that already says this is left alone, so that a full disk is no obstacle."""
+    """Replaces the file, unless it already says this, so that a full disk is no obstacle."""
     try:
         if path.is_file() and path.read_bytes() == text.encode():
             return

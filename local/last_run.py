@@ -15,6 +15,8 @@ _VERSION = 1
 
 @dataclass(frozen=True, slots=True)
 class AgentPlan:
+    """The settings of one local agent."""
+
     id: str
     resources: str
     gpu_devices: Sequence[str]
@@ -23,7 +25,7 @@ class AgentPlan:
 
 @dataclass(frozen=True, slots=True)
 class LastRun:
-    """`agents` is empty once they have ended their tasks and left."""
+    """The master's port and the agents. `agents` is empty once they have ended their tasks and left."""
 
     port: int = 0
     agents: Sequence[AgentPlan] = ()

@@ -16,7 +16,7 @@ async def _run_quietly(main: Coroutine[Any, Any, None]) -> None:
 
 
 def _report_unless_from_poller(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """All loops of a process share gRPC's one poller, so this one may wake for another's event, or a closed one's."""
+    """Hides the errors of gRPC's poller. All loops share it, so one may wake for another's event or a closed one's."""
     is_harmless = isinstance(context.get("exception"), BlockingIOError | RuntimeError)
     if not (is_harmless and "PollerCompletionQueue" in context["message"]):
         loop.default_exception_handler(context)

@@ -1,4 +1,4 @@
-"""Takes out a local cluster's agents that will not return. The master would hold back roles while it waits for them."""
+"""Removes a local cluster's agents that will not return, for which the master would otherwise hold roles back."""
 
 import contextlib
 import logging
@@ -17,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 def has_tasks(agent_folder: Path) -> bool:
-    """Also those that have ended, until their framework has heard how."""
+    """Whether the agent has records of tasks. One that has ended counts until its framework has heard how."""
     if not agent_folder.is_dir():
         return False
     with contextlib.closing(WorkDir(agent_folder)) as work_dir:
@@ -25,7 +25,7 @@ def has_tasks(agent_folder: Path) -> bool:
 
 
 async def remove_lost_agents(admin: ClientConfig, folder: Path, count: int) -> None:
-    """Of the first `count`, those without a folder. It held the key without which no agent may have that id."""
+    """Removes those of the first `count` that have no folder. It held the key that an agent needs for that id."""
     async with Operator(admin) as operator:
         for number, agent in await _absent_agents(operator):
             if number <= count and agent.hostname == socket.gethostname() and not (folder / agent.id).exists():
@@ -34,7 +34,7 @@ async def remove_lost_agents(admin: ClientConfig, folder: Path, count: int) -> N
 
 
 async def remove_unwanted_agents(admin: ClientConfig, folder: Path, count: int) -> None:
-    """Those beyond the first `count`."""
+    """Removes those beyond the first `count`."""
     async with Operator(admin) as operator:
         for number, agent in await _absent_agents(operator):
             if number > count and (folder / agent.id).is_dir():

@@ -54,7 +54,7 @@ def write_role_file(policies: Mapping[str, RolePolicy]) -> str:
 
 
 def check_not_empty(setting: str) -> None:
-    """Only `none` clears a limit or a guarantee: empty text is more often a variable that was not set."""
+    """Refuses empty text, which is most often a variable that was not set. Only `none` clears a setting."""
     if not setting.replace(";", "").strip():
         raise invalid("", "is empty: give amounts such as cpus:8, or none to clear it")
 
@@ -147,7 +147,7 @@ def _unknown_key(table: type[Table], key: str, value: object, as_role: str) -> s
 
 
 def _role_change(name: str, table: object) -> RoleChange:
-    """The file has all of a role's settings, so what it leaves out returns to the default."""
+    """A change to all of a role's settings: what the table leaves out returns to its default."""
     key = key_path("roles", name)
     check_role(key, name)
     try:

@@ -1,4 +1,4 @@
-"""A framework that always wants more."""
+"""The demo's framework, which runs as many short tasks as it is offered."""
 
 import itertools
 import random
@@ -11,7 +11,7 @@ from evenhand.model import Demand, ErrorCode, EvenhandError, Offer, TaskSpec, Ta
 _TASK_SECONDS = (2.0, 4.0)
 
 
-class Tenant:
+class BusyFramework:
     def __init__(self, role: str, master: ClientConfig) -> None:
         self.finished_tasks = 0
         self._role = role

@@ -19,7 +19,7 @@ TOLERANCE_CPUS = 1
 
 @dataclass(frozen=True, slots=True)
 class Act:
-    """`busy` names the roles whose framework wants all it can get, and `limits` are in CPUs."""
+    """One step of the demo. `busy` names the roles whose framework wants all it can get. `limits` are in CPUs."""
 
     caption: str
     busy: tuple[str, ...]
@@ -39,17 +39,17 @@ ACTS = (
 
 
 def cpus_due(act: Act) -> dict[str, Fraction]:
-    """Busy siblings split their parent's CPUs by weight, and what a limit cuts off goes to the others."""
+    """Each role's due: busy siblings split their parent's CPUs by weight, and share what a limit cuts off."""
     due = dict.fromkeys(WEIGHTS, Fraction(0))
     for parent in ("", *WEIGHTS):
-        room = due.get(parent, Fraction(CPUS))
+        left = due.get(parent, Fraction(CPUS))
         children = [role for role in WEIGHTS if parent_role(role) == parent and _is_busy(act, role)]
         # The limits that bind first come first, so that the others share what they leave.
         children.sort(key=lambda role: Fraction(act.limits.get(role, CPUS), WEIGHTS[role]))
         for index, role in enumerate(children):
-            by_weight = room * WEIGHTS[role] / sum(WEIGHTS[rest] for rest in children[index:])
+            by_weight = left * WEIGHTS[role] / sum(WEIGHTS[rest] for rest in children[index:])
             due[role] = min(by_weight, Fraction(act.limits.get(role, CPUS)))
-            room -= due[role]
+            left -= due[role]
     return due
 
 

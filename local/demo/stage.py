@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from evenhand.client import ClientConfig, Operator
 from evenhand.local.cluster import LocalCluster
 from evenhand.local.demo import script
+from evenhand.local.demo.busy_framework import BusyFramework
 from evenhand.local.demo.script import Act
-from evenhand.local.demo.tenant import Tenant
 from evenhand.model import ErrorCode, EvenhandError, RoleChange
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 # Shares must stay right while tasks turn over; passing through the right figures is not enough.
 _STEADY_SECONDS = 4.0
 # One allowance for all acts lets a busy machine spend it where it needs to.
@@ -21,7 +21,7 @@ _PATIENCE_SECONDS = 50.0
 
 @dataclass(frozen=True, slots=True)
 class Snapshot:
-    """`held` is CPUs by role, offered or in use. An act's last snapshot is `settled`."""
+    """The demo at one moment. `held` is CPUs by role, offered or in use. An act's last snapshot is `settled`."""
 
     act: Act
     seconds: float
@@ -31,7 +31,7 @@ class Snapshot:
 
 
 async def play(show: Callable[[Snapshot], None]) -> None:
-    """Raises EvenhandError if the shares are wrong or a task fails."""
+    """Runs the whole demo. Raises EvenhandError if the shares are wrong or a task fails."""
     async with (
         LocalCluster(agents=script.AGENTS, resources=script.AGENT_RESOURCES) as cluster,
         Operator(cluster.config) as operator,
@@ -52,14 +52,14 @@ class _Stage:
         self._operator = operator
         self._show = show
         self._started_at = time.monotonic()
-        self._tenants: dict[str, Tenant] = {}
+        self._frameworks: dict[str, BusyFramework] = {}
         self._runs: list[asyncio.Task[None]] = []
 
     async def begin(self, act: Act) -> None:
         for role in act.busy:
-            if role not in self._tenants:
-                self._tenants[role] = Tenant(role, self._master)
-                self._runs.append(asyncio.create_task(self._tenants[role].run()))
+            if role not in self._frameworks:
+                self._frameworks[role] = BusyFramework(role, self._master)
+                self._runs.append(asyncio.create_task(self._frameworks[role].run()))
         for role, cpus in act.limits.items():
             await self._operator.set_role(role, limit=f"cpus:{cpus}", force=True)
 
@@ -73,16 +73,16 @@ class _Stage:
             settled = (
                 right_since is not None
                 and seconds - right_since >= _STEADY_SECONDS
-                and all(tenant.finished_tasks for tenant in self._tenants.values())
+                and all(framework.finished_tasks for framework in self._frameworks.values())
             )
-            finished_tasks = sum(tenant.finished_tasks for tenant in self._tenants.values())
+            finished_tasks = sum(framework.finished_tasks for framework in self._frameworks.values())
             self._show(Snapshot(act, seconds, held, finished_tasks, settled))
             if settled:
                 return
             if seconds > _PATIENCE_SECONDS:
                 cause = "; ".join(faults) or "they did not stay right while tasks came and went"
                 raise EvenhandError(ErrorCode.INTERNAL, f"the shares were wrong: {cause}")
-            ended, _ = await asyncio.wait(self._runs, timeout=_LOOK_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
+            ended, _ = await asyncio.wait(self._runs, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)
             for run in ended:
                 run.result()
 

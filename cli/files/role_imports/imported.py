@@ -8,7 +8,10 @@ from evenhand.model import RoleChange
 
 @dataclass(frozen=True, slots=True)
 class RoleFile:
-    """`dialect` is empty for our own, which has all of a role's settings. The others set weights or quota."""
+    """The changes that a file asks for, what in it has no equivalent here, and notes on how it was read.
+
+    `dialect` is empty for our own, which has all of a role's settings. The others set weights or quota.
+    """
 
     changes: Sequence[RoleChange]
     dialect: str = ""
