@@ -4,6 +4,7 @@ import textwrap
 import pytest
 
 from evenhand.cli.files.role_file import read_role_file
+from evenhand.cli.files.role_imports import yaml_nodes
 from evenhand.model import format_amounts
 from tests.model.refusals import refusal
 
@@ -161,7 +162,6 @@ def test_children_that_fill_their_parent_exactly_fit_after_rounding(read):
         ("partitions: !!python/name:os.getcwd", "is not supported"),
         ("partitions: &a [*a]", "an alias holds itself"),
         ("partitions: " + "[" * 500, "nested too deeply"),
-        (BOMB, "with its aliases followed"),
         (limited(mem="8GB"), "quota_configs[0].limits.mem.value: must be a number without a unit"),
         *((limited(cpus=bad), "limits.cpus.value") for bad in ("500m", -1, float("nan"), True, None, 0.0001, 1e13)),
         (limited(ports=5), "no quota on ports"),
@@ -186,6 +186,12 @@ def test_children_that_fill_their_parent_exactly_fit_after_rounding(read):
 def test_a_wrong_file_is_refused_with_file_place_and_cause(read, tmp_path, content, message):
     error = str(refusal(read, content))
     assert error.startswith(str(tmp_path / "saved")) and message in error
+
+
+def test_aliases_of_aliases_are_followed_only_up_to_the_maximum(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(yaml_nodes, "_MAX_VALUES", 2000)
+    error = str(refusal(read, BOMB))
+    assert error.startswith(str(tmp_path / "saved")) and "with its aliases followed" in error
 
 
 def test_quota_and_weights_do_not_wipe_each_other_or_other_roles(user):
