@@ -8,9 +8,9 @@ from unittest import mock
 
 from benchmarks.measure import Figures, WrongResult, peak_megabytes, resident_megabytes
 from evenhand.master import Master, engine
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.history import History
-from evenhand.master.core.reason_watch import ReasonWatch
+from evenhand.master.core.events.history import History
+from evenhand.master.core.explain.waits import ReasonWatch
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.tokens import Holder
 from evenhand.master.tuning import tune_process
 from evenhand.model import EvenhandError

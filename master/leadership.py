@@ -9,7 +9,6 @@ from evenhand.master.authority import new_authority
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import CLUSTER, StoredCluster, StoredState, StoredToken, decode_state
-from evenhand.master.core.tokens import digest_of
 from evenhand.master.engine import Engine, log
 from evenhand.master.folder import MasterFolder
 from evenhand.master.operator_service import OperatorService
@@ -19,6 +18,7 @@ from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.terms import Term
 from evenhand.store import Store
 from evenhand.wire.clock import follow_system_clock, now
+from evenhand.wire.tokens import digest_of
 
 # The admin comes last, since a cluster that has one counts as set up.
 _FIRST_TOKENS = (Principal("agent", TokenKind.AGENT), Principal("admin", TokenKind.ADMIN))

@@ -8,7 +8,6 @@ from collections.abc import AsyncIterator
 
 from evenhand.master.core.rights import ADMINS, EVERYONE, READERS, SCHEDULERS, VOUCHERS, require
 from evenhand.master.core.stored import StoredToken
-from evenhand.master.core.tokens import digest_of
 from evenhand.master.engine import Engine, log
 from evenhand.master.event_feed import EventFeed
 from evenhand.master.paging import Pager
@@ -23,7 +22,7 @@ from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1 import reasons_pb2, types_pb2
 from evenhand.wire.clock import now
 from evenhand.wire.codec import read_field
-from evenhand.wire.tokens import new_token
+from evenhand.wire.tokens import digest_of, new_token
 from evenhand.wire.values import SUBJECT_KINDS, codec
 
 # An explanation looks at every agent, and is charged for it.

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from typing import cast
 
 from evenhand.master.agent_service import AgentStream
+from evenhand.master.core.operator.views import LogSource, reader_of, the_one
 from evenhand.master.core.rights import SCHEDULERS, require
-from evenhand.master.core.views import LogSource, reader_of, the_one
 from evenhand.master.engine import Engine
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import (

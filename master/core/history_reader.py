@@ -3,8 +3,8 @@
 import re
 from collections.abc import Generator, Iterator, Sequence
 
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.history import TOPICS, Stored
+from evenhand.master.core.events.history import TOPICS, Stored
+from evenhand.master.core.state import Cluster
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid, quoted

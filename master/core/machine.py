@@ -4,32 +4,32 @@ import functools
 import itertools
 from typing import TypeVar
 
-from evenhand.master.core.agent_backoff import AgentBackoff
-from evenhand.master.core.agents import Agents
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.drains import Drains
-from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.holds import Holds
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.operations import Operations
-from evenhand.master.core.operator_kills import OperatorKills
-from evenhand.master.core.owner_limits import OwnerLimits
-from evenhand.master.core.presence import Presence
-from evenhand.master.core.reason_watch import ReasonWatch
-from evenhand.master.core.reconciliation import Reconciliation
+from evenhand.master.core.agents.drains import Drains
+from evenhand.master.core.agents.membership import Agents
+from evenhand.master.core.agents.presence import Presence
+from evenhand.master.core.agents.reports import ReportedTasks
+from evenhand.master.core.explain.waits import ReasonWatch
+from evenhand.master.core.explain.why import Why
+from evenhand.master.core.frameworks.calls import SchedulerCalls
+from evenhand.master.core.frameworks.membership import Frameworks
+from evenhand.master.core.frameworks.owner_limits import OwnerLimits
+from evenhand.master.core.offers.backoff import AgentBackoff
+from evenhand.master.core.offers.holds import Holds
+from evenhand.master.core.offers.lifecycle import Offers
+from evenhand.master.core.operator.kills import OperatorKills
+from evenhand.master.core.operator.operations import Operations
+from evenhand.master.core.operator.views import Views
 from evenhand.master.core.records import AgentLink, FrameworkLink, Link
-from evenhand.master.core.reported_tasks import ReportedTasks
 from evenhand.master.core.rights import ATTACHERS, SCHEDULERS, require
-from evenhand.master.core.rooms import Rooms
-from evenhand.master.core.scheduler_calls import SchedulerCalls
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.sizes import Sizes
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import StoredState
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.tasks.allocations import Rooms
+from evenhand.master.core.tasks.default_sizes import Sizes
+from evenhand.master.core.tasks.lifecycle import Tasks
+from evenhand.master.core.tasks.reconciliation import Reconciliation
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
-from evenhand.master.core.views import Views
-from evenhand.master.core.why import Why
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Condition, Confirm, Leave, Register, Stopping
 from evenhand.model.errors import ErrorCode, EvenhandError

@@ -4,8 +4,8 @@ import hmac
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from evenhand.master.core.journal import Steps, StoredChange
 from evenhand.master.core.stored import TOKEN, StoredToken
+from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
 from evenhand.model.status import TokenStatus

@@ -6,8 +6,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from evenhand.allocator.policy_checks import Policies
-from evenhand.master.core.journal import StoredChange
 from evenhand.master.core.machine import MasterCore
+from evenhand.master.core.stored.journal import StoredChange
 from evenhand.master.mesos.access import Access, Call
 from evenhand.master.mesos.bodies import json_response
 from evenhand.master.mesos.reading import Fields

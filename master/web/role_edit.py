@@ -12,7 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from evenhand.allocator.policy_checks import Policies
-from evenhand.master.core.operations import Operations
+from evenhand.master.core.operator.operations import Operations
 from evenhand.master.web.access import Call
 from evenhand.master.web.cache import BriefCache
 from evenhand.master.web.guard import refusal

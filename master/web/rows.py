@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from evenhand.master.core.wording import wish
+from evenhand.master.core.explain.wording import wish
 from evenhand.master.web.claims import Amounts
 from evenhand.master.web.indexes import dominant_share, marks_of, state_in_words
 from evenhand.model import (

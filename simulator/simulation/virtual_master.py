@@ -9,10 +9,10 @@ from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.records import AgentLink, FrameworkLink
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import StoredCluster, StoredState, StoredToken
-from evenhand.master.core.tokens import digest_of
 from evenhand.model import AgentSpec, FrameworkSpec, Principal, RolePolicy, TokenKind, calls
 from evenhand.model.agent_messages import Confirm, Register
 from evenhand.model.terms import Term
+from evenhand.wire.tokens import digest_of
 
 _TOKEN = "simulation"
 

@@ -5,7 +5,6 @@ import itertools
 from evenhand.master import MasterSettings
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.stored import CLUSTER, TOKEN, StoredCluster, StoredToken, decode_state
-from evenhand.master.core.tokens import digest_of
 from evenhand.model import (
     AgentSpec,
     Demand,
@@ -24,6 +23,7 @@ from evenhand.model import (
 from evenhand.model.agent_messages import Confirm, Launch, Register, ReportedTask
 from evenhand.model.events import Closed, Reply
 from evenhand.model.terms import Term
+from evenhand.wire.tokens import digest_of
 
 ONE_CPU = Resources.parse("cpus:1;mem:128")
 ADMIN = Principal("admin", TokenKind.ADMIN)

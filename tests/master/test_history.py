@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 import pytest
 
-from evenhand.master.core import history
+from evenhand.master.core.events import history
 from evenhand.master.core.history_reader import HistoryReader
 from evenhand.model import AgentSpec, EvenhandError, FrameworkSpec, Resources, RoleChange, calls
 from evenhand.model.history import GAP, KINDS, NEW_MASTER

@@ -7,9 +7,9 @@ import pytest
 
 from evenhand.master.core.restoring import with_latest_tokens
 from evenhand.master.core.stored import CLUSTER, TOKEN, StoredToken, decode_state
-from evenhand.master.core.tokens import digest_of
 from evenhand.model import Principal, TokenKind
 from evenhand.model.terms import Term
+from evenhand.wire.tokens import digest_of
 
 
 class History:

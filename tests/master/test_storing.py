@@ -4,9 +4,8 @@ import json
 
 import pytest
 
-from evenhand.master.core import tombstones
-from evenhand.master.core.journal import StoredChange
-from evenhand.master.core.stored import decode_state
+from evenhand.master.core.stored import decode_state, tombstones
+from evenhand.master.core.stored.journal import StoredChange
 from evenhand.model import AgentState, ErrorCode, EvenhandError, FrameworkSpec, RoleChange, RolePolicy, calls
 from evenhand.model.agent_messages import KillLaunch, Registered
 from evenhand.model.events import Reply

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from evenhand.master.core import reason_watch
+from evenhand.master.core.explain import waits
 from evenhand.model import (
     Constraint,
     Demand,
@@ -329,7 +329,7 @@ def test_demand_that_was_on_offer_for_a_while_is_explained_once_it_is_declined(d
 
 
 def test_a_look_does_bounded_work_and_a_newcomer_does_not_wait_for_a_whole_round(driver, monkeypatch):
-    monkeypatch.setattr(reason_watch, "_STEPS_PER_LOOK", 500)
+    monkeypatch.setattr(waits, "_STEPS_PER_LOOK", 500)
     many = driver.framework("many", demand=0)
     many.call(calls.RequestResources("", [Demand(f"d{number}", TWO_CPUS, 1) for number in range(50)]))
     driver.advance(1)

@@ -1,8 +1,8 @@
 """One seeded run: a cluster works through a storm of faults, and then must finish in the calm."""
 
 from evenhand.master.core.stored import KILL, ROLE, TOKEN, StoredToken, encode_policy
-from evenhand.master.core.tokens import digest_of
 from evenhand.model import AgentSpec, FrameworkSpec, Principal, Resources, RolePolicy, TokenKind
+from evenhand.wire.tokens import digest_of
 from tests.master.driver import first_records
 from tests.simulation.agents import AgentNode
 from tests.simulation.checks import Checks

@@ -6,12 +6,12 @@ from evenhand.agent.core import AgentCore
 from evenhand.allocator import Allocator, HoldOutcome
 from evenhand.allocator.bundles import EMPTY
 from evenhand.allocator.holds import Holds
-from evenhand.master.core.frameworks import Frameworks
+from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.isolation import Isolation
-from evenhand.master.core.journal import Journal
-from evenhand.master.core.reconciliation import Reconciliation
 from evenhand.master.core.records import AgentRecord
 from evenhand.master.core.shards.planning import Planner
+from evenhand.master.core.stored.journal import Journal
+from evenhand.master.core.tasks.reconciliation import Reconciliation
 from evenhand.model import HoldCause
 from evenhand.model.terms import Term
 from tests.simulation.run import run_seed

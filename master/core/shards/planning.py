@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from evenhand.allocator.sharding import Assignment, ShardCandidate, assign
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.journal import Steps, in_slices
 from evenhand.master.core.records import AgentRecord
-from evenhand.master.core.shards.book import Shard
+from evenhand.master.core.shards.map import Shard
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import PLACE, SHARD, SHARD_VERSION, Place, StoredShard, encode_shard_version
+from evenhand.master.core.stored.journal import Steps, in_slices
 from evenhand.model.shards import ShardSpec
 
 _AGENTS_PER_SLICE = 250

@@ -7,14 +7,14 @@ work. However many agents and loads change meanwhile, one more round follows.
 import math
 from collections.abc import Sequence
 
-from evenhand.master.core.agent_backoff import AgentBackoff
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.journal import Steps, StoredChange, in_slices
-from evenhand.master.core.offers import Offers
+from evenhand.master.core.offers.backoff import AgentBackoff
+from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
-from evenhand.master.core.shards.news import ShardNews
+from evenhand.master.core.shards.notices import ShardNews
 from evenhand.master.core.shards.planning import Plan, Planner
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import SHARD, Place
+from evenhand.master.core.stored.journal import Steps, StoredChange, in_slices
 from evenhand.model.errors import EvenhandError
 from evenhand.model.shards import ShardSpec, ShardStatus, check_shards
 

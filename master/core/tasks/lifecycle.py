@@ -5,11 +5,11 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 
 from evenhand.allocator import Allocation
-from evenhand.master.core.cluster import Cluster, remember
-from evenhand.master.core.owner_limits import OwnerLimits, weight_of_task
+from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
 from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, TaskRecord
-from evenhand.master.core.rooms import Rooms, room_of
-from evenhand.master.core.seals import seal_of
+from evenhand.master.core.state import Cluster, remember
+from evenhand.master.core.tasks.allocations import Rooms, room_of
+from evenhand.master.core.tasks.signatures import seal_of
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
 from evenhand.model.backoff import Backoff

@@ -6,9 +6,9 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from evenhand.allocator import Grant
-from evenhand.master.core.agent_backoff import AgentBackoff
-from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord
+from evenhand.master.core.state import Cluster
 from evenhand.model.backoff import Backoff
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.events import Offer, Rescinded

@@ -4,23 +4,23 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping
 
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.drains import Drains
-from evenhand.master.core.journal import Steps, StoredChange
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.operator_kills import OperatorKills
-from evenhand.master.core.presence import Presence
+from evenhand.master.core.agents.drains import Drains
+from evenhand.master.core.agents.presence import Presence
+from evenhand.master.core.agents.reports import ReportedTasks, has_ended
+from evenhand.master.core.offers.lifecycle import Offers
+from evenhand.master.core.operator.kills import OperatorKills
 from evenhand.master.core.records import AgentLink, AgentRecord
-from evenhand.master.core.reported_tasks import ReportedTasks, has_ended
 from evenhand.master.core.rights import check_speaks_for
-from evenhand.master.core.sizes import Sizes
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import AGENT, Removal, StoredAgent
-from evenhand.master.core.tasks import Tasks
-from evenhand.master.core.tokens import digest_of
+from evenhand.master.core.stored.journal import Steps, StoredChange
+from evenhand.master.core.tasks.default_sizes import Sizes
+from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.agent_messages import Register, Registered
 from evenhand.model.errors import ErrorCode, EvenhandError, needs_force, quoted
 from evenhand.model.phrases import counted
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskState
+from evenhand.wire.tokens import digest_of
 
 _MAX_AGENTS = 200_000
 _MAX_REPORTED_TASKS = 200_000

@@ -3,7 +3,7 @@
 import dataclasses
 import shlex
 
-from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.state import Cluster
 from evenhand.model.amounts import format_amounts
 from evenhand.model.demand import Demand
 from evenhand.model.holds import HoldCause

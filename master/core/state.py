@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 from evenhand.allocator import Allocator
 from evenhand.allocator.deadlines import Deadlines
-from evenhand.master.core.history import History
+from evenhand.master.core.events.history import History
 from evenhand.master.core.isolation import Isolation
-from evenhand.master.core.journal import Journal, Steps, StoredChange
 from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkLink, FrameworkRecord, Link, TaskRecord
 from evenhand.master.core.rights import OVERSEERS
 from evenhand.master.core.settings import MasterSettings
-from evenhand.master.core.shards.book import ShardBook
+from evenhand.master.core.shards.map import ShardBook
 from evenhand.master.core.stats import Stats
 from evenhand.master.core.stored import REMOVED_AGENT, StoredState
+from evenhand.master.core.stored.journal import Journal, Steps, StoredChange
+from evenhand.master.core.stored.tombstones import Tombstones
 from evenhand.master.core.tokens import Tokens
-from evenhand.master.core.tombstones import Tombstones
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import ToAgent
 from evenhand.model.errors import ErrorCode, EvenhandError

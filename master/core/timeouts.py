@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.state import Cluster
 
 _Peer = TypeVar("_Peer")
 

@@ -9,11 +9,11 @@ import itertools
 from collections import OrderedDict
 
 from evenhand.allocator.records import Entry
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.inquiry import Inquiry, key_of, start_of_wait
-from evenhand.master.core.offers import Offers
+from evenhand.master.core.explain.inquiry import Inquiry, key_of, start_of_wait
+from evenhand.master.core.explain.wording import wish
+from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.records import FrameworkRecord, WatchedWait
-from evenhand.master.core.wording import wish
+from evenhand.master.core.state import Cluster
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
 
 ENTRIES_PER_FRAMEWORK = 100

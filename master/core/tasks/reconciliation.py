@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterator
 
-from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord, TaskRecord
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.state import Cluster
+from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.calls import ExpectedTask, Reconcile
 from evenhand.model.events import Reconciled
 from evenhand.model.tasks import TaskReason, TaskState, TaskUpdate

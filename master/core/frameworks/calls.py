@@ -5,22 +5,22 @@ from typing import NamedTuple
 
 from evenhand.allocator import TaskRequest
 from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.drains import Drains
-from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.journal import Steps, StoredChange
-from evenhand.master.core.offers import Offers, outstanding
-from evenhand.master.core.owner_limits import OwnerLimits, weight_of_task
-from evenhand.master.core.reason_watch import ReasonWatch
-from evenhand.master.core.reconciliation import Reconciliation, find
+from evenhand.master.core.agents.drains import Drains
+from evenhand.master.core.explain.waits import ReasonWatch
+from evenhand.master.core.explain.wording import wish
+from evenhand.master.core.frameworks.membership import Frameworks
+from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
+from evenhand.master.core.offers.lifecycle import Offers, outstanding
 from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, OfferRecord
 from evenhand.master.core.rights import forbidden, owner_of_launch
-from evenhand.master.core.rooms import Rooms
-from evenhand.master.core.sizes import Sizes, lacking_in, needs_defaults
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import FRAMEWORK
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.stored.journal import Steps, StoredChange
+from evenhand.master.core.tasks.allocations import Rooms
+from evenhand.master.core.tasks.default_sizes import Sizes, lacking_in, needs_defaults
+from evenhand.master.core.tasks.lifecycle import Tasks
+from evenhand.master.core.tasks.reconciliation import Reconciliation, find
 from evenhand.master.core.tokens import CALLS_PER_ITEM, HEAVY_CALL
-from evenhand.master.core.wording import wish
 from evenhand.model import calls
 from evenhand.model.access import Principal
 from evenhand.model.checks import MAX_NAME_LENGTH, check_name, check_seconds

@@ -1,14 +1,14 @@
 """Whether an agent counts: connected, away for a moment, awaited after a restart, or unreachable."""
 
-from evenhand.master.core.agent_backoff import AgentBackoff
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.patience import Patience
-from evenhand.master.core.reconciliation import Reconciliation
+from evenhand.master.core.offers.backoff import AgentBackoff
+from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.records import AgentRecord
-from evenhand.master.core.rooms import Rooms
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.state import Cluster
+from evenhand.master.core.tasks.allocations import Rooms
+from evenhand.master.core.tasks.lifecycle import Tasks
+from evenhand.master.core.tasks.reconciliation import Reconciliation
+from evenhand.master.core.timeouts import Patience
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import EvenhandError
 

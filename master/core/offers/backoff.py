@@ -10,8 +10,8 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, Wait
+from evenhand.master.core.state import Cluster
 from evenhand.model.backoff import Backoff
 
 # Each length has a queue of its own, whose waits end in the order in which they began.

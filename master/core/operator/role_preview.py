@@ -7,10 +7,10 @@ from collections.abc import Generator, Iterator, Sequence
 from evenhand.allocator import Allocation
 from evenhand.allocator.policy_changes import Changes
 from evenhand.allocator.previewing import Shapes
-from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.explain.wording import wish, worded
+from evenhand.master.core.operator.views import Views
 from evenhand.master.core.records import TaskRecord
-from evenhand.master.core.views import Views
-from evenhand.master.core.wording import wish, worded
+from evenhand.master.core.state import Cluster
 from evenhand.model.phrases import amounts_in_words, counted
 from evenhand.model.reasons import Waiting
 from evenhand.model.role_previews import DemandEffect, DemandPreview, RolesPreview

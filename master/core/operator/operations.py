@@ -1,16 +1,16 @@
 """What operators change. Each method refuses at once, or gives a change for the journal to run."""
 
-from evenhand.master.core.agents import Agents
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.journal import Steps, StoredChange
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.operator_kills import OperatorKills
+from evenhand.master.core.agents.membership import Agents
+from evenhand.master.core.frameworks.membership import Frameworks
+from evenhand.master.core.offers.lifecycle import Offers
+from evenhand.master.core.operator.kills import OperatorKills
+from evenhand.master.core.operator.roles import RoleChanges
+from evenhand.master.core.operator.views import Views
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
-from evenhand.master.core.role_changes import RoleChanges
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.sizes import Sizes
-from evenhand.master.core.views import Views
+from evenhand.master.core.state import Cluster
+from evenhand.master.core.stored.journal import Steps, StoredChange
+from evenhand.master.core.tasks.default_sizes import Sizes
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_seconds
 from evenhand.model.status import AgentStatus

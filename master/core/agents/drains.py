@@ -1,10 +1,10 @@
 """Takes an agent out of service, giving its frameworks time to move their tasks."""
 
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.offers import Offers
+from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.state import Cluster
+from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.events import DrainNotice
 from evenhand.model.tasks import TaskReason
 

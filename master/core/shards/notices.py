@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from evenhand.master.core.cluster import Cluster
 from evenhand.master.core.records import FrameworkRecord
-from evenhand.master.core.shards.book import Shard
+from evenhand.master.core.shards.map import Shard
 from evenhand.master.core.shards.planning import Plan
+from evenhand.master.core.state import Cluster
 from evenhand.model.events import ShardChanged
 from evenhand.model.phrases import counted
 

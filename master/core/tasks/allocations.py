@@ -8,10 +8,10 @@ import dataclasses
 from collections.abc import Iterable
 
 from evenhand.allocator import Allocation
-from evenhand.master.core.agent_backoff import AgentBackoff
-from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, Room, TaskRecord
 from evenhand.master.core.shards.rounds import Shards
+from evenhand.master.core.state import Cluster
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.resources import NOTHING, Resources

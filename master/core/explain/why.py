@@ -6,13 +6,13 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 
 from evenhand.allocator.records import Entry
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.inquiry import Inquiry, key_of
-from evenhand.master.core.offers import Offers
+from evenhand.master.core.explain.inquiry import Inquiry, key_of
+from evenhand.master.core.explain.wording import CAUSES_OF_HOLDS, SICK_AGENT_REMEDY, wish, worded
+from evenhand.master.core.frameworks.membership import Frameworks
+from evenhand.master.core.offers.lifecycle import Offers
+from evenhand.master.core.operator.views import Views
 from evenhand.master.core.records import AgentRecord, FrameworkRecord
-from evenhand.master.core.views import Views
-from evenhand.master.core.wording import CAUSES_OF_HOLDS, SICK_AGENT_REMEDY, wish, worded
+from evenhand.master.core.state import Cluster
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted

@@ -1,11 +1,11 @@
 """Carries out what the allocator decides about holds and evictions, and records it."""
 
 from evenhand.allocator import Eviction, HoldBegan, HoldEnded, HoldOutcome
-from evenhand.master.core.cluster import Cluster
+from evenhand.master.core.explain.wording import CAUSES_OF_HOLDS, wish
 from evenhand.master.core.records import TaskRecord
-from evenhand.master.core.rooms import Rooms
-from evenhand.master.core.tasks import Tasks
-from evenhand.master.core.wording import CAUSES_OF_HOLDS, wish
+from evenhand.master.core.state import Cluster
+from evenhand.master.core.tasks.allocations import Rooms
+from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.holds import HoldCause, HoldStatus
 from evenhand.model.phrases import counted
 from evenhand.model.tasks import TaskReason

@@ -4,12 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.frameworks import Frameworks
-from evenhand.master.core.offers import describe
+from evenhand.master.core.frameworks.membership import Frameworks
+from evenhand.master.core.offers.lifecycle import describe
 from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord, TaskRecord
 from evenhand.master.core.rights import OVERSEERS, forbidden
-from evenhand.master.core.tasks import Tasks
+from evenhand.master.core.state import Cluster
+from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
 from evenhand.model.endpoints import Endpoint

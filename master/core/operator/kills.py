@@ -3,10 +3,10 @@
 import contextlib
 from collections.abc import Mapping
 
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.journal import Steps, StoredChange
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import KILL, StoredKill
-from evenhand.master.core.tasks import Tasks, grace_of
+from evenhand.master.core.stored.journal import Steps, StoredChange
+from evenhand.master.core.tasks.lifecycle import Tasks, grace_of
 from evenhand.model.errors import EvenhandError
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import TaskReason

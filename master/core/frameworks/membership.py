@@ -4,20 +4,20 @@ import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.journal import Steps, StoredChange
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.owner_limits import OwnerLimits
-from evenhand.master.core.patience import Patience
-from evenhand.master.core.reconciliation import Reconciliation
+from evenhand.master.core.frameworks.owner_limits import OwnerLimits
+from evenhand.master.core.frameworks.services import Services
+from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.records import FrameworkLink, FrameworkRecord
 from evenhand.master.core.rights import PUBLISHERS, check_roles, forbidden, require
-from evenhand.master.core.services import Services
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.sizes import Sizes
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import REMOVED_FRAMEWORK, Removal, StoredFramework
-from evenhand.master.core.tasks import Tasks
-from evenhand.master.core.tombstones import Tombstones
+from evenhand.master.core.stored.journal import Steps, StoredChange
+from evenhand.master.core.stored.tombstones import Tombstones
+from evenhand.master.core.tasks.default_sizes import Sizes
+from evenhand.master.core.tasks.lifecycle import Tasks
+from evenhand.master.core.tasks.reconciliation import Reconciliation
+from evenhand.master.core.timeouts import Patience
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Launch
 from evenhand.model.calls import Subscribe

@@ -7,13 +7,13 @@ from collections.abc import Callable, Container, Generator, Iterable, Mapping, S
 from dataclasses import dataclass
 
 from evenhand.allocator.policy_checks import Policies
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.journal import Steps, StoredChange
-from evenhand.master.core.offers import Offers
-from evenhand.master.core.role_preview import preview
-from evenhand.master.core.sizes import Sizes
+from evenhand.master.core.offers.lifecycle import Offers
+from evenhand.master.core.operator.role_preview import preview
+from evenhand.master.core.operator.views import Views
+from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import ROLE, encode_policy
-from evenhand.master.core.views import Views
+from evenhand.master.core.stored.journal import Steps, StoredChange
+from evenhand.master.core.tasks.default_sizes import Sizes
 from evenhand.model.amounts import SCALAR_NAMES, format_amounts
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, needs_force, quoted
 from evenhand.model.role_previews import RolesPreview

@@ -4,10 +4,10 @@ import dataclasses
 from collections import Counter
 
 from evenhand.allocator.records import Entry
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.offers import Offers
+from evenhand.master.core.explain.wording import summary_of, worded
+from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.records import FrameworkRecord
-from evenhand.master.core.wording import summary_of, worded
+from evenhand.master.core.state import Cluster
 from evenhand.model.agents import AgentSpec, constraint_values, passes
 from evenhand.model.demand import Demand
 from evenhand.model.reasons import Reason, ReasonKind, Waiting

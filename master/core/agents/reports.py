@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.frameworks import Frameworks, spec_of_owner
+from evenhand.master.core.frameworks.membership import Frameworks, spec_of_owner
 from evenhand.master.core.records import AgentRecord
-from evenhand.master.core.rooms import Rooms
-from evenhand.master.core.seals import is_sealed
-from evenhand.master.core.tasks import Tasks, part_to_keep
+from evenhand.master.core.state import Cluster
+from evenhand.master.core.tasks.allocations import Rooms
+from evenhand.master.core.tasks.lifecycle import Tasks, part_to_keep
+from evenhand.master.core.tasks.signatures import is_sealed
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, ReportedTask
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from evenhand.allocator.policy_changes import Changes
 from evenhand.allocator.previewing import Shapes
-from evenhand.master.core.cluster import Cluster
-from evenhand.master.core.offers import Offers
+from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.records import FrameworkRecord
+from evenhand.master.core.state import Cluster
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import MAX_THOUSANDTHS
 from evenhand.model.demand import Demand, DemandStatus

@@ -1,0 +1,1 @@
+"""What has happened in the cluster: the history of events, and running totals."""

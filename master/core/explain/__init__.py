@@ -1,0 +1,1 @@
+"""Why demand waits: the reasons that frameworks are sent, and the answers of `evenhand why`."""
