@@ -9,7 +9,7 @@ from unittest import mock
 from benchmarks.measure import Figures, WrongResult, peak_megabytes, resident_megabytes
 from evenhand.master import Master, engine
 from evenhand.master.core.events.history import History
-from evenhand.master.core.explain.waits import ReasonWatch
+from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.state import Cluster
 from evenhand.master.core.tokens import Holder
 from evenhand.master.tuning import tune_process
@@ -18,7 +18,7 @@ from evenhand.wire.config import ClientConfig
 from evenhand.workqueue import Lane, WorkQueue
 
 _TICK_SECONDS = 0.01
-_RECORDING = ((Cluster, "record"), (History, "add_task"), (ReasonWatch, "watch"))
+_RECORDING = ((Cluster, "record"), (History, "add_task"), (Waits, "watch"))
 
 
 class _OneLane(WorkQueue[engine.Job]):

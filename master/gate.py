@@ -178,7 +178,7 @@ async def _get_version(_data: bytes, _context: _Context) -> operator_pb2.GetVers
 @contextlib.contextmanager
 def _ended_by_revocation(holder: Holder) -> Iterator[None]:
     handler = cast("asyncio.Task[None]", asyncio.current_task())
-    holder.streams[handler] = lambda _: handler.cancel()
+    holder.add_stream(handler, lambda _: handler.cancel())
     try:
         yield
     except asyncio.CancelledError:
@@ -186,4 +186,4 @@ def _ended_by_revocation(holder: Holder) -> Iterator[None]:
             raise revoked(holder) from None
         raise
     finally:
-        del holder.streams[handler]
+        holder.remove_stream(handler)

@@ -28,7 +28,7 @@ class SchedulerStream(GrpcStream[scheduler_pb2.Call], FrameworkStream[scheduler_
             self.link.holder.admit(core.cluster.now)
             call = read_call(item)
         except EvenhandError as error:
-            core.cluster.tell_framework(self.link, Reply(item.id, error.with_traceback(None)))
+            core.cluster.links.tell_framework(self.link, Reply(item.id, error.with_traceback(None)))
         else:
             core.call(self.link, item.id, call)
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Generator, Iterator, Sequence
 
-from evenhand.master.core.events.history import TOPICS, Stored
+from evenhand.master.core.events.history import TOPICS, KeptEvent
 from evenhand.master.core.state import Cluster
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
@@ -16,7 +16,7 @@ _TOKEN_MADE = "token.created"
 
 
 class HistoryReader:
-    """Without a cursor it starts with the `latest` events that match, or with all if that is None."""
+    """Reads from a cursor. Without one it starts with the `latest` events that match, or with all if that is None."""
 
     def __init__(
         self, cluster: Cluster, caller: Principal, about: str, kinds: Sequence[str], cursor: str, latest: int | None
@@ -41,7 +41,7 @@ class HistoryReader:
         return self._sequence < self._history.sequence
 
     def catch_up(self) -> Iterator[ClusterEvent | None]:
-        """Up to the present. None stands for an event that is passed over, so that every step is short."""
+        """The events up to the present. None stands for an event that is passed over, so that every step is short."""
         history = self._history
         end, found = history.sequence, history.after(self._sequence, self._topics)
         has_gap = self._is_resuming and history.has_gap_after(self._sequence, self._topics)
@@ -53,16 +53,16 @@ class HistoryReader:
         if self._latest is not None:
             found = yield from self._latest_of(found, self._latest)
         self._latest, self._is_resuming, self._is_another_masters = None, True, False
-        for stored in found:
-            self._sequence = stored[0]
-            yield event if self._is_wanted(event := self._as_shown(stored)) else None
+        for each in found:
+            self._sequence = each[0]
+            yield event if self._is_wanted(event := self._as_shown(each)) else None
         self._sequence = end
 
-    def _latest_of(self, found: list[Stored], count: int) -> Generator[None, None, list[Stored]]:
-        kept: list[Stored] = []
+    def _latest_of(self, found: list[KeptEvent], count: int) -> Generator[None, None, list[KeptEvent]]:
+        kept: list[KeptEvent] = []
         while found and len(kept) < count:
-            if self._is_wanted(self._as_shown(stored := found.pop())):
-                kept.append(stored)
+            if self._is_wanted(self._as_shown(each := found.pop())):
+                kept.append(each)
             yield
         return kept[::-1]
 
@@ -76,11 +76,11 @@ class HistoryReader:
     def _marker(self, kind: str, message: str) -> ClusterEvent:
         return ClusterEvent(kind, message, self._cluster.now, self.cursor, first_time=self._cluster.now)
 
-    def _as_shown(self, stored: Stored) -> ClusterEvent:
+    def _as_shown(self, kept: KeptEvent) -> ClusterEvent:
         """A delegate that was refused a launch learns when to try again, but not whose token was made, or by whom."""
-        event = self._history.event(stored)
+        event = self._history.event(kept)
         if event.kind == _TOKEN_MADE and self._caller.kind is TokenKind.DELEGATE:
-            return ClusterEvent(event.kind, "a token was made", event.time, event.cursor, stored[0], 1, event.time)
+            return ClusterEvent(event.kind, "a token was made", event.time, event.cursor, kept[0], 1, event.time)
         return event
 
     def _is_wanted(self, event: ClusterEvent) -> bool:

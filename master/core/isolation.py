@@ -8,17 +8,19 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from evenhand.master.core.records import AgentRecord, FrameworkRecord, Link
+from evenhand.master.core.records import AgentLink, Link
 
 
 class _Loss(NamedTuple):
+    """A peer whose stream broke."""
+
     time: float
     is_local: bool
     is_agent: bool
 
 
 class Isolation:
-    """`since` is None unless the master is cut off. Peers that are lost within `at_once_seconds` were lost at once."""
+    """Whether the master is cut off, and `since` when. Peers lost within `at_once_seconds` were lost at once."""
 
     def __init__(self, at_once_seconds: float) -> None:
         self.since: float | None = None
@@ -30,9 +32,9 @@ class Isolation:
         self._losses: OrderedDict[str, _Loss] = OrderedDict()
         self._awaits_remote_peer = False
 
-    def start_without(self, peers: list[AgentRecord | FrameworkRecord], now: float) -> None:
-        """A new master has none of the last one's peers, and does not know where they were."""
-        self._judge([_Loss(now, True, isinstance(peer, AgentRecord)) for peer in peers], are_remote=False)
+    def start_without(self, agents: int, frameworks: int, now: float) -> None:
+        """Counts the last master's peers as lost. A new master does not know where they were."""
+        self._judge([_Loss(now, True, True)] * agents + [_Loss(now, True, False)] * frameworks, are_remote=False)
 
     def opened(self, link: Link) -> None:
         self._open_links[link.is_local] += 1
@@ -42,10 +44,10 @@ class Isolation:
             for listener in self.listeners:
                 listener(since)
 
-    def lost(self, peer: AgentRecord | FrameworkRecord, link: Link, now: float) -> None:
-        """Its link is about to be closed, though the master did not mean it to."""
-        self._losses[peer.key] = _Loss(now, link.is_local, isinstance(peer, AgentRecord))
-        self._losses.move_to_end(peer.key)
+    def lost(self, peer_key: str, link: Link, now: float) -> None:
+        """Notes a peer whose link is about to be closed, though the master did not mean it to."""
+        self._losses[peer_key] = _Loss(now, link.is_local, isinstance(link, AgentLink))
+        self._losses.move_to_end(peer_key)
 
     def closed(self, link: Link, now: float) -> None:
         self._open_links[link.is_local] -= 1

@@ -1,14 +1,12 @@
-"""The core's one entrance."""
+"""The master's state machine: the core's one entrance, which builds its parts and passes them what arrives."""
 
 import functools
-import itertools
 from typing import TypeVar
 
 from evenhand.master.core.agents.drains import Drains
 from evenhand.master.core.agents.membership import Agents
-from evenhand.master.core.agents.presence import Presence
-from evenhand.master.core.agents.reports import ReportedTasks
-from evenhand.master.core.explain.waits import ReasonWatch
+from evenhand.master.core.agents.reports import AgentReports
+from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.explain.why import Why
 from evenhand.master.core.frameworks.calls import SchedulerCalls
 from evenhand.master.core.frameworks.membership import Frameworks
@@ -18,6 +16,7 @@ from evenhand.master.core.offers.holds import Holds
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.operator.kills import OperatorKills
 from evenhand.master.core.operator.operations import Operations
+from evenhand.master.core.operator.roles import RoleChanges
 from evenhand.master.core.operator.views import Views
 from evenhand.master.core.records import AgentLink, FrameworkLink, Link
 from evenhand.master.core.rights import ATTACHERS, SCHEDULERS, require
@@ -25,8 +24,10 @@ from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import StoredState
-from evenhand.master.core.tasks.allocations import Rooms
-from evenhand.master.core.tasks.default_sizes import Sizes
+from evenhand.master.core.stored.saver import Saver
+from evenhand.master.core.tasks.accepting import Launcher
+from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.default_sizes import DefaultSizes
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.reconciliation import Reconciliation
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
@@ -49,7 +50,7 @@ _Link = TypeVar("_Link", FrameworkLink, AgentLink)
 
 
 class MasterCore:
-    """Its driver sets the time, passes in what arrives, and then:
+    """The master without its I/O. Its driver sets the time, passes in what arrives, and then:
 
     - calls `allocate` while `has_offers_to_make`, and `run_timers` from `next_wake` on;
     - calls `do_slow_work`, behind live work, while `has_slow_work`;
@@ -66,32 +67,36 @@ class MasterCore:
     ) -> None:
         self.cluster = cluster = Cluster(settings, stored, epoch, now)
         self.journal, self.tokens = cluster.journal, cluster.tokens
+        saver = Saver(cluster)
         self._backoff = backoff = AgentBackoff(cluster)
         self._offers = offers = Offers(cluster, backoff)
-        self._sizes = sizes = Sizes(cluster, offers)
+        self._waits = waits = Waits(cluster, offers, backoff, is_on=watches_reasons)
+        self._sizes = sizes = DefaultSizes(cluster, offers)
         shards = Shards(cluster, offers, backoff)
-        rooms = Rooms(cluster, backoff, shards)
+        self.allocations = allocations = Allocations(cluster, backoff, shards)
         self.limits = limits = OwnerLimits()
-        tasks = Tasks(cluster, rooms, limits)
-        self._holds = Holds(cluster, rooms, tasks)
+        tasks = Tasks(cluster, allocations, limits)
+        self._holds = Holds(cluster, allocations, tasks)
         reconciliation = Reconciliation(cluster, tasks)
-        drains, kills = Drains(cluster, offers, tasks, shards), OperatorKills(cluster, tasks, stored.kills)
-        frameworks = Frameworks(
-            cluster, offers, tasks, reconciliation, shards, sizes, limits, stored.removed_frameworks
+        drains, kills = Drains(cluster, saver, offers, tasks, shards), OperatorKills(cluster, tasks, stored.kills)
+        self._frameworks = frameworks = Frameworks(
+            cluster, saver, offers, waits, tasks, reconciliation, shards, sizes, limits, stored.removed_frameworks
         )
-        self._frameworks = frameworks
-        self._reports = ReportedTasks(cluster, rooms, tasks, frameworks)
-        self._presence = presence = Presence(cluster, offers, backoff, rooms, tasks, reconciliation, shards)
-        self._agents = agents = Agents(cluster, offers, tasks, self._reports, presence, drains, kills, sizes)
-        self.views = Views(cluster, tasks, frameworks)
-        self.operations = Operations(cluster, offers, frameworks, agents, kills, shards, sizes, self.views)
-        self._watch = watch = ReasonWatch(cluster, offers, is_on=watches_reasons)
+        self._reports = reports = AgentReports(cluster, allocations, tasks, frameworks)
+        self._agents = agents = Agents(
+            cluster, saver, offers, backoff, allocations, tasks, reports, reconciliation, shards, drains, kills, sizes
+        )
+        self.views = views = Views(cluster, tasks, frameworks)
+        roles = RoleChanges(cluster, offers, allocations, sizes, views)
+        self.operations = Operations(roles, frameworks, agents, drains, kills, shards, views)
+        launcher = Launcher(cluster, offers, allocations, tasks, waits, sizes, limits)
         self.call = SchedulerCalls(
-            cluster, offers, rooms, tasks, frameworks, drains, reconciliation, watch, sizes, limits
+            cluster, offers, launcher, tasks, frameworks, drains, reconciliation, waits, sizes, limits
         ).apply
+        self.refuse_task = tasks.refuse
         frameworks.recover(stored.frameworks)
         agents.recover(stored.agents)
-        cluster.isolation.start_without([*cluster.awaited, *cluster.frameworks.values()], now)
+        cluster.isolation.start_without(len(cluster.awaited), len(cluster.frameworks), now)
         # It has been cut off for a while, so a standby would do better.
         self.should_step_down = False
         self._lost_peers = False
@@ -111,26 +116,26 @@ class MasterCore:
         return self._opened(FrameworkLink(holder, peer, is_local))
 
     def open_agent_link(self, token: str, peer: object = None, *, is_local: bool = False) -> AgentLink:
-        """Not held to the call rate, since all agents may share a token and return at once."""
+        """A new link for an agent. It is not held to the call rate, since all may share a token and return at once."""
         holder = self.tokens.authenticate(token)
         require(holder.principal, ATTACHERS, "joining as an agent")
         return self._opened(AgentLink(holder, peer, is_local))
 
     def set_time(self, now: float) -> None:
         cluster = self.cluster
-        if now - cluster.now > _PAUSE_SECONDS and now - self.next_wake > _PAUSE_SECONDS:
-            cluster.resumed_at = now
-        cluster.now = now
-        if self._watch.is_resting:
-            self._watch.stir()
+        cluster.set_time(now, now - cluster.now > _PAUSE_SECONDS and now - self.next_wake > _PAUSE_SECONDS)
+        if self._waits.is_resting:
+            self._waits.mark_dirty()
 
     def explain(
         self, caller: Principal, name: str, kind: SubjectKind | None = None, most: int = 0
     ) -> list[Explanation]:
-        return Why(self.cluster, self._offers, self._frameworks, self.views).answer(caller, name, kind, most)
+        return Why(self.cluster, self._offers, self._waits, self._frameworks, self.views).answer(
+            caller, name, kind, most
+        )
 
     def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Condition | Stopping | Leave) -> None:
-        """A report that makes no sense closes the link."""
+        """Applies an agent's report. One that makes no sense closes the link."""
         if link.closed:
             return
         agent = link.agent
@@ -139,29 +144,28 @@ class MasterCore:
                 if agent is not None:
                     raise EvenhandError(ErrorCode.CONFLICT, "this stream has registered already")
                 if change := self._agents.register(link, report):
-                    self.cluster.run_for(link, change, functools.partial(self._drop_if_refused, link))
+                    self.cluster.links.run_change(link, change, functools.partial(self._drop_if_refused, link))
             elif agent is None:
                 raise EvenhandError(ErrorCode.NOT_SUBSCRIBED, "the first report must be Register")
             elif isinstance(report, TaskUpdate):
                 self._reports.update(agent, report)
             elif isinstance(report, Confirm):
-                self._presence.term_confirmed(agent)
+                self._agents.term_confirmed(agent)
             elif isinstance(report, Condition):
                 self._agents.set_problem(link, agent, report.problem)
             elif isinstance(report, Stopping):
-                link.is_stopping = True
-                self._offers.review_agent(agent, "the agent is stopping")
+                self._agents.stopping(link, agent)
             else:
                 self._agents.leave(link, agent)
         except EvenhandError as error:
             self.drop(link, error.with_traceback(None))
 
     def drop(self, link: Link, error: EvenhandError | None = None) -> None:
-        """The stream has ended, or is to be ended with `error`."""
+        """Closes the link of a stream that has ended, or is to be ended with `error`."""
         subject = link.agent if isinstance(link, AgentLink) else link.framework
         if error is None and subject is not None and not link.closed:
-            self.cluster.isolation.lost(subject, link, self.cluster.now)
-        self.cluster.close(link, error)
+            self.cluster.isolation.lost(subject.key, link, self.cluster.now)
+        self.cluster.links.close(link, error)
         if error is not None:
             kind, token = "agent" if isinstance(link, AgentLink) else "framework", link.holder.principal.name
             self.cluster.record(
@@ -180,7 +184,7 @@ class MasterCore:
     def allocate(self) -> None:
         self._sizes.refresh(STEPS)
         if not self._sizes.has_work:
-            self._offers.make(STEPS)
+            self._waits.offered(self._offers.make(STEPS))
         self._holds.follow_allocator()
 
     @property
@@ -192,7 +196,7 @@ class MasterCore:
 
     @property
     def next_wake(self) -> float:
-        """Infinity if nothing is due."""
+        """When `run_timers` is next due. Infinity if never."""
         allocator = self.cluster.allocator
         wake = min(self.cluster.timers.earliest, self._backoff.next_end, allocator.next_filter_end)
         # A cycle that is under way ends with the review, if that is due by then.
@@ -204,33 +208,28 @@ class MasterCore:
             if (due := cluster.timers.pop_due(cluster.now)) is None:
                 break
             due[0](due[1])
-            if due[1] is not self._watch:
-                self._watch.stir()
+            if due[1] is not self._waits:
+                self._waits.mark_dirty()
         if self._backoff.next_end <= cluster.now:
             self._backoff.end_due(10 * STEPS)
         if min(cluster.allocator.next_filter_end, cluster.allocator.next_review) <= cluster.now:
             self.allocate()
 
     def continue_backlog(self, link: FrameworkLink) -> None:
-        if link.backlog and len(list(itertools.islice(link.backlog[0], STEPS))) < STEPS:
-            link.backlog.popleft()
+        self.cluster.links.continue_backlog(link, STEPS)
 
     @property
     def links_with_output(self) -> int:
-        return len(self.cluster.ready_links)
+        return self.cluster.links.ready_count
 
     def take_ready_links(self) -> list[Link]:
-        links = list(self.cluster.ready_links)
-        self.cluster.ready_links.clear()
-        return links
+        return self.cluster.links.take_ready()
 
     def take_events_to_log(self) -> list[ClusterEvent]:
-        events, self.cluster.history.to_log = self.cluster.history.to_log, []
-        return events
+        return self.cluster.history.take_events_to_log()
 
     def _opened(self, link: _Link) -> _Link:
-        link.holder.streams[link] = functools.partial(self.drop, link)
-        self.cluster.isolation.opened(link)
+        self.cluster.links.open(link, functools.partial(self.drop, link))
         return link
 
     def _note_isolation(self, since: float) -> None:

@@ -64,5 +64,5 @@ def check_speaks_for(caller: Principal, agent_id: str, key_digest: str, claimed_
     elif not key_digest and caller.kind is not TokenKind.ADMIN:
         raise forbidden("must be given, since the token is not tied to one agent", "key")
     elif claimed_with not in (None, key_digest):
-        cure = "choose another id, or if that machine's folder is lost, run `evenhand agent remove` first"
-        raise forbidden(f"another agent is registered as {quoted(agent_id)}: {cure}", cause=ErrorCause.AGENT_ID_TAKEN)
+        hint = "choose another id, or if that machine's folder is lost, run `evenhand agent remove` first"
+        raise forbidden(f"another agent is registered as {quoted(agent_id)}: {hint}", cause=ErrorCause.AGENT_ID_TAKEN)

@@ -1,53 +1,182 @@
-"""The state that the core's parts share, and the effects they leave behind."""
+"""The state that every part of the core may read: frameworks, agents, offers, tasks and the time.
+
+Each field has one writer, named above it, and other parts change it through that class's methods. State that only one
+part needs is private to that part.
+"""
+
+from __future__ import annotations
 
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from evenhand.allocator import Allocator
+from evenhand.allocator import Allocator, Grant
 from evenhand.allocator.deadlines import Deadlines
 from evenhand.master.core.events.history import History
 from evenhand.master.core.isolation import Isolation
-from evenhand.master.core.records import AgentLink, AgentRecord, FrameworkLink, FrameworkRecord, Link, TaskRecord
+from evenhand.master.core.records import AgentLink, FrameworkLink, Links
 from evenhand.master.core.rights import OVERSEERS
 from evenhand.master.core.settings import MasterSettings
-from evenhand.master.core.shards.map import ShardBook
+from evenhand.master.core.shards.map import ShardMap
 from evenhand.master.core.stats import Stats
-from evenhand.master.core.stored import REMOVED_AGENT, StoredState
-from evenhand.master.core.stored.journal import Journal, Steps, StoredChange
+from evenhand.master.core.stored import AGENT, FRAMEWORK, REMOVED_AGENT, StoredAgent, StoredFramework, StoredState
+from evenhand.master.core.stored.journal import Journal
 from evenhand.master.core.stored.tombstones import Tombstones
 from evenhand.master.core.tokens import Tokens
 from evenhand.model.access import Principal
-from evenhand.model.agent_messages import ToAgent
-from evenhand.model.errors import ErrorCode, EvenhandError
-from evenhand.model.events import Closed, Event
+from evenhand.model.agent_messages import KillLaunch, Launch
+from evenhand.model.agents import AgentSpec
+from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.tasks import TaskUpdate
 from evenhand.model.terms import Term
 
 _Subject = TypeVar("_Subject")
-_Key = TypeVar("_Key")
-_Value = TypeVar("_Value")
 
-_LAZY_SEND_SECONDS = 10.0
-_LAZY_ORDERS = 256
-_REMEMBERED = 10_000
-_SAVE_AGAIN_SECONDS = 5.0
+
+@dataclass(slots=True, eq=False, repr=False)
+class FrameworkRecord:
+    """A framework that the master knows, connected or not."""
+
+    # Written by Frameworks.
+    id: str
+    spec: FrameworkSpec
+    owner: str
+    created_at: float
+    link: FrameworkLink | None = None
+    # The run of its scheduler that subscribed last.
+    instance: str = ""
+    # While it is away, the deadline that a later master is to keep to.
+    deadline: float | None = None
+    # It has been connected to this master, and gone away.
+    was_lost: bool = False
+    # A removed framework is kept until its tasks have ended.
+    removed: bool = False
+
+    # Written by Saver.
+    stored: StoredFramework | None = None
+
+    # Written by Offers.
+    # By offer id, oldest first.
+    offers: OrderedDict[str, OfferRecord] = field(default_factory=OrderedDict)
+
+    # Written by Tasks.
+    # Tasks that are live or have unacknowledged updates, by launch id and by their own id.
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)
+    tasks_by_id: dict[str, TaskRecord] = field(default_factory=dict)
+    live_tasks: int = 0
+    unacknowledged: dict[TaskRecord, None] = field(default_factory=dict)
+    redeliveries: int = 0
+
+    def __str__(self) -> str:
+        return f"framework {self.spec.name!r} ({self.id})"
+
+    @property
+    def key(self) -> str:
+        return FRAMEWORK + self.id
+
+    def to_store(self) -> StoredFramework:
+        return StoredFramework(self.spec, self.owner, self.created_at, self.instance, self.deadline)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class AgentRecord:
+    """An agent that the master knows, connected or not."""
+
+    # Written by Agents.
+    spec: AgentSpec
+    key_digest: str
+    # When its id last passed to an agent that does not know what ran under it before.
+    reborn_at: float = 0.0
+    link: AgentLink | None = None
+    # The allocator does not have it, or its tasks. That is so until it has first been admitted, too.
+    unreachable: bool = True
+    # To this master, so its tasks are known.
+    has_reported: bool = False
+    # It has stored this master's term, and so takes no launch from an earlier one.
+    knows_term: bool = False
+    removed: bool = False
+    # Of its last registration, by its clock and by the master's.
+    sent_at: float = 0.0
+    registered_at: float = 0.0
+
+    # Written by Saver.
+    stored: StoredAgent | None = None
+
+    # Written by Drains.
+    drain_deadline: float | None = None
+
+    # Written by Tasks.
+    # Tasks that are live or have unacknowledged updates, by launch id.
+    tasks: dict[str, TaskRecord] = field(default_factory=dict)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self.link is not None and self.link.is_stopping
+
+    @property
+    def problem(self) -> str:
+        return "" if self.link is None else self.link.problem
+
+    @property
+    def live_tasks(self) -> list[TaskRecord]:
+        return [task for task in self.tasks.values() if not task.latest.state.is_terminal]
+
+    @property
+    def key(self) -> str:
+        return AGENT + self.spec.id
+
+    def to_store(self) -> StoredAgent:
+        return StoredAgent(self.spec, self.key_digest, self.reborn_at, self.drain_deadline, self.unreachable)
+
+    def check_not_removed(self) -> None:
+        if self.removed:
+            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no agent {quoted(self.spec.id)}")
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class OfferRecord:
+    """An offer that has yet to be answered."""
+
+    # Written by Offers.
+    id: str
+    grant: Grant
+    framework: FrameworkRecord
+    agent: AgentRecord
+    made_at: float
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class TaskRecord:
+    """One launch of a task, until its last update has been acknowledged."""
+
+    # Written by Tasks.
+    launch: Launch
+    framework: FrameworkRecord
+    agent: AgentRecord
+    launched_at: float
+    latest: TaskUpdate
+    unacknowledged: tuple[TaskUpdate, ...] = ()
+    # Where and when those were last sent.
+    sent_on: FrameworkLink | None = None
+    sent_at: float = 0.0
+    kill: KillLaunch | None = None
+    kills: int = 0
 
 
 class Cluster:
+    """The tables of records, the clock with its timers, and the services that all parts use."""
+
     def __init__(self, settings: MasterSettings, stored: StoredState, epoch: str, now: float) -> None:
         self.settings = settings
         # Part of every id, so that none is used again after a restart.
         self.epoch = epoch
-        self.now = now
-        # When it last went on after a pause that kept a timer waiting.
-        self.resumed_at = -math.inf
-        self.isolation = Isolation(2 * settings.ping_seconds)
-        # After an old backup is restored, agents and frameworks that it lacks may be on their way until then.
-        self.strangers_expected_until = now + settings.agent_timeout_seconds
         self.term, self.secret = stored.cluster.term, stored.cluster.secret
-        self.journal = Journal()
-        self.tokens = Tokens(stored.tokens, settings.max_calls_per_second)
+        # After an old backup is restored, agents and frameworks that it lacks may be on their way until then.
+        self.unknown_peers_expected_until = now + settings.agent_timeout_seconds
+
         self.allocator = Allocator(
             min_offer=settings.min_offer,
             hold_after_seconds=settings.hold_after_seconds,
@@ -55,17 +184,47 @@ class Cluster:
             min_runtime_seconds=settings.min_runtime_seconds,
         )
         self.allocator.set_policies(stored.roles, force=True)
-        self.shards = ShardBook(stored, now)
+        self.journal = Journal()
+        self.tokens = Tokens(stored.tokens, settings.max_calls_per_second)
+        self.links = Links(self)
+        self.isolation = Isolation(2 * settings.ping_seconds)
+        self.shards = ShardMap(stored, now)
+        self.history = History(epoch)
+        self.stats = Stats()
+
+        # Written by Cluster.
+        self.now = now
+        # When it last went on after a pause that kept a timer waiting.
+        self.resumed_at = -math.inf
+        self.timers: Deadlines[tuple[Callable[[Any], None], Any]] = Deadlines()
+
+        # Written by Agents.
         self.agents: dict[str, AgentRecord] = {}
         # Those from the store that have neither reported nor timed out.
         self.awaited: dict[AgentRecord, None] = {}
         self.removed_agents = Tombstones(REMOVED_AGENT, stored.removed_agents)
+
+        # Written by Frameworks.
         self.frameworks: dict[str, FrameworkRecord] = {}
+
+        # Written by Tasks.
         self.tasks: dict[str, TaskRecord] = {}
-        self.timers: Deadlines[tuple[Callable[[Any], None], Any]] = Deadlines()
-        self.ready_links: dict[Link, None] = {}
-        self.history = History(epoch)
-        self.stats = Stats()
+
+    def set_time(self, now: float, was_paused: bool) -> None:
+        if was_paused:
+            self.resumed_at = now
+        self.now = now
+
+    def wake_at(self, time: float, action: Callable[[_Subject], None], subject: _Subject) -> None:
+        """Calls `action(subject)` at `time`, in place of any such call that was due before."""
+        self.timers.set((action, subject), time)
+
+    def wake_by(self, time: float, action: Callable[[_Subject], None], subject: _Subject) -> None:
+        """Like `wake_at`, but an earlier call stands."""
+        self.timers.bring_forward((action, subject), time)
+
+    def cancel_wake(self, action: Callable[[_Subject], None], subject: _Subject) -> None:
+        self.timers.cancel((action, subject))
 
     def record(
         self,
@@ -75,7 +234,7 @@ class Cluster:
         details: Mapping[str, str] | None = None,
         **about: str,
     ) -> None:
-        """Adds an event. `about` has further fields of ClusterEvent."""
+        """Adds an event to the history. `about` has further fields of ClusterEvent."""
         if isinstance(subject, FrameworkRecord):
             about |= {"framework_id": subject.id, "framework_name": subject.spec.name}
             about.setdefault("role", subject.spec.roles[0])
@@ -89,82 +248,7 @@ class Cluster:
         framework = self.frameworks.get(framework_id)
         return framework is not None and framework.owner == caller.name
 
-    def tell_framework(self, link: FrameworkLink | None, event: Event) -> None:
-        if link is not None and not link.closed:
-            link.outbox.append(event)
-            self.ready_links[link] = None
-
-    def tell_agent(self, link: AgentLink | None, order: ToAgent) -> None:
-        if link is not None and not link.closed:
-            link.outbox.append(order)
-            self.ready_links[link] = None
-
-    def tell_agent_lazily(self, link: AgentLink | None, order: ToAgent) -> None:
-        """Lets the order ride with the next one, since a message costs far more than what it holds."""
-        if link is not None and not link.closed:
-            if not link.outbox:
-                self.wake_by(self.now + _LAZY_SEND_SECONDS, self._flush, link)
-            link.outbox.append(order)
-            if len(link.outbox) >= _LAZY_ORDERS:
-                self.ready_links[link] = None
-
-    def close(self, link: Link, error: EvenhandError | None = None) -> None:
-        if not link.closed:
-            if error is not None:
-                link.outbox.append(Closed(error))
-            link.closed = True
-            link.holder.streams.pop(link, None)
-            self.isolation.closed(link, self.now)
-            self.ready_links[link] = None
-
     def check_term(self, seen: Term) -> None:
-        """The peer is not believed so far as to step down for it; the store says when to."""
+        """Refuses a peer that has seen a later master. Only the store, not a peer, makes this one step down."""
         if self.term.precedes(seen):
             raise EvenhandError(ErrorCode.NOT_LEADER, "a later master has taken over from this one")
-
-    def run_for(self, link: Link, change: StoredChange, finish: Callable[[EvenhandError | None], None]) -> None:
-        """Keeps the link busy meanwhile, so that its calls stay in order."""
-
-        def resume(error: EvenhandError | None) -> None:
-            link.busy = False
-            self.ready_links[link] = None
-            finish(error)
-
-        link.busy = True
-        self.journal.run(change, resume)
-
-    def save_soon(self, record: AgentRecord | FrameworkRecord) -> None:
-        """For what has happened whether or not it can be stored, such as a disconnection. Tries until it can."""
-        if record.to_store() != record.stored:
-            self.journal.run(StoredChange(record.key, self._save(record), is_bulk=True))
-
-    def wake_at(self, time: float, action: Callable[[_Subject], None], subject: _Subject) -> None:
-        """Calls `action(subject)` at `time`, in place of any such call that was due before."""
-        self.timers.set((action, subject), time)
-
-    def wake_by(self, time: float, action: Callable[[_Subject], None], subject: _Subject) -> None:
-        """Like `wake_at`, but an earlier call stands."""
-        self.timers.bring_forward((action, subject), time)
-
-    def cancel_wake(self, action: Callable[[_Subject], None], subject: _Subject) -> None:
-        self.timers.cancel((action, subject))
-
-    def _save(self, record: Any) -> Steps[None]:
-        if not record.removed and (row := record.to_store()) != record.stored:
-            try:
-                yield {record.key: row.encoded()}
-                record.stored = row
-            except EvenhandError:
-                self.wake_by(self.now + _SAVE_AGAIN_SECONDS, self.save_soon, record)
-
-    def _flush(self, link: AgentLink) -> None:
-        if link.outbox and not link.closed:
-            self.ready_links[link] = None
-
-
-def remember(recent: OrderedDict[_Key, _Value], key: _Key, value: _Value) -> None:
-    """Keeps the latest few thousand."""
-    recent[key] = value
-    recent.move_to_end(key)
-    if len(recent) > _REMEMBERED:
-        recent.popitem(last=False)

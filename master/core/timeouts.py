@@ -8,57 +8,59 @@ from evenhand.master.core.state import Cluster
 
 _Peer = TypeVar("_Peer")
 
-# A pause shows only by a timer that is late, so an earlier look finds one that ends just short of the deadline.
+# A pause shows only by a timer that is late, so an earlier check finds one that ends just short of the deadline.
 _LAST_STRETCH_SECONDS = 10.0
 
 
 @dataclass(slots=True)
-class _Wait:
+class _Timeout:
     began: float
     seconds: float
     deadline: float
-    next_look: float = 0.0
+    next_check: float = 0.0
 
 
-class Patience(Generic[_Peer]):
+class ReturnTimeouts(Generic[_Peer]):
+    """Calls `give_up` for each peer that has not returned in time."""
+
     def __init__(self, cluster: Cluster, give_up: Callable[[_Peer], None]) -> None:
         self._cluster = cluster
         self._give_up = give_up
-        self._waits: dict[_Peer, _Wait] = {}
+        self._timeouts: dict[_Peer, _Timeout] = {}
         cluster.isolation.listeners.append(self._make_up_for_isolation)
 
-    def wait(self, peer: _Peer, seconds: float) -> None:
-        self._waits[peer] = wait = _Wait(self._cluster.now, seconds, self._cluster.now + seconds)
-        self._plan(peer, wait)
+    def start(self, peer: _Peer, seconds: float) -> None:
+        self._timeouts[peer] = timeout = _Timeout(self._cluster.now, seconds, self._cluster.now + seconds)
+        self._plan(peer, timeout)
 
     def cancel(self, peer: _Peer) -> None:
-        if self._waits.pop(peer, None):
-            self._cluster.cancel_wake(self._look, peer)
+        if self._timeouts.pop(peer, None):
+            self._cluster.cancel_wake(self._check, peer)
 
     def deadline(self, peer: _Peer) -> float | None:
-        return self._waits[peer].deadline if peer in self._waits else None
+        return self._timeouts[peer].deadline if peer in self._timeouts else None
 
     def _make_up_for_isolation(self, since: float) -> None:
         now = self._cluster.now
-        for peer, wait in self._waits.items() if self._cluster.isolation.since is None else ():
-            least = now + min(wait.seconds, _LAST_STRETCH_SECONDS)
-            wait.deadline = max(wait.deadline + now - max(since, wait.began), least)
-            self._plan(peer, wait)
+        for peer, timeout in self._timeouts.items() if self._cluster.isolation.since is None else ():
+            least = now + min(timeout.seconds, _LAST_STRETCH_SECONDS)
+            timeout.deadline = max(timeout.deadline + now - max(since, timeout.began), least)
+            self._plan(peer, timeout)
 
-    def _plan(self, peer: _Peer, wait: _Wait) -> None:
-        early = wait.deadline - min(_LAST_STRETCH_SECONDS, wait.seconds / 2)
-        wait.next_look = early if early > self._cluster.now else wait.deadline
-        self._cluster.wake_at(wait.next_look, self._look, peer)
+    def _plan(self, peer: _Peer, timeout: _Timeout) -> None:
+        early = timeout.deadline - min(_LAST_STRETCH_SECONDS, timeout.seconds / 2)
+        timeout.next_check = early if early > self._cluster.now else timeout.deadline
+        self._cluster.wake_at(timeout.next_check, self._check, peer)
 
-    def _look(self, peer: _Peer) -> None:
-        cluster, wait = self._cluster, self._waits[peer]
+    def _check(self, peer: _Peer) -> None:
+        cluster, timeout = self._cluster, self._timeouts[peer]
         if cluster.isolation.since is not None:
             return
-        if cluster.resumed_at > wait.next_look:
-            again = min(wait.seconds, cluster.settings.agent_timeout_seconds)
-            wait.deadline = max(wait.deadline, cluster.resumed_at + again)
-        if cluster.now < wait.deadline:
-            self._plan(peer, wait)
+        if cluster.resumed_at > timeout.next_check:
+            again = min(timeout.seconds, cluster.settings.agent_timeout_seconds)
+            timeout.deadline = max(timeout.deadline, cluster.resumed_at + again)
+        if cluster.now < timeout.deadline:
+            self._plan(peer, timeout)
         else:
-            del self._waits[peer]
+            del self._timeouts[peer]
             self._give_up(peer)

@@ -1,4 +1,4 @@
-"""Who holds a token. Only its hash is kept."""
+"""Tokens: who holds each, how fast it may call, and the streams that end with it. Only its hash is kept."""
 
 import hmac
 from collections.abc import Callable, Iterator, Mapping
@@ -31,9 +31,9 @@ class Holder:
     digest: str
     created_at: float
     calls_per_second: float
-    # By open stream, what ends it.
-    streams: dict[object, Callable[[EvenhandError], object]] = field(default_factory=dict)
     revoked: bool = False
+    # By open stream, what ends it.
+    _streams: dict[object, Callable[[EvenhandError], object]] = field(default_factory=dict)
     # When the calls made so far would have been paid off, at the allowed rate.
     _paid_until: float = 0.0
 
@@ -42,9 +42,21 @@ class Holder:
         return handle_of(self.digest)
 
     def ticket_for(self, publisher: str) -> str:
-        """Tells that principal who is calling its service. Unlike the token, it lends none of the caller's rights."""
+        """A ticket that tells that principal who calls its service. Unlike the token, it lends no rights."""
         signature = hmac.digest(self.digest.encode(), f"ticket for {publisher}".encode(), "sha256")
         return f"{_TICKET_PREFIX}{self.handle}{signature.hex()}"
+
+    def add_stream(self, stream: object, end: Callable[[EvenhandError], object]) -> None:
+        """`end` is called if the token is revoked before `remove_stream`."""
+        self._streams[stream] = end
+
+    def remove_stream(self, stream: object) -> None:
+        self._streams.pop(stream, None)
+
+    def revoke(self) -> None:
+        self.revoked = True
+        for end in list(self._streams.values()):
+            end(revoked(self))
 
     def check_not_revoked(self) -> None:
         if self.revoked:
@@ -82,7 +94,7 @@ class Tokens:
         return holder if is_genuine else None
 
     def prove(self, handle: str, place: str, nonce: str) -> str:
-        """Anyone may ask, so it is not charged to the token."""
+        """Proof that this master knows the token. Anyone may ask, so it is not charged to the token."""
         if handle not in self._by_handle:
             raise EvenhandError(ErrorCode.NOT_FOUND, _UNKNOWN)
         return proof_of(self._by_handle[handle].digest, place, nonce)
@@ -94,7 +106,7 @@ class Tokens:
         raise _invalid_token(f"{cause}: an admin makes one with `evenhand token create`")
 
     def charge(self, name: str, now: float, calls: int) -> None:
-        """For a call that costs more than it was admitted for."""
+        """Charges more for a call that costs more than it was admitted for."""
         if calls and (holder := self._by_name.get(name)):
             holder.admit(now, calls)
 
@@ -149,9 +161,7 @@ class Tokens:
 
     def _drop(self, holder: Holder) -> None:
         del self._by_name[holder.principal.name], self._by_digest[holder.digest], self._by_handle[holder.handle]
-        holder.revoked = True
-        for end in list(holder.streams.values()):
-            end(revoked(holder))
+        holder.revoke()
         for listener in self.listeners:
             listener(holder.principal.name)
 

@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.records import FrameworkLink, FrameworkRecord
+from evenhand.master.core.records import FrameworkLink
+from evenhand.master.core.state import FrameworkRecord
 from evenhand.master.mesos.calls import Launch, MesosCall, Request, Unsupported
 from evenhand.master.mesos.events import HEARTBEAT_SECONDS, write_error, write_offers, write_update
 from evenhand.master.mesos.framework_info import FrameworkInfo
 from evenhand.master.mesos.resources import Json
 from evenhand.master.mesos.update_ids import UpdateId
 from evenhand.model import calls
-from evenhand.model.checks import MAX_NAME_LENGTH
 from evenhand.model.demand import Demand
 from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.events import Closed, Event, Offer, Reply, Rescinded
@@ -85,7 +85,7 @@ class Session:
         self._core.call(self._link, _ORDINARY, call)
 
     def _tell(self, event: Event) -> None:
-        self._core.cluster.tell_framework(self._link, event)
+        self._core.cluster.links.tell_framework(self._link, event)
 
     def _decline(self, framework: FrameworkRecord, offer_ids: Sequence[str], refuse_seconds: float | None) -> None:
         self._call(calls.Decline([each for each in offer_ids if each in framework.offers], refuse_seconds))
@@ -123,12 +123,7 @@ class Session:
                 self._refuse(framework, update)
 
     def _refuse(self, framework: FrameworkRecord, update: TaskUpdate) -> None:
-        cluster = self._core.cluster
-        self._tell(dataclasses.replace(update, time=cluster.now))
-        cluster.stats.ended_tasks[update.state] += 1
-        news, details = f"task {quoted(update.task_id)} was refused: {update.message}", {"owner": framework.owner}
-        task_id = update.task_id[:MAX_NAME_LENGTH] if update.task_id.isprintable() else ""
-        cluster.record(f"task.{update.state.value}", news, framework, details, task_id=task_id)
+        self._core.refuse_task(framework, dataclasses.replace(update, time=self._core.cluster.now))
 
     def _request(self, framework: FrameworkRecord, call: Request) -> None:
         for role in [role for role in self._requested if role not in call.by_role]:

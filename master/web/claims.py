@@ -50,9 +50,10 @@ def gather_claims(core: MasterCore) -> Work[Claims]:
             amounts.held.update(hold.held)
         yield
     for agent in list(core.cluster.agents.values()):
-        # Rooms and not tasks, since a task and its replacement share one.
-        for room in [room for room in agent.rooms.values() if room.allocation and room.allocation.preemptible]:
-            if allocation := room.allocation:
+        # Allocations and not tasks, since a task and its replacement share one.
+        groups = core.allocations.groups_on(agent)
+        for group in [group for group in groups if group.allocation and group.allocation.preemptible]:
+            if allocation := group.allocation:
                 scalars = allocation.resources.flattened().scalars
                 for amounts in sums_for(allocation.role, agent.spec.id):
                     amounts.preemptible.update(scalars)

@@ -82,7 +82,7 @@ async def _with_heartbeats(
 ) -> _Message:
     """Empty rows tell both ends that the other is still there."""
     coming = asyncio.ensure_future(awaited)
-    call.holder.streams[coming] = lambda _: coming.cancel()
+    call.holder.add_stream(coming, lambda _: coming.cancel())
     try:
         while True:
             call.check_still_allowed()
@@ -92,7 +92,7 @@ async def _with_heartbeats(
             if not coming.done():
                 await send({})
     finally:
-        del call.holder.streams[coming]
+        call.holder.remove_stream(coming)
         coming.cancel()
         await asyncio.gather(coming, return_exceptions=True)
 

@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
-from evenhand.master.core.explain.wording import wish
+from evenhand.master.core.explain.wording import demand_in_words
 from evenhand.master.web.claims import Amounts
 from evenhand.master.web.indexes import dominant_share, marks_of, state_in_words
 from evenhand.model import (
@@ -107,7 +107,7 @@ def waiting_row(waiting: Waiting) -> Row:
     return row_of(waiting, "reasons") | {
         "entry": demand.id if demand else "",
         "count": demand.count if demand else None,
-        "wish": wish(demand),
+        "wish": demand_in_words(demand),
         "reasons": list(map(row_of, waiting.reasons)),
         "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
     }

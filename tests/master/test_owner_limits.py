@@ -112,8 +112,9 @@ def test_only_the_agent_keeps_a_tasks_variables_and_its_whole_command(driver, an
     assert [each.task for each in agent.inbox if isinstance(each, Launch)] == [spec]
     agent.receive_launches()
     for _ in ("launched", "reported"):
-        [record], [room] = driver.core.cluster.tasks.values(), driver.core.cluster.agents["a1"].rooms.values()
-        assert len(repr((record.launch, room.tenants))) < 5000
+        [record] = driver.core.cluster.tasks.values()
+        [group] = driver.core.allocations.groups_on(record.agent)
+        assert len(repr((record.launch, group.launches))) < 5000
         assert driver.views.task(record).command == ("/bin/sh", "-c", f"echo {large[:1008]}...")
         driver.restart()
         agent.register(rejoining=True)

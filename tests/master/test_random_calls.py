@@ -159,7 +159,7 @@ class RandomCalls(RuleBasedStateMachine):
                     "UNREACHABLE"
                 }
                 continue
-            used = [each.flattened() for each in self.rooms_on(agent.spec.id)]
+            used = [each.flattened() for each in self.sizes_booked_on(agent.spec.id)]
             offered = [each.resources for each in offers if each.agent_id == agent.spec.id]
             assert dict(sum(used, Resources()).scalars) == agent.used
             assert dict(sum(offered, Resources()).scalars) == agent.offered
@@ -168,15 +168,15 @@ class RandomCalls(RuleBasedStateMachine):
             assert not offered or (agent.connected and agent.drain_deadline is None)
         assert views.cluster("").tasks == len(tasks)
 
-    def rooms_on(self, agent_id):
-        """What each line of replacements needs, and what is kept for ended tasks."""
-        agent, rooms = self.driver.core.cluster.agents[agent_id], {}
-        kept = [room.kept_for for room in agent.rooms.values() if room.kept_for]
+    def sizes_booked_on(self, agent_id):
+        """What each chain of replacements needs, and what is kept for ended tasks."""
+        agent, sizes = self.driver.core.cluster.agents[agent_id], {}
+        kept = [group.kept_for for group in self.driver.core.allocations.groups_on(agent) if group.kept_for]
         assert all(each.unacknowledged and each.latest.state.name == "FINISHED" for each in kept)
         for launch in (each.launch for each in agent.live_tasks + kept):
-            shared = rooms.get(launch.room_id, Resources())
-            rooms[launch.room_id] = shared + (launch.resources - shared)
-        return rooms.values()
+            shared = sizes.get(launch.room_id, Resources())
+            sizes[launch.room_id] = shared + (launch.resources - shared)
+        return sizes.values()
 
     @invariant()
     def everything_can_be_explained(self):

@@ -60,7 +60,7 @@ class Checks:
     # Resources are conserved
 
     def master_stepped(self, master):
-        cluster = master.core.cluster
+        cluster, allocations = master.core.cluster, master.core.allocations
         offered = Counter()
         for framework in cluster.frameworks.values():
             assert framework.live_tasks == sum(not task.latest.state.is_terminal for task in framework.tasks.values())
@@ -75,10 +75,11 @@ class Checks:
             assert not (offered[agent] and agent.link.problem), "a sick agent is on offer"
             if not agent.unreachable:
                 usage, size = cluster.allocator.agent_usage(agent.spec.id), _cpus(agent.spec)
-                kept = [room.kept_for for room in agent.rooms.values() if room.kept_for]
-                assert all(task.unacknowledged for task in kept), "a room is kept for nothing"
-                used = _cpus_of_rooms([*(task.launch for task in agent.live_tasks + kept), *agent.strays.values()])
-                used += sum(map(_surplus_kept, agent.rooms.values()))
+                groups, strays = allocations.groups_on(agent), allocations._strays.get(agent, {})
+                kept = [group.kept_for for group in groups if group.kept_for]
+                assert all(task.unacknowledged for task in kept), "an allocation is kept for nothing"
+                used = _cpus_of_launches([*(task.launch for task in agent.live_tasks + kept), *strays.values()])
+                used += sum(map(_surplus_kept, groups))
                 booked = usage.used.get("cpus", 0), usage.offered.get("cpus", 0)
                 fits = sum(booked) + held.pop(agent.spec.id, 0) <= size
                 assert booked == (used, offered[agent]) and fits, f"{agent.spec.id} is not conserved"
@@ -109,7 +110,7 @@ class Checks:
                     launches = self._launches_counted_by(master)
                     self._world.seen["grant under a limit"] += 1
                     consumed = sum(_cpus(offer.grant) for offer in offers if is_within(offer.grant.role, limiter))
-                    consumed += _cpus_of_rooms(each for each in launches if is_within(each.role, limiter))
+                    consumed += _cpus_of_launches(each for each in launches if is_within(each.role, limiter))
                     consumed += sum(cpus for holder, cpus in held.items() if is_within(holder, limiter))
                     assert consumed <= policy.limit["cpus"], f"{limiter} was granted past its limit"
 
@@ -171,9 +172,9 @@ def _cpus(holder):
     return holder.resources.scalars.get("cpus", 0)
 
 
-def _surplus_kept(room):
-    """A room that is being evicted does not shrink when its larger tenant is the first to go."""
-    return max(0, _cpus(room.allocation) - max(map(_cpus, room.tenants))) if room.condemned else 0
+def _surplus_kept(group):
+    """An allocation that is being evicted does not shrink when its larger launch is the first to go."""
+    return max(0, _cpus(group.allocation) - max(map(_cpus, group.launches))) if group.evicting else 0
 
 
 def _cpus_held(hold):
@@ -189,12 +190,12 @@ def _held_by_role(cluster):
     return held
 
 
-def _cpus_of_rooms(launches):
+def _cpus_of_launches(launches):
     """Launches that replace each other count once."""
-    rooms = Counter()
+    shared = Counter()
     for launch in launches:
-        rooms[launch.room_id] = max(rooms[launch.room_id], _cpus(launch))
-    return rooms.total()
+        shared[launch.room_id] = max(shared[launch.room_id], _cpus(launch))
+    return shared.total()
 
 
 def _facts(policies, has_guest, drains, shards):

@@ -8,8 +8,8 @@ from evenhand.allocator.bundles import EMPTY
 from evenhand.allocator.holds import Holds
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.isolation import Isolation
-from evenhand.master.core.records import AgentRecord
 from evenhand.master.core.shards.planning import Planner
+from evenhand.master.core.state import AgentRecord
 from evenhand.master.core.stored.journal import Journal
 from evenhand.master.core.tasks.reconciliation import Reconciliation
 from evenhand.model import HoldCause
@@ -119,7 +119,7 @@ FAULTS_THAT_SHOW = {
         (AgentCore, "knows", lambda *_: False, "started twice"),
         (Term, "precedes", lambda *_: False, "started twice|came after|another stream has subscribed"),
         (Journal, "take_writes", acknowledge_before_storing, "the store has"),
-        (Frameworks, "_fail_over_in_vain", nothing, "work is stuck"),
+        (Frameworks, "_failover_timed_out", nothing, "work is stuck"),
         (Reconciliation, "agent_changed", nothing, "work is stuck"),
         (Allocator, "adopt", adopt_all_as_preemptible, "is not preemptible|the wrong kind"),
         (Holds, "let_go", forget_held_room, "not conserved"),

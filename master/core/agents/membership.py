@@ -1,23 +1,33 @@
-"""Agents joining, returning and leaving."""
+"""Agents joining, returning, timing out and leaving.
+
+An agent is connected, away for a moment, awaited after the master's start, or unreachable. Only in the last case does
+the allocator lack it.
+"""
 
 import contextlib
 import dataclasses
 from collections.abc import Mapping
 
 from evenhand.master.core.agents.drains import Drains
-from evenhand.master.core.agents.presence import Presence
-from evenhand.master.core.agents.reports import ReportedTasks, has_ended
+from evenhand.master.core.agents.reports import AgentReports, has_ended
+from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.operator.kills import OperatorKills
-from evenhand.master.core.records import AgentLink, AgentRecord
+from evenhand.master.core.records import AgentLink
 from evenhand.master.core.rights import check_speaks_for
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.shards.rounds import Shards
+from evenhand.master.core.state import AgentRecord, Cluster
 from evenhand.master.core.stored import AGENT, Removal, StoredAgent
 from evenhand.master.core.stored.journal import Steps, StoredChange
-from evenhand.master.core.tasks.default_sizes import Sizes
+from evenhand.master.core.stored.saver import Saver
+from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.default_sizes import DefaultSizes
 from evenhand.master.core.tasks.lifecycle import Tasks
+from evenhand.master.core.tasks.reconciliation import Reconciliation
+from evenhand.master.core.timeouts import ReturnTimeouts
 from evenhand.model.agent_messages import Register, Registered
-from evenhand.model.errors import ErrorCode, EvenhandError, needs_force, quoted
+from evenhand.model.agents import AgentSpec
+from evenhand.model.errors import ErrorCode, EvenhandError, needs_force
 from evenhand.model.phrases import counted
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskState
 from evenhand.wire.tokens import digest_of
@@ -33,34 +43,43 @@ class Agents:
     def __init__(
         self,
         cluster: Cluster,
+        saver: Saver,
         offers: Offers,
+        backoff: AgentBackoff,
+        allocations: Allocations,
         tasks: Tasks,
-        reports: ReportedTasks,
-        presence: Presence,
+        reports: AgentReports,
+        reconciliation: Reconciliation,
+        shards: Shards,
         drains: Drains,
         kills: OperatorKills,
-        sizes: Sizes,
+        sizes: DefaultSizes,
     ) -> None:
         self._cluster = cluster
+        self._saver = saver
         self._offers = offers
+        self._backoff = backoff
+        self._allocations = allocations
         self._tasks = tasks
         self._reports = reports
-        self._presence = presence
+        self._reconciliation = reconciliation
+        self._shards = shards
         self._drains = drains
         self._kills = kills
         self._sizes = sizes
+        self._timeouts = ReturnTimeouts(cluster, self._timed_out)
 
     def recover(self, stored: Mapping[str, StoredAgent]) -> None:
         for agent_id, row in stored.items():
             agent = self._cluster.agents[agent_id] = AgentRecord(row.spec, row.key_digest, row.reborn_at, stored=row)
             self._sizes.count_agent(row.spec, 1)
             if not row.unreachable:
-                self._presence.expect(agent)
+                self._expect(agent)
             if row.drain_deadline is not None:
                 self._drains.set_deadline(agent, row.drain_deadline)
 
     def register(self, link: AgentLink, message: Register) -> StoredChange | None:
-        """None until the last part has come."""
+        """The change that registers the agent, or None until the message's last part has come."""
         link.reported += message.tasks
         if len(link.reported) > _MAX_REPORTED_TASKS:
             raise EvenhandError(ErrorCode.OVERLOADED, f"an agent may report a maximum of {_MAX_REPORTED_TASKS} tasks")
@@ -70,11 +89,19 @@ class Agents:
         return StoredChange(AGENT + message.agent.id, self._register(link, message), is_bulk=True)
 
     def disconnected(self, agent: AgentRecord) -> None:
-        self._presence.detach(agent, "the agent disconnected")
+        self._detach(agent, "the agent disconnected")
         self._cluster.record("agent.disconnected", f"agent {agent.spec.id!r} disconnected", agent)
 
+    def term_confirmed(self, agent: AgentRecord) -> None:
+        agent.knows_term = True
+        self._reconciliation.agent_changed(agent.spec.id)
+
+    def stopping(self, link: AgentLink, agent: AgentRecord) -> None:
+        link.is_stopping = True
+        self._offers.review_agent(agent, "the agent is stopping")
+
     def set_problem(self, link: AgentLink, agent: AgentRecord, problem: str) -> None:
-        """`problem` is why it cannot start tasks, and empty if it can."""
+        """Notes why the agent cannot start tasks. `problem` is empty if it can."""
         problem = "".join(filter(str.isprintable, problem[:SHOWN_CHARACTERS]))
         was_sick, link.problem = bool(link.problem), problem
         self._offers.review_agent(agent, "the agent cannot start tasks")
@@ -83,48 +110,26 @@ class Agents:
         elif was_sick and not problem:
             self._cluster.record("agent.recovered", f"agent {agent.spec.id!r} can start tasks again", agent)
 
-    def set_drain(self, agent: AgentRecord, seconds: float | None, actor: str) -> Steps[None]:
-        """None ends the drain."""
-        self._check_member(agent)
-        if seconds is None and agent.drain_deadline is None:
-            return
-        deadline = None if seconds is None else self._cluster.now + seconds
-        row = agent.to_store()._replace(drain_deadline=deadline)
-        yield {agent.key: row.encoded()}
-        agent.stored = row
-        self._drains.set_deadline(agent, deadline)
-        news = "is active again" if seconds is None else f"is draining, and its tasks have {seconds:g} s"
-        self._cluster.record(
-            "agent.activated" if seconds is None else "agent.draining",
-            f"agent {agent.spec.id!r} {news}",
-            agent,
-            actor=actor,
-        )
-
     def remove(self, agent: AgentRecord, actor: str, *, force: bool) -> Steps[None]:
-        self._check_member(agent)
+        agent.check_not_removed()
         if not force and (agent.live_tasks or not agent.has_reported):
             tasks = f"still has {len(agent.live_tasks)}" if agent.has_reported else "has not reported, so may have"
-            cure = "wait for it" if agent.link is None else "drain it first"
-            message = f"agent {agent.spec.id} {tasks} live tasks: {cure}, or force the removal"
+            hint = "wait for it" if agent.link is None else "drain it first"
+            message = f"agent {agent.spec.id} {tasks} live tasks: {hint}, or force the removal"
             raise needs_force(message)
         yield from self._drop(
             agent, TaskReason.AGENT_REMOVED, "an operator removed the agent", _removed(agent.spec.id), actor
         )
 
     def leave(self, link: AgentLink, agent: AgentRecord) -> None:
-        """If this cannot be stored, the agent is only disconnected."""
-        self._cluster.close(link)
-        self._presence.detach(agent, _SHUT_DOWN)
+        """Removes an agent that has shut down. If that cannot be stored, it is only disconnected."""
+        self._cluster.links.close(link)
+        self._detach(agent, _SHUT_DOWN)
         self._cluster.journal.run(StoredChange(agent.key, self._leave(agent)))
 
     def _leave(self, agent: AgentRecord) -> Steps[None]:
         if agent.link is None and not agent.removed:
             yield from self._drop(agent, TaskReason.AGENT_STOPPED, _SHUT_DOWN, None)
-
-    def _check_member(self, agent: AgentRecord) -> None:
-        if agent.removed:
-            raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no agent {quoted(agent.spec.id)}")
 
     def _drop(
         self, agent: AgentRecord, reason: TaskReason, why: str, error: EvenhandError | None, actor: str = ""
@@ -139,18 +144,18 @@ class Agents:
         except EvenhandError:
             agent.removed = False
             self._offers.review_agent(agent, "")
-            cluster.save_soon(agent)
+            self._saver.save_soon(agent)
             raise
         cluster.removed_agents.add(agent_id, removal)
         del cluster.agents[agent_id]
         self._sizes.count_agent(agent.spec, -1)
         if agent.link is not None:
-            cluster.close(agent.link, error)
-        self._presence.detach(agent, why)
+            cluster.links.close(agent.link, error)
+        self._detach(agent, why)
         self._drains.forget(agent)
         for task in agent.live_tasks:
             self._tasks.end(task, TaskState.GONE, reason, why)
-        self._presence.forget(agent)
+        self._give_up_on(agent)
         cluster.record("agent.removed", f"agent {agent_id!r} is gone: {why}", agent, actor=actor)
 
     def _register(self, link: AgentLink, message: Register) -> Steps[None]:
@@ -165,8 +170,7 @@ class Agents:
         before, row = agent.stored, StoredAgent(spec, key_digest, reborn_at, agent.drain_deadline, unreachable=False)
         if row != before:
             try:
-                yield {agent.key: row.encoded()} | cluster.removed_agents.records(spec.id, None)
-                agent.stored = row
+                yield from self._saver.save(agent, row, cluster.removed_agents.records(spec.id, None))
             except EvenhandError:
                 # Being back is no change of the agent's making, so a full disk does not keep it out.
                 if before != row._replace(unreachable=True):
@@ -180,10 +184,9 @@ class Agents:
             self._admit(link, message, agent, row)
         except EvenhandError:
             with contextlib.suppress(EvenhandError):
-                yield {agent.key: None if before is None else before.encoded()}
-                agent.stored = before
+                yield from self._saver.save(agent, before)
             raise
-        cluster.save_soon(agent)
+        self._saver.save_soon(agent)
 
     def _check(self, link: AgentLink, message: Register, agent: AgentRecord | None, key_digest: str) -> None:
         cluster, agent_id = self._cluster, message.agent.id
@@ -204,11 +207,11 @@ class Agents:
         remembers = row.key_digest == agent.key_digest and bool(message.key or message.rejoining)
         if agent.link is not None:
             replaced = EvenhandError(ErrorCode.REPLACED, f"another agent has registered as {spec.id}")
-            cluster.close(agent.link, replaced)
-            self._presence.detach(agent, "the agent reconnected")
+            cluster.links.close(agent.link, replaced)
+            self._detach(agent, "the agent reconnected")
         self._reports.catch_up(agent, message.tasks, remembers=remembers)
         before = agent.spec if spec.id in cluster.agents else None
-        self._presence.count_in(agent, spec)
+        self._add_to_allocator(agent, spec)
         if spec != before:
             self._sizes.count_agent(spec, 1)
             if before is not None:
@@ -221,7 +224,7 @@ class Agents:
         agent.knows_term = message.term == cluster.term
         agent.sent_at, agent.registered_at = message.sent_at, cluster.now
         agent.link, link.agent = link, agent
-        cluster.tell_agent(link, Registered(cluster.term))
+        cluster.links.tell_agent(link, Registered(cluster.term))
         for reported in message.tasks:
             self._reports.take(agent, reported)
         self._kills.agent_reported(spec.id)
@@ -230,9 +233,76 @@ class Agents:
         tasks = counted(len(message.tasks), "task")
         cluster.record("agent.registered", f"agent {spec.id!r} registered with {tasks}", agent)
         self.set_problem(link, agent, message.problem)
-        self._presence.stop_waiting(agent)
+        self._stop_waiting(agent)
         if link.closed:
             self.disconnected(agent)
+
+    def _expect(self, agent: AgentRecord) -> None:
+        """Awaits an agent from the store, which was there when the last master was."""
+        cluster = self._cluster
+        try:
+            self._add_to_allocator(agent, agent.spec)
+        except EvenhandError:
+            return
+        if not cluster.awaited:
+            cluster.allocator.set_usage_known(False)
+        cluster.awaited[agent] = None
+        self._timeouts.start(agent, cluster.settings.agent_timeout_seconds)
+
+    def _detach(self, agent: AgentRecord, why: str) -> None:
+        if agent.link is not None:
+            agent.link.agent = None
+            agent.link = None
+            self._offers.review_agent(agent, why)
+            self._timeouts.start(agent, self._cluster.settings.agent_timeout_seconds)
+
+    def _timed_out(self, agent: AgentRecord) -> None:
+        self._give_up_on(agent)
+        for task in agent.live_tasks:
+            self._tasks.announce(task)
+        self._saver.save_soon(agent)
+        self._cluster.record("agent.unreachable", f"agent {agent.spec.id!r} is unreachable", agent)
+
+    def _give_up_on(self, agent: AgentRecord) -> None:
+        self._remove_from_allocator(agent)
+        self._stop_waiting(agent)
+
+    def _stop_waiting(self, agent: AgentRecord) -> None:
+        """Ends the wait for an agent of which the master now knows all that it will."""
+        cluster = self._cluster
+        self._timeouts.cancel(agent)
+        self._reconciliation.agent_changed(agent.spec.id)
+        self._shards.agents_changed()
+        if agent in cluster.awaited:
+            del cluster.awaited[agent]
+            if not cluster.awaited:
+                cluster.allocator.set_usage_known(True)
+                cluster.record("master.all_reported", "no agent is awaited any more")
+
+    def _add_to_allocator(self, agent: AgentRecord, spec: AgentSpec) -> None:
+        """Gives the allocator the agent as `spec`, with its tasks. If that is refused, it stays as it was."""
+        allocator, was_counted = self._cluster.allocator, not agent.unreachable
+        if was_counted and spec == agent.spec:
+            return
+        self._remove_from_allocator(agent)
+        try:
+            allocator.add_agent(spec)
+        except EvenhandError:
+            if was_counted:
+                self._add_to_allocator(agent, agent.spec)
+            raise
+        agent.spec, agent.unreachable = spec, False
+        allocator.set_agent_active(spec.id, False)
+        if shard := self._cluster.shards.owner_of(spec.id):
+            allocator.set_shard_of_agent(spec.id, shard)
+        self._allocations.agent_added(agent)
+
+    def _remove_from_allocator(self, agent: AgentRecord) -> None:
+        if not agent.unreachable:
+            agent.unreachable = True
+            self._backoff.forget_agent(agent)
+            self._cluster.allocator.remove_agent(agent.spec.id)
+            self._allocations.agent_removed(agent)
 
 
 def _lacks_a_launch(message: Register, agent: AgentRecord) -> bool:

@@ -1,13 +1,12 @@
-"""Squares the books with what an agent says that it runs."""
+"""Brings the master's tasks into agreement with what an agent says that it runs."""
 
 from collections.abc import Sequence
 
 from evenhand.master.core.frameworks.membership import Frameworks, spec_of_owner
-from evenhand.master.core.records import AgentRecord
-from evenhand.master.core.state import Cluster
-from evenhand.master.core.tasks.allocations import Rooms
-from evenhand.master.core.tasks.lifecycle import Tasks, part_to_keep
-from evenhand.master.core.tasks.signatures import is_sealed
+from evenhand.master.core.state import AgentRecord, Cluster
+from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.lifecycle import Tasks
+from evenhand.master.core.tasks.signatures import is_signed
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, ReportedTask
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted
@@ -16,17 +15,17 @@ from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, TaskReason, TaskState, TaskUpdate
 
 
-class ReportedTasks:
-    def __init__(self, cluster: Cluster, rooms: Rooms, tasks: Tasks, frameworks: Frameworks) -> None:
+class AgentReports:
+    def __init__(self, cluster: Cluster, allocations: Allocations, tasks: Tasks, frameworks: Frameworks) -> None:
         self._cluster = cluster
-        self._rooms = rooms
+        self._allocations = allocations
         self._tasks = tasks
         self._frameworks = frameworks
 
     def check(self, message: Register) -> None:
-        """Everything that could refuse a reported task, before anything changes."""
+        """Raises whatever could refuse a reported task, before anything changes."""
         free, seen = message.agent.resources, set()
-        rooms: dict[str, Resources] = {}
+        shared_sizes: dict[str, Resources] = {}
         for index, reported in enumerate(message.tasks):
             launch = reported.launch
             try:
@@ -38,19 +37,19 @@ class ReportedTasks:
                 seen.add(launch.launch_id)
                 if not has_ended(reported):
                     booked = launch if known is None else known.launch
-                    shared = rooms.get(booked.room_id, NOTHING)
+                    shared = shared_sizes.get(booked.room_id, NOTHING)
                     growth = booked.resources - shared
                     if not booked.resources or not free.contains(growth):
                         raise invalid("resources", f"the agent's resources leave no {quoted(str(growth))}")
-                    free, rooms[booked.room_id] = free - growth, shared + growth
+                    free, shared_sizes[booked.room_id] = free - growth, shared + growth
             except EvenhandError as error:
                 raise error.within(f"tasks[{index}].launch") from None
 
     def catch_up(self, agent: AgentRecord, reports: Sequence[ReportedTask], *, remembers: bool) -> None:
-        """For the tasks on the books. With `remembers`, the agent would know of any task that it had started."""
-        self._rooms.drop_strays(agent)
+        """Updates the tasks that the master has. With `remembers`, the agent would know of any that it had started."""
+        self._allocations.remove_strays(agent)
         reported = {each.launch.launch_id: each for each in reports}
-        # Those that it lacks come first, so that a replacement which never arrived costs no ended task its kept room.
+        # Those that it lacks come first, or a replacement that never arrived could cost an ended task its allocation.
         for task in sorted(agent.live_tasks, key=lambda task: task.launch.launch_id in reported):
             report = reported.get(task.launch.launch_id)
             for update in report.updates if report else ():
@@ -65,15 +64,13 @@ class ReportedTasks:
         task, ended = cluster.tasks.get(launch.launch_id), has_ended(reported)
         if task is not None and not task.latest.state.is_terminal:
             if task.kill is not None:
-                cluster.tell_agent(agent.link, task.kill)
+                cluster.links.tell_agent(agent.link, task.kill)
         elif task is not None:
-            # The agent may have left and joined again, and it is this one that is to be told Forget.
-            if task.agent is not agent:
-                self._rooms.leave(task.agent, task.launch)
-            agent.tasks[launch.launch_id], task.agent = task.agent.tasks.pop(launch.launch_id), agent
+            # It is this record of the agent that is to be told Forget.
+            self._tasks.move_to(task, agent)
             if not ended:
                 self._kill_stray(agent, task.launch, task.launch.role)
-        elif not is_sealed(cluster.secret, launch, agent.spec.id):
+        elif not is_signed(cluster.secret, launch, agent.spec.id):
             self._disown(agent, launch, DEFAULT_ROLE, ended)
         elif self._tasks.was_settled(launch.launch_id):
             self._disown(agent, launch, launch.role, ended)
@@ -81,21 +78,16 @@ class ReportedTasks:
             self._adopt(agent, reported, ended)
 
     def update(self, agent: AgentRecord, update: TaskUpdate) -> None:
-        if update.launch_id not in agent.strays:
+        if not self._allocations.is_stray(agent, update.launch_id):
             if task := agent.tasks.get(update.launch_id):
                 self._tasks.update(task, update)
         elif update.state.is_terminal:
-            self._rooms.leave(agent, agent.strays.pop(update.launch_id))
-            self._cluster.tell_agent(agent.link, Forget(update.launch_id))
+            self._allocations.remove_stray(agent, update.launch_id)
+            self._cluster.links.tell_agent(agent.link, Forget(update.launch_id))
 
     def _adopt(self, agent: AgentRecord, reported: ReportedTask, ended: bool) -> None:
-        launch = part_to_keep(reported.launch)
-        framework = self._frameworks.owner_of(launch)
-        started_at = _start_of(reported, self._cluster.now)
-        if not ended:
-            self._rooms.enter(agent, launch, started_at)
-        task = self._tasks.book(launch, framework, agent, ended)
-        task.launched_at = started_at
+        framework, started_at = self._frameworks.owner_of(reported.launch), _start_of(reported, self._cluster.now)
+        task = self._tasks.adopt(reported.launch, framework, agent, started_at, ended=ended)
         # That it started, and how well it was, was an earlier master's news.
         for update in _without_old_verdicts(reported):
             self._tasks.update(task, update, is_news=update.state.is_terminal)
@@ -104,15 +96,15 @@ class ReportedTasks:
 
     def _disown(self, agent: AgentRecord, launch: Launch, role: str, ended: bool) -> None:
         if ended:
-            self._cluster.tell_agent(agent.link, Forget(launch.launch_id))
+            self._cluster.links.tell_agent(agent.link, Forget(launch.launch_id))
         else:
             self._kill_stray(agent, launch, role)
 
     def _kill_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
-        """No framework hears of it. It holds its resources until it has ended."""
-        self._rooms.enter_as_stray(agent, launch, role)
+        """Kills a launch that was written off. No framework hears of it, and it is booked until it has ended."""
+        self._allocations.add_stray(agent, launch, role)
         kill = KillLaunch(launch.launch_id, DEFAULT_GRACE_SECONDS, TaskReason.AGENT_LOST_TASK)
-        self._cluster.tell_agent(agent.link, kill)
+        self._cluster.links.tell_agent(agent.link, kill)
 
 
 def has_ended(reported: ReportedTask) -> bool:
@@ -120,7 +112,7 @@ def has_ended(reported: ReportedTask) -> bool:
 
 
 def _start_of(reported: ReportedTask, now: float) -> float:
-    """By its agent's clock, unless that is ahead."""
+    """When the task started, by its agent's clock unless that is ahead."""
     return reported.updates[0].time if reported.updates and 0 < reported.updates[0].time < now else now
 
 

@@ -1,4 +1,4 @@
-"""The latest events. Each topic has room of its own, so that busy tasks cannot push out a change to a limit."""
+"""The latest events. Each topic has a buffer of its own, so that busy tasks cannot push out a change to a limit."""
 
 import itertools
 from collections import OrderedDict, deque
@@ -16,16 +16,16 @@ TOPICS = ("task", "request", "offer", "hold", "shard", "framework", "role", "age
 _NOT_LOGGED = ("request.made", "request.waiting", "offer.declined", "task.error", "task.dropped")
 
 # Its sequence number, and then an event, or for a task just enough to make one if it is ever read.
-Stored = tuple[Any, ...]
+KeptEvent = tuple[Any, ...]
 
 
 class History:
     def __init__(self, epoch: str) -> None:
         self._epoch = epoch
         self.sequence = 0
-        self.to_log: list[ClusterEvent] = []
-        self._tasks: deque[Stored] = deque()
-        self._folded: dict[str, OrderedDict[object, Stored]] = {topic: OrderedDict() for topic in TOPICS}
+        self._to_log: list[ClusterEvent] = []
+        self._tasks: deque[KeptEvent] = deque()
+        self._folded: dict[str, OrderedDict[object, KeptEvent]] = {topic: OrderedDict() for topic in TOPICS}
         # By topic, the latest sequence number that has been dropped.
         self._dropped = dict.fromkeys(TOPICS, 0)
 
@@ -33,7 +33,7 @@ class History:
         return f"{self._epoch}-{sequence}"
 
     def add(self, time: float, kind: str, message: str, details: Mapping[str, str], about: Mapping[str, Any]) -> None:
-        """One that repeats an event which is still kept takes its place, with a higher count."""
+        """Adds an event. One that repeats an event which is still kept takes its place, with a higher count."""
         topic, key = kind.partition(".")[0], (kind, message, *about.items())
         kept = self._folded[topic]
         self.sequence = sequence = self.sequence + 1
@@ -44,10 +44,10 @@ class History:
         if len(kept) > EVENTS_PER_TOPIC:
             self._dropped[topic] = max(self._dropped[topic], kept.popitem(last=False)[1][0])
         if kind not in _NOT_LOGGED:
-            self.to_log.append(event)
+            self._to_log.append(event)
 
     def add_task(self, time: float, update: TaskUpdate, launch: Launch) -> None:
-        """Not the launch itself, whose command and environment may be large."""
+        """Adds a task's update. The launch is not kept, since its command and environment may be large."""
         self.sequence += 1
         self._tasks.append(
             (self.sequence, time, update, launch.framework_id, launch.framework_name, launch.role, launch.owner)
@@ -55,9 +55,13 @@ class History:
         if len(self._tasks) > TASK_EVENTS:
             self._dropped["task"] = max(self._dropped["task"], self._tasks.popleft()[0])
 
-    def after(self, sequence: int, topics: Sequence[str]) -> list[Stored]:
-        """Oldest first. The cost is that of the events returned."""
-        newest_first: list[Iterable[Stored]] = [reversed(self._folded[topic].values()) for topic in topics]
+    def take_events_to_log(self) -> list[ClusterEvent]:
+        events, self._to_log = self._to_log, []
+        return events
+
+    def after(self, sequence: int, topics: Sequence[str]) -> list[KeptEvent]:
+        """The later events, oldest first. The cost is that of the events returned."""
+        newest_first: list[Iterable[KeptEvent]] = [reversed(self._folded[topic].values()) for topic in topics]
         newest_first += [reversed(self._tasks)] if "task" in topics else []
         found = [each for ring in newest_first for each in itertools.takewhile(lambda kept: kept[0] > sequence, ring)]
         return sorted(found, key=lambda kept: kept[0])
@@ -65,10 +69,10 @@ class History:
     def has_gap_after(self, sequence: int, topics: Sequence[str]) -> bool:
         return any(self._dropped[topic] > sequence for topic in topics)
 
-    def event(self, stored: Stored) -> ClusterEvent:
-        if isinstance(stored[1], ClusterEvent):
-            return stored[1]
-        sequence, time, update, framework_id, framework_name, role, owner = stored
+    def event(self, kept: KeptEvent) -> ClusterEvent:
+        if isinstance(kept[1], ClusterEvent):
+            return kept[1]
+        sequence, time, update, framework_id, framework_name, role, owner = kept
         detail = f": {update.message}" if update.message else ""
         state = _state_in_words(update)
         message = f"task {update.task_id!r} is {state} on {update.agent_id!r}{detail}"

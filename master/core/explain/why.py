@@ -6,13 +6,12 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator
 
 from evenhand.allocator.records import Entry
-from evenhand.master.core.explain.inquiry import Inquiry, key_of
-from evenhand.master.core.explain.wording import CAUSES_OF_HOLDS, SICK_AGENT_REMEDY, wish, worded
+from evenhand.master.core.explain.waits import Inquiry, Waits
+from evenhand.master.core.explain.wording import CAUSES_OF_HOLDS, SICK_AGENT_REMEDY, demand_in_words, worded
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.operator.views import Views
-from evenhand.master.core.records import AgentRecord, FrameworkRecord
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_count, check_name
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
@@ -31,17 +30,18 @@ _MOST_STEPS = 10_000
 
 
 class Why:
-    """One question."""
+    """The answer to one question."""
 
-    def __init__(self, cluster: Cluster, offers: Offers, frameworks: Frameworks, views: Views) -> None:
+    def __init__(self, cluster: Cluster, offers: Offers, waits: Waits, frameworks: Frameworks, views: Views) -> None:
         self._cluster = cluster
         self._offers = offers
+        self._waits = waits
         self._frameworks = frameworks
         self._views = views
         self._entries_left = DEFAULT_ENTRIES
 
     def answer(self, caller: Principal, name: str, kind: SubjectKind | None, most: int) -> list[Explanation]:
-        """For everything of that name. No name means the whole cluster."""
+        """An explanation of everything of that name. No name means the whole cluster."""
         check_count("most", most, MAX_ENTRIES)
         self._entries_left = most or DEFAULT_ENTRIES
         if not name:
@@ -61,7 +61,7 @@ class Why:
 
     @functools.cached_property
     def _inquiry(self) -> Inquiry:
-        return Inquiry(self._cluster, self._offers)
+        return self._waits.inquiry()
 
     def _explanation(
         self,
@@ -83,19 +83,16 @@ class Why:
     def _explained(self, entry: Entry, agent_id: str) -> Waiting | None:
         if self._inquiry.further_steps < _MOST_STEPS:
             return self._inquiry.explain(entry, agent_id)
-        watched = self._cluster.frameworks[entry.client.framework.id].waits.get(key_of(entry))
-        return None if watched is None or agent_id else watched.latest
+        framework = self._cluster.frameworks[entry.client.framework.id]
+        return None if agent_id else self._waits.last_explanation(framework, entry)
 
     def _declared(self, role: str = "") -> Iterator[Entry]:
-        """The longest waiting first."""
+        """The open entries, the longest waiting first."""
         connected = [each for each in self._cluster.frameworks.values() if each.link is not None]
-        for framework in sorted(connected, key=self._waiting_since):
+        for framework in sorted(connected, key=self._waits.earliest_start):
             for entry in self._cluster.allocator.open_requests(framework.id):
                 if not role or is_within(entry.client.role.name, role):
                     yield entry
-
-    def _waiting_since(self, framework: FrameworkRecord) -> float:
-        return min((wait.since for wait in framework.waits.values()), default=self._cluster.now)
 
     def _whole_cluster(self) -> Explanation:
         status = self._views.cluster("")
@@ -151,12 +148,12 @@ class Why:
         return self._explanation(subject, summary, self._declared(), reasons[:_MOST_SUBJECTS], agent.spec.id)
 
     def _place_of(self, agent_id: str) -> list[str]:
-        book = self._cluster.shards
-        if shard := next((each for each in book.by_name.values() if agent_id in each.agents), None):
+        shard_map = self._cluster.shards
+        if shard := next((each for each in shard_map.by_name.values() if agent_id in each.agents), None):
             return [f"It is in the {shard.spec.mode.value} shard {shard.spec.name!r}: {shard.agents[agent_id]}."]
-        if book.is_unassigned(agent_id):
+        if shard_map.is_unassigned(agent_id):
             return ["It is assigned to a shard or to the shared pool once it is in service."]
-        return ["It is in the shared pool."] if book.by_name else []
+        return ["It is in the shared pool."] if shard_map.by_name else []
 
     def _absence_of(self, agent: AgentRecord) -> list[Reason]:
         name, reasons = agent.spec.id, []
@@ -201,11 +198,11 @@ class Why:
             f"Task {update.task_id!r} was launched on {update.agent_id} {when}, and is {update.state.value}{detail}."
         )
         subject = (SubjectKind.TASK, update.launch_id, update.task_id)
-        summary = " ".join([summary, *self._standing_of(task)]) if agent else summary
+        summary = " ".join([summary, *self._notes_on(task)]) if agent else summary
         return self._explanation(subject, summary, (), self._absence_of(agent) if agent else ())
 
-    def _standing_of(self, task: TaskStatus) -> Iterator[str]:
-        """For a live task."""
+    def _notes_on(self, task: TaskStatus) -> Iterator[str]:
+        """Sentences on a live task's eviction, and its agent's shard and holds."""
         cluster, update = self._cluster, task.update
         kill = cluster.tasks[update.launch_id].kill
         if update.reason is TaskReason.EVICTED:
@@ -224,5 +221,5 @@ class Why:
 def _hold_in_words(hold: HoldStatus) -> str:
     held = amounts_in_words(hold.held) if any(hold.held.values()) else "nothing yet"
     evicting = f", and is evicting {counted(hold.evicting, 'task')}" if hold.evicting else ""
-    claim = f"Framework {hold.framework_name!r} has a hold for {wish(hold.demand)}"
+    claim = f"Framework {hold.framework_name!r} has a hold for {demand_in_words(hold.demand)}"
     return f"{claim}, because {CAUSES_OF_HOLDS[hold.cause]}; it has gathered {held}{evicting}."

@@ -28,7 +28,7 @@ SICK_AGENT_REMEDY = "Mend that on the agent's machine; it is then offered again 
 
 
 def worded(cluster: Cluster, reason: Reason, waiting: Waiting | None = None, own_framework_id: str = "") -> Reason:
-    """`waiting` is what it is one reason of."""
+    """The reason with its message and remedy. `waiting` is the demand that it is a reason of."""
     words = _claim_words(cluster, reason, waiting)
     if waiting and not words:
         words = _quota_words(cluster, reason, waiting) or _room_words(reason, waiting)
@@ -38,7 +38,7 @@ def worded(cluster: Cluster, reason: Reason, waiting: Waiting | None = None, own
 
 def summary_of(waiting: Waiting) -> str:
     first, *others = shown = waiting.reasons[:_REASONS_IN_SUMMARY]
-    sentences = [f"Waiting for {wish(waiting.demand)}: {first.message}."]
+    sentences = [f"Waiting for {demand_in_words(waiting.demand)}: {first.message}."]
     sentences += (f"{each.message[:1].upper()}{each.message[1:]}." for each in others)
     if waiting.agents_with_room:
         verb = "has" if waiting.agents_with_room == 1 else "have"
@@ -51,7 +51,7 @@ def summary_of(waiting: Waiting) -> str:
     return " ".join([*sentences, *[each.remedy for each in shown if each.remedy][:1]])
 
 
-def wish(demand: Demand | None) -> str:
+def demand_in_words(demand: Demand | None) -> str:
     if demand is None or demand.shape is None:
         return "any offer"
     amounts = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * demand.ports} if demand.ports else {})})

@@ -1,23 +1,24 @@
 """Frameworks joining, failing over and leaving."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Mapping, Sequence
 
+from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits
 from evenhand.master.core.frameworks.services import Services
 from evenhand.master.core.offers.lifecycle import Offers
-from evenhand.master.core.records import FrameworkLink, FrameworkRecord
+from evenhand.master.core.records import FrameworkLink
 from evenhand.master.core.rights import PUBLISHERS, check_roles, forbidden, require
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import Cluster, FrameworkRecord
 from evenhand.master.core.stored import REMOVED_FRAMEWORK, Removal, StoredFramework
 from evenhand.master.core.stored.journal import Steps, StoredChange
+from evenhand.master.core.stored.saver import Saver
 from evenhand.master.core.stored.tombstones import Tombstones
-from evenhand.master.core.tasks.default_sizes import Sizes
+from evenhand.master.core.tasks.default_sizes import DefaultSizes
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.reconciliation import Reconciliation
-from evenhand.master.core.timeouts import Patience
+from evenhand.master.core.timeouts import ReturnTimeouts
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Launch
 from evenhand.model.calls import Subscribe
@@ -33,21 +34,25 @@ _REMOVE_AGAIN_SECONDS = 60.0
 
 
 class Frameworks:
-    """Of the methods that come in pairs, the first stores a change and the second applies it."""
+    """The cluster's frameworks. Of the methods that come in pairs, the first stores and the second applies."""
 
     def __init__(
         self,
         cluster: Cluster,
+        saver: Saver,
         offers: Offers,
+        waits: Waits,
         tasks: Tasks,
         reconciliation: Reconciliation,
         shards: Shards,
-        sizes: Sizes,
+        sizes: DefaultSizes,
         limits: OwnerLimits,
         removed: Mapping[str, Removal],
     ) -> None:
         self._cluster = cluster
+        self._saver = saver
         self._offers = offers
+        self._waits = waits
         self._tasks = tasks
         self._reconciliation = reconciliation
         self._shards = shards
@@ -55,10 +60,11 @@ class Frameworks:
         self._limits = limits
         self._subscriptions = 0
         self._removed = Tombstones(REMOVED_FRAMEWORK, removed)
-        self._patience = Patience(cluster, self._fail_over_in_vain)
+        self._timeouts = ReturnTimeouts(cluster, self._failover_timed_out)
         self.services = Services()
         cluster.isolation.listeners.append(self._store_deadlines)
         cluster.tokens.listeners.append(self._token_ended)
+        tasks.listeners.append(self._drop)
 
     def recover(self, stored: Mapping[str, StoredFramework]) -> None:
         for framework_id, row in stored.items():
@@ -66,7 +72,7 @@ class Frameworks:
             framework.instance, framework.deadline = row.instance, row.deadline
             self._add(framework)
             left = row.spec.failover_seconds if row.deadline is None else row.deadline - self._cluster.now
-            self._patience.wait(framework, max(left, _RETURN_SECONDS))
+            self._timeouts.start(framework, max(left, _RETURN_SECONDS))
             if row.deadline is None:
                 # Not at once, or a master that dies as it starts would use up the framework's time.
                 self._cluster.wake_at(self._cluster.now + _RETURN_SECONDS, self._store_deadline, framework)
@@ -111,15 +117,15 @@ class Frameworks:
             self._detach(framework)
             # A subscription from a stream that was given up may come late, and must not end its own scheduler.
             is_same = call.instance and call.instance == framework.instance
-            cluster.close(old, EvenhandError(ErrorCode.UNAVAILABLE, "it subscribed again") if is_same else _replaced())
-        self._patience.cancel(framework)
+            cluster.links.close(
+                old, EvenhandError(ErrorCode.UNAVAILABLE, "it subscribed again") if is_same else _replaced()
+            )
+        self._timeouts.cancel(framework)
         framework.instance, framework.deadline = call.instance, None
         framework.link, link.framework = link, framework
         self.update(framework, call.framework, call.suppressed_roles)
-        if framework.unacknowledged:
-            framework.redeliveries = 0
-            link.backlog.append(self._tasks.redeliver(link, -math.inf))
-        cluster.save_soon(framework)
+        self._tasks.resume_delivery(link, framework)
+        self._saver.save_soon(framework)
         cluster.record("framework.subscribed", f"{framework} subscribed", framework, actor=framework.owner)
         if link.closed:
             self.disconnected(framework)
@@ -158,12 +164,13 @@ class Frameworks:
         cluster, link = self._cluster, framework.link
         self._detach(framework)
         if link is not None:
-            cluster.close(link, self._gone(framework.id))
+            cluster.links.close(link, self._gone(framework.id))
         self._count(framework, -1)
         framework.removed = True
         self.services.note(framework)
-        self._patience.cancel(framework)
+        self._timeouts.cancel(framework)
         self._offers.forget_framework(framework)
+        self._waits.forget_framework(framework)
         self._tasks.abandon(framework)
         cluster.record("framework.removed", f"{framework} {self._why_gone(framework.id)}", framework, actor=actor)
 
@@ -175,7 +182,7 @@ class Frameworks:
         self._cluster.record("framework.disconnected", f"{framework} has {seconds:g} s to return", framework)
 
     def failover_deadline(self, framework: FrameworkRecord) -> float | None:
-        return self._patience.deadline(framework)
+        return self._timeouts.deadline(framework)
 
     def owner_of(self, launch: Launch) -> FrameworkRecord:
         """The framework of a task that an agent reports. One that a restored backup lacks gets its time to return."""
@@ -206,7 +213,7 @@ class Frameworks:
         if framework_id in self._removed or (framework is not None and framework.removed):
             raise self._gone(framework_id)
         is_older = framework_id.startswith("f-") and not framework_id.startswith(f"f-{cluster.epoch}-")
-        if framework is None and is_older and cluster.now < cluster.strangers_expected_until:
+        if framework is None and is_older and cluster.now < cluster.unknown_peers_expected_until:
             message = f"framework {quoted(framework_id)} is not known, but an agent may yet report it: try again"
             raise EvenhandError(ErrorCode.UNAVAILABLE, message, "framework_id")
         if framework is None:
@@ -217,14 +224,18 @@ class Frameworks:
 
     def _store(self, framework: FrameworkRecord, row: StoredFramework) -> Steps[None]:
         if row != framework.stored:
-            yield {framework.key: row.encoded()}
-            framework.stored = row
+            yield from self._saver.save(framework, row)
 
     def _add(self, framework: FrameworkRecord) -> None:
         self._cluster.allocator.add_framework(framework.id, ())
         self._cluster.frameworks[framework.id] = framework
         self._count(framework, 1)
         self.services.note(framework)
+
+    def _drop(self, framework: FrameworkRecord) -> None:
+        """Forgets a removed framework that has no tasks left."""
+        if self._cluster.frameworks.pop(framework.id, None):
+            self._cluster.allocator.remove_framework(framework.id)
 
     def _count(self, framework: FrameworkRecord, sign: int) -> None:
         if not framework.removed:
@@ -235,8 +246,9 @@ class Frameworks:
         """Ends the subscription, with its offers, filters and demand. Tasks stay."""
         if link := framework.link:
             link.framework = framework.link = None
-            link.backlog.clear()
-            framework.asked_at, framework.waits = None, {}
+            self._cluster.links.drop_backlog(link)
+            self._waits.forget_demand(framework)
+            self._shards.forget_subscription(framework)
             self._reconciliation.forget(link)
             self._offers.give_up(framework.offers.values(), "")
             self._cluster.allocator.update_framework(framework.id, ())
@@ -244,22 +256,22 @@ class Frameworks:
             self._limits.keep_roles(framework, ())
 
     def _await_return(self, framework: FrameworkRecord, seconds: float) -> None:
-        self._patience.wait(framework, seconds)
+        self._timeouts.start(framework, seconds)
         self._store_deadline(framework)
 
     def _store_deadline(self, framework: FrameworkRecord) -> None:
         if (deadline := self.failover_deadline(framework)) is not None:
             # With none, the next master gives the framework all its time.
             framework.deadline = deadline if self._cluster.isolation.since is None else None
-            self._cluster.save_soon(framework)
+            self._saver.save_soon(framework)
 
     def _store_deadlines(self, isolated_since: float) -> None:
-        """Only of those that this master has lost: the others keep what an earlier one stored."""
+        """Stores the deadlines of those that this master has lost. The others keep what an earlier one stored."""
         for framework in self._cluster.frameworks.values():
             if framework.was_lost:
                 self._store_deadline(framework)
 
-    def _fail_over_in_vain(self, framework: FrameworkRecord) -> None:
+    def _failover_timed_out(self, framework: FrameworkRecord) -> None:
         self._cluster.journal.run(StoredChange(framework.key, self._remove_if_still_away(framework)))
 
     def _remove_if_still_away(self, framework: FrameworkRecord) -> Steps[None]:
@@ -280,7 +292,7 @@ class Frameworks:
         try:
             yield from self.store_removal(framework, why)
         except EvenhandError:
-            self._patience.wait(framework, _REMOVE_AGAIN_SECONDS)
+            self._timeouts.start(framework, _REMOVE_AGAIN_SECONDS)
         else:
             self.remove(framework)
 

@@ -4,7 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from evenhand.master.core.records import FrameworkRecord
+from evenhand.master.core.state import FrameworkRecord
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.demand import Demand
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
@@ -16,19 +16,19 @@ _WORDS_PER_TASK = 16
 
 
 class OwnerLimit:
-    """Of one thing, by the token's name. Delegates and admins act for many people, and may be allowed more."""
+    """The limit on one thing, for each token. Delegates and admins act for many people, and may be allowed more."""
 
-    def __init__(self, things: str, cure: str, for_users: int, for_others: int) -> None:
-        self._things, self._cure = things, cure
+    def __init__(self, things: str, hint: str, for_users: int, for_others: int) -> None:
+        self._things, self._hint = things, hint
         self.for_users, self.for_others = for_users, for_others
         self._counts: Counter[str] = Counter()
 
     def check(self, caller: Principal, growth: int) -> None:
-        """What a master takes over at its start may be past the limit, so only growth is refused."""
+        """Refuses growth past the limit. What a master takes over at its start may be past it already."""
         most, count = self.for_users if caller.kind is TokenKind.USER else self.for_others, self._counts[caller.name]
         if growth > 0 and count + growth > most:
             cause = f"{quoted(caller.name)} would have {count + growth} {self._things}, and the maximum is {most}"
-            raise EvenhandError(ErrorCode.OVERLOADED, f"{cause}: {self._cure}")
+            raise EvenhandError(ErrorCode.OVERLOADED, f"{cause}: {self._hint}")
 
     def add(self, owner: str, change: int) -> None:
         self._counts[owner] += change
@@ -37,7 +37,7 @@ class OwnerLimit:
 
     @contextlib.contextmanager
     def reserved(self, caller: Principal, growth: int) -> Iterator[None]:
-        """Spans a write, during which the caller's other frameworks could pass the same check."""
+        """Counts the growth during a write, in which the caller's other frameworks could pass the same check."""
         self.check(caller, growth)
         self.add(caller.name, max(growth, 0))
         try:
@@ -58,7 +58,7 @@ class OwnerLimits:
     def requesting(
         self, caller: Principal, framework: FrameworkRecord, role: str, entries: Sequence[Demand]
     ) -> Iterator[None]:
-        """The entries count in place of the role's earlier ones, unless the block raises."""
+        """Counts the entries in place of the role's earlier ones, unless the block raises."""
         weight = sum(map(_weight_of_entry, entries))
         growth = weight - self._entries_by_role.get(framework, {}).get(role, 0)
         self.entries.check(caller, growth)
@@ -67,7 +67,7 @@ class OwnerLimits:
         self._entries_by_role.setdefault(framework, {})[role] = weight
 
     def keep_roles(self, framework: FrameworkRecord, roles: Collection[str]) -> None:
-        """Its demand in any other is gone."""
+        """Stops counting the framework's demand in all other roles."""
         before = self._entries_by_role.pop(framework, {})
         if kept := {role: weight for role, weight in before.items() if role in roles}:
             self._entries_by_role[framework] = kept

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from evenhand.master.core.records import FrameworkRecord
+from evenhand.master.core.state import FrameworkRecord
 from evenhand.model.checks import check_name
 from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
@@ -12,18 +12,18 @@ from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
 class Services:
     def __init__(self) -> None:
         self._publishers: dict[FrameworkRecord, Endpoint] = {}
-        # By service, the framework whose wish to publish it is being stored.
+        # By service, the framework whose request to publish it is being stored.
         self._claims: dict[str, FrameworkRecord] = {}
 
     def note(self, framework: FrameworkRecord) -> None:
-        """To be called when its description has changed, or it has been removed."""
+        """Takes in a change of the framework's description, or its removal."""
         if framework.removed or framework.spec.endpoint is None:
             self._publishers.pop(framework, None)
         else:
             self._publishers[framework] = framework.spec.endpoint
 
     def find(self, service: str) -> tuple[Endpoint, str]:
-        """With the principal that publishes it."""
+        """The service's endpoint, and the principal that publishes it."""
         check_name("service", service)
         publishers = self._publishers_of(service)
         if not publishers:
@@ -35,7 +35,7 @@ class Services:
 
     @contextlib.contextmanager
     def claimed(self, framework: FrameworkRecord, endpoint: Endpoint | None) -> Iterator[None]:
-        """Spans the write, during which another framework's change could pass the same check."""
+        """Claims the service for the time of a write, in which another framework could pass the same check."""
         if endpoint is None:
             yield
             return

@@ -1,6 +1,6 @@
 """Keeps an agent from a framework that has just let it go, so that it cannot spin the master or starve others.
 
-The wait doubles with each decline that follows closely on the last wait. It also lasts for as long as all that the
+The back-off doubles with each decline that follows closely on the last one. It also lasts for as long as all that the
 agent has free is being handed from one framework to the next: however many idle frameworks there are, each then has
 one turn before a busy one gets its own.
 """
@@ -9,88 +9,115 @@ import contextlib
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
-from evenhand.master.core.records import AgentRecord, FrameworkRecord, Wait
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord
 from evenhand.model.backoff import Backoff
 
-# Each length has a queue of its own, whose waits end in the order in which they began.
-_WAIT_SECONDS = tuple(map(Backoff(0.05, 5.0).after, range(1, 9)))
+_BACKOFF_SECONDS = tuple(map(Backoff(0.05, 5.0).after, range(1, 9)))
 _MEMORY_SECONDS = 1.0
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class _Backoff:
+    """One framework's back-off from one agent. It is remembered for a moment after it is over."""
+
+    framework: FrameworkRecord
+    agent: AgentRecord
+    step: int
+    ends_at: float
+    forget_at: float = 0.0
+    over: bool = False
 
 
 class AgentBackoff:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        # Waits of one length end in the order in which they began, so a queue per length serves as the timer.
-        self._running: list[deque[Wait]] = [deque() for _ in _WAIT_SECONDS]
-        self._remembered: deque[Wait] = deque()
+        self._by_agent: dict[AgentRecord, dict[FrameworkRecord, _Backoff]] = {}
+        # Those of one length end in the order in which they began, so a queue per length serves as the timer.
+        self._running: list[deque[_Backoff]] = [deque() for _ in _BACKOFF_SECONDS]
+        # Those whose time is up, and that last only until their agent has been to everyone else.
+        self._awaiting_turns: dict[AgentRecord, list[_Backoff]] = {}
+        self._remembered: deque[_Backoff] = deque()
         # Agents on which an offer or a task has ended since the allocator last ran out of work.
         self._returned: dict[AgentRecord, None] = {}
+        # Agents on which what was last returned has been offered again.
+        self._on_offer: set[AgentRecord] = set()
         self.next_end = math.inf
 
     @property
     def awaits_allocation(self) -> bool:
         return bool(self._returned)
 
+    def end_of(self, framework: FrameworkRecord, agent: AgentRecord) -> float:
+        return self._by_agent[agent][framework].ends_at
+
+    def offered(self, offers: Iterable[OfferRecord]) -> None:
+        if self._by_agent:
+            self._on_offer.update([offer.agent for offer in offers])
+
     def resources_returned(self, agent: AgentRecord) -> None:
-        agent.on_offer = False
-        if agent.waits:
+        if agent in self._by_agent:
+            self._on_offer.discard(agent)
             self._returned[agent] = None
 
     def passed_over(self, framework: FrameworkRecord, agent: AgentRecord) -> None:
-        """The framework let an offer go unused."""
-        last = agent.waits.get(framework)
+        """Backs off a framework that let an offer go unused."""
+        backoffs = self._by_agent.get(agent)
+        if backoffs is None:
+            backoffs = self._by_agent[agent] = {}
+        last = backoffs.get(framework)
         if last is None or last.over:
-            step = 0 if last is None else min(last.step + 1, len(_WAIT_SECONDS) - 1)
-            end = self._cluster.now + _WAIT_SECONDS[step]
-            agent.waits[framework] = wait = Wait(framework, agent, step, end)
-            self._running[step].append(wait)
+            step = 0 if last is None else min(last.step + 1, len(_BACKOFF_SECONDS) - 1)
+            end = self._cluster.now + _BACKOFF_SECONDS[step]
+            backoffs[framework] = backoff = _Backoff(framework, agent, step, end)
+            self._running[step].append(backoff)
             if end < self.next_end:
                 self.next_end = end
-            self._withhold(wait, True)
-        agent.on_offer = False
+            self._withhold(backoff, True)
+        self._on_offer.discard(agent)
         self._returned[agent] = None
 
     def launched(self, framework: FrameworkRecord, agent: AgentRecord) -> None:
-        if agent.waits:
-            self._end_passed(agent)
-            if wait := agent.waits.get(framework):
-                self._end(wait)
-                del agent.waits[framework]
-        self.resources_returned(agent)
+        if backoffs := self._by_agent.get(agent):
+            self._end_turns(agent)
+            if backoff := backoffs.get(framework):
+                self._end(backoff)
+                self._forget(backoff)
+            self.resources_returned(agent)
 
     def allocation_finished(self, most: int) -> None:
-        """An agent that was returned and still has room has been to everyone who wanted it."""
+        """Ends the turns on returned agents that still have room, since they have been to all who wanted them."""
         while self._returned and most > 0:
             agent, _ = self._returned.popitem()
             most -= 1
-            if agent.passed and not self._is_taken(agent):
-                most -= len(agent.passed)
-                self._end_passed(agent)
+            if agent in self._awaiting_turns and not self._is_taken(agent):
+                most -= len(self._awaiting_turns[agent])
+                self._end_turns(agent)
 
     @contextlib.contextmanager
     def turns_ignored(self, agents: Iterable[AgentRecord]) -> Iterator[None]:
         """Lets those who only wait for the agents to finish their round count as able to use them."""
-        waits = [wait for agent in agents for wait in agent.passed if not wait.over]
-        for wait in waits:
-            self._withhold(wait, False)
+        backoffs = [each for agent in agents for each in self._awaiting_turns.get(agent, ()) if not each.over]
+        for backoff in backoffs:
+            self._withhold(backoff, False)
         try:
             yield
         finally:
-            for wait in waits:
-                self._withhold(wait, True)
+            for backoff in backoffs:
+                self._withhold(backoff, True)
 
     def clear(self, agent: AgentRecord) -> None:
-        for wait in agent.waits.values():
-            self._end(wait)
+        """Ends every back-off from the agent."""
+        for backoff in self._by_agent.get(agent, {}).values():
+            self._end(backoff)
         self.forget_agent(agent)
 
     def forget_agent(self, agent: AgentRecord) -> None:
-        for wait in agent.waits.values():
-            wait.over = True
-        agent.waits.clear()
-        agent.passed.clear()
+        for backoff in self._by_agent.pop(agent, {}).values():
+            backoff.over = True
+        self._awaiting_turns.pop(agent, None)
+        self._on_offer.discard(agent)
 
     def end_due(self, most: int) -> None:
         now = self._cluster.now
@@ -101,37 +128,41 @@ class AgentBackoff:
         remembered = self._remembered
         while remembered and remembered[0].forget_at <= now and most:
             most -= 1
-            wait = remembered.popleft()
-            if wait.agent.waits.get(wait.framework) is wait:
-                del wait.agent.waits[wait.framework]
+            self._forget(remembered.popleft())
         ends = [queue[0].ends_at for queue in self._running if queue]
         self.next_end = min([*ends, remembered[0].forget_at if remembered else math.inf])
 
-    def _time_is_up(self, wait: Wait) -> None:
-        agent = wait.agent
-        if wait.over or (agent not in self._returned and not self._is_taken(agent)):
-            self._end(wait)
-            return
-        agent.passed.append(wait)
+    def _time_is_up(self, backoff: _Backoff) -> None:
+        agent = backoff.agent
+        if backoff.over or (agent not in self._returned and not self._is_taken(agent)):
+            self._end(backoff)
+        else:
+            self._awaiting_turns.setdefault(agent, []).append(backoff)
 
     def _is_taken(self, agent: AgentRecord) -> bool:
-        return agent.on_offer and not self._cluster.allocator.has_spare_room(agent.spec.id)
+        return agent in self._on_offer and not self._cluster.allocator.has_spare_room(agent.spec.id)
 
-    def _end_passed(self, agent: AgentRecord) -> None:
-        for wait in agent.passed:
-            self._end(wait)
-        agent.passed.clear()
+    def _end_turns(self, agent: AgentRecord) -> None:
+        for backoff in self._awaiting_turns.pop(agent, ()):
+            self._end(backoff)
 
-    def _end(self, wait: Wait) -> None:
-        if wait.over:
+    def _end(self, backoff: _Backoff) -> None:
+        if backoff.over:
             return
-        wait.over = True
-        wait.forget_at = forget_at = self._cluster.now + _MEMORY_SECONDS
-        self._remembered.append(wait)
+        backoff.over = True
+        backoff.forget_at = forget_at = self._cluster.now + _MEMORY_SECONDS
+        self._remembered.append(backoff)
         if forget_at < self.next_end:
             self.next_end = forget_at
-        self._withhold(wait, False)
+        self._withhold(backoff, False)
 
-    def _withhold(self, wait: Wait, withheld: bool) -> None:
-        if not wait.framework.removed:
-            self._cluster.allocator.set_withheld(wait.framework.id, wait.agent.spec.id, withheld)
+    def _forget(self, backoff: _Backoff) -> None:
+        backoffs = self._by_agent.get(backoff.agent)
+        if backoffs and backoffs.get(backoff.framework) is backoff:
+            del backoffs[backoff.framework]
+            if not backoffs:
+                del self._by_agent[backoff.agent]
+
+    def _withhold(self, backoff: _Backoff, withheld: bool) -> None:
+        if not backoff.framework.removed:
+            self._cluster.allocator.set_withheld(backoff.framework.id, backoff.agent.spec.id, withheld)

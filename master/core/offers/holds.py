@@ -1,10 +1,9 @@
 """Carries out what the allocator decides about holds and evictions, and records it."""
 
 from evenhand.allocator import Eviction, HoldBegan, HoldEnded, HoldOutcome
-from evenhand.master.core.explain.wording import CAUSES_OF_HOLDS, wish
-from evenhand.master.core.records import TaskRecord
-from evenhand.master.core.state import Cluster
-from evenhand.master.core.tasks.allocations import Rooms
+from evenhand.master.core.explain.wording import CAUSES_OF_HOLDS, demand_in_words
+from evenhand.master.core.state import Cluster, TaskRecord
+from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.holds import HoldCause, HoldStatus
 from evenhand.model.phrases import counted
@@ -26,13 +25,13 @@ _CAUSES_OF_EVICTIONS = {
 
 
 class Holds:
-    def __init__(self, cluster: Cluster, rooms: Rooms, tasks: Tasks) -> None:
+    def __init__(self, cluster: Cluster, allocations: Allocations, tasks: Tasks) -> None:
         self._cluster = cluster
-        self._rooms = rooms
+        self._allocations = allocations
         self._tasks = tasks
 
     def follow_allocator(self) -> None:
-        """For a moment at which the allocator has just had its turn."""
+        """Runs the allocator's review if it is due, and acts on its notices. To be called after a cycle."""
         allocator, now = self._cluster.allocator, self._cluster.now
         if allocator.next_review <= now and not allocator.has_work:
             allocator.review(now)
@@ -54,7 +53,9 @@ class Holds:
         self._record("ended", hold, f"ended: {_OUTCOMES[outcome]}", outcome=outcome.value)
 
     def _record(self, kind: str, hold: HoldStatus, news: str, **more: str) -> None:
-        subject = f"a hold on agent {hold.agent_id!r} of {wish(hold.demand)} for framework {hold.framework_name!r}"
+        subject = (
+            f"a hold on agent {hold.agent_id!r} of {demand_in_words(hold.demand)} for framework {hold.framework_name!r}"
+        )
         details = {"cause": hold.cause.value, "demand_id": hold.demand.id, **more}
         about = {"framework_id": hold.framework_id, "framework_name": hold.framework_name, "role": hold.role}
         self._cluster.record(f"hold.{kind}", f"{subject} {news}", None, details, agent_id=hold.agent_id, **about)
@@ -64,7 +65,7 @@ class Holds:
         claimant = cluster.frameworks[eviction.framework_id]
         cause = _CAUSES_OF_EVICTIONS[eviction.cause]
         why = f"evicted for framework {claimant.spec.name!r} in role {eviction.role}, {cause}"
-        victims = self._rooms.condemn(agent, eviction.allocation)
+        victims = self._allocations.evict(agent, eviction.allocation)
         for task in victims:
             self._tasks.kill(task, TaskReason.EVICTED, message=why)
             self._record_victim(task, eviction, why)

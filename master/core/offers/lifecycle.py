@@ -4,11 +4,11 @@ import itertools
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from evenhand.allocator import Grant
 from evenhand.master.core.offers.backoff import AgentBackoff
-from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord
 from evenhand.model.backoff import Backoff
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.events import Offer, Rescinded
@@ -23,6 +23,18 @@ _RESCINDS_PER_STEP = 500
 _UNRESERVED: Mapping[str, Resources] = {}
 
 
+@dataclass(slots=True, eq=False)
+class _Penalty:
+    """What a framework has incurred by leaving offers unanswered."""
+
+    # How long it may keep an offer that another needs. 0 stands for the setting.
+    allowance_seconds: float = 0.0
+    # Since it last answered an offer.
+    pauses: int = 0
+    paused_at: float = -math.inf
+    paused_until: float = -math.inf
+
+
 class Offers:
     def __init__(self, cluster: Cluster, backoff: AgentBackoff) -> None:
         self._cluster = cluster
@@ -31,52 +43,42 @@ class Offers:
         # Frameworks that have held an offer past their allowance.
         self._slow: dict[FrameworkRecord, None] = {}
         self._search_is_due = False
+        self._penalties: dict[FrameworkRecord, _Penalty] = {}
 
     @property
     def has_work(self) -> bool:
         return self._cluster.allocator.has_work or self._search_is_due or self._backoff.awaits_allocation
 
-    def make(self, max_steps: int) -> None:
-        cluster = self._cluster
-        now = cluster.now
+    def make(self, max_steps: int) -> list[OfferRecord]:
+        """Runs a slice of an allocation cycle, and sends the offers."""
+        cluster, made = self._cluster, []
+        now, tell = cluster.now, cluster.links.tell_framework
         for grant in cluster.allocator.allocate(now, max_steps=max_steps):
             framework, agent = cluster.frameworks[grant.framework_id], cluster.agents[grant.agent_id]
             if not framework.offers:
                 self._watch(framework, now)
-            if framework.asked_at is not None:
-                cluster.stats.offer_wait_seconds.observe(now - framework.asked_at)
-                framework.asked_at = None
-            if framework.waits:
-                _forget_reasons_told(framework, grant)
             offer_id = f"{self._id_prefix}{grant.serial}"
             framework.offers[offer_id] = offer = OfferRecord(offer_id, grant, framework, agent, now)
-            agent.on_offer = True
-            cluster.tell_framework(framework.link, describe(offer))
+            made.append(offer)
+            tell(framework.link, describe(offer))
+        self._backoff.offered(made)
         if not cluster.allocator.has_work:
             self._backoff.allocation_finished(10 * max_steps)
             if self._search_is_due:
                 self._rescind_what_is_in_the_way()
+        return made
 
     def decline(self, offers: Collection[OfferRecord], refuse_seconds: float) -> None:
         self._cluster.allocator.decline([offer.grant for offer in offers], self._cluster.now, refuse_seconds)
         self._cluster.stats.offers["declined"] += len(offers)
         for offer in offers:
-            self.answered(offer, launched=False)
+            self._answered(offer, launched=False)
 
-    def answered(self, offer: OfferRecord, *, launched: bool) -> None:
-        """Records that the allocator has taken the framework's answer."""
-        cluster, framework = self._cluster, offer.framework
-        del framework.offers[offer.id]
-        if launched:
-            self._backoff.launched(framework, offer.agent)
-        else:
-            self._backoff.passed_over(framework, offer.agent)
-        if framework.pauses:
-            framework.pauses = 0
-            self._resume(framework)
-        if framework.allowance_seconds and cluster.now - offer.made_at <= cluster.settings.rescind_after_seconds:
-            framework.allowance_seconds = 0.0
-            cluster.wake_by(cluster.now, self._check_age, framework)
+    def accepted(self, offers: Collection[OfferRecord], *, launched: bool) -> None:
+        """Ends offers that the allocator has been given an ACCEPT for."""
+        self._cluster.stats.offers["accepted"] += len(offers)
+        for offer in offers:
+            self._answered(offer, launched=launched)
 
     def rescind(self, grants: Iterable[Grant], message: str) -> None:
         """Takes offers back through no fault of their holders."""
@@ -100,13 +102,41 @@ class Offers:
             self._backoff.passed_over(offer.framework, offer.agent)
 
     def expiry_of_all(self, framework: FrameworkRecord) -> float:
-        """For a framework that holds offers."""
+        """When the last of the framework's offers expires. It must hold some."""
         return next(reversed(framework.offers.values())).made_at + self._cluster.settings.offer_timeout_seconds
+
+    def paused_until(self, framework: FrameworkRecord) -> float:
+        """When a paused framework gets offers again."""
+        return self._penalties[framework].paused_until
 
     def forget_framework(self, framework: FrameworkRecord) -> None:
         self._slow.pop(framework, None)
+        self._penalties.pop(framework, None)
         self._cluster.cancel_wake(self._check_age, framework)
         self._cluster.cancel_wake(self._resume, framework)
+
+    def _answered(self, offer: OfferRecord, *, launched: bool) -> None:
+        framework = offer.framework
+        del framework.offers[offer.id]
+        if launched:
+            self._backoff.launched(framework, offer.agent)
+        else:
+            self._backoff.passed_over(framework, offer.agent)
+        if framework in self._penalties:
+            self._lift_penalty(offer)
+
+    def _lift_penalty(self, answered: OfferRecord) -> None:
+        """Any answer ends the pause, and a prompt one resets the allowance too."""
+        cluster, framework = self._cluster, answered.framework
+        penalty = self._penalties[framework]
+        if penalty.pauses:
+            penalty.pauses = 0
+            self._resume(framework)
+        if penalty.allowance_seconds and cluster.now - answered.made_at <= cluster.settings.rescind_after_seconds:
+            penalty.allowance_seconds = 0.0
+            cluster.wake_by(cluster.now, self._check_age, framework)
+        if not penalty.allowance_seconds:
+            del self._penalties[framework]
 
     def _offer_of(self, grant: Grant) -> OfferRecord:
         return self._cluster.frameworks[grant.framework_id].offers[f"{self._id_prefix}{grant.serial}"]
@@ -117,12 +147,14 @@ class Offers:
         self._cluster.allocator.decline([offer.grant for offer in taken], self._cluster.now, 0)
         for offer in taken:
             del offer.framework.offers[offer.id]
-            self._cluster.tell_framework(offer.framework.link, Rescinded(offer.id, message))
+            self._cluster.links.tell_framework(offer.framework.link, Rescinded(offer.id, message))
         return taken
 
     def _allowance(self, framework: FrameworkRecord) -> float:
-        settings = self._cluster.settings
-        return min(framework.allowance_seconds or settings.rescind_after_seconds, settings.offer_timeout_seconds)
+        settings, penalty = self._cluster.settings, self._penalties.get(framework)
+        return min(
+            (penalty and penalty.allowance_seconds) or settings.rescind_after_seconds, settings.offer_timeout_seconds
+        )
 
     def _watch(self, framework: FrameworkRecord, made_at: float) -> None:
         self._cluster.wake_by(made_at + self._allowance(framework), self._check_age, framework)
@@ -132,7 +164,7 @@ class Offers:
         cluster = self._cluster
         timeout = cluster.settings.offer_timeout_seconds
         expired = list(itertools.islice(self._older_than(framework, timeout), _RESCINDS_PER_STEP))
-        self._punish(framework, expired, f"not answered within {timeout:g} s")
+        self._pause(framework, expired, f"not answered within {timeout:g} s")
         self._slow.pop(framework, None)
         if framework.offers:
             made_at = next(iter(framework.offers.values())).made_at
@@ -160,8 +192,8 @@ class Offers:
             by_holder.setdefault(overdue[grant].framework, []).append(overdue[grant])
         for framework, unanswered in by_holder.items():
             allowance = self._allowance(framework)
-            framework.allowance_seconds = 2 * allowance
-            self._punish(framework, unanswered, f"not answered within {allowance:g} s, and another framework needs it")
+            self._penalties.setdefault(framework, _Penalty()).allowance_seconds = 2 * allowance
+            self._pause(framework, unanswered, f"not answered within {allowance:g} s, and another framework needs it")
         for framework in list(self._slow):
             self._check_age(framework)
         self._search_is_due = False
@@ -172,19 +204,19 @@ class Offers:
     def _ask_for_search(self) -> None:
         self._search_is_due = True
 
-    def _punish(self, framework: FrameworkRecord, unanswered: Sequence[OfferRecord], message: str) -> None:
+    def _pause(self, framework: FrameworkRecord, unanswered: Sequence[OfferRecord], message: str) -> None:
         if not unanswered:
             return
-        cluster = self._cluster
+        cluster, penalty = self._cluster, self._penalties.setdefault(framework, _Penalty())
         # Offers that were out together are one offence, even if they are taken back one by one.
-        if not framework.pauses or any(offer.made_at >= framework.paused_at for offer in unanswered):
-            framework.pauses += 1
-        framework.pause_seconds = _PAUSES.after(framework.pauses)
-        framework.paused_at = cluster.now
+        if not penalty.pauses or any(offer.made_at >= penalty.paused_at for offer in unanswered):
+            penalty.pauses += 1
+        seconds = _PAUSES.after(penalty.pauses)
+        penalty.paused_at, penalty.paused_until = cluster.now, cluster.now + seconds
         cluster.allocator.set_paused(framework.id, True)
-        cluster.wake_at(cluster.now + framework.pause_seconds, self._resume, framework)
+        cluster.wake_at(penalty.paused_until, self._resume, framework)
         self.give_up(unanswered, message, "expired")
-        news = f"{framework} left {len(unanswered)} offers unanswered, and gets none for {framework.pause_seconds:g} s"
+        news = f"{framework} left {len(unanswered)} offers unanswered, and gets none for {seconds:g} s"
         cluster.record("offer.unanswered", news, framework)
 
     def _resume(self, framework: FrameworkRecord) -> None:
@@ -211,7 +243,7 @@ def describe(offer: OfferRecord) -> Offer:
 
 
 def outstanding(framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[OfferRecord]:
-    """Those that the framework still holds. An id that no master could have made is refused."""
+    """The named offers that the framework still holds. An id that no master could have made is refused."""
     offers = []
     for index, offer_id in enumerate(offer_ids):
         if offer := framework.offers.get(offer_id):
@@ -219,10 +251,3 @@ def outstanding(framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[Of
         elif not _OFFER_ID.fullmatch(offer_id):
             raise invalid(f"offer_ids[{index}]", f"{quoted(offer_id)} is not an offer id")
     return offers
-
-
-def _forget_reasons_told(framework: FrameworkRecord, grant: Grant) -> None:
-    """To a framework an offer ends the wait, so it must be told again if some of the entry goes on waiting."""
-    for entry_id in grant.entries:
-        if watched := framework.waits.get((grant.role, entry_id)):
-            watched.told = ""

@@ -1,16 +1,14 @@
 """What operators change. Each method refuses at once, or gives a change for the journal to run."""
 
+from evenhand.master.core.agents.drains import Drains
 from evenhand.master.core.agents.membership import Agents
 from evenhand.master.core.frameworks.membership import Frameworks
-from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.operator.kills import OperatorKills
 from evenhand.master.core.operator.roles import RoleChanges
 from evenhand.master.core.operator.views import Views
-from evenhand.master.core.records import AgentRecord, FrameworkRecord
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, FrameworkRecord
 from evenhand.master.core.stored.journal import Steps, StoredChange
-from evenhand.master.core.tasks.default_sizes import Sizes
 from evenhand.model.access import Principal
 from evenhand.model.checks import check_seconds
 from evenhand.model.status import AgentStatus
@@ -21,21 +19,20 @@ DEFAULT_DRAIN_SECONDS = 600.0
 class Operations:
     def __init__(
         self,
-        cluster: Cluster,
-        offers: Offers,
+        roles: RoleChanges,
         frameworks: Frameworks,
         agents: Agents,
+        drains: Drains,
         kills: OperatorKills,
         shards: Shards,
-        sizes: Sizes,
         views: Views,
     ) -> None:
-        roles = RoleChanges(cluster, offers, sizes, views)
         self.update_roles, self.preview_roles, self.delete_role = roles.update, roles.preview, roles.delete
         self.check_roles = roles.check
         self.set_shards = shards.set
         self._frameworks = frameworks
         self._agents = agents
+        self._drains = drains
         self._kills = kills
         self._views = views
 
@@ -63,7 +60,7 @@ class Operations:
         return self._kills.kill(self._views.find_task(caller, name), grace_seconds, caller.name)
 
     def _set_drain(self, agent: AgentRecord, seconds: float | None, actor: str) -> Steps[AgentStatus]:
-        yield from self._agents.set_drain(agent, seconds, actor)
+        yield from self._drains.change(agent, seconds, actor)
         return self._views.agent(agent)
 
     def _teardown(self, framework: FrameworkRecord, actor: str) -> Steps[None]:

@@ -2,15 +2,14 @@
 
 import dataclasses
 import heapq
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 
-from evenhand.allocator import Allocation
 from evenhand.allocator.policy_changes import Changes
 from evenhand.allocator.previewing import Shapes
-from evenhand.master.core.explain.wording import wish, worded
+from evenhand.master.core.explain.wording import demand_in_words, worded
 from evenhand.master.core.operator.views import Views
-from evenhand.master.core.records import TaskRecord
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import Cluster, TaskRecord
+from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.model.phrases import amounts_in_words, counted
 from evenhand.model.reasons import Waiting
 from evenhand.model.role_previews import DemandEffect, DemandPreview, RolesPreview
@@ -23,9 +22,9 @@ _STOPPING = (DemandEffect.LOSES_OFFERS, DemandEffect.BLOCKED)
 
 
 def preview(
-    cluster: Cluster, views: Views, changes: Changes, shapes: Shapes, *, force: bool
+    cluster: Cluster, allocations: Allocations, views: Views, changes: Changes, shapes: Shapes, *, force: bool
 ) -> Generator[None, None, RolesPreview]:
-    """The answer is for the moment of the first step. The cluster may change between steps."""
+    """Steps that return the preview for the moment of the first. The cluster may change between them."""
     if not changes:
         return RolesPreview()
     steps = cluster.allocator.preview_policies(changes, cluster.now, force=force, shapes=shapes)
@@ -39,7 +38,8 @@ def preview(
     for number, allocation in enumerate(outcome.evicted):
         if not number % _VICTIMS_PER_STEP:
             yield
-        victims += _tasks_in(cluster, allocation)
+        if agent := cluster.agents.get(allocation.agent_id):
+            victims += allocations.live_tasks_of(agent, allocation)
     yield
     starting = _listed(cluster, outcome.demand, _STARTING)
     yield
@@ -53,14 +53,6 @@ def preview(
         *_listed(cluster, outcome.demand, _STOPPING),
         outcome.cut_short,
     )
-
-
-def _tasks_in(cluster: Cluster, allocation: Allocation) -> Iterator[TaskRecord]:
-    """None if they have ended."""
-    agent = cluster.agents.get(allocation.agent_id)
-    for room in agent.rooms.values() if agent else ():
-        if agent and room.allocation is allocation and not room.kept_for:
-            yield from (agent.tasks[each.launch_id] for each in room.tenants if each.launch_id not in agent.strays)
 
 
 def _listed(
@@ -86,7 +78,7 @@ def _worded(cluster: Cluster, preview: DemandPreview) -> DemandPreview:
 
 def _news(preview: DemandPreview) -> str:
     is_shaped = preview.demand is not None and preview.demand.shape is not None
-    tasks = f"{counted(preview.tasks, 'task') if preview.tasks else 'tasks'} of {wish(preview.demand)}"
+    tasks = f"{counted(preview.tasks, 'task') if preview.tasks else 'tasks'} of {demand_in_words(preview.demand)}"
     room = f"room for {tasks}" if is_shaped else amounts_in_words(preview.amounts)
     waiting = tasks if is_shaped else "classic offers"
     match preview.effect:

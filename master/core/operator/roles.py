@@ -13,7 +13,8 @@ from evenhand.master.core.operator.views import Views
 from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import ROLE, encode_policy
 from evenhand.master.core.stored.journal import Steps, StoredChange
-from evenhand.master.core.tasks.default_sizes import Sizes
+from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.default_sizes import DefaultSizes
 from evenhand.model.amounts import SCALAR_NAMES, format_amounts
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, needs_force, quoted
 from evenhand.model.role_previews import RolesPreview
@@ -36,11 +37,14 @@ class _Request:
 
 
 class RoleChanges:
-    """The result of each change is the roles that now differ, and how many offers were rescinded."""
+    """The queue of changes to roles. Each results in the roles that now differ, and a count of rescinded offers."""
 
-    def __init__(self, cluster: Cluster, offers: Offers, sizes: Sizes, views: Views) -> None:
+    def __init__(
+        self, cluster: Cluster, offers: Offers, allocations: Allocations, sizes: DefaultSizes, views: Views
+    ) -> None:
         self._cluster = cluster
         self._offers = offers
+        self._allocations = allocations
         self._sizes = sizes
         self._views = views
         # In the order in which the journal will run them.
@@ -55,7 +59,7 @@ class RoleChanges:
         actor: str = "",
         precondition: Callable[[Policies], None] = lambda _: None,
     ) -> StoredChange:
-        """`precondition` is given the policies that the changes would apply to, and raises to refuse them."""
+        """The change that updates roles. `precondition` is given the policies before it, and raises to refuse it."""
 
         def changes_to(present: Policies) -> _Changes:
             precondition(present)
@@ -71,9 +75,10 @@ class RoleChanges:
     def preview(
         self, changes: Sequence[RoleChange], *, replace_all: bool = False, force: bool = False
     ) -> Generator[None, None, RolesPreview]:
-        """Short steps that change nothing. The first raises what `update` would."""
+        """What `update` would do, in short steps that change nothing. The first raises what `update` would."""
         updated = self._updated(self._cluster.allocator.policies, changes, replace_all, force)
-        return (yield from preview(self._cluster, self._views, updated, self._sizes.shapes_after(updated), force=force))
+        shapes = self._sizes.shapes_after(updated)
+        return (yield from preview(self._cluster, self._allocations, self._views, updated, shapes, force=force))
 
     def delete(self, name: str, actor: str = "") -> StoredChange:
         check_role("name", name)
@@ -121,7 +126,7 @@ class RoleChanges:
         return request.result
 
     def _checked(self, requests: Sequence[_Request]) -> dict[_Request, _Changes]:
-        """As many as pass. One that does not is refused in its own turn."""
+        """As many of the requests as pass. One that does not is refused in its own turn."""
         allocator = self._cluster.allocator
         batch: dict[_Request, _Changes] = {}
         present, together = allocator.policies, _Changes()

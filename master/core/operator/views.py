@@ -6,9 +6,8 @@ from typing import NamedTuple, TypeVar
 
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.offers.lifecycle import describe
-from evenhand.master.core.records import AgentRecord, FrameworkRecord, OfferRecord, TaskRecord
 from evenhand.master.core.rights import OVERSEERS, forbidden
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord, TaskRecord
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
@@ -27,7 +26,7 @@ Listing = Iterator[_Found | None]
 
 
 class LogSource(NamedTuple):
-    """`reader` is the name whose right the agent must check, if the master cannot."""
+    """Where a task's output is. `reader` is the name whose right the agent must check, if the master cannot."""
 
     agent_id: str
     launch_id: str
@@ -42,7 +41,7 @@ class Views:
         self.task = tasks.status
 
     def find_service(self, caller: Principal, service: str) -> tuple[Endpoint, str]:
-        """With the caller's ticket for it."""
+        """The service's endpoint, and the caller's ticket for it."""
         endpoint, publisher = self._frameworks.services.find(service)
         holder = self._cluster.tokens.named(caller.name)
         return endpoint, holder.ticket_for(publisher) if holder else ""
@@ -55,7 +54,7 @@ class Views:
         return the_one("agent", name, matches, lambda agent: agent.spec.id)
 
     def find_framework(self, caller: Principal, name: str) -> FrameworkRecord:
-        """Among those that the caller may change."""
+        """The framework of that id or name, among those that the caller may change."""
         present = [each for each in self._cluster.frameworks.values() if not each.removed]
         matches = [each for each in present if each.id == name] or [each for each in present if each.spec.name == name]
         own = [each for each in matches if caller.kind is TokenKind.ADMIN or each.owner == caller.name]
@@ -64,7 +63,7 @@ class Views:
         return the_one("framework", name, own, lambda framework: framework.id)
 
     def find_task(self, caller: Principal, name: str) -> TaskStatus:
-        """By launch id, or else by task id: among the tasks on the books first, then the latest of each framework."""
+        """The task of that launch id, or else task id: an unsettled one first, then the latest of each framework."""
         if own := self.tasks_called(caller, name):
             return the_one("task", name, own, lambda task: task.update.launch_id)
         if any(self._anyones_tasks_called(name)):
@@ -74,7 +73,7 @@ class Views:
         raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no task {quoted(name)}{hint}")
 
     def find_log(self, caller: Principal, name: str, agent: str) -> LogSource:
-        """With `agent`, the name is a launch id, which the master may have forgotten."""
+        """Where the task's output is. With `agent`, the name is a launch id, which the master may have forgotten."""
         if agent and name not in self._cluster.tasks and name not in self._tasks.ended:
             check_name("task", name)
             return LogSource(self.find_agent(agent).spec.id, name, reader_of(caller))
@@ -136,7 +135,7 @@ class Views:
         return (self.offer(offer) if offer.id in offer.framework.offers else None for offer in held)
 
     def holds(self) -> Iterator[HoldStatus]:
-        """Oldest first."""
+        """The holds, oldest first."""
         return iter(sorted(self._cluster.allocator.holds(), key=lambda hold: hold.since))
 
     def shards(self) -> list[ShardStatus]:
@@ -203,7 +202,7 @@ class Views:
 
 
 def reader_of(caller: Principal) -> str:
-    """Empty for one who may read every task's output."""
+    """The name whose right an agent must check. Empty for one who may read every task's output."""
     return "" if caller.kind in OVERSEERS else caller.name
 
 

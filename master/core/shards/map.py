@@ -21,8 +21,8 @@ class Shard:
         return ShardStatus(self.spec, self.version, self.agents, self.shortfall)
 
 
-class ShardBook:
-    """During a handover, `by_name` already shows the outcome, and `places` follows a slice at a time."""
+class ShardMap:
+    """The shards by name, and each agent's place. In a handover `by_name` changes first, and `places` in slices."""
 
     def __init__(self, stored: StoredState, now: float) -> None:
         self.by_name = {spec.name: Shard(spec, stored.shard_versions.get(spec.name, 1)) for spec in stored.shard_specs}
@@ -43,10 +43,20 @@ class ShardBook:
         return [shard.spec for shard in self.by_name.values()]
 
     def owner_of(self, agent_id: str) -> str:
-        """Empty for the shared pool."""
+        """The name of the agent's shard, which is empty for the shared pool."""
         place = self.places.get(agent_id)
         return place.shard if place is not None and place.shard in self.by_name else ""
 
     def is_unassigned(self, agent_id: str) -> bool:
-        """Such an agent is offered to nobody, since it is not known whose it is."""
+        """Whether the agent has yet to be given a place. Until then it is offered to nobody."""
         return bool(self.by_name) and agent_id not in self.places
+
+    def set_shards(self, shards: dict[str, Shard]) -> None:
+        self.by_name = shards
+
+    def move(self, agent_id: str, place: Place | None) -> Place | None:
+        """Gives the agent a new place, or none. Returns the one that it had."""
+        earlier = self.places.pop(agent_id, None)
+        if place is not None:
+            self.places[agent_id] = place
+        return earlier

@@ -2,10 +2,9 @@
 
 from collections.abc import Mapping
 
-from evenhand.master.core.records import FrameworkRecord
 from evenhand.master.core.shards.map import Shard
 from evenhand.master.core.shards.planning import Plan
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import Cluster, FrameworkRecord
 from evenhand.model.events import ShardChanged
 from evenhand.model.phrases import counted
 
@@ -13,28 +12,34 @@ from evenhand.model.phrases import counted
 _MOST_MOVES_RECORDED = 100
 
 
-class ShardNews:
+class ShardNotices:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._reported_short: set[str] = set()
+        # By connected framework, the shards that it has been told it is a member of, and the latest version of each.
+        self._told: dict[FrameworkRecord, dict[str, int]] = {}
         self._whole: dict[str, ShardChanged] = {}
 
     def review_membership(self, framework: FrameworkRecord) -> None:
-        """Tells it all of each shard that it has joined, and of the end of each that it has left."""
+        """Tells the framework all of each shard that it has joined, and of the end of each that it has left."""
         cluster, link = self._cluster, framework.link
         if link is None:
             return
         owners = (cluster.allocator.shard_of(framework.id, role) for role in framework.spec.roles)
         names = dict.fromkeys(filter(None, owners))
-        for name in [name for name in link.shards if name not in names]:
-            cluster.tell_framework(link, ShardChanged(name, link.shards.pop(name), (), (), complete=True))
+        told = self._told.setdefault(framework, {})
+        for name in [name for name in told if name not in names]:
+            cluster.links.tell_framework(link, ShardChanged(name, told.pop(name), (), (), complete=True))
         for name in names:
-            if name not in link.shards:
-                link.shards[name] = cluster.shards.by_name[name].version
-                cluster.tell_framework(link, self._whole_of(name))
+            if name not in told:
+                told[name] = cluster.shards.by_name[name].version
+                cluster.links.tell_framework(link, self._whole_of(name))
+
+    def forget(self, framework: FrameworkRecord) -> None:
+        self._told.pop(framework, None)
 
     def tell_of_moves(self, plan: Plan, before: Mapping[str, Shard]) -> None:
-        """The book has just been given the plan's shards."""
+        """Tells members and the history of a plan whose shards the map has just been given."""
         cluster, changes = self._cluster, {}
         self._whole.clear()
         for name, shard in plan.shards.items():
@@ -44,10 +49,10 @@ class ShardNews:
                 if added or removed:
                     self._record_change(shard, changes[name])
         for framework in cluster.frameworks.values() if changes else ():
-            if (link := framework.link) is not None and link.shards:
-                for name in filter(changes.get, link.shards):
-                    link.shards[name] = changes[name].version
-                    cluster.tell_framework(link, changes[name])
+            told = self._told.get(framework, {})
+            for name in filter(changes.get, told):
+                told[name] = changes[name].version
+                cluster.links.tell_framework(framework.link, changes[name])
         self._record_moves(plan)
 
     def record_configuration(self, before: Mapping[str, Shard], after: Mapping[str, Shard], actor: str) -> None:
@@ -61,7 +66,7 @@ class ShardNews:
                 self._record("dropped", name, f"{actor!r} dropped shard {name!r}", actor=actor)
 
     def record_shortfalls(self) -> None:
-        """Once when one begins, and once when it ends."""
+        """Records each shortfall once when it begins, and once when it ends."""
         for name, shard in self._cluster.shards.by_name.items():
             minimum = f"its minimum of {counted(shard.spec.min_agents, 'agent')}"
             if shard.shortfall and name not in self._reported_short:

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from evenhand.allocator.sharding import Assignment, ShardCandidate, assign
-from evenhand.master.core.records import AgentRecord
 from evenhand.master.core.shards.map import Shard
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster
 from evenhand.master.core.stored import PLACE, SHARD, SHARD_VERSION, Place, StoredShard, encode_shard_version
 from evenhand.master.core.stored.journal import Steps, in_slices
 from evenhand.model.shards import ShardSpec
@@ -17,7 +16,7 @@ _AGENTS_PER_SLICE = 250
 
 @dataclass(slots=True)
 class Plan:
-    """`moves` has each agent's new place, or None if it is to have none. `added` and `removed` are by shard."""
+    """The outcome of a round. `moves` has each agent's new place, or None. `added` and `removed` are by shard."""
 
     shards: dict[str, Shard]
     moves: dict[str, Place | None] = field(default_factory=dict)
@@ -28,20 +27,20 @@ class Plan:
 
 
 class Planner:
-    """One round, for the shards that `specs` describes."""
+    """Plans one round, for the shards that `specs` describes."""
 
     def __init__(self, cluster: Cluster, specs: Sequence[ShardSpec]) -> None:
         self._cluster = cluster
-        self._book = book = cluster.shards
+        self._map = shard_map = cluster.shards
         self._specs = specs
-        self._is_reconfigured = list(specs) != book.specs
+        self._is_reconfigured = list(specs) != shard_map.specs
         # Awaited agents' loads are not known, so moves would have to be taken back.
         self.is_frozen = bool(cluster.awaited) and not self._is_reconfigured
         self._plan = Plan({spec.name: Shard(spec, 1) for spec in specs})
-        self._sizes = {name: len(shard.agents) for name, shard in book.by_name.items()}
+        self._sizes = {name: len(shard.agents) for name, shard in shard_map.by_name.items()}
 
     def plan(self) -> Steps[Plan]:
-        cluster, book, plan = self._cluster, self._book, self._plan
+        cluster, shard_map, plan = self._cluster, self._map, self._plan
         agents = list(cluster.agents.values()) if self._specs else []
         candidates: dict[str, ShardCandidate] = {}
 
@@ -49,7 +48,7 @@ class Planner:
             candidates[agent.spec.id] = self._candidate(agent)
 
         yield from in_slices(agents, _AGENTS_PER_SLICE, describe)
-        before = set(book.specs)
+        before = set(shard_map.specs)
         assignment = assign(
             self._specs,
             list(candidates.values()),
@@ -61,13 +60,13 @@ class Planner:
         yield from in_slices(
             list(candidates.values()), 4 * _AGENTS_PER_SLICE, lambda each: self._place(each, assignment)
         )
-        gone = [agent_id for agent_id in book.places if agent_id not in candidates]
+        gone = [agent_id for agent_id in shard_map.places if agent_id not in candidates]
         yield from in_slices(gone, 4 * _AGENTS_PER_SLICE, lambda agent_id: self._move(agent_id, None))
         self._describe_shards(assignment)
         return plan
 
     def _candidate(self, agent: AgentRecord) -> ShardCandidate:
-        spec, place = agent.spec, self._book.places.get(agent.spec.id)
+        spec, place = agent.spec, self._map.places.get(agent.spec.id)
         shard = self._plan.shards.get(place.shard) if place else None
         total = spec.resources.flattened().scalars.get("cpus", 0)
         if agent.unreachable:
@@ -83,7 +82,7 @@ class Planner:
 
     def _place(self, candidate: ShardCandidate, assignment: Assignment) -> None:
         agent_id, shards = candidate.id, self._plan.shards
-        place, owner, reason = self._book.places.get(agent_id), assignment.owners[agent_id], None
+        place, owner, reason = self._map.places.get(agent_id), assignment.owners[agent_id], None
         if self.is_frozen and owner != candidate.shard:
             if place is not None or self._sizes[owner] == shards[owner].spec.max_agents:
                 owner, reason = candidate.shard, "it stays until the master has heard from all agents"
@@ -102,13 +101,13 @@ class Planner:
         plan = self._plan
         plan.moves[agent_id] = place
         plan.records[PLACE + agent_id] = None if place is None else place.encoded()
-        if owner := self._book.owner_of(agent_id):
+        if owner := self._map.owner_of(agent_id):
             plan.removed.setdefault(owner, []).append(agent_id)
         if place is not None and place.shard:
             plan.added.setdefault(place.shard, []).append(agent_id)
 
     def _describe_shards(self, assignment: Assignment) -> None:
-        plan, present = self._plan, self._book.by_name
+        plan, present = self._plan, self._map.by_name
         for position, (name, shard) in enumerate(plan.shards.items()):
             if name in present:
                 shard.version = present[name].version + (name in plan.added or name in plan.removed)

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.offers.lifecycle import Offers
-from evenhand.master.core.records import AgentRecord, FrameworkRecord
-from evenhand.master.core.shards.notices import ShardNews
+from evenhand.master.core.shards.notices import ShardNotices
 from evenhand.master.core.shards.planning import Plan, Planner
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord
 from evenhand.master.core.stored import SHARD, Place
 from evenhand.master.core.stored.journal import Steps, StoredChange, in_slices
 from evenhand.model.errors import EvenhandError
@@ -31,18 +30,18 @@ _OUT_OF_REACH = "the agent is no longer in the framework's shard"
 class Shards:
     def __init__(self, cluster: Cluster, offers: Offers, backoff: AgentBackoff) -> None:
         self._cluster = cluster
-        self._book = cluster.shards
+        self._map = cluster.shards
         self._offers = offers
         self._backoff = backoff
-        self._news = ShardNews(cluster)
+        self._notices = ShardNotices(cluster)
         self._is_queued = False
         self._rested_at = -math.inf
         # Moves that were made although the store refused them.
         self._unstored: dict[str, bytes | None] = {}
         # There are shards, and no round is on its way for the sake of load.
         self.watches_load = False
-        if self._book.by_name:
-            cluster.allocator.set_shards(self._book.specs)
+        if self._map.by_name:
+            cluster.allocator.set_shards(self._map.specs)
             self.agents_changed()
 
     def set(self, specs: Sequence[ShardSpec], actor: str = "", *, keep_others: bool = False) -> StoredChange:
@@ -59,13 +58,16 @@ class Shards:
     def framework_changed(self, framework: FrameworkRecord, *, is_renamed: bool) -> None:
         allocator = self._cluster.allocator
         allocator.set_framework_name(framework.id, framework.spec.name)
-        if self._book.by_name:
-            self._news.review_membership(framework)
+        if self._map.by_name:
+            self._notices.review_membership(framework)
             if is_renamed and framework.offers:
                 self._offers.rescind(allocator.offers_out_of_reach(), _OUT_OF_REACH)
 
+    def forget_subscription(self, framework: FrameworkRecord) -> None:
+        self._notices.forget(framework)
+
     def _plan_round(self, time: float) -> None:
-        if self._book.by_name:
+        if self._map.by_name:
             self._cluster.wake_by(max(time, self._rested_at), Shards._queue_round, self)
 
     def _queue_round(self) -> None:
@@ -76,10 +78,10 @@ class Shards:
     def _reassign(self) -> Steps[None]:
         yield None
         self._is_queued = False
-        if not self._book.by_name:
+        if not self._map.by_name:
             return
         self._begin_round()
-        planner = Planner(self._cluster, self._book.specs)
+        planner = Planner(self._cluster, self._map.specs)
         plan = yield from planner.plan()
         try:
             yield from self._store(plan)
@@ -91,21 +93,21 @@ class Shards:
         yield from self._hand_over(plan, is_final=not planner.is_frozen)
 
     def _configure(self, specs: Sequence[ShardSpec], actor: str, keep_others: bool) -> Steps[list[ShardStatus]]:
-        cluster, before = self._cluster, self._book.by_name
+        cluster, before = self._cluster, self._map.by_name
         if keep_others:
-            specs = _with_others(specs, self._book.specs)
+            specs = _with_others(specs, self._map.specs)
             check_shards(specs)
         planner = Planner(cluster, specs)
         plan = yield from planner.plan()
         yield from self._store(plan)
-        self._news.record_configuration(before, plan.shards, actor)
+        self._notices.record_configuration(before, plan.shards, actor)
         cluster.allocator.set_shards(specs)
         self._publish(plan)
         self._begin_round()
-        yield from in_slices(list(cluster.frameworks.values()), _PER_SLICE, self._news.review_membership)
+        yield from in_slices(list(cluster.frameworks.values()), _PER_SLICE, self._notices.review_membership)
         yield from self._hand_over(plan, is_final=not planner.is_frozen)
         # Those that joined meanwhile are to wait for their round, and if no shard is left, none is to.
-        unplaced = [agent for agent in cluster.agents.values() if agent.spec.id not in self._book.places]
+        unplaced = [agent for agent in cluster.agents.values() if agent.spec.id not in self._map.places]
         yield from in_slices(unplaced, _PER_SLICE, self._review)
         while out_of_reach := cluster.allocator.offers_out_of_reach():
             self._offers.rescind(out_of_reach[: 10 * _PER_SLICE], _OUT_OF_REACH)
@@ -117,7 +119,7 @@ class Shards:
     def _begin_round(self) -> None:
         cluster = self._cluster
         self._rested_at = cluster.now + max(_REST_SECONDS, _REST_SECONDS_PER_AGENT * len(cluster.agents))
-        self.watches_load = bool(self._book.by_name)
+        self.watches_load = bool(self._map.by_name)
         cluster.cancel_wake(Shards._queue_round, self)
         self._plan_round(cluster.now + _EVERY_SECONDS)
 
@@ -127,21 +129,19 @@ class Shards:
             self._unstored = {}
 
     def _publish(self, plan: Plan) -> None:
-        before, self._book.by_name = self._book.by_name, plan.shards
-        self._news.tell_of_moves(plan, before)
+        before = self._map.by_name
+        self._map.set_shards(plan.shards)
+        self._notices.tell_of_moves(plan, before)
 
     def _hand_over(self, plan: Plan, *, is_final: bool) -> Steps[None]:
         yield from in_slices(list(plan.moves.items()), _PER_SLICE, lambda move: self._move(*move))
         if is_final:
-            self._news.record_shortfalls()
+            self._notices.record_shortfalls()
         self._plan_round(plan.next_due)
 
     def _move(self, agent_id: str, place: Place | None) -> None:
-        cluster, book = self._cluster, self._book
-        earlier = book.places.pop(agent_id, None)
-        if place is not None:
-            book.places[agent_id] = place
-        agent, owner = cluster.agents.get(agent_id), book.owner_of(agent_id)
+        cluster, earlier = self._cluster, self._map.move(agent_id, place)
+        agent, owner = cluster.agents.get(agent_id), self._map.owner_of(agent_id)
         if agent is None or agent.unreachable:
             return
         if owner != (earlier.shard if earlier else ""):

@@ -1,4 +1,4 @@
-"""Store, then apply, then acknowledge.
+"""The journal, which runs each change in the order: store, then apply, then acknowledge.
 
 A stored change is a generator. It checks, yields what must be written, and applies the change when it is resumed. If
 the write fails, the error is raised at the `yield`, and memory is still as it was. Changes to one subject run one after
@@ -31,7 +31,7 @@ class StoredChange:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Write:
-    """To be stored whole or not at all. Those of different subjects may be stored in any order."""
+    """Records to be stored whole or not at all. Writes of different subjects may be stored in any order."""
 
     subject: str
     records: Records
@@ -40,16 +40,16 @@ class Write:
 
 class Journal:
     def __init__(self) -> None:
-        self._lines: dict[str, deque[tuple[StoredChange, Callable[[Any], None]]]] = {}
+        self._queues: dict[str, deque[tuple[StoredChange, Callable[[Any], None]]]] = {}
         self._writes: list[Write] = []
         self.paused: deque[str] = deque()
 
     def run(self, change: StoredChange, finish: Callable[[Any], None] = lambda _: None) -> None:
         """`finish` gets what the steps return, or the EvenhandError that they raise."""
-        if (line := self._lines.get(change.subject)) is not None:
-            line.append((change, finish))
+        if (queue := self._queues.get(change.subject)) is not None:
+            queue.append((change, finish))
         else:
-            self._lines[change.subject] = deque([(change, finish)])
+            self._queues[change.subject] = deque([(change, finish)])
             self._advance(change.subject, None)
 
     def take_writes(self) -> list[Write]:
@@ -65,9 +65,9 @@ class Journal:
             self._advance(self.paused.popleft(), None)
 
     def _advance(self, subject: str, error: EvenhandError | None) -> None:
-        line, fault = self._lines[subject], None
-        while line:
-            change, finish = line[0]
+        queue, fault = self._queues[subject], None
+        while queue:
+            change, finish = queue[0]
             try:
                 records = next(change.steps) if error is None else change.steps.throw(error)
                 if records is None:
@@ -80,13 +80,13 @@ class Journal:
             except EvenhandError as refusal:
                 outcome = refusal.with_traceback(None)
             except Exception as unexpected:
-                # Raised only once the line has moved on, or its subject could never change again.
+                # Raised only once the queue has moved on, or its subject could never change again.
                 outcome, fault = internal_error(), unexpected
             finish(outcome)
-            line.popleft()
+            queue.popleft()
             error = None
         else:
-            del self._lines[subject]
+            del self._queues[subject]
         if fault is not None:
             raise fault
 

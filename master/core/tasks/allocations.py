@@ -1,105 +1,141 @@
-"""What is booked on an agent for its tasks.
+"""Which launches share each of the allocator's allocations. What is booked is recorded there, and not here.
 
-A launch has a room to itself until another replaces it. The two then share the room, since they never run at once,
-and it is as large as the larger of them in each resource. A task that has ended may keep its room for a while.
+A launch has an allocation to itself until another replaces it. The two then share it, since they never run at once,
+and it is as large as the larger of them in each resource. A task that has ended may keep its allocation for a while.
+A stray is a launch that an agent runs although the master had written it off; it is booked to nobody until it ends.
 """
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 
 from evenhand.allocator import Allocation
 from evenhand.master.core.offers.backoff import AgentBackoff
-from evenhand.master.core.records import AgentRecord, FrameworkRecord, Room, TaskRecord
 from evenhand.master.core.shards.rounds import Shards
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, TaskRecord
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.tasks import TaskState
 
-# The allocator's name for the owner of stray tasks; no framework's id can be empty.
+# The allocator's name for the owner of strays; no framework's id can be empty.
 _NOBODY = ""
-# An agent ends all but two at once, so only a flood gets here, and each change to a room looks at every tenant.
-_MAX_TENANTS = 16
+# An agent ends all but two at once, so only a flood gets here, and each change to a group looks at every launch.
+_MAX_LAUNCHES = 16
 
 
-class Rooms:
+@dataclass(slots=True, eq=False, repr=False)
+class LaunchGroup:
+    """The launches that share one allocation."""
+
+    launches: tuple[Launch, ...]
+    # None while its agent is unreachable.
+    allocation: Allocation | None
+    # When the first of them started. A replacement does not make them young again, or it could dodge eviction so.
+    started_at: float
+    # Set if its only launch has ended.
+    kept_for: TaskRecord | None = None
+    # Kept on an agent's word alone. An earlier master may have freed it, and let the role use its limit elsewhere.
+    inherited: bool = False
+    evicting: bool = False
+
+
+class Allocations:
     def __init__(self, cluster: Cluster, backoff: AgentBackoff, shards: Shards) -> None:
         self._cluster = cluster
         self._backoff = backoff
         self._shards = shards
+        # By agent, and then by `Launch.room_id`.
+        self._groups: dict[AgentRecord, dict[str, LaunchGroup]] = {}
+        # By agent, and then by launch id.
+        self._strays: dict[AgentRecord, dict[str, Launch]] = {}
         cluster.allocator.add_framework(_NOBODY, ())
 
-    def enter(self, agent: AgentRecord, launch: Launch, since: float, allocation: Allocation | None = None) -> None:
-        """For a live launch. Without `allocation` it is running already, and the agent is known to have space."""
+    def groups_on(self, agent: AgentRecord) -> Collection[LaunchGroup]:
+        return self._groups.get(agent, {}).values()
+
+    def group_of(self, agent: AgentRecord, launch: Launch) -> LaunchGroup | None:
+        groups = self._groups.get(agent)
+        group = groups.get(launch.room_id) if groups else None
+        # By identity, since a stray has the id of the launch that was written off.
+        for each in group.launches if group else ():
+            if each is launch:
+                return group
+        return None
+
+    def live_tasks_of(self, agent: AgentRecord, allocation: Allocation) -> list[TaskRecord]:
+        """The tasks that must end for the allocation to be free."""
+        group = self._group_with(agent, allocation)
+        launches = () if group is None or group.kept_for else group.launches
+        return [agent.tasks[each.launch_id] for each in launches if each.framework_id != _NOBODY]
+
+    def add(self, agent: AgentRecord, launch: Launch, started_at: float, allocation: Allocation | None = None) -> None:
+        """Books a live launch. Without `allocation` it is running already, and the agent is known to have space."""
         if self._shards.watches_load:
             self._shards.load_changed()
-        room = agent.rooms.get(room_id := launch.room_id)
-        if room is None:
-            room = agent.rooms[room_id] = Room((launch,), allocation, since=since)
+        groups = self._groups.setdefault(agent, {})
+        group = groups.get(group_id := launch.room_id)
+        if group is None:
+            group = groups[group_id] = LaunchGroup((launch,), allocation, started_at)
             if allocation is not None:
                 return
         else:
-            room.tenants = (launch,) if room.kept_for else (*room.tenants, launch)
-            room.since = min(room.since, since)
-            if room.kept_for:
-                self._stop_keeping(room)
-        self._book(agent, room)
+            group.launches = (launch,) if group.kept_for else (*group.launches, launch)
+            group.started_at = min(group.started_at, started_at)
+            if group.kept_for:
+                self._stop_keeping(group)
+        self._fit(agent, group)
 
-    def enter_as_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
-        stray = dataclasses.replace(launch, framework_id=_NOBODY, role=role, preemptible=False)
-        agent.strays[launch.launch_id] = stray
-        self.enter(agent, stray, self._cluster.now)
-
-    def leave(self, agent: AgentRecord, launch: Launch) -> bool:
-        """Frees what no other tenant needs. False if the launch was in no room."""
-        room = room_of(agent, launch)
-        if room is None:
+    def remove(self, agent: AgentRecord, launch: Launch) -> bool:
+        """Frees what no other launch of its group needs. False if the launch was in no group."""
+        group = self.group_of(agent, launch)
+        if group is None:
             return False
         if self._shards.watches_load:
             self._shards.load_changed()
-        if len(room.tenants) == 1:
-            self._close(agent, room)
+        if len(group.launches) == 1:
+            self._release(agent, group)
         else:
-            room.tenants = tuple(each for each in room.tenants if each is not launch)
-            self._book(agent, room)
+            group.launches = tuple(each for each in group.launches if each is not launch)
+            self._fit(agent, group)
         self._backoff.resources_returned(agent)
         return True
 
     def keep(self, task: TaskRecord, seconds: float) -> None:
-        """For a task that has ended. A room that it still shares goes on without it."""
+        """Keeps the allocation of a task that has ended. One that it still shares goes on without it."""
         agent, launch = task.agent, task.launch
-        room = agent.rooms.setdefault(launch.room_id, Room((launch,), None, inherited=True, since=task.launched_at))
-        if room.kept_for and room.kept_for.latest.time < task.latest.time:
+        inherited = LaunchGroup((launch,), None, task.launched_at, inherited=True)
+        group = self._groups.setdefault(agent, {}).setdefault(launch.room_id, inherited)
+        if group.kept_for and group.kept_for.latest.time < task.latest.time:
             # An agent may report the endings of a task and of its replacement in either order.
-            room.tenants = (launch,)
-        if len(room.tenants) > 1 or room.tenants[0] is not launch or room.condemned:
-            self.leave(agent, launch)
+            group.launches = (launch,)
+        if len(group.launches) > 1 or group.launches[0] is not launch or group.evicting:
+            self.remove(agent, launch)
             return
-        room.kept_for = task
-        self._cluster.wake_at(self._cluster.now + seconds, self._expire, room)
-        self._book(agent, room)
+        group.kept_for = task
+        self._cluster.wake_at(self._cluster.now + seconds, self._expire, group)
+        self._fit(agent, group)
 
-    def condemn(self, agent: AgentRecord, allocation: Allocation) -> list[TaskRecord]:
-        """Gives the tasks that must end for the allocation to be free. A room that is only kept is free at once."""
-        room = next((each for each in agent.rooms.values() if each.allocation is allocation), None)
-        if room is None:
+    def evict(self, agent: AgentRecord, allocation: Allocation) -> list[TaskRecord]:
+        """Marks the allocation as evicting, and gives the tasks to kill. One that is only kept is freed at once."""
+        group = self._group_with(agent, allocation)
+        if group is None:
             return []
-        if room.kept_for:
-            self.leave(agent, room.kept_for.launch)
+        if group.kept_for:
+            self.remove(agent, group.kept_for.launch)
             return []
-        room.condemned = True
-        return [agent.tasks[each.launch_id] for each in room.tenants if each.framework_id != _NOBODY]
+        group.evicting = True
+        return self.live_tasks_of(agent, allocation)
 
     def allocation_to_take_over(self, framework: FrameworkRecord, launch_id: str) -> Allocation | EvenhandError:
-        """That of the launch which is to be replaced, or why it cannot be now."""
+        """The allocation of a launch that is to be replaced, or why it cannot be now."""
         cluster, task = self._cluster, framework.tasks.get(launch_id)
-        room = None if task is None else room_of(task.agent, task.launch)
+        group = None if task is None else self.group_of(task.agent, task.launch)
         if task is None and cluster.awaited:
             code, why = ErrorCode.UNAVAILABLE, "may be on an agent that the master has yet to hear from"
-        elif task is None or room is None:
+        elif task is None or group is None:
             code, why = ErrorCode.NOT_FOUND, "holds no room"
-        elif task.agent.link is None or task.agent.removed or room.allocation is None:
+        elif task.agent.link is None or task.agent.removed or group.allocation is None:
             code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
         elif task.agent.is_stopping:
             code, why = ErrorCode.CONFLICT, "is on an agent that is stopping"
@@ -107,106 +143,116 @@ class Rooms:
             code, why = ErrorCode.CONFLICT, f"is on an agent that cannot start tasks: {task.agent.problem}"
         elif task.agent.drain_deadline is not None:
             code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
-        elif room.condemned:
+        elif group.evicting:
             code, why = ErrorCode.CONFLICT, "is being evicted"
-        elif len(room.tenants) >= _MAX_TENANTS:
-            code, why = ErrorCode.UNAVAILABLE, f"is the last of {_MAX_TENANTS} launches in one room: wait for the agent"
-        elif not _is_last_in_line(task, room):
+        elif len(group.launches) >= _MAX_LAUNCHES:
+            code = ErrorCode.UNAVAILABLE
+            why = f"is the last of {_MAX_LAUNCHES} launches in one room: wait for the agent"
+        elif not _is_latest(task, group):
             code, why = ErrorCode.CONFLICT, "is already being replaced"
         elif task.kill is not None or task.latest.state is TaskState.KILLING:
             code, why = ErrorCode.CONFLICT, "is being killed"
-        elif room.inherited and cluster.allocator.may_be_over_limit(room.allocation):
+        elif group.inherited and cluster.allocator.may_be_over_limit(group.allocation):
             code, why = ErrorCode.UNAVAILABLE, "is in a role under a limit, and some agents have yet to report"
-        elif room.inherited and cluster.allocator.is_over_limit(room.allocation):
-            self.leave(task.agent, task.launch)
+        elif group.inherited and cluster.allocator.is_over_limit(group.allocation):
+            self.remove(task.agent, task.launch)
             code, why = ErrorCode.NOT_FOUND, "ended under an earlier master, and its role's limit leaves it no room"
         else:
-            return room.allocation
+            return group.allocation
         return EvenhandError(code, f"launch {quoted(launch_id)} {why}", "replaces")
 
-    def book_all(self, agent: AgentRecord) -> None:
-        """The allocator has just been given the agent."""
-        for room in sorted(agent.rooms.values(), key=lambda room: room.kept_for is not None):
-            self._book(agent, room)
+    def agent_added(self, agent: AgentRecord) -> None:
+        """Books all that runs on an agent which the allocator has just been given."""
+        for group in sorted(self.groups_on(agent), key=lambda group: group.kept_for is not None):
+            self._fit(agent, group)
 
-    def unbook_all(self, agent: AgentRecord) -> None:
-        """The allocator has just lost the agent, with all that was booked on it."""
-        for room in agent.rooms.values():
-            room.allocation = None
-        self.drop_strays(agent)
+    def agent_removed(self, agent: AgentRecord) -> None:
+        """Forgets the allocations that the allocator has just dropped with the agent."""
+        for group in self.groups_on(agent):
+            group.allocation = None
+        self.remove_strays(agent)
 
-    def drop_strays(self, agent: AgentRecord) -> None:
-        while agent.strays:
-            self.leave(agent, agent.strays.popitem()[1])
+    def add_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
+        stray = dataclasses.replace(launch, framework_id=_NOBODY, role=role, preemptible=False)
+        self._strays.setdefault(agent, {})[launch.launch_id] = stray
+        self.add(agent, stray, self._cluster.now)
 
-    def _book(self, agent: AgentRecord, room: Room) -> None:
-        """Makes the allocation fit the tenants."""
-        # Booked afresh, a condemned room would no longer be its claimant's.
-        if agent.unreachable or (room.condemned and room.allocation and _covers(room.allocation, room.tenants)):
+    def is_stray(self, agent: AgentRecord, launch_id: str) -> bool:
+        return agent in self._strays and launch_id in self._strays[agent]
+
+    def remove_stray(self, agent: AgentRecord, launch_id: str) -> None:
+        self.remove(agent, self._strays[agent].pop(launch_id))
+
+    def remove_strays(self, agent: AgentRecord) -> None:
+        for stray in reversed(self._strays.pop(agent, {}).values()):
+            self.remove(agent, stray)
+
+    def _group_with(self, agent: AgentRecord, allocation: Allocation) -> LaunchGroup | None:
+        return next((group for group in self.groups_on(agent) if group.allocation is allocation), None)
+
+    def _fit(self, agent: AgentRecord, group: LaunchGroup) -> None:
+        """Makes the group's allocation as large as its launches need."""
+        if agent.unreachable:
             return
-        allocator, booked, size = self._cluster.allocator, room.allocation, size_of(room.tenants)
-        payer = next((each for each in room.tenants if each.framework_id != _NOBODY), room.tenants[0])
+        size = _size_of(group.launches)
+        # All that is being evicted is promised to its claimant, so none of it is freed early.
+        if group.evicting and group.allocation and group.allocation.resources.contains(size):
+            return
+        while True:
+            try:
+                self._book(agent, group, size)
+                return
+            except EvenhandError:
+                # A kept allocation may have been given away by an earlier master, so it yields to whatever runs.
+                if group.kept_for:
+                    self._release(agent, group)
+                    return
+                kept = [each for each in self.groups_on(agent) if each.kept_for and each.allocation]
+                if not kept:
+                    raise
+                self._release(agent, kept[0])
+
+    def _book(self, agent: AgentRecord, group: LaunchGroup, size: Resources) -> None:
+        allocator, booked = self._cluster.allocator, group.allocation
+        payer = next((each for each in group.launches if each.framework_id != _NOBODY), group.launches[0])
+        since = group.started_at if payer.preemptible else None
         if booked is not None:
             if (booked.framework_id, booked.role, booked.resources) == (payer.framework_id, payer.role, size):
                 return
-            room.allocation = None
+            group.allocation = None
             allocator.release(booked)
-        since = room.since if payer.preemptible else None
-        while room.allocation is None:
-            try:
-                room.allocation = allocator.adopt(
-                    payer.framework_id, payer.role, agent.spec.id, size, preemptible_since=since
-                )
-            except EvenhandError:
-                # A kept room may have been given away by an earlier master, so it yields to whatever runs.
-                if room.kept_for:
-                    self._close(agent, room)
-                    return
-                kept = [each for each in agent.rooms.values() if each.kept_for and each.allocation]
-                if not kept:
-                    raise
-                self._close(agent, kept[0])
+        group.allocation = allocator.adopt(payer.framework_id, payer.role, agent.spec.id, size, preemptible_since=since)
 
-    def _close(self, agent: AgentRecord, room: Room) -> None:
-        del agent.rooms[room.tenants[0].room_id]
-        if room.kept_for:
-            self._stop_keeping(room)
-        if room.allocation is not None:
-            self._cluster.allocator.release(room.allocation)
+    def _release(self, agent: AgentRecord, group: LaunchGroup) -> None:
+        groups = self._groups[agent]
+        del groups[group.launches[0].room_id]
+        if not groups:
+            del self._groups[agent]
+        if group.kept_for:
+            self._stop_keeping(group)
+        if group.allocation is not None:
+            self._cluster.allocator.release(group.allocation)
 
-    def _stop_keeping(self, room: Room) -> None:
-        room.kept_for, room.inherited = None, False
-        self._cluster.cancel_wake(self._expire, room)
+    def _stop_keeping(self, group: LaunchGroup) -> None:
+        group.kept_for, group.inherited = None, False
+        self._cluster.cancel_wake(self._expire, group)
 
-    def _expire(self, room: Room) -> None:
-        if room.kept_for:
-            self.leave(room.kept_for.agent, room.kept_for.launch)
+    def _expire(self, group: LaunchGroup) -> None:
+        if group.kept_for:
+            self.remove(group.kept_for.agent, group.kept_for.launch)
 
 
-def room_of(agent: AgentRecord, launch: Launch) -> Room | None:
-    room = agent.rooms.get(launch.room_id)
-    # By identity, since a stray has the id of the launch that was written off.
-    for tenant in room.tenants if room else ():
-        if tenant is launch:
-            return room
-    return None
-
-
-def size_of(tenants: Iterable[Launch]) -> Resources:
+def _size_of(launches: Iterable[Launch]) -> Resources:
     size = NOTHING
-    for launch in tenants:
+    for launch in launches:
         size += launch.resources - size
     return size
 
 
-def _covers(allocation: Allocation, tenants: Iterable[Launch]) -> bool:
-    return allocation.resources.contains(size_of(tenants))
-
-
-def _is_last_in_line(task: TaskRecord, room: Room) -> bool:
-    """Every other tenant is on its way out. Their order tells nothing, since agents report them in any."""
-    replaced = {each.task.replaces for each in room.tenants}
-    others = (task.framework.tasks.get(each.launch_id) for each in room.tenants if each is not task.launch)
+def _is_latest(task: TaskRecord, group: LaunchGroup) -> bool:
+    """Whether every other launch is on its way out. Their order tells nothing, since agents report them in any."""
+    replaced = {each.task.replaces for each in group.launches}
+    others = (task.framework.tasks.get(each.launch_id) for each in group.launches if each is not task.launch)
     return task.launch.launch_id not in replaced and all(
         other is not None and (other.launch.launch_id in replaced or other.latest.state is TaskState.KILLING)
         for other in others

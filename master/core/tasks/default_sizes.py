@@ -14,8 +14,7 @@ from typing import NamedTuple
 from evenhand.allocator.policy_changes import Changes
 from evenhand.allocator.previewing import Shapes
 from evenhand.master.core.offers.lifecycle import Offers
-from evenhand.master.core.records import FrameworkRecord
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import Cluster, FrameworkRecord
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import MAX_THOUSANDTHS
 from evenhand.model.demand import Demand, DemandStatus
@@ -30,7 +29,7 @@ _MOST_SQUEEZE = 4
 
 
 class _Defaults(NamedTuple):
-    """Of one role. An amount is 0 while no agent has the resource."""
+    """The default sizes in one role. An amount is 0 while no agent has the resource."""
 
     cpus: int
     mem_per_cpu: Fraction
@@ -51,7 +50,7 @@ class _Defaults(NamedTuple):
 
 
 class _Asked(NamedTuple):
-    """By entry id, the shapes that are not whole, as they were asked for, and what they were last completed with."""
+    """The shapes that are not whole, by entry id, as they were asked for, and the defaults that last completed them."""
 
     shapes: dict[str, Resources]
     defaults: _Defaults
@@ -61,7 +60,7 @@ class _Asked(NamedTuple):
         return {entry_id: complete(shape) for entry_id, shape in self.shapes.items()}
 
 
-class Sizes:
+class DefaultSizes:
     def __init__(self, cluster: Cluster, offers: Offers) -> None:
         self._cluster = cluster
         self._offers = offers
@@ -79,7 +78,7 @@ class Sizes:
         return bool(self._stale)
 
     def count_agent(self, spec: AgentSpec, step: int) -> None:
-        """`step` is 1 as it comes, and -1 as it goes."""
+        """Counts an agent in, with a `step` of 1, or out, with -1."""
         before = self._leanest, max(self._cpus, default=0)
         if cpus := spec.resources.flattened().scalars.get("cpus"):
             self._cpus += Counter({min(cpus, _ONE): step})
@@ -117,7 +116,7 @@ class Sizes:
         return statuses
 
     def keep_roles(self, framework: FrameworkRecord, roles: Collection[str]) -> None:
-        """Its demand in any other is gone."""
+        """Forgets the framework's demand in all other roles."""
         if kept := {role: asked for role, asked in self._asked.pop(framework, {}).items() if role in roles}:
             self._asked[framework] = kept
 
@@ -136,8 +135,9 @@ class Sizes:
     def of_tasks(
         self, tasks: Sequence[Resources], role: str, agent: AgentSpec, available: Resources, *, replacing: bool
     ) -> list[Resources | EvenhandError]:
-        """Where `available` lacks the defaults, the tasks share what it has to spare. An empty size stays empty.
+        """The tasks' whole sizes. An empty size stays empty.
 
+        Where `available` lacks the defaults, the tasks share what it has to spare.
         Waiting beats starting with a small part of the default, unless the task that is replaced had no more.
         """
         has, defaults = agent.resources.flattened().scalars, self._defaults(role, {})

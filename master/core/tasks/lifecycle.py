@@ -1,18 +1,22 @@
-"""The life of a task: booked, updated by its agent, and settled once its last update is acknowledged."""
+"""The life of a task: launched, updated by its agent, and settled once its last update is acknowledged."""
 
 import dataclasses
+import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from evenhand.allocator import Allocation
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
-from evenhand.master.core.records import AgentRecord, FrameworkLink, FrameworkRecord, TaskRecord
-from evenhand.master.core.state import Cluster, remember
-from evenhand.master.core.tasks.allocations import Rooms, room_of
-from evenhand.master.core.tasks.signatures import seal_of
+from evenhand.master.core.records import FrameworkLink
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, TaskRecord
+from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.signatures import signature_of
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
 from evenhand.model.backoff import Backoff
+from evenhand.model.checks import MAX_NAME_LENGTH
+from evenhand.model.errors import quoted
 from evenhand.model.resources import Resources
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskState, TaskUpdate, cut_short
@@ -22,19 +26,24 @@ _REDELIVERIES = Backoff(10.0, 600.0)
 _PROMPT_KILLS = 3
 _LATER_KILLS_SECONDS = 1.0
 _LONGEST_IMPOSED_GRACE_SECONDS = 60.0
+_REMEMBERED = 10_000
 _OWN_ENDINGS = (TaskState.FINISHED, TaskState.FAILED)
+
+_Key = TypeVar("_Key")
 
 
 class Tasks:
-    def __init__(self, cluster: Cluster, rooms: Rooms, limits: OwnerLimits) -> None:
+    def __init__(self, cluster: Cluster, allocations: Allocations, limits: OwnerLimits) -> None:
         self._cluster = cluster
-        self._rooms = rooms
+        self._allocations = allocations
         self._limits = limits
         self._id_prefix = f"t-{cluster.epoch}-"
         self._launches = 0
         # The latest settled tasks, by launch id and by framework and task id.
         self.ended: OrderedDict[str, TaskStatus] = OrderedDict()
         self._ended_by_name: OrderedDict[tuple[str, str], TaskStatus] = OrderedDict()
+        # Each is called with a removed framework once it has no tasks left.
+        self.listeners: list[Callable[[FrameworkRecord], None]] = []
 
     def launch(
         self,
@@ -45,7 +54,7 @@ class Tasks:
         allocation: Allocation,
         resources: Resources,
     ) -> Launch:
-        """`resources` is the task's part of `allocation`: all of it, unless it replaces another."""
+        """Sends the task to its agent. `resources` is its part of `allocation`: all, unless it replaces another."""
         self._launches += 1
         launch = Launch(
             f"{self._id_prefix}{self._launches}",
@@ -62,33 +71,50 @@ class Tasks:
         launch.preemptible = allocation.preemptible
         if spec.replaces:
             launch.room = framework.tasks[spec.replaces].launch.room_id
-        launch.seal = seal_of(self._cluster.secret, launch, agent.spec.id)
-        kept = part_to_keep(launch)
-        self._rooms.enter(agent, kept, self._cluster.now, allocation)
-        task = self.book(kept, framework, agent)
+        launch.seal = signature_of(self._cluster.secret, launch, agent.spec.id)
+        kept = _part_to_keep(launch)
+        self._allocations.add(agent, kept, self._cluster.now, allocation)
+        task = self._add(kept, framework, agent, self._cluster.now)
         self._cluster.history.add_task(task.launched_at, task.latest, launch)
-        self._cluster.tell_agent(agent.link, launch)
+        self._cluster.links.tell_agent(agent.link, launch)
         return launch
 
-    def book(self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, ended: bool = False) -> TaskRecord:
-        now, launch_id = self._cluster.now, launch.launch_id
-        staging = TaskUpdate(launch.task.id, TaskState.STAGING, launch_id, 0, agent.spec.id, now)
-        task = TaskRecord(launch, framework, agent, now, staging)
-        self._cluster.tasks[launch_id] = framework.tasks[launch_id] = agent.tasks[launch_id] = task
-        # After a restart, an agent may report an ended launch again beside a later one of the same task id.
-        namesake = framework.tasks_by_id.setdefault(launch.task.id, task)
-        if namesake is not task and not ended and namesake.latest.state.is_terminal:
-            framework.tasks_by_id[launch.task.id] = task
-        framework.live_tasks += 1
-        self._limits.tasks.add(framework.owner, weight_of_task(launch.task))
-        return task
+    def adopt(
+        self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, started_at: float, *, ended: bool
+    ) -> TaskRecord:
+        """Takes over a task that an earlier master launched."""
+        kept = _part_to_keep(launch)
+        if not ended:
+            self._allocations.add(agent, kept, started_at)
+        return self._add(kept, framework, agent, started_at, ended)
+
+    def move_to(self, task: TaskRecord, agent: AgentRecord) -> None:
+        """Hands an ended task to the record of its agent, which is a new one if that has left and joined again."""
+        if task.agent is not agent:
+            self._allocations.remove(task.agent, task.launch)
+        agent.tasks[task.launch.launch_id], task.agent = task.agent.tasks.pop(task.launch.launch_id), agent
+
+    def refuse(self, framework: FrameworkRecord, update: TaskUpdate) -> None:
+        """Tells the framework and the history of a task that was not launched."""
+        cluster, task_id = self._cluster, update.task_id
+        cluster.links.tell_framework(framework.link, update)
+        cluster.stats.ended_tasks[update.state] += 1
+        reason = {} if update.reason is TaskReason.NONE else {"reason": update.reason.value}
+        cluster.record(
+            f"task.{update.state.value}",
+            f"task {quoted(task_id)} was refused: {update.message}",
+            framework,
+            {**reason, "owner": framework.owner},
+            # Over the Mesos API, the id itself may be what was wrong.
+            task_id=task_id[:MAX_NAME_LENGTH] if task_id.isprintable() else "",
+        )
 
     def was_settled(self, launch_id: str) -> bool:
-        """For a launch that is not on the books: whether it was once."""
+        """Whether a launch that has no record once had one."""
         return launch_id.startswith(self._id_prefix) or launch_id in self.ended
 
     def holds_its_id(self, task: TaskRecord) -> bool:
-        """Not so an earlier master's ended launch, which its framework may have acknowledged to that master."""
+        """Whether its task id is taken. An earlier master's ended launch may have been acknowledged to that master."""
         return not task.latest.state.is_terminal or task.launch.launch_id.startswith(self._id_prefix)
 
     def update(self, task: TaskRecord, update: TaskUpdate, *, is_news: bool = True) -> None:
@@ -108,10 +134,10 @@ class Tasks:
         if update.state.is_terminal:
             self._cluster.stats.ended_tasks[update.state] += 1
             framework.live_tasks -= 1
-            if task.launch.task.keep_room_seconds and (seconds := self._time_to_keep_room(task)) > 0:
-                self._rooms.keep(task, seconds)
+            if task.launch.task.keep_room_seconds and (seconds := self._seconds_to_keep_allocation(task)) > 0:
+                self._allocations.keep(task, seconds)
             else:
-                self._rooms.leave(task.agent, task.launch)
+                self._allocations.remove(task.agent, task.launch)
         if framework.removed:
             self._settle_if_ended(task)
             return
@@ -123,7 +149,7 @@ class Tasks:
         task.unacknowledged += (update,)
         framework.unacknowledged[task] = None
         if task.sent_on is framework.link:
-            self._cluster.tell_framework(framework.link, update)
+            self._cluster.links.tell_framework(framework.link, update)
         else:
             self._deliver(task)
 
@@ -145,7 +171,7 @@ class Tasks:
                 self._all_acknowledged(task)
 
     def kill(self, task: TaskRecord, reason: TaskReason, grace_seconds: float | None = None, message: str = "") -> None:
-        """The order is kept, and sent again if the agent reconnects."""
+        """Orders the kill. The order is kept, and sent again if the agent reconnects."""
         if task.latest.state.is_terminal:
             return
         grace = grace_of(task, reason) if grace_seconds is None else grace_seconds
@@ -164,15 +190,15 @@ class Tasks:
         for task in list(framework.tasks.values()):
             self.kill(task, TaskReason.FRAMEWORK_REMOVED)
             self._all_acknowledged(task)
-        self._drop_if_spent(framework)
+        self._report_if_spent(framework)
 
     def last_update(self, framework_id: str, task_id: str, launch_id: str) -> TaskUpdate | None:
-        """Of a settled task that is still remembered."""
+        """The last update of a settled task, if it is still remembered."""
         status = self.ended.get(launch_id) if launch_id else self._ended_by_name.get((framework_id, task_id))
         return status.update if status is not None and status.framework_id == framework_id else None
 
     def announce(self, task: TaskRecord) -> None:
-        """Its agent has become unreachable, or is back."""
+        """Tells the framework and the history that the task's agent has become unreachable, or is back."""
         self._cluster.history.add_task(self._cluster.now, _restated(task), task.launch)
         self.restate(task)
 
@@ -180,14 +206,13 @@ class Tasks:
         """Tells the framework the task's state, after the numbered updates that its stream has not had."""
         if task.sent_on is not task.framework.link:
             self._deliver(task)
-        self._cluster.tell_framework(task.framework.link, _restated(task))
+        self._cluster.links.tell_framework(task.framework.link, _restated(task))
 
-    def redeliver(self, link: FrameworkLink, sent_before: float) -> Iterator[None]:
-        """Sends the unacknowledged updates that this stream has not had since `sent_before`."""
-        for task in list(link.framework.unacknowledged) if link.framework else ():
-            if task.sent_on is not link or task.sent_at <= sent_before:
-                self._deliver(task)
-            yield
+    def resume_delivery(self, link: FrameworkLink, framework: FrameworkRecord) -> None:
+        """Sends a framework that has subscribed again the updates that it has not acknowledged."""
+        if framework.unacknowledged:
+            framework.redeliveries = 0
+            self._cluster.links.add_backlog(link, self._redeliver(link, -math.inf))
 
     def status(self, task: TaskRecord) -> TaskStatus:
         launch = task.launch
@@ -196,28 +221,50 @@ class Tasks:
         booking = (launch.resources, task.launched_at, launch.owner, launch.preemptible)
         return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking, launch.task)
 
-    def _time_to_keep_room(self, task: TaskRecord) -> float:
+    def _add(
+        self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, started_at: float, ended: bool = False
+    ) -> TaskRecord:
+        now, launch_id = self._cluster.now, launch.launch_id
+        staging = TaskUpdate(launch.task.id, TaskState.STAGING, launch_id, 0, agent.spec.id, now)
+        task = TaskRecord(launch, framework, agent, started_at, staging)
+        self._cluster.tasks[launch_id] = framework.tasks[launch_id] = agent.tasks[launch_id] = task
+        # After a restart, an agent may report an ended launch again beside a later one of the same task id.
+        namesake = framework.tasks_by_id.setdefault(launch.task.id, task)
+        if namesake is not task and not ended and namesake.latest.state.is_terminal:
+            framework.tasks_by_id[launch.task.id] = task
+        framework.live_tasks += 1
+        self._limits.tasks.add(framework.owner, weight_of_task(launch.task))
+        return task
+
+    def _seconds_to_keep_allocation(self, task: TaskRecord) -> float:
         launch, ending = task.launch, task.latest
         if ending.state not in _OWN_ENDINGS or task.kill is not None:
             return 0.0
         # An earlier master may have kept it for some of the time already.
-        is_ours = room_of(task.agent, launch) is not None
+        is_ours = self._allocations.group_of(task.agent, launch) is not None
         return launch.task.keep_room_seconds - (0.0 if is_ours else max(0.0, self._cluster.now - ending.time))
 
     def _send_kill(self, task: TaskRecord) -> None:
         if task.kill is not None:
-            self._cluster.tell_agent(task.agent.link, task.kill)
+            self._cluster.links.tell_agent(task.agent.link, task.kill)
 
     def _deliver(self, task: TaskRecord) -> None:
         task.sent_on, task.sent_at = task.framework.link, self._cluster.now
         for update in task.unacknowledged:
-            self._cluster.tell_framework(task.sent_on, update)
+            self._cluster.links.tell_framework(task.sent_on, update)
         if task.unacknowledged and (shown := _shown_state(task)) is not task.latest:
-            self._cluster.tell_framework(task.sent_on, shown)
+            self._cluster.links.tell_framework(task.sent_on, shown)
 
     def _watch_acknowledgements(self, framework: FrameworkRecord) -> None:
         wait = _REDELIVERIES.after(framework.redeliveries + 1)
         self._cluster.wake_by(self._cluster.now + wait, self._redeliver_later, framework)
+
+    def _redeliver(self, link: FrameworkLink, sent_before: float) -> Iterator[None]:
+        """Sends the unacknowledged updates that this stream has not had since `sent_before`."""
+        for task in list(link.framework.unacknowledged) if link.framework else ():
+            if task.sent_on is not link or task.sent_at <= sent_before:
+                self._deliver(task)
+            yield
 
     def _redeliver_later(self, framework: FrameworkRecord) -> None:
         if not framework.unacknowledged:
@@ -225,8 +272,7 @@ class Tasks:
         link, waited = framework.link, _REDELIVERIES.after(framework.redeliveries + 1)
         sent_before = self._cluster.now - waited
         if link is not None and not link.backlog and next(iter(framework.unacknowledged)).sent_at <= sent_before:
-            link.backlog.append(self.redeliver(link, sent_before))
-            self._cluster.ready_links[link] = None
+            self._cluster.links.add_backlog(link, self._redeliver(link, sent_before))
             framework.redeliveries += 1
         self._watch_acknowledgements(framework)
 
@@ -244,24 +290,23 @@ class Tasks:
         if framework.tasks_by_id.get(task_id) is task:
             del framework.tasks_by_id[task_id]
         status = self.status(task)
-        remember(self.ended, launch_id, status)
-        remember(self._ended_by_name, (framework.id, task_id), status)
-        if task.launch.task.keep_room_seconds and self._rooms.leave(task.agent, task.launch):
-            # At once, or the next master would hear of the task and keep its room again.
-            self._cluster.tell_agent(task.agent.link, Forget(launch_id))
+        _remember(self.ended, launch_id, status)
+        _remember(self._ended_by_name, (framework.id, task_id), status)
+        if task.launch.task.keep_room_seconds and self._allocations.remove(task.agent, task.launch):
+            # At once, or the next master would hear of the task and keep its allocation again.
+            self._cluster.links.tell_agent(task.agent.link, Forget(launch_id))
         else:
-            self._cluster.tell_agent_lazily(task.agent.link, Forget(launch_id))
+            self._cluster.links.tell_agent_lazily(task.agent.link, Forget(launch_id))
         if framework.removed:
-            self._drop_if_spent(framework)
+            self._report_if_spent(framework)
 
-    def _drop_if_spent(self, framework: FrameworkRecord) -> None:
-        if not framework.tasks and framework.id in self._cluster.frameworks:
-            del self._cluster.frameworks[framework.id]
-            self._cluster.allocator.remove_framework(framework.id)
+    def _report_if_spent(self, framework: FrameworkRecord) -> None:
+        for listener in () if framework.tasks else self.listeners:
+            listener(framework)
 
 
-def part_to_keep(launch: Launch) -> Launch:
-    """Without what only its agent needs, which may take megabytes. A launch is never sent twice."""
+def _part_to_keep(launch: Launch) -> Launch:
+    """The launch without what only its agent needs, which may take megabytes. It is never sent twice."""
     task, argv = launch.task, launch.task.argv
     shown = cut_short(argv)
     if shown is argv and not (task.env or task.health):
@@ -271,9 +316,16 @@ def part_to_keep(launch: Launch) -> Launch:
 
 
 def grace_of(task: TaskRecord, reason: TaskReason) -> float:
-    """A task's own grace period may be a year, which binds only its framework."""
+    """The grace period of a kill. A task's own may be a year, which binds only its framework."""
     own = task.launch.task.grace_seconds
     return own if reason is TaskReason.KILLED_BY_FRAMEWORK else min(own, _LONGEST_IMPOSED_GRACE_SECONDS)
+
+
+def _remember(recent: OrderedDict[_Key, TaskStatus], key: _Key, status: TaskStatus) -> None:
+    recent[key] = status
+    recent.move_to_end(key)
+    if len(recent) > _REMEMBERED:
+        recent.popitem(last=False)
 
 
 def _restated(task: TaskRecord) -> TaskUpdate:

@@ -1,6 +1,6 @@
-"""Lets a master that has no record of a launch believe an agent's report of it.
+"""Signs launches, so that a master that has no record of one can believe an agent's report of it.
 
-Without a seal, any agent could claim another's task after a restart, or invent endings for any framework's tasks.
+Without that, any agent could claim another's task after a restart, or invent endings for any framework's tasks.
 """
 
 import hashlib
@@ -9,8 +9,8 @@ import hmac
 from evenhand.model.agent_messages import Launch
 
 
-def seal_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
-    """Agents store this, so what goes into it is a stored format."""
+def signature_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
+    """The launch's signature. Agents store it, so what goes into it is a stored format."""
     ids = (launch.launch_id, agent_id, launch.framework_id, launch.task.id)
     text = "\0".join((*ids, launch.role, launch.owner, launch.framework_owner))
     if launch.room:
@@ -20,5 +20,5 @@ def seal_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
     return hashlib.blake2b(text.encode(), key=secret, digest_size=16).digest()
 
 
-def is_sealed(secret: bytes, launch: Launch, agent_id: str) -> bool:
-    return hmac.compare_digest(launch.seal, seal_of(secret, launch, agent_id))
+def is_signed(secret: bytes, launch: Launch, agent_id: str) -> bool:
+    return hmac.compare_digest(launch.seal, signature_of(secret, launch, agent_id))
