@@ -379,6 +379,22 @@ class Allocator(AllocatorReader):
         self._reviews.is_stirred = True
         return ledger.start_task(client, agent, bundle, preemptible, preemptible_since or 0.0)
 
+    def resize(self, allocation: Allocation, resources: Resources) -> None:
+        """Books `resources` for a running task in place of what it has. It keeps its start time and any loan.
+
+        As in `adopt`, limits do not apply, and it comes before what is held.
+        """
+        check_booked(allocation)
+        agent, bundle = allocation.agent, self._ledger.codec.pack(resources)
+        available = sum((each.kept for each in agent.holds), agent.free) + allocation.bundle
+        if bundle is None or not bundle.total or not available.contains(bundle):
+            message = f"{resources!s:.200} is not free on {allocation.agent_id}"
+            raise EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")
+        for hold in agent.holds:
+            self._reviews.holds.let_go(hold)
+        self._reviews.is_stirred = True
+        self._ledger.resize_task(allocation, bundle)
+
     def release(self, allocation: Allocation) -> None:
         check_booked(allocation)
         self._ledger.end_task(allocation)

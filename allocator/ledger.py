@@ -160,15 +160,24 @@ class Ledger:
         if allocation.preemptible:
             allocation.client.used_preemptible += growth.vector
 
+    def resize_task(self, allocation: Allocation, bundle: Bundle) -> None:
+        """What it gains must be free. To give something up counts as an ending, since room comes free by it."""
+        client, agent, old = allocation.client, allocation.agent, allocation.bundle
+        if not bundle.contains(old):
+            self._count_ending(allocation)
+        allocation.bundle = bundle
+        agent.used += bundle.total - old.total
+        client.used += bundle.total - old.total
+        client.used_unreserved += bundle.vector - old.vector
+        if allocation.preemptible:
+            client.used_preemptible += bundle.vector - old.vector
+        self.give_back(client, agent, old, allocation.preemptible)
+        self.take(client, agent, bundle, allocation.preemptible)
+
     def end_task(self, allocation: Allocation) -> None:
         client, agent, bundle = allocation.client, allocation.agent, allocation.bundle
         del client.tasks[allocation], agent.tasks[allocation]
-        if allocation not in self.doomed_tasks:
-            self.tasks_ended += 1
-            client.was_evicted = False
-            for limiter in client.role.limiters:
-                limiter.last_ending = self.tasks_ended
-        agent.last_ending = self.tasks_ended
+        self._count_ending(allocation)
         agent.used -= bundle.total
         client.used -= bundle.total
         client.used_unreserved -= bundle.vector
@@ -177,6 +186,14 @@ class Ledger:
             self.doomed_tasks.pop(allocation, None)
             self.preemptible.remove(allocation)
         self.give_back(client, agent, bundle, allocation.preemptible)
+
+    def _count_ending(self, allocation: Allocation) -> None:
+        if allocation not in self.doomed_tasks:
+            self.tasks_ended += 1
+            allocation.client.was_evicted = False
+            for limiter in allocation.client.role.limiters:
+                limiter.last_ending = self.tasks_ended
+        allocation.agent.last_ending = self.tasks_ended
 
     def remove_if_empty(self, client: Client) -> None:
         if not client.tasks and not client.offers:

@@ -38,7 +38,7 @@ def guarantee(driver, **cpus):
     driver.operations.update_roles(changes)
 
 
-class Tenant:
+class Workload:
     """Launches on every offer, and keeps asking for as many as `wants` running."""
 
     def __init__(self, driver, agent, role, wants, shape=CPU, preemptible=True, token="admin", **options):
@@ -64,7 +64,7 @@ class Tenant:
         return [task(f"t{self.launches - number}", self.shape, **self.options) for number in range(count)]
 
 
-def run(driver, agent, tenants, seconds):
+def run(driver, agent, workloads, seconds):
     """The agent ends at once whatever it is told to kill. Returns those orders."""
     kills = []
     for _ in range(seconds):
@@ -72,8 +72,8 @@ def run(driver, agent, tenants, seconds):
         for kill in agent.take(KillLaunch):
             kills.append(kill)
             agent.update(kill.launch_id, "KILLED", reason=kill.reason, message=kill.message)
-        for tenant in tenants:
-            tenant.work()
+        for workload in workloads:
+            workload.work()
     return kills
 
 
@@ -81,7 +81,7 @@ def borrow_all(driver, cpus=1, **options):
     """Role `batch` fills an agent that is guaranteed to role `prod`."""
     agent = driver.agent(resources=f"cpus:{cpus}")
     guarantee(driver, prod=cpus)
-    borrower = Tenant(driver, agent, "batch", cpus, **options)
+    borrower = Workload(driver, agent, "batch", cpus, **options)
     return agent, borrower.framework, next(iter(borrower.running))
 
 
@@ -95,11 +95,13 @@ def claim(driver, shape=CPU, **options):
 def test_endless_preemption(driver):
     agent, shape = driver.agent(resources="cpus:0.3"), Resources.of(cpus=0.05)
     guarantee(driver, a=0.15, b=0.15)
-    tenants = a, b, c = [Tenant(driver, agent, role, wants, shape) for role, wants in {"a": 5, "b": 0, "c": 1}.items()]
+    workloads = a, b, c = [
+        Workload(driver, agent, role, wants, shape) for role, wants in {"a": 5, "b": 0, "c": 1}.items()
+    ]
     a.wants = 6
-    assert run(driver, agent, tenants, 150) == []
+    assert run(driver, agent, workloads, 150) == []
     a.wants, b.wants = 5, 1
-    [kill] = run(driver, agent, tenants, 150)
+    [kill] = run(driver, agent, workloads, 150)
     assert (kill.reason, len(b.running), len(a.running) + len(c.running)) == (TaskReason.EVICTED, 1, 5)
     assert driver.core.cluster.stats.evictions == {HoldCause.GUARANTEE: 1}
 
@@ -107,7 +109,7 @@ def test_endless_preemption(driver):
 def busy_agent(driver):
     """Eight one-CPU tasks of ten seconds, staggered. The function that is returned lets a second pass."""
     agent = driver.agent(resources="cpus:8")
-    stream = Tenant(driver, agent, "small", 0, preemptible=False)
+    stream = Workload(driver, agent, "small", 0, preemptible=False)
 
     def tick():
         driver.advance(1)
@@ -242,7 +244,7 @@ def test_a_kept_room_is_given_up_without_a_kill(driver):
 def test_the_room_reaches_a_claimant_that_is_backed_off_from_the_agent(driver):
     agent = driver.agent(resources="cpus:2;disk:64")
     guarantee(driver, prod=2)
-    [launch_id] = Tenant(driver, agent, "batch", 1, Resources.of(cpus=2)).running
+    [launch_id] = Workload(driver, agent, "batch", 1, Resources.of(cpus=2)).running
     claimant = driver.framework("web", "prod", demand=0)
     entries = [Demand("small", Resources.of(disk=64), 1, growth=True), Demand("large", Resources.of(cpus=2), 1)]
     claimant.call(calls.RequestResources("", entries))
@@ -258,7 +260,7 @@ def test_the_room_reaches_a_claimant_that_is_backed_off_from_the_agent(driver):
 
 def test_the_minimum_runtime_counts_from_the_first_start_across_a_replacement(driver):
     agent = driver.agent(resources="cpus:3")
-    batch = Tenant(driver, agent, "batch", 3)
+    batch = Workload(driver, agent, "batch", 3)
     driver.advance(50)
     for old in batch.running:
         new = batch.framework.replace(old, f"after {old}", Resources.of(cpus=0.9)).launch_id
@@ -271,9 +273,43 @@ def test_the_minimum_runtime_counts_from_the_first_start_across_a_replacement(dr
     assert len(agent.take(KillLaunch)) == 1
 
 
+def test_a_borrower_of_held_room_still_gives_it_back_after_a_smaller_replacement():
+    driver = Driver(min_runtime_seconds=3600)
+    agent = driver.agent(resources="cpus:2")
+    [slow] = Workload(driver, agent, "slow", 1, preemptible=False).running
+    driver.framework("large", "large", demand=0).request(1, Resources.of(cpus=2))
+    driver.advance(35)
+    borrower = Workload(driver, agent, "batch", 1)
+    [old] = borrower.running
+    new = borrower.framework.replace(old, "smaller", Resources.of(cpus=0.5)).launch_id
+    agent.update(old, "KILLED")
+    agent.update(new, "RUNNING")
+    agent.update(slow, "FINISHED")
+    driver.advance(1)
+    assert [kill.launch_id for kill in agent.take(KillLaunch)] == [new]
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+def test_a_new_master_counts_the_minimum_runtime_from_the_first_start_too(driver, order):
+    agent = driver.agent(resources="cpus:2")
+    batch = Workload(driver, agent, "batch", 2)
+    driver.advance(50)
+    for old in batch.running:
+        batch.framework.replace(old, f"after {old}", CPU)
+    agent.receive_launches()
+    driver.restart()
+    agent.tasks = dict(order(agent.tasks.items()))
+    agent.register(rejoining=True)
+    claim(driver)
+    driver.advance(5)
+    assert agent.take(KillLaunch) == []
+    driver.advance(5)
+    assert [kill.reason for kill in agent.take(KillLaunch)] == [TaskReason.EVICTED] * 2
+
+
 def test_a_new_master_knows_which_tasks_are_preemptible_and_how_old(driver):
     agent, late = driver.agent(resources="cpus:2"), driver.agent("late", "mem:1")
-    started_at = Tenant(driver, agent, "batch", 2).driver.now
+    started_at = Workload(driver, agent, "batch", 2).driver.now
     driver.advance(50)
     driver.restart()
     agent.register(rejoining=True)
@@ -289,7 +325,7 @@ def test_a_new_master_knows_which_tasks_are_preemptible_and_how_old(driver):
 
 
 @pytest.mark.parametrize("preemptible", [False, True])
-def test_the_seal_covers_whether_a_task_is_preemptible(driver, preemptible):
+def test_the_signature_covers_whether_a_task_is_preemptible(driver, preemptible):
     agent, framework = driver.agent(), driver.framework(demand=0)
     launch_id = framework.launch("t", preemptible)
     agent.update(launch_id, "RUNNING")

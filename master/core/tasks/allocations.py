@@ -217,7 +217,11 @@ class Allocations:
         payer = next((each for each in group.launches if each.framework_id != _NOBODY), group.launches[0])
         since = group.started_at if payer.preemptible else None
         if booked is not None:
-            if (booked.framework_id, booked.role, booked.resources) == (payer.framework_id, payer.role, size):
+            # Only an agent's report changes who pays, by a stray, or brings an earlier start to light.
+            is_same_payer = (booked.framework_id, booked.role) == (payer.framework_id, payer.role)
+            if is_same_payer and (since is None or since >= booked.started_at):
+                if booked.resources != size:
+                    allocator.resize(booked, size)
                 return
             group.allocation = None
             allocator.release(booked)
