@@ -8,7 +8,7 @@ from collections.abc import Callable
 from evenhand.master.authority import new_authority
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.settings import MasterSettings
-from evenhand.master.core.stored import CLUSTER, StoredCluster, StoredState, StoredToken, decode_state
+from evenhand.master.core.stored import CLUSTER, StoredCluster, StoredState, StoredToken, decode_state, encode
 from evenhand.master.engine import Engine, log
 from evenhand.master.folder import MasterFolder
 from evenhand.master.operator_service import OperatorService
@@ -119,7 +119,7 @@ class Leadership:
         state.cluster = state.cluster.taken_over(now())
         core = await asyncio.to_thread(MasterCore, self._settings, state, secrets.token_hex(4), now())
         try:
-            await self._store.write({CLUSTER: state.cluster.encoded()})
+            await self._store.write({CLUSTER: encode(state.cluster)})
         except EvenhandError as error:
             # A full disk must not keep the cluster down, and the clock alone keeps terms in order.
             if not records or error.code is not ErrorCode.NOT_STORED:

@@ -13,6 +13,7 @@ from evenhand.master.core.stored import (
     StoredState,
     StoredToken,
     decode_state,
+    encode,
 )
 from evenhand.model.access import TokenKind
 from evenhand.model.checks import YEAR_SECONDS
@@ -26,10 +27,10 @@ def restorable(records: Mapping[str, bytes], now: float) -> dict[str, bytes]:
     state = decode_state(records)
     safe = {key: record for key, record in records.items() if not key.startswith(REMOVED_AGENT)}
     for framework_id, framework in state.frameworks.items():
-        safe[FRAMEWORK + framework_id] = framework._replace(instance="", deadline=None).encoded()
+        safe[FRAMEWORK + framework_id] = encode(framework._replace(instance="", deadline=None))
     for agent_id, agent in state.agents.items():
         if agent.drain_deadline is not None and agent.drain_deadline <= now:
-            safe[AGENT + agent_id] = agent._replace(drain_deadline=now + YEAR_SECONDS).encoded()
+            safe[AGENT + agent_id] = encode(agent._replace(drain_deadline=now + YEAR_SECONDS))
     return safe
 
 
@@ -69,8 +70,8 @@ def with_latest_tokens(
     missed = (max(start, taken_at), min(end, now)) if taken_at < end else None
     term = max(backup.cluster.term, store.cluster.term) if store else backup.cluster.term
     restored = {key: record for key, record in records.items() if not key.startswith(TOKEN)}
-    restored |= {TOKEN + name: token.encoded() for name, token in live.items()}
-    restored[CLUSTER] = backup.cluster._replace(term=term, missed=missed).encoded()
+    restored |= {TOKEN + name: encode(token) for name, token in live.items()}
+    restored[CLUSTER] = encode(backup.cluster._replace(term=term, missed=missed))
     unchecked = sorted(name for name, token in live.items() if missed and token.created_at <= missed[0])
     return RestoredTokens(restored, live, store.tokens if store else None, unchecked)
 

@@ -4,7 +4,7 @@ import hmac
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from evenhand.master.core.stored import TOKEN, StoredToken
+from evenhand.master.core.stored import TOKEN, StoredToken, encode
 from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
@@ -135,7 +135,7 @@ class Tokens:
             raise EvenhandError(ErrorCode.OVERLOADED, f"there are {MAX_TOKENS} tokens, the maximum: revoke some")
         if old is not None and token.principal.kind is not TokenKind.ADMIN:
             self._check_not_last_admin(old)
-        yield {TOKEN + name: token.encoded()}
+        yield {TOKEN + name: encode(token)}
         if old is not None:
             self._drop(old)
         self._add(token)

@@ -4,7 +4,7 @@ import itertools
 
 from evenhand.master import MasterSettings
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.stored import CLUSTER, TOKEN, StoredCluster, StoredToken, decode_state
+from evenhand.master.core.stored import CLUSTER, TOKEN, StoredCluster, StoredToken, decode_state, encode
 from evenhand.model import (
     AgentSpec,
     Demand,
@@ -31,7 +31,7 @@ ADMIN = Principal("admin", TokenKind.ADMIN)
 
 def first_records():
     cluster = StoredCluster(Term("test"), b"secret", "")
-    return {CLUSTER: cluster.encoded(), TOKEN + "admin": StoredToken(ADMIN, digest_of("admin"), 0).encoded()}
+    return {CLUSTER: encode(cluster), TOKEN + "admin": encode(StoredToken(ADMIN, digest_of("admin"), 0))}
 
 
 def task(task_id, resources=ONE_CPU, **options):
@@ -52,7 +52,7 @@ class Driver:
     def _start(self, now):
         state = decode_state(self.records)
         state.cluster = state.cluster.taken_over(now)
-        self.records[CLUSTER] = state.cluster.encoded()
+        self.records[CLUSTER] = encode(state.cluster)
         self.core = MasterCore(self.settings, state, f"e{next(self._epochs)}", now)
         self.views, self.writes = self.core.views, []
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from evenhand.master.core.restoring import with_latest_tokens
-from evenhand.master.core.stored import CLUSTER, TOKEN, StoredToken, decode_state
+from evenhand.master.core.stored import CLUSTER, TOKEN, StoredToken, decode_state, encode
 from evenhand.model import Principal, TokenKind
 from evenhand.model.terms import Term
 from evenhand.wire.tokens import digest_of
@@ -65,7 +65,7 @@ def test_the_store_that_is_replaced_has_the_last_word_however_often(history):
 @pytest.mark.parametrize("fault", ["empty", "another cluster", "damaged token"])
 def test_without_a_store_to_compare_with_every_token_is_in_doubt_each_time(history, fault):
     token, backup = history.make("a"), history.back_up()
-    other = decode_state(backup[0]).cluster._replace(term=Term("other", 10**15)).encoded()
+    other = encode(decode_state(backup[0]).cluster._replace(term=Term("other", 10**15)))
     over = {"empty": {}, "another cluster": {CLUSTER: other}, "damaged token": backup[0] | {TOKEN + "a": b"{"}}[fault]
     assert history.restore(backup, over=over).unchecked == ["a", "admin"]
     history.make("later")

@@ -9,7 +9,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from evenhand.client import Operator
 from evenhand.master import Master
-from evenhand.master.core.stored import encode_policy
+from evenhand.master.core.stored import encode
 from evenhand.model import ErrorCode, EvenhandError, Principal, RolePolicy, TokenKind
 from evenhand.store import open_store, watchdog
 from evenhand.v1 import operator_pb2, operator_pb2_grpc
@@ -155,7 +155,7 @@ async def test_a_standby_does_not_found_a_new_cluster_on_an_emptied_store(tmp_pa
 
 async def test_a_leader_whose_loop_is_stuck_gives_way_and_then_stands_by(tmp_path, etcd, monkeypatch):
     def take_over_and_hand_back():
-        asyncio.run(rewrite(etcd.url("lab"), {"role/eng": encode_policy(RolePolicy(3))}))
+        asyncio.run(rewrite(etcd.url("lab"), {"role/eng": encode(RolePolicy(3))}))
 
     monkeypatch.setattr(watchdog, "STUCK_SECONDS", 1)
     async with Master(tmp_path, store=etcd.url("lab"), port=0) as master:

@@ -1,6 +1,8 @@
 """A change is acknowledged only once it is stored, and one that cannot be stored changes nothing."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -178,7 +180,10 @@ def test_the_store_keeps_only_the_latest_removals(driver, monkeypatch):
     ("key", "record", "words"),
     [
         ("cluster", json.dumps({"version": 4}).encode(), "format 4, and this Evenhand reads up to 3"),
-        ("cluster", None, "'cluster' is damaged or missing"),
+        ("cluster", None, "'cluster' is missing"),
+        ("cluster", json.dumps({"version": 1}).encode(), "format 1, and this Evenhand reads none before 2"),
+        ("cluster", json.dumps({"version": 3}).encode(), "'cluster' is damaged .'id': Field required"),
+        ("role/eng", b'{"weight": -1, "guarantee": {}, "limit": {}}', "'role/eng' is damaged .weight: must be from"),
         ("role/eng", b'{"weight": "heavy", "guarantee": {}, "limit": {}}', "'role/eng' is damaged"),
         ("agent/a1", b"{", "'agent/a1' is damaged"),
         ("token/viewer", b"[]", "'token/viewer' is damaged"),
@@ -189,6 +194,18 @@ def test_newer_or_damaged_records_are_refused_by_name(driver, framework, key, re
     records = {each: value for each, value in {**driver.records, key: record}.items() if value is not None}
     with pytest.raises(EvenhandError, match=words):
         decode_state(records)
+
+
+def test_the_refusal_of_a_damaged_record_shows_no_secret(driver):
+    record = json.loads(driver.records["cluster"]) | {"authority": ["a private key"]}
+    with pytest.raises(EvenhandError, match="'authority'") as refusal:
+        decode_state({"cluster": json.dumps(record).encode()})
+    assert "private key" not in str(refusal.value)
+
+
+def test_importing_the_master_does_not_import_pydantic():
+    program = "import sys, evenhand.master; print('pydantic' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
 def test_a_kill_that_met_a_full_disk_is_stored_once_there_is_room(driver, framework):

@@ -7,7 +7,7 @@ from collections import deque
 from evenhand.master import MasterSettings
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.records import AgentLink
-from evenhand.master.core.stored import CLUSTER, decode_state
+from evenhand.master.core.stored import CLUSTER, decode_state, encode
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.events import Closed
 from tests.simulation.world import connect
@@ -43,7 +43,7 @@ class MasterNode:
         self.name = f"master{number}"
         state = decode_state(store.records)
         state.cluster = state.cluster.taken_over(world.now)
-        store.apply({CLUSTER: state.cluster.encoded()})
+        store.apply({CLUSTER: encode(state.cluster)})
         store.leader = self
         self.core = MasterCore(SETTINGS, state, f"e{number}", world.now)
         self.alive = True

@@ -1,6 +1,6 @@
 """One seeded run: a cluster works through a storm of faults, and then must finish in the calm."""
 
-from evenhand.master.core.stored import KILL, ROLE, TOKEN, StoredToken, encode_policy
+from evenhand.master.core.stored import KILL, ROLE, TOKEN, StoredToken, encode
 from evenhand.model import AgentSpec, FrameworkSpec, Principal, Resources, RolePolicy, TokenKind
 from evenhand.wire.tokens import digest_of
 from tests.master.driver import first_records
@@ -210,6 +210,6 @@ class _Run:
 def _first_records(guarantee):
     principals = [Principal(name, TokenKind.USER, [role], "nobody") for name, role in _ROLES.items()]
     principals.append(Principal("agents", TokenKind.AGENT))
-    tokens = {TOKEN + each.name: StoredToken(each, digest_of(each.name), 0).encoded() for each in principals}
+    tokens = {TOKEN + each.name: encode(StoredToken(each, digest_of(each.name), 0)) for each in principals}
     policies = {"eng": RolePolicy(limit=_LIMIT), "ops": RolePolicy(guarantee=guarantee)}
-    return first_records() | tokens | {ROLE + role: encode_policy(policy) for role, policy in policies.items()}
+    return first_records() | tokens | {ROLE + role: encode(policy) for role, policy in policies.items()}

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Mapping
 
 from evenhand.master.core.state import Cluster
-from evenhand.master.core.stored import KILL, StoredKill
+from evenhand.master.core.stored import KILL, StoredKill, encode
 from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.master.core.tasks.lifecycle import Tasks, grace_of
 from evenhand.model.errors import EvenhandError
@@ -40,7 +40,7 @@ class OperatorKills:
         earlier = self._by_agent.get(agent_id, {}).get(launch_id)
         kill = StoredKill(agent_id, grace if earlier is None else min(grace, earlier.grace_seconds))
         try:
-            yield {KILL + launch_id: kill.encoded()}
+            yield {KILL + launch_id: encode(kill)}
         except EvenhandError:
             # It may be this very task that fills the disk.
             if task.agent.link is None:
@@ -75,7 +75,7 @@ class OperatorKills:
                 yield {KILL + launch_id: None}
                 kills.pop(launch_id, None)
             elif launch_id in self._unstored:
-                yield {KILL + launch_id: kills[launch_id].encoded()}
+                yield {KILL + launch_id: encode(kills[launch_id])}
             self._unstored.discard(launch_id)
         if launch_id in kills:
             self._remember(launch_id, kills[launch_id])

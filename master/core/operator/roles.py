@@ -11,7 +11,7 @@ from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.operator.role_preview import preview
 from evenhand.master.core.operator.views import Views
 from evenhand.master.core.state import Cluster
-from evenhand.master.core.stored import ROLE, encode_policy
+from evenhand.master.core.stored import ROLE, encode
 from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.default_sizes import DefaultSizes
@@ -145,7 +145,7 @@ class RoleChanges:
     def _store_and_apply(self, batch: Mapping[_Request, _Changes]) -> Steps[None]:
         together = {name: policy for changes in batch.values() for name, policy in changes.items()}
         if together:
-            yield {ROLE + name: None if policy is None else encode_policy(policy) for name, policy in together.items()}
+            yield {ROLE + name: None if policy is None else encode(policy) for name, policy in together.items()}
         for request, changes in batch.items():
             request.result = sorted(changes), self._apply(changes, request.actor) if changes else 0
 

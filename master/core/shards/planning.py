@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from evenhand.allocator.sharding import Assignment, ShardCandidate, assign
 from evenhand.master.core.shards.map import Shard
 from evenhand.master.core.state import AgentRecord, Cluster
-from evenhand.master.core.stored import PLACE, SHARD, SHARD_VERSION, Place, StoredShard, encode_shard_version
+from evenhand.master.core.stored import PLACE, SHARD, SHARD_VERSION, Place, StoredShard, encode
 from evenhand.master.core.stored.journal import Steps, in_slices
 from evenhand.model.shards import ShardSpec
 
@@ -100,7 +100,7 @@ class Planner:
     def _move(self, agent_id: str, place: Place | None) -> None:
         plan = self._plan
         plan.moves[agent_id] = place
-        plan.records[PLACE + agent_id] = None if place is None else place.encoded()
+        plan.records[PLACE + agent_id] = None if place is None else encode(place)
         if owner := self._map.owner_of(agent_id):
             plan.removed.setdefault(owner, []).append(agent_id)
         if place is not None and place.shard:
@@ -112,9 +112,9 @@ class Planner:
             if name in present:
                 shard.version = present[name].version + (name in plan.added or name in plan.removed)
             if name not in present or shard.version != present[name].version:
-                plan.records[SHARD_VERSION + name] = encode_shard_version(shard.version)
+                plan.records[SHARD_VERSION + name] = encode(shard.version)
             if self._is_reconfigured:
-                plan.records[SHARD + name] = StoredShard(position, shard.spec).encoded()
+                plan.records[SHARD + name] = encode(StoredShard(position, shard.spec))
             lacking = max(0, shard.spec.min_agents - len(shard.agents))
             shard.shortfall = lacking if self.is_frozen else assignment.shortfalls.get(name, 0)
         for name in present.keys() - plan.shards.keys():

@@ -3,6 +3,7 @@
 from typing import Any
 
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord
+from evenhand.master.core.stored import encode
 from evenhand.master.core.stored.journal import Records, Steps, StoredChange
 from evenhand.model.errors import EvenhandError
 
@@ -15,7 +16,7 @@ class Saver:
 
     def save(self, record: AgentRecord | FrameworkRecord, row: Any, others: Records | None = None) -> Steps[None]:
         """Stores `row` for the record, in one write with `others`. None deletes it."""
-        yield {record.key: None if row is None else row.encoded(), **(others or {})}
+        yield {record.key: None if row is None else encode(row), **(others or {})}
         record.stored = row
 
     def save_soon(self, record: AgentRecord | FrameworkRecord) -> None:

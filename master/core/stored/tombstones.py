@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Mapping
 
-from evenhand.master.core.stored import Removal
+from evenhand.master.core.stored import Removal, encode
 
 _KEPT = 10_000
 
@@ -28,7 +28,7 @@ class Tombstones:
         expired, self._expired = self._expired, []
         records: dict[str, bytes | None] = {self._prefix + each: None for each in expired if each not in self._kept}
         if removal is not None or name in self._kept:
-            records[self._prefix + name] = None if removal is None else removal.encoded()
+            records[self._prefix + name] = None if removal is None else encode(removal)
         return records
 
     def add(self, name: str, removal: Removal) -> None:
