@@ -1,5 +1,19 @@
-"""What `run`, jobs and Dask share: a template for a command's tasks, and the rules for trying it again."""
+"""What `run`, jobs and Dask share: a template for tasks, and the rules for trying again. It does no I/O."""
 
+from evenhand.frameworks.attempts.endings import Blame, Ending
+from evenhand.frameworks.attempts.launch_queue import LaunchQueue
+from evenhand.frameworks.attempts.refusing_agents import RefusingAgents
+from evenhand.frameworks.attempts.retries import MAX_LOSSES, AttemptHistory, RetryPolicy, Verdict
 from evenhand.frameworks.attempts.template import TaskTemplate
 
-__all__ = ["TaskTemplate"]
+__all__ = [
+    "MAX_LOSSES",
+    "AttemptHistory",
+    "Blame",
+    "Ending",
+    "LaunchQueue",
+    "RefusingAgents",
+    "RetryPolicy",
+    "TaskTemplate",
+    "Verdict",
+]

@@ -20,9 +20,9 @@ from distributed.exceptions import WorkerStartTimeoutError
 from distributed.utils import NoOpAwaitable, get_ip
 
 from evenhand.client import ClientConfig, find_config
-from evenhand.frameworks.dask import recipe
+from evenhand.frameworks.dask import worker_template
 from evenhand.frameworks.dask.fleet import Dask, Fleet
-from evenhand.frameworks.dask.pages import GuardedScheduler
+from evenhand.frameworks.dask.guarded_scheduler import GuardedScheduler
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources, TaskOptions
 
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
@@ -102,17 +102,19 @@ class EvenhandCluster(SpecCluster):
         name = f"dask-{secrets.token_hex(3)}" if name is None else name
         config, shape, security = find_config(master), _shape(cpus, mem, gpus), _security(security)
         further = {key: options.pop(key) for key in TaskOptions().options() if key in options}
-        template = recipe.template(
+        template = worker_template.task_template(
             name,
             python,
-            TaskOptions(env=recipe.environment(env or {}), cwd=os.fspath(cwd), grace_seconds=grace_seconds, **further),
+            TaskOptions(
+                env=worker_template.environment(env or {}), cwd=os.fspath(cwd), grace_seconds=grace_seconds, **further
+            ),
             role=role,
             resources=shape,
             constraints=_constraints(where),
             preemptible=preemptible,
         )
-        settings = recipe.worker_settings(shape.scalars, worker_options or {})
-        plan = recipe.Recipe(template, settings, recipe.worker_security(security))
+        settings = worker_template.worker_settings(shape.scalars, worker_options or {})
+        plan = worker_template.WorkerTemplate(template, settings, worker_template.worker_security(security))
         self._fleet = Fleet(Dask(self._replace, self._retire, self._give_up), config, plan)
         self._names = (f"{name[:_LONGEST_PREFIX]}-{number}" for number in itertools.count())
         self._starting: asyncio.Future[None] | None = None

@@ -2,15 +2,17 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from evenhand.client import ClientConfig, Framework, Operator
-from evenhand.frameworks.dask.recipe import Recipe
-from evenhand.frameworks.patience import patiently
+from evenhand.frameworks.attempts import AttemptHistory, Blame, Ending, RefusingAgents, RetryPolicy
+from evenhand.frameworks.dask.worker_template import DEMAND_ID, WorkerTemplate
+from evenhand.frameworks.rate_limit import retry_if_overloaded
 from evenhand.model import (
     DrainNotice,
     ErrorCode,
@@ -26,9 +28,8 @@ from evenhand.model.backoff import Backoff
 
 _log = logging.getLogger(__name__)
 
-_RESTARTS = Backoff(0.25, 30.0)
-# A worker that has lasted this long was sound, whatever ends it.
-_STEADY_SECONDS = 60.0
+# An agent in trouble may drop launches as fast as they come.
+_POLICY = RetryPolicy(keeps_running=True, backoff=Backoff(0.25, 30.0), steady_seconds=60.0, delays_drops=True)
 _STARTS_BEFORE_ERROR = 3
 _RETRY_SECONDS = 0.5
 # How long a worker that Dask has let go has to exit by itself.
@@ -50,11 +51,13 @@ class Dask:
     give_up: Callable[[], None]
 
 
-@dataclass(frozen=True, slots=True)
-class _Record:
-    """Of a worker's predecessors: how many in a row ended early, and how many in a row never joined."""
+@dataclass(slots=True)
+class _Slot:
+    """A place in the cluster, which one worker after another fills."""
 
-    early_ends: int = 0
+    index: int
+    history: AttemptHistory = field(default_factory=AttemptHistory)
+    # How many in a row failed by their own fault before they joined.
     failed_starts: int = 0
 
 
@@ -62,7 +65,7 @@ class _Record:
 class _Worker:
     name: str
     scheduler: str
-    record: _Record
+    slot: _Slot
     agent_id: str = ""
     joined_at: float | None = None
     connected: bool = False
@@ -72,29 +75,31 @@ class _Worker:
 
 
 class Fleet:
-    """A worker is delayed, then queued, then launched. Each name is launched at most once.
+    """The workers of one Dask cluster. Each is delayed, then queued, then launched, and never launched again.
 
     `error` says why workers cannot run, until one joins.
     """
 
     _framework: Framework
 
-    def __init__(self, dask: Dask, config: ClientConfig, recipe: Recipe) -> None:
+    def __init__(self, dask: Dask, config: ClientConfig, template: WorkerTemplate) -> None:
         self.error: EvenhandError | None = None
         self._dask = dask
         self._config = config
-        self._recipe = recipe
+        self._template = template
         self._delayed: dict[str, _Worker] = {}
         self._queued: dict[str, _Worker] = {}
         self._launched: dict[str, _Worker] = {}
-        self._inherited: dict[str, _Record] = {}
+        self._inherited: dict[str, _Slot] = {}
+        self._indexes = itertools.count()
+        self._refusing = RefusingAgents()
         self._reason = ""
         self._last_failure = ""
         self._stopping = False
         self._demand_changed = asyncio.Event()
         self._news = asyncio.Event()
         self._turn_to_retire = asyncio.Lock()
-        self._chores: set[asyncio.Task[None]] = set()
+        self._background: set[asyncio.Task[None]] = set()
         self._stack = contextlib.AsyncExitStack()
 
     @property
@@ -110,13 +115,13 @@ class Fleet:
         return f"A worker will be replaced after a delay: {self._last_failure}" if self._delayed else ""
 
     async def start(self) -> None:
-        template = self._recipe.template
+        template = self._template.task
         if template.role is None:
             async with Operator(self._config) as operator:
-                template = template.with_role_for(await patiently(operator.authenticate))
+                template = template.with_role_for(await retry_if_overloaded(operator.authenticate))
         framework = Framework(template.name, roles=[template.charged_role], master=self._config)
         self._framework = await self._stack.enter_async_context(framework)
-        await patiently(self._request)
+        await retry_if_overloaded(self._request)
         self._spawn(self._follow_events())
         self._spawn(self._state_demand())
 
@@ -139,15 +144,16 @@ class Fleet:
                         self._news.clear()
                         await self._news.wait()
         finally:
-            for chore in self._chores:
-                chore.cancel()
-            await asyncio.gather(*self._chores, return_exceptions=True)
+            for task in self._background:
+                task.cancel()
+            await asyncio.gather(*self._background, return_exceptions=True)
             await self._stack.aclose()
 
     def add(self, name: str, scheduler: str) -> None:
         if not self._stopping:
-            worker = self._delayed[name] = _Worker(name, scheduler, self._inherited.pop(name, _Record()))
-            if delay := _RESTARTS.after(worker.record.early_ends):
+            slot = self._inherited.pop(name, None) or _Slot(next(self._indexes))
+            self._delayed[name] = _Worker(name, scheduler, slot)
+            if (delay := slot.history.not_before - time.monotonic()) > 0:
                 asyncio.get_running_loop().call_later(delay, self._enqueue, name)
             else:
                 self._enqueue(name)
@@ -163,11 +169,12 @@ class Fleet:
     def note_joined(self, name: str) -> None:
         if worker := self._launched.get(name):
             worker.joined_at, worker.connected, self.error = time.monotonic(), True, None
+            worker.slot.failed_starts = 0
 
     def note_left(self, name: str) -> None:
         if (worker := self._launched.get(name)) and not self._stopping:
             worker.connected = False
-            self._spawn(self._see_off(worker))
+            self._spawn(self._kill_if_lingering(worker))
 
     def _enqueue(self, name: str) -> None:
         if worker := self._delayed.pop(name, None):
@@ -178,13 +185,20 @@ class Fleet:
         while True:
             await self._demand_changed.wait()
             self._demand_changed.clear()
-            await patiently(self._request)
+            await retry_if_overloaded(self._request)
 
     async def _request(self) -> None:
         if not self._queued:
             self._reason = ""
-        entries = [self._recipe.template.demand("workers", len(self._queued))] if self._queued else []
-        await self._framework.request(entries)
+        task, now = self._template.task, time.monotonic()
+        refusing = self._refusing.ids(now)
+        entries = [task.demand(DEMAND_ID, len(self._queued), refusing)] if self._queued else []
+        for answer in await self._framework.request(entries):
+            if refusing and self._refusing.leave_no_agent(task, answer, now):
+                self._fail_to_start(f"No agent runs them as their user: {self._refusing.latest_reason}")
+                # As after any failed start, the attempts go on.
+                self._refusing.forget()
+                self._demand_changed.set()
 
     async def _follow_events(self) -> None:
         async for event in self._framework:
@@ -200,14 +214,18 @@ class Fleet:
                 _log.log(logging.INFO if self._launched else logging.WARNING, "Dask workers wait: %s", event.summary)
 
     async def _launch(self, offer: Offer) -> None:
-        workers = list(self._queued.values())[: offer.entries.get("workers", 0)]
+        workers = list(self._queued.values())[: offer.entries.get(DEMAND_ID, 0)]
         for worker in workers:
             worker.agent_id = offer.agent_id
             self._launched[worker.name] = self._queued.pop(worker.name)
-        if tasks := [self._recipe.task_for(worker.name, worker.scheduler) for worker in workers]:
-            await patiently(lambda: self._framework.accept(offer, tasks))
+        tasks = [
+            self._template.task_for(each.name, each.scheduler, each.slot.index, each.slot.history.count_launch())
+            for each in workers
+        ]
+        if tasks:
+            await retry_if_overloaded(lambda: self._framework.accept(offer, tasks))
         else:
-            await patiently(lambda: self._framework.decline(offer, refuse_seconds=0))
+            await retry_if_overloaded(lambda: self._framework.decline(offer, refuse_seconds=0))
         # A request may have overtaken an accept that had to be repeated.
         self._demand_changed.set()
 
@@ -220,43 +238,42 @@ class Fleet:
         elif update.state is TaskState.KILLING and not worker.leaving:
             # It hands its data over by itself, while its successor is already on the way.
             _log.info("Dask worker %s is being killed: %s", worker.name, update.message or update.reason.value)
-            self._succeed(worker, _Record())
+            self._replace_at_once(worker)
         elif worker.unreachable and not worker.connected:
             # One that Dask still hears from is doing its work, whatever has become of its agent.
             self._framework.abandon(worker.name)
 
     def _follow_end(self, worker: _Worker, update: TaskUpdate) -> None:
-        ending = f"{worker.name} on {worker.agent_id} {update.state.value}: {update.message or update.reason.value}"
-        self._last_failure = ending
-        _log.log(logging.WARNING if update.state is TaskState.FAILED else logging.INFO, "Dask worker %s", ending)
-        before = worker.record
-        if update.reason is TaskReason.EVICTED:
-            self._succeed(worker, before)
-        elif update.state is TaskState.DROPPED:
-            # No fault of the worker, but an agent in trouble may drop launches as fast as they come.
-            self._succeed(worker, _Record(before.early_ends + 1, before.failed_starts))
-        elif worker.joined_at is not None:
-            was_steady = time.monotonic() - worker.joined_at >= _STEADY_SECONDS
-            self._succeed(worker, _Record(1 if was_steady else before.early_ends + 1))
-        else:
-            is_own_fault = update.state not in (TaskState.KILLED, TaskState.GONE)
-            record = _Record(before.early_ends + 1, before.failed_starts + is_own_fault)
-            self._succeed(worker, record)
-            if update.state is TaskState.ERROR or (is_own_fault and record.failed_starts >= _STARTS_BEFORE_ERROR):
-                self._spawn(self._report(ending, update))
+        slot, now, ending = worker.slot, time.monotonic(), Ending.of(update, worker.agent_id)
+        self._last_failure = words = f"{worker.name} on {worker.agent_id} {ending.words}"
+        _log.log(logging.WARNING if update.state is TaskState.FAILED else logging.INFO, "Dask worker %s", words)
+        if update.reason is TaskReason.USER_REFUSED and self._refusing.note(worker.agent_id, update.message, now):
+            asyncio.get_running_loop().call_later(self._refusing.until - now, self._demand_changed.set)
+        slot.history.judge(ending, _POLICY, now, None if worker.joined_at is None else now - worker.joined_at)
+        self._replace(worker)
+        if worker.joined_at is None:
+            slot.failed_starts += ending.blame is Blame.TASK
+            keeps_failing = ending.blame is Blame.TASK and slot.failed_starts >= _STARTS_BEFORE_ERROR
+            keeps_being_lost = ending.is_machine_fault and slot.history.is_lost_too_often
+            if keeps_failing or keeps_being_lost or update.state is TaskState.ERROR:
+                self._spawn(self._report(words, update))
 
     def _follow_drain(self, notice: DrainNotice) -> None:
         if notice.deadline is None:
             return
         for worker in self._launched.values():
             if worker.agent_id == notice.agent_id and not worker.leaving:
-                self._succeed(worker, _Record())
+                self._replace_at_once(worker)
                 self._spawn(self._retire(worker, until_data_is_safe=True))
 
-    def _succeed(self, worker: _Worker, record: _Record) -> None:
+    def _replace_at_once(self, worker: _Worker) -> None:
+        worker.slot.history.clear_setbacks()
+        self._replace(worker)
+
+    def _replace(self, worker: _Worker) -> None:
         worker.leaving = True
         if not self._stopping and (successor := self._dask.replace(worker.name)):
-            self._inherited[successor] = record
+            self._inherited[successor] = worker.slot
 
     async def _retire(self, worker: _Worker, *, until_data_is_safe: bool = False) -> None:
         async def attempt() -> bool:
@@ -272,18 +289,18 @@ class Fleet:
                 is_done = await attempt()
         await self._kill(worker.name)
 
-    async def _see_off(self, worker: _Worker) -> None:
+    async def _kill_if_lingering(self, worker: _Worker) -> None:
         """A worker that Dask has lost never comes back, but may hang on to its room."""
         await asyncio.sleep(_EXIT_SECONDS)
         if worker.name in self._launched:
             if not worker.leaving:
                 _log.warning("Dask has lost worker %s on %s", worker.name, worker.agent_id)
-                self._succeed(worker, _Record())
+                self._replace_at_once(worker)
             await self._kill(worker.name)
 
     async def _kill(self, name: str) -> None:
         if name in self._launched:
-            await patiently(lambda: self._framework.kill(name, grace_seconds=_EXIT_SECONDS))
+            await retry_if_overloaded(lambda: self._framework.kill(name, grace_seconds=_EXIT_SECONDS))
 
     async def _report(self, ending: str, update: TaskUpdate) -> None:
         output = b""
@@ -293,21 +310,23 @@ class Fleet:
                     update.launch_id, agent=update.agent_id, stream=LogStream.STDERR, offset=-_OUTPUT_BYTES
                 ):
                     output += data
-        message = f"Dask workers cannot start. {ending}"
-        if text := output.decode(errors="replace").strip():
-            message += f"\nIts last output:\n{text}"
+        text = output.decode(errors="replace").strip()
+        self._fail_to_start(f"{ending}\nIts last output:\n{text}" if text else ending)
+
+    def _fail_to_start(self, cause: str) -> None:
+        message = f"Dask workers cannot start. {cause}"
         if self.error is None:
             _log.error("%s", message)
         self.error = EvenhandError(ErrorCode.INVALID, message)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        chore = asyncio.create_task(work)
-        self._chores.add(chore)
-        chore.add_done_callback(self._reap)
+        task = asyncio.create_task(work)
+        self._background.add(task)
+        task.add_done_callback(self._reap)
 
-    def _reap(self, chore: asyncio.Task[None]) -> None:
-        self._chores.discard(chore)
-        if chore.cancelled() or (failure := chore.exception()) is None or self._stopping:
+    def _reap(self, task: asyncio.Task[None]) -> None:
+        self._background.discard(task)
+        if task.cancelled() or (failure := task.exception()) is None or self._stopping:
             return
         is_refusal = isinstance(failure, EvenhandError)
         code = failure.code if isinstance(failure, EvenhandError) else ErrorCode.INTERNAL

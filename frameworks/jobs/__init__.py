@@ -1,4 +1,4 @@
-"""Durable batch jobs, and services with rolling updates. docs/jobs.md is the manual."""
+"""Durable batch jobs, and services with rolling updates: their client, their server and its scheduler."""
 
 from evenhand.frameworks.jobs.client import Applied, Jobs
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec, UpdatePolicy

@@ -29,7 +29,7 @@ _DEADLINE_SECONDS = 20.0
 _BACKUP_SECONDS = 600.0
 _CONNECT_SECONDS = 5.0
 # Long enough to ride out a restart of the jobs framework.
-_PATIENCE_SECONDS = 5.0
+_RETRY_SECONDS = 5.0
 _LONGEST_PAUSE_SECONDS = 0.5
 _MAX_NUMBER = 2**32 - 1
 
@@ -49,7 +49,7 @@ class Applied:
 
 
 class Jobs:
-    """Submits, reads and controls jobs, inside `async with`. Every failure is an EvenhandError.
+    """A client that submits, reads and controls jobs, inside `async with`. Every failure is an EvenhandError.
 
     `master` is as for `find_config`, and is asked where the jobs framework is. No call waits for a task. A change
     that lost its answer is not repeated: its error says so.
@@ -153,7 +153,7 @@ class Jobs:
         return await self._insist(attempt, changes=changes)
 
     async def _insist(self, attempt: Callable[[Any], Awaitable[_Reply]], *, changes: bool = False) -> _Reply:
-        give_up_at, pauses = time.monotonic() + _PATIENCE_SECONDS, delays(_LONGEST_PAUSE_SECONDS)
+        give_up_at, pauses = time.monotonic() + _RETRY_SECONDS, delays(_LONGEST_PAUSE_SECONDS)
         while True:
             try:
                 return await attempt(JobsServiceStub(await self._ready_channel()))
@@ -189,8 +189,8 @@ class Jobs:
             raise
         channel = self._channel = open_channel(endpoint.address, endpoint.certificate.encode())
         if not await connects_within(channel, _CONNECT_SECONDS):
-            cure = "check that `evenhand serve jobs` runs, and that its --advertise address can be reached from here"
-            message = f"the jobs framework does not answer at {endpoint.address}: {cure}"
+            hint = "check that `evenhand serve jobs` runs, and that its --advertise address can be reached from here"
+            message = f"the jobs framework does not answer at {endpoint.address}: {hint}"
             raise EvenhandError(ErrorCode.UNAVAILABLE, message)
         return channel
 

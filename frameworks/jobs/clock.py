@@ -23,7 +23,7 @@ class MachineClocks:
 
 
 class Clock:
-    """It starts as Unix time, and runs with the steady clock. Only the wall clock can carry it to another boot."""
+    """A clock that starts as Unix time and runs with the steady one. Only the wall clock carries it across a boot."""
 
     def __init__(self, counters: Counters, machine: MachineClocks) -> None:
         self._counters = counters

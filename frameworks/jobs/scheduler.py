@@ -1,4 +1,4 @@
-"""Routes the master's events to jobs, and gives each job its turn from the two-lane queue. It does no I/O either.
+"""The scheduler: it routes the master's events to jobs, and gives each job its turn. Like the core, it does no I/O.
 
 A changed job goes in the fast lane. After a restart all jobs go in the slow one.
 """
@@ -13,13 +13,13 @@ from evenhand.client import Event
 from evenhand.frameworks.jobs.clock import Clock, MachineClocks
 from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.core.catalogue import Catalogue, StoredJob
+from evenhand.frameworks.jobs.core.demand.queues import DemandQueue
+from evenhand.frameworks.jobs.core.demand.requests import Requests
 from evenhand.frameworks.jobs.core.effects import Accept, Acknowledge, Decline, Effects, Explain, Kill, Request
 from evenhand.frameworks.jobs.core.job import Job, Shared
-from evenhand.frameworks.jobs.core.lines import Line
-from evenhand.frameworks.jobs.core.pace import Pace
+from evenhand.frameworks.jobs.core.rates import RateLimit
 from evenhand.frameworks.jobs.core.records import Counters
 from evenhand.frameworks.jobs.core.refusals import Refusals
-from evenhand.frameworks.jobs.core.requests import Requests
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec
 from evenhand.frameworks.jobs.status import JobAction, JobPlan, JobStatus
 from evenhand.model import (
@@ -36,7 +36,6 @@ from evenhand.model import (
     TaskUpdate,
     Waiting,
 )
-from evenhand.model.demand import MAX_CONSTRAINTS
 from evenhand.model.history import GAP
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.workqueue import Lane, WorkQueue
@@ -52,7 +51,7 @@ _ROOM_EVENTS = ("agent", "role", "shard.changed", "shard.dropped", "framework.re
 
 
 class Scheduler:
-    """`delegate` is the framework's own principal."""
+    """All jobs, with their turns, timers and offers. `delegate` is the framework's own principal."""
 
     def __init__(
         self,
@@ -65,12 +64,12 @@ class Scheduler:
         self._clock = Clock(counters, clocks)
         self._delegate = delegate
         # The counters are stored first of all, for the clock's sake and the format's.
-        self.shared = Shared(counters, Pace(launch_rate), Refusals(delegate), effects=Effects(counters))
+        self.shared = Shared(counters, RateLimit(launch_rate), Refusals(delegate), effects=Effects(counters))
         self.tick()
         self.catalogue = Catalogue(self.shared, stored)
-        self.requests = Requests(self.shared.lines, self.shared.pace, self.roles)
+        self.requests = Requests(self.shared.queues, self.shared.rate_limit, self.roles)
         self.is_connected = False
-        self._queue: WorkQueue[int] = WorkQueue(clock=self._clock.now)
+        self._turns: WorkQueue[int] = WorkQueue(clock=self._clock.now)
         # Jobs that something has happened to since their last turn.
         self._stale: set[int] = set()
         self._offers: dict[str, Offer] = {}
@@ -93,7 +92,7 @@ class Scheduler:
         """When `work` has something to do, unless something happens before."""
         if not self.is_connected:
             return math.inf
-        if len(self._queue) or self._offers:
+        if len(self._turns) or self._offers:
             return -math.inf
         while self._timers and self._timer_of.get(self._timers[0][1]) != self._timers[0][0]:
             heapq.heappop(self._timers)
@@ -131,14 +130,14 @@ class Scheduler:
         self._touch(job)
         return job
 
-    def status(self, caller: Principal, job: Job, standstill: str = "", *, in_detail: bool = False) -> JobStatus:
-        lines = self.shared.lines.of_job(job.record.serial)
+    def status(self, caller: Principal, job: Job, store_trouble: str = "", *, in_detail: bool = False) -> JobStatus:
+        queues = self.shared.queues.of_job(job.record.serial)
         return views.job_status(
             job,
             reference=self.catalogue.reference(caller, job),
-            standstill=standstill,
-            is_left_out=any(self.requests.is_left_out(line, job.record.owner) for line in lines),
-            with_place_in_line=in_detail,
+            store_trouble=store_trouble,
+            is_left_out=any(self.requests.is_left_out(queue, job.record.owner) for queue in queues),
+            with_place_in_queue=in_detail,
         )
 
     # The master
@@ -146,8 +145,7 @@ class Scheduler:
     def connection_lost(self) -> None:
         """Nothing is decided until `caught_up`, since any task may have ended meanwhile."""
         self.is_connected = False
-        for line in self.shared.lines.by_id.values():
-            line.waiting = None
+        self.shared.queues.forget_reasons()
         # The master repeats the drains that still stand.
         self._mark_draining(None, False)
 
@@ -155,21 +153,21 @@ class Scheduler:
         self.is_connected = True
         self.shared.judge_from = self.tick() + _GRACE_AFTER_OUTAGE_SECONDS
         self._lift_refusals()
-        self.requests.stir(self.shared.now, agents_changed=True)
+        self.requests.mark_dirty(self.shared.now, agents_changed=True)
 
     @property
     def awaited_events(self) -> dict[tuple[str, ...], bool]:
         """Kinds of the cluster's events, and whether some work waits for one of them."""
-        return {_RIGHTS_EVENTS: bool(self.shared.refusals), _ROOM_EVENTS: self.requests.leaves_lines_out}
+        return {_RIGHTS_EVENTS: bool(self.shared.refusals), _ROOM_EVENTS: self.requests.leaves_queues_out}
 
     def hear(self, event: ClusterEvent) -> None:
         if event.kind in ("token.created", GAP):
             self._lift_refusals()
         elif event.kind == "agent.registered":
-            for owner in self.shared.refusals.lift_agent(event.agent_id):
+            for owner in self.shared.refusals.lift_agent(event.agent_id, self.tick()):
                 self._touch_jobs_of(owner)
         if event.kind != "token.created":
-            self.requests.stir(self.tick(), agents_changed=event.kind != "framework.removed")
+            self.requests.mark_dirty(self.tick(), agents_changed=event.kind != "framework.removed")
 
     def receive(self, event: Event) -> None:
         """Every update is answered with an Acknowledge, at once or when its room is no longer needed."""
@@ -183,29 +181,29 @@ class Scheduler:
                 self._offers.pop(event.offer_id, None)
             case DrainNotice():
                 self._mark_draining(event.agent_id, event.deadline is not None)
-            case Waiting() if event.demand and (line := self.shared.lines.by_id.get(event.demand.id)):
-                line.learn(event)
-                self._touch_line(line)
+            case Waiting() if event.demand and (queue := self.shared.queues.by_id.get(event.demand.id)):
+                queue.learn(event)
+                self._touch_queue(queue)
 
     def booked(self, task_id: str, launch_id: str, resources: Resources) -> None:
         if found := self.shared.tasks.get(task_id):
             job, instance, attempt = found
-            attempt.launch_id, attempt.ports, attempt.size = launch_id, list(resources.ports), dict(resources.scalars)
-            job.save(instance)
+            job.note_booking(instance, attempt, launch_id, resources)
             self._touch(job)
 
     def requested(self, request: Request, statuses: Sequence[DemandStatus]) -> None:
         """The master's reply."""
         for entry, status in zip(request.entries, statuses, strict=True):
-            line = self.shared.lines.by_id.get(entry.id)
+            queue = self.shared.queues.by_id.get(entry.id)
             # Since then it may have come to avoid other agents.
-            if line is None or (line.want.serial and line.want.demand(line.id, 0).constraints != entry.constraints):
+            if queue is None or (
+                queue.shape.serial and queue.shape.entry(queue.id, 0).constraints != entry.constraints
+            ):
                 continue
-            if line.fits_nowhere != status.fits_no_agent:
-                line.fits_nowhere = status.fits_no_agent
-                self._touch_line(line)
-            if line.want.needs_reason and line.waiting is None and entry.count:
-                self.shared.effects.actions.append(Explain(line.id))
+            if queue.note_reply(status):
+                self._touch_queue(queue)
+            if queue.shape.needs_reason and queue.waiting is None and entry.count:
+                self.shared.effects.actions.append(Explain(queue.id))
 
     # Work
 
@@ -219,10 +217,10 @@ class Scheduler:
             if self._timer_of.get(serial) == time:
                 del self._timer_of[serial]
                 self._touch_serial(serial)
-        while turns > 0 and (turn := self._queue.take()) is not None:
+        while turns > 0 and (turn := self._turns.take()) is not None:
             turns -= job.cost if (job := self.catalogue.by_serial.get(turn)) else 1
             self._sync_if_stale(turn)
-            self._queue.done(turn)
+            self._turns.done(turn)
         self._answer_offers()
         if self._roles_may_differ:
             self._roles_may_differ = False
@@ -232,10 +230,10 @@ class Scheduler:
     def _touch(self, job: Job, lane: Lane = Lane.FAST) -> None:
         self._touch_serial(job.record.serial, lane)
 
-    def _touch_line(self, line: Line) -> None:
-        """Only a job that has a line to itself acts on what the master says of it."""
-        if line.want.serial:
-            self._touch_serial(line.want.serial)
+    def _touch_queue(self, queue: DemandQueue) -> None:
+        """Only a job that has a queue to itself acts on what the master says of it."""
+        if queue.shape.serial:
+            self._touch_serial(queue.shape.serial)
 
     def _lift_refusals(self) -> None:
         unanswered = (task_id for task_id, (_, _, attempt) in self.shared.tasks.items() if not attempt.launch_id)
@@ -249,7 +247,7 @@ class Scheduler:
 
     def _touch_serial(self, serial: int, lane: Lane = Lane.FAST) -> None:
         self._stale.add(serial)
-        self._queue.add(serial, lane)
+        self._turns.add(serial, lane)
 
     def _sync_if_stale(self, serial: int) -> None:
         if serial not in self._stale:
@@ -261,8 +259,7 @@ class Scheduler:
             job.sync()
         except Exception:
             log.exception("The job %r failed in an unforeseen way, and will be looked at again", job.spec.name)
-            self.shared.lines.set_wants(serial, job.record.owner, {})
-            job.wake_at = self.shared.now + _AFTER_FAULT_SECONDS
+            job.back_off(_AFTER_FAULT_SECONDS)
         if job.has_ended:
             self._timer_of.pop(serial, None)
             self.catalogue.retire(job)
@@ -290,12 +287,12 @@ class Scheduler:
                     owner, job.specs[attempt.version].charged_role, update.task_id, update.message
                 ):
                     self._touch_jobs_of(owner)
-            elif update.reason is TaskReason.USER_REFUSED and _can_avoid_agents(job.specs[attempt.version]):
+            elif update.reason is TaskReason.USER_REFUSED:
                 update, owner = dataclasses.replace(update, state=TaskState.DROPPED), job.record.owner
                 if self.shared.refusals.note_agent(owner, attempt.agent_id, update.message, self.shared.now):
                     self._touch_jobs_of(owner)
             elif update.state.is_terminal:
-                self.requests.stir(self.shared.now)
+                self.requests.mark_dirty(self.shared.now)
             job.take_update(instance, attempt, update)
             self._touch(job)
             return
@@ -306,19 +303,18 @@ class Scheduler:
 
     def _mark_draining(self, agent_id: str | None, draining: bool) -> None:
         for job, _, attempt in self.shared.tasks.values():
-            if agent_id in (None, attempt.agent_id) and attempt.draining != draining:
-                attempt.draining = draining
+            if agent_id in (None, attempt.agent_id) and job.note_drain(attempt, is_draining=draining):
                 self._touch(job)
 
     def _answer_offers(self) -> None:
         offers, self._offers = self._offers, {}
-        lines, launchers = self.shared.lines, dict[int, None]()
+        queues, launchers = self.shared.queues, dict[int, None]()
         for offer in offers.values():
             tasks: list[TaskSpec] = []
-            offered = [lines.by_id[entry_id] for entry_id in offer.entries if entry_id in lines.by_id]
-            for line in sorted(offered, key=lambda line: line.want.rank):
-                units = min(offer.entries[line.id], _MOST_TASKS_PER_OFFER - len(tasks))
-                tasks += self._fill(line, offer, units, launchers, is_first=not tasks)
+            offered = [queues.by_id[entry_id] for entry_id in offer.entries if entry_id in queues.by_id]
+            for queue in sorted(offered, key=lambda queue: queue.shape.rank):
+                units = min(offer.entries[queue.id], _MOST_TASKS_PER_OFFER - len(tasks))
+                tasks += self._fill(queue, offer, units, launchers, is_first=not tasks)
                 if tasks and tasks[0].replaces:
                     break
             self.shared.effects.actions.append(Accept(offer, tasks) if tasks else Decline(offer))
@@ -329,27 +325,24 @@ class Scheduler:
             self._sync_if_stale(serial)
 
     def _fill(
-        self, line: Line, offer: Offer, units: int, launchers: dict[int, None], *, is_first: bool
+        self, queue: DemandQueue, offer: Offer, units: int, launchers: dict[int, None], *, is_first: bool
     ) -> list[TaskSpec]:
         tasks: list[TaskSpec] = []
-        line.waiting, line.fits_nowhere, passed = None, False, set[int]()
-        while len(tasks) < units and self.shared.pace.allowed(self.shared.now):
+        passed: set[int] = set()
+        queue.note_offer()
+        while len(tasks) < units and self.shared.rate_limit.allowed(self.shared.now):
             # Any number of jobs may be ahead that wait only for their launch rate.
-            asking = (serial for serial, count in line.counts.items() if count and serial not in passed)
+            asking = (serial for serial, count in queue.counts.items() if count and serial not in passed)
             if (serial := next(asking, None)) is None:
                 break
             passed.add(serial)
             self._sync_if_stale(serial)
-            if serial in line.counts:
+            if serial in queue.counts:
                 job = self.catalogue.by_serial[serial]
-                tasks += job.place(line.want, offer, units - len(tasks), is_first=is_first)
+                tasks += job.place(queue.shape, offer, units - len(tasks), is_first=is_first)
                 launchers[serial] = None
-        return [dataclasses.replace(task, demand_id=line.id) for task in tasks]
+        return [dataclasses.replace(task, demand_id=queue.id) for task in tasks]
 
 
 def _urgency(job: Job) -> tuple[bool, int]:
     return job.spec.kind is JobKind.BATCH, -job.spec.priority
-
-
-def _can_avoid_agents(spec: JobSpec) -> bool:
-    return len(spec.constraints) < MAX_CONSTRAINTS

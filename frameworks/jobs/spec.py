@@ -51,7 +51,7 @@ _ONLY_FOR = {
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class UpdatePolicy:
-    """How a service moves to a new version; docs/jobs.md explains each setting.
+    """How a service moves to a new version; jobs.proto explains each setting.
 
     `min_available` is a count, text such as "80%", or None for all but one. `canary` lists instances by index.
     """
@@ -141,8 +141,8 @@ class JobSpec(TaskTemplate):
         ports = self.ports + self.resources.ports.size
         if self.health is not None and self.health.port_index is not None and self.health.port_index >= ports:
             has = counted(ports, "port")
-            cure = "it counts the assigned ports from 0, so for $PORT0 set it to 0, with ports = 1"
-            raise invalid("health.port_index", f"is {self.health.port_index}, but the job has {has}: {cure}")
+            hint = "it counts the assigned ports from 0, so for $PORT0 set it to 0, with ports = 1"
+            raise invalid("health.port_index", f"is {self.health.port_index}, but the job has {has}: {hint}")
         if self.instances and self.update.canary and self.update.canary[-1] >= self.instances:
             message = f"there is no instance {self.update.canary[-1]}: they go from 0 to {self.instances - 1}"
             raise invalid("update.canary", message)

@@ -1,4 +1,4 @@
-"""Jobs as records in a store. docs/storage.md describes the format."""
+"""Jobs as records in a store."""
 
 import json
 from collections import defaultdict

@@ -9,11 +9,10 @@ from typing import Any, BinaryIO, TypeVar
 
 from evenhand.client import ClientConfig, Framework, Operator, find_config
 from evenhand.frameworks.attempts import TaskTemplate
-from evenhand.frameworks.patience import patiently
-from evenhand.frameworks.run.copies import Copies
-from evenhand.frameworks.run.ending import SIGNALED
-from evenhand.frameworks.run.sink import Sink, same_destination
-from evenhand.frameworks.run.source import Source
+from evenhand.frameworks.rate_limit import retry_if_overloaded
+from evenhand.frameworks.run.copies import SIGNALED, Copies
+from evenhand.frameworks.run.output import Sink, same_destination
+from evenhand.frameworks.run.stdin import Source
 from evenhand.frameworks.run.watchdog import watching
 from evenhand.model import ErrorCode, EvenhandError, Resources
 
@@ -48,7 +47,8 @@ async def run_command(
     Every copy gets all of `stdin`. The status is not 0 if any output is missing. The copies outlive a loss of the
     connection by `failover_seconds`, but not this process.
 
-    A `preemptible` copy that is evicted runs again from the start, and its status does not count.
+    A copy that is evicted, or lost through its machine's or the cluster's doing, runs again from the start as a batch
+    job's would, and its status does not count. It fails instead if the start of piped input is no longer kept.
 
     Setting `stop` kills them and gives 130; closing `stdout` kills them and gives 141. It raises EvenhandError for
     bad input, if no master answers at the start, if the token does not allow the role or is revoked, and if an
@@ -62,7 +62,7 @@ async def run_command(
     template.check_variables()
 
     async def subscribe(stack: contextlib.AsyncExitStack, operator: Operator) -> Framework:
-        roles = [role or template.with_role_for(await patiently(operator.authenticate)).charged_role]
+        roles = [role or template.with_role_for(await retry_if_overloaded(operator.authenticate)).charged_role]
         framework = Framework(name, roles=roles, master=config, failover_seconds=failover_seconds, ends_with_token=True)
         return await stack.enter_async_context(framework)
 

@@ -1,11 +1,26 @@
-"""What a run tells the user about its copies, without saying the same for each."""
+"""What a run tells the user on stderr: how copies end, and why they wait."""
 
-from evenhand.frameworks.run.ending import explanation, was_refused
-from evenhand.frameworks.run.sink import Sink
-from evenhand.model import TaskReason, TaskState, TaskUpdate
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from evenhand.client import Operator, remedy_for
+from evenhand.frameworks.attempts import MAX_LOSSES, Ending
+from evenhand.frameworks.attempts.endings import could_not_start
+from evenhand.frameworks.run.output import Sink
+from evenhand.model import EvenhandError, ReasonKind, TaskReason, TaskState, TaskUpdate, Waiting
+
+_QUIET_SECONDS = 2.0
+_SECONDS_BETWEEN_NOTES = 5.0
+# To the user these are one cause, and on a busy cluster they follow each other all the time.
+_NO_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.IN_OFFER, ReasonKind.FAIR_SHARE)
+_ROOM_IS_COMING = (ReasonKind.HOLDING, ReasonKind.EVICTING)
 
 
-class Notes:
+class TaskNotes:
+    """Notes on lost agents and on endings, without saying the same for each copy."""
+
     def __init__(self, err: Sink) -> None:
         self._err = err
         self._unreachable_agents: set[str] = set()
@@ -24,10 +39,85 @@ class Notes:
             if update.reason is not TaskReason.AGENT_REMOVED:
                 self._err.note(f"agent {agent} is back")
 
-    def explain_ending(self, update: TaskUpdate, *, runs_again: bool) -> None:
-        if was_refused(update):
+    def explain_ending(
+        self,
+        update: TaskUpdate,
+        *,
+        runs_again: bool = False,
+        lacks_input: bool = False,
+        is_lost_too_often: bool = False,
+    ) -> None:
+        """Says nothing if the command ended by itself, or at this framework's wish."""
+        if update.state is TaskState.FINISHED or update.reason in (TaskReason.EXITED, TaskReason.KILLED_BY_FRAMEWORK):
+            return
+        if could_not_start(update):
             if update.message in self._refusals:
                 return
             self._refusals.add(update.message)
-        if line := explanation(update):
-            self._err.note(f"{line}; it will run again" if runs_again else line)
+        line = f"{update.task_id} {Ending.of(update, update.agent_id).words}"
+        if update.reason is TaskReason.OUT_OF_MEMORY:
+            line += ": raise --mem"
+        elif runs_again:
+            line += "; it will run again"
+        elif lacks_input:
+            line += "; it cannot run again, as the start of the piped input is no longer kept: redirect it from a file"
+        elif is_lost_too_often:
+            line += f"; it was lost {MAX_LOSSES} times, and will not run again"
+        self._err.note(line)
+
+
+class WaitNotice:
+    """The note on why the run waits, when that is news. `has_live_copies` tells taking turns from standing still."""
+
+    def __init__(self, operator: Operator, err: Sink, has_live_copies: Callable[[], bool]) -> None:
+        self._operator = operator
+        self._err = err
+        self._has_live_copies = has_live_copies
+        self._waiting: Waiting | None = None
+        self._told: tuple[object, ...] = ()
+        self._quiet_until = time.monotonic() + _QUIET_SECONDS
+        self._changed = asyncio.Event()
+
+    def set_reason(self, waiting: Waiting | None) -> None:
+        self._waiting = waiting
+        self._changed.set()
+
+    def note_progress(self) -> None:
+        """A copy was launched or has ended. The reason stays, since the master repeats none that still holds."""
+        self._stay_quiet(_QUIET_SECONDS)
+        self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            await self._changed.wait()
+            while (seconds := self._quiet_until - time.monotonic()) > 0:
+                await asyncio.sleep(seconds)
+            self._changed.clear()
+            if (waiting := self._waiting) and self._is_news(waiting):
+                summary = await self._worded(waiting)
+                if not self._changed.is_set():
+                    self._err.note(summary)
+                    self._told = _cause(waiting)
+                    self._stay_quiet(_SECONDS_BETWEEN_NOTES)
+
+    def _stay_quiet(self, seconds: float) -> None:
+        self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)
+
+    def _is_news(self, waiting: Waiting) -> bool:
+        kind = waiting.reasons[0].kind
+        # A run suppresses its offers only while its own reader is slow.
+        is_own_doing = kind is ReasonKind.SUPPRESSED or (kind in _NO_ROOM + _ROOM_IS_COMING and self._has_live_copies())
+        return not is_own_doing and _cause(waiting) != self._told
+
+    async def _worded(self, waiting: Waiting) -> str:
+        reason = waiting.reasons[0]
+        if reason.remedy and waiting.summary.endswith(reason.remedy):
+            with contextlib.suppress(EvenhandError):
+                remedy = remedy_for(await self._operator.authenticate(), reason)
+                return waiting.summary.removesuffix(reason.remedy) + remedy
+        return waiting.summary
+
+
+def _cause(waiting: Waiting) -> tuple[object, ...]:
+    first = waiting.reasons[0]
+    return _NO_ROOM if first.kind in _NO_ROOM else (first.kind, first.role, first.resource, first.constraint)

@@ -1,4 +1,4 @@
-"""Tears a run's framework down if the run dies, or ends while the master is away.
+"""A process that tears a run's framework down if the run dies, or ends while the master is away.
 
 The master cannot tell a dead run from one whose machine sleeps, and gives both hours. A process beside it can.
 """

@@ -212,7 +212,7 @@ async def test_workers_beyond_the_limit_wait_and_are_the_first_to_go(site, tmp_p
 async def test_a_worker_that_cannot_start_is_tried_ever_later_and_its_output_shown(site, tmp_path):
     python = script(tmp_path / "python", "echo No module named distributed >&2; exit 1")
     async with site.cluster(1, python=python, security=False) as cluster:
-        with pytest.raises(EvenhandError, match=r"(?s)cannot start.*failed.*No module named distributed"):
+        with pytest.raises(EvenhandError, match=r"(?s)cannot start.*exited with 1.*No module named distributed"):
             await cluster.wait_for_workers(1, PATIENCE_SECONDS)
         assert "cannot start" in cluster.why_waiting
     tasks = await site.operator.list_tasks(include_ended=True)
@@ -275,7 +275,7 @@ def test_importing_without_dask_names_the_extra(monkeypatch):
 
 
 def test_a_worker_spills_to_a_sandbox_that_it_cannot_reach_by_its_path(monkeypatch, tmp_path):
-    from evenhand.frameworks.dask.program import scratch_folder
+    from evenhand.frameworks.dask.worker_program import scratch_folder
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("EVENHAND_SANDBOX", str(tmp_path / "out-of-reach"))
@@ -283,3 +283,11 @@ def test_a_worker_spills_to_a_sandbox_that_it_cannot_reach_by_its_path(monkeypat
     folder = Path(scratch_folder(starts_in_sandbox=True))
     assert folder.is_absolute() and folder.samefile(tmp_path)
     os.close(int(folder.name))
+
+
+async def test_further_task_options_reach_the_workers_tasks(site, tmp_path):
+    python = script(tmp_path / "python", "exec sleep 600")
+    async with site.cluster(1, python=python, security=False, ports=2):
+        await until_live(site, 1)
+        [task] = (await live(site)).values()
+        assert task.resources.ports.size == 3

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import itertools
 
 import pytest
@@ -11,25 +12,26 @@ from evenhand.agent.core.endings import Change
 from evenhand.frameworks.attempts import TaskTemplate
 from evenhand.model import Resources, TaskReason, TaskState
 from evenhand.model.backoff import Backoff
+from tests.frameworks.refusing import refuse_users
 from tests.waiting import PATIENCE_SECONDS, eventually
 
 pytest.importorskip("distributed", reason="the extra `dask` is not installed")
 
 from evenhand.frameworks.dask import fleet as fleet_module
 from evenhand.frameworks.dask.fleet import Dask, Fleet
-from evenhand.frameworks.dask.recipe import Recipe
+from evenhand.frameworks.dask.worker_template import WorkerTemplate
 
 
 @contextlib.asynccontextmanager
-async def fleet_of(rig, workers, retire=None):
+async def fleet_of(rig, workers, retire=None, config=None, role="science"):
     names = (f"worker-{number}" for number in itertools.count())
 
     def replace(_):
         asyncio.get_running_loop().call_soon(fleet.add, successor := next(names), "nowhere")
         return successor
 
-    template = TaskTemplate("dask", ["sleep", "600"], role="science", resources=Resources.of(cpus=1, mem=64))
-    fleet = Fleet(Dask(replace, retire, pytest.fail), rig.config, Recipe(template, {}, {}))
+    template = TaskTemplate("dask", ["sleep", "600"], role=role, resources=Resources.of(cpus=1, mem=64))
+    fleet = Fleet(Dask(replace, retire, pytest.fail), config or rig.config, WorkerTemplate(template, {}, {}))
     await fleet.start()
     for name in itertools.islice(names, workers):
         fleet.add(name, "nowhere")
@@ -41,7 +43,7 @@ async def fleet_of(rig, workers, retire=None):
 
 async def test_a_dropped_worker_is_replaced_only_after_a_delay(rig, monkeypatch):
     monkeypatch.setattr(state, "_shortage", lambda *_: Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, "no ports"))
-    monkeypatch.setattr(fleet_module, "_RESTARTS", Backoff(600, 600))
+    monkeypatch.setattr(fleet_module, "_POLICY", dataclasses.replace(fleet_module._POLICY, backoff=Backoff(600, 600)))
     await rig.add_agent()
     async with fleet_of(rig, 1) as fleet:
         await eventually(lambda: "after a delay" in fleet.why_waiting)
@@ -80,3 +82,13 @@ async def test_closing_does_not_wait_for_workers_while_the_master_is_down(rig, m
     async with asyncio.timeout(PATIENCE_SECONDS), fleet_of(rig, 1):
         await rig.running_tasks(1)
         await rig.stop_master()
+
+
+async def test_workers_avoid_an_agent_that_refuses_their_user_and_say_so_if_no_other_is_left(rig, monkeypatch):
+    refuse_users(monkeypatch, "agent-1")
+    await rig.add_agent()
+    async with fleet_of(rig, 1, config=await rig.user(), role=None) as fleet:
+        assert "no such user" in str(await eventually(lambda: fleet.error))
+        await rig.add_agent()
+        [task] = await rig.running_tasks()
+        assert (task.update.agent_id, task.role) == ("agent-2", "eng")

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from evenhand.client import Operator, framework, write_config
-from evenhand.frameworks.run import command, copies, feeds, source, wait_notice
+from evenhand.frameworks.run import command, copies, notes
+from evenhand.frameworks.run import stdin as run_stdin
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources
 from tests.client.rig import UNIX_USER, wait_for_file
 from tests.frameworks.background_run import Run
@@ -48,13 +49,14 @@ async def test_binary_output_is_exact(rig):
 
 
 async def test_copies_take_turns_and_their_lines_do_not_tear(rig):
-    script = 'printf "$WORD "; sleep 0.05; echo $EVENHAND_TASK_INDEX; [ $EVENHAND_TASK_INDEX != 4 ] || exit 9'
+    identity = "$EVENHAND_TASK_INDEX/$EVENHAND_TASK_COUNT/$EVENHAND_TASK_ATTEMPT"
+    script = f'printf "$WORD "; sleep 0.05; echo {identity}; [ $EVENHAND_TASK_INDEX != 4 ] || exit 9'
     status, stdout, _ = await Run(rig, script, count=7, env={"WORD": "copy"}).outcome()
-    assert (status, sorted(stdout.decode().splitlines())) == (9, [f"copy {index}" for index in range(7)])
+    assert (status, sorted(stdout.decode().splitlines())) == (9, [f"copy {index}/7/1" for index in range(7)])
 
 
 async def test_it_says_when_no_agent_fits_and_waits_for_one(rig, monkeypatch):
-    monkeypatch.setattr(wait_notice, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(notes, "_QUIET_SECONDS", 0)
     run = Run(rig, "echo $EVENHAND_AGENT_ID ${PORT1:+ports}", ports=2, constraints=[Constraint.parse("rack=b")])
     await eventually(run.stderr.getvalue)
     await rig.add_agent(rack="b")
@@ -68,15 +70,6 @@ async def test_a_kill_by_an_operator_is_explained_and_is_never_success(rig):
     await eventually(run.stdout.getvalue)
     await rig.ask("kill_task", "mine")
     assert await run.outcome() == (143, b"ready\n", b"evenhand run: mine was killed by an operator\n")
-
-
-async def test_a_task_lost_with_its_agent_is_explained(rig):
-    run = Run(rig, "sleep 600")
-    await rig.running_tasks()
-    await rig.ask("remove_agent", "agent-1", force=True)
-    status, _, stderr = await run.outcome()
-    assert status == 1
-    assert stderr.startswith(b"evenhand run: run-sh was lost: ")
 
 
 async def test_it_waits_for_an_unreachable_agent_and_says_so_once(rig):
@@ -123,7 +116,7 @@ async def test_output_that_is_lost_all_the_same_fails_the_run(rig):
 
 
 async def test_every_copy_gets_all_the_input_however_late_it_starts(rig, monkeypatch):
-    monkeypatch.setattr(source, "_LEAST_SEGMENT_BYTES", 2**19)
+    monkeypatch.setattr(run_stdin, "_LEAST_SEGMENT_BYTES", 2**19)
     data = os.urandom(3 * 2**20)
     status, stdout, _ = await Run(rig, "sha256sum", count=5, stdin=io.BytesIO(data)).outcome()
     assert (status, stdout.decode().split()) == (0, [hashlib.sha256(data).hexdigest(), "-"] * 5)
@@ -137,13 +130,13 @@ async def test_input_is_read_only_as_fast_as_a_copy_takes_it_and_then_dropped(ri
             Endless.taken += size
             return bytes(size)
 
-    files, new_file = [], source.tempfile.TemporaryFile
-    monkeypatch.setattr(source, "_LEAST_SEGMENT_BYTES", 2**20)
+    files, new_file = [], run_stdin.tempfile.TemporaryFile
+    monkeypatch.setattr(run_stdin, "_LEAST_SEGMENT_BYTES", 2**20)
     spool = SimpleNamespace(
         TemporaryFile=lambda **options: files.append(new_file(**options)) or files[-1],
-        gettempdir=source.tempfile.gettempdir,
+        gettempdir=run_stdin.tempfile.gettempdir,
     )
-    monkeypatch.setattr(source, "tempfile", spool)
+    monkeypatch.setattr(run_stdin, "tempfile", spool)
     run = Run(rig, f"head -c 10M | wc -c; {wait_for_file(rig.folder / 'go')}", stdin=Endless())
     await eventually(run.stdout.getvalue)
     assert len(files) >= 10 and sum(not file.closed for file in files) <= 2
@@ -152,8 +145,8 @@ async def test_input_is_read_only_as_fast_as_a_copy_takes_it_and_then_dropped(ri
 
 
 async def test_a_copy_that_lags_holds_the_input_back_for_all(rig, monkeypatch):
-    monkeypatch.setattr(feeds, "MOST_LAG_BYTES", 2**21)
-    monkeypatch.setattr(feeds, "_QUIET_SECONDS", 0.1)
+    monkeypatch.setattr(run_stdin, "MOST_LAG_BYTES", 2**21)
+    monkeypatch.setattr(run_stdin, "_QUIET_SECONDS", 0.1)
     stdin = io.BytesIO(bytes(10 * 2**20))
     script = f"echo up; until test -e {rig.folder}/go$EVENHAND_TASK_INDEX; do sleep 0.02; done; wc -c"
     run = Run(rig, script, count=2, stdin=stdin)
@@ -303,7 +296,12 @@ async def test_output_that_cannot_be_written_is_reported(rig):
 
 @pytest.mark.parametrize(
     ("argv", "options", "field"),
-    [([], {}, "command"), (["true"], {"count": 0}, "count"), (["true"], {"role": "a//b"}, "role")],
+    [
+        ([], {}, "command"),
+        (["true"], {"count": 0}, "count"),
+        (["true"], {"role": "a//b"}, "role"),
+        (["true"], {"env": {"EVENHAND_TASK_COUNT": "2"}}, "env"),
+    ],
 )
 async def test_bad_input_is_refused(rig, argv, options, field):
     with pytest.raises(EvenhandError) as refusal:
@@ -314,15 +312,6 @@ async def test_bad_input_is_refused(rig, argv, options, field):
 async def test_the_last_line_of_each_copy_is_ended(rig):
     _, stdout, _ = await Run(rig, "printf $EVENHAND_TASK_INDEX", count=3).outcome()
     assert sorted(stdout.splitlines(keepends=True)) == [b"0\n", b"1\n", b"2\n"]
-
-
-async def test_missing_output_is_reported_beside_the_loss_of_the_task(rig):
-    run = Run(rig, "echo ready; sleep 600")
-    await eventually(run.stdout.getvalue)
-    rig.agent_proxy.cut(refuse=True)
-    await rig.ask("remove_agent", "agent-1", force=True)
-    _, _, stderr = await run.outcome()
-    assert b"was lost" in stderr and b"the output of run-sh is not whole" in stderr
 
 
 async def test_launching_pauses_while_too_many_copies_wait_for_the_reader(rig, monkeypatch):

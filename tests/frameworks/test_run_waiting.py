@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from evenhand.client import Operator
-from evenhand.frameworks.run import wait_notice
+from evenhand.frameworks.run import notes as run_notes
 from evenhand.model import Reason, ReasonKind, Waiting
 from tests.client.rig import wait_for_file
 from tests.frameworks.background_run import Run
@@ -16,8 +16,8 @@ from tests.waiting import PATIENCE_SECONDS, eventually
 
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
-    monkeypatch.setattr(wait_notice, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(wait_notice, "_SECONDS_BETWEEN_NOTES", 0)
+    monkeypatch.setattr(run_notes, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(run_notes, "_SECONDS_BETWEEN_NOTES", 0)
 
 
 async def until_the_master_has_told(rig, reason):
@@ -62,9 +62,9 @@ async def test_copies_that_take_turns_say_nothing_of_a_full_cluster_but_name_a_l
 )
 async def test_it_tells_only_new_causes_and_keeps_its_pauses(monkeypatch, long_pause, told):
     if long_pause:
-        monkeypatch.setattr(wait_notice, long_pause, 3600)
+        monkeypatch.setattr(run_notes, long_pause, 3600)
     notes = []
-    notice = wait_notice.WaitNotice(None, SimpleNamespace(note=notes.append), has_live_copies=lambda: False)
+    notice = run_notes.WaitNotice(None, SimpleNamespace(note=notes.append), has_live_copies=lambda: False)
     noticing = asyncio.create_task(notice.run())
     for kind in (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.LIMIT, ReasonKind.LIMIT):
         notice.set_reason(Waiting("f", "*", None, [Reason(kind)], summary=kind.value))

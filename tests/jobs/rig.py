@@ -185,7 +185,7 @@ class Clocks:
 
 
 class JobsNode:
-    """Does what Runner and Courier do, a step at a time. `crash_at` is "store" or "act": it dies just before that.
+    """Does what Runner and Dispatcher do, a step at a time. `crash_at` is "store" or "act": it dies just before that.
 
     `done` counts the kinds of action that it has performed.
     """

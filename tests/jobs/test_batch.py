@@ -4,9 +4,9 @@ import logging
 
 import pytest
 
+from evenhand.frameworks.attempts import MAX_LOSSES
 from evenhand.frameworks.jobs import InstanceState, JobSpec, JobState
 from evenhand.frameworks.jobs.core.batch import Batch
-from evenhand.frameworks.jobs.core.job import MAX_LOSSES
 from evenhand.model import Constraint, EvenhandError
 from tests.jobs.rig import Rig, cpus, service
 from tests.master.driver import ADMIN
@@ -132,8 +132,8 @@ def test_a_changed_job_overtakes_the_resync_after_a_restart():
     scheduler.work(turns=10)
     _, changed = scheduler.apply(ADMIN, JobSpec("old199", "good", priority=1))
     scheduler.work(turns=1)
-    assert [line.total for line in scheduler.shared.lines.by_id.values()] == [10, 1]
-    assert scheduler.shared.lines.of_job(changed.record.serial)
+    assert [queue.total for queue in scheduler.shared.queues.by_id.values()] == [10, 1]
+    assert scheduler.shared.queues.of_job(changed.record.serial)
 
 
 def test_a_fault_in_one_job_stops_no_other_and_it_is_looked_at_again(monkeypatch, caplog):
@@ -168,7 +168,7 @@ def test_the_time_limits_of_ended_jobs_are_forgotten():
     assert len(rig.node.scheduler._timers) < 20
 
 
-def test_jobs_that_share_a_line_each_show_their_own_count():
+def test_jobs_that_share_a_queue_each_show_their_own_count():
     rig = Rig()
     for count in (2, 5):
         rig.apply(JobSpec(f"of{count}", "good", instances=count))

@@ -6,9 +6,11 @@ import math
 import pytest
 
 from evenhand.agent.core import Exited
-from evenhand.frameworks.jobs import JobSpec, JobState, callers
-from evenhand.frameworks.jobs.core import bounds, shortlist
-from evenhand.frameworks.jobs.core.roster import Roster
+from evenhand.frameworks.jobs import JobSpec, JobState
+from evenhand.frameworks.jobs.core import bounds
+from evenhand.frameworks.jobs.core.demand import shortlist
+from evenhand.frameworks.jobs.core.service.roster import Roster
+from evenhand.frameworks.jobs.server import callers
 from evenhand.model import Constraint, ErrorCode, EvenhandError, RoleChange
 from tests.jobs.rig import Rig, cpus, refusal, service
 from tests.master.driver import task

@@ -1,7 +1,7 @@
 """Preemptible batch jobs, on the real cores in virtual time."""
 
+from evenhand.frameworks.attempts import MAX_LOSSES
 from evenhand.frameworks.jobs import InstanceState, JobSpec, JobState
-from evenhand.frameworks.jobs.core.job import MAX_LOSSES
 from evenhand.model import RoleChange
 from tests.jobs.rig import Rig, service
 from tests.model.refusals import refusal

@@ -1,16 +1,18 @@
 """Faults that are not the task's, on the real cores in virtual time: a machine's, a token's and the clock's."""
 
+from functools import partial
+
 import pytest
 
 from evenhand.agent.core import Exited
 from evenhand.agent.core.events import MachineRestarted, SetupFailed, Shortage, StartFailed, SupervisorLost
+from evenhand.frameworks.attempts import MAX_LOSSES
+from evenhand.frameworks.attempts.launch_queue import ELSEWHERE_SECONDS
+from evenhand.frameworks.attempts.refusing_agents import AGENT_MEMORY_SECONDS
 from evenhand.frameworks.jobs import JobSpec, JobState, UpdateState
-from evenhand.frameworks.jobs.core.batch import PATIENCE_SECONDS
-from evenhand.frameworks.jobs.core.job import MAX_LOSSES
-from evenhand.frameworks.jobs.core.refusals import AGENT_MEMORY_SECONDS
 from evenhand.model import ClusterEvent, Constraint, ErrorCode, EvenhandError, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Condition
-from tests.jobs.rig import Rig, cpus, service
+from tests.jobs.rig import Rig, cpus, refusal, service
 
 FAULTS = [
     SetupFailed("no more processes"),
@@ -93,6 +95,19 @@ def test_work_waits_with_the_reason_while_every_agent_refuses_its_user_and_then_
     assert rig.status("work").running == 4
 
 
+@pytest.mark.parametrize("make", [lambda **more: JobSpec("work", "good", **more), partial(service, name="work")])
+def test_a_job_with_the_most_constraints_still_avoids_an_agent_that_refuses_its_user(make):
+    rules = [Constraint.parse(f"rack!=r{number}") for number in range(17)]
+    assert refusal(lambda: make(constraints=rules)).field == "constraints"
+    rig = Rig(4)
+    rig.machines[0].fault = NO_USER
+    rig.apply(make(instances=1, constraints=rules[:16]))
+    rig.advance(10)
+    assert len(rig.started) <= 2 and "It avoids 1 agent" in rig.status("work").notes[0]
+    rig.add_machine(1)
+    rig.run_until(lambda: rig.per_agent("work") == {"a1": 1}, 5)
+
+
 def test_an_agent_that_refused_a_user_is_tried_again_when_it_registers():
     rig = Rig(1)
     rig.machines[0].fault = NO_USER
@@ -110,7 +125,7 @@ def test_retries_wait_for_the_busy_good_machine_with_one_demand_entry_even_acros
     rig.apply(JobSpec("work", "exit 60 0", instances=30, retries=1))
     rig.advance(100)
     rig.restart_jobs()
-    rig.run_until(lambda: entries.append(len(rig.node.scheduler.shared.lines.by_id)) or rig.status("work").ended_at)
+    rig.run_until(lambda: entries.append(len(rig.node.scheduler.shared.queues.by_id)) or rig.status("work").ended_at)
     assert (rig.status("work").state, max(entries)) == (JobState.FINISHED, 1)
 
 
@@ -133,7 +148,9 @@ def test_a_retry_returns_after_a_while_if_the_other_agents_stay_full():
     rig = Rig(1, 1)
     rig.apply(JobSpec("other", "good", constraints=[Constraint.parse("rack=other")]))
     rig.apply(JobSpec("work", "exit 1 3", retries=1))
-    assert rig.run_until(lambda: rig.agents_of_starts() == ["a0", "a0"]) == pytest.approx(2 + PATIENCE_SECONDS, abs=0.1)
+    assert rig.run_until(lambda: rig.agents_of_starts() == ["a0", "a0"]) == pytest.approx(
+        2 + ELSEWHERE_SECONDS, abs=0.1
+    )
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -247,9 +264,9 @@ def test_a_delegate_that_is_confined_refuses_at_once_what_it_could_never_launch(
     rig.master.token("jobs", "delegate", roles=["eng"], replace=True)
     rig.restart_jobs()
     for role, words in (("eng", "made with --user"), ("sales", "does not cover 'sales'")):
-        with pytest.raises(EvenhandError, match=words) as refusal:
+        with pytest.raises(EvenhandError, match=words) as refused:
             rig.apply(JobSpec("work", "good", role=role))
-        assert refusal.value.code is ErrorCode.FORBIDDEN
+        assert refused.value.code is ErrorCode.FORBIDDEN
     rig.apply(JobSpec("work", "exit 1 0", role="eng"), rig.master.token("boss", "admin", user="boss"))
     rig.add_machine(1)
     assert (rig.ended().state, "does not cover" in rig.status("earlier").blocked) == (JobState.FINISHED, True)

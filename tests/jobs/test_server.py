@@ -11,12 +11,12 @@ import grpc
 import pytest
 
 from evenhand.client import Operator
-from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, JobState, UpdatePolicy, api, storage
+from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, JobState, UpdatePolicy, storage
 from evenhand.frameworks.jobs.clock import MachineClocks
 from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.messages import SERVICE_NAME, codec
 from evenhand.frameworks.jobs.scheduler import Scheduler
-from evenhand.frameworks.jobs.server import JobsServer
+from evenhand.frameworks.jobs.server import JobsServer, api
 from evenhand.model import Constraint, ErrorCode, EvenhandError, HealthCheck, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
 from evenhand.wire.channels import open_channel

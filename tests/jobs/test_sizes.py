@@ -101,7 +101,7 @@ def test_a_variable_that_evenhand_sets_is_refused_by_name(name):
 
 
 def test_a_stored_job_with_such_a_variable_and_no_memory_still_runs():
-    rig, spec = Rig(), JobSpec("work", "exit 1 0", ports=1)
+    rig, spec = Rig(), JobSpec("work", "exit 1 0", ports=1, role="*")
     rig.apply(spec)
     message = codec.write(
         jobs_pb2.JobSpec, dataclasses.replace(spec, env={"CUDA_VISIBLE_DEVICES": "3", "PORT": "8080"})

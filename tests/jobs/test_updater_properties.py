@@ -80,7 +80,11 @@ class Updates(RuleBasedStateMachine):
 
     def present_minimum(self):
         """Once an update has been undone, the settings are those of the version that it returned to."""
-        if self.rig.node.scheduler is None or (job := self.rig.job()).is_updating or not job.update.backward:
+        if (
+            self.rig.node.scheduler is None
+            or (job := self.rig.job()).updater.is_updating
+            or not job.updater.update.backward
+        ):
             return self.minimum
         return min(self.minimum, promised(job.spec.update, [job.spec.instances], job.spec.instances))
 
@@ -95,8 +99,8 @@ class Updates(RuleBasedStateMachine):
         if 0 < job.spec.max_per_agent < here and not process.launch.task.replaces:
             self.breaches.append(f"starting {process.index} put too many on {agent}")
         surging = sum(bool(each.working_step and each.step.surges) for each in job.instances.values())
-        if surging > job.policy.surge:
-            self.breaches.append(f"{surging} instances surge, of {job.policy.surge}")
+        if surging > job.updater.policy.surge:
+            self.breaches.append(f"{surging} instances surge, of {job.updater.policy.surge}")
         twins = [each for each in alive if each.index == process.index and each.serves]
         if len(twins) > 2 and not (self.was_drained or job.spec.max_per_agent):
             self.breaches.append(f"instance {process.index} is served three times, and is not moving")

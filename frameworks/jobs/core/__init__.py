@@ -1,1 +1,1 @@
-"""Decides what to launch, stop and store. It does no I/O and reads no clock."""
+"""The decisions of the jobs framework: what to launch, stop and store. It does no I/O and reads no clock."""

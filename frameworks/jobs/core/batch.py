@@ -5,40 +5,35 @@ An instance has no record until its first launch, so a queue of any length costs
 
 import dataclasses
 import heapq
-import itertools
-from collections import Counter, deque
+from collections import Counter
 
-from evenhand.frameworks.evictions import eviction_in_words
-from evenhand.frameworks.jobs.core.job import MAX_LOSSES, RETRIES, Ending, Job, Shared, how_it_ended
-from evenhand.frameworks.jobs.core.lines import Want
+from evenhand.frameworks.attempts import Blame, Ending, LaunchQueue, RetryPolicy, Verdict
+from evenhand.frameworks.jobs.core.demand.queues import ShapeClass
+from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.records import Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.spec import JobSpec
 from evenhand.frameworks.jobs.status import InstanceState, JobState
-from evenhand.model import Offer, TaskReason, TaskSpec, TaskUpdate
+from evenhand.model import Offer, TaskSpec, TaskState, TaskUpdate
 
-# How long retries wait for another agent than those that they failed on, and how long while the job has tasks on one:
-# that room is sure to come free.
-PATIENCE_SECONDS = 10.0
-LONG_PATIENCE_SECONDS = 300.0
-# How far down the retries an offer is tried.
-_MOST_PASSED_OVER = 100
+_OUTCOMES = {
+    Verdict.DONE: InstanceState.FINISHED,
+    Verdict.FAILED: InstanceState.FAILED,
+    Verdict.KILLED: InstanceState.KILLED,
+}
 
 
 class Batch(Job):
+    """Each instance has an outcome, is `active` with a task, or is in the `queue`."""
+
     def __init__(
         self, shared: Shared, record: JobRecord, specs: dict[int, JobSpec], instances: dict[int, Instance]
     ) -> None:
         super().__init__(shared, record, specs, instances)
         self.outcomes: Counter[InstanceState] = Counter()
         self.active: dict[int, Instance] = {}
+        self.queue = LaunchQueue(range(len(instances), self.spec.instances))
         self.latest_failure: Instance | None = None
-        # Heaps of instances that are to run again: by when they may, and by index once they may.
-        self.delayed: list[tuple[float, int]] = []
-        self._ready: list[int] = []
-        # Before they are ready for any agent, they wait here for another, each with since when.
-        self._choosy: deque[tuple[float, Instance]] = deque()
-        # When one of them last got room, or a task gave back room that the first could use.
-        self._room_elsewhere_at = 0.0
+        self._policy = RetryPolicy(retries=self.spec.retries)
         # A heap of when each running task passes the time limit.
         self._limits: list[tuple[float, str]] = []
         for instance in instances.values():
@@ -46,34 +41,19 @@ class Batch(Job):
             for attempt in instance.attempts:
                 self._watch_time(attempt)
 
-    @property
-    def queued(self) -> int:
-        return len(self._ready) + self.spec.instances - len(self.instances)
-
     def reprioritise(self, spec: JobSpec) -> None:
-        self.specs[self.record.version] = self.shared.effects.specs[self.record.serial, self.record.version] = spec
+        self.save_spec(self.record.version, spec)
         self.set_version(self.record.version)
 
-    def place(self, want: Want, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
-        units = min(units, self.launches_allowed)
-        instances = self._take_choosy(offer.agent_id, units) if want.serial else self._take_queued(units)
-        self.active.update((instance.index, instance) for instance in instances)
-        return [self.launch(instance, offer)[1] for instance in instances]
-
-    def _take_queued(self, units: int) -> list[Instance]:
-        instances = []
-        for _ in range(min(units, self.queued)):
-            index = heapq.heappop(self._ready) if self._ready else len(self.instances)
-            instances.append(self.instances.setdefault(index, Instance(index, self.record.version)))
-        return instances
-
-    def _take_choosy(self, agent_id: str, units: int) -> list[Instance]:
-        first = itertools.islice(self._choosy, units + _MOST_PASSED_OVER)
-        taken = [each for each in first if agent_id not in each[1].failed_on][:units]
-        for each in taken:
-            self._choosy.remove(each)
-            self._room_elsewhere_at = self.shared.now
-        return [instance for _, instance in taken]
+    def place(self, shape: ShapeClass, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+        units, tasks = min(units, self.launches_allowed), []
+        indexes = (
+            self.queue.take_for(offer.agent_id, units, self.shared.now) if shape.serial else self.queue.take(units)
+        )
+        for index in indexes:
+            instance = self.active[index] = self.instances.setdefault(index, Instance(index, self.record.version))
+            tasks.append(self._launch(instance, offer)[1])
+        return tasks
 
     def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
         had_started = attempt.started_at is not None
@@ -81,51 +61,36 @@ class Batch(Job):
         if not had_started:
             self._watch_time(attempt)
 
-    def _advance(self) -> dict[Want, int]:
+    def _advance(self) -> dict[ShapeClass, int]:
         if self.record.killed:
             for instance in self.active.values():
-                self.give_up_if_unreachable(instance.attempts[0])
+                self._give_up_if_unreachable(instance.attempts[0])
             if not self.active:
-                self.end(JobState.KILLED)
+                self._end(JobState.KILLED)
             return {}
-        self._end_delays()
         self._enforce_time_limit()
-        spec = self.spec
-        if self.outcomes.total() == spec.instances:
-            self.end(JobState.FINISHED if self.outcomes[InstanceState.FINISHED] == spec.instances else JobState.FAILED)
-        if self.refusal(self.record.version):
-            return {}
-        where = self.constraints(self.record.version)
-        want = Want(
-            "batch", spec.charged_role, -spec.priority, spec.resources, spec.ports, where, preemptible=spec.preemptible
-        )
-        return self._want_elsewhere(want) | ({want: self.queued} if self.queued else {})
+        size = self.spec.instances
+        if self.outcomes.total() == size:
+            self._end(JobState.FINISHED if self.outcomes[InstanceState.FINISHED] == size else JobState.FAILED)
+        return self._demand() if self.queue and not self.refusal(self.record.version) else {}
 
-    def _want_elsewhere(self, anywhere: Want) -> dict[Want, int]:
-        """One entry serves all retries. It leaves out the agents on which the first of them failed."""
-        while self._choosy:
-            since, instance = self._choosy[0]
-            avoided = tuple(sorted(instance.failed_on))
-            want = dataclasses.replace(anywhere, label="retry", serial=self.record.serial, avoided=avoided)
-            runs_elsewhere = any(each.attempts[0].agent_id not in avoided for each in self.active.values())
-            until = max(since, self._room_elsewhere_at) + (
-                LONG_PATIENCE_SECONDS if runs_elsewhere else PATIENCE_SECONDS
+    def _demand(self) -> dict[ShapeClass, int]:
+        queue, version, rank = self.queue, self.record.version, -self.spec.priority
+
+        def elsewhere(avoided: tuple[str, ...]) -> ShapeClass:
+            return self.shape_class("retry", version, rank, serial=self.record.serial, avoided=avoided)
+
+        self.wake_by(
+            queue.advance(
+                self.shared.now,
+                lambda: (each.attempts[0].agent_id for each in self.active.values()),
+                lambda avoided: self.shared.queues.fits_nowhere(elsewhere(avoided)),
             )
-            if self.shared.now < until and not self.shared.lines.fits_nowhere(want):
-                self.wake_by(until)
-                return {want: len(self._choosy)}
-            heapq.heappush(self._ready, self._choosy.popleft()[1].index)
-        return {}
-
-    def _end_delays(self) -> None:
-        while self.delayed and self.delayed[0][0] <= self.shared.now:
-            instance = self.instances[heapq.heappop(self.delayed)[1]]
-            if instance.failed_on:
-                self._choosy.append((self.shared.now, instance))
-            else:
-                heapq.heappush(self._ready, instance.index)
-        if self.delayed:
-            self.wake_by(self.delayed[0][0])
+        )
+        demand = {elsewhere(queue.avoided): queue.for_other_agents} if queue.for_other_agents else {}
+        if queue.for_any_agent:
+            demand[self.shape_class("batch", version, rank)] = queue.for_any_agent
+        return demand
 
     def _watch_time(self, attempt: Attempt) -> None:
         if self.spec.time_limit_seconds and attempt.started_at is not None:
@@ -143,46 +108,18 @@ class Batch(Job):
                 self.stop(instance, attempt)
             heapq.heappop(self._limits)
 
-    def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending, reason: TaskReason) -> None:
-        self.forget(instance, attempt)
+    def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
+        now = self.shared.now
+        self._forget(instance, attempt)
         del self.active[instance.index]
-        if self._choosy and attempt.agent_id not in self._choosy[0][1].failed_on:
-            self._room_elsewhere_at = self.shared.now
-        if ending is Ending.NEVER_STARTED:
-            instance.launches -= 1
-            if reason is TaskReason.AGENT_FAULT:
-                instance.message = how_it_ended(attempt)
-                instance.avoid(attempt.agent_id)
-        elif ending is Ending.SUCCEEDED:
-            instance.outcome, instance.message = InstanceState.FINISHED, ""
-        else:
-            self._judge(instance, attempt, ending)
+        self.queue.note_room(attempt.agent_id, now)
+        if self.record.killed and not (ending.was_turned_away or ending.state is TaskState.FINISHED):
+            ending = dataclasses.replace(ending, blame=Blame.PERSON)
+        elif attempt.at_fault and ending.state is not TaskState.FINISHED and ending.blame is not Blame.PERSON:
+            words = f"passed its time limit of {self.spec.time_limit_seconds:g}s"
+            ending = Ending(attempt.task_id, attempt.agent_id, words)
+        instance.outcome = _OUTCOMES.get(instance.judge(ending, self._policy, now, attempt.ran_seconds(now)))
         self._file(instance)
-
-    def _judge(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
-        instance.message = how_it_ended(attempt)
-        if self.record.killed or ending is Ending.KILLED_BY_HAND:
-            instance.outcome = InstanceState.KILLED
-        elif ending is Ending.EVICTED and not attempt.at_fault:
-            instance.message = f"task {attempt.task_id} was {eviction_in_words(attempt.message)}"
-        elif attempt.at_fault or ending is not Ending.LOST:
-            if attempt.at_fault:
-                limit = self.spec.time_limit_seconds
-                instance.message = f"task {attempt.task_id} passed its time limit of {limit:g}s"
-            instance.failures += 1
-            instance.avoid(attempt.agent_id)
-            instance.not_before = self.shared.now + RETRIES.after(instance.failures)
-            if instance.failures > self.spec.retries or ending is Ending.REFUSED:
-                instance.outcome = InstanceState.FAILED
-        else:
-            if attempt.started_at is None:
-                # A moment's trouble with starting tasks must not take all its chances.
-                instance.not_before = self.shared.now + RETRIES.after(instance.losses)
-            instance.losses += 1
-            instance.avoid(attempt.agent_id)
-            if instance.losses >= MAX_LOSSES:
-                instance.outcome = InstanceState.FAILED
-                instance.message = f"it was lost {MAX_LOSSES} times; {instance.message}"
 
     def _file(self, instance: Instance) -> None:
         if instance.outcome is not None:
@@ -192,7 +129,7 @@ class Batch(Job):
         elif instance.attempts:
             self.active[instance.index] = instance
         else:
-            heapq.heappush(self.delayed, (instance.not_before, instance.index))
+            self.queue.add(instance.index, instance)
 
 
 def differs_in_priority_only(spec: JobSpec, other: JobSpec) -> bool:

@@ -32,7 +32,7 @@ _BYTES_PER_ITEM = 32
 
 
 class _Use:
-    """Of one owner, or of all."""
+    """What the open jobs of one owner, or of all, take."""
 
     def __init__(self) -> None:
         self.amounts: Counter[str] = Counter()
@@ -55,7 +55,7 @@ class _Use:
 
 
 class OpenJobs:
-    """Counts the jobs that have not ended."""
+    """What the jobs that have not ended take, against the bounds."""
 
     def __init__(self) -> None:
         self._all = _Use()
@@ -80,8 +80,8 @@ class OpenJobs:
             whose, most = "all owners' jobs", f"{SHARES * MOST_OPEN[name]:,} {name}, the maximum"
         else:
             return
-        cure = "wait for some to end, or kill some" + ("; an array (--count) is one job" if name == JOBS else "")
-        raise EvenhandError(ErrorCode.OVERLOADED, f"{whose} that have not ended would pass {most}: {cure}")
+        hint = "wait for some to end, or kill some" + ("; an array (--count) is one job" if name == JOBS else "")
+        raise EvenhandError(ErrorCode.OVERLOADED, f"{whose} that have not ended would pass {most}: {hint}")
 
     def recount(self, job: Job) -> None:
         """With its older versions, to which it may roll back."""

@@ -10,7 +10,7 @@ from evenhand.frameworks.jobs.core.bounds import EndedJobs, OpenJobs
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.plan import differs, plan_creation, plan_update, plan_without_tasks
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, JobRecord
-from evenhand.frameworks.jobs.core.service import Service
+from evenhand.frameworks.jobs.core.service.service import Service
 from evenhand.frameworks.jobs.spec import JobAddress, JobKind, JobSpec
 from evenhand.frameworks.jobs.status import JobAction, JobPlan
 from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind
@@ -90,8 +90,8 @@ class Catalogue:
                 raise EvenhandError(ErrorCode.NOT_FOUND, message, "owner")
             return self._create(caller, spec, dry_run)
         if create_only or job.record.killed or job.spec.kind is not spec.kind:
-            cure = "wait until it has" if job.record.killed else "kill it first, or choose another name"
-            raise _conflict(f"the {job.spec.kind.value} job {quoted(spec.name)} has not ended: {cure}", "name")
+            hint = "wait until it has" if job.record.killed else "kill it first, or choose another name"
+            raise _conflict(f"the {job.spec.kind.value} job {quoted(spec.name)} has not ended: {hint}", "name")
         self.open.check(owner, spec, job)
         plan = _update(job, spec, dry_run) if isinstance(job, Service) else _reprioritise(job, spec, dry_run)
         self.open.recount(job)
@@ -101,8 +101,8 @@ class Catalogue:
         _check_writer(caller)
         job = self.find(caller, name)
         if job.record.owner != caller.name and not JobAddress.parse(name).owner:
-            cure = f"to {action.value} it, name it as {self.reference(caller, job)}"
-            raise _forbidden(f"the job {quoted(name)} belongs to {quoted(job.record.owner)}: {cure}")
+            hint = f"to {action.value} it, name it as {self.reference(caller, job)}"
+            raise _forbidden(f"the job {quoted(name)} belongs to {quoted(job.record.owner)}: {hint}")
         if action is JobAction.KILL:
             if not (job.has_ended or job.record.killed):
                 job.kill()
@@ -163,7 +163,7 @@ class Catalogue:
         shared.counters.jobs, shared.effects.counters = serial, shared.counters
         record = JobRecord(serial, caller.name, shared.wall)
         job = self._add(record, {record.version: spec}, {})
-        shared.effects.specs[serial, record.version] = spec
+        job.save_spec(record.version, spec)
         job.save_record()
         if isinstance(job, Service):
             job.updater.begin(NO_VERSION)
@@ -207,11 +207,11 @@ def _addresses(jobs: list[Job]) -> str:
 
 
 def _update(service: Service, spec: JobSpec, dry_run: bool) -> JobPlan:
-    if service.is_updating:
-        if not (differs(service.spec, spec) or service.update.backward):
+    if service.updater.is_updating:
+        if not (differs(service.spec, spec) or service.updater.update.backward):
             return plan_without_tasks(spec, spec)
-        cure = "wait for it, or end it with `evenhand job abort` or `evenhand job rollback`"
-        busy = f"update {service.update.id} of {quoted(spec.name)} has not ended: {cure}"
+        hint = "wait for it, or end it with `evenhand job abort` or `evenhand job rollback`"
+        busy = f"update {service.updater.update.id} of {quoted(spec.name)} has not ended: {hint}"
         if not dry_run:
             raise _conflict(busy)
         plan = plan_update(service, spec)
@@ -227,8 +227,8 @@ def _update(service: Service, spec: JobSpec, dry_run: bool) -> JobPlan:
 
 def _reprioritise(job: Job, spec: JobSpec, dry_run: bool) -> JobPlan:
     if not differs_in_priority_only(job.spec, spec):
-        cure = "kill it first, or choose another name"
-        raise _conflict(f"{quoted(spec.name)} has not ended, so only its priority and launch_rate can change: {cure}")
+        hint = "kill it first, or choose another name"
+        raise _conflict(f"{quoted(spec.name)} has not ended, so only its priority and launch_rate can change: {hint}")
     plan = plan_without_tasks(job.spec, spec)
     if plan.changed and not dry_run:
         assert isinstance(job, Batch)

@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Iterable, Iterator
 
-from evenhand.frameworks.jobs.core.availability import minimum_of
 from evenhand.frameworks.jobs.core.records import NO_VERSION
-from evenhand.frameworks.jobs.core.rollout import Rollout
+from evenhand.frameworks.jobs.core.service.availability import minimum_of
+from evenhand.frameworks.jobs.core.service.service import Service
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec, runs_the_same, stated_minimum
 from evenhand.frameworks.jobs.status import JobPlan
 from evenhand.model import Ranges
@@ -29,7 +29,7 @@ def plan_without_tasks(old: JobSpec, new: JobSpec) -> JobPlan:
     return JobPlan(changed=old != new, differences=differences, add=_NONE, replace=_NONE, remove=_NONE, keep=_all(new))
 
 
-def plan_update(service: Rollout, spec: JobSpec) -> JobPlan:
+def plan_update(service: Service, spec: JobSpec) -> JobPlan:
     """Raises if running instances must be replaced, and the settings rule that out."""
     versions = {each.index: each.version for each in service.instances.values() if each.version != NO_VERSION}
     same = {version for version, old in service.specs.items() if runs_the_same(old, spec)}
@@ -41,8 +41,8 @@ def plan_update(service: Rollout, spec: JobSpec) -> JobPlan:
     notes: list[str] = []
     if serving.intersection(replace):
         if arithmetic := _why_stuck(spec, len(versions), len(serving)):
-            cure = "lower min_available, or set surge = 1"
-            raise invalid("update.min_available", f"running instances must be replaced, but {arithmetic}: {cure}")
+            hint = "lower min_available, or set surge = 1"
+            raise invalid("update.min_available", f"running instances must be replaced, but {arithmetic}: {hint}")
         notes += _pace_in_words(spec, len(versions), len(serving), len(add))
     changed = bool(add or replace or remove) or differs(service.spec, spec)
     return JobPlan(

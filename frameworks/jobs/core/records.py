@@ -6,13 +6,12 @@ Times that are only shown are by the wall clock. All others are by the framework
 import enum
 from dataclasses import dataclass, field
 
+from evenhand.frameworks.attempts import AttemptHistory
 from evenhand.frameworks.jobs.status import InstanceState, JobState, UpdateState
 from evenhand.model import TaskState, TaskUpdate
 
 # In place of a version: the instance is not to exist.
 NO_VERSION = 0
-
-_MOST_AGENTS_AVOIDED = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -84,6 +83,9 @@ class Attempt:
     def is_available(self) -> bool:
         return self.stand_in is None and self.may_be_serving
 
+    def ran_seconds(self, now: float) -> float | None:
+        return None if self.started_at is None else now - self.started_at
+
     def as_update(self) -> TaskUpdate:
         return TaskUpdate(self.task_id, self.state, self.launch_id, agent_id=self.agent_id, healthy=self.healthy)
 
@@ -119,29 +121,17 @@ class Step:
     fault: str = ""
     failed_task: str = ""
 
-    def blame(self, fault: str, task_id: str = "") -> None:
-        """The first fault stands."""
-        if not self.fault:
-            self.fault, self.failed_task = fault, task_id
-
 
 @dataclass(slots=True, eq=False)
-class Instance:
+class Instance(AttemptHistory):
+    """One copy of a job, across all its attempts."""
+
     index: int
     # The version that it is to run.
     version: int
     # Its live tasks, and an ended one for as long as that keeps its room. Oldest first.
     attempts: list[Attempt] = field(default_factory=list)
     last: Attempt | None = None
-    launches: int = 0
-    # For a service, those in a row.
-    failures: int = 0
-    # Tasks that it lost through no fault of theirs. For a service, those that machines lost in a row.
-    losses: int = 0
-    # The agents on which it last failed or was lost.
-    failed_on: list[str] = field(default_factory=list)
-    not_before: float = 0.0
-    message: str = ""
     outcome: InstanceState | None = None
     step: Step | None = None
 
@@ -166,12 +156,11 @@ class Instance:
     def working_step(self) -> Step | None:
         return self.step if self.step is not None and self.step.state is StepState.WORKING else None
 
-    def avoid(self, agent_id: str) -> None:
-        self.failed_on = [*(each for each in self.failed_on if each != agent_id), agent_id][-_MOST_AGENTS_AVOIDED:]
-
 
 @dataclass(slots=True, eq=False)
 class Update:
+    """A service's move from one version to another."""
+
     id: int
     from_version: int
     to_version: int

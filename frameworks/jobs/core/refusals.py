@@ -1,26 +1,17 @@
 """The owners for whom the master refuses to launch, as when they have no token, and the agents that refuse an owner."""
 
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
 
+from evenhand.frameworks.attempts import RefusingAgents
 from evenhand.model import Principal
 from evenhand.model.errors import quoted
 
-# No event says that a machine has gained a user.
-AGENT_MEMORY_SECONDS = 300.0
-
-
-@dataclass(slots=True)
-class RefusingAgents:
-    """Those that cannot run tasks as one owner's Unix user. They are tried again at `until`."""
-
-    until: float
-    latest_reason: str = ""
-    ids: set[str] = field(default_factory=set)
-
 
 class Refusals:
-    """Their jobs ask for no room until something may have changed. `delegate` is the framework's own principal."""
+    """The refusals that stand. Refused jobs ask for no room until something may have changed.
+
+    `delegate` is the framework's own principal.
+    """
 
     def __init__(self, delegate: Principal) -> None:
         self._delegate = delegate
@@ -39,14 +30,11 @@ class Refusals:
 
     def note_agent(self, owner: str, agent_id: str, reason: str, now: float) -> bool:
         """Whether it is news."""
-        agents = self._agents[owner] = self.agents_of(owner, now) or RefusingAgents(now + AGENT_MEMORY_SECONDS)
-        is_news, agents.latest_reason = agent_id not in agents.ids, f"on {agent_id}, {reason}"
-        agents.ids.add(agent_id)
-        return is_news
+        return self._agents.setdefault(owner, RefusingAgents()).note(agent_id, reason, now)
 
-    def lift_agent(self, agent_id: str) -> Collection[str]:
-        """Returns the owners that it had refused."""
-        owners = [owner for owner, agents in self._agents.items() if agent_id in agents.ids]
+    def lift_agent(self, agent_id: str, now: float) -> Collection[str]:
+        """Returns the owners that it had refused, and those whose record has run out."""
+        owners = [owner for owner, agents in self._agents.items() if agent_id in agents.ids(now) or now >= agents.until]
         for owner in owners:
             del self._agents[owner]
         return owners

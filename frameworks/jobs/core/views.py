@@ -6,8 +6,7 @@ from collections.abc import Iterator, Mapping
 from evenhand.frameworks.jobs.core.batch import Batch
 from evenhand.frameworks.jobs.core.job import Job
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, StepState
-from evenhand.frameworks.jobs.core.rollout import Rollout
-from evenhand.frameworks.jobs.core.updater import stall_in_words
+from evenhand.frameworks.jobs.core.service.service import Service
 from evenhand.frameworks.jobs.status import (
     InstanceState,
     InstanceStatus,
@@ -28,9 +27,14 @@ _Tally = list[tuple[Instance, int]]
 
 
 def job_status(
-    job: Job, *, reference: str = "", standstill: str = "", is_left_out: bool = False, with_place_in_line: bool = False
+    job: Job,
+    *,
+    reference: str = "",
+    store_trouble: str = "",
+    is_left_out: bool = False,
+    with_place_in_queue: bool = False,
 ) -> JobStatus:
-    """`standstill` is why the framework launches nothing at all, if so."""
+    """`store_trouble` is why the framework launches nothing at all, if so."""
     record, spec = job.record, job.spec
     tally = _tally(job)
     running = sum(instance.is_running for instance, _ in tally)
@@ -40,7 +44,7 @@ def job_status(
     else:
         outcomes = Counter()
         unstarted = sum(count for instance, count in tally if _is_pending(job, instance))
-    blocked = "" if job.has_ended else standstill or _refusal(job, tally, unstarted)
+    blocked = "" if job.has_ended else store_trouble or _refusal(job, tally, unstarted)
     live_state = (
         JobState.KILLING if record.killed else JobState.RUNNING if running or not unstarted else JobState.PENDING
     )
@@ -60,14 +64,14 @@ def job_status(
         killed=outcomes[InstanceState.KILLED] + (unstarted if record.killed else 0),
         submitted_at=record.submitted_at,
         ended_at=record.ended_at,
-        update=_update_status(job) if isinstance(job, Rollout) else None,
+        update=_update_status(job) if isinstance(job, Service) else None,
         notes=[
             *([f"It launches nothing until this is mended: {blocked}."] if blocked else ()),
             *_agent_notes(job),
             *_instance_notes(job, tally),
-            *_line_notes(job, is_left_out, with_place_in_line),
+            *_queue_notes(job, is_left_out, with_place_in_queue),
         ],
-        waiting=job.shared.lines.reasons_of(record.serial)[:MOST_REASONS],
+        waiting=job.shared.queues.reasons_of(record.serial)[:MOST_REASONS],
         number=record.serial,
         reference=reference or spec.name,
         resources=_size(job, record.version, tally),
@@ -88,7 +92,7 @@ def _tally(job: Job) -> _Tally:
     """Instances, each with how many it stands for. Of a batch job, only those that have a task."""
     if isinstance(job, Batch):
         return [(instance, 1) for instance in job.active.values()]
-    assert isinstance(job, Rollout)
+    assert isinstance(job, Service)
     return job.roster.tally()
 
 
@@ -102,15 +106,16 @@ def _refusal(job: Job, tally: _Tally, unstarted: int) -> str:
 
 def _agent_notes(job: Job) -> list[str]:
     agents = job.shared.refusals.agents_of(job.record.owner, job.shared.now)
-    if agents is None or not job.shared.lines.of_job(job.record.serial):
+    if agents is None or not job.shared.queues.of_job(job.record.serial):
         return []
-    return [f"It avoids {counted(len(agents.ids), 'agent')} that cannot run its owner's tasks: {agents.latest_reason}."]
+    avoided = counted(len(agents.ids(job.shared.now)), "agent")
+    return [f"It avoids {avoided} that cannot run its owner's tasks: {agents.latest_reason}."]
 
 
 def _size(job: Job, version: int, tally: _Tally) -> Resources:
     """What a task of this version would get while the job waits for room, and otherwise what one got."""
     whole = job.whole_size(version)
-    if whole is not None and job.shared.lines.of_job(job.record.serial):
+    if whole is not None and job.shared.queues.of_job(job.record.serial):
         return whole
     instances = [*(instance for instance, _ in tally), *filter(None, [job.instances.get(0)])]
     tasks = (task for each in instances for task in (*each.attempts, each.last))
@@ -120,8 +125,8 @@ def _size(job: Job, version: int, tally: _Tally) -> Resources:
 
 def _is_pending(job: Job, instance: Instance) -> bool:
     step = instance.step
-    if isinstance(job, Rollout) and job.is_updating and step is not None:
-        return job.target(step) != NO_VERSION and not instance.is_running
+    if isinstance(job, Service) and job.updater.is_updating and step is not None:
+        return job.updater.target(step) != NO_VERSION and not instance.is_running
     return instance.version != NO_VERSION and not instance.is_running
 
 
@@ -170,20 +175,20 @@ def _state_without_task(job: Job, instance: Instance) -> InstanceState:
     return InstanceState.DELAYED if instance.not_before > job.shared.now else InstanceState.PENDING
 
 
-def _update_status(service: Rollout) -> UpdateStatus:
-    update = service.update
+def _update_status(service: Service) -> UpdateStatus:
+    update = service.updater.update
     counts: Counter[StepState] = Counter()
-    for instance, step, count in service.tally():
+    for instance, step, count in service.updater.tally():
         if step.state is not StepState.UNTOUCHED:
             has_started = step.state is StepState.PARKED and _runs_its_version(instance)
             counts[StepState.DONE if has_started else step.state] += count
     rolling = UpdateState.ROLLING_BACK if update.backward else UpdateState.ROLLING_FORWARD
-    state = update.outcome or (UpdateState.PAUSED if service.is_paused else rolling)
+    state = update.outcome or (UpdateState.PAUSED if service.updater.is_paused else rolling)
     parts = [state.value.replace("_", " ")]
     if state not in (UpdateState.ROLLED_FORWARD, UpdateState.ROLLED_BACK):
         parts.append(f"{counts[StepState.DONE]} of {counts.total()} {'back' if update.backward else 'done'}")
     parts += [f"{counts[key]} {word}" for key, word in _SETBACKS if counts[key]]
-    stall = stall_in_words(service) if service.is_updating and update.stalled_since is not None else ""
+    stall = service.updater.stall_in_words() if service.updater.is_updating and update.stalled_since is not None else ""
     return UpdateStatus(
         id=update.id,
         state=state,
@@ -194,7 +199,7 @@ def _update_status(service: Rollout) -> UpdateStatus:
         working=counts[StepState.WORKING],
         parked=counts[StepState.PARKED],
         failed=counts[StepState.FAILED] + update.failed_forward,
-        min_available=service.minimum(),
+        min_available=service.updater.minimum(),
         started_at=update.started_at,
         ended_at=update.ended_at,
         summary=", ".join(parts),
@@ -213,9 +218,9 @@ def _instance_notes(job: Job, tally: _Tally) -> Iterator[str]:
         yield _about([failed], job.outcomes[InstanceState.FAILED], f"failed: {failed.message}")
     if job.has_ended:
         return
-    waiting = (
-        [(job.instances[index], len(job.delayed)) for _, index in job.delayed[:1]] if isinstance(job, Batch) else tally
-    )
+    waiting = tally
+    if isinstance(job, Batch):
+        waiting = [(job.instances[index], count) for index, count in job.queue.first_delayed()]
     delayed = {
         each: count for each, count in waiting if each.not_before > now and each.version and not each.is_available
     }
@@ -226,8 +231,8 @@ def _instance_notes(job: Job, tally: _Tally) -> Iterator[str]:
         yield _about([first], sum(delayed.values()), what)
     if silent := [each for each in instances if any(attempt.stand_in for attempt in each.attempts)]:
         what = f"is on {silent[0].attempts[0].agent_id}, from which the master has no word"
-        cure = "; it may still be running, so it waits until that agent is back or removed"
-        yield _about(silent, len(silent), what + (cure if isinstance(job, Batch) else ""))
+        hint = "; it may still be running, so it waits until that agent is back or removed"
+        yield _about(silent, len(silent), what + (hint if isinstance(job, Batch) else ""))
     if moving := [each for each in instances if any(attempt.draining for attempt in each.attempts)]:
         what = "runs again elsewhere if the drain kills it" if isinstance(job, Batch) else "moves once it has room"
         yield _about(moving, len(moving), f"is on {moving[0].attempts[0].agent_id}, which is draining, and {what}")
@@ -238,22 +243,24 @@ def _about(instances: list[Instance], count: int, what: str) -> str:
     return f"Instance {instances[0].index}{others} {what}."
 
 
-def _line_notes(job: Job, is_left_out: bool, with_place_in_line: bool) -> Iterator[str]:
+def _queue_notes(job: Job, is_left_out: bool, with_place_in_queue: bool) -> Iterator[str]:
     shared, now = job.shared, job.shared.now
-    lines = shared.lines.of_job(job.record.serial)
-    if not lines:
+    queues = shared.queues.of_job(job.record.serial)
+    if not queues:
         return
-    if job.pace.is_tight(now):
-        yield f"It launches at most {job.pace.rate:g} tasks a second (its launch_rate)."
-    elif shared.pace.is_tight(now):
-        yield f"All jobs together launch at most {shared.pace.rate:g} tasks a second (--launch-rate)."
+    if job.rate_limit.is_tight(now):
+        yield f"It launches at most {job.rate_limit.rate:g} tasks a second (its launch_rate)."
+    elif shared.rate_limit.is_tight(now):
+        yield f"All jobs together launch at most {shared.rate_limit.rate:g} tasks a second (--launch-rate)."
     if is_left_out:
         cause = f"more kinds of task or patterns wait in role {job.spec.charged_role} than one request holds"
         yield f"It is asked for only now and then: {cause}."
-        if all(line.fits_nowhere for line in lines):
+        if all(queue.fits_nowhere for queue in queues):
             yield "When it last was, it fitted no agent."
-    if with_place_in_line and isinstance(job, Batch):
-        want = lines[0].want
-        urgent = sum(line.total for line in shared.lines.by_role[want.role].values() if line.want.rank < want.rank)
-        if ahead := urgent + lines[0].tasks_ahead_of(job.record.serial):
-            yield f"In role {want.role}, {counted(ahead, 'task')} of earlier or more urgent jobs would go first."
+    if with_place_in_queue and isinstance(job, Batch):
+        shape = queues[0].shape
+        urgent = sum(
+            queue.total for queue in shared.queues.by_role[shape.role].values() if queue.shape.rank < shape.rank
+        )
+        if ahead := urgent + queues[0].tasks_ahead_of(job.record.serial):
+            yield f"In role {shape.role}, {counted(ahead, 'task')} of earlier or more urgent jobs would go first."

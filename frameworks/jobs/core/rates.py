@@ -1,4 +1,4 @@
-"""Spreads launches, and other work, over time."""
+"""Limits on the rate of launches and of other work, and the turns that roles take at one."""
 
 import math
 
@@ -7,7 +7,7 @@ _TIGHT_SECONDS = 2.0
 _ROUNDING = 1e-3
 
 
-class Pace:
+class RateLimit:
     """A token bucket that holds a fifth of a second's worth, and at least one."""
 
     def __init__(self, rate: float) -> None:
@@ -50,7 +50,7 @@ class Pace:
         return max(0.0, self._full_at - now) * self.rate
 
 
-class Rest:
+class Cooldown:
     """How long to wait after work, of which `burst_seconds`' worth is free after a pause."""
 
     def __init__(self, burst_seconds: float) -> None:
@@ -62,14 +62,14 @@ class Rest:
 
 
 class Turns:
-    """Shares a tight pace between roles. Otherwise the one whose offers come first would take every launch.
+    """The rounds in which roles share a tight rate, lest the one whose offers come first take every launch.
 
     Roles that had room but got no launch in one round are the only ones to ask for room in the next. A role that gets
     no offers takes no part, so its demand stands as it is.
     """
 
-    def __init__(self, pace: Pace) -> None:
-        self._pace = pace
+    def __init__(self, rate_limit: RateLimit) -> None:
+        self._rate_limit = rate_limit
         # The roles that take part, with when each last had an offer.
         self._offered_at: dict[str, float] = {}
         self._served: set[str] = set()
@@ -78,12 +78,12 @@ class Turns:
         self.round_ends_at = math.inf
 
     def note_offer(self, role: str, now: float, *, was_used: bool) -> None:
-        if not self._pace.is_tight(now):
+        if not self._rate_limit.is_tight(now):
             return
         self._offered_at[role] = now
         if was_used:
             self._served.add(role)
-        elif not self._pace.allowed(now):
+        elif not self._rate_limit.allowed(now):
             self._turned_away.add(role)
 
     def advance(self, now: float) -> list[str]:
@@ -91,18 +91,18 @@ class Turns:
         roles = []
         if now >= self.round_ends_at:
             roles, self.round_ends_at = list(self._offered_at), math.inf
-            if self._pace.allowed(now):
+            if self._rate_limit.allowed(now):
                 self._favoured, self._served, self._turned_away = self._turned_away - self._served, set(), set()
                 if self._favoured:
                     # Their room may be gone, and the others must not wait for it.
                     self.round_ends_at = now + _BURST_SECONDS / 2
-                since = now - _TIGHT_SECONDS - 2 / self._pace.rate if self._pace.is_tight(now) else now
+                since = now - _TIGHT_SECONDS - 2 / self._rate_limit.rate if self._rate_limit.is_tight(now) else now
                 self._offered_at = {role: time for role, time in self._offered_at.items() if time > since}
-        self.round_ends_at = min(self.round_ends_at, self._pace.changes_at(now))
+        self.round_ends_at = min(self.round_ends_at, self._rate_limit.changes_at(now))
         return roles
 
     def to_ask_for(self, role: str, now: float, count: int) -> int:
         if role not in self._offered_at:
             return count
-        must_wait = self._favoured and role not in self._favoured and self._pace.is_tight(now)
-        return 0 if must_wait else self._pace.to_ask_for(count, now)
+        must_wait = self._favoured and role not in self._favoured and self._rate_limit.is_tight(now)
+        return 0 if must_wait else self._rate_limit.to_ask_for(count, now)

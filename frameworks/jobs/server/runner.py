@@ -1,4 +1,4 @@
-"""Drives the scheduler for one subscription: events in, then changes stored, then actions out."""
+"""The loop that drives the scheduler for one subscription: events in, then changes stored, then actions out."""
 
 import asyncio
 import contextlib
@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from evenhand.client import ConnectionChanged, Event, Framework, Operator
 from evenhand.frameworks.jobs import storage
-from evenhand.frameworks.jobs.courier import Courier
-from evenhand.frameworks.jobs.disk import Disk, DiskFullError
 from evenhand.frameworks.jobs.scheduler import Scheduler
+from evenhand.frameworks.jobs.server.disk import Disk, DiskFullError
+from evenhand.frameworks.jobs.server.dispatcher import Dispatcher
 from evenhand.model import ClusterEvent, ErrorCode, EvenhandError, TaskUpdate
 from evenhand.model.errors import OUTAGES
 from evenhand.wire.backoff import delays
@@ -20,34 +20,34 @@ _AGAIN_SECONDS = 1.0
 
 
 class Runner:
-    """With a `standstill`, which is why the disk takes no changes, it only follows the tasks for those who read."""
+    """One subscription. With `store_trouble`, which is why no change is stored, it only follows tasks for readers."""
 
     def __init__(
-        self, scheduler: Scheduler, disk: Disk, framework: Framework, operator: Operator, standstill: str
+        self, scheduler: Scheduler, disk: Disk, framework: Framework, operator: Operator, store_trouble: str
     ) -> None:
         self.scheduler = scheduler
-        self.standstill = standstill
+        self.store_trouble = store_trouble
         self.is_ready = False
         self._disk = disk
         self._framework = framework
         self._operator = operator
         self._woken = asyncio.Event()
         self._tasks = asyncio.TaskGroup()
-        self.courier = Courier(framework, operator, scheduler, self._tasks, self._woken.set)
+        self.dispatcher = Dispatcher(framework, operator, scheduler, self._tasks, self._woken.set)
         self._waiters: list[asyncio.Future[None]] = []
-        self._lookouts = {kinds: _Lookout(operator, kinds, self._hear) for kinds in scheduler.awaited_events}
+        self._followers = {kinds: _EventFollower(operator, kinds, self._hear) for kinds in scheduler.awaited_events}
 
     async def run(self, on_ready: Callable[[], None]) -> None:
         """What is in memory may be ahead of the store afterwards, and must be dropped.
 
-        It returns only from a standstill, once the disk has room.
+        It returns only from a store_trouble, once the disk has room.
         """
         doubt = "the jobs framework stopped, and the change may or may not have been applied"
         failure = EvenhandError(ErrorCode.INTERNAL, f"{doubt}: check before you repeat it")
         try:
             async with self._tasks:
                 reading = self._tasks.create_task(self._read_events(on_ready))
-                if self.standstill:
+                if self.store_trouble:
                     await self._disk.until_recovered()
                     reading.cancel()
                 else:
@@ -82,9 +82,9 @@ class Runner:
                     waiter.set_result(None)
             del self._waiters[:served]
             for action in effects.actions:
-                self.courier.perform(action)
+                self.dispatcher.perform(action)
             for kinds, is_needed in scheduler.awaited_events.items():
-                self._lookouts[kinds].keep(self._tasks, is_needed=is_needed)
+                self._followers[kinds].keep(self._tasks, is_needed=is_needed)
             await asyncio.sleep(0)
             seconds = max(0.0, scheduler.wake_at - scheduler.tick())
             with contextlib.suppress(TimeoutError):
@@ -140,7 +140,7 @@ class Runner:
 
     def _take(self, event: Event) -> None:
         if isinstance(event, TaskUpdate):
-            self.courier.hold(event)
+            self.dispatcher.hold(event)
         elif event == ConnectionChanged(False):
             self.scheduler.connection_lost()
         self.scheduler.receive(event)
@@ -155,8 +155,8 @@ class Runner:
         raise EvenhandError(ErrorCode.NOT_LEADER, "this process no longer leads the store")
 
 
-class _Lookout:
-    """Follows some kinds of the cluster's events, but only while that is needed, since it keeps the master awake."""
+class _EventFollower:
+    """A reader of some kinds of the cluster's events, which runs only while needed, as it keeps the master awake."""
 
     def __init__(self, operator: Operator, kinds: Sequence[str], tell: Callable[[ClusterEvent], None]) -> None:
         self._operator = operator

@@ -1,4 +1,4 @@
-"""Answers the calls of the Jobs service, with the rights of whoever the master says is calling."""
+"""The calls of the Jobs service, answered with the rights of whoever the master says is calling."""
 
 import asyncio
 import bisect
@@ -17,12 +17,12 @@ from google.protobuf.message import DecodeError
 
 from evenhand.client import Operator
 from evenhand.frameworks.jobs import messages
-from evenhand.frameworks.jobs.callers import Caller, Callers
 from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.core.job import Job
-from evenhand.frameworks.jobs.disk import Disk
 from evenhand.frameworks.jobs.messages import codec
-from evenhand.frameworks.jobs.runner import Runner
+from evenhand.frameworks.jobs.server.callers import Caller, Callers
+from evenhand.frameworks.jobs.server.disk import Disk
+from evenhand.frameworks.jobs.server.runner import Runner
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec, check_nothing_is_zero
 from evenhand.frameworks.jobs.status import JobDetails
 from evenhand.model import ErrorCode, EvenhandError, Principal, TokenKind, Waiting
@@ -131,7 +131,7 @@ class JobsApi:
         while time.monotonic() < give_up_at:
             if to_change:
                 await self._disk.check()
-            if (runner := self.runner) and runner.is_ready and not (to_change and runner.standstill):
+            if (runner := self.runner) and runner.is_ready and not (to_change and runner.store_trouble):
                 runner.scheduler.tick()
                 return runner
             await asyncio.sleep(_POLL_SECONDS)
@@ -168,7 +168,7 @@ class JobsApi:
         runner = await self._ready_runner()
         job = runner.scheduler.catalogue.find(call.caller, request.name)
         reasons = await _fresh_reasons(call, runner, job) if request.explain else []
-        status, spec = runner.scheduler.status(call.caller, job, runner.standstill, in_detail=True), job.spec
+        status, spec = runner.scheduler.status(call.caller, job, runner.store_trouble, in_detail=True), job.spec
         if reasons:
             status = dataclasses.replace(status, waiting=reasons)
         if call.caller.kind is TokenKind.READ_ONLY:
@@ -189,7 +189,7 @@ class JobsApi:
         for job in itertools.islice(jobs.values(), bisect.bisect(list(jobs), int(token)), None):
             is_wanted = request.include_ended or not job.has_ended
             if is_wanted and (not request.role or is_within(job.spec.charged_role, request.role)):
-                status = runner.scheduler.status(call.caller, job, runner.standstill)
+                status = runner.scheduler.status(call.caller, job, runner.store_trouble)
                 page.jobs.append(codec.write(pb.JobStatus, status))
                 tasks += status.running
                 if len(page.jobs) == _PAGE or tasks >= _TASKS_PER_PAGE:
@@ -235,9 +235,9 @@ def _new_spec(message: pb.JobSpec) -> JobSpec:
 
 async def _fresh_reasons(call: _Call, runner: Runner, job: Job) -> list[Waiting]:
     reasons: list[Waiting] = []
-    for line in job.shared.lines.of_job(job.record.serial)[: views.MOST_REASONS]:
-        for waiting in await runner.courier.reasons_for(line.id):
+    for queue in job.shared.queues.of_job(job.record.serial)[: views.MOST_REASONS]:
+        for waiting in await runner.dispatcher.reasons_for(queue.id):
             call.charge(_ITEMS_PER_REASON + waiting.agents // _AGENTS_PER_ITEM)
-            line.learn(waiting)
-            reasons.append(line.worded(waiting, job.record.serial))
+            queue.learn(waiting)
+            reasons.append(queue.worded(waiting, job.record.serial))
     return reasons

@@ -12,9 +12,11 @@ import dask.config
 from distributed import Security
 
 from evenhand.frameworks.attempts import TaskTemplate
-from evenhand.frameworks.dask import program
+from evenhand.frameworks.dask import worker_program
 from evenhand.model import ErrorCode, EvenhandError, TaskOptions, TaskSpec
 from evenhand.model.checks import check_name
+
+DEMAND_ID = "workers"
 
 # For Dask's own protocol.
 _PORTS = 1
@@ -26,29 +28,29 @@ _MIB = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Recipe:
+class WorkerTemplate:
     """All that a worker's task needs but its name and the scheduler's address. `options` are for Dask's `Worker`."""
 
-    template: TaskTemplate
+    task: TaskTemplate
     options: Mapping[str, Any]
     security: Mapping[str, Any]
 
-    def task_for(self, name: str, scheduler: str) -> TaskSpec:
+    def task_for(self, name: str, scheduler: str, index: int, attempt: int) -> TaskSpec:
         # Not on the command line, which listings and other users of the machine can see.
         settings = json.dumps(
             {
                 "scheduler": scheduler,
                 "options": self.options,
                 "security": self.security,
-                "starts_in_sandbox": not self.template.cwd,
+                "starts_in_sandbox": not self.task.cwd,
             }
         )
-        return self.template.task(
-            name, index=0, attempt=1, env={program.SETTINGS_VARIABLE: settings}, demand_id="workers"
+        return self.task.task(
+            name, index=index, attempt=attempt, env={worker_program.SETTINGS_VARIABLE: settings}, demand_id=DEMAND_ID
         )
 
 
-def template(name: str, python: str | os.PathLike[str], options: TaskOptions, **placement: Any) -> TaskTemplate:
+def task_template(name: str, python: str | os.PathLike[str], options: TaskOptions, **placement: Any) -> TaskTemplate:
     """`placement` has the template's own fields. Ports in `options` come after the one that Dask takes."""
     check_name("name", name)
     command = [os.fspath(python), "-c", f"import os; exec(os.environ.pop('{_PROGRAM_VARIABLE}'))"]
@@ -66,7 +68,7 @@ def environment(given: Mapping[str, str]) -> dict[str, str]:
     nanny = dask.config.get("distributed.nanny.pre-spawn-environ") | dask.config.get("distributed.nanny.environ")
     usual = {"PYTHONHASHSEED": "6640", "PYTHONUNBUFFERED": "1"}
     usual |= {name: str(value) for name, value in nanny.items() if value is not None}
-    return {**usual, **given, _PROGRAM_VARIABLE: Path(program.__file__).read_text()}
+    return {**usual, **given, _PROGRAM_VARIABLE: Path(worker_program.__file__).read_text()}
 
 
 def worker_settings(booked: Mapping[str, int], given: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Reads a run's standard input once, for copies that each read it from the start and at their own pace."""
+"""A run's standard input, which is read once, and which each copy gets from the start and at its own pace."""
 
 import asyncio
 import contextlib
@@ -10,9 +10,15 @@ import stat
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import BinaryIO, NamedTuple, Self
 
-from evenhand.frameworks.run.sink import descriptor_of
+from evenhand.client import Operator
+from evenhand.frameworks.run.output import Sink, descriptor_of
+from evenhand.model import EvenhandError
+
+# Where the input must be kept for it, this is how far a running copy may lag before the others wait.
+MOST_LAG_BYTES = 2**26
 
 _PIECE_BYTES = 2**19
 # A pipe holds little, and each piece costs a round trip, so a writer gets this long to add to it.
@@ -20,6 +26,9 @@ _GATHER_MILLISECONDS = 5
 _LEAST_SEGMENT_BYTES = 2**23
 # A large spool leaves this much free for others, or a twentieth of a small disk.
 _RESERVE_BYTES = 2**30
+_QUIET_SECONDS = 30.0
+# The refusal to feed a task that is lost may come before the update that says so.
+_UPDATE_SECONDS = 5.0
 
 
 class _Segment(NamedTuple):
@@ -50,8 +59,9 @@ def _plain_file(stream: BinaryIO) -> _File | None:
 
 
 class Source:
-    """It reads only as far as the fastest copy asks, and keeps in temporary files what another may still need.
-    A plain file needs no such spool.
+    """The input stream, with a spool in temporary files of what a copy may still need.
+
+    It reads only as far as the fastest copy asks. A plain file needs no spool.
 
     After a failure, `failed` holds its error and readers wait for ever: no copy may take a part for the whole.
     """
@@ -71,6 +81,10 @@ class Source:
     @property
     def is_spooled(self) -> bool:
         return self._file is None
+
+    @property
+    def has_start(self) -> bool:
+        return not self._segments or self._segments[0].start == 0
 
     def __enter__(self) -> Self:
         # A daemon, because a writer that never writes must not keep the process from exiting.
@@ -136,8 +150,8 @@ class Source:
         try:
             self._keep(piece)
         except OSError as error:
-            cure = "redirect it from a file, or set TMPDIR"
-            self.fail(OSError(f"it cannot be kept in {tempfile.gettempdir()} ({error.strerror}): {cure}"))
+            hint = "redirect it from a file, or set TMPDIR"
+            self.fail(OSError(f"it cannot be kept in {tempfile.gettempdir()} ({error.strerror}): {hint}"))
             return
         self._size, self._has_ended = self._size + len(piece), not piece
         self._arrival.set()
@@ -158,3 +172,72 @@ class Source:
         rest = memoryview(piece)
         while rest:
             rest = rest[segments[-1].file.write(rest) :]
+
+
+class Feeds:
+    """The writers of the input to each copy. `may_start_more` says whether one may yet need it from its start."""
+
+    def __init__(self, operator: Operator, source: Source, err: Sink, may_start_more: Callable[[], bool]) -> None:
+        self._operator = operator
+        self._source = source
+        self._err = err
+        self._may_start_more = may_start_more
+        self._moved = asyncio.Event()
+        self._has_told = False
+        self._feeds: dict[str, asyncio.Task[None]] = {}
+        self._offsets: dict[str, int] = {}
+
+    @property
+    def can_start_over(self) -> bool:
+        """Whether a new attempt would get the input whole."""
+        return self._source.has_start
+
+    def start(self, launch_id: str) -> None:
+        if launch_id not in self._feeds:
+            self._offsets[launch_id] = 0
+            self._feeds[launch_id] = asyncio.create_task(self._feed(launch_id))
+
+    def stop(self, launch_id: str) -> None:
+        if feed := self._feeds.pop(launch_id, None):
+            feed.cancel()
+            self._offsets.pop(launch_id, None)
+            self._moved.set()
+
+    async def close(self) -> None:
+        for feed in self._feeds.values():
+            feed.cancel()
+        await asyncio.gather(*self._feeds.values(), return_exceptions=True)
+
+    async def _feed(self, launch_id: str) -> None:
+        offset, takes_more = 0, True
+        try:
+            while takes_more:
+                await self._wait_for_laggards(offset)
+                data = await self._source.read(offset)
+                takes_more = await self._operator.write_input(
+                    launch_id, data, offset=offset, end=not data, wait_while=lambda: True
+                )
+                self._offsets[launch_id] = offset = offset + len(data)
+                self._moved.set()
+                if not self._may_start_more():
+                    self._source.drop_before(min(self._offsets.values()))
+        except EvenhandError as error:
+            await asyncio.sleep(_UPDATE_SECONDS)
+            self._source.fail(error)
+        except OSError as error:
+            self._source.fail(error)
+        del self._offsets[launch_id]
+        self._moved.set()
+
+    async def _wait_for_laggards(self, offset: int) -> None:
+        """Not for a copy that has yet to start, which may need this one's room."""
+        while self._source.is_spooled and offset - min(self._offsets.values()) > MOST_LAG_BYTES:
+            self._moved.clear()
+            try:
+                await asyncio.wait_for(self._moved.wait(), _QUIET_SECONDS)
+            except TimeoutError:
+                if not self._has_told:
+                    self._has_told = True
+                    self._err.note(
+                        "the input waits for a copy that does not read it: have that one close it, or redirect a file"
+                    )

@@ -1,4 +1,4 @@
-"""Gives each caller's token its turn, so that one that floods the framework with calls delays only itself."""
+"""A turn for each caller's token, so that one that floods the framework with calls delays only itself."""
 
 import asyncio
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from evenhand.frameworks.jobs.core.bounds import SHARES
-from evenhand.frameworks.jobs.core.pace import Pace, Rest
+from evenhand.frameworks.jobs.core.rates import Cooldown, RateLimit
 from evenhand.model import ErrorCode, EvenhandError
 
 # Each call costs one to the master, within the same allowance as the framework's own.
@@ -20,7 +20,7 @@ MOST_WAITING_CALLS = 1000
 _BYTES_PER_WAITING_CALL = 64 * 1024
 _CALLS_AT_ONCE = 8
 # About three times what a listed job or instance costs, so a token gets a third of the framework's time.
-_REST_SECONDS_PER_ITEM = 0.0001
+_COOLDOWN_SECONDS_PER_ITEM = 0.0001
 _BURST_SECONDS = 2.0
 
 
@@ -30,21 +30,21 @@ class Caller:
     is_known: bool = False
     waiting: int = 0
     places: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_CALLS_AT_ONCE))
-    rest: Rest = field(default_factory=lambda: Rest(_BURST_SECONDS))
+    cooldown: Cooldown = field(default_factory=lambda: Cooldown(_BURST_SECONDS))
 
     def charge(self, items: int) -> None:
         """Its next calls wait in proportion to the work that this one made."""
-        self.rest.add(time.monotonic(), _REST_SECONDS_PER_ITEM * items)
+        self.cooldown.add(time.monotonic(), _COOLDOWN_SECONDS_PER_ITEM * items)
 
 
 class Callers:
-    """Anyone can make tokens up, so those that are not known yet share one turn, and are counted apart."""
+    """The callers, by token. Anyone can make tokens up, so unknown ones share one turn, and are counted apart."""
 
     def __init__(self) -> None:
         self._by_digest: dict[bytes, Caller] = {}
         # By whether their tokens are known.
         self._waiting: Counter[bool] = Counter()
-        self._pace = Pace(CALLS_PER_SECOND)
+        self._rate_limit = RateLimit(CALLS_PER_SECOND)
         self._turn = asyncio.Lock()
         self._strangers_turn = asyncio.Lock()
 
@@ -61,10 +61,10 @@ class Callers:
         self._waiting[was_known] += calls
         try:
             async with caller.places:
-                while (seconds := caller.rest.ends_at - time.monotonic()) > 0:
+                while (seconds := caller.cooldown.ends_at - time.monotonic()) > 0:
                     await asyncio.sleep(seconds)
                 async with contextlib.nullcontext() if caller.is_known else self._strangers_turn:
-                    await self._keep_pace()
+                    await self._keep_rate_limit()
                 yield caller
         finally:
             caller.waiting -= calls
@@ -72,8 +72,8 @@ class Callers:
             if not (caller.waiting or caller.is_known):
                 del self._by_digest[digest]
 
-    async def _keep_pace(self) -> None:
+    async def _keep_rate_limit(self) -> None:
         async with self._turn:
-            while not self._pace.allowed(now := time.monotonic()):
-                await asyncio.sleep(self._pace.ready_at(now) - now)
-            self._pace.spend(now)
+            while not self._rate_limit.allowed(now := time.monotonic()):
+                await asyncio.sleep(self._rate_limit.ready_at(now) - now)
+            self._rate_limit.spend(now)

@@ -1,58 +1,58 @@
-"""Decides when the master is told the framework's roles, and the demand in each.
+"""The schedule by which the master is told the framework's roles, and the demand in each.
 
 Telling it costs in proportion to the length, so a long list is told less often. That holds for each role and for each
-owner, so that one owner's many lines or roles make only that owner wait.
+owner, so that one owner's many queues or roles make only that owner wait.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 
+from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, Queues
+from evenhand.frameworks.jobs.core.demand.shortlist import Shortlist, choose, share_of
 from evenhand.frameworks.jobs.core.effects import Request, TakeRoles
-from evenhand.frameworks.jobs.core.lines import Line, Lines
-from evenhand.frameworks.jobs.core.pace import Pace, Rest, Turns
-from evenhand.frameworks.jobs.core.shortlist import Shortlist, choose, share_of
+from evenhand.frameworks.jobs.core.rates import Cooldown, RateLimit, Turns
 from evenhand.model import Offer
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.frameworks import count_levels
 
 # For an entry or a role's level. It keeps each to a fifth of the calls that the master allows a token.
 _SECONDS_PER_ITEM = 0.0005
-# For a line that is only ranked.
-_SECONDS_PER_LINE = 0.00002
+# For a queue that is only ranked.
+_SECONDS_PER_QUEUE = 0.00002
 _BURST_SECONDS = 0.5
 # In place of an owner: the role's last picks are to be stated again.
 _NOBODY = ""
 
 
 class Requests:
-    """`roles` are those that the framework subscribes with."""
+    """What is still to be told, and when. `roles` are those that the framework subscribes with."""
 
-    def __init__(self, lines: Lines, pace: Pace, roles: Collection[str]) -> None:
-        self._lines = lines
-        self._turns = Turns(pace)
+    def __init__(self, queues: Queues, rate_limit: RateLimit, roles: Collection[str]) -> None:
+        self._queues = queues
+        self._turns = Turns(rate_limit)
         self._wanted_roles = self._roles = frozenset(roles)
         self._roles_are_told = True
         # By role and owner.
         self._shortlists: dict[str, dict[str, Shortlist]] = {}
         self._due: dict[tuple[str, str], float] = {}
         self._crowded: dict[tuple[str, str], Shortlist] = {}
-        self._rest_of_roles = _new_rest()
-        self._role_rests: defaultdict[str, Rest] = defaultdict(_new_rest)
-        self._owner_rests: defaultdict[str, Rest] = defaultdict(_new_rest)
+        self._roles_cooldown = _new_cooldown()
+        self._role_cooldowns: defaultdict[str, Cooldown] = defaultdict(_new_cooldown)
+        self._owner_cooldowns: defaultdict[str, Cooldown] = defaultdict(_new_cooldown)
 
     @property
     def wake_at(self) -> float:
-        roles_at = math.inf if self._roles_are_told else self._rest_of_roles.ends_at
+        roles_at = math.inf if self._roles_are_told else self._roles_cooldown.ends_at
         return min([roles_at, self._turns.round_ends_at, *map(self._ready_at, self._due)])
 
     @property
-    def leaves_lines_out(self) -> bool:
+    def leaves_queues_out(self) -> bool:
         return bool(self._crowded)
 
-    def is_left_out(self, line: Line, owner: str) -> bool:
-        shortlist = self._crowded.get((line.want.role, owner))
-        return shortlist is not None and line not in shortlist.asked
+    def is_left_out(self, queue: DemandQueue, owner: str) -> bool:
+        shortlist = self._crowded.get((queue.shape.role, owner))
+        return shortlist is not None and queue not in shortlist.asked
 
     def set_roles(self, roles: Collection[str]) -> None:
         if self._wanted_roles != frozenset(roles):
@@ -68,19 +68,19 @@ class Requests:
         self._turns.note_offer(offer.role, now, was_used=was_used)
         self.restate(offer.role)
 
-    def stir(self, now: float, *, agents_changed: bool = False) -> None:
-        """Room may have come for lines that are left out."""
+    def mark_dirty(self, now: float, *, agents_changed: bool = False) -> None:
+        """Room may have come for queues that are left out."""
         for key, shortlist in self._crowded.items():
-            shortlist.stir(agents_changed=agents_changed)
+            shortlist.mark_dirty(agents_changed=agents_changed)
             self._plan(key, shortlist.due_at(now))
 
     def take_due(self, now: float) -> Iterator[TakeRoles | Request]:
         self._take_changes()
-        if not self._roles_are_told and self._rest_of_roles.ends_at <= now:
+        if not self._roles_are_told and self._roles_cooldown.ends_at <= now:
             for role in self._roles - self._wanted_roles:
-                self._role_rests.pop(role, None)
+                self._role_cooldowns.pop(role, None)
             self._roles, self._roles_are_told = self._wanted_roles, True
-            self._rest_of_roles.add(now, _SECONDS_PER_ITEM * count_levels(list(self._roles)))
+            self._roles_cooldown.add(now, _SECONDS_PER_ITEM * count_levels(list(self._roles)))
             yield TakeRoles(sorted(self._roles))
         for role in self._turns.advance(now):
             self.restate(role)
@@ -93,13 +93,13 @@ class Requests:
         yield from (self._request(role, now) for role in roles if role in self._roles)
 
     def _take_changes(self) -> None:
-        for owner, line, step in self._lines.take_changes():
-            role = line.want.role
+        for owner, queue, step in self._queues.take_changes():
+            role = queue.shape.role
             of_role = self._shortlists.setdefault(role, {})
             shortlist = of_role[owner] = of_role.get(owner) or Shortlist()
-            shortlist.note(line, step)
+            shortlist.note(queue, step)
             self._due[role, owner] = -math.inf
-            if not shortlist.lines:
+            if not shortlist.queues:
                 del of_role[owner]
                 self._crowded.pop((role, owner), None)
                 if not of_role:
@@ -110,31 +110,31 @@ class Requests:
         if role not in self._roles:
             # It waits until the role is taken, or is dropped with it.
             return math.inf if role in self._wanted_roles else -math.inf
-        return max(self._due[key], self._role_rests[role].ends_at, self._owner_rests[owner].ends_at)
+        return max(self._due[key], self._role_cooldowns[role].ends_at, self._owner_cooldowns[owner].ends_at)
 
     def _pick(self, role: str, owner: str, now: float) -> None:
         of_role = self._shortlists.get(role, {})
         if shortlist := of_role.get(owner):
             shortlist.pick(now, share_of(of_role.values()))
-            seconds = _SECONDS_PER_ITEM * len(shortlist.picks) + _SECONDS_PER_LINE * len(shortlist.lines)
-            self._owner_rests[owner].add(now, seconds)
+            seconds = _SECONDS_PER_ITEM * len(shortlist.picks) + _SECONDS_PER_QUEUE * len(shortlist.queues)
+            self._owner_cooldowns[owner].add(now, seconds)
 
     def _request(self, role: str, now: float) -> Request:
         of_role = self._shortlists.get(role, {})
-        lines = choose(of_role.values(), now)
+        queues = choose(of_role.values(), now)
         for owner, shortlist in of_role.items():
             self._crowded.pop((role, owner), None)
             if shortlist.is_crowded:
                 self._crowded[role, owner] = shortlist
                 self._plan((role, owner), shortlist.due_at(now))
-        self._role_rests[role].add(now, _SECONDS_PER_ITEM * len(lines))
-        counts = (self._turns.to_ask_for(role, now, min(line.total, MAX_COUNT)) for line in lines)
-        return Request(role, [line.want.demand(line.id, count) for line, count in zip(lines, counts, strict=True)])
+        self._role_cooldowns[role].add(now, _SECONDS_PER_ITEM * len(queues))
+        counts = (self._turns.to_ask_for(role, now, min(queue.total, MAX_COUNT)) for queue in queues)
+        return Request(role, [queue.shape.entry(queue.id, count) for queue, count in zip(queues, counts, strict=True)])
 
     def _plan(self, key: tuple[str, str], time: float) -> None:
         if time < self._due.get(key, math.inf):
             self._due[key] = time
 
 
-def _new_rest() -> Rest:
-    return Rest(_BURST_SECONDS)
+def _new_cooldown() -> Cooldown:
+    return Cooldown(_BURST_SECONDS)

@@ -1,4 +1,4 @@
-"""Keeps the scheduler's web pages, which show logs and the names of calls, from other users."""
+"""A Dask scheduler that keeps its web pages, which show logs and the names of calls, from other users."""
 
 import hmac
 from typing import Any

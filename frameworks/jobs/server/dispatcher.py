@@ -1,4 +1,4 @@
-"""Carries the scheduler's actions to the master, and reports how they went."""
+"""The dispatcher: it carries the scheduler's actions to the master, and reports how they went."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from evenhand.frameworks.jobs.core.effects import (
     TakeRoles,
 )
 from evenhand.frameworks.jobs.scheduler import Scheduler
-from evenhand.frameworks.patience import patiently
+from evenhand.frameworks.rate_limit import retry_if_overloaded
 from evenhand.model import (
     ErrorCode,
     EvenhandError,
@@ -38,8 +38,8 @@ log = logging.getLogger("evenhand.jobs")
 _AGAIN_SECONDS = 1.0
 
 
-class Courier:
-    """Calls are started in order and not waited for, which the SDK keeps in order. `wake` follows each report."""
+class Dispatcher:
+    """The calls under way. They are not waited for, and the SDK keeps their order. `wake` follows each report."""
 
     def __init__(
         self,
@@ -145,4 +145,4 @@ class Courier:
 async def _insist(call: Callable[[], Awaitable[None]]) -> None:
     """A refusal means that the subscription is over, which the reader of events reports."""
     with contextlib.suppress(EvenhandError):
-        await patiently(call)
+        await retry_if_overloaded(call)

@@ -1,4 +1,4 @@
-"""Writes to the store, and keeps track of whether it takes changes."""
+"""The jobs' store, and whether it takes changes."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ class DiskFullError(EvenhandError):
 
 
 class Disk:
-    """`trouble` is empty unless changes cannot be stored."""
+    """The writer of the store. `trouble` is empty unless changes cannot be stored."""
 
     def __init__(self, store: Store) -> None:
         self.store = store

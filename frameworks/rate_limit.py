@@ -1,4 +1,4 @@
-"""Rides out the master's limit on the rate of calls."""
+"""A retry for calls that meet the master's limit on their rate."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ _LONGEST_PAUSE_SECONDS = 0.5
 _Result = TypeVar("_Result")
 
 
-async def patiently(call: Callable[[], Awaitable[_Result]]) -> _Result:
+async def retry_if_overloaded(call: Callable[[], Awaitable[_Result]]) -> _Result:
     """A call past the limit changed nothing, and is no reason to give up running tasks."""
     pauses = delays(_LONGEST_PAUSE_SECONDS)
     while True:

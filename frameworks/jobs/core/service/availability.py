@@ -28,7 +28,7 @@ def is_counted(instance: Instance) -> bool:
 
 
 class Budget:
-    """Good until the next event."""
+    """The instances that count as available, against the minimum. It is good until the next event."""
 
     def __init__(self, instances: Collection[Instance], minimum: int) -> None:
         self.minimum = minimum

@@ -12,12 +12,12 @@ from grpc_reflection.v1alpha import reflection
 
 from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.frameworks.jobs import storage
-from evenhand.frameworks.jobs.api import MAX_REQUEST_BYTES, JobsApi
 from evenhand.frameworks.jobs.clock import MachineClocks
-from evenhand.frameworks.jobs.disk import Disk, DiskFullError
 from evenhand.frameworks.jobs.messages import SERVICE_NAME
-from evenhand.frameworks.jobs.runner import Runner
 from evenhand.frameworks.jobs.scheduler import Scheduler
+from evenhand.frameworks.jobs.server.api import MAX_REQUEST_BYTES, JobsApi
+from evenhand.frameworks.jobs.server.disk import Disk, DiskFullError
+from evenhand.frameworks.jobs.server.runner import Runner
 from evenhand.frameworks.jobs.spec import check_launch_rate
 from evenhand.model import Endpoint, ErrorCode, EvenhandError, TaskState, TaskUpdate, TokenKind
 from evenhand.model.checks import YEAR_SECONDS, check_count
@@ -39,7 +39,7 @@ _PASSING = (*OUTAGES, ErrorCode.NOT_STORED, ErrorCode.INTERNAL)
 
 
 class JobsServer:
-    """Serves inside `async with`. Leaving keeps the tasks, and a server on the same `store` carries on with them.
+    """The jobs framework, which serves inside `async with`. Its tasks outlast it, for the next on the same `store`.
 
     `master` needs a delegate token. `store` is a folder, or an etcd URL that several servers share, one at a time.
     Entering returns once it serves, so it waits for a master that is away, and for its turn at a shared store.
@@ -138,14 +138,14 @@ class JobsServer:
     async def _run(self, endpoint: Endpoint, was_removed: bool) -> None:
         delegate = await self._operator.authenticate()
         if delegate.kind is not TokenKind.DELEGATE:
-            cure = "make one with `evenhand token create jobs --kind delegate`"
-            message = f"the jobs framework needs a delegate token, and {quoted(delegate.name)} is not one: {cure}"
+            hint = "make one with `evenhand token create jobs --kind delegate`"
+            message = f"the jobs framework needs a delegate token, and {quoted(delegate.name)} is not one: {hint}"
             raise EvenhandError(ErrorCode.FORBIDDEN, message)
         await self._disk.lead(self.address)
         counters, stored = storage.decode(await self._store.read(), self._store_name)
         scheduler = Scheduler(counters, stored, self._launch_rate, MachineClocks(), delegate)
-        if standstill := self._disk.trouble:
-            log.warning("Until this is mended, jobs can only be read: %s", standstill)
+        if store_trouble := self._disk.trouble:
+            log.warning("Until this is mended, jobs can only be read: %s", store_trouble)
         if was_removed:
             counters.framework_id = ""
             for task in scheduler.known_tasks():
@@ -164,11 +164,11 @@ class JobsServer:
         async with framework:
             # Reading an event first would ask for classic offers.
             await framework.request([], role=scheduler.roles[0])
-            if not counters.framework_id and not standstill:
+            if not counters.framework_id and not store_trouble:
                 counters.framework_id = framework.id
                 await self._disk.write(storage.encode(scheduler.shared.effects))
                 await framework.update(failover_seconds=YEAR_SECONDS)
-            self._api.runner = Runner(scheduler, self._disk, framework, self._operator, standstill)
+            self._api.runner = Runner(scheduler, self._disk, framework, self._operator, store_trouble)
             try:
                 await self._api.runner.run(self._has_served.set)
             finally:

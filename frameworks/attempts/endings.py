@@ -1,0 +1,105 @@
+"""Whose doing the end of a task is, and how it is put in words."""
+
+import enum
+from dataclasses import dataclass, replace
+
+from evenhand.model import TaskReason, TaskState, TaskUpdate
+
+
+class Blame(enum.Enum):
+    TASK = enum.auto()
+    MACHINE = enum.auto()
+    # Also a planned stop of an agent, and a kill by the task's own framework, which knows best what it meant by it.
+    CLUSTER = enum.auto()
+    PERSON = enum.auto()
+
+
+# None stands for any other reason.
+_BLAME: dict[tuple[TaskState, TaskReason | None], Blame] = {
+    (TaskState.FINISHED, None): Blame.TASK,
+    (TaskState.ERROR, None): Blame.TASK,
+    (TaskState.FAILED, TaskReason.AGENT_FAULT): Blame.MACHINE,
+    (TaskState.FAILED, TaskReason.SUPERVISOR_LOST): Blame.MACHINE,
+    (TaskState.FAILED, TaskReason.AGENT_LOST_TASK): Blame.MACHINE,
+    (TaskState.FAILED, TaskReason.USER_REFUSED): Blame.MACHINE,
+    (TaskState.FAILED, None): Blame.TASK,
+    (TaskState.KILLED, TaskReason.KILLED_BY_OPERATOR): Blame.PERSON,
+    (TaskState.KILLED, TaskReason.AGENT_LOST_TASK): Blame.MACHINE,
+    (TaskState.KILLED, None): Blame.CLUSTER,
+    (TaskState.GONE, TaskReason.AGENT_LOST_TASK): Blame.MACHINE,
+    (TaskState.GONE, None): Blame.CLUSTER,
+    (TaskState.DROPPED, TaskReason.AGENT_FAULT): Blame.MACHINE,
+    (TaskState.DROPPED, None): Blame.CLUSTER,
+}
+_KILLERS = {
+    TaskReason.KILLED_BY_OPERATOR: "by an operator",
+    TaskReason.KILLED_BY_FRAMEWORK: "by its framework",
+    TaskReason.FRAMEWORK_REMOVED: "because its framework was removed",
+    TaskReason.AGENT_DRAINED: "because its agent was drained",
+    TaskReason.AGENT_REMOVED: "because its agent was removed",
+    TaskReason.AGENT_STOPPED: "because its agent was stopped",
+}
+_START_FAILURES = (TaskReason.START_FAILED, TaskReason.USER_REFUSED, TaskReason.FORBIDDEN)
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """How one attempt ended. `words` follow the task's name, as in "exited with 3"."""
+
+    task_id: str
+    agent_id: str
+    words: str
+    blame: Blame = Blame.TASK
+    state: TaskState = TaskState.FAILED
+    reason: TaskReason = TaskReason.NONE
+
+    @staticmethod
+    def of(update: TaskUpdate, agent_id: str) -> "Ending":
+        """From a terminal update, which names no agent if the master refused the launch."""
+        blame = _BLAME.get((update.state, update.reason)) or _BLAME[update.state, None]
+        return Ending(update.task_id, agent_id, _in_words(update, blame), blame, update.state, update.reason)
+
+    def with_hint(self, hint: str) -> "Ending":
+        return replace(self, words=self.words + hint)
+
+    @property
+    def was_turned_away(self) -> bool:
+        """It never ran, and the same launch may do elsewhere or later. That counts as no attempt."""
+        return self.state is TaskState.DROPPED or self.reason is TaskReason.USER_REFUSED
+
+    @property
+    def is_machine_fault(self) -> bool:
+        """An agent that refuses one user is sound for all others."""
+        return self.blame is Blame.MACHINE and self.reason is not TaskReason.USER_REFUSED
+
+    def __str__(self) -> str:
+        return f"task {self.task_id} {self.words}"
+
+
+def could_not_start(update: TaskUpdate) -> bool:
+    return update.state is TaskState.ERROR or update.reason in _START_FAILURES
+
+
+def _in_words(update: TaskUpdate, blame: Blame) -> str:
+    cause = update.message or update.reason.value.replace("_", " ")
+    if could_not_start(update):
+        return f"could not start: {cause}"
+    match update.state, update.reason:
+        case TaskState.DROPPED, _:
+            return f"was dropped: {cause}"
+        case TaskState.FINISHED, _:
+            return "exited with 0"
+        case _, TaskReason.EXITED:
+            return f"exited with {update.exit_code}"
+        case _, TaskReason.SIGNALED:
+            return f"was ended by signal {update.signal}"
+        case _, TaskReason.OUT_OF_MEMORY:
+            return update.message or "ran out of memory"
+        case _, TaskReason.EVICTED:
+            # The master's message says for whom.
+            return f"was {cause}"
+        case TaskState.KILLED, reason:
+            return f"was killed {_KILLERS.get(reason, 'by the cluster')}"
+        case _, TaskReason.AGENT_FAULT:
+            return f"failed through no fault of its own, on {update.agent_id}: {cause}"
+    return f"failed: {cause}" if blame is Blame.TASK else f"was lost: {cause}"

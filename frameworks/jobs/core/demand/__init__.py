@@ -1,0 +1,1 @@
+"""The room that jobs wait for, and how the master is asked for it."""

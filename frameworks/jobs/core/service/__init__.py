@@ -1,0 +1,1 @@
+"""Services: instances that are kept running, and their rolling updates."""

@@ -1,0 +1,63 @@
+"""The rules that `run`, jobs and Dask share."""
+
+import dataclasses
+
+import pytest
+
+from evenhand.frameworks.attempts import MAX_LOSSES, AttemptHistory, Blame, Ending, RetryPolicy, TaskTemplate, Verdict
+from evenhand.model import HealthCheck, TaskOptions, TaskReason, TaskState, TaskUpdate
+
+ONE_RETRY, LASTING = RetryPolicy(retries=1), RetryPolicy(keeps_running=True, steady_seconds=60)
+
+
+def ending(state, reason="none", message="why", **more):
+    return Ending.of(TaskUpdate("t", TaskState(state), reason=TaskReason(reason), message=message, **more), "a0")
+
+
+def verdicts(endings, policy, ran_seconds=1):
+    history = AttemptHistory()
+    return history, [history.count_launch() and history.judge(each, policy, 0, ran_seconds) for each in endings]
+
+
+@pytest.mark.parametrize(
+    ("end", "blame", "words", "verdict"),
+    [
+        (ending("finished", "exited", exit_code=0), Blame.TASK, "exited with 0", Verdict.DONE),
+        (ending("failed", "exited", exit_code=3), Blame.TASK, "exited with 3", Verdict.FAILED),
+        (ending("failed", "signaled", signal=9), Blame.TASK, "was ended by signal 9", Verdict.FAILED),
+        (ending("error", "does_not_fit"), Blame.TASK, "could not start: why", Verdict.FAILED),
+        (ending("failed", "supervisor_lost"), Blame.MACHINE, "was lost: why", Verdict.AGAIN),
+        (ending("failed", "user_refused"), Blame.MACHINE, "could not start: why", Verdict.AGAIN),
+        (ending("gone", "agent_removed", ""), Blame.CLUSTER, "was lost: agent removed", Verdict.AGAIN),
+        (ending("dropped", "offer_gone"), Blame.CLUSTER, "was dropped: why", Verdict.AGAIN),
+        (ending("killed", "evicted", ""), Blame.CLUSTER, "was evicted", Verdict.AGAIN),
+        (ending("killed", "killed_by_operator"), Blame.PERSON, "was killed by an operator", Verdict.KILLED),
+    ],
+)
+def test_whose_doing_an_ending_is_and_what_follows_without_retries(end, blame, words, verdict):
+    assert (end.blame, end.words, verdicts([end], RetryPolicy())[1]) == (blame, words, [verdict])
+    assert verdicts([end], LASTING)[1] == [Verdict.AGAIN]
+
+
+def test_only_the_tasks_own_doing_spends_a_retry():
+    for state in (state for state in TaskState if state.is_terminal and state is not TaskState.FINISHED):
+        for end in (ending(state.value, reason.value) for reason in TaskReason):
+            assert verdicts([end], ONE_RETRY)[0].failures == (end.blame is Blame.TASK)
+
+
+def test_losses_are_bounded_but_evictions_and_drops_are_not():
+    assert verdicts([ending("gone")] * MAX_LOSSES, ONE_RETRY)[1][-2:] == [Verdict.AGAIN, Verdict.FAILED]
+    history, all_verdicts = verdicts([ending("killed", "evicted"), ending("dropped")] * 50, ONE_RETRY)
+    assert (set(all_verdicts), history.launches, history.not_before) == ({Verdict.AGAIN}, 50, 0)
+
+
+@pytest.mark.parametrize(("ran_seconds", "delay"), [(59, 4), (60, 0)])
+def test_what_keeps_running_is_delayed_only_while_it_flaps(ran_seconds, delay):
+    assert verdicts([ending("finished")] * 3, LASTING, ran_seconds)[0].not_before == delay
+
+
+def test_a_template_passes_every_option_on_to_its_tasks():
+    options = TaskOptions(ports=2, env={"A": "b"}, cwd="/x", grace_seconds=1, health=HealthCheck("true"))
+    task = TaskTemplate("name", "true", **options.options()).task("t", index=1, attempt=2, count=3)
+    identity = {"EVENHAND_TASK_INDEX": "1", "EVENHAND_TASK_ATTEMPT": "2", "EVENHAND_TASK_COUNT": "3"}
+    assert task.options() == dataclasses.replace(options, env={"A": "b"} | identity).options()
