@@ -339,9 +339,9 @@ class Scheduler:
             self._sync_if_stale(serial)
             if serial in queue.counts:
                 job = self.catalogue.by_serial[serial]
-                tasks += job.place(queue.shape, offer, units - len(tasks), is_first=is_first)
+                tasks += job.place(queue, offer, units - len(tasks), is_first=is_first)
                 launchers[serial] = None
-        return [dataclasses.replace(task, demand_id=queue.id) for task in tasks]
+        return tasks
 
 
 def _urgency(job: Job) -> tuple[bool, int]:

@@ -1,4 +1,4 @@
-"""The program in docs/protocol.md, on stubs that are made afresh and without the SDK."""
+"""The program in docs/framework-authors/any-language.md, on stubs that are made afresh and without the SDK."""
 
 import asyncio
 import re
@@ -16,7 +16,7 @@ from evenhand.local import LocalCluster
 from evenhand.wire.tls import checked_fingerprint
 
 ROOT = Path(__file__).parents[2]
-PAGE = ROOT / "docs/protocol.md"
+PAGE = ROOT / "docs/framework-authors/any-language.md"
 
 
 def block(language):
@@ -42,7 +42,9 @@ async def test_the_documented_exchange_needs_only_generated_stubs(tmp_path):
 
     assert "No module named 'evenhand.client'" in (await python("-c", "import evenhand.client")).stderr
     async with LocalCluster(resources="cpus:1;mem:128") as cluster, Operator(cluster.config) as operator:
-        recipe = re.search(r"openssl s_client.*?\n(?=```)", (ROOT / "docs/security.md").read_text(), re.DOTALL)[0]
+        recipe = re.search(
+            r"openssl s_client.*?\n(?=```)", (ROOT / "docs/operators/security.md").read_text(), re.DOTALL
+        )[0]
         recipe = recipe.replace("HOST:5050", cluster.address)
         shown = await asyncio.to_thread(subprocess.check_output, recipe, shell=True, cwd=out, text=True, timeout=60)
         assert checked_fingerprint(shown) == cluster.config.ca_fingerprint

@@ -251,7 +251,7 @@ async def test_bad_options_are_refused_and_leave_nothing_behind(site):
 
 async def test_the_documented_script_adapts_and_its_workers_do_not_outlive_it(site):
     await site.operator.set_role("science", limit="cpus:1")
-    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/dask.md").read_text(), re.DOTALL)[1]
+    source = re.search(r"```python\n(.*?)```", (ROOT / "docs/members/dask.md").read_text(), re.DOTALL)[1]
     source += "    import time\n    client.submit(time.sleep, 600).result()\n"
     env = os.environ | {"EVENHAND_CONFIG": str(site.local.config_path)}
     process = await asyncio.create_subprocess_exec(

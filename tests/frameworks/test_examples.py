@@ -4,6 +4,7 @@ import ast
 import asyncio
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -93,16 +94,20 @@ async def test_a_graph_skips_what_depends_on_a_failure(cluster, tmp_path):
         ('a = {command = "x"}', "evenhand up"),
     ],
 )
-async def test_a_graph_that_cannot_run_is_refused_in_one_line(tmp_path, text, cause):
+def test_a_graph_that_cannot_run_is_refused_in_one_line(tmp_path, monkeypatch, capsys, text, cause):
     (tmp_path / "graph.toml").write_text(text)
-    status, _, errors = await example(tmp_path / "missing.toml", "graph", tmp_path / "graph.toml")
-    assert (status, errors.count("\n")) == (1, 1)
-    assert cause in errors
+    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "missing.toml"))
+    monkeypatch.setattr(sys, "argv", ["graph", str(tmp_path / "graph.toml")])
+    # Python prints a text that a program exits with, and makes the status 1.
+    with pytest.raises(SystemExit) as exit_:
+        runpy.run_module("evenhand.frameworks.examples.graph", run_name="__main__")
+    assert cause in exit_.value.code and "\n" not in exit_.value.code and not capsys.readouterr().err
 
 
 def test_frameworks_import_only_public_names():
     public = {"evenhand.client": evenhand.client.__all__, "evenhand.model": evenhand.model.__all__}
-    beyond_these = re.compile(r"evenhand\.(?!frameworks\.(run|evictions|patience))")
+    # The one back-off is plumbing, and gives no ability that another framework lacks.
+    beyond_these = re.compile(r"evenhand\.(?!frameworks\.(run|attempts|rate_limit)|wire\.backoff)")
     for path in [
         *ROOT.glob("frameworks/examples/*.py"),
         *ROOT.glob("frameworks/run/*.py"),
@@ -114,7 +119,7 @@ def test_frameworks_import_only_public_names():
 
 
 async def test_the_code_in_the_guide_runs(cluster, tmp_path):
-    guide = (ROOT / "docs/frameworks.md").read_text()
+    guide = (ROOT / "docs/framework-authors/python.md").read_text()
     for name, code in re.findall(r"```python\n# (\w+\.py)\n(.*?)```", guide, re.DOTALL):
         (tmp_path / name).write_text(code)
     status, lines, errors = await python(cluster.config_path, tmp_path / "squares.py")

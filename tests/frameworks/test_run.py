@@ -186,6 +186,7 @@ async def test_an_unknown_unix_user_is_one_line_for_all_copies(rig):
 
 
 async def test_it_outlasts_the_rate_limit(rig, monkeypatch):
+    monkeypatch.setattr(notes, "_QUIET_SECONDS", 0)
     await rig.restart_master(max_calls_per_second=500)
     accept, refusals = framework.Framework.accept, [EvenhandError(ErrorCode.OVERLOADED, "slow down")]
 
@@ -217,7 +218,8 @@ async def test_stopping_kills_the_copies_and_shows_their_last_words(rig):
     assert (cluster.frameworks, cluster.tasks) == (0, 0)
 
 
-async def test_stopping_ends_a_wait_for_room(rig):
+async def test_stopping_ends_a_wait_for_room(rig, monkeypatch):
+    monkeypatch.setattr(notes, "_QUIET_SECONDS", 0)
     run = Run(rig, "true", resources=Resources.of(cpus=99))
     await eventually(run.stderr.getvalue)
     run.stop.set()

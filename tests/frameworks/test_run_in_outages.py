@@ -111,9 +111,11 @@ async def test_input_goes_on_where_it_was_after_the_master_restarts(rig):
         assert await run.outcome() == (0, b"before\nduring\n", b"")
 
 
-async def test_a_run_that_is_stopped_in_an_outage_frees_its_room_afterwards(rig):
+async def test_a_run_that_is_stopped_in_an_outage_frees_its_room_afterwards(rig, monkeypatch):
+    monkeypatch.setattr("evenhand.frameworks.run.command._STOPPING_SECONDS", 0.1)
+    monkeypatch.setattr("evenhand.client.framework._LEAVE_SECONDS", 0.1)
     await rig.add_agent()
-    run = Run(rig, "sleep 600")
+    run = Run(rig, "sleep 600", grace_seconds=0.1)
     await rig.running_tasks()
     [framework] = await rig.ask("list_frameworks")
     assert framework.spec.failover_seconds >= 8 * 3600

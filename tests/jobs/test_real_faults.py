@@ -109,7 +109,10 @@ async def test_a_real_task_gets_the_default_memory_and_the_users_port(site):
     assert details.status.resources == task.resources == Resources.of(cpus=1, mem=512)
 
 
-async def test_jobs_and_their_watchers_outlast_a_master_that_is_restored_from_before_their_token(tmp_path, capsys):
+async def test_jobs_and_their_watchers_outlast_a_master_that_is_restored_from_before_their_token(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("evenhand.frameworks.jobs.client._RETRY_SECONDS", 0.5)
     ann = Principal("ann", roles=["eng"], user="ann")
     async with contextlib.AsyncExitStack() as parts:
         reservation = parts.enter_context(socket.socket())

@@ -41,7 +41,7 @@ WEB = JobSpec(
     instances=INSTANCES,
     resources=SHAPE,
     ports=1,
-    health=HealthCheck(port_index=0, path="/", timeout_seconds=30),
+    health=HealthCheck(port_index=0, path="/", interval_seconds=0.2, timeout_seconds=30),
     update=UpdatePolicy(batch_size=INSTANCES, watch_seconds=0.2, min_available="75%"),
 )
 

@@ -222,8 +222,8 @@ def test_a_newer_or_damaged_store_is_refused(change, message):
 
 
 async def test_the_manuals_program_runs(site):
-    manual = Path(__file__).parents[2] / "docs" / "jobs.md"
-    program = manual.read_text().partition("```python")[2].partition("```")[0]
+    manual = Path(__file__).parents[2] / "docs/reference/python-api.md"
+    program = manual.read_text().partition("## Jobs")[2].partition("```python")[2].partition("```")[0]
     async with site.server():
         env = os.environ | {"EVENHAND_CONFIG": str(site.cluster.config_path)}
         process = await asyncio.create_subprocess_exec(sys.executable, "-c", program, stdout=subprocess.PIPE, env=env)

@@ -170,12 +170,12 @@ def test_a_killed_service_ends_and_frees_everything_even_across_a_crash():
 
 def test_parked_instances_start_at_the_jobs_rate_when_room_appears():
     rig = Rig()
-    rig.roll_out(service(instances=1000, resources=cpus(0.1), health=None, launch_rate=100))
-    assert (rig.status().update.parked, rig.master.role("*").waiting_tasks) == (1000, 1000)
+    rig.roll_out(service(instances=300, resources=cpus(0.1), health=None, launch_rate=100))
+    assert (rig.status().update.parked, rig.master.role("*").waiting_tasks) == (300, 300)
     rig.add_machine(100)
     rig.advance(1)
     assert "at most 100 tasks a second" in rig.status().notes[0]
-    assert rig.run_until(lambda: len(rig.started) == 1000) < 11
+    assert rig.run_until(lambda: len(rig.started) == 300) < 3.3
     assert most_in_a_second(rig.started) <= 120
 
 

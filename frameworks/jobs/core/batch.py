@@ -8,7 +8,7 @@ import heapq
 from collections import Counter
 
 from evenhand.frameworks.attempts import Blame, Ending, LaunchQueue, RetryPolicy, Verdict
-from evenhand.frameworks.jobs.core.demand.queues import ShapeClass
+from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, ShapeClass
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.records import Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.spec import JobSpec
@@ -23,7 +23,7 @@ _OUTCOMES = {
 
 
 class Batch(Job):
-    """Each instance has an outcome, is `active` with a task, or is in the `queue`."""
+    """Each instance has an outcome, is `active` with a task, or is `waiting`."""
 
     def __init__(
         self, shared: Shared, record: JobRecord, specs: dict[int, JobSpec], instances: dict[int, Instance]
@@ -31,7 +31,7 @@ class Batch(Job):
         super().__init__(shared, record, specs, instances)
         self.outcomes: Counter[InstanceState] = Counter()
         self.active: dict[int, Instance] = {}
-        self.queue = LaunchQueue(range(len(instances), self.spec.instances))
+        self.waiting = LaunchQueue(range(len(instances), self.spec.instances))
         self.latest_failure: Instance | None = None
         self._policy = RetryPolicy(retries=self.spec.retries)
         # A heap of when each running task passes the time limit.
@@ -45,14 +45,15 @@ class Batch(Job):
         self.save_spec(self.record.version, spec)
         self.set_version(self.record.version)
 
-    def place(self, shape: ShapeClass, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+    def place(self, queue: DemandQueue, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
         units, tasks = min(units, self.launches_allowed), []
-        indexes = (
-            self.queue.take_for(offer.agent_id, units, self.shared.now) if shape.serial else self.queue.take(units)
-        )
+        if queue.shape.serial:
+            indexes = self.waiting.take_for(offer.agent_id, units, self.shared.now)
+        else:
+            indexes = self.waiting.take(units)
         for index in indexes:
             instance = self.active[index] = self.instances.setdefault(index, Instance(index, self.record.version))
-            tasks.append(self._launch(instance, offer)[1])
+            tasks.append(self._launch(instance, offer, demand_id=queue.id)[1])
         return tasks
 
     def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
@@ -72,10 +73,10 @@ class Batch(Job):
         size = self.spec.instances
         if self.outcomes.total() == size:
             self._end(JobState.FINISHED if self.outcomes[InstanceState.FINISHED] == size else JobState.FAILED)
-        return self._demand() if self.queue and not self.refusal(self.record.version) else {}
+        return self._demand() if self.waiting and not self.refusal(self.record.version) else {}
 
     def _demand(self) -> dict[ShapeClass, int]:
-        queue, version, rank = self.queue, self.record.version, -self.spec.priority
+        queue, version, rank = self.waiting, self.record.version, -self.spec.priority
 
         def elsewhere(avoided: tuple[str, ...]) -> ShapeClass:
             return self.shape_class("retry", version, rank, serial=self.record.serial, avoided=avoided)
@@ -112,7 +113,7 @@ class Batch(Job):
         now = self.shared.now
         self._forget(instance, attempt)
         del self.active[instance.index]
-        self.queue.note_room(attempt.agent_id, now)
+        self.waiting.note_room(attempt.agent_id, now)
         if self.record.killed and not (ending.was_turned_away or ending.state is TaskState.FINISHED):
             ending = dataclasses.replace(ending, blame=Blame.PERSON)
         elif attempt.at_fault and ending.state is not TaskState.FINISHED and ending.blame is not Blame.PERSON:
@@ -129,7 +130,7 @@ class Batch(Job):
         elif instance.attempts:
             self.active[instance.index] = instance
         else:
-            self.queue.add(instance.index, instance)
+            self.waiting.add(instance.index, instance)
 
 
 def differs_in_priority_only(spec: JobSpec, other: JobSpec) -> bool:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from evenhand.frameworks.attempts import Ending
-from evenhand.frameworks.jobs.core.demand.queues import Queues, ShapeClass
+from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, Queues, ShapeClass
 from evenhand.frameworks.jobs.core.effects import Abandon, Acknowledge, Effects, Kill
 from evenhand.frameworks.jobs.core.rates import RateLimit
 from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, JobRecord
 from evenhand.frameworks.jobs.core.refusals import Refusals
 from evenhand.frameworks.jobs.spec import JobSpec, is_whole
 from evenhand.frameworks.jobs.status import JobState
-from evenhand.model import Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Demand, Offer, Resources, TaskSpec, TaskState, TaskUpdate
 
 _STAND_INS = (TaskState.UNKNOWN, TaskState.UNREACHABLE)
 
@@ -52,6 +52,8 @@ class Job(abc.ABC):
         self.wake_at = math.inf
         # By a size that lacks cpus or mem, what the master last made of it.
         self._whole_sizes: dict[Resources, Resources] = {}
+        # By label and version. Making one checks it, which is too slow for every `sync`.
+        self._demands: dict[tuple[str, int], Demand] = {}
         for instance in instances.values():
             for attempt in instance.attempts:
                 shared.tasks[attempt.task_id] = (self, instance, attempt)
@@ -86,7 +88,10 @@ class Job(abc.ABC):
         spec, refusing = self.specs[version], self.shared.refusals.agents_of(self.record.owner, self.shared.now)
         if refusing is not None:
             self.wake_by(refusing.until)
-        demand = spec.demand(label, 0, refusing.ids(self.shared.now) if refusing else ())
+            demand = spec.demand(label, 0, refusing.ids(self.shared.now))
+        else:
+            demand = self._demands.get((label, version)) or spec.demand(label, 0)
+            self._demands[label, version] = demand
         return ShapeClass(demand, spec.charged_role, rank, serial, avoided)
 
     def whole_size(self, version: int) -> Resources | None:
@@ -120,7 +125,7 @@ class Job(abc.ABC):
         self.wake_at = self.shared.now + seconds
 
     @abc.abstractmethod
-    def place(self, shape: ShapeClass, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+    def place(self, queue: DemandQueue, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
         """The tasks to launch on up to `units` of the offer. A replacing launch must have its offer to itself."""
 
     @abc.abstractmethod
@@ -215,6 +220,7 @@ class Job(abc.ABC):
     def set_version(self, version: int) -> None:
         self.record.version = version
         self._whole_sizes.clear()
+        self._demands.clear()
         self.rate_limit.rate = self.spec.launch_rate
         self.save_record()
 

@@ -220,7 +220,7 @@ def _instance_notes(job: Job, tally: _Tally) -> Iterator[str]:
         return
     waiting = tally
     if isinstance(job, Batch):
-        waiting = [(job.instances[index], count) for index, count in job.queue.first_delayed()]
+        waiting = [(job.instances[index], count) for index, count in job.waiting.first_delayed()]
     delayed = {
         each: count for each, count in waiting if each.not_before > now and each.version and not each.is_available
     }

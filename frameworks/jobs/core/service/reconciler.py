@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from evenhand.frameworks.jobs.core.demand.queues import ShapeClass
+from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, ShapeClass
 from evenhand.frameworks.jobs.core.effects import Replace
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance
 from evenhand.frameworks.jobs.core.service.roster import Group
@@ -75,7 +75,8 @@ class Reconciler:
             dataclasses.replace(shape, needs_reason=shape in self._to_explain): count for shape, count in counts.items()
         }
 
-    def place(self, shape: ShapeClass, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+    def place(self, queue: DemandQueue, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+        shape = queue.shape
         tasks: list[TaskSpec] = []
         idle = [each for group in self._idle.get(shape, ()) for each in itertools.islice(group.values(), units)]
         for instance in itertools.chain(self._needs.get(shape, ()), idle):
@@ -88,11 +89,11 @@ class Reconciler:
             old = self._replaceable_task(instance)
             if old is not None and old.agent_id == offer.agent_id:
                 if is_first and not tasks:
-                    return [self._launch(instance, old)]
+                    return [self._launch(instance, old, queue.id)]
             elif shape in (self._fresh_shapes.get(instance.version), self._retry_shapes.get(instance.version)):
                 if self._is_full(offer.agent_id):
                     break
-                tasks.append(self._launch(instance, offer))
+                tasks.append(self._launch(instance, offer, queue.id))
         return tasks
 
     def _will_do(self, instance: Instance, attempt: Attempt) -> bool:
@@ -238,8 +239,8 @@ class Reconciler:
         else:
             service.wake_by(max(service.rate_limit.ready_at(now), service.shared.rate_limit.ready_at(now)))
 
-    def _launch(self, instance: Instance, where: Offer | Attempt) -> TaskSpec:
-        task = self._service.launch(instance, where)
+    def _launch(self, instance: Instance, where: Offer | Attempt, demand_id: str = "") -> TaskSpec:
+        task = self._service.launch(instance, where, demand_id)
         self._placed.add(instance.index)
         if isinstance(where, Offer):
             self._per_agent[where.agent_id] += 1

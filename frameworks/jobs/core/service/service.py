@@ -7,7 +7,7 @@ tasks to launch and stop for that.
 import dataclasses
 
 from evenhand.frameworks.attempts import Blame, Ending, RetryPolicy
-from evenhand.frameworks.jobs.core.demand.queues import ShapeClass
+from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, ShapeClass
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.core.service.reconciler import Reconciler
@@ -54,8 +54,8 @@ class Service(Job):
             self.updater.abort("the job was killed")
         super().kill()
 
-    def place(self, shape: ShapeClass, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
-        return [] if self._reconciler is None else self._reconciler.place(shape, offer, units, is_first=is_first)
+    def place(self, queue: DemandQueue, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
+        return [] if self._reconciler is None else self._reconciler.place(queue, offer, units, is_first=is_first)
 
     def save(self, instance: Instance) -> None:
         super().save(instance)
@@ -108,12 +108,13 @@ class Service(Job):
 
     # Launches
 
-    def launch(self, instance: Instance, where: Offer | Attempt) -> TaskSpec:
+    def launch(self, instance: Instance, where: Offer | Attempt, demand_id: str) -> TaskSpec:
         """On an offer, or in place of one of the instance's tasks."""
         old = where if isinstance(where, Attempt) else None
         attempt, task = self._launch(
             instance,
             where,
+            demand_id=demand_id,
             output=OutputMode.NEWEST,
             keep_room_seconds=KEEP_ROOM_SECONDS,
             replaces=old.launch_id if old else "",
