@@ -1,5 +1,6 @@
 """Each benchmark runs at a tiny size and checks its own result. No figure is judged here."""
 
+import gc
 import json
 import os
 import subprocess
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import placement, watched_master
+from benchmarks import __main__ as command_line
+from benchmarks import placement, previewing, watched_master
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.measure import Run, WrongResult
 from evenhand.allocator import Allocator
@@ -19,6 +21,8 @@ from evenhand.master.core.tokens import Holder
 from evenhand.model import AgentSpec, Demand, EvenhandError, Resources
 
 CHECKOUT = Path(__file__).parents[1]
+# These have work enough at less than the usual hundredth of their size.
+SCALES = {"million": 0.001, "storm": 0.005} | dict.fromkeys(("tasks", "scale", "jobs", "simulate"), 0.002)
 
 
 def benchmarks(*arguments, env=None):
@@ -28,9 +32,21 @@ def benchmarks(*arguments, env=None):
     return done.stdout
 
 
+@pytest.fixture
+def untuned(monkeypatch):
+    """Lets a benchmark run in this process, and leave its garbage collector as it was."""
+    for module in (command_line, previewing):
+        monkeypatch.setattr(module, "tune_process", lambda: None)
+    for name in ("collect", "disable"):
+        monkeypatch.setattr(gc, name, lambda *_: 0)
+
+
 @pytest.mark.parametrize("name", BENCHMARKS)
-def test_it_runs_and_gives_the_figures_of_its_targets(name):
-    figures = json.loads(benchmarks(name, "--json"))
+def test_it_runs_and_gives_the_figures_of_its_targets(name, untuned, monkeypatch, capsys):
+    scale = str(SCALES.get(name, 0.01))
+    monkeypatch.setattr(sys, "argv", ["benchmarks", name, "--scale", scale, "--repeats", "1", "--json"])
+    status, figures = command_line.main(), json.loads(capsys.readouterr().out)
+    assert status == 0, figures
     if "skipped" in figures:
         pytest.skip(figures["skipped"])
     benchmark = BENCHMARKS[name]

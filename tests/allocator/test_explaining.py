@@ -14,9 +14,13 @@ BATCHES = range(100 if DEEP else 2)
 _WALKS_PER_BATCH = 100
 
 
-def settled_states(batch, looks):
+def seeds_of(batch):
+    return range(batch * _WALKS_PER_BATCH, (batch + 1) * _WALKS_PER_BATCH)
+
+
+def settled_states(seeds, looks):
     """Each walk is looked at several times, or once if looking spoils it."""
-    for seed in range(batch * _WALKS_PER_BATCH, (batch + 1) * _WALKS_PER_BATCH):
+    for seed in seeds:
         calls = RandomCalls(seed)
         for look in range(looks):
             for _ in range(60 // looks):
@@ -33,7 +37,7 @@ def everything_waiting(calls):
 @pytest.mark.parametrize("batch", BATCHES)
 def test_open_demand_always_has_a_reason_and_every_agent_is_counted_once(batch):
     seen = Counter()
-    for calls in settled_states(batch, looks=4):
+    for calls in settled_states(seeds_of(batch), looks=4):
         allocator = calls.allocator
         for name in calls.model.frameworks:
             entries = [pair for role in allocator.demand_of(name) for pair in role.entries or ()]
@@ -71,18 +75,21 @@ def is_stopped_alone_by(kind, waiting):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("kind", LIFTS)
-def test_lifting_the_only_reason_brings_an_offer(batch, kind):
-    lifted = 0
-    for calls in settled_states(batch, looks=1):
-        allocator = calls.allocator
-        if waiting := next((each for each in everything_waiting(calls) if is_stopped_alone_by(kind, each)), None):
-            # Another framework under the same limit might be first in line.
-            for name in calls.model.frameworks.keys() - {waiting.framework_id}:
-                allocator.set_paused(name, True)
-            LIFTS[kind](allocator, waiting)
-            assert waiting.framework_id in {offer.framework_id for offer in allocator.allocate(calls.model.now)}, (
-                waiting
-            )
-            lifted += 1
-    assert lifted
+def test_lifting_the_only_reason_brings_an_offer(batch):
+    lifted = set()
+    for seed in seeds_of(batch):
+        calls = None
+        for kind, lift in LIFTS.items():
+            calls = calls or next(settled_states([seed], looks=1))
+            if waiting := next((each for each in everything_waiting(calls) if is_stopped_alone_by(kind, each)), None):
+                allocator = calls.allocator
+                # Another framework under the same limit might be first in line.
+                for name in calls.model.frameworks.keys() - {waiting.framework_id}:
+                    allocator.set_paused(name, True)
+                lift(allocator, waiting)
+                offered = {offer.framework_id for offer in allocator.allocate(calls.model.now)}
+                assert waiting.framework_id in offered, waiting
+                lifted.add(kind)
+                # Only a lift spoils the state, so only then is the walk made again.
+                calls = None
+    assert lifted == LIFTS.keys()
