@@ -73,9 +73,14 @@ async def observe(folder):
         seen.append(("environment of a task", await _variables(operator, jobs)))
         # A metric shows its labels only while it has a sample.
         async with _borrowing(cluster.config):
-            seen += await _routes_and_metrics(cluster)
+            seen += (first := await _routes_and_metrics(cluster))
+
+            async def fresh_metrics():
+                """The master serves one scrape for a second or more."""
+                return (now := await _routes_and_metrics(cluster)) != first and now
+
             async with _busy(cluster.config, operator, jobs):
-                seen += await _routes_and_metrics(cluster)
+                seen += await eventually(fresh_metrics)
                 seen += await _printed(cluster.config_path, folder)
     members = {}
     for subject, names in seen:

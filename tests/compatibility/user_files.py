@@ -131,6 +131,7 @@ QUICK_UPDATE = UpdatePolicy(watch_seconds=0.1)
 BATCH = JobSpec(
     "sweep",
     ["python", "train.py", "--name", "naïve"],
+    role="*",
     instances=1000,
     resources=Resources.of(cpus=1, fpgas=1),
     retries=2,
