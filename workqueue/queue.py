@@ -26,7 +26,7 @@ _FAST, _SLOW = Lane.FAST, Lane.SLOW
 
 
 class WorkQueue(Generic[_Key]):
-    """Holds each key once. Take a key, do its work, then call `done` or `retry`.
+    """A queue that holds each key once. Take a key, do its work, then call `done` or `retry`.
 
     Fast keys go before every waiting slow one, except that the slow lane gets one turn in nine. None cannot be
     a key. It is for one thread or event loop.
@@ -56,13 +56,13 @@ class WorkQueue(Generic[_Key]):
         self._changed: asyncio.Event | None = None
 
     def __len__(self) -> int:
-        """The keys that `take` could return now."""
+        """How many keys `take` could return now."""
         if self._retries:
             self._admit_retries()
         return len(self._fast) + len(self._slow)
 
     def add(self, key: _Key, lane: Lane = Lane.FAST) -> None:
-        """Promotes a waiting key but never demotes one, and ends a key's wait for its retry."""
+        """Queues a key. It promotes a waiting key but never demotes one, and ends a key's wait for its retry."""
         if key is None:
             raise ValueError("None cannot be a key")
         if key in self._in_flight:
@@ -103,16 +103,16 @@ class WorkQueue(Generic[_Key]):
         return key
 
     def done(self, key: _Key) -> None:
-        """The key's work succeeded, which resets its back-off."""
-        self._land(key)
+        """Reports that the key's work succeeded, which resets its back-off."""
+        self._end_flight(key)
         if self._failures:
             self._failures.pop(key, None)
         if lane := self._added_in_flight.pop(key, None):
             self.add(key, lane)
 
     def retry(self, key: _Key) -> None:
-        """The key's work failed. It returns to its lane after a wait that doubles with each failure in a row."""
-        lane = self._land(key)
+        """Reports a failure. The key returns to its lane after a wait that doubles with each failure in a row."""
+        lane = self._end_flight(key)
         self._failures[key] = self._failures.get(key, 0) + 1
         wait = self._backoff.after(self._failures[key])
         if added := self._added_in_flight.pop(key, None):
@@ -147,7 +147,7 @@ class WorkQueue(Generic[_Key]):
         else:
             self._slow.setdefault(key, now)
 
-    def _land(self, key: _Key) -> Lane:
+    def _end_flight(self, key: _Key) -> Lane:
         lane = self._in_flight.pop(key, None)
         if lane is None:
             raise ValueError(f"{key!r} is not in flight")

@@ -34,7 +34,7 @@ _ABANDON_CHECK_SECONDS = 0.1
 class EtcdBackend:
     def __init__(self, url: EtcdUrl, lease_seconds: int) -> None:
         self._layout = Layout(url)
-        self._endpoints = Endpoints(url, patience_seconds=min(lease_seconds, 10))
+        self._endpoints = Endpoints(url, retry_seconds=min(lease_seconds, 10))
         self._lease_seconds = lease_seconds
         self._last_lease_id: int | None = None
         self._won: tuple[Lease, str] | None = None

@@ -92,9 +92,9 @@ class Endpoint:
 
 
 class Endpoints:
-    def __init__(self, url: EtcdUrl, patience_seconds: float) -> None:
+    def __init__(self, url: EtcdUrl, retry_seconds: float) -> None:
         self._url = url
-        self._patience_seconds = patience_seconds
+        self._retry_seconds = retry_seconds
         self._connecting = threading.Lock()
         self._endpoints: list[Endpoint] = []
 
@@ -118,8 +118,8 @@ class Endpoints:
             time.sleep(RETRY_PAUSE_SECONDS)
 
     def call(self, method: Method, request: Message, is_wanted: Callable[[], bool] = lambda: True) -> Message:
-        """For calls that are safe to repeat. Gives up once patience is out and there were two tries per member."""
-        deadline = time.monotonic() + self._patience_seconds
+        """Makes a call that is safe to repeat. Gives up after `retry_seconds` and two tries per member."""
+        deadline = time.monotonic() + self._retry_seconds
         attempts = self.attempts()
         for count in itertools.count(1):
             endpoint, timeout_seconds = next(attempts)

@@ -10,7 +10,7 @@ from evenhand.store.etcd.url import EtcdUrl
 
 
 def load_credentials(url: EtcdUrl) -> grpc.ChannelCredentials:
-    """Checks the files first, because gRPC reports a bad one as a server that cannot be reached."""
+    """The URL's credentials. It checks the files, since gRPC reports a bad one as a server that cannot be reached."""
     ca, cert, key = _read("ca", url.ca), _read("cert", url.cert), _read("key", url.key)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     try:
