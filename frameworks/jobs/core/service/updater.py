@@ -68,17 +68,17 @@ class Updater:
     def clock(self) -> float:
         return self.update.clock(self._service.shared.now)
 
-    def is_due(self, time: float, not_before: float = 0.0) -> bool:
+    def _is_due(self, time: float, not_before: float = 0.0) -> bool:
         """For a time on the update's clock. Otherwise the service is woken when it is."""
         due_at = max(time + self.update.paused_for, not_before)
         if self._service.shared.now < due_at:
             self._service.wake_by(due_at)
         return self._service.shared.now >= due_at
 
-    def is_overdue(self, deadline: float) -> bool:
-        return not self.update.is_refused and self.is_due(deadline, self._service.shared.judge_from)
+    def _is_overdue(self, deadline: float) -> bool:
+        return not self.update.is_refused and self._is_due(deadline, self._service.shared.judge_from)
 
-    def steps(self) -> list[tuple[Instance, Step]]:
+    def _steps(self) -> list[tuple[Instance, Step]]:
         """Those of the busy instances, in the order of the update's direction."""
         steps = [(instance, instance.step) for instance in self._service.roster.busy() if instance.step is not None]
         return steps[::-1] if self.update.backward else steps
@@ -150,14 +150,14 @@ class Updater:
     def roll_back(self) -> None:
         update = self.update
         if update.outcome is UpdateState.ROLLED_BACK:
-            raise EvenhandError(ErrorCode.CONFLICT, "its last update was rolled back already: apply the file you shape")
+            raise EvenhandError(ErrorCode.CONFLICT, "its last update was rolled back already: apply the file you want")
         if update.outcome is None and update.backward:
             self.resume()
             return
         if update.outcome is not None:
             update.outcome = update.ended_at = None
             self._service.wake_all()
-            for instance, step in self.steps():
+            for instance, step in self._steps():
                 step.was_running = instance.may_be_serving
         self._turn_back(_Cause("it was asked to roll back"))
 
@@ -168,9 +168,9 @@ class Updater:
         if self.is_updating:
             self._follow_refusal()
         while self.is_updating and not self.is_paused:
-            while (first := service.roster.first_deadline()) and self.is_overdue(first[0]):
+            while (first := service.roster.first_deadline()) and self._is_overdue(first[0]):
                 service.roster.wake(first[1])
-            for instance, step in self.steps():
+            for instance, step in self._steps():
                 if step.state is StepState.WORKING:
                     self._judge_step(instance, step)
                 elif step.state is StepState.UNTOUCHED:
@@ -203,7 +203,7 @@ class Updater:
         service.save_record()
         if not update.is_refused:
             service.wake_all()
-            working = [(instance, step) for instance, step in self.steps() if step.state is StepState.WORKING]
+            working = [(instance, step) for instance, step in self._steps() if step.state is StepState.WORKING]
             for ahead, (instance, step) in enumerate(working):
                 self._extend_deadline(instance, step, ahead)
 
@@ -275,7 +275,7 @@ class Updater:
         if update.stalled_since is None:
             update.stalled_since = self.clock
             service.save_record()
-        if not self.is_overdue(update.stalled_since + self.policy.start_deadline_seconds):
+        if not self._is_overdue(update.stalled_since + self.policy.start_deadline_seconds):
             return False
         self._fail(_Cause(f"for {self.policy.start_deadline_seconds:g}s, {self.stall_in_words()}"))
         return True
@@ -317,9 +317,9 @@ class Updater:
         elif step.passed or instance.version == NO_VERSION:
             self._await_old_tasks(instance, step)
         elif not is_healthy or step.healthy_since is None:
-            if self.is_overdue(step.deadline):
+            if self._is_overdue(step.deadline):
                 self._miss_deadline(instance, step, task)
-        elif self.is_due(watched_at := step.healthy_since + policy.watch_seconds):
+        elif self._is_due(watched_at := step.healthy_since + policy.watch_seconds):
             step.passed, step.deadline = True, max(clock, watched_at) + self._time_to_stop(instance)
             self._service.save(instance)
             self._await_old_tasks(instance, step)
@@ -352,7 +352,7 @@ class Updater:
 
     def _await_old_tasks(self, instance: Instance, step: Step) -> None:
         old = [attempt for attempt in instance.attempts if attempt.is_live and attempt.version != instance.version]
-        if not old or self.is_overdue(step.deadline):
+        if not old or self._is_overdue(step.deadline):
             if step.passed or all(attempt.is_leaving for attempt in old):
                 self._close_step(instance, step, StepState.DONE)
             else:
@@ -429,7 +429,7 @@ class Updater:
         update.backward, update.in_canary, update.stalled_since = True, False, None
         update.message, update.failed_task = cause
         service.set_version(update.from_version or update.to_version)
-        for instance, step in self.steps():
+        for instance, step in self._steps():
             self._keep_what_serves(instance)
             instance.step = Step(step.before, step.after, step.was_running)
         self._plan_steps()
@@ -439,13 +439,13 @@ class Updater:
         self._unpause()
         update.outcome, update.ended_at = outcome, service.shared.wall
         update.message, update.failed_task = cause
-        for instance, step in self.steps():
+        for instance, step in self._steps():
             if step.state is StepState.WORKING:
                 self._close_step(instance, step, StepState.DONE if step.passed else StepState.WAITING)
 
     def _plan_steps(self) -> None:
         service = self._service
-        for instance, step in self.steps():
+        for instance, step in self._steps():
             if service.runs_the_same(instance.version, self.target(step)):
                 service.assign(instance, self.target(step))
             else:
@@ -473,7 +473,7 @@ class Updater:
 
     def _has_canary(self) -> bool:
         canary = set(self.policy.canary)
-        waiting = [(each.index in canary, step) for each, step in self.steps() if step.state is StepState.WAITING]
+        waiting = [(each.index in canary, step) for each, step in self._steps() if step.state is StepState.WAITING]
         return any(step.before and step.after for _, step in waiting) and len({chosen for chosen, _ in waiting}) == 2
 
     def _count_failures(self) -> int:
