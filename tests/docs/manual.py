@@ -8,9 +8,7 @@ from typing import NamedTuple
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-# Superseded, but still read by tests in other folders.
-_OLD = {f"docs/{name}.md" for name in ("dask", "events", "frameworks", "job-file", "jobs", "protocol", "security")}
-PAGES = ["README.md", *sorted({str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md")} - _OLD)]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 
 _SHELL_OPERATORS = {"|", "||", "&", "&&", ";", ">", ">>", "<"}
 
