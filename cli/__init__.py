@@ -1,4 +1,4 @@
-"""The `evenhand` command."""
+"""The `evenhand` command: a module or package for each noun, and a few modules that they share."""
 
 from evenhand.cli.entry import main
 

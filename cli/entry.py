@@ -1,4 +1,4 @@
-"""Finds the subcommand, runs it, and turns every failure into a short message and an exit status."""
+"""The entry point: it finds the subcommand, runs it, and turns every failure into a message and an exit status."""
 
 import contextlib
 import importlib
@@ -6,16 +6,40 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-from evenhand.cli import commands
 from evenhand.cli.hints import hint_for
-from evenhand.cli.output.text import warn
+from evenhand.cli.output.text import inform, report_error
 from evenhand.model import ErrorCode, EvenhandError
+
+# Each subcommand in the order of the help, with the module that holds its `app`.
+COMMANDS = {
+    "up": "serve.up",
+    "run": "run",
+    "job": "jobs.command",
+    "why": "why",
+    "top": "top.command",
+    "dashboard": "dashboard",
+    "events": "events",
+    "role": "role",
+    "task": "task",
+    "framework": "framework",
+    "agent": "agent",
+    "offer": "offer",
+    "shard": "shard",
+    "hold": "hold",
+    "token": "token",
+    "serve": "serve.command",
+    "backup": "backup.save",
+    "restore": "backup.restore",
+    "demo": "demo",
+    "simulate": "simulate.command",
+    "replay": "replay",
+}
 
 _FAILED = 1
 _BAD_INPUT = 2
@@ -45,41 +69,41 @@ def _exit_status(arguments: Sequence[str]) -> int:
     except BrokenPipeError:
         return 128 + signal.SIGPIPE
     except typer.TyperException as error:
-        warn(f"error: {error.format_message()}")
+        report_error(error.format_message())
         if context := getattr(error, "ctx", None):
             # `job cancel` and `role create` are too far from any command for a "Did you mean".
             choices = getattr(context.command, "commands", None) if context.parent else None
             listing = f"Choose from {', '.join(choices)}. " if choices else ""
-            warn(f"{listing}See: {context.command_path} --help")
+            inform(f"{listing}See: {context.command_path} --help")
         return error.exit_code
     except EvenhandError as error:
-        warn(f"error: {error}")
+        report_error(str(error))
         if hint := hint_for(error):
-            warn(hint)
+            inform(hint)
         return _BAD_INPUT if error.code is ErrorCode.INVALID else _FAILED
     except OSError as error:
-        warn(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}")
+        report_error(f"{error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}")
         return _FAILED
     except Exception as error:
         if sys.flags.dev_mode:
             raise
-        warn(f"error: a bug in Evenhand: {type(error).__name__}: {error}")
-        warn("Set PYTHONDEVMODE=1 to see where, and please report it.")
+        report_error(f"a bug in Evenhand: {type(error).__name__}: {error}")
+        inform("Set PYTHONDEVMODE=1 to see where, and please report it.")
         return _FAILED
 
 
-def build_app(names: Sequence[str] = commands.NAMES) -> typer.Typer:
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
     app = typer.Typer(add_completion=False, rich_markup_mode=None)
     app.callback()(_root)
     for name in names:
-        app.add_typer(importlib.import_module(f"{commands.__name__}.{name}").app)
+        app.add_typer(importlib.import_module(f"evenhand.cli.{COMMANDS[name]}").app)
     return app
 
 
 def _dispatch(arguments: Sequence[str]) -> int:
     # Only what is called gets imported, which keeps `evenhand run` quick.
-    called = [name for name in arguments[:1] if name in commands.NAMES]
-    command = typer.main.get_command(build_app(called or commands.NAMES))
+    called = [name for name in arguments[:1] if name in COMMANDS]
+    command = typer.main.get_command(build_app(called or COMMANDS))
     try:
         with command.make_context("evenhand", list(arguments or ["--help"]), help_option_names=["-h", "--help"]) as ctx:
             command.invoke(ctx)

@@ -1,6 +1,7 @@
-"""The flags for holds, evictions and shards, which `up` and `serve master` share."""
+"""The flags for holds, evictions and shards, which `up`, `serve master` and `simulate` share."""
 
-from typing import Annotated
+import dataclasses
+from typing import Annotated, Any
 
 import typer
 
@@ -10,33 +11,35 @@ from evenhand.model.durations import parse_duration
 
 _DEFAULTS = MasterSettings()
 
-HOLD_AFTER = f"{_DEFAULTS.hold_after_seconds:g}s"
-HOLD_FOR = f"{_DEFAULTS.hold_for_seconds:g}s"
-MIN_RUNTIME = f"{_DEFAULTS.min_runtime_seconds:g}s"
-SHARD_DWELL = f"{_DEFAULTS.shard_dwell_seconds:g}s"
 
-HoldAfterFlag = Annotated[
-    str, typer.Option("--hold-after", metavar="TIME", help="How long a large task waits before room is held for it.")
-]
-HoldForFlag = Annotated[str, typer.Option("--hold-for", metavar="TIME", help="How long such a hold lasts; 0 for none.")]
-MinRuntimeFlag = Annotated[
-    str, typer.Option("--min-runtime", metavar="TIME", help="How long a task is safe from eviction for fair share.")
-]
-ShardDwellFlag = Annotated[
-    str, typer.Option("--shard-dwell", metavar="TIME", help="How long a shard keeps an agent, whatever its load.")
-]
+@dataclasses.dataclass(frozen=True)
+class PolicyFlags:
+    """The flags that a simulation has too. Each is a time, for the master's setting of its name with `_seconds`."""
+
+    hold_after: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a large task waits before room is held for it.")
+    ] = f"{_DEFAULTS.hold_after_seconds:g}s"
+    hold_for: Annotated[str, typer.Option(metavar="TIME", help="How long such a hold lasts; 0 for none.")] = (
+        f"{_DEFAULTS.hold_for_seconds:g}s"
+    )
+    min_runtime: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a task is safe from eviction for fair share.")
+    ] = f"{_DEFAULTS.min_runtime_seconds:g}s"
+
+    def settings(self) -> MasterSettings:
+        flag_of_field: dict[str, str] = {}
+        seconds: dict[str, Any] = {}
+        for name, text in dataclasses.asdict(self).items():
+            field, flag = f"{name}_seconds", f"--{name.replace('_', '-')}"
+            flag_of_field[field], seconds[field] = flag, parse_duration(flag, text)
+        with naming_flags(**flag_of_field):
+            return MasterSettings(**seconds)
 
 
-def read_settings(hold_after: str, hold_for: str, min_runtime: str, shard_dwell: str) -> MasterSettings:
-    with naming_flags(
-        hold_after_seconds="--hold-after",
-        hold_for_seconds="--hold-for",
-        min_runtime_seconds="--min-runtime",
-        shard_dwell_seconds="--shard-dwell",
-    ):
-        return MasterSettings(
-            hold_after_seconds=parse_duration("--hold-after", hold_after),
-            hold_for_seconds=parse_duration("--hold-for", hold_for),
-            min_runtime_seconds=parse_duration("--min-runtime", min_runtime),
-            shard_dwell_seconds=parse_duration("--shard-dwell", shard_dwell),
-        )
+@dataclasses.dataclass(frozen=True)
+class MasterPolicyFlags(PolicyFlags):
+    """The flags of a real master, which also has shards."""
+
+    shard_dwell: Annotated[
+        str, typer.Option(metavar="TIME", help="How long a shard keeps an agent, whatever its load.")
+    ] = f"{_DEFAULTS.shard_dwell_seconds:g}s"

@@ -7,85 +7,108 @@ import os
 import sys
 import termios
 from collections.abc import Sequence
-from typing import Annotated, BinaryIO
+from dataclasses import dataclass
+from typing import Annotated, Any, BinaryIO
 
 import typer
 
 from evenhand.cli.options import blaming, joined
-from evenhand.client import ClientConfig, Operator
 from evenhand.model import Constraint, Resources
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resource_text import read_items
 from evenhand.model.resources import MAX_PORT, check_request
-from evenhand.model.roles import DEFAULT_ROLE
+from evenhand.model.roles import check_role
 from evenhand.model.tasks import check_variables_free
 
 # Flags end at the command, so that `evenhand run ls -l` needs no `--`.
 ENDING_AT_COMMAND = {"allow_interspersed_args": False}
 
-CommandArgument = Annotated[list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments.")]
-RoleFlag = Annotated[
-    str | None, typer.Option("--role", metavar="ROLE", help="The role to charge.  [default: your only one, or *]")
-]
-CwdFlag = Annotated[
-    str | None, typer.Option("--cwd", metavar="DIR", help="Where it starts.  [default: an empty sandbox]")
-]
-CpusFlag = Annotated[str | None, typer.Option("--cpus", metavar="N", help="Such as 2 or 500m.  [default: 1]")]
-MemFlag = Annotated[
-    str | None, typer.Option("--mem", metavar="SIZE", help="MiB, or such as 8Gi.  [default: its CPUs' share]")
-]
-GpusFlag = Annotated[str | None, typer.Option("--gpus", metavar="N", help="Whole GPUs.")]
-ResourcesFlag = Annotated[
-    list[str] | None, typer.Option("--resources", metavar="TEXT", help="Such as 'disk:10Gi;fpga:1'.")
-]
-PortsFlag = Annotated[int, typer.Option("--ports", metavar="N", min=0, max=MAX_PORT, help="How many ports to assign.")]
-WhereFlag = Annotated[
-    list[str] | None,
-    typer.Option("--where", metavar="KEY=VALUE", help="Only on such agents; also KEY!=A,B or KEY~PATTERN."),
-]
-EnvFlag = Annotated[
-    list[str] | None, typer.Option("--env", metavar="NAME=VALUE", help="Set a variable; NAME alone passes on yours.")
-]
-CountFlag = Annotated[int, typer.Option("--count", metavar="N", min=1, max=MAX_COUNT, help="How many copies to run.")]
-PreemptibleFlag = Annotated[
-    bool, typer.Option("--preemptible", help="May borrow others' idle room; a copy that is evicted runs again.")
-]
-
+# The flag to name in an error about a field of the template, or of a task or a demand made from it.
+FLAG_OF_FIELD = {
+    "command": "COMMAND",
+    "argv": "COMMAND",
+    "resources": "--resources",
+    "ports": "--ports",
+    "constraints": "--where",
+    "entries": "--where",
+    "env": "--env",
+    "cwd": "--cwd",
+}
 
 _NEEDED = {"cpus": "CPU time", "mem": "memory"}
 
 
-async def default_role(config: ClientConfig) -> str:
-    async with Operator(config) as operator:
-        roles = (await operator.authenticate()).roles
-    return roles[0] if len(roles) == 1 else DEFAULT_ROLE
+@dataclass(frozen=True)
+class TaskFlags:
+    """The flags of `run` and `job submit`, in the order of the help. Each command gives `name` its own help."""
+
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND", help="A program and its arguments.")]
+    role: Annotated[
+        str | None, typer.Option("--role", metavar="ROLE", help="The role to charge.  [default: your only one, or *]")
+    ] = None
+    name: str | None = None
+    cpus: Annotated[str | None, typer.Option(metavar="N", help="Such as 2 or 500m.  [default: 1]")] = None
+    mem: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="MiB, or such as 8Gi.  [default: its CPUs' share]")
+    ] = None
+    gpus: Annotated[str | None, typer.Option(metavar="N", help="Whole GPUs.")] = None
+    resources: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Such as 'disk:10Gi;fpga:1'.")] = None
+    ports: Annotated[int, typer.Option(metavar="N", min=0, max=MAX_PORT, help="How many ports to assign.")] = 0
+    where: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only on such agents; also KEY!=A,B or KEY~PATTERN.")
+    ] = None
+    env: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable; NAME alone passes on yours.")
+    ] = None
+    count: Annotated[int, typer.Option(metavar="N", min=1, max=MAX_COUNT, help="How many copies to run.")] = 1
+    preemptible: Annotated[
+        bool, typer.Option("--preemptible", help="May borrow others' idle room; a copy that is evicted runs again.")
+    ] = False
+    cwd: Annotated[str | None, typer.Option(metavar="DIR", help="Where it starts.  [default: an empty sandbox]")] = None
+
+    def template_keywords(self) -> dict[str, Any]:
+        """The fields of the `TaskTemplate` that the flags describe, but for its name."""
+        if self.role is not None:
+            check_role("--role", self.role)
+        folder = _read_folder(self.cwd)
+        _check_program(self.command[0], folder)
+        return {
+            "command": self.command,
+            "role": self.role,
+            "resources": _read_size(self.resources, cpus=self.cpus, mem=self.mem, gpus=self.gpus),
+            "ports": self.ports,
+            "constraints": _read_constraints(self.where),
+            "env": _read_environment(self.env),
+            "preemptible": self.preemptible,
+            "cwd": folder,
+        }
 
 
-def read_folder(cwd: str | None) -> str:
+def _read_folder(cwd: str | None) -> str:
     if cwd == "":
         raise invalid("--cwd", "is empty: give a folder, such as . for this one")
     return "" if cwd is None else os.path.abspath(cwd)
 
 
-def check_program(program: str, folder: str) -> None:
-    """Refuses the usual slips, which would otherwise wait for room only to fail."""
+def _check_program(program: str, folder: str) -> None:
+    """Refuses the usual slips, which would otherwise wait for resources only to fail."""
     is_path = program.startswith(("/", "./", "../"))
     if not is_path and len(program.split()) > 1:
         raise invalid("COMMAND", f"{quoted(program)} is no program's name: drop the quotes, or put sh -c before them")
     if program.endswith(".toml"):
         raise invalid("COMMAND", f"{quoted(program)} is not a program: give a job file to `evenhand job apply`")
     if "/" in program and not (folder or program.startswith(("/", "../"))):
-        cure = "if the agents have this folder too, add --cwd ."
-        raise invalid("COMMAND", f"{quoted(program)} would be looked for in an empty sandbox: {cure}")
+        hint = "if the agents have this folder too, add --cwd ."
+        raise invalid("COMMAND", f"{quoted(program)} would be looked for in an empty sandbox: {hint}")
 
 
-def read_constraints(texts: Sequence[str] | None) -> list[Constraint]:
+def _read_constraints(texts: Sequence[str] | None) -> list[Constraint]:
     with blaming("--where"):
         return [Constraint.parse(text) for text in texts or ()]
 
 
-def read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
+def _read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
     text = joined(texts)
     with blaming("--resources"):
         size = Resources.parse(text)
@@ -104,7 +127,7 @@ def read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
     return size if "cpus" in size.scalars else size + Resources.of(cpus=1)
 
 
-def read_environment(settings: Sequence[str] | None) -> dict[str, str]:
+def _read_environment(settings: Sequence[str] | None) -> dict[str, str]:
     variables = {}
     for setting in settings or ():
         name, equals, value = setting.partition("=")
@@ -116,7 +139,10 @@ def read_environment(settings: Sequence[str] | None) -> dict[str, str]:
 
 
 def piped_input() -> BinaryIO | None:
-    """Reading a terminal would stop a run in the background, and take what is typed ahead for the shell."""
+    """Standard input, if it is a pipe or a file.
+
+    Reading a terminal would stop a run in the background, and take what is typed ahead for the shell.
+    """
     try:
         descriptor = sys.stdin.fileno()
         # Under nohup it is open only for writing.

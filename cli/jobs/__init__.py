@@ -1,1 +1,1 @@
-"""What `evenhand job` is made of, and the part of jobs in `why` and `top`."""
+"""`evenhand job`, and the part that jobs have in other commands."""

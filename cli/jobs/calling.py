@@ -1,13 +1,12 @@
-"""Calls the jobs framework from a command."""
+"""Calls to the jobs framework from a command."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from evenhand.cli.calling import read_client_config
-from evenhand.cli.foreground import run_interruptibly
-from evenhand.cli.output.text import warn
-from evenhand.cli.tls_mismatch import explaining_silence
+from evenhand.cli.calling import detecting_tls_mismatch, read_client_config
+from evenhand.cli.output.text import inform
+from evenhand.cli.signals import run_interruptibly
 from evenhand.client import ClientConfig
 from evenhand.frameworks.jobs import JobDetails, Jobs
 from evenhand.frameworks.jobs.client import NoJobsFrameworkError
@@ -15,7 +14,7 @@ from evenhand.model import EvenhandError
 from evenhand.model.errors import OUTAGES
 
 # The most instances that one answer lists.
-PAGE = 1000
+PAGE_SIZE = 1000
 
 _FIRST_PAUSE_SECONDS = 0.05
 _LONGEST_PAUSE_SECONDS = 1.0
@@ -27,14 +26,14 @@ def call_jobs(master: str | ClientConfig | None, call: Callable[[Jobs], Awaitabl
     config = read_client_config(master)
 
     async def connected() -> _Result:
-        async with explaining_silence(config), Jobs(config) as jobs:
+        async with detecting_tls_mismatch(config), Jobs(config) as jobs:
             return await call(jobs)
 
     return run_interruptibly(connected())
 
 
 class Poller:
-    """Reads one job again and again, through outages of any length. It stays with the job that it first found."""
+    """A reader that polls one job through outages of any length. It stays with the job that it first found."""
 
     def __init__(self, jobs: Jobs, name: str) -> None:
         self._jobs = jobs
@@ -42,7 +41,7 @@ class Poller:
         self._pause_seconds = _FIRST_PAUSE_SECONDS
 
     async def pause(self) -> None:
-        """Short at first, so that a quick job is seen to end quickly."""
+        """Waits, briefly at first, so that a quick job is seen to end quickly."""
         await asyncio.sleep(self._pause_seconds)
         self._pause_seconds = min(self._pause_seconds * 1.2, _LONGEST_PAUSE_SECONDS)
 
@@ -55,11 +54,11 @@ class Poller:
                 if error.code not in OUTAGES and not isinstance(error, NoJobsFrameworkError):
                     raise
                 if not was_away:
-                    warn(f"Waiting for an answer: {error}")
+                    inform(f"Waiting for an answer: {error}")
                 was_away = True
                 await asyncio.sleep(_LONGEST_PAUSE_SECONDS)
             else:
                 if was_away:
-                    warn("The jobs framework answers again.")
+                    inform("The jobs framework answers again.")
                 self._name = details.status.id
                 return details

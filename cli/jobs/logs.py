@@ -1,11 +1,11 @@
-"""Reads an instance's output, from one launch to the next."""
+"""The output of an instance for `job logs`, from one launch to the next."""
 
 import contextlib
 from collections.abc import AsyncGenerator
 
 from evenhand.cli.jobs.calling import Poller
-from evenhand.cli.output.log_output import Gaps
-from evenhand.cli.output.text import warn
+from evenhand.cli.output.task_logs import Gaps
+from evenhand.cli.output.text import inform
 from evenhand.client import Operator
 from evenhand.frameworks.jobs import InstanceState, InstanceStatus, JobDetails, Jobs
 from evenhand.model import ErrorCode, EvenhandError, LogStream
@@ -18,7 +18,7 @@ _ENDED = (InstanceState.FINISHED, InstanceState.FAILED, InstanceState.KILLED)
 async def read_output(
     jobs: Jobs, operator: Operator, name: str, index: int | None, stream: LogStream, *, follow: bool
 ) -> AsyncGenerator[bytes, None]:
-    """That of its present task, or else its last. With `follow` it goes on until the instance has ended."""
+    """The output of the instance's present task, or else its last. `follow` goes on until the instance has ended."""
     details = await jobs.get(name, first_instance=index or 0, max_instances=1)
     instance = _found(details, index or 0)
     if instance is None:
@@ -26,10 +26,10 @@ async def read_output(
         known = f"they go from 0 to {count - 1}" if count > 1 else f"it has {counted(count, 'instance')}"
         raise EvenhandError(ErrorCode.NOT_FOUND, f"job {name!r} has no instance {index or 0}: {known}")
     if index is None and details.status.instances > 1:
-        warn(f"This is instance 0 of {details.status.instances}. Choose another with --instance.")
+        inform(f"This is instance 0 of {details.status.instances}. Choose another with --instance.")
     if not instance.launch_id and (instance.state in _ENDED or not follow):
-        cure = "" if instance.state in _ENDED else f": add --follow to wait for it, or see `evenhand why {name}`"
-        raise EvenhandError(ErrorCode.NOT_FOUND, f"instance {instance.index} of {name!r} has not been launched{cure}")
+        hint = "" if instance.state in _ENDED else f": add --follow to wait for it, or see `evenhand why {name}`"
+        raise EvenhandError(ErrorCode.NOT_FOUND, f"instance {instance.index} of {name!r} has not been launched{hint}")
     gaps = Gaps()
     if follow:
         chunks = _follow(Poller(jobs, details.status.id), operator, instance, stream, gaps)
@@ -49,10 +49,10 @@ async def _follow(
     poller: Poller, operator: Operator, instance: InstanceStatus | None, stream: LogStream, gaps: Gaps
 ) -> AsyncGenerator[bytes, None]:
     if instance and not instance.launch_id:
-        warn(f"Waiting for instance {instance.index} to start.")
+        inform(f"Waiting for instance {instance.index} to start.")
     launch_id, launches, offset = "", instance.launches if instance else 0, 0
     # Why the launch has not been read to its end.
-    setback: EvenhandError | None = None
+    read_error: EvenhandError | None = None
 
     def skip(byte_count: int) -> None:
         nonlocal offset
@@ -62,15 +62,15 @@ async def _follow(
     while instance:
         is_new = instance.launch_id not in ("", launch_id) and instance.state is not InstanceState.STARTING
         if is_new:
-            if setback is not None:
-                gaps.cut_short(f"the output of launch {launches}", setback)
+            if read_error is not None:
+                gaps.cut_short(f"the output of launch {launches}", read_error)
             if launch_id:
-                warn(f"--- launch {instance.launches} of instance {instance.index}, on {instance.agent_id} ---")
+                inform(f"--- launch {instance.launches} of instance {instance.index}, on {instance.agent_id} ---")
             if instance.launches > launches + 1:
                 missed = EvenhandError(ErrorCode.NOT_FOUND, "it was over before this command could look")
                 gaps.cut_short(f"the output of launch {instance.launches - 1}", missed)
             launch_id, launches, offset = instance.launch_id, instance.launches, 0
-        if is_new or (setback is not None and instance.launch_id == launch_id):
+        if is_new or (read_error is not None and instance.launch_id == launch_id):
             chunks = operator.read_log(
                 launch_id, agent=instance.agent_id, stream=stream, offset=offset, follow=True, on_gap=skip
             )
@@ -79,14 +79,14 @@ async def _follow(
                     async for chunk in chunks:
                         offset += len(chunk)
                         yield chunk
-                setback = None
+                read_error = None
             except EvenhandError as error:
                 if error.code not in (*OUTAGES, ErrorCode.NOT_FOUND):
                     raise
-                setback = error
+                read_error = error
         if instance.state in _ENDED:
             break
         await poller.pause()
         instance = _found(await poller.get(instance.index, 1), instance.index)
-    if setback is not None:
-        gaps.cut_short(f"the output of launch {launches}", setback)
+    if read_error is not None:
+        gaps.cut_short(f"the output of launch {launches}", read_error)

@@ -1,4 +1,4 @@
-"""To the master it is the jobs framework that waits. This finds out for which jobs."""
+"""The names of the jobs behind the jobs framework's demand, which the master does not know."""
 
 import asyncio
 import time
@@ -10,39 +10,39 @@ from evenhand.client import ClientConfig
 from evenhand.model import DemandPreview, EvenhandError, Waiting
 
 # The most that a jobs framework that hangs may add to an answer about something else.
-ASIDE_SECONDS = 1.0
+LOOKUP_TIMEOUT_SECONDS = 1.0
 # Listing every job is costly where there are many, so `top` spends at most about a tenth of its time on it.
-_REST_FACTOR = 10
+_PAUSE_FACTOR = 10
 
 
 class JobNames:
-    """It knows only the jobs that the token may see, and none while the jobs framework is away or slow."""
+    """The jobs behind each demand entry: those that the token may see, and none while their framework is away."""
 
     def __init__(self, config: ClientConfig) -> None:
         self._config = config
         self._names: dict[tuple[str, str, str], list[str]] = {}
-        self._rests_until = 0.0
+        self._next_lookup_at = 0.0
 
     def of(self, waiting: Waiting | DemandPreview) -> Sequence[str]:
         return self._names.get(_key(waiting), ())
 
     async def look_up(self, entries: Iterable[Waiting | DemandPreview]) -> None:
-        if time.monotonic() < self._rests_until or FRAMEWORK_NAME not in {each.framework_name for each in entries}:
+        if time.monotonic() < self._next_lookup_at or FRAMEWORK_NAME not in {each.framework_name for each in entries}:
             return
         from evenhand.frameworks.jobs import Jobs
 
         began = time.monotonic()
         try:
-            async with asyncio.timeout(ASIDE_SECONDS), Jobs(self._config) as jobs:
+            async with asyncio.timeout(LOOKUP_TIMEOUT_SECONDS), Jobs(self._config) as jobs:
                 listed = await jobs.list()
         except (TimeoutError, EvenhandError):
             listed = []
-        self._rests_until = began + _REST_FACTOR * (time.monotonic() - began)
+        self._next_lookup_at = began + _PAUSE_FACTOR * (time.monotonic() - began)
         self._names = defaultdict(list)
-        namesakes = Counter(job.name for job in listed)
+        jobs_per_name = Counter(job.name for job in listed)
         for job in listed:
             for key in set(map(_key, job.waiting)):
-                self._names[key].append(job.reference if namesakes[job.name] > 1 else job.name)
+                self._names[key].append(job.reference if jobs_per_name[job.name] > 1 else job.name)
 
 
 def _key(waiting: Waiting | DemandPreview) -> tuple[str, str, str]:

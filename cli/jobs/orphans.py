@@ -1,4 +1,4 @@
-"""Tasks that an earlier jobs framework left behind."""
+"""The warning about tasks that an earlier jobs framework left behind."""
 
 from evenhand.cli.output.text import warn
 from evenhand.client import Operator
@@ -9,10 +9,13 @@ FRAMEWORK_NAME = "jobs"
 
 
 async def warn_of_orphans(operator: Operator) -> None:
-    """Call it while a jobs framework serves. With a new store it subscribes anew, and the old one stays a year."""
+    """Warns of tasks of other jobs frameworks than the one that serves now.
+
+    With a new store a jobs framework subscribes anew, and the old one stays for a year.
+    """
     for each in await operator.list_frameworks():
         if each.spec.name == FRAMEWORK_NAME and not each.connected and each.tasks:
             warn(
-                f"warning: an earlier jobs framework left {counted(each.tasks, 'task')} that this store of jobs does "
+                f"an earlier jobs framework left {counted(each.tasks, 'task')} that this store of jobs does "
                 f"not know. Restore its store, or end them with `evenhand framework teardown {each.id}`."
             )

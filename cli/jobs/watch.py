@@ -1,20 +1,20 @@
-"""Watches a job for `--wait-until`. It only reads, so interrupting it changes nothing."""
+"""The watching of a job for `--wait-until`. It only reads, so interrupting it changes nothing."""
 
 from collections.abc import Callable
 from typing import Literal
 
-from evenhand.cli.jobs.calling import PAGE, Poller
-from evenhand.cli.jobs.text import argument, counts, ending, failed_task_logs, pause_advice, progress, update_line
+from evenhand.cli.jobs.calling import PAGE_SIZE, Poller
+from evenhand.cli.jobs.output import argument, counts, ending, failed_task_logs, pause_hint, progress, update_line
 from evenhand.cli.output.why_text import sentence
 from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
 
 Goal = Literal["accepted", "running", "finished"]
 
-_SETBACKS = (UpdateState.ROLLED_BACK, UpdateState.ABORTED, UpdateState.FAILED)
+_UNSUCCESSFUL = (UpdateState.ROLLED_BACK, UpdateState.ABORTED, UpdateState.FAILED)
 
 
 class Watch:
-    """`applied` is the job as its change left it. Afterwards, `job` is the job as it was last seen."""
+    """A watch on one job. `applied` is the job as its change left it, and `job` is the job as it was last seen."""
 
     def __init__(self, jobs: Jobs, applied: JobStatus, tell: Callable[[str], None], *, changed: bool = True) -> None:
         self.job = self._applied = applied
@@ -31,18 +31,18 @@ class Watch:
         """Why the goal will not be reached, or empty once it has been."""
         while True:
             if failure := self._failure():
-                return failure + await self._first_fault()
+                return failure + await self._first_failure()
             self._report()
             if await self._is_running() if goal == "running" else self._is_finished():
                 return ""
-            if goal == "running" and (failure := self._left_behind()):
+            if goal == "running" and (failure := self._version_mismatch()):
                 return failure
             await self._poller.pause()
             self.job = (await self._poller.get()).status
 
     def _failure(self) -> str:
         job, update = self.job, self.job.update
-        if update and update.id == self._update_id and update.state in _SETBACKS:
+        if update and update.id == self._update_id and update.state in _UNSUCCESSFUL:
             return f"update {update.id} of {job.reference!r}: {update_line(update)}"
         if job.state in (JobState.FAILED, JobState.KILLED):
             return f"job {job.reference!r} {ending(job)}: {counts(job)}"
@@ -52,8 +52,8 @@ class Watch:
             )
         return ""
 
-    def _left_behind(self) -> str:
-        """Once an update has ended, nothing moves an instance from one version to another."""
+    def _version_mismatch(self) -> str:
+        """Why not every instance will run the applied version, if so. None changes its version after an update."""
         job, update = self.job, self.job.update
         if update and update.state.is_terminal and (update.failed or job.version != self._applied.version):
             return (
@@ -61,10 +61,10 @@ class Watch:
             )
         return ""
 
-    async def _first_fault(self) -> str:
+    async def _first_failure(self) -> str:
         if self.job.kind is JobKind.BATCH and self.job.failed:
-            for first in range(0, self.job.instances, PAGE):
-                for each in (await self._poller.get(first, PAGE)).instances:
+            for first in range(0, self.job.instances, PAGE_SIZE):
+                for each in (await self._poller.get(first, PAGE_SIZE)).instances:
                     if each.state is InstanceState.FAILED:
                         logs = f"evenhand job logs {argument(self.job)} --instance {each.index} --stderr"
                         return f"; instance {each.index}: {each.message or 'failed'} (see `{logs}`)"
@@ -81,8 +81,8 @@ class Watch:
             return False
         if job.kind is JobKind.BATCH:
             return True
-        for first in range(0, job.instances, PAGE):
-            details = await self._poller.get(first, PAGE)
+        for first in range(0, job.instances, PAGE_SIZE):
+            details = await self._poller.get(first, PAGE_SIZE)
             for each in details.instances:
                 is_wanted = each.index < job.instances
                 if is_wanted and (each.state is not InstanceState.RUNNING or each.version != self._applied.version):
@@ -97,7 +97,7 @@ class Watch:
             self._told_progress = line
         is_paused = update is not None and update.state is UpdateState.PAUSED
         if is_paused and not self._was_paused:
-            self._tell(f"  {pause_advice(job)}")
+            self._tell(f"  {pause_hint(job)}")
         self._was_paused = is_paused
         if job.blocked and job.blocked not in self._told_causes:
             self._told_causes.add(job.blocked)

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 from collections.abc import Iterator
 
-from evenhand.cli.jobs.json_output import job_json
-from evenhand.cli.jobs.names import ASIDE_SECONDS
-from evenhand.cli.jobs.text import causes, own_reasons, summary
+from evenhand.cli.jobs.names import LOOKUP_TIMEOUT_SECONDS
+from evenhand.cli.jobs.output import causes, job_json, own_reasons, summary
 from evenhand.cli.output.json_output import JsonObject
-from evenhand.cli.output.text import warn
+from evenhand.cli.output.text import inform
 from evenhand.cli.output.why_text import WhyText
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import Jobs, JobStatus
@@ -23,32 +22,32 @@ async def explain_job(config: ClientConfig, name: str) -> JobStatus:
 
 
 async def job_also_called(config: ClientConfig, operator: Operator, name: str) -> JobStatus | None:
-    """For a name that stands for something else, as when a role and its job are both `web`. It never fails."""
+    """The job of a name that the master knows too, as when a role and its job are both `web`. It never fails."""
     try:
         JobAddress.parse(name)
         # This tells at once that the framework is away, where its client would wait for it.
         await operator.find_service(SERVICE_NAME)
-        async with asyncio.timeout(ASIDE_SECONDS):
+        async with asyncio.timeout(LOOKUP_TIMEOUT_SECONDS):
             return await explain_job(config, name)
     except TimeoutError:
-        warn("The jobs framework is slow to answer, so jobs are left out. Add --kind job to wait for it.")
+        inform("The jobs framework is slow to answer, so jobs are left out. Add --kind job to wait for it.")
     except EvenhandError as error:
         if error.code is ErrorCode.CONFLICT:
-            warn(f"Jobs are left out, because {error}.")
+            inform(f"Jobs are left out, because {error}.")
     return None
 
 
 async def blocked_jobs(config: ClientConfig, operator: Operator, role: str) -> list[JobStatus]:
-    """They ask for no room, so the master cannot tell of them. None while the framework is away or slow."""
+    """The jobs that ask the master for nothing, so that it cannot tell of them. None while their framework is away."""
     with contextlib.suppress(TimeoutError, EvenhandError):
         await operator.find_service(SERVICE_NAME)
-        async with asyncio.timeout(ASIDE_SECONDS), Jobs(config) as jobs:
+        async with asyncio.timeout(LOOKUP_TIMEOUT_SECONDS), Jobs(config) as jobs:
             return [job for job in await jobs.list(role=role) if job.blocked]
     return []
 
 
-async def job_or_nothing_called(config: ClientConfig, name: str) -> JobStatus:
-    """For a name that the master does not know."""
+async def job_or_not_found(config: ClientConfig, name: str) -> JobStatus:
+    """The job of a name that the master does not know."""
     try:
         return await explain_job(config, name)
     except EvenhandError as error:

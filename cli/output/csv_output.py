@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Sequence
 
-from evenhand.cli.output.text import warn
+from evenhand.cli.output.text import inform
 from evenhand.model import AgentStatus, TaskStatus
 from evenhand.model.errors import invalid, quoted
 from evenhand.simulator.inputs.own_format import is_writable, machines_csv, tasks_csv
@@ -23,7 +23,7 @@ def print_machines_csv(agents: Sequence[AgentStatus]) -> None:
     _print(machines_csv(agents))
     attributes = {item for agent in agents for item in agent.spec.attributes.items()}
     for name in sorted({name for name, value in attributes if not is_writable(name, value)}):
-        warn(f"the attribute {quoted(name)} is left out where it holds a comma or a semicolon, or a space at an end")
+        inform(f"the attribute {quoted(name)} is left out where it holds a comma or a semicolon, or a space at an end")
 
 
 def _print(text: str) -> None:

@@ -35,12 +35,12 @@ def fields_json(value: object, kind: type | None = None) -> JsonObject:
 
 
 def with_jobs(value: object, jobs: Sequence[str]) -> JsonObject:
-    """For demand. The master does not know which jobs it stands for."""
+    """A demand entry with the jobs that it stands for, which the master does not know."""
     return fields_json(value) | {"jobs": list(jobs)}
 
 
 def roles_json(roles: Sequence[RoleStatus], *, awaits_agents: bool) -> list[JsonObject]:
-    """In tree order. While agents are awaited, the roles under a limit get no offers."""
+    """The roles in tree order. While agents are awaited, the roles under a limit get no offers."""
     ordered, limited = sorted(roles, key=lambda role: role.name.split("/")), set()
     for role in ordered:
         if role.policy.limit or parent_role(role.name) in limited:

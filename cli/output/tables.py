@@ -1,4 +1,4 @@
-"""Prints tables. A pipe gets each row whole on one line, and a narrow terminal folds cells."""
+"""Tables. A pipe gets each row whole on one line, and a narrow terminal folds cells."""
 
 import shutil
 import sys
@@ -23,10 +23,11 @@ def print_table(
     optional: Collection[str] = (),
     clip_last: bool = False,
 ) -> None:
-    """Columns named in `right` hold numbers. Those in `whole` hold ids to copy, so others are folded first.
+    """Prints the rows under their headers.
 
-    Those in `optional` are left out if no row has a value.
-    With `clip_last`, a terminal shows only as much of the last column as there is room for.
+    Columns named in `right` hold numbers. Those in `whole` hold ids to copy, so others are folded first. Those in
+    `optional` are left out if no row has a value.
+    With `clip_last`, a terminal shows only as much of the last column as fits.
     """
     lines = [list(headers), *([printable(cell) for cell in row] for row in rows)]
     unused = {
@@ -38,14 +39,14 @@ def print_table(
     headers = lines[0]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     on_terminal = sys.stdout.isatty()
-    room = shutil.get_terminal_size().columns if on_terminal else _USUAL_WIDTH
+    columns = shutil.get_terminal_size().columns if on_terminal else _USUAL_WIDTH
     if clip_last and on_terminal:
-        widths[-1] = min(widths[-1], max(_LEAST_CLIPPED_WIDTH, room - sum(width + 1 for width in widths[:-1])))
+        widths[-1] = min(widths[-1], max(_LEAST_CLIPPED_WIDTH, columns - sum(width + 1 for width in widths[:-1])))
         lines = [[*line[:-1], _clipped(line[-1], widths[-1])] for line in lines]
-    gap = next((gap for gap in (2, 1) if sum(widths) + gap * (len(widths) - 1) <= room), None)
+    gap = next((gap for gap in (2, 1) if sum(widths) + gap * (len(widths) - 1) <= columns), None)
     if gap is None and on_terminal and len(lines) <= _MAX_FOLDED_ROWS:
         whole_width = sum(width for header, width in zip(headers, widths, strict=True) if header in whole)
-        _print_folded(lines, room, right, whole if whole_width <= room // 2 else ())
+        _print_folded(lines, columns, right, whole if whole_width <= columns // 2 else ())
         return
     for line in lines:
         cells = map(_padded, line, widths, (header in right for header in headers))
@@ -61,7 +62,7 @@ def _padded(cell: str, width: int, to_right: bool) -> str:
     return padding + cell if to_right else cell + padding
 
 
-def _print_folded(lines: Sequence[Sequence[str]], room: int, right: Collection[str], whole: Collection[str]) -> None:
+def _print_folded(lines: Sequence[Sequence[str]], columns: int, right: Collection[str], whole: Collection[str]) -> None:
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -72,4 +73,4 @@ def _print_folded(lines: Sequence[Sequence[str]], room: int, right: Collection[s
         table.add_column(header, justify="right" if justify_right else "left", no_wrap=header in whole, overflow="fold")
     for line in lines[1:]:
         table.add_row(*map(Text, line))
-    Console(width=room).print(table)
+    Console(width=columns).print(table)

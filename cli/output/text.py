@@ -1,6 +1,7 @@
-"""Text for a terminal."""
+"""Lines for standard output and standard error, made safe for a terminal."""
 
 import contextlib
+import logging
 import sys
 from collections.abc import Callable, Mapping
 
@@ -9,7 +10,7 @@ from evenhand.model.phrases import short_amount
 
 ABSENT = "-"
 
-_diversion: Callable[[str], None] | None = None
+_diversion: Callable[[int, str], None] | None = None
 
 
 def printable(text: str) -> str:
@@ -23,17 +24,31 @@ def say(line: str = "") -> None:
     print(printable(line), flush=True)
 
 
-def divert_warnings(handle: Callable[[str], None]) -> None:
+def inform(line: str) -> None:
+    """Prints a line on standard error, so that standard output holds only the result."""
+    _to_stderr(logging.WARNING, "", line)
+
+
+def warn(message: str) -> None:
+    _to_stderr(logging.WARNING, "warning: ", message)
+
+
+def report_error(message: str) -> None:
+    _to_stderr(logging.ERROR, "error: ", message)
+
+
+def divert_messages(handle: Callable[[int, str], None]) -> None:
+    """Has `handle` take each later message for standard error, with its logging level."""
     global _diversion
     _diversion = handle
 
 
-def warn(line: str) -> None:
+def _to_stderr(level: int, label: str, message: str) -> None:
     if _diversion is not None:
-        _diversion(line)
+        _diversion(level, message)
         return
     with contextlib.suppress(OSError):
-        print(printable(line), file=sys.stderr, flush=True)
+        print(printable(label + message), file=sys.stderr, flush=True)
 
 
 def short_amounts(amounts: Mapping[str, int]) -> str:

@@ -32,7 +32,7 @@ _RULED_OUT = {
 
 
 class WhyText:
-    """With `width` None nothing is wrapped. A command always has a whole line, so that it can be pasted."""
+    """Explanations as lines of at most `width`, if given. A command has a whole line, so that it can be pasted."""
 
     def __init__(self, reader: Principal, now: float, width: int | None) -> None:
         self._reader = reader
@@ -68,7 +68,7 @@ class WhyText:
         for reason in waiting.reasons:
             yield from self._reason(reason)
         if waiting.agents:
-            yield from self.wrapped(_census(waiting), "  ", "    ")
+            yield from self.wrapped(_agent_counts(waiting), "  ", "    ")
         if miss := waiting.nearest_miss:
             lacking = f", which lacks {amounts_in_words(miss.lacks)}" if miss.lacks else ""
             yield from self.wrapped(f"Nearest miss: {miss.agent_id}{lacking}", "  ", "    ")
@@ -100,7 +100,7 @@ def headline(waiting: Waiting, now: float, jobs: Sequence[str] = ()) -> str:
     waits, has = ("wait", "have") if len(jobs) > 1 else ("waits", "has")
     verb = waits if waiting.since is None else f"{has} waited {duration(now - waiting.since)}"
     who = named_jobs(jobs) if jobs else repr(waiting.framework_name)
-    return f"{who} in role {waiting.role} {verb} for {_wish(waiting.demand)}"
+    return f"{who} in role {waiting.role} {verb} for {_demand_text(waiting.demand)}"
 
 
 def sentence(reason: Reason) -> str:
@@ -118,7 +118,7 @@ def named_jobs(jobs: Sequence[str]) -> str:
     return f"Jobs {', '.join(names)} and {last}" if names else f"Job {last}"
 
 
-def _wish(demand: Demand | None) -> str:
+def _demand_text(demand: Demand | None) -> str:
     if demand is None:
         return "any offer"
     where = f" where {' and '.join(map(str, demand.constraints))}" if demand.constraints else ""
@@ -130,7 +130,7 @@ def _wish(demand: Demand | None) -> str:
     return f"{noun + 's' if demand.count is None else counted(demand.count, noun)} of {size}{where}"
 
 
-def _census(waiting: Waiting) -> str:
+def _agent_counts(waiting: Waiting) -> str:
     counts = [f"{waiting.agents_with_room} with room"] if waiting.agents_with_room else []
     for kind, agents in sorted(waiting.ruled_out.items(), key=lambda item: -item[1]):
         counts.append(f"{agents} {_RULED_OUT.get(kind, kind.value.replace('_', ' '))}")

@@ -1,1 +1,1 @@
-"""What `evenhand top` is made of."""
+"""`evenhand top`."""

@@ -1,4 +1,4 @@
-"""Lays out one picture of the cluster for `evenhand top`."""
+"""The layout of `evenhand top`."""
 
 import textwrap
 import time
@@ -10,7 +10,7 @@ from rich.text import Text
 
 from evenhand.cli.output.text import ABSENT, printable
 from evenhand.cli.output.why_text import headline, left_out, sentence
-from evenhand.cli.top.picture import Picture
+from evenhand.cli.top.snapshot import Snapshot
 from evenhand.model import ClusterStatus, RoleStatus, Waiting
 from evenhand.model.amounts import display_order
 from evenhand.model.phrases import amount_of, counted, percent, short_amount
@@ -43,33 +43,33 @@ class _Gauge:
 
 @dataclass(frozen=True, slots=True)
 class TopView:
-    """With a `height` the lines fit it. They may be wider than `width`, and are for the caller to crop."""
+    """A snapshot as lines, which fit the `height` if there is one. The caller crops those wider than `width`."""
 
     width: int
     height: int | None
     ascii_only: bool
 
-    def lines(self, picture: Picture, trouble: str = "") -> list[Text]:
-        heading = [self._title(picture), *_policies(picture), _plain(trouble, "bold red")]
-        roles, entries = len(picture.roles), len(picture.why.waiting)
-        role_room, waiting_room = 1 + roles, 2 + LINES_PER_ENTRY * entries
+    def lines(self, snapshot: Snapshot, problem: str = "") -> list[Text]:
+        heading = [self._title(snapshot), *_policies(snapshot), _plain(problem, "bold red")]
+        roles, entries = len(snapshot.roles), len(snapshot.why.waiting)
+        role_lines, waiting_lines = 1 + roles, 2 + LINES_PER_ENTRY * entries
         if self.height is not None:
-            room = self.height - len(heading) - 1
-            role_room = min(role_room, max(room // 2, room - waiting_room))
-            waiting_room = room - role_room
-        lines = [*heading, *self._roles(picture, role_room), Text(), *self._waiting(picture, waiting_room)]
+            max_lines = self.height - len(heading) - 1
+            role_lines = min(role_lines, max(max_lines // 2, max_lines - waiting_lines))
+            waiting_lines = max_lines - role_lines
+        lines = [*heading, *self._roles(snapshot, role_lines), Text(), *self._waiting(snapshot, waiting_lines)]
         return lines[: self.height]
 
-    def _title(self, picture: Picture) -> Text:
-        cluster = picture.cluster
+    def _title(self, snapshot: Snapshot) -> Text:
+        cluster = snapshot.cluster
         counts = {"agent": cluster.agents, "framework": cluster.frameworks, "task": cluster.tasks}
         figures = ", ".join(counted(count, noun) for noun, count in counts.items())
-        title = Text(f"{time.strftime('%H:%M:%S', time.localtime(picture.time))}  {figures}", "bold")
+        title = Text(f"{time.strftime('%H:%M:%S', time.localtime(snapshot.time))}  {figures}", "bold")
         return title if self.height is None else title.append("  (q quits)", "not bold dim")
 
-    def _roles(self, picture: Picture, room: int) -> list[Text]:
-        roles = _fitting(picture.roles, room - 1)
-        gauges = [_fullest(role, picture.cluster) for role in roles]
+    def _roles(self, snapshot: Snapshot, max_lines: int) -> list[Text]:
+        roles = _fitting(snapshot.roles, max_lines - 1)
+        gauges = [_fullest(role, snapshot.cluster) for role in roles]
         rows = [list(_HEADERS), *map(self._cells, roles, gauges)]
         widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
         spare = self.width - sum(widths) - len(_GAP) * (len(widths) - 1)
@@ -85,12 +85,12 @@ class TopView:
                 cells.insert(1, self._bar(gauge, bar_width))
             lines.append(Text(_GAP).join(cells))
         lines[0].stylize("bold")
-        if hidden := len(picture.roles) - len(roles):
+        if hidden := len(snapshot.roles) - len(roles):
             lines.append(Text(f"and {counted(hidden, 'more role')}: see `evenhand role list`", "dim"))
         return lines
 
     def _cells(self, role: RoleStatus, gauge: _Gauge) -> list[str]:
-        # A screen is short of room, while a single printout may lead to grep.
+        # A screen is narrow, while a single printout may lead to grep.
         label = role.name if self.height is None else role.name.rpartition("/")[2]
         figures = (percent(role.share), percent(role.entitlement), str(role.waiting_tasks or ABSENT))
         return ["  " * role.name.count("/") + printable(label), printable(str(gauge)), *figures]
@@ -107,48 +107,50 @@ class TopView:
             (used_mark * used, colour), (offered_mark * (held - used), "yellow"), (free_mark * (width - held), "dim")
         )
 
-    def _waiting(self, picture: Picture, room: int) -> list[Text]:
-        entries, more = picture.why.waiting, picture.why.more
+    def _waiting(self, snapshot: Snapshot, max_lines: int) -> list[Text]:
+        entries, more = snapshot.why.waiting, snapshot.why.more
         if not entries and not more:
             return [Text("Nothing is waiting.")]
-        blocks = [self._entry(each, picture, wrap=self.height is not None) for each in entries]
-        if 1 + sum(map(len, blocks)) + bool(more) > room:
-            blocks = [self._entry(each, picture, wrap=False) for each in entries]
-        if 1 + sum(map(len, blocks)) + bool(more) > room:
-            blocks = blocks[: max(0, room - 2) // LINES_PER_ENTRY]
+        blocks = [self._entry(each, snapshot, wrap=self.height is not None) for each in entries]
+        if 1 + sum(map(len, blocks)) + bool(more) > max_lines:
+            blocks = [self._entry(each, snapshot, wrap=False) for each in entries]
+        if 1 + sum(map(len, blocks)) + bool(more) > max_lines:
+            blocks = blocks[: max(0, max_lines - 2) // LINES_PER_ENTRY]
             more += len(entries) - len(blocks)
         lines = [Text("WAITING", "bold"), *(line for block in blocks for line in block)]
         return [*lines, Text(f"{left_out(more)}: see `evenhand why`", "dim")] if more else lines
 
-    def _entry(self, waiting: Waiting, picture: Picture, *, wrap: bool) -> list[Text]:
+    def _entry(self, waiting: Waiting, snapshot: Snapshot, *, wrap: bool) -> list[Text]:
         reasons = printable(" ".join(map(sentence, waiting.reasons)))
         pieces = textwrap.wrap(reasons, max(1, self.width - 2)) if wrap else [reasons]
-        title = headline(waiting, picture.time, picture.jobs_of(waiting))
+        title = headline(waiting, snapshot.time, snapshot.jobs_of(waiting))
         return [_plain(title), *(Text(f"  {piece}", "yellow") for piece in pieces)]
 
 
-def _policies(picture: Picture) -> list[Text]:
+def _policies(snapshot: Snapshot) -> list[Text]:
     """A line for shards and one for holds, if there are any. What matters most is first, as lines may be cropped."""
     lines = []
-    if picture.shards:
-        shared = max(0, picture.cluster.agents - sum(len(shard.agents) for shard in picture.shards))
+    if snapshot.shards:
+        shared = max(0, snapshot.cluster.agents - sum(len(shard.agents) for shard in snapshot.shards))
         sizes = (
             f"{shard.spec.name} {len(shard.agents)}" + (f" ({shard.shortfall} short)" if shard.shortfall else "")
-            for shard in sorted(picture.shards, key=lambda shard: not shard.shortfall)
+            for shard in sorted(snapshot.shards, key=lambda shard: not shard.shortfall)
         )
-        is_amiss = not shared or any(shard.shortfall for shard in picture.shards)
-        lines.append(_plain(f"Agents by shard: shared pool {shared}, {', '.join(sizes)}", "yellow" if is_amiss else ""))
-    if picture.holds:
-        holds = (f"{hold.agent_id} for {hold.framework_name or hold.framework_id!r}" for hold in picture.holds)
+        needs_attention = not shared or any(shard.shortfall for shard in snapshot.shards)
+        lines.append(
+            _plain(f"Agents by shard: shared pool {shared}, {', '.join(sizes)}", "yellow" if needs_attention else "")
+        )
+    if snapshot.holds:
+        holds = (f"{hold.agent_id} for {hold.framework_name or hold.framework_id!r}" for hold in snapshot.holds)
         lines.append(_plain(f"Room is held on {', '.join(holds)}"))
     return lines
 
 
-def _fitting(roles: Sequence[RoleStatus], room: int) -> list[RoleStatus]:
-    """In tree order. Idle roles are the first to go, and then the deepest, so no role loses its parent."""
-    if len(roles) > room:
+def _fitting(roles: Sequence[RoleStatus], max_lines: int) -> list[RoleStatus]:
+    """The roles that fit, in tree order. Idle ones go first, and then the deepest, so no role loses its parent."""
+    if len(roles) > max_lines:
         ranked = sorted(roles, key=lambda role: (not (role.share or role.waiting_tasks), role.name.count("/")))
-        roles = ranked[: max(0, room - 1)]
+        roles = ranked[: max(0, max_lines - 1)]
     return sorted(roles, key=lambda role: role.name.split("/"))
 
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 import pytest
 
-from evenhand.cli import commands
+from evenhand.cli.entry import COMMANDS
 from tests.cli.shell import EVENHAND
 
 
@@ -17,12 +17,12 @@ def test_the_module_is_the_command_and_lists_every_subcommand(shell):
     result = shell.run(program=(sys.executable, "-m", "evenhand.cli"))
     listed = result.stdout.partition("Commands:\n")[2]
     assert result.returncode == 0
-    assert {line.split()[0] for line in listed.splitlines()} == set(commands.NAMES)
+    assert {line.split()[0] for line in listed.splitlines()} == set(COMMANDS)
     assert "..." not in listed
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cause", "cure"),
+    ("arguments", "cause", "hint"),
     [
         (["rol"], "Did you mean 'role'", "evenhand --help"),
         (["role"], "Missing command", "evenhand role --help"),
@@ -33,9 +33,9 @@ def test_the_module_is_the_command_and_lists_every_subcommand(shell):
         (["role", "list", "--master", "http://farm"], "http://farm", "HOST:PORT"),
     ],
 )
-def test_a_usage_error_gives_cause_and_cure(shell, arguments, cause, cure):
+def test_a_usage_error_gives_cause_and_hint(shell, arguments, cause, hint):
     message = shell.error(*arguments)
-    assert cause in message and cure in message
+    assert cause in message and hint in message
 
 
 @pytest.mark.parametrize("arguments", [["role", "list"], ["run", "true"]])

@@ -5,7 +5,7 @@ from tests.cli.shell import finish
 # A signal that another thread takes leaves the loop asleep, as one does that comes just before it sleeps.
 INTERRUPTED_ASLEEP = """
 import asyncio, signal, sys, threading
-from evenhand.cli.foreground import run_interruptibly
+from evenhand.cli.signals import run_interruptibly
 
 def interrupt():
     while sys._current_frames()[threading.main_thread().ident].f_code.co_name != "select":

@@ -6,11 +6,11 @@ import sys
 
 import pytest
 
-from evenhand.cli.serving.http_port import HttpPort
+from evenhand.cli.serve.ports import PortFlags
 from tests.cli.shell import finish
 
 _WITH_DEFAULT_PORT = (
-    "import runpy, evenhand.cli.options as options; options.DEFAULT_HTTP_PORT = {};"
+    "import runpy, evenhand.cli.serve.ports as ports; ports.DEFAULT_HTTP_PORT = {};"
     "runpy.run_module('evenhand.cli', run_name='__main__')"
 )
 
@@ -35,7 +35,7 @@ def reserved_port():
     [((5050, None, False), 5051), ((0, None, False), 0), ((0, 80, False), 80), ((0, None, True), None)],
 )
 def test_the_port_follows_the_flags(flags, number):
-    assert HttpPort.from_flags(*flags).number == number
+    assert PortFlags(*flags).first_http_port() == number
 
 
 def test_up_gives_way_when_the_default_is_taken_and_says_where(shell, taken_port):

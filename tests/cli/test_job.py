@@ -248,10 +248,10 @@ def test_the_default_role_is_a_tokens_only_one(evenhand, cluster, tmp_path, monk
 
 @pytest.mark.parametrize("command", [["job", "submit"], ["run"]])
 @pytest.mark.parametrize(
-    ("program", "cure"), [("echo hi", "sh -c"), ("./train", "--cwd ."), ("bin/x", "--cwd ."), ("web.toml", "job apply")]
+    ("program", "hint"), [("echo hi", "sh -c"), ("./train", "--cwd ."), ("bin/x", "--cwd ."), ("web.toml", "job apply")]
 )
-def test_a_program_that_cannot_start_is_refused_before_it_waits(commands, command, program, cure):
-    assert cure in commands.error(*command, program, status=2)
+def test_a_program_that_cannot_start_is_refused_before_it_waits(commands, command, program, hint):
+    assert hint in commands.error(*command, program, status=2)
 
 
 def test_the_list_has_the_live_jobs_and_those_that_ended_last(evenhand, cluster):

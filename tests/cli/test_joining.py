@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from evenhand.cli.serving.joining import Joining, complete_joining, given_joining, save_joining
+from evenhand.cli.serve.joining import JoinConfig, JoinFlags, complete_join_config, save_join_config
 from evenhand.client import ClientConfig, read_config, write_config
 from evenhand.local.config_file import publish_config
 from evenhand.model import AgentState, EvenhandError
@@ -18,7 +18,7 @@ from tests.model.refusals import refusal
 from tests.waiting import wait_until
 
 CA, OTHER_CA = (f"sha256:{digit * 64}" for digit in "12")
-SAVED = Joining("127.0.0.1:1", "eh1_saved", CA, agent_id="n1")
+SAVED = JoinConfig("127.0.0.1:1", "eh1_saved", CA, agent_id="n1")
 
 
 @pytest.fixture
@@ -97,49 +97,53 @@ def test_a_master_that_others_are_told_of_has_tls_and_spares_a_users_config(shel
 
 
 def test_given_values_win_over_saved_ones(home):
-    save_joining(SAVED, home)
+    save_join_config(SAVED, home)
     be_a_masters_machine(home, ClientConfig("127.0.0.1:9", "eh1_admin"), "eh1_agent")
-    assert complete_joining(Joining(), home) == SAVED
+    assert complete_join_config(JoinConfig(), home) == SAVED
     for given in ({"master": "127.0.0.1:2"}, {"token": "eh1_new"}, {"ca_fingerprint": OTHER_CA}, {"agent_id": "n2"}):
-        assert complete_joining(Joining(**given), home) == dataclasses.replace(SAVED, **given)
-    assert complete_joining(Joining(insecure=True), home).ca_fingerprint == ""
+        assert complete_join_config(JoinConfig(**given), home) == dataclasses.replace(SAVED, **given)
+    assert complete_join_config(JoinConfig(insecure=True), home).ca_fingerprint == ""
 
 
 def test_an_agent_follows_the_master_on_its_own_machine(home):
     be_a_masters_machine(home, ClientConfig("127.0.0.1:1", "eh1_admin"), "eh1_agent")
-    save_joining(complete_joining(Joining(), home), home)
+    save_join_config(complete_join_config(JoinConfig(), home), home)
     be_a_masters_machine(home, ClientConfig("127.0.0.1:2", "eh1_admin"), "eh1_renewed")
-    assert complete_joining(Joining(), home).config == ClientConfig("127.0.0.1:2", "eh1_renewed")
+    assert complete_join_config(JoinConfig(), home).config == ClientConfig("127.0.0.1:2", "eh1_renewed")
 
 
 @pytest.mark.parametrize("own", [{"ca_fingerprint": CA}, {"insecure": True}, {}])
 @pytest.mark.parametrize("given", [{"ca_fingerprint": OTHER_CA}, {"insecure": True}])
 def test_this_machines_tokens_go_to_no_other_master(home, own, given):
     be_a_masters_machine(home, ClientConfig("127.0.0.1:1", "eh1_admin", **own), "eh1_agent")
-    assert "there is no token" in refusal_of(Joining("127.0.0.1:2", **given), home)
+    assert "there is no token" in refusal_of(JoinConfig("127.0.0.1:2", **given), home)
 
 
 def refusal_of(given, folder):
     with pytest.raises(EvenhandError) as caught:
-        complete_joining(given, folder)
+        complete_join_config(given, folder)
     return str(caught.value)
 
 
 def test_what_is_missing_or_unreadable_is_named(home):
-    assert "join command" in refusal_of(Joining(), home)
-    assert refusal(given_joining, None, home / "absent", None, False, None).field == "--token-file"
-    assert refusal(given_joining, None, None, CA, True, None).field == "--insecure"
-    for text, cure in [('{"version": 1}', "delete it"), ('{"version": 2}', "upgrade Evenhand")]:
+    assert "join command" in refusal_of(JoinConfig(), home)
+    assert refusal(JoinFlags(token_file=home / "absent").read).field == "--token-file"
+    assert refusal(JoinFlags(ca_fingerprint=CA, insecure=True).read).field == "--insecure"
+    for text, hint in [('{"version": 1}', "delete it"), ('{"version": 2}', "upgrade Evenhand")]:
         (home / "join.json").write_text(text)
-        assert cure in refusal_of(SAVED, home)
+        assert hint in refusal_of(SAVED, home)
 
 
 def test_a_saved_token_goes_to_a_new_address_or_a_new_ca_but_not_to_both():
-    saved = Joining("a.invalid:1", "eh1_saved", CA)
-    given = [Joining("b.invalid:1"), Joining(ca_fingerprint=OTHER_CA), Joining("b.invalid:1", ca_fingerprint=OTHER_CA)]
+    saved = JoinConfig("a.invalid:1", "eh1_saved", CA)
+    given = [
+        JoinConfig("b.invalid:1"),
+        JoinConfig(ca_fingerprint=OTHER_CA),
+        JoinConfig("b.invalid:1", ca_fingerprint=OTHER_CA),
+    ]
     assert [each.over(saved).token for each in given] == ["eh1_saved", "eh1_saved", ""]
-    assert Joining("b.invalid:1", insecure=True).over(Joining("a.invalid:1", "eh1_saved")).token == ""
+    assert JoinConfig("b.invalid:1", insecure=True).over(JoinConfig("a.invalid:1", "eh1_saved")).token == ""
 
 
 def test_a_new_address_with_a_new_token_is_not_held_to_the_saved_fingerprint():
-    assert Joining("b.invalid:1", "eh1_new").over(SAVED).config == ClientConfig("b.invalid:1", "eh1_new")
+    assert JoinConfig("b.invalid:1", "eh1_new").over(SAVED).config == ClientConfig("b.invalid:1", "eh1_new")

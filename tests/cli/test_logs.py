@@ -4,7 +4,7 @@ import os
 import signal
 from datetime import datetime
 
-from evenhand.cli.serving.logs import DroppingHandler, JsonFormatter
+from evenhand.cli.serve.logs import DroppingHandler, JsonFormatter
 from tests.cli.shell import finish
 
 

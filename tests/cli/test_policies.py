@@ -1,6 +1,6 @@
 """Shards, holds and preemptible tasks, from the command line of one real cluster."""
 
-from evenhand.cli.policy_flags import read_settings
+from evenhand.cli.policy_flags import MasterPolicyFlags
 from evenhand.master import MasterSettings
 from tests.model.refusals import refusal
 from tests.waiting import wait_until
@@ -9,10 +9,10 @@ SHARD = '[[shard]]\nname = "quick"\nroles = ["notebooks"]\n'
 
 
 def test_the_flags_fill_their_settings():
-    assert read_settings("1", "2m", "3s", "0") == MasterSettings(
+    assert MasterPolicyFlags("1", "2m", "3s", "0").settings() == MasterSettings(
         hold_after_seconds=1, hold_for_seconds=120, min_runtime_seconds=3, shard_dwell_seconds=0
     )
-    assert refusal(read_settings, "1", "999d", "1", "1").field == "--hold-for"
+    assert refusal(MasterPolicyFlags(hold_for="999d").settings).field == "--hold-for"
 
 
 def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):

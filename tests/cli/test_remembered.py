@@ -5,8 +5,8 @@ import signal
 import pytest
 
 from benchmarks.servers import reserved_port
-from evenhand.cli.serving.recalling import stated_resources
-from evenhand.cli.serving.remembered import Settings
+from evenhand.cli.serve.recall import stated_resources
+from evenhand.cli.serve.saved_flags import SavedFlags
 from evenhand.model import EvenhandError, Resources
 from tests.cli.shell import finish
 from tests.etcd_server import EtcdServer
@@ -130,16 +130,16 @@ def test_a_master_and_the_jobs_framework_do_not_start_afresh_beside_their_store(
 def test_an_error_in_a_remembered_flag_says_so(shell):
     (shell.home / "master").mkdir()
     files = {"--ca-cert": str(shell.home / "gone.pem"), "--ca-key": str(shell.home / "gone.key")}
-    Settings(shell.home / "master", "master", files, forget=False).save()
+    SavedFlags(shell.home / "master", "master", files, forget=False).save()
     assert "remembered from an earlier start" in shell.error("serve", "master", "--dir", "master", "--port", 0)
     shell.master("--dir", "master", "--insecure")
 
 
 @pytest.mark.parametrize(
-    ("text", "cure"), [('{"version": 1, "flags": {"--tls": []}}', "--forget-settings"), ('{"version": 2}', "upgrade")]
+    ("text", "hint"), [('{"version": 1, "flags": {"--tls": []}}', "--forget-settings"), ('{"version": 2}', "upgrade")]
 )
-def test_settings_that_cannot_be_read_are_never_taken_for_none(tmp_path, text, cure):
+def test_settings_that_cannot_be_read_are_never_taken_for_none(tmp_path, text, hint):
     (tmp_path / "up-settings.json").write_text(text)
-    with pytest.raises(EvenhandError, match=cure):
-        Settings(tmp_path, "up", {"--tls": None}, forget=False)
-    assert not Settings(tmp_path, "up", {"--tls": None}, forget=True).is_on("--tls")
+    with pytest.raises(EvenhandError, match=hint):
+        SavedFlags(tmp_path, "up", {"--tls": None}, forget=False)
+    assert not SavedFlags(tmp_path, "up", {"--tls": None}, forget=True).is_on("--tls")

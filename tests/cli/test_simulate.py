@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evenhand.cli.simulation.progress import showing_progress
+from evenhand.cli.simulate.output import showing_progress
 from tests.cli.shell import finish
 from tests.web.chromium import open_chromium
 

@@ -2,7 +2,7 @@ import signal
 
 import pytest
 
-from evenhand.cli.top.picture import Picture
+from evenhand.cli.top.snapshot import Snapshot
 from evenhand.cli.top.view import TopView
 from evenhand.model import (
     ClusterStatus,
@@ -31,8 +31,8 @@ def role(name, used=(), offered=(), limit=()):
 def drawn(roles, entries=0, width=80, height=24):
     reason = Reason(ReasonKind.LIMIT, message="\x1b[2J[red] and much more" * 5)
     waiting = [Waiting("f", "*", Demand("d", Resources.of(cpus=1), 1), [reason])] * entries
-    picture = Picture(0, CLUSTER, roles, Explanation(SubjectKind.CLUSTER, "", "", "", (), waiting))
-    return [line.plain for line in TopView(width, height, ascii_only=True).lines(picture)]
+    snapshot = Snapshot(0, CLUSTER, roles, Explanation(SubjectKind.CLUSTER, "", "", "", (), waiting))
+    return [line.plain for line in TopView(width, height, ascii_only=True).lines(snapshot)]
 
 
 def test_a_bar_shows_the_fullest_resource_against_the_limit_or_the_cluster():
@@ -85,6 +85,6 @@ def test_ctrl_c_restores_the_terminal(user):
 
 def test_json_has_the_objects_of_the_list_commands(user):
     user.ask(lambda operator: operator.set_role("eng/web", limit="cpus:1"))
-    picture = user.json("top")
-    assert (picture["agents"], picture["total"]["cpus"], picture["waiting"], picture["holds"]) == (2, 8, [], [])
-    assert picture["roles"] == user.json("role", "list")
+    snapshot = user.json("top")
+    assert (snapshot["agents"], snapshot["total"]["cpus"], snapshot["waiting"], snapshot["holds"]) == (2, 8, [], [])
+    assert snapshot["roles"] == user.json("role", "list")

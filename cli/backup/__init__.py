@@ -1,0 +1,1 @@
+"""`evenhand backup` and `evenhand restore`."""

@@ -1,0 +1,203 @@
+"""Jobs as text and as JSON."""
+
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+
+from evenhand.cli.output.json_output import JsonObject, fields_json, to_json, with_jobs
+from evenhand.cli.output.tables import print_table
+from evenhand.cli.output.text import ABSENT, say, short_amounts
+from evenhand.cli.output.why_text import WhyText
+from evenhand.frameworks.jobs import (
+    InstanceState,
+    InstanceStatus,
+    JobDetails,
+    JobKind,
+    JobPlan,
+    JobState,
+    JobStatus,
+    UpdateState,
+    UpdateStatus,
+)
+from evenhand.model import Ranges, Reason, ReasonKind, TaskOptions
+from evenhand.model.phrases import counted, duration
+
+_JOB_HEADERS = ("NAME", "KIND", "ROLE", "OWNER", "STATE", "AGE", "ENDED", "INSTANCES")
+_INSTANCE_HEADERS = ("INSTANCE", "STATE", "VERSION", "LAUNCHES", "AGENT", "PORTS", "NOTE")
+_MOST_SPANS = 10
+_RANKS = {
+    InstanceState.FAILED: -1,
+    InstanceState.RUNNING: 1,
+    InstanceState.PENDING: 2,
+    InstanceState.KILLED: 3,
+    InstanceState.FINISHED: 3,
+}
+
+
+def argument(job: JobStatus) -> str:
+    """The job's name in a command that the reader is to paste."""
+    return shlex.quote(job.reference)
+
+
+def counts(job: JobStatus) -> str:
+    """The instances by state, such as "3 running, 2 pending"."""
+    parts = [
+        f"{count} {state}"
+        for state in ("running", "pending", "finished", "failed", "killed")
+        if (count := getattr(job, state))
+    ]
+    if job.kind is JobKind.SERVICE and job.available < job.running:
+        parts[0] += f" ({job.available} available)"
+    return ", ".join(parts) or "no instances"
+
+
+def update_line(update: UpdateStatus) -> str:
+    return f"{update.summary}: {update.message}" if update.message else update.summary
+
+
+def progress(job: JobStatus, *, with_update: bool = True) -> str:
+    update = f"; update {update_line(job.update)}" if job.update and with_update else ""
+    return f"{job.reference}: {counts(job)}{update}"
+
+
+def summary(job: JobStatus) -> str:
+    kind = "Service" if job.kind is JobKind.SERVICE else "Batch job"
+    if job.ended_at is None:
+        state = "is being killed" if job.state is JobState.KILLING else f"is {job.state.value}"
+    else:
+        state = f"{ending(job)} {duration(time.time() - job.ended_at)} ago"
+    return f"{kind} {job.reference!r} {state}: {counts(job)}."
+
+
+def ending(job: JobStatus) -> str:
+    return "was killed" if job.state is JobState.KILLED else job.state.value
+
+
+def own_reasons(job: JobStatus) -> list[Reason]:
+    """The causes that lie with the job, in the form of the master's."""
+    reasons = [Reason(ReasonKind.OTHER, message=note) for note in job.notes]
+    if (update := job.update) and update.state is UpdateState.PAUSED:
+        message, remedy = f"its update is {update_line(update)}", f"Go on with: evenhand job resume {argument(job)}"
+        return [Reason(ReasonKind.OTHER, message=message, remedy=remedy), *reasons]
+    if update and (update.message or not update.state.is_terminal):
+        return [Reason(ReasonKind.OTHER, message=f"update {update.id}: {update_line(update)}"), *reasons]
+    return reasons
+
+
+def causes(job: JobStatus, text: WhyText, reasons: Sequence[Reason] | None = None) -> Iterator[str]:
+    if reasons is None:
+        reasons = [Reason(ReasonKind.OTHER, message=note) for note in job.notes]
+    return text.causes(reasons, job.waiting, lambda _: [job.reference])
+
+
+def pause_hint(job: JobStatus) -> str:
+    name = argument(job)
+    return f"Go on with `evenhand job resume {name}`, or undo it with `evenhand job rollback {name}`."
+
+
+def failed_task_logs(job: JobStatus) -> str:
+    """The command for the task that the update blames, if any. After a rollback, `job logs` shows its successor."""
+    task = job.update and job.update.failed_task
+    return f"evenhand task logs {task} --stderr" if task else ""
+
+
+def plan_lines(plan: JobPlan) -> Iterator[str]:
+    yield from (f"  {difference}" for difference in plan.differences)
+    for verb, indexes in (("Add", plan.add), ("Replace", plan.replace), ("Remove", plan.remove), ("Keep", plan.keep)):
+        if indexes:
+            yield f"  {verb} {counted(indexes.size, 'instance')}: {_spans(indexes)}"
+    yield from (f"  {note[:1].upper()}{note[1:]}" for note in plan.notes)
+
+
+def print_jobs(jobs: Sequence[JobStatus]) -> None:
+    print_table(_JOB_HEADERS, map(_job_row, jobs), right=("AGE",), whole=("NAME", "STATE"))
+
+
+def print_details(details: JobDetails, text: WhyText) -> None:
+    job, spec = details.status, details.spec
+    say(summary(job))
+    say(f"Id:       {job.id}")
+    say(f"Role:     {job.role}, for {job.owner}, submitted {duration(time.time() - job.submitted_at)} ago")
+    say(f"Command:  {spec.command if isinstance(spec.command, str) else shlex.join(spec.command)}")
+    say(f"Size:     {_size(details)}")
+    if update := job.update:
+        say(f"Update {update.id} ({_versions(update)}): {update_line(update)}")
+        if command := failed_task_logs(job):
+            say(f"See what that task wrote with `{command}`.")
+        if update.state is UpdateState.PAUSED:
+            say(pause_hint(job))
+    for line in causes(job, text):
+        say(line)
+    if details.instances:
+        say()
+        rows = (_instance_row(instance, job) for instance in details.instances)
+        print_table(_INSTANCE_HEADERS, rows, right=("INSTANCE", "VERSION", "LAUNCHES"), whole=("STATE", "PORTS"))
+
+
+def most_relevant(instances: Sequence[InstanceStatus], count: int) -> list[InstanceStatus]:
+    """The `count` instances that matter most, so that in a large array the few that failed are not lost."""
+    ranked = sorted(instances, key=lambda each: (_RANKS.get(each.state, 0), each.healthy is not False))
+    return sorted(ranked[:count], key=lambda each: each.index)
+
+
+def _size(details: JobDetails) -> str:
+    size, spec = details.status.resources.scalars, details.spec
+    default = ""
+    if "mem" not in spec.resources.scalars:
+        default = " (its CPUs' share)" if "mem" in size else " and its CPUs' share of mem"
+    return short_amounts(size) + default + (", preemptible" if spec.preemptible else "")
+
+
+def _versions(update: UpdateStatus) -> str:
+    return f"version {update.from_version} to {update.to_version}" if update.from_version else "the first version"
+
+
+def _spans(indexes: Ranges) -> str:
+    spans = [str(first) if first == last else f"{first}-{last}" for first, last in indexes.spans[:_MOST_SPANS]]
+    return ", ".join(spans) + (", ..." if len(indexes.spans) > _MOST_SPANS else "")
+
+
+def _job_row(job: JobStatus) -> list[str]:
+    now, update = time.time(), job.update
+    ended = ABSENT if job.ended_at is None else f"{duration(now - job.ended_at)} ago"
+    is_news = update and job.ended_at is None and update.state is not UpdateState.ROLLED_FORWARD
+    instances = f"{counts(job)}; update {update.state.value.replace('_', ' ')}" if update and is_news else counts(job)
+    age = duration(now - job.submitted_at)
+    # The details follow a colon, and are left to `job status`.
+    instances += f"; {job.blocked.partition(': ')[0]}" if job.blocked else ""
+    # The owner has a column of its own.
+    return [
+        job.reference.rpartition("/")[2],
+        job.kind.value,
+        job.role,
+        job.owner,
+        job.state.value,
+        age,
+        ended,
+        instances,
+    ]
+
+
+def _instance_row(instance: InstanceStatus, job: JobStatus) -> list[str]:
+    state = instance.state.value
+    if instance.state is InstanceState.RUNNING and instance.healthy is not None:
+        state += "(healthy)" if instance.healthy else "(unhealthy)"
+    elif instance.state is InstanceState.FAILED and instance.exit_code is not None:
+        state += f"({instance.exit_code})"
+    agent, ports = instance.agent_id or ABSENT, ",".join(map(str, instance.ports)) or ABSENT
+    note = instance.message
+    if instance.state is InstanceState.RUNNING and note.startswith("task ") and f" {instance.task_id} " not in note:
+        note = f"earlier, {note}"
+    if instance.launch_id and instance.resources.scalars and instance.resources != job.resources:
+        note = "; ".join(filter(None, (f"its task got {short_amounts(instance.resources.scalars)}", note)))
+    return [str(instance.index), state, str(instance.version), str(instance.launches), agent, ports, note]
+
+
+def job_json(job: JobStatus) -> JsonObject:
+    return fields_json(job) | {"id": job.id, "waiting": [with_jobs(waiting, [job.name]) for waiting in job.waiting]}
+
+
+def details_json(details: JobDetails) -> JsonObject:
+    spec = details.spec
+    more = {"command": spec.command, "preemptible": spec.preemptible, "instances": details.instances}
+    return job_json(details.status) | fields_json(spec, TaskOptions) | dict(to_json(more))

@@ -1,1 +1,0 @@
-"""What `evenhand up` and `evenhand serve` are made of."""

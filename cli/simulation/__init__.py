@@ -1,1 +1,0 @@
-"""What `evenhand simulate` prints."""
