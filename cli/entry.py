@@ -82,7 +82,7 @@ def _exit_status(arguments: Sequence[str]) -> int:
             inform(hint)
         return _BAD_INPUT if error.code is ErrorCode.INVALID else _FAILED
     except OSError as error:
-        report_error(f"{error.filename}: {error.strerror}" if error.filename else f"error: {error.strerror or error}")
+        report_error(f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror or error))
         return _FAILED
     except Exception as error:
         if sys.flags.dev_mode:

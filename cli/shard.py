@@ -9,7 +9,6 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master
-from evenhand.cli.files.shard_file import read_shard_file
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
@@ -43,6 +42,9 @@ def apply_shards(
 
     To remove all shards, write `shard = []` and add --prune.
     """
+    # Only this command pays for building the models of the file.
+    from evenhand.cli.files.shard_file import read_shard_file
+
     specs = read_shard_file(file)
     call_master(master, lambda operator: _apply(operator, file, specs, prune))
 

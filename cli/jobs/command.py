@@ -115,7 +115,7 @@ def apply_file(
     master: MasterFlag = None,
 ) -> None:
     """Create a job from a file, or update it."""
-    # Only this command pays for loading pydantic.
+    # Only this command pays for building the models of the file.
     from evenhand.frameworks.jobs.job_file import naming_keys, read_job_file
 
     spec = read_job_file(file)

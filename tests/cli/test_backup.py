@@ -68,7 +68,7 @@ def test_nothing_is_overwritten_unasked_or_under_a_running_master(user):
 
 def test_a_damaged_store_stops_the_master_and_is_left_alone(shell):
     (shell.home / "state.db").write_text("damaged")
-    assert "evenhand restore" in shell.error("serve", "master", "--port", 0, "--dir", shell.home)
+    assert "evenhand restore" in shell.error("serve", "master", "--port", 0, "--dir", shell.home, own_process=False)
     assert (shell.home / "state.db").read_text() == "damaged"
 
 

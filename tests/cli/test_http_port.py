@@ -48,5 +48,5 @@ def test_up_gives_way_when_the_default_is_taken_and_says_where(shell, taken_port
 
 
 def test_a_port_that_was_asked_for_does_not_give_way(shell, taken_port):
-    message = shell.error("serve", "master", "--port", 0, "--http-port", taken_port, status=1)
+    message = shell.error("serve", "master", "--port", 0, "--http-port", taken_port, status=1, own_process=False)
     assert "--http-port: " in message and str(taken_port) in message

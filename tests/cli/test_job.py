@@ -1,15 +1,13 @@
-"""`job`, `why JOB` and `serve jobs`. Most commands run in this process, which is far cheaper than starting them."""
+"""`job`, `why JOB` and `serve jobs`."""
 
 import asyncio
 import contextlib
 import json
 import signal
 import stat
-from typing import NamedTuple
 
 import pytest
 
-from evenhand.cli.entry import _exit_status
 from evenhand.client import read_config
 from evenhand.frameworks.jobs import Jobs, JobSpec
 from evenhand.model import Resources
@@ -30,31 +28,25 @@ start_deadline = "{deadline}"
 """
 
 
-class Result(NamedTuple):
-    status: int
-    out: str
-    err: str
+class JobsUser(Shell):
+    """A shell for commands that give hints on standard error even when they succeed, and print before they fail."""
 
-
-class Commands:
-    def __init__(self, capsys, folder):
-        self._capsys, self.file = capsys, folder / "web.toml"
-
-    def __call__(self, *arguments):
-        return Result(_exit_status(list(map(str, arguments))), *self._capsys.readouterr())
+    @property
+    def file(self):
+        return self.home / "web.toml"
 
     def output(self, *arguments):
-        result = self(*arguments)
-        assert result.status == 0, result.err
-        return result.out
-
-    def json(self, *arguments):
-        return json.loads(self.output(*arguments, "--json"))
+        result = self.run(*arguments)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
 
     def error(self, *arguments, status=1):
-        result = self(*arguments)
-        assert result.status == status and "error: " in result.err and "a bug" not in result.err, result
-        return result.err
+        result = self.run(*arguments)
+        assert result.returncode == status and "error: " in result.stderr and "a bug" not in result.stderr, result
+        return result.stderr
+
+    def use_config(self, path):
+        self.env["EVENHAND_CONFIG"] = str(path)
 
     def service(self, instances=2, command="sleep 300", watch="50ms", deadline="60s", more=""):
         self.file.write_text(
@@ -64,8 +56,9 @@ class Commands:
 
 
 @pytest.fixture
-def commands(capsys, tmp_path):
-    return Commands(capsys, tmp_path)
+def commands(tmp_path):
+    with contextlib.closing(JobsUser(tmp_path)) as shell:
+        yield shell
 
 
 @pytest.fixture(scope="module")
@@ -80,8 +73,8 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture
-def evenhand(cluster, commands, monkeypatch):
-    monkeypatch.setenv("EVENHAND_CONFIG", str(cluster.config_path))
+def evenhand(cluster, commands):
+    commands.use_config(cluster.config_path)
     yield commands
 
     async def kill_all(jobs):
@@ -102,17 +95,14 @@ def read_until(stream, text):
     assert any(text in line for line in stream), f"it ended without saying {text!r}"
 
 
-def test_an_array_is_submitted_and_found_again(evenhand, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_an_array_is_submitted_and_found_again(evenhand, tmp_path):
     script = "echo $EVENHAND_TASK_INDEX/$EVENHAND_TASK_COUNT $WORD $(pwd); echo oops >&2"
     flags = ("--count", 2, "--env", "WORD=hi", "--cwd", ".", "--role", "eng", "--cpus", "500m")
     (name,) = evenhand.output("job", "submit", *flags, "sh", "-c", script).splitlines()
     assert evenhand.output("job", "logs", name, "--instance", 1, "--follow") == f"1/2 hi {tmp_path}\n"
     wait_until(lambda: evenhand.json("job", "status", name)["state"] == "finished")
-    assert evenhand("job", "logs", name, "--stderr")[1:] == (
-        "oops\n",
-        "This is instance 0 of 2. Choose another with --instance.\n",
-    )
+    first = evenhand.run("job", "logs", name, "--stderr")
+    assert (first.stdout, first.stderr) == ("oops\n", "This is instance 0 of 2. Choose another with --instance.\n")
     assert "no instance 2: they go from 0 to 1" in evenhand.error("job", "logs", name, "--instance", 2)
     assert evenhand.json("job", "status", name)["resources"] == {"cpus": 0.5, "mem": 682}
     assert [(job["name"], job["finished"]) for job in evenhand.json("job", "list", "--role", "eng")] == [(name, 2)]
@@ -121,9 +111,9 @@ def test_an_array_is_submitted_and_found_again(evenhand, tmp_path, monkeypatch):
 def test_a_job_that_fails_is_followed_through_its_retry_and_gives_the_cause(evenhand):
     script = "echo try $EVENHAND_TASK_ATTEMPT; exit 3"
     evenhand.output("job", "submit", "--name", "flaky", "--retries", 1, "sh", "-c", script)
-    followed = evenhand("job", "logs", "flaky", "--follow")
+    followed = evenhand.run("job", "logs", "flaky", "--follow")
     # On a slow machine the first launch is over and the second under way before the command looks.
-    assert followed.out in ("try 1\ntry 2\n", "try 2\n") and followed.status == 0
+    assert followed.stdout in ("try 1\ntry 2\n", "try 2\n") and followed.returncode == 0
     assert "failed(3)" in evenhand.output("job", "status", "flaky")
     error = evenhand.error("job", "submit", "--time-limit", "100ms", "--wait-until", "finished", "sleep", 300)
     assert "time limit" in error and "--instance 0 --stderr" in error
@@ -146,7 +136,7 @@ def test_a_job_that_waits_says_why(evenhand):
     assert evenhand.json("job", "kill", "big")["killed"] == 1200
 
 
-def test_why_and_top_name_the_jobs_that_the_reader_may_see(evenhand, tmp_path, monkeypatch):
+def test_why_and_top_name_the_jobs_that_the_reader_may_see(evenhand, tmp_path):
     for name in "abcde":
         evenhand.output("job", "submit", "--name", name, "--role", "eng", "--cpus", 9, "true")
     evenhand.output("job", "submit", "--name", "apart", "--role", "ops", "--cpus", 9, "true")
@@ -160,11 +150,11 @@ def test_why_and_top_name_the_jobs_that_the_reader_may_see(evenhand, tmp_path, m
     assert evenhand.json("why", "ops")[0]["waiting"][0]["jobs"] == ["apart"]
 
     evenhand.output("token", "create", "onlooker", "--role", "eng", "--config", tmp_path / "onlooker.toml")
-    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "onlooker.toml"))
+    evenhand.use_config(tmp_path / "onlooker.toml")
     assert waiting() == {"eng": [], "ops": []} and "'jobs' waits on behalf of jobs" in evenhand.output("why")
 
 
-def test_two_owners_have_one_name_and_an_earlier_job_stays_readable(evenhand, cluster, tmp_path, monkeypatch):
+def test_two_owners_have_one_name_and_an_earlier_job_stays_readable(evenhand, cluster, tmp_path):
     def submit(word, *flags):
         flags = ("--json", "--name", "train", "--role", "lab", *flags)
         return json.loads(evenhand.output("job", "submit", *flags, "echo", word))
@@ -184,13 +174,13 @@ def test_two_owners_have_one_name_and_an_earlier_job_stays_readable(evenhand, cl
 
     evenhand.output("token", "create", "ann", "--role", "lab", "--user", "nobody", "--config", tmp_path / "ann")
     evenhand.file.write_text('name = "site"\nrole = "lab"\ncommand = "true"\ninstances = 0')
-    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "ann"))
+    evenhand.use_config(tmp_path / "ann")
     assert "there is no job 'train'" in evenhand.error("job", "status", "train")
     assert "that you may see" in evenhand.error("why", "admin/train")
     assert submit("hers", "--cpus", 9)["owner"] == "ann"
     evenhand.output("job", "apply", evenhand.file, "--wait-until", "finished")
 
-    monkeypatch.setenv("EVENHAND_CONFIG", str(cluster.config_path))
+    evenhand.use_config(cluster.config_path)
     assert [evenhand.json("why", name)[0]["id"] for name in ("train", "ann/train", "site")] == [
         "train",
         "ann/train",
@@ -204,12 +194,12 @@ def test_two_owners_have_one_name_and_an_earlier_job_stays_readable(evenhand, cl
     assert evenhand.json("job", "status", "site")["ended_at"] is None
 
 
-def test_a_job_whose_owner_has_no_token_says_so_everywhere(evenhand, cluster, tmp_path, monkeypatch):
+def test_a_job_whose_owner_has_no_token_says_so_everywhere(evenhand, cluster, tmp_path):
     evenhand.output("role", "set", "shut", "--limit", "cpus:0")
     evenhand.output("token", "create", "cy", "--role", "shut", "--user", "nobody", "--config", tmp_path / "cy")
-    with monkeypatch.context() as as_cy:
-        as_cy.setenv("EVENHAND_CONFIG", str(tmp_path / "cy"))
-        evenhand.output("job", "submit", "--name", "orphan", "true")
+    evenhand.use_config(tmp_path / "cy")
+    evenhand.output("job", "submit", "--name", "orphan", "true")
+    evenhand.use_config(cluster.config_path)
     evenhand.output("token", "revoke", "cy")
     evenhand.output("role", "set", "shut", "--limit", "cpus:1")
     wait_until(lambda: evenhand.json("job", "status", "cy/orphan")["blocked"])
@@ -227,7 +217,7 @@ def test_a_dry_run_names_the_job_that_would_start(evenhand):
     wait_until(lambda: [each["jobs"] for each in evenhand.json(*dry_run)["starting"]] == [["held-back"]])
 
 
-def test_the_default_role_is_a_tokens_only_one(evenhand, cluster, tmp_path, monkeypatch):
+def test_the_default_role_is_a_tokens_only_one(evenhand, cluster, tmp_path):
     def submitted_role():
         return json.loads(evenhand.output("job", "submit", "--json", "--cpus", 9, "true"))["role"]
 
@@ -235,15 +225,13 @@ def test_the_default_role_is_a_tokens_only_one(evenhand, cluster, tmp_path, monk
         evenhand.output("token", "create", name, *roles, "--user", "nobody", "--config", tmp_path / name)
     assert submitted_role() == "*"
 
-    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "two"))
+    evenhand.use_config(tmp_path / "two")
     assert "only eng, ops and below" in evenhand.error("job", "submit", "true")
 
-    monkeypatch.setenv("EVENHAND_CONFIG", str(tmp_path / "one"))
+    evenhand.use_config(tmp_path / "one")
     assert submitted_role() == "eng/web"
-    with contextlib.closing(Shell(tmp_path)) as member:
-        member.env["EVENHAND_CONFIG"] = str(tmp_path / "one")
-        read_until(member.start("run", "--name", "mine", "--cpus", 9, "true").stderr, "Waiting for 9 cpus")
-        assert [each["roles"] for each in evenhand.json("framework", "list") if each["name"] == "mine"] == [["eng/web"]]
+    read_until(evenhand.start("run", "--name", "mine", "--cpus", 9, "true").stderr, "Waiting for 9 cpus")
+    assert [each["roles"] for each in evenhand.json("framework", "list") if each["name"] == "mine"] == [["eng/web"]]
 
 
 @pytest.mark.parametrize("command", [["job", "submit"], ["run"]])
@@ -262,13 +250,13 @@ def test_the_list_has_the_live_jobs_and_those_that_ended_last(evenhand, cluster)
             await jobs.kill(f"j{number}")
 
     ask(cluster, fill)
-    listed = evenhand("job", "list", "--role", "many")
-    assert [line.split()[0] for line in listed.out.splitlines()[1:]] == [f"j{number}" for number in range(21)]
-    assert listed.err == "--all also shows 2 jobs that ended earlier.\n"
+    listed = evenhand.run("job", "list", "--role", "many")
+    assert [line.split()[0] for line in listed.stdout.splitlines()[1:]] == [f"j{number}" for number in range(21)]
+    assert listed.stderr == "--all also shows 2 jobs that ended earlier.\n"
     assert len(evenhand.json("job", "list", "--role", "many", "--all")) == 23
 
 
-def test_a_service_grows_beyond_the_room_and_a_bad_version_is_rolled_back(evenhand):
+def test_a_service_grows_beyond_the_cluster_and_a_bad_version_is_rolled_back(evenhand):
     assert "Add 2 instances: 0-1" in evenhand.output(*evenhand.service(), "--dry-run")
     assert "web" not in [job["name"] for job in evenhand.json("job", "list") if job["ended_at"] is None]
     evenhand.output(*evenhand.service(), "--wait-until", "finished")
@@ -347,14 +335,14 @@ def test_jobs_have_a_backup_of_their_own(evenhand, cluster, tmp_path):
     assert "another process" in evenhand.error("restore", tmp_path / "file", "--dir", state / "jobs", "--force")
 
 
-def test_serve_jobs_keeps_its_token_and_tasks_and_a_watch_outlasts_it(user, commands, held, monkeypatch):
-    monkeypatch.setenv("EVENHAND_CONFIG", str(user.config_path))
+def test_serve_jobs_keeps_its_token_and_tasks_and_a_watch_outlasts_it(user, commands, held):
+    commands.use_config(user.config_path)
     assert "evenhand serve jobs" in commands.error("job", "list")
     assert "there is no job, framework" in commands.error("why", "held")
     server, token = user.jobs(), user.home / ".evenhand/jobs/jobs.token"
     first_token = token.read_text()
     assert stat.S_IMODE(token.stat().st_mode) == 0o600
-    assert "has a jobs framework already" in user.error("serve", "jobs", "--dir", "other", status=1)
+    assert "has a jobs framework already" in user.error("serve", "jobs", "--dir", "other", status=1, own_process=False)
 
     watcher = user.start("job", "submit", "--name", "held", "--wait-until", "finished", *held.argv)
     read_until(watcher.stderr, "held: 1 running")
@@ -362,7 +350,7 @@ def test_serve_jobs_keeps_its_token_and_tasks_and_a_watch_outlasts_it(user, comm
     server.terminate()
     stopped = finish(server)
     assert stopped.returncode == 0 and "Its tasks keep running" in stopped.stderr
-    assert commands("why", "agent-1")[::2] == (0, "")
+    assert user.output("why", "agent-1")
     read_until(watcher.stderr, "Waiting for an answer")
 
     # The folder's token is enough.

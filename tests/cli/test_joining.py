@@ -90,8 +90,8 @@ def test_a_master_that_others_are_told_of_has_tls_and_spares_a_users_config(shel
     assert "there is no token" in shell.error("role", "list", *at, status=1)
     assert "https://" in str(master.greeting)
     agent = ("serve", "agent", *at, "--token-file", ".evenhand/agent.token")
-    assert "needs TLS: add --ca-fingerprint" in shell.error(*agent, "--insecure", status=1)
-    result = shell.run(*agent, "--ca-fingerprint", CA)
+    assert "needs TLS: add --ca-fingerprint" in shell.error(*agent, "--insecure", status=1, own_process=False)
+    result = shell.run(*agent, "--ca-fingerprint", CA, own_process=False)
     assert result.returncode == 1 and "check the address and the fingerprint" in result.stderr
     assert not (shell.home / ".evenhand" / "agent" / "join.json").exists()
 

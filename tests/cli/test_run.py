@@ -97,9 +97,14 @@ def test_a_signal_kills_the_task(user, number):
         (["--env", "CUDA_VISIBLE_DEVICES=1"], "--env: CUDA_VISIBLE_DEVICES is set by Evenhand"),
     ],
 )
-def test_what_would_slip_past_the_books_is_refused_by_name(user, flags, words):
+def test_what_would_escape_the_accounting_is_refused_by_name(user, flags, words):
     result = user.run("run", *flags, "true")
     assert result.returncode == 2 and words in result.stderr
+
+
+def test_a_field_that_the_template_refuses_is_named_by_its_flag(user):
+    for command in (["run"], ["job", "submit"]):
+        assert user.error(*command, "--cwd", "/" + "x" * 5000, "true").startswith("error: --cwd: ")
 
 
 def pipeline(user, script):
@@ -141,7 +146,7 @@ def test_input_never_fills_the_temporary_folder_and_a_file_needs_none(user):
     assert (result.returncode, result.stdout) == (1, "") and "spool (the disk is nearly full)" in result.stderr
 
 
-def test_killing_run_frees_its_room_although_it_has_hours_to_return(user):
+def test_killing_run_frees_its_resources_although_it_has_hours_to_return(user):
     run = user.start("run", "--failover-timeout", "5h", "sh", "-c", "echo up; exec sleep 600", start_new_session=True)
     assert run.stdout.readline() == "up\n"
     assert [each["failover_seconds"] for each in user.json("framework", "list")] == [5 * 3600]

@@ -82,7 +82,7 @@ def test_whoever_takes_the_port_of_a_master_that_is_down_gets_no_token_and_stops
 def test_an_agent_that_has_never_joined_says_at_once_that_its_token_is_wrong(shell):
     at = ("--master", shell.master("--dir", "master").greeting[0].split()[-1])
     shell.env["EVENHAND_TOKEN"] = "eh1_wrong"
-    assert "wrong or was revoked" in shell.error("serve", "agent", *at, status=1)
+    assert "wrong or was revoked" in shell.error("serve", "agent", *at, status=1, own_process=False)
 
 
 def test_a_token_and_an_address_reach_another_cluster_than_the_config_files(shell):

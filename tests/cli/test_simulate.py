@@ -154,7 +154,8 @@ def test_alibabas_trace_at_once_leaves_hardly_a_gpu_stranded(shell):
     if not TRACES.is_dir():
         pytest.skip("the traces are not beside this checkout")
     files = (TRACES / "openb_pod_list_default.csv", "--machines", TRACES / "openb_node_list_all_node.csv")
-    result = shell.json("simulate", *files, "--compress", "inf", "--period", "1m")
+    # A slow machine also prints its progress, on standard error.
+    result = json.loads(shell.run("simulate", *files, "--compress", "inf", "--period", "1m", "--json").stdout)
     [run] = result["runs"]
     assert (run["started"], run["never_started"], result["total"]["gpus"]) == (8152, [], 6212)
     assert run["stranded_gpus"] < 5 and run["utilization"]["gpus"] > 0.999

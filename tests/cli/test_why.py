@@ -36,9 +36,9 @@ def test_the_remedy_that_run_and_why_give_works_as_pasted(user):
     assert (explanation["kind"], waiting["demand"]["shape"]) == ("framework", {"cpus": 2, "mem": 1024})
     assert {"kind": "limit", "role": "eng", "needed": 2, "bound": 1}.items() <= waiting["reasons"][0].items()
 
-    _, _, headline, _, command, census = user.output("why").splitlines()
+    _, _, headline, _, command, agent_counts = user.output("why").splitlines()
     assert re.fullmatch(r"'build' in role eng/web has waited \d+s for 1 task of 2 cpus and 1Gi mem", headline)
-    assert census == "  Of 2 agents: 2 with room" and notice.endswith(f": {command.strip()}\n")
+    assert agent_counts == "  Of 2 agents: 2 with room" and notice.endswith(f": {command.strip()}\n")
     user.output(*shlex.split(command)[1:])
     result = finish(run)
     assert (result.returncode, result.stdout, result.stderr) == (0, "started\n", "")

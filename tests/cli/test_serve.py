@@ -34,14 +34,14 @@ def test_the_hint_of_up_works_as_typed(shell):
     result = shell.run(f'evenhand() {{ "{EVENHAND}" "$@"; }}\n{hint}', program=("sh", "-ec"))
     assert (result.returncode, result.stdout.split()[:2]) == (0, ["hello", "ROLE"])
     assert not (shell.home / ".evenhand").exists()
-    assert "--dir: another master" in shell.error("up", "--port", 0, "--dir", "my cluster", status=1)
+    assert "--dir: another master" in shell.error("up", "--port", 0, "--dir", "my cluster", status=1, own_process=False)
 
 
 @pytest.mark.parametrize("command", [["up"], ["serve", "master"]])
 def test_a_taken_port_is_named(shell, command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        assert str(port) in shell.error(*command, "--port", port, status=1)
+        assert str(port) in shell.error(*command, "--port", port, status=1, own_process=False)
 
 
 def test_a_master_and_agents_in_processes_of_their_own(shell):

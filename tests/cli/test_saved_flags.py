@@ -42,7 +42,7 @@ def test_an_agent_keeps_its_flags_until_others_are_given(shell):
     first = spec_of(shell)
     assert remembered(agent) == "" and first.resources.reserved
     stop(agent, signal.SIGINT)
-    assert "--resources: " in shell.error("serve", "agent", "--resources", "cpus:many")
+    assert "--resources: " in shell.error("serve", "agent", "--resources", "cpus:many", own_process=False)
 
     agent = shell.agent()
     assert spec_of(shell) == first
@@ -122,7 +122,9 @@ def test_a_master_and_the_jobs_framework_do_not_start_afresh_beside_their_store(
         assert [job["name"] for job in shell.json("job", "list")] == ["queued"]
         shell.output("backup", "file")
         for command in (("up",), ("backup", "other"), ("restore", "file", "--force")):
-            assert f"keeps its state in {etcd.url('master')}" in shell.error(*command, "--dir", ".evenhand")
+            assert f"keeps its state in {etcd.url('master')}" in shell.error(
+                *command, "--dir", ".evenhand", own_process=False
+            )
         assert etcd.url("jobs") in shell.error("restore", "file", "--jobs-dir", ".evenhand/jobs")
         shell.close()
 
@@ -131,7 +133,9 @@ def test_an_error_in_a_remembered_flag_says_so(shell):
     (shell.home / "master").mkdir()
     files = {"--ca-cert": str(shell.home / "gone.pem"), "--ca-key": str(shell.home / "gone.key")}
     SavedFlags(shell.home / "master", "master", files, forget=False).save()
-    assert "remembered from an earlier start" in shell.error("serve", "master", "--dir", "master", "--port", 0)
+    assert "remembered from an earlier start" in shell.error(
+        "serve", "master", "--dir", "master", "--port", 0, own_process=False
+    )
     shell.master("--dir", "master", "--insecure")
 
 
