@@ -10,7 +10,8 @@ import pytest
 
 from evenhand.client import read_config
 from evenhand.frameworks.jobs import Jobs, JobSpec
-from evenhand.model import Resources
+from evenhand.model import Resources, TaskOptions
+from evenhand.model.fields import shown
 from tests.cli.shell import Shell, finish
 from tests.local.processes import alive
 from tests.waiting import eventually, wait_until
@@ -106,6 +107,16 @@ def test_an_array_is_submitted_and_found_again(evenhand, tmp_path):
     assert "no instance 2: they go from 0 to 1" in evenhand.error("job", "logs", name, "--instance", 2)
     assert evenhand.json("job", "status", name)["resources"] == {"cpus": 0.5, "mem": 682}
     assert [(job["name"], job["finished"]) for job in evenhand.json("job", "list", "--role", "eng")] == [(name, 2)]
+
+
+def test_every_shown_task_option_is_in_the_json_of_a_job_and_of_its_task(evenhand):
+    evenhand.output(
+        "job", "submit", "--name", "plain", "--role", "plain", "--cwd", "/", "--wait-until", "running", "true"
+    )
+    job = evenhand.json("job", "status", "plain")
+    (task,) = evenhand.json("task", "list", "--all", "--role", "plain")
+    of_job, of_task = ({field.key: each[field.key] for field, _ in shown(TaskOptions())} for each in (job, task))
+    assert of_job == of_task and of_job["cwd"] == "/"
 
 
 def test_a_job_that_fails_is_followed_through_its_retry_and_gives_the_cause(evenhand):
