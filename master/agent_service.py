@@ -71,7 +71,7 @@ class AgentStream(GrpcStream[agent_pb2.AgentReport]):
         return answer
 
     def _lane(self) -> Lane:
-        """Registrations come by the thousand after a restart, so they wait behind live work."""
+        """The slow lane for registrations, which come by the thousand after a restart, and else the fast one."""
         return Lane.SLOW if self.link.agent is None else Lane.FAST
 
     def _parse(self, data: bytes) -> Sequence[agent_pb2.AgentReport]:

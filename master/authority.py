@@ -20,7 +20,7 @@ from evenhand.wire.tls import MASTER_NAME, fingerprint_of
 
 
 class Authority:
-    """`certificates` is PEM: the CA's own, then any above it up to the root. `key` is PEM too."""
+    """A certificate authority. `certificates` has its own, then any above it up to the root. All are PEM."""
 
     def __init__(self, certificates: bytes, key: bytes) -> None:
         try:
@@ -42,7 +42,7 @@ class Authority:
         return grpc.ssl_server_credentials([self._issue(hosts)])
 
     def tls_context(self, hosts: Iterable[str]) -> ssl.SSLContext:
-        """For HTTPS. Python reads a key only from a path, so it gets that of a pipe."""
+        """A context for HTTPS. Python reads a key only from a path, so it gets that of a pipe."""
         context, (key, chain) = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), self._issue(hosts)
         with _piped(chain) as chain_path, _piped(key) as key_path:
             context.load_cert_chain(chain_path, key_path)
@@ -64,7 +64,7 @@ class Authority:
         return key_pem(key), chain
 
     def _key_identifier(self) -> x509.AuthorityKeyIdentifier:
-        """Strict clients, such as Python 3.13, refuse a certificate without one."""
+        """The identifier of a key, without which strict clients, such as Python 3.13, refuse a certificate."""
         for extension in self._chain[0].extensions:
             if isinstance(extension.value, x509.SubjectKeyIdentifier):
                 return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(extension.value)

@@ -57,7 +57,7 @@ class Peer(Protocol):
 
 
 class Engine:
-    """Runs for one term: until it is stopped, or the store no longer says that this master leads."""
+    """The core's driver for one term: until it is stopped, or the store no longer says that this master leads."""
 
     def __init__(self, core: MasterCore, store: Store) -> None:
         self._loop = asyncio.get_running_loop()
@@ -296,7 +296,7 @@ class Engine:
 
 
 def _cut_off(peers: set[Peer]) -> None:
-    """Those that are left have stopped reading."""
+    """Ends the streams that are left, which have stopped reading."""
     for peer in peers:
         peer.cut_off()
 

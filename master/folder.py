@@ -38,18 +38,18 @@ class MasterFolder:
             self._lock = None
 
     def mark_used(self, cluster_id: str) -> None:
-        """Only that the file exists counts. On a full disk it is left for the next start."""
+        """Marks the folder as having had a cluster. On a full disk that is left for the next start."""
         with contextlib.suppress(OSError), open(open_private(self.path / _MARK), "w") as file:
             file.write(f"{cluster_id}\n")
 
     def check_unused(self) -> None:
-        """For an empty store. That may be a wrong URL or a lost disk, and a new cluster would disown all tasks."""
+        """Refuses an empty store in a used folder: a new cluster, as after a wrong URL, would disown all tasks."""
         if (file := self.path / _MARK).exists():
-            cure = f"run `evenhand restore`, or to begin a new cluster, delete {file}"
-            raise EvenhandError(ErrorCode.CONFLICT, f"the store is empty, but this folder has had a cluster: {cure}")
+            hint = f"run `evenhand restore`, or to begin a new cluster, delete {file}"
+            raise EvenhandError(ErrorCode.CONFLICT, f"the store is empty, but this folder has had a cluster: {hint}")
 
     def token(self, name: str) -> str:
-        """Empty if the folder has none."""
+        """The token of that name. Empty if the folder has none."""
         return _read_token(self._file(name))
 
     def finish_renewal(self, name: str, is_valid: Callable[[str], bool]) -> None:

@@ -17,7 +17,7 @@ from evenhand.master.agent_service import AgentStream
 from evenhand.master.core.rights import EVERYONE, require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder, revoked
 from evenhand.master.engine import Engine
-from evenhand.master.leadership import Leadership, Reign
+from evenhand.master.leadership import Leadership, LeaderTerm
 from evenhand.master.operator_service import ALLOWED_KINDS, version
 from evenhand.master.scheduler_service import SchedulerStream
 from evenhand.master.streams import Stream, not_protobuf
@@ -60,12 +60,12 @@ class Gate:
         for name, handlers in services.items():
             server.add_registered_method_handlers(name, handlers)
 
-    def _admit(self, context: _Context, kinds: Sequence[TokenKind]) -> tuple[Reign, Holder]:
-        reign = self._leadership.reign()
-        holder = reign.engine.core.tokens.authenticate(read_token(context.invocation_metadata()))
+    def _admit(self, context: _Context, kinds: Sequence[TokenKind]) -> tuple[LeaderTerm, Holder]:
+        term = self._leadership.reign()
+        holder = term.engine.core.tokens.authenticate(read_token(context.invocation_metadata()))
         holder.admit(now(), HEAVY_CALL)
         require(holder.principal, kinds, "this call")
-        return reign, holder
+        return term, holder
 
     async def _relay(self, responses: Any, holder: Holder, context: _Context) -> None:
         writes = self._writes.setdefault(holder.principal.name, {})
@@ -102,8 +102,8 @@ class Gate:
         if rpc.name == "GetVersion":
             return grpc.unary_unary_rpc_method_handler(_get_version, None, _writer(rpc))
 
-        def answer(reign: Reign, holder: Holder, request: object) -> Any:
-            return getattr(reign.operator, rpc.name)(holder.principal, request)
+        def answer(term: LeaderTerm, holder: Holder, request: object) -> Any:
+            return getattr(term.operator, rpc.name)(holder.principal, request)
 
         return self._guarded_handler(rpc, ALLOWED_KINDS[rpc.name], answer)
 
@@ -122,13 +122,13 @@ class Gate:
         return grpc.unary_unary_rpc_method_handler(prove, None, _writer(rpc))
 
     def _guarded_handler(
-        self, rpc: MethodDescriptor, kinds: Sequence[TokenKind], answer: Callable[[Reign, Holder, Any], Any]
+        self, rpc: MethodDescriptor, kinds: Sequence[TokenKind], answer: Callable[[LeaderTerm, Holder, Any], Any]
     ) -> "grpc.RpcMethodHandler[Any, Any]":
         """A request is parsed only once its caller is known."""
 
         def begin(data: bytes, context: _Context) -> tuple[Any, Holder]:
-            reign, holder = self._admit(context, kinds)
-            return answer(reign, holder, _parse(rpc, data)), holder
+            term, holder = self._admit(context, kinds)
+            return answer(term, holder, _parse(rpc, data)), holder
 
         async def unary(data: bytes, context: _Context) -> Any:
             try:

@@ -27,7 +27,7 @@ _RETRY_SECONDS = 0.5
 _WIND_DOWN_SECONDS = 1.2
 
 
-class Reign:
+class LeaderTerm:
     """All that a master has only while it leads."""
 
     def __init__(self, engine: Engine, store: Store) -> None:
@@ -41,20 +41,20 @@ class Leadership:
         self._folder = folder
         self._settings = settings
         self._renew_tokens = renew_tokens
-        self._reign: Reign | None = None
+        self._term: LeaderTerm | None = None
         self._changed = asyncio.Event()
 
     @property
     def is_leading(self) -> bool:
-        return self._reign is not None and self._reign.engine.is_running
+        return self._term is not None and self._term.engine.is_running
 
     @property
     def leaders_mesos_url(self) -> str:
-        """Empty unless another master leads, and serves the Mesos API."""
+        """The leader's Mesos URL. Empty unless another master leads, and serves the Mesos API."""
         return "" if self._store.is_leading else self._store.leader.partition(" ")[2]
 
-    def reign(self) -> Reign:
-        if self._reign is None or not self.is_leading:
+    def reign(self) -> LeaderTerm:
+        if self._term is None or not self.is_leading:
             elsewhere = self._store.leader and not self._store.is_leading
             news = (
                 f"the leader is {self._store.leader.partition(' ')[0]}"
@@ -62,10 +62,10 @@ class Leadership:
                 else "no master leads at the moment"
             )
             raise EvenhandError(ErrorCode.NOT_LEADER, f"this master is on standby, and {news}")
-        return self._reign
+        return self._term
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """For a condition on whether it leads."""
+        """Waits for a condition on whether this master leads."""
         while not condition():
             await self._changed.wait()
 
@@ -92,7 +92,7 @@ class Leadership:
         cut_off = asyncio.create_task(engine.is_cut_off.wait())
         try:
             await self._set_up_tokens(engine)
-            self._publish(Reign(engine, self._store))
+            self._publish(LeaderTerm(engine, self._store))
             await asyncio.wait([deposed, cut_off] if shared else [deposed], return_when=asyncio.FIRST_COMPLETED)
             how = "has lost" if deposed.done() else "cannot be reached, so it gives up"
             log.warning("this master %s the lead, and is on standby", how)
@@ -104,8 +104,8 @@ class Leadership:
         if self._store.is_leading:
             await self._store.close()
 
-    def _publish(self, reign: Reign | None) -> None:
-        self._reign = reign
+    def _publish(self, term: LeaderTerm | None) -> None:
+        self._term = term
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -143,8 +143,8 @@ class Leadership:
                 await self._folder.renew(principal.name, functools.partial(store, holder))
         self._renew_tokens = False
         if (admin := self._folder.token("admin")) and tokens.find(admin) is None:
-            cure = "use another admin's, or start with --renew-tokens for a new one"
-            log.warning("the token in %s and its client.toml is revoked: %s", self._folder.path / "admin.token", cure)
+            hint = "use another admin's, or start with --renew-tokens for a new one"
+            log.warning("the token in %s and its client.toml is revoked: %s", self._folder.path / "admin.token", hint)
 
 
 def _new_state() -> StoredState:

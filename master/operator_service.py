@@ -1,4 +1,4 @@
-"""The Operator service."""
+"""The Operator service: listings, explanations, and changes to roles, shards, agents, tasks and tokens."""
 
 import asyncio
 import functools
@@ -44,7 +44,7 @@ ALLOWED_KINDS = {
 
 
 class OperatorService:
-    """Each method is named as its RPC is, and raises EvenhandError to refuse."""
+    """The service's handlers. Each is named as its RPC is, and raises EvenhandError to refuse."""
 
     def __init__(self, engine: Engine, store: Store) -> None:
         self._call, self._change, self._in_steps = engine.call, engine.change, engine.in_steps

@@ -103,12 +103,12 @@ class Master:
 
     @property
     def http_url(self) -> str:
-        """Of the dashboard, without a closing slash, and with the real port once started. Empty without `http_port`."""
+        """The dashboard's URL, without a closing slash, and with the real port once started. Empty if it has none."""
         return self._url(self._http_port)
 
     @property
     def mesos_url(self) -> str:
-        """Of the Mesos API, like `http_url`. Empty without `mesos_port`."""
+        """The URL of the Mesos API, like `http_url`. Empty without `mesos_port`."""
         return self._url(self._mesos_port)
 
     def sign_in_url(self) -> str:
@@ -118,12 +118,12 @@ class Master:
 
     @property
     def config(self) -> ClientConfig:
-        """For an admin. Its token is empty if `dir` has none, as on a master that joined others."""
+        """How an admin reaches it. The token is empty if `dir` has none, as on a master that joined others."""
         return self._config_of("admin")
 
     @property
     def agent_config(self) -> ClientConfig:
-        """For agents; see `config`."""
+        """How agents reach it; see `config`."""
         return self._config_of("agent")
 
     @property
@@ -226,7 +226,7 @@ class Master:
                 return cluster
 
     def _reserve_port(self, port: int, field: str = "") -> socket.socket:
-        """Also names the cause of a failure, which gRPC would only log, at length."""
+        """Binds the port, and names the cause of a failure, which gRPC would only log, at length."""
         host, listen_on = self._host.strip("[]"), join_address(self._host, port)
         with contextlib.ExitStack() as on_failure:
             try:

@@ -31,7 +31,7 @@ _STUCK_SECONDS = 60.0
 
 
 class Stream(abc.ABC, Generic[_Incoming]):
-    """Items wait in the stream's own inbox and only the stream is queued, so none is merged or reordered."""
+    """A peer's stream. Items wait in its own inbox and only the stream is queued, so none is merged or reordered."""
 
     link: Link
 
@@ -142,13 +142,13 @@ class Stream(abc.ABC, Generic[_Incoming]):
         self._engine.submit(self._take_turn, self._lane())
 
     def _must_pause(self) -> bool:
-        """If so, the writer resumes the stream's work once it has caught up."""
+        """Whether too much is unsent. If so, the writer resumes the stream's work once it has caught up."""
         is_full = self._writable and len(self._unsent) + len(self.link.outbox) >= _UNSENT_TO_PAUSE
         self._paused = self._paused or is_full
         return is_full
 
     def _end_input(self, error: EvenhandError | None = None) -> None:
-        """What has arrived is still applied, so a last call is not lost with its connection."""
+        """Stops reading. What has arrived is still applied, so a last call is not lost with its connection."""
         self._input_ended = True
         self._farewell = self._farewell or error
         self._engine.submit(self._take_turn, self._lane())
@@ -214,7 +214,7 @@ class GrpcStream(Stream[_Incoming]):
 
 
 class FrameworkStream(Stream[_Incoming]):
-    """Also works off long answers, such as a reconciliation, as fast as they are read."""
+    """A scheduler's stream, which also works off long answers, such as a reconciliation, as fast as they are read."""
 
     link: FrameworkLink
 

@@ -39,13 +39,13 @@ def tune_process() -> None:
 
 
 def collect_if_tuned() -> None:
-    """Python collects only when objects multiply. While tasks merely turn over, the next collection just grows."""
+    """Collects garbage. Python does so only when objects multiply, so while tasks turn over its next one grows."""
     if _FREEZER in gc.callbacks:
         gc.collect()
 
 
 def collect_all_if_tuned() -> None:
-    """For a master that has stepped down: it drops its whole state with the cycles still in it."""
+    """Collects all garbage, for a master that has stepped down and dropped its state with the cycles in it."""
     if _FREEZER in gc.callbacks:
         gc.unfreeze()
         gc.collect()

@@ -84,7 +84,7 @@ class Links:
         return links
 
     def open(self, link: Link, end: Callable[[EvenhandError], None]) -> None:
-        """`end` is called if its token is revoked."""
+        """Counts a new link. `end` is called if its token is revoked."""
         link.holder.add_stream(link, end)
         self._cluster.isolation.opened(link)
 

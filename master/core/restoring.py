@@ -23,7 +23,7 @@ _Tokens = dict[str, StoredToken]
 
 
 def restorable(records: Mapping[str, bytes], now: float) -> dict[str, bytes]:
-    """Without what may since have been undone, and would now end running tasks."""
+    """The records without what may since have been undone, and would now end running tasks."""
     state = decode_state(records)
     safe = {key: record for key, record in records.items() if not key.startswith(REMOVED_AGENT)}
     for framework_id, framework in state.frameworks.items():
@@ -36,7 +36,7 @@ def restorable(records: Mapping[str, bytes], now: float) -> dict[str, bytes]:
 
 @dataclass(frozen=True, slots=True)
 class RestoredTokens:
-    """`replaced` is None if that store had no readable tokens of this cluster.
+    """The tokens after a restore. `replaced` is None if the replaced store had no readable tokens of this cluster.
 
     `unchecked` names the tokens that may have been revoked at a time of which neither side knows.
     """
@@ -77,7 +77,7 @@ def with_latest_tokens(
 
 
 def _tokens_in(records: Mapping[str, bytes], cluster_id: str) -> StoredState | None:
-    """Damage to its other records does not matter."""
+    """The tokens of a store of that cluster. Damage to its other records does not matter."""
     try:
         state = decode_state({key: each for key, each in records.items() if key == CLUSTER or key.startswith(TOKEN)})
     except EvenhandError:

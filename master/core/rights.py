@@ -57,7 +57,7 @@ def owner_of_launch(tokens: Tokens, caller: Principal, named: str, role: str) ->
 
 
 def check_speaks_for(caller: Principal, agent_id: str, key_digest: str, claimed_with: str | None) -> None:
-    """`claimed_with` is the digest of the key that the id is registered with, if it is registered."""
+    """Refuses a caller that may not be that agent. `claimed_with` is the digest of the id's key, if it has one."""
     if caller.agent_id:
         if caller.agent_id != agent_id:
             raise forbidden(f"the token {quoted(caller.name)} is for the agent {quoted(caller.agent_id)} alone")

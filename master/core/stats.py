@@ -12,7 +12,7 @@ MOST_EVICTED_ROLES = 500
 
 
 class Histogram:
-    """`counts` has one for each upper bound, and a last for what is above them all. They are not cumulative."""
+    """Counts of values: one for each upper bound, and a last for what is above them all. They are not cumulative."""
 
     def __init__(self, *bounds: float) -> None:
         self.bounds = bounds

@@ -47,7 +47,7 @@ class Holder:
         return f"{_TICKET_PREFIX}{self.handle}{signature.hex()}"
 
     def add_stream(self, stream: object, end: Callable[[EvenhandError], object]) -> None:
-        """`end` is called if the token is revoked before `remove_stream`."""
+        """Has `end` called if the token is revoked before `remove_stream`."""
         self._streams[stream] = end
 
     def remove_stream(self, stream: object) -> None:

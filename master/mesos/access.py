@@ -10,7 +10,7 @@ from aiohttp.typedefs import Handler
 
 from evenhand.master.core.rights import require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
-from evenhand.master.leadership import Leadership, Reign
+from evenhand.master.leadership import Leadership, LeaderTerm
 from evenhand.master.mesos.bodies import check_accepts_json, read_body
 from evenhand.master.mesos.reading import Fields
 from evenhand.master.operator_service import ALLOWED_KINDS
@@ -28,7 +28,7 @@ class Call:
     """A request that has been let in."""
 
     request: web.Request
-    reign: Reign
+    term: LeaderTerm
     holder: Holder
 
     @property
@@ -48,7 +48,7 @@ class Call:
 
 
 class Access:
-    """`host_names` is None under TLS, where the certificate already defeats DNS rebinding."""
+    """Identifies callers. `host_names` is None under TLS, where the certificate already defeats DNS rebinding."""
 
     def __init__(self, leadership: Leadership, anonymous: str, host_names: Sequence[str] | None) -> None:
         self.leadership = leadership
@@ -59,8 +59,8 @@ class Access:
         """A handler for whoever may make that call of the Operator service."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            reign = self.leadership.reign()
-            call = Call(request, reign, self.identify(request, reign))
+            term = self.leadership.reign()
+            call = Call(request, term, self.identify(request, term))
             call.holder.admit(now(), HEAVY_CALL)
             call.require(rpc)
             with self.serving(request, call.holder):
@@ -68,9 +68,9 @@ class Access:
 
         return handle
 
-    def identify(self, request: web.Request, reign: Reign, secret: str = "") -> Holder:
-        """`secret` is from the body. A wrong token is refused, and never taken for none."""
-        tokens = reign.engine.core.tokens
+    def identify(self, request: web.Request, term: LeaderTerm, secret: str = "") -> Holder:
+        """The caller's token. `secret` is from the body. A wrong token is refused, and never taken for none."""
+        tokens = term.engine.core.tokens
         if token := token_in(request) or secret:
             return tokens.authenticate(token)
         if not self._anonymous:
@@ -88,7 +88,7 @@ class Access:
 
 
 def token_in(request: web.Request) -> str:
-    """Empty if there is none. The user name of HTTP Basic is not looked at."""
+    """The request's token, or empty. The user name of HTTP Basic is not looked at."""
     scheme, _, value = request.headers.get("Authorization", "").strip().partition(" ")
     if not scheme or scheme.lower() == "bearer":
         return value.strip()

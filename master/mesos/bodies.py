@@ -14,7 +14,7 @@ _NO_PROTOBUF = "Evenhand does not support protobuf bodies"
 
 
 async def read_body(request: web.Request, most_bytes: int = MOST_BODY_BYTES) -> Fields:
-    """No form on a web page can send this content type."""
+    """The request's JSON. It needs a content type that no form on a web page can send."""
     if "Content-Type" not in request.headers:
         raise invalid("", f"the header Content-Type is required, and must be {JSON}")
     if _media_type(request.headers["Content-Type"]) != JSON:
@@ -42,7 +42,7 @@ def encoded(value: object) -> bytes:
 
 
 def json_response(value: object) -> web.Response:
-    """Without a charset, since some clients compare the whole content type."""
+    """A JSON response without a charset, since some clients compare the whole content type."""
     return web.Response(body=encoded(value), content_type=JSON)
 
 

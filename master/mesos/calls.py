@@ -134,7 +134,7 @@ async def _read_reconcile(body: Fields) -> calls.Reconcile:
 
 
 async def _read_request(body: Fields, spec: FrameworkSpec) -> Request:
-    """Each request stands for one task, and equal ones become one entry with a count.
+    """Reads REQUEST. Each request stands for one task, and equal ones become one entry with a count.
 
     One without resources, as in Mesos' own example, asks for whatever is free.
     """
@@ -178,7 +178,7 @@ def _offer_ids(body: Fields) -> list[str]:
 
 
 def _refuse_seconds(body: Fields) -> float | None:
-    """As in Mesos, a negative time means the default."""
+    """The filter's time. As in Mesos, a negative one means the default."""
     seconds = body.child("filters").number("refuse_seconds", -1)
     return None if seconds < 0 else min(seconds, YEAR_SECONDS)
 

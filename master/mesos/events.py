@@ -63,7 +63,7 @@ def write_offers(offers: Sequence[Offer], framework_id: str, capabilities: froze
 
 
 def write_update(update: TaskUpdate, capabilities: frozenset[str]) -> Iterator[Json]:
-    """Nothing, where Mesos would say nothing."""
+    """The events for an update: none where Mesos would say nothing."""
     state = update.state
     if update.reason is TaskReason.AGENT_AWAITED:
         # TASK_LOST would make the framework start a second copy.

@@ -24,7 +24,7 @@ class FrameworkInfo:
 
 
 def read_framework(call: Fields, caller: Principal) -> FrameworkInfo:
-    """From the body of SUBSCRIBE or UPDATE_FRAMEWORK."""
+    """Reads the framework from the body of SUBSCRIBE or UPDATE_FRAMEWORK."""
     info = call.child("framework_info", required=True)
     for parent, field in ((info, "offer_filters"), (call.child("offer_constraints"), "role_constraints")):
         if parent.is_filled(field):

@@ -44,15 +44,15 @@ def operator_routes(
             return json_response({"type": kind, kind.lower(): constants[kind]})
         if kind in _READS:
             call.require("ListRoles")
-            answer = {kind.lower(): _READS[kind](call.reign.engine.core)}
+            answer = {kind.lower(): _READS[kind](call.term.engine.core)}
             return await streamer.send(call, json_object({"type": kind}, **answer))
         if kind in _CHANGES:
             call.require("UpdateRoles")
             await _CHANGES[kind](call, body.child(kind.lower(), required=True))
             return web.Response()
         served = ", ".join(sorted((*constants, *_READS, *_CHANGES)))
-        cure = f"use {_INSTEAD[kind]}" if kind in _INSTEAD else f"it serves {served}"
-        text = f"Evenhand does not support the operator call {quoted(kind)}: {cure}\n"
+        hint = f"use {_INSTEAD[kind]}" if kind in _INSTEAD else f"it serves {served}"
+        text = f"Evenhand does not support the operator call {quoted(kind)}: {hint}\n"
         return web.Response(status=501, text=text)
 
     for path in ("/api/v1", "/api/v1/operator"):
@@ -97,7 +97,7 @@ async def _update_quota(call: Call, request: Fields) -> None:
 
 async def _set_quota(call: Call, request: Fields) -> None:
     quota = request.child("quota_request", required=True)
-    change = await call.reign.engine.call(lambda: RoleReader().old_quota(quota.path, request.raw("quota_request")))
+    change = await call.term.engine.call(lambda: RoleReader().old_quota(quota.path, request.raw("quota_request")))
     await _apply(call, [change], force=quota.flag("force", False), has_quota=False)
 
 
@@ -116,7 +116,7 @@ async def _read_each(
     place = request.path_of(name)
     # A misspelt list would otherwise be a call that succeeds and does nothing.
     RoleReader().fields(request.path, {key: request.raw(key) for key in request}, name, "force")
-    changes = await call.reign.engine.in_steps(listed(read(*entry) for entry in entries(place, request.raw(name))))
+    changes = await call.term.engine.in_steps(listed(read(*entry) for entry in entries(place, request.raw(name))))
     check_listed_once(place, changes)
     return changes
 
@@ -124,8 +124,8 @@ async def _read_each(
 async def _apply(
     call: Call, changes: Sequence[RoleChange], *, force: bool = False, has_quota: bool | None = None
 ) -> None:
-    """`has_quota` is what the older calls require of their one role."""
-    core = call.reign.engine.core
+    """Applies the changes. `has_quota` is what the older calls require of their one role."""
+    core = call.term.engine.core
 
     def check_quota(present: Policies) -> None:
         if has_quota is not None:
@@ -138,7 +138,7 @@ async def _apply(
         call.holder.check_not_revoked()
         return core.operations.update_roles(changes, force=force, actor=call.caller.name, precondition=check_quota)
 
-    await call.reign.engine.change(begin)
+    await call.term.engine.change(begin)
 
 
 _READS: dict[str, Callable[[MasterCore], Text]] = {

@@ -42,7 +42,7 @@ class Fields:
         return self._values.get(name)
 
     def is_filled(self, name: str) -> bool:
-        """Some clients send an empty list or object for what they do not use."""
+        """Whether the field is in use. Some clients send an empty list or object for what they do not use."""
         return self._values.get(name) not in (None, "", [], {})
 
     def path_of(self, name: str) -> str:
@@ -50,7 +50,7 @@ class Fields:
 
     @contextlib.contextmanager
     def blamed(self) -> Iterator[None]:
-        """For the model's own checks, which do not know where a value came from."""
+        """Names the field in errors of the model's own checks, which do not know where a value came from."""
         try:
             yield
         except EvenhandError as error:

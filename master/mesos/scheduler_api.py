@@ -27,7 +27,7 @@ MOST_SUBSCRIPTIONS = 128
 _MOST_STRANGERS_BYTES = 2**16
 # A large call counts as many.
 _BYTES_PER_CALL = 512
-_RATE_PATIENCE_SECONDS = 10.0
+_RATE_WAIT_SECONDS = 10.0
 _RATE_RETRY_SECONDS = 0.1
 
 
@@ -39,8 +39,8 @@ class SchedulerApi:
         self._streams: dict[str, tuple[MesosStream, bool]] = {}
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        reign = self._access.leadership.reign()
-        holder = self._access.identify(request, reign) if token_in(request) else None
+        term = self._access.leadership.reign()
+        holder = self._access.identify(request, term) if token_in(request) else None
         if known := self._streams.get(request.headers.get(STREAM_ID, "")):
             stream, needs_header = known
             if holder is None and needs_header:
@@ -56,16 +56,16 @@ class SchedulerApi:
         if body.text("type") == "SUBSCRIBE":
             return await self._subscribe(request, body)
         if STREAM_ID not in request.headers:
-            self._access.identify(request, reign)
+            self._access.identify(request, term)
             raise invalid("", f"every call but SUBSCRIBE needs the header {STREAM_ID}")
         if any(each.session.framework_id == body.id("framework_id") for each in self._streams_of(holder)):
             raise invalid("", f"{STREAM_ID} is not that of the framework's current subscription")
         raise not_subscribed()
 
     async def _subscribe(self, request: web.Request, body: Fields) -> web.StreamResponse:
-        reign, call = self._access.leadership.reign(), body.child("subscribe", required=True)
+        term, call = self._access.leadership.reign(), body.child("subscribe", required=True)
         secret = next((each.text("secret", "") for each in call.children("credentials")), "")
-        holder = self._access.identify(request, reign, secret.strip())
+        holder = self._access.identify(request, term, secret.strip())
         require(holder.principal, SCHEDULERS, "running a framework")
         check_accepts_json(request)
         _check_no_stream_id(request)
@@ -76,9 +76,9 @@ class SchedulerApi:
             raise invalid("framework_id", "differs from subscribe.framework_info.id")
         if len(self._streams_of(holder)) >= MOST_SUBSCRIPTIONS:
             raise EvenhandError(ErrorCode.OVERLOADED, f"the token has {MOST_SUBSCRIPTIONS} subscriptions, the maximum")
-        master_info = {"id": reign.engine.core.cluster.epoch, **self._master_info}
+        master_info = {"id": term.engine.core.cluster.epoch, **self._master_info}
         with self._access.serving(request, holder):
-            stream = MesosStream(reign.engine, request, holder, info, master_info)
+            stream = MesosStream(term.engine, request, holder, info, master_info)
             self._streams[stream.id] = stream, bool(token_in(request))
             try:
                 return await stream.respond()
@@ -116,8 +116,8 @@ def _check_no_stream_id(request: web.Request) -> None:
 
 
 async def _wait_for_rate(holder: Holder, calls: int) -> None:
-    """On a 429, some clients lose the call without a word and others tear their framework down."""
-    deadline = now() + _RATE_PATIENCE_SECONDS
+    """Waits until the rate allows the call. On a 429, some clients lose it and others tear their framework down."""
+    deadline = now() + _RATE_WAIT_SECONDS
     while now() < deadline:
         with contextlib.suppress(EvenhandError):
             return holder.admit(now(), calls)

@@ -37,7 +37,7 @@ class Session:
         self._is_tearing_down = False
 
     def apply(self, call: MesosCall) -> None:
-        """In the engine's turn."""
+        """Applies a call. To be called in the engine's turn."""
         framework = self._link.framework
         if isinstance(call, calls.Subscribe):
             self._core.call(self._link, SUBSCRIPTION, call)

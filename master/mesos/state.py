@@ -17,7 +17,7 @@ _DEFAULT_TASK_LIMIT = 100
 
 def state_routes(access: Access, streamer: Streamer) -> Iterator[tuple[str, str, Handler]]:
     def serving(rpc: str, text_of: Callable[[MasterCore, Call], Text]) -> Handler:
-        return access.like(rpc, lambda call: streamer.send(call, text_of(call.reign.engine.core, call)))
+        return access.like(rpc, lambda call: streamer.send(call, text_of(call.term.engine.core, call)))
 
     yield "GET", "/slaves", serving("ListAgents", _agents)
     yield "GET", "/frameworks", serving("ListFrameworks", _frameworks)

@@ -68,7 +68,7 @@ def list_frameworks(core: MasterCore, caller: Principal, framework_id: str) -> T
 
 
 def list_tasks(core: MasterCore, caller: Principal, query: TaskQuery) -> Text:
-    """By time of launch. Sorted in short runs that are then merged, since one sort of them all would be a long step."""
+    """The tasks by time of launch, sorted in short runs and merged, since one sort would be a long step."""
     end = None if query.limit < 0 else query.offset + query.limit
     runs: list[deque[TaskStatus]] = []
     run: list[TaskStatus] = []

@@ -29,7 +29,7 @@ def json_object(plain: Mapping[str, object], **long: Text) -> Text:
 
 
 def json_array(members: Iterable[Mapping[str, object] | Text | None]) -> Text:
-    """None stands for a member that is left out."""
+    """The pieces of a JSON array. None stands for a member that is left out."""
     yield b"["
     comma = b""
     for member in members:
@@ -55,7 +55,7 @@ class Streamer:
         async def next_chunk() -> tuple[bytes, bool]:
             call.holder.check_not_revoked()
             connection.note_progress()
-            return await call.reign.engine.in_steps(_chunk(text))
+            return await call.term.engine.in_steps(_chunk(text))
 
         async with self._turns[call.caller.name]:
             chunk, ended = await next_chunk()
@@ -78,7 +78,7 @@ class Streamer:
 
 
 def _chunk(text: Text) -> Work[tuple[bytes, bool]]:
-    """Also whether it is the last."""
+    """The next chunk of the text, and whether it is the last."""
     chunk = bytearray()
     for count, piece in enumerate(text):
         chunk += piece

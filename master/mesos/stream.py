@@ -97,7 +97,7 @@ class MesosStream(FrameworkStream[tuple[MesosCall, int]]):
         self._engine.submit(self._take_turn, self._lane())
 
     async def _read(self) -> None:
-        """Nothing arrives on this connection, so the reader keeps time."""
+        """Keeps time for the stream, since nothing arrives on this connection."""
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             if self._calling_on is not None:
@@ -125,7 +125,7 @@ class MesosStream(FrameworkStream[tuple[MesosCall, int]]):
         return framed(events) if events or first is _BEAT else b""
 
     def _messages(self, items: Sequence[Any]) -> Iterator[bytes]:
-        """RecordIO has no size to stay under, and a session writes each event once."""
+        """The events as one message: RecordIO has no size to stay under, and a session writes each event once."""
         return filter(None, [self._encode(items)])
 
     async def _send(self, data: bytes) -> None:

@@ -55,14 +55,14 @@ def read_grace(parent: Fields) -> float | None:
 
 
 def _check_meant_for_host(parent: Fields) -> None:
-    """Even an empty field counts, and one that Mesos would pass over, such as `containerInfo`."""
+    """Refuses a container, even by an empty field or one that Mesos would pass over, such as `containerInfo`."""
     for field in parent:
         if what := _NOT_FOR_THE_HOST.get(field.lower().removesuffix("info").rstrip("_")):
             raise invalid(parent.path_of(field), f"Evenhand does not support {what}, only plain commands")
 
 
 def _words(command: Fields) -> str | Sequence[str]:
-    """Mesos' `arguments` begin with the program's name for itself."""
+    """The command's words. Mesos' `arguments` begin with the program's name for itself."""
     value = command.text("value")
     return value if command.flag("shell", True) else [value, *command.texts("arguments")[1:]]
 

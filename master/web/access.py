@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler
 
 from evenhand.master.core.rights import READERS, require
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
-from evenhand.master.leadership import Leadership, Reign
+from evenhand.master.leadership import Leadership, LeaderTerm
 from evenhand.master.operator_service import ALLOWED_KINDS, version
 from evenhand.master.web.inputs import fields_in
 from evenhand.master.web.serving import OpenRequests
@@ -33,7 +33,7 @@ class Call:
     """A request that has been let in. `session` is empty if it came with a token."""
 
     request: web.Request
-    reign: Reign
+    term: LeaderTerm
     holder: Holder
     sessions: Passes
     session: str = field(repr=False)
@@ -43,10 +43,10 @@ class Call:
         return self.holder.principal
 
     def check_still_allowed(self) -> None:
-        """For after a wait whose length the client chooses."""
+        """Checks the caller again, after a wait whose length the client chooses."""
         self.holder.check_not_revoked()
         if self.session:
-            _holder_of(self.reign, self.sessions, self.session, _SESSION_ENDED)
+            _holder_of(self.term, self.sessions, self.session, _SESSION_ENDED)
 
 
 class Access:
@@ -70,7 +70,7 @@ class Access:
         return handle
 
     async def prove(self, request: web.Request) -> web.Response:
-        """As gRPC's ProveMaster, for a page without TLS that is about to send a token."""
+        """Answers as gRPC's ProveMaster does, for a page without TLS that is about to send a token."""
         fields = await fields_in(request, handle=str, nonce=str)
         tokens = self._leadership.reign().engine.core.tokens
         proof = tokens.prove(fields.get("handle", ""), f"port {self._port}", fields.get("nonce", ""))
@@ -78,11 +78,11 @@ class Access:
 
     async def sign_in(self, request: web.Request) -> web.Response:
         fields = await fields_in(request, code=str, token=str)
-        reign = self._leadership.reign()
+        term = self._leadership.reign()
         if "code" in fields:
-            holder = _holder_of(reign, self.codes, fields["code"], _LINK_ENDED)
+            holder = _holder_of(term, self.codes, fields["code"], _LINK_ENDED)
         else:
-            holder = reign.engine.core.tokens.authenticate(fields.get("token", "").strip())
+            holder = term.engine.core.tokens.authenticate(fields.get("token", "").strip())
         holder.admit(now(), HEAVY_CALL)
         require(holder.principal, READERS, "the dashboard")
         return web.json_response({"session": self._sessions.issue(holder.digest, now())})
@@ -97,18 +97,18 @@ class Access:
         return web.json_response({})
 
     def _identify(self, request: web.Request) -> Call:
-        reign = self._leadership.reign()
+        term = self._leadership.reign()
         credential = read_token([("authorization", request.headers.get("Authorization", ""))])
         if credential.startswith(SESSION_PREFIX):
-            holder, session = _holder_of(reign, self._sessions, credential, _SESSION_ENDED), credential
+            holder, session = _holder_of(term, self._sessions, credential, _SESSION_ENDED), credential
         else:
-            holder, session = reign.engine.core.tokens.authenticate(credential), ""
+            holder, session = term.engine.core.tokens.authenticate(credential), ""
         holder.admit(now(), HEAVY_CALL)
-        return Call(request, reign, holder, self._sessions, session)
+        return Call(request, term, holder, self._sessions, session)
 
 
-def _holder_of(reign: Reign, passes: Passes, text: str, if_ended: str) -> Holder:
+def _holder_of(term: LeaderTerm, passes: Passes, text: str, if_ended: str) -> Holder:
     digest = passes.token_digest(text, now())
-    if holder := reign.engine.core.tokens.find_by_digest(digest):
+    if holder := term.engine.core.tokens.find_by_digest(digest):
         return holder
     raise EvenhandError(ErrorCode.UNAUTHENTICATED, "the token was revoked" if digest else if_ended)

@@ -23,7 +23,7 @@ _NONE = Amounts()
 
 @dataclass(frozen=True, slots=True)
 class Claims:
-    """`holds` has the oldest first. A role's amounts cover its subtree."""
+    """The holds, oldest first, and the amounts held and preemptible. A role's amounts cover its subtree."""
 
     holds: list[HoldStatus]
     cluster: Amounts

@@ -47,7 +47,7 @@ class Connection(asyncio.BufferedProtocol):
 
     @property
     def is_worn(self) -> bool:
-        """It should be closed after this response, well before it is cut off for having sent too much."""
+        """Whether to close it after this response, well before it is cut off for having sent too much."""
         return self._received > self._most_bytes // 2
 
     def note_progress(self) -> None:
@@ -58,7 +58,7 @@ class Connection(asyncio.BufferedProtocol):
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        """For the request of a known caller, which newcomers cannot push out."""
+        """Marks it as serving a known caller's request, which newcomers cannot push out."""
         self.is_busy = True
         try:
             yield
@@ -70,10 +70,10 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.abort()
 
     async def serve(self, accepted: socket.socket, tls: ssl.SSLContext | None) -> None:
-        patience = _HANDSHAKE_SECONDS if tls else None
+        timeout = _HANDSHAKE_SECONDS if tls else None
         with contextlib.suppress(OSError):
             await self._loop.connect_accepted_socket(
-                lambda: self, accepted, ssl=tls, ssl_handshake_timeout=patience, ssl_shutdown_timeout=patience
+                lambda: self, accepted, ssl=tls, ssl_handshake_timeout=timeout, ssl_shutdown_timeout=timeout
             )
             await self._ended.wait()
 

@@ -33,7 +33,7 @@ async def events(call: Call) -> web.StreamResponse:
     request = pb.ReadEventsRequest(about=about, kinds=kinds, cursor=cursor, latest=_FIRST_EVENTS, follow=True)
     return await _relay(
         call,
-        call.reign.operator.ReadEvents(call.caller, request),
+        call.term.operator.ReadEvents(call.caller, request),
         lambda message: {"events": [_event_row(event) for event in message.events], "cursor": message.cursor},
     )
 
@@ -49,7 +49,7 @@ async def log(call: Call) -> web.StreamResponse:
     )
     return await _relay(
         call,
-        call.reign.operator.ReadLog(call.caller, request),
+        call.term.operator.ReadLog(call.caller, request),
         lambda message: {"data": base64.b64encode(message.data).decode(), "offset": message.offset},
     )
 
@@ -80,7 +80,7 @@ async def _relay(call: Call, messages: AsyncIterator[_Message], show: Callable[[
 async def _with_heartbeats(
     call: Call, awaited: Awaitable[_Message], send: Callable[[Row], Awaitable[None]]
 ) -> _Message:
-    """Empty rows tell both ends that the other is still there."""
+    """The rows, with empty ones between them that tell both ends that the other is still there."""
     coming = asyncio.ensure_future(awaited)
     call.holder.add_stream(coming, lambda _: coming.cancel())
     try:

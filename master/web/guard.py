@@ -28,7 +28,7 @@ _PORT = re.compile(r":[0-9]*$")
 
 
 def guard(host_names: Sequence[str] | None) -> Middleware:
-    """`host_names` is None under TLS, where the certificate already defeats DNS rebinding."""
+    """The dashboard's middleware. `host_names` is None under TLS, whose certificate defeats DNS rebinding."""
 
     def check(request: web.Request) -> None:
         if host_names is not None and request.path not in _UNDER_ANY_NAME:
@@ -58,12 +58,12 @@ def check_host(header: str, host_names: Sequence[str]) -> None:
         ipaddress.ip_address(host)
     except ValueError:
         if host not in map(str.lower, host_names):
-            cure = "use its IP address, or give it that name with --advertise"
-            raise forbidden(f"this master does not go by the name {quoted(host)}: {cure}") from None
+            hint = "use its IP address, or give it that name with --advertise"
+            raise forbidden(f"this master does not go by the name {quoted(host)}: {hint}") from None
 
 
 def check_same_origin(request: web.Request) -> None:
-    """Another port of the same host counts as foreign, since tasks serve pages there."""
+    """Refuses a foreign origin. Another port of the same host is one, since tasks serve pages there."""
     site, origin = request.headers.get("Sec-Fetch-Site"), request.headers.get("Origin")
     if site is not None:
         is_own = site in ("same-origin", "none")

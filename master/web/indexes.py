@@ -57,7 +57,7 @@ def shard_index(core: MasterCore) -> Work[Index[ShardStatus]]:
 
 
 def hold_index(holds: Sequence[HoldStatus]) -> Work[Index[tuple[int, HoldStatus]]]:
-    """Each with its place in the list."""
+    """The holds, each with its place in the list."""
 
     def text(hold: HoldStatus) -> str:
         cause = hold.cause.value.replace("_", " ")
@@ -67,7 +67,7 @@ def hold_index(holds: Sequence[HoldStatus]) -> Work[Index[tuple[int, HoldStatus]
 
 
 def framework_index(core: MasterCore) -> Work[Index[tuple[FrameworkStatus, float]]]:
-    """Each with the number of tasks that it waits for, which may be infinite."""
+    """The frameworks, each with the number of tasks that it waits for, which may be infinite."""
     allocator = core.cluster.allocator
     total = allocator.total
 
@@ -81,7 +81,7 @@ def framework_index(core: MasterCore) -> Work[Index[tuple[FrameworkStatus, float
 
 
 def task_index(core: MasterCore, caller: Principal, include_ended: bool) -> Work[Index[str]]:
-    """Newest first."""
+    """The tasks, newest first."""
     rows: dict[str, tuple[Any, str, str]] = {}
     for task in core.views.tasks(caller, "", "", "", include_ended):
         if task is not None:
@@ -106,7 +106,7 @@ def agents_by_state(core: MasterCore) -> Work[Counter[str]]:
 def page_of(
     index: Index[_Item], search: str, number: int, show: Callable[[_Item], object | None]
 ) -> Work[dict[str, object]]:
-    """Of the items that hold every word of `search`, and those in quotes whole. Beyond the last page is the last."""
+    """A page of the items that hold every word of `search`, and those in quotes whole. Past the end, the last."""
     for whole, part in _TERM.findall(search.casefold()):
         word, kept = part or f" {whole} ", []
         for start in range(0, len(index), _ROWS_PER_SEARCH):
@@ -131,7 +131,7 @@ def marks_of(task: TaskStatus) -> list[str]:
 
 
 def _sorted(rows: list[tuple[Any, str, _Item]]) -> Work[Index[_Item]]:
-    """By each row's first field. One sort of a long list would stall the master."""
+    """Sorts by each row's first field, in steps. One sort of a long list would stall the master."""
     key, runs = operator.itemgetter(0), []
     for start in range(0, len(rows), _ROWS_PER_SORT):
         runs.append(sorted(rows[start : start + _ROWS_PER_SORT], key=key))

@@ -23,13 +23,13 @@ def search_text(job: pb.JobStatus) -> str:
 
 
 def brief_row(job: pb.JobStatus) -> Row:
-    """With only the first cause of its waiting."""
+    """A job's row, with only the first cause of its waiting."""
     causes = itertools.chain((reason.message for each in job.waiting for reason in each.reasons), job.notes)
     return _status_row(job) | {"cause": job.blocked or next(causes, "")}
 
 
 def full_row(answer: pb.GetJobResponse) -> Row:
-    """Without its variables, which may hold secrets."""
+    """A job's whole row, without its variables, which may hold secrets."""
     job, spec = answer.status, answer.job
     command = spec.shell or shlex.join(spec.argv[:_COMMAND_CHARACTERS])
     return _status_row(job) | {

@@ -28,7 +28,7 @@ class JobViews:
         include_ended, client = choice_in(call.request, "show", "all", "live") == "all", JobsClient(call)
 
         async def make() -> Index[bytes]:
-            return await call.reign.engine.in_steps(_job_index(await client.list(include_ended=include_ended)))
+            return await call.term.engine.in_steps(_job_index(await client.list(include_ended=include_ended)))
 
         index = await self._cache.get(_key(call, client, "jobs", include_ended), make)
         return await answer_with_page(call, index, lambda job: job_rows.brief_row(pb.JobStatus.FromString(job)))

@@ -29,11 +29,11 @@ _PASSED_ON = (ErrorCode.INVALID, ErrorCode.NOT_FOUND, ErrorCode.FORBIDDEN, Error
 
 
 class JobsClient:
-    """Each method has a connection of its own, so nothing is left to go stale when the framework moves."""
+    """A client of the jobs framework. Each call has its own connection, so none goes stale when that moves."""
 
     def __init__(self, call: Call) -> None:
         try:
-            self.endpoint, ticket = call.reign.engine.core.views.find_service(call.caller, SERVICE)
+            self.endpoint, ticket = call.term.engine.core.views.find_service(call.caller, SERVICE)
         except EvenhandError as error:
             if error.code is ErrorCode.NOT_FOUND:
                 message = "this cluster has no jobs framework: start one with `evenhand serve jobs`"

@@ -30,7 +30,7 @@ async def edit_role(cache: BriefCache, call: Call) -> web.Response:
     fields = await fields_in(call.request, **_TEXTS, force=bool)
     call.check_still_allowed()
     edits = [_edit_of(each, fields[each], fields.get(f"{each}_before")) for each in _SETTINGS if each in fields]
-    form, engine = _Form(fields.get("name", ""), edits), call.reign.engine
+    form, engine = _Form(fields.get("name", ""), edits), call.term.engine
     changes, force = [form.change()], fields.get("force", False) and not form.swapped_out()
     try:
         changed, rescinded = await engine.change(
@@ -49,7 +49,7 @@ async def edit_role(cache: BriefCache, call: Call) -> web.Response:
 
 @dataclass(frozen=True, slots=True)
 class _Edit:
-    """Of one field. `values` has, by resource, what the form began with and what was typed; None is no amount."""
+    """The edit of one field. `values` has, by resource, the form's first amount and the typed one; None is none."""
 
     setting: str
     arguments: Mapping[str, Any]
@@ -79,7 +79,7 @@ class _Form:
 
 
 def _edit_of(setting: str, text: str, before: str | None) -> _Edit:
-    """Without the text that it began with, it changes what `role set` would."""
+    """Reads one field's edit. Without the text that it began with, it changes what `role set` would."""
     if setting == "weight":
         weight = _weight(text)
         return _Edit(setting, {setting: weight}, {} if before is None else {"": (_weight(before), weight)})

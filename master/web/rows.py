@@ -107,7 +107,7 @@ def waiting_row(waiting: Waiting) -> Row:
     return row_of(waiting, "reasons") | {
         "entry": demand.id if demand else "",
         "count": demand.count if demand else None,
-        "wish": demand_in_words(demand),
+        "needs": demand_in_words(demand),
         "reasons": list(map(row_of, waiting.reasons)),
         "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
     }
@@ -118,7 +118,7 @@ def in_order(amounts: Mapping[str, int]) -> dict[str, int]:
 
 
 def _exact_text(amounts: Mapping[str, int]) -> str:
-    """Never rounded, since it is edited and sent back."""
+    """The text for a form. It is never rounded, since it is edited and sent back."""
 
     def text(name: str, amount: int) -> str:
         is_whole_size = name in ("mem", "disk") and amount and not amount % _GIBIBYTE

@@ -69,7 +69,7 @@ def new_guard(
     check: Callable[[web.Request], None],
     refuse: Callable[[web.Request, EvenhandError], Awaitable[web.Response]],
 ) -> Middleware:
-    """`refuse` answers for an error that `check` or the handler raised."""
+    """A middleware that runs `check` first. `refuse` answers for an error that it or the handler raised."""
 
     @web.middleware
     async def serve(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -22,7 +22,7 @@ MOST_LINES = 8
 
 
 class Sample(NamedTuple):
-    """It holds until the next."""
+    """The roles' shares at one time. They hold until the next sample."""
 
     time: float
     shares: dict[str, float]
@@ -76,7 +76,7 @@ class ShareHistory:
             self._samples.clear()
 
     async def _sample_term(self, engine: Engine, leadership: Leadership) -> None:
-        """While nothing changes it gives the engine no work."""
+        """Takes samples while this master leads. While nothing changes it gives the engine no work."""
         sampled = None
         while engine.is_running:
             if sampled != (mark := _mark_of_change(engine)):
@@ -92,6 +92,6 @@ def _sample_now(engine: Engine) -> Work[Sample]:
 
 
 def _mark_of_change(engine: Engine) -> tuple[int, int]:
-    """Whatever moves a share is an event, or leads to an allocation cycle."""
+    """A value that changes whenever a share may have: that takes an event, or leads to an allocation cycle."""
     cluster = engine.core.cluster
     return cluster.history.sequence, sum(cluster.stats.cycle_seconds.counts)

@@ -40,7 +40,7 @@ class Passes:
         return text
 
     def token_digest(self, text: str, now: float) -> str:
-        """Of the token that the text stands for. Empty if it has ended, or never was."""
+        """The digest of the token that the text stands for. Empty if it has ended, or never was."""
         found = self._passes.get(digest_of(text))
         return found.token_digest if found and now < found.ends_at else ""
 

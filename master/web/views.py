@@ -32,7 +32,7 @@ class Views:
 
     async def cluster(self, call: Call) -> web.Response:
         cluster, claims = await self._cluster(call), await self._claims(call)
-        shards = call.reign.engine.core.cluster.shards.by_name.values()
+        shards = call.term.engine.core.cluster.shards.by_name.values()
         short = sum(shard.shortfall > 0 for shard in shards)
         counts = {"holds": len(claims.holds), "shards": len(shards), "short_shards": short}
         return answer_with(rows.row_of(codec.read(ClusterStatus, cluster)) | rows.claims_row(claims.cluster) | counts)
@@ -52,7 +52,7 @@ class Views:
         return answer_with(await self._shared(call, ("shares", parent), chart()))
 
     async def agents(self, call: Call) -> web.Response:
-        core, order = call.reign.engine.core, choice_in(call.request, "order", *indexes.AGENT_ORDERS)
+        core, order = call.term.engine.core, choice_in(call.request, "order", *indexes.AGENT_ORDERS)
         claims = await self._claims(call)
 
         def show(agent_id: str) -> rows.Row | None:
@@ -68,7 +68,7 @@ class Views:
         )
 
     async def shards(self, call: Call) -> web.Response:
-        index = await self._shared(call, "shards", indexes.shard_index(call.reign.engine.core))
+        index = await self._shared(call, "shards", indexes.shard_index(call.term.engine.core))
         return await answer_with_page(call, index, rows.shard_row)
 
     async def holds(self, call: Call) -> web.Response:
@@ -76,11 +76,11 @@ class Views:
         return await answer_with_page(call, index, lambda item: rows.hold_row(*item))
 
     async def frameworks(self, call: Call) -> web.Response:
-        index = await self._shared(call, "frameworks", indexes.framework_index(call.reign.engine.core))
+        index = await self._shared(call, "frameworks", indexes.framework_index(call.term.engine.core))
         return await answer_with_page(call, index, lambda item: rows.framework_row(*item))
 
     async def tasks(self, call: Call) -> web.Response:
-        core, caller = call.reign.engine.core, call.caller
+        core, caller = call.term.engine.core, call.caller
         include_ended = choice_in(call.request, "show", "all", "live") == "all"
 
         def show(launch_id: str) -> rows.Row | None:
@@ -92,7 +92,7 @@ class Views:
         )
 
     async def task(self, call: Call) -> web.Response:
-        engine, name = call.reign.engine, text_in(call.request, "task")
+        engine, name = call.term.engine, text_in(call.request, "task")
         return answer_with(rows.task_row(await engine.call(lambda: engine.core.views.find_task(call.caller, name))))
 
     async def why(self, call: Call) -> web.Response:
@@ -102,15 +102,15 @@ class Views:
         )
 
         async def explain() -> list[rows.Row]:
-            answer = await call.reign.operator.Explain(call.caller, pb.ExplainRequest(name=name, max_entries=most))
+            answer = await call.term.operator.Explain(call.caller, pb.ExplainRequest(name=name, max_entries=most))
             return [rows.explanation_row(codec.read(Explanation, each)) for each in answer.explanations]
 
         # A name may stand for a task, which not everyone may see.
-        key = (call.reign.engine.core.cluster.epoch, "why", name, most, call.caller if name else None)
+        key = (call.term.engine.core.cluster.epoch, "why", name, most, call.caller if name else None)
         return answer_with({"explanations": await self._cache.get(key, explain)})
 
     async def metrics(self, call: Call) -> web.Response:
-        engine = call.reign.engine
+        engine = call.term.engine
         cluster, roles = await self._cluster(call), await self._roles(call)
         agents = await self._shared(call, "agents by state", indexes.agents_by_state(engine.core))
         claims = await self._claims(call)
@@ -119,17 +119,17 @@ class Views:
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 
     async def _cluster(self, call: Call) -> pb.GetClusterResponse:
-        key = (call.reign.engine.core.cluster.epoch, "cluster")
-        return await self._cache.get(key, lambda: call.reign.operator.GetCluster(call.caller, pb.GetClusterRequest()))
+        key = (call.term.engine.core.cluster.epoch, "cluster")
+        return await self._cache.get(key, lambda: call.term.operator.GetCluster(call.caller, pb.GetClusterRequest()))
 
     async def _roles(self, call: Call) -> indexes.Index[RoleStatus]:
-        return await self._shared(call, "roles", indexes.role_index(call.reign.engine.core))
+        return await self._shared(call, "roles", indexes.role_index(call.term.engine.core))
 
     async def _claims(self, call: Call) -> Claims:
-        return await self._shared(call, "claims", gather_claims(call.reign.engine.core))
+        return await self._shared(call, "claims", gather_claims(call.term.engine.core))
 
     async def _shared(self, call: Call, key: Hashable, work: Work[_Item]) -> _Item:
-        engine = call.reign.engine
+        engine = call.term.engine
         return await self._cache.get((engine.core.cluster.epoch, key), lambda: engine.in_steps(work))
 
 
@@ -137,9 +137,9 @@ async def answer_with_page(
     call: Call, index: indexes.Index[_Item], show: Callable[[_Item], rows.Row | None]
 ) -> web.Response:
     work = indexes.page_of(index, text_in(call.request, "search"), number_in(call.request, "page"), show)
-    return answer_with(await call.reign.engine.in_steps(work))
+    return answer_with(await call.term.engine.in_steps(work))
 
 
 def answer_with(fields: rows.Row) -> web.Response:
-    """With the master's time, since the browser's clock may be off."""
+    """A JSON answer with the master's time, since the browser's clock may be off."""
     return web.json_response({**fields, "now": now()})

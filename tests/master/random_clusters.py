@@ -27,8 +27,8 @@ _SHAPES = [Resources.parse(text) for text in ("cpus:1;mem:128", "cpus:1", "cpus:
 class RandomCluster:
     def __init__(self, seed):
         self.random = pick = random.Random(seed)
-        patience = {"offer_timeout_seconds": 10**6, "rescind_after_seconds": 10**6, "agent_timeout_seconds": 10**6}
-        self.driver = driver = Driver(**patience, hold_after_seconds=5, min_runtime_seconds=5)
+        timeouts = {"offer_timeout_seconds": 10**6, "rescind_after_seconds": 10**6, "agent_timeout_seconds": 10**6}
+        self.driver = driver = Driver(**timeouts, hold_after_seconds=5, min_runtime_seconds=5)
         self._task_ids = itertools.count()
         self.agents = [driver.agent(f"n{n}", pick.choice(_AGENTS), rack=str(n % 2)) for n in range(pick.randint(2, 5))]
         if pick.random() < 0.2:

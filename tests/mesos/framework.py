@@ -11,7 +11,7 @@ import json
 import aiohttp
 
 ENDINGS = {f"TASK_{name}" for name in ("FINISHED", "FAILED", "KILLED", "ERROR", "LOST", "DROPPED", "GONE")}
-PATIENCE_SECONDS = 30
+TIMEOUT_SECONDS = 30
 
 
 def basic(token):
@@ -61,13 +61,13 @@ class MesosFramework:
 
     async def read(self):
         """The next event, or None at the end of the stream."""
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             size = await self.response.content.readline()
             return json.loads(await self.response.content.readexactly(int(size))) if size else None
 
     async def next(self, *kinds):
         """The body of the first event of these types. Others are kept for later."""
-        async with asyncio.timeout(PATIENCE_SECONDS):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             while not (found := [event for event in self._unread if event["type"] in kinds]):
                 event = await self.read()
                 assert event is not None, f"the stream ended after {self._unread}"

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from evenhand.local import LocalCluster
-from tests.mesos.framework import PATIENCE_SECONDS, task_info
+from tests.mesos.framework import TIMEOUT_SECONDS, task_info
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +49,12 @@ def test_a_client_runs_kills_and_hears_of_a_refusal(cluster, package, tmp_path):
     thread = threading.Thread(target=client.register, daemon=True)
     thread.start()
     try:
-        states = dict(endings.get(timeout=PATIENCE_SECONDS) for _ in range(3))
+        states = dict(endings.get(timeout=TIMEOUT_SECONDS) for _ in range(3))
     finally:
         driver = client.get_driver()
         client.tearDown()
         driver.tearDown()
-        thread.join(PATIENCE_SECONDS)
+        thread.join(TIMEOUT_SECONDS)
     assert not thread.is_alive()
     assert states == {"größe": "TASK_FINISHED", "long": "TASK_KILLED", "docker": "TASK_ERROR"}
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("out", "done\n")]

@@ -213,14 +213,14 @@ async def test_a_successor_gets_the_same_uuid_reconciles_kills_and_tears_down(su
 
 async def test_a_request_brings_offers_of_its_size_until_it_is_withdrawn_or_spent(subscribed):
     async with subscribed(subscribe={"suppressed_roles": ["*"]}) as framework:
-        wish = {"resources": scalars(cpus=0.5, mem=64)}
-        await framework.call("REQUEST", requests=[wish, wish, wish | {"agent_id": {"value": "elsewhere"}}])
+        request = {"resources": scalars(cpus=0.5, mem=64)}
+        await framework.call("REQUEST", requests=[request, request, request | {"agent_id": {"value": "elsewhere"}}])
         offer = await framework.offer()
         assert (amount(offer, "cpus"), amount(offer, "mem")) == (1, 128)
         await framework.call("REQUEST", requests=[])
         rest = await framework.offer()
         assert amount(rest, "disk") == 100
-        await framework.call("REQUEST", requests=wish)
+        await framework.call("REQUEST", requests=request)
         await framework.call("DECLINE", offer_ids=[offer["id"], rest["id"]], filters={"refuse_seconds": 0})
         offer = await framework.offer()
         assert amount(offer, "cpus") == 0.5
@@ -265,7 +265,7 @@ async def test_a_call_over_the_rate_waits_before_it_is_refused(monkeypatch):
     for _ in range(2):
         holder.admit(now(), 499)
     await _wait_for_rate(holder, 10)
-    monkeypatch.setattr("evenhand.master.mesos.scheduler_api._RATE_PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("evenhand.master.mesos.scheduler_api._RATE_WAIT_SECONDS", 0.01)
     with pytest.raises(EvenhandError, match="slow down"):
         await _wait_for_rate(holder, 499)
 

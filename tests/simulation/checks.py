@@ -75,7 +75,7 @@ class Checks:
             assert not (offered[agent] and agent.link.problem), "a sick agent is on offer"
             if not agent.unreachable:
                 usage, size = cluster.allocator.agent_usage(agent.spec.id), _cpus(agent.spec)
-                groups, strays = allocations.groups_on(agent), allocations._strays.get(agent, {})
+                groups, strays = allocations.groups_on(agent), allocations.strays.get(agent, {})
                 kept = [group.kept_for for group in groups if group.kept_for]
                 assert all(task.unacknowledged for task in kept), "an allocation is kept for nothing"
                 used = _cpus_of_launches([*(task.launch for task in agent.live_tasks + kept), *strays.values()])

@@ -78,7 +78,7 @@ class AgentReports:
             self._adopt(agent, reported, ended)
 
     def update(self, agent: AgentRecord, update: TaskUpdate) -> None:
-        if not self._allocations.is_stray(agent, update.launch_id):
+        if update.launch_id not in self._allocations.strays.get(agent, ()):
             if task := agent.tasks.get(update.launch_id):
                 self._tasks.update(task, update)
         elif update.state.is_terminal:

@@ -183,7 +183,7 @@ class Waits:
         return [by_key[key] for key in sorted(due, key=lambda key: before[key].explained_at)]
 
     def _start_of_new_wait(self, framework: FrameworkRecord) -> float:
-        """Now if other entries wait already, since the oldest unanswered request may then be theirs."""
+        """When an entry's wait began. The oldest unanswered request counts only if no other entry waits."""
         now = self._cluster.now
         return now if framework in self._open else self._asked_at.get(framework, now)
 

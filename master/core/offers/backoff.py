@@ -10,12 +10,14 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from operator import attrgetter
 
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord
 from evenhand.model.backoff import Backoff
 
 _BACKOFF_SECONDS = tuple(map(Backoff(0.05, 5.0).after, range(1, 9)))
 _MEMORY_SECONDS = 1.0
+_AGENT_OF = attrgetter("agent")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -54,7 +56,7 @@ class AgentBackoff:
 
     def offered(self, offers: Iterable[OfferRecord]) -> None:
         if self._by_agent:
-            self._on_offer.update([offer.agent for offer in offers])
+            self._on_offer.update(map(_AGENT_OF, offers))
 
     def resources_returned(self, agent: AgentRecord) -> None:
         if agent in self._by_agent:

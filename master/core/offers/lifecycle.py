@@ -126,7 +126,7 @@ class Offers:
             self._lift_penalty(offer)
 
     def _lift_penalty(self, answered: OfferRecord) -> None:
-        """Any answer ends the pause, and a prompt one resets the allowance too."""
+        """Ends the pause, as any answer does. A prompt one resets the allowance too."""
         cluster, framework = self._cluster, answered.framework
         penalty = self._penalties[framework]
         if penalty.pauses:

@@ -17,7 +17,7 @@ class Shard:
     shortfall: int = 0
 
     def status(self) -> ShardStatus:
-        """`agents` is replaced and never changed, so it need not be copied."""
+        """The shard as operators see it. `agents` is replaced and never changed, so it need not be copied."""
         return ShardStatus(self.spec, self.version, self.agents, self.shortfall)
 
 

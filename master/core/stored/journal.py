@@ -45,7 +45,7 @@ class Journal:
         self.paused: deque[str] = deque()
 
     def run(self, change: StoredChange, finish: Callable[[Any], None] = lambda _: None) -> None:
-        """`finish` gets what the steps return, or the EvenhandError that they raise."""
+        """Runs the change in its turn. `finish` gets what the steps return, or the EvenhandError that they raise."""
         if (queue := self._queues.get(change.subject)) is not None:
             queue.append((change, finish))
         else:

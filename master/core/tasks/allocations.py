@@ -48,7 +48,7 @@ class Allocations:
         # By agent, and then by `Launch.room_id`.
         self._groups: dict[AgentRecord, dict[str, LaunchGroup]] = {}
         # By agent, and then by launch id.
-        self._strays: dict[AgentRecord, dict[str, Launch]] = {}
+        self.strays: dict[AgentRecord, dict[str, Launch]] = {}
         cluster.allocator.add_framework(_NOBODY, ())
 
     def groups_on(self, agent: AgentRecord) -> Collection[LaunchGroup]:
@@ -174,17 +174,14 @@ class Allocations:
 
     def add_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
         stray = dataclasses.replace(launch, framework_id=_NOBODY, role=role, preemptible=False)
-        self._strays.setdefault(agent, {})[launch.launch_id] = stray
+        self.strays.setdefault(agent, {})[launch.launch_id] = stray
         self.add(agent, stray, self._cluster.now)
 
-    def is_stray(self, agent: AgentRecord, launch_id: str) -> bool:
-        return agent in self._strays and launch_id in self._strays[agent]
-
     def remove_stray(self, agent: AgentRecord, launch_id: str) -> None:
-        self.remove(agent, self._strays[agent].pop(launch_id))
+        self.remove(agent, self.strays[agent].pop(launch_id))
 
     def remove_strays(self, agent: AgentRecord) -> None:
-        for stray in reversed(self._strays.pop(agent, {}).values()):
+        for stray in reversed(self.strays.pop(agent, {}).values()):
             self.remove(agent, stray)
 
     def _group_with(self, agent: AgentRecord, allocation: Allocation) -> LaunchGroup | None:

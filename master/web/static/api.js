@@ -2,7 +2,7 @@
 
 const SESSION = "evenhand.session";
 // The master sends something on a stream every five seconds.
-const PATIENCE_MS = 20_000;
+const TIMEOUT_MS = 20_000;
 
 export class Refusal extends Error {
   constructor({ message, ...details }) {
@@ -27,7 +27,7 @@ export async function* stream(path, query, signal) {
   let timer;
   const heard = () => {
     clearTimeout(timer);
-    timer = setTimeout(() => silence.abort(), PATIENCE_MS);
+    timer = setTimeout(() => silence.abort(), TIMEOUT_MS);
   };
   try {
     heard();
@@ -54,7 +54,7 @@ export async function* stream(path, query, signal) {
 const withQuery = (path, query) => `${path}?${new URLSearchParams(query)}`;
 
 async function answer(method, path, body, signal) {
-  const signals = [AbortSignal.timeout(PATIENCE_MS), ...(signal ? [signal] : [])];
+  const signals = [AbortSignal.timeout(TIMEOUT_MS), ...(signal ? [signal] : [])];
   return (await request(method, path, body, AbortSignal.any(signals))).json().catch(away);
 }
 

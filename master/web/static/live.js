@@ -8,7 +8,7 @@ const PASSING = ["away", "unavailable", "not_leader", "overloaded", "internal"];
 const troubles = new Map();
 
 // Runs `work(signal)` again and again, until it returns false or `until` is aborted. The signal is aborted when the
-// tab is hidden. A refusal that trying again cannot cure goes to `refused`. Returns a function that starts over now.
+// tab is hidden. A refusal that trying again cannot mend goes to `refused`. Returns a function that starts over now.
 export function keepFresh(until, work, refused = null) {
   let round = new AbortController();
   let finished = false;

@@ -30,7 +30,7 @@ def quick(**options):
     return ShardSpec("quick", **{"roles": ["nb"], "min_agents": 1, "max_agents": 1} | options)
 
 
-def standing(driver):
+def versions_and_agents(driver):
     return {shard.spec.name: (shard.version, sorted(shard.agents)) for shard in driver.views.shards()}
 
 
@@ -132,13 +132,17 @@ def test_load_moves_an_agent_after_the_dwell_time_and_nothing_else_raises_the_ve
     member = driver.framework("notebook", "nb", demand=4)
     member.accept(member.offers(), *(task(f"t{number}") for number in range(4)))
     driver.advance(29)
-    assert standing(driver) == {"quick": (1, ["a1"])}
+    assert versions_and_agents(driver) == {"quick": (1, ["a1"])}
     driver.advance(2)
     assert member.take(ShardChanged)[1:] == [ShardChanged("quick", 2, ("a2",), ("a1",))]
     records = dict(driver.records)
     driver.operations.set_shards([spec])
     driver.advance(600)
-    assert (standing(driver), driver.records, member.take(ShardChanged)) == ({"quick": (2, ["a2"])}, records, [])
+    assert (versions_and_agents(driver), driver.records, member.take(ShardChanged)) == (
+        {"quick": (2, ["a2"])},
+        records,
+        [],
+    )
     assert driver.core.cluster.stats.shard_moves == 3
 
 
@@ -166,18 +170,18 @@ def test_a_short_absence_moves_nothing_but_a_long_one_or_a_drain_does(driver, ag
     driver.operations.set_shards([quick()])
     agents[0].disconnect()
     driver.advance(59)
-    assert standing(driver) == {"quick": (1, ["a1"])}
+    assert versions_and_agents(driver) == {"quick": (1, ["a1"])}
     driver.advance(2)
-    assert standing(driver) == {"quick": (2, ["a2"])}
+    assert versions_and_agents(driver) == {"quick": (2, ["a2"])}
     driver.operations.drain_agent("a2", 5)
     driver.advance(1)
-    assert standing(driver) == {"quick": (3, ["a3"])}
+    assert versions_and_agents(driver) == {"quick": (3, ["a3"])}
     driver.operations.remove_agent("a3")
     driver.advance(1)
     outsider, member = driver.framework("batch"), driver.framework("notebook", "nb")
     agents[0].register()
     driver.advance(1)
-    assert (standing(driver), offered(outsider), offered(member)) == ({"quick": (5, ["a1"])}, [], ["a1"])
+    assert (versions_and_agents(driver), offered(outsider), offered(member)) == ({"quick": (5, ["a1"])}, [], ["a1"])
     assert "place/a3" not in driver.records
 
 
@@ -214,7 +218,7 @@ def test_a_new_master_keeps_owners_and_versions_and_moves_nothing_while_agents_a
     driver.operations.set_shards(specs)
     driver.operations.drain_agent("a1", 0)
     driver.advance(100)
-    before = standing(driver)
+    before = versions_and_agents(driver)
     assert before["quick"] == (2, ["a2"])
     driver.records = restorable(driver.records, driver.now) if from_backup else driver.records
     driver.restart()
@@ -224,11 +228,11 @@ def test_a_new_master_keeps_owners_and_versions_and_moves_nothing_while_agents_a
     agents[1].register(rejoining=True)
     driver.operations.set_shards(specs)
     driver.advance(5)
-    assert (standing(driver), offered(outsider), offered(member)) == (before, ["warm"], ["a2"])
+    assert (versions_and_agents(driver), offered(outsider), offered(member)) == (before, ["warm"], ["a2"])
     for agent in agents[::2]:
         agent.register(rejoining=True)
     driver.advance(1)
-    assert standing(driver)["quick"] == (3, ["warm"])
+    assert versions_and_agents(driver)["quick"] == (3, ["warm"])
 
 
 def test_a_full_disk_refuses_new_shards_but_stops_no_move(driver, agents):
@@ -236,7 +240,7 @@ def test_a_full_disk_refuses_new_shards_but_stops_no_move(driver, agents):
     member, driver.disk_is_full = driver.framework("notebook", "nb", demand=0), True
     with pytest.raises(EvenhandError) as refusal:
         driver.operations.set_shards([])
-    assert (refusal.value.code, standing(driver)) == (ErrorCode.NOT_STORED, {"quick": (1, ["a1"])})
+    assert (refusal.value.code, versions_and_agents(driver)) == (ErrorCode.NOT_STORED, {"quick": (1, ["a1"])})
     agents[0].disconnect()
     driver.advance(100)
     member.request(1)
@@ -244,7 +248,7 @@ def test_a_full_disk_refuses_new_shards_but_stops_no_move(driver, agents):
     driver.disk_is_full = False
     driver.advance(6)
     driver.restart()
-    assert standing(driver) == {"quick": (2, ["a2"])}
+    assert versions_and_agents(driver) == {"quick": (2, ["a2"])}
 
 
 def test_nothing_changes_before_it_is_stored_and_what_happens_meanwhile_is_not_lost(driver, agents):
@@ -252,11 +256,11 @@ def test_nothing_changes_before_it_is_stored_and_what_happens_meanwhile_is_not_l
     driver.core.journal.run(driver.core.operations.set_shards([quick()]), outcomes.append)
     driver.core.journal.run(driver.core.operations.remove_agent("a1"))
     driver.advance(5)
-    assert (outcomes, standing(driver)) == ([], {})
+    assert (outcomes, versions_and_agents(driver)) == ([], {})
     driver.writes.reverse()
     driver.disk_is_stuck = False
     driver.advance(1)
-    assert standing(driver) == {"quick": (2, ["a2"])}
+    assert versions_and_agents(driver) == {"quick": (2, ["a2"])}
 
 
 def test_a_large_handover_goes_in_slices_between_which_the_master_works(driver):

@@ -159,13 +159,14 @@ def test_an_operator_finds_a_task_by_either_id(driver, agent, framework):
     assert driver.views.find_task(ADMIN, twin).framework_name == "other"
 
 
-def test_settled_tasks_are_remembered_only_up_to_a_bound(driver, agent, framework):
-    for number in range(10_050):
+def test_settled_tasks_are_remembered_only_up_to_a_bound(driver, agent, framework, monkeypatch):
+    monkeypatch.setattr("evenhand.master.core.tasks.lifecycle._REMEMBERED", 100)
+    for number in range(150):
         launch_id = framework.launch(f"t{number}")
         framework.acknowledge(launch_id, agent.update(launch_id, "FINISHED").sequence)
         framework.inbox.clear(), agent.inbox.clear(), agent.tasks.clear()
     listed = [each.update.task_id for each in driver.views.tasks(ADMIN, "", "", "", include_ended=True)]
-    assert (len(listed), listed[0]) == (10_000, "t50")
+    assert (len(listed), listed[0]) == (100, "t50")
 
 
 def test_a_flood_of_ever_shorter_kills_reaches_the_agent_as_a_few(driver):

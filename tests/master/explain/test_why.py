@@ -166,8 +166,8 @@ def test_every_agent_is_counted_under_one_cause_and_the_nearest_miss_is_shown(dr
     for name in ("tight", "full"):
         hog.call(calls.RequestResources("", [Demand(name, TWO_CPUS, 1, constraints=[Constraint.parse(f"id={name}")])]))
         hog.accept(hog.offers(), task(name, TWO_CPUS))
-    wish = Demand("work", TWO_CPUS, 1, constraints=[Constraint.parse("rack=a")])
-    driver.framework(demand=0).call(calls.RequestResources("", [wish]))
+    entry = Demand("work", TWO_CPUS, 1, constraints=[Constraint.parse("rack=a")])
+    driver.framework(demand=0).call(calls.RequestResources("", [entry]))
     waiting = waiting_of(driver)
     counts = {kind.value: agents for kind, agents in waiting.ruled_out.items()}
     assert counts == {"cluster_full": 2, "draining": 1, "agent_away": 2, "fits_no_agent": 1, "constraint": 1}

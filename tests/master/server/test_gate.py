@@ -97,16 +97,16 @@ async def test_an_agent_token_recalls_no_agent_whose_key_it_lacks(master, channe
 
 
 async def test_a_call_that_waited_while_its_token_was_replaced_gets_no_ticket(master, channel, operator):
-    reign, scheduler = master._running[0].reign(), Scheduler(channel)
+    term, scheduler = master._running[0].reign(), Scheduler(channel)
     endpoint = {"service": "a.B", "address": "here:1", "certificate": self_signed()[1].decode()}
     await scheduler.send(scheduler_pb2.Call(id=1, subscribe={"framework": {"name": "f", "endpoint": endpoint}}))
     await scheduler.next("reply")
     await new_token(operator, **USER)
-    caller, request = reign.engine.core.tokens.principal("holder"), pb.FindServiceRequest(service="a.B")
-    assert (await reign.operator.FindService(caller, request)).ticket
+    caller, request = term.engine.core.tokens.principal("holder"), pb.FindServiceRequest(service="a.B")
+    assert (await term.operator.FindService(caller, request)).ticket
     await operator.CreateToken(pb.CreateTokenRequest(principal={"name": "holder", **USER}, replace=True))
     with pytest.raises(EvenhandError, match="was revoked"):
-        await reign.operator.FindService(caller, request)
+        await term.operator.FindService(caller, request)
 
 
 async def test_revoking_ends_a_scheduler_stream_and_a_followed_log(master, channel, operator):

@@ -3,7 +3,7 @@
 import pytest
 
 from evenhand.model import TaskUpdate, calls
-from tests.master.test_history import read
+from tests.master.events.test_history import read
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Launches that take over another's room, and rooms that are kept for them."""
+"""Launches that take over another's allocation, and allocations that are kept for them."""
 
 import pytest
 
@@ -144,9 +144,9 @@ def test_reserved_resources_and_gpus_are_taken_over(driver):
     assert driver.used == {"cpus": 1000, "mem": 64_000, "gpus": 1000}
 
 
-@pytest.mark.parametrize("wish", [{"resources": TWO_CPUS}, {"ports": 1}, {"resources": Resources.of(fpgas=1)}])
-def test_one_that_does_not_fit_touches_nothing(scene, wish):
-    assert scene.refusal(scene.old, **wish) == ("ERROR", "DOES_NOT_FIT", "DOES_NOT_FIT")
+@pytest.mark.parametrize("needs", [{"resources": TWO_CPUS}, {"ports": 1}, {"resources": Resources.of(fpgas=1)}])
+def test_one_that_does_not_fit_touches_nothing(scene, needs):
+    assert scene.refusal(scene.old, **needs) == ("ERROR", "DOES_NOT_FIT", "DOES_NOT_FIT")
     assert (scene.agent.take(Launch | KillLaunch), scene.cpus) == ([], 1)
     scene.replace(scene.old, "new")
 

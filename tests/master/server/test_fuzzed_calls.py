@@ -10,7 +10,7 @@ from google.protobuf import message_factory
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from evenhand.master import Master
+from evenhand.master import Master, agent_service
 from evenhand.v1 import agent_pb2, agent_pb2_grpc, operator_pb2, operator_pb2_grpc, types_pb2
 from evenhand.v1 import scheduler_pb2 as pb
 from tests.master.mutations import spoiled
@@ -93,7 +93,9 @@ class Scene:
         try:
             await getattr(self.operator, name)(spoiled(data, sound, self.ids))
         except grpc.aio.AioRpcError as failure:
-            assert failure.code().name in ("INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION"), failure
+            expected = ["INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION"]
+            # Sound input goes on to the agent too.
+            assert failure.code().name in expected + ["UNAVAILABLE"] * (name == "WriteInput"), failure
             assert failure.details().isprintable()
 
     async def _call(self, scheduler, call):
@@ -131,7 +133,8 @@ def runner():
 @pytest.mark.timeout(0 if settings().max_examples > 1000 else 120)
 @settings(max_examples=settings().max_examples // 2)
 @given(data=st.data())
-def test_spoiled_calls(caplog, runner, data):
+def test_spoiled_calls(caplog, monkeypatch, runner, data):
+    monkeypatch.setattr(agent_service, "_ANSWER_SECONDS", 0)
     caplog.clear()
     with tempfile.TemporaryDirectory() as folder:
         runner.run(play(data, folder))
