@@ -1,4 +1,4 @@
-"""What each kind of token may do. docs/security.md has the table."""
+"""What each kind of token may do. docs/operators/security.md has the table."""
 
 from collections.abc import Sequence
 

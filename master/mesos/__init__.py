@@ -1,1 +1,1 @@
-"""Mesos' HTTP API, translated into the calls that gRPC makes. docs/mesos.md says how far it goes."""
+"""Mesos' HTTP API, translated into the calls that gRPC makes. docs/reference/mesos-api.md says how far it goes."""

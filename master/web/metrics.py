@@ -1,4 +1,4 @@
-"""The Prometheus metrics. docs/metrics.md lists them."""
+"""The Prometheus metrics. docs/reference/metrics.md lists them."""
 
 import heapq
 import itertools

@@ -23,6 +23,7 @@ MUTATORS = {
 }
 # Fields of other classes, which have the name of a shared one.
 NAMESAKES = (
+    "shard.agents",
     "shards[owner].agents",
     "stats.offers",
     "limits.tasks",

@@ -1,4 +1,7 @@
-"""Bounds what the frameworks of one token may keep in the master's memory. docs/security.md has the table."""
+"""Bounds what the frameworks of one token may keep in the master's memory.
+
+docs/reference/defaults-and-maxima.md has the table.
+"""
 
 import contextlib
 from collections import Counter

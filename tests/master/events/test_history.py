@@ -94,7 +94,7 @@ def test_every_kind_is_made_and_is_in_the_manual(driver):
     # Those about tokens are tested over gRPC, and holds and shards have tests of their own.
     elsewhere = ("token.", "hold.", "task.evicted", "shard.")
     assert seen | set(kinds(driver)) == {kind for kind in KINDS if not kind.startswith(elsewhere)}
-    manual = (Path(__file__).parents[3] / "docs/events.md").read_text()
+    manual = (Path(__file__).parents[3] / "docs/reference/events.md").read_text()
     assert set(KINDS) <= set(re.findall(r"`([a-z_.]+)`", manual))
 
 
