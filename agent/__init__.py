@@ -4,6 +4,6 @@
 `runtime` starts a `supervisor` for each task under the limits of `isolation`, and `storage` keeps the work dir.
 """
 
-from evenhand.agent.shell import Agent
+from evenhand.agent.agent import Agent
 
 __all__ = ["Agent"]

@@ -10,8 +10,8 @@ from dataclasses import replace
 from evenhand.agent.core import AgentCore, is_launch_id
 from evenhand.agent.runtime.process import MAX_WAIT_SECONDS, TaskProcess
 from evenhand.agent.storage.sandboxes import Sandboxes
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.agent.threads import in_thread
-from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import (
     Answer,
     FindLaunches,

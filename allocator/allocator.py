@@ -32,7 +32,7 @@ DEFAULT_MIN_OFFER: MinOffer = ({"cpus": 10, "mem": 32_000},)
 
 
 class Allocator(AllocatorReader):
-    """Shares agents between frameworks by hierarchical DRF; docs/allocation.md has the rules.
+    """Shares agents between frameworks by hierarchical DRF; docs/reference/allocation.md has the rules.
 
     It does no I/O and reads no clock: calls that depend on time take `now`, in seconds. A call that raises
     EvenhandError has changed nothing. Only `allocate` makes offers, and only `review` holds room or evicts.

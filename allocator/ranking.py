@@ -1,4 +1,4 @@
-"""Who is served next: the two-step rule of docs/allocation.md, updated one path at a time.
+"""Who is served next: the two-step rule of docs/reference/allocation.md, updated one path at a time.
 
 The tree has a node per role, under it one *group* for the role's own frameworks, and under that a leaf per
 framework. Each node keeps its waiting children sorted by held share. Levelled shares are brought up to date

@@ -10,7 +10,7 @@ from typing import Any
 
 from benchmarks.cycles import AGENT
 from benchmarks.measure import WrongResult
-from evenhand.agent.shell import retry_delays
+from evenhand.agent.agent import retry_delays
 from evenhand.client import ClientConfig, Framework
 from evenhand.master.tuning import tune_process
 from evenhand.model import AgentSpec, Demand, EvenhandError, Offer, Resources, TaskSpec, TaskState, TaskUpdate, Waiting

@@ -56,12 +56,12 @@ def main() -> NoReturn:
             setattr(sys, name, Path(os.devnull).open("w"))  # noqa: SIM115
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    status = _exit_status(sys.argv[1:])
+    status = exit_status(sys.argv[1:])
     _drop_unwritable_output()
     sys.exit(status)
 
 
-def _exit_status(arguments: Sequence[str]) -> int:
+def exit_status(arguments: Sequence[str]) -> int:
     try:
         return _dispatch(arguments)
     except KeyboardInterrupt:

@@ -91,19 +91,10 @@ def _file_settings(file: str) -> _Settings:
             raise
         hint = f"start a cluster with `evenhand up`, or set {_FILE_VARIABLE} to the client.toml of a running one"
         raise EvenhandError(ErrorCode.NOT_FOUND, f"there is no {file}: {hint}") from None
-    # Every command reads this file, and importing pydantic would make each a tenth of a second slower.
-    if _has_written_form(document):
-        return {key: value for key, value in document.items() if key != "version"}
+    # Not at the top: pydantic takes a tenth of a second to import, and a program that is given its config needs none.
     from evenhand.client.config_file import settings_in
 
     return settings_in(file, document)
-
-
-def _has_written_form(document: _Settings) -> bool:
-    """Whether it has the form that `write_config` gives it, in which its model would find no fault."""
-    version, master = document.get("version", _VERSION), document.get("master")
-    has_known_keys = document.keys() <= {"version", *(field.name for field in dataclasses.fields(ClientConfig))}
-    return has_known_keys and type(version) is int and version == _VERSION and isinstance(master, str) and master != ""
 
 
 def _variable_settings() -> _Settings:

@@ -12,7 +12,7 @@ from evenhand.v1.operator_pb2 import ReadLogRequest, ReadLogResponse
 from evenhand.v1.operator_pb2_grpc import OperatorServiceStub
 from evenhand.wire.backoff import delays
 
-_PATIENCE_SECONDS = 60.0
+_OUTAGE_SECONDS = 60.0
 # A restarted master does not know a task until its agent is back, hence NOT_FOUND.
 _TRANSIENT = (*OUTAGES, ErrorCode.NOT_FOUND)
 
@@ -83,12 +83,12 @@ class Outage:
 
     def __init__(self, wait_while: Callable[[], bool] | None) -> None:
         self._wait_while = wait_while
-        self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
+        self._give_up_at = time.monotonic() + _OUTAGE_SECONDS
         self._pauses = delays()
 
     async def pause_or_raise(self, error: EvenhandError) -> None:
         if error.code is ErrorCode.OVERLOADED or (self._wait_while and self._wait_while()):
-            self._give_up_at = time.monotonic() + _PATIENCE_SECONDS
+            self._give_up_at = time.monotonic() + _OUTAGE_SECONDS
         if error.code not in _TRANSIENT or time.monotonic() > self._give_up_at:
             raise error
         await asyncio.sleep(next(self._pauses))

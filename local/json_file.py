@@ -12,7 +12,7 @@ from evenhand.store.files import replace_file, sync
 _Value = TypeVar("_Value")
 
 
-def read_json_file(path: Path, version: int, read: Callable[[dict[str, Any]], _Value], *, cure: str) -> _Value | None:
+def read_json_file(path: Path, version: int, read: Callable[[dict[str, Any]], _Value], *, hint: str) -> _Value | None:
     """What `read` makes of the file, or None if there is none. `read` may fail as it likes on a damaged one."""
     try:
         fields = json.loads(path.read_bytes())
@@ -23,7 +23,7 @@ def read_json_file(path: Path, version: int, read: Callable[[dict[str, Any]], _V
     except OSError as error:
         raise invalid("dir", f"cannot read {path}: {error.strerror}") from None
     except (EvenhandError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        raise invalid("", f"{path} is damaged: {cure}") from None
+        raise invalid("", f"{path} is damaged: {hint}") from None
     raise invalid("", f"{path} is in format {found}, and this Evenhand reads up to {version}: upgrade Evenhand")
 
 

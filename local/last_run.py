@@ -32,8 +32,8 @@ class LastRun:
 
 
 def read_last_run(folder: Path) -> LastRun:
-    cure = "delete it, and start with the same agents and resources as last time"
-    return read_json_file(folder / _NAME, _VERSION, _read, cure=cure) or LastRun()
+    hint = "delete it, and start with the same agents and resources as last time"
+    return read_json_file(folder / _NAME, _VERSION, _read, hint=hint) or LastRun()
 
 
 def write_last_run(folder: Path, run: LastRun) -> None:

@@ -6,7 +6,7 @@ import re
 import socket
 from pathlib import Path
 
-from evenhand.agent.work_dir import WorkDir
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.client import ClientConfig, Operator
 from evenhand.model import AgentSpec
 from evenhand.model.errors import invalid

@@ -32,7 +32,7 @@ KINDS = tuple(
 
 @dataclass(frozen=True, slots=True)
 class ClusterEvent:
-    """`kind` is such as "task.failed"; docs/events.md lists them. `cursor` resumes after this event.
+    """`kind` is such as "task.failed"; docs/reference/events.md lists them. `cursor` resumes after this event.
 
     A repeat comes with the `id` of the first, and a higher `count`. `actor` is the principal that caused it, if one
     did. The fields after it name what the event is about, and are empty where they do not apply.

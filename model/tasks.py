@@ -217,8 +217,8 @@ def check_variables_free(field: str, env: Mapping[str, str], taken: Collection[s
     """Refuses the variables that the agent sets, and those in `taken`, which the framework does."""
     for name in env:
         if name in AGENT_VARIABLES or name in taken:
-            cure = "ask for gpus instead" if name.startswith("CUDA_") else "choose another name"
-            raise invalid(field, f"{name} is set by Evenhand for each task: {cure}")
+            hint = "ask for gpus instead" if name.startswith("CUDA_") else "choose another name"
+            raise invalid(field, f"{name} is set by Evenhand for each task: {hint}")
 
 
 def _check_environment(env: Mapping[str, str]) -> None:

@@ -82,8 +82,8 @@ async def _prove(root: str, digest: str, address: str) -> bytes:
 def _raise_if_no_verdict(failure: grpc.aio.AioRpcError, address: str) -> None:
     """The server is not known yet, so nothing that it says may come out as more than an outage."""
     if failure.code() is grpc.StatusCode.UNIMPLEMENTED:
-        cure = "check the address, upgrade Evenhand there, or give the CA's fingerprint from its join command"
-        message = f"the server at {address} cannot prove that it is the master: {cure}"
+        hint = "check the address, upgrade Evenhand there, or give the CA's fingerprint from its join command"
+        message = f"the server at {address} cannot prove that it is the master: {hint}"
         raise UnprovedError(message, "ca_fingerprint") from None
     error = read_status(failure, address)
     if error.code in (ErrorCode.NOT_LEADER, ErrorCode.UNAVAILABLE):

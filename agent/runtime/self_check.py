@@ -12,8 +12,8 @@ from evenhand.agent.core import Exited, SetupFailed, StartFailed, StartProcess, 
 from evenhand.agent.runtime.process import TaskProcess
 from evenhand.agent.runtime.spawn import Spawner
 from evenhand.agent.storage.disk import shortage_on
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.agent.threads import in_thread
-from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import Condition, Launch
 from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_ROLE

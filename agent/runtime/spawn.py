@@ -17,8 +17,8 @@ from typing import Any
 
 from evenhand.agent.core import StartProcess
 from evenhand.agent.isolation.limits import Isolation
+from evenhand.agent.isolation.open_files import ORDINARY_LIMIT
 from evenhand.agent.isolation.users import Users
-from evenhand.agent.open_files import ORDINARY_LIMIT
 from evenhand.agent.runtime.environment import task_environment
 from evenhand.agent.runtime.status import create_status
 from evenhand.agent.storage.disk import output_bounds

@@ -11,8 +11,8 @@ from evenhand.agent.runtime.process import TaskProcess
 from evenhand.agent.runtime.self_check import SelfCheck
 from evenhand.agent.runtime.spawn import Spawner
 from evenhand.agent.runtime.status import Status, recover_status
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.agent.threads import in_thread
-from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import Launch
 
 _CONCURRENT_SPAWNS = 2

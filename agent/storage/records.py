@@ -19,7 +19,7 @@ from google.protobuf.message import DecodeError
 
 from evenhand.agent.core import Stored, StoreTask, StoreTerm, TaskRecord, is_launch_id
 from evenhand.agent.storage import journal
-from evenhand.agent.work_dir import WorkDir
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.model import EvenhandError, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import invalid, quoted

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 from evenhand.agent.core import REMEMBERED_LAUNCHES, is_launch_id
 from evenhand.agent.storage import journal
 from evenhand.agent.storage.records import RecordStore
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.agent.threads import in_thread
-from evenhand.agent.work_dir import WorkDir
 from evenhand.model.agent_messages import EndedLaunch, Launch
 from evenhand.wire.clock import now
 

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from evenhand.agent.open_files import raise_open_file_limit
-from evenhand.agent.shell import DEFAULT_KEEP_SANDBOXES_SECONDS, MIN_LOG_BYTES, Agent
+from evenhand.agent.agent import DEFAULT_KEEP_SANDBOXES_SECONDS, MIN_LOG_BYTES, Agent
+from evenhand.agent.isolation.open_files import raise_open_file_limit
 from evenhand.cli.calling import check_tls_is_not_needed
 from evenhand.cli.options import naming_flags, with_flag_groups
 from evenhand.cli.output.text import inform, report_error, say, warn

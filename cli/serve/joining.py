@@ -90,7 +90,7 @@ class JoinFlags:
 
 def load_join_config(folder: Path) -> JoinConfig | None:
     """What the agent last joined with, or None if it never has."""
-    return read_json_file(folder / _NAME, _VERSION, _read, cure="delete it, and start the agent with its join command")
+    return read_json_file(folder / _NAME, _VERSION, _read, hint="delete it, and start the agent with its join command")
 
 
 def complete_join_config(given: JoinConfig, folder: Path) -> JoinConfig:

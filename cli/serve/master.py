@@ -66,7 +66,7 @@ def serve_master(
         ),
     ] = None,
     agent_timeout: Annotated[
-        str, typer.Option(metavar="TIME", help="When a silent agent becomes unreachable.")
+        str, typer.Option(metavar="TIME", help="How long a disconnected or awaited agent has to return.")
     ] = f"{_DEFAULTS.agent_timeout_seconds:g}s",
     max_call_rate: Annotated[
         int, typer.Option(metavar="N", help="Calls a second for each token.")

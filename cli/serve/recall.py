@@ -7,7 +7,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from evenhand.agent.detect import detect_gpus, with_detected
-from evenhand.agent.work_dir import WorkDir
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.cli.output.text import warn
 from evenhand.cli.serve.joining import JoinConfig
 from evenhand.client import ClientConfig

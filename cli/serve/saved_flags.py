@@ -33,7 +33,7 @@ class SavedFlags:
         self._given = {flag: value for flag, value in given.items() if value is not None}
         self._flags = list(given)
         hint = "give the flags that it held again, with --forget-settings"
-        saved = {} if forget else read_json_file(self.file, _VERSION, _read, cure=hint)
+        saved = {} if forget else read_json_file(self.file, _VERSION, _read, hint=hint)
         self.has_record = saved is not None
         self.recall(saved or {})
 

@@ -10,8 +10,8 @@ from pydantic import AfterValidator, Field, Strict, create_model
 
 from evenhand.client.toml_file import read_toml
 from evenhand.client.toml_model import Document, Table, key_path, naming_file, spelling_hint, wrong_type
+from evenhand.frameworks.attempts.template import DEFAULT_RESOURCES
 from evenhand.frameworks.jobs.spec import (
-    DEFAULT_RESOURCES,
     MAX_SERVICE_INSTANCES,
     JobKind,
     JobSpec,

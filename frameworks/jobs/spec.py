@@ -16,7 +16,6 @@ from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
 from evenhand.model.phrases import counted
 
-DEFAULT_RESOURCES = Resources.of(cpus=1)
 # The master adds these to a size that lacks them.
 DEFAULTED = {"cpus": "CPU time", "mem": "memory"}
 MAX_NAME_LENGTH = 63
@@ -190,10 +189,6 @@ def check_job_name(name: str) -> None:
 def check_launch_rate(rate: float) -> None:
     if not isinstance(rate, (int, float)) or not _MIN_LAUNCH_RATE <= rate <= MAX_LAUNCH_RATE:
         raise invalid("launch_rate", f"must be from {_MIN_LAUNCH_RATE} to {MAX_LAUNCH_RATE}, not {quoted(rate)}")
-
-
-def check_variables(spec: JobSpec) -> None:
-    spec.check_variables()
 
 
 def check_nothing_is_zero(names: Collection[str]) -> None:

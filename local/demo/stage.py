@@ -16,7 +16,7 @@ _POLL_SECONDS = 0.1
 # Shares must stay right while tasks turn over; passing through the right figures is not enough.
 _STEADY_SECONDS = 4.0
 # One allowance for all acts lets a busy machine spend it where it needs to.
-_PATIENCE_SECONDS = 50.0
+_TIMEOUT_SECONDS = 50.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,7 +79,7 @@ class _Stage:
             self._show(Snapshot(act, seconds, held, finished_tasks, settled))
             if settled:
                 return
-            if seconds > _PATIENCE_SECONDS:
+            if seconds > _TIMEOUT_SECONDS:
                 cause = "; ".join(faults) or "they did not stay right while tasks came and went"
                 raise EvenhandError(ErrorCode.INTERNAL, f"the shares were wrong: {cause}")
             ended, _ = await asyncio.wait(self._runs, timeout=_POLL_SECONDS, return_when=asyncio.FIRST_EXCEPTION)

@@ -44,7 +44,7 @@ async def start_agent(master, tmp_path):
     yield start
     with pytest.MonkeyPatch.context() as patch:
         # Nobody is left to read the last output.
-        patch.setattr("evenhand.agent.shell._QUIET_SECONDS", 0)
+        patch.setattr("evenhand.agent.agent._QUIET_SECONDS", 0)
         for agent in agents:
             agent.stop()
         await asyncio.gather(*(agent.running for agent in agents), return_exceptions=True)

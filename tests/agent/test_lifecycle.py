@@ -7,7 +7,7 @@ from unittest.mock import ANY
 import pytest
 
 from evenhand.agent import Agent
-from evenhand.agent.shell import retry_delays
+from evenhand.agent.agent import retry_delays
 from evenhand.model import ErrorCode, EvenhandError, Resources, TaskReason, TaskState
 from evenhand.model.agent_messages import Forget, Leave, LogChunk, Register, Registered
 from evenhand.model.events import Closed

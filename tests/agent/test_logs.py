@@ -161,8 +161,8 @@ async def test_a_follower_that_is_outrun_sees_gaps_but_no_wrong_byte(master, age
 
 @pytest.fixture
 def endless_linger(monkeypatch):
-    monkeypatch.setattr("evenhand.agent.shell._QUIET_SECONDS", FOREVER)
-    monkeypatch.setattr("evenhand.agent.shell._LONGEST_LINGER_SECONDS", FOREVER)
+    monkeypatch.setattr("evenhand.agent.agent._QUIET_SECONDS", FOREVER)
+    monkeypatch.setattr("evenhand.agent.agent._LONGEST_LINGER_SECONDS", FOREVER)
 
 
 async def test_a_stopping_agent_stays_until_its_last_output_is_read(master, agent, endless_linger, monkeypatch):
@@ -177,7 +177,7 @@ async def test_a_stopping_agent_stays_until_its_last_output_is_read(master, agen
         size, complete = size + len(chunk.data), chunk.complete
     assert size == 3_000_001
     assert (await master.run("late", "true")).state is TaskState.DROPPED
-    monkeypatch.setattr("evenhand.agent.shell._QUIET_SECONDS", 0)
+    monkeypatch.setattr("evenhand.agent.agent._QUIET_SECONDS", 0)
     await eventually(lambda: master.received(Leave))
 
 
@@ -187,7 +187,7 @@ async def test_an_agent_that_ran_nothing_does_not_stay(master, agent, endless_li
 
 
 async def test_readers_cannot_keep_an_agent_for_ever(master, agent, endless_linger, monkeypatch):
-    monkeypatch.setattr("evenhand.agent.shell._LONGEST_LINGER_SECONDS", 0.05)
+    monkeypatch.setattr("evenhand.agent.agent._LONGEST_LINGER_SECONDS", 0.05)
     await master.run("a", "true")
     agent.stop()
     await eventually(lambda: master.received(Leave))

@@ -13,8 +13,8 @@ import pytest
 from evenhand.agent.core import StoreTask, TaskRecord
 from evenhand.agent.runtime import spawn
 from evenhand.agent.storage import journal, records
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.agent.supervisor.tree import start_ticks
-from evenhand.agent.work_dir import WorkDir
 from evenhand.model import EvenhandError, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import Forget, Leave
 from tests.agent.stand_in import FOREVER, RESOURCES, WAITER, gate, is_alive, launch_of

@@ -1,4 +1,4 @@
-"""The fairness properties of docs/allocation.md, each under the conditions in its docstring."""
+"""The fairness properties of docs/reference/allocation.md, each under the conditions in its docstring."""
 
 from collections import Counter
 from fractions import Fraction

@@ -1,4 +1,4 @@
-"""Holds, evictions and shards on random clusters, judged from outside by the rules in docs/holds.md."""
+"""Holds, evictions and shards on random clusters, judged from outside by the rules in docs/reference/allocation.md."""
 
 import contextlib
 import math

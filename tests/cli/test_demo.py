@@ -17,7 +17,7 @@ from evenhand.local.demo import script, stage
 update_roles = Operator.update_roles
 Operator.update_roles = lambda self, changes: update_roles(self, [dataclasses.replace(c, weight=1) for c in changes])
 script.ACTS = script.ACTS[2:3]
-stage._PATIENCE_SECONDS = 5
+stage._TIMEOUT_SECONDS = 5
 main()
 """
 

@@ -90,9 +90,8 @@ def test_a_wrong_file_is_refused_with_its_name_and_the_cause(tmp_path, data, cau
     assert cause in str(refusal.value)
 
 
-def test_a_written_config_is_read_without_importing_pydantic():
-    save("a:1", TOKEN, PIN, insecure=True)
-    program = "import sys, evenhand.client; evenhand.client.find_config(); sys.exit('pydantic' in sys.modules)"
+def test_importing_the_client_does_not_import_pydantic():
+    program = "import sys, evenhand.client; sys.exit('pydantic' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 

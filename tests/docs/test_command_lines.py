@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from evenhand.cli.entry import _exit_status
+from evenhand.cli.entry import exit_status
 from tests.cli.shell import EVENHAND
 from tests.docs.manual import PAGES, block, blocks, command_lines
 from tests.waiting import wait_until
@@ -65,10 +65,10 @@ def test_a_pages_commands_run_in_order(page, cluster, tmp_path, capfd):
     for line in runnable(page):
         is_refused = line.output.startswith("error: ")
         if is_refused:
-            assert _exit_status(["job", "apply", "web.toml", "--wait-until", "finished"]) == 0
+            assert exit_status(["job", "apply", "web.toml", "--wait-until", "finished"]) == 0
             capfd.readouterr()
             (tmp_path / "web.toml").write_text(WRONG_WEB[page])
-        status = _exit_status(on_this_machine(line.words, cluster.config_path.parent))
+        status = exit_status(on_this_machine(line.words, cluster.config_path.parent))
         printed, errors = capfd.readouterr()
         if line.into:
             (tmp_path / line.into).write_text(printed)
@@ -87,7 +87,7 @@ def test_the_readme_is_followed_in_a_shell(cluster, capfd):
 
     (why,) = (line for line in command_lines("README.md") if line.output)
     wait_until(
-        lambda: not _exit_status(why.words) and without_times(capfd.readouterr().out) == without_times(why.output)
+        lambda: not exit_status(why.words) and without_times(capfd.readouterr().out) == without_times(why.output)
     )
 
     assert "cpus:2" in follow(trying) and "<svg" in (cluster.home / "trial/report.html").read_text()

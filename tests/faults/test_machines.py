@@ -146,7 +146,7 @@ def test_logs_are_whole_or_fail_and_outlast_the_master(disk, site):
 
 
 async def test_following_a_jobs_output_goes_on_after_a_long_outage(site, monkeypatch):
-    monkeypatch.setattr(logs, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(logs, "_OUTAGE_SECONDS", 0)
     setbacks, pause_or_raise = [], logs.Outage.pause_or_raise
     monkeypatch.setattr(logs.Outage, "pause_or_raise", lambda *call: setbacks.append(call) or pause_or_raise(*call))
     site.add_agent("node")

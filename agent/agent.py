@@ -23,7 +23,7 @@ from evenhand.agent.runtime.spawn import Spawner
 from evenhand.agent.runtime.tasks import Tasks
 from evenhand.agent.storage.records import RecordStore
 from evenhand.agent.storage.sandboxes import Sandboxes
-from evenhand.agent.work_dir import WorkDir
+from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError
 from evenhand.model.agent_messages import Registered
 from evenhand.model.checks import check_name
