@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import grpc
 
-from evenhand.master.core.records import AgentLink
+from evenhand.master.core.links import AgentLink
 from evenhand.master.engine import Engine
 from evenhand.master.streams import GrpcStream
 from evenhand.model.agent_messages import Answer, Query, ToAgent

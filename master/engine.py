@@ -14,8 +14,8 @@ from collections import deque
 from collections.abc import Callable, Generator
 from typing import Any, Protocol, TypeVar, cast
 
+from evenhand.master.core.links import Link
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.records import Link
 from evenhand.master.core.stored.journal import StoredChange, Write
 from evenhand.master.tuning import collect_if_tuned
 from evenhand.model.errors import ErrorCode, EvenhandError, internal_error

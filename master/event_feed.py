@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 
-from evenhand.master.core.history_reader import HistoryReader
+from evenhand.master.core.events.reader import HistoryReader
 from evenhand.master.engine import Engine
 from evenhand.model.access import Principal
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted

@@ -61,7 +61,7 @@ class Gate:
             server.add_registered_method_handlers(name, handlers)
 
     def _admit(self, context: _Context, kinds: Sequence[TokenKind]) -> tuple[LeaderTerm, Holder]:
-        term = self._leadership.reign()
+        term = self._leadership.current_term()
         holder = term.engine.core.tokens.authenticate(read_token(context.invocation_metadata()))
         holder.admit(now(), HEAVY_CALL)
         require(holder.principal, kinds, "this call")
@@ -91,7 +91,9 @@ class Gate:
             self.open_streams.add(handler)
             handler.add_done_callback(self.open_streams.discard)
             try:
-                stream = kind(self._leadership.reign().engine, context, read_token(context.invocation_metadata()))
+                stream = kind(
+                    self._leadership.current_term().engine, context, read_token(context.invocation_metadata())
+                )
             except EvenhandError as error:
                 await context.abort(*write_status(error))
             await stream.serve()
@@ -115,7 +117,7 @@ class Gate:
             try:
                 if len(data) > _MAX_CHALLENGE_BYTES:
                     raise invalid("", f"the request takes {len(data)} bytes; the maximum is {_MAX_CHALLENGE_BYTES}")
-                return access.ProveMaster(self._leadership.reign(), _parse(rpc, data))
+                return access.ProveMaster(self._leadership.current_term(), _parse(rpc, data))
             except EvenhandError as error:
                 await context.abort(*write_status(error))
 

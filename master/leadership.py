@@ -53,7 +53,7 @@ class Leadership:
         """The leader's Mesos URL. Empty unless another master leads, and serves the Mesos API."""
         return "" if self._store.is_leading else self._store.leader.partition(" ")[2]
 
-    def reign(self) -> LeaderTerm:
+    def current_term(self) -> LeaderTerm:
         if self._term is None or not self.is_leading:
             elsewhere = self._store.leader and not self._store.is_leading
             news = (

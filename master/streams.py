@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 import grpc
 from google.protobuf.message import DecodeError
 
-from evenhand.master.core.records import FrameworkLink, Link
+from evenhand.master.core.links import FrameworkLink, Link
 from evenhand.master.engine import Engine, log
 from evenhand.model.errors import ErrorCode, EvenhandError, internal_error, invalid
 from evenhand.workqueue import Lane

@@ -18,7 +18,8 @@ from evenhand.model.terms import NO_TERM, Term
 class Launch:
     """`resources` is what was booked, with the ports picked and reservations named. No `user` means the agent's own.
 
-    A replacing launch has as `room` the id of the first launch in its line of replacements.
+    Only a replacing launch has a `first_launch_id`, which began its line of replacements. By the `signature`, a later
+    master believes the agent's report of the launch.
     """
 
     launch_id: str
@@ -31,14 +32,14 @@ class Launch:
     owner: str = ""
     user: str = ""
     framework_owner: str = ""
-    seal: bytes = b""
-    room: str = ""
+    signature: bytes = b""
+    first_launch_id: str = ""
     preemptible: bool = False
 
     @property
-    def room_id(self) -> str:
+    def group_id(self) -> str:
         """The same for launches that share their resources, because one waits for the end of the other."""
-        return self.room or self.launch_id
+        return self.first_launch_id or self.launch_id
 
 
 @dataclass(slots=True)

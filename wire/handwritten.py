@@ -100,9 +100,9 @@ def fill_launch(message: agent_pb2.Launch, launch: Launch) -> None:
     message.owner = launch.owner
     message.user = launch.user
     message.framework_owner = launch.framework_owner
-    message.seal = launch.seal
-    if launch.room:
-        message.room = launch.room
+    message.seal = launch.signature
+    if launch.first_launch_id:
+        message.room = launch.first_launch_id
     if launch.preemptible:
         message.preemptible = True
 

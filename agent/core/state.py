@@ -365,10 +365,10 @@ class AgentCore:
 
     def _last_in_allocation(self, launch: Launch) -> _Task | None:
         """The latest live task in the launch's allocation, for a chain of replacements with a forgotten link."""
-        if not launch.room:
+        if not launch.first_launch_id:
             return None
         tasks = (*self._waiting.values(), *self._live.values())
-        return next((task for task in tasks if task.launch.room_id == launch.room), None)
+        return next((task for task in tasks if task.launch.group_id == launch.first_launch_id), None)
 
     def _displace(self, task: _Task, now: float) -> list[Effect]:
         effects: list[Effect] = []

@@ -23,15 +23,15 @@ from evenhand.cli.options import naming_flags, with_flag_groups
 from evenhand.cli.output.text import say
 from evenhand.cli.signals import run_interruptibly
 from evenhand.local.jobs_token import JOBS
-from evenhand.master.core.restoring import RestoredTokens, restorable, with_latest_tokens
 from evenhand.master.core.stored import StoredState, decode_state
-from evenhand.master.core.tokens import digest_of
+from evenhand.master.core.stored.restoring import RestoredTokens, restorable, with_latest_tokens
 from evenhand.master.folder import MasterFolder
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.errors import invalid
 from evenhand.model.phrases import counted
 from evenhand.store import Store
 from evenhand.store.backup import restore
+from evenhand.wire.tokens import digest_of
 
 if TYPE_CHECKING:
     from evenhand.frameworks.jobs.restoring import RestoredJobs

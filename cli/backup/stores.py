@@ -115,9 +115,9 @@ def _chosen(folder_flag: str, folder: Path | None, url_flag: str, url: str | Non
 def checked_state(records: Mapping[str, bytes], source: object) -> StoredState:
     """The state in the records, read as a master would."""
     try:
-        return decode_state(records)
+        return decode_state(records, remedy="use an earlier backup")
     except EvenhandError as error:
-        raise invalid("", f"{source}: {error}".replace("restore a backup", "use an earlier backup")) from None
+        raise invalid("", f"{source}: {error}") from None
 
 
 def holds_jobs(records: Mapping[str, bytes]) -> bool:

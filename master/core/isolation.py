@@ -8,7 +8,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
 
-from evenhand.master.core.records import AgentLink, Link
+from evenhand.master.core.links import AgentLink, Link
 
 
 class _Loss(NamedTuple):

@@ -11,6 +11,7 @@ from evenhand.master.core.explain.why import Why
 from evenhand.master.core.frameworks.calls import SchedulerCalls
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits
+from evenhand.master.core.links import AgentLink, FrameworkLink, Link
 from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.offers.holds import Holds
 from evenhand.master.core.offers.lifecycle import Offers
@@ -18,7 +19,6 @@ from evenhand.master.core.operator.kills import OperatorKills
 from evenhand.master.core.operator.operations import Operations
 from evenhand.master.core.operator.roles import RoleChanges
 from evenhand.master.core.operator.views import Views
-from evenhand.master.core.records import AgentLink, FrameworkLink, Link
 from evenhand.master.core.rights import ATTACHERS, SCHEDULERS, require
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.shards.rounds import Shards

@@ -15,12 +15,12 @@ from typing import Any, TypeVar
 from evenhand.allocator import Allocator, Grant
 from evenhand.allocator.deadlines import Deadlines
 from evenhand.master.core.events.history import History
+from evenhand.master.core.events.stats import Stats
 from evenhand.master.core.isolation import Isolation
-from evenhand.master.core.records import AgentLink, FrameworkLink, Links
+from evenhand.master.core.links import AgentLink, FrameworkLink, Links
 from evenhand.master.core.rights import OVERSEERS
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.shards.map import ShardMap
-from evenhand.master.core.stats import Stats
 from evenhand.master.core.stored import AGENT, FRAMEWORK, REMOVED_AGENT, StoredAgent, StoredFramework, StoredState
 from evenhand.master.core.stored.journal import Journal
 from evenhand.master.core.stored.tombstones import Tombstones

@@ -9,8 +9,7 @@ from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
 from evenhand.model.status import TokenStatus
-from evenhand.wire.tokens import digest_of as digest_of
-from evenhand.wire.tokens import handle_of, proof_of
+from evenhand.wire.tokens import digest_of, handle_of, proof_of
 
 # What an operator's call, a new scheduler stream or a stored change counts for, in calls on a stream.
 HEAVY_CALL = 50

@@ -59,7 +59,7 @@ class Access:
         """A handler for whoever may make that call of the Operator service."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            term = self.leadership.reign()
+            term = self.leadership.current_term()
             call = Call(request, term, self.identify(request, term))
             call.holder.admit(now(), HEAVY_CALL)
             call.require(rpc)

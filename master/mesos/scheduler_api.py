@@ -39,7 +39,7 @@ class SchedulerApi:
         self._streams: dict[str, tuple[MesosStream, bool]] = {}
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
-        term = self._access.leadership.reign()
+        term = self._access.leadership.current_term()
         holder = self._access.identify(request, term) if token_in(request) else None
         if known := self._streams.get(request.headers.get(STREAM_ID, "")):
             stream, needs_header = known
@@ -63,7 +63,7 @@ class SchedulerApi:
         raise not_subscribed()
 
     async def _subscribe(self, request: web.Request, body: Fields) -> web.StreamResponse:
-        term, call = self._access.leadership.reign(), body.child("subscribe", required=True)
+        term, call = self._access.leadership.current_term(), body.child("subscribe", required=True)
         secret = next((each.text("secret", "") for each in call.children("credentials")), "")
         holder = self._access.identify(request, term, secret.strip())
         require(holder.principal, SCHEDULERS, "running a framework")

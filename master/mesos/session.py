@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
+from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.records import FrameworkLink
 from evenhand.master.core.state import FrameworkRecord
 from evenhand.master.mesos.calls import Launch, MesosCall, Request, Unsupported
 from evenhand.master.mesos.events import HEARTBEAT_SECONDS, write_error, write_offers, write_update

@@ -72,13 +72,13 @@ class Access:
     async def prove(self, request: web.Request) -> web.Response:
         """Answers as gRPC's ProveMaster does, for a page without TLS that is about to send a token."""
         fields = await fields_in(request, handle=str, nonce=str)
-        tokens = self._leadership.reign().engine.core.tokens
+        tokens = self._leadership.current_term().engine.core.tokens
         proof = tokens.prove(fields.get("handle", ""), f"port {self._port}", fields.get("nonce", ""))
         return web.json_response({"proof": proof})
 
     async def sign_in(self, request: web.Request) -> web.Response:
         fields = await fields_in(request, code=str, token=str)
-        term = self._leadership.reign()
+        term = self._leadership.current_term()
         if "code" in fields:
             holder = _holder_of(term, self.codes, fields["code"], _LINK_ENDED)
         else:
@@ -97,7 +97,7 @@ class Access:
         return web.json_response({})
 
     def _identify(self, request: web.Request) -> Call:
-        term = self._leadership.reign()
+        term = self._leadership.current_term()
         credential = read_token([("authorization", request.headers.get("Authorization", ""))])
         if credential.startswith(SESSION_PREFIX):
             holder, session = _holder_of(term, self._sessions, credential, _SESSION_ENDED), credential

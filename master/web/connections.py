@@ -11,7 +11,7 @@ from typing import cast
 from aiohttp import web
 
 MOST_CONNECTIONS = 256
-PATIENCE_SECONDS = 30.0
+STALL_SECONDS = 30.0
 _HANDSHAKE_SECONDS = 10.0
 # aiohttp parses all that it is given in one go, however many requests that is.
 _BYTES_PER_READ = 4096
@@ -54,7 +54,7 @@ class Connection(asyncio.BufferedProtocol):
         if self._timer is not None:
             self._timer.cancel()
         if not self._ended.is_set():
-            self._timer = self._loop.call_later(PATIENCE_SECONDS, self.abort)
+            self._timer = self._loop.call_later(STALL_SECONDS, self.abort)
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:

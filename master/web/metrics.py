@@ -12,7 +12,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from evenhand.allocator import HoldOutcome
-from evenhand.master.core.stats import Histogram
+from evenhand.master.core.events.stats import Histogram
 from evenhand.master.engine import Engine
 from evenhand.master.web.claims import Amounts, Claims
 from evenhand.master.web.steps import Work

@@ -94,7 +94,7 @@ class WebServer:
             yield web.RouteDef(method, path, access.like(rpc, serve), {"allow_head": False} if method == "GET" else {})
 
     async def _ready(self, _request: web.Request) -> web.Response:
-        self._leadership.reign()
+        self._leadership.current_term()
         return web.Response(text="ok\n")
 
 

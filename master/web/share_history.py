@@ -72,7 +72,7 @@ class ShareHistory:
         while True:
             await leadership.until(lambda: leadership.is_leading)
             with contextlib.suppress(EvenhandError):
-                await self._sample_term(leadership.reign().engine, leadership)
+                await self._sample_term(leadership.current_term().engine, leadership)
             self._samples.clear()
 
     async def _sample_term(self, engine: Engine, leadership: Leadership) -> None:

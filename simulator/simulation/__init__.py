@@ -1,1 +1,1 @@
-"""Replays a workload on the master's real core, in virtual time. docs/simulate.md has the model."""
+"""Replays a workload on the master's real core, in virtual time. docs/operators/simulation.md has the model."""

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 
 from evenhand.allocator.vectors import fits
-from evenhand.master.core.records import FrameworkLink
+from evenhand.master.core.links import FrameworkLink
 from evenhand.model import Demand, Offer, TaskSpec, TaskUpdate, calls
 from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.events import Closed, Event, Reply

@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from evenhand.master.core.records import AgentLink
+from evenhand.master.core.links import AgentLink
 from evenhand.model import AgentSpec, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import KillLaunch, Launch, ToAgent
 from evenhand.model.events import Closed

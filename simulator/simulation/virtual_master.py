@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Mapping
 from typing import Any, Protocol, cast
 
+from evenhand.master.core.links import AgentLink, FrameworkLink
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.records import AgentLink, FrameworkLink
 from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import StoredCluster, StoredState, StoredToken
 from evenhand.model import AgentSpec, FrameworkSpec, Principal, RolePolicy, TokenKind, calls

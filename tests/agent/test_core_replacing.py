@@ -126,7 +126,7 @@ def test_replacing_a_launch_that_was_just_refused_replaces_the_task_that_it_left
 @pytest.mark.parametrize("one_waits", [False, True])
 def test_a_line_whose_middle_is_forgotten_still_ends_what_is_in_its_room(machine, one_waits):
     def in_room(launch_id, old):
-        return replace(successor(launch_id, old, "cpus:1"), room="a")
+        return replace(successor(launch_id, old, "cpus:1"), first_launch_id="a")
 
     if one_waits:
         machine.feed(in_room("w", "a"))

@@ -62,7 +62,7 @@ def closed(code):
 
 
 def test_a_restart_reports_launches_as_they_came_but_for_the_environment(machine):
-    launch = replace(launch_of("a"), owner="ann", user="ann2", framework_owner="jobs", seal=b"\0\xff")
+    launch = replace(launch_of("a"), owner="ann", user="ann2", framework_owner="jobs", signature=b"\0\xff")
     _, running = machine.feed(replace(launch, task=replace(launch.task, env={"A": "b"})), ProcessStarted("a"))
     adoption, register = machine.restart()
     assert adoption == AdoptProcess("a")

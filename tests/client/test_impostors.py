@@ -105,7 +105,7 @@ async def test_the_masters_own_proof_is_of_no_use_to_a_relay(master):
 
 
 async def test_a_challenge_is_bounded_and_costs_its_token_nothing(master):
-    holder = master._running[0].reign().engine.core.tokens.named("admin")
+    holder = master._running[0].current_term().engine.core.tokens.named("admin")
     async with await dial(master.config) as connection:
         prove = connection.channel.unary_unary(PROVE)
         handle = handle_of(digest_of(master.config.token))

@@ -38,8 +38,9 @@ def test_the_readme_leads_to_every_page():
     assert set(PAGES) - {link.path for link in links("README.md")} == {"README.md"}
 
 
-def test_the_source_files_that_the_architecture_names_exist():
-    named = [each.content for each in inline("docs/architecture.md", "code_inline") if each.content.endswith(".py")]
-    folders = [ROOT, ROOT / "allocator", ROOT / "frameworks/jobs"]
+def test_the_source_files_that_the_contributors_notes_name_exist():
+    quoted = [each.content for each in inline("docs/contributing.md", "code_inline")]
+    named = [name for name in quoted if name.endswith((".py", ".proto", "/"))]
+    folders = [ROOT, ROOT / "allocator", ROOT / "tests"]
     assert len(named) > 50
-    assert [name for name in named if not any((folder / name).is_file() for folder in folders)] == []
+    assert [name for name in named if not any((folder / name).exists() for folder in folders)] == []

@@ -30,7 +30,7 @@ from evenhand.frameworks.jobs import JobKind, JobSpec, UpdatePolicy, storage
 from evenhand.frameworks.jobs.core import effects, views
 from evenhand.frameworks.jobs.scheduler import Scheduler
 from evenhand.frameworks.jobs.status import JobAction
-from evenhand.master.core.history_reader import HistoryReader
+from evenhand.master.core.events.reader import HistoryReader
 from evenhand.model import (
     AgentSpec,
     ErrorCode,

@@ -3,7 +3,7 @@
 import pytest
 
 from evenhand.frameworks.jobs import JobSpec, JobState
-from evenhand.master.core.history_reader import HistoryReader
+from evenhand.master.core.events.reader import HistoryReader
 from evenhand.model import ErrorCode, Principal, TokenKind
 from tests.jobs.rig import Rig, cpus, refusal, service
 from tests.master.driver import ADMIN

@@ -174,8 +174,8 @@ class RandomCalls(RuleBasedStateMachine):
         kept = [group.kept_for for group in self.driver.core.allocations.groups_on(agent) if group.kept_for]
         assert all(each.unacknowledged and each.latest.state.name == "FINISHED" for each in kept)
         for launch in (each.launch for each in agent.live_tasks + kept):
-            shared = sizes.get(launch.room_id, Resources())
-            sizes[launch.room_id] = shared + (launch.resources - shared)
+            shared = sizes.get(launch.group_id, Resources())
+            sizes[launch.group_id] = shared + (launch.resources - shared)
         return sizes.values()
 
     @invariant()

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from pathlib import Path
 
-from evenhand.master.core import records, state
+from evenhand.master.core import links, state
 
 MUTATORS = {
     "add",
@@ -36,7 +36,7 @@ NAMESAKES = (
 
 def declared_writers():
     writers, writer = defaultdict(set), None
-    for line in (inspect.getsource(state) + inspect.getsource(records)).splitlines():
+    for line in (inspect.getsource(state) + inspect.getsource(links)).splitlines():
         if heading := re.fullmatch(r" +# Written by (\w+)\.", line):
             writer = heading[1]
         elif not line:

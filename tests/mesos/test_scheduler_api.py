@@ -321,7 +321,7 @@ async def test_anonymous_callers_have_the_named_tokens_rights_and_no_web_page_do
 
 async def test_heartbeats_keep_the_stream_and_the_connection_of_its_calls_open(subscribed, monkeypatch):
     monkeypatch.setattr("evenhand.master.mesos.stream.HEARTBEAT_SECONDS", 0.05)
-    monkeypatch.setattr("evenhand.master.web.connections.PATIENCE_SECONDS", 0.8)
+    monkeypatch.setattr("evenhand.master.web.connections.STALL_SECONDS", 0.8)
     async with subscribed(subscribe={"suppressed_roles": "*"}) as framework:
         body = json.dumps({"type": "SUPPRESS", "framework_id": framework.id})
         with contextlib.closing(http.client.HTTPConnection(framework.url.split("/")[2])) as connection:

@@ -30,8 +30,10 @@ class Checks:
         self.policies.task_started(launch)
         running = [process.launch for process in agent.running.values()]
         assert sum(map(_cpus, running)) <= _cpus(agent.spec), f"{agent.spec.id} is overbooked"
-        assert len({each.room_id for each in running}) == len(running), f"{launch.task.id} runs beside what it replaces"
-        if launch.room:
+        assert len({each.group_id for each in running}) == len(running), (
+            f"{launch.task.id} runs beside what it replaces"
+        )
+        if launch.first_launch_id:
             self._world.seen["larger replacement" if _cpus(launch) > 1000 else "replacement"] += 1
 
     def may_kill(self, task_id):
@@ -194,7 +196,7 @@ def _cpus_of_launches(launches):
     """Launches that replace each other count once."""
     shared = Counter()
     for launch in launches:
-        shared[launch.room_id] = max(shared[launch.room_id], _cpus(launch))
+        shared[launch.group_id] = max(shared[launch.group_id], _cpus(launch))
     return shared.total()
 
 

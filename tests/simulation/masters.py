@@ -5,8 +5,8 @@ import math
 from collections import deque
 
 from evenhand.master import MasterSettings
+from evenhand.master.core.links import AgentLink
 from evenhand.master.core.machine import MasterCore
-from evenhand.master.core.records import AgentLink
 from evenhand.master.core.stored import CLUSTER, decode_state, encode
 from evenhand.model import ErrorCode, EvenhandError
 from evenhand.model.events import Closed

@@ -80,7 +80,7 @@ async def test_bad_input_is_refused_and_not_logged(site, caplog):
 
 
 async def test_a_request_that_never_finishes_is_cut_off(site, monkeypatch):
-    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 0.05)
     head = (
         b"POST /api/session HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\nContent-Length: 9\r\n\r\n"
     )
@@ -91,7 +91,7 @@ async def test_a_request_that_never_finishes_is_cut_off(site, monkeypatch):
 
 async def test_idle_connections_make_way_but_streams_stay(site, monkeypatch):
     monkeypatch.setattr(connections, "MOST_CONNECTIONS", 2)
-    monkeypatch.setattr(connections, "PATIENCE_SECONDS", 3600)
+    monkeypatch.setattr(connections, "STALL_SECONDS", 3600)
     async with site.request("GET", "/api/events?kind=role") as stream, raw_connection(site, b"") as idle:
         assert await site.get("/health") == "ok\n"
         assert await until_closed(idle) == b""
@@ -119,5 +119,5 @@ async def test_a_reader_that_has_stopped_reading_loses_its_place(site, monkeypat
     async with site.request("GET", "/api/log?task=f-0") as response:
         await response.content.readany()
         assert not await has_room()
-        monkeypatch.setattr(connections, "PATIENCE_SECONDS", 0.3)
+        monkeypatch.setattr(connections, "STALL_SECONDS", 0.3)
         await eventually(has_room)

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from evenhand.master.core.stats import MOST_EVICTED_ROLES, Stats
+from evenhand.master.core.events.stats import MOST_EVICTED_ROLES, Stats
 from evenhand.master.web import cache, indexes, metrics, share_history
 from evenhand.master.web.share_history import SPAN_SECONDS, Sample, ShareHistory
 from evenhand.model import HoldCause, ShardSpec

@@ -245,8 +245,8 @@ launches = every_field(
     owner=words,
     user=text,
     framework_owner=words,
-    seal=st.binary(),
-    room=text,
+    signature=st.binary(),
+    first_launch_id=text,
     preemptible=flags,
 )
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 
 from evenhand.master.core.agents.drains import Drains
 from evenhand.master.core.agents.reports import AgentReports, has_ended
+from evenhand.master.core.links import AgentLink
 from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.operator.kills import OperatorKills
-from evenhand.master.core.records import AgentLink
 from evenhand.master.core.rights import check_speaks_for
 from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.state import AgentRecord, Cluster

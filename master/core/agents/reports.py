@@ -37,11 +37,11 @@ class AgentReports:
                 seen.add(launch.launch_id)
                 if not has_ended(reported):
                     booked = launch if known is None else known.launch
-                    shared = shared_sizes.get(booked.room_id, NOTHING)
+                    shared = shared_sizes.get(booked.group_id, NOTHING)
                     growth = booked.resources - shared
                     if not booked.resources or not free.contains(growth):
                         raise invalid("resources", f"the agent's resources leave no {quoted(str(growth))}")
-                    free, shared_sizes[booked.room_id] = free - growth, shared + growth
+                    free, shared_sizes[booked.group_id] = free - growth, shared + growth
             except EvenhandError as error:
                 raise error.within(f"tasks[{index}].launch") from None
 

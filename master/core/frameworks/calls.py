@@ -8,8 +8,8 @@ from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.explain.wording import demand_in_words
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits
+from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.offers.lifecycle import Offers, outstanding
-from evenhand.master.core.records import FrameworkLink
 from evenhand.master.core.state import Cluster, FrameworkRecord
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.stored.journal import Steps, StoredChange

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits
 from evenhand.master.core.frameworks.services import Services
+from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.offers.lifecycle import Offers
-from evenhand.master.core.records import FrameworkLink
 from evenhand.master.core.rights import PUBLISHERS, check_roles, forbidden, require
 from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.state import Cluster, FrameworkRecord

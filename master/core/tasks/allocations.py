@@ -45,7 +45,7 @@ class Allocations:
         self._cluster = cluster
         self._backoff = backoff
         self._shards = shards
-        # By agent, and then by `Launch.room_id`.
+        # By agent, and then by `Launch.group_id`.
         self._groups: dict[AgentRecord, dict[str, LaunchGroup]] = {}
         # By agent, and then by launch id.
         self.strays: dict[AgentRecord, dict[str, Launch]] = {}
@@ -56,7 +56,7 @@ class Allocations:
 
     def group_of(self, agent: AgentRecord, launch: Launch) -> LaunchGroup | None:
         groups = self._groups.get(agent)
-        group = groups.get(launch.room_id) if groups else None
+        group = groups.get(launch.group_id) if groups else None
         # By identity, since a stray has the id of the launch that was written off.
         for each in group.launches if group else ():
             if each is launch:
@@ -74,7 +74,7 @@ class Allocations:
         if self._shards.watches_load:
             self._shards.load_changed()
         groups = self._groups.setdefault(agent, {})
-        group = groups.get(group_id := launch.room_id)
+        group = groups.get(group_id := launch.group_id)
         if group is None:
             group = groups[group_id] = LaunchGroup((launch,), allocation, started_at)
             if allocation is not None:
@@ -105,7 +105,7 @@ class Allocations:
         """Keeps the allocation of a task that has ended. One that it still shares goes on without it."""
         agent, launch = task.agent, task.launch
         inherited = LaunchGroup((launch,), None, task.launched_at, inherited=True)
-        group = self._groups.setdefault(agent, {}).setdefault(launch.room_id, inherited)
+        group = self._groups.setdefault(agent, {}).setdefault(launch.group_id, inherited)
         if group.kept_for and group.kept_for.latest.time < task.latest.time:
             # An agent may report the endings of a task and of its replacement in either order.
             group.launches = (launch,)
@@ -226,7 +226,7 @@ class Allocations:
 
     def _release(self, agent: AgentRecord, group: LaunchGroup) -> None:
         groups = self._groups[agent]
-        del groups[group.launches[0].room_id]
+        del groups[group.launches[0].group_id]
         if not groups:
             del self._groups[agent]
         if group.kept_for:

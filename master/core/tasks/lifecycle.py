@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from evenhand.allocator import Allocation
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
-from evenhand.master.core.records import FrameworkLink
+from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, TaskRecord
 from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.signatures import signature_of
@@ -70,8 +70,8 @@ class Tasks:
         )
         launch.preemptible = allocation.preemptible
         if spec.replaces:
-            launch.room = framework.tasks[spec.replaces].launch.room_id
-        launch.seal = signature_of(self._cluster.secret, launch, agent.spec.id)
+            launch.first_launch_id = framework.tasks[spec.replaces].launch.group_id
+        launch.signature = signature_of(self._cluster.secret, launch, agent.spec.id)
         kept = _part_to_keep(launch)
         self._allocations.add(agent, kept, self._cluster.now, allocation)
         task = self._add(kept, framework, agent, self._cluster.now)

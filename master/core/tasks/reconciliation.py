@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from evenhand.master.core.records import FrameworkLink
+from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.state import Cluster, FrameworkRecord, TaskRecord
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.calls import ExpectedTask, Reconcile

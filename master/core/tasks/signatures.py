@@ -13,12 +13,12 @@ def signature_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
     """The launch's signature. Agents store it, so what goes into it is a stored format."""
     ids = (launch.launch_id, agent_id, launch.framework_id, launch.task.id)
     text = "\0".join((*ids, launch.role, launch.owner, launch.framework_owner))
-    if launch.room:
-        text += f"\0{launch.room}"
+    if launch.first_launch_id:
+        text += f"\0{launch.first_launch_id}"
     if launch.preemptible:
         text += "\0\0preemptible"
     return hashlib.blake2b(text.encode(), key=secret, digest_size=16).digest()
 
 
 def is_signed(secret: bytes, launch: Launch, agent_id: str) -> bool:
-    return hmac.compare_digest(launch.seal, signature_of(secret, launch, agent_id))
+    return hmac.compare_digest(launch.signature, signature_of(secret, launch, agent_id))

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from evenhand.master.core.restoring import restorable
+from evenhand.master.core.stored.restoring import restorable
 from evenhand.model import (
     AgentState,
     DrainNotice,

@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from evenhand.master.core.events import history
-from evenhand.master.core.history_reader import HistoryReader
+from evenhand.master.core.events.reader import HistoryReader
 from evenhand.model import AgentSpec, EvenhandError, FrameworkSpec, Resources, RoleChange, calls
 from evenhand.model.history import GAP, KINDS, NEW_MASTER
 from evenhand.v1 import operator_pb2 as pb

@@ -178,7 +178,7 @@ async def draining(stage):
 
 async def agent_sick(stage):
     await stage.agent()
-    core = stage.master._while_running()[0].reign().engine.core
+    core = stage.master._while_running()[0].current_term().engine.core
     core.report(core.cluster.agents["a1"].link, Condition("its disk is full"))
     await stage.ask()
     return "agent a1 could run it, but cannot start tasks: its disk is full"

@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from evenhand.master.core.history_reader import HistoryReader
+from evenhand.master.core.events.reader import HistoryReader
 from evenhand.model import (
     Demand,
     ErrorCode,

@@ -97,7 +97,7 @@ async def test_an_agent_token_recalls_no_agent_whose_key_it_lacks(master, channe
 
 
 async def test_a_call_that_waited_while_its_token_was_replaced_gets_no_ticket(master, channel, operator):
-    term, scheduler = master._running[0].reign(), Scheduler(channel)
+    term, scheduler = master._running[0].current_term(), Scheduler(channel)
     endpoint = {"service": "a.B", "address": "here:1", "certificate": self_signed()[1].decode()}
     await scheduler.send(scheduler_pb2.Call(id=1, subscribe={"framework": {"name": "f", "endpoint": endpoint}}))
     await scheduler.next("reply")

@@ -4,10 +4,10 @@ import math
 
 import pytest
 
-from evenhand.master.core.history_reader import HistoryReader
-from evenhand.master.core.restoring import restorable
+from evenhand.master.core.events.reader import HistoryReader
 from evenhand.master.core.shards import planning
 from evenhand.master.core.stored import decode_state
+from evenhand.master.core.stored.restoring import restorable
 from evenhand.model import (
     AgentSpec,
     ErrorCode,

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from evenhand.master.core.restoring import with_latest_tokens
 from evenhand.master.core.stored import CLUSTER, TOKEN, StoredToken, decode_state, encode
+from evenhand.master.core.stored.restoring import with_latest_tokens
 from evenhand.model import Principal, TokenKind
 from evenhand.model.terms import Term
 from evenhand.wire.tokens import digest_of

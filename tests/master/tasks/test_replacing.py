@@ -253,7 +253,7 @@ def test_tasks_that_were_written_off_share_their_room_until_they_have_ended(scen
 def test_an_agent_cannot_move_a_launch_into_another_room(scene):
     other = scene.framework.launch("other")
     scene.agent.receive_launches()
-    scene.agent.tasks[other].launch.room = scene.old
+    scene.agent.tasks[other].launch.first_launch_id = scene.old
     scene.restart_master()
     assert [kill.launch_id for kill in scene.agent.take(KillLaunch)] == [other]
     assert scene.refusal(scene.old) == nothing_to_replace("CONFLICT")
