@@ -115,7 +115,7 @@ def _chosen(folder_flag: str, folder: Path | None, url_flag: str, url: str | Non
 def checked_state(records: Mapping[str, bytes], source: object) -> StoredState:
     """The state in the records, read as a master would."""
     try:
-        return decode_state(records, remedy="use an earlier backup")
+        return decode_state(records)
     except EvenhandError as error:
         raise invalid("", f"{source}: {error}") from None
 
@@ -130,7 +130,7 @@ def checked_jobs(records: Mapping[str, bytes], source: object) -> tuple[str, str
     from evenhand.frameworks.jobs import storage
 
     try:
-        counters, jobs = storage.decode(records, str(source), remedy="use an earlier backup")
+        counters, jobs = storage.decode(records, str(source))
     except EvenhandError as error:
         raise invalid("", error.message) from None
     return counted(len(jobs), "job"), counters.framework_id

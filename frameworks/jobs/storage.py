@@ -51,9 +51,7 @@ def check_format(records: Mapping[str, bytes], name: str) -> None:
         raise newer_format(name, version, FORMAT_VERSION)
 
 
-def decode(
-    records: Mapping[str, bytes], name: str, remedy: str = "restore it from a backup"
-) -> tuple[Counters, list[StoredJob]]:
+def decode(records: Mapping[str, bytes], name: str) -> tuple[Counters, list[StoredJob]]:
     check_format(records, name)
     counters, jobs = Counters(), list[JobRecord]()
     specs: defaultdict[int, dict[int, JobSpec]] = defaultdict(dict)
@@ -70,17 +68,17 @@ def decode(
                 case _ if key == _COUNTERS:
                     counters = _COUNTERS_JSON.validate_json(value)
         except (ValueError, DecodeError, EvenhandError):
-            raise _damaged(name, f"the record {quoted(key)} cannot be read; {remedy}") from None
-    return counters, [_checked(name, remedy, job, specs[job.serial], instances[job.serial]) for job in jobs]
+            raise _damaged(name, f"the record {quoted(key)} cannot be read") from None
+    return counters, [_checked(name, job, specs[job.serial], instances[job.serial]) for job in jobs]
 
 
-def _checked(name: str, remedy: str, job: JobRecord, specs: dict[int, JobSpec], instances: list[Instance]) -> StoredJob:
+def _checked(name: str, job: JobRecord, specs: dict[int, JobSpec], instances: list[Instance]) -> StoredJob:
     instances.sort(key=lambda instance: instance.index)
     versions = {job.version, *(version for instance in instances for version in instance.versions)}
     if versions - {NO_VERSION} - specs.keys() or (instances and instances[-1].index != len(instances) - 1):
-        raise _damaged(name, f"records of job/{job.serial} are missing; {remedy}")
+        raise _damaged(name, f"records of job/{job.serial} are missing")
     return job, specs, {instance.index: instance for instance in instances}
 
 
 def _damaged(name: str, cause: str) -> EvenhandError:
-    return invalid("store", f"{name} is damaged: {cause}")
+    return invalid("store", f"{name} is damaged: {cause}; restore an earlier backup")

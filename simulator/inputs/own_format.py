@@ -2,12 +2,14 @@
 
 import csv
 import datetime
+import enum
 import io
 from collections.abc import Iterable, Mapping, Sequence
 
 from evenhand.model import AgentStatus, EvenhandError, Resources, TaskStatus
 from evenhand.model.agents import parse_attributes
 from evenhand.model.amounts import SCALAR_NAMES, format_amount
+from evenhand.model.fields import shown
 from evenhand.simulator.inputs.formula_guard import guarded
 
 VERSION = 1
@@ -18,6 +20,8 @@ TASK_COLUMNS = (
     *("owner", "framework", "agent", "state", VERSION_COLUMN),
 )
 MACHINE_COLUMNS = ("name", "hostname", *RESOURCE_COLUMNS, "count", "attributes", "state", VERSION_COLUMN)
+
+_COLUMN_OF_KEY = {"id": "name", "framework_name": "framework", "agent_id": "agent"}
 
 
 def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, str]]) -> str:
@@ -46,39 +50,32 @@ def is_writable(name: str, value: str) -> bool:
 
 
 def _task_row(task: TaskStatus, now: float) -> dict[str, str]:
-    update = task.update
-    end = update.time if update.state.is_terminal else now
-    return {
-        "launch_id": update.launch_id,
-        "name": update.task_id,
-        "role": task.role,
+    end = task.update.time if task.update.state.is_terminal else now
+    return _plain_cells(task) | {
         "arrival": _date(task.launched_at),
         # Never three decimals, which could be read as thousands.
         "duration": f"{max(0.0, end - task.launched_at):.2f}",
         # The ports and set members that a task happened to get are not what it asked for.
         **_resource_cells(Resources(scalars=task.resources.flattened().scalars)),
-        "count": "1",
-        "preemptible": "yes" if task.preemptible else "no",
-        "owner": task.owner,
-        "framework": task.framework_name,
-        "agent": update.agent_id,
-        "state": update.state.value,
-        VERSION_COLUMN: str(VERSION),
     }
 
 
 def _machine_row(agent: AgentStatus) -> dict[str, str]:
-    spec = agent.spec
-    attributes = sorted(item for item in spec.attributes.items() if is_writable(*item))
-    return {
-        "name": spec.id,
-        "hostname": spec.hostname,
-        **_resource_cells(spec.resources),
-        "count": "1",
-        "attributes": ";".join(f"{name}:{value}" for name, value in attributes),
-        "state": agent.state.value,
-        VERSION_COLUMN: str(VERSION),
-    }
+    attributes = sorted(item for item in agent.spec.attributes.items() if is_writable(*item))
+    listed = ";".join(f"{name}:{value}" for name, value in attributes)
+    return _plain_cells(agent) | _resource_cells(agent.spec.resources) | {"attributes": listed}
+
+
+def _plain_cells(value: object) -> dict[str, str]:
+    """A column that is named after a plain field of the value is filled from it."""
+    cells = {"count": "1", VERSION_COLUMN: str(VERSION)}
+    for field, content in shown(value):
+        column = _COLUMN_OF_KEY.get(field.key, field.key)
+        if isinstance(content, bool):
+            cells[column] = "yes" if content else "no"
+        elif isinstance(content, str | int | float | enum.Enum):
+            cells[column] = str(content.value if isinstance(content, enum.Enum) else content)
+    return cells
 
 
 def _resource_cells(resources: Resources) -> dict[str, str]:

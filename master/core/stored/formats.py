@@ -295,7 +295,7 @@ def encode(value: Value) -> bytes:
 
 def decode_state(records: Mapping[str, bytes]) -> StoredState:
     if CLUSTER not in records:
-        raise invalid("", f"the stored record {quoted(CLUSTER)} is missing: restore a backup")
+        raise invalid("", f"the stored record {quoted(CLUSTER)} is missing: restore an earlier backup")
     _check_version(_decode(_Version, CLUSTER, "", records[CLUSTER]))
     state = StoredState(_decode(_Cluster, CLUSTER, "", records[CLUSTER]))
     by_prefix: dict[str, tuple[type[_Format], dict[str, Any]]] = {
@@ -344,4 +344,4 @@ def _damaged(key: str, error: Exception) -> EvenhandError:
     if isinstance(error, ValidationError):
         first = error.errors()[0]
         cause = f"{quoted('.'.join(map(str, first['loc'])))}: {first['msg']}" if first["loc"] else first["msg"]
-    return invalid("", f"the stored record {quoted(key)} is damaged ({cause}): restore a backup")
+    return invalid("", f"the stored record {quoted(key)} is damaged ({cause}): restore an earlier backup")
