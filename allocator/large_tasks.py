@@ -1,4 +1,7 @@
-"""Holds an agent's freed room for a task that the gaps between smaller ones never fit. docs/reference/allocation.md has the rules."""
+"""Holds an agent's freed room for a task that the gaps between smaller ones never fit.
+
+docs/reference/allocation.md has the rules.
+"""
 
 import functools
 import heapq

@@ -1,4 +1,7 @@
-"""Takes back what preemptible tasks have borrowed, for whoever it belongs to. docs/reference/allocation.md has the rules."""
+"""Takes back what preemptible tasks have borrowed, for whoever it belongs to.
+
+docs/reference/allocation.md has the rules.
+"""
 
 import contextlib
 import heapq
