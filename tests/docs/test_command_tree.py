@@ -37,7 +37,11 @@ def flags_in(text):
 
 def mentions(page):
     """Code in sentences and tables, and synopses."""
-    synopses = [each.text for each in blocks("", page=page) if re.match(r"evenhand [a-z ]+ [\[A-Z-]", each.text)]
+    synopses = [
+        synopsis
+        for each in blocks("", page=page)
+        for synopsis in re.findall(r"^evenhand .*(?:\n +.*)*", each.text, re.MULTILINE)
+    ]
     return [*(each.content for each in inline(page, "code_inline")), *synopses]
 
 
