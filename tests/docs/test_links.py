@@ -40,7 +40,7 @@ def test_the_readme_leads_to_every_page():
 
 def test_the_source_files_that_the_contributors_notes_name_exist():
     quoted = [each.content for each in inline("docs/contributing.md", "code_inline")]
-    named = [name for name in quoted if name.endswith((".py", ".proto", "/"))]
+    named = [name for name in quoted if re.search(r"\w(\.py|\.proto|/)$", name)]
     folders = [ROOT, ROOT / "allocator", ROOT / "tests"]
     assert len(named) > 50
     assert [name for name in named if not any((folder / name).exists() for folder in folders)] == []
