@@ -135,7 +135,7 @@ class Copies:
             elif isinstance(event, Waiting) and self._queue:
                 self._wait_notice.set_reason(event)
             elif isinstance(event, ConnectionChanged):
-                self._wait_notice.set_reason(None)
+                self._wait_notice.note_connection(is_connected=event.connected)
 
     # Demand and launches
 

@@ -16,6 +16,7 @@ _SECONDS_BETWEEN_NOTES = 5.0
 # To the user these are one cause, and on a busy cluster they follow each other all the time.
 _NO_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.IN_OFFER, ReasonKind.FAIR_SHARE)
 _ROOM_IS_COMING = (ReasonKind.HOLDING, ReasonKind.EVICTING)
+_NO_MASTER = ("no master",)
 
 
 class TaskNotes:
@@ -74,6 +75,7 @@ class WaitNotice:
         self._err = err
         self._has_live_copies = has_live_copies
         self._waiting: Waiting | None = None
+        self._is_connected = True
         self._told: tuple[object, ...] = ()
         self._quiet_until = time.monotonic() + _QUIET_SECONDS
         self._changed = asyncio.Event()
@@ -81,6 +83,11 @@ class WaitNotice:
     def set_reason(self, waiting: Waiting | None) -> None:
         self._waiting = waiting
         self._changed.set()
+
+    def note_connection(self, *, is_connected: bool) -> None:
+        self._is_connected = is_connected
+        self._stay_quiet(_QUIET_SECONDS)
+        self.set_reason(None)
 
     def note_progress(self) -> None:
         """A copy was launched or has ended. The reason stays, since the master repeats none that still holds."""
@@ -93,12 +100,17 @@ class WaitNotice:
             while (seconds := self._quiet_until - time.monotonic()) > 0:
                 await asyncio.sleep(seconds)
             self._changed.clear()
-            if (waiting := self._waiting) and self._is_news(waiting):
+            if not (self._is_connected or self._has_live_copies() or self._told == _NO_MASTER):
+                self._tell("the master cannot be reached; waiting for it", _NO_MASTER)
+            elif (waiting := self._waiting) and self._is_news(waiting):
                 summary = await self._worded(waiting)
                 if not self._changed.is_set():
-                    self._err.note(summary)
-                    self._told = _cause(waiting)
-                    self._stay_quiet(_SECONDS_BETWEEN_NOTES)
+                    self._tell(summary, _cause(waiting))
+
+    def _tell(self, text: str, cause: tuple[object, ...]) -> None:
+        self._err.note(text)
+        self._told = cause
+        self._stay_quiet(_SECONDS_BETWEEN_NOTES)
 
     def _stay_quiet(self, seconds: float) -> None:
         self._quiet_until = max(self._quiet_until, time.monotonic() + seconds)

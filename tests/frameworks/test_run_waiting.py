@@ -56,6 +56,20 @@ async def test_copies_that_take_turns_say_nothing_of_a_full_cluster_but_name_a_l
     assert line.endswith(" Raise it with: evenhand role set eng --limit cpus:2")
 
 
+async def test_a_copy_that_is_to_run_again_says_that_it_waits_for_the_master(rig):
+    await rig.add_agent()
+    run = Run(rig, "echo $EVENHAND_TASK_ATTEMPT; [ $EVENHAND_TASK_ATTEMPT != 1 ] || sleep 600")
+    await eventually(run.stdout.getvalue)
+    await rig.ask("drain_agent", "agent-1", deadline_seconds=0)
+    await eventually(lambda: b"it will run again" in run.stderr.getvalue())
+    await rig.stop_master()
+    await eventually(lambda: b"the master cannot be reached" in run.stderr.getvalue())
+    await rig.start_master()
+    await rig.add_agent()
+    status, stdout, stderr = await run.outcome()
+    assert (status, stdout, stderr.count(b"the master cannot be reached")) == (0, b"1\n2\n", 1)
+
+
 @pytest.mark.parametrize(
     ("long_pause", "told"),
     [(None, ["cluster_full", "limit"]), ("_QUIET_SECONDS", []), ("_SECONDS_BETWEEN_NOTES", ["cluster_full"])],
