@@ -149,22 +149,25 @@ class Copies:
             async with self._turn_to_call:
                 due_at = await self._request()
 
-    async def _request(self, fits_nowhere: tuple[str, ...] = ()) -> float:
-        """Returns when the demand changes by itself. No agent outside `fits_nowhere` could take a copy."""
-        queue, now = self._queue, time.monotonic()
-        busy_agents = [copy.agent_id for copy in self._live.values()]
-        due_at = queue.advance(now, lambda: busy_agents, lambda avoided: avoided == fits_nowhere)
-        refusing, avoided = self._refusing.ids(now), queue.avoided
-        entries = [
-            self._template.demand(_ELSEWHERE, queue.for_other_agents, sorted({*refusing, *avoided})),
-            self._template.demand(_ANYWHERE, queue.for_any_agent, refusing),
-        ]
-        request = partial(self._framework.request, [entry for entry in entries if entry.count])
-        for answer in await retry_if_overloaded(request):
-            if answer.id == _ELSEWHERE and answer.fits_no_agent:
-                return await self._request(avoided)
-            if answer.id == _ANYWHERE and self._refusing.leave_no_agent(self._template, answer, now) and refusing:
-                self._give_up()
+    async def _request(self) -> float:
+        """Returns when the demand changes by itself."""
+        # Sets of agents outside which, as the master has just said, none could take a copy.
+        hopeless: set[tuple[str, ...]] = set()
+        while True:
+            queue, now = self._queue, time.monotonic()
+            due_at = queue.advance(now, lambda: (copy.agent_id for copy in self._live.values()), hopeless.__contains__)
+            refusing, avoided = self._refusing.ids(now), queue.avoided
+            entries = [
+                self._template.demand(_ELSEWHERE, queue.for_other_agents, sorted({*refusing, *avoided})),
+                self._template.demand(_ANYWHERE, queue.for_any_agent, refusing),
+            ]
+            request = partial(self._framework.request, [entry for entry in entries if entry.count])
+            answers = {answer.id: answer for answer in await retry_if_overloaded(request)}
+            if not (_ELSEWHERE in answers and answers[_ELSEWHERE].fits_no_agent):
+                break
+            hopeless.add(avoided)
+        if refusing and _ANYWHERE in answers and self._refusing.leave_no_agent(self._template, answers[_ANYWHERE], now):
+            self._give_up()
         return min(due_at, self._refusing.until) if refusing else due_at
 
     def _give_up(self) -> None:

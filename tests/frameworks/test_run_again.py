@@ -4,11 +4,14 @@ import asyncio
 import hashlib
 import io
 import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 
-from evenhand.frameworks.attempts import MAX_LOSSES
+from evenhand.frameworks.attempts import MAX_LOSSES, AttemptHistory, TaskTemplate
 from evenhand.frameworks.run import stdin as run_stdin
+from evenhand.frameworks.run.copies import Copies
 from evenhand.model import Constraint
 from tests.client.rig import wait_for_file
 from tests.frameworks.background_run import Run
@@ -132,3 +135,18 @@ async def test_a_copy_goes_to_an_agent_that_takes_its_user_if_it_can_ask_for_one
     rules = [Constraint.parse(f"rack!=r{number}") for number in range(32)]
     status, _, stderr = await Run(rig, script, count=2, constraints=rules).outcome()
     assert status and b"could not start" in stderr
+
+
+async def test_any_number_of_copies_may_be_lost_with_the_last_agents():
+    requests = []
+
+    async def request(entries):
+        requests.append({entry.id: entry.count for entry in entries})
+        return [SimpleNamespace(id=entry.id, fits_no_agent=True) for entry in entries]
+
+    count, template = sys.getrecursionlimit(), TaskTemplate("lost", "true")
+    copies = Copies(SimpleNamespace(request=request), None, template, 0, None, None, None)
+    for index in range(count):
+        copies._queue.add(index, AttemptHistory(failed_on=[f"agent-{index % 2}"]))
+    await copies._request()
+    assert (len(requests), requests[-1]) == (3, {"copies": count})
