@@ -163,8 +163,7 @@ def _job_row(job: JobStatus) -> list[str]:
     is_news = update and job.ended_at is None and update.state is not UpdateState.ROLLED_FORWARD
     instances = f"{counts(job)}; update {update.state.value.replace('_', ' ')}" if update and is_news else counts(job)
     age = duration(now - job.submitted_at)
-    # The details follow a colon, and are left to `job status`.
-    instances += f"; {job.blocked.partition(': ')[0]}" if job.blocked else ""
+    instances += f"; {job.blocked}" if job.blocked else ""
     # The owner has a column of its own.
     return [
         job.reference.rpartition("/")[2],
@@ -186,8 +185,6 @@ def _instance_row(instance: InstanceStatus, job: JobStatus) -> list[str]:
         state += f"({instance.exit_code})"
     agent, ports = instance.agent_id or ABSENT, ",".join(map(str, instance.ports)) or ABSENT
     note = instance.message
-    if instance.state is InstanceState.RUNNING and note.startswith("task ") and f" {instance.task_id} " not in note:
-        note = f"earlier, {note}"
     if instance.launch_id and instance.resources.scalars and instance.resources != job.resources:
         note = "; ".join(filter(None, (f"its task got {short_amounts(instance.resources.scalars)}", note)))
     return [str(instance.index), state, str(instance.version), str(instance.launches), agent, ports, note]

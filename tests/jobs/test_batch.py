@@ -174,3 +174,13 @@ def test_jobs_that_share_a_queue_each_show_their_own_count():
         rig.apply(JobSpec(f"of{count}", "good", instances=count))
     rig.advance(2)
     assert [rig.status(name).waiting[0].demand.count for name in ("of2", "of5")] == [2, 5]
+
+
+def test_a_running_instance_tells_of_its_last_failure_as_an_earlier_one():
+    rig = Rig(1)
+    rig.apply(JobSpec("work", "exit 10 3", retries=1))
+    rig.advance(15)
+    [instance] = rig.instances("work")
+    assert (instance.state, instance.message) == (InstanceState.RUNNING, "earlier, task work.0.1@1 exited with 3")
+    rig.ended()
+    assert rig.instances("work")[0].message == "task work.0.2@1 exited with 3"

@@ -154,9 +154,16 @@ def _instance_status(job: Job, instance: Instance, sizes: Mapping[int, Resources
         healthy=task.healthy if present else None,
         started_at=task.started_at if task.shown_start is None else task.shown_start,
         exit_code=task.exit_code,
-        message=task.message if present and task.healthy is False else instance.message,
+        message=_message(instance, present, state),
         resources=job.booked_size(task),
     )
+
+
+def _message(instance: Instance, present: Attempt | None, state: InstanceState) -> str:
+    if present and present.healthy is False:
+        return present.message
+    is_over = present and state is InstanceState.RUNNING and not present.at_fault
+    return f"earlier, {instance.message}" if instance.message and is_over else instance.message
 
 
 def _state_of_task(attempt: Attempt) -> InstanceState:

@@ -40,7 +40,7 @@ class Runner:
     async def run(self, on_ready: Callable[[], None]) -> None:
         """What is in memory may be ahead of the store afterwards, and must be dropped.
 
-        It returns only from a store_trouble, once the disk has room.
+        It returns only with `store_trouble`, once the disk has room.
         """
         doubt = "the jobs framework stopped, and the change may or may not have been applied"
         failure = EvenhandError(ErrorCode.INTERNAL, f"{doubt}: check before you repeat it")
