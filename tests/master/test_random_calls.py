@@ -1,6 +1,8 @@
 """Any sequence of calls, reports and delays leaves the master's books straight."""
 
 import contextlib
+import gc
+import types
 from collections import Counter
 
 from hypothesis import settings
@@ -8,14 +10,25 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from evenhand.allocator.steps import finished
+from evenhand.master.core.state import AgentRecord, FrameworkRecord
 from evenhand.model import AgentState, EvenhandError, FrameworkSpec, Resources, RoleChange, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, Leave
-from tests.master.driver import ADMIN, Driver, Framework, task
+from tests.master.driver import ADMIN, Driver, Framework, Peer, task
 
 ROLES = st.sampled_from(["a", "a/x", "b"])
 PICK = st.integers(0, 7)
 TASK_IDS = st.sampled_from([f"t{number}" for number in range(12)])
 SECONDS = st.sampled_from([None, 0, 1, 60])
+
+
+def records_kept_by(core):
+    seen, unvisited = {}, [core]
+    while unvisited:
+        each = unvisited.pop()
+        if id(each) not in seen and not isinstance(each, type | types.FunctionType | types.ModuleType | Peer):
+            seen[id(each)] = each
+            unvisited += gc.get_referents(each)
+    return [each.key for each in seen.values() if isinstance(each, AgentRecord | FrameworkRecord)]
 
 
 class RandomCalls(RuleBasedStateMachine):
@@ -199,6 +212,7 @@ class RandomCalls(RuleBasedStateMachine):
         cluster = self.driver.core.cluster
         assert (cluster.frameworks, cluster.tasks, list(cluster.allocator.roles())) == ({}, {}, [])
         assert self.driver.core.next_wake == float("inf")
+        assert records_kept_by(self.driver.core) == []
 
 
 TestRandomCalls = RandomCalls.TestCase
