@@ -16,6 +16,7 @@ from evenhand.model.tasks import TaskSpec, cut_short
 # About as many as take the memory of one plain entry, or of one plain task.
 _VALUES_PER_ENTRY = 8
 _WORDS_PER_TASK = 16
+_FOLDER_CHARACTERS_PER_TASK = 1024
 
 
 class OwnerLimit:
@@ -78,7 +79,7 @@ class OwnerLimits:
 
 
 def weight_of_task(task: TaskSpec) -> int:
-    return 1 + len(cut_short(task.argv)) // _WORDS_PER_TASK
+    return 1 + len(cut_short(task.argv)) // _WORDS_PER_TASK + len(task.cwd) // _FOLDER_CHARACTERS_PER_TASK
 
 
 def _weight_of_entry(entry: Demand) -> int:

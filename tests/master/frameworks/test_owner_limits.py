@@ -104,6 +104,15 @@ def test_tasks_count_until_their_end_is_acknowledged(driver, ann):
     ann.call(calls.Accept(offer_ids, [TaskSpec("wordy", ["echo"] * 16)]))
 
 
+def test_a_long_working_folder_counts_as_further_tasks(driver, ann):
+    driver.core.limits.tasks.for_users = 3
+    driver.agent()
+    ann.request(1)
+    offer_ids = [offer.id for offer in ann.offers()]
+    assert "would have 4 tasks" in refusal(ann, calls.Accept(offer_ids, [task("deep", cwd="/x" * 2000)]))
+    ann.call(calls.Accept(offer_ids, [task(name, cwd="/x" * 500) for name in "abc"]))
+
+
 def test_only_the_agent_keeps_a_tasks_variables_and_its_whole_command(driver, ann):
     agent, large = driver.agent(), "x" * 100_000
     spec = TaskSpec("t", f"echo {large}", ONE_CPU, env={"A": large}, health=HealthCheck(large))
