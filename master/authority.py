@@ -64,7 +64,7 @@ class Authority:
         return key_pem(key), chain
 
     def _key_identifier(self) -> x509.AuthorityKeyIdentifier:
-        """The identifier of a key, without which strict clients, such as Python 3.13, refuse a certificate."""
+        """The identifier of the CA's key, without which strict clients, such as Python 3.13, refuse a certificate."""
         for extension in self._chain[0].extensions:
             if isinstance(extension.value, x509.SubjectKeyIdentifier):
                 return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(extension.value)

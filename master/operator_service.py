@@ -167,10 +167,8 @@ class OperatorService:
         return pb.ExplainResponse(explanations=codec.write_list(reasons_pb2.Explanation, found))
 
     async def CreateToken(self, caller: Principal, request: pb.CreateTokenRequest) -> pb.CreateTokenResponse:
-        principal, token = (
-            read_field("principal", functools.partial(codec.read, Principal), request.principal),
-            new_token(),
-        )
+        principal = read_field("principal", functools.partial(codec.read, Principal), request.principal)
+        token = new_token()
         stored = StoredToken(principal, digest_of(token), now())
         await self._change(lambda: self._core.tokens.create(stored, replace=request.replace))
         await self._record(

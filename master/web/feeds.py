@@ -80,7 +80,7 @@ async def _relay(call: Call, messages: AsyncIterator[_Message], show: Callable[[
 async def _with_heartbeats(
     call: Call, awaited: Awaitable[_Message], send: Callable[[Row], Awaitable[None]]
 ) -> _Message:
-    """The rows, with empty ones between them that tell both ends that the other is still there."""
+    """Awaits a message, and meanwhile sends empty rows, which tell both ends that the other is still there."""
     coming = asyncio.ensure_future(awaited)
     call.holder.add_stream(coming, lambda _: coming.cancel())
     try:

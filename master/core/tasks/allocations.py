@@ -55,8 +55,7 @@ class Allocations:
         return self._groups.get(agent, {}).values()
 
     def group_of(self, agent: AgentRecord, launch: Launch) -> LaunchGroup | None:
-        groups = self._groups.get(agent)
-        group = groups.get(launch.group_id) if groups else None
+        group = self._groups.get(agent, {}).get(launch.group_id)
         # By identity, since a stray has the id of the launch that was written off.
         for each in group.launches if group else ():
             if each is launch:
