@@ -100,6 +100,7 @@ async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, pa
 
     check = functools.partial(check_markup_and_width, page)
     await check(".roles th", ".chart li", ".entry")
+    await expect(page.locator(".entry h3")).to_have_text(name)
     views = {"Waiting": ".remedy", "Agents": ".agents th", "Frameworks": ".frameworks th", "Events": ".events li"}
     for view, selector in {**views, "Tasks": ".tasks th"}.items():
         await page.get_by_role("navigation").get_by_role("link", name=view).click()

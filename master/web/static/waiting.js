@@ -85,12 +85,12 @@ function subject({ kind, id, name, summary, reasons, waiting, more }, now) {
   );
 }
 
-function headline({ framework, framework_id, role, count, needs, since, reasons }, now) {
+function headline({ framework_name, framework_id, role, count, needs, since, reasons }, now) {
   const age = since === null ? "" : ` · for ${duration(now - since)}`;
   return h(
     "div",
     { class: "headline" },
-    h("h3", {}, whyLink(framework_id, framework)),
+    h("h3", {}, whyLink(framework_id, framework_name)),
     h("span", { class: "note" }, `${role} · ${count > 1 ? `${number(count)} × ` : ""}${needs}${age}`),
     badge(reasons[0].kind),
   );
