@@ -96,8 +96,9 @@ def test_an_agent_is_listed_drained_and_activated(user):
     assert refusal.count("--force") == 1
     assert "agent-2 is draining: 1 task" in user.output("agent", "drain", "agent-2")
     user.output("agent", "drain", "agent-2", "--deadline", 0)
-    assert "drained" in finish(run).stderr
+    assert any("was killed because its agent was drained" in line for line in run.stderr)
     assert user.output("agent", "activate", "agent-2") == "agent-2 is active\n"
+    wait_until(lambda: [task["id"] for task in user.json("task", "list")] == ["run-sh.2"])
 
 
 async def test_an_unanswered_offer_is_listed(user):

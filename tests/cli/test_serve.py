@@ -24,7 +24,10 @@ def test_a_signal_stops_up_and_its_tasks(shell, number):
     assert (result.returncode, result.stderr) == (0, "Stopping the cluster and the tasks of its own agents.\n")
     assert "evenhand run -- echo hello" in up.greeting and "EVENHAND_CONFIG" not in str(up.greeting)
     assert not shell.config_path.exists()
-    assert "agent was stopped" in finish(run).stderr
+    notes = run.stderr.readline() + run.stderr.readline()
+    assert "agent was stopped" in notes and "waiting for it" in notes
+    run.send_signal(signal.SIGINT)
+    assert finish(run).returncode == 130
 
 
 def test_the_hint_of_up_works_as_typed(shell):
