@@ -98,10 +98,7 @@ class Waits:
             self._asked_at.setdefault(framework, self._cluster.now)
         else:
             self._asked_at.pop(framework, None)
-        if self._is_on and framework not in self._watched:
-            self._watched[framework] = None
-            self._watched.move_to_end(framework, last=False)
-        self.mark_dirty()
+        self.watch(framework)
 
     def offered(self, offers: Iterable[OfferRecord]) -> None:
         for offer in offers if self._asked_at or self._open else ():
@@ -126,6 +123,12 @@ class Waits:
 
     def forget_framework(self, framework: FrameworkRecord) -> None:
         self._declined.pop(framework, None)
+
+    def watch(self, framework: FrameworkRecord) -> None:
+        if self._is_on and framework not in self._watched:
+            self._watched[framework] = None
+            self._watched.move_to_end(framework, last=False)
+        self.mark_dirty()
 
     def mark_dirty(self) -> None:
         """Plans a look, since something may have changed."""
