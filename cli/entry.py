@@ -1,12 +1,13 @@
 """The entry point: it finds the subcommand, runs it, and turns every failure into a message and an exit status."""
 
 import contextlib
+import gc
 import importlib
 import io
 import os
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -103,14 +104,29 @@ def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 def _dispatch(arguments: Sequence[str]) -> int:
     # Only what is called gets imported, which keeps `evenhand run` quick.
     called = [name for name in arguments[:1] if name in COMMANDS]
-    command = typer.main.get_command(build_app(called or COMMANDS))
     try:
-        with command.make_context("evenhand", list(arguments or ["--help"]), help_option_names=["-h", "--help"]) as ctx:
-            command.invoke(ctx)
+        with _without_collections():
+            command = typer.main.get_command(build_app(called or COMMANDS))
+            context = command.make_context(
+                "evenhand", list(arguments or ["--help"]), help_option_names=["-h", "--help"]
+            )
+        with context:
+            command.invoke(context)
     except typer.Exit as end:
         return end.exit_code
     sys.stdout.flush()
     return 0
+
+
+@contextlib.contextmanager
+def _without_collections() -> Iterator[None]:
+    """Imports make many objects and little garbage. Collecting among them would take a sixth of a short command."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_version(asked: bool) -> None:
