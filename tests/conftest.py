@@ -1,5 +1,6 @@
 import contextlib
 import faulthandler
+import gc
 import os
 import secrets
 import signal
@@ -24,6 +25,8 @@ def pytest_configure(config):
     config.stash[STDERR] = os.dup(sys.__stderr__.fileno())
     # A script's background job ignores Ctrl-C, and the tests' processes would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    # The collected tests make a large heap, which the default setting would search again and again.
+    gc.set_threshold(25_000)
 
 
 @pytest.fixture(scope="session", autouse=True)
