@@ -48,7 +48,10 @@ class _Copy:
 
 
 class Copies:
-    """`status` is the first exit status that is not 0, of a copy that does not run again."""
+    """`status` is the first exit status that is not 0, of a copy that does not run again.
+
+    Failing that it is 1 if a file or a pipe has had a lost attempt's stdout, which its reader would take for data.
+    """
 
     def __init__(
         self,
@@ -80,6 +83,7 @@ class Copies:
         self._relays: set[Relay] = set()
         self._closings: set[asyncio.Task[None]] = set()
         self._unrelayed = 0
+        self._has_lost_stdout = False
         self._paused = False
         self._stopping = False
         self._demand_changed = asyncio.Event()
@@ -101,6 +105,9 @@ class Copies:
                 if loop.done():
                     loop.result()
             await asyncio.gather(*self._closings)
+            if self._has_lost_stdout:
+                self.status = self.status or 1
+                self._err.note("stdout also holds the output of an attempt that was lost, so this run fails")
         finally:
             for task in (tasks := [*loops, noticing, *self._closings]):
                 task.cancel()
@@ -277,6 +284,9 @@ class Copies:
         runs_again = copy.index in self._returning
         if runs_again and copy.relay is not None:
             copy.relay.end_lines()
+            # Whoever asks for `preemptible` expects a copy to start over.
+            if update.reason is not TaskReason.EVICTED and not self._out.is_terminal:
+                self._has_lost_stdout |= copy.relay.has_stdout
         self._notes.explain_ending(
             update, runs_again=runs_again, lacks_input=lacks_input, is_lost_too_often=copy.history.is_lost_too_often
         )

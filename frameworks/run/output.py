@@ -38,6 +38,10 @@ class Sink:
     def __exit__(self, *exception: object) -> None:
         self._pieces.put(None)
 
+    @property
+    def is_terminal(self) -> bool:
+        return self._descriptor is not None and os.isatty(self._descriptor)
+
     def write(self, data: bytes) -> asyncio.Future[None]:
         """The future is done once the data is out."""
         written = self._loop.create_future()
@@ -112,6 +116,7 @@ class Relay:
         whole_lines: bool,
         master_is_away: Callable[[], bool],
     ) -> None:
+        self.has_stdout = False
         self._operator = operator
         self._launch = launch
         self._whole_lines = whole_lines
@@ -172,6 +177,7 @@ class Relay:
             async with contextlib.aclosing(pieces):
                 async for data in pieces:
                     unwritten.extend(data)
+                    self.has_stdout |= stream is LogStream.STDOUT
                     mid_line = not data.endswith(b"\n")
                     if ready := self._take_ready(unwritten):
                         await sink.write(ready)

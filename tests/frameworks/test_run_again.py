@@ -72,9 +72,25 @@ async def test_a_lost_copy_runs_again_with_all_its_input_and_on_a_line_of_its_ow
     await rig.add_agent()
     await lose(rig)
     status, stdout, stderr = await run.outcome()
-    assert (status, stdout) == (0, b"input 1\ninput 2")
+    assert (status, stdout) == (1, b"input 1\ninput 2")
+    assert b"stdout also holds the output of an attempt that was lost" in stderr
     note = stderr.decode().splitlines()[0]
     assert note.startswith(f"evenhand run: run-sh {words}") and note.endswith("; it will run again")
+
+
+@pytest.mark.parametrize(("destination", "last", "status"), [("terminal", 0, 0), ("stderr", 0, 0), ("pipe", 3, 3)])
+async def test_a_lost_attempt_fails_the_run_only_by_spoiling_data_and_hides_no_status(rig, destination, last, status):
+    await rig.add_agent()
+    reading, writing = os.openpty() if destination == "terminal" else os.pipe()
+    os.set_blocking(reading, False)
+    script = f"echo up {'>&2' * (destination == 'stderr')}; {FIRST_ATTEMPT_HANGS}; exit {last}"
+    with open(reading, "rb", buffering=0) as screen, open(writing, "wb") as stdout:
+        run = Run(rig, script, stdout=stdout)
+        await eventually(lambda: screen.read(99) or run.stderr.getvalue())
+        await rig.add_agent()
+        await drain(rig)
+        assert await run.status == status
+    assert b"it will run again" in run.stderr.getvalue()
 
 
 async def test_a_copy_that_is_lost_while_it_is_fed_runs_again(rig):
@@ -86,7 +102,7 @@ async def test_a_copy_that_is_lost_while_it_is_fed_runs_again(rig):
     rig.agent_proxy.cut(refuse=True)
     await remove(rig)
     status, stdout, stderr = await run.outcome()
-    assert (status, stdout.decode().split()) == (0, ["up", "up", hashlib.sha256(data).hexdigest(), "-"])
+    assert (status, stdout.decode().split()) == (1, ["up", "up", hashlib.sha256(data).hexdigest(), "-"])
     assert b"was lost" in stderr and b"the output of run-sh is not whole" in stderr
 
 
@@ -101,7 +117,8 @@ async def test_long_input_can_be_given_again_only_from_a_file(rig, monkeypatch, 
     if is_piped:
         assert status and stdout.split().count(b"3145728") <= 1 and b"cannot run again" in stderr
     else:
-        assert (status, set(stdout.split())) == (0, {b"3145728"}) and b"it will run again" in stderr
+        assert set(stdout.split()) == {b"3145728"} and b"it will run again" in stderr
+        assert status == len(stdout.split()) - 1
 
 
 async def test_a_copy_that_a_machine_loses_goes_to_another(rig):
