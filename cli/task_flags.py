@@ -13,6 +13,7 @@ from typing import Annotated, Any, BinaryIO
 import typer
 
 from evenhand.cli.options import blaming, joined
+from evenhand.frameworks.attempts.template import DEFAULT_RESOURCES, DEFAULTED
 from evenhand.model import Constraint, Resources
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.errors import invalid, quoted
@@ -35,8 +36,6 @@ FLAG_OF_FIELD = {
     "env": "--env",
     "cwd": "--cwd",
 }
-
-_NEEDED = {"cpus": "CPU time", "mem": "memory"}
 
 
 @dataclass(frozen=True)
@@ -119,12 +118,12 @@ def _read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
             raise invalid(f"--{name}", f"--resources also gives {name}: keep one of the two")
         with blaming(f"--{name}"):
             size += Resources.of(**{name: "0" if amount is None else amount})
-        if name in _NEEDED and name not in size.scalars and (name in in_text or amount is not None):
+        if name in DEFAULTED and name not in size.scalars and (name in in_text or amount is not None):
             flag = "--resources" if name in in_text else f"--{name}"
             raise invalid(
-                flag, f"no task runs without {_NEEDED[name]}: give it some, or leave that out for the default"
+                flag, f"no task runs without {DEFAULTED[name]}: give it some, or leave that out for the default"
             )
-    return size if "cpus" in size.scalars else size + Resources.of(cpus=1)
+    return size if "cpus" in size.scalars else size + DEFAULT_RESOURCES
 
 
 def _read_environment(settings: Sequence[str] | None) -> dict[str, str]:

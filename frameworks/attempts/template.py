@@ -13,6 +13,8 @@ from evenhand.model.roles import DEFAULT_ROLE, check_role
 from evenhand.model.tasks import AGENT_VARIABLES, check_variables_free
 
 DEFAULT_RESOURCES = Resources.of(cpus=1)
+# The master adds these to a size that lacks them.
+DEFAULTED = {"cpus": "CPU time", "mem": "memory"}
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,14 +10,13 @@ from fractions import Fraction
 from typing import Annotated, NamedTuple
 
 from evenhand.frameworks.attempts import TaskTemplate
+from evenhand.frameworks.attempts.template import DEFAULTED
 from evenhand.model import Resources
 from evenhand.model.checks import check_count, check_name, check_seconds
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
 from evenhand.model.phrases import counted
 
-# The master adds these to a size that lacks them.
-DEFAULTED = {"cpus": "CPU time", "mem": "memory"}
 MAX_NAME_LENGTH = 63
 MAX_SERVICE_INSTANCES = 10_000
 MAX_BATCH_INSTANCES = 100_000
