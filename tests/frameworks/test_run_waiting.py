@@ -67,7 +67,7 @@ async def test_a_copy_that_is_to_run_again_says_that_it_waits_for_the_master(rig
     await rig.start_master()
     await rig.add_agent()
     status, stdout, stderr = await run.outcome()
-    assert (status, stdout, stderr.count(b"the master cannot be reached")) == (0, b"1\n2\n", 1)
+    assert (status, stdout, stderr.count(b"the master cannot be reached")) == (1, b"1\n2\n", 1)
 
 
 @pytest.mark.parametrize(
