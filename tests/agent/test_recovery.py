@@ -68,7 +68,9 @@ async def test_kill_9_amid_a_burst_of_launches_runs_each_once_or_drops_it(master
     for turn in range(3):
         agent = await agent_process()
         burst = {f"n{code}": code for code in range(12 * turn, 12 * turn + 12)}
-        master.send(*(launch_of(name, f"echo {name} >> {tmp_path}/ran; exit {code}") for name, code in burst.items()))
+        commands = {name: f"echo {name} >> {tmp_path}/ran; exit {code}" for name, code in burst.items()}
+        # All 36 fit the agent at once: it refuses to restart with less than its running tasks hold.
+        master.send(*(launch_of(name, command, "cpus:0.1") for name, command in commands.items()))
         await master.ending(f"n{13 * turn}")
         kill_9(agent)
         names += burst
