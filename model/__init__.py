@@ -11,9 +11,18 @@ from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, S
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.health import HealthCheck
 from evenhand.model.history import ClusterEvent
-from evenhand.model.holds import HoldCause, HoldStatus
+from evenhand.model.holds import HoldCause, HoldState, HoldStatus
 from evenhand.model.ranges import Ranges
-from evenhand.model.reasons import Explanation, NearestMiss, Reason, ReasonKind, SubjectKind, Waiting
+from evenhand.model.reasons import (
+    ExpectedStart,
+    Explanation,
+    NearestMiss,
+    Reason,
+    ReasonKind,
+    StartBasis,
+    SubjectKind,
+    Waiting,
+)
 from evenhand.model.resource_text import parse_amounts
 from evenhand.model.resources import Resources
 from evenhand.model.role_previews import DemandEffect, DemandPreview, RolesPreview
@@ -58,11 +67,13 @@ __all__ = [
     "ErrorCause",
     "ErrorCode",
     "EvenhandError",
+    "ExpectedStart",
     "Explanation",
     "FrameworkSpec",
     "FrameworkStatus",
     "HealthCheck",
     "HoldCause",
+    "HoldState",
     "HoldStatus",
     "LaunchResult",
     "LogStream",
@@ -85,6 +96,7 @@ __all__ = [
     "ShardMode",
     "ShardSpec",
     "ShardStatus",
+    "StartBasis",
     "SubjectKind",
     "TaskOptions",
     "TaskReason",

@@ -1,10 +1,10 @@
 """What a framework asks for with REQUEST_RESOURCES."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
-from evenhand.model.checks import check_count, check_name
+from evenhand.model.checks import check_count, check_name, check_seconds
 from evenhand.model.constraints import MAX_VALUES, Constraint, ConstraintTest
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
@@ -28,6 +28,10 @@ class Demand:
 
     The master adds the default cpus or mem to a shape that lacks them, unless the shape is only the `growth` of a task
     that is to be replaced.
+
+    `owner` is the principal on whose behalf a delegate or an admin asks. Each task is stopped after
+    `time_limit_seconds` (0: the role's default), and one that is sure to end soon may start ahead of its turn. An
+    `endless` task, such as a service's, is not expected to end by itself.
     """
 
     id: str
@@ -37,9 +41,16 @@ class Demand:
     constraints: Annotated[Sequence[Constraint], AtMost(MAX_CONSTRAINTS)] = ()
     preemptible: bool = False
     growth: bool = False
+    _: KW_ONLY
+    owner: str = ""
+    time_limit_seconds: float = 0.0
+    endless: bool = False
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
+        if self.owner != "":
+            check_name("owner", self.owner)
+        check_seconds("time_limit_seconds", self.time_limit_seconds)
         check_count("ports", self.ports, MAX_PORT)
         object.__setattr__(self, "constraints", tuple(self.constraints))
         if len(self.constraints) > MAX_CONSTRAINTS:
@@ -47,7 +58,7 @@ class Demand:
         for rule in self.constraints:
             if not isinstance(rule, Constraint):
                 raise invalid("constraints", f'must be such as Constraint.parse("rack=a"), not {quoted(rule)}')
-        for flag in ("preemptible", "growth"):
+        for flag in ("preemptible", "growth", "endless"):
             if not isinstance(getattr(self, flag), bool):
                 raise invalid(flag, f"must be True or False, not {quoted(getattr(self, flag))}")
         if self.count is not None:

@@ -1,4 +1,4 @@
-"""Room that is set aside on one agent for a task that waits. Amounts are thousandths, and times are Unix seconds."""
+"""Room that is set aside for a task that waits. Amounts are thousandths, and times are Unix seconds."""
 
 import enum
 from dataclasses import dataclass
@@ -14,11 +14,19 @@ class HoldCause(enum.Enum):
     OTHER = "other"  # a cause that only a newer master knows
 
 
+class HoldState(enum.Enum):
+    OPEN = "open"  # other work may use the room if it is expected to end in time
+    FIRM = "firm"  # guesses have put it off too often, so only time limits count
+    EVICTING = "evicting"  # preemptible tasks are making way for it
+    OTHER = "other"  # a state that only a newer master knows
+
+
 @dataclass(frozen=True, slots=True)
 class HoldStatus:
-    """A hold for one task of `demand`. `held` is what it has gathered so far, and it lapses at `until`.
+    """A hold for one task of `demand`. `held` is what it keeps idle, and the task is expected to start at `until`.
 
-    `evicting` counts the tasks that have been told to make way for it and have yet to end.
+    `agent_id` is empty if only a limit is short. `evicting` counts the tasks that have been told to make way for it and
+    have yet to end. An `overdue` hold gives way to nothing but a guarantee.
     """
 
     framework_id: str
@@ -31,3 +39,5 @@ class HoldStatus:
     until: float
     evicting: int
     framework_name: str = ""
+    state: HoldState = HoldState.OPEN
+    overdue: bool = False

@@ -35,6 +35,10 @@ class ReasonKind(enum.Enum):
     HOLDING = "holding"
     EVICTING = "evicting"
     AGENT_SICK = "agent_sick"
+    MEMBER_LIMIT = "member_limit"
+    TIME_LIMIT = "time_limit"
+    PAST_USE = "past_use"
+    ENDLESS_TASKS = "endless_tasks"
     # A kind that only a newer master knows. The message still says what it is.
     OTHER = "other"
 
@@ -63,6 +67,29 @@ class Reason:
     message: str = ""
     remedy: str = ""
     shard: str = ""
+    owner: str = ""
+    tasks: int = 0
+    seconds: float = 0.0
+
+
+class StartBasis(enum.Enum):
+    TIME_LIMITS = "time_limits"  # every task that it waits for has a time limit, and is taken to run that long
+    GUESSES = "guesses"  # some run times are guessed from earlier tasks
+    NOT_BEFORE = "not_before"  # too much is ahead of it to work out, so the time is only the earliest
+    OTHER = "other"  # a basis that only a newer master knows
+
+
+@dataclass(frozen=True, slots=True)
+class ExpectedStart:
+    """When an entry's next task is expected to start, if no other work arrives. `message` says it in words.
+
+    `tasks_ahead` counts the waiting tasks that are expected to start before it.
+    """
+
+    at: float
+    basis: StartBasis
+    tasks_ahead: int = 0
+    message: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,6 +122,7 @@ class Waiting:
     since: float | None = None
     declined: str = ""
     summary: str = ""
+    expected_start: ExpectedStart | None = None
 
 
 class SubjectKind(enum.Enum):

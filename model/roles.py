@@ -6,9 +6,10 @@ from types import MappingProxyType
 from typing import Any
 
 from evenhand.model.amounts import canonical_name, checked_amounts
-from evenhand.model.checks import check_name
+from evenhand.model.checks import check_name, check_seconds
 from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.fields import Amounts
+from evenhand.model.phrases import span
 from evenhand.model.resource_text import parse_amount_changes
 
 DEFAULT_ROLE = "*"
@@ -47,11 +48,18 @@ def is_within(role: str, ancestor: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class RolePolicy:
-    """Amounts are thousandths by name (see `parse_amounts`). A limit of 0 forbids; an absent one is unlimited."""
+    """Amounts are thousandths by name (see `parse_amounts`). A limit of 0 forbids; an absent one is unlimited.
+
+    `member_limit` bounds each owner in the role's subtree. A task without a time limit gets the nearest default on its
+    role's path, and none may have more than any maximum there; 0 sets neither.
+    """
 
     weight: float = 1.0
     guarantee: Amounts = field(default_factory=dict)
     limit: Amounts = field(default_factory=dict)
+    member_limit: Amounts = field(default_factory=dict)
+    default_time_limit_seconds: float = 0.0
+    max_time_limit_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         if not MIN_WEIGHT <= self.weight <= MAX_WEIGHT:
@@ -59,6 +67,12 @@ class RolePolicy:
         guarantee = {name: amount for name, amount in _checked("guarantee", self.guarantee).items() if amount}
         object.__setattr__(self, "guarantee", MappingProxyType(guarantee))
         object.__setattr__(self, "limit", MappingProxyType(_checked("limit", self.limit)))
+        object.__setattr__(self, "member_limit", MappingProxyType(_checked("member_limit", self.member_limit)))
+        check_seconds("default_time_limit_seconds", self.default_time_limit_seconds)
+        check_seconds("max_time_limit_seconds", self.max_time_limit_seconds)
+        if 0 < self.max_time_limit_seconds < self.default_time_limit_seconds:
+            default, most = span(self.default_time_limit_seconds), span(self.max_time_limit_seconds)
+            raise invalid("default_time_limit_seconds", f"{default} is above the role's maximum of {most}")
 
 
 @dataclass(frozen=True, slots=True)

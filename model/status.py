@@ -31,7 +31,10 @@ class ClusterStatus:
 
 @dataclass(frozen=True, slots=True)
 class RoleStatus:
-    """Figures cover the role's subtree. `waiting` sums the open demand that has a count."""
+    """Figures cover the role's subtree. `waiting` sums the open demand that has a count.
+
+    `usage` is its share averaged over the past, and `scaled_weight` its weight as that scales it.
+    """
 
     name: str
     policy: Annotated[RolePolicy, Mark.INLINE]
@@ -44,6 +47,8 @@ class RoleStatus:
     share: float
     entitlement: float
     frameworks: int
+    usage: float = 0.0
+    scaled_weight: float = 1.0
 
 
 class AgentState(enum.Enum):

@@ -81,6 +81,7 @@ class TaskReason(enum.Enum):
     EVICTED = "evicted"
     AGENT_FAULT = "agent_fault"
     USER_REFUSED = "user_refused"
+    TIME_LIMIT = "time_limit"
 
 
 class LogStream(enum.Enum):
@@ -101,6 +102,7 @@ class TaskOptions:
     """How a command is run: the settings that a task, a job and `run` all have.
 
     `ports` asks for that many ports beyond any named in the resources. `cwd` is the working folder, if not the sandbox.
+    Its agent stops it after `time_limit_seconds`; with 0, it gets the limit of its demand entry or its role, if any.
     The hidden ones may hold secrets or take megabytes, so the master keeps them only until the launch is sent.
     """
 
@@ -109,6 +111,7 @@ class TaskOptions:
     cwd: str = ""
     grace_seconds: float = DEFAULT_GRACE_SECONDS
     health: Annotated[HealthCheck | None, Mark.HIDDEN] = None
+    time_limit_seconds: float = 0.0
 
     def __post_init__(self) -> None:
         check_count("ports", self.ports, MAX_PORT)
@@ -117,6 +120,8 @@ class TaskOptions:
         if self.cwd != "":
             _check_folder(self.cwd)
         check_seconds("grace_seconds", self.grace_seconds)
+        if self.time_limit_seconds != 0:
+            check_seconds("time_limit_seconds", self.time_limit_seconds)
         if self.health is not None and not isinstance(self.health, HealthCheck):
             raise invalid("health", f"must be a HealthCheck, not {quoted(self.health)}")
 
@@ -138,7 +143,8 @@ class TaskSpec(TaskOptions):
     If the task ends by itself, its resources stay booked for `keep_room_seconds` or until its last update is
     acknowledged. `replaces` is the launch whose resources it takes over; `Framework.replace` sets it.
 
-    With `takes_input`, its standard input is what `Operator.write_input` sends. Otherwise that is empty.
+    With `takes_input`, its standard input is what `Operator.write_input` sends. Otherwise that is empty. An `endless`
+    task is not expected to end by itself, so nothing waits for its room.
     """
 
     id: str
@@ -151,6 +157,7 @@ class TaskSpec(TaskOptions):
     replaces: str = ""
     output: OutputMode = OutputMode.WHOLE
     takes_input: bool = False
+    endless: bool = False
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -173,6 +180,8 @@ class TaskSpec(TaskOptions):
             raise invalid("output", f"must be an OutputMode, not {quoted(self.output)}")
         if not isinstance(self.takes_input, bool):
             raise invalid("takes_input", f"must be True or False, not {quoted(self.takes_input)}")
+        if not isinstance(self.endless, bool):
+            raise invalid("endless", f"must be True or False, not {quoted(self.endless)}")
 
     @property
     def argv(self) -> Sequence[str]:

@@ -149,6 +149,10 @@ def fill_task(message: pb.TaskSpec, task: TaskSpec) -> None:
         message.output = _OUTPUT_MODES.number(task.output)
     if task.takes_input:
         message.takes_input = True
+    if task.time_limit_seconds:
+        message.time_limit_seconds = task.time_limit_seconds
+    if task.endless:
+        message.endless = True
 
 
 def read_task(message: pb.TaskSpec) -> TaskSpec:
@@ -167,6 +171,8 @@ def read_task(message: pb.TaskSpec) -> TaskSpec:
         replaces=message.replaces,
         output=_OUTPUT_MODES.member("output", message.output),
         takes_input=message.takes_input,
+        time_limit_seconds=message.time_limit_seconds,
+        endless=message.endless,
     )
 
 

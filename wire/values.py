@@ -6,9 +6,9 @@ from evenhand.model.agent_messages import Launch
 from evenhand.model.amounts import MAX_NAMES
 from evenhand.model.errors import ErrorCause, ErrorCode, invalid, quoted
 from evenhand.model.events import Offer
-from evenhand.model.holds import HoldCause
+from evenhand.model.holds import HoldCause, HoldState
 from evenhand.model.ranges import Ranges
-from evenhand.model.reasons import ReasonKind, SubjectKind, Waiting
+from evenhand.model.reasons import ReasonKind, StartBasis, SubjectKind, Waiting
 from evenhand.model.resources import Resources
 from evenhand.model.role_previews import DemandEffect, RolesPreview
 from evenhand.model.shards import ShardMode, ShardSpec, ShardStatus
@@ -22,7 +22,7 @@ from evenhand.wire.resources import fill_ranges, fill_resources, read_ranges, re
 
 codec = Codec(
     open_enums=[
-        *(AgentState.OTHER, DemandEffect.OTHER, HoldCause.OTHER, ReasonKind.OTHER),
+        *(AgentState.OTHER, DemandEffect.OTHER, HoldCause.OTHER, HoldState.OTHER, ReasonKind.OTHER, StartBasis.OTHER),
         *(ErrorCause.NONE, ErrorCode.INTERNAL, LogStream.STDOUT, OutputMode.WHOLE, TaskReason.NONE),
     ]
 )

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from evenhand.allocator.allocator import DEFAULT_MIN_OFFER
-from evenhand.model.checks import check_seconds
+from evenhand.model.checks import YEAR_SECONDS, check_seconds
 from evenhand.model.errors import invalid
 from evenhand.model.frameworks import checked_minimum
 
@@ -19,7 +19,8 @@ class MasterSettings:
     that has been away for `agent_timeout_seconds`, or has not reported that long after the master's start, is
     unreachable. `max_calls_per_second` holds for each token.
 
-    Room is held for a large task that has waited `hold_after_seconds`, for at most `hold_for_seconds` (0: never). A
+    Room is held for a large task that has waited `hold_after_seconds`, if it is expected to start within
+    `hold_for_seconds` (0: never). Past use scales weights, and fades with `usage_half_life_seconds` (0: no memory). A
     preemptible task is safe for its first `min_runtime_seconds`. An agent stays with its shard for at least
     `shard_dwell_seconds`.
     """
@@ -30,7 +31,8 @@ class MasterSettings:
     agent_timeout_seconds: float = 60.0
     max_calls_per_second: int = 50_000
     hold_after_seconds: float = 30.0
-    hold_for_seconds: float = 900.0
+    hold_for_seconds: float = YEAR_SECONDS
+    usage_half_life_seconds: float = 7 * 86400.0
     min_runtime_seconds: float = 60.0
     shard_dwell_seconds: float = 30.0
 
@@ -42,6 +44,7 @@ class MasterSettings:
     def __post_init__(self) -> None:
         for field in ("hold_after_seconds", "hold_for_seconds", "min_runtime_seconds", "shard_dwell_seconds"):
             check_seconds(field, getattr(self, field))
+        check_seconds("usage_half_life_seconds", self.usage_half_life_seconds)
         for field in ("offer_timeout_seconds", "rescind_after_seconds", "agent_timeout_seconds"):
             check_seconds(field, getattr(self, field))
             if not getattr(self, field):

@@ -125,6 +125,34 @@ HOLD_CAUSE_FAIR_SHARE: HoldCause.ValueType  # 3
 """The role is below its fair share."""
 Global___HoldCause: _TypeAlias = HoldCause  # noqa: Y015
 
+class _HoldState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _HoldStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HoldState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    HOLD_STATE_UNSPECIFIED: _HoldState.ValueType  # 0
+    """Never sent. Later releases may add values, so allow for one that you do not know."""
+    HOLD_STATE_OPEN: _HoldState.ValueType  # 1
+    """Other work may use it if that is expected to end in time."""
+    HOLD_STATE_FIRM: _HoldState.ValueType  # 2
+    """Guesses have put the hold off too often, so only time limits count."""
+    HOLD_STATE_EVICTING: _HoldState.ValueType  # 3
+    """Preemptible tasks are making way, and nothing else may use it."""
+
+class HoldState(_HoldState, metaclass=_HoldStateEnumTypeWrapper):
+    """What may be done with held room."""
+
+HOLD_STATE_UNSPECIFIED: HoldState.ValueType  # 0
+"""Never sent. Later releases may add values, so allow for one that you do not know."""
+HOLD_STATE_OPEN: HoldState.ValueType  # 1
+"""Other work may use it if that is expected to end in time."""
+HOLD_STATE_FIRM: HoldState.ValueType  # 2
+"""Guesses have put the hold off too often, so only time limits count."""
+HOLD_STATE_EVICTING: HoldState.ValueType  # 3
+"""Preemptible tasks are making way, and nothing else may use it."""
+Global___HoldState: _TypeAlias = HoldState  # noqa: Y015
+
 class _ShardMode:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -487,6 +515,26 @@ class RoleStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class MemberLimitEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
     GUARANTEE_FIELD_NUMBER: _builtins.int
@@ -500,6 +548,11 @@ class RoleStatus(_message.Message):
     SHARE_FIELD_NUMBER: _builtins.int
     ENTITLEMENT_FIELD_NUMBER: _builtins.int
     FRAMEWORKS_FIELD_NUMBER: _builtins.int
+    MEMBER_LIMIT_FIELD_NUMBER: _builtins.int
+    DEFAULT_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
+    SCALED_WEIGHT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its path, such as "eng/web"."""
     weight: _builtins.float
@@ -514,6 +567,14 @@ class RoleStatus(_message.Message):
     """The share that the weights of the active roles give it; 0 while it holds and wants nothing."""
     frameworks: _builtins.int
     """How many frameworks have subscribed to this very role."""
+    default_time_limit_seconds: _builtins.float
+    """The time limit of a task in its subtree that has none. 0: that of the role above."""
+    max_time_limit_seconds: _builtins.float
+    """The longest time limit in its subtree. 0: that of the role above."""
+    usage: _builtins.float
+    """Its share, averaged over the past with the master's half-life."""
+    scaled_weight: _builtins.float
+    """Its weight as its usage scales it, from half to twice `weight`."""
     @_builtins.property
     def guarantee(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What is kept for it."""
@@ -538,6 +599,10 @@ class RoleStatus(_message.Message):
     def waiting(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The sum of the open demand that has a count."""
 
+    @_builtins.property
+    def member_limit(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """The most that each owner in its subtree may have. An absent name is unlimited."""
+
     def __init__(
         self,
         *,
@@ -554,10 +619,15 @@ class RoleStatus(_message.Message):
         share: _builtins.float = ...,
         entitlement: _builtins.float = ...,
         frameworks: _builtins.int = ...,
+        member_limit: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        default_time_limit_seconds: _builtins.float = ...,
+        max_time_limit_seconds: _builtins.float = ...,
+        usage: _builtins.float = ...,
+        scaled_weight: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["configured", b"configured", "entitlement", b"entitlement", "frameworks", b"frameworks", "guarantee", b"guarantee", "limit", b"limit", "name", b"name", "offered", b"offered", "reserved", b"reserved", "share", b"share", "used", b"used", "waiting", b"waiting", "waiting_tasks", b"waiting_tasks", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["configured", b"configured", "default_time_limit_seconds", b"default_time_limit_seconds", "entitlement", b"entitlement", "frameworks", b"frameworks", "guarantee", b"guarantee", "limit", b"limit", "max_time_limit_seconds", b"max_time_limit_seconds", "member_limit", b"member_limit", "name", b"name", "offered", b"offered", "reserved", b"reserved", "scaled_weight", b"scaled_weight", "share", b"share", "usage", b"usage", "used", b"used", "waiting", b"waiting", "waiting_tasks", b"waiting_tasks", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -2044,7 +2114,7 @@ Global___ListOffersResponse: _TypeAlias = ListOffersResponse  # noqa: Y015
 
 @_typing.final
 class HoldStatus(_message.Message):
-    """Room on one agent that is set aside for one waiting task."""
+    """Room that is set aside for one waiting task."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -2078,6 +2148,8 @@ class HoldStatus(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     UNTIL_FIELD_NUMBER: _builtins.int
     EVICTING_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    OVERDUE_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """Whose task it is."""
     framework_name: _builtins.str
@@ -2085,15 +2157,19 @@ class HoldStatus(_message.Message):
     role: _builtins.str
     """The role that is charged."""
     agent_id: _builtins.str
-    """The agent."""
+    """The agent. Empty if only a limit is short."""
     cause: Global___HoldCause.ValueType
     """Why."""
     since: _builtins.float
     """When it began."""
     until: _builtins.float
-    """When it lapses."""
+    """When the task is expected to start."""
     evicting: _builtins.int
     """How many tasks have been told to make way for it and have yet to end."""
+    state: Global___HoldState.ValueType
+    """What may be done with the room meanwhile."""
+    overdue: _builtins.bool
+    """The task has waited for a day, and gives way to nothing but a guarantee."""
     @_builtins.property
     def demand(self) -> _types_pb2.Demand:
         """The task's entry."""
@@ -2115,10 +2191,12 @@ class HoldStatus(_message.Message):
         since: _builtins.float = ...,
         until: _builtins.float = ...,
         evicting: _builtins.int = ...,
+        state: Global___HoldState.ValueType = ...,
+        overdue: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cause", b"cause", "demand", b"demand", "evicting", b"evicting", "framework_id", b"framework_id", "framework_name", b"framework_name", "held", b"held", "role", b"role", "since", b"since", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cause", b"cause", "demand", b"demand", "evicting", b"evicting", "framework_id", b"framework_id", "framework_name", b"framework_name", "held", b"held", "overdue", b"overdue", "role", b"role", "since", b"since", "state", b"state", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

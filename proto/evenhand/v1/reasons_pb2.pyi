@@ -67,13 +67,25 @@ class _ReasonKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonKind
     REASON_KIND_OUTSIDE_SHARD: _ReasonKind.ValueType  # 19
     """`agents` are out of reach from `shard`, which is the entry's own, and empty if it is in none."""
     REASON_KIND_HELD: _ReasonKind.ValueType  # 20
-    """The room on `agents` is held for `framework_id` in `role`, `until` at the latest."""
+    """The room on `agents` is held for `framework_id` in `role`, whose task is expected to start at `until`.
+    With no agents, it is room under a limit that is held.
+    """
     REASON_KIND_HOLDING: _ReasonKind.ValueType  # 21
-    """Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and stands `until`."""
+    """Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and should be complete at
+    `until`. Without an agent, it is room under a limit that is held for it.
+    """
     REASON_KIND_EVICTING: _ReasonKind.ValueType  # 22
     """Tasks on `agent_id` are being evicted for it, and are gone `until` at the latest."""
     REASON_KIND_AGENT_SICK: _ReasonKind.ValueType  # 23
     """`agents` cannot start tasks, as on a full disk. `agent_id` is one of them."""
+    REASON_KIND_MEMBER_LIMIT: _ReasonKind.ValueType  # 24
+    """`owner` has `held` of the `bound` on `resource` that `role` allows each member, and it has `needed` more."""
+    REASON_KIND_TIME_LIMIT: _ReasonKind.ValueType  # 25
+    """Its time limit is above the `seconds` that `role` allows."""
+    REASON_KIND_PAST_USE: _ReasonKind.ValueType  # 26
+    """`owner` in `role` is ahead for room that comes free only because it has used less: `rival_share` against `share`."""
+    REASON_KIND_ENDLESS_TASKS: _ReasonKind.ValueType  # 27
+    """On all the `agents` that could run it, tasks that never end are in its way."""
 
 class ReasonKind(_ReasonKind, metaclass=_ReasonKindEnumTypeWrapper):
     """What keeps work waiting. Each names the fields of Reason that it fills."""
@@ -119,14 +131,54 @@ REASON_KIND_READY: ReasonKind.ValueType  # 18
 REASON_KIND_OUTSIDE_SHARD: ReasonKind.ValueType  # 19
 """`agents` are out of reach from `shard`, which is the entry's own, and empty if it is in none."""
 REASON_KIND_HELD: ReasonKind.ValueType  # 20
-"""The room on `agents` is held for `framework_id` in `role`, `until` at the latest."""
+"""The room on `agents` is held for `framework_id` in `role`, whose task is expected to start at `until`.
+With no agents, it is room under a limit that is held.
+"""
 REASON_KIND_HOLDING: ReasonKind.ValueType  # 21
-"""Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and stands `until`."""
+"""Its own hold on `agent_id` has `held` of the `resource` of which it has `needed`, and should be complete at
+`until`. Without an agent, it is room under a limit that is held for it.
+"""
 REASON_KIND_EVICTING: ReasonKind.ValueType  # 22
 """Tasks on `agent_id` are being evicted for it, and are gone `until` at the latest."""
 REASON_KIND_AGENT_SICK: ReasonKind.ValueType  # 23
 """`agents` cannot start tasks, as on a full disk. `agent_id` is one of them."""
+REASON_KIND_MEMBER_LIMIT: ReasonKind.ValueType  # 24
+"""`owner` has `held` of the `bound` on `resource` that `role` allows each member, and it has `needed` more."""
+REASON_KIND_TIME_LIMIT: ReasonKind.ValueType  # 25
+"""Its time limit is above the `seconds` that `role` allows."""
+REASON_KIND_PAST_USE: ReasonKind.ValueType  # 26
+"""`owner` in `role` is ahead for room that comes free only because it has used less: `rival_share` against `share`."""
+REASON_KIND_ENDLESS_TASKS: ReasonKind.ValueType  # 27
+"""On all the `agents` that could run it, tasks that never end are in its way."""
 Global___ReasonKind: _TypeAlias = ReasonKind  # noqa: Y015
+
+class _StartBasis:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _StartBasisEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_StartBasis.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    START_BASIS_UNSPECIFIED: _StartBasis.ValueType  # 0
+    """A basis that the reader does not know."""
+    START_BASIS_TIME_LIMITS: _StartBasis.ValueType  # 1
+    """Every task that it waits for has a time limit, and is taken to run that long."""
+    START_BASIS_GUESSES: _StartBasis.ValueType  # 2
+    """Some run times are guessed from earlier tasks."""
+    START_BASIS_NOT_BEFORE: _StartBasis.ValueType  # 3
+    """Too much is ahead of it to work out, so the time is only the earliest."""
+
+class StartBasis(_StartBasis, metaclass=_StartBasisEnumTypeWrapper):
+    """What an expected start rests on."""
+
+START_BASIS_UNSPECIFIED: StartBasis.ValueType  # 0
+"""A basis that the reader does not know."""
+START_BASIS_TIME_LIMITS: StartBasis.ValueType  # 1
+"""Every task that it waits for has a time limit, and is taken to run that long."""
+START_BASIS_GUESSES: StartBasis.ValueType  # 2
+"""Some run times are guessed from earlier tasks."""
+START_BASIS_NOT_BEFORE: StartBasis.ValueType  # 3
+"""Too much is ahead of it to work out, so the time is only the earliest."""
+Global___StartBasis: _TypeAlias = StartBasis  # noqa: Y015
 
 class _SubjectKind:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -187,6 +239,9 @@ class Reason(_message.Message):
     ENOUGH_FIELD_NUMBER: _builtins.int
     AGENT_ID_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     kind: Global___ReasonKind.ValueType
     """Says which other fields are set."""
     agents: _builtins.int
@@ -216,11 +271,19 @@ class Reason(_message.Message):
     remedy: _builtins.str
     """What would help, for people. May be empty."""
     enough: _builtins.int
-    """For a limit or a guarantee: the `bound` that would let one task through, if changing this one is enough."""
+    """For a limit or a guarantee: the `bound` that would start `tasks` of the entry, after the work that is ahead of it.
+    Absent if no such change would start any.
+    """
     agent_id: _builtins.str
     """For agents that are draining or away: one of them. In an answer about one agent: that agent."""
     shard: _builtins.str
     """A shard's name."""
+    owner: _builtins.str
+    """A principal."""
+    tasks: _builtins.int
+    """With `enough`: how many of the entry's tasks would start."""
+    seconds: _builtins.float
+    """A length of time."""
     def __init__(
         self,
         *,
@@ -241,10 +304,13 @@ class Reason(_message.Message):
         enough: _builtins.int | None = ...,
         agent_id: _builtins.str = ...,
         shard: _builtins.str = ...,
+        owner: _builtins.str = ...,
+        tasks: _builtins.int = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "enough", b"enough", "until", b"until"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "agent_id", b"agent_id", "agents", b"agents", "bound", b"bound", "constraint", b"constraint", "enough", b"enough", "framework_id", b"framework_id", "held", b"held", "kind", b"kind", "message", b"message", "needed", b"needed", "remedy", b"remedy", "resource", b"resource", "rival_share", b"rival_share", "role", b"role", "shard", b"shard", "share", b"share", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enough", b"_enough", "_until", b"_until", "agent_id", b"agent_id", "agents", b"agents", "bound", b"bound", "constraint", b"constraint", "enough", b"enough", "framework_id", b"framework_id", "held", b"held", "kind", b"kind", "message", b"message", "needed", b"needed", "owner", b"owner", "remedy", b"remedy", "resource", b"resource", "rival_share", b"rival_share", "role", b"role", "seconds", b"seconds", "shard", b"shard", "share", b"share", "tasks", b"tasks", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enough: _TypeAlias = _typing.Literal["enough"]  # noqa: Y015
     _WhichOneofArgType__enough: _TypeAlias = _typing.Literal["_enough", b"_enough"]  # noqa: Y015
@@ -256,6 +322,40 @@ class Reason(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__until) -> _WhichOneofReturnType__until | None: ...
 
 Global___Reason: _TypeAlias = Reason  # noqa: Y015
+
+@_typing.final
+class ExpectedStart(_message.Message):
+    """When an entry's next task is expected to start, if no other work arrives."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AT_FIELD_NUMBER: _builtins.int
+    BASIS_FIELD_NUMBER: _builtins.int
+    TASKS_AHEAD_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    at: _builtins.float
+    """The time."""
+    basis: Global___StartBasis.ValueType
+    """What it rests on."""
+    tasks_ahead: _builtins.int
+    """How many waiting tasks are expected to start before it."""
+    message: _builtins.str
+    """All of it in a sentence, for people."""
+    def __init__(
+        self,
+        *,
+        at: _builtins.float = ...,
+        basis: Global___StartBasis.ValueType = ...,
+        tasks_ahead: _builtins.int = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "basis", b"basis", "message", b"message", "tasks_ahead", b"tasks_ahead"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExpectedStart: _TypeAlias = ExpectedStart  # noqa: Y015
 
 @_typing.final
 class RuledOut(_message.Message):
@@ -353,6 +453,7 @@ class Waiting(_message.Message):
     SINCE_FIELD_NUMBER: _builtins.int
     DECLINED_FIELD_NUMBER: _builtins.int
     SUMMARY_FIELD_NUMBER: _builtins.int
+    EXPECTED_START_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """Whose it is."""
     framework_name: _builtins.str
@@ -385,6 +486,10 @@ class Waiting(_message.Message):
     def nearest_miss(self) -> Global___NearestMiss:
         """Set only if no agent has room."""
 
+    @_builtins.property
+    def expected_start(self) -> Global___ExpectedStart:
+        """Absent if it waits for anything but the end of other tasks, or if the cluster is too large to work it out."""
+
     def __init__(
         self,
         *,
@@ -400,10 +505,11 @@ class Waiting(_message.Message):
         since: _builtins.float | None = ...,
         declined: _builtins.str = ...,
         summary: _builtins.str = ...,
+        expected_start: Global___ExpectedStart | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_since", b"_since", "demand", b"demand", "nearest_miss", b"nearest_miss", "since", b"since"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_since", b"_since", "demand", b"demand", "expected_start", b"expected_start", "nearest_miss", b"nearest_miss", "since", b"since"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since", b"_since", "agents", b"agents", "agents_with_room", b"agents_with_room", "declined", b"declined", "demand", b"demand", "framework_id", b"framework_id", "framework_name", b"framework_name", "nearest_miss", b"nearest_miss", "reasons", b"reasons", "role", b"role", "ruled_out", b"ruled_out", "since", b"since", "summary", b"summary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_since", b"_since", "agents", b"agents", "agents_with_room", b"agents_with_room", "declined", b"declined", "demand", b"demand", "expected_start", b"expected_start", "framework_id", b"framework_id", "framework_name", b"framework_name", "nearest_miss", b"nearest_miss", "reasons", b"reasons", "role", b"role", "ruled_out", b"ruled_out", "since", b"since", "summary", b"summary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__since: _TypeAlias = _typing.Literal["since"]  # noqa: Y015
     _WhichOneofArgType__since: _TypeAlias = _typing.Literal["_since", b"_since"]  # noqa: Y015

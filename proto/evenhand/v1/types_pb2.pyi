@@ -319,6 +319,8 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     """Its machine could not start it, or ran out of memory. That is not the task's doing, and another agent may do better."""
     TASK_REASON_USER_REFUSED: _TaskReason.ValueType  # 22
     """Its agent cannot run tasks as the owner's Unix user. Another agent may."""
+    TASK_REASON_TIME_LIMIT: _TaskReason.ValueType  # 23
+    """It ran until its time limit and was stopped, or was refused because it asked for more time than it may have."""
 
 class TaskReason(_TaskReason, metaclass=_TaskReasonEnumTypeWrapper):
     """Why a task came to a state."""
@@ -369,6 +371,8 @@ TASK_REASON_AGENT_FAULT: TaskReason.ValueType  # 21
 """Its machine could not start it, or ran out of memory. That is not the task's doing, and another agent may do better."""
 TASK_REASON_USER_REFUSED: TaskReason.ValueType  # 22
 """Its agent cannot run tasks as the owner's Unix user. Another agent may."""
+TASK_REASON_TIME_LIMIT: TaskReason.ValueType  # 23
+"""It ran until its time limit and was stopped, or was refused because it asked for more time than it may have."""
 Global___TaskReason: _TypeAlias = TaskReason  # noqa: Y015
 
 class _LogStream:
@@ -749,6 +753,9 @@ class Demand(_message.Message):
     CONSTRAINTS_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     GROWTH_FIELD_NUMBER: _builtins.int
+    OWNER_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    ENDLESS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework; unique within the role."""
     count: _builtins.int
@@ -759,6 +766,16 @@ class Demand(_message.Message):
     """Its tasks may borrow room that others have a claim to, and are evicted when that is needed."""
     growth: _builtins.bool
     """The shape is only what a replacing launch needs beyond the task that it replaces, so nothing is added to it."""
+    owner: _builtins.str
+    """The principal for whom it is asked. Owners share a role equally. Empty: the framework's own.
+    A delegate or an admin may name anyone, and a user only itself.
+    """
+    time_limit_seconds: _builtins.float
+    """How long each of its tasks may run, at most a year. 0: the role's default, if there is one.
+    Demand that is sure to end soon may start on room that is held for a larger task.
+    """
+    endless: _builtins.bool
+    """Its tasks are not expected to end by themselves, as a service's are not. They get no default time limit."""
     @_builtins.property
     def shape(self) -> Global___Resources:
         """What one task needs on one agent. Absent: everything free on the matching agents.
@@ -779,10 +796,13 @@ class Demand(_message.Message):
         constraints: _abc.Iterable[Global___Constraint] | None = ...,
         preemptible: _builtins.bool = ...,
         growth: _builtins.bool = ...,
+        owner: _builtins.str = ...,
+        time_limit_seconds: _builtins.float = ...,
+        endless: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "count", b"count", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "growth", b"growth", "id", b"id", "ports", b"ports", "preemptible", b"preemptible", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "endless", b"endless", "growth", b"growth", "id", b"id", "owner", b"owner", "ports", b"ports", "preemptible", b"preemptible", "shape", b"shape", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__count: _TypeAlias = _typing.Literal["count"]  # noqa: Y015
     _WhichOneofArgType__count: _TypeAlias = _typing.Literal["_count", b"_count"]  # noqa: Y015
@@ -1216,6 +1236,8 @@ class TaskSpec(_message.Message):
     REPLACES_FIELD_NUMBER: _builtins.int
     OUTPUT_FIELD_NUMBER: _builtins.int
     TAKES_INPUT_FIELD_NUMBER: _builtins.int
+    TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    ENDLESS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework. It may be used again once the task's last update is acknowledged."""
     shell: _builtins.str
@@ -1244,6 +1266,12 @@ class TaskSpec(_message.Message):
     """What its agent keeps of its output."""
     takes_input: _builtins.bool
     """Its standard input is what WriteInput sends. Otherwise that is empty."""
+    time_limit_seconds: _builtins.float
+    """Its agent stops it after this time, at most a year. 0: the limit of its demand entry or its role, if there is one.
+    It may not be longer than that of the entries that the offers serve.
+    """
+    endless: _builtins.bool
+    """It is not expected to end by itself, so nothing waits for its room. A task of an endless entry is so too."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. Give this or `shell`."""
@@ -1278,10 +1306,12 @@ class TaskSpec(_message.Message):
         replaces: _builtins.str = ...,
         output: Global___OutputMode.ValueType = ...,
         takes_input: _builtins.bool = ...,
+        time_limit_seconds: _builtins.float = ...,
+        endless: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "grace_seconds", b"grace_seconds", "health", b"health", "resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "cwd", b"cwd", "demand_id", b"demand_id", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "id", b"id", "keep_room_seconds", b"keep_room_seconds", "output", b"output", "owner", b"owner", "ports", b"ports", "replaces", b"replaces", "resources", b"resources", "shell", b"shell", "takes_input", b"takes_input"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "argv", b"argv", "cwd", b"cwd", "demand_id", b"demand_id", "endless", b"endless", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "id", b"id", "keep_room_seconds", b"keep_room_seconds", "output", b"output", "owner", b"owner", "ports", b"ports", "replaces", b"replaces", "resources", b"resources", "shell", b"shell", "takes_input", b"takes_input", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
