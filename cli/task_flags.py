@@ -16,6 +16,7 @@ from evenhand.cli.options import blaming, joined
 from evenhand.frameworks.attempts.template import DEFAULT_RESOURCES, DEFAULTED
 from evenhand.model import Constraint, Resources
 from evenhand.model.demand import MAX_COUNT
+from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resource_text import read_items
 from evenhand.model.resources import MAX_PORT, check_request
@@ -35,6 +36,7 @@ FLAG_OF_FIELD = {
     "entries": "--where",
     "env": "--env",
     "cwd": "--cwd",
+    "time_limit_seconds": "--time-limit",
 }
 
 
@@ -61,6 +63,9 @@ class TaskFlags:
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable; NAME alone passes on yours.")
     ] = None
     count: Annotated[int, typer.Option(metavar="N", min=1, max=MAX_COUNT, help="How many copies to run.")] = 1
+    time_limit: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Stop a copy after, say, 90s or 1h30m.  [default: its role's]")
+    ] = None
     preemptible: Annotated[
         bool, typer.Option("--preemptible", help="May borrow others' idle room; a copy that is evicted runs again.")
     ] = False
@@ -81,6 +86,7 @@ class TaskFlags:
             "env": _read_environment(self.env),
             "preemptible": self.preemptible,
             "cwd": folder,
+            "time_limit_seconds": 0.0 if self.time_limit is None else parse_duration("--time-limit", self.time_limit),
         }
 
 

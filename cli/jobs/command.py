@@ -27,7 +27,6 @@ from evenhand.frameworks.jobs import JobDetails, JobKind, JobPlan, Jobs, JobSpec
 from evenhand.frameworks.jobs.spec import MAX_BATCH_INSTANCES, JobAddress, check_job_name
 from evenhand.model import EvenhandError, LogStream, Principal
 from evenhand.model.checks import check_name
-from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.phrases import counted
 
@@ -45,7 +44,6 @@ _FLAG_OF_FIELD = FLAG_OF_FIELD | {
     "instances": "--count",
     "launch_rate": "--launch-rate",
     "retries": "--retries",
-    "time_limit_seconds": "--time-limit",
     "priority": "--priority",
 }
 
@@ -60,7 +58,6 @@ class _SubmitFlags(TaskFlags):
 def submit_job(
     task: _SubmitFlags,
     retries: Annotated[int, typer.Option(metavar="N", help="How often a copy that failed runs again.")] = 0,
-    time_limit: Annotated[str | None, typer.Option(metavar="TIME", help="For each run, such as 90s or 1h30m.")] = None,
     priority: Annotated[int, typer.Option(metavar="N", help="Within a role, higher goes first.")] = 0,
     launch_rate: Annotated[float, typer.Option(metavar="N", help="The most launches a second.")] = 50,
     wait_until: WaitFlag = "accepted",
@@ -77,7 +74,6 @@ def submit_job(
             instances=task.count,
             launch_rate=launch_rate,
             retries=retries,
-            time_limit_seconds=0 if time_limit is None else parse_duration("--time-limit", time_limit),
             priority=priority,
         )
         spec.check_variables()

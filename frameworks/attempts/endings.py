@@ -95,6 +95,8 @@ def _in_words(update: TaskUpdate, blame: Blame) -> str:
             return f"was ended by signal {update.signal}"
         case _, TaskReason.OUT_OF_MEMORY:
             return update.message or "ran out of memory"
+        case _, TaskReason.TIME_LIMIT:
+            return update.message or "passed its time limit"
         case _, TaskReason.EVICTED:
             # The master's message says for whom.
             return f"was {cause}"

@@ -60,10 +60,21 @@ class TaskTemplate(TaskOptions):
         """Refuses those that Evenhand sets. It is for a new template: a stored one may be older than such a name."""
         check_variables_free("env", self.env, self._variables(0, 0, 0))
 
-    def demand(self, entry_id: str, count: int, avoided: Sequence[str] = ()) -> Demand:
+    def demand(
+        self, entry_id: str, count: int, avoided: Sequence[str] = (), *, owner: str = "", endless: bool = False
+    ) -> Demand:
         """Room for `count` tasks, on other agents than those `avoided` as far as the constraints leave space."""
-        where = avoiding(self.constraints, avoided)
-        return Demand(entry_id, self.resources, count, self.ports, where, self.preemptible)
+        return Demand(
+            entry_id,
+            self.resources,
+            count,
+            self.ports,
+            avoiding(self.constraints, avoided),
+            self.preemptible,
+            owner=owner,
+            time_limit_seconds=self.time_limit_seconds,
+            endless=endless,
+        )
 
     def task(
         self,

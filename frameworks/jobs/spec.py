@@ -96,7 +96,6 @@ class JobSpec(TaskTemplate):
     max_per_agent: int = 0
     update: UpdatePolicy = UpdatePolicy()
     retries: int = 0
-    time_limit_seconds: float = 0.0
     priority: int = 0
 
     def __post_init__(self) -> None:

@@ -81,6 +81,7 @@ _options = {
     "cwd": st.sampled_from(["", "/srv/my shop"]),
     "grace_seconds": seconds,
     "health": maybe(health_checks),
+    "time_limit_seconds": seconds,
 }
 task_specs = every_field(
     model.TaskSpec,
@@ -94,6 +95,7 @@ task_specs = every_field(
     replaces=words | st.just(""),
     output=st.sampled_from(model.OutputMode),
     takes_input=flags,
+    endless=flags,
 )
 demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | every_field(
     model.Demand,
@@ -104,6 +106,9 @@ demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | 
     constraints=few(values.constraints),
     preemptible=flags,
     growth=flags,
+    owner=words | st.just(""),
+    time_limit_seconds=seconds,
+    endless=flags,
 )
 demand_statuses = st.builds(model.DemandStatus, words, st.none(), st.none(), flags) | every_field(
     model.DemandStatus, id=words, count=counts, open=counts, fits_no_agent=flags
@@ -176,9 +181,15 @@ reasons = every_field(
     until=maybe(times),
     enough=maybe(large),
     agent_id=text,
+    owner=text,
+    tasks=counts,
+    seconds=seconds,
     **dict.fromkeys(("role", "framework_id", "constraint", "resource", "message", "remedy", "shard"), text),
     **dict.fromkeys(("needed", "held", "bound"), large),
     **dict.fromkeys(("share", "rival_share"), st.floats(0, 1)),
+)
+expected_starts = every_field(
+    model.ExpectedStart, at=times, basis=st.sampled_from(model.StartBasis), tasks_ahead=counts, message=text
 )
 waitings = every_field(
     model.Waiting,
@@ -189,6 +200,7 @@ waitings = every_field(
     ruled_out=by(reason_kinds, counts),
     nearest_miss=maybe(every_field(model.NearestMiss, agent_id=words, hostname=words, lacks=amounts)),
     since=maybe(times),
+    expected_start=maybe(expected_starts),
     **dict.fromkeys(("framework_id", "framework_name", "role", "declined", "summary"), text),
 )
 REASON_MESSAGES = {
@@ -369,13 +381,23 @@ OPERATOR_MESSAGES = {
     operator_pb2.RoleStatus: every_field(
         model.RoleStatus,
         name=roles,
-        policy=every_field(model.RolePolicy, weight=weights, guarantee=amounts, limit=amounts),
+        policy=every_field(
+            model.RolePolicy,
+            weight=weights,
+            guarantee=amounts,
+            limit=amounts,
+            member_limit=amounts,
+            default_time_limit_seconds=seconds,
+            max_time_limit_seconds=st.just(0.0) | st.floats(86400, 1e6),
+        ),
         configured=flags,
         reserved=amounts,
         waiting=amounts,
         waiting_tasks=large,
         share=st.floats(0, 1),
         entitlement=st.floats(0, 1),
+        usage=st.floats(0, 1),
+        scaled_weight=weights,
         frameworks=counts,
         **_holdings,
     ),
@@ -423,6 +445,8 @@ OPERATOR_MESSAGES = {
         since=times,
         until=times,
         evicting=counts,
+        state=st.sampled_from(model.HoldState),
+        overdue=flags,
         **dict.fromkeys(("framework_id", "framework_name", "agent_id"), words),
     ),
     operator_pb2.OfferStatus: every_field(
