@@ -1,4 +1,4 @@
-"""The flags for holds, evictions and shards, which `up`, `serve master` and `simulate` share."""
+"""The flags for holds, past use, evictions and shards, which `up`, `serve master` and `simulate` share."""
 
 import dataclasses
 from typing import Annotated, Any
@@ -10,6 +10,7 @@ from evenhand.master import MasterSettings
 from evenhand.model.durations import parse_duration
 
 _DEFAULTS = MasterSettings()
+_DAY_SECONDS = 86400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,9 +20,12 @@ class PolicyFlags:
     hold_after: Annotated[
         str, typer.Option(metavar="TIME", help="How long a large task waits before room is held for it.")
     ] = f"{_DEFAULTS.hold_after_seconds:g}s"
-    hold_for: Annotated[str, typer.Option(metavar="TIME", help="How long such a hold lasts; 0 for none.")] = (
-        f"{_DEFAULTS.hold_for_seconds:g}s"
-    )
+    hold_for: Annotated[
+        str, typer.Option(metavar="TIME", help="Hold room only for a task expected to start so soon; 0 for no holds.")
+    ] = f"{_DEFAULTS.hold_for_seconds / _DAY_SECONDS:g}d"
+    usage_half_life: Annotated[
+        str, typer.Option(metavar="TIME", help="How fast past use fades from fair shares; 0 to ignore it.")
+    ] = f"{_DEFAULTS.usage_half_life_seconds / _DAY_SECONDS:g}d"
     min_runtime: Annotated[
         str, typer.Option(metavar="TIME", help="How long a task is safe from eviction for fair share.")
     ] = f"{_DEFAULTS.min_runtime_seconds:g}s"
