@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from evenhand.cli.calling import call_master, read_client_config
-from evenhand.cli.files.role_file import VERSION, check_not_empty, format_weight, read_role_file, write_role_file
+from evenhand.cli.files.role_file import VERSION, check_not_empty, read_role_file, write_role_file
 from evenhand.cli.files.role_imports.imported import RoleFile
 from evenhand.cli.jobs.names import JobNames
 from evenhand.cli.options import JsonFlag, MasterFlag, blaming, joined, naming_flags, with_flag_groups
@@ -26,18 +26,25 @@ from evenhand.model import (
     RolesPreview,
     RoleStatus,
     TaskStatus,
-    format_amounts,
 )
 from evenhand.model.amounts import SCALAR_NAMES, display_order
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.phrases import counted, percent, short_amount
-from evenhand.model.roles import parse_role_change
+from evenhand.model.roles import DEFAULT_POLICY, TIME_SETTINGS, lineage_of, parse_role_change
 
 app = typer.Typer(name="role", help="See and change weights, guarantees and limits.")
 
 _RoleName = Annotated[str, typer.Argument(metavar="NAME", help="A role, such as eng or eng/web.")]
 
-_HEADERS = ("ROLE", "WEIGHT", "SHARE", "ENTITLED", "", "GUARANTEE", "LIMIT", "USED", "OFFERED", "WAITING")
+# Two tables, since one would not fit 80 columns.
+_SHARE_HEADERS = ("WEIGHT", "SCALED", "USAGE", "SHARE", "ENTITLED")
+_TIME_HEADERS = ("DEFAULT-TIME", "MAX-TIME")
+_AMOUNT_HEADERS = ("GUARANTEE", "LIMIT", "PER-MEMBER", "USED", "OFFERED", "WAITING")
+_FLAG_OF_FIELD = {
+    field: f"--{setting.replace('_', '-')}"
+    for setting in DEFAULT_POLICY.as_texts()
+    for field in (setting, f"{setting}_seconds")
+}
 _PAST_TENSE = {"add": "added", "change": "changed", "drop": "dropped", "keep": "kept"}
 _MOST_PREVIEW_LINES = 20
 
@@ -114,7 +121,7 @@ class _RoleUpdate:
                 _print_preview(preview, names)
         # The force may have been meant for something else.
         if self.force:
-            named = {name for policy in after.values() if policy for name in (*policy.limit, *policy.guarantee)}
+            named = {name for policy in after.values() if policy for name in policy.resource_names}
             for name in sorted(named - {*SCALAR_NAMES, *(await operator.cluster()).total}):
                 warn(f"no agent has a resource named {quoted(name)}: check its spelling")
 
@@ -139,12 +146,20 @@ class _RoleUpdate:
 
 @app.command("list")
 def list_roles(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
-    """Show the role tree: what each may have, holds and waits for."""
+    """Show the role tree: each role's share, and what it may have, holds and waits for.
+
+    USAGE is its share averaged over the past, and SCALED is its weight as that scales it.
+    """
     roles, awaited_agents = call_master(master, _roles_and_awaited_agents)
     if as_json:
         print_json(roles_json(roles, awaits_agents=bool(awaited_agents)))
         return
-    print_table(_HEADERS, (row for role in roles for row in _rows(role)), right={*_HEADERS} - {"ROLE", ""})
+    figures = (*_SHARE_HEADERS, *_TIME_HEADERS)
+    print_table(("ROLE", *figures), map(_share_row, roles), right=figures, optional=_TIME_HEADERS)
+    if with_amounts := {name for role in roles if any(_amounts_of(role)) for name in lineage_of(role.name)}:
+        rows = (row for role in roles if role.name in with_amounts for row in _amount_rows(role))
+        print()
+        print_table(("ROLE", "", *_AMOUNT_HEADERS), rows, right=_AMOUNT_HEADERS, optional=("PER-MEMBER",))
     if awaited_agents:
         hold = "roles under a limit are on hold, since " if any(role.policy.limit for role in roles) else ""
         agents = counted(awaited_agents, "awaited agent")
@@ -158,18 +173,33 @@ def set_role(
     weight: Annotated[float | None, typer.Option(metavar="W", help="Its weight among its siblings.")] = None,
     limit: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Limits, such as 'cpus:8;gpus:0'.")] = None,
     guarantee: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Guarantees, such as 'cpus:2'.")] = None,
+    member_limit: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="Limits on each owner in it, such as 'gpus:2'.")
+    ] = None,
+    default_time_limit: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The time limit of its tasks that have none, such as 2h.")
+    ] = None,
+    max_time_limit: Annotated[
+        str | None, typer.Option(metavar="TIME", help="The longest that any of its tasks may run, services too.")
+    ] = None,
     *,
     update: _RoleUpdate,
 ) -> None:
     """Create or change one role. What is not given stays.
 
-    In --limit and --guarantee, `gpus:none` lifts one resource and `none` lifts all.
+    `none` lifts a setting, and `gpus:none` one resource of it.
     """
-    with naming_flags(weight="--weight", guarantee="--guarantee", limit="--limit"):
+    with naming_flags(**_FLAG_OF_FIELD):
         change = parse_role_change(
-            name, weight, _amounts_text("--guarantee", guarantee), _amounts_text("--limit", limit)
+            name,
+            weight,
+            guarantee=_amounts_text("--guarantee", guarantee),
+            limit=_amounts_text("--limit", limit),
+            member_limit=_amounts_text("--member-limit", member_limit),
+            default_time_limit=default_time_limit,
+            max_time_limit=max_time_limit,
         )
-    call_master(update.master, lambda operator: update.apply(operator, [change]))
+        call_master(update.master, lambda operator: update.apply(operator, [change]))
 
 
 @app.command("delete")
@@ -225,16 +255,28 @@ async def _roles_and_awaited_agents(operator: Operator) -> tuple[list[RoleStatus
     return await operator.list_roles(), (await operator.cluster()).awaited_agents
 
 
-def _rows(role: RoleStatus) -> Iterator[list[str]]:
-    """One row for each resource, which is what keeps five kinds of amount within 80 columns."""
-    columns = (role.policy.guarantee, role.policy.limit, role.used, role.offered, role.waiting)
+def _label(role: RoleStatus) -> str:
     # A terminal is narrow, while a pipe may lead to grep.
-    label = role.name.rpartition("/")[2] if sys.stdout.isatty() else role.name
-    indented = "  " * role.name.count("/") + label
-    start = [indented, f"{role.policy.weight:.7g}", percent(role.share), percent(role.entitlement)]
+    return "  " * role.name.count("/") + (role.name.rpartition("/")[2] if sys.stdout.isatty() else role.name)
+
+
+def _share_row(role: RoleStatus) -> list[str]:
+    weight, texts = role.policy.weight, role.policy.as_texts()
+    scaled = weight if role.scaled_weight == weight else float(f"{role.scaled_weight:.3g}")
+    shares = map(percent, (role.usage, role.share, role.entitlement))
+    return [_label(role), f"{weight:.7g}", f"{scaled:.7g}", *shares, *(texts[each] or ABSENT for each in TIME_SETTINGS)]
+
+
+def _amounts_of(role: RoleStatus) -> Sequence[Mapping[str, int]]:
+    return role.policy.guarantee, role.policy.limit, role.policy.member_limit, role.used, role.offered, role.waiting
+
+
+def _amount_rows(role: RoleStatus) -> Iterator[list[str]]:
+    """One row for each resource."""
+    label, columns = _label(role), _amounts_of(role)
     for name in sorted({name for amounts in columns for name in amounts}, key=display_order) or [""]:
-        yield [*start, name, *(short_amount(name, amounts[name]) if name in amounts else ABSENT for amounts in columns)]
-        start = [""] * len(start)
+        yield [label, name, *(short_amount(name, amounts[name]) if name in amounts else ABSENT for amounts in columns)]
+        label = ""
 
 
 async def _configured_policies(operator: Operator) -> dict[str, RolePolicy]:
@@ -265,11 +307,7 @@ def _changed_settings(before: RolePolicy, after: RolePolicy) -> Iterator[str]:
 
 
 def _settings(policy: RolePolicy) -> dict[str, str]:
-    return {
-        "weight": format_weight(policy.weight),
-        "guarantee": format_amounts(policy.guarantee) or "none",
-        "limit": format_amounts(policy.limit) or "none",
-    }
+    return {setting: text or "none" for setting, text in policy.as_texts().items()}
 
 
 def _described(policy: RolePolicy) -> str:

@@ -110,13 +110,18 @@ class Operator:
         weight: float | None = None,
         limit: str | None = None,
         guarantee: str | None = None,
+        member_limit: str | None = None,
+        default_time_limit: str | None = None,
+        max_time_limit: str | None = None,
         force: bool = False,
     ) -> RolesUpdated:
         """Changes only what is given. A text such as "cpus:8;gpus:none" sets or lifts the resources that it names.
 
-        "" or "none" lifts them all, so "none;cpus:8" replaces the whole setting.
+        "" or "none" lifts them all, so "none;cpus:8" replaces the whole setting. A time is such as "2h", or "none".
         """
-        return await self.update_roles([parse_role_change(name, weight, guarantee, limit)], force=force)
+        amounts = {"guarantee": guarantee, "limit": limit, "member_limit": member_limit}
+        times = {"default_time_limit": default_time_limit, "max_time_limit": max_time_limit}
+        return await self.update_roles([parse_role_change(name, weight, **amounts, **times)], force=force)
 
     async def delete_role(self, name: str) -> None:
         await self._change("DeleteRole", pb.DeleteRoleRequest, name=name)

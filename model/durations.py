@@ -1,6 +1,7 @@
-"""Reads lengths of time as people write them."""
+"""Lengths of time as people write them."""
 
 import re
+from decimal import Decimal
 
 from evenhand.model.errors import invalid, quoted
 
@@ -18,3 +19,14 @@ def parse_duration(field: str, text: str) -> float:
         raise invalid(field, f"{quoted(text)} is not a time such as 500ms, 90s, 30m, 1h30m or 7d")
     parts = zip(match.groups("0"), _UNIT_MILLISECONDS.values(), strict=True)
     return sum(float(number) * length for number, length in parts) / 1000
+
+
+def format_duration(seconds: float) -> str:
+    """Such as 1h30m. It is never rounded: `parse_duration` gives the same number back."""
+    rest, text = round(seconds * 1000), ""
+    if rest / 1000 != seconds:
+        return f"{Decimal(repr(seconds)):f}"
+    for unit, length in _UNIT_MILLISECONDS.items():
+        count, rest = divmod(rest, length)
+        text += f"{count}{unit}" if count else ""
+    return text or "0s"

@@ -1,21 +1,24 @@
 """Role names, and what an operator sets on a role."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from types import MappingProxyType
-from typing import Any
+from typing import Annotated, Any
 
-from evenhand.model.amounts import canonical_name, checked_amounts
+from evenhand.model.amounts import canonical_name, checked_amounts, format_amounts
 from evenhand.model.checks import check_name, check_seconds
+from evenhand.model.durations import format_duration, parse_duration
 from evenhand.model.errors import EvenhandError, invalid, quoted
-from evenhand.model.fields import Amounts
-from evenhand.model.phrases import span
+from evenhand.model.fields import Amounts, Mark
 from evenhand.model.resource_text import parse_amount_changes
 
 DEFAULT_ROLE = "*"
 MAX_ROLE_DEPTH = 32
 MIN_WEIGHT = 0.001
 MAX_WEIGHT = 1_000_000
+# The settings besides the weight, as users name them. The field of a time ends in `_seconds`.
+AMOUNT_SETTINGS = ("guarantee", "limit", "member_limit")
+TIME_SETTINGS = ("default_time_limit", "max_time_limit")
 
 
 def check_role(field: str, role: str) -> None:
@@ -58,8 +61,8 @@ class RolePolicy:
     guarantee: Amounts = field(default_factory=dict)
     limit: Amounts = field(default_factory=dict)
     member_limit: Amounts = field(default_factory=dict)
-    default_time_limit_seconds: float = 0.0
-    max_time_limit_seconds: float = 0.0
+    default_time_limit_seconds: Annotated[float, Mark.OR_NULL] = 0.0
+    max_time_limit_seconds: Annotated[float, Mark.OR_NULL] = 0.0
 
     def __post_init__(self) -> None:
         if not MIN_WEIGHT <= self.weight <= MAX_WEIGHT:
@@ -71,15 +74,33 @@ class RolePolicy:
         check_seconds("default_time_limit_seconds", self.default_time_limit_seconds)
         check_seconds("max_time_limit_seconds", self.max_time_limit_seconds)
         if 0 < self.max_time_limit_seconds < self.default_time_limit_seconds:
-            default, most = span(self.default_time_limit_seconds), span(self.max_time_limit_seconds)
+            default, most = map(format_duration, (self.default_time_limit_seconds, self.max_time_limit_seconds))
             raise invalid("default_time_limit_seconds", f"{default} is above the role's maximum of {most}")
+
+    @property
+    def amounts(self) -> dict[str, Mapping[str, int]]:
+        """The settings that hold amounts, by name."""
+        return {setting: getattr(self, setting) for setting in AMOUNT_SETTINGS}
+
+    @property
+    def resource_names(self) -> set[str]:
+        return {name for amounts in self.amounts.values() for name in amounts}
+
+    def as_texts(self) -> dict[str, str]:
+        """Every setting by name, exactly, as users write it. One that is not set is empty."""
+        times = {setting: getattr(self, f"{setting}_seconds") for setting in TIME_SETTINGS}
+        return {
+            "weight": repr(self.weight).removesuffix(".0"),
+            **{setting: format_amounts(amounts) for setting, amounts in self.amounts.items()},
+            **{setting: format_duration(seconds) if seconds else "" for setting, seconds in times.items()},
+        }
 
 
 @dataclass(frozen=True, slots=True)
 class RoleChange:
-    """New settings for one role. None keeps the present one, and a given `guarantee` or `limit` replaces it whole.
+    """New settings for one role. None keeps the present one, given amounts replace it whole, and a time of 0 lifts it.
 
-    After that, `guarantee_changes` and `limit_changes` set only the resources that they name. None there lifts one.
+    After that, each of the `_changes` sets only the resources that it names. None there lifts one.
 
     A new resource that no agent has may be a misspelling. It needs force if the role would lose another one by the same
     change, and with `check_names` always.
@@ -92,38 +113,65 @@ class RoleChange:
     guarantee_changes: Mapping[str, int | None] = field(default_factory=dict)
     limit_changes: Mapping[str, int | None] = field(default_factory=dict)
     check_names: bool = False
+    _: KW_ONLY
+    member_limit: Mapping[str, int] | None = None
+    member_limit_changes: Mapping[str, int | None] = field(default_factory=dict)
+    default_time_limit_seconds: float | None = None
+    max_time_limit_seconds: float | None = None
 
     def __post_init__(self) -> None:
         check_role("name", self.name)
         self.applied_to(DEFAULT_POLICY)
 
     def applied_to(self, policy: RolePolicy) -> RolePolicy:
-        guarantee = policy.guarantee if self.guarantee is None else self.guarantee
-        limit = policy.limit if self.limit is None else self.limit
-        return RolePolicy(
-            policy.weight if self.weight is None else self.weight,
-            _changed("guarantee", guarantee, self.guarantee_changes),
-            _changed("limit", limit, self.limit_changes),
-        )
+        settings = {
+            name: getattr(policy, name) if (given := getattr(self, name)) is None else given
+            for name in RolePolicy.__dataclass_fields__
+        }
+        for setting in AMOUNT_SETTINGS:
+            settings[setting] = _changed(setting, settings[setting], getattr(self, f"{setting}_changes"))
+        if self.default_time_limit_seconds is None and self.max_time_limit_seconds:
+            _check_maximum(self.name, self.max_time_limit_seconds, policy.default_time_limit_seconds)
+        return RolePolicy(**settings)
 
 
-def parse_role_change(
-    name: str, weight: float | None = None, guarantee: str | None = None, limit: str | None = None
-) -> RoleChange:
-    """From texts as `parse_amount_changes` reads them."""
+def parse_role_change(name: str, weight: float | None = None, **texts: str | None) -> RoleChange:
+    """From texts by the name of their setting, as `parse_amount_changes` and `parse_time_setting` read them."""
     settings: dict[str, Any] = {}
-    for setting, text in (("guarantee", guarantee), ("limit", limit)):
+    for setting, text in texts.items():
         if text is None:
             continue
         # In {"cpus": 8}, nothing would tell 8 CPUs from 8 thousandths.
         if not isinstance(text, str):
-            raise invalid(setting, f'must be text, such as "cpus:8", not {quoted(text)}; RoleChange takes thousandths')
+            example, unit = ("2h", "seconds") if setting in TIME_SETTINGS else ("cpus:8", "thousandths")
+            raise invalid(setting, f'must be text, such as "{example}", not {quoted(text)}; RoleChange takes {unit}')
         try:
-            clears, changes = parse_amount_changes(text)
+            if setting in TIME_SETTINGS:
+                settings[f"{setting}_seconds"] = parse_time_setting(text)
+            else:
+                clears, changes = parse_amount_changes(text)
+                settings |= {setting: {} if clears else None, f"{setting}_changes": changes}
         except EvenhandError as error:
             raise error.within(setting) from None
-        settings |= {setting: {} if clears else None, f"{setting}_changes": changes}
     return RoleChange(name, weight, **settings)
+
+
+def parse_time_setting(text: str) -> float:
+    """In seconds, where `none` is 0."""
+    if text.strip().lower() == "none":
+        return 0.0
+    try:
+        return parse_duration("", text)
+    except EvenhandError as error:
+        raise invalid("", f"{error.message}, or none") from None
+
+
+def _check_maximum(role: str, most: float, default: float) -> None:
+    """Blames the setting that was given, where the policy's own check would blame the one that was not."""
+    check_seconds("max_time_limit_seconds", most)
+    if most < default:
+        below = f"{format_duration(most)} is below {role}'s default time limit of {format_duration(default)}"
+        raise invalid("max_time_limit_seconds", f"{below}: lower that too")
 
 
 def _changed(field: str, amounts: Mapping[str, int], changes: Mapping[str, int | None]) -> Mapping[str, int]:

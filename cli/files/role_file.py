@@ -12,11 +12,12 @@ from evenhand.cli.files.role_imports.imported import RoleFile
 from evenhand.cli.files.role_imports.mesos import read_mesos
 from evenhand.client.toml_file import parse_toml, read_text
 from evenhand.client.toml_model import Document, Table, key_path, naming_file, spelling_hint, wrong_type
-from evenhand.model import EvenhandError, RoleChange, RolePolicy, format_amounts
+from evenhand.model import EvenhandError, RoleChange, RolePolicy
 from evenhand.model.amounts import canonical_name, parse_amount
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.fields import shown
 from evenhand.model.resource_text import parse_amount_changes
-from evenhand.model.roles import DEFAULT_POLICY, check_role
+from evenhand.model.roles import DEFAULT_POLICY, check_role, parse_time_setting
 
 VERSION = 1
 
@@ -24,6 +25,7 @@ VERSION = 1
 _JSON_START = re.compile(r"(?:\s|(?:#|//).*+)*+(?:\{|\[\s*[{\]])")
 _YAML_START = re.compile(r"""---|%YAML|- |["']?[\w./-]+["']?[ \t]*:""")
 _YUNIKORN_KEYS = {"partitions", "kind", "yunikornDefaults"}
+_DEFAULTS = {field.name: content for field, content in shown(DEFAULT_POLICY)}
 
 
 def read_role_file(path: Path) -> RoleFile:
@@ -45,11 +47,9 @@ def write_role_file(policies: Mapping[str, RolePolicy]) -> str:
     if not policies:
         lines.append("roles = {}")
     for name, policy in policies.items():
-        lines += ["", f"[{key_path('roles', name)}]", f"weight = {format_weight(policy.weight)}"]
-        if policy.guarantee:
-            lines.append(f'guarantee = "{format_amounts(policy.guarantee)}"')
-        if policy.limit:
-            lines.append(f'limit = "{format_amounts(policy.limit)}"')
+        texts = policy.as_texts()
+        lines += ["", f"[{key_path('roles', name)}]", f"weight = {texts.pop('weight')}"]
+        lines += [f'{setting} = "{text}"' for setting, text in texts.items() if text]
     return "\n".join(lines) + "\n"
 
 
@@ -57,10 +57,6 @@ def check_not_empty(setting: str) -> None:
     """Refuses empty text, which is most often a variable that was not set. Only `none` clears a setting."""
     if not setting.replace(";", "").strip():
         raise invalid("", "is empty: give amounts such as cpus:8, or none to clear it")
-
-
-def format_weight(weight: float) -> str:
-    return repr(weight).removesuffix(".0")
 
 
 def _read_json(text: str) -> RoleFile:
@@ -109,6 +105,11 @@ def _amount(name: str, value: object) -> int:
     return parse_amount(name, value)
 
 
+def _seconds(time: str | float) -> float:
+    return parse_time_setting(time) if isinstance(time, str) else time
+
+
+_Time = Annotated[str | float | None, AfterValidator(_seconds), Field(description='a time such as "2h", or "none"')]
 _Amounts = Annotated[
     str | dict[str, object] | None,
     AfterValidator(_amounts),
@@ -117,11 +118,14 @@ _Amounts = Annotated[
 
 
 class _Role(Table):
-    expected = "a table of weight, guarantee and limit"
+    expected = "a table of settings, such as weight and limit"
 
     weight: float | None = None
     guarantee: _Amounts = None
     limit: _Amounts = None
+    member_limit: _Amounts = None
+    default_time_limit_seconds: _Time = None
+    max_time_limit_seconds: _Time = None
 
     @classmethod
     def unknown_key(cls, key: str, value: object, name: str) -> str:
@@ -152,6 +156,6 @@ def _role_change(name: str, table: object) -> RoleChange:
     check_role(key, name)
     try:
         role = _Role.model_validate(table, context=name)
-        return role.build(RoleChange, name=name, weight=DEFAULT_POLICY.weight, guarantee={}, limit={})
+        return role.build(RoleChange, name=name, **_DEFAULTS)
     except EvenhandError as error:
         raise error.within(key) from None

@@ -101,8 +101,9 @@ class _Run:
                 policy = allocator.policies.get(step.role, RolePolicy())
                 allocator.set_policies({step.role: dataclasses.replace(policy, weight=step.weight)})
             case ops.SetQuota():
-                weight = allocator.policies.get(step.role, RolePolicy()).weight
-                allocator.set_policies({step.role: RolePolicy(weight, step.guarantees, step.limits)}, force=True)
+                policy = allocator.policies.get(step.role, RolePolicy())
+                policy = dataclasses.replace(policy, guarantee=step.guarantees, limit=step.limits)
+                allocator.set_policies({step.role: policy}, force=True)
 
     def _add_framework(self, step: ops.AddFramework) -> None:
         allocator = self._allocator

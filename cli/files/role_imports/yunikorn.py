@@ -24,7 +24,7 @@ _FACTORS = {None: Fraction(1), "m": Fraction(1, 1000)} | {
 _MIB = 2**20
 _NAMES = {"vcore": "cpus", "memory": "mem", "ephemeral-storage": "disk", "nvidia.com/gpu": "gpus"}
 _SPELLINGS = {name: spelling for spelling, name in _NAMES.items()}
-_LIMITS = "caps for each user or group"
+_LIMITS = "caps for each user or group; --member-limit of `role set` caps all users alike"
 _ACL = "who may use a role is set on tokens"
 _LOST_OF_PARTITION = {
     "placementrules": "frameworks name their own roles",

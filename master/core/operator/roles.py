@@ -15,7 +15,7 @@ from evenhand.master.core.stored import ROLE, encode
 from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.default_sizes import DefaultSizes
-from evenhand.model.amounts import SCALAR_NAMES, format_amounts
+from evenhand.model.amounts import SCALAR_NAMES
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, needs_force, quoted
 from evenhand.model.role_previews import RolesPreview
 from evenhand.model.roles import DEFAULT_POLICY, RoleChange, RolePolicy, check_role
@@ -102,12 +102,14 @@ class RoleChanges:
         agents = (agent for agent in self._cluster.agents.values() if agent.unreachable)
         for role, policy in given.items():
             before = present.get(role, DEFAULT_POLICY)
-            if not (role in strict or before.limit.keys() - policy.limit or before.guarantee.keys() - policy.guarantee):
+            loses_one = any(old.keys() - policy.amounts[setting] for setting, old in before.amounts.items())
+            if not (role in strict or loses_one):
                 continue
-            for name in sorted({*policy.limit, *policy.guarantee} - {*before.limit, *before.guarantee} - known):
+            for name in sorted(policy.resource_names - before.resource_names - known):
                 known.update(each for agent in agents for each in agent.spec.resources.flattened().scalars)
                 if name not in known:
-                    raise _unknown_resource(role, "limit" if name in policy.limit else "guarantee", name, known)
+                    setting = next(setting for setting, amounts in policy.amounts.items() if name in amounts)
+                    raise _unknown_resource(role, setting.replace("_", " "), name, known)
 
     def _queue(self, request: _Request) -> StoredChange:
         self._waiting.append(request)
@@ -152,7 +154,7 @@ class RoleChanges:
     def _apply(self, changes: _Changes, actor: str) -> int:
         allocator = self._cluster.allocator
         for name, policy in changes.items():
-            self._record(name, _settings_of(allocator.policy(name)), _settings_of(policy or DEFAULT_POLICY), actor)
+            self._record(name, allocator.policy(name).as_texts(), (policy or DEFAULT_POLICY).as_texts(), actor)
         allocator.set_policies(changes, force=True)
         over = allocator.offers_over_quota()
         self._offers.rescind(over, "a role's limit or guarantee changed")
@@ -183,8 +185,3 @@ def _deleted(present: Policies, name: str) -> _Changes:
     if name not in present:
         raise EvenhandError(ErrorCode.NOT_FOUND, f"role {quoted(name)} has no settings to delete")
     return {name: None}
-
-
-def _settings_of(policy: RolePolicy) -> dict[str, str]:
-    amounts = {"guarantee": format_amounts(policy.guarantee), "limit": format_amounts(policy.limit)}
-    return {"weight": f"{policy.weight:.15g}", **amounts}

@@ -41,7 +41,7 @@ from evenhand.model.roles import RolePolicy, check_role
 from evenhand.model.shards import ShardMode, ShardSpec, check_shards
 from evenhand.model.terms import Term
 
-# Version 2 had no `missed` and no `ends_with_token`.
+# Version 2 had no `missed`, no `ends_with_token`, no member or time limits, and no usage.
 VERSION = 3
 OLDEST_VERSION = 2
 
@@ -92,14 +92,26 @@ class _Role(_Format):
     weight: float
     guarantee: dict[str, int]
     limit: dict[str, int]
+    member_limit: dict[str, int] = Field(default_factory=dict)
+    default_time_limit: float = 0.0
+    max_time_limit: float = 0.0
 
     @classmethod
     def of(cls, policy: RolePolicy) -> Self:
-        return cls(weight=policy.weight, guarantee=dict(policy.guarantee), limit=dict(policy.limit))
+        return cls(
+            weight=policy.weight,
+            guarantee=dict(policy.guarantee),
+            limit=dict(policy.limit),
+            member_limit=dict(policy.member_limit),
+            default_time_limit=policy.default_time_limit_seconds,
+            max_time_limit=policy.max_time_limit_seconds,
+        )
 
     def value(self, name: str) -> RolePolicy:
         check_role("", name)
-        return RolePolicy(self.weight, self.guarantee, self.limit)
+        return RolePolicy(
+            self.weight, self.guarantee, self.limit, self.member_limit, self.default_time_limit, self.max_time_limit
+        )
 
 
 class _Token(_Format):

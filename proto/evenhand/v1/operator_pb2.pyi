@@ -700,12 +700,20 @@ class RoleChange(_message.Message):
     GUARANTEE_CHANGES_FIELD_NUMBER: _builtins.int
     LIMIT_CHANGES_FIELD_NUMBER: _builtins.int
     CHECK_NAMES_FIELD_NUMBER: _builtins.int
+    MEMBER_LIMIT_FIELD_NUMBER: _builtins.int
+    MEMBER_LIMIT_CHANGES_FIELD_NUMBER: _builtins.int
+    DEFAULT_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
+    MAX_TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """The role, which need not exist yet."""
     weight: _builtins.float
     """From 0.001 to 1,000,000."""
     check_names: _builtins.bool
     """A new resource that no agent has needs force. Otherwise it does only if the role would also lose a resource."""
+    default_time_limit_seconds: _builtins.float
+    """The time limit of a task that has none: at most the role's maximum. 0 lifts it."""
+    max_time_limit_seconds: _builtins.float
+    """The longest time limit that a task may have: at most a year. 0 lifts it."""
     @_builtins.property
     def guarantee(self) -> _types_pb2.Amounts:
         """Replaces the whole guarantee."""
@@ -722,6 +730,14 @@ class RoleChange(_message.Message):
     def limit_changes(self) -> Global___AmountChanges:
         """Then changes only the resources named in the limit."""
 
+    @_builtins.property
+    def member_limit(self) -> _types_pb2.Amounts:
+        """Replaces the whole limit on each owner in the role's subtree. 0 forbids a resource."""
+
+    @_builtins.property
+    def member_limit_changes(self) -> Global___AmountChanges:
+        """Then changes only the resources named in that limit."""
+
     def __init__(
         self,
         *,
@@ -732,13 +748,26 @@ class RoleChange(_message.Message):
         guarantee_changes: Global___AmountChanges | None = ...,
         limit_changes: Global___AmountChanges | None = ...,
         check_names: _builtins.bool = ...,
+        member_limit: _types_pb2.Amounts | None = ...,
+        member_limit_changes: Global___AmountChanges | None = ...,
+        default_time_limit_seconds: _builtins.float | None = ...,
+        max_time_limit_seconds: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "weight", b"weight"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_default_time_limit_seconds", b"_default_time_limit_seconds", "_max_time_limit_seconds", b"_max_time_limit_seconds", "_weight", b"_weight", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "max_time_limit_seconds", b"max_time_limit_seconds", "member_limit", b"member_limit", "member_limit_changes", b"member_limit_changes", "weight", b"weight"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight", b"_weight", "check_names", b"check_names", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "name", b"name", "weight", b"weight"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_default_time_limit_seconds", b"_default_time_limit_seconds", "_max_time_limit_seconds", b"_max_time_limit_seconds", "_weight", b"_weight", "check_names", b"check_names", "default_time_limit_seconds", b"default_time_limit_seconds", "guarantee", b"guarantee", "guarantee_changes", b"guarantee_changes", "limit", b"limit", "limit_changes", b"limit_changes", "max_time_limit_seconds", b"max_time_limit_seconds", "member_limit", b"member_limit", "member_limit_changes", b"member_limit_changes", "name", b"name", "weight", b"weight"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__default_time_limit_seconds: _TypeAlias = _typing.Literal["default_time_limit_seconds"]  # noqa: Y015
+    _WhichOneofArgType__default_time_limit_seconds: _TypeAlias = _typing.Literal["_default_time_limit_seconds", b"_default_time_limit_seconds"]  # noqa: Y015
+    _WhichOneofReturnType__max_time_limit_seconds: _TypeAlias = _typing.Literal["max_time_limit_seconds"]  # noqa: Y015
+    _WhichOneofArgType__max_time_limit_seconds: _TypeAlias = _typing.Literal["_max_time_limit_seconds", b"_max_time_limit_seconds"]  # noqa: Y015
     _WhichOneofReturnType__weight: _TypeAlias = _typing.Literal["weight"]  # noqa: Y015
     _WhichOneofArgType__weight: _TypeAlias = _typing.Literal["_weight", b"_weight"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__default_time_limit_seconds) -> _WhichOneofReturnType__default_time_limit_seconds | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_time_limit_seconds) -> _WhichOneofReturnType__max_time_limit_seconds | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__weight) -> _WhichOneofReturnType__weight | None: ...
 
 Global___RoleChange: _TypeAlias = RoleChange  # noqa: Y015
