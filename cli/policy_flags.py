@@ -7,10 +7,9 @@ import typer
 
 from evenhand.cli.options import naming_flags
 from evenhand.master import MasterSettings
-from evenhand.model.durations import parse_duration
+from evenhand.model.durations import format_duration, parse_duration
 
 _DEFAULTS = MasterSettings()
-_DAY_SECONDS = 86400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,10 +21,10 @@ class PolicyFlags:
     ] = f"{_DEFAULTS.hold_after_seconds:g}s"
     hold_for: Annotated[
         str, typer.Option(metavar="TIME", help="Hold room only for a task expected to start so soon; 0 for no holds.")
-    ] = f"{_DEFAULTS.hold_for_seconds / _DAY_SECONDS:g}d"
+    ] = format_duration(_DEFAULTS.hold_for_seconds)
     usage_half_life: Annotated[
         str, typer.Option(metavar="TIME", help="How fast past use fades from fair shares; 0 to ignore it.")
-    ] = f"{_DEFAULTS.usage_half_life_seconds / _DAY_SECONDS:g}d"
+    ] = format_duration(_DEFAULTS.usage_half_life_seconds)
     min_runtime: Annotated[
         str, typer.Option(metavar="TIME", help="How long a task is safe from eviction for fair share.")
     ] = f"{_DEFAULTS.min_runtime_seconds:g}s"

@@ -20,6 +20,41 @@ def test_set_keeps_what_is_not_given_and_none_clears(user):
     assert "eng" in user.error("role", "delete", "eng", status=1)
 
 
+def test_member_and_time_limits_are_set_changed_and_lifted(user):
+    flags = ["--member-limit", "cpus:4;gpus:1", "--default-time-limit", "90m", "--max-time-limit", "7200s"]
+    assert user.output("role", "set", "eng", *flags) == (
+        "added eng: weight 1, member_limit cpus:4;gpus:1, default_time_limit 1h30m, max_time_limit 2h\n"
+    )
+    assert "--max-time-limit: 1h is below eng's default" in user.error("role", "set", "eng", "--max-time-limit", "1h")
+    assert "--default-time-limit: 3h is above" in user.error("role", "set", "eng", "--default-time-limit", "3h")
+    assert "--max-time-limit: '' is not a time" in user.error("role", "set", "eng", "--max-time-limit", "")
+    assert "member limit of eng names 'cups'" in user.error("role", "set", "eng", "--member-limit", "cups:1", status=1)
+    flags = ["--member-limit", "gpus:none", "--max-time-limit", "none"]
+    moves = "eng: member_limit cpus:4;gpus:1 -> cpus:4, max_time_limit 2h -> none"
+    assert user.output("role", "set", "eng", *flags, "--dry-run").startswith(f"would change {moves}\n")
+    assert user.output("role", "set", "eng", *flags) == f"changed {moves}\n"
+    assert user.json("events", "eng", "--kind", "role")[-1]["details"] == {
+        "member_limit_before": "cpus:4;gpus:1",
+        "member_limit_after": "cpus:4",
+        "max_time_limit_before": "2h",
+        "max_time_limit_after": "",
+    }
+
+
+def test_files_of_other_systems_leave_member_and_time_limits_alone(user):
+    user.ask(lambda each: each.set_role("eng", member_limit="cpus:1", default_time_limit="1h", max_time_limit="2h"))
+    before = user.output("role", "export")
+    for text in (
+        '[{"role": "eng", "weight": 3}]',
+        '[{"role": "other", "weight": 3}]',
+        "partitions: [{name: default, queues: [{name: eng, resources: {max: {vcore: 4}}}]}]",
+        "partitions: [{name: default, queues: [{name: other}]}]",
+    ):
+        (user.home / "imported").write_text(text)
+        assert user.run("role", "apply", "imported", "--prune").returncode == 0
+    assert user.output("role", "export").startswith(before)
+
+
 def test_an_empty_limit_does_not_clear_one(shell):
     assert "--limit: is empty" in shell.error("role", "set", "eng", "--limit", "")
 
@@ -48,20 +83,32 @@ def test_a_resource_that_no_agent_has_is_refused_unless_forced(user):
 
 def test_list_shows_a_parents_limit_at_work(user):
     user.output("role", "set", "eng", "--weight", 3, "--limit", "cpus:2", "--guarantee", "cpus:1")
+    user.output("role", "set", "eng", "--member-limit", "cpus:3", "--max-time-limit", "90m")
+    user.output("role", "set", "idle", "--default-time-limit", "1h")
     user.start("run", "--role", "eng/[b]web", "--mem", 128, "--count", 5, "sleep", 300)
     wait_until(lambda: any(role["used"].get("cpus") == 2 for role in user.json("role", "list")))
-    assert user.output("role", "list").splitlines() == [
-        "ROLE         WEIGHT SHARE ENTITLED      GUARANTEE LIMIT  USED OFFERED WAITING",
-        "eng               3   25%     100% cpus         1     2     2       -       3",
-        "                                   mem          -     - 256Mi       -   384Mi",
-        "  eng/[b]web      1   25%     100% cpus         -     -     2       -       3",
-        "                                   mem          -     - 256Mi       -   384Mi",
+    assert user.output("role", "list").replace("<1%", " 0%").splitlines() == [
+        "ROLE          WEIGHT  SCALED  USAGE  SHARE  ENTITLED  DEFAULT-TIME  MAX-TIME",
+        "eng                3       3     0%    25%      100%             -     1h30m",
+        "  eng/[b]web       1       1     0%    25%      100%             -         -",
+        "idle               1       1     0%     0%        0%            1h         -",
+        "",
+        "ROLE                GUARANTEE  LIMIT  PER-MEMBER   USED  OFFERED  WAITING",
+        "eng           cpus          1      2           3      2        -        3",
+        "              mem           -      -           -  256Mi        -    384Mi",
+        "  eng/[b]web  cpus          -      -           -      2        -        3",
+        "              mem           -      -           -  256Mi        -    384Mi",
     ]
-    assert user.json("role", "list")[0] == {
+    listed = user.json("role", "list")[0]
+    assert 0 <= listed.pop("usage") < 0.001 and abs(listed.pop("scaled_weight") - 3) < 0.01
+    assert listed == {
         "name": "eng",
         "weight": 3,
         "guarantee": {"cpus": 1},
         "limit": {"cpus": 2},
+        "member_limit": {"cpus": 3},
+        "default_time_limit_seconds": None,
+        "max_time_limit_seconds": 5400,
         "configured": True,
         "used": {"cpus": 2, "mem": 256},
         "offered": {},
@@ -113,6 +160,7 @@ def test_a_refused_or_empty_file_changes_nothing(user):
 def test_an_export_applies_as_no_change_in_any_locale(user):
     name = "é\"q'\\.#[x]=/日本"
     user.output("role", "set", name, "--weight", 1 / 3, "--limit", "mem:500M;gpus:0")
+    user.output("role", "set", name, "--member-limit", "mem:1G", "--default-time-limit", 0.5, "--max-time-limit", "36h")
     assert list(user.json("role", "export")["roles"]) == [name]
     user.env["PYTHONIOENCODING"] = "ascii"
     (user.home / "roles.toml").write_text(user.output("role", "export", own_process=True), encoding="utf-8")

@@ -13,9 +13,13 @@ SAMPLE = """version = 1
 weight = 2
 guarantee = "cpu:500m"
 limit = { cpus = 1.5, Memory = "1Gi", "nvidia.com/gpu" = 0 }
+member_limit = "cpus:1"
+default_time_limit = 90
+max_time_limit = "1h30m"
 
 [roles."équipe/web"]
 limit = "none"
+max_time_limit = "none"
 """
 
 
@@ -32,17 +36,21 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     file = tmp_path / "roles.toml"
     file.write_text(SAMPLE, encoding=encoding, newline=newline)
     assert [
-        (change.name, change.applied_to(RolePolicy(9, {"x": 1}, {"x": 1}))) for change in read_role_file(file).changes
+        (change.name, change.applied_to(RolePolicy(9, {"x": 1}, {"x": 1}, {"x": 1}, 1, 2)))
+        for change in read_role_file(file).changes
     ] == [
-        ("équipe", RolePolicy(2, {"cpus": 500}, {"cpus": 1500, "mem": 1_024_000, "gpus": 0})),
+        ("équipe", RolePolicy(2, {"cpus": 500}, {"cpus": 1500, "mem": 1_024_000, "gpus": 0}, {"cpus": 1000}, 90, 5400)),
         ("équipe/web", RolePolicy()),
     ]
 
 
 names = st.text(st.sampled_from("a./\\\"'#[]=😀") | st.characters(), min_size=1, max_size=8).filter(is_role)
+defaults = st.floats(0, 1e6) | st.integers(0, 10**9).map(lambda milliseconds: milliseconds / 1000)
+maxima = st.just(0) | st.floats(1e6, 3e7)
+any_policy = st.builds(RolePolicy, st.floats(0.001, 1e6), amounts, amounts, amounts, defaults, maxima)
 
 
-@given(st.dictionaries(names, st.builds(RolePolicy, st.floats(0.001, 1e6), amounts, amounts), max_size=3))
+@given(st.dictionaries(names, any_policy, max_size=3))
 def test_what_is_written_reads_back(tmp_path_factory, policies):
     file = tmp_path_factory.getbasetemp() / "written-roles.toml"
     file.write_text(write_role_file(policies), encoding="utf-8")
@@ -67,6 +75,12 @@ def test_what_is_written_reads_back(tmp_path_factory, policies):
         ("[roles.eng]\nweight = true", "roles.eng.weight: must be a number"),
         ("[roles.eng]\nweight = nan", "roles.eng.weight: must be from"),
         ("[roles.eng]\nweight = 1" + "0" * 400, "roles.eng.weight: must be"),
+        ("[roles.eng]\nmember-limit = 'cpus:1'", "did you mean member_limit?"),
+        ("[roles.eng]\nmax_time_limit = '2:00'", "roles.eng.max_time_limit: '2:00' is not a time"),
+        ("[roles.eng]\nmax_time_limit = 02:00:00", "roles.eng.max_time_limit: must be a time such as"),
+        ("[roles.eng]\nmax_time_limit = true", "roles.eng.max_time_limit: must be a time such as"),
+        ("[roles.eng]\nmax_time_limit = -1", "roles.eng.max_time_limit: must be between 0"),
+        ("[roles.eng]\nmax_time_limit = 60\ndefault_time_limit = 61", "eng.default_time_limit: 1m1s is above"),
         ("[roles.eng]\nlimit = 8", "roles.eng.limit: must be text"),
         ("[roles.eng]\nlimit = ''", "roles.eng.limit: is empty"),
         ("[roles.eng]\nlimit.cpus = true", "roles.eng.limit.cpus: must be a number"),

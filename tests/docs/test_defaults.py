@@ -22,6 +22,7 @@ DEFAULTS = {
     "an offer that another framework needs": SETTINGS.rescind_after_seconds,
     "--hold-after": SETTINGS.hold_after_seconds,
     "--hold-for": SETTINGS.hold_for_seconds,
+    "--usage-half-life": SETTINGS.usage_half_life_seconds,
     "--min-runtime": SETTINGS.min_runtime_seconds,
     "--shard-dwell": SETTINGS.shard_dwell_seconds,
     "--max-call-rate": SETTINGS.max_calls_per_second,

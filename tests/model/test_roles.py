@@ -77,7 +77,7 @@ def test_a_text_changes_only_the_resources_that_it_names(text, after):
     "text", ["cpus:1;cpu:none", "cpus:none;cpus:none", "cpus:1;none", "cpus(a):none", "ports:none"]
 )
 def test_a_text_that_could_mean_two_things_is_refused(text):
-    assert refusal(parse_role_change, "eng", None, text).field.startswith("guarantee")
+    assert refusal(parse_role_change, "eng", guarantee=text).field.startswith("guarantee")
 
 
 def test_a_guarantee_of_zero_lifts_that_resource():

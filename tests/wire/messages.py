@@ -377,6 +377,10 @@ OPERATOR_MESSAGES = {
         guarantee_changes=amounts | amounts.map(dict.fromkeys),
         limit_changes=amounts | amounts.map(dict.fromkeys),
         check_names=st.booleans(),
+        member_limit=maybe(amounts),
+        member_limit_changes=amounts | amounts.map(dict.fromkeys),
+        default_time_limit_seconds=maybe(seconds),
+        max_time_limit_seconds=maybe(st.just(0.0) | st.floats(86400, 1e6)),
     ),
     operator_pb2.RoleStatus: every_field(
         model.RoleStatus,

@@ -90,7 +90,10 @@ class RoleChanges:
             if change.name in given:
                 raise invalid(f"changes[{index}].name", f"{quoted(change.name)} is listed twice")
             base = DEFAULT_POLICY if replace_all else present.get(change.name, DEFAULT_POLICY)
-            given[change.name] = change.applied_to(base)
+            try:
+                given[change.name] = change.applied_to(base)
+            except EvenhandError as error:
+                raise error.within(f"changes[{index}]") from None
         if not force:
             self._check_resource_names(present, given, {each.name for each in changes if each.check_names})
         wanted: _Changes = {**dict.fromkeys(present if replace_all else ()), **given}

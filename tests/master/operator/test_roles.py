@@ -51,6 +51,22 @@ def test_a_resource_that_no_agent_has_takes_no_others_place_unless_forced(driver
     assert driver.operations.update_roles([limit("eng", "tpu:1")], force=True) == (["eng"], 0)
 
 
+def test_a_misspelt_member_limit_takes_no_others_place(driver):
+    driver.operations.update_roles([parse_role_change("eng", member_limit="cpus:8")])
+    with pytest.raises(EvenhandError, match="member limit of eng names 'cups'"):
+        driver.operations.update_roles([parse_role_change("eng", member_limit="none;cups:8")])
+
+
+def test_member_and_time_limits_outlast_other_changes_and_a_restart(driver):
+    change = parse_role_change("eng", member_limit="cpus:8", default_time_limit="1m", max_time_limit="1h")
+    driver.operations.update_roles([change])
+    driver.operations.update_roles([RoleChange("eng", 2, guarantee={}, limit={})])
+    with pytest.raises(EvenhandError, match=r"changes\[1\].default_time_limit_seconds: 2h is above"):
+        driver.operations.update_roles([RoleChange("ops", 2), parse_role_change("eng", default_time_limit="2h")])
+    driver.restart()
+    assert driver.role("eng").policy == RolePolicy(2, {}, {}, {"cpus": 8000}, 60, 3600)
+
+
 def test_checked_names_are_those_of_the_role_and_of_any_agent_even_if_it_is_away(driver):
     driver.agent("stays")
     driver.agent("away", "cpus:1;Fpga:2").disconnect()

@@ -4,7 +4,8 @@ from evenhand.master.core.stored import decode_state, encode
 
 RECORDS = {
     "cluster": '{"version":3,"id":"c","term":7,"secret":"0aff","authority":"PEM","missed":[1.5,2.5]}',
-    "role/eng/ml": '{"weight":2.5,"guarantee":{"cpus":1000},"limit":{"gpus":0}}',
+    "role/eng/ml": '{"weight":2.5,"guarantee":{"cpus":1000},"limit":{"gpus":0},'
+    '"member_limit":{"cpus":500},"default_time_limit":60.0,"max_time_limit":90.5}',
     "token/ann": '{"kind":"user","roles":["eng"],"user":"ann","agent_id":"","sha256":"ab","created_at":3.5}',
     "framework/plain": '{"name":"f","roles":["*"],"failover":60.0,"min_offer":null,'
     '"owner":"ann","created_at":3.5,"instance":"","deadline":null,"ends_with_token":false}',
