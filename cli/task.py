@@ -15,7 +15,7 @@ from evenhand.cli.output.task_logs import StderrFlag, print_log, read_whole
 from evenhand.cli.output.text import ABSENT, say
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
-from evenhand.model.durations import parse_duration
+from evenhand.model.durations import format_duration, parse_duration
 from evenhand.model.phrases import duration
 
 app = typer.Typer(name="task", help="See tasks, read their output and kill them.")
@@ -24,7 +24,7 @@ TaskName = Annotated[
     str, typer.Argument(metavar="TASK", help="Its launch id, or a task id that only one framework uses.")
 ]
 
-_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE", "PREEMPTIBLE", "AGE", "COMMAND")
+_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE", "PREEMPTIBLE", "AGE", "LIMIT", "COMMAND")
 
 
 @app.command("list")
@@ -54,9 +54,9 @@ def list_tasks(
         print_table(
             _HEADERS,
             map(_row, tasks),
-            right=("AGE",),
+            right=("AGE", "LIMIT"),
             whole=("LAUNCH", "STATE"),
-            optional=("PREEMPTIBLE",),
+            optional=("PREEMPTIBLE", "LIMIT"),
             clip_last=True,
         )
 
@@ -106,6 +106,7 @@ def _row(task: TaskStatus) -> list[str]:
         _state(update),
         "yes" if task.preemptible else ABSENT,
         age,
+        format_duration(round(limit, 3)) if (limit := task.options.time_limit_seconds) else ABSENT,
         shlex.join(task.command),
     ]
 
@@ -115,6 +116,8 @@ def _state(update: TaskUpdate) -> str:
         return f"{update.state.value}(oom)"
     if update.reason is TaskReason.EVICTED:
         return f"{update.state.value}(evicted)"
+    if update.reason is TaskReason.TIME_LIMIT:
+        return f"{update.state.value}(time_limit)"
     if update.state is TaskState.FAILED and update.exit_code is not None:
         return f"failed({update.exit_code})"
     return update.state.value

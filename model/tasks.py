@@ -12,6 +12,8 @@ from evenhand.model.health import HealthCheck
 from evenhand.model.resources import MAX_PORT, NOTHING, Resources, check_request
 
 DEFAULT_GRACE_SECONDS = 5.0
+# When the cluster ends a task. Its own grace period may be a year, which binds only its framework.
+MAX_IMPOSED_GRACE_SECONDS = 60.0
 MAX_KEEP_ROOM_SECONDS = 600.0
 MAX_PATH_BYTES = 4095
 # Of one piece of a task's standard input.

@@ -12,7 +12,8 @@ from evenhand.agent.core.events import (
     StartFailed,
     SupervisorLost,
 )
-from evenhand.model import TaskReason, TaskState
+from evenhand.model import TaskOptions, TaskReason, TaskState
+from evenhand.model.durations import format_duration
 
 _SHORTAGES = {
     Shortage.OVER_LIMIT: "ran out of memory, with a limit of {} MiB",
@@ -33,8 +34,13 @@ class Change:
     healthy: bool | None = None
 
 
-def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason, *, is_sick: bool = False) -> Change:
+def ending(
+    outcome: Outcome, task: TaskOptions, state: TaskState, kill_reason: TaskReason, *, is_sick: bool = False
+) -> Change:
     match outcome:
+        case Exited(timed_out=True):
+            # It may have exited with 0 on TERM, which must not pass for success.
+            return replace(out_of_time(task), exit_code=outcome.exit_code or None, signal=outcome.signal)
         case Exited():
             return _exit(outcome, kill_reason)
         case StartFailed():
@@ -52,6 +58,11 @@ def ending(outcome: Outcome, state: TaskState, kill_reason: TaskReason, *, is_si
         case NeverStarted() if state is TaskState.STAGING:
             return Change(TaskState.DROPPED, TaskReason.AGENT_STOPPED, "the agent stopped before it started the task")
     return Change(TaskState.GONE, TaskReason.AGENT_LOST_TASK, "the task's files have gone from the agent's work dir")
+
+
+def out_of_time(task: TaskOptions, detail: str = "") -> Change:
+    limit = format_duration(round(task.time_limit_seconds, 3))
+    return Change(TaskState.FAILED, TaskReason.TIME_LIMIT, f"passed its time limit of {limit}{detail}")
 
 
 def with_cause(change: Change, cause: str) -> Change:

@@ -36,6 +36,7 @@ class Exited:
 
     `interruption` is a signal that the supervisor got while it was running, and so ended it for.
     `out_of_memory_mib` is the task's limit, if it was ended for lack of memory, and `shortage` says how.
+    `timed_out` says that it was still running, and not being ended otherwise, when its time limit passed.
     """
 
     exit_code: int | None = None
@@ -44,6 +45,7 @@ class Exited:
     interruption: int | None = None
     out_of_memory_mib: int | None = None
     shortage: Shortage = Shortage.OVER_LIMIT
+    timed_out: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -136,10 +138,11 @@ class LogsQuiet:
 
 @dataclass(frozen=True, slots=True)
 class StartProcess:
-    """Starts the task's command, with those GPUs."""
+    """Starts the task's command, with those GPUs, and stops it after `time_left_seconds` unless that is 0."""
 
     launch: Launch
     gpu_devices: tuple[str, ...]
+    time_left_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,6 +18,7 @@ class TaskRecord:
     `launch` is cut short and has no environment, unless it replaces another and has yet to start.
 
     With `awaits`, it has no process: it waits, or did until it ended, for that launch's tree to be gone.
+    The time limit of a launch that replaces another counts from `arrived_at`.
     """
 
     launch: Launch
@@ -26,6 +27,7 @@ class TaskRecord:
     kill_reason: TaskReason = TaskReason.NONE
     kill_deadline: float = math.inf
     awaits: str = ""
+    arrived_at: float = 0.0
 
     @property
     def ended(self) -> bool:

@@ -5,6 +5,7 @@ stream starts with all that are kept, so the master misses none but health verdi
 
 A launch that replaces a running task shares that task's ports and GPUs, and waits with no process until its tree is
 gone. A launch that replaces a waiting one takes its place in the wait, so at most one waits for each running task.
+The wait counts against its time limit, since the master expects the room back by then.
 
 The contract with whoever drives the core:
 
@@ -22,7 +23,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import assert_never
 
-from evenhand.agent.core.endings import Change, ending, with_cause
+from evenhand.agent.core.endings import Change, ending, out_of_time, with_cause
 from evenhand.agent.core.events import (
     AdoptProcess,
     Connected,
@@ -90,6 +91,7 @@ class _Task:
     kill_reason: TaskReason = TaskReason.NONE
     kill_deadline: float = math.inf
     awaits: str = ""
+    arrived_at: float = 0.0
 
     @property
     def id(self) -> str:
@@ -125,7 +127,7 @@ class _Task:
     def record(self) -> TaskRecord:
         launch = self.launch if self.outlasts_restart else _abridged(self.launch)
         kill = (self.kill_reason, self.kill_deadline)
-        return TaskRecord(launch, self.gpu_devices, tuple(self.updates), *kill, self.awaits)
+        return TaskRecord(launch, self.gpu_devices, tuple(self.updates), *kill, self.awaits, self.arrived_at)
 
     def report(self) -> ReportedTask:
         return ReportedTask(_abridged(self.as_successor()), tuple(self.updates))
@@ -222,7 +224,8 @@ class AgentCore:
             case HealthChanged():
                 return self._note_health(event, now)
             case Refused():
-                return self._launch(event.launch, now, ending(event.failure, TaskState.STAGING, TaskReason.NONE))
+                refusal = ending(event.failure, event.launch.task, TaskState.STAGING, TaskReason.NONE)
+                return self._launch(event.launch, now, refusal)
             case Condition():
                 is_news, self.problem = event.problem != self.problem, event.problem
                 return [event] if is_news and self._connected else []
@@ -251,6 +254,7 @@ class AgentCore:
         for launch_id, record in stored.tasks.items():
             task = self._tasks[launch_id] = _Task(record.launch, list(record.updates), awaits=record.awaits)
             task.kill_reason, task.kill_deadline = record.kill_reason, record.kill_deadline
+            task.arrived_at = record.arrived_at
             if not record.ended:
                 # What was taken from the agent while it was down must not come back when the task ends.
                 self._hold(task, record.launch.resources.flattened().ports & offered_ports, record.gpu_devices)
@@ -271,7 +275,7 @@ class AgentCore:
                 message = "the agent restarted with too little for the task"
                 effects += self._conclude(task, Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, message), now)
             elif task.awaits not in self._live:
-                effects += self._start(task)
+                effects += self._start(task, now)
         return effects
 
     def _still_fits(self, waiting: _Task) -> bool:
@@ -330,7 +334,7 @@ class AgentCore:
     def _launch(self, launch: Launch, now: float, refusal: Change | None = None) -> list[Effect]:
         if self.knows(launch.launch_id):
             return []
-        task = self._tasks[launch.launch_id] = _Task(launch)
+        task = self._tasks[launch.launch_id] = _Task(launch, arrived_at=now)
         resources = launch.resources.flattened()
         gpus = resources.scalars.get("gpus", 0) // 1000
         ports, devices = self._free_ports, self._free_gpus
@@ -351,7 +355,7 @@ class AgentCore:
             task.awaits = ""
             return self._change(task, refusal, now)
         self._hold(task, resources.ports, tuple(devices[:gpus]))
-        return self._store(task) + self._displace(task, now) if old else self._start(task)
+        return self._store(task) + self._displace(task, now) if old else self._start(task, now)
 
     def _replaced_by(self, task: _Task) -> _Task | None:
         """The live task that it names. One that ended without starting passes on the one that it was to replace."""
@@ -377,10 +381,15 @@ class AgentCore:
                 effects += self._kill(KillLaunch(old.id, old.launch.task.grace_seconds, TaskReason.REPLACED), now)
         return effects
 
-    def _start(self, task: _Task) -> list[Effect]:
+    def _start(self, task: _Task, now: float) -> list[Effect]:
+        limit = task.launch.task.time_limit_seconds
+        time_left = limit - max(now - task.arrived_at, 0.0) if limit else 0.0
+        if limit and time_left <= 0:
+            change = out_of_time(task.launch.task, " while it waited for the task that it replaces to end")
+            return self._conclude(task, change, now)
         if self._waiting.pop(task.id, None):
             task.launch, task.awaits = task.as_successor(), ""
-        return [*self._store(task), StartProcess(task.launch, task.gpu_devices)]
+        return [*self._store(task), StartProcess(task.launch, task.gpu_devices, time_left)]
 
     def _hold(self, task: _Task, ports: Ranges, gpu_devices: tuple[str, ...]) -> None:
         task.ports, task.gpu_devices = ports, gpu_devices
@@ -444,7 +453,7 @@ class AgentCore:
             return []
         message = order.message[:SHOWN_CHARACTERS]
         if task.awaits:
-            unstarted = ending(NeverStarted(), TaskState.KILLING, order.reason)
+            unstarted = ending(NeverStarted(), task.launch.task, TaskState.KILLING, order.reason)
             return self._conclude(task, with_cause(unstarted, message), now)
         grace_seconds = order.grace_seconds if 0 <= order.grace_seconds < math.inf else task.launch.task.grace_seconds
         if now + grace_seconds >= task.kill_deadline:
@@ -459,12 +468,10 @@ class AgentCore:
     def _end(self, launch_id: str, outcome: Outcome, now: float) -> list[Effect]:
         task = self._live[launch_id]
         if isinstance(outcome, NeverStarted) and task.outlasts_restart:
-            return self._start(task)
-        change = with_cause(
-            ending(outcome, task.state, task.kill_reason, is_sick=bool(self.problem)), task.kill_message
-        )
-        effects = self._conclude(task, change, now)
-        return effects + [effect for successor in self._waiting_for(launch_id) for effect in self._start(successor)]
+            return self._start(task, now)
+        change = ending(outcome, task.launch.task, task.state, task.kill_reason, is_sick=bool(self.problem))
+        effects = self._conclude(task, with_cause(change, task.kill_message), now)
+        return effects + [effect for successor in self._waiting_for(task.id) for effect in self._start(successor, now)]
 
     def _conclude(self, task: _Task, change: Change, now: float) -> list[Effect]:
         self._release(task)

@@ -28,7 +28,7 @@ from evenhand.agent.supervisor.options import Options
 from evenhand.model import AgentSpec
 from evenhand.model.agent_messages import Launch
 from evenhand.model.fields import fields_of, is_value
-from evenhand.model.tasks import OutputMode, TaskOptions
+from evenhand.model.tasks import MAX_IMPOSED_GRACE_SECONDS, OutputMode, TaskOptions
 
 # With `utf8`, text in a task's options reaches the kernel as UTF-8, whatever the locale.
 _PYTHON = (sys.executable, "-I", "-S", "-X", "utf8")
@@ -118,6 +118,8 @@ class Spawner:
             argv=[argument.encode(errors="surrogateescape") for argument in start.launch.task.argv],
             options=options_of(start.launch.task, environment),
             health_port=_health_port(start.launch),
+            time_limit_seconds=start.time_left_seconds,
+            time_limit_grace_seconds=min(start.launch.task.grace_seconds, MAX_IMPOSED_GRACE_SECONDS),
             open_files=ORDINARY_LIMIT,
             takes_input=start.launch.task.takes_input,
             output_mode=(OutputMode.NEWEST if self._is_capped and mode is OutputMode.WHOLE else mode).value,

@@ -111,7 +111,8 @@ def _outcome(ending: dict[str, int], program: str, options: TaskOptions, cause: 
             code = os.waitstatus_to_exitcode(status)
             exit_code, signal = (None, -code) if code < 0 else (code, None)
             shortage = _SHORTAGES.get(ending.get("memory_verdict", 0), Shortage.OVER_LIMIT)
-            return Exited(exit_code, signal, bool(killed), interruption or None, limit or None, shortage)
+            timed_out = bool(ending.get("timed_out"))
+            return Exited(exit_code, signal, bool(killed), interruption or None, limit or None, shortage, timed_out)
     raise ValueError("the ending is incomplete")
 
 

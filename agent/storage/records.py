@@ -29,7 +29,9 @@ from evenhand.v1 import agent_pb2, types_pb2
 from evenhand.wire.agent import read_orders, write_orders
 from evenhand.wire.values import codec
 
-VERSION = 3
+VERSION = 4
+# That of 0.1.0. It has no time limits, and so no `arrived_at`.
+_OLDEST_VERSION = 3
 _TERM_VERSION = 1
 
 # Enough for all of a task's updates, so that a full disk cannot lose its ending.
@@ -92,7 +94,7 @@ class RecordStore:
         path = self._work_dir.records / record.launch.launch_id
         updates = [_write_update(update) for update in record.updates]
         kill = {"kill_reason": record.kill_reason.value, "kill_deadline": record.kill_deadline}
-        progress = _entry({"updates": updates, **kill, "awaits": record.awaits})
+        progress = _entry({"updates": updates, **kill, "awaits": record.awaits, "arrived_at": record.arrived_at})
         if not record.updates:
             # It has yet to start, so it will run in this boot even if it has waited since an earlier one.
             self.before_boot.discard(record.launch.launch_id)
@@ -124,6 +126,7 @@ class RecordStore:
                 kill_reason=TaskReason(progress["kill_reason"]),
                 kill_deadline=float(progress["kill_deadline"]),
                 awaits=str(progress["awaits"]),
+                arrived_at=float(progress.get("arrived_at", 0.0)),
             )
             agent_id, boot_id = head["agent"], head["boot"]
         except journal.UnsupportedVersion:
@@ -166,9 +169,9 @@ def _read_record(path: Path) -> tuple[Any, Any]:
     """A record's first entry and its last."""
     version, lines = journal.read(path, oldest=1, newest=VERSION)
     head, *earlier, progress = map(_read_entry, lines)
-    # 0.1.0 appended entries of this version to the records that it found, and left their first line as it was.
+    # 0.1.0 appended entries of its version to the records that it found, and left their first line as it was.
     if not (earlier and "awaits" in progress):
-        journal.check_version(path, version, oldest=VERSION, newest=VERSION)
+        journal.check_version(path, version, oldest=_OLDEST_VERSION, newest=VERSION)
     return head, progress
 
 

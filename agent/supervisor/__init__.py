@@ -31,5 +31,5 @@ A start that failed ends with `STEP_errno=NUMBER` alone. STEP is `setup`, `start
 """
 
 VERSION = 3
-# That of 0.1.0. It has no input, no streamed output and no `cause`, and no output file's name tells of a gap.
+# That of 0.1.0. It has no input, streamed output, time limit or `cause`, and no output file's name tells of a gap.
 OLDEST_VERSION = 2

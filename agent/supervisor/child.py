@@ -29,6 +29,9 @@ class Instructions(TypedDict):
     options: Options
     # The port that the health check's `port_index` stands for, or 0.
     health_port: int
+    # What is left of its time limit, or 0 for none, and the time between TERM and KILL once that has passed.
+    time_limit_seconds: float
+    time_limit_grace_seconds: float
     open_files: int
     takes_input: bool
     # As for Output.

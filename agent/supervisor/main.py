@@ -33,7 +33,7 @@ def shutdown_wait_seconds(code: int, run_seconds: float) -> float:
 
 
 class Supervisor:
-    """The state of one task's run: its main process, its kill deadline, and how it ended."""
+    """The state of one task's run: its main process, its time limit, its kill deadline, and how it ended."""
 
     def __init__(self, instructions: Instructions) -> None:
         self._instructions = instructions
@@ -52,10 +52,12 @@ class Supervisor:
         self._failure: dict[str, int] = {}
         self._wait_status: int | None = None
         self._killed = False
+        self._timed_out = False
         self._interruption = 0
         self._started_at = time.monotonic()
         self._shutdown_wait_until = NEVER
         self._terminated = False
+        self._time_is_up_at = NEVER
         self._deadline = NEVER
 
     def run(self) -> None:
@@ -78,6 +80,9 @@ class Supervisor:
             return {"setup_errno": error.errno or errno.EIO}
         while reap(self._take_end):
             self._loop.handle(self._enforce_limits() - time.monotonic())
+            # This reaps, so it must not come just before a wait.
+            if time.monotonic() >= self._time_is_up_at:
+                self._end_for_time_limit()
         self._read_failure()
         self._memory.catch_up()
         self._wait_for_shutdown()
@@ -86,13 +91,14 @@ class Supervisor:
         return self._failure or {
             "wait_status": self._wait_status,
             "killed": int(self._killed),
+            "timed_out": int(self._timed_out),
             "interruption": self._interruption,
             "out_of_memory_mib": self._instructions["memory_mib"] if self._memory.verdict else 0,
             "memory_verdict": self._memory.verdict,
         }
 
     def _wait_for_shutdown(self) -> None:
-        if not (self._killed or self._failure or self._memory.verdict):
+        if not (self._killed or self._timed_out or self._failure or self._memory.verdict):
             while not self._interruption and time.monotonic() < self._shutdown_wait_until:
                 self._loop.handle(self._shutdown_wait_until - time.monotonic())
 
@@ -120,6 +126,7 @@ class Supervisor:
             self._input = Input(self._loop, self._link)
             pipes[0] = self._input.reader
         self._main_pid, self._failure_pipe = start(instructions, pipes)
+        self._time_is_up_at = time.monotonic() + (instructions["time_limit_seconds"] or NEVER)
         while self._early_orders:
             self._take_order(*self._early_orders.pop(0))
         # Not awaited here: an exec can hang, and a kill must work all the same.
@@ -163,7 +170,7 @@ class Supervisor:
             # A stopped process handles TERM only once it is continued.
             signal_tree(signal.SIGTERM, signal.SIGCONT)
         if time.monotonic() < self._deadline and not self._memory.verdict:
-            return min(self._deadline, self._memory.next_check)
+            return min(self._deadline, self._time_is_up_at, self._memory.next_check)
         self._health.stop()
         signal_tree(signal.SIGKILL)
         lift_cpu_quota(self._instructions["cgroups"])
@@ -192,12 +199,22 @@ class Supervisor:
             output.stop_holding()
 
     def _take_kill(self, grace_seconds: float) -> None:
-        # A task that has already ended, or run out of memory, keeps its own status.
-        reap(self._take_end)
-        self._memory.catch_up()
-        self._killed = self._killed or (self._wait_status is None and not self._memory.verdict)
+        self._killed = self._killed or self._has_no_ending()
         self._end_within(grace_seconds)
         self._stop_holding()
+
+    def _end_for_time_limit(self) -> None:
+        """It also cuts short a longer grace period that is under way, or that would be a way around the limit."""
+        self._time_is_up_at = NEVER
+        self._timed_out = self._has_no_ending() and not self._interruption
+        self._end_within(self._instructions["time_limit_grace_seconds"])
+        self._stop_holding()
+
+    def _has_no_ending(self) -> bool:
+        """A task that has already ended, or is being ended for another cause, keeps that status."""
+        reap(self._take_end)
+        self._memory.catch_up()
+        return self._wait_status is None and not (self._memory.verdict or self._killed or self._timed_out)
 
 
 def main(instructions: Instructions) -> None:

@@ -192,7 +192,7 @@ class Fleet:
             self._reason = ""
         task, now = self._template.task, time.monotonic()
         refusing = self._refusing.ids(now)
-        entries = [task.demand(DEMAND_ID, len(self._queued), refusing)] if self._queued else []
+        entries = [self._template.demand(len(self._queued), refusing)] if self._queued else []
         for answer in await self._framework.request(entries):
             if refusing and self._refusing.leave_no_agent(task, answer, now):
                 self._fail_to_start(f"No agent runs them as their user: {self._refusing.latest_reason}")
@@ -246,6 +246,11 @@ class Fleet:
     def _follow_end(self, worker: _Worker, update: TaskUpdate) -> None:
         slot, now, ending = worker.slot, time.monotonic(), Ending.of(update, worker.agent_id)
         self._last_failure = words = f"{worker.name} on {worker.agent_id} {ending.words}"
+        if update.reason is TaskReason.TIME_LIMIT and worker.joined_at is not None:
+            # It has served its time, which is no failure.
+            _log.info("Dask worker %s", words)
+            self._replace_at_once(worker)
+            return
         _log.log(logging.WARNING if update.state is TaskState.FAILED else logging.INFO, "Dask worker %s", words)
         if update.reason is TaskReason.USER_REFUSED and self._refusing.note(worker.agent_id, update.message, now):
             asyncio.get_running_loop().call_later(self._refusing.until - now, self._demand_changed.set)

@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from distributed import Security
 
 from evenhand.frameworks.attempts import TaskTemplate
 from evenhand.frameworks.dask import worker_program
-from evenhand.model import ErrorCode, EvenhandError, TaskOptions, TaskSpec
+from evenhand.model import Demand, ErrorCode, EvenhandError, TaskOptions, TaskSpec
 from evenhand.model.checks import check_name
 
 DEMAND_ID = "workers"
@@ -35,6 +35,9 @@ class WorkerTemplate:
     options: Mapping[str, Any]
     security: Mapping[str, Any]
 
+    def demand(self, count: int, avoided: Sequence[str]) -> Demand:
+        return self.task.demand(DEMAND_ID, count, avoided, endless=self._is_endless)
+
     def task_for(self, name: str, scheduler: str, index: int, attempt: int) -> TaskSpec:
         # Not on the command line, which listings and other users of the machine can see.
         settings = json.dumps(
@@ -45,9 +48,14 @@ class WorkerTemplate:
                 "starts_in_sandbox": not self.task.cwd,
             }
         )
+        env = {worker_program.SETTINGS_VARIABLE: settings}
         return self.task.task(
-            name, index=index, attempt=attempt, env={worker_program.SETTINGS_VARIABLE: settings}, demand_id=DEMAND_ID
+            name, index=index, attempt=attempt, env=env, demand_id=DEMAND_ID, endless=self._is_endless
         )
+
+    @property
+    def _is_endless(self) -> bool:
+        return not self.task.time_limit_seconds
 
 
 def task_template(name: str, python: str | os.PathLike[str], options: TaskOptions, **placement: Any) -> TaskTemplate:

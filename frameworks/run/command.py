@@ -42,13 +42,15 @@ async def run_command(
 ) -> int:
     """Runs `count` copies of the command, streams their output, and returns the first status that is not 0.
 
-    `options` are the other fields of a `TaskTemplate`, such as `env`, `constraints` and `preemptible`.
+    `options` are the other fields of a `TaskTemplate`, such as `env`, `constraints` and `time_limit_seconds`.
 
     Every copy gets all of `stdin`. The status is not 0 if any output is missing. The copies outlive a loss of the
     connection by `failover_seconds`, but not this process.
 
     A copy that is evicted, or lost through its machine's or the cluster's doing, runs again from the start as a batch
     job's would, and its status does not count. It fails instead if the start of piped input is no longer kept.
+
+    A copy that passes its time limit gives 124. A limit above the role's maximum gives 1, without waiting.
 
     Setting `stop` kills them and gives 130; closing `stdout` kills them and gives 141. It raises EvenhandError for
     bad input, if no master answers at the start, if the token does not allow the role or is revoked, and if an

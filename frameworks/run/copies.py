@@ -22,10 +22,12 @@ from evenhand.frameworks.rate_limit import retry_if_overloaded
 from evenhand.frameworks.run.notes import TaskNotes, WaitNotice
 from evenhand.frameworks.run.output import Relay, Sink
 from evenhand.frameworks.run.stdin import Feeds, Source
-from evenhand.model import Offer, OutputMode, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
+from evenhand.model import Offer, OutputMode, ReasonKind, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
 
 SIGNALED = 128
 
+# As `timeout` exits.
+_OUT_OF_TIME = 124
 _POLICY = RetryPolicy(retries=0)
 # The demand entries: for any agent, and for another than those on which a copy was lost.
 _ANYWHERE, _ELSEWHERE = "copies", "retry"
@@ -140,7 +142,7 @@ class Copies:
             elif isinstance(event, TaskUpdate) and event.task_id in self._live:
                 self._follow(self._live[event.task_id], event)
             elif isinstance(event, Waiting) and self._queue:
-                self._wait_notice.set_reason(event)
+                self._note_waiting(event)
             elif isinstance(event, ConnectionChanged):
                 self._wait_notice.note_connection(is_connected=event.connected)
 
@@ -181,6 +183,16 @@ class Copies:
         assert self._last_refusal is not None
         self.status = self.status or _exit_status(self._last_refusal)
         self._notes.explain_ending(self._last_refusal)
+        self._launch_no_more()
+
+    def _note_waiting(self, waiting: Waiting) -> None:
+        reason = next((each for each in waiting.reasons if each.kind is ReasonKind.TIME_LIMIT), None)
+        if reason is None:
+            self._wait_notice.set_reason(waiting)
+            return
+        # No room that comes free would start it.
+        self.status = self.status or 1
+        self._notes.explain_time_limit(self._template.time_limit_seconds, reason)
         self._launch_no_more()
 
     def _launch_no_more(self) -> None:
@@ -318,6 +330,8 @@ def _exit_status(update: TaskUpdate) -> int:
         return 0
     if update.reason is TaskReason.OUT_OF_MEMORY:
         return SIGNALED + signal.SIGKILL
+    if update.reason is TaskReason.TIME_LIMIT and update.state is TaskState.FAILED:
+        return _OUT_OF_TIME
     if update.signal:
         return SIGNALED + update.signal
     return update.exit_code or (SIGNALED + signal.SIGTERM if update.state is TaskState.KILLED else 1)

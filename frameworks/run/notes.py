@@ -9,10 +9,13 @@ from evenhand.client import Operator, remedy_for
 from evenhand.frameworks.attempts import MAX_LOSSES, Ending
 from evenhand.frameworks.attempts.endings import could_not_start
 from evenhand.frameworks.run.output import Sink
-from evenhand.model import EvenhandError, ReasonKind, TaskReason, TaskState, TaskUpdate, Waiting
+from evenhand.model import EvenhandError, ExpectedStart, Reason, ReasonKind, TaskReason, TaskState, TaskUpdate, Waiting
+from evenhand.model.durations import format_duration
 
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_NOTES = 5.0
+# An expected start is told again when it has moved by this much, and by half of the wait that was told.
+_NOTABLE_MOVE_SECONDS = 300.0
 # To the user these are one cause, and on a busy cluster they follow each other all the time.
 _NO_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.IN_OFFER, ReasonKind.FAIR_SHARE)
 _ROOM_IS_COMING = (ReasonKind.HOLDING, ReasonKind.EVICTING)
@@ -58,6 +61,8 @@ class TaskNotes:
         line = f"{update.task_id} {Ending.of(update, update.agent_id).words}"
         if update.reason is TaskReason.OUT_OF_MEMORY:
             line += ": raise --mem"
+        elif update.reason is TaskReason.TIME_LIMIT and not could_not_start(update):
+            line += ": give it a longer --time-limit"
         elif runs_again:
             line += "; it will run again"
         elif lacks_input:
@@ -65,6 +70,10 @@ class TaskNotes:
         elif is_lost_too_often:
             line += f"; it was lost {MAX_LOSSES} times, and will not run again"
         self._err.note(line)
+
+    def explain_time_limit(self, seconds: float, reason: Reason) -> None:
+        asked, most = format_duration(seconds), format_duration(reason.seconds)
+        self._err.note(f"the time limit of {asked} is above role {reason.role}'s maximum of {most}: lower --time-limit")
 
 
 class WaitNotice:
@@ -77,6 +86,8 @@ class WaitNotice:
         self._waiting: Waiting | None = None
         self._is_connected = True
         self._told: tuple[object, ...] = ()
+        # The expected start that was last told, and how far off that was.
+        self._told_start: tuple[float, float] | None = None
         self._quiet_until = time.monotonic() + _QUIET_SECONDS
         self._changed = asyncio.Event()
 
@@ -105,11 +116,16 @@ class WaitNotice:
             elif (waiting := self._waiting) and self._is_news(waiting):
                 summary = await self._worded(waiting)
                 if not self._changed.is_set():
-                    self._tell(summary, _cause(waiting))
+                    self._tell(summary, _cause(waiting), waiting.expected_start)
 
-    def _tell(self, text: str, cause: tuple[object, ...]) -> None:
-        self._err.note(text)
+    def _tell(self, text: str, cause: tuple[object, ...], start: ExpectedStart | None = None) -> None:
+        """Leaves out the text if only the expected start is news."""
+        sentences = [text] if cause != self._told else []
+        if start is not None:
+            sentences.append(start.message)
+        self._err.note(" ".join(sentences))
         self._told = cause
+        self._told_start = None if start is None else (start.at, start.at - time.time())
         self._stay_quiet(_SECONDS_BETWEEN_NOTES)
 
     def _stay_quiet(self, seconds: float) -> None:
@@ -119,7 +135,16 @@ class WaitNotice:
         kind = waiting.reasons[0].kind
         # A run suppresses its offers only while its own reader is slow.
         is_own_doing = kind is ReasonKind.SUPPRESSED or (kind in _NO_ROOM + _ROOM_IS_COMING and self._has_live_copies())
-        return not is_own_doing and _cause(waiting) != self._told
+        return not is_own_doing and (_cause(waiting) != self._told or self._has_moved(waiting.expected_start))
+
+    def _has_moved(self, start: ExpectedStart | None) -> bool:
+        # While copies take turns, each next one has a later start.
+        if start is None or self._has_live_copies():
+            return False
+        if self._told_start is None:
+            return True
+        at, wait_seconds = self._told_start
+        return abs(start.at - at) >= max(_NOTABLE_MOVE_SECONDS, wait_seconds / 2)
 
     async def _worded(self, waiting: Waiting) -> str:
         reason = waiting.reasons[0]

@@ -200,7 +200,7 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
         check_refused("hold GPU 4", gpu_devices=["7"])
         check_refused(f"ran on agent '{agent.spec.id}': keep that id", agent_id="another")
         for name, old, new, cause in [
-            ("records/a", b"version 3", b"version 4", "newer"),
+            ("records/a", b"version 4", b"version 5", "newer"),
             ("records/a", b'"4"', b'"7"', "damaged"),
             ("records/a", b"\n", b"\0", "damaged"),
             ("tasks/a/status", b"version 3", b"version 4", "newer"),
@@ -227,7 +227,7 @@ def test_an_older_record_is_refused_unless_a_release_has_appended_to_it(tmp_path
         work_dir.prepare("box")
     store, path = records.RecordStore(work_dir, "box"), work_dir.records / "a"
     store.apply([StoreTask(TaskRecord(launch_of("a")))])
-    path.write_bytes(older := path.read_bytes().replace(b"version 3", b"version %d" % version))
+    path.write_bytes(older := path.read_bytes().replace(b"version 4", b"version %d" % version))
     with pytest.raises(EvenhandError, match=rf"records/a' is older than the first release \(format {version}\)"):
         store.load()
     assert path.read_bytes() == older

@@ -25,6 +25,8 @@ def verdicts(endings, policy, ran_seconds=1):
         (ending("finished", "exited", exit_code=0), Blame.TASK, "exited with 0", Verdict.DONE),
         (ending("failed", "exited", exit_code=3), Blame.TASK, "exited with 3", Verdict.FAILED),
         (ending("failed", "signaled", signal=9), Blame.TASK, "was ended by signal 9", Verdict.FAILED),
+        (ending("failed", "time_limit", ""), Blame.TASK, "passed its time limit", Verdict.FAILED),
+        (ending("error", "time_limit"), Blame.TASK, "could not start: why", Verdict.FAILED),
         (ending("error", "does_not_fit"), Blame.TASK, "could not start: why", Verdict.FAILED),
         (ending("failed", "supervisor_lost"), Blame.MACHINE, "was lost: why", Verdict.AGAIN),
         (ending("failed", "user_refused"), Blame.MACHINE, "could not start: why", Verdict.AGAIN),

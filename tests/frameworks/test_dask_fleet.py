@@ -23,14 +23,14 @@ from evenhand.frameworks.dask.worker_template import WorkerTemplate
 
 
 @contextlib.asynccontextmanager
-async def fleet_of(rig, workers, retire=None, config=None, role="science"):
+async def fleet_of(rig, workers, retire=None, config=None, role="science", **options):
     names = (f"worker-{number}" for number in itertools.count())
 
     def replace(_):
         asyncio.get_running_loop().call_soon(fleet.add, successor := next(names), "nowhere")
         return successor
 
-    template = TaskTemplate("dask", ["sleep", "600"], role=role, resources=Resources.of(cpus=1, mem=64))
+    template = TaskTemplate("dask", ["sleep", "600"], role=role, resources=Resources.of(cpus=1, mem=64), **options)
     fleet = Fleet(Dask(replace, retire, pytest.fail), config or rig.config, WorkerTemplate(template, {}, {}))
     await fleet.start()
     for name in itertools.islice(names, workers):
@@ -48,6 +48,24 @@ async def test_a_dropped_worker_is_replaced_only_after_a_delay(rig, monkeypatch)
     async with fleet_of(rig, 1) as fleet:
         await eventually(lambda: "after a delay" in fleet.why_waiting)
         assert fleet.why_waiting.endswith("dropped: no ports") and fleet.unlaunched == ["worker-1"]
+
+
+@pytest.mark.parametrize(("limit", "is_endless"), [(0, True), (600, False)])
+async def test_workers_are_endless_unless_they_have_a_time_limit(rig, limit, is_endless):
+    async with fleet_of(rig, 1, time_limit_seconds=limit) as fleet:
+        await eventually(lambda: fleet.why_waiting)
+        [explanation] = await rig.ask("why", "dask")
+        [waiting] = explanation.waiting
+        assert (waiting.demand.endless, waiting.demand.time_limit_seconds) == (is_endless, limit)
+
+
+async def test_a_worker_that_has_served_its_time_is_replaced_without_a_delay(rig, monkeypatch):
+    monkeypatch.setattr(fleet_module, "_POLICY", dataclasses.replace(fleet_module._POLICY, backoff=Backoff(600, 600)))
+    await rig.add_agent()
+    async with fleet_of(rig, 1, time_limit_seconds=0.5) as fleet:
+        await eventually(lambda: not fleet.unlaunched)
+        fleet.note_joined("worker-0")
+        await eventually(lambda: "worker-1 on agent-1 passed its time limit of 500ms" in fleet.why_waiting)
 
 
 async def test_drained_workers_that_refuse_each_other_retire_in_turns(rig, monkeypatch):

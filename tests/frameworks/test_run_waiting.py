@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import time
 from types import SimpleNamespace
 
 import pytest
 
 from evenhand.client import Operator
 from evenhand.frameworks.run import notes as run_notes
-from evenhand.model import Reason, ReasonKind, Waiting
+from evenhand.model import ExpectedStart, Reason, ReasonKind, StartBasis, Waiting
 from tests.client.rig import wait_for_file
 from tests.frameworks.background_run import Run
 from tests.waiting import PATIENCE_SECONDS, eventually
@@ -82,6 +83,26 @@ async def test_it_tells_only_new_causes_and_keeps_its_pauses(monkeypatch, long_p
     noticing = asyncio.create_task(notice.run())
     for kind in (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.LIMIT, ReasonKind.LIMIT):
         notice.set_reason(Waiting("f", "*", None, [Reason(kind)], summary=kind.value))
+        await asyncio.sleep(0)
+    noticing.cancel()
+    assert notes == told
+
+
+@pytest.mark.parametrize(
+    ("minutes", "has_live_copies", "told"),
+    [
+        ([60, 62, 40, 20, 19, 16, 120], False, ["Full. In 60.", "In 20.", "In 120."]),
+        ([None, 1, 3, None, 2], False, ["Full.", "In 1."]),
+        ([60, 600], True, ["Full. In 60."]),
+    ],
+)
+async def test_the_expected_start_is_told_again_only_when_it_has_moved_far(minutes, has_live_copies, told):
+    notes = []
+    notice = run_notes.WaitNotice(None, SimpleNamespace(note=notes.append), lambda: has_live_copies)
+    noticing = asyncio.create_task(notice.run())
+    for each in minutes:
+        start = each and ExpectedStart(time.time() + each * 60, StartBasis.GUESSES, message=f"In {each}.")
+        notice.set_reason(Waiting("f", "*", None, [Reason(ReasonKind.LIMIT)], summary="Full.", expected_start=start))
         await asyncio.sleep(0)
     noticing.cancel()
     assert notes == told
