@@ -54,7 +54,8 @@ def _limit(role: str, cpus: int) -> RoleChange:
 
 def _cluster(agents: int, roles: dict[str, RolePolicy], hogs_per_agent: int = 0) -> VirtualMaster:
     """One hog to an agent stays on offer. More are launched, as preemptible tasks."""
-    master, offers = VirtualMaster(MasterSettings(), roles), _Offers()
+    teams = [f"eng/t{number}" for number in range(100)]
+    master, offers = VirtualMaster(MasterSettings(), roles, ["hog", *teams]), _Offers()
     for number in range(agents):
         master.attach(AgentSpec(f"a{number}", _AGENT), offers)
     if hogs_per_agent:
@@ -69,6 +70,6 @@ def _cluster(agents: int, roles: dict[str, RolePolicy], hogs_per_agent: int = 0)
             master.call(hog, calls.Accept([offer.id], tasks))
     for number in range(agents // 10):
         demand = Demand("work", Resources.of(cpus=1, mem=128 + number % 7), 20)
-        master.call(master.subscribe(f"eng/t{number % 100}", offers), calls.RequestResources("", [demand]))
+        master.call(master.subscribe(teams[number % len(teams)], offers), calls.RequestResources("", [demand]))
     master.settle()
     return master

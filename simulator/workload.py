@@ -12,7 +12,10 @@ from evenhand.model.roles import is_within, lineage_of
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """A row of a workload: `copies` like tasks, each on one machine. `arrival` is in seconds from the first."""
+    """A row of a workload: `copies` like tasks, each on one machine. `arrival` is in seconds from the first.
+
+    A `time_limit` of 0 is none. The tasks of a role that name no `owner` have one owner, who is in no other role.
+    """
 
     role: str
     arrival: float
@@ -21,6 +24,8 @@ class Task:
     copies: int = 1
     constraints: tuple[Constraint, ...] = ()
     preemptible: bool = False
+    owner: str = ""
+    time_limit: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +70,10 @@ class Workload:
         how = "All tasks arrive at once" if math.isinf(factor) else f"Tasks arrive {factor:g} times as fast as recorded"
         tasks = [replace(task, arrival=task.arrival / factor) for task in self.tasks]
         return replace(self, tasks=tasks, notes=[*self.notes, f"{how}, and last as long."])
+
+    def without_time_limits(self) -> "Workload":
+        tasks = [replace(task, time_limit=0.0) for task in self.tasks]
+        return replace(self, tasks=tasks, notes=[*self.notes, "The tasks' own time limits are ignored."])
 
     def with_notes(self, notes: Iterable[str]) -> "Workload":
         return replace(self, notes=[*self.notes, *dict.fromkeys(notes)])

@@ -58,6 +58,9 @@ def simulate(
     preemptible: Annotated[
         list[str] | None, typer.Option(metavar="ROLE", help="Let this role's tasks borrow and be evicted.")
     ] = None,
+    no_time_limits: Annotated[
+        bool, typer.Option("--no-time-limits", help="As if no task declared one. Those of roles still apply.")
+    ] = False,
     offers: Annotated[
         list[OfferStyle] | None,
         typer.Option(metavar="STYLE", help="requests or classic. Give both to compare them.  [default: requests]"),
@@ -95,6 +98,8 @@ def simulate(
     tune_process()
     workload = read_workload(tasks, machines_of(machines, agents, resources), role_column=role_column)
     workload = adjusted(workload.with_notes(notes), compress, preemptible or (), policies)
+    if no_time_limits:
+        workload = workload.without_time_limits()
     outcomes = []
     for policy in policies:
         with showing_progress(policy.name) as progress:

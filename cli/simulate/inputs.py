@@ -98,7 +98,7 @@ def _remarks_on(policy: Policy, workload: Workload, known: set[str]) -> Iterator
     """What would make a run mean something else than its reader thinks."""
     if idle := policy.roles.keys() - known:
         yield f"There are settings for {some(idle)}, without tasks. Tasks are in {some(known)}."
-    named = {name for each in policy.roles.values() for name in (*each.limit, *each.guarantee)}
+    named = {name for each in policy.roles.values() for name in (*each.limit, *each.member_limit, *each.guarantee)}
     if unknown := named - workload.total.keys():
         yield f"{policy.name} names {some(unknown)}, which no machine has."
     try:
@@ -107,3 +107,5 @@ def _remarks_on(policy: Policy, workload: Workload, known: set[str]) -> Iterator
         yield f"A master would refuse {policy.name}: {error}."
     if policy.offers is OfferStyle.CLASSIC and any(task.preemptible for task in workload.tasks):
         yield "With classic offers no task is preemptible."
+    if policy.offers is OfferStyle.CLASSIC and any(task.owner for task in workload.tasks):
+        yield "With classic offers all tasks of a role have one owner."

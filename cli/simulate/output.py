@@ -30,9 +30,8 @@ def print_comparison(comparison: Comparison) -> None:
     print_table(["", *names], words.summary_rows(comparison), right=names)
     say()
     headers = [header.upper() for header in words.ROLE_HEADERS]
-    print_table(
-        headers, words.role_rows(comparison), right=headers[2:-1], optional=("RUN", "NEVER", "EVICTED"), clip_last=True
-    )
+    optional = ("RUN", "NEVER", "EVICTED", "TIMED OUT")
+    print_table(headers, words.role_rows(comparison), right=headers[2:-1], optional=optional, clip_last=True)
     if causes := [[cause, *map(percent, parts)] for cause, parts in words.main_causes(comparison)]:
         say()
         print_table(["WHY TASKS WAITED", *names], causes, right=names)
@@ -94,9 +93,11 @@ def _tally_json(tally: Tally) -> JsonObject:
         "started": tally.started,
         "never_started": [{**_cause_json(cause), "tasks": tasks} for cause, tasks in tally.never_started.items()],
         "wait_seconds": waits,
+        "bounded_slowdown": tally.bounded_slowdown and round(tally.bounded_slowdown, _DIGITS),
         "reasons": [{**_cause_json(cause), "fraction": round(part, _DIGITS)} for cause, part in tally.causes.items()],
         "evictions": tally.evictions,
         "lost_seconds": round(tally.lost_seconds, _DIGITS),
+        "timed_out": tally.timed_out,
     }
 
 

@@ -17,7 +17,7 @@ VERSION_COLUMN = "format_version"
 RESOURCE_COLUMNS = ("cpus", "mem", "gpus", "disk", "resources")
 TASK_COLUMNS = (
     *("launch_id", "name", "role", "arrival", "duration", *RESOURCE_COLUMNS, "count", "preemptible", "where"),
-    *("owner", "framework", "agent", "state", VERSION_COLUMN),
+    *("owner", "framework", "agent", "state", "time_limit", VERSION_COLUMN),
 )
 MACHINE_COLUMNS = ("name", "hostname", *RESOURCE_COLUMNS, "count", "attributes", "state", VERSION_COLUMN)
 
@@ -51,10 +51,12 @@ def is_writable(name: str, value: str) -> bool:
 
 def _task_row(task: TaskStatus, now: float) -> dict[str, str]:
     end = task.update.time if task.update.state.is_terminal else now
+    limit = task.options.time_limit_seconds
     return _plain_cells(task) | {
         "arrival": _date(task.launched_at),
         # Never three decimals, which could be read as thousands.
         "duration": f"{max(0.0, end - task.launched_at):.2f}",
+        "time_limit": f"{limit:.2f}".removesuffix(".00") if limit else "",
         # The ports and set members that a task happened to get are not what it asked for.
         **_resource_cells(Resources(scalars=task.resources.flattened().scalars)),
     }

@@ -32,8 +32,10 @@ from evenhand.simulator.inputs.times import Times, are_spreadsheet_dates
 ROLE_COLUMN = "role"
 MAX_COPIES = 1_000_000
 
-_NUMBER_COLUMNS = ("arrival", "duration", "cpus", "mem", "gpus", "disk", "count")
-_WITH_UNIT = re.compile(r"(?P<name>[a-z]+)_?(?:[(\[].*[)\]]|_(?:[kmgt]i?b?|m?s|secs?|seconds|min|minutes|h|hours))")
+_NUMBER_COLUMNS = ("arrival", "duration", "time_limit", "cpus", "mem", "gpus", "disk", "count")
+_WITH_UNIT = re.compile(
+    r"(?P<name>[a-z]+(?:_limit)?)_?(?:[(\[].*[)\]]|_(?:[kmgt]i?b?|m?s|secs?|seconds|min|minutes|h|hours))"
+)
 _THOUSANDTHS = re.compile(r"([\d.]+)m", re.ASCII)
 _YES, _NO = ("yes", "y", "true", "1"), ("no", "n", "false", "0", "")
 _LIVE_STATES = ("staging", "running", "killing", "unreachable")
@@ -98,7 +100,7 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
     numbers = Numbers(table, _NUMBER_COLUMNS)
     times = Times(numbers)
     roles, demand_cells = table.cells(*role_columns), table.cells("count", "preemptible", "where", *RESOURCE_COLUMNS)
-    cells = table.cells("arrival", "duration", "launch_id", "state", VERSION_COLUMN)
+    cells = table.cells("arrival", "duration", "owner", "time_limit", "launch_id", "state", VERSION_COLUMN)
 
     @functools.cache
     def demand_of(count: str, preemptible: str, where: str, *amounts: str) -> tuple[Demand, bool]:
@@ -110,14 +112,15 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
         return Demand("row", shape, copies, 0, _constraints(where), _yes_or_no(preemptible)), whole != asked
 
     def read_row(row: Row) -> _Read:
-        arrival, duration, launch_id, state, version = cells(row)
+        arrival, duration, owner, time_limit, launch_id, state, version = cells(row)
         _check_version(version)
         if state.lower() in _UNSTARTED_STATES:
             raise invalid("", "its state says that it never started")
         demand, is_fraction = demand_of(*demand_cells(row))
         assert demand.shape is not None and demand.count is not None
         timing = times.moment("arrival", arrival), times.length("duration", duration)
-        task = TaskRow(roles(row), *timing, demand.shape, demand.count, tuple(demand.constraints), demand.preemptible)
+        asked = demand.shape, demand.count, tuple(demand.constraints), demand.preemptible
+        task = TaskRow(roles(row), *timing, *asked, owner, times.limit("time_limit", time_limit))
         return _Read(task, launch_id, is_fraction, state.lower() in _LIVE_STATES)
 
     return read_row

@@ -22,6 +22,8 @@ class TaskRow(NamedTuple):
     copies: int = 1
     constraints: tuple[Constraint, ...] = ()
     preemptible: bool = False
+    owner: str = ""
+    time_limit: float = 0.0
 
 
 class ParsedTasks(NamedTuple):

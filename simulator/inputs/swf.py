@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from evenhand.model import AgentSpec, EvenhandError, Resources
+from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.errors import invalid, quoted
 from evenhand.simulator.inputs.numbers import parse_number
 from evenhand.simulator.inputs.rows import GIVE_MACHINES, ParsedTasks, TaskRow, notes_on
@@ -21,6 +22,7 @@ ROLE_FIELDS = {"user": 11, "group": 12, "executable": 13, "queue": 14, "partitio
 
 _FIELDS = 18
 _SUBMIT, _RUN, _PROCESSORS, _MEMORY, _ASKED_PROCESSORS, _ASKED_MEMORY, _STATUS, _PRECEDING = 1, 3, 4, 6, 7, 9, 10, 16
+_ASKED_TIME, _USER = 8, ROLE_FIELDS["user"]
 _UNKNOWN = ("-1", "-1.0", "-1.00")
 _PARTIAL_RUNS = ("2", "3", "4")
 _MAX_PROCESSORS = 10**8
@@ -37,6 +39,9 @@ _SPLIT = (
 )
 _NO_MEMORY = "The trace gives no memory for {}, so none is asked for."
 _DEPENDENT = "The preceding job is not waited for by {} with one."
+_OVERRAN = "The time limit of {} that overran the requested time is raised to the recorded run time."
+_NO_LIMIT = "The trace gives no requested time for {}, so there is no time limit."
+_LONG_LIMIT = "The time limit of {} would be over a year, so there is none."
 
 
 class _Job(NamedTuple):
@@ -45,6 +50,8 @@ class _Job(NamedTuple):
     role_values: tuple[str, ...]
     arrival: float
     duration: float
+    owner: str
+    time_limit: float
     processors: int
     memory: int
 
@@ -69,7 +76,10 @@ def read_swf(
         notes.append(f"The computer in the trace's header is one machine with {cpus:,.0f} CPUs and ample memory.")
     sizes = _sizes(machines)
     split = functools.cache(lambda processors, memory: _split(processors, memory, sizes))
-    rows = [TaskRow(job.role_values, job.arrival, job.duration, *split(job.processors, job.memory)) for job in jobs]
+    rows = []
+    for role_values, arrival, duration, owner, time_limit, *size in jobs:
+        shape, copies = split(*size)
+        rows.append(TaskRow(role_values, arrival, duration, shape, copies, owner=owner, time_limit=time_limit))
     if parts := [row.copies for row in rows if row.copies > 1]:
         notes.append(_SPLIT.format(jobs=len(parts), tasks=sum(parts)))
     else:
@@ -98,18 +108,26 @@ def _jobs(source: Source, role_columns: Sequence[str], counts: Counter[str]) -> 
                 raise invalid("", f"a job has {_FIELDS} fields, not {len(fields)}")
             if fields[_STATUS] in _PARTIAL_RUNS:
                 raise invalid("", "it is one part of a job that has a line of its own")
-            job = _Job(
-                role_values(*[fields[index] for index in role_fields]),
-                _seconds("submit time", fields[_SUBMIT]),
-                _seconds("run time", fields[_RUN]),
-                *size_of(fields[_PROCESSORS], fields[_ASKED_PROCESSORS], fields[_ASKED_MEMORY], fields[_MEMORY]),
-            )
+            roles = role_values(*[fields[index] for index in role_fields])
+            arrival, duration = _seconds("submit time", fields[_SUBMIT]), _seconds("run time", fields[_RUN])
+            size = size_of(fields[_PROCESSORS], fields[_ASKED_PROCESSORS], fields[_ASKED_MEMORY], fields[_MEMORY])
+            asked_time = _known("requested time", fields[_ASKED_TIME])
         except EvenhandError as error:
             source.skip(line, error)
             continue
+        owner = "" if fields[_USER] in _UNKNOWN else f"user-{fields[_USER]}"
+        job = _Job(roles, arrival, duration, owner, _time_limit(asked_time, duration, counts), *size)
         counts[_NO_MEMORY] += not job.memory
         counts[_DEPENDENT] += fields[_PRECEDING] not in ("-1", "0")
         yield job
+
+
+def _time_limit(asked: float | None, duration: float, counts: Counter[str]) -> float:
+    if not asked or max(asked, duration) > YEAR_SECONDS:
+        counts[_LONG_LIMIT if asked else _NO_LIMIT] += 1
+        return 0.0
+    counts[_OVERRAN] += duration > asked
+    return max(asked, duration)
 
 
 def _size(allocated: str, asked: str, asked_memory: str, used_memory: str) -> tuple[int, int]:

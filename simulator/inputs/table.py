@@ -17,7 +17,7 @@ _Read = TypeVar("_Read")
 _SEPARATORS = ",;\t|"
 _LINES_SEARCHED = 50
 _LONGEST_HEADER = 10_000
-_SPELLINGS = {"cpu": "cpus", "memory": "mem", "gpu": "gpus"}
+_SPELLINGS = {"cpu": "cpus", "memory": "mem", "gpu": "gpus", "timelimit": "time_limit"}
 _TOTAL = re.compile(r"(grand |sub-?)?(totals?|sum)\s*:?", re.IGNORECASE)
 
 

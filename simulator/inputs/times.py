@@ -1,9 +1,10 @@
-"""Arrivals and durations in our own CSV."""
+"""Arrivals, durations and time limits in our own CSV."""
 
 import datetime
 import re
 from collections.abc import Collection
 
+from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
 from evenhand.simulator.inputs.numbers import Numbers, parse_number
@@ -18,6 +19,8 @@ _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _OTHER_DATE = re.compile(rf"\d+([-/.])\w+\1\d+\b|.*\b(?:{_MONTH})\w*,? +\d", re.ASCII | re.IGNORECASE)
 # From 2009 to 2036.
 _SERIAL_DATE = re.compile(r"4\d{4}(?:[.,](\d+))?", re.ASCII)
+# The last is what Slurm writes.
+_NO_LIMIT = ("", "none", "unlimited")
 _NUMBER_END = re.compile(r"[\d.]$")
 
 
@@ -47,6 +50,13 @@ class Times:
             raise invalid(column, f"{quoted(text)} is not hours:minutes:seconds, as in 1:30:00")
         is_bare = not text or _NUMBER_END.search(text)
         return checked_seconds(column, parse_number(column, text) if is_bare else parse_duration(column, text))
+
+    def limit(self, column: str, text: str) -> float:
+        """A time limit in seconds, or 0 for none."""
+        seconds = 0.0 if text.lower() in _NO_LIMIT else self.length(column, text)
+        if seconds > YEAR_SECONDS:
+            raise invalid(column, f"{quoted(text)} is over the maximum of a year: leave it empty for no limit")
+        return seconds
 
     def moment(self, column: str, text: str) -> float:
         """Seconds from any origin, so all of a file's must be of one kind."""

@@ -6,7 +6,7 @@ from importlib import resources
 
 from evenhand.model import RolePolicy, format_amounts
 from evenhand.model.amounts import display_order
-from evenhand.model.phrases import percent
+from evenhand.model.phrases import percent, span
 from evenhand.simulator.report import words
 from evenhand.simulator.report.plots import Line, over_time, wait_ranges
 from evenhand.simulator.simulation.figures import Comparison, RunFigures
@@ -105,8 +105,14 @@ def _shares(comparison: Comparison, role: str) -> str:
 
 
 def _settings(policy: RolePolicy) -> str:
-    quota = {"guarantee": policy.guarantee, "limit": policy.limit}
-    return ", ".join([f"weight {policy.weight:g}", *(f"{k} {format_amounts(v)}" for k, v in quota.items() if v)])
+    amounts = {"guarantee": policy.guarantee, "limit": policy.limit, "member limit": policy.member_limit}
+    times = {
+        "default time limit": policy.default_time_limit_seconds,
+        "maximum time limit": policy.max_time_limit_seconds,
+    }
+    parts = [f"{name} {format_amounts(each)}" for name, each in amounts.items() if each]
+    parts += [f"{name} {span(each)}" for name, each in times.items() if each]
+    return ", ".join([f"weight {policy.weight:g}", *parts])
 
 
 def _plots(

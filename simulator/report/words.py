@@ -13,11 +13,14 @@ from evenhand.simulator.simulation.outcome import Cause
 NONE = "-"
 _MAIN_CAUSES = 6
 _NAMES_SHOWN = 5
-_WAITS = {"median": "p50", "90th percentile": "p90", "99th percentile": "p99", "longest": "max"}
+_WAITS = {"mean": "mean", "median": "p50", "90th percentile": "p90", "99th percentile": "p99", "longest": "max"}
 _CAUSES = {
     ReasonKind.CLUSTER_FULL: "not enough {resource} free",
     ReasonKind.FRAGMENTED: "enough free, but not on one machine",
     ReasonKind.LIMIT: "limit of {role} on {resource}",
+    ReasonKind.MEMBER_LIMIT: "member limit of {role} on {resource}",
+    ReasonKind.TIME_LIMIT: "time limit above the maximum of {role}",
+    ReasonKind.PAST_USE: "others go first for having used less",
     ReasonKind.GUARANTEE: "{resource} kept for the guarantee of {role}",
     ReasonKind.RESERVED: "machines reserved for {role}",
     ReasonKind.FITS_NO_AGENT: "more {resource} than any machine it may use has",
@@ -68,8 +71,11 @@ def summary_rows(comparison: Comparison) -> Iterator[Row]:
 
     yield row("Tasks started", lambda run: f"{run.tally.started:,}")
     yield row("Tasks never started", lambda run: f"{sum(run.tally.never_started.values()):,}")
+    if any(run.tally.timed_out for run in comparison.runs):
+        yield row("Tasks stopped at a time limit", lambda run: f"{run.tally.timed_out:,}")
     for label, rank in _WAITS.items():
         yield [f"Wait, {label}", *(wait_cell(run.tally, rank) for run in comparison.runs)]
+    yield row("Slowdown, mean", lambda run: _slowdown_cell(run.tally))
     for name in sorted(comparison.workload.total, key=display_order):
         yield [f"Use of {name}", *(f"{run.utilisation[name]:.1%}" for run in comparison.runs)]
     if "gpus" in comparison.workload.total:
@@ -85,7 +91,14 @@ def wait_cell(tally: Tally, rank: str) -> str:
     return NONE if tally.waits is None else span(getattr(tally.waits, rank))
 
 
-ROLE_HEADERS = ("Role", "Run", "Started", "Never", "Share", "Entitled", "p50", "p90", "p99", "Evicted", "Main reason")
+def _slowdown_cell(tally: Tally) -> str:
+    return NONE if tally.bounded_slowdown is None else f"{tally.bounded_slowdown:,.1f}"
+
+
+ROLE_HEADERS = (
+    *("Role", "Run", "Started", "Never", "Share", "Entitled", "p50", "p90", "p99", "Slowdown"),
+    *("Evicted", "Timed out", "Main reason"),
+)
 
 
 def role_rows(comparison: Comparison) -> Iterator[Row]:
@@ -94,9 +107,10 @@ def role_rows(comparison: Comparison) -> Iterator[Row]:
             figures, name = run.roles[role], run.policy.name if len(comparison.runs) > 1 else NONE
             tally = figures.tally
             shares = percent(figures.share), percent(figures.entitlement)
-            waits = (wait_cell(tally, rank) for rank in ("p50", "p90", "p99"))
-            never, evicted = (f"{n:,}" if n else NONE for n in (sum(tally.never_started.values()), tally.evictions))
-            yield [role, name, f"{tally.started:,}", never, *shares, *waits, evicted, main_cause(tally)]
+            waits = *(wait_cell(tally, rank) for rank in ("p50", "p90", "p99")), _slowdown_cell(tally)
+            counts = sum(tally.never_started.values()), tally.evictions, tally.timed_out
+            never, *stopped = (f"{count:,}" if count else NONE for count in counts)
+            yield [role, name, f"{tally.started:,}", never, *shares, *waits, *stopped, main_cause(tally)]
 
 
 def main_causes(comparison: Comparison) -> Iterator[tuple[str, list[float]]]:

@@ -1,6 +1,7 @@
 """Why tasks wait, in the words of the allocator's own explanations."""
 
 import bisect
+import functools
 import itertools
 import math
 import random
@@ -8,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from evenhand.allocator import Allocator
-from evenhand.model import AgentSpec, Demand, ReasonKind, RolePolicy
+from evenhand.model import AgentSpec, ReasonKind, RolePolicy
 from evenhand.simulator.simulation.frameworks import Framework, Queue
 from evenhand.simulator.simulation.outcome import Cause, Kind
 
@@ -27,13 +28,20 @@ def unrunnable_kinds(
     allocator.set_policies(roles, force=True)
     for machine in machines:
         allocator.add_agent(machine)
-    for kind in kinds:
+
+    @functools.cache
+    def cause_of(kind: Kind) -> Cause | None:
         allocator.add_framework("probe", [kind.role])
-        demand = Demand("task", kind.shape, 1, constraints=kind.constraints, preemptible=kind.preemptible)
-        allocator.request("probe", kind.role, [demand])
-        if not allocator.allocate(0):
-            found[kind] = Cause.of(allocator.explain("probe")[0].reasons[0])
+        allocator.request("probe", kind.role, [kind.demand("task", 1)])
+        cause = None if allocator.allocate(0) else Cause.of(allocator.explain("probe")[0].reasons[0])
         allocator.remove_framework("probe")
+        return cause
+
+    # Alone, all owners fare alike, and so do all time limits unless a role has a maximum.
+    has_maximum = any(policy.max_time_limit_seconds for policy in roles.values())
+    for kind in kinds:
+        if cause := cause_of(kind._replace(owner="", time_limit=kind.time_limit if has_maximum else 0.0)):
+            found[kind] = cause
     return found
 
 

@@ -14,6 +14,8 @@ from evenhand.simulator.workload import Workload
 
 _MIN_PERIOD_SECONDS = 1.0
 _ENDED_IN_PERIOD = 90
+# The usual bound, without which the shortest tasks would decide the mean slowdown.
+_SHORTEST_RUN_SECONDS = 10.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,14 +31,19 @@ class Waits:
 
 @dataclass(frozen=True, slots=True)
 class Tally:
-    """The task counts and waits of a subtree or the cluster. `causes` are parts of its waiting, the largest first."""
+    """The task counts and waits of a subtree or the cluster. `causes` are parts of its waiting, the largest first.
+
+    `bounded_slowdown` is a mean over the tasks that started, and `timed_out` counts those stopped at a time limit.
+    """
 
     started: int
     never_started: Mapping[Cause, int]
     waits: Waits | None
+    bounded_slowdown: float | None
     causes: Mapping[Cause, float]
     evictions: int
     lost_seconds: float
+    timed_out: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +81,11 @@ def compare(workload: Workload, seed: int, outcomes: Sequence[Outcome], period_s
     """The runs' statistics, over `period_seconds` from the first arrival, or by default the longest busy period."""
     seconds = period_seconds or max(map(_busy_period, outcomes))
     return Comparison(workload, seed, seconds, [_run_figures(outcome, workload, seconds) for outcome in outcomes])
+
+
+def bounded_slowdown(wait: float, run: float) -> float:
+    """How many times as long a task took, from its arrival to its end, as it ran."""
+    return max(1.0, (wait + run) / max(run, _SHORTEST_RUN_SECONDS))
 
 
 def _busy_period(outcome: Outcome) -> float:
@@ -118,20 +130,23 @@ def _run_figures(outcome: Outcome, workload: Workload, seconds: float) -> RunFig
 
 
 def _tally(outcome: Outcome, attempts: Sequence[Attempt], roles: Iterable[str]) -> Tally:
-    waits = sorted(attempt.waited for attempt in attempts if not attempt.evicted)
+    last = [attempt for attempt in attempts if not attempt.evicted]
+    waits = sorted(attempt.waited for attempt in last)
     never_started, seconds = Counter[Cause](), defaultdict[Cause, float](float)
     for role in roles:
         never_started.update(outcome.never_started.get(role, {}))
         for cause, amount in outcome.wait_causes.get(role, {}).items():
             seconds[cause] += amount
-    whole, lost = sum(seconds.values()), [each.ended_at - each.started_at for each in attempts if each.evicted]
+    whole, lost = sum(seconds.values()), [each.ran for each in attempts if each.evicted]
     return Tally(
         started=len(waits),
         never_started=dict(never_started.most_common()),
         waits=Waits(fmean(waits), *(_percentile(waits, rank) for rank in (50, 90, 99, 100))) if waits else None,
+        bounded_slowdown=fmean(bounded_slowdown(each.waited, each.ran) for each in last) if last else None,
         causes={cause: seconds[cause] / whole for cause in sorted(seconds, key=lambda cause: -seconds[cause])},
         evictions=len(lost),
         lost_seconds=sum(lost),
+        timed_out=sum(each.timed_out for each in last),
     )
 
 

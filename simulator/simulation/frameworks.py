@@ -1,13 +1,14 @@
-"""The simulated frameworks, one to a role. Each starts its oldest work first, and lets what fits pass what does not."""
+"""The simulated frameworks, one to a role. Each starts an owner's oldest work first, and lets what fits pass it."""
 
 import abc
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 from evenhand.allocator.vectors import fits
 from evenhand.master.core.links import FrameworkLink
 from evenhand.model import Demand, Offer, TaskSpec, TaskUpdate, calls
 from evenhand.model.checks import YEAR_SECONDS
+from evenhand.model.demand import MAX_ENTRIES
 from evenhand.model.events import Closed, Event, Reply
 from evenhand.simulator.simulation.machine_index import MachineIndex
 from evenhand.simulator.simulation.machines import Machines
@@ -15,23 +16,24 @@ from evenhand.simulator.simulation.outcome import Attempt, Kind
 from evenhand.simulator.simulation.virtual_master import VirtualMaster
 
 # A request repeats every entry, so without a bound a backlog of unlike tasks would cost its square.
-_MAX_ENTRIES = 256
+_MAX_ENTRIES_PER_OWNER = 256
 
 
 class Queue:
-    """The waiting tasks of one kind."""
+    """The waiting tasks of one kind. `owner` names their owner's token, or is empty for the framework's."""
 
-    def __init__(self, entry_id: str, kind: Kind, index: MachineIndex) -> None:
-        self.id, self.kind = entry_id, kind
+    def __init__(self, entry_id: str, kind: Kind, owner: str, index: MachineIndex) -> None:
+        self.id, self.kind, self.owner = entry_id, kind, owner
+        # With the master's default cpus and mem, once they are known. Adding them to every call is slow.
+        self.shape = kind.shape
         self.need, self.machines = index.pack(kind.shape), index.allowed(kind.constraints)
         self.attempts: deque[Attempt] = deque()
         self._demand: Demand | None = None
 
     @property
     def demand(self) -> Demand:
-        if self._demand is None or self._demand.count != len(self.attempts):
-            _, shape, constraints, preemptible = self.kind
-            self._demand = Demand(self.id, shape, len(self.attempts), constraints=constraints, preemptible=preemptible)
+        if self._demand is None or self._demand.count != len(self.attempts) or self._demand.shape is not self.shape:
+            self._demand = self.kind._replace(shape=self.shape).demand(self.id, len(self.attempts), self.owner)
         return self._demand
 
 
@@ -61,7 +63,8 @@ class Framework(abc.ABC):
         """Queues an attempt. Call `ask` next."""
         queue = self._by_kind.get(attempt.kind)
         if queue is None:
-            queue = self._by_kind[attempt.kind] = Queue(f"kind-{len(self._by_kind)}", attempt.kind, self._index)
+            entry_id, owner = f"kind-{len(self._by_kind)}", self._master.token_of_owner.get(attempt.kind.owner, "")
+            queue = self._by_kind[attempt.kind] = Queue(entry_id, attempt.kind, owner, self._index)
         self._has_new_kind |= not queue.attempts
         (queue.attempts.appendleft if first else queue.attempts.append)(attempt)
         self.queues[queue.id] = queue
@@ -102,7 +105,8 @@ class Framework(abc.ABC):
         self._launches += 1
         task_id = f"{self.framework_id}-{self._launches}"
         self._machines.expect(task_id, attempt, offer.agent_id)
-        return TaskSpec(task_id, "true", queue.kind.shape, demand_id=queue.id if offer.entries else "")
+        entry_id, limit = queue.id if offer.entries else "", queue.kind.time_limit
+        return TaskSpec(task_id, "true", queue.shape, demand_id=entry_id, owner=queue.owner, time_limit_seconds=limit)
 
 
 class RequestingFramework(Framework):
@@ -111,9 +115,16 @@ class RequestingFramework(Framework):
     _left_some_out = False
 
     def ask(self) -> None:
-        self._left_some_out = len(self.queues) > _MAX_ENTRIES
-        entries = [queue.demand for queue in self._oldest_first()[:_MAX_ENTRIES]]
-        self._master.call(self._link, calls.RequestResources(self.role, entries))
+        queues = self._oldest_first()
+        if len(queues) > _MAX_ENTRIES_PER_OWNER:
+            queues = _first_of_each_owner(queues)
+        self._left_some_out = len(queues) < len(self.queues)
+        self._master.call(self._link, calls.RequestResources(self.role, [queue.demand for queue in queues]))
+        if self._has_new_kind:
+            self._has_new_kind = False
+            for entry in self._master.allocator.open_entries(self.framework_id):
+                if entry.demand and entry.demand.shape:
+                    self.queues[entry.demand.id].shape = entry.demand.shape
 
     def answer(self) -> None:
         offers, self.offers, kinds = self.offers, [], len(self.queues)
@@ -124,6 +135,16 @@ class RequestingFramework(Framework):
             self._master.call(self._link, calls.Accept([offer.id], tasks))
         if self._left_some_out and len(self.queues) < kinds:
             self.ask()
+
+
+def _first_of_each_owner(queues: list[Queue]) -> list[Queue]:
+    """As many as one request may hold, with the owners taking turns."""
+    seen, places = Counter[str](), dict[Queue, int]()
+    for queue in queues:
+        seen[queue.owner] += 1
+        if seen[queue.owner] <= _MAX_ENTRIES_PER_OWNER:
+            places[queue] = seen[queue.owner]
+    return sorted(places, key=places.__getitem__)[:MAX_ENTRIES]
 
 
 class ClassicFramework(Framework):

@@ -1,4 +1,4 @@
-"""The simulated agents: each task starts at once, runs for its duration, and stops at once when it is killed."""
+"""The simulated agents: each task starts at once, runs to its end or time limit, and stops at once if killed."""
 
 import heapq
 import itertools
@@ -40,7 +40,11 @@ class Machines:
 
     def end_due(self) -> None:
         while self.next_ending <= self._master.now:
-            self._end(heapq.heappop(self._endings)[2], TaskState.FINISHED, TaskReason.EXITED)
+            launch_id = heapq.heappop(self._endings)[2]
+            if self._running[launch_id][2].timed_out:
+                self._end(launch_id, TaskState.FAILED, TaskReason.TIME_LIMIT)
+            else:
+                self._end(launch_id, TaskState.FINISHED, TaskReason.EXITED)
 
     def receive(self, link: AgentLink, messages: list[ToAgent]) -> None:
         for order in messages:
@@ -48,14 +52,16 @@ class Machines:
                 self._start(link, order)
             elif isinstance(order, KillLaunch) and order.launch_id in self._running:
                 attempt = self._end(order.launch_id, TaskState.KILLED, order.reason)
-                attempt.evicted, attempt.ended_at = True, self._master.now
+                attempt.evicted, attempt.timed_out, attempt.ended_at = True, False, self._master.now
                 self._on_eviction(attempt)
             elif isinstance(order, Closed):
                 raise order.error
 
     def _start(self, link: AgentLink, launch: Launch) -> None:
         attempt, now = self._expected.pop(launch.task.id), self._master.now
-        attempt.started_at, attempt.ended_at = now, now + attempt.duration
+        limit = launch.task.time_limit_seconds or math.inf
+        attempt.started_at, attempt.ended_at = now, now + min(attempt.duration, limit)
+        attempt.timed_out = attempt.duration > limit
         self._running[launch.launch_id] = link, launch.task.id, attempt
         heapq.heappush(self._endings, (attempt.ended_at, next(self._serials), launch.launch_id))
         running = TaskUpdate(launch.task.id, TaskState.RUNNING, launch.launch_id, 1, attempt.machine, now)

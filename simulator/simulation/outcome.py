@@ -8,8 +8,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evenhand.master.core.settings import MasterSettings
-from evenhand.model import Constraint, Reason, ReasonKind, Resources, RolePolicy
+from evenhand.model import Constraint, Demand, Reason, ReasonKind, Resources, RolePolicy
 from evenhand.simulator.workload import Task
+
+_OF_A_ROLE = (
+    ReasonKind.LIMIT,
+    ReasonKind.MEMBER_LIMIT,
+    ReasonKind.TIME_LIMIT,
+    ReasonKind.GUARANTEE,
+    ReasonKind.RESERVED,
+)
 
 
 class OfferStyle(enum.Enum):
@@ -34,10 +42,24 @@ class Kind(NamedTuple):
     shape: Resources
     constraints: tuple[Constraint, ...]
     preemptible: bool
+    owner: str
+    time_limit: float
+
+    def demand(self, entry_id: str, count: int, owner: str = "") -> Demand:
+        """The entry for so many of them. `owner` is the name by which the master knows theirs."""
+        return Demand(
+            entry_id,
+            self.shape,
+            count,
+            constraints=self.constraints,
+            preemptible=self.preemptible,
+            owner=owner,
+            time_limit_seconds=self.time_limit,
+        )
 
     @staticmethod
     def of(task: Task) -> "Kind":
-        return Kind(task.role, task.shape, task.constraints, task.preemptible)
+        return Kind(task.role, task.shape, task.constraints, task.preemptible, task.owner, task.time_limit)
 
 
 class Cause(NamedTuple):
@@ -49,7 +71,7 @@ class Cause(NamedTuple):
 
     @staticmethod
     def of(reason: Reason) -> "Cause":
-        is_a_roles = reason.kind in (ReasonKind.LIMIT, ReasonKind.GUARANTEE, ReasonKind.RESERVED)
+        is_a_roles = reason.kind in _OF_A_ROLE
         is_one_machines = reason.kind in (ReasonKind.FRAGMENTED, ReasonKind.HOLDING)
         return Cause(reason.kind, reason.role if is_a_roles else "", "" if is_one_machines else reason.resource)
 
@@ -68,10 +90,15 @@ class Attempt:
     started_at: float = math.inf
     ended_at: float = math.inf
     evicted: bool = False
+    timed_out: bool = False
 
     @property
     def waited(self) -> float:
         return self.waited_before + self.started_at - self.queued_at
+
+    @property
+    def ran(self) -> float:
+        return self.ended_at - self.started_at
 
 
 @dataclass(frozen=True, slots=True)

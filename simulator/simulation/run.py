@@ -18,10 +18,8 @@ from evenhand.simulator.simulation.virtual_master import VirtualMaster
 from evenhand.simulator.workload import Task, Workload
 
 ANSWER_SECONDS = 0.01
-# What is still not offered after so long on an empty cluster never will be, unless a hold is in its way.
+# What is still not offered after so long on an empty cluster never will be.
 _IDLE_TIMEOUT_SECONDS = 600.0
-# Holds could follow each other for ever.
-_MAX_HOLDS_AWAITED = 32
 _STEPS_PER_PROGRESS = 200
 
 # Takes how many tasks have started, and how many will.
@@ -34,7 +32,8 @@ def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progre
     machines = rng.sample(workload.machines, len(workload.machines))
     tasks = sorted(rng.sample(workload.tasks, len(workload.tasks)), key=lambda task: task.arrival)
     if policy.offers is OfferStyle.CLASSIC:
-        tasks = [dataclasses.replace(task, preemptible=False) if task.preemptible else task for task in tasks]
+        # Only a request can say that a task is preemptible, or for whom room is wanted.
+        tasks = [dataclasses.replace(task, preemptible=False, owner="") for task in tasks]
         policy = dataclasses.replace(policy, settings=_offering_every_machine(policy.settings, machines))
     unrunnable = unrunnable_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
     never_started: defaultdict[str, Counter[Cause]] = defaultdict(Counter)
@@ -65,7 +64,8 @@ def _first_attempts(
 ) -> Iterator[Attempt]:
     numbers, kinds = itertools.count(), dict[Kind, Kind]()
     for task in tasks:
-        kind = kinds.setdefault(Kind.of(task), Kind.of(task))
+        kind = Kind.of(task)
+        kind = kinds.setdefault(kind, kind)
         if kind in unrunnable:
             never_started[task.role][unrunnable[kind]] += task.copies
         else:
@@ -78,16 +78,15 @@ class _Run:
     ) -> None:
         self.attempts = list(arrivals)
         self._arrivals, self._tasks = arrivals, len(arrivals)
-        self._master = master = VirtualMaster(policy.settings, policy.roles)
-        hold_seconds = policy.settings.hold_after_seconds + policy.settings.hold_for_seconds
-        self._longest_idle_seconds = _IDLE_TIMEOUT_SECONDS + _MAX_HOLDS_AWAITED * hold_seconds
+        roles = dict.fromkeys(attempt.kind.role for attempt in arrivals)
+        owners = dict.fromkeys(attempt.kind.owner for attempt in arrivals if attempt.kind.owner)
+        self._master = master = VirtualMaster(policy.settings, policy.roles, roles, owners)
         self._machines = Machines(master, machines, self._queue_again)
         self._answers: deque[tuple[float, Framework]] = deque()
         self._asking: dict[Framework, None] = {}
         self._waiting: dict[Framework, None] = {}
         framework = RequestingFramework if policy.offers is OfferStyle.REQUESTS else ClassicFramework
         index = MachineIndex(machines)
-        roles = dict.fromkeys(attempt.kind.role for attempt in arrivals)
         self.frameworks = {role: framework(master, role, index, self._machines, self._answer_soon) for role in roles}
         self.causes = CauseSampler(master.allocator, max(1, len(roles)), rng)
 
@@ -108,9 +107,6 @@ class _Run:
             idle_since = math.inf if event < math.inf else min(idle_since, master.now)
             then = min(event, wake, self._answers[0][0] if self._answers else math.inf)
             if then > idle_since + _IDLE_TIMEOUT_SECONDS and not self._answers:
-                # Only a hold's end can still change anything, so the reviews until then are skipped.
-                then = max(then, min((hold.until for hold in master.allocator.holds()), default=math.inf))
-            if then > idle_since + self._longest_idle_seconds:
                 return
             for framework in self._waiting:
                 self.causes.wait(framework, then - master.now)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Protocol, cast
 
 from evenhand.master.core.links import AgentLink, FrameworkLink
@@ -22,9 +22,21 @@ class Peer(Protocol):
 
 
 class VirtualMaster:
-    def __init__(self, settings: MasterSettings, roles: Mapping[str, RolePolicy]) -> None:
-        token = StoredToken(Principal(_TOKEN, TokenKind.ADMIN), digest_of(_TOKEN), 0)
-        stored = StoredState(StoredCluster(Term(_TOKEN), b"", ""), dict(roles), {_TOKEN: token})
+    """`policies` are the roles' settings. Each of `roles` gets a token for its framework, and each of `owners` one."""
+
+    def __init__(
+        self,
+        settings: MasterSettings,
+        policies: Mapping[str, RolePolicy],
+        roles: Iterable[str],
+        owners: Iterable[str] = (),
+    ) -> None:
+        # Numbered, since a workload's names need not be fit for a token.
+        self._token_of_role = {role: f"framework-{number}" for number, role in enumerate(roles)}
+        self.token_of_owner = {owner: f"owner-{number}" for number, owner in enumerate(owners)}
+        names = (_TOKEN, *self._token_of_role.values(), *self.token_of_owner.values())
+        tokens = {name: StoredToken(Principal(name, TokenKind.ADMIN), digest_of(name), 0) for name in names}
+        stored = StoredState(StoredCluster(Term(_TOKEN), b"", ""), dict(policies), tokens)
         settings = dataclasses.replace(settings, max_calls_per_second=10**9)
         self.core = MasterCore(settings, stored, "0", 0.0, watches_reasons=False)
         self.allocator = self.core.cluster.allocator
@@ -40,7 +52,7 @@ class VirtualMaster:
 
     def subscribe(self, role: str, peer: Peer) -> FrameworkLink:
         """The framework starts suppressed."""
-        link = self.core.open_framework_link(_TOKEN, self.now, peer)
+        link = self.core.open_framework_link(self._token_of_role[role], self.now, peer)
         self.call(link, calls.Subscribe(FrameworkSpec("simulated", [role]), suppressed_roles=[role]))
         self.settle()
         return link

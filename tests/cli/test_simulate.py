@@ -34,7 +34,7 @@ def test_two_role_files_stand_side_by_side(shell, files):
         " now.toml new.toml",
         "Tasks started 12 12",
     ]
-    assert {"Wait, longest 100s 5m", "eng new.toml 8 50% 75% 100s 5m 5m limit of eng on cpus"} <= set(lines)
+    assert {"Wait, longest 100s 5m", "eng new.toml 8 50% 75% 100s 5m 5m 2.5 limit of eng on cpus"} <= set(lines)
     assert "There are settings for Ops, without tasks. Tasks are in eng, ops." in lines
     assert re.fullmatch(r"warning: 1 row of tasks.csv left out: .*arrival.* \(line 4\)\.\n", result.stderr)
 
@@ -44,7 +44,7 @@ def test_a_role_that_is_shut_out_does_not_look_well_served(shell, files):
     lines = re.sub(
         " +", " ", shell.run("simulate", "tasks.csv", *MACHINE, "--roles", "greedy.toml").stdout
     ).splitlines()
-    assert "ops 0 4 0% 0% - - - cpus kept for the guarantee of eng" in lines
+    assert "ops 0 4 0% 0% - - - - cpus kept for the guarantee of eng" in lines
     assert "4 tasks in ops never started: cpus kept for the guarantee of eng." in lines
     assert any(line.startswith("A master would refuse greedy.toml: the guarantees add up to 40") for line in lines)
 
@@ -75,6 +75,18 @@ def test_the_json_has_each_run_and_what_was_left_out(shell, files):
     )
     assert run["reasons"][0] == {"kind": "cluster_full", "role": None, "resource": "cpus", "fraction": 0.9997}
     assert [(role["name"], len(role["timeline"]["share"])) for role in run["roles"]] == [("eng", 200), ("ops", 200)]
+
+
+def test_time_limits_stop_tasks_unless_they_are_ignored(shell, files):
+    (files / "tasks.csv").write_text("role,arrival,duration,cpus,count,time_limit\neng,0,100,4,2,50s\n")
+
+    def tallies(*flags):
+        [run] = json.loads(shell.output("simulate", "tasks.csv", *MACHINE, "--json", *flags))["runs"]
+        return [(each["timed_out"], round(each["bounded_slowdown"], 2)) for each in (run, *run["roles"])]
+
+    assert (tallies(), tallies("--no-time-limits")) == ([(2, 1.5)] * 2, [(0, 1.5)] * 2)
+    lines = re.sub(" +", " ", shell.output("simulate", "tasks.csv", *MACHINE)).splitlines()
+    assert {"Tasks stopped at a time limit 2", "Wait, mean 25s", "Slowdown, mean 1.5"} <= set(lines)
 
 
 def test_the_example_is_the_same_in_any_process(shell):

@@ -74,6 +74,21 @@ def test_every_column_of_a_task(read):
         assert words in " ".join(workload.notes)
 
 
+@pytest.mark.parametrize("column", ["time_limit", "Time limit", "Timelimit"])
+def test_owners_and_time_limits(read, column):
+    limits = {"90": 90, "1h30m": 5400, "2-01:30:00": 178_200, "": 0, "0": 0, "UNLIMITED": 0}
+    rows = "".join(f"a,0,1,1,ann,{limit}\n" for limit in [*limits, "soon", "366d"])
+    workload = read(f"role,arrival,duration,cpus,owner,{column}\n{rows}")
+    assert [(task.owner, task.time_limit) for task in workload.tasks] == [("ann", each) for each in limits.values()]
+    unreadable, too_long = (each.cause for each in workload.skipped)
+    assert unreadable.startswith("time_limit: 'soon'") and "maximum of a year" in too_long
+
+
+def test_a_time_limits_unit_belongs_in_its_cells(read):
+    with pytest.raises(EvenhandError, match="call the column 'time_limit_minutes' time_limit"):
+        read("role,arrival,duration,cpus,time_limit_minutes\na,0,1,1,5\n")
+
+
 @pytest.mark.parametrize(("gpus", "whole", "note"), [("500m", 1, "GPUs: 1 task asked"), ("2000m", 2, "GPUs: no task")])
 def test_gpus_may_be_given_in_thousandths(read, gpus, whole, note):
     workload = read(f"role,arrival,duration,gpus\na,0,1,{gpus}\n")

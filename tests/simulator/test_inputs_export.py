@@ -13,6 +13,7 @@ from evenhand.model import (
     Demand,
     Offer,
     Resources,
+    TaskOptions,
     TaskSpec,
     TaskState,
     TaskStatus,
@@ -60,9 +61,11 @@ async def test_a_live_cluster_is_exported_and_read_back(tmp_path):
     assert not [cell for cell in cells if cell.startswith(tuple("=+-@"))]
 
 
-def status(launch_id, state, launched_at, updated_at):
+def status(launch_id, state, launched_at, updated_at, limit=0):
     update = TaskUpdate("t", state, launch_id, time=updated_at)
-    return TaskStatus(update, "f", "f", "eng", ["true"], SHAPE, launched_at, "ann")
+    return TaskStatus(
+        update, "f", "f", "eng", ["true"], SHAPE, launched_at, "ann", options=TaskOptions(time_limit_seconds=limit)
+    )
 
 
 def test_exports_can_be_appended_to_one_file(tmp_path):
@@ -76,6 +79,14 @@ def test_exports_can_be_appended_to_one_file(tmp_path):
         ("its state says that it never started", (3,)),
         ("it repeats the header", (4,)),
     ]
+
+
+def test_owners_and_time_limits_are_exported(tmp_path):
+    limits = [0, 1.25, 30 * 86400]
+    launches = [status(f"l{limit}", TaskState.FINISHED, 1000, 1001, limit) for limit in limits]
+    (tmp_path / "tasks").write_text(tasks_csv(launches, now=1005))
+    workload = read_workload(tmp_path / "tasks", [AgentSpec("m", SHAPE)])
+    assert [(task.owner, task.time_limit) for task in workload.tasks] == [("ann", limit) for limit in limits]
 
 
 def test_odd_machines_read_back_unchanged_but_for_attributes_that_cannot_be_written(tmp_path):

@@ -19,8 +19,8 @@ c,1000,1,2,1000,,BE,Failed,100,130,140
 NODES = "sn,cpu_milli,memory_mib,gpu,model\nx,8000,4096,0,\ny,8000,4096,2,T4\n"
 
 
-def job(submit=0, run=10, processors=1, asked=-1, memory=-1, status=1, user=7, group=1):
-    return f"1 {submit} -1 {run} {processors} -1 -1 {asked} -1 {memory} {status} {user} {group} -1 -1 -1 -1 -1\n"
+def job(submit=0, run=10, processors=1, asked=-1, memory=-1, status=1, user=7, group=1, limit=-1):
+    return f"1 {submit} -1 {run} {processors} -1 -1 {asked} {limit} {memory} {status} {user} {group} -1 -1 -1 -1 -1\n"
 
 
 @pytest.fixture
@@ -59,12 +59,22 @@ def test_swf_jobs_start_whole_on_the_computer_in_the_header(file):
     unusable = job(run=-1) + job(status=2) + job(processors=-1) + job()[:20]
     workload = read_workload(file(f"; MaxNodes: 4\n; MaxProcs: 16\n{jobs}{unusable}"), None, role_column="Group/user")
     assert workload.tasks == [
-        Task("group-unknown/user-7", 0, 10, Resources.of(cpus=1)),
-        Task("group-1/user-7", 30, 10, Resources.of(cpus=16, mem="32Gi")),
+        Task("group-unknown/user-7", 0, 10, Resources.of(cpus=1), owner="user-7"),
+        Task("group-1/user-7", 30, 10, Resources.of(cpus=16, mem="32Gi"), owner="user-7"),
     ]
     assert [machine.resources for machine in workload.machines] == [workload.tasks[1].shape]
     assert [each.lines for each in workload.skipped] == [(5,), (6,), (7,), (8,)]
     assert "no memory for 1 task" in " ".join(workload.notes)
+
+
+def test_an_swf_jobs_time_limit_is_its_requested_time_or_what_it_ran(file):
+    jobs = job(limit=60) + job(run=90, limit=60, user=-1) + job() + job(limit=0) + job(limit=10**9) + job(limit="x")
+    workload = read_workload(file(f"; MaxProcs: 4\n{jobs}"), None)
+    assert [task.time_limit for task in workload.tasks] == [60, 90, 0, 0, 0]
+    assert [task.owner for task in workload.tasks[:2]] == ["user-7", ""]
+    assert [(each.cause.partition(":")[0], each.lines) for each in workload.skipped] == [("requested time", (7,))]
+    for words in ("1 task that overran", "no requested time for 2 tasks", "1 task would be over a year"):
+        assert words in " ".join(workload.notes)
 
 
 def test_an_swf_job_larger_than_any_machine_is_split_into_parts_that_fit(file):

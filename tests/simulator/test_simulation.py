@@ -3,7 +3,6 @@
 import math
 import random
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 
@@ -25,8 +24,9 @@ def machine(name="m", resources="cpus:4;mem:4096", **attributes):
     return AgentSpec(name, Resources.parse(resources), attributes=attributes)
 
 
-def tasks(role="a", shape="cpus:1", copies=1, at=0, lasting=100, where=(), preemptible=False):
-    return Task(role, at, lasting, Resources.parse(shape), copies, tuple(map(Constraint.parse, where)), preemptible)
+def tasks(role="a", shape="cpus:1", copies=1, at=0, lasting=100, where=(), preemptible=False, owner="", limit=0):
+    constraints = tuple(map(Constraint.parse, where))
+    return Task(role, at, lasting, Resources.parse(shape), copies, constraints, preemptible, owner, limit)
 
 
 def run(*work, machines=None, roles=None, style=OfferStyle.REQUESTS, period=0, **settings):
@@ -131,42 +131,37 @@ def test_classic_offers_keep_the_usual_minimum_where_every_machine_meets_it():
     assert figures.tally.waits.max == close(99)
 
 
-@pytest.fixture
-def stall(monkeypatch):
-    """From second 1, the master offers nothing and wakes every 30 s, with so many holds in a row."""
+def test_it_soon_gives_up_on_what_is_never_offered(monkeypatch):
+    settle, wakes = VirtualMaster.settle, []
 
-    def stall(holds, seconds, offers_again=True):
-        settle, wakes, over = VirtualMaster.settle, [], 1 + holds * seconds
+    def stalled(master):
+        if master.now < 1:
+            return settle(master)
+        wakes.append(master.now)
+        assert len(wakes) < 100
+        return master.now + 30
 
-        def stalled(master):
-            now = master.now
-            until = now + seconds - (now - 1) % seconds
-            master.allocator.holds = lambda: [SimpleNamespace(until=until)] if now < over else []
-            if now < 1 or (offers_again and now >= over):
-                return settle(master)
-            wakes.append(now)
-            assert len(wakes) < 100
-            return min(now + 30, until)
-
-        monkeypatch.setattr(VirtualMaster, "settle", stalled)
-
-    return stall
-
-
-@pytest.mark.parametrize(("holds", "seconds"), [(1, 900), (3, 900), (2, 10**7)])
-def test_it_waits_for_the_end_of_holds_on_an_empty_cluster(stall, holds, seconds):
-    stall(holds, seconds)
-    tally = run(tasks(at=1), hold_for_seconds=seconds).tally
-    assert (tally.never_started, tally.started) == ({}, 1)
-    assert tally.waits.max == close(holds * seconds)
-
-
-@pytest.mark.parametrize("holds", [0, 1, math.inf])
-def test_it_soon_gives_up_on_what_is_never_offered(stall, holds):
-    stall(holds, 10**7, offers_again=False)
-    figures = run(tasks(copies=2, at=1), tasks(shape="cpus:2", at=1), hold_for_seconds=10**7)
+    monkeypatch.setattr(VirtualMaster, "settle", stalled)
+    figures = run(tasks(copies=2, at=1), tasks(shape="cpus:2", at=1))
     assert (sum(figures.tally.never_started.values()), figures.tally.started) == (3, 0)
-    assert figures.utilisation == {"cpus": 0, "mem": 0}
+    assert (figures.utilisation, figures.tally.bounded_slowdown) == ({"cpus": 0, "mem": 0}, None)
+
+
+def test_the_slowdown_counts_a_short_task_as_ten_seconds_and_is_at_least_one():
+    work = [tasks("long", "cpus:4"), tasks("short", at=1, lasting=1), tasks("prompt", at=500, lasting=1)]
+    figures = run(*work)
+    slowdowns = {role: each.tally.bounded_slowdown for role, each in figures.roles.items()}
+    assert slowdowns == {"long": close(1, 0.01), "short": close(10, 0.01), "prompt": 1}
+    assert figures.tally.bounded_slowdown == close(4, 0.01)
+
+
+@BOTH_STYLES
+def test_a_task_is_stopped_at_its_time_limit_and_counted(style):
+    work = [tasks("over", "cpus:4", limit=30), tasks("exact", "cpus:4", at=1, limit=100)]
+    figures = run(*work, style=style)
+    assert [figures.roles[role].tally.timed_out for role in ("over", "exact")] == [1, 0]
+    assert (figures.tally.timed_out, figures.tally.waits.max) == (1, close(29))
+    assert figures.finished_after_seconds == close(130)
 
 
 def test_an_evicted_task_starts_again_and_its_waits_add_up():
@@ -244,10 +239,19 @@ def test_classic_offers_cost_an_offer_for_each_machine_and_requests_one_for_each
     assert [run(*work, machines=machines, style=style).offers for style in OfferStyle] == [5, 100]
 
 
-def test_kinds_beyond_one_requests_entries_get_their_turn(monkeypatch):
-    monkeypatch.setattr(frameworks, "_MAX_ENTRIES", 3)
-    figures = run(*(tasks(shape=f"cpus:1;mem:{size}") for size in range(1, 9)))
+@pytest.mark.parametrize("bound", ["_MAX_ENTRIES_PER_OWNER", "MAX_ENTRIES"])
+def test_kinds_beyond_one_requests_entries_get_their_turn(monkeypatch, bound):
+    monkeypatch.setattr(frameworks, "_MAX_ENTRIES_PER_OWNER", 4)
+    monkeypatch.setattr(frameworks, bound, 3)
+    figures = run(*(tasks(shape=f"cpus:1;mem:{size}", owner=f"o{size % 2}") for size in range(1, 9)))
     assert (figures.tally.started, figures.tally.waits.max) == (8, close(100))
+
+
+def test_one_owners_many_kinds_do_not_keep_anothers_out_of_the_request(monkeypatch):
+    monkeypatch.setattr(frameworks, "_MAX_ENTRIES_PER_OWNER", 3)
+    backlog = [tasks(shape=f"cpus:3;mem:{size}", owner="ann") for size in range(1, 9)]
+    outcome = simulate(Workload([machine()], [*backlog, tasks(at=1, owner="not a\nname")]), Policy("p"))
+    assert outcome.attempts[-1].waited == close(0)
 
 
 def test_the_period_ends_when_the_last_task_has_started_and_most_have_ended():
