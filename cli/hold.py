@@ -15,17 +15,20 @@ from evenhand.model.phrases import duration, short_amount
 
 app = typer.Typer(name="hold", help="See the room that is set aside for waiting tasks.")
 
-_HEADERS = ("AGENT", "FRAMEWORK", "ROLE", "CAUSE", "AGE", "LEFT", "EVICTING", "HELD")
+_HEADERS = ("AGENT", "FRAMEWORK", "OWNER", "ROLE", "CAUSE", "STATE", "AGE", "START", "HELD")
 
 
 @app.command("list")
 def list_holds(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
-    """Show each hold, with its resources as held/needed."""
+    """Show each hold, with its resources as held/needed.
+
+    START is how soon its task is expected to start. A hold with (limit) for its agent keeps room only under a limit.
+    """
     holds = call_master(master, lambda operator: operator.list_holds())
     if as_json:
         print_json(holds)
     else:
-        print_table(_HEADERS, map(_row, holds), right=("AGE", "LEFT", "EVICTING"), whole=("AGENT",))
+        print_table(_HEADERS, map(_row, holds), right=("AGE", "START"), whole=("AGENT",))
 
 
 def _row(hold: HoldStatus) -> list[str]:
@@ -34,13 +37,15 @@ def _row(hold: HoldStatus) -> list[str]:
         f"{name}:{short_amount(name, hold.held.get(name, 0))}/{short_amount(name, needed[name])}"
         for name in sorted(needed, key=display_order)
     )
+    state = hold.state.value + (f":{hold.evicting}" if hold.evicting else "")
     return [
-        hold.agent_id,
+        hold.agent_id or "(limit)",
         hold.framework_name or hold.framework_id,
+        hold.demand.owner or ABSENT,
         hold.role,
         hold.cause.value,
+        state + (",overdue" if hold.overdue else ""),
         duration(now - hold.since),
         duration(max(0, hold.until - now)),
-        str(hold.evicting or ABSENT),
         " ".join(progress) or ABSENT,
     ]

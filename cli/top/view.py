@@ -141,7 +141,9 @@ def _policies(snapshot: Snapshot) -> list[Text]:
             _plain(f"Agents by shard: shared pool {shared}, {', '.join(sizes)}", "yellow" if needs_attention else "")
         )
     if snapshot.holds:
-        holds = (f"{hold.agent_id} for {hold.framework_name or hold.framework_id!r}" for hold in snapshot.holds)
+        holds = (
+            f"{hold.agent_id or 'a limit'} for {hold.framework_name or hold.framework_id!r}" for hold in snapshot.holds
+        )
         lines.append(_plain(f"Room is held on {', '.join(holds)}"))
     return lines
 

@@ -60,8 +60,9 @@ def hold_index(holds: Sequence[HoldStatus]) -> Work[Index[tuple[int, HoldStatus]
     """The holds, each with its place in the list."""
 
     def text(hold: HoldStatus) -> str:
-        cause = hold.cause.value.replace("_", " ")
-        return " ".join([hold.framework_id, hold.framework_name, hold.role, hold.agent_id, cause]).casefold()
+        names = [hold.framework_id, hold.framework_name, hold.role, hold.demand.owner, hold.agent_id]
+        marks = [hold.cause.value.replace("_", " "), hold.state.value, "overdue" if hold.overdue else ""]
+        return " ".join(filter(None, [*names, *marks])).casefold()
 
     return (yield from listed((text(hold), (number, hold)) for number, hold in enumerate(holds)))
 

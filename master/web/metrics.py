@@ -2,8 +2,8 @@
 
 import heapq
 import itertools
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
@@ -18,6 +18,7 @@ from evenhand.master.web.claims import Amounts, Claims
 from evenhand.master.web.steps import Work
 from evenhand.model.amounts import SCALAR_NAMES
 from evenhand.model.holds import HoldCause
+from evenhand.model.roles import RolePolicy
 from evenhand.model.shards import ShardStatus
 from evenhand.model.status import AgentState, RoleStatus
 from evenhand.model.tasks import TaskState
@@ -27,6 +28,7 @@ from evenhand.workqueue import Lane
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 MOST_ROLES = 500
 MOST_RESOURCES = 8
+MOST_OWNERS = 100
 
 _Kind = type[GaugeMetricFamily | CounterMetricFamily]
 _Samples = Iterator[tuple[list[str], float]]
@@ -38,6 +40,8 @@ _ROLE_FIGURES: dict[str, tuple[str, Callable[[RoleStatus], float]]] = {
     "share_ratio": ("The largest fraction of any resource that the role holds.", lambda role: role.share),
     "entitlement_ratio": ("The share that the weights of the active roles give it.", lambda role: role.entitlement),
     "weight": ("Its weight among its siblings.", lambda role: role.policy.weight),
+    "scaled_weight": ("Its weight as its usage scales it.", lambda role: role.scaled_weight),
+    "usage_ratio": ("Its share, averaged over the past with the master's half-life.", lambda role: role.usage),
     "waiting_tasks": ("Tasks that its open demand is for.", lambda role: role.waiting_tasks),
 }
 _ROLE_USE: dict[str, tuple[str, Callable[[RoleStatus], Mapping[str, int]]]] = {
@@ -48,6 +52,11 @@ _ROLE_USE: dict[str, tuple[str, Callable[[RoleStatus], Mapping[str, int]]]] = {
 _ROLE_QUOTA: dict[str, tuple[str, Callable[[RoleStatus], Mapping[str, int]]]] = {
     "guarantee": ("What is kept for the role.", lambda role: role.policy.guarantee),
     "limit": ("The most that the role may hold. Absent if unlimited.", lambda role: role.policy.limit),
+    "member_limit": ("The most that each owner in it may hold. Absent if none.", lambda role: role.policy.member_limit),
+}
+_ROLE_TIMES: dict[str, tuple[str, Callable[[RolePolicy], float]]] = {
+    "default": ("The time limit of tasks that have none.", lambda policy: policy.default_time_limit_seconds),
+    "max": ("The longest time limit of any task.", lambda policy: policy.max_time_limit_seconds),
 }
 _ROLE_CLAIMS: dict[str, tuple[str, Callable[[Amounts], Mapping[str, int]]]] = {
     "held": ("What holds have gathered for the role. Absent if none.", lambda amounts: amounts.held),
@@ -74,16 +83,22 @@ class ClusterCollector(Collector):
         names = {*self.cluster.total}
         for role in roles:
             if role.configured:
-                names.update(role.policy.limit, role.policy.guarantee)
+                names |= role.policy.resource_names
         resources = sorted(names, key=lambda name: (name not in SCALAR_NAMES, name not in self.cluster.total, name))
         shown = heapq.nsmallest(MOST_ROLES, roles, key=lambda role: (not role.configured, role.name.count("/")))
-        left_out = {"role": len(roles) - len(shown), "resource": len(resources[MOST_RESOURCES:])}
+        owners = list(dict.fromkeys((hold.role, hold.demand.owner) for hold in self.claims.holds))
+        left_out = {
+            "role": len(roles) - len(shown),
+            "resource": len(resources[MOST_RESOURCES:]),
+            "owner": len(owners[MOST_OWNERS:]),
+        }
         yield from self._of_master()
         yield from self._of_cluster(resources[:MOST_RESOURCES])
         yield _by(GaugeMetricFamily, "labels_left_out", "Values that a label's cap leaves out.", "label", left_out)
         yield from _of_roles(shown, resources[:MOST_RESOURCES])
         yield from self._of_claims(shown, resources[:MOST_RESOURCES])
         yield from self._of_holds()
+        yield from self._of_owners(set(owners[:MOST_OWNERS]))
         yield from self._of_shards()
 
     def _of_master(self) -> Iterator[Metric]:
@@ -143,6 +158,18 @@ class ClusterCollector(Collector):
         text = "Tasks of exactly this role that were evicted."
         yield from _in_pieces(CounterMetricFamily, "role_evictions", text, ["role", "cause"], samples)
 
+    def _of_owners(self, owners: Container[tuple[str, str]]) -> Iterator[Metric]:
+        labels = ["role", "owner", "state", "overdue"]
+        starts: defaultdict[tuple[str, ...], list[float]] = defaultdict(list)
+        for hold in self.claims.holds:
+            if (hold.role, hold.demand.owner) in owners:
+                starts[hold.role, hold.demand.owner, hold.state.value, str(hold.overdue).lower()].append(hold.until)
+        counts = (([*values], float(len(times))) for values, times in starts.items())
+        yield from _gauge("owner_holds", "Holds for the owner's tasks in exactly this role.", labels, counts)
+        earliest = (([*values], min(times)) for values, times in starts.items())
+        text = "When the first task of those holds is expected to start."
+        yield from _gauge("owner_hold_start_timestamp_seconds", text, labels, earliest)
+
     def _of_shards(self) -> Iterator[Metric]:
         core = self.engine.core
         shards, moves = core.views.shards(), core.cluster.stats.shard_moves
@@ -174,6 +201,9 @@ def exposition(collector: Collector) -> Work[bytes]:
 def _of_roles(roles: Sequence[RoleStatus], resources: Sequence[str]) -> Iterator[Metric]:
     for name, (text, figure_of) in _ROLE_FIGURES.items():
         yield from _gauge(f"role_{name}", text, ["role"], (([role.name], figure_of(role)) for role in roles))
+    for name, (text, seconds_of) in _ROLE_TIMES.items():
+        times = (([role.name], seconds) for role in roles if (seconds := seconds_of(role.policy)))
+        yield from _gauge(f"role_{name}_time_limit_seconds", f"{text} Absent if the role sets none.", ["role"], times)
     for name, (text, amounts_of) in (_ROLE_USE | _ROLE_QUOTA).items():
         samples = (
             _amount(resource, amounts_of(role).get(resource, 0), role.name)

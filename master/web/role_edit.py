@@ -17,12 +17,13 @@ from evenhand.master.web.access import Call
 from evenhand.master.web.cache import BriefCache
 from evenhand.master.web.guard import refusal
 from evenhand.master.web.inputs import fields_in
+from evenhand.model.durations import format_duration
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.phrases import short_amount
 from evenhand.model.resource_text import parse_amount_changes
-from evenhand.model.roles import DEFAULT_POLICY, RoleChange
+from evenhand.model.roles import DEFAULT_POLICY, TIME_SETTINGS, RoleChange, RolePolicy, parse_time_setting
 
-_SETTINGS = ("weight", "guarantee", "limit")
+_SETTINGS = tuple(DEFAULT_POLICY.as_texts())
 _TEXTS = dict.fromkeys(("name", *_SETTINGS, *(f"{setting}_before" for setting in _SETTINGS)), str)
 
 
@@ -31,14 +32,17 @@ async def edit_role(cache: BriefCache, call: Call) -> web.Response:
     call.check_still_allowed()
     edits = [_edit_of(each, fields[each], fields.get(f"{each}_before")) for each in _SETTINGS if each in fields]
     form, engine = _Form(fields.get("name", ""), edits), call.term.engine
-    changes, force = [form.change()], fields.get("force", False) and not form.swapped_out()
+    force = fields.get("force", False) and not form.swapped_out()
     try:
+        changes = [form.change()]
         changed, rescinded = await engine.change(
             lambda: engine.core.operations.update_roles(
                 changes, force=force, actor=call.caller.name, precondition=form.check_unchanged
             )
         )
     except EvenhandError as error:
+        if (setting := error.field.rpartition(".")[2].removesuffix("_seconds")) in TIME_SETTINGS:
+            raise error.restated(error.message, setting) from None
         if error.code is not ErrorCode.CONFLICT or error.field:
             raise
         message = error.message
@@ -73,7 +77,7 @@ class _Form:
     def check_unchanged(self, present: Policies) -> None:
         policy = present.get(self.role, DEFAULT_POLICY)
         for edit in self.edits:
-            if clashes := ", and ".join(_clashes(edit, getattr(policy, edit.setting))):
+            if clashes := ", and ".join(_clashes(edit, policy)):
                 message = f"since you opened this form, someone else has changed {clashes}: cancel, and edit it again"
                 raise EvenhandError(ErrorCode.CONFLICT, message, edit.setting)
 
@@ -83,6 +87,10 @@ def _edit_of(setting: str, text: str, before: str | None) -> _Edit:
     if setting == "weight":
         weight = _weight(text)
         return _Edit(setting, {setting: weight}, {} if before is None else {"": (_weight(before), weight)})
+    if setting in TIME_SETTINGS:
+        seconds = _seconds(setting, text)
+        times = {} if before is None else {"": (_seconds(setting, before), seconds)}
+        return _Edit(setting, {f"{setting}_seconds": seconds}, times)
     try:
         (clears, typed), (_, seen) = parse_amount_changes(text), parse_amount_changes(before or "")
     except EvenhandError as error:
@@ -100,14 +108,25 @@ def _weight(text: str) -> float:
         raise invalid("weight", f"{quoted(text)} is not a number") from None
 
 
-def _clashes(edit: _Edit, present: float | Mapping[str, int]) -> Iterator[str]:
+def _seconds(setting: str, text: str) -> float:
+    try:
+        return parse_time_setting(text.strip() or "none")
+    except EvenhandError as error:
+        raise error.within(setting) from None
+
+
+def _clashes(edit: _Edit, policy: RolePolicy) -> Iterator[str]:
     for name, (seen, typed) in edit.values.items():
-        if not isinstance(present, Mapping):
+        if edit.setting == "weight":
             # The form shows twelve digits.
-            if not any(math.isclose(present, each, rel_tol=1e-11) for each in (seen, typed)):
-                yield f"the weight from {seen:.12g} to {present:.12g}"
-        elif present.get(name) not in (seen, typed):
-            old, new = ("none" if each is None else short_amount(name, each) for each in (seen, present.get(name)))
+            if not any(math.isclose(policy.weight, each, rel_tol=1e-11) for each in (seen, typed)):
+                yield f"the weight from {seen:.12g} to {policy.weight:.12g}"
+        elif edit.setting in TIME_SETTINGS:
+            if (seconds := getattr(policy, f"{edit.setting}_seconds")) not in (seen, typed):
+                old, new = (format_duration(each) if each else "none" for each in (seen, seconds))
+                yield f"it from {old} to {new}"
+        elif (amount := policy.amounts[edit.setting].get(name)) not in (seen, typed):
+            old, new = ("none" if each is None else short_amount(name, each) for each in (seen, amount))
             yield f"{name} from {old} to {new}"
 
 

@@ -23,6 +23,8 @@ from evenhand.model import (
 )
 from evenhand.model.amounts import display_order, format_amount
 from evenhand.model.fields import Mark, is_value, shown
+from evenhand.model.start_words import start_in_words
+from evenhand.wire.clock import now
 
 Row = dict[str, Any]
 
@@ -59,8 +61,8 @@ def claims_row(amounts: Amounts) -> Row:
 
 def role_row(role: RoleStatus) -> Row:
     policy = role.policy
-    amounts = {"guarantee": _exact_text(policy.guarantee), "limit": _exact_text(policy.limit)}
-    return row_of(role) | {"settings": {"weight": f"{policy.weight:.12g}", **amounts}}
+    amounts = {setting: _exact_text(each) for setting, each in policy.amounts.items()}
+    return row_of(role) | {"settings": {**policy.as_texts(), "weight": f"{policy.weight:.12g}", **amounts}}
 
 
 def agent_row(agent: AgentStatus, shard_reason: str) -> Row:
@@ -80,7 +82,7 @@ def shard_row(shard: ShardStatus) -> Row:
 
 
 def hold_row(number: int, hold: HoldStatus) -> Row:
-    return row_of(hold) | {"number": number, "needed": row_of(hold.demand)["shape"] or {}}
+    return row_of(hold) | {"number": number, "owner": hold.demand.owner, "needed": row_of(hold.demand)["shape"] or {}}
 
 
 def framework_row(framework: FrameworkStatus, waiting_tasks: float) -> Row:
@@ -108,6 +110,8 @@ def waiting_row(waiting: Waiting) -> Row:
         "entry": demand.id if demand else "",
         "count": demand.count if demand else None,
         "needs": demand_in_words(demand),
+        "owner": demand.owner if demand else "",
+        "expected_start": start_in_words(waiting.expected_start, now()) if waiting.expected_start else "",
         "reasons": list(map(row_of, waiting.reasons)),
         "ruled_out": {kind.value: agents for kind, agents in waiting.ruled_out.items()},
     }

@@ -9,8 +9,12 @@ SHARD = '[[shard]]\nname = "quick"\nroles = ["notebooks"]\n'
 
 
 def test_the_flags_fill_their_settings():
-    assert MasterPolicyFlags("1", "2m", "3s", "0").settings() == MasterSettings(
-        hold_after_seconds=1, hold_for_seconds=120, min_runtime_seconds=3, shard_dwell_seconds=0
+    assert MasterPolicyFlags("1", "2m", "1h", "3s", "0").settings() == MasterSettings(
+        hold_after_seconds=1,
+        hold_for_seconds=120,
+        usage_half_life_seconds=3600,
+        min_runtime_seconds=3,
+        shard_dwell_seconds=0,
     )
     assert refusal(MasterPolicyFlags(hold_for="999d").settings).field == "--hold-for"
 
@@ -46,7 +50,7 @@ def test_shards_are_applied_listed_and_removed_and_a_hold_is_listed(shell):
     shell.start("run", "--role", "large", "--name", "large", "--cpus", 2, "true")
     wait_until(lambda: shell.ask(lambda operator: operator.list_holds()))
     row = shell.output("hold", "list").splitlines()[1].split()
-    assert row[:4] == ["agent-2", "large", "large", "large_task"] and "cpus:1/2" in row
+    assert [*row[:2], *row[3:6]] == ["agent-2", "large", "large", "large_task", "open"] and "cpus:1/2" in row
     top = shell.output("top")
     assert "shared pool 1, quick 1" in top and "Room is held on agent-2 for 'large'" in top
 

@@ -15,7 +15,7 @@ from evenhand.cli.files.role_file import read_role_file
 from evenhand.client import ClientConfig, Framework, Operator
 from evenhand.local import LocalCluster
 from evenhand.master.mesos import state_listings, state_stream
-from evenhand.model import Demand, Offer, Principal, Resources, TaskSpec, TaskState, TaskUpdate, TokenKind
+from evenhand.model import Demand, Offer, Principal, Resources, RoleChange, TaskSpec, TaskState, TaskUpdate, TokenKind
 from tests.cli.shell import Shell
 
 MESOS_CLI = Path(sys.executable).with_name("mesos-cli")
@@ -58,9 +58,9 @@ class Site:
     def apply(self, changes, **options):
         async def apply():
             async with Operator(self.config) as operator:
-                await operator.update_roles(changes, **options)
+                return await operator.update_roles(changes, **options)
 
-        asyncio.run(apply())
+        return asyncio.run(apply())
 
 
 async def populate(config):
@@ -191,6 +191,15 @@ def test_the_older_calls_set_a_floor_and_a_cap_once(site):
     (config,) = site.ask("GET_QUOTA")["status"]["configs"]
     assert config["guarantees"] == config["limits"] == {"cpus": {"value": 1}}
     assert [site.call("REMOVE_QUOTA", role="old")[0] for _ in range(2)] == [200, 400]
+
+
+def test_quota_and_weights_leave_member_and_time_limits_alone(site):
+    change = RoleChange("eng", member_limit={"cpus": 9000}, max_time_limit_seconds=3600)
+    site.apply([change])
+    assert site.call("UPDATE_QUOTA", quota_configs=limits("eng", cpus=9)) == (200, "")
+    assert site.call("REMOVE_QUOTA", role="eng")[0] == 200
+    assert site.call("UPDATE_WEIGHTS", weight_infos=[{"role": "eng", "weight": 2}])[0] == 200
+    assert site.apply([change]).changed == ()
 
 
 def test_other_calls_are_refused_by_name(site):

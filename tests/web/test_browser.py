@@ -124,7 +124,7 @@ async def test_shards_holds_and_evictions_show_as_text_on_a_narrow_screen(site, 
     await expect(page.locator(".card-foot .legend")).to_contain_text("preemptibleheld")
 
     await page.get_by_role("link", name="room held for 1 more").click()
-    await expect(page.locator(".holds tbody")).to_contain_text(re.compile("large task.*1 of 4.*lapses in 14m"))
+    await expect(page.locator(".holds tbody")).to_contain_text(re.compile("large task.*open.*1 of 4.*held for"))
     await expect(page.locator(".entry .badge").filter(has_text="holding")).to_be_visible()
     await check_markup_and_width(page, ".holds th", ".holds td", ".entry")
 
@@ -234,7 +234,7 @@ async def test_a_role_is_edited_refused_and_forced_by_keyboard_alone(site, page)
     await site.simulate_agents({"a": "cpus:4;mem:4Gi"})
     await site.run("f", "lab", 3, fit=3)
     await page.goto(site.master.sign_in_url())
-    edit, limit = page.get_by_role("button", name="Edit lab"), page.get_by_label("Limit")
+    edit, limit = page.get_by_role("button", name="Edit lab"), page.get_by_label("Limit", exact=True)
     await expect(edit).to_be_visible()
 
     async def tab_to(target):

@@ -19,7 +19,7 @@ async def open_editor(site, page, **settings):
 
 
 async def save(page, label, text):
-    await page.get_by_label(label).fill(text)
+    await page.get_by_label(label, exact=True).fill(text)
     await page.get_by_role("button", name="Save").click()
 
 
@@ -69,3 +69,25 @@ async def test_a_misspelt_resource_is_refused_and_cannot_lift_a_limit(site, page
     await page.get_by_role("button", name="Force it").click()
     await expect(page.get_by_text("Saved lab.")).to_be_attached()
     assert (await policy_of(site)).limit == {"cpus": 8000, "fpga": 1000}
+
+
+async def test_member_and_time_limits_are_edited_and_shown(site, page):
+    await open_editor(site, page, member_limit="cpus:2", default_time_limit="90m")
+    await expect(page.get_by_label("Default time limit")).to_have_value("1h30m")
+    for text, refusal in (("soon", "is not a time"), ("1h", "below lab's default"), ("999d", "a year")):
+        await save(page, "Maximum time limit", text)
+        await expect(page.locator(".field").filter(has_text="Maximum")).to_contain_text(refusal)
+    await page.get_by_label("Member limit").fill("cpus:2;mem:1Gi")
+    await save(page, "Maximum time limit", "2h")
+    await test_browser.soon(page, page.get_by_text("at most 2h"))
+    await expect(page.get_by_text("1Gi per member")).to_be_visible()
+    assert await policy_of(site) == RolePolicy(1, {}, {}, parse_amounts("cpus:2;mem:1Gi"), 5400, 7200)
+
+    await page.get_by_role("button", name="Edit lab").click()
+    await site.operator.set_role("lab", max_time_limit="3h")
+    await save(page, "Maximum time limit", "")
+    await expect(page.get_by_role("alert").filter(has_text="from 2h to 3h")).to_be_visible()
+    await page.get_by_label("Maximum time limit").fill("2h")
+    await save(page, "Default time limit", "")
+    await expect(page.locator(".editor")).to_have_count(0)
+    assert await policy_of(site) == RolePolicy(1, {}, {}, parse_amounts("cpus:2;mem:1Gi"), 0, 10800)

@@ -23,7 +23,7 @@ async def test_metrics_give_roles_in_base_units(site):
     role = 'q"uo\\te'
     await site.simulate_agents({"a": "cpus:8;mem:8Gi"})
     await (await site.simulate_agents({"b": "cpus:2;mem:2Gi"})).disconnect()
-    await site.operator.set_role(role, limit="cpus:2", guarantee="mem:1Gi")
+    await site.operator.set_role(role, limit="cpus:2", guarantee="mem:1Gi", member_limit="cpus:3", max_time_limit="1h")
     await site.run("f", role, 5, fit=2)
     expected = {
         ("role_used", "cpus", role, "cores"): 2,
@@ -33,6 +33,11 @@ async def test_metrics_give_roles_in_base_units(site):
         ("role_limit", "cpus", role, "cores"): 2,
         ("role_limit", "mem", role, "bytes"): None,
         ("role_guarantee", "mem", role, "bytes"): 2**30,
+        ("role_member_limit", "cpus", role, "cores"): 3,
+        ("role_max_time_limit_seconds", role): 3600,
+        ("role_default_time_limit_seconds", role): None,
+        ("role_scaled_weight", role): 1,
+        ("role_usage_ratio", role): pytest.approx(0, abs=0.001),
         ("role_share_ratio", role): 0.2,
         ("role_entitlement_ratio", role): 1,
         ("agents", "active"): 1,
@@ -154,9 +159,10 @@ async def test_an_edit_shows_at_once_and_unrounded(site, monkeypatch):
     settings = {"weight": "123456.789", "guarantee": "mem:1025", "limit": "cpus:0.5;mem:8Gi;gpus:0"}
     await site.simulate_agents({"a": "cpus:8;mem:2Gi"})
     await site.ask("PATCH", "/api/roles", json={"name": "lab", **settings})
-    assert (await site.get("/api/roles"))["rows"][0]["settings"] == settings
+    unset = {"member_limit": "", "default_time_limit": "", "max_time_limit": ""}
+    assert (await site.get("/api/roles"))["rows"][0]["settings"] == settings | unset
     await site.ask("PATCH", "/api/roles", json={"name": "lab", "weight": "", "limit": "none"})
-    assert (await site.get("/api/roles"))["rows"][0]["settings"] == {**settings, "weight": "1", "limit": ""}
+    assert (await site.get("/api/roles"))["rows"][0]["settings"] == {**settings, **unset, "weight": "1", "limit": ""}
 
 
 async def test_a_role_finds_the_tasks_under_it_and_a_framework_counts_what_waits(site):

@@ -10,20 +10,29 @@ function progress(hold, name) {
   return needed ? [bar(needed, { held }), note(`${amount(name, held)} of ${amount(name, needed)}`)] : "";
 }
 
-const cause = ({ cause, evicting }) => [
-  badge("cause", words(cause)),
+const state = ({ state, overdue, evicting }) => [
+  h("span", { class: "badges" }, badge(state), overdue && badge("overdue")),
   evicting > 0 && note(`evicting ${counted(evicting, "task")}`),
+];
+
+const heldFor = ({ framework_id, framework_name, role, owner }) => [
+  whyLink(framework_id, framework_name),
+  note(owner ? `${owner} in ${role}` : role),
 ];
 
 function columns({ rows, now }) {
   const gauge = (name) => ({ title: resourceTitle(name), kind: "gauge", cell: (hold) => progress(hold, name) });
-  const age = ({ since, until }) => [duration(now - since), note(`lapses in ${duration(until - now)}`)];
+  const start = ({ since, until }) => [
+    until - now >= 1 ? `in ${duration(until - now)}` : "any moment",
+    note(`held for ${duration(now - since)}`),
+  ];
   return [
-    { title: "Held for", cell: (hold) => [whyLink(hold.framework_id, hold.framework_name), note(hold.role)] },
-    { title: "Cause", cell: cause },
-    { title: "Agent", cell: (hold) => whyLink(hold.agent_id) },
+    { title: "Held for", cell: heldFor },
+    { title: "Cause", cell: (hold) => badge("cause", words(hold.cause)) },
+    { title: "State", cell: state },
+    { title: "Agent", cell: ({ agent_id }) => (agent_id ? whyLink(agent_id) : note("none: room under a limit")) },
     ...mainResources(rows.flatMap((hold) => Object.keys(hold.needed))).map(gauge),
-    { title: "Age", kind: "figure", cell: age },
+    { title: "Expected start", kind: "figure", cell: start },
   ];
 }
 

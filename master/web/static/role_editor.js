@@ -7,6 +7,9 @@ const FIELDS = [
   ["weight", "Weight", "1"],
   ["guarantee", "Guarantee", "none, or such as cpus:4;mem:8Gi"],
   ["limit", "Limit", "none, or such as cpus:8;gpus:0"],
+  ["member_limit", "Member limit", "none, or such as gpus:2"],
+  ["default_time_limit", "Default time limit", "none, or such as 2h"],
+  ["max_time_limit", "Maximum time limit", "none, or such as 3d"],
 ];
 let serial = 0;
 
@@ -65,7 +68,7 @@ export function roleEditor(role, close) {
     ),
     general,
   );
-  return h("tr", { class: "editor", "data-key": `editor ${role.name}` }, h("td", { colspan: 9 }, form));
+  return h("tr", { class: "editor", "data-key": `editor ${role.name}` }, h("td", { colspan: 10 }, form));
 }
 
 function field(value, label, placeholder) {

@@ -10,6 +10,7 @@ import { bar, mainResources, note, route, whyLink } from "./widgets.js";
 const FIGURES = ["used", "preemptible", "held", "offered", "guarantee", "limit"];
 const RARE_FIGURES = ["preemptible", "held"];
 const DEEPEST_INDENT = 6;
+const TIME_LIMITS = { title: "Time limit", kind: "figure", cell: timeLimitsOf };
 
 export function roleTree({ until, principal }) {
   const editors = new Map();
@@ -41,9 +42,10 @@ export function roleTree({ until, principal }) {
 
   const columns = ({ rows, total }) => [
     { title: "Role", cell: (role) => nameOf(role, rows) },
-    { title: "Weight", kind: "figure", cell: (role) => role.settings.weight },
+    { title: "Weight", kind: "figure", cell: weightOf },
     { title: "Share", kind: "figure", cell: shareOf },
     ...resourcesOf(rows, total).map((name) => resourceColumn(name, rows, amountIn(total, name) ?? 0)),
+    ...(rows.some((role) => timeLimitsOf(role).length) ? [TIME_LIMITS] : []),
     { title: "Waiting", kind: "figure", cell: waitingOf },
     ...(principal.may_edit ? [{ title: "Settings", kind: "action", cell: editButton }] : []),
   ];
@@ -51,6 +53,16 @@ export function roleTree({ until, principal }) {
   const after = (role) => editors.get(role.name);
   const tree = listing({ name: "roles", heading: h("h2", {}, "Roles"), keyOf, columns, after, ask, legend }, until);
   return [tree.element, saved];
+}
+
+function weightOf({ settings, weight, scaled_weight, usage }) {
+  const scaled = Number(scaled_weight.toPrecision(3));
+  const isScaled = scaled !== Number(weight.toPrecision(3));
+  return [settings.weight, isScaled && ` → ${scaled}`, note(`past use ${percent(usage)}`)];
+}
+
+function timeLimitsOf({ settings: { default_time_limit: usual, max_time_limit: most } }) {
+  return [usual && note(`default\u00a0${usual}`), most && note(`at\u00a0most\u00a0${most}`)].filter(Boolean);
 }
 
 const shareOf = (role) => [h("strong", {}, percent(role.share)), note(`entitled to ${percent(role.entitlement)}`)];
@@ -68,7 +80,8 @@ function nameOf(role, rows) {
 }
 
 function resourcesOf(rows, total) {
-  const met = rows.flatMap((role) => [role.used, role.held, role.guarantee, role.limit].flatMap(Object.keys));
+  const kinds = ["used", "held", "guarantee", "limit", "member_limit"];
+  const met = rows.flatMap((role) => kinds.flatMap((kind) => Object.keys(role[kind])));
   const usual = Object.keys(total).filter((name) => met.includes(name) || name === "cpus" || name === "mem");
   return mainResources([...usual, ...met], 4);
 }
@@ -84,6 +97,8 @@ function resourceColumn(name, rows, total) {
     const figures = figuresOf(role);
     const others = FIGURES.slice(1).filter((each) => figures[each] !== undefined);
     const text = others.map((each) => ` · ${each}\u00a0${amount(name, figures[each])}`);
+    const member = amountIn(role.member_limit, name);
+    if (member !== undefined) text.push(` · ${amount(name, member)}\u00a0per\u00a0member`);
     return [bar(scale, figures), note(h("strong", {}, amount(name, figures.used)), text.join(""))];
   };
   return { title: resourceTitle(name), hint: `0 to ${amount(name, scale)}`, kind: "gauge", cell };

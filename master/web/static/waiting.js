@@ -14,8 +14,8 @@ export function waitingInBrief({ until }) {
   const link = h("a", { href: route("waiting") }, "All waiting work");
   keepFresh(until, async (signal) => {
     const { explanations: [{ waiting, more }], now } = await get("why", { length: "brief" }, signal);
-    const entry = (each) =>
-      h("article", { class: "entry" }, headline(each, now), note(sentence(each.reasons[0].message)));
+    const story = ({ reasons, expected_start }) => note(`${sentence(reasons[0].message)} ${expected_start}`.trim());
+    const entry = (each) => h("article", { class: "entry" }, headline(each, now), story(each));
     patch(body, waiting.length ? waiting.map(entry) : empty(NOTHING));
     patch(link, more ? `${number(more)} more, and remedies` : "Details and remedies");
   });
@@ -85,13 +85,14 @@ function subject({ kind, id, name, summary, reasons, waiting, more }, now) {
   );
 }
 
-function headline({ framework_name, framework_id, role, count, needs, since, reasons }, now) {
+function headline({ framework_name, framework_id, role, owner, count, needs, since, reasons }, now) {
+  const whose = owner ? `${owner} in ${role}` : role;
   const age = since === null ? "" : ` · for ${duration(now - since)}`;
   return h(
     "div",
     { class: "headline" },
     h("h3", {}, whyLink(framework_id, framework_name)),
-    h("span", { class: "note" }, `${role} · ${count > 1 ? `${number(count)} × ` : ""}${needs}${age}`),
+    h("span", { class: "note" }, `${whose} · ${count > 1 ? `${number(count)} × ` : ""}${needs}${age}`),
     badge(reasons[0].kind),
   );
 }
@@ -107,6 +108,7 @@ function entry(waiting, now) {
     { class: "entry", "data-key": JSON.stringify([waiting.framework_id, waiting.role, waiting.entry]) },
     headline(waiting, now),
     h("p", {}, story),
+    waiting.expected_start !== "" && h("p", { class: "start" }, waiting.expected_start),
     remedyOf(remedy),
     reasonList(untold),
     note(room, counts.length > 0 && ` Ruled out: ${counts.join(", ")}.`),

@@ -7,9 +7,10 @@ const TONES = {
   good: "active connected running ready healthy rolled_forward",
   warn: "draining drained awaited disconnected staging killing limit guarantee waiting unanswered gap new_master " +
     "pending delayed starting stopping unknown paused rolling_back rolled_back aborted " +
-    "evicted shortfall outside_shard held",
-  bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away unhealthy sick agent_sick",
-  busy: "rolling_forward holding evicting",
+    "evicted shortfall outside_shard held overdue member_limit past_use",
+  bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away unhealthy sick agent_sick " +
+    "time_limit endless_tasks",
+  busy: "rolling_forward holding evicting firm",
 };
 
 export const route = (view, query = {}) => `#/${view}?${new URLSearchParams(query)}`;
