@@ -15,11 +15,13 @@ from benchmarks import (
     previewing,
     restart,
     reviews,
+    scheduling,
     sharding,
     simulating,
     whole_master,
 )
 from benchmarks.measure import Figures, Run
+from benchmarks.reference_schedulers import SCHEDULERS
 from evenhand.master import MasterSettings
 
 # What the calibration took in the runs that timed Mesos' allocator.
@@ -56,6 +58,12 @@ def _at_most(figure: str, bound: float) -> Target:
 
 def _against_mesos(measure: Callable[[Run], Figures], seconds: float, times: float, *more: Target) -> Benchmark:
     return Benchmark(measure, (_at_least("times_mesos", times), *more), seconds)
+
+
+def _against_references(measure: Callable[[Run], Figures], *targets: Target) -> Benchmark:
+    figures = ("mean_seconds", "longest_days", "slowdown")
+    ours = [figure for figure in figures if all(target.figure != figure for target in targets)]
+    return Benchmark(measure, targets, context=(*ours, *(f"{name}_{each}" for each in figures for name in SCHEDULERS)))
 
 
 def _over_grpc(
@@ -96,6 +104,31 @@ BENCHMARKS = {
         context=(
             *("alibaba_seconds", "alibaba_at_once_seconds", "gpuspec_at_once_seconds", "alibaba_backlog_seconds"),
             *("nasa_seconds", "nasa_backlog_seconds", "alibaba_ratio", "nasa_ratio"),
+        ),
+    ),
+    "kth": _against_references(
+        scheduling.kth,
+        _at_most("cpu_seconds", 60),
+        _at_most("mean_seconds", 5700),
+        _at_most("longest_days", 8),
+        _at_most("slowdown", 52),
+    ),
+    "kth-untimed": _against_references(
+        scheduling.kth_without_limits, _at_most("mean_seconds", 7500), _at_most("longest_days", 12)
+    ),
+    "nasa": _against_references(scheduling.nasa, _at_most("mean_seconds", 5500), _at_most("longest_days", 8)),
+    "sweep": Benchmark(scheduling.sweep, (_at_most("wait_hours", 6),)),
+    "long-short": Benchmark(
+        scheduling.long_and_short,
+        tuple(each for name in ("long_percent", "short_percent") for each in (_at_least(name, 45), _at_most(name, 55))),
+    ),
+    "holds": Benchmark(
+        scheduling.holds,
+        (),
+        context=tuple(
+            f"{case}{figure}"
+            for figure in ("median_seconds", "mean_seconds", "p99_hours", "longest_days", "slowdown", "use_percent")
+            for case in ("", "no_holds_")
         ),
     ),
     "offers": _over_grpc(

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks import __main__ as command_line
-from benchmarks import placement, previewing, watched_master
+from benchmarks import placement, previewing, reference_schedulers, watched_master
 from benchmarks.catalogue import BENCHMARKS
 from benchmarks.measure import Run, WrongResult
 from evenhand.allocator import Allocator
@@ -19,6 +19,7 @@ from evenhand.client import Operator
 from evenhand.master import Master, MasterSettings
 from evenhand.master.core.tokens import Holder
 from evenhand.model import AgentSpec, Demand, EvenhandError, Resources
+from evenhand.simulator.workload import Task, Workload
 
 CHECKOUT = Path(__file__).parents[1]
 # These have work enough at less than the usual hundredth of their size.
@@ -84,6 +85,18 @@ async def test_a_call_that_the_rate_limit_refused_is_noticed(tmp_path, monkeypat
             await master.check_nothing_was_refused()
     finally:
         await master.stop()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "waits"),
+    [("fits", [0, 502, 0, 0]), ("easy", [0, 99, 0, 107]), ("easy++", [0, 99, 0, 107]), ("fair_easy", [0, 502, 0, 0])],
+)
+def test_the_reference_schedulers_let_only_what_their_rules_allow_pass_a_wide_job(scheduler, waits):
+    # By owner, arrival, run time and CPUs. The wide job's owner has used the most.
+    jobs = [("a", 0, 100, 2), ("a", 1, 10, 4), ("b", 2, 50, 1), ("c", 3, 500, 1)]
+    tasks = [Task(who, at, run, Resources.of(cpus=cpus), owner=who, time_limit=run) for who, at, run, cpus in jobs]
+    figures = reference_schedulers.replay(Workload([AgentSpec("m", Resources.of(cpus=4))], tasks), scheduler)
+    assert (figures["mean_seconds"], figures["longest_days"]) == (sum(waits) / 4, max(waits) / 86400)
 
 
 def test_overbooking_is_noticed(monkeypatch):
