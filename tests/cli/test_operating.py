@@ -54,6 +54,16 @@ def test_an_ended_tasks_logs_can_be_read_and_its_command_is_shown_harmlessly(use
     assert "failed(3)" in row and "\\x1b[2J\\n" in row
 
 
+def test_a_run_is_stopped_at_its_time_limit_which_the_list_shows(user):
+    result = user.run("run", "--name", "brief", "--time-limit", "200ms", "sleep", 600)
+    assert result.returncode == 124
+    assert result.stderr.endswith("brief passed its time limit of 200ms: give it a longer --time-limit\n")
+    header, row = user.output("task", "list", "--all", "--framework", "brief").splitlines()
+    assert "LIMIT" in header and {"failed(time_limit)", "200ms"} <= set(row.split())
+    for bad in ("soon", "366d"):
+        assert "--time-limit: " in user.error("run", "--time-limit", bad, "true")
+
+
 def test_an_unknown_name_is_an_error(user):
     for command in (["task", "logs"], ["task", "kill"], ["agent", "drain"], ["framework", "teardown"]):
         assert "nobody" in user.error(*command, "nobody", status=1)

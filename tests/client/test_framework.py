@@ -249,6 +249,21 @@ async def test_remaining_demand_and_suppression_are_restated_to_a_new_master(rig
         assert await standing(rig) == {"*": (True, {"work": 4})}
 
 
+async def test_an_entrys_owner_and_times_are_restated_to_a_new_master(rig):
+    await rig.user("ann", "eng")
+    entries = [
+        Demand("brief", SHAPE, 1, owner="ann", time_limit_seconds=90),
+        Demand("lasting", SHAPE, endless=True),
+    ]
+    async with Framework("f", roles=["eng"], master=rig.config) as framework:
+        await framework.request(entries)
+        await rig.restart_master()
+        await events_until(framework, lambda event: event == ConnectionChanged(True))
+        await framework.clear_filters()
+        [status] = await rig.ask("list_frameworks")
+        assert [entry.demand for entry in status.demand[0].entries] == entries
+
+
 @pytest.mark.parametrize("restart", [False, True])
 async def test_a_launch_whose_reply_was_lost_runs_once(rig, restart):
     async with Framework("f", master=rig.proxied) as framework:
