@@ -1,5 +1,6 @@
 """The watching of a job for `--wait-until`. It only reads, so interrupting it changes nothing."""
 
+import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -7,6 +8,7 @@ from evenhand.cli.jobs.calling import PAGE_SIZE, Poller
 from evenhand.cli.jobs.output import argument, counts, ending, failed_task_logs, pause_hint, progress, update_line
 from evenhand.cli.output.why_text import sentence
 from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
+from evenhand.model.start_words import start_in_words
 
 Goal = Literal["accepted", "running", "finished"]
 
@@ -102,8 +104,10 @@ class Watch:
         if job.blocked and job.blocked not in self._told_causes:
             self._told_causes.add(job.blocked)
             self._tell(f"  It waits because {job.blocked}.")
-        for reason in (waiting.reasons[0] for waiting in job.waiting):
+        for waiting in job.waiting:
+            reason, expected = waiting.reasons[0], waiting.expected_start
             # Figures change all the time, and causes seldom.
             if (cause := (reason.kind, reason.role, reason.constraint)) not in self._told_causes:
                 self._told_causes.add(cause)
-                self._tell(f"  Waiting for room. {sentence(reason)}")
+                when = f" {start_in_words(expected, time.time())}" if expected else ""
+                self._tell(f"  Waiting for room. {sentence(reason)}{when}")

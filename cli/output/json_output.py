@@ -3,13 +3,24 @@
 import enum
 import functools
 import json
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from evenhand.model import AgentStatus, Constraint, Ranges, Resources, RoleStatus, ShardStatus, TaskReason
+from evenhand.model import (
+    AgentStatus,
+    Constraint,
+    ExpectedStart,
+    Ranges,
+    Resources,
+    RoleStatus,
+    ShardStatus,
+    TaskReason,
+)
 from evenhand.model.amounts import display_order
 from evenhand.model.fields import Field, Mark, is_value, shown
 from evenhand.model.roles import parent_role
+from evenhand.model.start_words import start_in_words
 
 JsonObject = dict[str, Any]
 
@@ -69,6 +80,12 @@ def _amount(thousandths: int) -> float:
 @to_json.register
 def _constraint_json(constraint: Constraint) -> str:
     return str(constraint)
+
+
+@to_json.register
+def _start_json(expected: ExpectedStart) -> JsonObject:
+    # The master worded it when it sent it, which may be hours ago.
+    return fields_json(expected) | {"message": start_in_words(expected, time.time())}
 
 
 @to_json.register

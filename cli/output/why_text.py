@@ -10,6 +10,7 @@ from evenhand.cli.output.text import printable
 from evenhand.client import remedy_for
 from evenhand.model import Demand, Explanation, Principal, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.phrases import amounts_in_words, counted, duration
+from evenhand.model.start_words import start_in_words
 
 # The jobs on whose behalf an entry waits.
 JobsOf = Callable[[Waiting], Sequence[str]]
@@ -28,6 +29,7 @@ _RULED_OUT = {
     ReasonKind.AGENT_SICK: "sick",
     ReasonKind.OUTSIDE_SHARD: "out of reach because of shards",
     ReasonKind.HELD: "held for another task",
+    ReasonKind.ENDLESS_TASKS: "taken by tasks that never end",
 }
 
 
@@ -67,6 +69,8 @@ class WhyText:
         yield from self.wrapped(headline(waiting, self._now, jobs), hanging="    ")
         for reason in waiting.reasons:
             yield from self._reason(reason)
+        if waiting.expected_start:
+            yield from self.wrapped(start_in_words(waiting.expected_start, self._now), "  ", "    ")
         if waiting.agents:
             yield from self.wrapped(_agent_counts(waiting), "  ", "    ")
         if miss := waiting.nearest_miss:

@@ -7,12 +7,13 @@ import dataclasses
 import heapq
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from evenhand.client import Event
 from evenhand.frameworks.jobs.clock import Clock, MachineClocks
 from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.core.catalogue import Catalogue, StoredJob
+from evenhand.frameworks.jobs.core.demand.offers import OpenOffers
 from evenhand.frameworks.jobs.core.demand.queues import DemandQueue
 from evenhand.frameworks.jobs.core.demand.requests import Requests
 from evenhand.frameworks.jobs.core.effects import Accept, Acknowledge, Decline, Effects, Explain, Kill, Request
@@ -72,7 +73,7 @@ class Scheduler:
         self._turns: WorkQueue[int] = WorkQueue(clock=self._clock.now)
         # Jobs that something has happened to since their last turn.
         self._stale: set[int] = set()
-        self._offers: dict[str, Offer] = {}
+        self._offers = OpenOffers(self.shared.queues, self.shared.rate_limit)
         self._timers: list[tuple[float, int]] = []
         self._timer_of: dict[int, float] = {}
         self._roles_may_differ = False
@@ -92,11 +93,11 @@ class Scheduler:
         """When `work` has something to do, unless something happens before."""
         if not self.is_connected:
             return math.inf
-        if len(self._turns) or self._offers:
+        if len(self._turns):
             return -math.inf
         while self._timers and self._timer_of.get(self._timers[0][1]) != self._timers[0][0]:
             heapq.heappop(self._timers)
-        return min(self.requests.wake_at, self._timers[0][0] if self._timers else math.inf)
+        return min(self._offers.wake_at, self.requests.wake_at, self._timers[0][0] if self._timers else math.inf)
 
     def take_effects(self) -> Effects:
         effects, self.shared.effects = self.shared.effects, Effects()
@@ -136,7 +137,7 @@ class Scheduler:
             job,
             reference=self.catalogue.reference(caller, job),
             store_trouble=store_trouble,
-            is_left_out=any(self.requests.is_left_out(queue, job.record.owner) for queue in queues),
+            is_left_out=any(map(self.requests.is_left_out, queues)),
             with_place_in_queue=in_detail,
         )
 
@@ -176,9 +177,9 @@ class Scheduler:
             case TaskUpdate():
                 self._take_update(event)
             case Offer():
-                self._offers[event.id] = event
+                self._offers.add(event, self.shared.now)
             case Rescinded():
-                self._offers.pop(event.offer_id, None)
+                self._offers.remove(event.offer_id)
             case DrainNotice():
                 self._mark_draining(event.agent_id, event.deadline is not None)
             case Waiting() if event.demand and (queue := self.shared.queues.by_id.get(event.demand.id)):
@@ -273,7 +274,7 @@ class Scheduler:
     def _set_timer(self, serial: int, time: float) -> None:
         self._timer_of[serial] = time
         heapq.heappush(self._timers, (time, serial))
-        # One that is no longer needed, such as for a time limit, may be far off.
+        # One that is no longer needed, such as for a deadline, may be far off.
         if len(self._timers) > 2 * len(self._timer_of) + 16:
             self._timers = sorted((time, serial) for serial, time in self._timer_of.items())
 
@@ -291,6 +292,9 @@ class Scheduler:
                 update, owner = dataclasses.replace(update, state=TaskState.DROPPED), job.record.owner
                 if self.shared.refusals.note_agent(owner, attempt.agent_id, update.message, self.shared.now):
                     self._touch_jobs_of(owner)
+            elif update.reason is TaskReason.TIME_LIMIT and not update.launch_id and len(instance.attempts) == 1:
+                # The role's maximum was lowered since the offer. It waits like the rest, and the master says why.
+                update = dataclasses.replace(update, state=TaskState.DROPPED)
             elif update.state.is_terminal:
                 self.requests.mark_dirty(self.shared.now)
             job.take_update(instance, attempt, update)
@@ -307,38 +311,58 @@ class Scheduler:
                 self._touch(job)
 
     def _answer_offers(self) -> None:
-        offers, self._offers = self._offers, {}
-        queues, launchers = self.shared.queues, dict[int, None]()
-        for offer in offers.values():
-            tasks: list[TaskSpec] = []
-            offered = [queues.by_id[entry_id] for entry_id in offer.entries if entry_id in queues.by_id]
-            for queue in sorted(offered, key=lambda queue: queue.shape.rank):
-                units = min(offer.entries[queue.id], _MOST_TASKS_PER_OFFER - len(tasks))
-                tasks += self._fill(queue, offer, units, launchers, is_first=not tasks)
-                if tasks and tasks[0].replaces:
-                    break
-            self.shared.effects.actions.append(Accept(offer, tasks) if tasks else Decline(offer))
-            self.requests.note_offer(offer, self.shared.now, was_used=bool(tasks))
+        now, launchers, unused = self.shared.now, dict[int, None](), list[Offer]()
+        for offer in self._offers.take_due(now):
+            if tasks := self._tasks_for(offer, launchers):
+                self._answer(Accept(offer, tasks))
+            else:
+                unused.append(offer)
         # At once, or the demand that follows would still count what has just been launched.
         for serial in launchers:
             self._stale.add(serial)
             self._sync_if_stale(serial)
+        for offer in unused:
+            if not any(self._keep_for_rate(offer, queue) for queue in self._offers.queues_of(offer)):
+                self._answer(Decline(offer))
+
+    def _answer(self, answer: Accept | Decline) -> None:
+        self.shared.effects.actions.append(answer)
+        self.requests.note_offer(answer.offer.role, self._offers.queues_of(answer.offer), self.shared.now)
+        self._offers.remove(answer.offer.id)
+
+    def _keep_for_rate(self, offer: Offer, queue: DemandQueue) -> bool:
+        job = next((job for job in self._asking(queue) if not job.launches_allowed), None)
+        return job is not None and self._offers.keep(offer, queue, job.next_launch_at, self.shared.now)
+
+    def _asking(self, queue: DemandQueue) -> Iterator[Job]:
+        """Any number of jobs may be in a queue that ask for nothing, since their next launch is far off."""
+        return (self.catalogue.by_serial[serial] for serial, count in queue.counts.items() if count)
+
+    def _tasks_for(self, offer: Offer, launchers: dict[int, None]) -> list[TaskSpec]:
+        """Each queue gets only its own units, so an owner's room goes to no other."""
+        tasks: list[TaskSpec] = []
+        for queue in self._offers.queues_of(offer):
+            units = min(offer.entries[queue.id], _MOST_TASKS_PER_OFFER - len(tasks))
+            if more := self._fill(queue, offer, units, launchers, is_first=not tasks):
+                self._offers.note_turn(queue)
+                tasks += more
+                if tasks[0].replaces:
+                    break
+        return tasks
 
     def _fill(
         self, queue: DemandQueue, offer: Offer, units: int, launchers: dict[int, None], *, is_first: bool
     ) -> list[TaskSpec]:
         tasks: list[TaskSpec] = []
-        passed: set[int] = set()
+        passed: set[Job] = set()
         queue.note_offer()
         while len(tasks) < units and self.shared.rate_limit.allowed(self.shared.now):
-            # Any number of jobs may be ahead that wait only for their launch rate.
-            asking = (serial for serial, count in queue.counts.items() if count and serial not in passed)
-            if (serial := next(asking, None)) is None:
+            job = next((job for job in self._asking(queue) if job not in passed and job.launches_allowed), None)
+            if job is None:
                 break
-            passed.add(serial)
-            self._sync_if_stale(serial)
+            passed.add(job)
+            self._sync_if_stale(serial := job.record.serial)
             if serial in queue.counts:
-                job = self.catalogue.by_serial[serial]
                 tasks += job.place(queue, offer, units - len(tasks), is_first=is_first)
                 launchers[serial] = None
         return tasks

@@ -43,7 +43,7 @@ class JobKind(enum.Enum):
 _TASK_SETTINGS = [each.name for each in dataclasses.fields(TaskTemplate) if each.name not in ("name", "constraints")]
 _ONLY_FOR = {
     JobKind.SERVICE: ("health", "max_per_agent", "update"),
-    JobKind.BATCH: ("retries", "time_limit_seconds", "priority"),
+    JobKind.BATCH: ("retries", "priority"),
 }
 
 
@@ -86,8 +86,8 @@ class JobSpec(TaskTemplate):
     """A job's description: the template of its tasks, and how many of them run in what way.
 
     A batch job whose `name` is empty is given one. Without a `role`, a job that exists keeps its own. `health`,
-    `max_per_agent` and `update` are for services, and `retries`, `time_limit_seconds`, `priority` and `preemptible`
-    for batch jobs. For the limit and the maximum, 0 means none.
+    `max_per_agent` and `update` are for services, and `retries`, `priority` and `preemptible` for batch jobs. A
+    `max_per_agent` of 0 means none. A batch task that passes its time limit has failed; a service's starts again.
     """
 
     kind: JobKind = JobKind.BATCH
@@ -149,7 +149,6 @@ class JobSpec(TaskTemplate):
         if not self.instances:
             raise invalid("instances", "must be at least 1 for a batch job")
         check_count("retries", self.retries, MAX_RETRIES)
-        check_seconds("time_limit_seconds", self.time_limit_seconds)
         if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:
             message = f"must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {quoted(self.priority)}"
             raise invalid("priority", message)

@@ -4,7 +4,6 @@ An instance has no record until its first launch, so a queue of any length costs
 """
 
 import dataclasses
-import heapq
 from collections import Counter
 
 from evenhand.frameworks.attempts import Blame, Ending, LaunchQueue, RetryPolicy, Verdict
@@ -13,7 +12,7 @@ from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.records import Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.spec import JobSpec
 from evenhand.frameworks.jobs.status import InstanceState, JobState
-from evenhand.model import Offer, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Offer, TaskSpec, TaskState
 
 _OUTCOMES = {
     Verdict.DONE: InstanceState.FINISHED,
@@ -34,14 +33,11 @@ class Batch(Job):
         self.waiting = LaunchQueue(range(len(instances), self.spec.instances))
         self.latest_failure: Instance | None = None
         self._policy = RetryPolicy(retries=self.spec.retries)
-        # A heap of when each running task passes the time limit.
-        self._limits: list[tuple[float, str]] = []
         for instance in instances.values():
             self._file(instance)
-            for attempt in instance.attempts:
-                self._watch_time(attempt)
 
-    def reprioritise(self, spec: JobSpec) -> None:
+    def adjust(self, spec: JobSpec) -> None:
+        """For the launches from now on."""
         self.save_spec(self.record.version, spec)
         self.set_version(self.record.version)
 
@@ -56,12 +52,6 @@ class Batch(Job):
             tasks.append(self._launch(instance, offer, demand_id=queue.id)[1])
         return tasks
 
-    def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
-        had_started = attempt.started_at is not None
-        super().take_update(instance, attempt, update)
-        if not had_started:
-            self._watch_time(attempt)
-
     def _advance(self) -> dict[ShapeClass, int]:
         if self.record.killed:
             for instance in self.active.values():
@@ -69,7 +59,6 @@ class Batch(Job):
             if not self.active:
                 self._end(JobState.KILLED)
             return {}
-        self._enforce_time_limit()
         size = self.spec.instances
         if self.outcomes.total() == size:
             self._end(JobState.FINISHED if self.outcomes[InstanceState.FINISHED] == size else JobState.FAILED)
@@ -93,22 +82,6 @@ class Batch(Job):
             demand[self.shape_class("batch", version, rank)] = queue.for_any_agent
         return demand
 
-    def _watch_time(self, attempt: Attempt) -> None:
-        if self.spec.time_limit_seconds and attempt.started_at is not None:
-            heapq.heappush(self._limits, (attempt.started_at + self.spec.time_limit_seconds, attempt.task_id))
-
-    def _enforce_time_limit(self) -> None:
-        while self._limits:
-            time, task_id = self._limits[0]
-            if found := self.shared.tasks.get(task_id):
-                if time > self.shared.now:
-                    self.wake_by(time)
-                    return
-                _, instance, attempt = found
-                attempt.at_fault = True
-                self.stop(instance, attempt)
-            heapq.heappop(self._limits)
-
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
         now = self.shared.now
         self._forget(instance, attempt)
@@ -116,9 +89,6 @@ class Batch(Job):
         self.waiting.note_room(attempt.agent_id, now)
         if self.record.killed and not (ending.was_turned_away or ending.state is TaskState.FINISHED):
             ending = dataclasses.replace(ending, blame=Blame.PERSON)
-        elif attempt.at_fault and ending.state is not TaskState.FINISHED and ending.blame is not Blame.PERSON:
-            words = f"passed its time limit of {self.spec.time_limit_seconds:g}s"
-            ending = Ending(attempt.task_id, attempt.agent_id, words)
         instance.outcome = _OUTCOMES.get(instance.judge(ending, self._policy, now, attempt.ran_seconds(now)))
         self._file(instance)
 
@@ -133,5 +103,7 @@ class Batch(Job):
             self.waiting.add(instance.index, instance)
 
 
-def differs_in_priority_only(spec: JobSpec, other: JobSpec) -> bool:
-    return dataclasses.replace(spec, priority=other.priority, launch_rate=other.launch_rate) == other
+def is_adjustment(spec: JobSpec, other: JobSpec) -> bool:
+    """Whether they differ only in what may change while a batch job runs."""
+    changeable = ("priority", "launch_rate", "time_limit_seconds")
+    return dataclasses.replace(spec, **{name: getattr(other, name) for name in changeable}) == other

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
-from evenhand.frameworks.jobs.core.batch import Batch, differs_in_priority_only
+from evenhand.frameworks.jobs.core.batch import Batch, is_adjustment
 from evenhand.frameworks.jobs.core.bounds import EndedJobs, OpenJobs
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.plan import differs, plan_creation, plan_update, plan_without_tasks
@@ -93,7 +93,7 @@ class Catalogue:
             hint = "wait until it has" if job.record.killed else "kill it first, or choose another name"
             raise _conflict(f"the {job.spec.kind.value} job {quoted(spec.name)} has not ended: {hint}", "name")
         self.open.check(owner, spec, job)
-        plan = _update(job, spec, dry_run) if isinstance(job, Service) else _reprioritise(job, spec, dry_run)
+        plan = _update(job, spec, dry_run) if isinstance(job, Service) else _adjust(job, spec, dry_run)
         self.open.recount(job)
         return plan, None if dry_run else job
 
@@ -225,14 +225,15 @@ def _update(service: Service, spec: JobSpec, dry_run: bool) -> JobPlan:
     return plan
 
 
-def _reprioritise(job: Job, spec: JobSpec, dry_run: bool) -> JobPlan:
-    if not differs_in_priority_only(job.spec, spec):
+def _adjust(job: Job, spec: JobSpec, dry_run: bool) -> JobPlan:
+    if not is_adjustment(job.spec, spec):
         hint = "kill it first, or choose another name"
-        raise _conflict(f"{quoted(spec.name)} has not ended, so only its priority and launch_rate can change: {hint}")
+        changeable = "only its priority, launch_rate and time_limit can change"
+        raise _conflict(f"{quoted(spec.name)} has not ended, so {changeable}: {hint}")
     plan = plan_without_tasks(job.spec, spec)
     if plan.changed and not dry_run:
         assert isinstance(job, Batch)
-        job.reprioritise(spec)
+        job.adjust(spec)
     return plan
 
 

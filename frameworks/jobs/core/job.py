@@ -13,7 +13,7 @@ from evenhand.frameworks.jobs.core.effects import Abandon, Acknowledge, Effects,
 from evenhand.frameworks.jobs.core.rates import RateLimit
 from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, JobRecord
 from evenhand.frameworks.jobs.core.refusals import Refusals
-from evenhand.frameworks.jobs.spec import JobSpec, is_whole
+from evenhand.frameworks.jobs.spec import JobKind, JobSpec, is_whole
 from evenhand.frameworks.jobs.status import JobState
 from evenhand.model import Demand, Offer, Resources, TaskSpec, TaskState, TaskUpdate
 
@@ -73,6 +73,14 @@ class Job(abc.ABC):
         return min(self.rate_limit.allowed(self.shared.now), self.shared.rate_limit.allowed(self.shared.now))
 
     @property
+    def next_launch_at(self) -> float:
+        return max(self.rate_limit.ready_at(self.shared.now), self.shared.rate_limit.ready_at(self.shared.now))
+
+    @property
+    def is_endless(self) -> bool:
+        return self.spec.kind is JobKind.SERVICE
+
+    @property
     def cost(self) -> int:
         """Of the next `sync`, in those of a small job."""
         return 1
@@ -85,12 +93,12 @@ class Job(abc.ABC):
         self, label: str, version: int, rank: int, *, serial: int = 0, avoided: tuple[str, ...] = ()
     ) -> ShapeClass:
         """Room for whole tasks of this version, on agents that do not refuse the owner."""
-        spec, refusing = self.specs[version], self.shared.refusals.agents_of(self.record.owner, self.shared.now)
-        if refusing is not None:
+        spec, owner = self.specs[version], self.record.owner
+        if (refusing := self.shared.refusals.agents_of(owner, self.shared.now)) is not None:
             self.wake_by(refusing.until)
-            demand = spec.demand(label, 0, refusing.ids(self.shared.now))
+            demand = spec.demand(label, 0, refusing.ids(self.shared.now), owner=owner, endless=self.is_endless)
         else:
-            demand = self._demands.get((label, version)) or spec.demand(label, 0)
+            demand = self._demands.get((label, version)) or spec.demand(label, 0, owner=owner, endless=self.is_endless)
             self._demands[label, version] = demand
         return ShapeClass(demand, spec.charged_role, rank, serial, avoided)
 
@@ -117,11 +125,11 @@ class Job(abc.ABC):
         if demand:
             self.wake_by(self.rate_limit.changes_at(now))
         asked = {shape: self.rate_limit.to_ask_for(count, now) for shape, count in demand.items()}
-        self.shared.queues.set_demand(self.record.serial, self.record.owner, asked)
+        self.shared.queues.set_demand(self.record.serial, asked)
 
     def back_off(self, seconds: float) -> None:
         """After a `sync` that raised: it asks for nothing until the next."""
-        self.shared.queues.set_demand(self.record.serial, self.record.owner, {})
+        self.shared.queues.set_demand(self.record.serial, {})
         self.wake_at = self.shared.now + seconds
 
     @abc.abstractmethod
@@ -188,6 +196,7 @@ class Job(abc.ABC):
             attempt=instance.count_launch(),
             count=spec.instances,
             owner=self.record.owner,
+            endless=self.is_endless,
             **fields,
         )
         return attempt, task

@@ -26,7 +26,10 @@ def plan_creation(spec: JobSpec) -> JobPlan:
 def plan_without_tasks(old: JobSpec, new: JobSpec) -> JobPlan:
     """For a description that touches no instance."""
     differences = list(_differences(old, new))
-    return JobPlan(changed=old != new, differences=differences, add=_NONE, replace=_NONE, remove=_NONE, keep=_all(new))
+    notes = ["Tasks that run keep their time limit."] if old.time_limit_seconds != new.time_limit_seconds else []
+    return JobPlan(
+        changed=old != new, differences=differences, add=_NONE, replace=_NONE, remove=_NONE, keep=_all(new), notes=notes
+    )
 
 
 def plan_update(service: Service, spec: JobSpec) -> JobPlan:
@@ -105,6 +108,8 @@ def _differences(old: object, new: object, prefix: str = "") -> Iterator[str]:
 
 
 def _shown(name: str, value: object) -> str:
+    if name == "time_limit_seconds" and not value:
+        return "default"
     if name.endswith("_seconds"):
         return f"{value:g}s"
     if name == "health":

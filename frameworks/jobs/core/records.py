@@ -48,7 +48,7 @@ class Attempt:
     is_checked: bool = False
     healthy: bool | None = None
     was_healthy: bool = False
-    # It was found unhealthy, or over its time limit, and that was counted as a failure.
+    # It was found unhealthy, and that was counted as a failure.
     at_fault: bool = False
     killed: bool = False
     # The task id of the launch that takes over its room.
@@ -116,6 +116,8 @@ class Step:
     timed: str = ""
     renewals: int = 0
     healthy_since: float | None = None
+    # The part of its watch that tasks have lasted before their time limit stopped them.
+    watched: float = 0.0
     passed: bool = False
     # What went wrong with its new task. During a pause it waits here to be judged.
     fault: str = ""

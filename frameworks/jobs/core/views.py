@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from evenhand.frameworks.jobs.core.batch import Batch
 from evenhand.frameworks.jobs.core.job import Job
+from evenhand.frameworks.jobs.core.reasons import reasons_of
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, StepState
 from evenhand.frameworks.jobs.core.service.service import Service
 from evenhand.frameworks.jobs.status import (
@@ -71,7 +72,7 @@ def job_status(
             *_instance_notes(job, tally),
             *_queue_notes(job, is_left_out, with_place_in_queue),
         ],
-        waiting=job.shared.queues.reasons_of(record.serial)[:MOST_REASONS],
+        waiting=reasons_of(job)[:MOST_REASONS],
         number=record.serial,
         reference=reference or spec.name,
         resources=_size(job, record.version, tally),
@@ -266,8 +267,8 @@ def _queue_notes(job: Job, is_left_out: bool, with_place_in_queue: bool) -> Iter
             yield "When it last was, it fitted no agent."
     if with_place_in_queue and isinstance(job, Batch):
         shape = queues[0].shape
-        urgent = sum(
-            queue.total for queue in shared.queues.by_role[shape.role].values() if queue.shape.rank < shape.rank
-        )
+        own = shared.queues.of_owner(shape.role, shape.owner)
+        urgent = sum(queue.total for queue in own if queue.shape.rank < shape.rank)
         if ahead := urgent + queues[0].tasks_ahead_of(job.record.serial):
-            yield f"In role {shape.role}, {counted(ahead, 'task')} of earlier or more urgent jobs would go first."
+            tasks = counted(ahead, "task")
+            yield f"In role {shape.role}, {tasks} of its owner's earlier or more urgent jobs would go first."

@@ -19,6 +19,7 @@ from evenhand.client import Operator
 from evenhand.frameworks.jobs import messages
 from evenhand.frameworks.jobs.core import views
 from evenhand.frameworks.jobs.core.job import Job
+from evenhand.frameworks.jobs.core.reasons import for_job
 from evenhand.frameworks.jobs.messages import codec
 from evenhand.frameworks.jobs.server.callers import Caller, Callers
 from evenhand.frameworks.jobs.server.disk import Disk
@@ -239,5 +240,5 @@ async def _fresh_reasons(call: _Call, runner: Runner, job: Job) -> list[Waiting]
         for waiting in await runner.dispatcher.reasons_for(queue.id):
             call.charge(_ITEMS_PER_REASON + waiting.agents // _AGENTS_PER_ITEM)
             queue.learn(waiting)
-            reasons.append(queue.worded(waiting, job.record.serial))
+            reasons.append(for_job(job, queue, waiting))
     return reasons

@@ -359,9 +359,11 @@ class JobSpec(_message.Message):
     retries: _builtins.int
     """Batch: how often an instance that failed runs again."""
     time_limit_seconds: _builtins.float
-    """Batch: a run that takes longer is killed, and has failed. 0: no limit."""
+    """The agent stops a task that runs for longer. A batch task has then failed, and a service's waits for room again.
+    0: the role's default for a batch job, and otherwise the role's maximum, if there is one.
+    """
     priority: _builtins.int
-    """Batch: within a role, higher goes first."""
+    """Batch: among its owner's jobs in its role, higher goes first."""
     preemptible: _builtins.bool
     """Batch: its tasks may borrow idle room. One that is evicted runs again, and spends no retry."""
     @_builtins.property
@@ -674,7 +676,7 @@ class JobStatus(_message.Message):
 
     @_builtins.property
     def waiting(self) -> _containers.RepeatedCompositeFieldContainer[_reasons_pb2.Waiting]:
-        """The master's reasons for the room that it waits for."""
+        """The master's reasons for the room that it waits for. Counts, remedies and expected starts are for this job's tasks."""
 
     @_builtins.property
     def resources(self) -> _types_pb2.Resources:
@@ -776,8 +778,9 @@ Global___JobPlan: _TypeAlias = JobPlan  # noqa: Y015
 
 @_typing.final
 class ApplyJobRequest(_message.Message):
-    """Refused if it needs an update while another is under way, or changes more than the priority of a batch job that has
-    not ended. If the caller's job of this name has ended, it is kept, and a new one is created.
+    """Refused if it needs an update while another is under way, or changes more than the priority, launch rate and time
+    limit of a batch job that has not ended. If the caller's job of this name has ended, it is kept, and a new one is
+    created.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

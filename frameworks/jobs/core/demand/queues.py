@@ -1,10 +1,10 @@
-"""The queues in which jobs wait for room. Each queue is one demand entry."""
+"""The queues in which jobs wait for room. Each queue is one owner's, and is one demand entry."""
 
 from __future__ import annotations
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
 from evenhand.model import Demand, DemandStatus, ReasonKind, Resources, Waiting
@@ -13,7 +13,7 @@ from evenhand.model.demand import avoiding
 
 @dataclass(frozen=True, slots=True)
 class ShapeClass:
-    """Room of one kind. Jobs that need the same share a queue. In a role, a lower `rank` is served first.
+    """Room of one kind for one owner, whose jobs that need it share a queue. Its lower `rank` is served first.
 
     `demand` has no count. Its id is a label, which everyone can read in the master's events, so it names no job.
     """
@@ -27,6 +27,10 @@ class ShapeClass:
     avoided: tuple[str, ...] = field(default=(), compare=False)
     # The job acts on why it waits, and the master volunteers that for only so many entries.
     needs_reason: bool = field(default=False, compare=False)
+
+    @property
+    def owner(self) -> str:
+        return self.demand.owner
 
     def entry(self, entry_id: str, count: int) -> Demand:
         return replace(
@@ -49,11 +53,30 @@ class DemandQueue:
     size: Resources | None = None
     # When it was last asked for, no agent could have taken it even if empty.
     fits_nowhere: bool = False
+    # By job serial, the tasks ahead of it. It is worked out when asked for, and then serves a whole listing.
+    _ahead: dict[int, int] | None = None
 
     @property
     def place(self) -> tuple[int, int, bool]:
         """A job's own queue, which is for its retries, goes before one that it shares."""
         return self.shape.rank, next(iter(self.counts)), not self.shape.serial
+
+    def set_count(self, serial: int, count: int) -> None:
+        if serial in self.counts:
+            self._ahead = None
+        elif self._ahead is not None:
+            self._ahead[serial] = self.total
+        self.total += count - self.counts.get(serial, 0)
+        self.counts[serial] = count
+
+    def remove(self, serial: int) -> None:
+        self.total -= self.counts.pop(serial)
+        self._ahead = None
+
+    def tasks_ahead_of(self, serial: int) -> int:
+        if self._ahead is None:
+            self._ahead = dict(zip(self.counts, itertools.accumulate(self.counts.values(), initial=0), strict=False))
+        return self._ahead.get(serial, 0)
 
     def learn(self, waiting: Waiting) -> None:
         self.size = waiting.demand.shape if waiting.demand else None
@@ -68,37 +91,26 @@ class DemandQueue:
     def note_offer(self) -> None:
         self.waiting, self.fits_nowhere = None, False
 
-    def worded(self, waiting: Waiting, serial: int) -> Waiting:
-        """For one job of the queue. Its count is 0 here while it only waits for its launch rate."""
-        if waiting.demand is not None and (count := self.counts.get(serial)):
-            waiting = replace(waiting, demand=replace(waiting.demand, count=count))
-        if self.shape.demand.growth:
-            return replace(waiting, summary=f"To grow where it is: {waiting.summary}")
-        return waiting
-
-    def tasks_ahead_of(self, serial: int) -> int:
-        return sum(count for _, count in itertools.takewhile(lambda each: each[0] != serial, self.counts.items()))
-
 
 class Queues:
-    """All queues, by their entry's id, by role and by job."""
+    """All queues, by their entry's id, by role and owner, and by job."""
 
     def __init__(self) -> None:
         self.by_id: dict[str, DemandQueue] = {}
-        self.by_role: dict[str, dict[ShapeClass, DemandQueue]] = {}
+        self._by_owner: dict[tuple[str, str], dict[ShapeClass, DemandQueue]] = {}
         self._of_job: dict[int, list[DemandQueue]] = {}
         self._numbers = itertools.count(1)
-        self._changes: list[tuple[str, DemandQueue, int]] = []
+        self._changed: list[DemandQueue] = []
 
     def of_job(self, serial: int) -> list[DemandQueue]:
         """Those for whole tasks first, since their reasons say more."""
         return self._of_job.get(serial, [])
 
-    def reasons_of(self, serial: int) -> list[Waiting]:
-        return [queue.worded(queue.waiting, serial) for queue in self.of_job(serial) if queue.waiting]
+    def of_owner(self, role: str, owner: str) -> Collection[DemandQueue]:
+        return self._by_owner.get((role, owner), {}).values()
 
     def find(self, shape: ShapeClass) -> DemandQueue | None:
-        return self.by_role.get(shape.role, {}).get(shape)
+        return self._by_owner.get((shape.role, shape.owner), {}).get(shape)
 
     def fits_nowhere(self, shape: ShapeClass) -> bool:
         queue = self.find(shape)
@@ -108,38 +120,38 @@ class Queues:
         for queue in self.by_id.values():
             queue.waiting = None
 
-    def take_changes(self) -> list[tuple[str, DemandQueue, int]]:
-        """For each, an owner, a queue, and whether a job of that owner joined it (1), left it (-1) or stays (0)."""
-        changes, self._changes = self._changes, []
-        return changes
+    def take_changed(self) -> list[DemandQueue]:
+        """One that has no job left is gone."""
+        changed, self._changed = self._changed, []
+        return changed
 
-    def set_demand(self, serial: int, owner: str, demand: Mapping[ShapeClass, int]) -> None:
+    def set_demand(self, serial: int, demand: Mapping[ShapeClass, int]) -> None:
         """Replaces what a job waits for. It keeps its place in the queues that it stays in, even with a count of 0."""
         for queue in self._of_job.pop(serial, ()):
             if queue.shape not in demand:
-                self._leave(queue, serial, owner)
+                self._leave(queue, serial)
         if demand:
-            queues = [self._join(shape, serial, owner, count) for shape, count in demand.items()]
+            queues = [self._join(shape, serial, count) for shape, count in demand.items()]
             self._of_job[serial] = sorted(queues, key=lambda queue: queue.shape.demand.growth)
 
-    def _join(self, shape: ShapeClass, serial: int, owner: str, count: int) -> DemandQueue:
+    def _join(self, shape: ShapeClass, serial: int, count: int) -> DemandQueue:
         queue = self.find(shape)
         if queue is None:
             queue = DemandQueue(f"{shape.demand.id}#{next(self._numbers)}", shape)
-            self.by_role.setdefault(shape.role, {})[shape] = self.by_id[queue.id] = queue
+            self._by_owner.setdefault((shape.role, shape.owner), {})[shape] = self.by_id[queue.id] = queue
         is_alike = queue.shape.avoided == shape.avoided
         if queue.counts.get(serial) != count or not is_alike or queue.shape.needs_reason != shape.needs_reason:
-            self._changes.append((owner, queue, int(serial not in queue.counts)))
-            queue.total += count - queue.counts.get(serial, 0)
-            queue.counts[serial], queue.shape = count, shape
+            self._changed.append(queue)
+            queue.set_count(serial, count)
+            queue.shape = shape
             queue.fits_nowhere &= is_alike
         return queue
 
-    def _leave(self, queue: DemandQueue, serial: int, owner: str) -> None:
-        role = queue.shape.role
-        queue.total -= queue.counts.pop(serial)
-        self._changes.append((owner, queue, -1))
+    def _leave(self, queue: DemandQueue, serial: int) -> None:
+        queue.remove(serial)
+        self._changed.append(queue)
         if not queue.counts:
-            del self.by_id[queue.id], self.by_role[role][queue.shape]
-            if not self.by_role[role]:
-                del self.by_role[role]
+            key = queue.shape.role, queue.shape.owner
+            del self.by_id[queue.id], self._by_owner[key][queue.shape]
+            if not self._by_owner[key]:
+                del self._by_owner[key]

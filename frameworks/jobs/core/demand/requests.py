@@ -6,13 +6,12 @@ owner, so that one owner's many queues or roles make only that owner wait.
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, Queues
 from evenhand.frameworks.jobs.core.demand.shortlist import Shortlist, choose, share_of
 from evenhand.frameworks.jobs.core.effects import Request, TakeRoles
-from evenhand.frameworks.jobs.core.rates import Cooldown, RateLimit, Turns
-from evenhand.model import Offer
+from evenhand.frameworks.jobs.core.rates import Cooldown, RateLimit
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.frameworks import count_levels
 
@@ -30,7 +29,11 @@ class Requests:
 
     def __init__(self, queues: Queues, rate_limit: RateLimit, roles: Collection[str]) -> None:
         self._queues = queues
-        self._turns = Turns(rate_limit)
+        self._rate_limit = rate_limit
+        # The queues that have had an offer under a tight rate. Only they ask for less, since the master forgets how
+        # long tasks have waited once they are not asked for.
+        self._paced: set[DemandQueue] = set()
+        self._pace_changes_at = math.inf
         self._wanted_roles = self._roles = frozenset(roles)
         self._roles_are_told = True
         # By role and owner.
@@ -44,14 +47,14 @@ class Requests:
     @property
     def wake_at(self) -> float:
         roles_at = math.inf if self._roles_are_told else self._roles_cooldown.ends_at
-        return min([roles_at, self._turns.round_ends_at, *map(self._ready_at, self._due)])
+        return min([roles_at, self._pace_changes_at, *map(self._ready_at, self._due)])
 
     @property
     def leaves_queues_out(self) -> bool:
         return bool(self._crowded)
 
-    def is_left_out(self, queue: DemandQueue, owner: str) -> bool:
-        shortlist = self._crowded.get((queue.shape.role, owner))
+    def is_left_out(self, queue: DemandQueue) -> bool:
+        shortlist = self._crowded.get((queue.shape.role, queue.shape.owner))
         return shortlist is not None and queue not in shortlist.asked
 
     def set_roles(self, roles: Collection[str]) -> None:
@@ -64,9 +67,11 @@ class Requests:
     def restate(self, role: str) -> None:
         self._due[role, _NOBODY] = -math.inf
 
-    def note_offer(self, offer: Offer, now: float, *, was_used: bool) -> None:
-        self._turns.note_offer(offer.role, now, was_used=was_used)
-        self.restate(offer.role)
+    def note_offer(self, role: str, queues: Iterable[DemandQueue], now: float) -> None:
+        """An offer for these queues has been answered."""
+        if self._rate_limit.is_tight(now):
+            self._paced.update(queues)
+        self.restate(role)
 
     def mark_dirty(self, now: float, *, agents_changed: bool = False) -> None:
         """Room may have come for queues that are left out."""
@@ -82,8 +87,7 @@ class Requests:
             self._roles, self._roles_are_told = self._wanted_roles, True
             self._roles_cooldown.add(now, _SECONDS_PER_ITEM * count_levels(list(self._roles)))
             yield TakeRoles(sorted(self._roles))
-        for role in self._turns.advance(now):
-            self.restate(role)
+        self._follow_pace(now)
         roles: dict[str, None] = {}
         for key in list(self._due):
             if self._ready_at(key) <= now:
@@ -93,17 +97,27 @@ class Requests:
         yield from (self._request(role, now) for role in roles if role in self._roles)
 
     def _take_changes(self) -> None:
-        for owner, queue, step in self._queues.take_changes():
-            role = queue.shape.role
+        for queue in self._queues.take_changed():
+            role, owner = queue.shape.role, queue.shape.owner
+            if not queue.counts:
+                self._paced.discard(queue)
             of_role = self._shortlists.setdefault(role, {})
             shortlist = of_role[owner] = of_role.get(owner) or Shortlist()
-            shortlist.note(queue, step)
+            shortlist.note(queue)
             self._due[role, owner] = -math.inf
             if not shortlist.queues:
                 del of_role[owner]
                 self._crowded.pop((role, owner), None)
                 if not of_role:
                     del self._shortlists[role]
+
+    def _follow_pace(self, now: float) -> None:
+        if now >= self._pace_changes_at:
+            for queue in self._paced:
+                self.restate(queue.shape.role)
+            if not self._rate_limit.is_tight(now):
+                self._paced.clear()
+        self._pace_changes_at = self._rate_limit.changes_at(now) if self._paced else math.inf
 
     def _ready_at(self, key: tuple[str, str]) -> float:
         role, owner = key
@@ -128,8 +142,10 @@ class Requests:
                 self._crowded[role, owner] = shortlist
                 self._plan((role, owner), shortlist.due_at(now))
         self._role_cooldowns[role].add(now, _SECONDS_PER_ITEM * len(queues))
-        counts = (self._turns.to_ask_for(role, now, min(queue.total, MAX_COUNT)) for queue in queues)
-        return Request(role, [queue.shape.entry(queue.id, count) for queue, count in zip(queues, counts, strict=True)])
+        return Request(role, [queue.shape.entry(queue.id, self._count_of(queue, now)) for queue in queues])
+
+    def _count_of(self, queue: DemandQueue, now: float) -> int:
+        return min(self._rate_limit.to_ask_for(queue.total, now) if queue in self._paced else queue.total, MAX_COUNT)
 
     def _plan(self, key: tuple[str, str], time: float) -> None:
         if time < self._due.get(key, math.inf):

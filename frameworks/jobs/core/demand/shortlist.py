@@ -1,6 +1,6 @@
 """The choice of a role's queues that are asked for, when they are more than one request should hold.
 
-Each owner has an equal part of the request. It goes to the queues that are first in the role's order and may fit, but
+Each owner has an equal part of the request. It goes to the queues that are first in its order and may fit, but
 half of it is for trials: a queue that is left out is asked for briefly, when it is new and after room may have come. So
 no number of queues that get nothing keeps another from room that it could use.
 """
@@ -8,7 +8,6 @@ no number of queues that get nothing keeps another from room that it could use.
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Collection
 
 from evenhand.frameworks.jobs.core.demand.queues import DemandQueue
@@ -29,8 +28,7 @@ class Shortlist:
     """One owner's queues in one role. In a sweep, each that is left out and may fit has a trial."""
 
     def __init__(self) -> None:
-        # With how many of the owner's jobs are in each.
-        self.queues: Counter[DemandQueue] = Counter()
+        self.queues: dict[DemandQueue, None] = {}
         self.asked: set[DemandQueue] = set()
         self.picks: list[DemandQueue] = []
         self._last_trial_at = -math.inf
@@ -44,14 +42,13 @@ class Shortlist:
     def is_crowded(self) -> bool:
         return len(self.asked) < len(self.queues)
 
-    def note(self, queue: DemandQueue, step: int) -> None:
-        """The queue has changed. `step` is how many of the owner's jobs have joined it."""
+    def note(self, queue: DemandQueue) -> None:
+        """The queue is new, has changed or is gone."""
         self._untried.pop(queue, None)
-        self.queues[queue] += step
-        if self.queues[queue]:
-            self._untried[queue] = math.inf
+        if queue.counts:
+            self.queues[queue], self._untried[queue] = None, math.inf
         else:
-            del self.queues[queue]
+            self.queues.pop(queue, None)
             self.asked.discard(queue)
 
     def mark_dirty(self, *, agents_changed: bool) -> None:

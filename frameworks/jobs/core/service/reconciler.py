@@ -18,7 +18,7 @@ from evenhand.frameworks.jobs.core.effects import Replace
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance
 from evenhand.frameworks.jobs.core.service.roster import Group
 from evenhand.frameworks.jobs.spec import MAX_PRIORITY
-from evenhand.model import Constraint, ConstraintTest, Demand, Offer, ReasonKind, Resources, TaskSpec
+from evenhand.model import Constraint, ConstraintTest, Offer, ReasonKind, Resources, TaskSpec
 
 if TYPE_CHECKING:
     from evenhand.frameworks.jobs.core.service.service import Service
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 # How long the best way to find room is tried alone.
 _BEST_WAY_SECONDS = 1.0
 _RANK = -MAX_PRIORITY - 1
+_LIMITS = (ReasonKind.LIMIT, ReasonKind.MEMBER_LIMIT)
 
 
 class Reconciler:
@@ -186,13 +187,17 @@ class Reconciler:
         """What must be free beside the old task's room. None if that is enough."""
         service, spec = self._service, self._service.specs[instance.version]
         size = service.kept_size(instance, old) or service.whole_size(instance.version)
-        here = [Constraint("id", ConstraintTest.EQUALS, (old.agent_id,))]
         ports = max(0, spec.ports - service.specs[old.version].ports)
+
+        def beside_it(label: str, shape: Resources, *, growth: bool) -> ShapeClass:
+            here = [Constraint("id", ConstraintTest.EQUALS, (old.agent_id,))]
+            whole = self._fresh_shape(instance.version).demand
+            demand = dataclasses.replace(whole, id=label, shape=shape, ports=ports, constraints=here, growth=growth)
+            return ShapeClass(demand, spec.charged_role, _RANK - 1, self._serial)
+
         if size is None:
             # Asking for a whole task brings either room enough, or reasons that give its size.
-            whole = ShapeClass(
-                Demand("size", spec.resources, 0, ports, here), spec.charged_role, _RANK - 1, self._serial
-            )
+            whole = beside_it("size", spec.resources, growth=False)
             self._to_explain.add(whole)
             return whole
         more = size - service.booked_size(old)
@@ -201,9 +206,7 @@ class Reconciler:
         if not more.scalars:
             # Demand must hold an amount. Memory is the least likely to be exactly at a limit.
             more += Resources(scalars={"mem" if "mem" in size.scalars else min(size.scalars): 1})
-        return ShapeClass(
-            Demand("growth", more, 0, ports, here, growth=True), spec.charged_role, _RANK - 1, self._serial
-        )
+        return beside_it("growth", more, growth=True)
 
     def _fresh_shape(self, version: int) -> ShapeClass:
         if version not in self._fresh_shapes:
@@ -229,15 +232,15 @@ class Reconciler:
         waiting = queue and queue.waiting
         if not waiting or self._is_stopping:
             return False
-        return waiting.reasons[0].kind is ReasonKind.LIMIT and waiting.agents_with_room > 0
+        return waiting.reasons[0].kind in _LIMITS and waiting.agents_with_room > 0
 
     def _replace(self, instance: Instance, old: Attempt) -> None:
-        service, now = self._service, self._service.shared.now
+        service = self._service
         if service.launches_allowed:
             task = self._launch(instance, old)
             service.shared.effects.actions.append(Replace(old.as_update(), task))
         else:
-            service.wake_by(max(service.rate_limit.ready_at(now), service.shared.rate_limit.ready_at(now)))
+            service.wake_by(service.next_launch_at)
 
     def _launch(self, instance: Instance, where: Offer | Attempt, demand_id: str = "") -> TaskSpec:
         task = self._service.launch(instance, where, demand_id)

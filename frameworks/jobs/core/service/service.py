@@ -15,7 +15,7 @@ from evenhand.frameworks.jobs.core.service.roster import Roster
 from evenhand.frameworks.jobs.core.service.updater import Updater
 from evenhand.frameworks.jobs.spec import JobSpec, is_whole, runs_the_same
 from evenhand.frameworks.jobs.status import JobState, UpdateState
-from evenhand.model import Offer, OutputMode, Resources, TaskReason, TaskSpec, TaskState
+from evenhand.model import Offer, OutputMode, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
 
 # A task that ran for this long did not flap.
 STEADY_SECONDS = 300.0
@@ -198,16 +198,26 @@ class Service(Job):
 
     # Endings
 
+    def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
+        if attempt.is_live and update.reason is TaskReason.TIME_LIMIT and update.launch_id:
+            self.updater.note_time_limit(instance, attempt)
+        super().take_update(instance, attempt, update)
+
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
         self._restore_predecessor(instance, attempt, ending)
         is_unwanted = attempt.killed or bool(attempt.replaced_by)
+        is_out_of_time = ending.reason is TaskReason.TIME_LIMIT and bool(attempt.launch_id)
         if is_unwanted or attempt.at_fault or attempt.version != instance.version:
             instance.disregard(ending)
+        elif is_out_of_time:
+            # It has lasted for as long as it could.
+            instance.clear_setbacks()
+            instance.message = str(ending)
         else:
             has_finished = ending.state is TaskState.FINISHED
             self._judge(instance, attempt, ending.with_hint(_NOT_A_SERVICE) if has_finished else ending)
         # Only a task that ends by itself keeps its room.
-        if is_unwanted or attempt.state not in (TaskState.FINISHED, TaskState.FAILED):
+        if is_unwanted or is_out_of_time or attempt.state not in (TaskState.FINISHED, TaskState.FAILED):
             self._forget(instance, attempt)
 
     def _judge(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:

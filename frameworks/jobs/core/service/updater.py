@@ -10,6 +10,7 @@ from collections import Counter
 from typing import TYPE_CHECKING, NamedTuple
 
 from evenhand.frameworks.attempts import MAX_LOSSES, Blame, Ending
+from evenhand.frameworks.jobs.core.reasons import reasons_of
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, Step, StepState, Update
 from evenhand.frameworks.jobs.core.service.availability import Budget, is_counted, minimum_of
 from evenhand.frameworks.jobs.spec import UpdatePolicy
@@ -189,6 +190,18 @@ class Updater:
         if not is_own_fault:
             self._extend_deadline(instance, step)
 
+    def note_time_limit(self, instance: Instance, attempt: Attempt) -> None:
+        """The instance has lost its room, like one that was not up before. Its watch goes on with its next task."""
+        if not self.is_updating or (step := instance.step) is None:
+            return
+        if not any(other.may_be_serving for other in instance.attempts if other is not attempt):
+            step.was_running = False
+        if instance.working_step and attempt is self._new_task(instance) and step.healthy_since is not None:
+            step.watched, step.healthy_since = step.watched + self.clock - step.healthy_since, None
+            self._extend_deadline(instance, step)
+            step.deadline += self._service.specs[attempt.version].grace_seconds
+        self._service.save(instance)
+
     def give_up_surge(self, instance: Instance, step: Step) -> None:
         """There is no room beside its old task, so it is replaced like any other."""
         step.surges = False
@@ -319,7 +332,7 @@ class Updater:
         elif not is_healthy or step.healthy_since is None:
             if self._is_overdue(step.deadline):
                 self._miss_deadline(instance, step, task)
-        elif self._is_due(watched_at := step.healthy_since + policy.watch_seconds):
+        elif self._is_due(watched_at := step.healthy_since + policy.watch_seconds - step.watched):
             step.passed, step.deadline = True, max(clock, watched_at) + self._time_to_stop(instance)
             self._service.save(instance)
             self._await_old_tasks(instance, step)
@@ -372,7 +385,7 @@ class Updater:
                 self._park_those_behind(instance)
             return
         else:
-            reasons = (waiting.summary for waiting in service.shared.queues.reasons_of(service.record.serial))
+            reasons = (waiting.summary for waiting in reasons_of(service))
             spared = ", so its old task was not stopped" if instance.may_be_serving else ""
             if (reason := next(reasons, "")) or not instance.message:
                 step.fault = f"no room was found for it {within}{spared}. {reason}".strip()
