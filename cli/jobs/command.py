@@ -1,5 +1,6 @@
 """`evenhand job`."""
 
+import contextlib
 import dataclasses
 import re
 import shlex
@@ -27,8 +28,10 @@ from evenhand.frameworks.jobs import JobDetails, JobKind, JobPlan, Jobs, JobSpec
 from evenhand.frameworks.jobs.spec import MAX_BATCH_INSTANCES, JobAddress, check_job_name
 from evenhand.model import EvenhandError, LogStream, Principal
 from evenhand.model.checks import check_name
+from evenhand.model.durations import format_duration, parse_duration
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.phrases import counted
+from evenhand.model.roles import is_within
 
 app = typer.Typer(name="job", help="Submit batch jobs, and keep services up.")
 
@@ -58,7 +61,7 @@ class _SubmitFlags(TaskFlags):
 def submit_job(
     task: _SubmitFlags,
     retries: Annotated[int, typer.Option(metavar="N", help="How often a copy that failed runs again.")] = 0,
-    priority: Annotated[int, typer.Option(metavar="N", help="Within a role, higher goes first.")] = 0,
+    priority: Annotated[int, typer.Option(metavar="N", help="Among your jobs, higher goes first.")] = 0,
     launch_rate: Annotated[float, typer.Option(metavar="N", help="The most launches a second.")] = 50,
     wait_until: WaitFlag = "accepted",
     as_json: JsonFlag = False,
@@ -80,20 +83,36 @@ def submit_job(
         config = read_client_config(master)
         if has_input_waiting():
             warn("a job gets no standard input: have it read a file, or use `evenhand run`")
-        raise typer.Exit(call_jobs(config, lambda jobs: _submit(jobs, spec, wait_until, as_json)))
+        raise typer.Exit(call_jobs(config, lambda jobs: _submit(config, jobs, spec, wait_until, as_json)))
 
 
-async def _submit(jobs: Jobs, spec: JobSpec, goal: Goal, as_json: bool) -> int:
+async def _submit(config: ClientConfig, jobs: Jobs, spec: JobSpec, goal: Goal, as_json: bool) -> int:
     job = await jobs.submit(spec)
     if not as_json:
         say(job.name)
         if goal == "accepted":
             inform(f"Submitted. See `evenhand job status {job.name}` and `evenhand job logs {job.name}`.")
+    await _warn_if_too_long(config, dataclasses.replace(spec, role=job.role))
     watch = Watch(jobs, job, inform)
     status = await _wait(watch, goal)
     if as_json:
         print_json(output.job_json(watch.job))
     return status
+
+
+async def _warn_if_too_long(config: ClientConfig, spec: JobSpec) -> None:
+    """The job stands all the same, so a master that does not answer is no error."""
+    if not spec.time_limit_seconds:
+        return
+    with contextlib.suppress(EvenhandError):
+        async with Operator(config) as operator:
+            own = spec.role or spec.with_role_for(await operator.authenticate()).charged_role
+            roles = [role for role in await operator.list_roles() if is_within(own, role.name)]
+        maxima = [(most, role.name) for role in roles if (most := role.policy.max_time_limit_seconds)]
+        if maxima and spec.time_limit_seconds > min(maxima)[0]:
+            asked, (most, name) = format_duration(spec.time_limit_seconds), min(maxima)
+            cause = f"its time limit of {asked} is above the {format_duration(most)} that role {name} allows"
+            warn(f"the job can start no task, since {cause}: give it a shorter one, or ask an admin for more time")
 
 
 @app.command("apply")
@@ -103,6 +122,9 @@ def apply_file(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and change nothing.")] = False,
     canary: Annotated[
         str | None, typer.Option(metavar="N|[I,J]", help="Update N instances, or these, and then pause.")
+    ] = None,
+    time_limit: Annotated[
+        str | None, typer.Option(metavar="TIME", help="For each task, such as 1h30m.  [default: the file's]")
     ] = None,
     owner: Annotated[
         str | None, typer.Option("--owner", metavar="OWNER", help="For admins: update this owner's job.")
@@ -117,6 +139,9 @@ def apply_file(
     spec = read_job_file(file)
     if canary is not None:
         spec = _with_canary(spec, canary)
+    if time_limit is not None:
+        with naming_flags(time_limit_seconds="--time-limit"):
+            spec = dataclasses.replace(spec, time_limit_seconds=parse_duration("--time-limit", time_limit))
     if owner is not None:
         check_name("--owner", owner)
     config = read_client_config(master)
@@ -127,6 +152,7 @@ def apply_file(
         if not as_json:
             _print_plan(str(JobAddress(owner or "", spec.name, 0)), applied.plan, applied.status, wait_until)
         status, job = 0, applied.status
+        await _warn_if_too_long(config, dataclasses.replace(spec, role=job.role) if job else spec)
         if job is not None:
             watch = Watch(jobs, job, inform if as_json else say, changed=applied.plan.changed)
             status, job = await _wait(watch, wait_until), watch.job

@@ -20,6 +20,7 @@ from evenhand.frameworks.jobs import (
     UpdateStatus,
 )
 from evenhand.model import Ranges, Reason, ReasonKind, TaskOptions
+from evenhand.model.durations import format_duration
 from evenhand.model.phrases import counted, duration
 
 _JOB_HEADERS = ("NAME", "KIND", "ROLE", "OWNER", "STATE", "AGE", "ENDED", "INSTANCES")
@@ -145,7 +146,8 @@ def _size(details: JobDetails) -> str:
     default = ""
     if "mem" not in spec.resources.scalars:
         default = " (its CPUs' share)" if "mem" in size else " and its CPUs' share of mem"
-    return short_amounts(size) + default + (", preemptible" if spec.preemptible else "")
+    limit = f", for at most {format_duration(spec.time_limit_seconds)}" if spec.time_limit_seconds else ""
+    return short_amounts(size) + default + limit + (", preemptible" if spec.preemptible else "")
 
 
 def _versions(update: UpdateStatus) -> str:

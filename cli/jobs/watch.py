@@ -8,6 +8,7 @@ from evenhand.cli.jobs.calling import PAGE_SIZE, Poller
 from evenhand.cli.jobs.output import argument, counts, ending, failed_task_logs, pause_hint, progress, update_line
 from evenhand.cli.output.why_text import sentence
 from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
+from evenhand.model import ReasonKind
 from evenhand.model.start_words import start_in_words
 
 Goal = Literal["accepted", "running", "finished"]
@@ -110,4 +111,5 @@ class Watch:
             if (cause := (reason.kind, reason.role, reason.constraint)) not in self._told_causes:
                 self._told_causes.add(cause)
                 when = f" {start_in_words(expected, time.time())}" if expected else ""
-                self._tell(f"  Waiting for room. {sentence(reason)}{when}")
+                lead = "It cannot start" if reason.kind is ReasonKind.TIME_LIMIT else "Waiting for room"
+                self._tell(f"  {lead}. {sentence(reason)}{when}")

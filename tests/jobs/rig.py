@@ -124,7 +124,7 @@ class Machine:
     def handle(self, event):
         for effect in self.core.handle(event, self.rig.now):
             if isinstance(effect, StartProcess):
-                self._start(effect.launch)
+                self._start(effect.launch, effect.time_left_seconds)
             elif isinstance(effect, KillProcess):
                 self._kill(effect)
             elif self.link is not None and not isinstance(effect, StoreEffect):
@@ -142,7 +142,7 @@ class Machine:
             process.healthy = healthy
             self.handle(HealthChanged(process.launch.launch_id, healthy, "" if healthy else "no answer"))
 
-    def _start(self, launch):
+    def _start(self, launch, time_left):
         process = self.running[launch.launch_id] = Process(launch, self, self.rig.now)
         self.rig.started.append(process)
         if process.job:
@@ -157,6 +157,8 @@ class Machine:
         self.rig.after(HEALTHY_AFTER, self.judge, process, behaviour != "sick")
         if behaviour == "exit":
             self.rig.after(float(numbers[0]), self.end, process, Exited(exit_code=int(numbers[1])))
+        if time_left:
+            self.rig.after(time_left, self.end, process, Exited(signal=15, timed_out=True))
 
     def _kill(self, order):
         process = self.running.get(order.launch_id)

@@ -47,18 +47,6 @@ def test_a_failure_is_retried_after_growing_delays_and_then_fails_the_job():
     assert status.notes == ["Instance 0 failed: task work.0.3@1 exited with 3."]
 
 
-def test_the_time_limit_counts_from_each_start_and_across_a_restart():
-    rig = Rig()
-    rig.apply(JobSpec("work", "good", time_limit_seconds=100, retries=1))
-    rig.advance(500)
-    rig.add_machine(1)
-    rig.advance(60)
-    rig.restart_jobs()
-    assert rig.run_until(lambda: rig.kills) == pytest.approx(40)
-    assert (rig.ended().state, len(rig.started)) == (JobState.FAILED, 2)
-    assert rig.instances("work")[0].message == "task work.0.2@1 passed its time limit of 100s"
-
-
 def test_a_task_that_is_lost_runs_again_without_spending_a_retry_but_not_for_ever():
     rig = Rig(1)
     rig.apply(JobSpec("work", "good"))
@@ -88,7 +76,9 @@ def test_in_a_role_services_go_first_then_priority_then_age_even_after_a_restart
     for name, priority, size in (("low", -1, 1), ("first", 0, 1), ("second", 0, 0.9), ("high", 5, 1), ("late", -9, 1)):
         rig.apply(JobSpec(name, "exit 5 0", priority=priority, resources=cpus(size)))
     rig.apply(JobSpec("late", "exit 5 0", priority=1, resources=cpus(1)))
-    assert rig.status("first").notes == ["In role *, 2 tasks of earlier or more urgent jobs would go first."]
+    assert rig.status("first").notes == [
+        "In role *, 2 tasks of its owner's earlier or more urgent jobs would go first."
+    ]
     rig.apply(service(instances=1))
     rig.restart_jobs()
     rig.add_machine(1)
@@ -110,7 +100,7 @@ def test_a_job_that_fits_nowhere_holds_up_no_other_and_says_why():
 def test_killing_a_job_drops_its_queue_and_frees_its_name():
     rig = Rig(2)
     rig.apply(JobSpec("work", "good", instances=5))
-    with pytest.raises(EvenhandError, match="only its priority and launch_rate can change"):
+    with pytest.raises(EvenhandError, match="only its priority, launch_rate and time_limit can change"):
         rig.apply(JobSpec("work", "exit 1 0"))
     with pytest.raises(EvenhandError, match="has not ended"):
         rig.apply(JobSpec("work", "good", instances=5), create_only=True)
@@ -160,11 +150,12 @@ def test_jobs_that_wait_for_their_own_rate_cost_a_launch_nothing(monkeypatch):
     assert (asked, len(rig.started)) == ([rig.job("work")], 21)
 
 
-def test_the_time_limits_of_ended_jobs_are_forgotten():
+def test_the_timers_of_ended_jobs_are_forgotten():
     rig = Rig(1)
     for _ in range(40):
-        rig.apply(JobSpec("work", "exit 1 0", time_limit_seconds=10**6))
-        rig.ended()
+        rig.apply(service("sick", 1, update={"start_deadline_seconds": 10**6}))
+        rig.control("kill")
+        rig.ended("web")
     assert len(rig.node.scheduler._timers) < 20
 
 

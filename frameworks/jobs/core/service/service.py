@@ -15,7 +15,7 @@ from evenhand.frameworks.jobs.core.service.roster import Roster
 from evenhand.frameworks.jobs.core.service.updater import Updater
 from evenhand.frameworks.jobs.spec import JobSpec, is_whole, runs_the_same
 from evenhand.frameworks.jobs.status import JobState, UpdateState
-from evenhand.model import Offer, OutputMode, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Offer, OutputMode, Resources, TaskReason, TaskSpec, TaskState
 
 # A task that ran for this long did not flap.
 STEADY_SECONDS = 300.0
@@ -198,15 +198,12 @@ class Service(Job):
 
     # Endings
 
-    def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
-        if attempt.is_live and update.reason is TaskReason.TIME_LIMIT and update.launch_id:
-            self.updater.note_time_limit(instance, attempt)
-        super().take_update(instance, attempt, update)
-
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
         self._restore_predecessor(instance, attempt, ending)
         is_unwanted = attempt.killed or bool(attempt.replaced_by)
         is_out_of_time = ending.reason is TaskReason.TIME_LIMIT and bool(attempt.launch_id)
+        if is_out_of_time:
+            self.updater.note_time_limit(instance)
         if is_unwanted or attempt.at_fault or attempt.version != instance.version:
             instance.disregard(ending)
         elif is_out_of_time:

@@ -190,17 +190,14 @@ class Updater:
         if not is_own_fault:
             self._extend_deadline(instance, step)
 
-    def note_time_limit(self, instance: Instance, attempt: Attempt) -> None:
+    def note_time_limit(self, instance: Instance) -> None:
         """The instance has lost its room, like one that was not up before. Its watch goes on with its next task."""
         if not self.is_updating or (step := instance.step) is None:
             return
-        if not any(other.may_be_serving for other in instance.attempts if other is not attempt):
-            step.was_running = False
-        if instance.working_step and attempt is self._new_task(instance) and step.healthy_since is not None:
+        step.was_running &= instance.may_be_serving
+        if instance.working_step and step.healthy_since is not None and not step.passed:
             step.watched, step.healthy_since = step.watched + self.clock - step.healthy_since, None
             self._extend_deadline(instance, step)
-            step.deadline += self._service.specs[attempt.version].grace_seconds
-        self._service.save(instance)
 
     def give_up_surge(self, instance: Instance, step: Step) -> None:
         """There is no room beside its old task, so it is replaced like any other."""
