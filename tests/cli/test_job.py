@@ -130,6 +130,26 @@ def test_a_job_that_fails_is_followed_through_its_retry_and_gives_the_cause(even
     assert "time limit" in error and "--instance 0 --stderr" in error
 
 
+def test_a_limit_above_the_roles_maximum_is_told_at_once(evenhand):
+    evenhand.output("role", "set", "brief", "--max-time-limit", "1h")
+    submit = ("job", "submit", "--role", "brief/sub", "--time-limit")
+    assert "warning" not in evenhand.run(*submit, "1h", "true").stderr
+    result = evenhand.run(*submit, "90m", "--name", "long", "true")
+    assert (result.returncode, "1h30m is above the 1h that role brief allows" in result.stderr) == (0, True)
+    assert "for at most 1h30m" in evenhand.output("job", "status", "long")
+
+    evenhand.file.write_text('name = "book"\nrole = "brief"\ncommand = "true"\ntime_limit = "1m"')
+    apply = ("job", "apply", evenhand.file, "--dry-run", "--time-limit")
+    assert "2h is above the 1h" in evenhand.run(*apply, "2h").stderr
+    assert "--time-limit: " in evenhand.error(*apply, "400d", status=2)
+
+
+def test_a_service_is_stopped_at_its_limit_and_started_again(evenhand):
+    evenhand.output(*evenhand.service(instances=1, watch="1s"), "--time-limit", "400ms", "--wait-until", "finished")
+    [instance] = evenhand.json("job", "status", "web")["instances"]
+    assert instance["launches"] > 1 and "passed its time limit of 400ms" in instance["message"]
+
+
 def test_a_job_that_waits_says_why(evenhand):
     evenhand.output("job", "submit", "--name", "big", "--role", "big", "--cpus", 9, "--count", 1200, "true")
     assert "add --follow" in evenhand.error("job", "logs", "big")

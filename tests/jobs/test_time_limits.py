@@ -22,8 +22,8 @@ def test_the_limit_counts_from_each_start_and_holds_while_the_framework_is_down(
     rig.add_machine(1)
     rig.advance(60)
     rig.node.crash()
-    rig.after(50, rig.node.start)
     assert rig.run_until(lambda: not rig.processes("work")) == pytest.approx(40)
+    rig.restart_jobs()
     assert (rig.ended().state, len(rig.started)) == (JobState.FAILED, 2)
     assert rig.instances("work")[0].message == "task work.0.2@1 passed its time limit of 1m40s"
 
