@@ -118,9 +118,17 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
             raise invalid("", "its state says that it never started")
         demand, is_fraction = demand_of(*demand_cells(row))
         assert demand.shape is not None and demand.count is not None
-        timing = times.moment("arrival", arrival), times.length("duration", duration)
-        asked = demand.shape, demand.count, tuple(demand.constraints), demand.preemptible
-        task = TaskRow(roles(row), *timing, *asked, owner, times.limit("time_limit", time_limit))
+        task = TaskRow(
+            roles(row),
+            times.moment("arrival", arrival),
+            times.length("duration", duration),
+            demand.shape,
+            demand.count,
+            tuple(demand.constraints),
+            demand.preemptible,
+            owner,
+            times.limit("time_limit", time_limit),
+        )
         return _Read(task, launch_id, is_fraction, state.lower() in _LIVE_STATES)
 
     return read_row
