@@ -158,7 +158,12 @@ class Machine:
         if behaviour == "exit":
             self.rig.after(float(numbers[0]), self.end, process, Exited(exit_code=int(numbers[1])))
         if time_left:
-            self.rig.after(time_left, self.end, process, Exited(signal=15, timed_out=True))
+            self.rig.after(time_left, self._time_out, process)
+
+    def _time_out(self, process):
+        if not (process.ended or process.was_killed):
+            self.rig.timeouts.append(process)
+            self.end(process, Exited(signal=15, timed_out=True))
 
     def _kill(self, order):
         process = self.running.get(order.launch_id)
@@ -365,7 +370,7 @@ class Rig:
         self.master = Driver()
         self.master.token("jobs", "delegate")
         self.started, self.kills, self._timers, self._order = [], [], [], itertools.count()
-        self.rival = None
+        self.rival, self.timeouts = None, []
         self.machines = []
         for size in sizes:
             self.add_machine(size)

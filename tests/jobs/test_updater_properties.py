@@ -37,6 +37,7 @@ versions = st.builds(
     update=policies,
     resources=st.sampled_from([cpus(1), cpus(1), cpus(2), cpus(0.5), Resources.of(cpus=1), Resources.of(cpus=0.5)]),
     health=st.sampled_from([CHECK, CHECK, None]),
+    time_limit_seconds=st.sampled_from([0, 0, 0, 0, 4, 23]),
     ports=st.sampled_from([0, 1]),
     max_per_agent=st.sampled_from([0, 0, 0, 2]),
     constraints=st.sampled_from([(), (), (), (Constraint.parse("rack=other"),)]),
@@ -75,7 +76,8 @@ class Updates(RuleBasedStateMachine):
         stays_up = any(other.serves and other.index == process.index for other in rig.processes())
         if served and is_ours and not stays_up and not self.is_disturbed:
             event("a serving instance was stopped")
-            if rig.serving() < self.present_minimum():
+            # One that has reached its time limit counts as if it had not been up when the update began.
+            if rig.serving() < self.present_minimum() - len({each.index for each in rig.timeouts}):
                 self.breaches.append(f"killing {process.index} on {agent} left {rig.serving()} of {self.minimum}")
 
     def present_minimum(self):
@@ -113,6 +115,7 @@ class Updates(RuleBasedStateMachine):
         rig, self.latest = self.rig, spec
         if not rig.status().update.state.is_terminal:
             self.let_it_end()
+        rig.timeouts.clear()
         sizes = (spec.instances, sum(each.version != 0 for each in rig.job().instances.values()))
         minimum, self.minimum = self.minimum, promised(spec.update, sizes, rig.serving())
         try:
@@ -234,7 +237,9 @@ class Updates(RuleBasedStateMachine):
         def has_converged():
             running = [(process.index, process.command) for process in rig.processes()]
             is_spread = not most or all(count <= most for count in rig.per_agent().values())
-            return running == wanted and rig.serving() == len(wanted) and is_spread
+            # Under a short limit, one or another may always be starting.
+            is_serving = all(each.serves or each.launch.task.time_limit_seconds for each in rig.processes())
+            return running == wanted and is_serving and is_spread
 
         rig.run_until(has_converged, LONGEST_DELAY + DEADLINE + 2 * GRACE)
         event("it converged")
