@@ -1,10 +1,10 @@
 """Hierarchical Dominant Resource Fairness, as a library with no I/O."""
 
-from evenhand.allocator.accepting import TaskRequest
 from evenhand.allocator.allocator import Allocator
-from evenhand.allocator.holds import Eviction, HoldBegan, HoldEnded, HoldOutcome
-from evenhand.allocator.records import Allocation, Grant
-from evenhand.allocator.reports import Usage
+from evenhand.allocator.explain.reports import Usage
+from evenhand.allocator.policy.holds import Eviction, HoldBegan, HoldEnded, HoldOutcome
+from evenhand.allocator.state.accepting import TaskRequest
+from evenhand.allocator.state.records import Allocation, Grant
 
 __all__ = [
     "Allocation",

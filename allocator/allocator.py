@@ -1,24 +1,28 @@
 """The allocator's public face: checks its input, then drives the parts."""
 
+import math
 import sys
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 
-from evenhand.allocator import accepting, policy_changes, reports, rescinding
-from evenhand.allocator.accepting import TaskRequest
-from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
-from evenhand.allocator.holding_checks import check_booked, check_outstanding, check_poolable
-from evenhand.allocator.holds import Notice
-from evenhand.allocator.ledger import Ledger
-from evenhand.allocator.previewing import Outcome, Shapes, preview
-from evenhand.allocator.reading import AllocatorReader
-from evenhand.allocator.records import Allocation, Client, Framework, Grant, Hold
-from evenhand.allocator.reviews import Reviews
-from evenhand.allocator.snapshot import Snapshot
-from evenhand.allocator.steps import finished
-from evenhand.allocator.vectors import MAX_SUM, fits
+from evenhand.allocator.budget import finished
+from evenhand.allocator.explain import reports
+from evenhand.allocator.explain.preview import Outcome, Shapes, preview
+from evenhand.allocator.explain.reading import AllocatorReader
+from evenhand.allocator.explain.snapshot import Snapshot
+from evenhand.allocator.policy import rescinding
+from evenhand.allocator.policy.holds import Notice
+from evenhand.allocator.policy.reviews import Reviews, ReviewSettings
+from evenhand.allocator.resources.bundles import EMPTY, Bundle
+from evenhand.allocator.resources.vectors import MAX_SUM, fits
+from evenhand.allocator.state import role_changes
+from evenhand.allocator.state.accepting import Acceptance, TaskRequest, check_booked, check_outstanding, check_poolable
+from evenhand.allocator.state.demand import MinOffer
+from evenhand.allocator.state.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
+from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.state.records import Agent, Allocation, Framework, Grant, Subscription
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amount
-from evenhand.model.checks import check_seconds
+from evenhand.model.checks import YEAR_SECONDS, check_seconds
 from evenhand.model.demand import Demand, DemandStatus, check_entries
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import checked_minimum, checked_roles
@@ -26,15 +30,15 @@ from evenhand.model.ranges import Ranges
 from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, check_role
 from evenhand.model.shards import ShardSpec, check_shards
+from evenhand.model.usage import PastUse
 
-MinOffer = Sequence[Mapping[str, int]]
 DEFAULT_MIN_OFFER: MinOffer = ({"cpus": 10, "mem": 32_000},)
 
 
 class Allocator(AllocatorReader):
     """Shares agents between frameworks by hierarchical DRF; docs/reference/allocation.md has the rules.
 
-    It does no I/O and reads no clock: calls that depend on time take `now`, in seconds. A call that raises
+    It does no I/O and reads no clock: its time is the `now`, in seconds, that it was last given. A call that raises
     EvenhandError has changed nothing. Only `allocate` makes offers, and only `review` holds room or evicts.
     """
 
@@ -43,17 +47,23 @@ class Allocator(AllocatorReader):
         *,
         min_offer: MinOffer = DEFAULT_MIN_OFFER,
         hold_after_seconds: float = 30.0,
-        hold_for_seconds: float = 900.0,
+        hold_for_seconds: float = YEAR_SECONDS,
         min_runtime_seconds: float = 60.0,
+        usage_half_life_seconds: float = 7 * 86400.0,
     ) -> None:
         check_seconds("hold_after_seconds", hold_after_seconds)
         check_seconds("hold_for_seconds", hold_for_seconds)
         check_seconds("min_runtime_seconds", min_runtime_seconds)
-        ledger = Ledger()
-        super().__init__(ledger, Reviews(ledger, hold_after_seconds, hold_for_seconds, min_runtime_seconds))
+        check_seconds("usage_half_life_seconds", usage_half_life_seconds)
+        ledger, settings = Ledger(usage_half_life_seconds), (hold_after_seconds, hold_for_seconds, min_runtime_seconds)
+        super().__init__(ledger, Reviews(ledger, ReviewSettings(*settings)))
         self._min_offer = checked_minimum(min_offer)
-        self._ledger.pool.minimum = self._ledger.codec.minimum(self._min_offer)
+        ledger.pool.set_minimum(ledger.codec.minimum(self._min_offer))
         self._regained_agents: dict[Framework, None] = {}
+
+    def set_time(self, now: float) -> None:
+        """For the calls that are given no `now`."""
+        self._ledger.set_time(now)
 
     # Agents
 
@@ -67,37 +77,20 @@ class Allocator(AllocatorReader):
         assert total is not None
         if not fits(ledger.pool.total + total.total, ledger.codec.lanes.largest_sum):
             raise invalid("resources", f"the cluster's total would pass the maximum of {format_amount(MAX_SUM)}")
-        if total.reserved and not ledger.pool.reservations:
-            ledger.waiting.reservations_appeared(ledger.roles.by_name.values())
-        agent = ledger.pool.add(spec, total)
-        ledger.waiting.agent_joined(total.total)
-        ledger.reach.add(agent)
-        ledger.reserve(agent, 1)
-        ledger.pool.set_active(agent, True)
-        self._totals_changed = True
+        ledger.add_agent(spec, total)
 
     def remove_agent(self, agent_id: str) -> None:
         """Its offers, tasks and filters vanish."""
         ledger, agent = self._ledger, self._agent(agent_id)
-        ledger.pool.set_active(agent, False)
-        self._recheck(agent.holds)
-        ledger.withdraw_offers(list(agent.offers))
-        for allocation in list(agent.tasks):
-            ledger.end_task(allocation)
+        self.set_agent_active(agent_id, False)
         for framework in self._frameworks.values():
-            if framework.withheld:
-                framework.withheld.discard(agent.slot)
-            ledger.demand.forget_agent(agent, framework.clients.values())
-        ledger.reserve(agent, -1)
-        ledger.reach.remove(agent)
-        ledger.pool.remove(agent)
-        self._totals_changed = True
+            ledger.demand.forget_agent(agent, framework)
+        ledger.remove_agent(agent)
 
     def set_agent_active(self, agent_id: str, active: bool) -> None:
         """An inactive agent gets no new offers, but still counts in the cluster's total."""
-        agent = self._agent(agent_id)
-        self._ledger.pool.set_active(agent, active)
-        self._recheck(agent.holds)
+        self._ledger.pool.set_active(self._agent(agent_id), active)
+        self._reviews.note_change()
 
     # Shards
 
@@ -115,27 +108,21 @@ class Allocator(AllocatorReader):
         if agent.shard != name:
             ledger.reach.remove(agent)
             ledger.reach.add(agent, name)
-            if agent.active:
-                ledger.pool.grown[agent] = None
-            self._recheck(agent.holds)
+            ledger.pool.note_growth(agent)
+            self._reviews.note_change()
 
     def set_framework_name(self, framework_id: str, name: str) -> None:
         """A shard may list it by this."""
         framework = self._framework(framework_id)
         if framework.name != name:
-            framework.name = name
+            self._ledger.demand.rename(framework, name)
             if self._ledger.reach.is_in_use:
                 self._place_again([framework])
 
     def offers_out_of_reach(self) -> list[Grant]:
         """Those on agents that their frameworks may no longer use."""
-        clients = (client for each in self._frameworks.values() for client in each.clients.values())
-        return [
-            grant
-            for client in clients
-            for grant in client.offers
-            if not self._ledger.reach.may_use(client, grant.agent)
-        ]
+        clients, may_use = self._ledger.roles.all_clients, self._ledger.reach.may_use
+        return [grant for each in clients for grant in each.offers if not may_use(each.subscription, grant.agent)]
 
     # Frameworks
 
@@ -146,10 +133,12 @@ class Allocator(AllocatorReader):
         *,
         suppressed: Collection[str] = (),
         min_offer: MinOffer | None = None,
+        owner: str = "",
     ) -> None:
+        """`owner` is that of its demand and tasks, unless they name another."""
         if framework_id in self._frameworks:
             raise EvenhandError(ErrorCode.CONFLICT, f"framework {quoted(framework_id)} already exists")
-        framework = Framework(framework_id, minimum=self._ledger.pool.minimum)
+        framework = Framework(framework_id, owner, minimum=self._ledger.pool.minimum)
         self._describe(framework, roles, suppressed, min_offer)
         self._frameworks[framework_id] = framework
 
@@ -168,39 +157,37 @@ class Allocator(AllocatorReader):
         """Its offers and tasks are freed."""
         framework = self._framework(framework_id)
         self._describe(framework, (), (), None)
-        for allocation in [each for client in framework.clients.values() for each in client.tasks]:
-            self._ledger.end_task(allocation)
+        for allocation in [each for client in framework.clients for each in client.tasks]:
+            self._ledger.end_task(allocation, ran_its_course=False)
         self._regained_agents.pop(framework, None)
         del self._frameworks[framework_id]
 
     def request(self, framework_id: str, role: str, entries: Sequence[Demand]) -> list[DemandStatus]:
         """REQUEST_RESOURCES: replaces the demand in one role, and unsuppresses it."""
-        client = self._client(self._framework(framework_id), "role", role)
+        subscription = self._subscription(self._framework(framework_id), "role", role)
         check_entries(entries)
-        client.suppressed = False
-        self._ledger.demand.replace(client, entries, self._ledger.last_serial)
-        self._recheck(client.holds)
+        self._set_demand(subscription, entries, subscribed=True, suppressed=False)
         if any(entry.shape is None and not entry.constraints for entry in entries):
-            self._ledger.demand.clear_filters(client)
-        return reports.demand_statuses(self._ledger, client)
+            self._ledger.demand.clear_filters(subscription)
+        return reports.demand_statuses(self._ledger, subscription)
 
     def reshape(self, framework_id: str, role: str, shapes: Mapping[str, Resources]) -> list[Grant]:
         """Gives entries, by id, other shapes. Their counts stay. Returns the offers that were made for the old ones."""
-        client = self._client(self._framework(framework_id), "role", role)
-        outdated = self._ledger.demand.reshape(client, shapes, self._ledger.last_serial)
-        self._recheck(client.holds)
+        subscription = self._subscription(self._framework(framework_id), "role", role)
+        outdated = self._ledger.demand.reshape(subscription, shapes, self._ledger.last_serial)
+        self._reviews.note_change()
         return outdated
 
     def suppress(self, framework_id: str, roles: Sequence[str] = ()) -> None:
         """Here and in the next three calls, no roles means all the framework's roles."""
-        self._set_suppressed(self._clients(framework_id, roles), True)
+        self._set_suppressed(self._subscriptions(framework_id, roles), True)
 
     def unsuppress(self, framework_id: str, roles: Sequence[str] = ()) -> None:
-        self._set_suppressed(self._clients(framework_id, roles), False)
+        self._set_suppressed(self._subscriptions(framework_id, roles), False)
 
     def clear_filters(self, framework_id: str, roles: Sequence[str] = ()) -> None:
-        for client in self._clients(framework_id, roles):
-            self._ledger.demand.clear_filters(client)
+        for subscription in self._subscriptions(framework_id, roles):
+            self._ledger.demand.clear_filters(subscription)
 
     def revive(self, framework_id: str, roles: Sequence[str] = ()) -> None:
         self.clear_filters(framework_id, roles)
@@ -210,18 +197,14 @@ class Allocator(AllocatorReader):
         """Stops or resumes all offers to a framework, whatever it asks."""
         framework = self._framework(framework_id)
         if framework.paused != paused:
-            framework.paused = paused
-            for client in framework.clients.values():
-                self._ledger.demand.refresh(client)
-                self._recheck(client.holds)
+            self._ledger.demand.set_paused(framework, paused)
+            self._reviews.note_change()
 
     def set_withheld(self, framework_id: str, agent_id: str, withheld: bool) -> None:
         """Stops or resumes offers of one agent to a framework, whatever it asks."""
-        framework, slot = self._framework(framework_id), self._agent(agent_id).slot
-        if withheld:
-            framework.withheld.add(slot)
-        else:
-            framework.withheld.discard(slot)
+        framework = self._framework(framework_id)
+        self._ledger.demand.set_withheld(framework, self._agent(agent_id).slot, withheld)
+        if not withheld:
             self._regained_agents[framework] = None
 
     # Roles
@@ -234,17 +217,18 @@ class Allocator(AllocatorReader):
         known = self._ledger.roles.by_name.get(role)
         return (known and known.policy) or DEFAULT_POLICY
 
-    def check_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
+    def check_policies(self, changes: role_changes.Changes, *, force: bool = False) -> None:
         """Raises what `set_policies` would."""
-        policy_changes.check(self._ledger, changes, force=force)
+        role_changes.check(self._ledger, changes, force=force)
 
-    def set_policies(self, changes: Mapping[str, RolePolicy | None], *, force: bool = False) -> None:
+    def set_policies(self, changes: role_changes.Changes, *, force: bool = False) -> None:
         """All or nothing; None drops a role's policy. Offers stay: see `offers_over_quota`."""
         self.check_policies(changes, force=force)
-        policy_changes.apply(self._ledger, self._reviews, changes)
+        role_changes.apply(self._ledger, changes)
+        self._reviews.note_new_bounds()
 
     def preview_policies(
-        self, changes: Mapping[str, RolePolicy | None], now: float, *, force: bool = False, shapes: Shapes | None = None
+        self, changes: role_changes.Changes, now: float, *, force: bool = False, shapes: Shapes | None = None
     ) -> Generator[None, None, Outcome]:
         """Raises what `set_policies` would, or gives short steps that return what it would do now.
 
@@ -252,21 +236,30 @@ class Allocator(AllocatorReader):
         `reshape` would be given after the change.
         """
         self.check_policies(changes, force=force)
-        return preview(Snapshot(self._ledger, self._reviews, self._frameworks.values()), changes, shapes or {}, now)
+        self._ledger.set_time(now)
+        return preview(Snapshot(self._ledger, self._reviews, self._frameworks.values()), changes, shapes or {})
 
     def set_usage_known(self, known: bool) -> None:
         """While tasks may be missing from the books, roles under a limit get nothing and all guarantees are kept."""
         self._ledger.quota.usage_known = known
         self._ledger.reread_policies()
-        self._recheck(self._reviews.holds.all)
+        self._reviews.note_new_bounds()
+
+    def past_use(self) -> list[PastUse]:
+        """The memory, for the caller to store."""
+        return list(self._ledger.usage.past_use(self._ledger.now))
+
+    def restore_past_use(self, records: Iterable[PastUse]) -> None:
+        """Adds what an earlier allocator remembered. Set the time first."""
+        self._ledger.usage.restore(records, self._ledger.now)
 
     # Offers and tasks
 
     @property
     def has_work(self) -> bool:
         """Whether `allocate` could make an offer now. Time alone changes that only at `next_filter_end`."""
-        ledger, has_loans = self._ledger, self._reviews.large_tasks.borrowers
-        return bool(ledger.waiting.hopeful or ledger.pool.grown or self._regained_agents or has_loans)
+        ledger = self._ledger
+        return bool(ledger.waiting.runnable or ledger.pool.grown or self._regained_agents or self._reviews.has_work)
 
     @property
     def next_filter_end(self) -> float:
@@ -276,12 +269,12 @@ class Allocator(AllocatorReader):
     def allocate(self, now: float, *, max_steps: int = sys.maxsize) -> list[Grant]:
         """One cycle. If `max_steps` cuts it short, `has_work` stays true and the next call goes on from there."""
         ledger = self._ledger
-        self._rescale()
+        ledger.set_time(now)
+        ledger.update_order()
         ledger.demand.expire_filters(now)
         while self._regained_agents:
-            for client in self._regained_agents.popitem()[0].clients.values():
-                ledger.demand.refresh(client)
-        return self._reviews.before_cycle(now) + ledger.run_cycle(range(max_steps))
+            ledger.demand.refresh_all(self._regained_agents.popitem()[0].clients)
+        return self._reviews.run_cycle(max_steps)
 
     @property
     def next_review(self) -> float:
@@ -290,17 +283,17 @@ class Allocator(AllocatorReader):
 
     def review(self, now: float) -> None:
         """Begins and ends holds, and decides evictions. Call `allocate` next, and act on `take_notices`."""
-        self._rescale()
-        self._reviews.review(now)
+        self._ledger.set_time(now)
+        self._ledger.update_order()
+        self._reviews.review()
 
     @property
     def has_notices(self) -> bool:
-        return bool(self._reviews.holds.notices)
+        return self._reviews.holds.has_notices
 
     def take_notices(self) -> list[Notice]:
         """The holds that have begun and ended since the last call, and the evictions to carry out, in order."""
-        notices, self._reviews.holds.notices = self._reviews.holds.notices, []
-        return notices
+        return self._reviews.holds.take_notices()
 
     def decline(
         self, offers: Grant | Iterable[Grant], now: float, refuse_seconds: float = DEFAULT_REFUSE_SECONDS
@@ -325,8 +318,12 @@ class Allocator(AllocatorReader):
         """
         check_poolable(offers)
         check_refuse_seconds(refuse_seconds)
-        self._reviews.is_stirred = True
-        return accepting.accept(self._ledger, offers, tasks, now, refuse_seconds)
+        self._ledger.set_time(now)
+        acceptance = Acceptance(self._ledger, offers, offers[0].client)
+        results = acceptance.launch(tasks)
+        acceptance.close(refuse_seconds, is_empty=not tasks)
+        self._reviews.note_acceptance(offers, results)
+        return results
 
     def replace(
         self,
@@ -339,12 +336,13 @@ class Allocator(AllocatorReader):
     ) -> Resources | EvenhandError:
         """Like `accept`, for a task that takes what it can of `room`, `old_ports` first. Gives the task's resources.
 
-        The rest comes from the offers, of which there may be none, and is added to `room`. That never shrinks here.
+        The rest comes from the offers, of which there may be none, and is added to `room`. That never shrinks here,
+        and its deadline never gets later.
         """
         check_booked(room)
         if offers:
             check_poolable(offers)
-            if offers[0].client is not room.client or offers[0].agent is not room.agent:
+            if offers[0].client.subscription is not room.client.subscription or offers[0].agent is not room.agent:
                 where = f"agent {quoted(room.agent_id)} and role {quoted(room.role)}"
                 raise invalid("offer_ids", f"must be for {where}, like the task that is replaced")
             if offers[0].preemptible != room.preemptible:
@@ -352,52 +350,52 @@ class Allocator(AllocatorReader):
         if not task.resources.scalars:
             raise invalid("tasks[0].resources", "must hold all that a replacing task needs, such as its cpus")
         check_refuse_seconds(refuse_seconds)
-        return accepting.replace(self._ledger, room, old_ports, offers, task, now, refuse_seconds)
+        self._ledger.set_time(now)
+        acceptance = Acceptance(self._ledger, offers, room.client)
+        result = acceptance.replace(room, old_ports, task)
+        acceptance.close(refuse_seconds)
+        self._reviews.note_acceptance(offers, [result])
+        return result
 
     def adopt(
-        self, framework_id: str, role: str, agent_id: str, resources: Resources, preemptible_since: float | None = None
+        self,
+        framework_id: str,
+        role: str,
+        agent_id: str,
+        resources: Resources,
+        started_at: float | None = None,
+        *,
+        owner: str = "",
+        preemptible: bool = False,
+        time_limit_seconds: float = 0.0,
+        endless: bool = False,
     ) -> Allocation:
-        """Books a task that is already running. Limits do not apply, and the framework need not have the role.
+        """Books a task that has run since `started_at`, or since now. Its time limit counts from then.
 
-        `preemptible_since` is its start, if it is preemptible.
+        Limits and holds do not apply, and the framework need not have the role.
         """
         ledger, framework, agent = self._ledger, self._framework(framework_id), self._agent(agent_id)
         check_role("role", role)
-        bundle = ledger.codec.pack(resources)
-        if (
-            bundle is None
-            or not bundle.total
-            or not sum((each.kept for each in agent.holds), agent.free).contains(bundle)
-        ):
-            raise EvenhandError(ErrorCode.DOES_NOT_FIT, f"{resources!s:.200} is not free on {agent_id}", "resources")
-        client = framework.clients.get(role) or ledger.roles.add_client(framework, role)
-        preemptible = preemptible_since is not None
-        # What runs already comes before what is held. The next cycle gathers again.
-        for hold in agent.holds:
-            self._reviews.holds.let_go(hold)
+        bundle = self._make_way(agent, resources, EMPTY)
+        client = ledger.roles.client(ledger.roles.subscription(framework, role), owner, ledger.now)
         ledger.take(client, agent, bundle, preemptible)
-        self._reviews.is_stirred = True
-        return ledger.start_task(client, agent, bundle, preemptible, preemptible_since or 0.0)
+        times = (ledger.now if started_at is None else started_at, time_limit_seconds or math.inf, endless)
+        return ledger.start_task(Allocation(ledger.codec, client, agent, bundle, preemptible, *times))
 
     def resize(self, allocation: Allocation, resources: Resources) -> None:
-        """Books `resources` for a running task in place of what it has. It keeps its start time and any loan.
+        """Books `resources` for a running task in place of what it has. It keeps its start, deadline and any loan.
 
-        As in `adopt`, limits do not apply, and it comes before what is held.
+        As in `adopt`, limits and holds do not apply.
         """
         check_booked(allocation)
-        agent, bundle = allocation.agent, self._ledger.codec.pack(resources)
-        available = sum((each.kept for each in agent.holds), agent.free) + allocation.bundle
-        if bundle is None or not bundle.total or not available.contains(bundle):
-            message = f"{resources!s:.200} is not free on {allocation.agent_id}"
-            raise EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")
-        for hold in agent.holds:
-            self._reviews.holds.let_go(hold)
-        self._reviews.is_stirred = True
-        self._ledger.resize_task(allocation, bundle)
+        self._ledger.resize_task(allocation, self._make_way(allocation.agent, resources, allocation.bundle))
 
-    def release(self, allocation: Allocation) -> None:
+    def release(self, allocation: Allocation, now: float | None = None, *, ran_its_course: bool = True) -> None:
+        """The task has ended. If it ran its course, its run time goes into later guesses."""
         check_booked(allocation)
-        self._ledger.end_task(allocation)
+        if now is not None:
+            self._ledger.set_time(now)
+        self._ledger.end_task(allocation, ran_its_course=ran_its_course)
 
     def offers_over_quota(self) -> list[Grant]:
         """The offers that must go for limits and guarantees to hold, as far as offers can make them."""
@@ -406,6 +404,16 @@ class Allocator(AllocatorReader):
     def offers_in_the_way(self, overdue: Collection[Grant]) -> list[Grant]:
         """Those of `overdue` that keep another framework's shaped demand waiting."""
         return rescinding.offers_in_the_way(self._ledger, overdue)
+
+    def _make_way(self, agent: Agent, resources: Resources, own: Bundle) -> Bundle:
+        """What runs already comes before what is held. The next cycle gathers again."""
+        bundle = self._ledger.codec.pack(resources)
+        available = sum((each.kept for each in agent.kept_for), agent.free) + own
+        if bundle is None or not bundle.total or not available.contains(bundle):
+            message = f"{resources!s:.200} is not free on {agent.spec.id}"
+            raise EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")
+        self._reviews.make_way_on(agent)
+        return bundle
 
     def _describe(
         self, framework: Framework, roles: Sequence[str], suppressed: Collection[str], min_offer: MinOffer | None
@@ -416,64 +424,52 @@ class Allocator(AllocatorReader):
         suppressed = set(suppressed)
         if strangers := suppressed - wanted.keys():
             raise invalid("suppressed_roles", f"{quoted(min(strangers))} is not one of the framework's roles")
-        for client in list(framework.clients.values()):
-            if client.subscribed and client.role.name not in wanted:
-                self._leave(client)
+        for subscription in list(framework.subscriptions.values()):
+            if subscription.subscribed and subscription.role.name not in wanted:
+                self._set_demand(subscription, (), subscribed=False, suppressed=False)
+                ledger.withdraw_offers([grant for each in subscription.by_owner.values() for grant in each.offers])
         if min_offer != framework.min_offer:
-            framework.min_offer = min_offer
-            self._reread_minimum(framework)
+            ledger.demand.describe(framework, min_offer)
         for name in wanted:
-            client = framework.clients.get(name) or ledger.roles.add_client(framework, name)
-            client.suppressed = name in suppressed
-            if client.subscribed:
-                ledger.demand.refresh(client)
-                self._recheck(client.holds)
+            subscription = ledger.roles.subscription(framework, name)
+            if subscription.subscribed:
+                self._set_suppressed([subscription], name in suppressed)
             else:
-                client.subscribed = True
-                ledger.reach.place(client)
-                ledger.demand.replace(client, None, ledger.last_serial)
+                ledger.reach.place(subscription)
+                self._set_demand(subscription, [None], subscribed=True, suppressed=name in suppressed)
 
-    def _leave(self, client: Client) -> None:
+    def _set_demand(
+        self, subscription: Subscription, entries: Sequence[Demand | None], *, subscribed: bool, suppressed: bool
+    ) -> None:
         ledger = self._ledger
-        ledger.demand.replace(client, (), ledger.last_serial)
-        self._recheck(client.holds)
-        ledger.withdraw_offers(list(client.offers))
-        client.subscribed = client.enabled = False
-        ledger.remove_if_empty(client)
+        demands = [
+            (ledger.roles.client(subscription, each.owner if each else "", ledger.now), each) for each in entries
+        ]
+        ledger.demand.replace(subscription, demands, ledger.last_serial, ledger.now, (subscribed, suppressed))
+        self._reviews.note_change(subscription)
+        for client in list(subscription.by_owner.values()):
+            ledger.remove_if_unused(client)
 
-    def _set_suppressed(self, clients: Iterable[Client], suppressed: bool) -> None:
-        for client in clients:
-            if client.suppressed != suppressed:
-                client.suppressed = suppressed
-                self._ledger.demand.refresh(client)
-                self._recheck(client.holds)
-
-    def _recheck(self, holds: Collection[Hold]) -> None:
-        """After any change that a review should see."""
-        self._reviews.is_stirred = True
-        if holds:
-            self._reviews.holds.end_unwanted(holds)
+    def _set_suppressed(self, subscriptions: Iterable[Subscription], suppressed: bool) -> None:
+        for subscription in subscriptions:
+            if subscription.suppressed != suppressed:
+                self._ledger.demand.set_standing(subscription, subscribed=True, suppressed=suppressed)
+                self._reviews.note_change(subscription)
 
     def _place_again(self, frameworks: Iterable[Framework]) -> None:
-        for client in (client for framework in frameworks for client in framework.clients.values()):
-            self._ledger.reach.place(client)
-            self._ledger.demand.refresh(client)
-            self._recheck(client.holds)
-
-    def _reread_minimum(self, framework: Framework) -> None:
-        ledger, own = self._ledger, framework.min_offer
-        framework.minimum = ledger.pool.minimum if own is None else ledger.codec.minimum(own)
-        for client in framework.clients.values():
-            ledger.demand.reread_minimum(client)
+        for framework in frameworks:
+            for subscription in framework.subscriptions.values():
+                self._ledger.reach.place(subscription)
+            self._ledger.demand.refresh_all(framework.clients)
+        self._reviews.note_change()
 
     def _repack(self) -> None:
         """A resource name has got a lane, and another may have lost it. Limits, shapes and minimums may name either."""
         ledger = self._ledger
-        minimum = ledger.codec.minimum(self._min_offer)
-        if minimum != ledger.pool.minimum:
-            ledger.pool.minimum = minimum
-            ledger.pool.refile_all()
+        if (minimum := ledger.codec.minimum(self._min_offer)) != ledger.pool.minimum:
+            ledger.pool.set_minimum(minimum)
         ledger.demand.repack_shapes()
+        self._reviews.note_new_bounds()
         ledger.reread_policies()
         for framework in self._frameworks.values():
-            self._reread_minimum(framework)
+            ledger.demand.describe(framework, framework.min_offer)

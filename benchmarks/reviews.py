@@ -22,7 +22,7 @@ def reclaim(run: Run) -> Figures:
         allocator.request(f"spot{number}", f"spot{number}", [Demand("work", _TASK, preemptible=True)])
     for number in range(agents * _TASKS_PER_AGENT):
         role = f"spot{number // _TASKS_PER_AGENT % _BORROWERS}"
-        allocator.adopt(role, role, f"a{number // _TASKS_PER_AGENT}", _TASK, preemptible_since=number / 1000)
+        allocator.adopt(role, role, f"a{number // _TASKS_PER_AGENT}", _TASK, number / 1000, preemptible=True)
     allocator.set_policies({f"owner{number}": RolePolicy(guarantee={"cpus": 40_000}) for number in range(owners)})
     for role in (f"owner{number}" for number in range(owners)):
         allocator.add_framework(role, [role])

@@ -5,7 +5,7 @@ import random
 from collections.abc import Sequence
 
 from benchmarks.measure import Figures, Run, expect, median_of, timed
-from evenhand.allocator.sharding import ShardCandidate, assign
+from evenhand.allocator.placement.sharding import ShardCandidate, assign
 from evenhand.model.shards import ShardSpec
 
 _NOW = 1000.0

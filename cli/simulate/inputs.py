@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from evenhand.allocator import Allocator
-from evenhand.allocator.policy_checks import check_against_cluster
+from evenhand.allocator.state.role_changes import check_against_cluster
 from evenhand.cli.files.role_file import read_role_file
 from evenhand.cli.files.role_imports.imported import RoleFile
 from evenhand.cli.options import blaming, joined

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from evenhand.master.core.tokens import Tokens
 from evenhand.model.access import Principal, TokenKind
+from evenhand.model.demand import Demand
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError, quoted
 
 ADMINS = (TokenKind.ADMIN,)
@@ -54,6 +55,13 @@ def owner_of_launch(tokens: Tokens, caller: Principal, named: str, role: str) ->
         raise forbidden(f"{cause}, who may be root: use a user token, or an admin token made with --user", "owner")
     check_roles(owner, [role])
     return owner
+
+
+def check_owners(caller: Principal, entries: Sequence[Demand]) -> None:
+    """A named owner's own rights are checked at each launch, so one that has lost its token stops no other's demand."""
+    for index, entry in enumerate(() if caller.kind in VOUCHERS else entries):
+        if entry.owner not in ("", caller.name):
+            raise forbidden(f"{quoted(caller.name)} may ask only for its own tasks", f"entries[{index}].owner")
 
 
 def check_speaks_for(caller: Principal, agent_id: str, key_digest: str, claimed_with: str | None) -> None:

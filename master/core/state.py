@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from evenhand.allocator import Allocator, Grant
-from evenhand.allocator.deadlines import Deadlines
+from evenhand.allocator.state.deadlines import Deadlines
 from evenhand.master.core.events.history import History
 from evenhand.master.core.events.stats import Stats
 from evenhand.master.core.isolation import Isolation
@@ -182,7 +182,9 @@ class Cluster:
             hold_after_seconds=settings.hold_after_seconds,
             hold_for_seconds=settings.hold_for_seconds,
             min_runtime_seconds=settings.min_runtime_seconds,
+            usage_half_life_seconds=settings.usage_half_life_seconds,
         )
+        self.allocator.set_time(now)
         self.allocator.set_policies(stored.roles, force=True)
         self.journal = Journal()
         self.tokens = Tokens(stored.tokens, settings.max_calls_per_second)
@@ -214,6 +216,7 @@ class Cluster:
         if was_paused:
             self.resumed_at = now
         self.now = now
+        self.allocator.set_time(now)
 
     def wake_at(self, time: float, action: Callable[[_Subject], None], subject: _Subject) -> None:
         """Calls `action(subject)` at `time`, in place of any such call that was due before."""

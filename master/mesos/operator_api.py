@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from evenhand.allocator.policy_checks import Policies
+from evenhand.allocator.state.role_changes import Policies
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.core.stored.journal import StoredChange
 from evenhand.master.mesos.access import Access, Call

@@ -74,7 +74,7 @@ def framework_index(core: MasterCore) -> Work[Index[tuple[FrameworkStatus, float
 
     def row(each: FrameworkStatus) -> tuple[Any, str, tuple[FrameworkStatus, float]]:
         text = " ".join([each.id, each.spec.name, each.owner, *each.spec.roles]).casefold()
-        entries = (entry for entry in allocator.open_requests(each.id) if not entry.client.suppressed)
+        entries = (entry for entry in allocator.open_requests(each.id) if not entry.client.subscription.suppressed)
         return -dominant_share(each.used, total), text, (each, sum(entry.count - entry.offered for entry in entries))
 
     rows = yield from listed(row(each) if each else None for each in core.views.frameworks(with_demand=False))

@@ -11,7 +11,7 @@ from typing import Any
 
 from aiohttp import web
 
-from evenhand.allocator.policy_checks import Policies
+from evenhand.allocator.state.role_changes import Policies
 from evenhand.master.core.operator.operations import Operations
 from evenhand.master.web.access import Call
 from evenhand.master.web.cache import BriefCache

@@ -93,7 +93,7 @@ class CauseSampler:
         """Each queue's causes, with the number of its tasks that wait for each."""
         entries = list(self._allocator.open_entries(framework.framework_id))
         by_id = {entry.demand.id: entry for entry in entries if entry.demand}
-        explainer = self._allocator.explainer(lambda _: ReasonKind.AGENT_AWAY, names_rivals=False)
+        explainer = self._allocator.explainer(lambda _: ReasonKind.AGENT_AWAY, is_brief=True)
         for queue in queues:
             entry, left = by_id.get(queue.id), len(queue.attempts)
             if not entries or (entry is None and framework.offers):

@@ -4,7 +4,7 @@ import abc
 from collections import Counter, deque
 from collections.abc import Callable
 
-from evenhand.allocator.vectors import fits
+from evenhand.allocator.resources.vectors import fits
 from evenhand.master.core.links import FrameworkLink
 from evenhand.model import Demand, Offer, TaskSpec, TaskUpdate, calls
 from evenhand.model.checks import YEAR_SECONDS

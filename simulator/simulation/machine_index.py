@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from evenhand.allocator.vectors import Lanes, Vector
+from evenhand.allocator.resources.vectors import Lanes, Vector
 from evenhand.model import AgentSpec, Constraint, Resources
 from evenhand.model.agents import constraint_values, passes
 

@@ -8,8 +8,8 @@ from operator import itemgetter
 from statistics import fmean
 
 from evenhand.allocator import Allocator
-from evenhand.allocator.shares import Shares
-from evenhand.allocator.vectors import Vector, fits
+from evenhand.allocator.fairness.shares import Shares
+from evenhand.allocator.resources.vectors import Vector, fits
 from evenhand.model import AgentSpec, RolePolicy
 from evenhand.model.roles import lineage_of
 from evenhand.simulator.simulation.machine_index import MachineIndex

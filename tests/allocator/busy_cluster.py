@@ -50,7 +50,7 @@ class BusyCluster(Rig):
     def end(self, task):
         if work := self.tasks.pop(task, None):
             self.doomed.discard(task)
-            self.release(task)
+            self.release(task, self.now)
             self._restate(work.framework)
 
     def after(self, seconds, action, *arguments):

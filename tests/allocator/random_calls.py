@@ -9,8 +9,8 @@ from collections import Counter
 import pytest
 
 from evenhand.allocator import Allocator, TaskRequest
-from evenhand.allocator.bundles import Codec
-from evenhand.allocator.shares import Shares
+from evenhand.allocator.fairness.shares import Shares
+from evenhand.allocator.resources.bundles import Codec
 from evenhand.model import Demand, ErrorCode, EvenhandError, Resources, RolePolicy
 from evenhand.model.resources import NOTHING
 from tests.allocator import model_checks
@@ -274,6 +274,8 @@ class RandomCalls:
         self.allocator.set_policies(dict.fromkeys(self.model.policies))
         assert self.allocator.allocate(self.model.now) == [] and list(self.allocator.roles()) == []
         assert self.allocator.next_filter_end == math.inf
+        # Long enough for every memory to fade.
+        self.allocator.set_time(self.model.now + 10**8)
         assert not _contents(self.allocator) - _contents(Allocator(min_offer=self.model.min_offer))
 
     def _request(self, name, role):

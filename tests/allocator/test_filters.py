@@ -5,8 +5,8 @@ import math
 import pytest
 
 from evenhand.allocator import Allocator
-from evenhand.allocator.bundles import Bundle
-from evenhand.allocator.filters import Filters
+from evenhand.allocator.resources.bundles import Bundle
+from evenhand.allocator.state.filters import Filters
 from evenhand.model import AgentSpec, Resources
 from evenhand.model.checks import YEAR_SECONDS
 from tests.allocator.rig import Rig, rows, task

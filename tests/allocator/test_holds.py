@@ -404,7 +404,7 @@ def test_a_review_does_not_try_every_agent_for_a_port_that_none_has(monkeypatch)
 
 
 def test_a_review_looks_at_a_bounded_number_of_entries_and_at_everyone(monkeypatch):
-    monkeypatch.setattr("evenhand.allocator.reviews._ENTRIES_PER_REVIEW", 21)
+    monkeypatch.setattr("evenhand.allocator.policy.reviews._ENTRIES_PER_REVIEW", 21)
     cluster = BusyCluster(a="cpus:2")
     for role, count in {"a": 50, "b": 1, "c": 50}.items():
         cluster.join(role, *(entry(f"e{number}", "cpus:2") for number in range(count)))

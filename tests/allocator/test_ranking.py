@@ -8,15 +8,15 @@ from random import Random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenhand.allocator.ranking import IDLE, OWED, WAITING, Ranking
-from evenhand.allocator.records import Framework
-from evenhand.allocator.role_tree import RoleTree
-from evenhand.allocator.shares import Shares
+from evenhand.allocator.fairness.order import IDLE, OWED, WAITING
+from evenhand.allocator.fairness.shares import Shares
+from evenhand.allocator.state.records import Framework
+from evenhand.allocator.state.ledger import Ledger
 from evenhand.model import RolePolicy
 from tests.allocator.depth import TIME_LIMIT, fewer_examples
 
 pytestmark = TIME_LIMIT
-# A path is a role's parts, then this for the role's own frameworks, then a framework's name.
+# A path is a role's parts, then this for the role's own frameworks, then an owner, then a framework's name.
 OWN = "."
 SHIFTS = (64, 128, 192)
 
@@ -87,8 +87,8 @@ def prefixes(path):
 
 class BothRankings:
     def __init__(self, random):
-        self.random, self.rule, self.ranking = random, LiteralRule(), Ranking()
-        self.roles, self.clients = RoleTree(self.ranking), {}
+        self.random, self.rule, self.ranking = random, LiteralRule(), (ledger := Ledger(0)).order
+        self.roles, self.clients = ledger.roles, {}
         self.births, self.clock = itertools.count(-(10**6)), itertools.count()
         self.rescale()
 
@@ -98,9 +98,9 @@ class BothRankings:
 
     def add(self):
         role = self.random.choices("abc", k=self.random.randint(1, 3))
-        path = (*role, OWN, self.random.choice("fg"))
+        path = (*role, OWN, self.random.choice("uuv"), self.random.choice("fg"))
         if path not in self.clients:
-            self.clients[path] = self.roles.add_client(Framework(path[-1]), "/".join(role))
+            self.clients[path] = self.roles.client(self.roles.subscription(Framework(path[-1]), "/".join(role)), path[-2], 0)
             self.rule.leaves[path] = Leaf()
             for each in prefixes(path):
                 self.rule.served.setdefault(each, next(self.births))
@@ -109,7 +109,7 @@ class BothRankings:
     def remove(self, path):
         self.set_standing(path, False, IDLE)
         self.hold(path, (0, 0, 0), self.ranking.adjust)
-        self.roles.remove_client(self.clients.pop(path))
+        self.roles.remove_if_unused(self.clients.pop(path), 0)
         del self.rule.leaves[path]
         for each in prefixes(path):
             if not self.rule.under(each):
@@ -139,7 +139,7 @@ class BothRankings:
         elif roll < 0.75:
             self.hold(path, tuple(random.choice((0, 0, 1, 6, 20)) for _ in SHIFTS), self.ranking.adjust)
         elif roll < 0.87:
-            role = random.choice(prefixes(path[:-2]))
+            role = random.choice(prefixes(path[:-3]))
             self.rule.weights[role] = weight = random.choice((Fraction(1, 10), Fraction(1, 2), 1, 2, 3))
             self.roles.set_policy("/".join(role), RolePolicy(float(weight)))
         elif roll < 0.97:

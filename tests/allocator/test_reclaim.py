@@ -2,7 +2,7 @@
 
 import pytest
 
-from evenhand.allocator import TaskRequest, eviction_search
+from evenhand.allocator import TaskRequest, budget
 from evenhand.model import EvenhandError, HoldCause
 from tests.allocator.busy_cluster import GRACE_SECONDS, BusyCluster
 from tests.allocator.rig import entry
@@ -225,7 +225,7 @@ def test_nothing_is_borrowed_or_evicted_while_usage_is_not_known():
 
 
 def test_a_search_that_is_cut_short_goes_on_where_it_was(monkeypatch):
-    monkeypatch.setattr(eviction_search, "_STEPS_PER_REVIEW", 100)
+    monkeypatch.setattr(budget, "_STEPS", 100)
     cluster = BusyCluster(**{f"a{number}": "cpus:1" for number in range(200)}, large="cpus:2")
     borrow(cluster, "spot", "cpus:2", 1, name="old")
     cluster.advance(1)
@@ -237,7 +237,7 @@ def test_a_search_that_is_cut_short_goes_on_where_it_was(monkeypatch):
 
 @pytest.mark.parametrize("shape", ["cpus:9", "cpus:8"])
 def test_a_claim_does_not_wait_for_all_of_anothers_searches_in_vain(monkeypatch, shape):
-    monkeypatch.setattr(eviction_search, "_STEPS_PER_REVIEW", 400)
+    monkeypatch.setattr(budget, "_STEPS", 400)
     cluster = BusyCluster(a="cpus:8")
     cluster.want("firm", "cpus:1", 1)
     cluster.role("owed", guarantee="cpus:7")

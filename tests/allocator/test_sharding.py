@@ -4,7 +4,14 @@ import random
 
 import pytest
 
-from evenhand.allocator.sharding import MAX_LEAVING, ShardCandidate, ShardReason, assign, percent_range, percent_used
+from evenhand.allocator.placement.sharding import (
+    MAX_LEAVING,
+    ShardCandidate,
+    ShardReason,
+    assign,
+    percent_range,
+    percent_used,
+)
 from evenhand.model.shards import ShardSpec
 
 NOW = 1000.0

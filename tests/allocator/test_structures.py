@@ -5,10 +5,10 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenhand.allocator import vectors
-from evenhand.allocator.agent_sets import AgentSet, Scope
-from evenhand.allocator.deadlines import Deadlines
-from evenhand.allocator.fit_index import FitIndex
+from evenhand.allocator.resources import vectors
+from evenhand.allocator.placement.agent_sets import AgentSet, Scope
+from evenhand.allocator.placement.fit_index import FitIndex
+from evenhand.allocator.state.deadlines import Deadlines
 
 amounts = st.integers(0, 3) | st.sampled_from([vectors.MAX_SUM, vectors.LANE_MAX - 1, vectors.LANE_MAX])
 lanes = st.tuples(amounts, amounts, amounts)

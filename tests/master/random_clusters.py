@@ -127,7 +127,7 @@ class RandomCluster:
 
 
 def _is_wanted(grant):
-    takes_classic = any(entry.want.shape is None for entry in grant.client.entries)
+    takes_classic = any(entry.shape_class.shape is None for entry in grant.client.entries)
     return all(entry.position is not None for entry in grant.units) and (takes_classic or not grant.classic)
 
 

@@ -9,7 +9,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from evenhand.allocator.steps import finished
+from evenhand.allocator.budget import finished
 from evenhand.master.core.state import AgentRecord, FrameworkRecord
 from evenhand.model import AgentState, EvenhandError, FrameworkSpec, Resources, RoleChange, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, Leave

@@ -26,6 +26,7 @@ NAMESAKES = (
     "shard.agents",
     "shards[owner].agents",
     "stats.offers",
+    "group.deadline",
     "limits.tasks",
     "limits.frameworks",
     "plan.removed",

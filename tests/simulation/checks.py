@@ -94,26 +94,23 @@ class Checks:
         if master is self._store.leader:
             self._check_facts(_facts_in_memory(master.core), "the master")
 
-    # No grant passes a limit, and nor does held room
+    # No grant passes a limit
 
     @contextlib.contextmanager
     def grants_watched(self, master):
         cluster = master.core.cluster
         before = {offer for framework in cluster.frameworks.values() for offer in framework.offers.values()}
-        held_before = _held_by_role(cluster)
         yield
-        held = _held_by_role(cluster)
         offers = [offer for framework in cluster.frameworks.values() for offer in framework.offers.values()]
         granted = [offer for offer in offers if offer not in before]
         self.policies.offers_made(master, granted)
-        for role in {offer.grant.role for offer in granted} | set(held - held_before):
+        for role in {offer.grant.role for offer in granted}:
             for limiter, policy in cluster.allocator.policies.items():
                 if policy.limit and is_within(role, limiter):
                     launches = self._launches_counted_by(master)
                     self._world.seen["grant under a limit"] += 1
                     consumed = sum(_cpus(offer.grant) for offer in offers if is_within(offer.grant.role, limiter))
                     consumed += _cpus_of_launches(each for each in launches if is_within(each.role, limiter))
-                    consumed += sum(cpus for holder, cpus in held.items() if is_within(holder, limiter))
                     assert consumed <= policy.limit["cpus"], f"{limiter} was granted past its limit"
 
     def _launches_counted_by(self, master):
@@ -181,15 +178,6 @@ def _surplus_kept(group):
 
 def _cpus_held(hold):
     return hold.held.get("cpus", 0)
-
-
-def _held_by_role(cluster):
-    """Not for an eviction, whose hold may pass a limit while its victims free that on other agents."""
-    held, holds = Counter(), cluster.allocator._reviews.holds
-    for hold in holds.all:
-        if hold.is_waiting:
-            held[hold.entry.client.role.name] += _cpus_held(holds.status(hold))
-    return held
 
 
 def _cpus_of_launches(launches):

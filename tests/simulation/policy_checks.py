@@ -23,7 +23,7 @@ class PolicyChecks:
         cluster, seen = master.core.cluster, self._world.seen
         for offer in offers:
             grant = offer.grant
-            seen["loan of held room"] += any(grant.serial in hold.loans for hold in grant.agent.holds)
+            seen["loan of held room"] += grant.lent_by is not None
             if owner := cluster.shards.owner_of(grant.agent_id):
                 is_member = owner == _home_of(cluster.shards.specs, offer.framework, grant.role)
                 seen["offer in its own shard" if is_member else "offer in another's shard"] += 1

@@ -4,8 +4,8 @@ import pytest
 
 from evenhand.agent.core import AgentCore
 from evenhand.allocator import Allocator, HoldOutcome
-from evenhand.allocator.bundles import EMPTY
-from evenhand.allocator.holds import Holds
+from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.resources.bundles import EMPTY
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.isolation import Isolation
 from evenhand.master.core.shards.planning import Planner
@@ -82,12 +82,13 @@ def acknowledge_before_storing(journal):
     return [write for write in writes if write.subject != "role/"]
 
 
-def adopt_all_as_preemptible(allocator, *arguments, preemptible_since, adopt=Allocator.adopt):
-    return adopt(allocator, *arguments, preemptible_since=0.0)
+def adopt_all_as_preemptible(allocator, *arguments, adopt=Allocator.adopt, **options):
+    return adopt(allocator, *arguments, **options | {"preemptible": True})
 
 
-def forget_held_room(_, hold):
-    hold.kept = EMPTY
+def forget_held_room(ledger, slot, let_go=Ledger.let_go):
+    slot.kept = EMPTY
+    let_go(ledger, slot)
 
 
 def raise_every_version(planner, assignment, describe=Planner._describe_shards):
@@ -122,7 +123,7 @@ FAULTS_THAT_SHOW = {
         (Frameworks, "_failover_timed_out", nothing, "work is stuck"),
         (Reconciliation, "agent_changed", nothing, "work is stuck"),
         (Allocator, "adopt", adopt_all_as_preemptible, "is not preemptible|the wrong kind"),
-        (Holds, "let_go", forget_held_room, "not conserved"),
+        (Ledger, "let_go", forget_held_room, "not conserved"),
         (Allocator, "set_shard_of_agent", nothing, "out of reach"),
         (Planner, "_describe_shards", raise_every_version, "the version of"),
     ],

@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from evenhand.allocator.records import Entry
+from evenhand.allocator.state.records import Entry
 from evenhand.master.core.explain.wording import demand_in_words, summary_of, worded
 from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.offers.lifecycle import Offers
@@ -21,6 +21,7 @@ from evenhand.model.agents import AgentSpec, constraint_values, passes
 from evenhand.model.checks import MAX_NAME_LENGTH
 from evenhand.model.demand import Demand
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
+from evenhand.model.start_words import start_in_words
 
 ENTRIES_PER_FRAMEWORK = 100
 _REST_SECONDS = 0.5
@@ -50,6 +51,7 @@ class _Wait:
     since: float
     # The gist of the reasons that its framework was last sent.
     told: str = ""
+    sent: Waiting | None = None
     latest: Waiting | None = None
     explained_at: float = 0.0
 
@@ -191,11 +193,15 @@ class Waits:
         wait, first = self._open[framework][_key_of(entry)], waiting.reasons[0]
         wait.latest, wait.explained_at = waiting, self._cluster.now
         # Without the figures that move with every task.
-        causes = [each for each in waiting.reasons if each.kind is not ReasonKind.FAIR_SHARE]
+        causes = [each for each in waiting.reasons if each.kind not in (ReasonKind.FAIR_SHARE, ReasonKind.PAST_USE)]
         gist = f"{demand_in_words(waiting.demand)}: " + "; ".join(map(_gist_of, causes))
-        if gist != wait.told and first.kind is not ReasonKind.READY:
-            wait.told = gist
+        if first.kind is ReasonKind.READY:
+            return
+        if gist != wait.told or (wait.sent and _has_other_prospects(wait.sent, waiting, self._cluster.now)):
+            wait.sent = waiting
             self._cluster.links.tell_framework(framework.link, waiting)
+        if gist != wait.told:
+            wait.told = gist
             message = f"{_key_of(entry)[1]!r} of {framework} waits for {gist}"
             details = {"reason": first.kind.value, "demand_id": _key_of(entry)[1], "summary": waiting.summary}
             self._cluster.record("request.waiting", message, framework, details, role=waiting.role)
@@ -265,6 +271,9 @@ class Inquiry:
             since=self._waits.since(framework, entry),
             declined=self._waits.reason_for_declining(framework),
         )
+        if start := waiting.expected_start:
+            start = dataclasses.replace(start, message=start_in_words(start, self._cluster.now))
+            waiting = dataclasses.replace(waiting, expected_start=start)
         self._own_steps += _STEPS_PER_ENTRY
         self._least_steps = self._least_steps or self.steps
         return dataclasses.replace(waiting, summary=summary_of(waiting))
@@ -309,6 +318,18 @@ class Inquiry:
 
 def _key_of(entry: Entry) -> _Key:
     return entry.client.role.name, entry.demand.id if entry.demand else ""
+
+
+def _has_other_prospects(old: Waiting, new: Waiting, now: float) -> bool:
+    """Whether a remedy has changed, or the expected start has moved by a minute and a tenth of the wait."""
+    if [(each.enough, each.tasks) for each in old.reasons if each.tasks] != [
+        (each.enough, each.tasks) for each in new.reasons if each.tasks
+    ]:
+        return True
+    before, after = old.expected_start, new.expected_start
+    if before is None or after is None:
+        return before is not after
+    return before.basis is not after.basis or abs(after.at - before.at) > max(60.0, (after.at - now) / 10)
 
 
 def _gist_of(reason: Reason) -> str:

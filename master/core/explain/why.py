@@ -5,7 +5,7 @@ import itertools
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 
-from evenhand.allocator.records import Entry
+from evenhand.allocator.state.records import Entry
 from evenhand.master.core.explain.waits import Inquiry, Waits
 from evenhand.master.core.explain.wording import CAUSES_OF_HOLDS, SICK_AGENT_REMEDY, demand_in_words, worded
 from evenhand.master.core.frameworks.membership import Frameworks

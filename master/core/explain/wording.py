@@ -1,19 +1,23 @@
 """Puts reasons into words, with what would help."""
 
 import dataclasses
+import math
 import shlex
 
 from evenhand.master.core.state import Cluster
 from evenhand.model.amounts import format_amounts
 from evenhand.model.demand import Demand
 from evenhand.model.holds import HoldCause
-from evenhand.model.phrases import amount_of, amounts_in_words, counted, duration, percent, short_amount
+from evenhand.model.phrases import amount_of, amounts_in_words, counted, duration, percent, short_amount, span
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
 from evenhand.model.resources import Resources
 
 _LACK_OF_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.FITS_NO_AGENT)
 _REASONS_IN_SUMMARY = 3
 _SHOWN_CHARACTERS = 60
+_SHORTEST_GAP_SECONDS = 60.0
+_FLAGS = {ReasonKind.LIMIT: "--limit", ReasonKind.MEMBER_LIMIT: "--member-limit", ReasonKind.GUARANTEE: "--guarantee"}
+_TOO_FULL = "Raising that alone would not start it yet."
 
 CAUSES_OF_HOLDS = {
     HoldCause.LARGE_TASK: "no agent has had room for it",
@@ -70,21 +74,38 @@ def _quota_words(cluster: Cluster, reason: Reason, waiting: Waiting) -> _Words |
             else:
                 message = f"role {role} is {'at' if reason.held >= reason.bound else 'too near'} its limit"
                 message += f" ({held} of {bound})"
-            return message, f"Raise it with: {_role_set(reason, waiting, '--limit')}"
+            return message, _role_remedy("Raise it", reason, waiting) or _TOO_FULL
+        case ReasonKind.MEMBER_LIMIT:
+            message = f"role {role} allows each member {bound}"
+            message += (
+                ", which is less than one task needs"
+                if reason.needed > reason.bound
+                else f", and {reason.owner!r} has {held}"
+            )
+            return message, _role_remedy("Raise that", reason, waiting) or _TOO_FULL
+        case ReasonKind.TIME_LIMIT:
+            asked = waiting.demand.time_limit_seconds if waiting.demand else 0.0
+            message = f"its time limit of {span(asked)} is above the {span(reason.seconds)} that role {role} allows"
+            roles = [each.role for each in waiting.reasons if each.kind is ReasonKind.TIME_LIMIT]
+            commands = (_role_set(each, ["--max-time-limit", f"{math.ceil(asked)}s"]) for each in roles)
+            return message, f"Ask for less time, or allow more with: {' && '.join(commands)}"
         case ReasonKind.GUARANTEE:
             message = f"room is kept for the guarantee of role {role}, which uses {held} of its {bound}"
-            if reason.enough is not None:
-                return message, f"Add agents, or lower it with: {_role_set(reason, waiting, '--guarantee')}"
+            if remedy := _role_remedy("Add agents, or lower it", reason, waiting):
+                return message, remedy
             is_under_limit = any(each.kind is ReasonKind.LIMIT for each in waiting.reasons)
             return message, "" if is_under_limit else "Add agents, or review the guarantees in: evenhand role list"
         case ReasonKind.AGENTS_AWAITED:
             agents = counted(len(cluster.awaited), "agent")
             message = f"role {role} has a limit, and the master awaits {agents}{_within(cluster, reason)}"
             return message, "Remove any that will not return with: evenhand agent remove --force AGENT"
-        case ReasonKind.FAIR_SHARE:
-            shares = f"a share of {percent(reason.rival_share)} against {percent(reason.share)}"
-            rival = f"{_framework(cluster, reason.framework_id)} in role {role}"
-            return f"{rival} is ahead for room that comes free, with {shares} before weights", ""
+        case ReasonKind.FAIR_SHARE | ReasonKind.PAST_USE:
+            shares = f"{percent(reason.rival_share)} against {percent(reason.share)}"
+            rival = f"member {reason.owner!r}" if reason.owner else _framework(cluster, reason.framework_id)
+            ahead = f"{rival} in role {role} is ahead for room that comes free"
+            if reason.kind is ReasonKind.PAST_USE:
+                return f"{ahead} because of past use, with an average share of {shares}", ""
+            return f"{ahead}, with a share of {shares} before weights", ""
     return None
 
 
@@ -130,7 +151,7 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
 
 
 def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _Words | None:
-    agents, within = counted(reason.agents, "agent"), _within(cluster, reason)
+    agents, within = counted(reason.agents, "agent"), _within(cluster, reason, "about")
     agents = f"agent {reason.agent_id}" if reason.agent_id and reason.agents == 1 else agents
     match reason.kind:
         case ReasonKind.OUTSIDE_SHARD:
@@ -146,15 +167,22 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
             return f"{agents} could run it, but cannot start tasks{among}: {problem}", SICK_AGENT_REMEDY
         case ReasonKind.HELD:
             claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
+            where = f"the room on {agents}" if reason.agents else "room under its limit"
             remedy = "It is offered again when that task has started."
-            if waiting and waiting.demand and not waiting.demand.preemptible:
-                remedy += " Preemptible tasks may borrow room while it is gathered."
-            return f"the room on {agents} is held for {claimant}{within}", remedy
+            if reason.until is not None and reason.until > cluster.now + _SHORTEST_GAP_SECONDS:
+                remedy += " Until then it is for tasks that will have ended by then, and preemptible ones."
+            return f"{where} is held for {claimant}{within}", remedy
         case ReasonKind.HOLDING:
             resource = reason.resource
             so_far = f" ({short_amount(resource, reason.held)} of {amount_of(resource, reason.needed)} so far)"
-            message = f"room on agent {reason.agent_id} is held for it{so_far if resource else ''}{within}"
-            return message, "It starts when enough tasks there have ended."
+            where = f"on agent {reason.agent_id}" if reason.agent_id else "under its limit"
+            return (
+                f"room {where} is held for it{so_far if resource else ''}",
+                "It starts when enough tasks there have ended.",
+            )
+        case ReasonKind.ENDLESS_TASKS:
+            message = f"tasks that never end are in its way on the {counted(reason.agents, 'agent')} that could run it"
+            return f"{message}, so nothing is held for it", "Stop or move a service there, or add an agent."
         case ReasonKind.EVICTING:
             message = f"preemptible tasks on agent {reason.agent_id} are being evicted for it"
             return message, "It starts when they have ended, after their grace period of at most a minute."
@@ -196,11 +224,24 @@ def _offer_words(cluster: Cluster, reason: Reason, own_framework_id: str) -> _Wo
     return "nothing stops it, and an offer is about to be made", ""
 
 
-def _role_set(reason: Reason, waiting: Waiting, flag: str) -> str:
-    """One command for all the resources that are short."""
-    alike = [each for each in waiting.reasons if (each.kind, each.role) == (reason.kind, reason.role)]
-    amounts = {each.resource: each.enough for each in alike if each.enough is not None}
-    return shlex.join(["evenhand", "role", "set", reason.role, flag, format_amounts(amounts)])
+def _role_remedy(advice: str, reason: Reason, waiting: Waiting) -> str:
+    """All the changes that it takes, with one command for each role. Empty if they would not start the work."""
+    if reason.enough is None:
+        return ""
+    changes: dict[str, dict[str, dict[str, int]]] = {}
+    for each in waiting.reasons:
+        if each.enough is not None:
+            changes.setdefault(each.role, {}).setdefault(_FLAGS[each.kind], {})[each.resource] = each.enough
+    commands = (
+        _role_set(role, [word for flag, amounts in flags.items() for word in (flag, format_amounts(amounts))])
+        for role, flags in changes.items()
+    )
+    starts = f" to start {counted(reason.tasks, 'task')}," if reason.tasks > 1 else ""
+    return f"{advice}{starts} with: {' && '.join(commands)}"
+
+
+def _role_set(role: str, flags: list[str]) -> str:
+    return shlex.join(["evenhand", "role", "set", role, *flags])
 
 
 def _named_members(demand: Demand | None) -> str:
@@ -214,5 +255,5 @@ def _framework(cluster: Cluster, framework_id: str) -> str:
     return f"framework {cluster.frameworks[framework_id].spec.name!r}"
 
 
-def _within(cluster: Cluster, reason: Reason) -> str:
-    return "" if reason.until is None else f" for up to {duration(max(reason.until - cluster.now, 1))}"
+def _within(cluster: Cluster, reason: Reason, how: str = "up to") -> str:
+    return "" if reason.until is None else f" for {how} {duration(max(reason.until - cluster.now, 1))}"

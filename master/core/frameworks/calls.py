@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from evenhand.allocator.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds
+from evenhand.allocator.state.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds
 from evenhand.master.core.agents.drains import Drains
 from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.explain.wording import demand_in_words
@@ -10,6 +10,7 @@ from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits
 from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.offers.lifecycle import Offers, outstanding
+from evenhand.master.core.rights import check_owners
 from evenhand.master.core.state import Cluster, FrameworkRecord
 from evenhand.master.core.stored import FRAMEWORK
 from evenhand.master.core.stored.journal import Steps, StoredChange
@@ -143,6 +144,7 @@ class SchedulerCalls:
         self, link: FrameworkLink, framework: FrameworkRecord, call: calls.RequestResources, reply: Reply
     ) -> None:
         cluster, role = self._cluster, call.role or _only_role(framework)
+        check_owners(link.holder.principal, call.entries)
         if len(call.entries) > 1:
             link.holder.admit(cluster.now, CALLS_PER_ITEM * (len(call.entries) - 1))
         with self._limits.requesting(link.holder.principal, framework, role, call.entries):

@@ -227,7 +227,7 @@ class Frameworks:
             yield from self._saver.save(framework, row)
 
     def _add(self, framework: FrameworkRecord) -> None:
-        self._cluster.allocator.add_framework(framework.id, ())
+        self._cluster.allocator.add_framework(framework.id, (), owner=framework.owner)
         self._cluster.frameworks[framework.id] = framework
         self._count(framework, 1)
         self.services.note(framework)

@@ -12,8 +12,8 @@ from evenhand.model.tasks import TaskReason
 _OUTCOMES = {
     HoldOutcome.SERVED: "the room was offered to it",
     HoldOutcome.WITHDRAWN: "it no longer asks for the room",
-    HoldOutcome.UNQUALIFIED: "it no longer qualifies",
-    HoldOutcome.EXPIRED: "the time ran out",
+    HoldOutcome.UNQUALIFIED: "it is no longer its turn",
+    HoldOutcome.EXPIRED: "the evicted tasks took too long to end",
     HoldOutcome.AGENT_GONE: "the agent can no longer serve it",
     HoldOutcome.SUPERSEDED: "the task will get room sooner by another hold",
 }
@@ -53,9 +53,8 @@ class Holds:
         self._record("ended", hold, f"ended: {_OUTCOMES[outcome]}", outcome=outcome.value)
 
     def _record(self, kind: str, hold: HoldStatus, news: str, **more: str) -> None:
-        subject = (
-            f"a hold on agent {hold.agent_id!r} of {demand_in_words(hold.demand)} for framework {hold.framework_name!r}"
-        )
+        where = f"agent {hold.agent_id!r}" if hold.agent_id else "a limit"
+        subject = f"a hold on {where} of {demand_in_words(hold.demand)} for framework {hold.framework_name!r}"
         details = {"cause": hold.cause.value, "demand_id": hold.demand.id, **more}
         about = {"framework_id": hold.framework_id, "framework_name": hold.framework_name, "role": hold.role}
         self._cluster.record(f"hold.{kind}", f"{subject} {news}", None, details, agent_id=hold.agent_id, **about)

@@ -4,8 +4,8 @@ import dataclasses
 import heapq
 from collections.abc import Generator, Sequence
 
-from evenhand.allocator.policy_changes import Changes
-from evenhand.allocator.previewing import Shapes
+from evenhand.allocator.explain.preview import Shapes
+from evenhand.allocator.state.role_changes import Changes
 from evenhand.master.core.explain.wording import demand_in_words, worded
 from evenhand.master.core.operator.views import Views
 from evenhand.master.core.state import Cluster, TaskRecord

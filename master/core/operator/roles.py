@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Container, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from evenhand.allocator.policy_checks import Policies
+from evenhand.allocator.state.role_changes import Policies
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.operator.role_preview import preview
 from evenhand.master.core.operator.views import Views

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from evenhand.allocator.sharding import Assignment, ShardCandidate, assign
+from evenhand.allocator.placement.sharding import Assignment, ShardCandidate, assign
 from evenhand.master.core.shards.map import Shard
 from evenhand.master.core.state import AgentRecord, Cluster
 from evenhand.master.core.stored import PLACE, SHARD, SHARD_VERSION, Place, StoredShard, encode

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from evenhand.allocator import TaskRequest
-from evenhand.allocator.filters import check_refuse_seconds
+from evenhand.allocator.state.filters import check_refuse_seconds
 from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
 from evenhand.master.core.offers.lifecycle import Offers, outstanding
@@ -77,9 +77,9 @@ class Launcher:
                 results.append(self._refuse(framework, task.id, *verdict.within(index)))
             elif isinstance(outcome := next(outcomes), EvenhandError):
                 error = outcome.within(f"tasks[{index}]")
-                results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
+                results.append(self._refuse(framework, task.id, TaskState.ERROR, _reason_for(outcome), error))
             elif not task.resources and (lacking := lacking_in(outcome.resources, agent.spec)):
-                cluster.allocator.release(outcome)
+                cluster.allocator.release(outcome, ran_its_course=False)
                 error = invalid(f"tasks[{index}].resources", f"is empty, and its entry's shape has no {lacking}")
                 results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
             else:
@@ -117,7 +117,7 @@ class Launcher:
             booked, old_ports, grants, verdict.request, cluster.now, call.refuse_seconds
         )
         if isinstance(outcome, EvenhandError):
-            refuse(TaskState.ERROR, TaskReason.DOES_NOT_FIT, outcome)
+            refuse(TaskState.ERROR, _reason_for(outcome), outcome)
         else:
             launch = self._tasks.launch(framework, old.agent, task, verdict.owner, booked, outcome)
             reply.launches = [LaunchResult(task.id, launch.launch_id, outcome.flattened())]
@@ -155,7 +155,15 @@ class Launcher:
             return _Refusal(TaskState.ERROR, reason, error.with_traceback(None))
         if isinstance(size, EvenhandError):
             return _Refusal(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, size)
-        return _Admitted(owner, TaskRequest(size, task.ports, task.demand_id))
+        request = TaskRequest(
+            size,
+            task.ports,
+            task.demand_id,
+            owner=owner.name,
+            time_limit_seconds=task.time_limit_seconds,
+            endless=task.endless,
+        )
+        return _Admitted(owner, request)
 
     def _drop_tasks(
         self, framework: FrameworkRecord, call: calls.Accept, offers: list[OfferRecord], reply: Reply
@@ -174,6 +182,10 @@ class Launcher:
         update = TaskUpdate(task_id, state, time=self._cluster.now, reason=reason, message=error.message)
         self._tasks.refuse(framework, update)
         return LaunchResult(task_id, error=error)
+
+
+def _reason_for(refusal: EvenhandError) -> TaskReason:
+    return TaskReason.TIME_LIMIT if refusal.field == "time_limit_seconds" else TaskReason.DOES_NOT_FIT
 
 
 def _check_accept(tasks: Tasks, framework: FrameworkRecord, call: calls.Accept) -> None:

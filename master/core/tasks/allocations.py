@@ -6,6 +6,7 @@ A stray is a launch that an agent runs although the master had written it off; i
 """
 
 import dataclasses
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -22,6 +23,8 @@ from evenhand.model.tasks import TaskState
 _NOBODY = ""
 # An agent ends all but two at once, so only a flood gets here, and each change to a group looks at every launch.
 _MAX_LAUNCHES = 16
+# A replacement with less of the time limit left would hardly start.
+_LEAST_SECONDS_LEFT = 1.0
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -33,6 +36,8 @@ class LaunchGroup:
     allocation: Allocation | None
     # When the first of them started. A replacement does not make them young again, or it could dodge eviction so.
     started_at: float
+    # When the first time limit among them runs out. A replacement gets no more time either.
+    deadline: float = math.inf
     # Set if its only launch has ended.
     kept_for: TaskRecord | None = None
     # Kept on an agent's word alone. An earlier master may have freed it, and let the role use its limit elsewhere.
@@ -74,13 +79,14 @@ class Allocations:
             self._shards.load_changed()
         groups = self._groups.setdefault(agent, {})
         group = groups.get(group_id := launch.group_id)
+        deadline = _deadline_of(launch, started_at)
         if group is None:
-            group = groups[group_id] = LaunchGroup((launch,), allocation, started_at)
+            group = groups[group_id] = LaunchGroup((launch,), allocation, started_at, deadline)
             if allocation is not None:
                 return
         else:
             group.launches = (launch,) if group.kept_for else (*group.launches, launch)
-            group.started_at = min(group.started_at, started_at)
+            group.started_at, group.deadline = min(group.started_at, started_at), min(group.deadline, deadline)
             if group.kept_for:
                 self._stop_keeping(group)
         self._fit(agent, group)
@@ -103,7 +109,8 @@ class Allocations:
     def keep(self, task: TaskRecord, seconds: float) -> None:
         """Keeps the allocation of a task that has ended. One that it still shares goes on without it."""
         agent, launch = task.agent, task.launch
-        inherited = LaunchGroup((launch,), None, task.launched_at, inherited=True)
+        deadline = _deadline_of(launch, task.launched_at)
+        inherited = LaunchGroup((launch,), None, task.launched_at, deadline, inherited=True)
         group = self._groups.setdefault(agent, {}).setdefault(launch.group_id, inherited)
         if group.kept_for and group.kept_for.latest.time < task.latest.time:
             # An agent may report the endings of a task and of its replacement in either order.
@@ -144,6 +151,8 @@ class Allocations:
             code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
         elif group.evicting:
             code, why = ErrorCode.CONFLICT, "is being evicted"
+        elif group.allocation.deadline < cluster.now + _LEAST_SECONDS_LEFT:
+            code, why = ErrorCode.CONFLICT, "has reached its time limit"
         elif len(group.launches) >= _MAX_LAUNCHES:
             code = ErrorCode.UNAVAILABLE
             why = f"is the last of {_MAX_LAUNCHES} launches in one room: wait for the agent"
@@ -211,17 +220,22 @@ class Allocations:
     def _book(self, agent: AgentRecord, group: LaunchGroup, size: Resources) -> None:
         allocator, booked = self._cluster.allocator, group.allocation
         payer = next((each for each in group.launches if each.framework_id != _NOBODY), group.launches[0])
-        since = group.started_at if payer.preemptible else None
         if booked is not None:
             # Only an agent's report changes who pays, by a stray, or brings an earlier start to light.
             is_same_payer = (booked.framework_id, booked.role) == (payer.framework_id, payer.role)
-            if is_same_payer and (since is None or since >= booked.started_at):
+            if is_same_payer and payer.owner in ("", booked.owner) and group.started_at >= booked.started_at:
                 if booked.resources != size:
                     allocator.resize(booked, size)
                 return
             group.allocation = None
-            allocator.release(booked)
-        group.allocation = allocator.adopt(payer.framework_id, payer.role, agent.spec.id, size, preemptible_since=since)
+            allocator.release(booked, ran_its_course=False)
+        group.allocation = allocator.adopt(
+            *(payer.framework_id, payer.role, agent.spec.id, size, group.started_at),
+            owner=payer.owner,
+            preemptible=payer.preemptible,
+            time_limit_seconds=group.deadline - group.started_at,
+            endless=payer.task.endless,
+        )
 
     def _release(self, agent: AgentRecord, group: LaunchGroup) -> None:
         groups = self._groups[agent]
@@ -240,6 +254,10 @@ class Allocations:
     def _expire(self, group: LaunchGroup) -> None:
         if group.kept_for:
             self.remove(group.kept_for.agent, group.kept_for.launch)
+
+
+def _deadline_of(launch: Launch, started_at: float) -> float:
+    return started_at + (launch.task.time_limit_seconds or math.inf)
 
 
 def _size_of(launches: Iterable[Launch]) -> Resources:

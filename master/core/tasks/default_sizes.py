@@ -11,8 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from evenhand.allocator.policy_changes import Changes
-from evenhand.allocator.previewing import Shapes
+from evenhand.allocator.explain.preview import Shapes
+from evenhand.allocator.state.role_changes import Changes
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.state import Cluster, FrameworkRecord
 from evenhand.model.agents import AgentSpec

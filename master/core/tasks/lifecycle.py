@@ -62,7 +62,7 @@ class Tasks:
             framework.spec.name,
             framework.spec.failover_seconds,
             allocation.role,
-            spec,
+            _as_booked(spec, allocation, self._cluster.now),
             resources,
             owner.name,
             owner.user,
@@ -303,6 +303,16 @@ class Tasks:
     def _report_if_spent(self, framework: FrameworkRecord) -> None:
         for listener in () if framework.tasks else self.listeners:
             listener(framework)
+
+
+def _as_booked(spec: TaskSpec, allocation: Allocation, now: float) -> TaskSpec:
+    """With the time limit from its entry, its role or the task that it replaces, for the agent to enforce."""
+    seconds = (
+        0.0 if allocation.time_limit == math.inf else round(allocation.time_limit - (now - allocation.started_at), 6)
+    )
+    if seconds == spec.time_limit_seconds and allocation.endless <= spec.endless:
+        return spec
+    return dataclasses.replace(spec, time_limit_seconds=seconds, endless=spec.endless or allocation.endless)
 
 
 def _part_to_keep(launch: Launch) -> Launch:

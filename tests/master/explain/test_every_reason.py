@@ -15,6 +15,7 @@ from evenhand.model import (
     Offer,
     ReasonKind,
     Resources,
+    RoleChange,
     ShardSpec,
     TaskReason,
     TaskSpec,
@@ -215,6 +216,46 @@ async def held(stage):
     await eventually(stage.operator.list_holds)
     await stage.ask()
     return "held for framework 'large' in role ops"
+
+
+async def member_limit(stage):
+    await stage.agent()
+    await stage.operator.set_role("eng", member_limit="cpus:1")
+    await stage.occupy(1)
+    await stage.ask()
+    return "role eng allows each member 1 cpu, and 'admin' has 1"
+
+
+async def time_limit(stage):
+    await stage.agent()
+    await stage.operator.update_roles([RoleChange("eng", max_time_limit_seconds=3600)])
+    framework = await stage.ask(9)
+    await framework.request([Demand("work", Resources.of(cpus=1), 1, time_limit_seconds=3 * 3600)])
+    return "its time limit of 3h is above the 60m that role eng allows"
+
+
+async def past_use(stage):
+    await stage.start_master(dataclasses.replace(PATIENT, usage_half_life_seconds=20))
+    await stage.agent()
+
+    async def is_remembered():
+        return any(role.name == "eng" and role.usage > 0.02 for role in await stage.operator.list_roles())
+
+    hog = await stage.occupy(2)
+    await eventually(is_remembered)
+    await hog.kill("hog", grace_seconds=0)
+    await stage.occupy(2, name="third", role="third")
+    await stage.ask(name="light", role="ops")
+    await stage.ask()
+    return "framework 'light' in role ops is ahead for room that comes free because of past use"
+
+
+async def endless_tasks(stage):
+    await stage.agent()
+    service = await stage.ask(name="service", role="ops")
+    await service.accept(await offer_to(service), [TaskSpec("web", ("sleep", "600"), endless=True)])
+    await stage.ask(2)
+    return "tasks that never end are in its way on the 1 agent that could run it"
 
 
 async def evicting(stage):

@@ -140,7 +140,7 @@ def test_small_tasks_do_not_starve_a_large_one(driver):
     assert "held for framework 'large'" in why(driver, next(reversed(driver.core.cluster.tasks))).summary
     while not (offers := large.offers()):
         tick()
-        assert driver.now <= hold.since + 11
+        assert driver.now <= hold.until + 2
     assert large.accept(offers, task("large", Resources.of(cpus=8))).launches[0].launch_id
     assert [(each.kind, each.details.get("outcome")) for each in events(driver, "large")] == [
         ("hold.began", None),
@@ -280,6 +280,8 @@ def test_a_borrower_of_held_room_still_gives_it_back_after_a_smaller_replacement
     driver.framework("large", "large", demand=0).request(1, Resources.of(cpus=2))
     driver.advance(35)
     borrower = Workload(driver, agent, "batch", 1)
+    driver.advance(1)
+    borrower.work()
     [old] = borrower.running
     new = borrower.framework.replace(old, "smaller", Resources.of(cpus=0.5)).launch_id
     agent.update(old, "KILLED")

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from evenhand.allocator.steps import finished
+from evenhand.allocator.budget import finished
 from evenhand.model import DemandEffect, EvenhandError, ReasonKind, Rescinded
 from tests.master.driver import ADMIN
 from tests.master.random_clusters import RandomCluster

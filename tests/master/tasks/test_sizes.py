@@ -1,6 +1,6 @@
 import pytest
 
-from evenhand.allocator.steps import finished
+from evenhand.allocator.budget import finished
 from evenhand.model import Rescinded, Resources, RoleChange, TaskReason, TaskState, TaskUpdate, calls, parse_amounts
 from tests.master.driver import task
 

@@ -1,0 +1,270 @@
+"""Counts, for one entry, which agents could serve it and what rules out the others."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from evenhand.allocator.budget import Budget
+from evenhand.allocator.placement.selectors import Selector
+from evenhand.allocator.resources.bundles import Bundle
+from evenhand.allocator.resources.vectors import Vector, closest_to, excess, fits, lane_max
+from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.state.records import Agent, Entry, HoldSlot
+from evenhand.model.constraints import Constraint
+from evenhand.model.reasons import ReasonKind
+from evenhand.model.roles import is_within
+
+# For an inactive agent's id: why it is inactive.
+Absence = Callable[[str], ReasonKind]
+
+
+@dataclass(slots=True)
+class _Alike:
+    """Agents that look the same to every entry, filters aside.
+
+    The other fields repeat what each entry asks of them, since visiting thousands of agents misses the CPU's cache.
+    """
+
+    agents: list[Agent]
+    total: Bundle
+    free: Vector
+    # Active, with nothing reserved, held or on offer.
+    is_simple: bool
+
+
+@dataclass(slots=True)
+class Feasibility:
+    ruled_out: Counter[ReasonKind] = field(default_factory=Counter)
+    with_room: int = 0
+    # Of the agents with room, or failing those the filtered, or the backed off: enough to stand for all.
+    examples: list[Agent] = field(default_factory=list)
+    filtered_until: float = math.inf
+    # By framework id, the agents on which its offers hold the room.
+    holders: Counter[str] = field(default_factory=Counter)
+    # One of the holds that have the room.
+    hold: HoldSlot | None = None
+    reserved_for: str = ""
+    # By cause, the id of one inactive agent.
+    absent: dict[ReasonKind, str] = field(default_factory=dict)
+    # By constraint, the agents that it is the first to rule out.
+    failures: dict[Constraint, int] = field(default_factory=dict)
+    # Summed over the active agents that lack room, but would do if they were empty.
+    free: Vector = 0
+    # On every agent that is large enough, tasks that never end are in its way.
+    is_blocked_for_good: bool = False
+    # An agent, and what it lacks.
+    nearest: tuple[Agent, Vector] | None = None
+
+
+@dataclass(slots=True)
+class _Sorted:
+    too_small: list[_Alike] = field(default_factory=list)
+    inactive: list[_Alike] = field(default_factory=list)
+    on_offer: list[_Alike] = field(default_factory=list)
+    held: list[_Alike] = field(default_factory=list)
+    full: list[_Alike] = field(default_factory=list)
+    roomy: list[_Alike] = field(default_factory=list)
+
+
+class FeasibilityCounter:
+    """For the agents of one moment."""
+
+    def __init__(self, ledger: Ledger, absence: Absence, budget: Budget) -> None:
+        self._ledger = ledger
+        self._absence = absence
+        self._groups: dict[tuple[Selector | None, str], list[_Alike]] = {}
+        self._shared: dict[object, Feasibility] = {}
+        self._holders = {slot.hold.entry for slot in ledger.keeping}
+        self._over, self._budget = budget.over, budget
+
+    def of_all(self, entry: Entry) -> Feasibility:
+        framework = entry.client.framework
+        role = entry.client.role if self._ledger.pool.reservations else None
+        is_own = entry.filters.by_slot or framework.withheld or entry in self._holders
+        key = (
+            entry
+            if is_own
+            else (entry.shape_class, entry.selector, role, framework.minimum, entry.client.subscription.shard)
+        )
+        if key not in self._shared:
+            self._shared[key] = self._with_failures(self._take(entry, self._passing(entry)), entry)
+        return self._shared[key]
+
+    def of_one(self, entry: Entry, agent: Agent) -> Feasibility:
+        passes = entry.selector is None or entry.selector.agents.has(agent.slot)
+        passes = passes and self._ledger.reach.may_use(entry.client.subscription, agent)
+        return self._with_failures(self._take(entry, _grouped([agent] * passes)), entry, agent.slot)
+
+    def _with_failures(self, counts: Feasibility, entry: Entry, slot: int | None = None) -> Feasibility:
+        if entry.selector is not None:
+            counts.failures = self._ledger.pool.selectors.failures(entry.selector.constraints, slot)
+            counts.ruled_out[ReasonKind.CONSTRAINT] = sum(counts.failures.values())
+        agents = len(self._ledger.pool.by_id) if slot is None else 1
+        counts.ruled_out[ReasonKind.OUTSIDE_SHARD] = agents - counts.with_room - counts.ruled_out.total()
+        return counts
+
+    def _passing(self, entry: Entry) -> list[_Alike]:
+        """The agents that pass its constraints and are in its reach."""
+        selector, subscription = entry.selector, entry.client.subscription
+        if (selector, subscription.shard) not in self._groups:
+            by_slot = self._ledger.pool.by_slot
+            agents = (
+                self._over(by_slot).values()
+                if selector is None
+                else [by_slot[slot] for slot in selector.agents.slots()]
+            )
+            if subscription.own_agents is not None:
+                agents = [agent for agent in agents if self._ledger.reach.may_use(subscription, agent)]
+            self._groups[selector, subscription.shard] = _grouped(self._over(agents))
+        return self._groups[selector, subscription.shard]
+
+    def _take(self, entry: Entry, groups: Sequence[_Alike]) -> Feasibility:
+        counts, found = Feasibility(), self._sort(entry, self._over(groups))
+        self._count_too_small(entry, found.too_small, counts)
+        for agent_id in (agent.spec.id for agent in self._over(_members(found.inactive))):
+            counts.ruled_out[cause := self._absence(agent_id)] += 1
+            counts.absent.setdefault(cause, agent_id)
+        counts.holders.update(next(iter(each.offers)).framework_id for each in self._over(_members(found.on_offer)))
+        counts.ruled_out[ReasonKind.IN_OFFER] = _count(found.on_offer)
+        counts.ruled_out[ReasonKind.HELD] = _count(found.held)
+        counts.hold = next((hold for agent in _members(found.held) for hold in _others_holds(entry, agent)), None)
+        counts.ruled_out[ReasonKind.CLUSTER_FULL] = _count(found.full)
+        self._count_roomy(entry, found.roomy, counts)
+        if not counts.with_room:
+            self._find_nearest(entry, found, counts)
+            if found.full and not (found.on_offer or found.held or found.inactive) and entry.shape_class.need:
+                full = (agent for group in found.full for agent in group.agents)
+                counts.is_blocked_for_good = not any(
+                    self._ledger.placer.could_ever_run_on(entry, each) for each in full
+                )
+        return counts
+
+    def _sort(self, entry: Entry, groups: Sequence[_Alike]) -> _Sorted:
+        cut, found = self._ledger.placer.cut, _Sorted()
+        need, total, is_large = self._ledger.placer.plain_need(entry), None, False
+        for group in groups:
+            if group.total is not total:
+                total = group.total
+                # Where only amounts matter, `cut` comes down to `fits`, which is ten times as quick.
+                is_plain = need is not None and not total.reserved
+                is_large = (need is None or fits(need, total.total)) and (is_plain or bool(cut(entry, total)))
+            if not is_large:
+                found.too_small.append(group)
+            elif need is not None and group.is_simple:
+                (found.roomy if fits(need, group.free) else found.full).append(group)
+            else:
+                self._place_for(entry, need, group.agents[0], found).append(group)
+        return found
+
+    def _place_for(self, entry: Entry, need: Vector | None, agent: Agent, found: _Sorted) -> list[_Alike]:
+        """For an agent that is large enough."""
+        if not agent.active:
+            return found.inactive
+        has_room = need is None or fits(need, agent.free.total)
+        is_on_offer = bool(agent.offers) and (
+            need is None or fits(need, agent.total.total - agent.used - sum(slot.kept.total for slot in agent.kept_for))
+        )
+        if (need is None or agent.total.reserved) and (has_room or is_on_offer):
+            self._budget.count_change()
+            cut = self._ledger.placer.cut
+            has_room = bool(cut(entry, agent.free))
+            is_on_offer = is_on_offer and bool(cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
+        if has_room or is_on_offer:
+            return found.roomy if has_room else found.on_offer
+        holds = _others_holds(entry, agent)
+        is_held = holds and self._ledger.placer.cut(entry, sum((hold.kept for hold in holds), agent.free))
+        return found.held if is_held else found.full
+
+    def _count_too_small(self, entry: Entry, groups: Sequence[_Alike], counts: Feasibility) -> None:
+        lineage, cut = entry.client.role.lineage, self._ledger.placer.cut
+        for group in (each for each in groups if each.total.reserved):
+            total = group.total
+            self._budget.count_change()
+            others = (role for role in total.reserved if role not in lineage)
+            if role := next((role for role in others if cut(entry, _as_unreserved(total, role))), ""):
+                counts.ruled_out[ReasonKind.RESERVED] += len(group.agents)
+                counts.reserved_for = counts.reserved_for or role
+        counts.ruled_out[ReasonKind.FITS_NO_AGENT] = _count(groups) - counts.ruled_out[ReasonKind.RESERVED]
+
+    def _count_roomy(self, entry: Entry, groups: Sequence[_Alike], counts: Feasibility) -> None:
+        usable, refused = _members(groups), list[Agent]()
+        if withheld := entry.client.framework.withheld:
+            slots = set(withheld.slots())
+            refused = [agent for agent in self._over(usable) if agent.slot in slots]
+            usable = [agent for agent in usable if agent.slot not in slots]
+            counts.ruled_out[ReasonKind.BACKED_OFF] = len(refused)
+        if entry.filters.by_slot:
+            ends = self._filter_ends(entry, self._over(usable))
+            refused, usable = list(ends) or refused, [agent for agent in usable if agent not in ends]
+            counts.ruled_out[ReasonKind.FILTERED] = len(ends)
+            counts.filtered_until = min(ends.values(), default=math.inf)
+        counts.with_room, counts.examples = len(usable), usable or refused
+        if self._ledger.placer.plain_need(entry) is not None:
+            # Only what is reserved for the entry makes one agent count differently against a limit than another.
+            lineage = entry.client.role.lineage
+            candidates = counts.examples if self._ledger.pool.reservations else ()
+            reserved = (agent for agent in candidates if agent.free.reserved and agent.free.reserved.keys() & lineage)
+            unlike = {(agent.total, agent.free.total, agent.free.vector): agent for agent in reserved}
+            counts.examples = [*unlike.values(), *counts.examples[:1]]
+
+    def _filter_ends(self, entry: Entry, agents: Sequence[Agent]) -> dict[Agent, float]:
+        placer, filters, ends = self._ledger.placer, entry.filters, {}
+        allowance = placer.allowance(entry.client.role, entry.preemptible)
+        # Where that is too little, the offer to test is the one that the least lifting of it would bring.
+        lifted = None if allowance is None else lane_max(allowance, placer.least_need(entry))
+        for agent in agents:
+            if agent.slot in filters.by_slot:
+                offer = agent.free
+                # A shaped entry's filters do not look at the amounts.
+                if entry.shape_class.shape is None:
+                    offer = placer.cut(entry, offer, allowance) or placer.cut(entry, offer, lifted) or offer
+                if (end := filters.withholds_until(agent.slot, offer)) is not None:
+                    ends[agent] = end
+        return ends
+
+    def _find_nearest(self, entry: Entry, found: _Sorted, counts: Feasibility) -> None:
+        lineage, need = entry.client.role.lineage, self._ledger.placer.least_need(entry)
+        groups = [*found.full, *found.on_offer, *found.held]
+        vectors = [each.free if each.is_simple else each.agents[0].free.usable_by(lineage).total for each in groups]
+        counts.free = sum([len(group.agents) * vector for group, vector in zip(groups, vectors, strict=True)])
+        if not groups:
+            groups = list({each.total: each for each in reversed(found.too_small)}.values())[::-1]
+            vectors = [each.total.usable_by(lineage).total for each in groups]
+        if vectors and (lacks := excess(need, vectors[index := closest_to(need, vectors)])):
+            counts.nearest = groups[index].agents[0], lacks
+
+
+def _grouped(agents: Iterable[Agent]) -> list[_Alike]:
+    groups: dict[object, _Alike] = {}
+    for agent in agents:
+        total, free = agent.total, agent.free
+        is_simple = agent.active and not agent.offers and not total.reserved and not agent.kept_for
+        # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
+        key: tuple[object, ...] = (id(total), free.vector, id(free.members))
+        if not is_simple:
+            key += (agent.used, agent.active, agent.kept_for)
+            key += tuple([(role, part.vector, id(part.members)) for role, part in free.reserved.items()])
+        if key in groups:
+            groups[key].agents.append(agent)
+        else:
+            groups[key] = _Alike([agent], total, free.vector, is_simple)
+    return list(groups.values())
+
+
+def _others_holds(entry: Entry, agent: Agent) -> list[HoldSlot]:
+    return [slot for slot in agent.kept_for if slot.hold.entry is not entry]
+
+
+def _members(groups: Sequence[_Alike]) -> list[Agent]:
+    return [agent for group in groups for agent in group.agents]
+
+
+def _count(groups: Sequence[_Alike]) -> int:
+    return sum([len(group.agents) for group in groups])
+
+
+def _as_unreserved(bundle: Bundle, role: str) -> Bundle:
+    """What `role` could use of it."""
+    parts = (part for name, part in bundle.reserved.items() if is_within(role, name))
+    return sum(parts, Bundle(bundle.vector, bundle.members))

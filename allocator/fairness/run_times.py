@@ -1,0 +1,50 @@
+"""Guesses how long an owner's tasks will run, from its last two."""
+
+import math
+
+from evenhand.allocator.resources.vectors import Vector
+
+_FIRST_GUESS_SECONDS = 3600.0
+_MOST_KINDS = 256
+
+# The last two of something. With only one so far, it is there twice.
+_Pair = tuple[float, float]
+
+
+class RunTimes:
+    """Work is alike if it has the same size and time limit. A limit is infinity where there is none."""
+
+    __slots__ = ("_by_kind", "_of_any", "_of_limit")
+
+    def __init__(self) -> None:
+        # The latest last.
+        self._by_kind: dict[tuple[Vector, float], _Pair] = {}
+        self._of_any: _Pair | None = None
+        # As fractions of their time limits.
+        self._of_limit: _Pair | None = None
+
+    def record(self, size: Vector, limit: float, seconds: float) -> None:
+        seconds = max(seconds, 1.0)
+        self._by_kind[size, limit] = _after(self._by_kind.pop((size, limit), None), seconds)
+        if len(self._by_kind) > _MOST_KINDS:
+            del self._by_kind[next(iter(self._by_kind))]
+        self._of_any = _after(self._of_any, seconds)
+        if limit < math.inf:
+            self._of_limit = _after(self._of_limit, seconds / limit)
+
+    def guess(self, size: Vector, limit: float) -> float:
+        """New work is expected to use as much of its limit as the owner's last did, so true limits are believed."""
+        if like := self._by_kind.get((size, limit)):
+            return min(limit, _mean(like))
+        if limit < math.inf:
+            return limit * min(1.0, _mean(self._of_limit)) if self._of_limit else limit
+        return _mean(self._of_any) if self._of_any else _FIRST_GUESS_SECONDS
+
+
+def _after(pair: _Pair | None, latest: float) -> _Pair:
+    return pair[1] if pair else latest, latest
+
+
+def _mean(pair: _Pair) -> float:
+    """Geometric, since run times differ by factors: one long task should not hide a run of short ones."""
+    return math.sqrt(pair[0] * pair[1])

@@ -1,0 +1,1 @@
+"""Which agent serves a grant."""

@@ -1,0 +1,381 @@
+"""What one entry can be given right now, or what blocks it."""
+
+import enum
+import functools
+from collections.abc import Callable, Iterable, Iterator
+
+from evenhand.allocator.placement.agent_sets import ANYWHERE, AgentSet, Scope
+from evenhand.allocator.placement.fit_index import Pick
+from evenhand.allocator.placement.pool import Pool, meets
+from evenhand.allocator.placement.reach import Reach
+from evenhand.allocator.resources.bundles import Bundle, Codec, Need
+from evenhand.allocator.resources.vectors import (
+    CPU_SHIFT,
+    GPU_SHIFT,
+    LANE_MASK,
+    MEM_SHIFT,
+    Vector,
+    excess,
+    fits,
+    lane_max,
+    lane_min,
+    overlap,
+    times,
+)
+from evenhand.allocator.state.quota import Quota, member_room
+from evenhand.allocator.state.records import Agent, Entry, Role, ShapeClass
+
+# Up to this many agents that pass an entry's constraints are compared directly, without the index.
+_FEW_AGENTS = 32
+_TRIES_TO_SPARE_GPUS = 4
+# Once a client has this many units on offer, a grant is that fraction of them rather than one. Otherwise a
+# request for endless specks would take a billion grants to catch up with the others, who would wait for it.
+_GRANTS_PER_DOUBLING = 1024
+
+
+class Blocker(enum.Flag):
+    NOT_OWED = enum.auto()  # in the first pass only: a grant would not go towards a guarantee
+    ROOM = enum.auto()  # no agent that it may use has what it needs
+    QUOTA = enum.auto()  # a limit, or room that is kept for a guarantee
+    SATISFIED = enum.auto()
+
+
+_ROOM_OR_QUOTA = Blocker.ROOM | Blocker.QUOTA
+_ROOM_OR_NOT_OWED = Blocker.ROOM | Blocker.NOT_OWED
+
+Placement = tuple[Agent, Bundle, int]
+
+
+class Placer:
+    def __init__(self, codec: Codec, pool: Pool, quota: Quota, reach: Reach) -> None:
+        self._reach = reach
+        self._codec = codec
+        self._pool = pool
+        self._quota = quota
+
+    def place(self, entry: Entry, first_pass: bool) -> Placement | Blocker:
+        """The agent, the resources, and how many units of the entry's shape they are (0 without a shape)."""
+        role = entry.client.role
+        claim = self._quota.claim(role) if first_pass else 0
+        if first_pass and not claim:
+            return Blocker.NOT_OWED
+        allowance = self.allowance(role, entry.preemptible) if role.limiters or self._quota.owed else None
+        if entry.shape_class.shape is None:
+            return self._place_classic(entry, allowance, claim)
+        return self._place_shaped(entry, allowance, claim)
+
+    def place_widely(self, entry: Entry, first_pass: bool) -> Placement | Blocker:
+        """On the agents of soft shards too."""
+        if not self._reach.lendable:
+            return self.place(entry, first_pass)
+        placement = self.place(entry, first_pass) if first_pass else None
+        if not isinstance(placement, tuple):
+            entry.scope.reach = self._reach.widened(entry.client.subscription)
+            placement = self.place(entry, first_pass)
+            entry.scope.reach = entry.client.subscription.own_agents
+        return placement
+
+    def fit(self, entry: Entry, preemptible: bool) -> tuple[Agent, Bundle] | None:
+        """Where `place` would put one task of a shaped entry. It relies on no cache, so it holds within a plan."""
+        need, allowance = entry.need, self.allowance(entry.client.role, preemptible)
+        agent = self._best_reserved_fit(entry, need, allowance) if self._pool.free_reservations else None
+        if agent is None and (allowance is None or fits(need.vector, allowance)):
+            agent = self.best_unreserved_fit(entry, need, entry.scope)
+            agent = self._sparing_gpus(entry, need, agent) if agent and agent.has_gpus else agent
+        bundle = agent and self.fit_on(entry, agent, preemptible)
+        return (agent, bundle) if agent and bundle else None
+
+    def fit_on(self, entry: Entry, agent: Agent, preemptible: bool) -> Bundle | None:
+        """What one task of a shaped entry would take of the agent, if that has room and every limit allows it."""
+        client = entry.client
+        if client.member_limits and not fits(entry.need.vector, member_room(client)):
+            return None
+        return self.cut(entry, agent.free, self.allowance(client.role, preemptible))
+
+    def not_allowed(self, entry: Entry, bundle: Bundle) -> Vector:
+        """By how much a grant would pass the entry's limits, or take what is kept for guarantees."""
+        client, allowance = entry.client, self.allowance(entry.client.role, entry.preemptible)
+        over = 0 if allowance is None else excess(bundle.vector, allowance)
+        return lane_max(over, excess(bundle.total, member_room(client))) if client.member_limits else over
+
+    def could_ever_run_on(self, entry: Entry, agent: Agent) -> bool:
+        """Whether a shaped entry would fit once every task that is expected to end has ended."""
+        need = entry.need
+        if not fits(need.vector, agent.total.total - agent.used_for_good):
+            return False
+        return (need.is_plain and not agent.total.reserved) or self.cut(entry, agent.total) is not None
+
+    def note_room(self, shape_class: ShapeClass) -> None:
+        """Some agent may fit it again."""
+        shape_class.full = False
+
+    def allowance(self, role: Role, preemptible: bool = False) -> Vector | None:
+        return self._quota.allowance(role, self._pool.free, preemptible)
+
+    def present_fit(self, entry: Entry) -> Agent | None:
+        """An agent that has room for its shape now, whatever its limits, filters and back-off."""
+        need, pool = entry.shape_class.need, self._pool
+        if need is None:
+            return None
+        scope = Scope(entry.scope.within, reach=self._reach.widened(entry.client.subscription))
+        reserved = pool.reserved_for(entry.client.role.lineage, scope, pool.free_reservations)
+        agent = next((agent for agent in reserved if self.cut(entry, agent.free)), None)
+        return agent or self.best_unreserved_fit(entry, need, scope)
+
+    def cut(self, entry: Entry, source: Bundle, allowance: Vector | None = None) -> Bundle | None:
+        """What one grant to the entry would take of `source`, filters aside. None if that is too little."""
+        need, lineage = entry.shape_class.need, entry.client.role.lineage
+        if entry.shape_class.shape is None:
+            bundle = cut_to(source.usable_by(lineage) if source.reserved else source, allowance)
+            return bundle if _is_large_enough(entry, bundle) else None
+        drawn = None if need is None else self._codec.draw(source, need, lineage)
+        return drawn if drawn and (allowance is None or fits(drawn.vector, allowance)) else None
+
+    def least_need(self, entry: Entry) -> Vector:
+        """Its shape, or for classic offers the first alternative of the minimum."""
+        if entry.shape_class.shape is None:
+            return next(iter(entry.client.framework.minimum), 0)
+        return 0 if entry.shape_class.need is None else entry.shape_class.need.vector
+
+    def plain_need(self, entry: Entry) -> Vector | None:
+        """`least_need`, if unreserved resources serve the entry exactly when that fits in them."""
+        if entry.shape_class.shape is None:
+            return (len(entry.client.framework.minimum) == 1 and self.least_need(entry)) or None
+        return (
+            entry.shape_class.need.vector
+            if entry.shape_class.need is not None and entry.shape_class.need.is_plain
+            else None
+        )
+
+    def has_room(self, shape_class: ShapeClass) -> bool:
+        """False only if no entry with this want could be given anything, whatever its role and filters."""
+        pool = self._pool
+        if shape_class.shape is None:
+            return bool(pool.offerable or pool.free_reservations or (shape_class.takes_scraps and pool.scraps))
+        if shape_class.need is None:
+            return False
+        if pool.free_reservations:
+            return True
+        shape_class.full = shape_class.full or pool.best_fit(shape_class.need.vector, ANYWHERE.first) is None
+        return not shape_class.full
+
+    def fits_an_empty_agent(self, entry: Entry) -> bool:
+        pool, need, lineage = self._pool, entry.shape_class.need, entry.client.role.lineage
+        if entry.shape_class.shape is None:
+            return bool(pool.by_id if entry.selector is None else entry.selector.size)
+        if need is None:
+            return False
+        scope = Scope(entry.scope.within)
+
+        def would_fit(agent: Agent) -> bool:
+            if need.is_plain and not agent.total.reserved:
+                return fits(need.vector, agent.total.vector)
+            return self._codec.draw(agent.total, need, lineage) is not None
+
+        if entry.selector is not None and entry.selector.size <= _FEW_AGENTS:
+            return any(map(would_fit, self._agents_in(entry.selector.agents, scope)))
+        having = scope if need.is_plain else Scope(scope.within, reach=pool.with_members(need.named.members))
+        if pool.by_total.find(need.vector, having.first) is not None:
+            return True
+        return any(map(would_fit, pool.reserved_for(lineage, scope, pool.reservations)))
+
+    def best_unreserved_fit(self, entry: Entry, need: Need, scope: Scope) -> Agent | None:
+        """The tightest, whatever it does to GPUs. `scope` is within the entry's constraints."""
+        pool, selector = self._pool, entry.selector
+        if selector is None:
+            return self._tightest(need, scope)
+        if (known := pool.known_candidates(selector, need.vector)) is not None:
+            return _tightest_of(need, [agent for agent in known if scope.admits(agent.slot)]) if known else None
+        if selector.size <= _FEW_AGENTS:
+            agent = _tightest_of(need, self._agents_in(selector.agents, scope))
+        else:
+            agent = self._tightest(need, scope)
+        if agent is None and need.is_plain and not (scope.hidden or scope.withheld) and scope.reach is None:
+            pool.misses.note_miss(selector, need.vector)
+        return agent
+
+    def _tightest(self, need: Need, scope: Scope) -> Agent | None:
+        if need.is_plain:
+            return self._pool.best_fit(need.vector, scope.first)
+        return self._pool.best_fit(need.vector, self._first_that(functools.partial(_has_unreserved, need), scope))
+
+    def _sparing_gpus(self, entry: Entry, need: Need, tightest: Agent) -> Agent:
+        """A roomier agent, if that keeps the grant from stranding GPUs."""
+        agent: Agent | None = tightest
+        for _ in range(_TRIES_TO_SPARE_GPUS):
+            if agent is None:
+                break
+            ample = _with_room_for_other_gpus(agent, need.vector)
+            if fits(ample, agent.free.vector):
+                return agent
+            larger = Need(need.named + Bundle(ample - need.vector), need.ports)
+            agent = self.best_unreserved_fit(entry, larger, entry.scope)
+        return tightest
+
+    def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
+        shape_class, need = entry.shape_class, entry.shape_class.need
+        if entry.offered >= entry.count:
+            return Blocker.SATISFIED
+        if need is None:
+            return Blocker.ROOM
+        if claim and not overlap(claim, need.vector):
+            return Blocker.NOT_OWED
+        if entry.client.member_limits and not fits(need.vector, member_room(entry.client)):
+            return Blocker.QUOTA
+        reservations = bool(self._pool.free_reservations)
+        if reservations and (agent := self._best_reserved_fit(entry, need, allowance)):
+            return self._cut_units(entry, need, agent, allowance)
+        if shape_class.full:
+            return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
+        if allowance is not None and not fits(need.vector, allowance):
+            return _ROOM_OR_QUOTA if self._pool.reservations else Blocker.QUOTA
+        agent = self.best_unreserved_fit(entry, need, entry.scope)
+        if agent is None:
+            self.has_room(shape_class)  # Spares the other entries of this shape the search, if it fits nowhere.
+            return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
+        if agent.has_gpus:
+            agent = self._sparing_gpus(entry, need, agent)
+        return self._cut_units(entry, need, agent, allowance)
+
+    def _best_reserved_fit(self, entry: Entry, need: Need, allowance: Vector | None) -> Agent | None:
+        """A role's own reservations are used first, since nobody else can use them."""
+        pool, lineage = self._pool, entry.client.role.lineage
+        best = None
+        for agent in pool.reserved_for(lineage, entry.scope, pool.free_reservations):
+            if fits(need.vector, agent.free.total) and (best is None or _tightness(agent) < _tightness(best)):
+                drawn = self.cut(entry, agent.free, allowance)
+                if drawn and drawn.reserved:
+                    best = agent
+        return best
+
+    def _cut_units(self, entry: Entry, need: Need, agent: Agent, allowance: Vector | None) -> Placement:
+        client = entry.client
+        units = client.offered_units // _GRANTS_PER_DOUBLING
+        if units > 1 and need.is_plain:
+            units = int(min(units, entry.count - entry.offered, times(need.vector, agent.free.total)))
+            units = min(units, times(need.vector, member_room(client))) if client.member_limits else units
+            while units > 1:
+                many = Need(Bundle(need.named.vector * units), need.ports * units)
+                drawn = self._codec.draw(agent.free, many, client.role.lineage)
+                if drawn and (allowance is None or fits(drawn.vector, allowance)):
+                    return agent, drawn, units
+                units //= 2
+        if need.is_plain and not need.ports and not agent.free.reserved:
+            return agent, need.named, 1
+        drawn = self._codec.draw(agent.free, need, client.role.lineage)
+        assert drawn is not None
+        return agent, drawn, 1
+
+    def _place_classic(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
+        pool = self._pool
+        if entry.client.member_limits:
+            return self._place_for_member(entry, allowance, claim)
+        if entry.cut_to is not None and (allowance is None or not fits(allowance, entry.cut_to)):
+            pool.unhide_all(entry)
+        if claim and not overlap(claim, pool.free):
+            return _ROOM_OR_NOT_OWED
+        affordable = allowance is None or meets(entry.client.framework.minimum, allowance)
+        if affordable and not claim and not pool.free_reservations:
+            # The common case needs no generator: an agent that yields nothing is hidden from the next look.
+            while (slot := entry.scope.first(pool.offerable)) is not None:
+                agent = pool.by_slot[slot]
+                if bundle := self._classic_offer(entry, agent, allowance):
+                    return agent, bundle, 0
+        for agent in self._classic_candidates(entry, affordable):
+            if (not claim or overlap(claim, agent.free.vector)) and (
+                bundle := self._classic_offer(entry, agent, allowance)
+            ):
+                return agent, bundle, 0
+        if claim:
+            return _ROOM_OR_NOT_OWED
+        if not affordable and not pool.reservations:
+            return Blocker.QUOTA
+        return Blocker.ROOM if affordable and entry.cut_to is None else _ROOM_OR_QUOTA
+
+    def _place_for_member(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
+        """A classic offer that is cut to a member limit too, reservations and all."""
+        room = member_room(entry.client)
+        if not meets(entry.client.framework.minimum, room):
+            return Blocker.QUOTA
+        for agent in self._classic_candidates(entry, True):
+            bundle = _total_cut_to(cut_to(agent.free.usable_by(entry.client.role.lineage), allowance), room)
+            is_wanted = _is_large_enough(entry, bundle) and not entry.filters.withholds(agent.slot, bundle)
+            if is_wanted and (not claim or overlap(claim, bundle.vector)):
+                return agent, bundle, 0
+        return _ROOM_OR_NOT_OWED | Blocker.QUOTA if claim else _ROOM_OR_QUOTA
+
+    def _classic_candidates(self, entry: Entry, affordable: bool) -> Iterator[Agent]:
+        pool = self._pool
+        if pool.free_reservations:
+            yield from pool.reserved_for(entry.client.role.lineage, entry.scope, pool.free_reservations)
+        if affordable:
+            yield from self._agents_in(pool.offerable, entry.scope)
+            if entry.shape_class.takes_scraps:
+                yield from self._agents_in(pool.scraps, entry.scope)
+
+    def _classic_offer(self, entry: Entry, agent: Agent, allowance: Vector | None) -> Bundle | None:
+        """Everything that the entry may have on the agent, unless that is too little or filtered."""
+        bundle = agent.free
+        # An offerable agent is known to meet the default minimum.
+        large_enough = not entry.shape_class.takes_scraps and agent.shelf is self._pool.offerable
+        if bundle.reserved:
+            bundle = bundle.usable_by(entry.client.role.lineage)
+        is_cut = allowance is not None and not fits(bundle.vector, allowance)
+        if is_cut:
+            bundle = cut_to(bundle, allowance)
+        if is_cut or not large_enough:
+            large_enough = _is_large_enough(entry, bundle)
+        if large_enough and not (agent.slot in entry.filters.by_slot and entry.filters.withholds(agent.slot, bundle)):
+            return bundle
+        self._pool.hide(agent, entry, allowance if is_cut else None)
+        return None
+
+    def _first_that(self, passes: Callable[[Agent], bool], scope: Scope) -> Pick:
+        return lambda group: next((agent.slot for agent in self._agents_in(group, scope) if passes(agent)), None)
+
+    def _agents_in(self, agents: AgentSet, scope: Scope) -> Iterator[Agent]:
+        return map(self._pool.by_slot.__getitem__, scope.each(agents))
+
+
+def cut_to(bundle: Bundle, allowance: Vector | None) -> Bundle:
+    return bundle if allowance is None else Bundle(lane_min(bundle.vector, allowance), bundle.members, bundle.reserved)
+
+
+def _total_cut_to(bundle: Bundle, most: Vector) -> Bundle:
+    """Reservations are kept before the rest. No limit names ranges or sets, so those all stay."""
+    reserved = {}
+    for role, part in bundle.reserved.items():
+        if (kept := cut_to(part, most)).total:
+            reserved[role], most = kept, most - kept.total
+    return Bundle(lane_min(bundle.vector, most), bundle.members, reserved)
+
+
+def _is_large_enough(entry: Entry, bundle: Bundle) -> bool:
+    return bundle.total != 0 and meets(entry.client.framework.minimum, bundle.total)
+
+
+def _has_unreserved(need: Need, agent: Agent) -> bool:
+    return agent.active and fits(need.vector, agent.free.vector) and agent.free.members.contains(need.named.members)
+
+
+def _tightest_of(need: Need, agents: Iterable[Agent]) -> Agent | None:
+    fitting = filter(functools.partial(_has_unreserved, need), agents)
+    return min(fitting, key=lambda agent: (agent.has_gpus, agent.free.vector, agent.slot), default=None)
+
+
+def _tightness(agent: Agent) -> tuple[bool, Vector, int]:
+    return agent.has_gpus, agent.free.total, agent.slot
+
+
+def _with_room_for_other_gpus(agent: Agent, need: Vector) -> Vector:
+    """`need`, and for each GPU that it would leave free, half of a GPU's part of the agent's CPUs and memory.
+
+    A resource of which the grant takes no more than that for its own GPUs is left out, since it makes nothing worse.
+    """
+    total, own = agent.total.vector, need >> GPU_SHIFT & LANE_MASK
+    left, halves = (agent.free.vector >> GPU_SHIFT & LANE_MASK) - own, 2 * (total >> GPU_SHIFT & LANE_MASK)
+    for shift in (CPU_SHIFT, MEM_SHIFT) if left > 0 else ():
+        whole = total >> shift & LANE_MASK
+        if (need >> shift & LANE_MASK) * halves > whole * own:
+            need += whole * left // halves << shift
+    return need

@@ -1,0 +1,94 @@
+"""Offers held room to other demand, where that does not delay the hold or the demand is ahead of it."""
+
+import math
+from collections.abc import Sequence
+
+from evenhand.allocator.budget import Budget
+from evenhand.allocator.policy.holds import Holds, goes_by_limits
+from evenhand.allocator.resources.vectors import fits, overlap
+from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.state.plan import Line
+from evenhand.allocator.state.quota import limits_of
+from evenhand.allocator.state.records import Entry, Grant, HoldSlot
+from evenhand.model.holds import HoldState
+
+
+class Backfill:
+    """One pass, in the one order."""
+
+    def __init__(self, ledger: Ledger, holds: Holds, budget: Budget) -> None:
+        self._ledger = ledger
+        self._holds = holds
+        self._budget = budget
+        # The entries with holds whose turn has come, so that all who follow are behind them.
+        self._passed: set[Entry] = set()
+
+    def run(self, entries: Sequence[Entry]) -> list[Grant]:
+        holders = {slot.hold.entry for slot in self._holds.waiting}
+        entries = [entry for entry in entries if entry.position is not None and entry.client.enabled]
+        wanting = {entry for entry in entries if entry not in holders and entry.is_open and self._slots_of_use(entry)}
+        grants: list[Grant] = []
+        if wanting:
+            taking_part = [entry for entry in entries if entry in wanting or (entry in holders and entry.is_open)]
+            with Line(self._ledger, taking_part, self._budget) as line:
+                while wanting and self._budget.allows_more() and (entry := line.first()):
+                    if entry in wanting and entry.is_open and (grant := self._offer(entry)):
+                        grants.append(grant)
+                    else:
+                        self._passed.add(entry)
+                        wanting.discard(entry)
+                        line.drop(entry)
+        return grants
+
+    def _slots_of_use(self, entry: Entry) -> list[HoldSlot]:
+        """Those whose room, on their agent or under a limit, may be all that the entry lacks."""
+        need, limits = entry.need.vector, limits_of(entry.client)
+        short = {limit for limit in limits if not fits(limit.consumption + limit.held_back + need, limit.limit)}
+        return [
+            slot
+            for slot in self._budget.over(self._holds.waiting)
+            if (slot.agent and slot.kept.total and fits(need, slot.agent.free.total + slot.kept.total))
+            or (limits and not short.isdisjoint(limits_of(slot.hold.entry.client)))
+        ]
+
+    def _offer(self, entry: Entry) -> Grant | None:
+        ledger = self._ledger
+        slots = self._slots_of_use(entry)
+        lenders = [slot for slot in slots if self._may_borrow(entry, slot)]
+        usable = [slot for slot in slots if slot in lenders or self._may_use(entry, slot)]
+        if not usable:
+            return None
+        for slot in usable:
+            self._budget.count_change()
+            ledger.let_go(slot)
+        grant = None
+        if room := ledger.placer.fit(entry, entry.preemptible):
+            lender = next((slot for slot in lenders if slot.agent is room[0]), lenders[0] if lenders else None)
+            grant = ledger.offer(entry, *room, lender.hold.entry if lender else None)
+        for slot in usable:
+            if grant and slot.agent is grant.agent:
+                self._holds.expect_again(slot)
+            self._holds.keep(slot)
+        return grant
+
+    def _may_use(self, entry: Entry, slot: HoldSlot) -> bool:
+        return self._is_ahead(entry, slot) or self._ledger.now + _run_time(entry, slot) <= slot.until
+
+    def _is_ahead(self, entry: Entry, slot: HoldSlot) -> bool:
+        holder = slot.hold.entry
+        if slot.overdue:
+            return self._is_owed(entry) and not self._is_owed(holder)
+        return holder not in self._passed
+
+    def _may_borrow(self, entry: Entry, slot: HoldSlot) -> bool:
+        """Not if it could not be evicted again, or once only borrowers are in the hold's way."""
+        is_loan = entry.preemptible and not self._is_owed(entry) and not self._is_ahead(entry, slot)
+        return is_loan and slot.until > self._ledger.now
+
+    def _is_owed(self, entry: Entry) -> bool:
+        return overlap(self._ledger.quota.claim(entry.client.role), entry.need.vector)
+
+
+def _run_time(entry: Entry, slot: HoldSlot) -> float:
+    limit = entry.time_limit
+    return limit if slot.hold.state is HoldState.FIRM or (goes_by_limits(slot) and limit < math.inf) else entry.guess

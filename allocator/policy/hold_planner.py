@@ -1,0 +1,286 @@
+"""Decides who gets a hold, where, and for when. docs/reference/allocation.md has the rules."""
+
+import functools
+import heapq
+import math
+from collections import Counter
+from collections.abc import Sequence
+from operator import attrgetter
+
+from evenhand.allocator.budget import Budget
+from evenhand.allocator.placement.agent_sets import Scope
+from evenhand.allocator.policy.holds import Holds, goes_by_limits, room_to_keep
+from evenhand.allocator.policy.openings import Opening, is_kept_out_by_guarantees, opening_on, within_limits
+from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of
+from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.state.plan import Line, Plan
+from evenhand.allocator.state.quota import EmptyCluster, limits_of
+from evenhand.allocator.state.records import Agent, Client, Entry, Hold, HoldSlot, Member
+from evenhand.model.holds import HoldCause, HoldState
+
+OVERDUE_SECONDS = 86400.0
+# An owner who has had more than its part still gets an overdue start this often.
+TURN_SECONDS = 7 * 86400.0
+AGENTS_PER_HOLD = 4
+MOST_HELD_AGENTS = 16
+MOST_SLOTS = 64
+_AGENTS_COMPARED = 64
+_OPENINGS_TRIED = 4
+# A hold gives up what it has gathered only for an agent that cuts its wait to this part.
+_WORTH_MOVING = 0.75
+
+
+class HoldPlanner:
+    def __init__(self, ledger: Ledger, holds: Holds, after_seconds: float, within_seconds: float) -> None:
+        self._ledger = ledger
+        self._holds = holds
+        self._after_seconds = after_seconds
+        self._within_seconds = within_seconds
+        # The entries that reviews have searched for since one last got through within its budget.
+        self._searched: set[Entry] = set()
+
+    def review(self, entries: Sequence[Entry], budget: Budget) -> float:
+        """`entries` is the open shaped demand. Returns when time alone could change something."""
+        if not self._within_seconds:
+            return math.inf
+        now, holds = self._ledger.now, self._holds
+        ready_at = {entry: self._ready_at(entry) for entry in entries}
+        ready = {entry: None for entry, at in ready_at.items() if at <= now}
+        times = [*ready_at.values(), *(entry.arrivals[0].since + OVERDUE_SECONDS for entry in ready)]
+        if ready or holds.waiting:
+            with Plan(self._ledger, budget) as plan:
+                choice = _Choice(plan, holds, ready, self._searched, self._within_seconds)
+                slots = choice.make(entries)
+            holds.set_waiting(slots)
+            if choice.was_cut_short:
+                return now
+            times += choice.times
+        self._searched.clear()
+        return min([time for time in times if time > now], default=math.inf)
+
+    def _ready_at(self, entry: Entry) -> float:
+        """Demand whose tasks keep starting needs no hold."""
+        waits_since = max(entry.arrivals[0].since, entry.launched_at)
+        due = -math.inf if self._holds.waiting_hold(entry) else waits_since + self._after_seconds
+        return max(due, entry.client.no_holds_until)
+
+
+class _Choice:
+    """One review's holds. They are all chosen afresh, but for the overdue."""
+
+    def __init__(
+        self, plan: Plan, holds: Holds, ready: dict[Entry, None], searched: set[Entry], within_seconds: float
+    ) -> None:
+        self._plan, self._ledger, self._now = plan, plan.ledger, plan.ledger.now
+        self._holds = holds
+        self._ready = ready
+        self._searched_before, self._searched = set(searched), searched
+        self._within_seconds = within_seconds
+        self._chosen: list[HoldSlot] = []
+        self._counts = Counter(slot.hold.entry for slot in holds.evicting)
+        self._turns = 0
+        self._taken: set[Agent] = set()
+        self._agents: dict[object, list[Agent]] = {}
+        self._openings: dict[object, list[Opening]] = {}
+        # When the choice could come out otherwise.
+        self.times: list[float] = []
+        self.was_cut_short = False
+
+    def make(self, entries: Sequence[Entry]) -> list[HoldSlot]:
+        self._plan.release(self._holds.waiting)
+        for slot in self._holds.waiting:
+            if slot.overdue and slot.hold.entry in self._ready:
+                self._give_slot(slot.hold.entry, None, overdue=True)
+        if self._is_complete:
+            return self._chosen
+        with Line(self._plan, entries) as line:
+            for client in self._overdue_clients():
+                self._give_overdue_slot(client, line)
+            while not self._is_complete and (entry := line.first()):
+                if entry not in self._ready or not self._give_slot(entry, line, overdue=False):
+                    line.drop(entry)
+        return self._chosen
+
+    @property
+    def _is_complete(self) -> bool:
+        has_no_agent_left = len(self._taken) >= min(len(self._ledger.pool.by_id), MOST_HELD_AGENTS)
+        return self._turns >= MOST_SLOTS or (has_no_agent_left and not self._has_limited_demand)
+
+    @functools.cached_property
+    def _has_limited_demand(self) -> bool:
+        return any(entry.client.role.limiters or entry.client.member_limits for entry in self._ready)
+
+    @functools.cached_property
+    def _empty_cluster(self) -> EmptyCluster:
+        return EmptyCluster(self._plan.budget.over(self._ledger.roles.by_name), self._ledger.pool.total)
+
+    def _overdue_clients(self) -> list[Client]:
+        """The longest waiting first. A backlog's age counts only from a week before its owner's last such start."""
+        waits: dict[Client, float] = {}
+        for entry in self._ready:
+            if (since := entry.arrivals[0].since) + OVERDUE_SECONDS <= self._now:
+                since = max(since, entry.client.member.account.last_overdue_start - TURN_SECONDS)
+                waits[entry.client] = min(since, waits.get(entry.client, math.inf))
+        return sorted(waits, key=waits.__getitem__)
+
+    def _give_overdue_slot(self, client: Client, line: Line) -> None:
+        """It goes to the first of the client's entries that can use it, so that their order holds."""
+        if self._is_complete or any(slot.overdue and _member_of(slot) is client.member for slot in self._chosen):
+            return
+        entries = [entry for entry in client.entries if entry in self._ready]
+        while entries[-1].arrivals[0].since + OVERDUE_SECONDS > self._now:
+            entries.pop()
+        for entry in entries:
+            if self._give_slot(entry, line, overdue=True):
+                return
+
+    def _has_claim(self, entry: Entry, line: Line) -> bool:
+        """Without this, a standing backlog would turn fair share into first come, first served."""
+        member = entry.client.member
+        if self._now - member.account.last_overdue_start >= TURN_SECONDS:
+            return True
+        reachable = sum([agent.total.total for agent in self._plan.budget.over(self._agents_for(entry))])
+        whole = lane_min(reachable, self._empty_cluster.most_for(entry.client)) & lanes_of(entry.need.vector)
+        return self._ledger.usage.recent_share(member.account, whole, self._now) <= line.entitlement(member.node)
+
+    def _give_slot(self, entry: Entry, line: Line | None, *, overdue: bool) -> bool:
+        """Without a line, the slot is one that the entry has and keeps."""
+        if entry.offered + self._counts[entry] >= entry.count:
+            return False
+        hold = self._holds.waiting_hold(entry) or Hold(entry, HoldState.OPEN)
+        slot = HoldSlot(hold, None, HoldCause.LARGE_TASK, self._now, self._now, (), overdue)
+        may_search = entry not in self._searched_before and self._plan.budget.allows_more()
+        self.was_cut_short |= not may_search and entry not in self._searched_before
+        if may_search:
+            self._searched.add(entry)
+        elif self._counts[entry] >= len(hold.slots):
+            return False
+        if not fits(entry.need.vector, self._empty_cluster.most_for(entry.client)):
+            return False
+        if overdue and line and not self._has_claim(entry, line):
+            return False
+        if not (found := self._find(slot, line, may_search=may_search)):
+            return False
+        self._take(found)
+        return True
+
+    def _find(self, slot: HoldSlot, line: Line | None, *, may_search: bool) -> HoldSlot | None:
+        plan, placer, entry = self._plan, self._ledger.placer, slot.hold.entry
+        by_limits, roomy = goes_by_limits(slot), placer.present_fit(entry)
+        if roomy is None:
+            openings, needs_agent = self._soonest(slot, may_search=may_search), True
+        elif not placer.fit_on(entry, roomy, entry.preemptible):
+            openings = [Opening(self._now, roomy, [])]
+            needs_agent = is_kept_out_by_guarantees(self._ledger, entry)
+        else:
+            # It has refused that room, or may take it from a hold that is behind it. Overdue, it is ahead of them all.
+            openings, needs_agent = [Opening(self._now, roomy, [])] * slot.overdue, True
+        for on_agent in openings:
+            if needs_agent and (on_agent.agent in self._taken or not _scope_of(entry).admits(on_agent.agent.slot)):
+                continue
+            with plan.trying():
+                opening = self._once_free(entry, on_agent, None if slot.overdue else line, by_limits=by_limits)
+            if opening is None:
+                continue
+            if not slot.overdue and opening.at - self._within_seconds > self._now:
+                self.times.append(opening.at - self._within_seconds)
+                return None
+            agent, allowed_at = (
+                opening.agent if needs_agent else None,
+                opening.at if opening is not on_agent else -math.inf,
+            )
+            return HoldSlot(
+                slot.hold, agent, slot.cause, self._now, opening.at, opening.awaited, slot.overdue, allowed_at
+            )
+        return None
+
+    def _once_free(self, entry: Entry, opening: Opening, line: Line | None, *, by_limits: bool) -> Opening | None:
+        """The opening within the entry's limits, if it would be the entry's turn when the tasks in its way have ended.
+
+        Otherwise large tasks would get more than their share, since room is gathered for them and not for small ones.
+        """
+        client = entry.client
+        is_bound = bool(self._ledger.quota.owed or limits_of(client))
+        has_rivals = line and any(each.client is not client and each.client in line for each in opening.awaited)
+        if not is_bound and not has_rivals:
+            return opening
+        for holding in opening.awaited:
+            self._plan.free(holding)
+        allowed = within_limits(self._plan, entry, opening, by_limits=by_limits)
+        first = line.first() if line and allowed else None
+        return allowed if first is None or first.client is client else None
+
+    def _take(self, slot: HoldSlot) -> None:
+        """If one task's end frees all that it needs, it has its turn and its agent, but no room need be kept idle."""
+        entry = slot.hold.entry
+        is_needless = any(fits(entry.need.vector, each.bundle.total) for each in slot.awaited)
+        has_rivals = slot.overdue and len(self._ledger.demand.asking) > 1
+        if not is_needless or has_rivals or self._counts[entry] < len(slot.hold.slots):
+            self._chosen.append(slot)
+        self._counts[entry] += 1
+        self._turns += 1
+        self.times.append(slot.until)
+        if slot.agent:
+            self._taken.add(slot.agent)
+        if not self._is_complete:
+            self._plan.keep(slot, room_to_keep(self._ledger, slot))
+
+    def _soonest(self, slot: HoldSlot, *, may_search: bool) -> list[Opening]:
+        """On the agents that the entry may hold. One that it holds already is preferred."""
+        entry, by_limits, scope = slot.hold.entry, goes_by_limits(slot), _scope_of(slot.hold.entry)
+        if len(self._taken) >= MOST_HELD_AGENTS:
+            return []
+        own = [each.agent for each in slot.hold.slots if each.agent and each.agent not in self._taken]
+        openings = self._openings_on(entry, [agent for agent in own if scope.admits(agent.slot)], by_limits)
+        if not may_search:
+            return openings
+        agents = self._agents_for(entry)
+        taken = sum(
+            scope.admits(each.slot) and self._ledger.placer.could_ever_run_on(entry, each) for each in self._taken
+        )
+        if taken >= max(1, len(agents) // AGENTS_PER_HOLD):
+            return openings if slot.overdue else []
+        if len(agents) == len(own) + taken:
+            return openings
+        if (key := (self._key_of(entry), by_limits)) not in self._openings:
+            roomiest = heapq.nlargest(_AGENTS_COMPARED, self._plan.budget.over(agents), key=attrgetter("free.total"))
+            self._openings[key] = self._openings_on(entry, roomiest, by_limits)
+        others = [each for each in self._openings[key] if each.agent not in self._taken and each.agent not in own]
+
+        def wait_for(opening: Opening) -> float:
+            return (opening.at - self._now) * (_WORTH_MOVING if opening.agent in own else 1)
+
+        return sorted([*openings, *others[:_OPENINGS_TRIED]], key=wait_for)
+
+    def _openings_on(self, entry: Entry, agents: Sequence[Agent], by_limits: bool) -> list[Opening]:
+        """The soonest first. An agent on which tasks are being evicted is spoken for."""
+        openings = []
+        for agent in agents:
+            self._plan.budget.over(agent.tasks)
+            if not agent.kept_for and (each := opening_on(self._ledger, entry, agent, self._now, by_limits=by_limits)):
+                openings.append(each)
+        return sorted(openings, key=attrgetter("at"))
+
+    def _agents_for(self, entry: Entry) -> list[Agent]:
+        """Those in service on which it could ever run."""
+        if (key := self._key_of(entry)) not in self._agents:
+            pool, scope, could_run = self._ledger.pool, _scope_of(entry), self._ledger.placer.could_ever_run_on
+            agents = [pool.by_slot[slot] for slot in scope.each(pool.active)]
+            self._agents[key] = [agent for agent in self._plan.budget.over(agents) if could_run(entry, agent)]
+        return self._agents[key]
+
+    def _key_of(self, entry: Entry) -> object:
+        """Entries with the same key could run on the same agents."""
+        role = entry.client.role if self._ledger.pool.reservations else None
+        return (
+            entry if entry.scope.hidden else (entry.shape_class, entry.selector, entry.client.subscription.shard, role)
+        )
+
+
+def _scope_of(entry: Entry) -> Scope:
+    """A framework's back-off from an agent is over in seconds, so it costs no hold."""
+    return Scope(entry.scope.within, None, entry.scope.reach, entry.scope.hidden)
+
+
+def _member_of(slot: HoldSlot) -> Member:
+    return slot.hold.entry.client.member

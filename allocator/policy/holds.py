@@ -1,0 +1,345 @@
+"""Keeps room for tasks that wait, and offers it as soon as it is enough.
+
+`hold_planner` and `preemption` decide who gets a hold, and `backfill` who may use its room meanwhile.
+"""
+
+import dataclasses
+import enum
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from evenhand.allocator.placement.placer import cut_to
+from evenhand.allocator.policy.openings import opening_on
+from evenhand.allocator.resources.bundles import EMPTY, Bundle
+from evenhand.allocator.resources.vectors import excess, fits, lane_min
+from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.state.quota import limits_of
+from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, Hold, HoldSlot
+from evenhand.model.backoff import Backoff
+from evenhand.model.errors import EvenhandError
+from evenhand.model.holds import HoldCause, HoldState, HoldStatus
+from evenhand.model.resources import assemble
+
+# Fewer would keep much room idle where tasks have no time limits, since only those may then use it.
+MOST_PUT_OFFS = 12
+# The longest grace period that the master grants a victim, and time for the agent to report.
+_EVICTION_SECONDS = 90.0
+_AFTER_WASTED_HOLDS = Backoff(30.0, 3600.0)
+
+
+class HoldOutcome(enum.Enum):
+    SERVED = "served"
+    WITHDRAWN = "withdrawn"
+    UNQUALIFIED = "unqualified"
+    # Its victims took too long to end.
+    EXPIRED = "expired"
+    AGENT_GONE = "agent_gone"
+    # By another hold for the same task, which will be served sooner.
+    SUPERSEDED = "superseded"
+
+
+@dataclass(frozen=True, slots=True)
+class HoldBegan:
+    hold: HoldStatus
+
+
+@dataclass(frozen=True, slots=True)
+class HoldEnded:
+    hold: HoldStatus
+    outcome: HoldOutcome
+
+
+@dataclass(frozen=True, slots=True)
+class Eviction:
+    """The caller is to stop the task, and release `allocation` once it is gone. The rest is about the claimant."""
+
+    allocation: Allocation
+    cause: HoldCause
+    framework_id: str
+    role: str
+
+
+Notice = HoldBegan | HoldEnded | Eviction
+
+
+class Holds:
+    """An entry has at most one hold that waits for tasks to end, and one that has had tasks evicted."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._holds: dict[tuple[Entry, bool], Hold] = {}
+        # Room goes to them in this order.
+        self.evicting: dict[HoldSlot, None] = {}
+        self.waiting: dict[HoldSlot, None] = {}
+        # They are all to be looked at before the next cycle.
+        self.is_dirty = False
+        self._offered: dict[Grant, None] = {}
+        self._notices: list[Notice] = []
+
+    @property
+    def slots(self) -> list[HoldSlot]:
+        return [*self.evicting, *self.waiting]
+
+    @property
+    def has_notices(self) -> bool:
+        return bool(self._notices)
+
+    def take_notices(self) -> list[Notice]:
+        notices, self._notices = self._notices, []
+        return notices
+
+    def waiting_hold(self, entry: Entry) -> Hold | None:
+        return self._holds.get((entry, False))
+
+    def slots_of(self, entry: Entry) -> list[HoldSlot]:
+        holds = (self._holds.get((entry, evicts)) for evicts in (True, False))
+        return [slot for hold in holds if hold for slot in hold.slots]
+
+    def mark_dirty(self) -> None:
+        self.is_dirty = bool(self._holds)
+
+    def set_waiting(self, planned: Sequence[HoldSlot]) -> None:
+        """Makes the slots that wait like these. One for the same entry and agent goes on."""
+        matches: dict[HoldSlot, HoldSlot] = {}
+        entries = {new.hold.entry for new in planned}
+        for old in self.waiting:
+            alike = (new for new in planned if new.agent is old.agent and new.hold.entry is old.hold.entry)
+            if new := next((each for each in alike if each not in matches), None):
+                matches[new] = old
+        ending = [old for old in self.waiting if old not in matches.values()]
+        # The new come first, so that a hold that only moves is not forgotten.
+        slots = [self._renew(matches[new], new) if new in matches else self._add(new, evicts=False) for new in planned]
+        for old in ending:
+            self.end(old, HoldOutcome.SUPERSEDED if old.hold.entry in entries else HoldOutcome.UNQUALIFIED)
+        self._notices += (
+            HoldBegan(self.status(slot)) for new, slot in zip(planned, slots, strict=True) if new not in matches
+        )
+        self.waiting = dict.fromkeys(slots)
+        self.is_dirty |= bool(slots)
+
+    def evict_for(self, entry: Entry, agent: Agent, cause: HoldCause, victims: Sequence[Allocation]) -> None:
+        """Keeps what the victims free for one task. A slot that waits makes way for it, unless both are needed."""
+        ledger, client = self._ledger, entry.client
+        for slot in [each for each in self.slots_of(entry) if each in self.waiting and each.agent in (agent, None)][:1]:
+            self.end(slot, HoldOutcome.SUPERSEDED)
+        # It may count on room that others' victims free.
+        awaited = [*(task for task in agent.tasks if task in ledger.evicting), *victims]
+        hold, until = Hold(entry, HoldState.EVICTING), ledger.now + _EVICTION_SECONDS
+        slot = self._add(HoldSlot(hold, agent, cause, ledger.now, until, awaited), evicts=True)
+        self._notices.append(HoldBegan(self.status(slot)))
+        self.end_unwanted(self.slots_of(entry), HoldOutcome.SUPERSEDED)
+        self.is_dirty = True
+        for victim in victims:
+            ledger.evict(victim)
+            self._notices.append(Eviction(victim, cause, client.framework.id, client.role.name))
+
+    def restore(self, slot: HoldSlot, put_offs: int) -> HoldSlot:
+        """Takes over a slot for a copy of the books."""
+        state = slot.hold.state
+        added = self._add(slot, evicts=state is HoldState.EVICTING)
+        added.hold.state, added.hold.put_offs, added.counted_from = state, put_offs, slot.counted_from
+        return added
+
+    def restore_backoff(self, client: Client, wasted_holds: int, until: float) -> None:
+        client.wasted_holds, client.no_holds_until = wasted_holds, until
+
+    def end(self, slot: HoldSlot, outcome: HoldOutcome) -> None:
+        hold = slot.hold
+        self._notices.append(HoldEnded(self.status(slot), outcome))
+        self._ledger.let_go(slot)
+        self._ledger.waiting.limits_eased(hold.entry.client)
+        evicts = slot in self.evicting
+        del (self.evicting if evicts else self.waiting)[slot]
+        hold.slots.remove(slot)
+        if not hold.slots:
+            del self._holds[hold.entry, evicts]
+
+    def end_unwanted(self, slots: Iterable[HoldSlot], surplus: HoldOutcome = HoldOutcome.WITHDRAWN) -> None:
+        """Those whose demand or agent is no longer there for them."""
+        wanted = Counter[Entry]()
+        for slot in slots:
+            entry = slot.hold.entry
+            wanted[entry] += 1
+            if entry.position is None or not entry.client.enabled or entry.is_too_long or not entry.shape_class.need:
+                self.end(slot, HoldOutcome.WITHDRAWN)
+            elif entry.offered + wanted[entry] > entry.count:
+                self.end(slot, surplus)
+            elif slot.agent and not (slot.agent.active and self._is_in_reach(slot, slot.agent)):
+                self.end(slot, HoldOutcome.AGENT_GONE)
+
+    def end_spent_evictions(self) -> None:
+        evicting = self._ledger.evicting.keys()
+        for slot in list(self.evicting):
+            assert slot.agent is not None
+            if self._ledger.now >= slot.until:
+                self.end(slot, HoldOutcome.EXPIRED)
+            elif not any(each.is_booked for each in slot.awaited) and evicting.isdisjoint(slot.agent.tasks):
+                # Its victims are gone and it is still short, so something changed meanwhile, such as a limit.
+                self.end(slot, HoldOutcome.UNQUALIFIED)
+                self._back_off(slot.hold.entry.client)
+
+    def note_answer(self, grants: Iterable[Grant], results: Sequence[object]) -> None:
+        """A client that makes no use of what was held waits ever longer for its next hold, which costs others room."""
+        for grant in grants if self._offered else ():
+            if grant in self._offered:
+                del self._offered[grant]
+                if all(isinstance(each, EvenhandError) for each in results):
+                    self._back_off(grant.client)
+                else:
+                    grant.client.wasted_holds = 0
+
+    def note_withdrawn_offers(self) -> None:
+        self.note_answer([grant for grant in self._offered if not grant.is_booked], ())
+
+    def gather(self) -> list[Grant]:
+        """Gives holds what has come free, before anyone else. Returns the offers of those that are complete."""
+        ledger, grown = self._ledger, dict(self._ledger.pool.grown)
+        evicting = [slot for slot in self.evicting if self.is_dirty or slot.is_capped or slot.agent in grown]
+        if not (self.is_dirty or evicting or self._may_serve_waiting()):
+            return []
+        self.is_dirty, grants = False, []
+        slots = [*evicting, *self.waiting]
+        for slot in slots:
+            ledger.let_go(slot)
+        for slot in slots:
+            entry = slot.hold.entry
+            if not entry.is_open:
+                self.end(slot, HoldOutcome.WITHDRAWN)
+            elif room := self._whole_room(slot):
+                grants.append(self._serve(slot, *room))
+            else:
+                if slot.agent in grown and slot in self.waiting:
+                    self.expect_again(slot)
+                self.keep(slot)
+        return grants
+
+    def keep(self, slot: HoldSlot) -> None:
+        ledger, entry = self._ledger, slot.hold.entry
+        allowance = ledger.placer.allowance(entry.client.role)
+        is_allowed = allowance is None or fits(entry.need.vector, allowance)
+        slot.is_capped = not is_allowed or bool(entry.client.member_limits)
+        ledger.keep(slot, room_to_keep(ledger, slot), entry.need.vector)
+
+    def status(self, slot: HoldSlot) -> HoldStatus:
+        hold, client, demand = slot.hold, slot.hold.entry.client, slot.hold.entry.demand
+        assert demand is not None
+        evicts = hold.state is HoldState.EVICTING
+        return HoldStatus(
+            client.framework.id,
+            client.role.name,
+            dataclasses.replace(demand, count=1, owner=client.member.owner),
+            slot.agent.spec.id if slot.agent else "",
+            slot.cause,
+            self._ledger.codec.lanes.unpack(slot.kept.total),
+            slot.since,
+            slot.until,
+            sum(each.is_booked for each in slot.awaited) if evicts else 0,
+            client.framework.name,
+            hold.state,
+            slot.overdue,
+        )
+
+    def _add(self, planned: HoldSlot, *, evicts: bool) -> HoldSlot:
+        entry = planned.hold.entry
+        hold = self._holds.get((entry, evicts)) or Hold(entry, HoldState.EVICTING if evicts else HoldState.OPEN)
+        slot = dataclasses.replace(planned, hold=hold, counted_from=planned.since, kept=EMPTY, kept_under_limits=0)
+        hold.slots.append(slot)
+        self._holds[entry, evicts] = hold
+        (self.evicting if evicts else self.waiting)[slot] = None
+        return slot
+
+    def _renew(self, slot: HoldSlot, planned: HoldSlot) -> HoldSlot:
+        """A hold has been put off if all that it still waits for was let in after it began, or was last put off."""
+        hold = slot.hold
+        slot.until, slot.awaited = planned.until, planned.awaited
+        slot.overdue, slot.allowed_at = planned.overdue, planned.allowed_at
+        others = [each for each in slot.awaited if each.lent_by is not hold.entry]
+        if others and all(each.started_at > slot.counted_from for each in others):
+            slot.counted_from = self._ledger.now
+            hold.put_offs += 1
+            if hold.put_offs >= MOST_PUT_OFFS:
+                hold.state = HoldState.FIRM
+        return slot
+
+    def expect_again(self, slot: HoldSlot) -> None:
+        agent = slot.agent
+        assert agent is not None
+        if opening := opening_on(self._ledger, slot.hold.entry, agent, slot.allowed_at, by_limits=goes_by_limits(slot)):
+            slot.until = opening.at
+            slot.awaited = [*opening.awaited, *(each for each in slot.awaited if each.agent is not agent)]
+
+    def _may_serve_waiting(self) -> bool:
+        pool = self._ledger.pool
+        most = pool.most_grown() if self.waiting else 0
+        for slot in self.waiting:
+            client, need = slot.hold.entry.client, slot.hold.entry.need.vector
+            if slot.agent in pool.grown:
+                return True
+            is_within_limits = all(fits(limit.consumption + need, limit.limit) for limit in limits_of(client))
+            if (is_within_limits or pool.reservations) and (slot.is_capped or fits(need, most)):
+                return True
+        return False
+
+    def _whole_room(self, slot: HoldSlot) -> tuple[Agent, Bundle] | None:
+        """A hold may not keep what is owed to a guarantee, but its task may borrow that once it makes up the rest."""
+        placer, entry = self._ledger.placer, slot.hold.entry
+        borrows = entry.preemptible and (slot in self.evicting or not self._is_anyone_owed_waiting(entry))
+        if slot.agent and (bundle := placer.fit_on(entry, slot.agent, borrows)):
+            return slot.agent, bundle
+        return None if slot in self.evicting else placer.fit(entry, borrows)
+
+    def _is_anyone_owed_waiting(self, beside: Entry) -> bool:
+        """Holds are served first, so a borrower would take the room from under its owner, and be evicted for that."""
+        quota = self._ledger.quota
+        roles = {client.role for client in self._ledger.demand.asking} if quota.owed else set()
+        return any(role is not beside.client.role and quota.claim(role) for role in roles)
+
+    def _serve(self, slot: HoldSlot, agent: Agent, bundle: Bundle) -> Grant:
+        entry = slot.hold.entry
+        if slot.overdue:
+            self._ledger.usage.note_overdue_start(entry.client.member.account, self._ledger.now)
+        self.end(slot, HoldOutcome.SERVED)
+        grant = self._ledger.offer(entry, agent, bundle)
+        self._offered[grant] = None
+        return grant
+
+    def _back_off(self, client: Client) -> None:
+        now = self._ledger.now
+        if now >= client.no_holds_until:
+            client.wasted_holds += 1
+            client.no_holds_until = now + _AFTER_WASTED_HOLDS.after(client.wasted_holds)
+
+    def _is_in_reach(self, slot: HoldSlot, agent: Agent) -> bool:
+        """A hold is served first, and only a guarantee comes before a soft shard's members."""
+        subscription = slot.hold.entry.client.subscription
+        if slot.cause is HoldCause.GUARANTEE:
+            return self._ledger.reach.may_use(subscription, agent)
+        return agent.shard == subscription.shard
+
+
+def goes_by_limits(slot: HoldSlot) -> bool:
+    """Whether a task's time limit counts for it in place of the guess, where there is one."""
+    return slot.overdue or slot.hold.state is HoldState.FIRM
+
+
+def room_to_keep(ledger: Ledger, slot: HoldSlot) -> Bundle:
+    """Of what is free on its agent, as much as the awaited tasks will not free. The rest is spare."""
+    entry, agent, quota = slot.hold.entry, slot.agent, ledger.quota
+    if agent is None:
+        return EMPTY
+    role, need, state = entry.client.role, entry.need, slot.hold.state
+    source = agent.free.usable_by(role.lineage) if agent.free.reserved else agent.free
+    awaited = [] if state is HoldState.EVICTING else [each for each in slot.awaited if each.agent is agent]
+    awaited = [each for each in awaited if each.is_booked and (state is HoldState.OPEN or each.deadline < math.inf)]
+    short = excess(need.vector, sum([each.bundle.usable_by(role.lineage).total for each in awaited]))
+    if quota.owed and state is not HoldState.EVICTING:
+        source = cut_to(source, quota.outside_guarantees(role, ledger.pool.free))
+    if need.is_plain and not need.ports and not source.reserved:
+        return Bundle(lane_min(short, source.vector))
+    there = ledger.codec.unpack(source).flattened()
+    wanted = assemble(ledger.codec.lanes.unpack(short), {}, {}, {}) + need.named.members
+    part = wanted - (wanted - there)
+    kept = ledger.codec.need(part, min(need.ports, (there.ports - part.ports).size))
+    return (kept and ledger.codec.draw(source, kept, role.lineage)) or EMPTY

@@ -1,0 +1,286 @@
+"""Takes back what preemptible tasks have borrowed, for whoever it belongs to.
+
+docs/reference/allocation.md has the rules.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from evenhand.allocator.budget import Budget
+from evenhand.allocator.fairness.shares import is_below
+from evenhand.allocator.placement.agent_sets import Scope
+from evenhand.allocator.policy.holds import Holds
+from evenhand.allocator.policy.victims import Claim, branch_of, standing, start_of, youngest_first
+from evenhand.allocator.resources.vectors import excess, overlap
+from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.state.plan import Line, Plan
+from evenhand.allocator.state.records import Agent, Allocation, Entry, Holding, Role
+from evenhand.model.holds import HoldCause
+
+_MOST_SLOTS = 1024
+# Once one agent would do, so many more are tried for fewer or younger victims.
+_FURTHER_AGENTS = 16
+
+# Where a claim is known to find no victims.
+_Tried = set[tuple[Entry, HoldCause, tuple[Role, ...], Agent]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    entry: Entry
+    agent: Agent
+    cause: HoldCause
+    victims: list[Allocation]
+
+
+class Preemption:
+    def __init__(self, ledger: Ledger, holds: Holds, min_runtime_seconds: float) -> None:
+        self._ledger = ledger
+        self._holds = holds
+        self._min_runtime_seconds = min_runtime_seconds
+        # Where a search that was cut short goes on: entries that are done, and the agents tried for the next.
+        self._searched: set[Entry] = set()
+        self._tried: _Tried = set()
+        # The last review stopped before it had tried every claim.
+        self.was_cut_short = False
+
+    @property
+    def is_at_capacity(self) -> bool:
+        return len(self._holds.evicting) >= _MOST_SLOTS
+
+    def review(self, entries: Sequence[Entry], budget: Budget) -> float:
+        """`entries` is the open shaped demand. Returns when there could be more to do, if nothing else changes."""
+        now, holds, times = self._ledger.now, self._holds, []
+        self.was_cut_short = False
+        if entries and self._ledger.preemptible:
+            with Plan(self._ledger, budget) as plan:
+                search = _Search(plan, holds, now - self._min_runtime_seconds, self._tried)
+                choices = [*search.recall_loans(), *self._claims(search, plan, entries)]
+            for choice in choices:
+                holds.evict_for(choice.entry, choice.agent, choice.cause, choice.victims)
+            self.was_cut_short = budget.is_spent
+            times = [search.youngest_due + self._min_runtime_seconds, *(each.client.no_holds_until for each in entries)]
+        if self.was_cut_short:
+            return now
+        self._searched.clear()
+        self._tried.clear()
+        return min(
+            [time for time in (*times, *(slot.until for slot in holds.evicting)) if time > now], default=math.inf
+        )
+
+    def _claims(self, search: "_Search", plan: Plan, entries: Sequence[Entry]) -> Iterator[_Choice]:
+        """One task at a time, in the one order."""
+        # Searches in vain are the costly ones, so a framework with many must not make the others wait for them all.
+        late = {entry.client for entry in self._searched}
+        entries = [each for each in entries if self._ledger.now >= each.client.no_holds_until]
+        entries = [each for each in entries if each not in self._searched and search.has_claim(each)]
+        slots = _MOST_SLOTS - len(self._holds.evicting)
+        with Line(plan, entries, late=late) as line:
+            while slots > 0 and not plan.budget.is_spent and (entry := line.first()):
+                if search.has_claim(entry) and (choice := search.choose_for(entry)):
+                    slots -= 1
+                    yield choice
+                    continue
+                line.drop(entry)
+                late.add(entry.client)
+                if not search.was_stopped:
+                    self._searched.add(entry)
+                    # That is progress, so the budget counts from here at the latest.
+                    plan.budget.allows_more()
+
+
+class _Search:
+    """One review's search for the roles and the agent to evict from, for one claim after another.
+
+    Its plan has the books as they will be once the evictions under way are through.
+    """
+
+    def __init__(self, plan: Plan, holds: Holds, old_enough_at: float, tried: _Tried) -> None:
+        self._plan, self._ledger, self._holds = plan, plan.ledger, holds
+        self._old_enough_at = old_enough_at
+        self._tried = tried
+        self._survivors: dict[tuple[Role, float], _Survivors] = {}
+        self._planned = Counter[Entry]()
+        # Agents on which victims leave more than is claimed so far.
+        self._vacated = {task.agent: None for task in self._ledger.evicting}
+        # The start of the oldest task that was passed over as too young.
+        self.youngest_due = math.inf
+        # The budget ran out in the middle of a claim's search.
+        self.was_stopped = False
+        self._held = {slot.agent: slot for slot in holds.waiting if slot.agent}
+        self._kept = {agent: slot.kept for agent, slot in self._held.items()}
+        plan.release(holds.slots)
+        for task in self._ledger.evicting:
+            plan.free(task)
+        for slot in holds.evicting:
+            assert slot.agent is not None
+            self._book(slot.hold.entry, slot.agent)
+
+    def recall_loans(self) -> Iterator[_Choice]:
+        for slot in self._holds.waiting:
+            entry = slot.hold.entry
+            lent = [each for each in slot.awaited if each.lent_by is entry and each.is_booked]
+            borrowers = youngest_first(each for each in lent if isinstance(each, Allocation))
+            agent = slot.agent or self._ledger.placer.present_fit(entry) if borrowers else None
+            if agent and self._is_open(entry) and self._ledger.now >= entry.client.no_holds_until:
+                claim = Claim(self._plan, entry, slot.cause, {})
+                if victims := claim.victims_on(agent, set(borrowers).__contains__, borrowers):
+                    yield self._adopt(_Choice(entry, agent, slot.cause, victims))
+
+    def has_claim(self, entry: Entry) -> bool:
+        group = entry.client.role.group
+        assert group is not None
+        return self._is_open(entry) and (self._is_owed(entry) or is_below(*standing(self._plan, group)))
+
+    def choose_for(self, entry: Entry) -> _Choice | None:
+        if not self._ledger.placer.fits_an_empty_agent(entry):
+            return None
+        for cause in [HoldCause.GUARANTEE] * self._is_owed(entry) + [HoldCause.FAIR_SHARE]:
+            # Only a guarantee may take what is held for another's large task.
+            others = {agent: kept for agent, kept in self._kept.items() if self._held[agent].hold.entry is not entry}
+            claim = Claim(self._plan, entry, cause, others if cause is HoldCause.FAIR_SHARE else {})
+            if choice := self._choose(entry, claim):
+                return self._adopt(choice)
+        return None
+
+    def _is_open(self, entry: Entry) -> bool:
+        return entry.offered + self._planned[entry] < entry.count
+
+    def _is_owed(self, entry: Entry) -> bool:
+        return overlap(self._ledger.quota.claim(entry.client.role), entry.need.vector)
+
+    def _choose(self, entry: Entry, claim: Claim) -> _Choice | None:
+        ledger, client, scope, budget = self._ledger, entry.client, entry.scope, self._plan.budget
+        if claim.cause is HoldCause.FAIR_SHARE and claim.would_pass_entitlement(branch_of(client.role)[:1]):
+            return None
+        if claim.cause is HoldCause.GUARANTEE:
+            scope = Scope(scope.within, scope.withheld, ledger.reach.widened(client.subscription), scope.hidden)
+        for agent in budget.over(self._vacated):
+            if agent.active and scope.admits(agent.slot) and claim.is_served_on(agent):
+                return _Choice(entry, agent, claim.cause, [])
+        roomy = ledger.placer.present_fit(entry)
+        if roomy is not None and roomy not in self._vacated and not claim.shortfall(roomy):
+            # It has refused that room, or is about to get it from a hold, so evicting would gain it nothing.
+            return None
+        roles = list(filter(claim.may_take_from, budget.over(ledger.preemptible)))
+        roles.sort(key=lambda role: -self._lead(role, claim))
+        for group in [*((role,) for role in roles), *([tuple(roles)] if len(roles) > 1 else [])]:
+            if choice := self._best_choice(entry, claim, group, scope, roomy):
+                return choice
+        return None
+
+    def _lead(self, role: Role, claim: Claim) -> float:
+        """How far it is above its own guarantee, or its own entitlement."""
+        assert role.group is not None
+        share, entitlement = standing(self._plan, role.group)
+        if claim.cause is HoldCause.GUARANTEE:
+            guarantee = role.guarantors[0].guarantee if role.guarantors else 0
+            return self._ledger.order.shares.dominant(excess(role.group.held, guarantee))
+        return share - entitlement
+
+    def _best_choice(
+        self, entry: Entry, claim: Claim, roles: tuple[Role, ...], scope: Scope, roomy: Agent | None
+    ) -> _Choice | None:
+        """Agents are tried in the order of their youngest tasks."""
+        latest_start = self._old_enough_at if claim.cause is HoldCause.FAIR_SHARE else math.inf
+
+        def is_eligible(task: Allocation) -> bool:
+            if not task.preemptible or task.client.role not in roles or task.started_at > latest_start:
+                return False
+            # Held room that was lent goes back to its hold, unless it is guaranteed.
+            lender = task.lent_by
+            is_lent = lender is not None and lender is not entry and self._holds.waiting_hold(lender) is not None
+            return claim.cause is HoldCause.GUARANTEE or not is_lent
+
+        lists = [self._survivors_in(role, latest_start) for role in roles]
+
+        def youngest() -> Iterator[Allocation]:
+            return heapq.merge(*lists, key=start_of, reverse=True)
+
+        best, further, seen = None, _FURTHER_AGENTS, set[Agent]()
+        stops: Iterable[tuple[Agent, float]] = ((task.agent, task.started_at) for task in youngest())
+        if entry.selector is not None and entry.selector.size <= _FURTHER_AGENTS:
+            stops = ((self._ledger.pool.by_slot[slot], math.inf) for slot in entry.selector.agents.slots())
+        for agent, started_at in itertools.chain([(roomy, math.inf)] if roomy else [], stops):
+            if best and (further <= 0 or (len(best.victims) == 1 and started_at <= best.victims[0].started_at)):
+                break
+            if agent in seen:
+                continue
+            seen.add(agent)
+            self._plan.budget.over(agent.tasks)
+            key = (entry, claim.cause, roles, agent)
+            if not agent.active or not scope.admits(agent.slot) or key in self._tried:
+                continue
+            if not self._plan.budget.allows_more():
+                self.was_stopped = True
+                break
+            further -= best is not None
+            if best and not claim.could_do_with(
+                len(best.victims) - (started_at <= min(map(start_of, best.victims))), agent
+            ):
+                continue
+            if not (victims := claim.victims_on(agent, is_eligible, youngest())):
+                self._tried.add(key)
+            elif best is None or _cost(victims) < _cost(best.victims):
+                best = _Choice(entry, agent, claim.cause, victims)
+        return best
+
+    def _survivors_in(self, role: Role, latest_start: float) -> "_Survivors":
+        if (role, latest_start) not in self._survivors:
+            tasks = _Survivors(self._ledger.youngest_preemptible(role), latest_start, self._plan.freed)
+            self._survivors[role, latest_start] = tasks
+            self.youngest_due = min([self.youngest_due, *map(start_of, self._plan.budget.over(tasks.too_young)[-1:])])
+        self._survivors[role, latest_start].drop_gone()
+        return self._survivors[role, latest_start]
+
+    def _adopt(self, choice: _Choice) -> _Choice:
+        for victim in choice.victims:
+            self._plan.free(victim)
+            self._vacated[victim.agent] = None
+        self._book(choice.entry, choice.agent)
+        return choice
+
+    def _book(self, entry: Entry, agent: Agent) -> None:
+        self._planned[entry] += 1
+        if drawn := self._ledger.placer.cut(entry, agent.free):
+            # As not preemptible, since no other claim can evict what has yet to start.
+            self._plan.place(entry, agent, drawn, self._ledger.now, preemptible=False)
+
+
+class _Survivors:
+    """One role's tasks that had started by `latest_start`, youngest first. It may be read again as `gone` grows."""
+
+    def __init__(self, tasks: Iterator[Allocation], latest_start: float, gone: Container[Holding]) -> None:
+        self._unread, self._gone = tasks, gone
+        self._read: deque[Allocation] = deque()
+        self.too_young: list[Allocation] = []
+        for task in tasks:
+            if task.started_at <= latest_start:
+                self._read.append(task)
+                break
+            self.too_young.append(task)
+
+    def __iter__(self) -> Iterator[Allocation]:
+        place = 0
+        while place < len(self._read) or self._read_one():
+            task, place = self._read[place], place + 1
+            if task not in self._gone:
+                yield task
+
+    def drop_gone(self) -> None:
+        """From the front, where victims mostly come from. Not while it is being read."""
+        while self._read and self._read[0] in self._gone:
+            self._read.popleft()
+
+    def _read_one(self) -> bool:
+        if (task := next(self._unread, None)) is not None:
+            self._read.append(task)
+        return task is not None
+
+
+def _cost(victims: Sequence[Allocation]) -> tuple[int, float]:
+    return len(victims), -sum(map(start_of, victims))

@@ -1,0 +1,1 @@
+"""Resources as packed integers."""

@@ -1,0 +1,321 @@
+"""The books. Every change to who holds what goes through here, so the agent, the order and the quota always agree."""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+
+from evenhand.allocator.fairness.order import Order
+from evenhand.allocator.fairness.shares import Shares
+from evenhand.allocator.fairness.usage import Usage
+from evenhand.allocator.placement.placer import Blocker, Placer
+from evenhand.allocator.placement.pool import Pool
+from evenhand.allocator.placement.reach import Reach
+from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec
+from evenhand.allocator.resources.vectors import Vector
+from evenhand.allocator.state.demand import DemandBook
+from evenhand.allocator.state.quota import Quota
+from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, HoldSlot, Role
+from evenhand.allocator.state.roles import RoleTree
+from evenhand.allocator.state.waiting import Waiting
+from evenhand.model.agents import AgentSpec
+
+_KIND = attrgetter("client", "preemptible")
+_START = attrgetter("started_at")
+
+
+class Ledger:
+    def __init__(self, half_life_seconds: float, original: "Ledger | None" = None) -> None:
+        self.codec: Codec = original.codec if original else Codec()
+        self.reach: Reach = original.reach.copy() if original else Reach()
+        self.order: Order[Client] = Order()
+        self.usage: Usage = (
+            original.usage.twin(self.order) if original else Usage(self.order, self.codec.lanes, half_life_seconds)
+        )
+        self.now = 0.0
+        self.last_serial = 0
+        self.pool = Pool(self.codec)
+        self.quota = Quota(self.codec.lanes)
+        self.roles = RoleTree(self.order, self.usage, self.quota)
+        self.placer = Placer(self.codec, self.pool, self.quota, self.reach)
+        self.waiting = Waiting(self.order, self.pool, self.quota, self.placer, self.reach)
+        self.demand = DemandBook(self.codec, self.pool, self.quota, self.order, self.waiting)
+        # In the order in which they were booked.
+        self.tasks: dict[Allocation, None] = {}
+        # By role, the oldest first unless the role is among the unsorted.
+        self.preemptible: dict[Role, dict[Allocation, None]] = {}
+        self._unsorted: set[Role] = set()
+        self.evicting: dict[Allocation, None] = {}
+        self.keeping: dict[HoldSlot, None] = {}
+        self._shares_of: tuple[Vector, int] = (0, 0)
+
+    def empty_twin(self) -> "Ledger":
+        """The start of a copy, with the same time, shards and memory. Agents, roles and frameworks are to be added."""
+        twin = Ledger(0, self)
+        twin.now, twin.last_serial, twin.order.clock = self.now, self.last_serial, self.order.clock
+        twin.quota.usage_known, twin.quota.has_preemptible = self.quota.usage_known, self.quota.has_preemptible
+        twin.pool.set_minimum(self.pool.minimum)
+        return twin
+
+    def set_time(self, now: float) -> None:
+        if now != self.now or not self.usage.knows_the_time:
+            self.now = now
+            self.usage.set_time(now)
+
+    def update_order(self) -> None:
+        """Brings waits, shares and weights up to date, before the order is asked."""
+        self.demand.date_arrivals(self.now)
+        if self._shares_of != (basis := (self.pool.total, len(self.codec.lanes.scalar))):
+            self._shares_of = basis
+            self.order.rescale(Shares(self.pool.total, self.codec.lanes.scalar.values()))
+        if self.order.needs_scaling:
+            self.usage.scale_weights(self.pool.total, self.now)
+
+    # Offers
+
+    def run_cycle(self, steps: range) -> list[Grant]:
+        """Each step gives the first in line one grant, or finds that it can be given none."""
+        waiting, first, place = self.waiting, self.order.first, self.placer.place
+        take, serve, now = self.pool.take, self.order.serve, self.now
+        if self.pool.grown:
+            waiting.take_in_growth()
+        waiting.drop_unrunnable()
+        grants: list[Grant] = []
+        # Ordinary offers, and preemptible ones.
+        growing: list[defaultdict[Client, dict[Agent, Grant]]] = [defaultdict(dict), defaultdict(dict)]
+        for _ in steps:
+            if not waiting.runnable or (client := first()) is None:
+                waiting.runnable.clear()
+                break
+            if client.awake and not client.owed:
+                entry = client.entries[client.awake[0]]
+                placement = place(entry, False)
+            else:
+                entry = client.entries[(client.owed or client.borrowing)[0]]
+                placement = self.placer.place_widely(entry, len(client.owed) > 0)
+            if not isinstance(placement, tuple):
+                waiting.park(entry, placement)
+                waiting.drop_unrunnable()
+                continue
+            agent, bundle, units = placement
+            take(agent, bundle)
+            serve(client.node, bundle.total)
+            preemptible = entry.preemptible
+            if client.member_limits:
+                self.quota.charge(client, bundle.total, bundle.vector, preemptible)
+            elif client.role.bounds or preemptible:
+                self.quota.charge_role(client.role, bundle.vector, preemptible)
+            # A client that has sent no request takes all it may have on an agent at once, so its offers never grow.
+            if entry.demand and (grant := growing[preemptible][client].get(agent)):
+                grant.bundle += bundle
+            else:
+                self.last_serial = serial = self.last_serial + 1
+                grant = Grant(self.codec, client, agent, bundle, serial, preemptible, now)
+                client.offers[grant] = agent.offers[grant] = None
+                grants.append(grant)
+                if entry.demand:
+                    growing[preemptible][client][agent] = grant
+            if not units:
+                grant.classic = True
+                continue
+            grant.add_units(entry, units)
+            entry.offered += units
+            client.offered_units += units
+            if entry.offered >= entry.count:
+                waiting.park(entry, Blocker.SATISFIED)
+        return grants
+
+    def offer(self, entry: Entry, agent: Agent, bundle: Bundle, lent_by: Entry | None = None) -> Grant:
+        """One unit, outside a cycle."""
+        self.last_serial += 1
+        grant = Grant(self.codec, entry.client, agent, bundle, self.last_serial, entry.preemptible, self.now)
+        self.take(entry.client, agent, bundle, entry.preemptible)
+        self.order.serve(entry.client.node, 0)
+        self.book_offer(grant, [(entry, 1)], lent_by)
+        return grant
+
+    def book_offer(self, grant: Grant, units: Iterable[tuple[Entry, int]], lent_by: Entry | None) -> None:
+        """Of resources that its client holds already."""
+        grant.client.offers[grant] = grant.agent.offers[grant] = None
+        grant.lent_by = lent_by
+        for entry, count in units:
+            grant.add_units(entry, count)
+            entry.offered += count
+            entry.client.offered_units += count
+
+    def close_offer(self, grant: Grant) -> None:
+        """Ends the offer. The caller gives its resources back or books them."""
+        del grant.client.offers[grant], grant.agent.offers[grant]
+        if grant.client.offered_units:
+            for entry, units in grant.units.items():
+                entry.offered -= units
+                entry.client.offered_units -= units
+                self.demand.reopen(entry)
+
+    def withdraw_offers(self, grants: Iterable[Grant]) -> None:
+        """A run of one client's offers moves it in the order only once."""
+        for (client, preemptible), run in itertools.groupby(grants, key=_KIND):
+            total = unreserved = 0
+            for grant in run:
+                self.close_offer(grant)
+                self.pool.give_back(grant.agent, grant.bundle)
+                total += grant.bundle.total
+                unreserved += grant.bundle.vector
+            self._credit(client, total, unreserved, preemptible)
+            self.remove_if_unused(client)
+
+    # What clients hold
+
+    def take(self, client: Client, agent: Agent, bundle: Bundle, preemptible: bool) -> None:
+        """Charges resources that were never on offer."""
+        self.pool.take(agent, bundle)
+        self._debit(client, bundle, preemptible)
+
+    def give_back(self, client: Client, agent: Agent, bundle: Bundle, preemptible: bool) -> None:
+        self.pool.give_back(agent, bundle)
+        self._credit(client, bundle.total, bundle.vector, preemptible)
+
+    def transfer(self, old: Client, new: Client, bundle: Bundle, preemptible: bool) -> None:
+        if old is not new:
+            self._debit(new, bundle, preemptible)
+            self._credit(old, bundle.total, bundle.vector, preemptible)
+
+    def remove_if_unused(self, client: Client) -> None:
+        if not client.entries:
+            self.roles.remove_if_unused(client, self.now)
+
+    def _debit(self, client: Client, bundle: Bundle, preemptible: bool) -> None:
+        self.order.adjust(client.node, bundle.total)
+        self.quota.charge(client, bundle.total, bundle.vector, preemptible)
+        self.waiting.owed_changed(client.role)
+
+    def _credit(self, client: Client, total: Vector, unreserved: Vector, preemptible: bool) -> None:
+        self.order.adjust(client.node, -total)
+        if client.role.bounds or preemptible or client.member_limits:
+            self.quota.charge(client, -total, -unreserved, preemptible)
+            self.waiting.limits_eased(client)
+
+    # Tasks
+
+    def start_task(self, task: Allocation, lent_by: Entry | None = None) -> Allocation:
+        """Books resources that its client holds already."""
+        self.tasks[task] = task.client.tasks[task] = task.agent.tasks[task] = None
+        task.lent_by = lent_by
+        self._count_use(task, 1)
+        if task.preemptible:
+            of_role = self.preemptible.setdefault(task.client.role, {})
+            # Launches come in order. Tasks that a new master adopts do not.
+            if of_role and task.started_at < next(reversed(of_role)).started_at:
+                self._unsorted.add(task.client.role)
+            of_role[task] = None
+        return task
+
+    def change_task(self, task: Allocation, bundle: Bundle, time_limit: float) -> None:
+        """Its client holds what it gains already, and is to give back what it loses."""
+        self._count_use(task, -1)
+        task.bundle, task.time_limit = bundle, time_limit
+        task.guess = min(task.guess, time_limit)
+        self._count_use(task, 1)
+
+    def resize_task(self, task: Allocation, bundle: Bundle) -> None:
+        """What it gains must be free."""
+        self.give_back(task.client, task.agent, task.bundle, task.preemptible)
+        self.take(task.client, task.agent, bundle, task.preemptible)
+        self.change_task(task, bundle, task.time_limit)
+
+    def evict(self, task: Allocation) -> None:
+        self.evicting[task] = None
+
+    def end_task(self, task: Allocation, *, ran_its_course: bool) -> None:
+        client, role = task.client, task.client.role
+        del self.tasks[task], client.tasks[task], task.agent.tasks[task]
+        self._count_use(task, -1)
+        if ran_its_course and not task.endless and task not in self.evicting:
+            client.member.account.run_times.record(task.bundle.total, task.time_limit, self.now - task.started_at)
+        if task.preemptible:
+            self.evicting.pop(task, None)
+            del self.preemptible[role][task]
+            if not self.preemptible[role]:
+                del self.preemptible[role]
+                self._unsorted.discard(role)
+        self.give_back(client, task.agent, task.bundle, task.preemptible)
+        self.remove_if_unused(client)
+
+    def youngest_preemptible(self, role: Role) -> Iterator[Allocation]:
+        if role in self._unsorted:
+            self._unsorted.remove(role)
+            self.preemptible[role] = dict.fromkeys(sorted(self.preemptible[role], key=_START))
+        return reversed(self.preemptible[role])
+
+    def _count_use(self, task: Allocation, sign: int) -> None:
+        client, total, unreserved = task.client, sign * task.bundle.total, sign * task.bundle.vector
+        task.agent.used += total
+        client.used += total
+        client.used_unreserved += unreserved
+        if task.preemptible:
+            client.used_preemptible += unreserved
+        if task.guess == math.inf:
+            task.agent.used_for_good += total
+        self.usage.charge(client.member.account, total, self.now)
+
+    # Holds
+
+    def keep(self, slot: HoldSlot, bundle: Bundle, under_limits: Vector) -> None:
+        """Puts room out of everyone's sight. It counts in nobody's share."""
+        slot.kept, slot.kept_under_limits = bundle, under_limits
+        self.keeping[slot] = None
+        self.quota.hold_back(slot.hold.entry.client, under_limits)
+        if agent := slot.agent:
+            agent.kept_for += (slot,)
+            if bundle.total:
+                self.pool.take(agent, bundle)
+
+    def let_go(self, slot: HoldSlot) -> None:
+        if slot in self.keeping:
+            del self.keeping[slot]
+            self.quota.hold_back(slot.hold.entry.client, -slot.kept_under_limits)
+            if agent := slot.agent:
+                agent.kept_for = tuple(each for each in agent.kept_for if each is not slot)
+                if slot.kept.total:
+                    self.pool.give_back(agent, slot.kept)
+            slot.kept, slot.kept_under_limits = EMPTY, 0
+
+    # Agents and policies
+
+    def add_agent(self, spec: AgentSpec, total: Bundle) -> None:
+        if total.reserved and not self.pool.reservations:
+            self.waiting.reservations_appeared(self.roles.by_name.values())
+        agent = self.pool.add(spec, total)
+        self.waiting.agent_joined(total.total)
+        self.reach.add(agent)
+        self.reserve(agent, 1)
+        self.pool.set_active(agent, True)
+
+    def remove_agent(self, agent: Agent) -> None:
+        """It must be inactive, and held for nobody."""
+        self.withdraw_offers(list(agent.offers))
+        for task in list(agent.tasks):
+            self.end_task(task, ran_its_course=False)
+        self.reserve(agent, -1)
+        self.reach.remove(agent)
+        self.pool.remove(agent)
+
+    def reserve(self, agent: Agent, sign: int) -> None:
+        """Counts (1) or stops counting (-1) the agent's static reservations as consumed."""
+        for name, part in agent.total.reserved.items():
+            role = self.roles.ensure(name)
+            role.reservation += sign * part.vector
+            self.quota.charge_role(role, sign * part.vector)
+            if sign < 0:
+                self.waiting.consumption_fell(role)
+                self.roles.prune(role)
+
+    def reread_policies(self) -> None:
+        roles, clients = self.roles.by_name.values(), self.roles.all_clients
+        self.waiting.forget_bounds(roles)
+        self.quota.rebuild(roles)
+        for slot in self.keeping:
+            self.quota.hold_back(slot.hold.entry.client, slot.kept_under_limits)
+        for client in clients:
+            self.demand.refresh(client)
