@@ -167,6 +167,17 @@ def test_a_job_that_waits_says_why(evenhand):
     assert evenhand.json("job", "kill", "big")["killed"] == 1200
 
 
+def test_status_and_why_say_when_a_job_should_start(evenhand):
+    for name in ("holder", "next", "last"):
+        evenhand.output("job", "submit", "--name", name, "--cpus", 3, "--time-limit", "3h", "sleep", 300)
+    expected = "Expected to start in about 3h, going by the time limits"
+    wait_until(lambda: expected in evenhand.output("job", "status", "next"))
+    assert expected in evenhand.output("why", "next") and expected in evenhand.output("why")
+    assert "no sooner than in 3h, and only after 1 waiting task" in evenhand.output("why", "last")
+    start = evenhand.json("job", "status", "last")["waiting"][0]["expected_start"]
+    assert (start["basis"], start["tasks_ahead"]) == ("not_before", 1)
+
+
 def test_why_and_top_name_the_jobs_that_the_reader_may_see(evenhand, tmp_path):
     for name in "abcde":
         evenhand.output("job", "submit", "--name", name, "--role", "eng", "--cpus", 9, "true")
