@@ -130,7 +130,7 @@ class AgentNode:
         elif isinstance(effect, StartProcess) and is_sick:
             self._world.after(0, self._fail_start, core, effect.launch.launch_id)
         elif isinstance(effect, StartProcess):
-            self._spawn(core, effect.launch)
+            self._spawn(core, effect.launch, effect.time_left_seconds)
         elif isinstance(effect, AdoptProcess):
             self._adopt(core, effect.launch_id)
         elif isinstance(effect, KillProcess):
@@ -147,12 +147,15 @@ class AgentNode:
         self._handle(core, ProcessEnded(launch_id, SetupFailed("it is sick")))
         self._world.at(self._sick_until, self._check_up)
 
-    def _spawn(self, core, launch):
+    def _spawn(self, core, launch, time_left):
         seconds, code = launch.task.command
         self.processes[launch.launch_id] = self.running[launch.launch_id] = process = Process(launch, watcher=core)
         self._checks.task_started(self, launch)
         self._world.after(0, self._handle, core, ProcessStarted(launch.launch_id))
         self._world.after(float(seconds), self._end, process, Exited(exit_code=int(code)))
+        if time_left:
+            lingering = self._world.rng.choice([0, 0, 2])
+            self._world.after(time_left + lingering, self._end, process, Exited(signal=15, timed_out=True))
         if launch.task.health:
             self._world.after(0.5, self._judge, process, True)
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 from evenhand.master.core.stored import FRAMEWORK, decode_state
 from evenhand.model import TaskReason, TaskState
-from evenhand.model.roles import DEFAULT_POLICY, is_within
+from evenhand.model.roles import AMOUNT_SETTINGS, DEFAULT_POLICY, is_within
 from tests.simulation.policy_checks import PolicyChecks
 
 
@@ -54,6 +54,11 @@ class Checks:
             assert job.kill_wanted or job.id in self._killable or update.agent_id in self._drained or is_lossy, update
         elif update.state is TaskState.GONE:
             assert is_lossy, update
+        elif update.reason is TaskReason.TIME_LIMIT:
+            process = self.agents[update.agent_id].processes.get(update.launch_id)
+            # Only a replacing launch can run out of time before it starts.
+            assert process.outcome.timed_out if process else job.is_successor, update
+            assert update.state is TaskState.FAILED, update
         else:
             assert (self.starts[job.id], update.exit_code) == (1, job.code), update
             assert not self.agents[update.agent_id].processes[update.launch_id].outcome.interruption, update
@@ -80,6 +85,7 @@ class Checks:
                 groups, strays = allocations.groups_on(agent), allocations.strays.get(agent, {})
                 kept = [group.kept_for for group in groups if group.kept_for]
                 assert all(task.unacknowledged for task in kept), "an allocation is kept for nothing"
+                assert all(task.latest.reason is not TaskReason.TIME_LIMIT for task in kept), "kept past its time limit"
                 used = _cpus_of_launches([*(task.launch for task in agent.live_tasks + kept), *strays.values()])
                 used += sum(map(_surplus_kept, groups))
                 booked = usage.used.get("cpus", 0), usage.offered.get("cpus", 0)
@@ -112,6 +118,18 @@ class Checks:
                     consumed = sum(_cpus(offer.grant) for offer in offers if is_within(offer.grant.role, limiter))
                     consumed += _cpus_of_launches(each for each in launches if is_within(each.role, limiter))
                     assert consumed <= policy.limit["cpus"], f"{limiter} was granted past its limit"
+        for role, owner in {(offer.grant.role, _owner_of(offer)) for offer in granted}:
+            self._check_member_limits(master, offers, role, owner)
+
+    def _check_member_limits(self, master, offers, role, owner):
+        for limiter, policy in master.core.cluster.allocator.policies.items():
+            if policy.member_limit and is_within(role, limiter):
+                self._world.seen["grant under a member limit"] += 1
+                grants = [offer.grant for offer in offers if _owner_of(offer) == owner]
+                launches = [launch for launch in self._launches_counted_by(master) if launch.owner == owner]
+                consumed = sum(_cpus(grant) for grant in grants if is_within(grant.role, limiter))
+                consumed += _cpus_of_launches(each for each in launches if is_within(each.role, limiter))
+                assert consumed <= policy.member_limit["cpus"], f"{owner} was granted past {limiter}'s member limit"
 
     def _launches_counted_by(self, master):
         """A deposed master cannot know what its successor has launched, and nobody what an absent agent runs."""
@@ -154,7 +172,7 @@ class Checks:
             assert all(each in state.frameworks for each in self._lasting_frameworks), "a framework was lost"
 
     def _values_of(self, fact):
-        return self._possible.setdefault(fact, [{} if fact[0] in ("limit", "guarantee") else False])
+        return self._possible.setdefault(fact, [{} if fact[0] in AMOUNT_SETTINGS else False])
 
     def expect(self, fact, value):
         self._possible[fact] = [value]
@@ -169,6 +187,10 @@ class Checks:
 
 def _cpus(holder):
     return holder.resources.scalars.get("cpus", 0)
+
+
+def _owner_of(offer):
+    return offer.grant.owner
 
 
 def _surplus_kept(group):

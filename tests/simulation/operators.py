@@ -23,7 +23,14 @@ class OperatorNode:
 
     def act(self):
         rng = self._world.rng
-        policies = [self._limit, self._limit, self._guarantee, self.change_shards, self.change_shards]
+        policies = [
+            self._limit,
+            self._limit,
+            self._guarantee,
+            self._member_limit,
+            self.change_shards,
+            self.change_shards,
+        ]
         action = rng.choice([*policies, self._token, self._drain, self._kill, self._remove])
         if not self.is_busy and (master := self._masters.pick()):
             action(rng, master)
@@ -41,9 +48,10 @@ class OperatorNode:
             if policy.guarantee:
                 self._set_role(master, role, "guarantee", {})
                 return True
-            if policy.limit and policy.limit["cpus"] < _LARGEST_TASK["cpus"]:
-                self._set_role(master, role, "limit", _LARGEST_TASK)
-                return True
+            for setting in ("limit", "member_limit"):
+                if (bound := getattr(policy, setting)) and bound["cpus"] < _LARGEST_TASK["cpus"]:
+                    self._set_role(master, role, setting, _LARGEST_TASK)
+                    return True
         specs = master.core.cluster.shards.specs
         if (harmless := list(map(_with_an_agent_for_everyone, specs))) != specs:
             self._set_shards(master, harmless)
@@ -69,6 +77,11 @@ class OperatorNode:
 
     def _limit(self, rng, master):
         self._set_role(master, rng.choice(ROLES), "limit", {"cpus": 1000 * rng.randint(1, 4)})
+
+    def _member_limit(self, rng, master):
+        self._set_role(
+            master, rng.choice(["team", "team/a", "eng"]), "member_limit", {"cpus": 1000 * rng.randint(1, 3)}
+        )
 
     def _guarantee(self, rng, master):
         self._set_role(master, rng.choice(ROLES), "guarantee", rng.choice([{}, {"cpus": 1000}, {"cpus": 2000}]))

@@ -1,4 +1,4 @@
-"""What must hold of evictions and shards, and counts of how often holds, loans and moves are reached."""
+"""What must hold of evictions, time limits and shards, and counts of how often holds, loans and moves are reached."""
 
 from evenhand.master.core.stored import decode_state
 from evenhand.model import ShardMode
@@ -8,8 +8,9 @@ from evenhand.model.roles import is_within
 class PolicyChecks:
     def __init__(self, world, store):
         self._world, self._store = world, store
-        # The ids of the tasks that their frameworks said may be evicted.
-        self.preemptible = set()
+        # By task id, what the frameworks asked for.
+        self.jobs = {}
+        self._time_limits = {}
         self._leader_at_start = {}
         # By master, its shards as last seen: the version and agents of each.
         self._shards = {}
@@ -31,14 +32,32 @@ class PolicyChecks:
     # Only what is preemptible is evicted
 
     def task_started(self, launch):
-        assert launch.preemptible == (launch.task.id in self.preemptible), f"{launch.task.id} is of the wrong kind"
+        job = self.jobs[launch.task.id]
+        assert launch.preemptible == job.preemptible, f"{job.id} is of the wrong kind"
+        assert launch.owner == (job.entry.owner or launch.framework_owner), f"{job.id} has the wrong owner"
+        self._check_time_limit(job, launch)
         self._leader_at_start[launch.launch_id] = self._store.leader
 
     def eviction_ordered(self, process):
         launch, seen = process.launch, self._world.seen
-        assert launch.task.id in self.preemptible, f"{launch.task.id} is being evicted, but is not preemptible"
+        assert self.jobs[launch.task.id].preemptible, f"{launch.task.id} is being evicted, but is not preemptible"
         seen["eviction under a later master"] += self._leader_at_start[launch.launch_id] is not self._store.leader
         seen["eviction under a restarted agent"] += process.was_adopted
+
+    # A task has the time limit that is due to it, which no replacement prolongs
+
+    def _check_time_limit(self, job, launch):
+        limit = launch.task.time_limit_seconds
+        if not launch.task.replaces:
+            due = job.time_limit or job.entry.time_limit
+            if not due and is_within(launch.role, "team"):
+                policy = decode_state(self._store.records).roles["team"]
+                due = policy.max_time_limit_seconds if job.entry.endless else policy.default_time_limit_seconds
+            assert limit == due, f"{job.id} has a time limit of {limit}, not {due}"
+        elif earlier := self._time_limits.get(launch.group_id):
+            self._world.seen["replacement under a time limit"] += 1
+            assert 0 < limit <= earlier, f"{job.id} has a time limit of {limit}, in a room that had {earlier}"
+        self._time_limits[launch.group_id] = limit
 
     # Each agent has one owner, whose rules its offers keep to
 

@@ -8,20 +8,26 @@ from tests.simulation.agents import AgentNode
 from tests.simulation.checks import Checks
 from tests.simulation.masters import Masters, Store
 from tests.simulation.operators import SHARDS, OperatorNode
-from tests.simulation.schedulers import FOR_EVER, Job, SchedulerNode
+from tests.simulation.schedulers import FOR_EVER, Entry, Job, SchedulerNode
 from tests.simulation.world import World, cut
 
 _STORM_SECONDS = 45
 _CALM_SECONDS = 1000
 _ROLES = {"batch": "eng/a", "classic": "eng/b", "other": "ops", "spare": "lab", "deserter": "misc"}
+# The framework `shared` is a delegate, which serves these in a role below the one that has the policy.
+_MEMBERS = ("ann", "bob")
+_TEAM = RolePolicy(member_limit={"cpus": 2000}, default_time_limit_seconds=8, max_time_limit_seconds=10)
 _LIMIT = {"cpus": 3000}
 _GUARANTEE = {"cpus": 2000}
+_PLAIN, _LARGE, _SPARE, _BRIEF = Entry(), Entry(large=True), Entry(preemptible=True), Entry(time_limit=2)
+_ANNS, _BOBS = Entry(owner="ann"), Entry(owner="bob", time_limit=5)
 # By framework, the entry of each job: those that it has from the start, and those that come later.
 _WORK = {
-    "batch": (["work"] * 4 + ["spare"], ["large", "work", "spare"]),
-    "classic": (["work"] * 6, []),
-    "other": (["work"] * 2, ["large", "large", "work", "work"]),
-    "spare": (["spare"] * 6, ["spare", "large spare"]),
+    "batch": ([_PLAIN, _PLAIN, _PLAIN, _BRIEF, _SPARE], [_LARGE, _BRIEF, _SPARE]),
+    "classic": ([_PLAIN] * 4, []),
+    "other": ([_PLAIN] * 2, [_LARGE, Entry(large=True, time_limit=5), _PLAIN, _BRIEF]),
+    "spare": ([_SPARE] * 6, [_SPARE, Entry(preemptible=True, large=True)]),
+    "shared": ([_ANNS] * 3 + [_BOBS], [_ANNS._replace(large=True), _ANNS._replace(endless=True), _BOBS]),
 }
 
 
@@ -45,6 +51,7 @@ class _Run:
         self.checks = checks = Checks(world, self.store)
         checks.expect(("limit", "eng"), _LIMIT)
         checks.expect(("guarantee", "ops"), guarantee)
+        checks.expect(("member_limit", "team"), _TEAM.member_limit)
         checks.expect(SHARDS, [])
         self.masters = Masters(world, self.store, checks)
         for number in range(1, world.rng.randint(3, 4) + 1):
@@ -52,7 +59,8 @@ class _Run:
             checks.agents[spec.id] = AgentNode(world, self.masters, checks, spec)
         self.agents = list(checks.agents.values())
         self.schedulers = [self._scheduler(name) for name in _WORK]
-        spec, job = FrameworkSpec("deserter", ["misc"], failover_seconds=20), Job("endless", FOR_EVER, 0)
+        spec = FrameworkSpec("deserter", ["misc"], failover_seconds=20)
+        job = Job("endless", FOR_EVER, 0, Entry(endless=True))
         self.deserter = SchedulerNode(world, self.masters, checks, spec, [job], classic=False)
         checks.may_kill(job.id)
         self.operator = OperatorNode(world, self.masters, checks, list(checks.agents))
@@ -82,7 +90,9 @@ class _Run:
         rng, (early, late) = self.world.rng, _WORK[name]
         lengths = [3, 12, 30] if name == "spare" else [0.01, 1, 3, 12]
         jobs = [Job(f"{name}{n}", rng.choice(lengths), rng.choice([0, n + 1]), e) for n, e in enumerate(early + late)]
-        spec = FrameworkSpec(name, [_ROLES[name]], failover_seconds=3600)
+        for job in jobs:
+            job.time_limit = rng.choice([0, 0, 0, 0, 0, 1.5])
+        spec = FrameworkSpec(name, [_ROLES.get(name, "team/a")], failover_seconds=3600)
         node = SchedulerNode(self.world, self.masters, self.checks, spec, jobs[: len(early)], classic=name == "classic")
         for job in jobs[len(early) :]:
             self.world.after(rng.uniform(1, 25), node.submit, job)
@@ -209,7 +219,8 @@ class _Run:
 
 def _first_records(guarantee):
     principals = [Principal(name, TokenKind.USER, [role], "nobody") for name, role in _ROLES.items()]
-    principals.append(Principal("agents", TokenKind.AGENT))
+    principals += [Principal(name, TokenKind.USER, ["team"], "nobody") for name in _MEMBERS]
+    principals += [Principal("shared", TokenKind.DELEGATE), Principal("agents", TokenKind.AGENT)]
     tokens = {TOKEN + each.name: encode(StoredToken(each, digest_of(each.name), 0)) for each in principals}
-    policies = {"eng": RolePolicy(limit=_LIMIT), "ops": RolePolicy(guarantee=guarantee)}
+    policies = {"eng": RolePolicy(limit=_LIMIT), "ops": RolePolicy(guarantee=guarantee), "team": _TEAM}
     return first_records() | tokens | {ROLE + role: encode(policy) for role, policy in policies.items()}

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from evenhand.client.session import Session
 from evenhand.model import (
@@ -23,8 +24,30 @@ LARGE = SHAPE + SHAPE
 FOR_EVER = 10**7
 _CHECK = HealthCheck("true")
 _MOST_JOBS = 18
-# By id, the shape of each entry of demand, and whether it is preemptible.
-_ENTRIES = {"large": (LARGE, False), "work": (SHAPE, False), "large spare": (LARGE, True), "spare": (SHAPE, True)}
+
+
+class Entry(NamedTuple):
+    """A kind of job, which has an entry of demand to itself."""
+
+    preemptible: bool = False
+    large: bool = False
+    owner: str = ""
+    time_limit: float = 0
+    endless: bool = False
+
+    @property
+    def id(self):
+        return (
+            " ".join(name if value is True else str(value) for name, value in self._asdict().items() if value) or "work"
+        )
+
+    @property
+    def shape(self):
+        return LARGE if self.large else SHAPE
+
+    def demand(self, count):
+        options = {"owner": self.owner, "time_limit_seconds": self.time_limit, "endless": self.endless}
+        return Demand(self.id, self.shape, count, preemptible=self.preemptible, **options)
 
 
 @dataclass(eq=False)
@@ -32,21 +55,33 @@ class Job:
     id: str
     seconds: float
     code: int
-    entry: str = "work"
+    entry: Entry
+    # The task's own, which is no longer than its entry's.
+    time_limit: float = 0
     # Of its present launch; none while it waits.
     last: TaskUpdate | None = None
     kill_wanted: bool = False
     ending: TaskUpdate | None = None
     # It is to be replaced by a larger one, with the next offer of its agent.
     growth_wanted: bool = False
+    is_successor: bool = False
 
     @property
     def preemptible(self):
-        return _ENTRIES[self.entry][1]
+        return self.entry.preemptible
 
-    def spec(self, shape):
-        health = _CHECK if self.seconds > 1 else None
-        return TaskSpec(self.id, [str(self.seconds), str(self.code)], shape, health=health, keep_room_seconds=3)
+    def spec(self, shape, demand_id=""):
+        return TaskSpec(
+            self.id,
+            [str(self.seconds), str(self.code)],
+            shape,
+            health=_CHECK if self.seconds > 1 else None,
+            keep_room_seconds=3,
+            demand_id=demand_id,
+            owner=self.entry.owner,
+            time_limit_seconds=self.time_limit,
+            endless=self.entry.endless,
+        )
 
 
 class SchedulerNode:
@@ -88,8 +123,7 @@ class SchedulerNode:
 
     def _add(self, job):
         self.jobs[job.id] = job
-        if job.preemptible:
-            self._checks.policies.preemptible.add(job.id)
+        self._checks.policies.jobs[job.id] = job
 
     def kill(self, job):
         job.kill_wanted = True
@@ -106,8 +140,8 @@ class SchedulerNode:
         """The successor is a job of its own, which waits for an offer like any other if it is dropped."""
         if not old.launch_id or len(self.jobs) >= _MOST_JOBS:
             return False
-        entry = "spare" if job.preemptible else "work"
-        successor = Job(f"{job.id}+{len(self.jobs)}", self._world.rng.choice([1, 3]), 0, entry)
+        entry = job.entry._replace(large=False)
+        successor = Job(f"{job.id}+{len(self.jobs)}", self._world.rng.choice([1, 3]), 0, entry, is_successor=True)
         successor.last = TaskUpdate(successor.id, TaskState.STAGING, agent_id=old.agent_id)
         self._add(successor)
         self._checks.may_kill(job.id)
@@ -167,25 +201,21 @@ class SchedulerNode:
         for numbered_call in session.take_outgoing() if self._stream else ():
             self._stream.send(numbered_call)
 
-    def _waiting(self, entry):
-        return [job for job in self.jobs.values() if not job.last and job.entry == entry]
+    def _waiting(self, entry_id):
+        return [job for job in self.jobs.values() if not job.last and job.entry.id == entry_id]
 
     def _state_demand(self):
         if not self._classic:
-            used = {job.entry for job in self.jobs.values()}
-            demand = [
-                Demand(entry, shape, len(self._waiting(entry)), preemptible=preemptible)
-                for entry, (shape, preemptible) in _ENTRIES.items()
-                if entry in used
-            ]
-            self.session.request(None, demand)
+            used = sorted({job.entry for job in self.jobs.values()}, key=lambda e: (e.preemptible, not e.large, e))
+            self.session.request(None, [entry.demand(len(self._waiting(entry.id))) for entry in used])
 
     def _use(self, offer):
         for job in self.jobs.values():
             if job.growth_wanted and job.last and job.last.agent_id == offer.agent_id and not job.ending:
                 job.growth_wanted = False
                 suits = offer.resources.contains(SHAPE) and offer.preemptible == job.preemptible
-                if suits and self._replace(job, job.last, [offer]):
+                owners = {each.entry.owner for each in self.jobs.values() if each.entry.id in offer.entries}
+                if suits and owners <= {job.entry.owner} and self._replace(job, job.last, [offer]):
                     self._state_demand()
                     return
         fitting = int(min(offer.resources.amount("cpus"), offer.resources.amount("mem") / 64))
@@ -194,7 +224,8 @@ class SchedulerNode:
         for job in jobs:
             job.last = TaskUpdate(job.id, TaskState.STAGING, agent_id=offer.agent_id)
         if jobs:
-            self.session.accept([offer], [job.spec(_ENTRIES[job.entry][0]) for job in jobs], 1)
+            tasks = [job.spec(job.entry.shape, job.entry.id if len(entries) > 1 else "") for job in jobs]
+            self.session.accept([offer], tasks, 1)
         else:
             self.session.decline([offer], 5)
 
