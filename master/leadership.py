@@ -1,6 +1,7 @@
 """Takes the lead when it is free, builds the state from the store, and drops it all when the lead is lost."""
 
 import asyncio
+import contextlib
 import functools
 import secrets
 from collections.abc import Callable
@@ -25,6 +26,7 @@ _FIRST_TOKENS = (Principal("agent", TokenKind.AGENT), Principal("admin", TokenKi
 _PASSING = (ErrorCode.NOT_LEADER, ErrorCode.UNAVAILABLE)
 _RETRY_SECONDS = 0.5
 _WIND_DOWN_SECONDS = 1.2
+_LAST_SAVE_SECONDS = 2.0
 
 
 class LeaderTerm:
@@ -96,6 +98,9 @@ class Leadership:
             await asyncio.wait([deposed, cut_off] if shared else [deposed], return_when=asyncio.FIRST_COMPLETED)
             how = "has lost" if deposed.done() else "cannot be reached, so it gives up"
             log.warning("this master %s the lead, and is on standby", how)
+        except asyncio.CancelledError:
+            await _save_usage(engine)
+            raise
         finally:
             deposed.cancel()
             cut_off.cancel()
@@ -145,6 +150,12 @@ class Leadership:
         if (admin := self._folder.token("admin")) and tokens.find(admin) is None:
             hint = "use another admin's, or start with --renew-tokens for a new one"
             log.warning("the token in %s and its client.toml is revoked: %s", self._folder.path / "admin.token", hint)
+
+
+async def _save_usage(engine: Engine) -> None:
+    """On a clean stop, which a slow store may delay only briefly."""
+    with contextlib.suppress(EvenhandError, TimeoutError):
+        await asyncio.wait_for(engine.change(engine.core.save_usage), _LAST_SAVE_SECONDS)
 
 
 def _new_state() -> StoredState:

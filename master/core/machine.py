@@ -25,6 +25,7 @@ from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.state import Cluster
 from evenhand.master.core.stored import StoredState
 from evenhand.master.core.stored.saver import Saver
+from evenhand.master.core.stored.usage import UsageSaver
 from evenhand.master.core.tasks.accepting import Launcher
 from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.default_sizes import DefaultSizes
@@ -59,15 +60,28 @@ class MasterCore:
       is no longer busy, and calls `continue_backlog` while it has one.
 
     `stored` is what the store holds, with this master's term. `epoch` is text that no earlier master has had.
-    Without `watches_reasons`, frameworks are not told why their demand waits; `explain` still answers.
+    Without `watches_reasons`, frameworks are not told why their demand waits; `explain` still answers. Without
+    `saves_usage`, past use is not stored.
     """
 
     def __init__(
-        self, settings: MasterSettings, stored: StoredState, epoch: str, now: float, *, watches_reasons: bool = True
+        self,
+        settings: MasterSettings,
+        stored: StoredState,
+        epoch: str,
+        now: float,
+        *,
+        watches_reasons: bool = True,
+        saves_usage: bool = True,
     ) -> None:
         self.cluster = cluster = Cluster(settings, stored, epoch, now)
         self.journal, self.tokens = cluster.journal, cluster.tokens
         saver = Saver(cluster)
+        # With the memory off, what is stored is left for a master that has it on again.
+        has_memory = settings.usage_half_life_seconds > 0
+        cluster.allocator.restore_past_use(stored.usage.values() if has_memory else ())
+        self._usage = UsageSaver(cluster, stored.usage, is_on=saves_usage and has_memory)
+        self.save_usage = self._usage.save
         self._backoff = backoff = AgentBackoff(cluster)
         self._offers = offers = Offers(cluster, backoff)
         self._waits = waits = Waits(cluster, offers, backoff, is_on=watches_reasons)
@@ -123,6 +137,7 @@ class MasterCore:
 
     def set_time(self, now: float) -> None:
         cluster = self.cluster
+        self._usage.note_time()
         cluster.set_time(now, now - cluster.now > _PAUSE_SECONDS and now - self.next_wake > _PAUSE_SECONDS)
         if self._waits.is_resting:
             self._waits.mark_dirty()
@@ -198,7 +213,9 @@ class MasterCore:
     def next_wake(self) -> float:
         """When `run_timers` is next due. Infinity if never."""
         allocator = self.cluster.allocator
-        wake = min(self.cluster.timers.earliest, self._backoff.next_end, allocator.next_filter_end)
+        wake = min(
+            self.cluster.timers.earliest, self._backoff.next_end, allocator.next_filter_end, self._usage.next_save
+        )
         # A cycle that is under way ends with the review, if that is due by then.
         return allocator.next_review if allocator.next_review < wake and not allocator.has_work else wake
 
@@ -210,6 +227,8 @@ class MasterCore:
             due[0](due[1])
             if due[1] is not self._waits:
                 self._waits.mark_dirty()
+        if self._usage.next_save <= cluster.now:
+            self.journal.run(self._usage.save())
         if self._backoff.next_end <= cluster.now:
             self._backoff.end_due(10 * STEPS)
         if min(cluster.allocator.next_filter_end, cluster.allocator.next_review) <= cluster.now:

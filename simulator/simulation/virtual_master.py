@@ -38,7 +38,7 @@ class VirtualMaster:
         tokens = {name: StoredToken(Principal(name, TokenKind.ADMIN), digest_of(name), 0) for name in names}
         stored = StoredState(StoredCluster(Term(_TOKEN), b"", ""), dict(policies), tokens)
         settings = dataclasses.replace(settings, max_calls_per_second=10**9)
-        self.core = MasterCore(settings, stored, "0", 0.0, watches_reasons=False)
+        self.core = MasterCore(settings, stored, "0", 0.0, watches_reasons=False, saves_usage=False)
         self.allocator = self.core.cluster.allocator
         self.now = 0.0
         self._call_ids = itertools.count(1)

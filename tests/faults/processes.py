@@ -9,7 +9,7 @@ import sys
 import psutil
 
 from benchmarks.servers import dying_with_parent
-from tests.waiting import wait_until
+from tests.waiting import PATIENCE_SECONDS, wait_until
 
 
 class Served:
@@ -41,6 +41,11 @@ class Served:
     def kill(self):
         self.check()
         self.end()
+
+    def stop(self):
+        self._process.terminate()
+        assert self._process.wait(PATIENCE_SECONDS) == 0
+        self._process = None
 
     def freeze(self):
         self._process.send_signal(signal.SIGSTOP)

@@ -13,6 +13,7 @@ from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.roles import RolePolicy
 from evenhand.model.shards import ShardSpec
 from evenhand.model.terms import Term
+from evenhand.model.usage import PastUse
 
 CLUSTER = "cluster"
 ROLE = "role/"
@@ -25,6 +26,7 @@ SHARD_VERSION = "shard-version/"
 PLACE = "place/"
 REMOVED_FRAMEWORK = "removed-framework/"
 REMOVED_AGENT = "removed-agent/"
+USAGE = "usage/"
 
 
 class StoredCluster(NamedTuple):
@@ -113,6 +115,7 @@ class StoredState:
     shards: dict[str, StoredShard] = field(default_factory=dict)
     shard_versions: dict[str, int] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
+    usage: dict[str, PastUse] = field(default_factory=dict)
 
     @property
     def shard_specs(self) -> list[ShardSpec]:
@@ -131,6 +134,7 @@ Value = (
     | int
     | Place
     | Removal
+    | PastUse
 )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from evenhand.master.core.stored import (
     AGENT,
@@ -19,6 +19,7 @@ from evenhand.master.core.stored import (
     SHARD,
     SHARD_VERSION,
     TOKEN,
+    USAGE,
     Place,
     Removal,
     StoredAgent,
@@ -40,6 +41,7 @@ from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy, check_role
 from evenhand.model.shards import ShardMode, ShardSpec, check_shards
 from evenhand.model.terms import Term
+from evenhand.model.usage import PastUse
 
 # Version 2 had no `missed`, no `ends_with_token`, no member or time limits, and no usage.
 VERSION = 3
@@ -287,6 +289,21 @@ class _Removal(_Format):
         return Removal(self.time, self.why, self.key_sha256)
 
 
+class _Usage(_Format):
+    at: FiniteFloat
+    usage: dict[str, FiniteFloat]
+    recent: dict[str, FiniteFloat]
+
+    @classmethod
+    def of(cls, use: PastUse) -> Self:
+        return cls(at=use.at, usage=dict(use.usage), recent=dict(use.recent))
+
+    def value(self, name: str) -> PastUse:
+        role, _, owner = name.partition(" ")
+        check_role("", role)
+        return PastUse(role, owner, self.at, self.usage, self.recent)
+
+
 _BY_TYPE: dict[type, type[_Format]] = {
     StoredCluster: _Cluster,
     RolePolicy: _Role,
@@ -298,6 +315,7 @@ _BY_TYPE: dict[type, type[_Format]] = {
     int: _Version,
     Place: _Place,
     Removal: _Removal,
+    PastUse: _Usage,
 }
 
 
@@ -321,6 +339,7 @@ def decode_state(records: Mapping[str, bytes]) -> StoredState:
         PLACE: (_Place, state.places),
         REMOVED_FRAMEWORK: (_Removal, state.removed_frameworks),
         REMOVED_AGENT: (_Removal, state.removed_agents),
+        USAGE: (_Usage, state.usage),
     }
     for key in sorted(records.keys() - {CLUSTER}):
         kind, slash, name = key.partition("/")

@@ -23,6 +23,7 @@ RECORDS = {
     "place/a1": '{"shard":"quick","since":6.5}',
     "removed-framework/f": '{"time":4.5,"why":"tore itself down","key_sha256":""}',
     "removed-agent/a2": '{"time":4.5,"why":"the agent was shut down","key_sha256":"ef"}',
+    "usage/eng/ml ann lee": '{"at":9.5,"usage":{"cpus":0.25},"recent":{"cpus":3.5}}',
 }
 TABLES = {
     "role": "roles",
@@ -35,6 +36,7 @@ TABLES = {
     "place": "places",
     "removed-framework": "removed_frameworks",
     "removed-agent": "removed_agents",
+    "usage": "usage",
 }
 
 
