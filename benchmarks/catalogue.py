@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import (
     cycles,
+    estimates,
     explaining,
     failover,
     growth,
@@ -129,6 +130,14 @@ BENCHMARKS = {
             f"{case}{figure}"
             for figure in ("median_seconds", "mean_seconds", "p99_hours", "longest_days", "slowdown", "use_percent")
             for case in ("", "no_holds_")
+        ),
+    ),
+    "estimates": Benchmark(
+        estimates.expected_starts,
+        (),
+        context=(
+            *("waited", "asked", "estimated", "median_error_seconds", "p90_error_seconds"),
+            *("within_twice_percent", "no_later_percent"),
         ),
     ),
     "offers": _over_grpc(

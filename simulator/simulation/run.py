@@ -6,7 +6,9 @@ import math
 import random
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
+from evenhand.allocator import Allocator
 from evenhand.master.core.settings import MasterSettings
 from evenhand.model import AgentSpec
 from evenhand.simulator.simulation.causes import CauseSampler, unrunnable_kinds
@@ -26,7 +28,17 @@ _STEPS_PER_PROGRESS = 200
 Progress = Callable[[int, int], None]
 
 
-def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progress | None = None) -> Outcome:
+class Watcher(Protocol):
+    """Is shown each task that has not started `after_seconds` from its arrival."""
+
+    after_seconds: float
+
+    def still_waits(self, attempt: Attempt, framework: Framework, allocator: Allocator) -> None: ...
+
+
+def simulate(
+    workload: Workload, policy: Policy, seed: int = 0, progress: Progress | None = None, watcher: Watcher | None = None
+) -> Outcome:
     """One run. The seed orders the machines and the tasks that arrive together, and picks those to explain."""
     rng = random.Random(seed)
     machines = rng.sample(workload.machines, len(workload.machines))
@@ -38,7 +50,7 @@ def simulate(workload: Workload, policy: Policy, seed: int = 0, progress: Progre
     unrunnable = unrunnable_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
     never_started: defaultdict[str, Counter[Cause]] = defaultdict(Counter)
     arrivals = deque(_first_attempts(tasks, unrunnable, never_started))
-    run = _Run(machines, policy, arrivals, rng)
+    run = _Run(machines, policy, arrivals, rng, watcher)
     for step, _ in enumerate(run.steps()):
         if progress and not step % _STEPS_PER_PROGRESS:
             progress(*run.progress)
@@ -74,10 +86,16 @@ def _first_attempts(
 
 class _Run:
     def __init__(
-        self, machines: Sequence[AgentSpec], policy: Policy, arrivals: deque[Attempt], rng: random.Random
+        self,
+        machines: Sequence[AgentSpec],
+        policy: Policy,
+        arrivals: deque[Attempt],
+        rng: random.Random,
+        watcher: Watcher | None,
     ) -> None:
         self.attempts = list(arrivals)
         self._arrivals, self._tasks = arrivals, len(arrivals)
+        self._watcher, self._unwatched = watcher, deque(() if watcher is None else arrivals)
         roles = dict.fromkeys(attempt.kind.role for attempt in arrivals)
         owners = dict.fromkeys(attempt.kind.owner for attempt in arrivals if attempt.kind.owner)
         self._master = master = VirtualMaster(policy.settings, policy.roles, roles, owners)
@@ -98,7 +116,7 @@ class _Run:
         """Runs until the last task has started. After that nobody waits, so no policy can change anything."""
         master, arrivals, idle_since = self._master, self._arrivals, math.inf
         while True:
-            wake = self._step()
+            wake = min(self._step(), self._watch())
             yield
             if not arrivals and not self._waiting:
                 return
@@ -129,6 +147,17 @@ class _Run:
             wake = self._master.settle()
             if not self._asking:
                 return wake
+
+    def _watch(self) -> float:
+        """Shows the watcher what is due, and returns when more will be."""
+        while self._watcher is not None and self._unwatched:
+            attempt = self._unwatched[0]
+            if attempt.started_at == math.inf:
+                if (due := attempt.queued_at + self._watcher.after_seconds) > self._master.now:
+                    return due
+                self._watcher.still_waits(attempt, self.frameworks[attempt.kind.role], self._master.allocator)
+            self._unwatched.popleft()
+        return math.inf
 
     def _queue(self, attempt: Attempt, *, first: bool = False) -> None:
         framework = self.frameworks[attempt.kind.role]

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.scheduling import GPU_MACHINE, WORKLOADS
 from evenhand.cli.simulate.output import showing_progress
 from tests.cli.shell import finish
 from tests.web.chromium import open_chromium
@@ -160,6 +161,21 @@ def test_progress_appears_only_in_a_long_run(monkeypatch, on_terminal, shown):
         for now[0], started in ((0.5, 500), (2, 1000), (11, 1500), (11.1, 1600)):
             show(started, 2000)
     assert stream.getvalue() == shown
+
+
+def simulated_roles(shell, workload, *flags):
+    [run] = json.loads(shell.run("simulate", WORKLOADS / workload, *GPU_MACHINE, *flags, "--json").stdout)["runs"]
+    return {role["name"]: role for role in run["roles"]}
+
+
+def test_an_idle_teams_large_task_does_not_wait_for_the_end_of_a_sweep(shell):
+    train = simulated_roles(shell, "sweep-and-training.csv", "--agents", 4)["train"]
+    assert train["wait_seconds"]["max"] <= 6 * 3600
+
+
+def test_equal_teams_get_equal_shares_whatever_the_length_of_their_tasks(shell):
+    roles = simulated_roles(shell, "long-and-short.csv", "--period", "1000h")
+    assert [roles[name]["share"] for name in ("long", "short")] == [pytest.approx(0.5, abs=0.05)] * 2
 
 
 def test_alibabas_trace_at_once_leaves_hardly_a_gpu_stranded(shell):

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from evenhand.master import MasterSettings
-from evenhand.model import AgentSpec, Constraint, ReasonKind, Resources
+from evenhand.model import AgentSpec, Constraint, ReasonKind, Resources, RolePolicy, parse_amounts
 from evenhand.model.roles import is_within
 from evenhand.simulator.simulation import frameworks
 from evenhand.simulator.simulation.figures import compare
@@ -162,6 +162,52 @@ def test_a_task_is_stopped_at_its_time_limit_and_counted(style):
     assert [figures.roles[role].tally.timed_out for role in ("over", "exact")] == [1, 0]
     assert (figures.tally.timed_out, figures.tally.waits.max) == (1, close(29))
     assert figures.finished_after_seconds == close(130)
+
+
+@BOTH_STYLES
+def test_a_roles_default_and_maximum_time_limits_apply(style):
+    roles = {"default": RolePolicy(default_time_limit_seconds=10), "most": RolePolicy(max_time_limit_seconds=20)}
+    work = [tasks("default"), tasks("default", limit=200), tasks("most"), tasks("most", limit=21)]
+    outcome = simulate(Workload([machine()], work), Policy("p", roles, style))
+    assert sorted((round(each.ran), each.timed_out) for each in outcome.attempts) == [
+        (10, True),
+        (20, True),
+        (100, False),
+    ]
+    assert outcome.never_started == {"most": {Cause(ReasonKind.TIME_LIMIT, "most"): 1}}
+
+
+def test_the_owners_in_a_role_share_it_equally():
+    work = [tasks(copies=36, owner="ann"), tasks(copies=2, at=1, owner="bob")]
+    outcome = simulate(Workload([machine()], work), Policy("p"))
+    assert [each.waited for each in outcome.attempts if each.kind.owner == "bob"] == [close(99)] * 2
+
+
+@pytest.mark.parametrize(("style", "at_once"), [(OfferStyle.REQUESTS, 4), (OfferStyle.CLASSIC, 3)])
+def test_a_member_limit_bounds_each_owner_and_each_roles_tasks_without_one(style, at_once):
+    work = [tasks("a/x", copies=2, owner="ann"), tasks("a/x", copies=2, owner="bob")]
+    work += [tasks("a/y", copies=2), tasks("a/z", copies=2), tasks("a/z", "cpus:2")]
+    roles = {"a": RolePolicy(member_limit=parse_amounts("cpus:1"))}
+    outcome = simulate(Workload([machine(resources="cpus:16")], work), Policy("p", roles, style))
+    assert sorted(round(each.waited) for each in outcome.attempts).count(0) == at_once
+    assert outcome.never_started == {"a/z": {Cause(ReasonKind.MEMBER_LIMIT, "a", "cpus"): 1}}
+
+
+def test_a_watcher_sees_each_task_that_still_waits_and_changes_nothing():
+    class Watcher(list):
+        after_seconds = 60
+
+        def still_waits(self, attempt, framework, allocator):
+            entry = next(iter(allocator.open_entries(framework.framework_id)))
+            assert allocator.explainer(lambda _: ReasonKind.AGENT_AWAY).explain(entry).expected_start
+            self.append(attempt.queued_at)
+
+    workload, seen = (
+        Workload([machine()], [tasks(shape="cpus:4", at=at, limit=100) for at in (0, 50, 51, 52)]),
+        Watcher(),
+    )
+    watched, alone = (simulate(workload, Policy("p"), watcher=each).attempts for each in (seen, None))
+    assert seen == [51, 52] and [each.started_at for each in watched] == [each.started_at for each in alone]
 
 
 def test_an_evicted_task_starts_again_and_its_waits_add_up():
