@@ -12,36 +12,44 @@ from evenhand.model import Demand
 from tests.allocator.rig import Rig, entry
 
 GRACE_SECONDS = 5
+HOUR, DAY = 3600, 86400
 
 
 @dataclass
 class Work:
-    """`demand.count` is how many it wants to have running, or None for all it can get. `seconds` is a task's life."""
+    """`demand.count` is how many it wants to have running, or None for all it can get. `seconds` is a task's life.
+
+    Work that runs `once` wants so many tasks to start, and replaces none.
+    """
 
     framework: str
     role: str
     demand: Demand
     seconds: float
     declines: bool
+    once: bool
+    started: int = 0
 
 
 class BusyCluster(Rig):
     def __init__(self, settings=(), **agents):
         super().__init__(settings, **agents)
         self.now = 0.0
-        self.work, self.tasks, self.doomed = {}, {}, set()
+        self.work, self.tasks, self.evicting = {}, {}, set()
         self.evictions, self.began, self.ended, self.starts = [], [], [], []
         self._timers, self._order = [], itertools.count()
 
-    def want(
-        self, role, shape, count=None, *, seconds=math.inf, framework=None, name="work", declines=False, **options
-    ):
-        framework = framework or role
+    def want(self, role, shape, count=None, *, seconds=math.inf, framework=None, name="work", **options):
+        framework, manner = framework or role, (options.pop("declines", False), options.pop("once", False))
         if not any(work.framework == framework for work in self.work.values()):
             self.add_framework(framework, [role])
-        self.work[framework, name] = Work(framework, role, entry(name, shape, count, **options), seconds, declines)
+        work = self.work[framework, name] = Work(framework, role, entry(name, shape, count, **options), seconds, *manner)
         self._restate(framework)
         self.settle()
+        return work
+
+    def submit(self, role, shape, count=1, **options):
+        return self.want(role, shape, count, **{"name": f"job{len(self.work)}", "once": True} | options)
 
     def running(self, role=None):
         counts = Counter(task.role for task in self.tasks)
@@ -49,7 +57,7 @@ class BusyCluster(Rig):
 
     def end(self, task):
         if work := self.tasks.pop(task, None):
-            self.doomed.discard(task)
+            self.evicting.discard(task)
             self.release(task, self.now)
             self._restate(work.framework)
 
@@ -85,8 +93,8 @@ class BusyCluster(Rig):
         for notice in notices:
             {Eviction: self.evictions, HoldBegan: self.began, HoldEnded: self.ended}[type(notice)].append(notice)
             if isinstance(notice, Eviction):
-                assert notice.allocation.preemptible and notice.allocation not in self.doomed
-                self.doomed.add(notice.allocation)
+                assert notice.allocation.preemptible and notice.allocation not in self.evicting
+                self.evicting.add(notice.allocation)
                 self.after(GRACE_SECONDS, self.end, notice.allocation)
 
     def outcomes(self):
@@ -104,14 +112,15 @@ class BusyCluster(Rig):
         for task, work in zip(tasks, units, strict=True):
             assert task.preemptible == work.demand.preemptible
             self.tasks[task] = work
+            work.started += 1
             self.starts.append((self.now, task))
-            if work.seconds < math.inf:
-                self.after(work.seconds, self.end, task)
+            if (seconds := min(work.seconds, task.time_limit)) < math.inf:
+                self.after(seconds, self.end, task)
 
     def _restate(self, framework):
         entries = []
         for work in (work for work in self.work.values() if work.framework == framework):
-            count, running = work.demand.count, sum(each is work for each in self.tasks.values())
-            entries.append(dataclasses.replace(work.demand, count=None if count is None else max(0, count - running)))
+            count, had = work.demand.count, work.started if work.once else sum(each is work for each in self.tasks.values())
+            entries.append(dataclasses.replace(work.demand, count=None if count is None else max(0, count - had)))
             role = work.role
         self.request(framework, role, entries)

@@ -4,14 +4,13 @@ from evenhand.allocator import Allocator, TaskRequest
 from evenhand.model import AgentSpec, Constraint, Demand, Resources, RolePolicy, parse_amounts
 
 
-def policy(weight=1, guarantee="", limit=""):
-    return RolePolicy(weight, parse_amounts(guarantee), parse_amounts(limit))
+def policy(weight=1, guarantee="", limit="", member_limit="", **time_limits):
+    return RolePolicy(weight, *map(parse_amounts, (guarantee, limit, member_limit)), **time_limits)
 
 
-def entry(name, shape=None, count=None, *, ports=0, where=(), preemptible=False):
-    return Demand(
-        name, shape and Resources.parse(shape), count, ports, [Constraint.parse(each) for each in where], preemptible
-    )
+def entry(name, shape=None, count=None, *, ports=0, where=(), limit=0, **options):
+    constraints = [Constraint.parse(each) for each in where]
+    return Demand(name, shape and Resources.parse(shape), count, ports, constraints, time_limit_seconds=limit, **options)
 
 
 def task(resources="", **options):

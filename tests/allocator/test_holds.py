@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from evenhand.allocator.budget import Budget
+from evenhand.allocator.policy.reviews import open_entries
 from evenhand.model import HoldCause, ShardMode, ShardSpec
-from tests.allocator.busy_cluster import GRACE_SECONDS, BusyCluster
+from tests.allocator.busy_cluster import DAY, GRACE_SECONDS, HOUR, BusyCluster
 from tests.allocator.rig import entry
 
 
@@ -37,14 +39,11 @@ def test_small_tasks_do_not_starve_a_large_one():
     assert (cluster.outcomes(), cluster.evictions) == (["SERVED"], [])
 
 
-def test_equal_rivals_do_not_take_an_idle_hold_from_each_other():
+def test_no_room_is_kept_idle_for_a_task_that_any_ending_would_start():
     cluster = BusyCluster(a="cpus:4;mem:8192")
-    cluster.want("old", "cpus:4;mem:1024", 1, seconds=10_000)
-    cluster.advance(1)
-    for role in ("first", "second"):
-        cluster.want(role, "cpus:1;mem:1024", 1)
-    cluster.advance(600)
-    assert ([hold.held for hold in cluster.holds()], cluster.outcomes()) == ([{"mem": 1_024_000}], [])
+    cluster.submit("old", "cpus:4;mem:1024", seconds=10_000)
+    cluster.want("next", "cpus:1;mem:1024", 1)
+    assert (wait_for(cluster, "next", DAY), cluster.began) == (10_000, [])
 
 
 def test_without_holds_it_would_starve():
@@ -53,12 +52,12 @@ def test_without_holds_it_would_starve():
     assert wait_for(cluster, "large") == 600
 
 
-def test_a_hold_is_charged_to_the_share_but_is_neither_used_nor_offered():
+def test_held_room_is_neither_used_nor_offered_and_is_in_nobodys_share():
     cluster = small_stream()
     cluster.want("large", "cpus:8", 1)
     cluster.advance(38.5)
     [large] = (role for role in cluster.roles() if role.name == "large")
-    assert large.share > large.entitlement and cluster.holds()
+    assert cluster.holds()[0].held and large.share == 0
     assert (large.used, large.offered, cluster.usage().offered, cluster.agent_usage("a").offered) == ({}, {}, {}, {})
 
 
@@ -124,26 +123,49 @@ def test_a_hold_keeps_only_what_its_task_needs():
     assert (cluster.holds()[0].held, cluster.running("other")) == ({"cpus": 1000, "gpus": 1000}, 7)
 
 
-def test_a_hold_that_runs_out_gives_way_for_longer_each_time_and_tries_another_agent():
-    cluster = BusyCluster({"hold_for_seconds": 100}, a="cpus:8", b="cpus:8")
-    cluster.want("service", "cpus:5", 2)
+def test_a_hold_lasts_however_long_the_tasks_in_its_way_run():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("long", "cpus:1", seconds=20 * DAY)
+    cluster.want("small", "cpus:1", seconds=5 * HOUR)
     cluster.want("large", "cpus:8", 1)
-    cluster.advance(1100)
-    assert [(round(each.hold.since), each.hold.agent_id) for each in cluster.began] == [
-        (30, "a"),
-        (230, "b"),
-        (530, "a"),
-        (1030, "b"),
-    ]
+    assert wait_for(cluster, "large", 30 * DAY) <= 20 * DAY + 5 * HOUR
+    assert cluster.outcomes() == ["SERVED"]
 
 
-def test_holds_are_few():
-    cluster = BusyCluster(**{f"a{number}": "cpus:8" for number in range(25)})
-    cluster.want("service", "cpus:5", 25)
-    for number in range(6):
-        cluster.want(f"large{number}", "cpus:8", 10)
+def test_a_hold_is_on_the_agent_that_will_be_free_first_and_says_when():
+    cluster = BusyCluster(a="cpus:8", b="cpus:8", c="cpus:8")
+    for agent, limit in {"a": 900, "b": 500, "c": 700}.items():
+        cluster.submit("other", "cpus:2", 2, limit=limit, where=[f"id={agent}"])
+    cluster.want("large", "cpus:8", 1)
     cluster.advance(31)
-    assert [hold.role for hold in cluster.holds()] == ["large0", "large1"]
+    assert [(hold.agent_id, hold.until, hold.held) for hold in cluster.holds()] == [("b", 500, {"cpus": 4000})]
+
+
+def test_hold_for_is_how_soon_a_task_must_be_expected_to_start_to_get_a_hold():
+    cluster = BusyCluster({"hold_for_seconds": 100}, a="cpus:8")
+    cluster.submit("other", "cpus:1", 2, limit=1000)
+    cluster.want("large", "cpus:8", 1)
+    assert wait_for(cluster, "large", 2000) == 1000
+    assert [each.hold.since for each in cluster.began] == [900]
+
+
+def test_demand_that_only_endless_tasks_keep_out_holds_nothing_and_is_told_so():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.want("service", "cpus:1", 2, endless=True)
+    cluster.want("large", "cpus:8", 1)
+    cluster.advance(3 * DAY)
+    assert (cluster.began, cluster.reasons("large")[0]) == ([], "ENDLESS_TASKS")
+
+
+@pytest.mark.parametrize(("agents", "held"), [(1, 1), (7, 1), (25, 6), (100, 16)])
+def test_a_larger_cluster_has_more_holds_on_separate_agents_and_they_go_round_the_roles(agents, held):
+    cluster = BusyCluster(**{f"a{number}": "cpus:8" for number in range(agents)})
+    cluster.want("other", "cpus:5", agents)
+    for role in "pqr":
+        cluster.want(role, "cpus:8", 10)
+    cluster.advance(31)
+    assert [hold.role for hold in cluster.holds()] == list("pqr" * 6)[:held]
+    assert len({hold.agent_id for hold in cluster.holds()}) == held
 
 
 def test_room_that_appears_elsewhere_serves_a_hold_although_that_fills_the_limit():
@@ -224,11 +246,10 @@ def test_an_agent_whose_tasks_turn_over_is_held_rather_than_one_that_lacks_littl
     assert wait_for(cluster, "large") <= 40.25
 
 
-def test_a_hold_that_has_gathered_nothing_gives_way_to_a_role_that_is_further_behind():
+def test_a_backlog_that_waits_for_one_agent_does_not_keep_another_from_being_held():
     cluster = BusyCluster(a="cpus:8;mem:99", b="cpus:8")
     cluster.want("service", "cpus:1;mem:1", where=["id=a"])
     cluster.advance(31)
-    assert cluster.reasons("service")[:2] == ["CLUSTER_FULL", "HOLDING"]
     small_stream(cluster, where=["id=b"])
     cluster.want("large", "cpus:8", 1)
     assert wait_for(cluster, "large") <= 40.25
@@ -266,7 +287,7 @@ def test_a_preemptible_task_is_not_held_for_and_evicted_in_turns():
     small_stream(cluster)
     cluster.want("large", "cpus:8", 2, preemptible=True)
     cluster.advance(400)
-    assert (len(cluster.evictions), cluster.running()) == (1, {"large": 1, "small": 8})
+    assert len(cluster.evictions) <= 1 and cluster.running() == {"large": 1, "small": 8}
 
 
 @pytest.mark.parametrize("owner", ["idle", "small", "team/idle"])
@@ -302,11 +323,11 @@ def test_a_guarantee_that_a_reservation_meets_keeps_nothing_more_from_a_hold():
 
 def test_a_hold_does_not_keep_its_preemptible_task_from_room_that_it_could_borrow():
     cluster = BusyCluster(a="cpus:4", b="cpus:2")
-    cluster.want("brief", "cpus:4", 1, seconds=60)
+    cluster.want("brief", "cpus:2", 2, seconds=60, where=["id=a"])
     cluster.want("service", "cpus:2", 1)
     cluster.role("idle", guarantee="cpus:2")
     cluster.want("large", "cpus:4", 1, preemptible=True)
-    cluster.want("brief", "cpus:4", 0)
+    cluster.want("brief", "cpus:2", 0)
     assert (wait_for(cluster, "large"), cluster.outcomes()) == (60, ["SERVED"])
 
 
@@ -349,15 +370,27 @@ def test_demand_that_cannot_fit_beside_a_guarantee_under_its_limit_holds_nothing
     assert cluster.began == []
 
 
-@pytest.mark.parametrize(("sizes", "outcomes"), [((8, 8), ["SERVED"]), ((4, 4, 8), [])])
-def test_a_limit_that_small_tasks_use_up_is_gathered_where_they_run(sizes, outcomes):
+@pytest.mark.parametrize("sizes", [(8, 8), (4, 4, 8)])
+def test_a_limit_that_small_tasks_use_up_is_gathered_too(sizes):
     cluster = BusyCluster(**{f"n{number}": f"cpus:{size}" for number, size in enumerate(sizes)})
     cluster.role("eng", limit="cpus:8")
     small_stream(cluster, role="eng/small").advance(0.5)
     small_stream(cluster, role="other")
     cluster.want("eng/large", "cpus:8", 1)
     cluster.advance(41)
-    assert (cluster.outcomes(), cluster.holds(), cluster.running("eng/large")) == (outcomes, [], len(outcomes))
+    assert (cluster.outcomes(), cluster.holds(), cluster.running("eng/large")) == (["SERVED"], [], 1)
+
+
+@pytest.mark.parametrize("bound", ["limit", "member_limit"])
+def test_where_only_a_limit_is_short_a_hold_keeps_no_agent_from_others(bound):
+    cluster = BusyCluster(a="cpus:32")
+    cluster.role("eng", **{bound: "cpus:8"})
+    small_stream(cluster, role="eng/small", owner="ann")
+    cluster.want("eng/large", "cpus:8", 1, owner="ann")
+    cluster.advance(35)
+    cluster.want("other", "cpus:1", 24)
+    assert ([hold.agent_id for hold in cluster.holds()], cluster.running("other")) == ([""], 24)
+    assert wait_for(cluster, "eng/large") <= 5.25
 
 
 def test_a_hold_that_a_limit_stops_says_so():
@@ -408,5 +441,5 @@ def test_a_review_looks_at_a_bounded_number_of_entries_and_at_everyone(monkeypat
     cluster = BusyCluster(a="cpus:2")
     for role, count in {"a": 50, "b": 1, "c": 50}.items():
         cluster.join(role, *(entry(f"e{number}", "cpus:2") for number in range(count)))
-    entries, _ = cluster._reviews._open_entries()
+    entries = open_entries(cluster._ledger, Budget())
     assert "".join(each.client.role.name for each in entries) == "a" * 10 + "b" + "c" * 10

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import random
 from collections import Counter
 from fractions import Fraction
 
@@ -12,7 +11,7 @@ from evenhand.allocator import Eviction, HoldBegan
 from evenhand.model import EvenhandError, HoldCause, ShardMode, ShardSpec
 from evenhand.model.roles import is_within
 from tests.allocator.busy_cluster import BusyCluster
-from tests.allocator.depth import DEEP, TIME_LIMIT
+from tests.allocator.depth import DEEP, TIME_LIMIT, seeds
 
 pytestmark = TIME_LIMIT
 BATCHES = range(200 if DEEP else 1)
@@ -72,7 +71,7 @@ class CheckedCluster(BusyCluster):
 
     def foreseen(self, role):
         """Its CPUs once the evictions under way are through."""
-        tasks = [task.resources for task in self.tasks.keys() - self.doomed if is_within(task.role, role)]
+        tasks = [task.resources for task in self.tasks.keys() - self.evicting if is_within(task.role, role)]
         holds = [hold for hold in self.holds() if is_within(hold.role, role)]
         coming = [hold.demand.shape for hold in holds if hold.evicting or hold.cause is not HoldCause.LARGE_TASK]
         return sum(each.scalars["cpus"] for each in (*tasks, *coming))
@@ -80,7 +79,7 @@ class CheckedCluster(BusyCluster):
     def check_books(self):
         ledger = self._ledger
         for agent in ledger.pool.by_id.values():
-            parts = [*(task.bundle for task in agent.tasks), *(hold.kept for hold in agent.holds)]
+            parts = [*(task.bundle for task in agent.tasks), *(slot.kept for slot in agent.kept_for)]
             whole = sum(parts, agent.free)
             assert whole.contains(agent.total) and agent.total.contains(whole)
         assert not self.usage().offered
@@ -96,12 +95,6 @@ class CheckedCluster(BusyCluster):
         started = len(self.starts)
         self.settle()
         assert len(self.starts) == started, "demand that could be served was not woken"
-
-
-def seeds(batch, count):
-    for seed in range(batch * count, (batch + 1) * count):
-        print("seed", seed)
-        yield random.Random(seed)
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -151,7 +144,7 @@ def test_the_books_hold_under_turnover_with_all_three_policies(batch):
         for framework in {name for name, _ in cluster.work}:
             cluster.remove_framework(framework)
         ledger = cluster._ledger
-        assert not (cluster.holds() or ledger.preemptible.by_role or ledger.doomed_tasks or ledger.quota.evictable)
+        assert not (cluster.holds() or ledger.preemptible or ledger.evicting or ledger.keeping or ledger.quota.evictable)
         causes += cluster.causes
         outcomes.update(cluster.outcomes())
     assert len(causes) >= 2 and len(outcomes) >= 4

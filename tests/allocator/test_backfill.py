@@ -1,0 +1,109 @@
+"""Who may use room that is held, and what keeps that from putting a hold off for ever."""
+
+import pytest
+
+from evenhand.allocator.policy.holds import MOST_PUT_OFFS
+from evenhand.model import HoldState
+from tests.allocator.busy_cluster import DAY, HOUR, BusyCluster
+from tests.allocator.rig import entry
+
+
+def held_until(seconds, need="cpus:8"):
+    """Four CPUs are free, and a task waits for the other four."""
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("busy", "cpus:2", 2, limit=seconds)
+    cluster.submit("large", need, seconds=10)
+    cluster.advance(31)
+    assert [hold.until for hold in cluster.holds()] == [seconds]
+    return cluster
+
+
+def start_of(cluster, role, within=30 * DAY):
+    cluster.advance(within, until=lambda: cluster.running(role))
+    return next(time for time, task in cluster.starts if task.role == role)
+
+
+@pytest.mark.parametrize(("limit", "running"), [(900, 4), (1000, 0), (0, 0)])
+def test_work_may_use_held_room_if_it_will_end_in_time(limit, running):
+    cluster = held_until(1000)
+    cluster.submit("busy", "cpus:1", 4, limit=limit)
+    cluster.advance(1)
+    assert (cluster.running("busy") - 2, start_of(cluster, "large")) == (running, 1000)
+
+
+def test_room_that_the_held_task_will_not_need_is_spare_for_anyone():
+    cluster = held_until(1000, "cpus:7")
+    cluster.submit("busy", "cpus:1", 4, endless=True)
+    cluster.advance(1)
+    assert (cluster.running("busy") - 2, start_of(cluster, "large")) == (1, 1000)
+
+
+def test_a_classic_offer_has_only_the_spare_room():
+    cluster = held_until(1000, "cpus:7")
+    cluster.join("classic")
+    assert cluster.offers(31) == [("classic", "a", "cpus:1")]
+
+
+def test_work_without_a_limit_gets_in_once_its_like_has_been_seen_to_be_short():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("busy", "cpus:1", 2, seconds=20)
+    cluster.submit("busy", "cpus:2", 2, limit=1000)
+    cluster.submit("large", "cpus:8")
+    cluster.advance(31)
+    short = cluster.submit("busy", "cpus:1", 1000, seconds=20)
+    assert (start_of(cluster, "large"), short.started) == (1000, 4 * 48)
+
+
+def test_demand_that_is_ahead_in_the_order_takes_the_room_of_a_hold_behind_it():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("rich", "cpus:1", 4, limit=1000)
+    cluster.submit("rich", "cpus:8")
+    cluster.advance(31)
+    assert cluster.holds()
+    cluster.submit("poor", "cpus:1", limit=5000)
+    assert start_of(cluster, "poor") < 32
+
+
+def test_a_task_may_not_outlast_the_word_on_which_it_got_the_room():
+    cluster = held_until(1000)
+    cluster.join("sly", entry("work", "cpus:1", 1, limit=100))
+    cluster.review(32)
+    [task] = cluster.launch(cluster.offer(32), 32)
+    assert task.deadline == 132
+
+
+def test_wrong_guesses_put_a_hold_off_only_so_often():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("sly", "cpus:1", 2, seconds=1)
+    cluster.submit("sly", "cpus:2", seconds=600)
+    cluster.submit("large", "cpus:8", seconds=10)
+    cluster.advance(31)
+    # Two short tasks before each long one keep the guess short.
+    for _ in range(200):
+        cluster.submit("sly", "cpus:1", 2, seconds=1)
+        cluster.advance(2)
+        cluster.submit("sly", "cpus:1", seconds=600)
+        if cluster.advance(298, until=lambda: cluster.running("large")) < 298:
+            break
+    assert 1200 < start_of(cluster, "large") <= 600 * (MOST_PUT_OFFS + 2)
+    assert cluster.ended[-1].hold.state is HoldState.FIRM
+
+
+def test_after_a_day_demand_is_overdue_and_those_ahead_of_it_no_longer_take_its_room():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("light", weight=0.01)
+    cluster.submit("light", "cpus:1", endless=True)
+    for number in range(7):
+        cluster.submit("heavy", "cpus:1", seconds=600 * (number + 1))
+    cluster.submit("light", "cpus:7", seconds=10)
+    cluster.want("heavy", "cpus:1", seconds=2 * HOUR)
+    cluster.advance(3 * DAY, until=lambda: cluster.running("light") == 2)
+    assert DAY < cluster.now <= DAY + 4 * HOUR and cluster.ended[-1].hold.overdue
+
+
+def test_a_standing_backlog_does_not_become_first_come_first_served():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("backlog", "cpus:4", 1000, seconds=3 * HOUR)
+    cluster.advance(5 * DAY + 1)
+    cluster.submit("newcomer", "cpus:4", seconds=10)
+    assert start_of(cluster, "newcomer") <= 5 * DAY + 6 * HOUR
