@@ -5,6 +5,7 @@ from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amounts
 from evenhand.model.constraints import Constraint, ConstraintTest
 from evenhand.model.demand import Demand, DemandStatus, avoiding
+from evenhand.model.durations import format_duration
 from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, ShardChanged
@@ -110,5 +111,6 @@ __all__ = [
     "avoiding",
     "check_variables_free",
     "format_amounts",
+    "format_duration",
     "parse_amounts",
 ]

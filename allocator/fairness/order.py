@@ -6,8 +6,9 @@ Levelled shares are brought up to date only when step 2 needs them.
 """
 
 import itertools
+import math
 from bisect import bisect_left, insort
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Generic, TypeVar
 
 from evenhand.allocator.fairness.levelling import LevelledSum, Part
@@ -108,7 +109,7 @@ class Order(Generic[_Client]):
         self.clock = 0
         self.root: Node[_Client] = Node(None, 0, None, None)
         self.shares = Shares()
-        # Some node has become active or inactive, or has got another weight, since usage last scaled the weights.
+        # Some node has become active or inactive, or a weight or a total has changed, since usage scaled the weights.
         self.needs_scaling = False
         self._outdated = False
         # The leaves that `call` has put before all others, with the tiers that they go back to.
@@ -117,7 +118,7 @@ class Order(Generic[_Client]):
     def rescale(self, shares: Shares) -> None:
         """The cluster's totals changed. Many such changes cost one re-sort, at the next pick."""
         self.shares = shares
-        self._outdated = True
+        self._outdated = self.needs_scaling = True
 
     def add_role(self, parent: Node[_Client], key: Hashable = None) -> Node[_Client]:
         self._count_sub_role(parent, 1)
@@ -321,3 +322,16 @@ def path_of(node: Node[_Client]) -> Iterator[Node[_Client]]:
     while node.parent is not None:
         yield node
         node = node.parent
+
+
+class Rivals(Generic[_Client]):
+    """Entitlements as they would be if only these nodes were active."""
+
+    def __init__(self, nodes: Iterable[Node[_Client]]) -> None:
+        # By parent.
+        self._weights: dict[Node[_Client] | None, float] = {}
+        for node in {each: None for node in nodes for each in path_of(node)}:
+            self._weights[node.parent] = self._weights.get(node.parent, 0.0) + node.weight
+
+    def entitlement(self, node: Node[_Client]) -> float:
+        return math.prod(each.weight / self._weights[each.parent] for each in path_of(node))

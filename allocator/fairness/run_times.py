@@ -1,4 +1,7 @@
-"""Guesses how long an owner's tasks will run, from its last two."""
+"""Guesses how long an owner's tasks will run, from its last two.
+
+It takes the shorter, since a guess that is too short only puts a hold off, and one too long leaves its room idle.
+"""
 
 import math
 
@@ -35,16 +38,11 @@ class RunTimes:
     def guess(self, size: Vector, limit: float) -> float:
         """New work is expected to use as much of its limit as the owner's last did, so true limits are believed."""
         if like := self._by_kind.get((size, limit)):
-            return min(limit, _mean(like))
+            return min(limit, *like)
         if limit < math.inf:
-            return limit * min(1.0, _mean(self._of_limit)) if self._of_limit else limit
-        return _mean(self._of_any) if self._of_any else _FIRST_GUESS_SECONDS
+            return limit * min(1.0, *self._of_limit) if self._of_limit else limit
+        return min(self._of_any) if self._of_any else _FIRST_GUESS_SECONDS
 
 
 def _after(pair: _Pair | None, latest: float) -> _Pair:
     return pair[1] if pair else latest, latest
-
-
-def _mean(pair: _Pair) -> float:
-    """Geometric, since run times differ by factors: one long task should not hide a run of short ones."""
-    return math.sqrt(pair[0] * pair[1])

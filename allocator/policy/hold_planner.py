@@ -8,9 +8,17 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
+from evenhand.allocator.fairness.order import Rivals
 from evenhand.allocator.placement.agent_sets import Scope
 from evenhand.allocator.policy.holds import Holds, goes_by_limits, room_to_keep
-from evenhand.allocator.policy.openings import Opening, is_kept_out_by_guarantees, opening_on, within_limits
+from evenhand.allocator.policy.openings import (
+    Opening,
+    is_backlog,
+    is_kept_out_by_guarantees,
+    needs_gathering,
+    opening_on,
+    within_limits,
+)
 from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
@@ -46,11 +54,11 @@ class HoldPlanner:
         now, holds = self._ledger.now, self._holds
         ready_at = {entry: self._ready_at(entry) for entry in entries}
         ready = {entry: None for entry, at in ready_at.items() if at <= now}
-        times = [*ready_at.values(), *(entry.arrivals[0].since + OVERDUE_SECONDS for entry in ready)]
+        times = [*ready_at.values(), *map(_overdue_at, ready)]
         if ready or holds.waiting:
             with Plan(self._ledger, budget) as plan:
-                choice = _Choice(plan, holds, ready, self._searched, self._within_seconds)
-                slots = choice.make(entries)
+                choice = _Choice(plan, holds, entries, ready, self._searched, self._within_seconds)
+                slots = choice.make()
             holds.set_waiting(slots)
             if choice.was_cut_short:
                 return now
@@ -59,8 +67,8 @@ class HoldPlanner:
         return min([time for time in times if time > now], default=math.inf)
 
     def _ready_at(self, entry: Entry) -> float:
-        """Demand whose tasks keep starting needs no hold."""
-        waits_since = max(entry.arrivals[0].since, entry.launched_at)
+        """Demand whose tasks keep starting needs no hold, until one of them has waited a day."""
+        waits_since = min(_waits_since(entry), entry.arrivals[0].since + OVERDUE_SECONDS)
         due = -math.inf if self._holds.waiting_hold(entry) else waits_since + self._after_seconds
         return max(due, entry.client.no_holds_until)
 
@@ -69,31 +77,39 @@ class _Choice:
     """One review's holds. They are all chosen afresh, but for the overdue."""
 
     def __init__(
-        self, plan: Plan, holds: Holds, ready: dict[Entry, None], searched: set[Entry], within_seconds: float
+        self,
+        plan: Plan,
+        holds: Holds,
+        entries: Sequence[Entry],
+        ready: dict[Entry, None],
+        searched: set[Entry],
+        within_seconds: float,
     ) -> None:
         self._plan, self._ledger, self._now = plan, plan.ledger, plan.ledger.now
         self._holds = holds
-        self._ready = ready
+        self._entries, self._ready = entries, ready
         self._searched_before, self._searched = set(searched), searched
         self._within_seconds = within_seconds
         self._chosen: list[HoldSlot] = []
         self._counts = Counter(slot.hold.entry for slot in holds.evicting)
         self._turns = 0
         self._taken: set[Agent] = set()
+        # Those of them on which room may be kept idle.
+        self._gathering: list[Agent] = []
         self._agents: dict[object, list[Agent]] = {}
         self._openings: dict[object, list[Opening]] = {}
         # When the choice could come out otherwise.
         self.times: list[float] = []
         self.was_cut_short = False
 
-    def make(self, entries: Sequence[Entry]) -> list[HoldSlot]:
+    def make(self) -> list[HoldSlot]:
         self._plan.release(self._holds.waiting)
         for slot in self._holds.waiting:
             if slot.overdue and slot.hold.entry in self._ready:
                 self._give_slot(slot.hold.entry, None, overdue=True)
         if self._is_complete:
             return self._chosen
-        with Line(self._plan, entries) as line:
+        with Line(self._plan, self._entries) as line:
             for client in self._overdue_clients():
                 self._give_overdue_slot(client, line)
             while not self._is_complete and (entry := line.first()):
@@ -115,33 +131,44 @@ class _Choice:
         return EmptyCluster(self._plan.budget.over(self._ledger.roles.by_name), self._ledger.pool.total)
 
     def _overdue_clients(self) -> list[Client]:
-        """The longest waiting first. A backlog's age counts only from a week before its owner's last such start."""
+        """First the one that has gone longest without a start, so that no backlog takes every turn."""
         waits: dict[Client, float] = {}
         for entry in self._ready:
-            if (since := entry.arrivals[0].since) + OVERDUE_SECONDS <= self._now:
-                since = max(since, entry.client.member.account.last_overdue_start - TURN_SECONDS)
+            if _overdue_at(entry) <= self._now:
+                since = _waits_since(entry)
                 waits[entry.client] = min(since, waits.get(entry.client, math.inf))
         return sorted(waits, key=waits.__getitem__)
 
     def _give_overdue_slot(self, client: Client, line: Line) -> None:
-        """It goes to the first of the client's entries that can use it, so that their order holds."""
+        """It goes by the client's own order, but first to entries that have started nothing for a day."""
         if self._is_complete or any(slot.overdue and _member_of(slot) is client.member for slot in self._chosen):
             return
         entries = [entry for entry in client.entries if entry in self._ready]
-        while entries[-1].arrivals[0].since + OVERDUE_SECONDS > self._now:
+        while _overdue_at(entries[-1]) > self._now:
             entries.pop()
-        for entry in entries:
+        for entry in sorted(entries, key=lambda each: each.launched_at + OVERDUE_SECONDS > self._now):
             if self._give_slot(entry, line, overdue=True):
                 return
 
-    def _has_claim(self, entry: Entry, line: Line) -> bool:
-        """Without this, a standing backlog would turn fair share into first come, first served."""
-        member = entry.client.member
-        if self._now - member.account.last_overdue_start >= TURN_SECONDS:
+    def _has_claim(self, entry: Entry) -> bool:
+        """Its owner must be within its part: lately among all who wait, and in the long run among those with a backlog.
+
+        Without the first, a backlog would make fair share first come, first served. Without the second, very long tasks
+        would have more than their share.
+        """
+        member, usage, now = entry.client.member, self._ledger.usage, self._now
+        if now - member.account.last_overdue_start >= TURN_SECONDS:
             return True
         reachable = sum([agent.total.total for agent in self._plan.budget.over(self._agents_for(entry))])
         whole = lane_min(reachable, self._empty_cluster.most_for(entry.client)) & lanes_of(entry.need.vector)
-        return self._ledger.usage.recent_share(member.account, whole, self._now) <= line.entitlement(member.node)
+        lately, in_the_long_run = (rivals.entitlement(member.node) for rivals in self._rivals)
+        is_within_lately = usage.recent_share(member.account, whole, now) <= lately
+        return is_within_lately and usage.share_of(member.node, self._ledger.pool.total, now) <= in_the_long_run
+
+    @functools.cached_property
+    def _rivals(self) -> list[Rivals[Client]]:
+        old = [entry for entry in self._entries if entry.arrivals[0].since + OVERDUE_SECONDS <= self._now]
+        return [Rivals(dict.fromkeys(each.client.member.node for each in some)) for some in (self._entries, old)]
 
     def _give_slot(self, entry: Entry, line: Line | None, *, overdue: bool) -> bool:
         """Without a line, the slot is one that the entry has and keeps."""
@@ -157,7 +184,7 @@ class _Choice:
             return False
         if not fits(entry.need.vector, self._empty_cluster.most_for(entry.client)):
             return False
-        if overdue and line and not self._has_claim(entry, line):
+        if overdue and line and not self._has_claim(entry):
             return False
         if not (found := self._find(slot, line, may_search=may_search)):
             return False
@@ -213,7 +240,7 @@ class _Choice:
     def _take(self, slot: HoldSlot) -> None:
         """If one task's end frees all that it needs, it has its turn and its agent, but no room need be kept idle."""
         entry = slot.hold.entry
-        is_needless = any(fits(entry.need.vector, each.bundle.total) for each in slot.awaited)
+        is_needless = not needs_gathering(entry, slot.awaited)
         has_rivals = slot.overdue and len(self._ledger.demand.asking) > 1
         if not is_needless or has_rivals or self._counts[entry] < len(slot.hold.slots):
             self._chosen.append(slot)
@@ -222,6 +249,7 @@ class _Choice:
         self.times.append(slot.until)
         if slot.agent:
             self._taken.add(slot.agent)
+            self._gathering += [] if is_needless else [slot.agent]
         if not self._is_complete:
             self._plan.keep(slot, room_to_keep(self._ledger, slot))
 
@@ -235,22 +263,22 @@ class _Choice:
         if not may_search:
             return openings
         agents = self._agents_for(entry)
-        taken = sum(
-            scope.admits(each.slot) and self._ledger.placer.could_ever_run_on(entry, each) for each in self._taken
-        )
-        if taken >= max(1, len(agents) // AGENTS_PER_HOLD):
+        could_run = self._ledger.placer.could_ever_run_on
+        taken = {each for each in self._taken if scope.admits(each.slot) and could_run(entry, each)}
+        if len(taken.intersection(self._gathering)) >= max(1, len(agents) // AGENTS_PER_HOLD):
             return openings if slot.overdue else []
-        if len(agents) == len(own) + taken:
+        if len(agents) == len(own) + len(taken):
             return openings
-        if (key := (self._key_of(entry), by_limits)) not in self._openings:
+        if (key := (self._key_of(entry), by_limits, is_backlog(entry))) not in self._openings:
             roomiest = heapq.nlargest(_AGENTS_COMPARED, self._plan.budget.over(agents), key=attrgetter("free.total"))
             self._openings[key] = self._openings_on(entry, roomiest, by_limits)
         others = [each for each in self._openings[key] if each.agent not in self._taken and each.agent not in own]
 
-        def wait_for(opening: Opening) -> float:
-            return (opening.at - self._now) * (_WORTH_MOVING if opening.agent in own else 1)
+        def rank(opening: Opening) -> tuple[bool, float]:
+            wait = (opening.at - self._now) * (_WORTH_MOVING if opening.agent in own else 1)
+            return is_backlog(entry) and not needs_gathering(entry, opening.awaited), wait
 
-        return sorted([*openings, *others[:_OPENINGS_TRIED]], key=wait_for)
+        return heapq.nsmallest(_OPENINGS_TRIED + len(own), [*openings, *others], key=rank)
 
     def _openings_on(self, entry: Entry, agents: Sequence[Agent], by_limits: bool) -> list[Opening]:
         """The soonest first. An agent on which tasks are being evicted is spoken for."""
@@ -280,6 +308,14 @@ class _Choice:
 def _scope_of(entry: Entry) -> Scope:
     """A framework's back-off from an agent is over in seconds, so it costs no hold."""
     return Scope(entry.scope.within, None, entry.scope.reach, entry.scope.hidden)
+
+
+def _waits_since(entry: Entry) -> float:
+    return max(entry.arrivals[0].since, entry.launched_at)
+
+
+def _overdue_at(entry: Entry) -> float:
+    return _waits_since(entry) + OVERDUE_SECONDS
 
 
 def _member_of(slot: HoldSlot) -> Member:

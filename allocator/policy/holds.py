@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from evenhand.allocator.placement.placer import cut_to
-from evenhand.allocator.policy.openings import opening_on
+from evenhand.allocator.policy.openings import is_backlog, opening_on
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
 from evenhand.allocator.resources.vectors import excess, fits, lane_min
 from evenhand.allocator.state.ledger import Ledger
@@ -23,7 +23,7 @@ from evenhand.model.holds import HoldCause, HoldState, HoldStatus
 from evenhand.model.resources import assemble
 
 # Fewer would keep much room idle where tasks have no time limits, since only those may then use it.
-MOST_PUT_OFFS = 12
+MOST_PUT_OFFS = 6
 # The longest grace period that the master grants a victim, and time for the agent to report.
 _EVICTION_SECONDS = 90.0
 _AFTER_WASTED_HOLDS = Backoff(30.0, 3600.0)
@@ -200,7 +200,7 @@ class Holds:
         if not (self.is_dirty or evicting or self._may_serve_waiting()):
             return []
         self.is_dirty, grants = False, []
-        slots = [*evicting, *self.waiting]
+        slots = [*evicting, *(slot for slot in self.waiting if not self._is_left_to_the_order(slot))]
         for slot in slots:
             ledger.let_go(slot)
         for slot in slots:
@@ -281,6 +281,13 @@ class Holds:
             if (is_within_limits or pool.reservations) and (slot.is_capped or fits(need, most)):
                 return True
         return False
+
+    def _is_left_to_the_order(self, slot: HoldSlot) -> bool:
+        """A backlog takes its turn for room that needed no gathering, and its hold goes on for a further task."""
+        entry = slot.hold.entry
+        return (
+            is_backlog(entry) and not goes_by_limits(slot) and bool(self._ledger.placer.fit(entry, entry.preemptible))
+        )
 
     def _whole_room(self, slot: HoldSlot) -> tuple[Agent, Bundle] | None:
         """A hold may not keep what is owed to a guarantee, but its task may borrow that once it makes up the rest."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from evenhand.allocator.resources.vectors import fits
+from evenhand.allocator.resources.vectors import excess, fits, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Plan
 from evenhand.allocator.state.quota import limits_of, short_limits
@@ -37,11 +37,33 @@ def expected_end(ledger: Ledger, holding: Holding, *, by_limits: bool = False) -
 
 
 def opening_on(ledger: Ledger, entry: Entry, agent: Agent, not_before: float, *, by_limits: bool) -> Opening | None:
-    """Limits aside. None if tasks that never end are in its way. It awaits all that end by its time."""
+    """Limits aside. None if tasks that never end are in its way. It awaits all that end by its time.
+
+    A backlog that waited for tasks as large as its own would only ever replace those, so it looks to the smaller first.
+    """
+    endings = sorted(_endings(ledger, entry, [*agent.tasks, *agent.offers], by_limits), key=itemgetter(0))
+    lacking = entry.need.vector & lanes_of(excess(entry.need.vector, agent.free.total))
+    smaller = [each for each in endings if not fits(lacking, each[1].bundle.total)] if is_backlog(entry) else endings
+    at = max(ledger.now, not_before)
+    opening = _first_opening(ledger, entry, agent, at, smaller)
+    return opening if opening or len(smaller) == len(endings) else _first_opening(ledger, entry, agent, at, endings)
+
+
+def is_backlog(entry: Entry) -> bool:
+    return entry.count - entry.offered > 1
+
+
+def needs_gathering(entry: Entry, awaited: Iterable[Holding]) -> bool:
+    """If one task's end frees all that the entry needs, no room has to be kept idle."""
+    return not any(fits(entry.need.vector, each.bundle.total) for each in awaited)
+
+
+def _first_opening(
+    ledger: Ledger, entry: Entry, agent: Agent, at: float, endings: list[tuple[float, Holding]]
+) -> Opening | None:
     need, lineage = entry.need, entry.client.role.lineage
     only_amounts_matter = need.is_plain and not agent.total.reserved
-    room, amounts, at, awaited = agent.free, agent.free.total, max(ledger.now, not_before), list[Holding]()
-    endings = sorted(_endings(ledger, entry, [*agent.tasks, *agent.offers], by_limits), key=itemgetter(0))
+    room, amounts, awaited = agent.free, agent.free.total, list[Holding]()
     for end, holding in [*endings, (math.inf, None)]:
         if end > at and fits(need.vector, amounts) and (only_amounts_matter or ledger.codec.draw(room, need, lineage)):
             return Opening(at, agent, awaited)

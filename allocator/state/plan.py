@@ -1,7 +1,6 @@
 """The one way to ask "what if": changes to the books that the placer, the quota and the order all see, until undone."""
 
 import contextlib
-import math
 from collections import deque
 from collections.abc import Container, Iterable, Iterator
 from typing import Self
@@ -149,8 +148,6 @@ class Line:
         self._queues: dict[Client, deque[Entry]] = {}
         for entry in entries:
             self._queues.setdefault(entry.client, deque()).append(entry)
-        # By parent, the weight of its children that are in the line.
-        self._weights: dict[Node[Client] | None, float] = {}
 
     def __enter__(self) -> Self:
         for client in self._queues:
@@ -188,13 +185,6 @@ class Line:
         for entry in reversed(list(entries)):
             self._queues.setdefault(entry.client, deque()).appendleft(entry)
             self._call(entry.client)
-
-    def entitlement(self, member: Node[Client]) -> float:
-        """An owner's part of what all in the line share. It is good until the first drop."""
-        if not self._weights:
-            for node in {node: None for client in self._queues for node in path_of(client.member.node)}:
-                self._weights[node.parent] = self._weights.get(node.parent, 0.0) + node.weight
-        return math.prod(node.weight / self._weights[node.parent] for node in path_of(member))
 
     def _call(self, client: Client) -> Entry:
         """Gives the client the tier that its next entry earns, and returns that entry."""

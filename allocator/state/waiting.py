@@ -55,7 +55,7 @@ class Waiting:
                 entry.is_owed = True
                 heapq.heappush(client.owed, position)
             else:
-                _await_claim(entry)
+                self._await_claim(entry)
         self._order.set_tier(client.node, OWED if client.owed else WAITING)
 
     def park(self, entry: Entry, blocker: Blocker) -> None:
@@ -82,7 +82,7 @@ class Waiting:
             entry.shape_class.parked[entry] = None
             self._needing_room[entry.shape_class] = None
         if Blocker.NOT_OWED in blocker:
-            _await_claim(entry)
+            self._await_claim(entry)
         if Blocker.QUOTA in blocker:
             self._await_allowance(entry)
 
@@ -213,12 +213,12 @@ class Waiting:
         for entry in entries:
             self.wake(entry)
 
+    @staticmethod
+    def _await_claim(entry: Entry) -> None:
+        for guarantor in entry.client.role.guarantors:
+            guarantor.claimants[entry] = None
+
 
 def _might_fit(entry: Entry, total: Vector) -> bool:
     need = entry.shape_class.need
     return entry.shape_class.shape is None or (need is not None and fits(need.vector, total))
-
-
-def _await_claim(entry: Entry) -> None:
-    for guarantor in entry.client.role.guarantors:
-        guarantor.claimants[entry] = None

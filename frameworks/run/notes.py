@@ -9,8 +9,17 @@ from evenhand.client import Operator, remedy_for
 from evenhand.frameworks.attempts import MAX_LOSSES, Ending
 from evenhand.frameworks.attempts.endings import could_not_start
 from evenhand.frameworks.run.output import Sink
-from evenhand.model import EvenhandError, ExpectedStart, Reason, ReasonKind, TaskReason, TaskState, TaskUpdate, Waiting
-from evenhand.model.durations import format_duration
+from evenhand.model import (
+    EvenhandError,
+    ExpectedStart,
+    Reason,
+    ReasonKind,
+    TaskReason,
+    TaskState,
+    TaskUpdate,
+    Waiting,
+    format_duration,
+)
 
 _QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_NOTES = 5.0

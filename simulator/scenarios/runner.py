@@ -42,7 +42,7 @@ def replay(document: object, *, seed: int = 0) -> str | None:
 
 class _Run:
     def __init__(self, scenario: ops.Scenario, seed: int) -> None:
-        self._allocator = Allocator(min_offer=scenario.min_allocatable)
+        self._allocator = Allocator(min_offer=scenario.min_allocatable, usage_half_life_seconds=0)
         self._totals = scenario.compare == "totals"
         self._random = random.Random(seed)
         self._now = 0.0

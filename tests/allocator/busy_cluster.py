@@ -43,7 +43,9 @@ class BusyCluster(Rig):
         framework, manner = framework or role, (options.pop("declines", False), options.pop("once", False))
         if not any(work.framework == framework for work in self.work.values()):
             self.add_framework(framework, [role])
-        work = self.work[framework, name] = Work(framework, role, entry(name, shape, count, **options), seconds, *manner)
+        work = self.work[framework, name] = Work(
+            framework, role, entry(name, shape, count, **options), seconds, *manner
+        )
         self._restate(framework)
         self.settle()
         return work
@@ -120,7 +122,10 @@ class BusyCluster(Rig):
     def _restate(self, framework):
         entries = []
         for work in (work for work in self.work.values() if work.framework == framework):
-            count, had = work.demand.count, work.started if work.once else sum(each is work for each in self.tasks.values())
+            count, had = (
+                work.demand.count,
+                work.started if work.once else sum(each is work for each in self.tasks.values()),
+            )
             entries.append(dataclasses.replace(work.demand, count=None if count is None else max(0, count - had)))
             role = work.role
         self.request(framework, role, entries)

@@ -10,7 +10,9 @@ def policy(weight=1, guarantee="", limit="", member_limit="", **time_limits):
 
 def entry(name, shape=None, count=None, *, ports=0, where=(), limit=0, **options):
     constraints = [Constraint.parse(each) for each in where]
-    return Demand(name, shape and Resources.parse(shape), count, ports, constraints, time_limit_seconds=limit, **options)
+    return Demand(
+        name, shape and Resources.parse(shape), count, ports, constraints, time_limit_seconds=limit, **options
+    )
 
 
 def task(resources="", **options):

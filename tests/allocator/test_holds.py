@@ -132,6 +132,14 @@ def test_a_hold_lasts_however_long_the_tasks_in_its_way_run():
     assert cluster.outcomes() == ["SERVED"]
 
 
+def test_a_backlog_of_large_tasks_grows_to_its_share_and_does_not_only_replace_its_own():
+    cluster = UnevenCluster(**dict.fromkeys("abcd", "cpus:8"))
+    cluster.want("small", "cpus:1", seconds=10 * HOUR)
+    cluster.want("large", "cpus:8", seconds=HOUR)
+    cluster.advance(3 * DAY)
+    assert cluster.running() == {"small": 16, "large": 2}
+
+
 def test_a_hold_is_on_the_agent_that_will_be_free_first_and_says_when():
     cluster = BusyCluster(a="cpus:8", b="cpus:8", c="cpus:8")
     for agent, limit in {"a": 900, "b": 500, "c": 700}.items():

@@ -94,8 +94,8 @@ def test_another_allocator_goes_on_from_what_was_remembered():
     [
         ([], 1, math.inf, HOUR),
         ([], 1, 500, 500),
-        ([(1, math.inf, 9999), (1, math.inf, 100), (1, math.inf, 400), (2, math.inf, 5)], 1, math.inf, 200),
-        ([(1, math.inf, 100), (2, math.inf, 400)], 3, math.inf, 200),
+        ([(1, math.inf, 9), (1, math.inf, 100), (1, math.inf, 400), (2, math.inf, 5)], 1, math.inf, 100),
+        ([(1, math.inf, 400), (2, math.inf, 100)], 3, math.inf, 100),
         ([(1, 1000, 100)], 2, 5000, 500),
         ([(1, 1000, 1030)], 1, 1000, 1000),
     ],

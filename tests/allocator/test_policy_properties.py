@@ -144,7 +144,9 @@ def test_the_books_hold_under_turnover_with_all_three_policies(batch):
         for framework in {name for name, _ in cluster.work}:
             cluster.remove_framework(framework)
         ledger = cluster._ledger
-        assert not (cluster.holds() or ledger.preemptible or ledger.evicting or ledger.keeping or ledger.quota.evictable)
+        assert not (
+            cluster.holds() or ledger.preemptible or ledger.evicting or ledger.keeping or ledger.quota.evictable
+        )
         causes += cluster.causes
         outcomes.update(cluster.outcomes())
     assert len(causes) >= 2 and len(outcomes) >= 4

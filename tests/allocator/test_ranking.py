@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from evenhand.allocator.fairness.order import IDLE, OWED, WAITING
 from evenhand.allocator.fairness.shares import Shares
-from evenhand.allocator.state.records import Framework
 from evenhand.allocator.state.ledger import Ledger
+from evenhand.allocator.state.records import Framework
 from evenhand.model import RolePolicy
 from tests.allocator.depth import TIME_LIMIT, fewer_examples
 
@@ -100,7 +100,9 @@ class BothRankings:
         role = self.random.choices("abc", k=self.random.randint(1, 3))
         path = (*role, OWN, self.random.choice("uuv"), self.random.choice("fg"))
         if path not in self.clients:
-            self.clients[path] = self.roles.client(self.roles.subscription(Framework(path[-1]), "/".join(role)), path[-2], 0)
+            self.clients[path] = self.roles.client(
+                self.roles.subscription(Framework(path[-1]), "/".join(role)), path[-2], 0
+            )
             self.rule.leaves[path] = Leaf()
             for each in prefixes(path):
                 self.rule.served.setdefault(each, next(self.births))

@@ -5,9 +5,9 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenhand.allocator.resources import vectors
 from evenhand.allocator.placement.agent_sets import AgentSet, Scope
 from evenhand.allocator.placement.fit_index import FitIndex
+from evenhand.allocator.resources import vectors
 from evenhand.allocator.state.deadlines import Deadlines
 
 amounts = st.integers(0, 3) | st.sampled_from([vectors.MAX_SUM, vectors.LANE_MAX - 1, vectors.LANE_MAX])

@@ -54,7 +54,7 @@ async def test_copies_that_take_turns_say_nothing_of_a_full_cluster_but_name_a_l
     await rig.ask("set_role", "eng", limit="cpus:1")
     await eventually(lambda: b"limit" in run.stderr.getvalue())
     (line,) = await stopped(run)
-    assert line.endswith(" Raise it with: evenhand role set eng --limit cpus:2")
+    assert "role eng is at its limit (1 of 1 cpu)" in line and "Raising that alone would not start it yet." in line
 
 
 async def test_a_copy_that_is_to_run_again_says_that_it_waits_for_the_master(rig):

@@ -11,6 +11,7 @@ from evenhand.frameworks.jobs.core import bounds
 from evenhand.frameworks.jobs.core.demand import shortlist
 from evenhand.frameworks.jobs.core.service.roster import Roster
 from evenhand.frameworks.jobs.server import callers
+from evenhand.master.core.stored.usage import SAVE_EVERY_SECONDS
 from evenhand.model import Constraint, ErrorCode, EvenhandError, RoleChange
 from tests.jobs.rig import Rig, cpus, refusal, service
 from tests.master.driver import task
@@ -146,7 +147,8 @@ def test_what_fits_nowhere_blocks_nothing_and_then_costs_nothing(specs, whose):
     rig.apply(fitting(), owners[whose])
     assert rig.run_until(lambda: rig.processes("work")) == pytest.approx(20, abs=0.1)
     rig.advance(10)
-    rig.run_until(lambda: (rig.node.wake_at, rig.master.core.next_wake) == (math.inf, math.inf), 60)
+    rig.run_until(lambda: rig.node.wake_at == math.inf, 60)
+    rig.run_until(lambda: rig.master.core.next_wake == math.inf, SAVE_EVERY_SECONDS)
     rig.apply(fitting("next"), owners[whose])
     assert rig.run_until(lambda: rig.processes("next")) < 0.5
     notes = [" ".join(rig.status(spec.name).notes) for spec in (specs[0], specs[-1])]

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from evenhand.allocator.budget import finished
 from evenhand.master.core.state import AgentRecord, FrameworkRecord
+from evenhand.master.core.stored.usage import SAVE_EVERY_SECONDS
 from evenhand.model import AgentState, EvenhandError, FrameworkSpec, Resources, RoleChange, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, Leave
 from tests.master.driver import ADMIN, Driver, Framework, Peer, task
@@ -208,7 +209,7 @@ class RandomCalls(RuleBasedStateMachine):
         self.driver.operations.update_roles([], replace_all=True)
         # Time stands still for a master that nobody reaches.
         self.driver.framework(demand=0).call(calls.Teardown())
-        self.driver.advance(200)
+        self.driver.advance(SAVE_EVERY_SECONDS)
         cluster = self.driver.core.cluster
         assert (cluster.frameworks, cluster.tasks, list(cluster.allocator.roles())) == ({}, {}, [])
         assert self.driver.core.next_wake == float("inf")

@@ -4,8 +4,8 @@ import pytest
 
 from evenhand.agent.core import AgentCore
 from evenhand.allocator import Allocator, HoldOutcome
-from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.resources.bundles import EMPTY
+from evenhand.allocator.state.ledger import Ledger
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.isolation import Isolation
 from evenhand.master.core.shards.planning import Planner

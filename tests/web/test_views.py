@@ -85,7 +85,8 @@ async def test_shards_holds_and_evictions_are_in_the_metrics_and_the_lists(tmp_p
             ("role_evictions_total", "guarantee", "lab/x"): 1,
             ("role_evictions_total", "guarantee", "ops"): None,
             ("role_held", "cpus", "big", "cores"): 1,
-            ("role_held", "mem", "big/large", "bytes"): 2**30,
+            # The three tasks in its way will free the rest.
+            ("role_held", "mem", "big/large", "bytes"): (1024 - 3 * 128) * 2**20,
             ("role_held", "cpus", "big/small", "cores"): None,
             ("role_offered", "cpus", "big", "cores"): 0,
             ("role_preemptible", "cpus", "lab", "cores"): 1,

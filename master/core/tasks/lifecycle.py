@@ -238,7 +238,8 @@ class Tasks:
 
     def _seconds_to_keep_allocation(self, task: TaskRecord) -> float:
         launch, ending = task.launch, task.latest
-        if ending.state not in _OWN_ENDINGS or task.kill is not None:
+        # A replacement would inherit the deadline that has just passed.
+        if ending.state not in _OWN_ENDINGS or task.kill is not None or ending.reason is TaskReason.TIME_LIMIT:
             return 0.0
         # An earlier master may have kept it for some of the time already.
         is_ours = self._allocations.group_of(task.agent, launch) is not None

@@ -2,6 +2,7 @@
 
 import pytest
 
+from evenhand.master.core.stored.usage import SAVE_EVERY_SECONDS
 from evenhand.model import ErrorCode, FrameworkSpec, Rescinded, Resources, RoleChange, calls, parse_amounts
 from tests.master.driver import Driver, task
 
@@ -36,11 +37,14 @@ def test_an_offer_expires(timeout):
     assert framework.take(Rescinded) == [Rescinded(offer.id, f"not answered within {timeout} s")]
 
 
-def test_an_idle_master_sets_no_timer(driver):
+def test_an_idle_master_wakes_only_to_store_what_running_tasks_use(driver):
     agent, framework = driver.agent(), driver.framework(demand=0)
     launch_id = framework.launch("t")
     framework.acknowledge(launch_id, agent.update(launch_id, "RUNNING").sequence)
     driver.advance(60)
+    assert driver.core.next_wake == pytest.approx(driver.now - 60 + SAVE_EVERY_SECONDS, abs=1)
+    framework.acknowledge(launch_id, agent.update(launch_id, "FINISHED").sequence)
+    driver.advance(SAVE_EVERY_SECONDS)
     assert driver.core.next_wake == float("inf")
 
 

@@ -5,8 +5,8 @@ import gc
 
 import pytest
 
-from evenhand.allocator.explain import preview as previewing
 from evenhand.allocator.budget import finished
+from evenhand.allocator.explain import preview as previewing
 from evenhand.client import Operator
 from evenhand.model import DemandEffect, EvenhandError, Resources, RoleChange, RolesPreview, parse_amounts
 from tests.master.driver import task

@@ -1,13 +1,12 @@
 """Shards: handovers, what members are told, and what outlasts the master."""
 
-import math
-
 import pytest
 
 from evenhand.master.core.events.reader import HistoryReader
 from evenhand.master.core.shards import planning
 from evenhand.master.core.stored import decode_state
 from evenhand.master.core.stored.restoring import restorable
+from evenhand.master.core.stored.usage import SAVE_EVERY_SECONDS
 from evenhand.model import (
     AgentSpec,
     ErrorCode,
@@ -137,7 +136,7 @@ def test_load_moves_an_agent_after_the_dwell_time_and_nothing_else_raises_the_ve
     assert member.take(ShardChanged)[1:] == [ShardChanged("quick", 2, ("a2",), ("a1",))]
     records = dict(driver.records)
     driver.operations.set_shards([spec])
-    driver.advance(600)
+    driver.advance(SAVE_EVERY_SECONDS - 60)
     assert (versions_and_agents(driver), driver.records, member.take(ShardChanged)) == (
         {"quick": (2, ["a2"])},
         records,
@@ -163,7 +162,9 @@ def test_rounds_are_coalesced_and_run_only_while_there_are_shards(driver, rounds
     driver.operations.set_shards([])
     framework.call(calls.Teardown())
     driver.advance(100)
-    assert driver.core.next_wake == math.inf
+    rounds.clear()
+    driver.advance(600)
+    assert rounds == []
 
 
 def test_a_short_absence_moves_nothing_but_a_long_one_or_a_drain_does(driver, agents):
