@@ -330,7 +330,7 @@ class Rivals(Generic[_Client]):
     def __init__(self, nodes: Iterable[Node[_Client]]) -> None:
         # By parent.
         self._weights: dict[Node[_Client] | None, float] = {}
-        for node in {each: None for node in nodes for each in path_of(node)}:
+        for node in {each: None for leaf in nodes for each in path_of(leaf)}:
             self._weights[node.parent] = self._weights.get(node.parent, 0.0) + node.weight
 
     def entitlement(self, node: Node[_Client]) -> float:

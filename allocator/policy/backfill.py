@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.policy.holds import Holds, goes_by_limits
+from evenhand.allocator.policy.openings import is_backlog
 from evenhand.allocator.resources.vectors import fits, overlap
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line
@@ -72,7 +73,23 @@ class Backfill:
         return grant
 
     def _may_use(self, entry: Entry, slot: HoldSlot) -> bool:
-        return self._is_ahead(entry, slot) or self._ledger.now + _run_time(entry, slot) <= slot.until
+        return self._is_ahead(entry, slot) or self._ledger.now + self._run_time(entry, slot) <= slot.until
+
+    def _run_time(self, entry: Entry, slot: HoldSlot) -> float:
+        """The guess where the hold can afford a wrong one, and otherwise the time limit."""
+        limit = entry.time_limit
+        is_strict = slot.hold.state is HoldState.FIRM or (goes_by_limits(slot) and limit < math.inf)
+        return limit if is_strict or (is_backlog(entry) and self._waits_for_its_like(entry, slot)) else entry.guess
+
+    def _waits_for_its_like(self, entry: Entry, slot: HoldSlot) -> bool:
+        """Whether a task like the entry's is the last in the hold's way. A later one would hardly end before it."""
+        return any(
+            (each.client.member, each.bundle.total, each.time_limit)
+            == (entry.client.member, entry.need.vector, entry.time_limit)
+            and each.is_booked
+            and each.guessed_end(self._ledger.now) >= slot.until
+            for each in self._budget.over(slot.awaited)
+        )
 
     def _is_ahead(self, entry: Entry, slot: HoldSlot) -> bool:
         holder = slot.hold.entry
@@ -87,8 +104,3 @@ class Backfill:
 
     def _is_owed(self, entry: Entry) -> bool:
         return overlap(self._ledger.quota.claim(entry.client.role), entry.need.vector)
-
-
-def _run_time(entry: Entry, slot: HoldSlot) -> float:
-    limit = entry.time_limit
-    return limit if slot.hold.state is HoldState.FIRM or (goes_by_limits(slot) and limit < math.inf) else entry.guess

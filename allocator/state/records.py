@@ -392,9 +392,13 @@ class Holding:
         return self in self.agent.tasks or self in self.agent.offers
 
     @property
-    def deadline(self) -> float:
-        """When its time limit ends it. Infinity if it has none."""
+    def time_limit(self) -> float:
+        """In seconds from its start. Infinity if it has none."""
         raise NotImplementedError
+
+    @property
+    def deadline(self) -> float:
+        return self.started_at + self.time_limit
 
     def guessed_end(self, now: float) -> float:
         raise NotImplementedError
@@ -447,9 +451,9 @@ class Grant(Holding):
         return {entry.demand.id: units for entry, units in self.units.items() if entry.demand}
 
     @property
-    def deadline(self) -> float:
+    def time_limit(self) -> float:
         """As if its tasks had started when it was made."""
-        return self.started_at + max((entry.time_limit for entry in self.units), default=math.inf)
+        return max((entry.time_limit for entry in self.units), default=math.inf)
 
     def guessed_end(self, now: float) -> float:
         """Nothing is known of a classic offer, and most of one comes back at once."""
@@ -462,6 +466,8 @@ class Allocation(Holding):
     """
 
     __slots__ = ("endless", "guess", "time_limit")
+
+    time_limit: float
 
     def __init__(
         self,
@@ -482,16 +488,11 @@ class Allocation(Holding):
         self.preemptible = preemptible
         self.started_at = started_at
         self.lent_by = None
-        # In seconds from its start. Infinity for none.
         self.time_limit = time_limit
         self.endless = endless
         if guess is None:
             guess = time_limit if endless else client.member.account.run_times.guess(bundle.total, time_limit)
         self.guess = guess
-
-    @property
-    def deadline(self) -> float:
-        return self.started_at + self.time_limit
 
     def guessed_end(self, now: float) -> float:
         """A task that has outlived its guess is expected to run over by as much again."""

@@ -80,7 +80,8 @@ def test_wrong_guesses_put_a_hold_off_only_so_often():
     cluster.advance(31)
     # Two short tasks before each long one keep the guess short.
     for _ in range(200):
-        cluster.submit("sly", "cpus:1", 2, seconds=1)
+        for _ in range(2):
+            cluster.submit("sly", "cpus:1", seconds=1)
         cluster.advance(2)
         cluster.submit("sly", "cpus:1", seconds=600)
         if cluster.advance(298, until=lambda: cluster.running("large")) < 298:
@@ -107,3 +108,14 @@ def test_a_standing_backlog_does_not_become_first_come_first_served():
     cluster.advance(5 * DAY + 1)
     cluster.submit("newcomer", "cpus:4", seconds=10)
     assert start_of(cluster, "newcomer") <= 5 * DAY + 6 * HOUR
+
+
+def test_a_sweep_does_not_follow_its_own_long_task_into_held_room_because_its_last_were_short():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("sweep", "cpus:1", seconds=5 * HOUR)
+    cluster.submit("sweep", "cpus:1", 7, seconds=HOUR)
+    cluster.submit("large", "cpus:8", seconds=10)
+    cluster.advance(31)
+    backlog = cluster.submit("sweep", "cpus:1", 100, seconds=HOUR)
+    cluster.advance(4.9 * HOUR)
+    assert (backlog.started, start_of(cluster, "large")) == (0, 5 * HOUR)
