@@ -4,12 +4,12 @@ from collections import Counter
 from fractions import Fraction
 from random import Random
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from evenhand.model import Demand, Resources
 from evenhand.simulator.scenarios import replay
+from tests.allocator.busy_cluster import BusyCluster
 from tests.allocator.depth import TIME_LIMIT, fewer_examples
 from tests.allocator.fair_trees import NAMES, floors, joining_steps, random_shape, random_tree, setup_steps
 from tests.allocator.rig import Rig
@@ -87,14 +87,13 @@ def turnover(weights, leaves, seed):
 def test_every_leaf_keeps_its_entitlement_under_turnover(tree, churn_seed):
     """To within two tasks, on one machine, with tasks of 1% of it that end at random, all asked for from the start.
 
-    This is not true of every tree (see the next test), so it is held over a fixed set of 300.
+    The order alone does not give this on every tree (see the next test), so it is held over a fixed set of 300.
     """
     assert turnover(*random_tree(Random(tree)), churn_seed) is None
 
 
-@pytest.mark.xfail(strict=True, reason="a/a/a stays at 10 tasks of the 13 it is entitled to")
-def test_a_leaf_keeps_its_entitlement_when_a_sibling_lives_on_scraps():
-    """Only a/b fits the gaps in disk. The CPUs it takes with them bring `a` to its entitlement, at a/a/a's cost."""
+def test_holds_win_back_a_leafs_entitlement_from_a_sibling_that_lives_on_scraps():
+    """Only a/b fits the gaps in disk, and the CPUs that it takes with them count against a/a/a's parent."""
     weights = {"a": 1, "a/a": 3, "a/a/a": 2, "a/a/b": 1, "a/b": 1, "a/c": 1, "b": 2, "b/a": 1, "b/b": 1}
     leaves = {
         "a/a/a": ({"cpus": 5, "mem": 10, "disk": 10}, None),
@@ -104,7 +103,18 @@ def test_a_leaf_keeps_its_entitlement_when_a_sibling_lives_on_scraps():
         "b/a": ({"mem": 10, "disk": 10}, None),
         "b/b": ({"cpus": 10, "disk": 1}, 56),
     }
-    assert turnover(weights, leaves, 0) is None
+    cluster, random, seen = BusyCluster(), Random(0), Counter()
+    for role, weight in weights.items():
+        cluster.role(role, weight=weight)
+    for role, (shape, tasks) in leaves.items():
+        cluster.want(role, str(Resources.of(**shape)), tasks)
+    cluster.agent("pool", str(Resources.of(**dict.fromkeys(NAMES, 1000))))
+    cluster.settle()
+    for _ in range(900):
+        cluster.end(random.choice(list(cluster.tasks)))
+        cluster.advance(300)
+        seen += cluster.running()
+    assert not {role: seen[role] / 900 for role, floor in floors(weights, leaves).items() if seen[role] < 900 * floor}
 
 
 @fewer_examples(6)
