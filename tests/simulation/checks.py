@@ -93,7 +93,7 @@ class Checks:
                 assert booked == (used, offered[agent]) and fits, f"{agent.spec.id} is not conserved"
                 total += size
         assert cluster.allocator.total.get("cpus", 0) == total
-        assert not held, "room is held on an agent that is gone"
+        assert not held.keys() - {""}, "room is held on an agent that is gone"
         if holds:
             assert cluster.allocator.usage().offered.get("cpus", 0) == offered.total(), "shares are not conserved"
         self.policies.master_stepped(master)

@@ -352,3 +352,16 @@ def test_offers_of_both_kinds_cannot_be_pooled_and_stay_good(driver):
         "safe": (False, TaskState.STAGING),
         "cheap": (True, TaskState.STAGING),
     }
+
+
+def test_a_new_master_knows_when_ordinary_tasks_started_and_so_when_their_limits_end_them(driver):
+    agent = driver.agent(resources="cpus:2")
+    driver.advance(7)
+    started_at = Workload(driver, agent, "batch", 2, preemptible=False, time_limit_seconds=1000).driver.now
+    driver.advance(50)
+    driver.restart()
+    agent.register(rejoining=True)
+    Workload(driver, agent, "eng", 1, Resources.of(cpus=2), preemptible=False)
+    driver.advance(31)
+    assert [each.launched_at for each in driver.views.tasks(ADMIN, "", "", "", False)] == [started_at] * 2
+    assert [hold.until for hold in driver.core.cluster.allocator.holds()] == [started_at + 1000]
