@@ -6,9 +6,10 @@ docs/reference/allocation.md has the rules.
 import heapq
 import itertools
 import math
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.fairness.shares import is_below
@@ -199,10 +200,10 @@ class _Search:
         lists = [self._survivors_in(role, latest_start) for role in roles]
 
         def youngest() -> Iterator[Allocation]:
-            return heapq.merge(*lists, key=start_of, reverse=True)
+            return iter(lists[0]) if len(lists) == 1 else heapq.merge(*lists, key=start_of, reverse=True)
 
         best, further, seen = None, _FURTHER_AGENTS, set[Agent]()
-        stops: Iterable[tuple[Agent, float]] = ((task.agent, task.started_at) for task in youngest())
+        stops: Iterable[tuple[Agent, float]] = map(attrgetter("agent", "started_at"), youngest())
         if entry.selector is not None and entry.selector.size <= _FURTHER_AGENTS:
             stops = ((self._ledger.pool.by_slot[slot], math.inf) for slot in entry.selector.agents.slots())
         for agent, started_at in itertools.chain([(roomy, math.inf)] if roomy else [], stops):
@@ -255,31 +256,22 @@ class _Survivors:
     """One role's tasks that had started by `latest_start`, youngest first. It may be read again as `gone` grows."""
 
     def __init__(self, tasks: Iterator[Allocation], latest_start: float, gone: Container[Holding]) -> None:
-        self._unread, self._gone = tasks, gone
-        self._read: deque[Allocation] = deque()
+        self._tasks, self._gone = tasks, gone
         self.too_young: list[Allocation] = []
-        for task in tasks:
-            if task.started_at <= latest_start:
-                self._read.append(task)
-                break
-            self.too_young.append(task)
+        while (task := next(self._from_the_front(), None)) and task.started_at > latest_start:
+            self.too_young.append(next(self._tasks))
 
     def __iter__(self) -> Iterator[Allocation]:
-        place = 0
-        while place < len(self._read) or self._read_one():
-            task, place = self._read[place], place + 1
-            if task not in self._gone:
-                yield task
+        return itertools.filterfalse(self._gone.__contains__, self._from_the_front())
 
     def drop_gone(self) -> None:
-        """From the front, where victims mostly come from. Not while it is being read."""
-        while self._read and self._read[0] in self._gone:
-            self._read.popleft()
+        """From the front, where victims mostly come from."""
+        while next(self._from_the_front(), None) in self._gone:
+            next(self._tasks)
 
-    def _read_one(self) -> bool:
-        if (task := next(self._unread, None)) is not None:
-            self._read.append(task)
-        return task is not None
+    def _from_the_front(self) -> Iterator[Allocation]:
+        self._tasks, reader = itertools.tee(self._tasks)
+        return reader
 
 
 def _cost(victims: Sequence[Allocation]) -> tuple[int, float]:
