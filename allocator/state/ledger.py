@@ -76,11 +76,13 @@ class Ledger:
 
     def run_cycle(self, steps: range) -> list[Grant]:
         """Each step gives the first in line one grant, or finds that it can be given none."""
-        waiting, first, place = self.waiting, self.order.first, self.placer.place
-        take, serve, now = self.pool.take, self.order.serve, self.now
+        waiting = self.waiting
         if self.pool.grown:
             waiting.take_in_growth()
         waiting.drop_unrunnable()
+        if not waiting.runnable:
+            return []
+        first, place, take, serve, now = self.order.first, self.placer.place, self.pool.take, self.order.serve, self.now
         grants: list[Grant] = []
         # Ordinary offers, and preemptible ones.
         growing: list[defaultdict[Client, dict[Agent, Grant]]] = [defaultdict(dict), defaultdict(dict)]
