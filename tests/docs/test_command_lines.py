@@ -56,7 +56,7 @@ def on_this_machine(words, state):
 
 
 def without_times(text):
-    return re.sub(r"waited \d+s", "waited", text)
+    return re.sub(r"(waited|in about) \d+s", r"\1", text)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page != "README.md" and runnable(page)])
