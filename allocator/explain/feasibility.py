@@ -226,7 +226,7 @@ class FeasibilityCounter:
     def _find_nearest(self, entry: Entry, found: _Sorted, counts: Feasibility) -> None:
         lineage, need = entry.client.role.lineage, self._ledger.placer.least_need(entry)
         groups = [*found.full, *found.on_offer, *found.held]
-        vectors = [each.free if each.is_simple else each.agents[0].free.usable_by(lineage).total for each in groups]
+        vectors = [each.free if each.is_simple else free_for(entry, each.agents[0]) for each in groups]
         counts.free = sum([len(group.agents) * vector for group, vector in zip(groups, vectors, strict=True)])
         if not groups:
             groups = list({each.total: each for each in reversed(found.too_small)}.values())[::-1]
@@ -250,6 +250,12 @@ def _grouped(agents: Iterable[Agent]) -> list[_Alike]:
         else:
             groups[key] = _Alike([agent], total, free.vector, is_simple)
     return list(groups.values())
+
+
+def free_for(entry: Entry, agent: Agent) -> Vector:
+    """With what is held for the entry."""
+    kept = sum([slot.kept.total for slot in agent.kept_for if slot.hold.entry is entry])
+    return agent.free.usable_by(entry.client.role.lineage).total + kept
 
 
 def _others_holds(entry: Entry, agent: Agent) -> list[HoldSlot]:

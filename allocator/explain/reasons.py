@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterable, Iterator
 
 from evenhand.allocator.budget import Budget
-from evenhand.allocator.explain.feasibility import Absence, Feasibility, FeasibilityCounter
+from evenhand.allocator.explain.feasibility import Absence, Feasibility, FeasibilityCounter, free_for
 from evenhand.allocator.explain.forecast import expected_starts
 from evenhand.allocator.explain.quota_reasons import (
     guarantee_reasons,
@@ -16,7 +16,7 @@ from evenhand.allocator.explain.quota_reasons import (
 from evenhand.allocator.fairness.order import path_of
 from evenhand.allocator.fairness.shares import is_below
 from evenhand.allocator.policy.holds import Holds
-from evenhand.allocator.resources.vectors import Vector, excess, fits, lanes_of
+from evenhand.allocator.resources.vectors import Vector, excess, fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import short_limits
@@ -111,7 +111,7 @@ class Explainer:
             return Reason(ReasonKind.EVICTING, agent_id=agent_id, until=slot.until)
         if not agent_id:
             return Reason(ReasonKind.HOLDING, until=slot.until)
-        needed, held = lanes.unpack_all(slot.hold.entry.need.vector), lanes.unpack_all(slot.kept.total)
+        needed, held = lanes.unpack_all(slot.hold.entry.need.vector), lanes.unpack_all(_gathered(slot))
         resource = min(needed, key=lambda name: (round(held.get(name, 0) / needed[name], 2), name == "mem"))
         return Reason(
             ReasonKind.HOLDING,
@@ -261,9 +261,15 @@ class Explainer:
         return is_within_limits and not entry.is_too_long and placer.fits_an_empty_agent(entry)
 
 
+def _gathered(slot: HoldSlot) -> Vector:
+    """What its task could have now. That is more than the hold keeps, if ending tasks will free enough of something."""
+    entry = slot.hold.entry
+    return lane_min(entry.need.vector, free_for(entry, slot.agent)) if slot.agent else 0
+
+
 def _has_some_of_everything(slot: HoldSlot) -> bool:
-    """Otherwise what it keeps was merely lying about."""
-    return lanes_of(slot.kept.total) == lanes_of(slot.hold.entry.need.vector)
+    """Otherwise what it has was merely lying about."""
+    return lanes_of(_gathered(slot)) == lanes_of(slot.hold.entry.need.vector)
 
 
 def _to_name(lacking: Iterable[str]) -> str:

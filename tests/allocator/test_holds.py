@@ -451,3 +451,14 @@ def test_a_review_looks_at_a_bounded_number_of_entries_and_at_everyone(monkeypat
         cluster.join(role, *(entry(f"e{number}", "cpus:2") for number in range(count)))
     entries = open_entries(cluster._ledger, Budget())
     assert "".join(each.client.role.name for each in entries) == "a" * 10 + "b" + "c" * 10
+
+
+def test_a_held_task_is_told_of_the_resource_that_it_lacks_and_not_of_one_that_need_not_be_kept():
+    cluster = BusyCluster(a="cpus:4;mem:100")
+    cluster.submit("busy", "cpus:1;mem:10", 3, limit=1000)
+    cluster.submit("large", "cpus:4;mem:10")
+    cluster.advance(31)
+    [waiting] = cluster.explain("large")
+    first = waiting.reasons[0]
+    assert (first.kind.name, first.resource, first.held, first.needed) == ("HOLDING", "cpus", 1000, 4000)
+    assert waiting.nearest_miss.lacks == {"cpus": 3000}
