@@ -58,7 +58,7 @@ class Budget:
     def is_spent(self) -> bool:
         return self._end is not None and self._steps > self._end
 
-    def rest_seconds(self, part_of_time: float) -> float:
+    def pause_seconds(self, part_of_time: float) -> float:
         """How long to pause for the work to take no more than that."""
         return self.steps * _SECONDS_PER_STEP / part_of_time
 

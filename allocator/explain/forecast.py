@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.policy.holds import Holds
-from evenhand.allocator.policy.openings import expected_end
+from evenhand.allocator.policy.openings import expected_end, is_backlog
 from evenhand.allocator.policy.reviews import open_entries
 from evenhand.allocator.resources.bundles import Bundle
 from evenhand.allocator.state.ledger import Ledger
@@ -29,7 +29,10 @@ def expected_starts(ledger: Ledger, holds: Holds, budget: Budget) -> dict[Entry,
     for slot in sorted(holds.waiting, key=lambda slot: -slot.until):
         is_sure = all(expected_end(ledger, each) >= each.deadline for each in slot.awaited)
         basis = StartBasis.TIME_LIMITS if is_sure else StartBasis.GUESSES
-        starts[slot.hold.entry] = ExpectedStart(max(slot.until, ledger.now), basis)
+        entry = slot.hold.entry
+        # A backlog's hold is for a further task, and its next may take the place of one that ends before then.
+        if not (is_backlog(entry) and entry in starts and starts[entry].at < slot.until):
+            starts[entry] = ExpectedStart(max(slot.until, ledger.now), basis)
     return starts
 
 

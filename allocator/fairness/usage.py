@@ -17,9 +17,9 @@ _LONGEST_UPDATE_SECONDS = 600.0
 _UPDATES_PER_HALF_LIFE = 1000
 _HALF_LIVES_TO_FORGET = 10
 _MOST_IDLE_ACCOUNTS = 10_000
-# A small tree is scaled whenever it changes. A large one then rests, for a thousand times as long as that took.
+# A small tree is scaled whenever it changes. A large one then pauses, for a thousand times as long as that took.
 _NODES_SCALED_AT_ONCE = 256
-_REST_SECONDS_PER_NODE = 0.002
+_PAUSE_SECONDS_PER_NODE = 0.002
 
 
 @dataclass(slots=True)
@@ -78,7 +78,7 @@ class Usage:
         # How many accounts count for each.
         self._contributors: dict[Hashable, int] = {}
         self._updated_at: float | None = None
-        self._scaled_at, self._rest_seconds = 0.0, 0.0
+        self._scaled_at, self._pause_seconds = 0.0, 0.0
 
     @property
     def knows_the_time(self) -> bool:
@@ -125,7 +125,7 @@ class Usage:
 
     def scale_weights(self, total: Vector, now: float) -> None:
         """Gives each active node the lead that its usage has over its active siblings'."""
-        if not self._averages or 0 <= now - self._scaled_at < self._rest_seconds:
+        if not self._averages or 0 <= now - self._scaled_at < self._pause_seconds:
             return
         order, totals = self._order, self._lanes.unpack(total)
         parents: list[tuple[Node[Any], float]] = [(order.root, 1.0)]
@@ -141,7 +141,7 @@ class Usage:
                 parents.append((child, own))
         order.needs_scaling = False
         self._scaled_at = now
-        self._rest_seconds = _REST_SECONDS_PER_NODE * max(0, len(parents) - _NODES_SCALED_AT_ONCE)
+        self._pause_seconds = _PAUSE_SECONDS_PER_NODE * max(0, len(parents) - _NODES_SCALED_AT_ONCE)
 
     def share_of(self, node: Node[Any], total: Vector, now: float) -> float:
         """Its share of the cluster, averaged over the past."""

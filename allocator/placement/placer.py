@@ -148,7 +148,7 @@ class Placer:
         )
 
     def has_room(self, shape_class: ShapeClass) -> bool:
-        """False only if no entry with this want could be given anything, whatever its role and filters."""
+        """False only if no entry of this shape class could be given anything, whatever its role and filters."""
         pool = self._pool
         if shape_class.shape is None:
             return bool(pool.offerable or pool.free_reservations or (shape_class.takes_scraps and pool.scraps))

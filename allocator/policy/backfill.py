@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.policy.holds import Holds, goes_by_limits
 from evenhand.allocator.policy.openings import is_backlog
+from evenhand.allocator.policy.rounds import Round
 from evenhand.allocator.resources.vectors import fits, overlap
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line
@@ -17,39 +18,47 @@ from evenhand.model.holds import HoldState
 class Backfill:
     """One pass, in the one order."""
 
-    def __init__(self, ledger: Ledger, holds: Holds, budget: Budget) -> None:
+    def __init__(self, ledger: Ledger, holds: Holds, search: Round, budget: Budget) -> None:
         self._ledger = ledger
         self._holds = holds
+        self._round = search
         self._budget = budget
-        # The entries with holds whose turn has come, so that all who follow are behind them.
+        # The entries whose turn has come, so that all who follow are behind them.
         self._passed: set[Entry] = set()
+        # Some entries are left for another pass.
+        self.was_cut_short = False
 
     def run(self, entries: Sequence[Entry]) -> list[Grant]:
         holders = {slot.hold.entry for slot in self._holds.waiting}
-        entries = [entry for entry in entries if entry.position is not None and entry.client.enabled]
-        wanting = {entry for entry in entries if entry not in holders and entry.is_open and self._slots_of_use(entry)}
+        entries = [each for each in entries if each.position is not None and each.client.enabled and each.is_open]
+        wanting = {entry for entry in self._round.resume(entries) if self._slots_of_use(entry)}
         grants: list[Grant] = []
         if wanting:
-            taking_part = [entry for entry in entries if entry in wanting or (entry in holders and entry.is_open)]
+            taking_part = [entry for entry in entries if entry in wanting or entry in holders]
             with Line(self._ledger, taking_part, self._budget) as line:
                 while wanting and self._budget.allows_more() and (entry := line.first()):
+                    self._passed.add(entry)
                     if entry in wanting and entry.is_open and (grant := self._offer(entry)):
                         grants.append(grant)
                     else:
-                        self._passed.add(entry)
+                        self._round.note_tried(entry)
                         wanting.discard(entry)
                         line.drop(entry)
+        self.was_cut_short = bool(wanting) or self._round.end()
         return grants
 
     def _slots_of_use(self, entry: Entry) -> list[HoldSlot]:
-        """Those whose room, on their agent or under a limit, may be all that the entry lacks."""
+        """Others' slots whose room, on their agent or under a limit, may be all that the entry lacks."""
         need, limits = entry.need.vector, limits_of(entry.client)
         short = {limit for limit in limits if not fits(limit.consumption + limit.held_back + need, limit.limit)}
         return [
             slot
             for slot in self._budget.over(self._holds.waiting)
-            if (slot.agent and slot.kept.total and fits(need, slot.agent.free.total + slot.kept.total))
-            or (limits and not short.isdisjoint(limits_of(slot.hold.entry.client)))
+            if slot.hold.entry is not entry
+            and (
+                (slot.agent and slot.kept.total and fits(need, slot.agent.free.total + slot.kept.total))
+                or (limits and not short.isdisjoint(limits_of(slot.hold.entry.client)))
+            )
         ]
 
     def _offer(self, entry: Entry) -> Grant | None:
@@ -59,17 +68,20 @@ class Backfill:
         usable = [slot for slot in slots if slot in lenders or self._may_use(entry, slot)]
         if not usable:
             return None
-        for slot in usable:
+        own = [slot for slot in self._holds.slots_of(entry) if slot in self._holds.waiting]
+        for slot in (*usable, *own):
             self._budget.count_change()
             ledger.let_go(slot)
         grant = None
         if room := ledger.placer.fit(entry, entry.preemptible):
             lender = next((slot for slot in lenders if slot.agent is room[0]), lenders[0] if lenders else None)
             grant = ledger.offer(entry, *room, lender.hold.entry if lender else None)
-        for slot in usable:
+        for slot in (*usable, *own):
             if grant and slot.agent is grant.agent:
                 self._holds.expect_again(slot)
             self._holds.keep(slot)
+        if grant:
+            self._holds.end_unwanted(self._holds.slots_of(entry))
         return grant
 
     def _may_use(self, entry: Entry, slot: HoldSlot) -> bool:
@@ -98,7 +110,7 @@ class Backfill:
         return holder not in self._passed
 
     def _may_borrow(self, entry: Entry, slot: HoldSlot) -> bool:
-        """Not if it could not be evicted again, or once only borrowers are in the hold's way."""
+        """A loan must be recallable, so none goes towards a guarantee. None is made once the hold is due."""
         is_loan = entry.preemptible and not self._is_owed(entry) and not self._is_ahead(entry, slot)
         return is_loan and slot.until > self._ledger.now
 

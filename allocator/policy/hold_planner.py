@@ -19,16 +19,17 @@ from evenhand.allocator.policy.openings import (
     opening_on,
     within_limits,
 )
+from evenhand.allocator.policy.rounds import Round
 from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import EmptyCluster, limits_of
-from evenhand.allocator.state.records import Agent, Client, Entry, Hold, HoldSlot, Member
+from evenhand.allocator.state.records import Agent, Client, Entry, Hold, HoldSlot
 from evenhand.model.holds import HoldCause, HoldState
 
 OVERDUE_SECONDS = 86400.0
 # An owner who has had more than its part still gets an overdue start this often.
-TURN_SECONDS = 7 * 86400.0
+SURE_START_SECONDS = 7 * 86400.0
 AGENTS_PER_HOLD = 4
 MOST_HELD_AGENTS = 16
 MOST_SLOTS = 64
@@ -44,8 +45,7 @@ class HoldPlanner:
         self._holds = holds
         self._after_seconds = after_seconds
         self._within_seconds = within_seconds
-        # The entries that reviews have searched for since one last got through within its budget.
-        self._searched: set[Entry] = set()
+        self._round = Round()
 
     def review(self, entries: Sequence[Entry], budget: Budget) -> float:
         """`entries` is the open shaped demand. Returns when time alone could change something."""
@@ -57,14 +57,13 @@ class HoldPlanner:
         times = [*ready_at.values(), *map(_overdue_at, ready)]
         if ready or holds.waiting:
             with Plan(self._ledger, budget) as plan:
-                choice = _Choice(plan, holds, entries, ready, self._searched, self._within_seconds)
+                choice = _Choice(plan, holds, entries, ready, self._round, self._within_seconds)
                 slots = choice.make()
             holds.set_waiting(slots)
             if choice.was_cut_short:
                 return now
             times += choice.times
-        self._searched.clear()
-        return min([time for time in times if time > now], default=math.inf)
+        return now if self._round.end() else min([time for time in times if time > now], default=math.inf)
 
     def _ready_at(self, entry: Entry) -> float:
         """Demand whose tasks keep starting needs no hold, until one of them has waited a day."""
@@ -82,13 +81,13 @@ class _Choice:
         holds: Holds,
         entries: Sequence[Entry],
         ready: dict[Entry, None],
-        searched: set[Entry],
+        search: Round,
         within_seconds: float,
     ) -> None:
         self._plan, self._ledger, self._now = plan, plan.ledger, plan.ledger.now
         self._holds = holds
         self._entries, self._ready = entries, ready
-        self._searched_before, self._searched = set(searched), searched
+        self._round, self._to_search = search, search.resume(ready)
         self._within_seconds = within_seconds
         self._chosen: list[HoldSlot] = []
         self._counts = Counter(slot.hold.entry for slot in holds.evicting)
@@ -110,8 +109,11 @@ class _Choice:
         if self._is_complete:
             return self._chosen
         with Line(self._plan, self._entries) as line:
-            for client in self._overdue_clients():
-                self._give_overdue_slot(client, line)
+            served = {slot.hold.entry.client.member for slot in self._chosen}
+            for entry in self._overdue_entries():
+                member = entry.client.member
+                if member not in served and not self._is_complete and self._give_slot(entry, line, overdue=True):
+                    served.add(member)
             while not self._is_complete and (entry := line.first()):
                 if entry not in self._ready or not self._give_slot(entry, line, overdue=False):
                     line.drop(entry)
@@ -130,25 +132,9 @@ class _Choice:
     def _empty_cluster(self) -> EmptyCluster:
         return EmptyCluster(self._plan.budget.over(self._ledger.roles.by_name), self._ledger.pool.total)
 
-    def _overdue_clients(self) -> list[Client]:
-        """First the one that has gone longest without a start, so that no backlog takes every turn."""
-        waits: dict[Client, float] = {}
-        for entry in self._ready:
-            if _overdue_at(entry) <= self._now:
-                since = _waits_since(entry)
-                waits[entry.client] = min(since, waits.get(entry.client, math.inf))
-        return sorted(waits, key=waits.__getitem__)
-
-    def _give_overdue_slot(self, client: Client, line: Line) -> None:
-        """It goes by the client's own order, but first to entries that have started nothing for a day."""
-        if self._is_complete or any(slot.overdue and _member_of(slot) is client.member for slot in self._chosen):
-            return
-        entries = [entry for entry in client.entries if entry in self._ready]
-        while _overdue_at(entries[-1]) > self._now:
-            entries.pop()
-        for entry in sorted(entries, key=lambda each: each.launched_at + OVERDUE_SECONDS > self._now):
-            if self._give_slot(entry, line, overdue=True):
-                return
+    def _overdue_entries(self) -> list[Entry]:
+        """First those that have gone longest without a start, so that no backlog takes every turn."""
+        return sorted((entry for entry in self._ready if _overdue_at(entry) <= self._now), key=_waits_since)
 
     def _has_claim(self, entry: Entry) -> bool:
         """Its owner must be within its part: lately among all who wait, and in the long run among those with a backlog.
@@ -157,7 +143,7 @@ class _Choice:
         would have more than their share.
         """
         member, usage, now = entry.client.member, self._ledger.usage, self._now
-        if now - member.account.last_overdue_start >= TURN_SECONDS:
+        if now - member.account.last_overdue_start >= SURE_START_SECONDS:
             return True
         reachable = sum([agent.total.total for agent in self._plan.budget.over(self._agents_for(entry))])
         whole = lane_min(reachable, self._empty_cluster.most_for(entry.client)) & lanes_of(entry.need.vector)
@@ -171,15 +157,15 @@ class _Choice:
         return [Rivals(dict.fromkeys(each.client.member.node for each in some)) for some in (self._entries, old)]
 
     def _give_slot(self, entry: Entry, line: Line | None, *, overdue: bool) -> bool:
-        """Without a line, the slot is one that the entry has and keeps."""
+        """Plans a hold for one more of its tasks, if it qualifies. `line` is None for an overdue slot that goes on."""
         if entry.offered + self._counts[entry] >= entry.count:
             return False
         hold = self._holds.waiting_hold(entry) or Hold(entry, HoldState.OPEN)
         slot = HoldSlot(hold, None, HoldCause.LARGE_TASK, self._now, self._now, (), overdue)
-        may_search = entry not in self._searched_before and self._plan.budget.allows_more()
-        self.was_cut_short |= not may_search and entry not in self._searched_before
+        may_search = entry in self._to_search and self._plan.budget.allows_more()
+        self.was_cut_short |= not may_search and entry in self._to_search
         if may_search:
-            self._searched.add(entry)
+            self._round.note_tried(entry)
         elif self._counts[entry] >= len(hold.slots):
             return False
         if not fits(entry.need.vector, self._empty_cluster.most_for(entry.client)):
@@ -201,7 +187,7 @@ class _Choice:
             needs_agent = is_kept_out_by_guarantees(self._ledger, entry)
         else:
             # It has refused that room, or may take it from a hold that is behind it. Overdue, it is ahead of them all.
-            openings, needs_agent = [Opening(self._now, roomy, [])] * slot.overdue, True
+            openings, needs_agent = [Opening(self._now, roomy, [])] if slot.overdue else [], True
         for on_agent in openings:
             if needs_agent and (on_agent.agent in self._taken or not _scope_of(entry).admits(on_agent.agent.slot)):
                 continue
@@ -238,7 +224,7 @@ class _Choice:
         return allowed if first is None or first.client is client else None
 
     def _take(self, slot: HoldSlot) -> None:
-        """If one task's end frees all that it needs, it has its turn and its agent, but no room need be kept idle."""
+        """Uses up the entry's turn and the agent. If one task's end frees all that it needs, no hold comes of it."""
         entry = slot.hold.entry
         is_needless = not needs_gathering(entry, slot.awaited)
         has_rivals = slot.overdue and len(self._ledger.demand.asking) > 1
@@ -265,9 +251,9 @@ class _Choice:
         agents = self._agents_for(entry)
         could_run = self._ledger.placer.could_ever_run_on
         taken = {each for each in self._taken if scope.admits(each.slot) and could_run(entry, each)}
-        if len(taken.intersection(self._gathering)) >= max(1, len(agents) // AGENTS_PER_HOLD):
-            return openings if slot.overdue else []
-        if len(agents) == len(own) + len(taken):
+        if not slot.overdue and len(taken.intersection(self._gathering)) >= max(1, len(agents) // AGENTS_PER_HOLD):
+            return []
+        if all(agent in own or agent in taken for agent in agents):
             return openings
         if (key := (self._key_of(entry), by_limits, is_backlog(entry))) not in self._openings:
             roomiest = heapq.nlargest(_AGENTS_COMPARED, self._plan.budget.over(agents), key=attrgetter("free.total"))
@@ -316,7 +302,3 @@ def _waits_since(entry: Entry) -> float:
 
 def _overdue_at(entry: Entry) -> float:
     return _waits_since(entry) + OVERDUE_SECONDS
-
-
-def _member_of(slot: HoldSlot) -> Member:
-    return slot.hold.entry.client.member

@@ -283,14 +283,14 @@ class Holds:
         return False
 
     def _is_left_to_the_order(self, slot: HoldSlot) -> bool:
-        """A backlog takes its turn for room that needed no gathering, and its hold goes on for a further task."""
+        """If a backlog's task fits already, the cycle says whether it is its turn, and the hold stays for the next."""
         entry = slot.hold.entry
         return (
             is_backlog(entry) and not goes_by_limits(slot) and bool(self._ledger.placer.fit(entry, entry.preemptible))
         )
 
     def _whole_room(self, slot: HoldSlot) -> tuple[Agent, Bundle] | None:
-        """A hold may not keep what is owed to a guarantee, but its task may borrow that once it makes up the rest."""
+        """Where its task fits now, best on the held agent. A preemptible one may count on idle guarantees too."""
         placer, entry = self._ledger.placer, slot.hold.entry
         borrows = entry.preemptible and (slot in self.evicting or not self._is_anyone_owed_waiting(entry))
         if slot.agent and (bundle := placer.fit_on(entry, slot.agent, borrows)):

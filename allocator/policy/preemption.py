@@ -15,6 +15,7 @@ from evenhand.allocator.budget import Budget
 from evenhand.allocator.fairness.shares import is_below
 from evenhand.allocator.placement.agent_sets import Scope
 from evenhand.allocator.policy.holds import Holds
+from evenhand.allocator.policy.rounds import Round
 from evenhand.allocator.policy.victims import Claim, branch_of, standing, start_of, youngest_first
 from evenhand.allocator.resources.vectors import excess, overlap
 from evenhand.allocator.state.ledger import Ledger
@@ -43,8 +44,7 @@ class Preemption:
         self._ledger = ledger
         self._holds = holds
         self._min_runtime_seconds = min_runtime_seconds
-        # Where a search that was cut short goes on: entries that are done, and the agents tried for the next.
-        self._searched: set[Entry] = set()
+        self._round = Round()
         self._tried: _Tried = set()
         # The last review stopped before it had tried every claim.
         self.was_cut_short = False
@@ -67,8 +67,10 @@ class Preemption:
             times = [search.youngest_due + self._min_runtime_seconds, *(each.client.no_holds_until for each in entries)]
         if self.was_cut_short:
             return now
-        self._searched.clear()
         self._tried.clear()
+        self.was_cut_short = self._round.end()
+        if self.was_cut_short:
+            return now
         return min(
             [time for time in (*times, *(slot.until for slot in holds.evicting)) if time > now], default=math.inf
         )
@@ -76,9 +78,10 @@ class Preemption:
     def _claims(self, search: "_Search", plan: Plan, entries: Sequence[Entry]) -> Iterator[_Choice]:
         """One task at a time, in the one order."""
         # Searches in vain are the costly ones, so a framework with many must not make the others wait for them all.
-        late = {entry.client for entry in self._searched}
+        late = set(self._round.tried_clients)
         entries = [each for each in entries if self._ledger.now >= each.client.no_holds_until]
-        entries = [each for each in entries if each not in self._searched and search.has_claim(each)]
+        to_search = self._round.resume(entries)
+        entries = [each for each in entries if each in to_search and search.has_claim(each)]
         slots = _MOST_SLOTS - len(self._holds.evicting)
         with Line(plan, entries, late=late) as line:
             while slots > 0 and not plan.budget.is_spent and (entry := line.first()):
@@ -89,7 +92,7 @@ class Preemption:
                 line.drop(entry)
                 late.add(entry.client)
                 if not search.was_stopped:
-                    self._searched.add(entry)
+                    self._round.note_tried(entry)
                     # That is progress, so the budget counts from here at the latest.
                     plan.budget.allows_more()
 

@@ -10,6 +10,7 @@ from evenhand.allocator.policy.backfill import Backfill
 from evenhand.allocator.policy.hold_planner import HoldPlanner
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.preemption import Preemption
+from evenhand.allocator.policy.rounds import Round
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.records import Agent, Entry, Grant, Subscription
 
@@ -17,7 +18,7 @@ _ENTRIES_PER_CLIENT = 100
 # Shared equally between the clients that have demand, with at least one each.
 _ENTRIES_PER_REVIEW = 5000
 
-_REST_SECONDS = 0.25
+_PAUSE_SECONDS = 0.25
 # Evictions are urgent, and may have more of the caller's time than holds.
 _TIME_FOR_EVICTIONS, _TIME_FOR_HOLDS = 0.1, 0.02
 
@@ -38,15 +39,16 @@ class Reviews:
         self._planner = HoldPlanner(ledger, self.holds, settings.hold_after_seconds, settings.hold_for_seconds)
         # Something has happened since the last review.
         self._is_dirty = False
-        self._rested_at = -math.inf
+        self._paused_until = -math.inf
         self._due_at = math.inf
         # The demand that the next cycle is to try on held room.
         self._to_backfill: list[Entry] = []
+        self._backfill_round = Round()
 
     @property
     def next_at(self) -> float:
         has_subject = self._ledger.demand.asking or self.holds.waiting or self.holds.evicting
-        return max(self._rested_at, -math.inf if self._is_dirty else self._due_at) if has_subject else math.inf
+        return max(self._paused_until, -math.inf if self._is_dirty else self._due_at) if has_subject else math.inf
 
     @property
     def has_work(self) -> bool:
@@ -87,8 +89,10 @@ class Reviews:
         entries = open_entries(self._ledger, for_holds)
         self._due_at = min(self._planner.review(entries, for_holds), self.preemption.review(entries, for_evictions))
         self._to_backfill = entries if holds.waiting else []
-        rest = for_evictions.rest_seconds(_TIME_FOR_EVICTIONS) + for_holds.rest_seconds(_TIME_FOR_HOLDS)
-        self._rested_at = now + max(_REST_SECONDS, rest)
+        if not self._to_backfill:
+            self._backfill_round.end()
+        pause = for_evictions.pause_seconds(_TIME_FOR_EVICTIONS) + for_holds.pause_seconds(_TIME_FOR_HOLDS)
+        self._paused_until = now + max(_PAUSE_SECONDS, pause)
 
     def run_cycle(self, max_steps: int) -> list[Grant]:
         """Holds come first for what has been freed, and then the demand that may use their room."""
@@ -98,8 +102,10 @@ class Reviews:
         grants = holds.gather() if holds.is_dirty or holds.waiting or holds.evicting else []
         if self._to_backfill:
             entries, self._to_backfill, budget = self._to_backfill, [], Budget()
-            grants += Backfill(ledger, holds, budget).run(entries)
-            self._rested_at = max(self._rested_at, ledger.now + budget.rest_seconds(_TIME_FOR_HOLDS))
+            backfill = Backfill(ledger, holds, self._backfill_round, budget)
+            grants += backfill.run(entries)
+            self._is_dirty |= backfill.was_cut_short
+            self._paused_until = max(self._paused_until, ledger.now + budget.pause_seconds(_TIME_FOR_HOLDS))
         self._is_dirty |= bool(grants)
         return grants + ledger.run_cycle(range(max_steps))
 

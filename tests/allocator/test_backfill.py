@@ -119,3 +119,27 @@ def test_a_sweep_does_not_follow_its_own_long_task_into_held_room_because_its_la
     backlog = cluster.submit("sweep", "cpus:1", 100, seconds=HOUR)
     cluster.advance(4.9 * HOUR)
     assert (backlog.started, start_of(cluster, "large")) == (0, 5 * HOUR)
+
+
+def test_demand_with_a_hold_of_its_own_may_backfill_another():
+    cluster = BusyCluster(**dict.fromkeys("abcdefgh", "cpus:8"))
+    cluster.submit("busy", "cpus:1", limit=20 * DAY, where=["id=a"])
+    cluster.submit("busy", "cpus:1", 7, limit=2 * HOUR, where=["id=a"])
+    cluster.submit("busy", "cpus:1", 56, limit=10 * DAY)
+    cluster.submit("large", "cpus:8", where=["id=a"])
+    cluster.advance(60)
+    cluster.submit("short", "cpus:2", limit=HOUR)
+    cluster.advance(60)
+    assert {hold.role for hold in cluster.holds()} == {"large", "short"}
+    assert start_of(cluster, "short") == 2 * HOUR
+    assert {hold.role for hold in cluster.holds()} == {"large"}
+
+
+def test_backfill_reaches_the_end_of_a_long_queue():
+    cluster = held_until(DAY)
+    for number in range(20):
+        cluster.join(f"long{number}", *(entry(f"job{job}", "cpus:4", 1, limit=7 * DAY) for job in range(100)))
+    cluster.role("large", weight=1000)
+    cluster.submit("busy", "cpus:1", limit=600)
+    cluster.advance(60)
+    assert cluster.running() == {"busy": 3}

@@ -66,3 +66,12 @@ def test_asking_changes_nothing():
         return [(time, task.role, task.agent_id) for time, task in cluster.starts]
 
     assert len(starts(True)) == 18 and starts(True) == starts(False)
+
+
+def test_a_backlogs_next_task_is_expected_before_the_one_that_its_hold_is_for():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("busy", "cpus:4", limit=100)
+    cluster.submit("busy", "cpus:1", 4, limit=9000)
+    cluster.submit("large", "cpus:4", 2)
+    cluster.advance(31)
+    assert ([hold.until for hold in cluster.holds()], cluster.explain("large")[0].expected_start.at) == ([9000], 100)

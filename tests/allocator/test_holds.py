@@ -462,3 +462,38 @@ def test_a_held_task_is_told_of_the_resource_that_it_lacks_and_not_of_one_that_n
     first = waiting.reasons[0]
     assert (first.kind.name, first.resource, first.held, first.needed) == ("HOLDING", "cpus", 1000, 4000)
     assert waiting.nearest_miss.lacks == {"cpus": 3000}
+
+
+def test_a_slow_hold_on_another_agent_denies_none_to_overdue_demand():
+    cluster = UnevenCluster(large="cpus:8", **dict.fromkeys("abc", "cpus:4"))
+    cluster.submit("long", "cpus:1", limit=30 * DAY, where=["id=large"])
+    cluster.want("sweep", "cpus:1", seconds=6 * HOUR)
+    cluster.submit("first", "cpus:8")
+    cluster.advance(2 * DAY)
+    cluster.submit("second", "cpus:4")
+    assert wait_for(cluster, "second", 30 * DAY) <= DAY + 12 * HOUR
+
+
+def test_an_owners_old_demand_does_not_make_its_new_demand_overdue():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.submit("busy", "cpus:1", 8, limit=9 * DAY)
+    cluster.role("sly", limit="cpus:4")
+    cluster.join("sly", old := entry("old", "cpus:6", 1))
+    cluster.advance(2 * DAY)
+    cluster.request("sly", "sly", [entry("new", "cpus:4", 1), old])
+    cluster.advance(60)
+    assert [(hold.demand.id, hold.overdue) for hold in cluster.holds()] == [("new", False)]
+
+
+def test_a_framework_that_keeps_renaming_hopeless_demand_denies_others_no_hold():
+    cluster = BusyCluster({"hold_after_seconds": 1}, large="cpus:2000", small="gpus:8")
+    cluster.role("lab", limit="cpus:1000", weight=100)
+    cluster.submit("lab", "cpus:1", 1000, endless=True)
+    cluster.submit("train", "gpus:1", 8, limit=DAY)
+    cluster.submit("train", "gpus:8")
+    for number in range(3):
+        cluster.add_framework(f"sly{number}", ["lab"])
+    for turn in range(15):
+        cluster.request(f"sly{turn % 3}", "lab", [entry(f"{turn}-{job}", "cpus:1", 1) for job in range(100)])
+        cluster.advance(2)
+    assert [hold.role for hold in cluster.holds()] == ["train"]
