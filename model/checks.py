@@ -29,7 +29,7 @@ def check_seconds(field: str, seconds: float) -> None:
     if not isinstance(seconds, (int, float)):
         raise invalid(field, f"must be a number of seconds, not {quoted(seconds)}")
     if not 0 <= seconds <= YEAR_SECONDS:
-        raise invalid(field, f"must be between 0 and {YEAR_SECONDS:.0f} seconds (a year), not {seconds}")
+        raise invalid(field, f"must be between 0 and {YEAR_SECONDS:.0f} seconds (a year), not {seconds:.12g}")
 
 
 def check_seconds_between(field: str, seconds: float, least: float, most: float) -> None:

@@ -19,8 +19,8 @@ _MONTH = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
 _OTHER_DATE = re.compile(rf"\d+([-/.])\w+\1\d+\b|.*\b(?:{_MONTH})\w*,? +\d", re.ASCII | re.IGNORECASE)
 # From 2009 to 2036.
 _SERIAL_DATE = re.compile(r"4\d{4}(?:[.,](\d+))?", re.ASCII)
-# The last is what Slurm writes.
-_NO_LIMIT = ("", "none", "unlimited")
+# With what Slurm, SWF and spreadsheets write.
+_NO_LIMIT = ("", "none", "unlimited", "infinite", "partition_limit", "-1", "n/a")
 _NUMBER_END = re.compile(r"[\d.]$")
 
 

@@ -76,7 +76,16 @@ def test_every_column_of_a_task(read):
 
 @pytest.mark.parametrize("column", ["time_limit", "Time limit", "Timelimit"])
 def test_owners_and_time_limits(read, column):
-    limits = {"90": 90, "1h30m": 5400, "2-01:30:00": 178_200, "": 0, "0": 0, "UNLIMITED": 0}
+    limits = {
+        "90": 90,
+        "1h30m": 5400,
+        "2-01:30:00": 178_200,
+        "": 0,
+        "0": 0,
+        "UNLIMITED": 0,
+        "Partition_Limit": 0,
+        "-1": 0,
+    }
     rows = "".join(f"a,0,1,1,ann,{limit}\n" for limit in [*limits, "soon", "366d"])
     workload = read(f"role,arrival,duration,cpus,owner,{column}\n{rows}")
     assert [(task.owner, task.time_limit) for task in workload.tasks] == [("ann", each) for each in limits.values()]

@@ -7,6 +7,7 @@ import shlex
 from evenhand.master.core.state import Cluster
 from evenhand.model.amounts import format_amounts
 from evenhand.model.demand import Demand
+from evenhand.model.durations import format_duration
 from evenhand.model.holds import HoldCause
 from evenhand.model.phrases import amount_of, amounts_in_words, counted, duration, percent, short_amount, span
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
@@ -20,7 +21,7 @@ _FLAGS = {ReasonKind.LIMIT: "--limit", ReasonKind.MEMBER_LIMIT: "--member-limit"
 _TOO_FULL = "Raising that alone would not start it yet."
 
 CAUSES_OF_HOLDS = {
-    HoldCause.LARGE_TASK: "no agent has had room for it",
+    HoldCause.LARGE_TASK: "it needs the room of several tasks",
     HoldCause.GUARANTEE: "its role is below its guarantee",
     HoldCause.FAIR_SHARE: "its role is below its fair share",
 }
@@ -87,7 +88,7 @@ def _quota_words(cluster: Cluster, reason: Reason, waiting: Waiting) -> _Words |
             asked = waiting.demand.time_limit_seconds if waiting.demand else 0.0
             message = f"its time limit of {span(asked)} is above the {span(reason.seconds)} that role {role} allows"
             roles = [each.role for each in waiting.reasons if each.kind is ReasonKind.TIME_LIMIT]
-            commands = (_role_set(each, ["--max-time-limit", f"{math.ceil(asked)}s"]) for each in roles)
+            commands = (_role_set(each, ["--max-time-limit", format_duration(math.ceil(asked))]) for each in roles)
             return message, f"Ask for less time, or allow more with: {' && '.join(commands)}"
         case ReasonKind.GUARANTEE:
             message = f"room is kept for the guarantee of role {role}, which uses {held} of its {bound}"
@@ -170,7 +171,7 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
             where = f"the room on {agents}" if reason.agents else "room under its limit"
             remedy = "It is offered again when that task has started."
             if reason.until is not None and reason.until > cluster.now + _SHORTEST_GAP_SECONDS:
-                remedy += " Until then it is for tasks that will have ended by then, and preemptible ones."
+                remedy += " Tasks that should end by then may use it, and so may preemptible ones."
             return f"{where} is held for {claimant}{within}", remedy
         case ReasonKind.HOLDING:
             resource = reason.resource

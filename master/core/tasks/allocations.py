@@ -91,7 +91,7 @@ class Allocations:
                 self._stop_keeping(group)
         self._fit(agent, group)
 
-    def remove(self, agent: AgentRecord, launch: Launch) -> bool:
+    def remove(self, agent: AgentRecord, launch: Launch, *, ran_its_course: bool = False) -> bool:
         """Frees what no other launch of its group needs. False if the launch was in no group."""
         group = self.group_of(agent, launch)
         if group is None:
@@ -99,7 +99,7 @@ class Allocations:
         if self._shards.watches_load:
             self._shards.load_changed()
         if len(group.launches) == 1:
-            self._release(agent, group)
+            self._release(agent, group, ran_its_course=ran_its_course)
         else:
             group.launches = tuple(each for each in group.launches if each is not launch)
             self._fit(agent, group)
@@ -237,7 +237,7 @@ class Allocations:
             endless=payer.task.endless,
         )
 
-    def _release(self, agent: AgentRecord, group: LaunchGroup) -> None:
+    def _release(self, agent: AgentRecord, group: LaunchGroup, *, ran_its_course: bool = False) -> None:
         groups = self._groups[agent]
         del groups[group.launches[0].group_id]
         if not groups:
@@ -245,7 +245,7 @@ class Allocations:
         if group.kept_for:
             self._stop_keeping(group)
         if group.allocation is not None:
-            self._cluster.allocator.release(group.allocation)
+            self._cluster.allocator.release(group.allocation, ran_its_course=ran_its_course)
 
     def _stop_keeping(self, group: LaunchGroup) -> None:
         group.kept_for, group.inherited = None, False

@@ -137,7 +137,9 @@ class Tasks:
             if task.launch.task.keep_room_seconds and (seconds := self._seconds_to_keep_allocation(task)) > 0:
                 self._allocations.keep(task, seconds)
             else:
-                self._allocations.remove(task.agent, task.launch)
+                # A typo or a change of mind says nothing of how long the next task will run.
+                ran_its_course = update.state is TaskState.FINISHED or update.reason is TaskReason.TIME_LIMIT
+                self._allocations.remove(task.agent, task.launch, ran_its_course=ran_its_course)
         if framework.removed:
             self._settle_if_ended(task)
             return

@@ -365,3 +365,16 @@ def test_a_new_master_knows_when_ordinary_tasks_started_and_so_when_their_limits
     driver.advance(31)
     assert [each.launched_at for each in driver.views.tasks(ADMIN, "", "", "", False)] == [started_at] * 2
     assert [hold.until for hold in driver.core.cluster.allocator.holds()] == [started_at + 1000]
+
+
+@pytest.mark.parametrize(("state", "guess"), [("FINISHED", 5), ("FAILED", 1000), ("KILLED", 1000)])
+def test_only_a_task_that_ran_its_course_shortens_the_guess_for_the_next(driver, state, guess):
+    agent = driver.agent(resources="cpus:2")
+    batch = Workload(driver, agent, "batch", 1, preemptible=False, time_limit_seconds=1000)
+    driver.advance(5)
+    agent.update(*batch.running, state)
+    batch.work()
+    started_at = driver.now
+    Workload(driver, agent, "eng", 1, Resources.of(cpus=2), preemptible=False)
+    driver.advance(2)
+    assert why(driver, "eng").waiting[0].expected_start.at == pytest.approx(started_at + guess, abs=0.1)
