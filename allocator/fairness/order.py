@@ -33,6 +33,7 @@ class Node(Generic[_Client]):
         "base_weight",
         "children",
         "client",
+        "floor",
         "held",
         "key",
         "lead",
@@ -57,6 +58,8 @@ class Node(Generic[_Client]):
         self.client = client
         # How far its past use is above its siblings', in steps. It scales `base_weight` to `weight`, and breaks ties.
         self.lead = 0
+        # It is ranked as if it held at least this share.
+        self.floor = 0.0
         self.weight = self.base_weight = 1.0
         self.weight_units = _WEIGHT_UNIT
         self.held: Vector = 0
@@ -153,15 +156,15 @@ class Order(Generic[_Client]):
 
     def set_weight(self, node: Node[_Client], weight: float) -> None:
         node.base_weight, self.needs_scaling = weight, True
-        self.set_lead(node, node.lead)
+        self.set_lead(node, node.lead, node.floor)
 
-    def set_lead(self, node: Node[_Client], lead: int) -> None:
+    def set_lead(self, node: Node[_Client], lead: int, floor: float = 0.0) -> None:
         assert node.parent is not None
         weight = node.base_weight * 2 ** -max(-1, min(1, lead / STEPS_PER_DOUBLING))
         units = round(weight * _WEIGHT_UNIT)
         if node.active:
             node.parent.active_weight += units - node.weight_units
-        node.lead, node.weight, node.weight_units = lead, weight, units
+        node.lead, node.floor, node.weight, node.weight_units = lead, floor, weight, units
         self.shift(node, 0)
 
     def set_tier(self, leaf: Node[_Client], tier: int) -> None:
@@ -261,7 +264,8 @@ class Order(Generic[_Client]):
             del queue[0 if queue[0] is place else bisect_left(queue, place)]
             node.place = None
         if node.tier != IDLE:
-            share = rounded(self.shares.dominant(node.held) / node.weight)
+            held = self.shares.dominant(node.held)
+            share = rounded((held if held > node.floor else node.floor) / node.weight)
             node.place = place = node.tier, share, node.lead, node.served, node
             if queue and place < queue[-1]:
                 insort(queue, place)
@@ -270,7 +274,8 @@ class Order(Generic[_Client]):
         parent.tier = queue[0][0] if queue else IDLE
 
     def _place_of(self, node: Node[_Client]) -> tuple[int, float, int, int, Node[_Client]]:
-        return node.tier, rounded(self.shares.dominant(node.held) / node.weight), node.lead, node.served, node
+        share = max(node.floor, self.shares.dominant(node.held))
+        return node.tier, rounded(share / node.weight), node.lead, node.served, node
 
     def _update_activity(self, node: Node[_Client]) -> None:
         active = node.wants or node.held != 0
@@ -284,7 +289,8 @@ class Order(Generic[_Client]):
             node.levels = _Levels(node, self.shares)
         levels = node.levels
         for child in levels.stale:
-            levels.record(child, self._levelled(child) if child.sub_roles else self.shares.fractions(child.held))
+            vector = self._levelled(child) if child.sub_roles else self.shares.fractions(child.held)
+            levels.record(child, [max(each, child.floor) for each in vector] if child.floor else vector)
         levels.stale.clear()
         return levels
 

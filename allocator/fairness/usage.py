@@ -1,7 +1,7 @@
 """The memory: what each owner and role has used, fading with time, and the weights that follow from it."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,9 @@ _MOST_IDLE_ACCOUNTS = 10_000
 # A small tree is scaled whenever it changes. A large one then pauses, for a thousand times as long as that took.
 _NODES_SCALED_AT_ONCE = 256
 _PAUSE_SECONDS_PER_NODE = 0.002
+
+# The size of what a leaf's client would start next, if it wants anything.
+_NextTask = Callable[[Any], Vector | None]
 
 
 @dataclass(slots=True)
@@ -123,8 +126,12 @@ class Usage:
         elif abs(now - self._updated_at) >= self._update_seconds:
             self._update(now)
 
-    def scale_weights(self, total: Vector, now: float) -> None:
-        """Gives each active node the lead that its usage has over its active siblings'."""
+    def scale_weights(self, total: Vector, now: float, next_task: _NextTask) -> None:
+        """Gives each active node the lead that its usage has over its active siblings'.
+
+        No weight can slow one whose every task exceeds its entitlement, since it holds nothing whenever one ends. So
+        while it leads, it counts as holding its next task, or its usage if that is less.
+        """
         if not self._averages or 0 <= now - self._scaled_at < self._pause_seconds:
             return
         order, totals = self._order, self._lanes.unpack(total)
@@ -136,8 +143,10 @@ class Usage:
             usual = sum(uses) / entitlement
             for child, use in zip(active, uses, strict=False):
                 own = entitlement * child.base_weight / weights
-                if (lead := round(STEPS_PER_DOUBLING * (use / own - usual))) != child.lead:
-                    order.set_lead(child, lead)
+                lead = round(STEPS_PER_DOUBLING * (use / own - usual))
+                floor = min(use, self._size_above(own, child, next_task)) if lead > 0 else 0.0
+                if lead != child.lead or floor != child.floor:
+                    order.set_lead(child, lead, floor)
                 parents.append((child, own))
         order.needs_scaling = False
         self._scaled_at = now
@@ -174,6 +183,17 @@ class Usage:
         twin = Usage(order, self._lanes, self._half_life)
         twin._averages, twin._originals = dict(self._averages), self._accounts
         return twin
+
+    def _size_above(self, entitlement: float, node: Node[Any], next_task: _NextTask) -> float:
+        """The share of the smallest task that is next under the node, or 0 unless that exceeds the entitlement."""
+        nodes, sizes = [node], []
+        for each in nodes:
+            nodes += [child for child in each.children if child.active]
+            if each.client is not None and (task := next_task(each.client)) is not None:
+                sizes.append(self._order.shares.dominant(task))
+                if sizes[-1] <= entitlement:
+                    return 0.0
+        return min(sizes, default=0.0)
 
     def _accrue(self, account: Account, now: float) -> None:
         used, pending, seconds = account.used, account.pending, now - account.changed_at

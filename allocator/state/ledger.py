@@ -70,7 +70,11 @@ class Ledger:
             self._shares_of = basis
             self.order.rescale(Shares(self.pool.total, self.codec.lanes.scalar.values()))
         if self.order.needs_scaling:
-            self.usage.scale_weights(self.pool.total, self.now)
+            self.usage.scale_weights(self.pool.total, self.now, self._next_task)
+
+    def _next_task(self, client: Client) -> Vector | None:
+        entry = next((each for each in client.entries if each.is_open and each.may_fit), None)
+        return self.placer.least_need(entry) if entry and client.enabled else None
 
     # Offers
 

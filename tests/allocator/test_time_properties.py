@@ -98,6 +98,18 @@ def test_long_run_shares_approach_the_weights_whatever_the_tasks_lengths_and_siz
         assert shares == pytest.approx({role: each / sum(weights.values()) for role, each in weights.items()}, abs=0.05)
 
 
+def test_tasks_larger_than_their_roles_entitlement_get_it_no_more_than_that(batch):
+    for rng in seeds(batch, 3):
+        cluster, weight = UnlikeAgents(rng, 2, 3), rng.randint(6, 10)
+        cpus = min(cpus for cpus, _ in cluster.machines)
+        cluster.role("small", weight=weight)
+        cluster.want("small", "cpus:2;mem:2", seconds=24 * HOUR)
+        cluster.want("large", f"cpus:{cpus};mem:{cpus}", seconds=rng.choice([4, 12]) * HOUR)
+        cluster.advance(5 * DAY)
+        shares = cluster.shares_over(30 * DAY, lambda task: task.role)
+        assert shares["large"] == pytest.approx(1 / (1 + weight), abs=0.04)
+
+
 def test_splitting_work_over_more_entries_or_frameworks_gains_an_owner_nothing(batch):
     for rng in seeds(batch, 4):
         cluster, shape = UnlikeAgents(rng), f"cpus:{rng.choice([1, 2, 4])};mem:1"
