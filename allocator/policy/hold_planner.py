@@ -24,7 +24,7 @@ from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import EmptyCluster, limits_of
-from evenhand.allocator.state.records import Agent, Client, Entry, Hold, HoldSlot
+from evenhand.allocator.state.records import Agent, Client, Entry, Hold, HoldSlot, Member
 from evenhand.model.holds import HoldCause, HoldState
 
 OVERDUE_SECONDS = 86400.0
@@ -92,6 +92,7 @@ class _Choice:
         self._chosen: list[HoldSlot] = []
         self._counts = Counter(slot.hold.entry for slot in holds.evicting)
         self._turns = 0
+        self._had_overdue_turn: set[Member] = set()
         self._taken: set[Agent] = set()
         # Those of them on which room may be kept idle.
         self._gathering: list[Agent] = []
@@ -109,11 +110,9 @@ class _Choice:
         if self._is_complete:
             return self._chosen
         with Line(self._plan, self._entries) as line:
-            served = {slot.hold.entry.client.member for slot in self._chosen}
             for entry in self._overdue_entries():
-                member = entry.client.member
-                if member not in served and not self._is_complete and self._give_slot(entry, line, overdue=True):
-                    served.add(member)
+                if entry.client.member not in self._had_overdue_turn and not self._is_complete:
+                    self._give_slot(entry, line, overdue=True)
             while not self._is_complete and (entry := line.first()):
                 if entry not in self._ready or not self._give_slot(entry, line, overdue=False):
                     line.drop(entry)
@@ -171,6 +170,8 @@ class _Choice:
         if not fits(entry.need.vector, self._empty_cluster.most_for(entry.client)):
             return False
         if overdue and line and not self._has_claim(entry):
+            # Its owner's later entries wait too, or their starts would keep putting off its weekly one.
+            self._had_overdue_turn.add(entry.client.member)
             return False
         if not (found := self._find(slot, line, may_search=may_search)):
             return False
@@ -180,9 +181,11 @@ class _Choice:
     def _find(self, slot: HoldSlot, line: Line | None, *, may_search: bool) -> HoldSlot | None:
         plan, placer, entry = self._plan, self._ledger.placer, slot.hold.entry
         by_limits, roomy = goes_by_limits(slot), placer.present_fit(entry)
-        if roomy is None:
+        is_capped = roomy is not None and not placer.fit_on(entry, roomy, entry.preemptible)
+        # A hold that gave up its agent whenever only a limit was short could lack one or the other for ever.
+        if roomy is None or (is_capped and any(each.agent for each in slot.hold.slots)):
             openings, needs_agent = self._soonest(slot, may_search=may_search), True
-        elif not placer.fit_on(entry, roomy, entry.preemptible):
+        elif is_capped:
             openings = [Opening(self._now, roomy, [])]
             needs_agent = is_kept_out_by_guarantees(self._ledger, entry)
         else:
@@ -232,6 +235,8 @@ class _Choice:
             self._chosen.append(slot)
         self._counts[entry] += 1
         self._turns += 1
+        if slot.overdue:
+            self._had_overdue_turn.add(entry.client.member)
         self.times.append(slot.until)
         if slot.agent:
             self._taken.add(slot.agent)

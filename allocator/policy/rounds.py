@@ -6,7 +6,7 @@ from evenhand.allocator.state.records import Client, Entry
 
 
 class Round:
-    """Each entry is tried once. A client's new entries wait for the next round once it has been tried, so rounds end."""
+    """Each entry is tried once. Once a client has been tried, its new entries wait, so that every round ends."""
 
     def __init__(self) -> None:
         self.tried_clients: set[Client] = set()

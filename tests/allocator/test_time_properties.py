@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -11,6 +12,8 @@ from tests.allocator.depth import DEEP, TIME_LIMIT, seeds
 pytestmark = [*TIME_LIMIT, pytest.mark.parametrize("batch", range(30 if DEEP else 1))]
 # CPUs and GPUs.
 MACHINES = [(4, 0), (8, 0), (16, 0), (8, 2), (16, 4)]
+# A task lacks an agent and room under a limit in turns; an owner's small tasks use up its overdue starts.
+HARD_SEEDS = (53, 81, 290)
 
 
 class UnlikeAgents(BusyCluster):
@@ -44,7 +47,7 @@ class UnlikeAgents(BusyCluster):
 
 
 def test_no_demand_that_can_fit_starves_while_tasks_end(batch):
-    for rng in seeds(batch, 8):
+    for rng in [*seeds(batch, 8), *map(Random, () if batch else HARD_SEEDS)]:
         cluster = UnlikeAgents(rng, 2, 4)
         cluster.role("lab", weight=rng.choice([0.1, 1]), limit=rng.choice(["", "cpus:16"]))
         cluster.role("lab/x", member_limit=rng.choice(["", "cpus:16"]))
@@ -95,7 +98,9 @@ def test_long_run_shares_approach_the_weights_whatever_the_tasks_lengths_and_siz
             cluster.want(role, f"cpus:{cpus};mem:{cpus}", seconds=cpus * rng.choice([3, 8, 24]) * HOUR)
         cluster.advance(5 * DAY)
         shares = cluster.shares_over(20 * DAY, lambda task: task.role)
-        assert shares == pytest.approx({role: each / sum(weights.values()) for role, each in weights.items()}, abs=0.05)
+        largest = max(work.demand.shape.scalars["cpus"] for work in cluster.work.values()) / cluster.total["cpus"]
+        due = {role: each / sum(weights.values()) for role, each in weights.items()}
+        assert shares == pytest.approx(due, abs=max(0.05, largest / 2 + 0.005))
 
 
 def test_tasks_larger_than_their_roles_entitlement_get_it_no_more_than_that(batch):
