@@ -110,9 +110,9 @@ class _Choice:
         if self._is_complete:
             return self._chosen
         with Line(self._plan, self._entries) as line:
-            for entry in self._overdue_entries():
-                if entry.client.member not in self._had_overdue_turn and not self._is_complete:
-                    self._give_slot(entry, line, overdue=True)
+            for overdue in self._overdue_entries():
+                if overdue.client.member not in self._had_overdue_turn and not self._is_complete:
+                    self._give_slot(overdue, line, overdue=True)
             while not self._is_complete and (entry := line.first()):
                 if entry not in self._ready or not self._give_slot(entry, line, overdue=False):
                     line.drop(entry)
