@@ -10,8 +10,10 @@ from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.openings import expected_end, is_backlog
 from evenhand.allocator.policy.reviews import open_entries
 from evenhand.allocator.resources.bundles import Bundle
+from evenhand.allocator.resources.vectors import fits
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
+from evenhand.allocator.state.quota import EmptyCluster
 from evenhand.allocator.state.records import Agent, Entry, Holding, HoldSlot
 from evenhand.model.reasons import ExpectedStart, StartBasis
 
@@ -19,10 +21,11 @@ from evenhand.model.reasons import ExpectedStart, StartBasis
 MOST_TASKS = 20_000
 
 
-def expected_starts(ledger: Ledger, holds: Holds, budget: Budget) -> dict[Entry, ExpectedStart]:
+def expected_starts(ledger: Ledger, holds: Holds, empty: EmptyCluster, budget: Budget) -> dict[Entry, ExpectedStart]:
     """For each entry's next task, unless what it waits for is never expected to end."""
     starts: dict[Entry, ExpectedStart] = {}
-    if len(ledger.tasks) <= MOST_TASKS and (entries := open_entries(ledger, budget)):
+    entries = open_entries(ledger, budget) if len(ledger.tasks) <= MOST_TASKS else []
+    if entries := [entry for entry in entries if could_start(entry, empty)]:
         with Plan(ledger, budget) as plan, Line(plan, entries) as line:
             plan.release(holds.slots)
             starts = _Forecast(plan, line, entries, holds.slots).play()
@@ -36,6 +39,11 @@ def expected_starts(ledger: Ledger, holds: Holds, budget: Budget) -> dict[Entry,
     return starts
 
 
+def could_start(entry: Entry, empty: EmptyCluster) -> bool:
+    """Once all tasks have ended. A preemptible one may have what is kept for others, too."""
+    return entry.preemptible or fits(entry.need.vector, empty.most_for(entry.client))
+
+
 class _Forecast:
     """Room goes to holds, and then to the first in line that could use it. Later backfill is left out."""
 
@@ -47,6 +55,8 @@ class _Forecast:
         self._starts: dict[Entry, ExpectedStart] = {}
         self._now, self._basis, self._started = plan.ledger.now, StartBasis.TIME_LIMITS, 0
         self._serials = itertools.count()
+        # The look at every task counts against the budget, so a large cluster is played less far.
+        plan.budget.allows_more()
         self._endings = [
             (expected_end(self._ledger, each), next(self._serials), each)
             for agent in plan.budget.over(self._ledger.pool.by_slot).values()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.explain.feasibility import Absence, Feasibility, FeasibilityCounter, free_for
-from evenhand.allocator.explain.forecast import expected_starts
+from evenhand.allocator.explain.forecast import could_start, expected_starts
 from evenhand.allocator.explain.quota_reasons import (
     guarantee_reasons,
     limit_reasons,
@@ -19,7 +19,7 @@ from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.resources.vectors import Vector, excess, fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
-from evenhand.allocator.state.quota import short_limits
+from evenhand.allocator.state.quota import EmptyCluster, short_limits
 from evenhand.allocator.state.records import Agent, Client, Entry, HoldSlot
 from evenhand.model.demand import Demand
 from evenhand.model.reasons import ExpectedStart, NearestMiss, Reason, ReasonKind, Waiting
@@ -75,6 +75,7 @@ class Explainer:
             demand = dataclasses.replace(demand, count=int(entry.count))
         if entry.shape_class.need and not self._is_brief:
             reasons = with_working_remedies(self._ledger, self._holds, entry, reasons, self._budget.part())
+            is_stopped = is_stopped or not could_start(entry, self._empty_cluster)
             if not agent_id and not is_stopped and reasons[0].kind in _FOR_OTHER_TASKS:
                 start = self._expected_starts.get(entry)
         return Waiting(
@@ -96,7 +97,11 @@ class Explainer:
 
     @functools.cached_property
     def _expected_starts(self) -> dict[Entry, ExpectedStart]:
-        return expected_starts(self._ledger, self._holds, self._budget.part())
+        return expected_starts(self._ledger, self._holds, self._empty_cluster, self._budget.part())
+
+    @functools.cached_property
+    def _empty_cluster(self) -> EmptyCluster:
+        return EmptyCluster(self._budget.over(self._ledger.roles.by_name), self._ledger.pool.total)
 
     def _standing(self, entry: Entry) -> Iterator[Reason]:
         if entry.client.subscription.suppressed:

@@ -2,9 +2,10 @@
 
 import functools
 import heapq
+import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
@@ -37,6 +38,9 @@ _AGENTS_COMPARED = 64
 _OPENINGS_TRIED = 4
 # A hold gives up what it has gathered only for an agent that cuts its wait to this part.
 _WORTH_MOVING = 0.75
+# Holds last for hours, so a choice that took longer is not made again for each task that ends. They gather meanwhile.
+_QUICK_STEPS = 4000
+_LONGEST_PAUSE_SECONDS = 30.0
 
 
 class HoldPlanner:
@@ -46,12 +50,15 @@ class HoldPlanner:
         self._after_seconds = after_seconds
         self._within_seconds = within_seconds
         self._round = Round()
+        self._paused_until = -math.inf
 
     def review(self, entries: Sequence[Entry], budget: Budget) -> float:
         """`entries` is the open shaped demand. Returns when time alone could change something."""
         if not self._within_seconds:
             return math.inf
-        now, holds = self._ledger.now, self._holds
+        now, holds, steps_before = self._ledger.now, self._holds, budget.steps
+        if now < self._paused_until:
+            return self._paused_until
         ready_at = {entry: self._ready_at(entry) for entry in entries}
         ready = {entry: None for entry, at in ready_at.items() if at <= now}
         times = [*ready_at.values(), *map(_overdue_at, ready)]
@@ -63,6 +70,8 @@ class HoldPlanner:
             if choice.was_cut_short:
                 return now
             times += choice.times
+            if budget.steps - steps_before > _QUICK_STEPS:
+                self._paused_until = now + min(self._after_seconds, _LONGEST_PAUSE_SECONDS)
         return now if self._round.end() else min([time for time in times if time > now], default=math.inf)
 
     def _ready_at(self, entry: Entry) -> float:
@@ -260,16 +269,17 @@ class _Choice:
             return []
         if all(agent in own or agent in taken for agent in agents):
             return openings
-        if (key := (self._key_of(entry), by_limits, is_backlog(entry))) not in self._openings:
-            roomiest = heapq.nlargest(_AGENTS_COMPARED, self._plan.budget.over(agents), key=attrgetter("free.total"))
-            self._openings[key] = self._openings_on(entry, roomiest, by_limits)
-        others = [each for each in self._openings[key] if each.agent not in self._taken and each.agent not in own]
 
-        def rank(opening: Opening) -> tuple[bool, float]:
-            wait = (opening.at - self._now) * (_WORTH_MOVING if opening.agent in own else 1)
+        def rank(opening: Opening, held: Container[Agent] = ()) -> tuple[bool, float]:
+            wait = (opening.at - self._now) * (_WORTH_MOVING if opening.agent in held else 1)
             return is_backlog(entry) and not needs_gathering(entry, opening.awaited), wait
 
-        return heapq.nsmallest(_OPENINGS_TRIED + len(own), [*openings, *others], key=rank)
+        if (key := (self._key_of(entry), by_limits, is_backlog(entry))) not in self._openings:
+            roomiest = heapq.nlargest(_AGENTS_COMPARED, self._plan.budget.over(agents), key=attrgetter("free.total"))
+            self._openings[key] = sorted(self._openings_on(entry, roomiest, by_limits), key=rank)
+        others = (each for each in self._openings[key] if each.agent not in self._taken and each.agent not in own)
+        most = _OPENINGS_TRIED + len(own)
+        return sorted([*openings, *itertools.islice(others, most)], key=lambda each: rank(each, own))[:most]
 
     def _openings_on(self, entry: Entry, agents: Sequence[Agent], by_limits: bool) -> list[Opening]:
         """The soonest first. An agent on which tasks are being evicted is spoken for."""

@@ -42,8 +42,10 @@ def opening_on(ledger: Ledger, entry: Entry, agent: Agent, not_before: float, *,
     A backlog that waited for tasks as large as its own would only ever replace those, so it looks to the smaller first.
     """
     endings = sorted(_endings(ledger, entry, [*agent.tasks, *agent.offers], by_limits), key=itemgetter(0))
-    lacking = entry.need.vector & lanes_of(excess(entry.need.vector, agent.free.total))
-    smaller = [each for each in endings if not fits(lacking, each[1].bundle.total)] if is_backlog(entry) else endings
+    smaller = endings
+    if is_backlog(entry):
+        lacking = entry.need.vector & lanes_of(excess(entry.need.vector, agent.free.total))
+        smaller = [each for each in endings if not fits(lacking, each[1].bundle.total)]
     at = max(ledger.now, not_before)
     opening = _first_opening(ledger, entry, agent, at, smaller)
     return opening if opening or len(smaller) == len(endings) else _first_opening(ledger, entry, agent, at, endings)

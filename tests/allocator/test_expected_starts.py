@@ -75,3 +75,11 @@ def test_a_backlogs_next_task_is_expected_before_the_one_that_its_hold_is_for():
     cluster.submit("large", "cpus:4", 2)
     cluster.advance(31)
     assert ([hold.until for hold in cluster.holds()], cluster.explain("large")[0].expected_start.at) == ([9000], 100)
+
+
+def test_work_that_its_limit_would_never_allow_has_no_start_however_long_the_queue():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("barred", limit="cpus:1")
+    cluster.want("busy", "cpus:1", seconds=10)
+    cluster.submit("barred", "cpus:2")
+    assert cluster.explain("barred")[0].expected_start is None
