@@ -497,3 +497,15 @@ def test_a_framework_that_keeps_renaming_hopeless_demand_denies_others_no_hold()
         cluster.request(f"sly{turn % 3}", "lab", [entry(f"{turn}-{job}", "cpus:1", 1) for job in range(100)])
         cluster.advance(2)
     assert [hold.role for hold in cluster.holds()] == ["train"]
+
+
+def test_a_hold_expires_if_its_victim_does_not_end_and_nobody_is_evicted_twice():
+    cluster = BusyCluster(a="cpus:4")
+    cluster.want("spot", "cpus:2", 1, preemptible=True)
+    cluster.after = lambda *_: None
+    cluster.role("owner", guarantee="cpus:4")
+    cluster.submit("owner", "cpus:4")
+    cluster.advance(89)
+    assert (len(cluster.evictions), cluster.outcomes()) == (1, [])
+    cluster.advance(2)
+    assert (len(cluster.evictions), cluster.outcomes()[0]) == (1, "EXPIRED")

@@ -52,7 +52,8 @@ PATHS = [
         for cause in HoldCause
         if cause is not HoldCause.OTHER
     ),
-    *(f"hold.ended {outcome.value}" for outcome in HoldOutcome),
+    # No victim here outlives its eviction by 90 s. The allocator's own tests have one that does.
+    *(f"hold.ended {outcome.value}" for outcome in HoldOutcome if outcome is not HoldOutcome.EXPIRED),
     "loan of held room",
     "KILLED EVICTED",
     "eviction under a later master",
