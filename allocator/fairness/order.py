@@ -171,8 +171,11 @@ class Order(Generic[_Client]):
         if leaf.tier < OWED:
             self._called[leaf] = tier
         elif leaf.tier != tier:
-            leaf.tier = tier
-            self.shift(leaf, 0)
+            node, leaf.tier = leaf, tier
+            # Most leaves are only children for some levels, and this runs twice for each offer that is declined.
+            while (parent := node.parent) is not None and parent.sole_child is node and parent.levels is None:
+                node, parent.tier = parent, tier
+            self.shift(node, 0)
 
     def call(self, leaf: Node[_Client], tier: int) -> None:
         """Gives an active leaf a tier below OWED until it is dismissed, so that `first` picks among those called."""

@@ -78,9 +78,13 @@ class Waiting:
         self._order.set_tier(client.node, tier)
         if blocker is Blocker.SATISFIED:
             return
-        if Blocker.ROOM in blocker:
+        # That is the usual case, and testing a flag is slow.
+        lacks_only_room = blocker is Blocker.ROOM
+        if lacks_only_room or Blocker.ROOM in blocker:
             entry.shape_class.parked[entry] = None
             self._needing_room[entry.shape_class] = None
+        if lacks_only_room:
+            return
         if Blocker.NOT_OWED in blocker:
             self._await_claim(entry)
         if Blocker.QUOTA in blocker:
