@@ -8,7 +8,7 @@ from evenhand.model.fields import Amounts
 
 
 class HoldCause(enum.Enum):
-    LARGE_TASK = "large_task"  # it needs the room of several tasks
+    LARGE_TASK = "large_task"  # it has to wait for tasks to end
     GUARANTEE = "guarantee"  # its role is below its guarantee
     FAIR_SHARE = "fair_share"  # its role is below its fair share
     OTHER = "other"  # a cause that only a newer master knows

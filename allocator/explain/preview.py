@@ -166,7 +166,7 @@ class _Play:
             reviews.review()
             self._future.cut_short |= reviews.preemption.is_at_capacity
             yield from self._allocate()
-            if not reviews.holds.has_notices and not reviews.preemption.was_cut_short:
+            if not reviews.holds.has_notices and not reviews.preemption.round.has_more:
                 return
         self._future.cut_short = True
 

@@ -75,8 +75,8 @@ class Explainer:
             demand = dataclasses.replace(demand, count=int(entry.count))
         if entry.shape_class.need and not self._is_brief:
             reasons = with_working_remedies(self._ledger, self._holds, entry, reasons, self._budget.part())
-            is_stopped = is_stopped or not could_start(entry, self._empty_cluster)
-            if not agent_id and not is_stopped and reasons[0].kind in _FOR_OTHER_TASKS:
+            awaits_tasks = not agent_id and not is_stopped and reasons[0].kind in _FOR_OTHER_TASKS
+            if awaits_tasks and could_start(entry, self._empty_cluster):
                 start = self._expected_starts.get(entry)
         return Waiting(
             client.framework.id,

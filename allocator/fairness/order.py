@@ -33,18 +33,19 @@ class Node(Generic[_Client]):
         "base_weight",
         "children",
         "client",
-        "floor",
         "held",
         "key",
         "lead",
         "levels",
         "nested_children",
         "parent",
+        "past_share",
         "place",
         "queue",
         "served",
         "sole_child",
         "sub_roles",
+        "task_share",
         "tier",
         "wants",
         "weight",
@@ -58,8 +59,8 @@ class Node(Generic[_Client]):
         self.client = client
         # How far its past use is above its siblings', in steps. It scales `base_weight` to `weight`, and breaks ties.
         self.lead = 0
-        # It is ranked as if it held at least this share.
-        self.floor = 0.0
+        # It is ranked as if it held `task_share` more, but not more than `past_share` on that account.
+        self.past_share = self.task_share = 0.0
         self.weight = self.base_weight = 1.0
         self.weight_units = _WEIGHT_UNIT
         self.held: Vector = 0
@@ -156,15 +157,16 @@ class Order(Generic[_Client]):
 
     def set_weight(self, node: Node[_Client], weight: float) -> None:
         node.base_weight, self.needs_scaling = weight, True
-        self.set_lead(node, node.lead, node.floor)
+        self.set_lead(node, node.lead, node.past_share, node.task_share)
 
-    def set_lead(self, node: Node[_Client], lead: int, floor: float = 0.0) -> None:
+    def set_lead(self, node: Node[_Client], lead: int, past_share: float, task_share: float) -> None:
         assert node.parent is not None
         weight = node.base_weight * 2 ** -max(-1, min(1, lead / STEPS_PER_DOUBLING))
         units = round(weight * _WEIGHT_UNIT)
         if node.active:
             node.parent.active_weight += units - node.weight_units
-        node.lead, node.floor, node.weight, node.weight_units = lead, floor, weight, units
+        node.lead, node.weight, node.weight_units = lead, weight, units
+        node.past_share, node.task_share = past_share, task_share
         self.shift(node, 0)
 
     def set_tier(self, leaf: Node[_Client], tier: int) -> None:
@@ -268,7 +270,7 @@ class Order(Generic[_Client]):
             node.place = None
         if node.tier != IDLE:
             held = self.shares.dominant(node.held)
-            share = rounded((held if held > node.floor else node.floor) / node.weight)
+            share = rounded((held if held >= node.past_share else _ranked(node, held)) / node.weight)
             node.place = place = node.tier, share, node.lead, node.served, node
             if queue and place < queue[-1]:
                 insort(queue, place)
@@ -277,7 +279,7 @@ class Order(Generic[_Client]):
         parent.tier = queue[0][0] if queue else IDLE
 
     def _place_of(self, node: Node[_Client]) -> tuple[int, float, int, int, Node[_Client]]:
-        share = max(node.floor, self.shares.dominant(node.held))
+        share = _ranked(node, self.shares.dominant(node.held))
         return node.tier, rounded(share / node.weight), node.lead, node.served, node
 
     def _update_activity(self, node: Node[_Client]) -> None:
@@ -293,7 +295,7 @@ class Order(Generic[_Client]):
         levels = node.levels
         for child in levels.stale:
             vector = self._levelled(child) if child.sub_roles else self.shares.fractions(child.held)
-            levels.record(child, [max(each, child.floor) for each in vector] if child.floor else vector)
+            levels.record(child, [_ranked(child, each) for each in vector] if child.past_share else vector)
         levels.stale.clear()
         return levels
 
@@ -324,6 +326,10 @@ class Order(Generic[_Client]):
             elif node.children:
                 self._sort_children(node)
                 nodes.extend(node.children)
+
+
+def _ranked(node: Node[_Client], share: float) -> float:
+    return max(share, min(share + node.task_share, node.past_share))
 
 
 def path_of(node: Node[_Client]) -> Iterator[Node[_Client]]:

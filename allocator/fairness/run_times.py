@@ -9,6 +9,7 @@ from evenhand.allocator.resources.vectors import Vector
 
 _FIRST_GUESS_SECONDS = 3600.0
 _MOST_KINDS = 256
+_LONGEST_HALF_LIFE_SECONDS = 14 * 86400.0
 
 # The last two of something. With only one so far, it is there twice.
 _Pair = tuple[float, float]
@@ -17,7 +18,7 @@ _Pair = tuple[float, float]
 class RunTimes:
     """Work is alike if it has the same size and time limit. A limit is infinity where there is none."""
 
-    __slots__ = ("_by_kind", "_of_any", "_of_limit")
+    __slots__ = ("_by_kind", "_longest", "_longest_at", "_of_any", "_of_limit")
 
     def __init__(self) -> None:
         # The latest last.
@@ -25,15 +26,22 @@ class RunTimes:
         self._of_any: _Pair | None = None
         # As fractions of their time limits.
         self._of_limit: _Pair | None = None
+        self._longest = self._longest_at = 0.0
 
-    def record(self, size: Vector, limit: float, seconds: float) -> None:
-        seconds = max(seconds, 1.0)
+    def record(self, size: Vector, limit: float, start: float, end: float) -> None:
+        seconds = max(end - start, 1.0)
+        if seconds > self.longest_lately(end):
+            self._longest, self._longest_at = seconds, end
         self._by_kind[size, limit] = _after(self._by_kind.pop((size, limit), None), seconds)
         if len(self._by_kind) > _MOST_KINDS:
             del self._by_kind[next(iter(self._by_kind))]
         self._of_any = _after(self._of_any, seconds)
         if limit < math.inf:
             self._of_limit = _after(self._of_limit, seconds / limit)
+
+    def longest_lately(self, now: float) -> float:
+        """Its longest task's run time, fading with age."""
+        return self._longest * math.exp2(min(0.0, self._longest_at - now) / _LONGEST_HALF_LIFE_SECONDS)
 
     def guess(self, size: Vector, limit: float) -> float:
         """New work is expected to use as much of its limit as the owner's last did, so true limits are believed."""

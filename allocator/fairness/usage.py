@@ -1,5 +1,6 @@
 """The memory: what each owner and role has used, fading with time, and the weights that follow from it."""
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -21,8 +22,8 @@ _MOST_IDLE_ACCOUNTS = 10_000
 _NODES_SCALED_AT_ONCE = 256
 _PAUSE_SECONDS_PER_NODE = 0.002
 
-# The size of what a leaf's client would start next, if it wants anything.
-_NextTask = Callable[[Any], Vector | None]
+# The size of what a leaf's client would start next, or 0.
+_NextTask = Callable[[Any], Vector]
 
 
 @dataclass(slots=True)
@@ -129,24 +130,34 @@ class Usage:
     def scale_weights(self, total: Vector, now: float, next_task: _NextTask) -> None:
         """Gives each active node the lead that its usage has over its active siblings'.
 
-        No weight can slow one whose every task exceeds its entitlement, since it holds nothing whenever one ends. So
-        while it leads, it counts as holding its next task, or its usage if that is less.
+        Tasks are whole, and no weight slows one who holds nothing whenever a task ends. So while a node leads, it also
+        counts as holding one task more: the largest that is next among the siblings.
         """
         if not self._averages or 0 <= now - self._scaled_at < self._pause_seconds:
             return
         order, totals = self._order, self._lanes.unpack(total)
+
+        @functools.cache
+        def next_share(node: Node[Any]) -> float:
+            """Of the smallest task that is next under the node, or 0 if there is none."""
+            if node.client is not None:
+                return order.shares.dominant(next_task(node.client))
+            return min(filter(None, [next_share(child) for child in node.children if child.active]), default=0.0)
+
         parents: list[tuple[Node[Any], float]] = [(order.root, 1.0)]
         for parent, entitlement in parents:
             active = [child for child in parent.children if child.active and child.client is None]
             weights = sum([child.base_weight for child in active])
             uses = [self._share_of(child.key, totals, now) for child in active] if len(active) > 1 else [0.0]
-            usual = sum(uses) / entitlement
+            usual, largest = sum(uses) / entitlement, None
             for child, use in zip(active, uses, strict=False):
                 own = entitlement * child.base_weight / weights
                 lead = round(STEPS_PER_DOUBLING * (use / own - usual))
-                floor = min(use, self._size_above(own, child, next_task)) if lead > 0 else 0.0
-                if lead != child.lead or floor != child.floor:
-                    order.set_lead(child, lead, floor)
+                if lead > 0 and largest is None:
+                    largest = max(map(next_share, active))
+                shares = (use, largest) if lead > 0 and largest else (0.0, 0.0)
+                if lead != child.lead or shares != (child.past_share, child.task_share):
+                    order.set_lead(child, lead, *shares)
                 parents.append((child, own))
         order.needs_scaling = False
         self._scaled_at = now
@@ -183,17 +194,6 @@ class Usage:
         twin = Usage(order, self._lanes, self._half_life)
         twin._averages, twin._originals = dict(self._averages), self._accounts
         return twin
-
-    def _size_above(self, entitlement: float, node: Node[Any], next_task: _NextTask) -> float:
-        """The share of the smallest task that is next under the node, or 0 unless that exceeds the entitlement."""
-        nodes, sizes = [node], []
-        for each in nodes:
-            nodes += [child for child in each.children if child.active]
-            if each.client is not None and (task := next_task(each.client)) is not None:
-                sizes.append(self._order.shares.dominant(task))
-                if sizes[-1] <= entitlement:
-                    return 0.0
-        return min(sizes, default=0.0)
 
     def _accrue(self, account: Account, now: float) -> None:
         used, pending, seconds = account.used, account.pending, now - account.changed_at

@@ -1,7 +1,9 @@
 """Offers held room to other demand, where that does not delay the hold or the demand is ahead of it."""
 
+import itertools
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.policy.holds import Holds, goes_by_limits
@@ -11,41 +13,73 @@ from evenhand.allocator.resources.vectors import fits, overlap
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line
 from evenhand.allocator.state.quota import limits_of
-from evenhand.allocator.state.records import Entry, Grant, HoldSlot
+from evenhand.allocator.state.records import Allocation, Entry, Grant, HoldSlot
 from evenhand.model.holds import HoldState
+
+_GUESS = attrgetter("guess")
+# A guess does not count if the owner's longest tasks would put the hold off by more than this.
+_LONGEST_PUT_OFF_SECONDS = 86400.0
 
 
 class Backfill:
-    """One pass, in the one order."""
+    """One pass: first what is ahead of a hold, and then the rest, shortest first. Ties go by the one order."""
 
     def __init__(self, ledger: Ledger, holds: Holds, search: Round, budget: Budget) -> None:
         self._ledger = ledger
         self._holds = holds
         self._round = search
-        self._budget = budget
+        self._whole_budget, self._budget = budget, budget.part()
         # The entries whose turn has come, so that all who follow are behind them.
         self._passed: set[Entry] = set()
-        # Some entries are left for another pass.
-        self.was_cut_short = False
+        self._grants: list[Grant] = []
 
     def run(self, entries: Sequence[Entry]) -> list[Grant]:
-        holders = {slot.hold.entry for slot in self._holds.waiting}
         entries = [each for each in entries if each.position is not None and each.client.enabled and each.is_open]
-        wanting = {entry for entry in self._round.resume(entries) if self._slots_of_use(entry)}
-        grants: list[Grant] = []
-        if wanting:
-            taking_part = [entry for entry in entries if entry in wanting or entry in holders]
-            with Line(self._ledger, taking_part, self._budget) as line:
-                while wanting and self._budget.allows_more() and (entry := line.first()):
-                    self._passed.add(entry)
-                    if entry in wanting and entry.is_open and (grant := self._offer(entry)):
-                        grants.append(grant)
-                    else:
-                        self._round.note_tried(entry)
-                        wanting.discard(entry)
-                        line.drop(entry)
-        self.was_cut_short = bool(wanting) or self._round.end()
-        return grants
+        if wanting := {entry for entry in self._round.resume(entries) if self._slots_of_use(entry)}:
+            behind = self._serve_ahead(entries, wanting)
+            # With a budget of its own, so that every pass settles some.
+            self._budget = self._whole_budget.part()
+            for _, alike in itertools.groupby(sorted(behind, key=_GUESS), key=_GUESS):
+                self._serve_behind(list(alike))
+        return self._grants
+
+    def _serve_ahead(self, entries: Sequence[Entry], wanting: set[Entry]) -> list[Entry]:
+        """Returns those that are behind every hold whose room they could use."""
+        holders, behind = {slot.hold.entry for slot in self._holds.waiting}, []
+        taking_part = [entry for entry in entries if entry in wanting or entry in holders]
+        with Line(self._ledger, taking_part, self._budget) as line:
+            while wanting and self._has_budget() and (entry := line.first()):
+                self._passed.add(entry)
+                if entry in wanting and not any(self._is_ahead(entry, each) for each in self._slots_of_use(entry)):
+                    behind.append(entry)
+                elif entry in wanting and self._try(entry):
+                    continue
+                wanting.discard(entry)
+                line.drop(entry)
+        return behind
+
+    def _serve_behind(self, entries: Sequence[Entry]) -> None:
+        if len(entries) == 1:
+            # That is the usual case, and it needs no line.
+            while self._has_budget() and self._try(entries[0]):
+                pass
+            return
+        with Line(self._ledger, entries, self._budget) as line:
+            while self._has_budget() and (entry := line.first()):
+                if not self._try(entry):
+                    line.drop(entry)
+
+    def _has_budget(self) -> bool:
+        if not self._budget.allows_more():
+            self._round.cut_short()
+        return not self._budget.is_spent
+
+    def _try(self, entry: Entry) -> bool:
+        if entry.is_open and (grant := self._offer(entry)):
+            self._grants.append(grant)
+            return True
+        self._round.note_tried(entry)
+        return False
 
     def _slots_of_use(self, entry: Entry) -> list[HoldSlot]:
         """Others' slots whose room, on their agent or under a limit, may be all that the entry lacks."""
@@ -85,23 +119,27 @@ class Backfill:
         return grant
 
     def _may_use(self, entry: Entry, slot: HoldSlot) -> bool:
-        return self._is_ahead(entry, slot) or self._ledger.now + self._run_time(entry, slot) <= slot.until
+        left = slot.until - self._ledger.now
+        if self._is_ahead(entry, slot) or self._ledger.now + entry.time_limit <= slot.until:
+            return True
+        return entry.guess <= left and self._can_afford_a_guess(entry, slot) and not self._belies_its_guess(entry, slot)
 
-    def _run_time(self, entry: Entry, slot: HoldSlot) -> float:
-        """The guess where the hold can afford a wrong one, and otherwise the time limit."""
-        limit = entry.time_limit
-        is_strict = slot.hold.state is HoldState.FIRM or (goes_by_limits(slot) and limit < math.inf)
-        return limit if is_strict or (is_backlog(entry) and self._waits_for_its_like(entry, slot)) else entry.guess
+    def _can_afford_a_guess(self, entry: Entry, slot: HoldSlot) -> bool:
+        now, limit = self._ledger.now, entry.time_limit
+        if slot.hold.state is HoldState.FIRM or (goes_by_limits(slot) and limit < math.inf):
+            return False
+        at_worst = min(limit, entry.client.member.account.run_times.longest_lately(now))
+        return now + at_worst <= slot.until + _LONGEST_PUT_OFF_SECONDS
 
-    def _waits_for_its_like(self, entry: Entry, slot: HoldSlot) -> bool:
-        """Whether a task like the entry's is the last in the hold's way. A later one would hardly end before it."""
-        return any(
-            (each.client.member, each.bundle.total, each.time_limit)
-            == (entry.client.member, entry.need.vector, entry.time_limit)
-            and each.is_booked
-            and each.guessed_end(self._ledger.now) >= slot.until
-            for each in self._budget.over(slot.awaited)
-        )
+    def _belies_its_guess(self, entry: Entry, slot: HoldSlot) -> bool:
+        """Whether the last task in the hold's way is its owner's, and has put the hold off or is like its backlog."""
+        now, kind = self._ledger.now, (entry.need.vector, entry.time_limit)
+        for each in self._budget.over(slot.awaited):
+            if each.client.member is entry.client.member and each.is_booked and each.guessed_end(now) >= slot.until:
+                has_put_off = isinstance(each, Allocation) and slot.since < each.started_at < now - each.guess
+                if has_put_off or (is_backlog(entry) and (each.bundle.total, each.time_limit) == kind):
+                    return True
+        return False
 
     def _is_ahead(self, entry: Entry, slot: HoldSlot) -> bool:
         holder = slot.hold.entry

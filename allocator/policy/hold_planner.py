@@ -67,12 +67,12 @@ class HoldPlanner:
                 choice = _Choice(plan, holds, entries, ready, self._round, self._within_seconds)
                 slots = choice.make()
             holds.set_waiting(slots)
-            if choice.was_cut_short:
-                return now
             times += choice.times
-            if budget.steps - steps_before > _QUICK_STEPS:
-                self._paused_until = now + min(self._after_seconds, _LONGEST_PAUSE_SECONDS)
-        return now if self._round.end() else min([time for time in times if time > now], default=math.inf)
+        if self._round.end_search():
+            return now
+        if budget.steps - steps_before > _QUICK_STEPS:
+            self._paused_until = now + min(self._after_seconds, _LONGEST_PAUSE_SECONDS)
+        return min([time for time in times if time > now], default=math.inf)
 
     def _ready_at(self, entry: Entry) -> float:
         """Demand whose tasks keep starting needs no hold, until one of them has waited a day."""
@@ -95,9 +95,13 @@ class _Choice:
     ) -> None:
         self._plan, self._ledger, self._now = plan, plan.ledger, plan.ledger.now
         self._holds = holds
-        self._entries, self._ready = entries, ready
-        self._round, self._to_search = search, search.resume(ready)
+        # Classic frameworks take their turns, but get no holds.
+        self._stand_ins = dict.fromkeys(plan.ledger.demand.stand_ins())
+        self._entries, self._ready = [*entries, *self._stand_ins], ready
+        self._round = search
+        search.resume(ready)
         self._within_seconds = within_seconds
+        self._searched: set[Entry] = set()
         self._chosen: list[HoldSlot] = []
         self._counts = Counter(slot.hold.entry for slot in holds.evicting)
         self._turns = 0
@@ -109,7 +113,6 @@ class _Choice:
         self._openings: dict[object, list[Opening]] = {}
         # When the choice could come out otherwise.
         self.times: list[float] = []
-        self.was_cut_short = False
 
     def make(self) -> list[HoldSlot]:
         self._plan.release(self._holds.waiting)
@@ -123,7 +126,8 @@ class _Choice:
                 if overdue.client.member not in self._had_overdue_turn and not self._is_complete:
                     self._give_slot(overdue, line, overdue=True)
             while not self._is_complete and (entry := line.first()):
-                if entry not in self._ready or not self._give_slot(entry, line, overdue=False):
+                is_ready = entry in self._ready or entry in self._stand_ins
+                if not is_ready or not self._give_slot(entry, line, overdue=False):
                     line.drop(entry)
         return self._chosen
 
@@ -170,12 +174,10 @@ class _Choice:
             return False
         hold = self._holds.waiting_hold(entry) or Hold(entry, HoldState.OPEN)
         slot = HoldSlot(hold, None, HoldCause.LARGE_TASK, self._now, self._now, (), overdue)
-        may_search = entry in self._to_search and self._plan.budget.allows_more()
-        self.was_cut_short |= not may_search and entry in self._to_search
-        if may_search:
-            self._round.note_tried(entry)
-        elif self._counts[entry] >= len(hold.slots):
+        may_search = self._may_search(entry)
+        if not may_search and self._counts[entry] >= len(hold.slots):
             return False
+        # Even if it is preemptible, since room that was gathered from others' guarantees could go at any time.
         if not fits(entry.need.vector, self._empty_cluster.most_for(entry.client)):
             return False
         if overdue and line and not self._has_claim(entry):
@@ -186,6 +188,13 @@ class _Choice:
             return False
         self._take(found)
         return True
+
+    def _may_search(self, entry: Entry) -> bool:
+        if entry in self._stand_ins or entry in self._searched:
+            return self._plan.budget.allows_more()
+        if may_try := self._round.may_try(entry, self._plan.budget):
+            self._searched.add(entry)
+        return may_try
 
     def _find(self, slot: HoldSlot, line: Line | None, *, may_search: bool) -> HoldSlot | None:
         plan, placer, entry = self._plan, self._ledger.placer, slot.hold.entry
@@ -198,8 +207,9 @@ class _Choice:
             openings = [Opening(self._now, roomy, [])]
             needs_agent = is_kept_out_by_guarantees(self._ledger, entry)
         else:
-            # It has refused that room, or may take it from a hold that is behind it. Overdue, it is ahead of them all.
-            openings, needs_agent = [Opening(self._now, roomy, [])] if slot.overdue else [], True
+            # It has refused that room, or may backfill a hold that is behind it. Otherwise that hold has to make way.
+            takes_it = slot.overdue or entry in self._stand_ins
+            openings, needs_agent = [Opening(self._now, roomy, [])] if takes_it else [], True
         for on_agent in openings:
             if needs_agent and (on_agent.agent in self._taken or not _scope_of(entry).admits(on_agent.agent.slot)):
                 continue
@@ -238,8 +248,8 @@ class _Choice:
     def _take(self, slot: HoldSlot) -> None:
         """Uses up the entry's turn and the agent. If one task's end frees all that it needs, no hold comes of it."""
         entry = slot.hold.entry
-        is_needless = not needs_gathering(entry, slot.awaited)
-        has_rivals = slot.overdue and len(self._ledger.demand.asking) > 1
+        is_needless = entry in self._stand_ins or not needs_gathering(entry, slot.awaited)
+        has_rivals = slot.overdue and len(self._ledger.demand.asking) + len(self._stand_ins) > 1
         if not is_needless or has_rivals or self._counts[entry] < len(slot.hold.slots):
             self._chosen.append(slot)
         self._counts[entry] += 1

@@ -44,10 +44,8 @@ class Preemption:
         self._ledger = ledger
         self._holds = holds
         self._min_runtime_seconds = min_runtime_seconds
-        self._round = Round()
+        self.round = Round()
         self._tried: _Tried = set()
-        # The last review stopped before it had tried every claim.
-        self.was_cut_short = False
 
     @property
     def is_at_capacity(self) -> bool:
@@ -56,20 +54,18 @@ class Preemption:
     def review(self, entries: Sequence[Entry], budget: Budget) -> float:
         """`entries` is the open shaped demand. Returns when there could be more to do, if nothing else changes."""
         now, holds, times = self._ledger.now, self._holds, []
-        self.was_cut_short = False
         if entries and self._ledger.preemptible:
             with Plan(self._ledger, budget) as plan:
                 search = _Search(plan, holds, now - self._min_runtime_seconds, self._tried)
                 choices = [*search.recall_loans(), *self._claims(search, plan, entries)]
             for choice in choices:
                 holds.evict_for(choice.entry, choice.agent, choice.cause, choice.victims)
-            self.was_cut_short = budget.is_spent
             times = [search.youngest_due + self._min_runtime_seconds, *(each.client.no_holds_until for each in entries)]
-        if self.was_cut_short:
-            return now
-        self._tried.clear()
-        self.was_cut_short = self._round.end()
-        if self.was_cut_short:
+        if budget.is_spent:
+            self.round.cut_short()
+        else:
+            self._tried.clear()
+        if self.round.end_search():
             return now
         return min(
             [time for time in (*times, *(slot.until for slot in holds.evicting)) if time > now], default=math.inf
@@ -78,9 +74,9 @@ class Preemption:
     def _claims(self, search: "_Search", plan: Plan, entries: Sequence[Entry]) -> Iterator[_Choice]:
         """One task at a time, in the one order."""
         # Searches in vain are the costly ones, so a framework with many must not make the others wait for them all.
-        late = set(self._round.tried_clients)
+        late = set(self.round.tried_clients)
         entries = [each for each in entries if self._ledger.now >= each.client.no_holds_until]
-        to_search = self._round.resume(entries)
+        to_search = self.round.resume(entries)
         entries = [each for each in entries if each in to_search and search.has_claim(each)]
         slots = _MOST_SLOTS - len(self._holds.evicting)
         with Line(plan, entries, late=late) as line:
@@ -92,7 +88,7 @@ class Preemption:
                 line.drop(entry)
                 late.add(entry.client)
                 if not search.was_stopped:
-                    self._round.note_tried(entry)
+                    self.round.note_tried(entry)
                     # That is progress, so the budget counts from here at the latest.
                     plan.budget.allows_more()
 

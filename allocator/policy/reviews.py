@@ -90,7 +90,7 @@ class Reviews:
         self._due_at = min(self._planner.review(entries, for_holds), self.preemption.review(entries, for_evictions))
         self._to_backfill = entries if holds.waiting else []
         if not self._to_backfill:
-            self._backfill_round.end()
+            self._backfill_round.end_search()
         pause = for_evictions.pause_seconds(_TIME_FOR_EVICTIONS) + for_holds.pause_seconds(_TIME_FOR_HOLDS)
         self._paused_until = now + max(_PAUSE_SECONDS, pause)
 
@@ -102,9 +102,8 @@ class Reviews:
         grants = holds.gather() if holds.is_dirty or holds.waiting or holds.evicting else []
         if self._to_backfill:
             entries, self._to_backfill, budget = self._to_backfill, [], Budget()
-            backfill = Backfill(ledger, holds, self._backfill_round, budget)
-            grants += backfill.run(entries)
-            self._is_dirty |= backfill.was_cut_short
+            grants += Backfill(ledger, holds, self._backfill_round, budget).run(entries)
+            self._is_dirty |= self._backfill_round.end_search()
             self._paused_until = max(self._paused_until, ledger.now + budget.pause_seconds(_TIME_FOR_HOLDS))
         self._is_dirty |= bool(grants)
         return grants + ledger.run_cycle(range(max_steps))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from evenhand.allocator.budget import Budget
 from evenhand.allocator.state.records import Client, Entry
 
 
@@ -12,7 +13,9 @@ class Round:
         self.tried_clients: set[Client] = set()
         self._admitted: set[Entry] = set()
         self._untried: set[Entry] = set()
-        self._has_postponed = False
+        self._has_postponed = self._is_cut_short = False
+        # Whether the last search left entries for another.
+        self.has_more = False
 
     def resume(self, entries: Iterable[Entry]) -> set[Entry]:
         """Returns those that are still to be tried."""
@@ -27,8 +30,23 @@ class Round:
         self._untried.discard(entry)
         self.tried_clients.add(entry.client)
 
-    def end(self) -> bool:
-        """Returns whether entries wait for the next round."""
-        has_postponed, self._has_postponed = self._has_postponed, False
-        self.tried_clients, self._admitted, self._untried = set(), set(), set()
-        return has_postponed
+    def may_try(self, entry: Entry, budget: Budget) -> bool:
+        """If so, it counts as tried."""
+        if entry not in self._untried:
+            return False
+        if not budget.allows_more():
+            self.cut_short()
+            return False
+        self.note_tried(entry)
+        return True
+
+    def cut_short(self) -> None:
+        self._is_cut_short = True
+
+    def end_search(self) -> bool:
+        """The round ends with it, unless it was cut short. Returns `has_more`."""
+        self.has_more = self._is_cut_short or self._has_postponed
+        if not self._is_cut_short:
+            self.tried_clients, self._admitted, self._untried = set(), set(), set()
+        self._has_postponed = self._is_cut_short = False
+        return self.has_more

@@ -50,6 +50,7 @@ class Acceptance:
             for entry, count in grant.units.items():
                 self._units[entry] = self._units.get(entry, 0) + count
         self._served = list(self._units)
+        self._last_size: Vector = 0
         # Other clients that it has touched. Their offers were not made within the holder's member limits.
         self._others: dict[Client, None] = {}
 
@@ -82,6 +83,8 @@ class Acceptance:
         ledger, grants, left = self._ledger, self._grants, self._left
         for grant in grants:
             ledger.close_offer(grant)
+            if grant.classic:
+                ledger.demand.note_classic_answer(grant.client, self._last_size, left.total)
         if left.total:
             ledger.give_back(self._holder, grants[0].agent, left, grants[0].preemptible)
             end = filter_end(ledger.now, refuse_seconds or DEFAULT_REFUSE_SECONDS)
@@ -114,7 +117,7 @@ class Acceptance:
             self._others[client] = None
         if error := self._over_member_limit(client, drawn.total):
             return error
-        self._left -= drawn
+        self._left, self._last_size = self._left - drawn, drawn.total
         ledger.transfer(holder, client, drawn, first.preemptible)
         endless = task.endless or _is_endless(entry)
         allocation = Allocation(ledger.codec, client, first.agent, drawn, first.preemptible, ledger.now, limit, endless)

@@ -10,14 +10,14 @@ from evenhand.allocator.fairness.order import Order
 from evenhand.allocator.placement.agent_sets import Scope
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.resources.bundles import Bundle, Codec
-from evenhand.allocator.resources.vectors import lanes_of
+from evenhand.allocator.resources.vectors import Vector, fits, lanes_of
 from evenhand.allocator.state.deadlines import Deadlines
 from evenhand.allocator.state.filters import Filters
 from evenhand.allocator.state.quota import Quota
 from evenhand.allocator.state.records import Agent, Arrival, Client, Entry, Framework, Grant, ShapeClass, Subscription
 from evenhand.allocator.state.waiting import Waiting
 from evenhand.model.demand import Demand
-from evenhand.model.resources import Resources
+from evenhand.model.resources import Resources, assemble
 
 MinOffer = Sequence[Mapping[str, int]]
 
@@ -38,6 +38,8 @@ class DemandBook:
         self.filter_ends: Deadlines[Entry] = Deadlines()
         # The clients that take offers, and have asked for something that is still to launch.
         self.asking: dict[Client, None] = {}
+        # The clients that are taken to wait for a classic offer, with the size of the task that they launched last.
+        self.classic_sizes: dict[Client, Vector] = {}
         # Those that came after the allocator was last told the time.
         self._undated: list[Arrival] = []
 
@@ -174,6 +176,21 @@ class DemandBook:
                     self._waiting.withdraw(client)
                     self._note_wanting(client)
 
+    def note_classic_answer(self, client: Client, launched: Vector, unused: Vector) -> None:
+        """It is taken to want more tasks like its last, until it leaves room for one unused."""
+        size = launched or self.classic_sizes.get(client)
+        if size and client.node.wants and not fits(size, unused):
+            self.classic_sizes[client] = size
+        else:
+            self.classic_sizes.pop(client, None)
+
+    def stand_ins(self) -> Iterator[Entry]:
+        """Shaped entries for what classic clients are taken to want. They take no part in allocation."""
+        for client, size in self.classic_sizes.items():
+            if entry := next((each for each in client.entries if not each.shape_class.shape and each.is_open), None):
+                shape = assemble(self._codec.lanes.unpack(size), {}, {}, {})
+                yield dataclasses.replace(entry, shape_class=ShapeClass(shape, 0, self._codec.need(shape, 0)))
+
     def reopen(self, entry: Entry) -> None:
         """Some of its units are no longer on offer."""
         if entry.position is None:
@@ -229,6 +246,8 @@ class DemandBook:
             self.asking[client] = None
         else:
             self.asking.pop(client, None)
+        if not wants:
+            self.classic_sizes.pop(client, None)
 
     def _add_filter(self, entry: Entry, agent: Agent, end: float, refused: Bundle | None) -> None:
         if entry.filters.add(agent.slot, end, refused):

@@ -13,9 +13,9 @@ from evenhand.allocator.placement.placer import Blocker, Placer
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.placement.reach import Reach
 from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec
-from evenhand.allocator.resources.vectors import Vector
+from evenhand.allocator.resources.vectors import Vector, fits
 from evenhand.allocator.state.demand import DemandBook
-from evenhand.allocator.state.quota import Quota
+from evenhand.allocator.state.quota import Quota, limits_of
 from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, HoldSlot, Role
 from evenhand.allocator.state.roles import RoleTree
 from evenhand.allocator.state.waiting import Waiting
@@ -72,9 +72,10 @@ class Ledger:
         if self.order.needs_scaling:
             self.usage.scale_weights(self.pool.total, self.now, self._next_task)
 
-    def _next_task(self, client: Client) -> Vector | None:
+    def _next_task(self, client: Client) -> Vector:
         entry = next((each for each in client.entries if each.is_open and each.may_fit), None)
-        return self.placer.least_need(entry) if entry and client.enabled else None
+        need = self.placer.least_need(entry) if entry and client.enabled else 0
+        return need if all(fits(need, each.limit) for each in limits_of(client)) else 0
 
     # Offers
 
@@ -163,7 +164,10 @@ class Ledger:
         """A run of one client's offers moves it in the order only once."""
         for (client, preemptible), run in itertools.groupby(grants, key=_KIND):
             total = unreserved = 0
+            is_thought_to_wait = client in self.demand.classic_sizes
             for grant in run:
+                if is_thought_to_wait:
+                    self.demand.note_classic_answer(client, 0, grant.bundle.total)
                 self.close_offer(grant)
                 self.pool.give_back(grant.agent, grant.bundle)
                 total += grant.bundle.total
@@ -238,7 +242,7 @@ class Ledger:
         del self.tasks[task], client.tasks[task], task.agent.tasks[task]
         self._count_use(task, -1)
         if ran_its_course and not task.endless and task not in self.evicting:
-            client.member.account.run_times.record(task.bundle.total, task.time_limit, self.now - task.started_at)
+            client.member.account.run_times.record(task.bundle.total, task.time_limit, task.started_at, self.now)
         if task.preemptible:
             self.evicting.pop(task, None)
             del self.preemptible[role][task]

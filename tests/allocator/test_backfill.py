@@ -1,5 +1,7 @@
 """Who may use room that is held, and what keeps that from putting a hold off for ever."""
 
+import itertools
+
 import pytest
 
 from evenhand.allocator.policy.holds import MOST_PUT_OFFS
@@ -72,22 +74,56 @@ def test_a_task_may_not_outlast_the_word_on_which_it_got_the_room():
     assert task.deadline == 132
 
 
-def test_wrong_guesses_put_a_hold_off_only_so_often():
+def put_off_by(owners):
+    """Short tasks before each long one keep the guess short."""
     cluster = BusyCluster(a="cpus:8")
-    cluster.submit("sly", "cpus:1", 2, seconds=1)
+    for owner in owners:
+        cluster.submit("sly", "cpus:1", 2, seconds=1, owner=owner)
     cluster.submit("sly", "cpus:2", seconds=600)
     cluster.submit("large", "cpus:8", seconds=10)
     cluster.advance(31)
-    # Two short tasks before each long one keep the guess short.
-    for _ in range(200):
+    for owner in itertools.islice(itertools.cycle(owners), 200):
         for _ in range(2):
-            cluster.submit("sly", "cpus:1", seconds=1)
+            cluster.submit("sly", "cpus:1", seconds=1, owner=owner)
         cluster.advance(2)
-        cluster.submit("sly", "cpus:1", seconds=600)
+        cluster.submit("sly", "cpus:1", seconds=600, owner=owner)
         if cluster.advance(298, until=lambda: cluster.running("large")) < 298:
             break
+    return cluster
+
+
+def test_wrong_guesses_put_a_hold_off_only_so_often():
+    cluster = put_off_by("abc")
     assert 1200 < start_of(cluster, "large") <= 600 * (MOST_PUT_OFFS + 2)
     assert cluster.ended[-1].hold.state is HoldState.FIRM
+
+
+def test_an_owner_whose_task_is_putting_a_hold_off_gets_no_other_in_on_a_guess():
+    assert 600 < start_of(put_off_by("a"), "large") <= 1300
+
+
+@pytest.mark.parametrize("limit", [3 * DAY, 0])
+def test_a_short_task_does_not_get_its_owners_long_ones_into_held_room(limit):
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("large", weight=10)
+    cluster.submit("sly", "cpus:1", seconds=3 * DAY, limit=limit)
+    cluster.advance(3 * DAY)
+    cluster.submit("sly", "cpus:1", seconds=2, limit=limit)
+    cluster.submit("busy", "cpus:1", limit=2 * HOUR)
+    cluster.submit("large", "cpus:8")
+    cluster.advance(60)
+    cluster.submit("sly", "cpus:1", seconds=3 * DAY, limit=limit)
+    assert start_of(cluster, "large") == 3 * DAY + 2 * HOUR
+
+
+def test_of_the_work_that_would_end_in_time_the_shortest_gets_the_room_first():
+    cluster = held_until(1000)
+    cluster.submit("busy", "cpus:4", limit=10)
+    cluster.advance(1)
+    cluster.submit("busy", "cpus:4", limit=900, framework="longer")
+    cluster.submit("busy", "cpus:4", limit=50, framework="shorter")
+    cluster.advance(1000)
+    assert [task.framework_id for _, task in cluster.starts[3:]] == ["shorter", "longer", "large"]
 
 
 def test_after_a_day_demand_is_overdue_and_those_ahead_of_it_no_longer_take_its_room():

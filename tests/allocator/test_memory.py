@@ -1,6 +1,7 @@
 """What past use does to weights, and how run times are guessed."""
 
 import math
+from collections import Counter
 
 import pytest
 
@@ -23,8 +24,9 @@ def status(cluster, name):
     return next(role for role in cluster.roles() if role.name == name)
 
 
-@pytest.mark.parametrize(("seconds", "share"), [(600, 50), (DAY, 47), (7 * DAY, 33), (100 * DAY, 20)])
+@pytest.mark.parametrize(("seconds", "share"), [(600, 50), (DAY, 47), (7 * DAY, 33), (100 * DAY, 19)])
 def test_minutes_of_use_move_no_share_and_no_use_shuts_a_role_out(seconds, share):
+    """At worst it has a quarter of the other's weight, less one task."""
     assert after_using_all(seconds).running() == {"old": share, "new": 100 - share}
 
 
@@ -61,7 +63,7 @@ def test_an_owners_past_use_counts_against_the_other_members_only():
     for role, owner in [("team", "ann"), ("team", "bob"), ("other", "")]:
         cluster.want(role, "cpus:1", owner=owner, name=owner or "work")
     cluster.advance(1)
-    assert [sum(task.owner == owner for task in cluster.tasks) for owner in ("ann", "bob", "")] == [10, 40, 50]
+    assert [sum(task.owner == owner for task in cluster.tasks) for owner in ("ann", "bob", "")] == [9, 41, 50]
 
 
 def test_why_says_when_past_use_is_the_reason():
@@ -102,6 +104,17 @@ def test_another_allocator_goes_on_from_what_was_remembered():
 )
 def test_a_guess_comes_from_the_last_two_runs_of_the_most_alike_work(history, size, limit, guess):
     run_times = RunTimes()
-    for run in history:
-        run_times.record(*run)
+    for *kind, seconds in history:
+        run_times.record(*kind, 0, seconds)
     assert run_times.guess(size, limit) == pytest.approx(guess)
+
+
+def test_a_role_whose_entitlement_is_a_machine_and_a_half_has_the_second_half_of_the_time():
+    cluster = BusyCluster(a="cpus:8", b="cpus:8")
+    cluster.role("large", weight=3)
+    cluster.want("large", "cpus:8", seconds=4 * HOUR)
+    cluster.want("sweep", "cpus:1", seconds=5 * HOUR)
+    cluster.advance(20 * DAY)
+    started = Counter(task.role for time, task in cluster.starts if time > 5 * DAY)
+    large, sweep = started["large"] * 8 * 4, started["sweep"] * 5
+    assert large / (large + sweep) == pytest.approx(0.75, abs=0.05)

@@ -14,6 +14,8 @@ pytestmark = [*TIME_LIMIT, pytest.mark.parametrize("batch", range(30 if DEEP els
 MACHINES = [(4, 0), (8, 0), (16, 0), (8, 2), (16, 4)]
 # A task lacks an agent and room under a limit in turns; an owner's small tasks use up its overdue starts.
 HARD_SEEDS = (53, 81, 290)
+# An entitlement lies midway between two numbers of tasks.
+COARSE_SEEDS = (46, 69)
 
 
 class UnlikeAgents(BusyCluster):
@@ -90,7 +92,7 @@ def test_with_true_time_limits_backfill_never_delays_a_hold(batch):
 
 
 def test_long_run_shares_approach_the_weights_whatever_the_tasks_lengths_and_sizes(batch):
-    for rng in seeds(batch, 4):
+    for rng in [*seeds(batch, 2), *map(Random, () if batch else COARSE_SEEDS)]:
         cluster, weights = UnlikeAgents(rng), {role: rng.randint(1, 3) for role in "pqr"}
         for role, weight in weights.items():
             cpus = rng.choice([1, 2, 4])
@@ -98,9 +100,8 @@ def test_long_run_shares_approach_the_weights_whatever_the_tasks_lengths_and_siz
             cluster.want(role, f"cpus:{cpus};mem:{cpus}", seconds=cpus * rng.choice([3, 8, 24]) * HOUR)
         cluster.advance(5 * DAY)
         shares = cluster.shares_over(20 * DAY, lambda task: task.role)
-        largest = max(work.demand.shape.scalars["cpus"] for work in cluster.work.values()) / cluster.total["cpus"]
         due = {role: each / sum(weights.values()) for role, each in weights.items()}
-        assert shares == pytest.approx(due, abs=max(0.05, largest / 2 + 0.005))
+        assert shares == pytest.approx(due, abs=0.05)
 
 
 def test_tasks_larger_than_their_roles_entitlement_get_it_no_more_than_that(batch):

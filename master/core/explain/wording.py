@@ -21,7 +21,7 @@ _FLAGS = {ReasonKind.LIMIT: "--limit", ReasonKind.MEMBER_LIMIT: "--member-limit"
 _TOO_FULL = "Raising that alone would not start it yet."
 
 CAUSES_OF_HOLDS = {
-    HoldCause.LARGE_TASK: "it needs the room of several tasks",
+    HoldCause.LARGE_TASK: "it has to wait for tasks to end",
     HoldCause.GUARANTEE: "its role is below its guarantee",
     HoldCause.FAIR_SHARE: "its role is below its fair share",
 }

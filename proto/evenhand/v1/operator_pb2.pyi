@@ -106,7 +106,7 @@ class _HoldCauseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_HoldCause.V
     HOLD_CAUSE_UNSPECIFIED: _HoldCause.ValueType  # 0
     """Never sent. Later releases may add values, so allow for one that you do not know."""
     HOLD_CAUSE_LARGE_TASK: _HoldCause.ValueType  # 1
-    """It needs the room of several tasks."""
+    """It has to wait for tasks to end."""
     HOLD_CAUSE_GUARANTEE: _HoldCause.ValueType  # 2
     """The role is below its guarantee."""
     HOLD_CAUSE_FAIR_SHARE: _HoldCause.ValueType  # 3
@@ -118,7 +118,7 @@ class HoldCause(_HoldCause, metaclass=_HoldCauseEnumTypeWrapper):
 HOLD_CAUSE_UNSPECIFIED: HoldCause.ValueType  # 0
 """Never sent. Later releases may add values, so allow for one that you do not know."""
 HOLD_CAUSE_LARGE_TASK: HoldCause.ValueType  # 1
-"""It needs the room of several tasks."""
+"""It has to wait for tasks to end."""
 HOLD_CAUSE_GUARANTEE: HoldCause.ValueType  # 2
 """The role is below its guarantee."""
 HOLD_CAUSE_FAIR_SHARE: HoldCause.ValueType  # 3
