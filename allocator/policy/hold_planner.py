@@ -161,7 +161,15 @@ class _Choice:
         whole = lane_min(reachable, self._empty_cluster.most_for(entry.client)) & lanes_of(entry.need.vector)
         lately, in_the_long_run = (rivals.entitlement(member.node) for rivals in self._rivals)
         is_within_lately = usage.recent_share(member.account, whole, now) <= lately
+        # Gathering leaves room idle, so two backlogs can both have less than their parts of the whole cluster.
+        in_the_long_run *= self._usage_of_all if is_backlog(entry) else 1
         return is_within_lately and usage.share_of(member.node, self._ledger.pool.total, now) <= in_the_long_run
+
+    @functools.cached_property
+    def _usage_of_all(self) -> float:
+        ledger = self._ledger
+        roles = self._plan.budget.over(ledger.order.root.children)
+        return sum([ledger.usage.share_of(role, ledger.pool.total, self._now) for role in roles])
 
     @functools.cached_property
     def _rivals(self) -> list[Rivals[Client]]:
