@@ -14,10 +14,10 @@ from evenhand.allocator.placement.agent_sets import Scope
 from evenhand.allocator.policy.holds import Holds, goes_by_limits, room_to_keep
 from evenhand.allocator.policy.openings import (
     Opening,
+    Openings,
     is_backlog,
     is_kept_out_by_guarantees,
     needs_gathering,
-    opening_on,
     within_limits,
 )
 from evenhand.allocator.policy.rounds import Round
@@ -41,6 +41,8 @@ _WORTH_MOVING = 0.75
 # Holds last for hours, so a choice that took longer is not made again for each task that ends. They gather meanwhile.
 _QUICK_STEPS = 4000
 _LONGEST_PAUSE_SECONDS = 30.0
+# With all the agents that may be held in use, another choice can only swap one hold for another.
+_PAUSES_WHEN_ALL_ARE_HELD = 4
 
 
 class HoldPlanner:
@@ -70,8 +72,11 @@ class HoldPlanner:
             times += choice.times
         if self._round.end_search():
             return now
-        if budget.steps - steps_before > _QUICK_STEPS:
-            self._paused_until = now + min(self._after_seconds, _LONGEST_PAUSE_SECONDS)
+        pause = min(self._after_seconds, _LONGEST_PAUSE_SECONDS)
+        if sum(slot.agent is not None for slot in holds.waiting) >= MOST_HELD_AGENTS:
+            self._paused_until = now + pause * _PAUSES_WHEN_ALL_ARE_HELD
+        elif budget.steps - steps_before > _QUICK_STEPS:
+            self._paused_until = now + pause
         return min([time for time in times if time > now], default=math.inf)
 
     def _ready_at(self, entry: Entry) -> float:
@@ -110,6 +115,7 @@ class _Choice:
         # Those of them on which room may be kept idle.
         self._gathering: list[Agent] = []
         self._agents: dict[object, list[Agent]] = {}
+        self._on_agents = Openings(plan.ledger)
         self._openings: dict[object, list[Opening]] = {}
         # When the choice could come out otherwise.
         self.times: list[float] = []
@@ -304,7 +310,7 @@ class _Choice:
         openings = []
         for agent in agents:
             self._plan.budget.over(agent.tasks)
-            if not agent.kept_for and (each := opening_on(self._ledger, entry, agent, self._now, by_limits=by_limits)):
+            if not agent.kept_for and (each := self._on_agents.on(agent, entry, self._now, by_limits=by_limits)):
                 openings.append(each)
         return sorted(openings, key=attrgetter("at"))
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from evenhand.allocator.placement.placer import cut_to
-from evenhand.allocator.policy.openings import is_backlog, opening_on
+from evenhand.allocator.policy.openings import Openings, is_backlog
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
 from evenhand.allocator.resources.vectors import excess, fits, lane_min
 from evenhand.allocator.state.ledger import Ledger
@@ -266,7 +266,9 @@ class Holds:
     def expect_again(self, slot: HoldSlot) -> None:
         agent = slot.agent
         assert agent is not None
-        if opening := opening_on(self._ledger, slot.hold.entry, agent, slot.allowed_at, by_limits=goes_by_limits(slot)):
+        if opening := Openings(self._ledger).on(
+            agent, slot.hold.entry, slot.allowed_at, by_limits=goes_by_limits(slot)
+        ):
             slot.until = opening.at
             slot.awaited = [*opening.awaited, *(each for each in slot.awaited if each.agent is not agent)]
 

@@ -17,6 +17,9 @@ from evenhand.allocator.state.records import Agent, Entry, Holding
 _MOST_LOOKED_AT = 20_000
 _MOST_AWAITED = 1000
 
+_Ending = tuple[float, Holding]
+_TIME = itemgetter(0)
+
 
 class Opening(NamedTuple):
     """Room for one task at `at`, once the `awaited` have ended."""
@@ -36,19 +39,36 @@ def expected_end(ledger: Ledger, holding: Holding, *, by_limits: bool = False) -
     return holding.guessed_end(now)
 
 
-def opening_on(ledger: Ledger, entry: Entry, agent: Agent, not_before: float, *, by_limits: bool) -> Opening | None:
-    """Limits aside. None if tasks that never end are in its way. It awaits all that end by its time.
+class Openings:
+    """Good while no time passes and no task or offer comes or goes."""
 
-    A backlog that waited for tasks as large as its own would only ever replace those, so it looks to the smaller first.
-    """
-    endings = sorted(_endings(ledger, entry, [*agent.tasks, *agent.offers], by_limits), key=itemgetter(0))
-    smaller = endings
-    if is_backlog(entry):
-        lacking = entry.need.vector & lanes_of(excess(entry.need.vector, agent.free.total))
-        smaller = [each for each in endings if not fits(lacking, each[1].bundle.total)]
-    at = max(ledger.now, not_before)
-    opening = _first_opening(ledger, entry, agent, at, smaller)
-    return opening if opening or len(smaller) == len(endings) else _first_opening(ledger, entry, agent, at, endings)
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        # The soonest first, with the entries that have lent to any of them.
+        self._endings: dict[tuple[Agent, bool], tuple[list[_Ending], set[Entry | None]]] = {}
+
+    def on(self, agent: Agent, entry: Entry, not_before: float, *, by_limits: bool) -> Opening | None:
+        """Limits aside. None if tasks that never end are in its way. It awaits all that end by its time.
+
+        A backlog that waited for tasks as large as its own would only replace those, so it looks to the smaller first.
+        """
+        ledger, need = self._ledger, entry.need.vector
+        endings, at = self._endings_on(agent, entry, by_limits), max(ledger.now, not_before)
+        if is_backlog(entry):
+            lacking = need & lanes_of(excess(need, agent.free.total))
+            smaller = (each for each in endings if not fits(lacking, each[1].bundle.total))
+            if opening := _first_opening(ledger, entry, agent, at, smaller):
+                return opening
+        return _first_opening(ledger, entry, agent, at, endings)
+
+    def _endings_on(self, agent: Agent, entry: Entry, by_limits: bool) -> list[_Ending]:
+        if (known := self._endings.get((agent, by_limits))) is None:
+            holdings = [*agent.tasks, *agent.offers]
+            endings = sorted(_endings(self._ledger, None, holdings, by_limits), key=_TIME)
+            known = self._endings[agent, by_limits] = endings, {each.lent_by for each in holdings}
+        if entry in known[1]:
+            return sorted(_endings(self._ledger, entry, [*agent.tasks, *agent.offers], by_limits), key=_TIME)
+        return known[0]
 
 
 def is_backlog(entry: Entry) -> bool:
@@ -57,24 +77,30 @@ def is_backlog(entry: Entry) -> bool:
 
 def needs_gathering(entry: Entry, awaited: Iterable[Holding]) -> bool:
     """If one task's end frees all that the entry needs, no room has to be kept idle."""
-    return not any(fits(entry.need.vector, each.bundle.total) for each in awaited)
+    need = entry.need.vector
+    for each in awaited:  # noqa: SIM110 - runs for every agent that is compared, and all() takes twice as long
+        if fits(need, each.bundle.total):
+            return False
+    return True
 
 
-def _first_opening(
-    ledger: Ledger, entry: Entry, agent: Agent, at: float, endings: list[tuple[float, Holding]]
-) -> Opening | None:
-    need, lineage = entry.need, entry.client.role.lineage
+def _first_opening(ledger: Ledger, entry: Entry, agent: Agent, at: float, endings: Iterable[_Ending]) -> Opening | None:
+    need = entry.need
     only_amounts_matter = need.is_plain and not agent.total.reserved
-    room, amounts, awaited = agent.free, agent.free.total, list[Holding]()
-    for end, holding in [*endings, (math.inf, None)]:
-        if end > at and fits(need.vector, amounts) and (only_amounts_matter or ledger.codec.draw(room, need, lineage)):
-            return Opening(at, agent, awaited)
-        if holding is None or end == math.inf:
-            break
-        at, amounts = max(at, end), amounts + holding.bundle.total
+    room, amounts, awaited = agent.free, agent.free.total, []
+
+    def has_room() -> bool:
+        return only_amounts_matter or ledger.codec.draw(room, need, entry.client.role.lineage) is not None
+
+    for end, holding in endings:
+        if end > at:
+            if end == math.inf or (fits(need.vector, amounts) and has_room()):
+                break
+            at = end
+        amounts += holding.bundle.total
         room = room if only_amounts_matter else room + holding.bundle
         awaited.append(holding)
-    return None
+    return Opening(at, agent, awaited) if fits(need.vector, amounts) and has_room() else None
 
 
 def within_limits(plan: Plan, entry: Entry, opening: Opening, *, by_limits: bool) -> Opening | None:
@@ -92,7 +118,7 @@ def within_limits(plan: Plan, entry: Entry, opening: Opening, *, by_limits: bool
     others = [each for each in itertools.islice(holdings, _MOST_LOOKED_AT) if each not in plan.freed]
     endings = _endings(ledger, entry, plan.budget.over(others), by_limits)
     awaited = list(opening.awaited)
-    for end, holding in heapq.nsmallest(_MOST_AWAITED, endings, key=itemgetter(0)):
+    for end, holding in heapq.nsmallest(_MOST_AWAITED, endings, key=_TIME):
         if end == math.inf:
             break
         plan.free(holding)
@@ -108,9 +134,10 @@ def is_kept_out_by_guarantees(ledger: Ledger, entry: Entry) -> bool:
     return is_bound and not fits(entry.need.vector, quota.outside_guarantees(entry.client.role, ledger.pool.free))
 
 
-def _endings(
-    ledger: Ledger, entry: Entry, holdings: Iterable[Holding], by_limits: bool
-) -> Iterator[tuple[float, Holding]]:
+def _endings(ledger: Ledger, entry: Entry | None, holdings: Iterable[Holding], by_limits: bool) -> Iterator[_Ending]:
     """What has borrowed the entry's room can be made to end at once."""
     for holding in holdings:
-        yield ledger.now if holding.lent_by is entry else expected_end(ledger, holding, by_limits=by_limits), holding
+        yield (
+            ledger.now if entry and holding.lent_by is entry else expected_end(ledger, holding, by_limits=by_limits),
+            holding,
+        )
