@@ -29,18 +29,19 @@ class RunTimes:
         self._longest = self._longest_at = 0.0
 
     def record(self, size: Vector, limit: float, start: float, end: float) -> None:
-        seconds = max(end - start, 1.0)
-        if seconds > self.longest_lately(end):
+        seconds, kind = end - start if end > start + 1 else 1.0, (size, limit)
+        if seconds > _FIRST_GUESS_SECONDS and seconds > self.longest_lately(end):
             self._longest, self._longest_at = seconds, end
-        self._by_kind[size, limit] = _after(self._by_kind.pop((size, limit), None), seconds)
-        if len(self._by_kind) > _MOST_KINDS:
+        like = self._by_kind.pop(kind, None)
+        self._by_kind[kind] = like[1] if like else seconds, seconds
+        if not like and len(self._by_kind) > _MOST_KINDS:
             del self._by_kind[next(iter(self._by_kind))]
-        self._of_any = _after(self._of_any, seconds)
+        self._of_any = self._of_any[1] if self._of_any else seconds, seconds
         if limit < math.inf:
-            self._of_limit = _after(self._of_limit, seconds / limit)
+            self._of_limit = self._of_limit[1] if self._of_limit else seconds / limit, seconds / limit
 
     def longest_lately(self, now: float) -> float:
-        """Its longest task's run time, fading with age."""
+        """The run time of its longest task of over an hour, fading with age."""
         return self._longest * math.exp2(min(0.0, self._longest_at - now) / _LONGEST_HALF_LIFE_SECONDS)
 
     def guess(self, size: Vector, limit: float) -> float:
@@ -50,7 +51,3 @@ class RunTimes:
         if limit < math.inf:
             return limit * min(1.0, *self._of_limit) if self._of_limit else limit
         return min(self._of_any) if self._of_any else _FIRST_GUESS_SECONDS
-
-
-def _after(pair: _Pair | None, latest: float) -> _Pair:
-    return pair[1] if pair else latest, latest
