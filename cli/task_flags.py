@@ -15,6 +15,7 @@ import typer
 from evenhand.cli.options import blaming, joined
 from evenhand.frameworks.attempts.template import DEFAULT_RESOURCES, DEFAULTED
 from evenhand.model import Constraint, Resources
+from evenhand.model.constraints import check_attribute_name
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
@@ -36,6 +37,9 @@ FLAG_OF_FIELD = {
     "entries": "--where",
     "env": "--env",
     "cwd": "--cwd",
+    "count": "--count",
+    "per_agent": "--per-agent",
+    "same": "--same",
     "time_limit_seconds": "--time-limit",
 }
 
@@ -63,6 +67,13 @@ class TaskFlags:
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable; NAME alone passes on yours.")
     ] = None
     count: Annotated[int, typer.Option(metavar="N", min=1, max=MAX_COUNT, help="How many copies to run.")] = 1
+    gang: Annotated[bool, typer.Option("--gang", help="All copies start together, and stop if one fails.")] = False
+    per_agent: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=MAX_COUNT, help="The most copies of a gang on one agent.")
+    ] = None
+    same: Annotated[
+        str | None, typer.Option(metavar="KEY", help="A gang's agents must share this attribute, such as rack.")
+    ] = None
     time_limit: Annotated[
         str | None, typer.Option(metavar="TIME", help="Stop a copy after, say, 90s or 1h30m.  [default: its role's]")
     ] = None
@@ -75,6 +86,11 @@ class TaskFlags:
         """The fields of the `TaskTemplate` that the flags describe, but for its name."""
         if self.role is not None:
             check_role("--role", self.role)
+        for flag, value in {"--per-agent": self.per_agent, "--same": self.same}.items():
+            if value is not None and not self.gang:
+                raise invalid(flag, "is only for a gang: add --gang")
+        if self.same is not None:
+            check_attribute_name("--same", self.same)
         folder = _read_folder(self.cwd)
         _check_program(self.command[0], folder)
         return {
@@ -86,6 +102,9 @@ class TaskFlags:
             "env": _read_environment(self.env),
             "preemptible": self.preemptible,
             "cwd": folder,
+            "gang": self.gang,
+            "per_agent": self.per_agent or 0,
+            "same": self.same or "",
             "time_limit_seconds": 0.0 if self.time_limit is None else parse_duration("--time-limit", self.time_limit),
         }
 

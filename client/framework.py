@@ -164,6 +164,8 @@ class Framework:
     ) -> list[LaunchResult]:
         """Launches tasks from one or more offers of one agent and role, and returns the rest of the offers.
 
+        A gang's offer takes exactly its tasks, in the order of their ranks, and launches all of them or none.
+
         Every task ends with a terminal update, even one that was not booked. A result has neither a launch id
         nor an error if the stream broke before the reply.
         """

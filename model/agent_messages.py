@@ -9,6 +9,7 @@ from evenhand.model.checks import MAX_ITEMS
 from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
 from evenhand.model.fields import AtMost
+from evenhand.model.gangs import GangMember
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskUpdate
 from evenhand.model.terms import NO_TERM, Term
@@ -35,6 +36,7 @@ class Launch:
     signature: bytes = b""
     first_launch_id: str = ""
     preemptible: bool = False
+    gang: GangMember | None = None
 
     @property
     def group_id(self) -> str:

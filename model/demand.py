@@ -5,9 +5,10 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from evenhand.model.checks import check_count, check_name, check_seconds
-from evenhand.model.constraints import MAX_VALUES, Constraint, ConstraintTest
+from evenhand.model.constraints import MAX_VALUES, Constraint, ConstraintTest, check_attribute_name
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
+from evenhand.model.gangs import MAX_GANG_SIZE
 from evenhand.model.resources import MAX_PORT, Resources, check_request
 
 MAX_COUNT = 10**9
@@ -32,6 +33,9 @@ class Demand:
     `owner` is the principal on whose behalf a delegate or an admin asks. Each task is stopped after
     `time_limit_seconds` (0: the role's default), and one that is sure to end soon may start ahead of its turn. An
     `endless` task, such as a service's, is not expected to end by itself.
+
+    The `count` tasks of a `gang` come in one offer, on as many agents as it takes, and are launched by one call. At most
+    `per_agent` of them (0: any number) share an agent, and all its agents have one value of the attribute `same`.
     """
 
     id: str
@@ -45,6 +49,9 @@ class Demand:
     owner: str = ""
     time_limit_seconds: float = 0.0
     endless: bool = False
+    gang: bool = False
+    per_agent: int = 0
+    same: str = ""
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -58,7 +65,7 @@ class Demand:
         for rule in self.constraints:
             if not isinstance(rule, Constraint):
                 raise invalid("constraints", f'must be such as Constraint.parse("rack=a"), not {quoted(rule)}')
-        for flag in ("preemptible", "growth", "endless"):
+        for flag in ("preemptible", "growth", "endless", "gang"):
             if not isinstance(getattr(self, flag), bool):
                 raise invalid(flag, f"must be True or False, not {quoted(getattr(self, flag))}")
         if self.count is not None:
@@ -69,6 +76,20 @@ class Demand:
                 raise invalid("shape", "must hold an amount of something, such as cpus")
         elif self.count is not None or self.ports:
             raise invalid("shape", "is needed with a count or a number of ports")
+        if self.gang or self.per_agent != 0 or self.same != "":
+            self._check_gang()
+
+    def _check_gang(self) -> None:
+        if not self.gang:
+            raise invalid("per_agent" if self.per_agent != 0 else "same", "is only for a gang")
+        if self.count is None or self.count > MAX_GANG_SIZE:
+            raise invalid("count", f"must give the gang's size, of which the maximum is {MAX_GANG_SIZE}")
+        if self.growth:
+            raise invalid("growth", "is not for a gang, whose tasks cannot be replaced")
+        check_count("per_agent", self.per_agent, MAX_COUNT)
+        if self.same != "":
+            check_name("same", self.same)
+            check_attribute_name("same", self.same)
 
 
 @dataclass(frozen=True, slots=True)

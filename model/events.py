@@ -7,6 +7,7 @@ from typing import Annotated
 from evenhand.model.demand import DemandStatus
 from evenhand.model.errors import EvenhandError
 from evenhand.model.fields import Mark
+from evenhand.model.gangs import GangPlace
 from evenhand.model.reasons import Waiting
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import TaskUpdate
@@ -21,6 +22,8 @@ class Offer:
     `resources` is everything on offer, and `reservations` tells which part of that is reserved for which role.
     `entries` gives the units for each demand entry that a shaped offer serves, and is empty in a classic one.
     Tasks that are launched from a `preemptible` offer may be evicted.
+
+    An offer for a gang lists all its agents in `gang`, in the order of the ranks. The other fields describe the first.
     """
 
     id: str
@@ -32,6 +35,7 @@ class Offer:
     attributes: Annotated[Mapping[str, str], Mark.HIDDEN]
     entries: Mapping[str, int]
     preemptible: bool = False
+    gang: Sequence[GangPlace] = ()
 
 
 @dataclass(frozen=True, slots=True)

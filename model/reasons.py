@@ -39,6 +39,8 @@ class ReasonKind(enum.Enum):
     TIME_LIMIT = "time_limit"
     PAST_USE = "past_use"
     ENDLESS_TASKS = "endless_tasks"
+    GANG_SHORT = "gang_short"
+    GANG_TOO_LARGE = "gang_too_large"
     # A kind that only a newer master knows. The message still says what it is.
     OTHER = "other"
 

@@ -84,6 +84,7 @@ class TaskReason(enum.Enum):
     AGENT_FAULT = "agent_fault"
     USER_REFUSED = "user_refused"
     TIME_LIMIT = "time_limit"
+    GANG_BROKEN = "gang_broken"
 
 
 class LogStream(enum.Enum):

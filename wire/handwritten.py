@@ -11,6 +11,7 @@ from evenhand.model.agent_messages import Launch
 from evenhand.model.checks import MAX_IDS
 from evenhand.model.errors import invalid
 from evenhand.model.events import Offer
+from evenhand.model.gangs import GangMember, GangPlace
 from evenhand.model.health import HealthCheck
 from evenhand.model.resources import NOTHING
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, OutputMode, TaskReason, TaskSpec, TaskState, TaskUpdate
@@ -40,6 +41,8 @@ def fill_offer(message: pb.Offer, offer: Offer) -> None:
         message.entries.update(offer.entries)
     if offer.preemptible:
         message.preemptible = True
+    for place in offer.gang:
+        message.gang.add(agent_id=place.agent_id, hostname=place.hostname, tasks=place.tasks)
 
 
 def read_offer(message: pb.Offer) -> Offer:
@@ -53,6 +56,7 @@ def read_offer(message: pb.Offer) -> Offer:
         dict(message.attributes) if message.attributes else {},
         dict(message.entries) if message.entries else {},
         message.preemptible,
+        tuple(GangPlace(each.agent_id, each.hostname, each.tasks) for each in message.gang) if message.gang else (),
     )
 
 
@@ -105,6 +109,8 @@ def fill_launch(message: agent_pb2.Launch, launch: Launch) -> None:
         message.room = launch.first_launch_id
     if launch.preemptible:
         message.preemptible = True
+    if member := launch.gang:
+        message.gang.gang_id, message.gang.rank, message.gang.size = member.gang_id, member.rank, member.size
 
 
 def read_launch(message: agent_pb2.Launch) -> Launch:
@@ -122,6 +128,7 @@ def read_launch(message: agent_pb2.Launch) -> Launch:
         message.seal,
         message.room,
         message.preemptible,
+        GangMember(message.gang.gang_id, message.gang.rank, message.gang.size) if message.HasField("gang") else None,
     )
 
 

@@ -28,7 +28,7 @@ class Request:
     def as_call(self) -> calls.RequestResources:
         self.times_stated += 1
         entries = [
-            dataclasses.replace(entry, count=self._counts[entry.id]) if entry.count is not None else entry
+            dataclasses.replace(entry, count=self._count_to_state(entry)) if entry.count is not None else entry
             for entry in self._entries.values()
         ]
         return calls.RequestResources(self.role, entries)
@@ -63,6 +63,11 @@ class Request:
         for status in statuses:
             if status.count is not None and status.id in self._counts:
                 self._counts[status.id] = status.count
+
+    def _count_to_state(self, entry: Demand) -> int:
+        """A gang of which only some launches were lost is not asked for again as a smaller one."""
+        count = self._counts[entry.id]
+        return 0 if entry.gang and count != entry.count else count
 
     def _served_entry(self, units: Counter[str], resources: Resources) -> str:
         served = [entry_id for entry_id, left in units.items() if left > 0 and entry_id in self._entries]

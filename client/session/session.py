@@ -37,6 +37,7 @@ from evenhand.model import (
     events,
 )
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.gangs import by_rank
 
 _MAX_UNANSWERED_CALLS = 100_000
 _TRANSIENT = (ErrorCode.UNAVAILABLE, ErrorCode.OVERLOADED, ErrorCode.INTERNAL, ErrorCode.NOT_STORED)
@@ -115,16 +116,19 @@ class Session:
     def accept(self, offers: Sequence[Offer], tasks: Sequence[TaskSpec], refuse_seconds: float | None) -> TrackedCall:
         if not offers:
             raise invalid("offers", "must not be empty")
-        return self._launch(offers[0].agent_id, offers, tasks, refuse_seconds)
+        agent_ids = [place.agent_id for place in by_rank(offers[0].gang)] if tasks else []
+        if agent_ids and len(agent_ids) != len(tasks):
+            raise invalid("tasks", f"there are {len(tasks)}, but the offer is for a gang of {len(agent_ids)}")
+        return self._launch(agent_ids or [offers[0].agent_id] * len(tasks), offers, tasks, refuse_seconds)
 
     def replace(self, old: TaskUpdate, task: TaskSpec, offers: Sequence[Offer]) -> TrackedCall:
-        return self._launch(old.agent_id, offers, [dataclasses.replace(task, replaces=old.launch_id)], None)
+        return self._launch([old.agent_id], offers, [dataclasses.replace(task, replaces=old.launch_id)], None)
 
     def _launch(
-        self, agent_id: str, offers: Sequence[Offer], tasks: Sequence[TaskSpec], refuse_seconds: float | None
+        self, agent_ids: list[str], offers: Sequence[Offer], tasks: Sequence[TaskSpec], refuse_seconds: float | None
     ) -> TrackedCall:
         call = TrackedCall(calls.Accept([offer.id for offer in offers], tasks, refuse_seconds))
-        call.tasks = dict.fromkeys(self._tasks.prepare_launches(agent_id, tasks))
+        call.tasks = dict.fromkeys(self._tasks.prepare_launches(agent_ids, tasks))
         if any(offer.id not in self._offers for offer in offers):
             self.decline(offers, 0)
             error = EvenhandError(ErrorCode.OFFER_GONE, "the offer was rescinded or already answered")

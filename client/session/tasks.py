@@ -143,10 +143,10 @@ class TaskTracker:
             last.task_id, last.agent_id, last.launch_id, state, verdict=_verdict_in(last), inherited=inherited
         )
 
-    def prepare_launches(self, agent_id: str, specs: Sequence[TaskSpec]) -> list[KnownTask]:
+    def prepare_launches(self, agent_ids: Sequence[str], specs: Sequence[TaskSpec]) -> list[KnownTask]:
         """Refuses an id that is in use. The tasks are not tracked until `launch_sent`."""
         tasks: dict[str, KnownTask] = {}
-        for index, spec in enumerate(specs):
+        for index, (agent_id, spec) in enumerate(zip(agent_ids, specs, strict=True)):
             if spec.id in self._live or spec.id in tasks:
                 raise EvenhandError(ErrorCode.CONFLICT, f"{quoted(spec.id)} is already in use", f"tasks[{index}].id")
             tasks[spec.id] = KnownTask(spec.id, agent_id, launching=True)

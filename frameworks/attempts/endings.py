@@ -1,6 +1,7 @@
 """Whose doing the end of a task is, and how it is put in words."""
 
 import enum
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from evenhand.model import TaskReason, TaskState, TaskUpdate
@@ -76,6 +77,22 @@ class Ending:
         return f"task {self.task_id} {self.words}"
 
 
+def first_cause(endings: Sequence[Ending]) -> Ending:
+    """The one ending by which a gang's attempt is judged, from those of its tasks in the order in which they came.
+
+    A lost task counts before one that failed, since its peers often crash before the master learns of the loss.
+    """
+
+    def rank(ending: Ending) -> int:
+        if ending.state is TaskState.FINISHED:
+            return 4
+        if ending.reason in (TaskReason.GANG_BROKEN, TaskReason.KILLED_BY_FRAMEWORK):
+            return 3
+        return {Blame.PERSON: 0, Blame.TASK: 2}.get(ending.blame, 1)
+
+    return min(endings, key=rank)
+
+
 def could_not_start(update: TaskUpdate) -> bool:
     return update.state is TaskState.ERROR or update.reason in _START_FAILURES
 
@@ -100,6 +117,8 @@ def _in_words(update: TaskUpdate, blame: Blame) -> str:
         case _, TaskReason.EVICTED:
             # The master's message says for whom.
             return f"was {cause}"
+        case _, TaskReason.GANG_BROKEN:
+            return f"was stopped with its gang: {cause}"
         case TaskState.KILLED, reason:
             return f"was killed {_KILLERS.get(reason, 'by the cluster')}"
         case _, TaskReason.AGENT_FAULT:

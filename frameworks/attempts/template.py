@@ -9,6 +9,7 @@ from evenhand.model import Constraint, Demand, Principal, Resources, TaskOptions
 from evenhand.model.demand import MAX_CONSTRAINTS, MAX_COUNT, avoiding, check_entries
 from evenhand.model.errors import invalid
 from evenhand.model.fields import AtMost
+from evenhand.model.gangs import GANG_VARIABLES
 from evenhand.model.roles import DEFAULT_ROLE, check_role
 from evenhand.model.tasks import AGENT_VARIABLES, check_variables_free
 
@@ -23,6 +24,8 @@ class TaskTemplate(TaskOptions):
 
     A text `command` goes to `/bin/sh -c`; a sequence is a program and its arguments. Without a `role`, it is charged
     to the token's only role, or else to `*`. Without `mem` in `resources`, each task gets its CPUs' share.
+
+    The tasks of a `gang` start together or not at all; `per_agent` and `same` are as in a `Demand`.
     """
 
     name: str
@@ -32,6 +35,9 @@ class TaskTemplate(TaskOptions):
     resources: Resources = DEFAULT_RESOURCES
     constraints: Annotated[Sequence[Constraint], AtMost(MAX_CONSTRAINTS)] = ()
     preemptible: bool = False
+    gang: bool = False
+    per_agent: int = 0
+    same: str = ""
 
     def __post_init__(self) -> None:
         if self.role is not None:
@@ -58,7 +64,7 @@ class TaskTemplate(TaskOptions):
 
     def check_variables(self) -> None:
         """Refuses those that Evenhand sets. It is for a new template: a stored one may be older than such a name."""
-        check_variables_free("env", self.env, self._variables(0, 0, 0))
+        check_variables_free("env", self.env, {*self._variables(0, 0, 0), *(GANG_VARIABLES if self.gang else ())})
 
     def demand(
         self, entry_id: str, count: int, avoided: Sequence[str] = (), *, owner: str = "", endless: bool = False
@@ -68,12 +74,15 @@ class TaskTemplate(TaskOptions):
             entry_id,
             self.resources,
             count,
-            self.ports,
+            self._ports_to_book,
             avoiding(self.constraints, avoided),
             self.preemptible,
             owner=owner,
             time_limit_seconds=self.time_limit_seconds,
             endless=endless,
+            gang=self.gang,
+            per_agent=self.per_agent,
+            same=self.same,
         )
 
     def task(
@@ -91,9 +100,14 @@ class TaskTemplate(TaskOptions):
         `env` adds variables, and `launch` gives further fields of the `TaskSpec`.
         """
         own = {name: value for name, value in self.env.items() if name not in AGENT_VARIABLES}
-        options = self.options()
+        options = self.options() | {"ports": self._ports_to_book}
         options["env"] = {**own, **self._variables(index, attempt, count), **(env or {})}
         return TaskSpec(task_id, self.command, self.resources, **options, **launch)
+
+    @property
+    def _ports_to_book(self) -> int:
+        """A gang meets at the last port of its first task."""
+        return self.ports + 1 if self.gang else self.ports
 
     def _variables(self, index: int, attempt: int, count: int | None) -> dict[str, str]:
         variables = {"EVENHAND_TASK_INDEX": str(index), "EVENHAND_TASK_ATTEMPT": str(attempt)}

@@ -417,6 +417,7 @@ class Launch(_message.Message):
     SEAL_FIELD_NUMBER: _builtins.int
     ROOM_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     launch_id: _builtins.str
     """Unique in the cluster; letters, digits and dashes only."""
     framework_id: _builtins.str
@@ -447,6 +448,10 @@ class Launch(_message.Message):
     def resources(self) -> _types_pb2.Resources:
         """What was booked, with the ports picked and reservations named."""
 
+    @_builtins.property
+    def gang(self) -> Global___GangMember:
+        """Its part in a gang, if any. Kept for a later master."""
+
     def __init__(
         self,
         *,
@@ -463,14 +468,45 @@ class Launch(_message.Message):
         seal: _builtins.bytes = ...,
         room: _builtins.str = ...,
         preemptible: _builtins.bool = ...,
+        gang: Global___GangMember | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "resources", b"resources", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "launch_id", b"launch_id", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "room", b"room", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "gang", b"gang", "launch_id", b"launch_id", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "room", b"room", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Launch: _TypeAlias = Launch  # noqa: Y015
+
+@_typing.final
+class GangMember(_message.Message):
+    """A launch's part in its gang."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GANG_ID_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    gang_id: _builtins.str
+    """The launch id of rank 0."""
+    rank: _builtins.int
+    """From 0."""
+    size: _builtins.int
+    """How many tasks the gang has."""
+    def __init__(
+        self,
+        *,
+        gang_id: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "rank", b"rank", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GangMember: _TypeAlias = GangMember  # noqa: Y015
 
 @_typing.final
 class KillLaunch(_message.Message):

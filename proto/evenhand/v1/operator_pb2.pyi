@@ -2179,6 +2179,7 @@ class HoldStatus(_message.Message):
     EVICTING_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     OVERDUE_FIELD_NUMBER: _builtins.int
+    AGENTS_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """Whose task it is."""
     framework_name: _builtins.str
@@ -2199,6 +2200,8 @@ class HoldStatus(_message.Message):
     """What may be done with the room meanwhile."""
     overdue: _builtins.bool
     """The task has waited for a day, and gives way to nothing but a guarantee."""
+    agents: _builtins.int
+    """How many agents it is on. A gang has one hold, and `agent_id` is the first of its agents."""
     @_builtins.property
     def demand(self) -> _types_pb2.Demand:
         """The task's entry."""
@@ -2222,10 +2225,11 @@ class HoldStatus(_message.Message):
         evicting: _builtins.int = ...,
         state: Global___HoldState.ValueType = ...,
         overdue: _builtins.bool = ...,
+        agents: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["demand", b"demand"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "cause", b"cause", "demand", b"demand", "evicting", b"evicting", "framework_id", b"framework_id", "framework_name", b"framework_name", "held", b"held", "overdue", b"overdue", "role", b"role", "since", b"since", "state", b"state", "until", b"until"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "agents", b"agents", "cause", b"cause", "demand", b"demand", "evicting", b"evicting", "framework_id", b"framework_id", "framework_name", b"framework_name", "held", b"held", "overdue", b"overdue", "role", b"role", "since", b"since", "state", b"state", "until", b"until"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -86,6 +86,10 @@ class _ReasonKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonKind
     """`owner` in `role` is ahead for room that comes free only because it has used less: `rival_share` against `share`."""
     REASON_KIND_ENDLESS_TASKS: _ReasonKind.ValueType  # 27
     """On all the `agents` that could run it, tasks that never end are in its way."""
+    REASON_KIND_GANG_SHORT: _ReasonKind.ValueType  # 28
+    """A gang has free places for only so many `tasks`."""
+    REASON_KIND_GANG_TOO_LARGE: _ReasonKind.ValueType  # 29
+    """Even if they were empty, the agents would have places for only so many of a gang's `tasks`."""
 
 class ReasonKind(_ReasonKind, metaclass=_ReasonKindEnumTypeWrapper):
     """What keeps work waiting. Each names the fields of Reason that it fills."""
@@ -150,6 +154,10 @@ REASON_KIND_PAST_USE: ReasonKind.ValueType  # 26
 """`owner` in `role` is ahead for room that comes free only because it has used less: `rival_share` against `share`."""
 REASON_KIND_ENDLESS_TASKS: ReasonKind.ValueType  # 27
 """On all the `agents` that could run it, tasks that never end are in its way."""
+REASON_KIND_GANG_SHORT: ReasonKind.ValueType  # 28
+"""A gang has free places for only so many `tasks`."""
+REASON_KIND_GANG_TOO_LARGE: ReasonKind.ValueType  # 29
+"""Even if they were empty, the agents would have places for only so many of a gang's `tasks`."""
 Global___ReasonKind: _TypeAlias = ReasonKind  # noqa: Y015
 
 class _StartBasis:

@@ -268,7 +268,8 @@ class Accept(_message.Message):
     @_builtins.property
     def tasks(self) -> _containers.RepeatedCompositeFieldContainer[_types_pb2.TaskSpec]:
         """Booked in order from what is left. One that does not fit gets ERROR alone.
-        A task that replaces another must be the only one.
+        A task that replaces another must be the only one. A gang's offer takes exactly its tasks, in the order of their
+        ranks, and books all or none.
         """
 
     def __init__(

@@ -321,6 +321,8 @@ class _TaskReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskReason
     """Its agent cannot run tasks as the owner's Unix user. Another agent may."""
     TASK_REASON_TIME_LIMIT: _TaskReason.ValueType  # 23
     """It ran until its time limit and was stopped, or was refused because it asked for more time than it may have."""
+    TASK_REASON_GANG_BROKEN: _TaskReason.ValueType  # 24
+    """Another task of its gang failed, was lost or was refused. The message names that task and the cause."""
 
 class TaskReason(_TaskReason, metaclass=_TaskReasonEnumTypeWrapper):
     """Why a task came to a state."""
@@ -373,6 +375,8 @@ TASK_REASON_USER_REFUSED: TaskReason.ValueType  # 22
 """Its agent cannot run tasks as the owner's Unix user. Another agent may."""
 TASK_REASON_TIME_LIMIT: TaskReason.ValueType  # 23
 """It ran until its time limit and was stopped, or was refused because it asked for more time than it may have."""
+TASK_REASON_GANG_BROKEN: TaskReason.ValueType  # 24
+"""Another task of its gang failed, was lost or was refused. The message names that task and the cause."""
 Global___TaskReason: _TypeAlias = TaskReason  # noqa: Y015
 
 class _LogStream:
@@ -756,6 +760,9 @@ class Demand(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     ENDLESS_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
+    PER_AGENT_FIELD_NUMBER: _builtins.int
+    SAME_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework; unique within the role."""
     count: _builtins.int
@@ -776,6 +783,14 @@ class Demand(_message.Message):
     """
     endless: _builtins.bool
     """Its tasks are not expected to end by themselves, as a service's are not. They get no default time limit."""
+    gang: _builtins.bool
+    """All `count` tasks, at most 1,024, come in one offer and are launched by one ACCEPT. If one of them does not finish,
+    the master stops the others. If the entry has ports, the last port of rank 0 is for their rendezvous.
+    """
+    per_agent: _builtins.int
+    """For a gang: the most of its tasks on one agent. 0: any number."""
+    same: _builtins.str
+    """For a gang: an attribute, such as rack, of which all its agents must have one value."""
     @_builtins.property
     def shape(self) -> Global___Resources:
         """What one task needs on one agent. Absent: everything free on the matching agents.
@@ -799,10 +814,13 @@ class Demand(_message.Message):
         owner: _builtins.str = ...,
         time_limit_seconds: _builtins.float = ...,
         endless: _builtins.bool = ...,
+        gang: _builtins.bool = ...,
+        per_agent: _builtins.int = ...,
+        same: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "count", b"count", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "endless", b"endless", "growth", b"growth", "id", b"id", "owner", b"owner", "ports", b"ports", "preemptible", b"preemptible", "shape", b"shape", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "endless", b"endless", "gang", b"gang", "growth", b"growth", "id", b"id", "owner", b"owner", "per_agent", b"per_agent", "ports", b"ports", "preemptible", b"preemptible", "same", b"same", "shape", b"shape", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__count: _TypeAlias = _typing.Literal["count"]  # noqa: Y015
     _WhichOneofArgType__count: _TypeAlias = _typing.Literal["_count", b"_count"]  # noqa: Y015
@@ -1089,6 +1107,7 @@ class Offer(_message.Message):
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
     ENTRIES_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the offer in ACCEPT and DECLINE."""
     agent_id: _builtins.str
@@ -1115,6 +1134,12 @@ class Offer(_message.Message):
     def entries(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """By demand entry, how many of its shape the offer holds. Empty in a classic offer."""
 
+    @_builtins.property
+    def gang(self) -> _containers.RepeatedCompositeFieldContainer[Global___GangPlace]:
+        """For a gang: all its agents, in the order of the ranks. The fields above, but for `entries`, describe the first.
+        It cannot be pooled with other offers.
+        """
+
     def __init__(
         self,
         *,
@@ -1127,14 +1152,45 @@ class Offer(_message.Message):
         attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         entries: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         preemptible: _builtins.bool = ...,
+        gang: _abc.Iterable[Global___GangPlace] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "hostname", b"hostname", "id", b"id", "preemptible", b"preemptible", "reservations", b"reservations", "resources", b"resources", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "gang", b"gang", "hostname", b"hostname", "id", b"id", "preemptible", b"preemptible", "reservations", b"reservations", "resources", b"resources", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
+
+@_typing.final
+class GangPlace(_message.Message):
+    """An agent in a gang's offer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_ID_FIELD_NUMBER: _builtins.int
+    HOSTNAME_FIELD_NUMBER: _builtins.int
+    TASKS_FIELD_NUMBER: _builtins.int
+    agent_id: _builtins.str
+    """The agent's id."""
+    hostname: _builtins.str
+    """The agent's hostname."""
+    tasks: _builtins.int
+    """How many of the gang's tasks go there."""
+    def __init__(
+        self,
+        *,
+        agent_id: _builtins.str = ...,
+        hostname: _builtins.str = ...,
+        tasks: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "hostname", b"hostname", "tasks", b"tasks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GangPlace: _TypeAlias = GangPlace  # noqa: Y015
 
 @_typing.final
 class HealthCheck(_message.Message):

@@ -1,0 +1,32 @@
+"""Tasks that start together or not at all."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+# Each member is told all the hosts, so a launch grows with the square of this.
+MAX_GANG_SIZE = 1024
+# A member's own `env` may set PyTorch's names, but not these.
+GANG_VARIABLES = frozenset(f"EVENHAND_GANG_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "HOSTS", "ADDRESS"))
+
+
+@dataclass(frozen=True, slots=True)
+class GangPlace:
+    """An agent in a gang's offer, and how many of the tasks go there."""
+
+    agent_id: str
+    hostname: str
+    tasks: int
+
+
+@dataclass(frozen=True, slots=True)
+class GangMember:
+    """A launch's part in its gang. `gang_id` is the launch id of rank 0."""
+
+    gang_id: str
+    rank: int
+    size: int
+
+
+def by_rank(places: Sequence[GangPlace]) -> list[GangPlace]:
+    """The place of each task."""
+    return [place for place in places for _ in range(place.tasks)]
