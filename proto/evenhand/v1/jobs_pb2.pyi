@@ -334,6 +334,9 @@ class JobSpec(_message.Message):
     TIME_LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
+    PER_AGENT_FIELD_NUMBER: _builtins.int
+    SAME_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Up to 63 letters, digits and "_.-". Each owner has names of its own. A batch job without one is given one."""
     kind: Global___JobKind.ValueType
@@ -366,6 +369,14 @@ class JobSpec(_message.Message):
     """Batch: among its owner's jobs in its role, higher goes first."""
     preemptible: _builtins.bool
     """Batch: its tasks may borrow idle room. One that is evicted runs again, and spends no retry."""
+    gang: _builtins.bool
+    """Batch: all instances, at most 1,024, start together. If one does not finish, the rest are stopped, and a retry
+    starts all of them again. An instance's index is its rank.
+    """
+    per_agent: _builtins.int
+    """For a gang: the most instances on one agent. 0: any number."""
+    same: _builtins.str
+    """For a gang: an attribute, such as rack, of which all its agents must have one value."""
     @_builtins.property
     def argv(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """A program and its arguments. Give this or `shell`."""
@@ -413,10 +424,13 @@ class JobSpec(_message.Message):
         time_limit_seconds: _builtins.float = ...,
         priority: _builtins.int = ...,
         preemptible: _builtins.bool = ...,
+        gang: _builtins.bool = ...,
+        per_agent: _builtins.int = ...,
+        same: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "_instances", b"_instances", "_launch_rate", b"_launch_rate", "grace_seconds", b"grace_seconds", "health", b"health", "instances", b"instances", "launch_rate", b"launch_rate", "resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "_instances", b"_instances", "_launch_rate", b"_launch_rate", "argv", b"argv", "constraints", b"constraints", "cwd", b"cwd", "env", b"env", "grace_seconds", b"grace_seconds", "health", b"health", "instances", b"instances", "kind", b"kind", "launch_rate", b"launch_rate", "max_per_agent", b"max_per_agent", "name", b"name", "ports", b"ports", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "retries", b"retries", "role", b"role", "shell", b"shell", "time_limit_seconds", b"time_limit_seconds", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds", "_instances", b"_instances", "_launch_rate", b"_launch_rate", "argv", b"argv", "constraints", b"constraints", "cwd", b"cwd", "env", b"env", "gang", b"gang", "grace_seconds", b"grace_seconds", "health", b"health", "instances", b"instances", "kind", b"kind", "launch_rate", b"launch_rate", "max_per_agent", b"max_per_agent", "name", b"name", "per_agent", b"per_agent", "ports", b"ports", "preemptible", b"preemptible", "priority", b"priority", "resources", b"resources", "retries", b"retries", "role", b"role", "same", b"same", "shell", b"shell", "time_limit_seconds", b"time_limit_seconds", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__grace_seconds: _TypeAlias = _typing.Literal["grace_seconds"]  # noqa: Y015
     _WhichOneofArgType__grace_seconds: _TypeAlias = _typing.Literal["_grace_seconds", b"_grace_seconds"]  # noqa: Y015
