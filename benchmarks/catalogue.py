@@ -73,6 +73,13 @@ def _over_grpc(
     return Benchmark(lambda run: asyncio.run(measure(run)), targets, context=tuple(context.split()))
 
 
+_KTH_TARGETS = (
+    _at_most("cpu_seconds", 60),
+    _at_most("mean_seconds", 5700),
+    _at_most("longest_days", 8),
+    _at_most("slowdown", 52),
+)
+
 BENCHMARKS = {
     "full": _against_mesos(cycles.full, 0.947, 10, _at_most("peak_megabytes", 200)),
     "one-role": _against_mesos(cycles.one_role, 0.433, 6),
@@ -107,13 +114,8 @@ BENCHMARKS = {
             *("nasa_seconds", "nasa_backlog_seconds", "alibaba_ratio", "nasa_ratio"),
         ),
     ),
-    "kth": _against_references(
-        scheduling.kth,
-        _at_most("cpu_seconds", 60),
-        _at_most("mean_seconds", 5700),
-        _at_most("longest_days", 8),
-        _at_most("slowdown", 52),
-    ),
+    "kth": _against_references(scheduling.kth, *_KTH_TARGETS),
+    "kth-gangs": _against_references(scheduling.kth_as_gangs, *_KTH_TARGETS),
     "kth-untimed": _against_references(
         scheduling.kth_without_limits, _at_most("mean_seconds", 7500), _at_most("longest_days", 12)
     ),

@@ -20,6 +20,7 @@ WORKLOADS = Path(__file__).parent / "workloads"
 GPU_MACHINE = ("--resources", "cpus:64;mem:512Gi;gpus:8")
 
 _BY_USER = ("--role-column", "user")
+_KTH_NODES = ("--agents=100", "--resources=cpus:1;mem:1Gi")
 _NASA_COMPRESSION = 1.5
 # With fewer, hardly a job waits.
 _LEAST_JOBS = 400
@@ -28,6 +29,12 @@ _LEAST_JOBS = 400
 def kth(run: Run) -> Figures:
     with first_jobs(run, KTH) as log:
         return _waits(log) | _references(read_workload(log, None))
+
+
+def kth_as_gangs(run: Run) -> Figures:
+    """Each processor is an agent, so that a job on several is a gang."""
+    with first_jobs(run, KTH) as log:
+        return _waits(log, *_KTH_NODES) | _references(read_workload(log, None))
 
 
 def kth_without_limits(run: Run) -> Figures:

@@ -5,14 +5,25 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from evenhand.model import AgentSpec, Constraint, Resources
 from evenhand.model.roles import is_within, lineage_of
 
 
+class Gang(NamedTuple):
+    """So many members that start together. `per_agent` and `same` are as in a `Demand`."""
+
+    size: int
+    per_agent: int = 0
+    same: str = ""
+
+
 @dataclass(frozen=True, slots=True)
 class Task:
     """A row of a workload: `copies` like tasks, each on one machine. `arrival` is in seconds from the first.
+
+    With a `gang`, each is instead that many members of the `shape`, which count as one task in all figures.
 
     A `time_limit` of 0 is none. The tasks of a role that name no `owner` have one owner, who is in no other role.
     """
@@ -26,6 +37,11 @@ class Task:
     preemptible: bool = False
     owner: str = ""
     time_limit: float = 0.0
+    gang: Gang | None = None
+
+    @property
+    def launches(self) -> int:
+        return self.copies * self.gang.size if self.gang else self.copies
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,7 @@ def machines_of(file: Path | None, agents: int | None, texts: Sequence[str] | No
 
 
 def adjusted(workload: Workload, compress: float, preemptible: Sequence[str], policies: Sequence[Policy]) -> Workload:
-    if (tasks := workload.copies) > _MOST_TASKS:
+    if (tasks := sum(task.launches for task in workload.tasks)) > _MOST_TASKS:
         raise invalid("", f"the workload has {tasks:,} tasks, and the maximum is {_MOST_TASKS:,}: replay a part of it")
     if endless := sum(task.copies for task in workload.tasks if task.duration > YEAR_SECONDS):
         warn(f"the duration of {many(endless, 'task')} is over a year; a long wait behind one is slow to replay")
@@ -109,3 +109,5 @@ def _remarks_on(policy: Policy, workload: Workload, known: set[str]) -> Iterator
         yield "With classic offers no task is preemptible."
     if policy.offers is OfferStyle.CLASSIC and any(task.owner for task in workload.tasks):
         yield "With classic offers all tasks of a role have one owner."
+    if policy.offers is OfferStyle.CLASSIC and any(task.gang for task in workload.tasks):
+        yield "With classic offers there are no gangs: their members start independently, and each counts as a task."

@@ -19,6 +19,8 @@ TASK_COLUMNS = (
     *("launch_id", "name", "role", "arrival", "duration", *RESOURCE_COLUMNS, "count", "preemptible", "where"),
     *("owner", "framework", "agent", "state", "time_limit", VERSION_COLUMN),
 )
+# Read, but not exported.
+GANG_COLUMNS = ("gang", "per_agent", "same")
 MACHINE_COLUMNS = ("name", "hostname", *RESOURCE_COLUMNS, "count", "attributes", "state", VERSION_COLUMN)
 
 _COLUMN_OF_KEY = {"id": "name", "framework_name": "framework", "agent_id": "agent"}

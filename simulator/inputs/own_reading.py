@@ -8,9 +8,15 @@ from typing import NamedTuple
 from evenhand.model import AgentSpec, Constraint, Demand, EvenhandError, Resources
 from evenhand.model.agents import parse_attributes
 from evenhand.model.amounts import parse_amount
+from evenhand.model.checks import check_count, check_name
+from evenhand.model.constraints import check_attribute_name
+from evenhand.model.demand import MAX_COUNT
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.gangs import MAX_GANG_SIZE
+from evenhand.model.phrases import many
 from evenhand.simulator.inputs.numbers import Numbers, parse_number
 from evenhand.simulator.inputs.own_format import (
+    GANG_COLUMNS,
     MACHINE_COLUMNS,
     RESOURCE_COLUMNS,
     TASK_COLUMNS,
@@ -28,11 +34,12 @@ from evenhand.simulator.inputs.rows import (
 from evenhand.simulator.inputs.source import refusal
 from evenhand.simulator.inputs.table import Row, Table, column_name
 from evenhand.simulator.inputs.times import Times, are_spreadsheet_dates
+from evenhand.simulator.workload import Gang
 
 ROLE_COLUMN = "role"
 MAX_COPIES = 1_000_000
 
-_NUMBER_COLUMNS = ("arrival", "duration", "time_limit", "cpus", "mem", "gpus", "disk", "count")
+_NUMBER_COLUMNS = ("arrival", "duration", "time_limit", "cpus", "mem", "gpus", "disk", "count", "per_agent")
 _WITH_UNIT = re.compile(
     r"(?P<name>[a-z]+(?:_limit)?)_?(?:[(\[].*[)\]]|_(?:[kmgt]i?b?|m?s|secs?|seconds|min|minutes|h|hours))"
 )
@@ -44,6 +51,7 @@ _UNSTARTED_STATES = ("dropped", "error")
 _FRACTIONS = "Fractional GPUs: {} asked for a part of a GPU, which was rounded up, since GPUs are not shared."
 _NO_FRACTIONS = "Fractional GPUs: no task asked for one."
 _COPIES = "Multi-machine jobs: rows with a count make {}, which start independently, not as a gang."
+_GANGS = "Multi-machine jobs: there {verb} {gangs}, of {members:,} members in all. A gang counts as one task."
 _NO_COPIES = "Multi-machine jobs: there are none, since each row is one task on one machine."
 _LIVE = "For {} still running at the export, the duration is the time until then."
 _LAUNCHES = "The arrival of {} exported from a cluster is the launch, so it leaves out any wait before that."
@@ -57,7 +65,8 @@ class _Read(NamedTuple):
 
 
 def read_tasks(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
-    column_notes = _check_columns(table, "tasks", (*TASK_COLUMNS, *role_columns), ("arrival", "duration"))
+    known = (*TASK_COLUMNS, *GANG_COLUMNS, *role_columns)
+    column_notes = _check_columns(table, "tasks", known, ("arrival", "duration"))
     arrival = table.cell("arrival")
     if are_spreadsheet_dates({arrival(row) for _, row in table.rows} - {""}):
         hint = "format them as in 2026-01-31 14:30:00, or if they are seconds, put an s after one"
@@ -66,6 +75,9 @@ def read_tasks(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
     tasks = [each.task for each in read]
     fractions = notes_on({_FRACTIONS: sum(each.task.copies for each in read if each.is_fraction)})
     copies = notes_on({_COPIES: sum(task.copies for task in tasks if task.copies > 1)})
+    if sizes := [task.gang.size for task in tasks if task.gang]:
+        verb = "is" if len(sizes) == 1 else "are"
+        copies.insert(0, _GANGS.format(verb=verb, gangs=many(len(sizes), "gang"), members=sum(sizes)))
     exported = {
         _LAUNCHES: sum(each.task.copies for each in read if each.launch_id),
         _LIVE: sum(each.task.copies for each in read if each.is_live),
@@ -101,6 +113,7 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
     times = Times(numbers)
     roles, demand_cells = table.cells(*role_columns), table.cells("count", "preemptible", "where", *RESOURCE_COLUMNS)
     cells = table.cells("arrival", "duration", "owner", "time_limit", "launch_id", "state", VERSION_COLUMN)
+    gang_cells, gang_of = table.cells("count", *GANG_COLUMNS), functools.cache(functools.partial(_gang, numbers))
 
     @functools.cache
     def demand_of(count: str, preemptible: str, where: str, *amounts: str) -> tuple[Demand, bool]:
@@ -109,7 +122,8 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
         whole = -(-asked // 1)
         shape = _resources(numbers, cpus, mem, f"{whole:.0f}", *others)
         copies = _count(numbers, count, MAX_COPIES)
-        return Demand("row", shape, copies, 0, _constraints(where), _yes_or_no(preemptible)), whole != asked
+        may_borrow = _yes_or_no("preemptible", preemptible)
+        return Demand("row", shape, copies, 0, _constraints(where), may_borrow), whole != asked
 
     def read_row(row: Row) -> _Read:
         arrival, duration, owner, time_limit, launch_id, state, version = cells(row)
@@ -118,16 +132,18 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
             raise invalid("", "its state says that it never started")
         demand, is_fraction = demand_of(*demand_cells(row))
         assert demand.shape is not None and demand.count is not None
+        gang = gang_of(*gang_cells(row))
         task = TaskRow(
             roles(row),
             times.moment("arrival", arrival),
             times.length("duration", duration),
             demand.shape,
-            demand.count,
+            1 if gang else demand.count,
             tuple(demand.constraints),
             demand.preemptible,
             owner,
             times.limit("time_limit", time_limit),
+            gang,
         )
         return _Read(task, launch_id, is_fraction, state.lower() in _LIVE_STATES)
 
@@ -197,6 +213,21 @@ def _count(numbers: Numbers, text: str, most: int) -> int:
     return count
 
 
+def _gang(numbers: Numbers, count: str, is_gang: str, per_agent: str, same: str) -> Gang | None:
+    gang = Gang(_count(numbers, count, MAX_COPIES), numbers.integer("per_agent", per_agent or "0"), same)
+    if not _yes_or_no("gang", is_gang):
+        if gang.per_agent or gang.same:
+            raise invalid("per_agent" if gang.per_agent else "same", "is only for a row whose gang is yes")
+        return None
+    if gang.size > MAX_GANG_SIZE:
+        raise invalid("count", f"a gang has at most {MAX_GANG_SIZE} members")
+    check_count("per_agent", gang.per_agent, MAX_COUNT)
+    if same:
+        check_name("same", same)
+        check_attribute_name("same", same)
+    return gang
+
+
 def _constraints(text: str) -> list[Constraint]:
     try:
         return [Constraint.parse(part) for part in re.split(r"[;\n]", text) if part.strip()]
@@ -204,7 +235,7 @@ def _constraints(text: str) -> list[Constraint]:
         raise invalid("where", error.message) from None
 
 
-def _yes_or_no(text: str) -> bool:
+def _yes_or_no(column: str, text: str) -> bool:
     if text.lower() not in _YES + _NO:
-        raise invalid("preemptible", f"{quoted(text)} is not yes or no")
+        raise invalid(column, f"{quoted(text)} is not yes or no")
     return text.lower() in _YES

@@ -7,6 +7,7 @@ from evenhand.model import AgentSpec, Constraint, Resources
 from evenhand.model.errors import quoted
 from evenhand.model.phrases import many
 from evenhand.simulator.inputs.source import Source
+from evenhand.simulator.workload import Gang
 
 MAX_MACHINES = 100_000
 GIVE_MACHINES = "give --machines FILE, or --agents N and --resources TEXT"
@@ -24,6 +25,7 @@ class TaskRow(NamedTuple):
     preemptible: bool = False
     owner: str = ""
     time_limit: float = 0.0
+    gang: Gang | None = None
 
 
 class ParsedTasks(NamedTuple):

@@ -6,16 +6,19 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from evenhand.model import AgentSpec, EvenhandError, Resources
 from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.gangs import MAX_GANG_SIZE
+from evenhand.model.phrases import many
 from evenhand.simulator.inputs.numbers import parse_number
 from evenhand.simulator.inputs.rows import GIVE_MACHINES, ParsedTasks, TaskRow, notes_on
 from evenhand.simulator.inputs.source import Source
 from evenhand.simulator.inputs.times import checked_seconds
+from evenhand.simulator.workload import Gang
 
 ROLE_COLUMN = "group"
 ROLE_FIELDS = {"user": 11, "group": 12, "executable": 13, "queue": 14, "partition": 15}
@@ -33,15 +36,22 @@ _LINES_SEARCHED = 50
 _NO_GPUS = "Fractional GPUs: there are none, since the format has no GPUs."
 _WHOLE = "Multi-machine jobs: each job is one task that starts whole on one machine, including {} on several CPUs."
 _NONE_SPLIT = "Multi-machine jobs: none was split, since every job fits the processors of one machine."
+_GANGS = (
+    "Multi-machine jobs: {jobs:,} had more processors than any machine, and ran as gangs of {members:,} members in "
+    "all. A gang counts as one task."
+)
 _SPLIT = (
-    "Multi-machine jobs: {jobs:,} had more processors than any machine, and became {tasks:,} like tasks that fit. "
-    "These start independently, not as a gang, so such jobs wait less than they really would."
+    "Multi-machine jobs: {jobs} needed more than all machines, or a gang of over {most:,}, and became {tasks:,} like "
+    "tasks that fit. These start independently, so such jobs wait less than they really would."
 )
 _NO_MEMORY = "The trace gives no memory for {}, so none is asked for."
 _DEPENDENT = "The preceding job is not waited for by {} with one."
 _OVERRAN = "The time limit of {} that overran the requested time is raised to the recorded run time."
 _NO_LIMIT = "The trace gives no requested time for {}, so there is no time limit."
 _LONG_LIMIT = "The time limit of {} would be over a year, so there is none."
+
+# A machine's CPUs and memory.
+_Size = tuple[int, int]
 
 
 class _Job(NamedTuple):
@@ -78,11 +88,13 @@ def read_swf(
     split = functools.cache(lambda processors, memory: _split(processors, memory, sizes))
     rows = []
     for role_values, arrival, duration, owner, time_limit, *size in jobs:
-        shape, copies = split(*size)
-        rows.append(TaskRow(role_values, arrival, duration, shape, copies, owner=owner, time_limit=time_limit))
+        shape, copies, gang = split(*size)
+        rows.append(TaskRow(role_values, arrival, duration, shape, copies, (), False, owner, time_limit, gang))
+    if members := [row.gang.size for row in rows if row.gang]:
+        notes.append(_GANGS.format(jobs=len(members), members=sum(members)))
     if parts := [row.copies for row in rows if row.copies > 1]:
-        notes.append(_SPLIT.format(jobs=len(parts), tasks=sum(parts)))
-    else:
+        notes.append(_SPLIT.format(jobs=many(len(parts), "job"), most=MAX_GANG_SIZE, tasks=sum(parts)))
+    if not members and not parts:
         notes += notes_on({_WHOLE: sum(job.processors > 1 for job in jobs)}) or [_NONE_SPLIT]
     return ParsedTasks(rows, notes + notes_on(counts)), machines
 
@@ -173,22 +185,38 @@ def _whole_computer(source: Source, most_memory: int) -> AgentSpec:
     return AgentSpec("computer", Resources(scalars={"cpus": int(text) * 1000, "mem": memory}))
 
 
-def _sizes(machines: Sequence[AgentSpec]) -> set[tuple[int, int]]:
-    """The CPUs and memory of each kind of machine, without what is reserved unless that is all."""
+def _sizes(machines: Sequence[AgentSpec]) -> Counter[_Size]:
+    """How many machines there are of each size, without what is reserved unless that is all."""
     for view in (Resources.unreserved, Resources.flattened):
         amounts = (view(machine.resources).scalars for machine in machines)
-        if sizes := {(each["cpus"], each.get("mem", 0)) for each in amounts if "cpus" in each}:
+        if sizes := Counter((each["cpus"], each.get("mem", 0)) for each in amounts if "cpus" in each):
             return sizes
-    return set()
+    return Counter()
 
 
-def _split(processors: int, memory: int, sizes: set[tuple[int, int]]) -> tuple[Resources, int]:
-    """The fewest like parts of which one fits some machine."""
-    cpus, mem, copies = processors * 1000, processors * memory, 1
-    if sizes and all(cpus > most for most, _ in sizes):
-        needed = (max(_ceil(cpus, most), _ceil(mem, most_mem) if most_mem else 1) for most, most_mem in sizes)
-        copies = min(*needed, processors)
-    return Resources(scalars={"cpus": _ceil(cpus, copies), "mem": _ceil(mem, copies)}), copies
+def _split(processors: int, memory: int, sizes: Mapping[_Size, int]) -> tuple[Resources, int, Gang | None]:
+    """A job's shape, copies and gang: the fewest like parts that all fit at once, or else of which one fits."""
+    cpus, mem = processors * 1000, processors * memory
+
+    def part(parts: int) -> Resources:
+        return Resources(scalars={"cpus": _ceil(cpus, parts), "mem": _ceil(mem, parts)})
+
+    if not sizes or any(cpus <= most for most, _ in sizes):
+        return part(1), 1, None
+    needed = (max(_ceil(cpus, most), _ceil(mem, most_mem) if most_mem else 1) for most, most_mem in sizes)
+    fewest = min(*needed, processors)
+    for parts in range(fewest, min(processors, MAX_GANG_SIZE) + 1):
+        if _places(_ceil(cpus, parts), _ceil(mem, parts), sizes) >= parts:
+            return part(parts), 1, Gang(parts)
+    return part(fewest), fewest, None
+
+
+def _places(cpus: int, mem: int, sizes: Mapping[_Size, int]) -> int:
+    """How many such tasks the machines hold at once."""
+    return sum(
+        machines * (min(most // cpus, most_mem // mem) if mem else most // cpus)
+        for (most, most_mem), machines in sizes.items()
+    )
 
 
 def _ceil(amount: int, parts: int) -> int:

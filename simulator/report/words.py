@@ -24,6 +24,8 @@ _CAUSES = {
     ReasonKind.GUARANTEE: "{resource} kept for the guarantee of {role}",
     ReasonKind.RESERVED: "machines reserved for {role}",
     ReasonKind.FITS_NO_AGENT: "more {resource} than any machine it may use has",
+    ReasonKind.GANG_SHORT: "too few places free for the whole gang",
+    ReasonKind.GANG_TOO_LARGE: "a gang larger than the machines it may use",
     ReasonKind.CONSTRAINT: "no machine meets its constraints",
     ReasonKind.HELD: "room held for another task",
     ReasonKind.HOLDING: "room being gathered for it",

@@ -108,8 +108,9 @@ def _run_figures(outcome: Outcome, workload: Workload, seconds: float) -> RunFig
     for attempt in started:
         for role in lineage_of(attempt.kind.role):
             under[role].append(attempt)
+        ran = min(attempt.ended_at, seconds) - min(attempt.started_at, seconds)
         for name, amount in attempt.kind.shape.scalars.items():
-            used[name] += amount * (min(attempt.ended_at, seconds) - min(attempt.started_at, seconds))
+            used[name] += amount * attempt.kind.members * ran
 
     def of_role(role: str) -> RoleFigures:
         tally = _tally(outcome, under[role], subtrees[role])

@@ -1,6 +1,7 @@
 """The simulated frameworks, one to a role. Each starts an owner's oldest work first, and lets what fits pass it."""
 
 import abc
+import itertools
 from collections import Counter, deque
 from collections.abc import Callable
 
@@ -10,6 +11,7 @@ from evenhand.model import Demand, Offer, TaskSpec, TaskUpdate, calls
 from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.demand import MAX_ENTRIES
 from evenhand.model.events import Closed, Event, Reply
+from evenhand.model.gangs import by_rank
 from evenhand.simulator.simulation.machine_index import MachineIndex
 from evenhand.simulator.simulation.machines import Machines
 from evenhand.simulator.simulation.outcome import Attempt, Kind
@@ -20,7 +22,7 @@ _MAX_ENTRIES_PER_OWNER = 256
 
 
 class Queue:
-    """The waiting tasks of one kind. `owner` names their owner's token, or is empty for the framework's."""
+    """The waiting tasks of a kind, or a gang. `owner` names their owner's token, or is empty for the framework's."""
 
     def __init__(self, entry_id: str, kind: Kind, owner: str, index: MachineIndex) -> None:
         self.id, self.kind, self.owner = entry_id, kind, owner
@@ -55,7 +57,7 @@ class Framework(abc.ABC):
         self.queues: dict[str, Queue] = {}
         self._master, self._index, self._machines, self._on_offers = master, index, machines, on_offers
         self._by_kind: dict[Kind, Queue] = {}
-        self._launches = 0
+        self._entry_numbers, self._task_numbers = itertools.count(), itertools.count(1)
         self._has_new_kind = False
         self._link = master.subscribe(role, self)
 
@@ -63,8 +65,10 @@ class Framework(abc.ABC):
         """Queues an attempt. Call `ask` next."""
         queue = self._by_kind.get(attempt.kind)
         if queue is None:
-            entry_id, owner = f"kind-{len(self._by_kind)}", self._master.token_of_owner.get(attempt.kind.owner, "")
-            queue = self._by_kind[attempt.kind] = Queue(entry_id, attempt.kind, owner, self._index)
+            owner = self._master.token_of_owner.get(attempt.kind.owner, "")
+            queue = Queue(f"kind-{next(self._entry_numbers)}", attempt.kind, owner, self._index)
+            if not attempt.kind.gang:
+                self._by_kind[attempt.kind] = queue
         self._has_new_kind |= not queue.attempts
         (queue.attempts.appendleft if first else queue.attempts.append)(attempt)
         self.queues[queue.id] = queue
@@ -97,20 +101,24 @@ class Framework(abc.ABC):
     def _oldest_first(self) -> list[Queue]:
         return sorted(self.queues.values(), key=lambda queue: queue.attempts[0].number)
 
-    def _take(self, queue: Queue, offer: Offer) -> TaskSpec:
+    def _take(self, queue: Queue, offer: Offer) -> list[TaskSpec]:
+        """The launches of the queue's first attempt."""
         attempt = queue.attempts.popleft()
         if not queue.attempts:
             del self.queues[queue.id]
         self.waiting -= 1
-        self._launches += 1
-        task_id = f"{self.framework_id}-{self._launches}"
-        self._machines.expect(task_id, attempt, offer.agent_id)
+        attempt.machines = [place.agent_id for place in by_rank(offer.gang)] if offer.gang else (offer.agent_id,)
+        task_ids = [f"{self.framework_id}-{next(self._task_numbers)}" for _ in attempt.machines]
+        self._machines.expect(task_ids, attempt)
         entry_id, limit = queue.id if offer.entries else "", queue.kind.time_limit
-        return TaskSpec(task_id, "true", queue.shape, demand_id=entry_id, owner=queue.owner, time_limit_seconds=limit)
+        return [
+            TaskSpec(task_id, "true", queue.shape, demand_id=entry_id, owner=queue.owner, time_limit_seconds=limit)
+            for task_id in task_ids
+        ]
 
 
 class RequestingFramework(Framework):
-    """Says what it needs with REQUEST_RESOURCES, one entry to a kind."""
+    """Says what it needs with REQUEST_RESOURCES, one entry to a kind or a gang."""
 
     _left_some_out = False
 
@@ -130,7 +138,10 @@ class RequestingFramework(Framework):
         offers, self.offers, kinds = self.offers, [], len(self.queues)
         for offer in offers:
             tasks = [
-                self._take(self.queues[each], offer) for each, units in offer.entries.items() for _ in range(units)
+                task
+                for entry_id, units in offer.entries.items()
+                for _ in range(1 if offer.gang else units)
+                for task in self._take(self.queues[entry_id], offer)
             ]
             self._master.call(self._link, calls.Accept([offer.id], tasks))
         if self._left_some_out and len(self.queues) < kinds:
@@ -181,6 +192,6 @@ class ClassicFramework(Framework):
             while fits(queue.need, amounts) and offer.agent_id in queue.machines and queue.attempts:
                 if not free.contains(shape):
                     break
-                tasks.append(self._take(queue, offer))
+                tasks += self._take(queue, offer)
                 free, amounts = free - shape, amounts - queue.need
         return tasks

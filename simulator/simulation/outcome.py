@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from evenhand.master.core.settings import MasterSettings
 from evenhand.model import Constraint, Demand, Reason, ReasonKind, Resources, RolePolicy
-from evenhand.simulator.workload import Task
+from evenhand.simulator.workload import Gang, Task
 
 _OF_A_ROLE = (
     ReasonKind.LIMIT,
@@ -44,9 +44,15 @@ class Kind(NamedTuple):
     preemptible: bool
     owner: str
     time_limit: float
+    gang: Gang | None
+
+    @property
+    def members(self) -> int:
+        return self.gang.size if self.gang else 1
 
     def demand(self, entry_id: str, count: int, owner: str = "") -> Demand:
-        """The entry for so many of them. `owner` is the name by which the master knows theirs."""
+        """The entry for so many of them, or for one gang. `owner` is the name by which the master knows theirs."""
+        count, per_agent, same = self.gang or (count, 0, "")
         return Demand(
             entry_id,
             self.shape,
@@ -55,11 +61,14 @@ class Kind(NamedTuple):
             preemptible=self.preemptible,
             owner=owner,
             time_limit_seconds=self.time_limit,
+            gang=self.gang is not None,
+            per_agent=per_agent,
+            same=same,
         )
 
     @staticmethod
     def of(task: Task) -> "Kind":
-        return Kind(task.role, task.shape, task.constraints, task.preemptible, task.owner, task.time_limit)
+        return Kind(task.role, task.shape, task.constraints, task.preemptible, task.owner, task.time_limit, task.gang)
 
 
 class Cause(NamedTuple):
@@ -78,7 +87,7 @@ class Cause(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """One stay of a task in the queue and on a machine. An evicted task gets another, and starts from nothing."""
+    """One stay of a task or a gang in the queue and on machines. An evicted one gets another, and starts afresh."""
 
     kind: Kind
     duration: float
@@ -86,7 +95,8 @@ class Attempt:
     number: int
     queued_at: float
     waited_before: float = 0.0
-    machine: str = ""
+    # Of each member.
+    machines: Sequence[str] = ()
     started_at: float = math.inf
     ended_at: float = math.inf
     evicted: bool = False

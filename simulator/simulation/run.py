@@ -44,8 +44,10 @@ def simulate(
     machines = rng.sample(workload.machines, len(workload.machines))
     tasks = sorted(rng.sample(workload.tasks, len(workload.tasks)), key=lambda task: task.arrival)
     if policy.offers is OfferStyle.CLASSIC:
-        # Only a request can say that a task is preemptible, or for whom room is wanted.
-        tasks = [dataclasses.replace(task, preemptible=False, owner="") for task in tasks]
+        # Only a request can say that a task is preemptible or in a gang, or for whom room is wanted.
+        tasks = [
+            dataclasses.replace(task, preemptible=False, owner="", copies=task.launches, gang=None) for task in tasks
+        ]
         policy = dataclasses.replace(policy, settings=_offering_every_machine(policy.settings, machines))
     unrunnable = unrunnable_kinds(machines, policy.roles, dict.fromkeys(map(Kind.of, tasks)))
     never_started: defaultdict[str, Counter[Cause]] = defaultdict(Counter)

@@ -106,7 +106,7 @@ class _State:
         return {name: used.get(name, 0) / amount for name, amount in total.items()}
 
     def stranded_gpus(self) -> float:
-        """Free GPUs that would be enough for waiting tasks, if only one machine had all that such a task needs."""
+        """Free GPUs that would be enough for waiting tasks, if they and all else were on the right machines."""
         if not self._gpus(self._total):
             return 0.0
         headroom = self._headroom_under_limits()
@@ -115,14 +115,27 @@ class _State:
         unplaced, usable = set[Kind](), set[str]()
         for constraints in {kind.constraints for kind in wanting}:
             machines = self._index.allowed(constraints) & spare.keys()
-            sizes, gpus = {spare[machine] for machine in machines}, self._gpus(sum(map(spare.__getitem__, machines)))
+            sizes = Counter(map(spare.__getitem__, machines))
+            gpus = self._gpus(sum(map(spare.__getitem__, machines)))
             for kind in (each for each in wanting if each.constraints == constraints):
-                need = self._need(kind)
-                if self._gpus(need) <= gpus and not any(fits(need, free) for free in sizes):
+                if self._gpus(self._need(kind)) * kind.members <= gpus and not self._has_places(kind, sizes):
                     unplaced.add(kind)
                     usable |= machines
         wanted = self._gpus_within(headroom, [kind for kind in wanting if kind in unplaced])
         return min(wanted, sum(self._gpus(spare[machine]) for machine in usable)) / 1000
+
+    def _has_places(self, kind: Kind, sizes: Mapping[Vector, int]) -> bool:
+        """Whether a task of the kind fits, on so many machines with each amount free. It overlooks a gang's `same`."""
+        need, left = self._need(kind), kind.members
+        most = (kind.gang and kind.gang.per_agent) or left
+        for free, machines in sizes.items():
+            for _ in range(most):
+                if not fits(need, free):
+                    break
+                free, left = free - need, left - machines
+                if left <= 0:
+                    return True
+        return False
 
     def _headroom_under_limits(self) -> dict[_Limit, int]:
         return {
@@ -139,7 +152,7 @@ class _State:
         gpus = 0
         for kind in kinds:
             tasks = self._allowed(kind, headroom)
-            gpus += tasks * self._gpus(self._need(kind))
+            gpus += tasks * kind.members * self._gpus(self._need(kind))
             for limit, amount in _charges(kind, headroom):
                 headroom[limit] -= tasks * amount
         return gpus
@@ -157,15 +170,18 @@ class _State:
         else:
             self.present[kind.role] -= 1
         change = self._need(kind) if step == _STARTED else -self._need(kind)
-        self._free[attempt.machine] -= change
+        for machine in attempt.machines:
+            self._free[machine] -= change
         for role in ("", *lineage_of(kind.role)):
-            self.used[role] += change
+            self.used[role] += change * kind.members
 
 
 def _charges(kind: Kind, limits: Container[_Limit]) -> Iterator[tuple[_Limit, int]]:
     """What one task takes of each limit that it is under."""
     for role in lineage_of(kind.role):
-        yield from (((role, name), amount) for name, amount in kind.shape.scalars.items() if (role, name) in limits)
+        for name, amount in kind.shape.scalars.items():
+            if (role, name) in limits:
+                yield (role, name), amount * kind.members
 
 
 class _Entitlements:

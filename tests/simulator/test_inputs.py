@@ -12,7 +12,7 @@ from evenhand.model.roles import check_role
 from evenhand.simulator.inputs import read_workload, write_example
 from evenhand.simulator.inputs.formula_guard import guarded, unguarded
 from evenhand.simulator.inputs.role_names import name_roles
-from evenhand.simulator.workload import Task
+from evenhand.simulator.workload import Gang, Task
 
 MACHINES = [AgentSpec("m", Resources.of(cpus=64, mem="64Gi"))]
 HEADER = "role,arrival,duration,cpus,mem\n"
@@ -60,6 +60,18 @@ def skips(workload):
 def test_a_file_as_people_save_it_gives_what_a_clean_one_does(read, text):
     assert read(text) == read(CLEAN)
     assert read(text).tasks == TASKS
+
+
+def test_a_gang_is_one_task_of_so_many_members(read):
+    good = ["4,yes,,", "3,TRUE,1,rack", "2,no,0,", ",yes,,"]
+    bad = ["4,4,,", "1025,yes,,", "2,,1,", "2,no,,rack", "2,yes,1.5,", "2,yes,,rack=a"]
+    rows = "".join(f"a,0,1,1,{cells}\n" for cells in good + bad)
+    workload = read(f"role,arrival,duration,cpus,count,Gang,per-agent,same\n{rows}")
+    gangs = [(task.copies, task.gang) for task in workload.tasks]
+    assert gangs == [(1, Gang(4)), (1, Gang(3, 1, "rack")), (2, None), (1, Gang(1))]
+    blamed = {line: each.cause.partition(":")[0] for each in workload.skipped for line in each.lines}
+    assert blamed == {6: "gang", 7: "count", 8: "per_agent", 9: "same", 10: "per_agent", 11: "same"}
+    assert "3 gangs, of 8 members in all" in " ".join(workload.notes)
 
 
 def test_every_column_of_a_task(read):

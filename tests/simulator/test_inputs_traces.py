@@ -6,7 +6,7 @@ import pytest
 
 from evenhand.model import AgentSpec, Constraint, ConstraintTest, EvenhandError, Resources
 from evenhand.simulator.inputs import read_workload
-from evenhand.simulator.workload import Task
+from evenhand.simulator.workload import Gang, Task
 
 TRACES = Path(__file__).parents[3] / "shared/traces"
 
@@ -77,7 +77,25 @@ def test_an_swf_jobs_time_limit_is_its_requested_time_or_what_it_ran(file):
         assert words in " ".join(workload.notes)
 
 
-def test_an_swf_job_larger_than_any_machine_is_split_into_parts_that_fit(file):
+def test_an_swf_job_larger_than_any_machine_is_a_gang_of_the_fewest_members_that_fit(file):
+    machines = [AgentSpec(f"m{number}", Resources.of(cpus=cpus, mem=64)) for number, cpus in enumerate([8, 8, 4, 4])]
+    jobs = job(processors=8) + job(processors=13) + job(processors=24, memory=1024)
+    workload = read_workload(file(jobs), machines)
+    assert [(task.copies, task.gang, str(task.shape)) for task in workload.tasks] == [
+        (1, None, "cpus:8"),
+        (1, Gang(2), "cpus:6.5"),
+        (1, Gang(6), "cpus:4;mem:4"),
+    ]
+    assert "2 had more processors than any machine, and ran as gangs of 8 members" in " ".join(workload.notes)
+
+
+def test_an_swf_job_too_wide_for_a_gang_is_split_into_independent_tasks(file):
+    machines = [AgentSpec(f"m{number}", Resources.of(cpus=1)) for number in range(1100)]
+    workload = read_workload(file(job(processors=1024) + job(processors=1025)), machines)
+    assert [(task.copies, task.gang) for task in workload.tasks] == [(1, Gang(1024)), (1025, None)]
+
+
+def test_an_swf_job_larger_than_all_machines_is_split_into_parts_that_fit(file):
     machines = [AgentSpec("a", Resources.of(cpus=6, mem=4)), AgentSpec("b", Resources.of(cpus=2, mem=100))]
     workload = read_workload(file(job(processors=6) + job(processors=16) + job(processors=16, memory=1024)), machines)
     assert [(task.copies, str(task.shape)) for task in workload.tasks] == [
@@ -85,7 +103,7 @@ def test_an_swf_job_larger_than_any_machine_is_split_into_parts_that_fit(file):
         (3, "cpus:5.334"),
         (4, "cpus:4;mem:4"),
     ]
-    assert "2 had more processors than any machine, and became 7" in " ".join(workload.notes)
+    assert "2 jobs needed more than all machines, or a gang of over 1,024, and became 7" in " ".join(workload.notes)
 
 
 @pytest.mark.parametrize(
