@@ -1,6 +1,5 @@
 """`evenhand job`."""
 
-import contextlib
 import dataclasses
 import re
 import shlex
@@ -15,6 +14,7 @@ from evenhand.cli.calling import read_client_config
 from evenhand.cli.jobs import output
 from evenhand.cli.jobs.calling import PAGE_SIZE, call_jobs
 from evenhand.cli.jobs.logs import read_output
+from evenhand.cli.jobs.preflight import warn_if_gang_never_fits, warn_if_too_long
 from evenhand.cli.jobs.watch import Goal, Watch
 from evenhand.cli.options import JsonFlag, MasterFlag, naming_flags, with_flag_groups
 from evenhand.cli.output.json_output import print_json
@@ -28,10 +28,9 @@ from evenhand.frameworks.jobs import JobDetails, JobKind, JobPlan, Jobs, JobSpec
 from evenhand.frameworks.jobs.spec import MAX_BATCH_INSTANCES, JobAddress, check_job_name
 from evenhand.model import EvenhandError, LogStream, Principal
 from evenhand.model.checks import check_name
-from evenhand.model.durations import format_duration, parse_duration
+from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.phrases import counted
-from evenhand.model.roles import is_within
 
 app = typer.Typer(name="job", help="Submit batch jobs, and keep services up.")
 
@@ -60,7 +59,7 @@ class _SubmitFlags(TaskFlags):
 @with_flag_groups
 def submit_job(
     task: _SubmitFlags,
-    retries: Annotated[int, typer.Option(metavar="N", help="How often a copy that failed runs again.")] = 0,
+    retries: Annotated[int, typer.Option(metavar="N", help="How often a failed copy, or gang, runs again.")] = 0,
     priority: Annotated[int, typer.Option(metavar="N", help="Among your jobs, higher goes first.")] = 0,
     launch_rate: Annotated[float, typer.Option(metavar="N", help="The most launches a second.")] = 50,
     wait_until: WaitFlag = "accepted",
@@ -92,27 +91,14 @@ async def _submit(config: ClientConfig, jobs: Jobs, spec: JobSpec, goal: Goal, a
         say(job.name)
         if goal == "accepted":
             inform(f"Submitted. See `evenhand job status {job.name}` and `evenhand job logs {job.name}`.")
-    await _warn_if_too_long(config, dataclasses.replace(spec, role=job.role))
+    await warn_if_too_long(config, dataclasses.replace(spec, role=job.role))
+    if spec.gang:
+        await warn_if_gang_never_fits(jobs, job)
     watch = Watch(jobs, job, inform)
     status = await _wait(watch, goal)
     if as_json:
         print_json(output.job_json(watch.job))
     return status
-
-
-async def _warn_if_too_long(config: ClientConfig, spec: JobSpec) -> None:
-    """The job stands all the same, so a master that does not answer is no error."""
-    if not spec.time_limit_seconds:
-        return
-    with contextlib.suppress(EvenhandError):
-        async with Operator(config) as operator:
-            own = spec.role or spec.with_role_for(await operator.authenticate()).charged_role
-            roles = [role for role in await operator.list_roles() if is_within(own, role.name)]
-        maxima = [(most, role.name) for role in roles if (most := role.policy.max_time_limit_seconds)]
-        if maxima and spec.time_limit_seconds > min(maxima)[0]:
-            asked, (most, name) = format_duration(spec.time_limit_seconds), min(maxima)
-            cause = f"its time limit of {asked} is above the {format_duration(most)} that role {name} allows"
-            warn(f"the job can start no task, since {cause}: give it a shorter one, or ask an admin for more time")
 
 
 @app.command("apply")
@@ -152,8 +138,10 @@ def apply_file(
         if not as_json:
             _print_plan(str(JobAddress(owner or "", spec.name, 0)), applied.plan, applied.status, wait_until)
         status, job = 0, applied.status
-        await _warn_if_too_long(config, dataclasses.replace(spec, role=job.role) if job else spec)
+        await warn_if_too_long(config, dataclasses.replace(spec, role=job.role) if job else spec)
         if job is not None:
+            if spec.gang:
+                await warn_if_gang_never_fits(jobs, job)
             watch = Watch(jobs, job, inform if as_json else say, changed=applied.plan.changed)
             status, job = await _wait(watch, wait_until), watch.job
             if not (as_json or status) and wait_until == "finished" and job.pending:

@@ -32,7 +32,7 @@ async def read_output(
         raise EvenhandError(ErrorCode.NOT_FOUND, f"instance {instance.index} of {name!r} has not been launched{hint}")
     gaps = Gaps()
     if follow:
-        chunks = _follow(Poller(jobs, details.status.id), operator, instance, stream, gaps)
+        chunks = _follow(Poller(jobs, details.status.id), operator, details, stream, gaps)
     else:
         chunks = operator.read_log(instance.launch_id, agent=instance.agent_id, stream=stream, on_gap=gaps.skip)
     async with contextlib.aclosing(chunks):
@@ -46,8 +46,9 @@ def _found(details: JobDetails, index: int) -> InstanceStatus | None:
 
 
 async def _follow(
-    poller: Poller, operator: Operator, instance: InstanceStatus | None, stream: LogStream, gaps: Gaps
+    poller: Poller, operator: Operator, details: JobDetails, stream: LogStream, gaps: Gaps
 ) -> AsyncGenerator[bytes, None]:
+    instance: InstanceStatus | None = details.instances[0]
     if instance and not instance.launch_id:
         inform(f"Waiting for instance {instance.index} to start.")
     launch_id, launches, offset = "", instance.launches if instance else 0, 0
@@ -84,9 +85,11 @@ async def _follow(
                 if error.code not in (*OUTAGES, ErrorCode.NOT_FOUND):
                     raise
                 read_error = error
-        if instance.state in _ENDED:
+        # Until its whole gang has ended, a member may yet run again.
+        if instance.state in _ENDED and (details.status.state.is_terminal or not details.spec.gang):
             break
         await poller.pause()
-        instance = _found(await poller.get(instance.index, 1), instance.index)
+        details = await poller.get(instance.index, 1)
+        instance = _found(details, instance.index)
     if read_error is not None:
         gaps.cut_short(f"the output of launch {launches}", read_error)

@@ -14,6 +14,7 @@ from evenhand.frameworks.jobs import (
     JobDetails,
     JobKind,
     JobPlan,
+    JobSpec,
     JobState,
     JobStatus,
     UpdateState,
@@ -121,6 +122,8 @@ def print_details(details: JobDetails, text: WhyText) -> None:
     say(f"Role:     {job.role}, for {job.owner}, submitted {duration(time.time() - job.submitted_at)} ago")
     say(f"Command:  {spec.command if isinstance(spec.command, str) else shlex.join(spec.command)}")
     say(f"Size:     {_size(details)}")
+    if spec.gang:
+        say(f"Gang:     {_gang(spec)}")
     if update := job.update:
         say(f"Update {update.id} ({_versions(update)}): {update_line(update)}")
         if command := failed_task_logs(job):
@@ -148,6 +151,13 @@ def _size(details: JobDetails) -> str:
         default = " (its CPUs' share)" if "mem" in size else " and its CPUs' share of mem"
     limit = f", for at most {format_duration(spec.time_limit_seconds)}" if spec.time_limit_seconds else ""
     return short_amounts(size) + default + limit + (", preemptible" if spec.preemptible else "")
+
+
+def _gang(spec: JobSpec) -> str:
+    most = f", at most {spec.per_agent} on an agent" if spec.per_agent else ""
+    return f"{counted(spec.instances, 'instance')} together{most}" + (
+        f", on agents with the same {spec.same}" if spec.same else ""
+    )
 
 
 def _versions(update: UpdateStatus) -> str:
@@ -198,5 +208,6 @@ def job_json(job: JobStatus) -> JsonObject:
 
 def details_json(details: JobDetails) -> JsonObject:
     spec = details.spec
-    more = {"command": spec.command, "preemptible": spec.preemptible, "instances": details.instances}
+    more = {name: getattr(spec, name) for name in ("command", "preemptible", "gang", "per_agent", "same")}
+    more["instances"] = details.instances
     return job_json(details.status) | fields_json(spec, TaskOptions) | dict(to_json(more))

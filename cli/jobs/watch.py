@@ -7,7 +7,7 @@ from typing import Literal
 from evenhand.cli.jobs.calling import PAGE_SIZE, Poller
 from evenhand.cli.jobs.output import argument, counts, ending, failed_task_logs, pause_hint, progress, update_line
 from evenhand.cli.output.why_text import sentence
-from evenhand.frameworks.jobs import InstanceState, JobKind, Jobs, JobState, JobStatus, UpdateState
+from evenhand.frameworks.jobs import InstanceState, InstanceStatus, JobKind, Jobs, JobState, JobStatus, UpdateState
 from evenhand.model import ReasonKind
 from evenhand.model.start_words import start_in_words
 
@@ -65,13 +65,18 @@ class Watch:
         return ""
 
     async def _first_failure(self) -> str:
+        if self.job.first_cause is not None and self.job.state is JobState.FAILED:
+            return self._blame((await self._poller.get(self.job.first_cause, 1)).instances[0])
         if self.job.kind is JobKind.BATCH and self.job.failed:
             for first in range(0, self.job.instances, PAGE_SIZE):
                 for each in (await self._poller.get(first, PAGE_SIZE)).instances:
                     if each.state is InstanceState.FAILED:
-                        logs = f"evenhand job logs {argument(self.job)} --instance {each.index} --stderr"
-                        return f"; instance {each.index}: {each.message or 'failed'} (see `{logs}`)"
+                        return self._blame(each)
         return f" (see `{logs}`)" if (logs := failed_task_logs(self.job)) else ""
+
+    def _blame(self, instance: InstanceStatus) -> str:
+        logs = f"evenhand job logs {argument(self.job)} --instance {instance.index} --stderr"
+        return f"; instance {instance.index}: {instance.message or 'failed'} (see `{logs}`)"
 
     def _is_finished(self) -> bool:
         if self.job.kind is JobKind.BATCH:

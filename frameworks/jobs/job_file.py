@@ -38,7 +38,7 @@ def read_job_file(path: str | os.PathLike[str]) -> JobSpec:
     with naming_file(path):
         job = _JobFile.read(document)
         check_job_name(job.name)
-        spec = job.build(JobSpec, kind=JobKind.SERVICE)
+        spec = job.build(JobSpec, kind=JobKind.BATCH if job.gang else JobKind.SERVICE)
         spec.check_variables()
     return spec
 
@@ -190,6 +190,9 @@ class _Job(Document):
     time_limit_seconds: _Seconds = None
     priority: int | None = None
     preemptible: bool | None = None
+    gang: bool | None = Field(None, description="true or false (its size is instances)")
+    per_agent: int | None = None
+    same: str | None = Field(None, description='the name of one attribute, such as "rack"')
     health: Annotated[_Health | None, AfterValidator(_Health.to_check)] = None
     update: Annotated[_Update | None, AfterValidator(_Update.to_policy)] = None
 

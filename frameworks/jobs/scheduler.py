@@ -44,7 +44,7 @@ from evenhand.workqueue import Lane, WorkQueue
 log = logging.getLogger("evenhand.jobs")
 
 _GRACE_AFTER_OUTAGE_SECONDS = 5.0
-# Keeps one ACCEPT below the limit on messages, however long the commands are.
+# Keeps one ACCEPT below the limit on messages, however long the commands are. `JobSpec` does so for a gang.
 _MOST_TASKS_PER_OFFER = 40
 _AFTER_FAULT_SECONDS = 5.0
 _RIGHTS_EVENTS = ("token.created", "agent.registered")

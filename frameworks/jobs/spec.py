@@ -15,6 +15,7 @@ from evenhand.model import Resources
 from evenhand.model.checks import check_count, check_name, check_seconds
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
+from evenhand.model.gangs import MAX_GANG_SIZE
 from evenhand.model.phrases import counted
 
 MAX_NAME_LENGTH = 63
@@ -30,6 +31,9 @@ _MAX_CONSTRAINTS = 16
 _MAX_PORTS = 1024
 # The demand of a thousand jobs must fit in one message.
 _MAX_DEMAND_BYTES = 2048
+# So must the launches of all of a gang's tasks.
+_MAX_GANG_BYTES = 8 * 2**20
+_BYTES_PER_TEXT = 8
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]*")
 _ADDRESS = re.compile(r"(?:(?P<owner>.+)/)?(?P<name>.*?)(?:@(?P<number>[1-9][0-9]{0,17}))?", re.DOTALL)
 _PERCENT = re.compile(r"([0-9]{1,3}(?:\.[0-9]{1,6})?) ?%")
@@ -44,6 +48,12 @@ _TASK_SETTINGS = [each.name for each in dataclasses.fields(TaskTemplate) if each
 _ONLY_FOR = {
     JobKind.SERVICE: ("health", "max_per_agent", "update"),
     JobKind.BATCH: ("retries", "priority"),
+}
+_NOT_FOR_GANGS = {
+    "max_per_agent": "is for services: for a gang, write per_agent",
+    "health": "is for services, and a gang is a batch job: leave it out",
+    "update": "is for services, and a gang is a batch job: leave it out",
+    "launch_rate": "is not for a gang, whose instances are all launched at once: leave it out",
 }
 
 
@@ -88,6 +98,8 @@ class JobSpec(TaskTemplate):
     A batch job whose `name` is empty is given one. Without a `role`, a job that exists keeps its own. `health`,
     `max_per_agent` and `update` are for services, and `retries`, `priority` and `preemptible` for batch jobs. A
     `max_per_agent` of 0 means none. A batch task that passes its time limit has failed; a service's starts again.
+
+    A `gang` is a batch job whose instances start together, and spend one retry together. An index is a rank.
     """
 
     kind: JobKind = JobKind.BATCH
@@ -106,6 +118,7 @@ class JobSpec(TaskTemplate):
         object.__setattr__(self, "constraints", tuple(self.constraints))
         if len(self.constraints) > _MAX_CONSTRAINTS:
             raise invalid("constraints", f"there are {len(self.constraints)}; the maximum is {_MAX_CONSTRAINTS}")
+        self._check_gang_settings()
         TaskTemplate.__post_init__(self)
         self._check_demand()
         check_launch_rate(self.launch_rate)
@@ -122,6 +135,26 @@ class JobSpec(TaskTemplate):
         # A service changes its size without replacing its tasks, so they are told none.
         count = count if self.kind is JobKind.BATCH else None
         return {"EVENHAND_JOB": self.name} | TaskTemplate._variables(self, index, attempt, count)
+
+    def _check_gang_settings(self) -> None:
+        if self.gang is True:
+            if self.kind is JobKind.SERVICE:
+                raise invalid("gang", 'is for batch jobs, not for services: write kind = "batch", or leave kind out')
+            for name, message in _NOT_FOR_GANGS.items():
+                if getattr(self, name) != _DEFAULTS[name]:
+                    raise invalid(name, message)
+        elif self.gang is False and (self.per_agent or self.same):
+            other = ", or for a service write max_per_agent" if self.per_agent and self.kind is JobKind.SERVICE else ""
+            raise invalid("per_agent" if self.per_agent else "same", f"is only for a gang: add gang = true{other}")
+
+    def _check_gang_size(self) -> None:
+        if self.instances > MAX_GANG_SIZE:
+            raise invalid("instances", f"is {self.instances}, but a gang may have a maximum of {MAX_GANG_SIZE}")
+        texts = [self.command] if isinstance(self.command, str) else list(self.command)
+        size = sum(len(text.encode()) + _BYTES_PER_TEXT for text in (*texts, self.cwd, *self.env, *self.env.values()))
+        if size > (most := _MAX_GANG_BYTES // self.instances):
+            cause = f"takes {size} bytes with its variables, and in a gang of {self.instances} the maximum is {most}"
+            raise invalid("command", f"{cause}: put what is long in a file")
 
     def _check_demand(self) -> None:
         if self.ports + self.resources.ports.size > _MAX_PORTS:
@@ -148,6 +181,8 @@ class JobSpec(TaskTemplate):
         check_count("instances", self.instances, MAX_BATCH_INSTANCES)
         if not self.instances:
             raise invalid("instances", "must be at least 1 for a batch job")
+        if self.gang:
+            self._check_gang_size()
         check_count("retries", self.retries, MAX_RETRIES)
         if not isinstance(self.priority, int) or abs(self.priority) > MAX_PRIORITY:
             message = f"must be a whole number from -{MAX_PRIORITY} to {MAX_PRIORITY}, not {quoted(self.priority)}"

@@ -128,6 +128,8 @@ class JobStatus:
     reference: str = ""
     resources: Resources = NOTHING
     blocked: str = ""
+    first_cause: int | None = None
+    fits_nowhere: bool = False
 
     @property
     def id(self) -> str:

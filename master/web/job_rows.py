@@ -36,6 +36,7 @@ def full_row(answer: pb.GetJobResponse) -> Row:
         "command": command[:_COMMAND_CHARACTERS] + ("..." if len(command) > _COMMAND_CHARACTERS else ""),
         "resources": _amounts(job),
         "preemptible": spec.preemptible,
+        "gang": spec.gang,
         "has_check": spec.HasField("health"),
         "notes": job.notes[:_MOST_CAUSES],
         "waiting": [waiting_row(codec.read(Waiting, each)) for each in job.waiting[:_MOST_CAUSES] if each.reasons],

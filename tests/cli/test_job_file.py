@@ -105,6 +105,13 @@ def test_a_batch_job(read):
     )
 
 
+@pytest.mark.parametrize("kind", ["", "kind = 'batch'\n"])
+def test_a_gang_is_a_batch_job_without_saying_so(read, kind):
+    text = LEAST + kind + "gang = true\ninstances = 4\nper_agent = 2\nsame = 'rack'"
+    assert read(text) == JobSpec("web", "serve", instances=4, gang=True, per_agent=2, same="rack")
+    assert read(LEAST + "gang = false").kind is JobKind.SERVICE
+
+
 def test_defaults_and_the_other_forms(read):
     assert read(LEAST) == JobSpec("web", "serve", kind=JobKind.SERVICE)
     assert read(LEAST + "ports = 1\nhealth.tcp = true").health == HealthCheck(port_index=0)
@@ -117,7 +124,7 @@ def test_the_manual_s_examples_are_read(read):
     examples = re.findall(
         r"```toml\n(.*?)```", (Path(__file__).parents[2] / "docs/reference/job-file.md").read_text(), re.S
     )
-    assert [read(text).kind for text in examples] == [JobKind.SERVICE, JobKind.BATCH]
+    assert [read(text).kind for text in examples] == [JobKind.SERVICE, JobKind.BATCH, JobKind.BATCH]
 
 
 @pytest.mark.parametrize(
@@ -157,6 +164,19 @@ def test_the_manual_s_examples_are_read(read):
         ("grace = -1", "grace: must be between"),
         ("grace = nan", "grace: must be between"),
         ("retries = 1", "retries: is for the kind batch"),
+        ("gang = true\nkind = 'service'", 'gang: is for batch jobs, not for services: write kind = "batch"'),
+        ("gang = 4", "gang: must be true or false (its size is instances)"),
+        ("gang = true\ninstances = 1025", "instances: is 1025, but a gang may have a maximum of 1024"),
+        ("gang = true\nmax_per_agent = 1", "max_per_agent: is for services: for a gang, write per_agent"),
+        ("gang = true\nlaunch_rate = 1", "launch_rate: is not for a gang"),
+        ("gang = true\n[health]\ncommand = 'true'", "health: is for services, and a gang is a batch job"),
+        ("gang = true\nper_agent = -1", "per_agent: must be a whole number from 0"),
+        ("gang = true\nsame = 'rack=a'", "same: "),
+        ("gang = true\nsame = ['rack']", "same: must be the name of one attribute"),
+        ("gang = true\nenv.EVENHAND_GANG_RANK = 1", "env: EVENHAND_GANG_RANK is set by Evenhand"),
+        (f"gang = true\ninstances = 1024\nenv.A = '{'a' * 9000}'", "in a gang of 1024 the maximum is 8192"),
+        ("per_agent = 1", "per_agent: is only for a gang: add gang = true, or for a service write max_per_agent"),
+        ("kind = 'batch'\nsame = 'rack'", "same: is only for a gang: add gang = true"),
         ("time_limit = -1", "time_limit: must be between"),
         ("kind = 'batch'\n[update]\nsurge = 1", "update: is for the kind service"),
         ("[[update]]", "update: must be a table, written [update]"),

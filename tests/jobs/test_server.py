@@ -173,6 +173,7 @@ def test_every_setting_crosses_the_wire():
     service = {"kind": JobKind.SERVICE, "health": HealthCheck(port_index=0, path="/"), "max_per_agent": 2}
     for spec in (
         JobSpec("", ["a", ""], retries=1, time_limit_seconds=2, priority=-3, **common),
+        JobSpec("train", "a", instances=4, gang=True, per_agent=2, same="rack"),
         JobSpec("web", "a", instances=2, update=policy, **service, **common),
         JobSpec("web", "a", instances=0, update=UpdatePolicy(min_available=0), **service, **common),
     ):

@@ -12,7 +12,7 @@ from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.records import Attempt, Instance, JobRecord
 from evenhand.frameworks.jobs.spec import JobSpec
 from evenhand.frameworks.jobs.status import InstanceState, JobState
-from evenhand.model import Offer, TaskSpec, TaskState
+from evenhand.model import GangPlace, Offer, TaskSpec, TaskState
 
 _OUTCOMES = {
     Verdict.DONE: InstanceState.FINISHED,
@@ -42,15 +42,16 @@ class Batch(Job):
         self.set_version(self.record.version)
 
     def place(self, queue: DemandQueue, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
-        units, tasks = min(units, self.launches_allowed), []
+        units = min(units, self.launches_allowed)
         if queue.shape.serial:
             indexes = self.waiting.take_for(offer.agent_id, units, self.shared.now)
         else:
             indexes = self.waiting.take(units)
-        for index in indexes:
-            instance = self.active[index] = self.instances.setdefault(index, Instance(index, self.record.version))
-            tasks.append(self._launch(instance, offer, demand_id=queue.id)[1])
-        return tasks
+        return [self._launch_instance(index, offer, queue) for index in indexes]
+
+    def _launch_instance(self, index: int, where: Offer | GangPlace, queue: DemandQueue) -> TaskSpec:
+        instance = self.active[index] = self.instances.setdefault(index, Instance(index, self.record.version))
+        return self._launch(instance, where, demand_id=queue.id)[1]
 
     def _advance(self) -> dict[ShapeClass, int]:
         if self.record.killed:
@@ -79,8 +80,11 @@ class Batch(Job):
         )
         demand = {elsewhere(queue.avoided): queue.for_other_agents} if queue.for_other_agents else {}
         if queue.for_any_agent:
-            demand[self.shape_class("batch", version, rank)] = queue.for_any_agent
+            demand[self._for_any_agent(rank)] = queue.for_any_agent
         return demand
+
+    def _for_any_agent(self, rank: int) -> ShapeClass:
+        return self.shape_class("batch", self.record.version, rank)
 
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
         now = self.shared.now

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from evenhand.frameworks.jobs.core.batch import Batch, is_adjustment
 from evenhand.frameworks.jobs.core.bounds import EndedJobs, OpenJobs
+from evenhand.frameworks.jobs.core.gang import Gang
 from evenhand.frameworks.jobs.core.job import Job, Shared
 from evenhand.frameworks.jobs.core.plan import differs, plan_creation, plan_update, plan_without_tasks
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Instance, JobRecord
@@ -171,7 +172,8 @@ class Catalogue:
 
     def _add(self, record: JobRecord, specs: dict[int, JobSpec], instances: dict[int, Instance]) -> Job:
         spec = specs[record.version]
-        job = (Service if spec.kind is JobKind.SERVICE else Batch)(self._shared, record, specs, instances)
+        kind = Service if spec.kind is JobKind.SERVICE else Gang if spec.gang else Batch
+        job = kind(self._shared, record, specs, instances)
         self.by_serial[record.serial] = self._by_owner[record.owner][record.serial] = job
         self._by_name.setdefault(spec.name, {}).setdefault(record.owner, []).append(job)
         self.open.recount(job)

@@ -15,7 +15,7 @@ from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, J
 from evenhand.frameworks.jobs.core.refusals import Refusals
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec, is_whole
 from evenhand.frameworks.jobs.status import JobState
-from evenhand.model import Demand, Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Demand, GangPlace, Offer, Resources, TaskSpec, TaskState, TaskUpdate
 
 _STAND_INS = (TaskState.UNKNOWN, TaskState.UNREACHABLE)
 
@@ -124,7 +124,7 @@ class Job(abc.ABC):
         demand = {} if self.has_ended else self._advance()
         if demand:
             self.wake_by(self.rate_limit.changes_at(now))
-        asked = {shape: self.rate_limit.to_ask_for(count, now) for shape, count in demand.items()}
+        asked = {shape: shape.to_ask_for(count, self.rate_limit, now) for shape, count in demand.items()}
         self.shared.queues.set_demand(self.record.serial, asked)
 
     def back_off(self, seconds: float) -> None:
@@ -178,11 +178,12 @@ class Job(abc.ABC):
             for attempt in list(instance.attempts):
                 self.stop(instance, attempt)
 
-    def _launch(self, instance: Instance, where: Offer | Attempt, **fields: Any) -> tuple[Attempt, TaskSpec]:
+    def _launch(
+        self, instance: Instance, where: Offer | GangPlace | Attempt, **fields: Any
+    ) -> tuple[Attempt, TaskSpec]:
         """`fields` are further ones of the `TaskSpec`."""
         shared, spec = self.shared, self.specs[instance.version]
-        self.rate_limit.spend(shared.now)
-        shared.rate_limit.spend(shared.now)
+        self._spend_rates(instance)
         shared.counters.launches += 1
         shared.effects.counters = shared.counters
         task_id = f"{spec.name}.{instance.index}.{shared.counters.launches}@{self.record.serial}"
@@ -200,6 +201,10 @@ class Job(abc.ABC):
             **fields,
         )
         return attempt, task
+
+    def _spend_rates(self, instance: Instance) -> None:
+        self.rate_limit.spend(self.shared.now)
+        self.shared.rate_limit.spend(self.shared.now)
 
     def stop(self, instance: Instance, attempt: Attempt) -> None:
         if not attempt.is_live:

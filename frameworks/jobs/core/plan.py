@@ -18,6 +18,8 @@ _NONE = Ranges()
 
 def plan_creation(spec: JobSpec) -> JobPlan:
     notes = [f"All instances are launched as room allows, at most {spec.launch_rate:g} a second."]
+    if spec.gang:
+        notes = ["All instances are launched together, once there is room for all of them."]
     if spec.kind is JobKind.SERVICE and spec.instances and (arithmetic := _why_stuck(spec, spec.instances, 0)):
         notes.append(f"With these settings it cannot be updated later: {arithmetic}.")
     return JobPlan(changed=True, add=_all(spec), replace=_NONE, remove=_NONE, keep=_NONE, notes=notes)

@@ -6,7 +6,7 @@ Times that are only shown are by the wall clock. All others are by the framework
 import enum
 from dataclasses import dataclass, field
 
-from evenhand.frameworks.attempts import AttemptHistory
+from evenhand.frameworks.attempts import AttemptHistory, Ending
 from evenhand.frameworks.jobs.status import InstanceState, JobState, UpdateState
 from evenhand.model import TaskState, TaskUpdate
 
@@ -190,6 +190,18 @@ class Update:
 
 
 @dataclass(slots=True, eq=False)
+class GangAttempt:
+    """What is known of a gang's latest launch, from the members that have ended."""
+
+    # The first cause so far, whose it is, and how long that task ran.
+    cause: Ending | None = None
+    cause_index: int = 0
+    ran_seconds: float | None = None
+    # Some member was not turned away.
+    was_launched: bool = False
+
+
+@dataclass(slots=True, eq=False)
 class JobRecord:
     serial: int
     owner: str
@@ -200,3 +212,4 @@ class JobRecord:
     outcome: JobState | None = None
     ended_at: float | None = None
     update: Update | None = None
+    gang: GangAttempt | None = None

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from evenhand.frameworks.jobs.core.batch import Batch
+from evenhand.frameworks.jobs.core.demand.queues import DemandQueue
+from evenhand.frameworks.jobs.core.gang import Gang
 from evenhand.frameworks.jobs.core.job import Job
 from evenhand.frameworks.jobs.core.reasons import reasons_of
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance, StepState
@@ -69,7 +71,8 @@ def job_status(
         notes=[
             *([f"It launches nothing until this is mended: {blocked}."] if blocked else ()),
             *_agent_notes(job),
-            *_instance_notes(job, tally),
+            *(_gang_notes(job) if isinstance(job, Gang) else _retry_notes(job, tally)),
+            *_task_notes(job, tally),
             *_queue_notes(job, is_left_out, with_place_in_queue),
         ],
         waiting=reasons_of(job)[:MOST_REASONS],
@@ -77,7 +80,14 @@ def job_status(
         reference=reference or spec.name,
         resources=_size(job, record.version, tally),
         blocked=blocked,
+        first_cause=job.cause.index if isinstance(job, Gang) and job.cause else None,
+        fits_nowhere=spec.gang and any(_never_fits(queue) for queue in job.shared.queues.of_job(record.serial)),
     )
+
+
+def _never_fits(queue: DemandQueue) -> bool:
+    """A retry that finds no other agents goes back to those that it avoids."""
+    return queue.fits_nowhere and not queue.shape.avoided
 
 
 def instance_statuses(job: Job, first: int, most: int) -> list[InstanceStatus]:
@@ -220,8 +230,18 @@ def _runs_its_version(instance: Instance) -> bool:
     return any(each.is_running and each.version == instance.version for each in instance.attempts)
 
 
-def _instance_notes(job: Job, tally: _Tally) -> Iterator[str]:
-    now, instances = job.shared.now, [instance for instance, _ in tally]
+def _gang_notes(gang: Gang) -> Iterator[str]:
+    if (cause := gang.cause) is None:
+        return
+    stage = "is being stopped" if gang.active else "was stopped"
+    yield f"The gang {stage}, and the first cause is instance {cause.index}: {cause.message}."
+    if (seconds := cause.not_before - gang.shared.now) > 0 and gang.waiting and not gang.record.killed:
+        after = f", after {counted(cause.failures, 'failure')}" if cause.failures else ""
+        yield f"All its instances run again in {duration(seconds)}{after}."
+
+
+def _retry_notes(job: Job, tally: _Tally) -> Iterator[str]:
+    now = job.shared.now
     if isinstance(job, Batch) and (failed := job.latest_failure):
         yield _about([failed], job.outcomes[InstanceState.FAILED], f"failed: {failed.message}")
     if job.has_ended:
@@ -237,13 +257,24 @@ def _instance_notes(job: Job, tally: _Tally) -> Iterator[str]:
         after = f", after {counted(first.failures, 'failure')}" if first.failures else ""
         what = f"runs again in {duration(first.not_before - now)}{after}: {first.message}"
         yield _about([first], sum(delayed.values()), what)
+
+
+def _task_notes(job: Job, tally: _Tally) -> Iterator[str]:
+    instances = [] if job.has_ended else [instance for instance, _ in tally]
+    if isinstance(job, Gang):
+        if_silent = "; if that agent is called unreachable, the whole gang runs again"
+        if_drained = "the whole gang runs again if the drain kills it"
+    elif isinstance(job, Batch):
+        if_silent = "; it may still be running, so it waits until that agent is back or removed"
+        if_drained = "runs again elsewhere if the drain kills it"
+    else:
+        if_silent, if_drained = "", "moves once it has room"
     if silent := [each for each in instances if any(attempt.stand_in for attempt in each.attempts)]:
         what = f"is on {silent[0].attempts[0].agent_id}, from which the master has no word"
-        hint = "; it may still be running, so it waits until that agent is back or removed"
-        yield _about(silent, len(silent), what + (hint if isinstance(job, Batch) else ""))
+        yield _about(silent, len(silent), what + if_silent)
     if moving := [each for each in instances if any(attempt.draining for attempt in each.attempts)]:
-        what = "runs again elsewhere if the drain kills it" if isinstance(job, Batch) else "moves once it has room"
-        yield _about(moving, len(moving), f"is on {moving[0].attempts[0].agent_id}, which is draining, and {what}")
+        what = f"is on {moving[0].attempts[0].agent_id}, which is draining, and {if_drained}"
+        yield _about(moving, len(moving), what)
 
 
 def _about(instances: list[Instance], count: int, what: str) -> str:

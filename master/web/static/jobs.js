@@ -66,7 +66,7 @@ export function job({ until, query }) {
 function summary(job, now) {
   const ended = job.ended_at !== null && `ended ${ago(now, job.ended_at)}`;
   const submitted = `submitted ${ago(now, job.submitted_at)}`;
-  const kind = job.preemptible ? `preemptible ${job.kind}` : job.kind;
+  const kind = (job.preemptible ? "preemptible " : "") + (job.gang ? "gang" : job.kind);
   const facts = dotted(kind, job.role, job.owner, `number ${job.number}`, `version ${job.version}`, submitted, ended);
   const available = job.kind === "service" ? [`${number(job.available)} available`] : [];
   const others = tally(job, "pending", "finished", "failed", "killed");

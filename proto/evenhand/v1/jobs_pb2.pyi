@@ -644,6 +644,8 @@ class JobStatus(_message.Message):
     REFERENCE_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     BLOCKED_FIELD_NUMBER: _builtins.int
+    FIRST_CAUSE_FIELD_NUMBER: _builtins.int
+    FITS_NOWHERE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Its name."""
     kind: Global___JobKind.ValueType
@@ -680,6 +682,10 @@ class JobStatus(_message.Message):
     """The shortest text that names it for this caller, such as "train", "train@7" or "ann/train"."""
     blocked: _builtins.str
     """For people: why it launches nothing, whatever the room, as when its owner has no token. Mostly empty."""
+    first_cause: _builtins.int
+    """For a gang: the instance whose ending broke its latest attempt. Absent if none did."""
+    fits_nowhere: _builtins.bool
+    """For a gang: when it was last asked for, the agents could not have taken it even if they were empty."""
     @_builtins.property
     def update(self) -> Global___UpdateStatus:
         """Absent for a batch job."""
@@ -721,14 +727,21 @@ class JobStatus(_message.Message):
         reference: _builtins.str = ...,
         resources: _types_pb2.Resources | None = ...,
         blocked: _builtins.str = ...,
+        first_cause: _builtins.int | None = ...,
+        fits_nowhere: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "ended_at", b"ended_at", "resources", b"resources", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_first_cause", b"_first_cause", "ended_at", b"ended_at", "first_cause", b"first_cause", "resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "available", b"available", "blocked", b"blocked", "ended_at", b"ended_at", "failed", b"failed", "finished", b"finished", "instances", b"instances", "killed", b"killed", "kind", b"kind", "name", b"name", "notes", b"notes", "number", b"number", "owner", b"owner", "pending", b"pending", "reference", b"reference", "resources", b"resources", "role", b"role", "running", b"running", "state", b"state", "submitted_at", b"submitted_at", "update", b"update", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at", "_first_cause", b"_first_cause", "available", b"available", "blocked", b"blocked", "ended_at", b"ended_at", "failed", b"failed", "finished", b"finished", "first_cause", b"first_cause", "fits_nowhere", b"fits_nowhere", "instances", b"instances", "killed", b"killed", "kind", b"kind", "name", b"name", "notes", b"notes", "number", b"number", "owner", b"owner", "pending", b"pending", "reference", b"reference", "resources", b"resources", "role", b"role", "running", b"running", "state", b"state", "submitted_at", b"submitted_at", "update", b"update", "version", b"version", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__ended_at: _TypeAlias = _typing.Literal["ended_at"]  # noqa: Y015
     _WhichOneofArgType__ended_at: _TypeAlias = _typing.Literal["_ended_at", b"_ended_at"]  # noqa: Y015
+    _WhichOneofReturnType__first_cause: _TypeAlias = _typing.Literal["first_cause"]  # noqa: Y015
+    _WhichOneofArgType__first_cause: _TypeAlias = _typing.Literal["_first_cause", b"_first_cause"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ended_at) -> _WhichOneofReturnType__ended_at | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__first_cause) -> _WhichOneofReturnType__first_cause | None: ...
 
 Global___JobStatus: _TypeAlias = JobStatus  # noqa: Y015
 

@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 
+from evenhand.frameworks.jobs.core.rates import RateLimit
 from evenhand.model import Demand, DemandStatus, ReasonKind, Resources, Waiting
 from evenhand.model.demand import avoiding
 
@@ -31,6 +32,11 @@ class ShapeClass:
     @property
     def owner(self) -> str:
         return self.demand.owner
+
+    def to_ask_for(self, count: int, rate_limit: RateLimit, now: float) -> int:
+        """A gang is asked for whole or not at all."""
+        paced = rate_limit.to_ask_for(count, now)
+        return count if paced and self.demand.gang else paced
 
     def entry(self, entry_id: str, count: int) -> Demand:
         return replace(

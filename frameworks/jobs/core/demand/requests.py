@@ -145,7 +145,8 @@ class Requests:
         return Request(role, [queue.shape.entry(queue.id, self._count_of(queue, now)) for queue in queues])
 
     def _count_of(self, queue: DemandQueue, now: float) -> int:
-        return min(self._rate_limit.to_ask_for(queue.total, now) if queue in self._paced else queue.total, MAX_COUNT)
+        count = queue.shape.to_ask_for(queue.total, self._rate_limit, now) if queue in self._paced else queue.total
+        return min(count, MAX_COUNT)
 
     def _plan(self, key: tuple[str, str], time: float) -> None:
         if time < self._due.get(key, math.inf):
