@@ -4,8 +4,17 @@ import dataclasses
 
 import pytest
 
-from evenhand.frameworks.attempts import MAX_LOSSES, AttemptHistory, Blame, Ending, RetryPolicy, TaskTemplate, Verdict
-from evenhand.model import HealthCheck, TaskOptions, TaskReason, TaskState, TaskUpdate
+from evenhand.frameworks.attempts import (
+    MAX_LOSSES,
+    AttemptHistory,
+    Blame,
+    Ending,
+    RetryPolicy,
+    TaskTemplate,
+    Verdict,
+    first_cause,
+)
+from evenhand.model import EvenhandError, HealthCheck, TaskOptions, TaskReason, TaskState, TaskUpdate
 
 ONE_RETRY, LASTING = RetryPolicy(retries=1), RetryPolicy(keeps_running=True, steady_seconds=60)
 
@@ -63,3 +72,36 @@ def test_a_template_passes_every_option_on_to_its_tasks():
     task = TaskTemplate("name", "true", **options.options()).task("t", index=1, attempt=2, count=3)
     identity = {"EVENHAND_TASK_INDEX": "1", "EVENHAND_TASK_ATTEMPT": "2", "EVENHAND_TASK_COUNT": "3"}
     assert task.options() == dataclasses.replace(options, env={"A": "b"} | identity).options()
+
+
+CRASHED, STOPPED = ending("failed", "exited", exit_code=1), ending("killed", "gang_broken")
+FINISHED, LOST = ending("finished", "exited", exit_code=0), ending("gone", "agent_removed")
+
+
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        ([FINISHED], STOPPED),
+        ([FINISHED, STOPPED, ending("killed", "killed_by_framework")], CRASHED),
+        ([STOPPED, CRASHED], LOST),
+        ([STOPPED, CRASHED], ending("killed", "evicted")),
+        ([CRASHED, LOST], ending("killed", "killed_by_operator")),
+        ([ending("dropped", "gang_broken")], ending("error", "does_not_fit")),
+    ],
+)
+def test_a_gang_is_judged_by_the_cause_even_if_its_effects_come_first(others, cause):
+    assert first_cause([*others, cause]) == first_cause([cause, *others]) == cause
+
+
+def test_of_two_failures_in_a_gang_the_earlier_counts():
+    assert first_cause([CRASHED, ending("failed", "exited", exit_code=2)]) == CRASHED
+
+
+def test_a_gang_books_a_port_to_meet_at_and_keeps_its_own_variables():
+    template = TaskTemplate("t", "true", ports=2, gang=True, per_agent=4, same="rack", env={"RANK": "7"})
+    demand = template.demand("entry", 8)
+    assert (demand.gang, demand.count, demand.per_agent, demand.same) == (True, 8, 4, "rack")
+    assert demand.ports == template.task("t-0", index=0, attempt=1).ports == 3
+    template.check_variables()
+    with pytest.raises(EvenhandError, match="EVENHAND_GANG_RANK"):
+        dataclasses.replace(template, env={"EVENHAND_GANG_RANK": "7"}).check_variables()

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from evenhand import model
 from evenhand.model import agent_messages, calls, events
+from evenhand.model.gangs import MAX_GANG_SIZE, GangMember
 from evenhand.model.status import DemandEntry
 from evenhand.model.terms import Term
 from evenhand.v1 import operator_pb2, reasons_pb2
@@ -97,18 +98,29 @@ task_specs = every_field(
     takes_input=flags,
     endless=flags,
 )
-demands = st.builds(model.Demand, words, constraints=few(values.constraints)) | every_field(
-    model.Demand,
-    id=words,
-    shape=plain_resources.map(lambda shape: shape + model.Resources.of(cpus=1)),
-    count=maybe(counts),
-    ports=counts,
-    constraints=few(values.constraints),
-    preemptible=flags,
-    growth=flags,
-    owner=words | st.just(""),
-    time_limit_seconds=seconds,
-    endless=flags,
+_shaped = {
+    "id": words,
+    "shape": plain_resources.map(lambda shape: shape + model.Resources.of(cpus=1)),
+    "ports": counts,
+    "constraints": few(values.constraints),
+    "preemptible": flags,
+    "owner": words | st.just(""),
+    "time_limit_seconds": seconds,
+    "endless": flags,
+}
+_gang_sizes = st.integers(1, MAX_GANG_SIZE)
+demands = (
+    st.builds(model.Demand, words, constraints=few(values.constraints))
+    | st.builds(model.Demand, **_shaped, count=maybe(counts), growth=flags)
+    | every_field(
+        model.Demand,
+        **_shaped,
+        count=_gang_sizes,
+        growth=st.just(False),
+        gang=st.just(True),
+        per_agent=counts,
+        same=st.sampled_from(["", "rack"]),
+    )
 )
 demand_statuses = st.builds(model.DemandStatus, words, st.none(), st.none(), flags) | every_field(
     model.DemandStatus, id=words, count=counts, open=counts, fits_no_agent=flags
@@ -138,6 +150,7 @@ offers = every_field(
     attributes=by(words, words),
     entries=by(words, counts),
     preemptible=flags,
+    gang=few(every_field(model.GangPlace, agent_id=words, hostname=words, tasks=_gang_sizes)),
 )
 closings = every_field(events.Closed, error=errors)
 
@@ -260,6 +273,7 @@ launches = every_field(
     signature=st.binary(),
     first_launch_id=text,
     preemptible=flags,
+    gang=maybe(every_field(GangMember, gang_id=words, rank=counts, size=_gang_sizes)),
 )
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
 REPORTS = {
@@ -451,6 +465,7 @@ OPERATOR_MESSAGES = {
         evicting=counts,
         state=st.sampled_from(model.HoldState),
         overdue=flags,
+        agents=counts,
         **dict.fromkeys(("framework_id", "framework_name", "agent_id"), words),
     ),
     operator_pb2.OfferStatus: every_field(
