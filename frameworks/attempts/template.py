@@ -100,7 +100,8 @@ class TaskTemplate(TaskOptions):
         `env` adds variables, and `launch` gives further fields of the `TaskSpec`.
         """
         own = {name: value for name, value in self.env.items() if name not in AGENT_VARIABLES}
-        options = self.options() | {"ports": self._ports_to_book}
+        options = self.options()
+        options["ports"] = self._ports_to_book
         options["env"] = {**own, **self._variables(index, attempt, count), **(env or {})}
         return TaskSpec(task_id, self.command, self.resources, **options, **launch)
 
