@@ -15,17 +15,25 @@ from evenhand.allocator.policy.reviews import Reviews, ReviewSettings
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
 from evenhand.allocator.resources.vectors import MAX_SUM, fits
 from evenhand.allocator.state import role_changes
-from evenhand.allocator.state.accepting import Acceptance, TaskRequest, check_booked, check_outstanding, check_poolable
+from evenhand.allocator.state.accepting import (
+    Acceptance,
+    TaskRequest,
+    accept_gang,
+    check_booked,
+    check_outstanding,
+    check_poolable,
+)
 from evenhand.allocator.state.demand import MinOffer
 from evenhand.allocator.state.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
 from evenhand.allocator.state.ledger import Ledger
-from evenhand.allocator.state.records import Agent, Allocation, Framework, Grant, Subscription
+from evenhand.allocator.state.records import Agent, Allocation, Framework, Grant, Subscription, with_their_gangs
 from evenhand.model.agents import AgentSpec
 from evenhand.model.amounts import format_amount
 from evenhand.model.checks import YEAR_SECONDS, check_seconds
 from evenhand.model.demand import Demand, DemandStatus, check_entries
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import checked_minimum, checked_roles
+from evenhand.model.gangs import GangMember
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, check_role
@@ -299,9 +307,11 @@ class Allocator(AllocatorReader):
         self, offers: Grant | Iterable[Grant], now: float, refuse_seconds: float = DEFAULT_REFUSE_SECONDS
     ) -> None:
         """Returns one offer or many, each with a filter unless `refuse_seconds` is 0."""
-        grants = (offers,) if isinstance(offers, Grant) else dict.fromkeys(offers)
+        grants, has_gangs = dict.fromkeys([offers] if isinstance(offers, Grant) else offers), False
         for grant in grants:
             check_outstanding(grant)
+            has_gangs = has_gangs or bool(grant.gang)
+        grants = with_their_gangs(grants) if has_gangs else grants
         check_refuse_seconds(refuse_seconds)
         self._ledger.withdraw_offers(grants)
         if refuse_seconds:
@@ -310,18 +320,27 @@ class Allocator(AllocatorReader):
                 refuse(grant, grant.bundle, end)
 
     def accept(
-        self, offers: Sequence[Grant], tasks: Sequence[TaskRequest], now: float, refuse_seconds: float | None = None
+        self,
+        offers: Sequence[Grant],
+        tasks: Sequence[TaskRequest],
+        now: float,
+        refuse_seconds: float | None = None,
+        gang_id: str = "",
     ) -> list[Allocation | EvenhandError]:
         """Pools the offers, books the tasks that fit, in order, and returns the rest. Gives a result per task.
 
-        By default what is left of a classic offer is filtered for 5 s, and what is left of a shaped one is not.
+        By default what is left of a classic offer is filtered for 5 s, and what is left of a shaped one is not. A
+        gang's offer books all its tasks or none, and `gang_id` is how `adopt` would name their gang.
         """
         check_poolable(offers)
         check_refuse_seconds(refuse_seconds)
         self._ledger.set_time(now)
-        acceptance = Acceptance(self._ledger, offers, offers[0].client)
-        results = acceptance.launch(tasks)
-        acceptance.close(refuse_seconds, is_empty=not tasks)
+        if offers[0].gang:
+            results = accept_gang(self._ledger, offers[0], tasks, gang_id or str(offers[0].serial), refuse_seconds)
+        else:
+            acceptance = Acceptance(self._ledger, offers, offers[0].client)
+            results = acceptance.launch(tasks)
+            acceptance.close(refuse_seconds, is_empty=not tasks)
         self._reviews.note_acceptance(offers, results)
         return results
 
@@ -345,6 +364,8 @@ class Allocator(AllocatorReader):
             if offers[0].client.subscription is not room.client.subscription or offers[0].agent is not room.agent:
                 where = f"agent {quoted(room.agent_id)} and role {quoted(room.role)}"
                 raise invalid("offer_ids", f"must be for {where}, like the task that is replaced")
+            if offers[0].gang:
+                raise invalid("offer_ids", "must not be a gang's, for a task that replaces another")
             if offers[0].preemptible != room.preemptible:
                 raise invalid("offer_ids", "must be preemptible exactly if the task that is replaced is")
         if not task.resources.scalars:
@@ -369,6 +390,7 @@ class Allocator(AllocatorReader):
         preemptible: bool = False,
         time_limit_seconds: float = 0.0,
         endless: bool = False,
+        gang: GangMember | None = None,
     ) -> Allocation:
         """Books a task that has run since `started_at`, or since now. Its time limit counts from then.
 
@@ -380,7 +402,8 @@ class Allocator(AllocatorReader):
         client = ledger.roles.client(ledger.roles.subscription(framework, role), owner, ledger.now)
         ledger.take(client, agent, bundle, preemptible)
         times = (ledger.now if started_at is None else started_at, time_limit_seconds or math.inf, endless)
-        return ledger.start_task(Allocation(ledger.codec, client, agent, bundle, preemptible, *times))
+        peers = ledger.gang(gang.gang_id, gang.size) if gang else None
+        return ledger.start_task(Allocation(ledger.codec, client, agent, bundle, preemptible, *times, peers))
 
     def resize(self, allocation: Allocation, resources: Resources) -> None:
         """Books `resources` for a running task in place of what it has. It keeps its start, deadline and any loan.
@@ -408,7 +431,7 @@ class Allocator(AllocatorReader):
     def _make_way(self, agent: Agent, resources: Resources, own: Bundle) -> Bundle:
         """What runs already comes before what is held. The next cycle gathers again."""
         bundle = self._ledger.codec.pack(resources)
-        available = sum((each.kept for each in agent.kept_for), agent.free) + own
+        available = sum((each.kept[agent] for each in agent.kept_for), agent.free) + own
         if bundle is None or not bundle.total or not available.contains(bundle):
             message = f"{resources!s:.200} is not free on {agent.spec.id}"
             raise EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")

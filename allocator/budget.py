@@ -45,8 +45,8 @@ class Budget:
                 return
             yield item
 
-    def count_change(self) -> None:
-        self._steps += _STEPS_PER_CHANGE
+    def count_change(self, times: int = 1) -> None:
+        self._steps += _STEPS_PER_CHANGE * times
 
     def allows_more(self) -> bool:
         """What was spent before the first call is not held against it, so every search makes some progress."""

@@ -85,7 +85,14 @@ class FeasibilityCounter:
         key = (
             entry
             if is_own
-            else (entry.shape_class, entry.selector, role, framework.minimum, entry.client.subscription.shard)
+            else (
+                entry.shape_class,
+                entry.selector,
+                role,
+                framework.minimum,
+                entry.client.subscription.shard,
+                entry.is_gang,
+            )
         )
         if key not in self._shared:
             self._shared[key] = self._with_failures(self._take(entry, self._passing(entry)), entry)
@@ -131,13 +138,12 @@ class FeasibilityCounter:
         counts.hold = next((hold for agent in _members(found.held) for hold in _others_holds(entry, agent)), None)
         counts.ruled_out[ReasonKind.CLUSTER_FULL] = _count(found.full)
         self._count_roomy(entry, found.roomy, counts)
-        if not counts.with_room:
+        if entry.is_gang or not counts.with_room:
             self._find_nearest(entry, found, counts)
-            if found.full and not (found.on_offer or found.held or found.inactive) and entry.shape_class.need:
-                full = (agent for group in found.full for agent in group.agents)
-                counts.is_blocked_for_good = not any(
-                    self._ledger.placer.could_ever_run_on(entry, each) for each in full
-                )
+        could_come_free = counts.with_room or found.on_offer or found.held or found.inactive
+        if found.full and not could_come_free and entry.shape_class.need:
+            full = (agent for group in found.full for agent in group.agents)
+            counts.is_blocked_for_good = not any(self._ledger.placer.could_ever_run_on(entry, each) for each in full)
         return counts
 
     def _sort(self, entry: Entry, groups: Sequence[_Alike]) -> _Sorted:
@@ -163,7 +169,8 @@ class FeasibilityCounter:
             return found.inactive
         has_room = need is None or fits(need, agent.free.total)
         is_on_offer = bool(agent.offers) and (
-            need is None or fits(need, agent.total.total - agent.used - sum(slot.kept.total for slot in agent.kept_for))
+            need is None
+            or fits(need, agent.total.total - agent.used - sum(slot.kept[agent].total for slot in agent.kept_for))
         )
         if (need is None or agent.total.reserved) and (has_room or is_on_offer):
             self._budget.count_change()
@@ -173,7 +180,7 @@ class FeasibilityCounter:
         if has_room or is_on_offer:
             return found.roomy if has_room else found.on_offer
         holds = _others_holds(entry, agent)
-        is_held = holds and self._ledger.placer.cut(entry, sum((hold.kept for hold in holds), agent.free))
+        is_held = holds and self._ledger.placer.cut(entry, sum((hold.kept[agent] for hold in holds), agent.free))
         return found.held if is_held else found.full
 
     def _count_too_small(self, entry: Entry, groups: Sequence[_Alike], counts: Feasibility) -> None:
@@ -254,7 +261,7 @@ def _grouped(agents: Iterable[Agent]) -> list[_Alike]:
 
 def free_for(entry: Entry, agent: Agent) -> Vector:
     """With what is held for the entry."""
-    kept = sum([slot.kept.total for slot in agent.kept_for if slot.hold.entry is entry])
+    kept = sum([slot.kept[agent].total for slot in agent.kept_for if slot.hold.entry is entry])
     return agent.free.usable_by(entry.client.role.lineage).total + kept
 
 

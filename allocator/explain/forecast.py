@@ -14,7 +14,7 @@ from evenhand.allocator.resources.vectors import fits
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import EmptyCluster
-from evenhand.allocator.state.records import Agent, Entry, Holding, HoldSlot
+from evenhand.allocator.state.records import Agent, Entry, HoldSlot, Room
 from evenhand.model.reasons import ExpectedStart, StartBasis
 
 # With more tasks than this, only a hold gives an estimate.
@@ -41,7 +41,7 @@ def expected_starts(ledger: Ledger, holds: Holds, empty: EmptyCluster, budget: B
 
 def could_start(entry: Entry, empty: EmptyCluster) -> bool:
     """Once all tasks have ended. A preemptible one may have what is kept for others, too."""
-    return entry.preemptible or fits(entry.need.vector, empty.most_for(entry.client))
+    return entry.preemptible or fits(entry.whole, empty.most_for(entry.client))
 
 
 class _Forecast:
@@ -79,7 +79,7 @@ class _Forecast:
         return self._starts
 
     def _is_held(self, agent: Agent) -> bool:
-        return any(slot.agent is agent for slot in self._slots)
+        return any(agent in slot.places for slot in self._slots)
 
     def _serve_holds(self) -> None:
         for slot in list(self._plan.budget.over(self._slots)):
@@ -88,29 +88,29 @@ class _Forecast:
                 self._slots.remove(slot)
             elif room := self._ledger.placer.fit(entry, entry.preemptible):
                 self._slots.remove(slot)
-                self._start(entry, *room)
+                self._start(entry, room)
 
     def _serve_line(self, agent: Agent) -> None:
         placer, passed_over = self._ledger.placer, []
         while self._plan.budget.allows_more() and (entry := self._line.first()):
             room = placer.fit(entry, entry.preemptible)
-            if room and not self._is_held(room[0]):
-                self._start(entry, *room)
+            if room and not any(map(self._is_held, room)):
+                self._start(entry, room)
                 continue
             could_use_it = agent.active and entry.scope.admits(agent.slot) and placer.could_ever_run_on(entry, agent)
-            if could_use_it and not placer.not_allowed(entry, Bundle(entry.need.vector)):
+            if could_use_it and not placer.not_allowed(entry, Bundle(entry.whole)):
                 break
             self._line.drop(entry)
             passed_over.append(entry)
         self._line.put_back(passed_over)
 
-    def _start(self, entry: Entry, agent: Agent, bundle: Bundle) -> None:
+    def _start(self, entry: Entry, room: Room) -> None:
         if entry in self._unanswered:
             del self._unanswered[entry]
             self._starts[entry] = ExpectedStart(self._now, self._basis, self._started)
-        task: Holding = self._plan.place(entry, agent, bundle, self._now, preemptible=entry.preemptible)
-        heapq.heappush(self._endings, (task.guessed_end(self._now), next(self._serials), task))
-        self._started += 1
+        for task in self._plan.place(entry, room, self._now, preemptible=entry.preemptible):
+            heapq.heappush(self._endings, (task.guessed_end(self._now), next(self._serials), task))
+        self._started += entry.size
         self._left[entry] -= 1
         if not self._left[entry]:
             self._line.drop(entry)

@@ -35,15 +35,15 @@ def held_back(ledger: Ledger, entries: Iterable[Entry]) -> Generator[None, None,
         client, need = entry.client, _unpaid_need(ledger, entry)
         if entry.is_open and not client.subscription.suppressed and ledger.placer.fits_an_empty_agent(entry):
             if causes := (yield from reasons.against(entry, need)):
-                found[entry] = HeldBack(entry.count - entry.offered, causes)
+                found[entry] = HeldBack((entry.count - entry.offered) * entry.size, causes)
             elif limits_of(client) and entry.demand and entry.demand.count and _counts_in_full(ledger, entry):
                 rivals.append(entry)
         yield
     left_over = yield from _share_limits(ledger, rivals)
     reasons = _Reasons(ledger)
     for entry, tasks in left_over.items():
-        causes = yield from reasons.against(entry, ledger.placer.least_need(entry))
-        found[entry] = HeldBack(tasks, causes)
+        causes = yield from reasons.against(entry, ledger.placer.least_whole(entry))
+        found[entry] = HeldBack(tasks * entry.size, causes)
     return found
 
 
@@ -56,7 +56,7 @@ def _share_limits(ledger: Ledger, entries: Sequence[Entry]) -> Generator[None, N
     turns, left_over = deque((entry, 0) for entry in entries), {}
     while turns:
         entry, taken = turns.popleft()
-        role, need, left = entry.client.role, ledger.placer.least_need(entry), int(entry.count) - entry.offered - taken
+        role, need, left = entry.client.role, ledger.placer.least_whole(entry), int(entry.count) - entry.offered - taken
         allowed = min(times(need, room_under(each, role, entry.preemptible)) for each in limits_of(entry.client))
         units = min(left, allowed, 1 + taken // _TURNS_PER_DOUBLING)
         if not units:
@@ -74,7 +74,7 @@ def _share_limits(ledger: Ledger, entries: Sequence[Entry]) -> Generator[None, N
 def _unpaid_need(ledger: Ledger, entry: Entry) -> Vector:
     """The least that one more task adds to its role's consumption, which has its reservations already."""
     paid = sum(ledger.roles.by_name[name].reservation for name in entry.client.role.lineage)
-    return excess(ledger.placer.least_need(entry), paid)
+    return excess(ledger.placer.least_whole(entry), paid)
 
 
 def _limited_lanes(ledger: Ledger, client: Client) -> int:
@@ -92,7 +92,7 @@ class _Reasons:
         self._known: dict[object, list[Reason]] = {}
 
     def against(self, entry: Entry, need: Vector) -> Generator[None, None, list[Reason]]:
-        client, least = entry.client, self._ledger.placer.least_need(entry)
+        client, least = entry.client, self._ledger.placer.least_whole(entry)
         if (
             key := (client.role, client.member_limits, need, least, entry.preemptible, entry.is_too_long)
         ) not in self._known:
@@ -110,4 +110,4 @@ class _Reasons:
             yield from limit_reasons(ledger, client, role.limiters, need, entry.preemptible)
             if not (entry.preemptible and quota.usage_known):
                 yield from guarantee_reasons(ledger, role, need, free, has_room=False)
-        yield from limit_reasons(ledger, client, client.member_limits, ledger.placer.least_need(entry), False)
+        yield from limit_reasons(ledger, client, client.member_limits, ledger.placer.least_whole(entry), False)

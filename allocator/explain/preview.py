@@ -181,7 +181,7 @@ class _Play:
         offered, counted = {}, set[Client]()
         for number, (original, entry) in enumerate(self._copy.entries.items(), 1):
             if entry.shape_class.shape is not None:
-                offered[original] = entry.offered * self._ledger.placer.least_need(entry)
+                offered[original] = entry.offered * self._ledger.placer.least_whole(entry)
             elif entry.client not in counted:
                 counted.add(entry.client)
                 offered[original] = _in_classic_offers(self._ledger, entry.client)
@@ -216,7 +216,9 @@ def _effects_on(
         return
     framework, demand = entry.client.framework, entry.demand
     if demand is not None:
-        demand = replace(demand, shape=shape_class.shape, count=None if demand.count is None else int(count))
+        demand = replace(
+            demand, shape=shape_class.shape, count=None if demand.count is None else int(count) * entry.size
+        )
 
     def units(amount: Vector) -> int:
         return amount // need.vector if need else 0

@@ -80,16 +80,16 @@ def with_working_remedies(
     with Plan(ledger, budget) as plan:
         plan.release(holds.slots_of(entry))
         short = {
-            limit: lanes_of(excess(entry.need.vector, room_under(limit, client.role, entry.preemptible)))
-            for limit in short_limits(client, entry.need.vector, entry.preemptible)
+            limit: lanes_of(excess(entry.whole, room_under(limit, client.role, entry.preemptible)))
+            for limit in short_limits(client, entry.whole, entry.preemptible)
         }
         with quota.lifted(_for_all_owners(short), guaranteed):
             for _ in _turns_of(plan, entry):
-                tasks += 1
+                tasks += entry.size
                 for limit in short:
-                    needed = limit_needed(limit, client.role, entry.need.vector, entry.preemptible)
+                    needed = limit_needed(limit, client.role, entry.whole, entry.preemptible)
                     enough |= {(*_name_of(limit), name): amount for name, amount in lanes.unpack(needed).items()}
-                too_much = _beyond_guarantees(ledger, client.role, entry.need.vector + guaranteed, ledger.pool.free)
+                too_much = _beyond_guarantees(ledger, client.role, entry.whole + guaranteed, ledger.pool.free)
                 for each in lowered:
                     owed = ledger.roles.by_name[each.role]
                     enough[each.kind, each.role, each.resource] = _lowered(ledger, owed, each.resource, too_much)
@@ -114,7 +114,7 @@ def _turns_of(plan: Plan, entry: Entry) -> Iterator[None]:
             if room := placer.fit(first, first.preemptible):
                 if first is entry:
                     yield
-                plan.place(first, *room, plan.ledger.now, preemptible=first.preemptible)
+                plan.place(first, room, plan.ledger.now, preemptible=first.preemptible)
             left[first] = left[first] - 1 if room else 0
             if not left[first]:
                 line.drop(first)

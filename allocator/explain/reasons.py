@@ -33,6 +33,7 @@ _MOST_HOLDERS = 3
 _FOR_OTHER_TASKS = (
     *(ReasonKind.LIMIT, ReasonKind.MEMBER_LIMIT, ReasonKind.GUARANTEE),
     *(ReasonKind.HELD, ReasonKind.HOLDING, ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED),
+    ReasonKind.GANG_SHORT,
 )
 
 
@@ -56,23 +57,28 @@ class Explainer:
         client, pool = entry.client, self._ledger.pool
         counts = self._counter.of_one(entry, pool.by_id[agent_id]) if agent_id else self._counter.of_all(entry)
         with_room = counts.with_room
-        on_agents = [] if with_room else list(self._agent_reasons(entry, counts))
         # No limit matters to what could never run, and lack of room matters little to what a limit stops.
         could_ever_run = with_room or any(counts.ruled_out[kind] for kind in (*_PASSING, *_ABSENT))
         own, slots = list(self._standing(entry)), self._holds.slots_of(entry)
         is_stopped = bool(own)
         with Plan(self._ledger, self._budget) as plan:
-            holding = [self._own_hold(each) for each in slots if not agent_id or each.agent is pool.by_id[agent_id]][:1]
+            holding = [self._own_hold(each) for each in slots if not agent_id or pool.by_id[agent_id] in each.places][
+                :1
+            ]
             is_gathering = bool(holding) and (slots[0] in self._holds.evicting or _has_some_of_everything(slots[0]))
             plan.release(slots)
             limits, guarantees = self._quota_reasons(entry, counts)
+            of_gang = self._gang_reasons(entry) if entry.is_gang and could_ever_run and not agent_id else []
+        on_agents = [*of_gang, *self._agent_reasons(entry, counts)] if of_gang or not with_room else []
+        if of_gang and of_gang[0].kind is ReasonKind.GANG_TOO_LARGE:
+            on_agents, could_ever_run = of_gang, False
         own += [*holding, *limits] if is_gathering else [*limits]
         on_agents += [] if is_gathering else holding
         (own if counts.examples else on_agents).extend(guarantees)
         reasons = (own + on_agents if could_ever_run else on_agents + own) or [Reason(ReasonKind.READY)]
         demand, start = entry.demand, None
         if demand is not None and demand.count is not None:
-            demand = dataclasses.replace(demand, count=int(entry.count))
+            demand = dataclasses.replace(demand, count=int(entry.count) * entry.size)
         if entry.shape_class.need and not self._is_brief:
             reasons = with_working_remedies(self._ledger, self._holds, entry, reasons, self._budget.part())
             awaits_tasks = not agent_id and not is_stopped and reasons[0].kind in _FOR_OTHER_TASKS
@@ -110,12 +116,21 @@ class Explainer:
             yield Reason(ReasonKind.BACKED_OFF)
         yield from policy_reasons(self._ledger, entry)
 
+    def _gang_reasons(self, entry: Entry) -> list[Reason]:
+        gangs = self._ledger.placer.gangs
+        looks, most = gangs.looks, gangs.most_places(entry)
+        free = gangs.free_places(entry, entry.scope) if most >= entry.size else 0
+        self._budget.over(range(gangs.looks - looks))
+        if most < entry.size:
+            return [Reason(ReasonKind.GANG_TOO_LARGE, tasks=most)]
+        return [Reason(ReasonKind.GANG_SHORT, tasks=free)] if free < entry.size else []
+
     def _own_hold(self, slot: HoldSlot) -> Reason:
         agent_id, lanes = slot.agent.spec.id if slot.agent else "", self._ledger.codec.lanes
         if slot in self._holds.evicting:
             return Reason(ReasonKind.EVICTING, agent_id=agent_id, until=slot.until)
-        if not agent_id:
-            return Reason(ReasonKind.HOLDING, until=slot.until)
+        if not agent_id or slot.hold.entry.is_gang:
+            return Reason(ReasonKind.HOLDING, len(slot.places), agent_id=agent_id, until=slot.until)
         needed, held = lanes.unpack_all(slot.hold.entry.need.vector), lanes.unpack_all(_gathered(slot))
         resource = min(needed, key=lambda name: (round(held.get(name, 0) / needed[name], 2), name == "mem"))
         return Reason(
@@ -130,7 +145,7 @@ class Explainer:
     def _quota_reasons(self, entry: Entry, counts: Feasibility) -> tuple[list[Reason], list[Reason]]:
         """Its limits, and others' guarantees."""
         ledger, client = self._ledger, entry.client
-        least = ledger.placer.least_need(entry)
+        least = ledger.placer.least_whole(entry)
         by_members = list(limit_reasons(ledger, client, client.member_limits, least, False))
         if (need := self._need_beyond_allowance(entry, counts)) is None:
             return by_members, []
@@ -146,6 +161,9 @@ class Explainer:
         placer, roomy = self._ledger.placer, counts.examples
         if (allowance := placer.allowance(entry.client.role, entry.preemptible)) is None:
             return None
+        if entry.size > 1:
+            is_allowed = fits(placer.least_whole(entry), allowance) or (roomy and placer.fit(entry, entry.preemptible))
+            return None if is_allowed else placer.least_whole(entry)
         if any(placer.cut(entry, agent.free, allowance) for agent in self._budget.over(roomy)):
             return None
         return self._unreserved_need(entry, roomy[0]) if roomy else placer.least_need(entry)
@@ -262,7 +280,7 @@ class Explainer:
 
     def _contends(self, entry: Entry) -> bool:
         placer = self._ledger.placer
-        is_within_limits = not short_limits(entry.client, placer.least_need(entry), entry.preemptible)
+        is_within_limits = not short_limits(entry.client, placer.least_whole(entry), entry.preemptible)
         return is_within_limits and not entry.is_too_long and placer.fits_an_empty_agent(entry)
 
 
@@ -274,7 +292,7 @@ def _gathered(slot: HoldSlot) -> Vector:
 
 def _has_some_of_everything(slot: HoldSlot) -> bool:
     """Otherwise what it has was merely lying about."""
-    return lanes_of(_gathered(slot)) == lanes_of(slot.hold.entry.need.vector)
+    return slot.hold.entry.is_gang or lanes_of(_gathered(slot)) == lanes_of(slot.hold.entry.need.vector)
 
 
 def _to_name(lacking: Iterable[str]) -> str:

@@ -38,7 +38,7 @@ def entry_status(entry: Entry, fits_no_agent: bool = False) -> DemandStatus:
     if entry.count == math.inf:
         return DemandStatus(entry.demand.id, None, None, fits_no_agent)
     count = int(entry.count)
-    return DemandStatus(entry.demand.id, count, max(0, count - entry.offered), fits_no_agent)
+    return DemandStatus(entry.demand.id, count * entry.size, max(0, count - entry.offered) * entry.size, fits_no_agent)
 
 
 def demand_statuses(ledger: Ledger, subscription: Subscription) -> list[DemandStatus]:
@@ -98,7 +98,7 @@ def _own_figures(role: Role) -> _Subtree:
         figures.used += client.used
         for entry in () if client.subscription.suppressed else client.entries:
             if entry.shape_class.shape is not None and entry.offered < entry.count < math.inf:
-                tasks = int(entry.count) - entry.offered
+                tasks = (int(entry.count) - entry.offered) * entry.size
                 figures.waiting_tasks += tasks
                 for name, amount in entry.shape_class.shape.scalars.items():
                     figures.waiting[name] = figures.waiting.get(name, 0) + amount * tasks

@@ -60,6 +60,7 @@ class Snapshot:
         self.waiting_since = {each: each.arrivals[0].since for each in self.entries.records if each.arrivals}
         self.hidden = {each: AgentSet(each.scope.hidden) for each in self.entries.records if each.scope.hidden}
         self.offers = list(flat(each.offers for each in clients))
+        self.gangs = [each.gang for each in self.offers if each.gang and each.gang[0] is each]
         self.tasks = _Noted(ledger.tasks, "bundle")
         self.evicting = list(ledger.evicting)
         self.slots = {slot: (copy.copy(slot), slot.hold.state, slot.hold.put_offs) for slot in reviews.holds.slots}
@@ -106,7 +107,7 @@ class Copy:
         ledger, pool, snapshot = self.ledger, self.ledger.pool, self._snapshot
         for count, (original, free, active, shard, kept_for) in enumerate(snapshot.agents):
             agent = self._agents[original] = pool.add(original.spec, original.total, original.slot)
-            pool.take(agent, agent.total - sum((snapshot.slots[slot][0].kept for slot in kept_for), free))
+            pool.take(agent, agent.total - sum((snapshot.slots[slot][0].kept[original] for slot in kept_for), free))
             ledger.reach.add(agent, shard)
             ledger.reserve(agent, 1)
             pool.set_active(agent, active)
@@ -149,16 +150,21 @@ class Copy:
             units = [(self.entries[entry], count) for entry, count in each.units.items() if entry in self.entries]
             self.ledger.book_offer(grant, units, self._lender_of(each))
             yield
+        for gang in self._snapshot.gangs:
+            grants = [self.offers[each] for each in gang]
+            for grant in grants:
+                grant.gang = grants
+                yield
 
     def _add_tasks(self) -> Iterator[None]:
         ledger, snapshot = self.ledger, self._snapshot
         awaited = {each for slot, *_ in snapshot.slots.values() for each in slot.awaited}
         for each, bundle in snapshot.tasks:
             whose = (self._clients[each.client], self._agents[each.agent])
-            times = (each.started_at, each.time_limit, each.endless, each.guess)
-            task = ledger.start_task(
-                Allocation(ledger.codec, *whose, bundle, each.preemptible, *times), self._lender_of(each)
-            )
+            gang = ledger.gang(each.gang.id, each.gang.size) if each.gang else None
+            times = (each.started_at, each.time_limit, each.endless)
+            task = Allocation(ledger.codec, *whose, bundle, each.preemptible, *times, gang=gang, guess=each.guess)
+            ledger.start_task(task, self._lender_of(each))
             if task.preemptible or each in awaited:
                 self.tasks[each] = task
             yield
@@ -171,12 +177,18 @@ class Copy:
     def _add_holds(self) -> Iterator[None]:
         copies: dict[Holding, Holding] = dict(itertools.chain(self.tasks.items(), self.offers.items()))
         for noted, state, put_offs in self._snapshot.slots.values():
-            hold, agent = Hold(self.entries[noted.hold.entry], state), noted.agent and self._agents[noted.agent]
+            hold, agents = Hold(self.entries[noted.hold.entry], state), self._agents
+            places = {agents[each]: tasks for each, tasks in noted.places.items()}
+            compared = {agents[each]: None for each in noted.compared if each in agents}
             awaited = [copies[each] for each in noted.awaited if each in copies]
             slot = self.reviews.holds.restore(
-                dataclasses.replace(noted, hold=hold, agent=agent, awaited=awaited), put_offs
+                dataclasses.replace(noted, hold=hold, places=places, compared=compared, awaited=awaited), put_offs
             )
-            self.ledger.keep(slot, noted.kept, noted.kept_under_limits)
+            self.ledger.keep(
+                slot,
+                {agents[each]: part for each, part in noted.kept.items() if each in agents},
+                noted.kept_under_limits,
+            )
             yield
 
     def _add_filters(self) -> Iterator[None]:
@@ -206,10 +218,14 @@ class Copy:
     def _untie(self) -> Iterator[None]:
         for slot in self.reviews.holds.slots:
             slot.hold.slots.clear()
+        for task in self.ledger.tasks:
+            task.gang = None
         for originals in (self.entries, self.offers, self.tasks, self.ledger.tasks):
             originals.clear()
             yield from itertools.repeat(None, _RECORDS_PER_STEP)
         for agent in self._agents.values():
+            for grant in agent.offers:
+                grant.gang = ()
             agent.offers, agent.tasks, agent.kept_for, agent.hiders = {}, {}, (), None
             yield
         self.ledger.waiting.forget_bounds(self.ledger.roles.by_name.values())

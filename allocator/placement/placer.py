@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from evenhand.allocator.placement.agent_sets import ANYWHERE, AgentSet, Scope
 from evenhand.allocator.placement.fit_index import Pick
+from evenhand.allocator.placement.gangs import GangPlacer
 from evenhand.allocator.placement.pool import Pool, meets
 from evenhand.allocator.placement.reach import Reach
 from evenhand.allocator.resources.bundles import Bundle, Codec, Need
@@ -23,7 +24,7 @@ from evenhand.allocator.resources.vectors import (
     times,
 )
 from evenhand.allocator.state.quota import Quota, member_room
-from evenhand.allocator.state.records import Agent, Entry, Role, ShapeClass
+from evenhand.allocator.state.records import Agent, Entry, Places, Role, Room, ShapeClass
 
 # Up to this many agents that pass an entry's constraints are compared directly, without the index.
 _FEW_AGENTS = 32
@@ -52,9 +53,10 @@ class Placer:
         self._codec = codec
         self._pool = pool
         self._quota = quota
+        self.gangs = GangPlacer(codec, pool)
 
-    def place(self, entry: Entry, first_pass: bool) -> Placement | Blocker:
-        """The agent, the resources, and how many units of the entry's shape they are (0 without a shape)."""
+    def place(self, entry: Entry, first_pass: bool) -> Placement | Room | Blocker:
+        """The agent, the resources, and how many units of the entry's shape they are (0 without); or a gang's room."""
         role = entry.client.role
         claim = self._quota.claim(role) if first_pass else 0
         if first_pass and not claim:
@@ -64,33 +66,48 @@ class Placer:
             return self._place_classic(entry, allowance, claim)
         return self._place_shaped(entry, allowance, claim)
 
-    def place_widely(self, entry: Entry, first_pass: bool) -> Placement | Blocker:
+    def place_widely(self, entry: Entry, first_pass: bool) -> Placement | Room | Blocker:
         """On the agents of soft shards too."""
         if not self._reach.lendable:
             return self.place(entry, first_pass)
         placement = self.place(entry, first_pass) if first_pass else None
-        if not isinstance(placement, tuple):
+        if placement is None or isinstance(placement, Blocker):
             entry.scope.reach = self._reach.widened(entry.client.subscription)
             placement = self.place(entry, first_pass)
             entry.scope.reach = entry.client.subscription.own_agents
         return placement
 
-    def fit(self, entry: Entry, preemptible: bool) -> tuple[Agent, Bundle] | None:
-        """Where `place` would put one task of a shaped entry. It relies on no cache, so it holds within a plan."""
+    def fit(self, entry: Entry, preemptible: bool) -> Room | None:
+        """Where `place` would put one unit of a shaped entry. It relies on no cache, so it holds within a plan."""
+        if entry.is_gang:
+            choices = self.gangs.choices(entry, entry.scope) if self._may_be_allowed(entry, preemptible) else ()
+            return next(filter(None, (self.fit_in(entry, places, preemptible) for places in choices)), None)
         need, allowance = entry.need, self.allowance(entry.client.role, preemptible)
         agent = self._best_reserved_fit(entry, need, allowance) if self._pool.free_reservations else None
         if agent is None and (allowance is None or fits(need.vector, allowance)):
             agent = self.best_unreserved_fit(entry, need, entry.scope)
             agent = self._sparing_gpus(entry, need, agent) if agent and agent.has_gpus else agent
-        bundle = agent and self.fit_on(entry, agent, preemptible)
-        return (agent, bundle) if agent and bundle else None
+        return self.fit_in(entry, {agent: 1}, preemptible) if agent else None
 
-    def fit_on(self, entry: Entry, agent: Agent, preemptible: bool) -> Bundle | None:
-        """What one task of a shaped entry would take of the agent, if that has room and every limit allows it."""
-        client = entry.client
-        if client.member_limits and not fits(entry.need.vector, member_room(client)):
+    def fit_in(self, entry: Entry, places: Places, preemptible: bool) -> Room | None:
+        """What one unit of a shaped entry would take of those agents, if they have room and every limit allows it."""
+        if not self._may_be_allowed(entry, preemptible):
             return None
-        return self.cut(entry, agent.free, self.allowance(client.role, preemptible))
+        room = {}
+        for agent, tasks in places.items():
+            if (bundle := self.gangs.draw(entry, agent.free, tasks)) is None:
+                return None
+            room[agent] = bundle
+        allowance = self.allowance(entry.client.role, preemptible) if self._pool.reservations else None
+        return room if allowance is None or fits(sum([each.vector for each in room.values()]), allowance) else None
+
+    def _may_be_allowed(self, entry: Entry, preemptible: bool) -> bool:
+        """Without reservations, that is certain."""
+        client = entry.client
+        if client.member_limits and not fits(entry.whole, member_room(client)):
+            return False
+        allowance = None if self._pool.reservations else self.allowance(client.role, preemptible)
+        return allowance is None or fits(entry.whole, allowance)
 
     def not_allowed(self, entry: Entry, bundle: Bundle) -> Vector:
         """By how much a grant would pass the entry's limits, or take what is kept for guarantees."""
@@ -122,6 +139,14 @@ class Placer:
         agent = next((agent for agent in reserved if self.cut(entry, agent.free)), None)
         return agent or self.best_unreserved_fit(entry, need, scope)
 
+    def present_places(self, entry: Entry) -> Places | None:
+        """Like `present_fit`, for a gang too."""
+        if entry.is_gang:
+            scope = Scope(entry.scope.within, reach=self._reach.widened(entry.client.subscription))
+            return next(self.gangs.choices(entry, scope), None)
+        agent = self.present_fit(entry)
+        return {agent: 1} if agent else None
+
     def cut(self, entry: Entry, source: Bundle, allowance: Vector | None = None) -> Bundle | None:
         """What one grant to the entry would take of `source`, filters aside. None if that is too little."""
         need, lineage = entry.shape_class.need, entry.client.role.lineage
@@ -136,6 +161,10 @@ class Placer:
         if entry.shape_class.shape is None:
             return next(iter(entry.client.framework.minimum), 0)
         return 0 if entry.shape_class.need is None else entry.shape_class.need.vector
+
+    def least_whole(self, entry: Entry) -> Vector:
+        """What one grant counts against limits at least."""
+        return self.least_need(entry) * entry.size
 
     def plain_need(self, entry: Entry) -> Vector | None:
         """`least_need`, if unreserved resources serve the entry exactly when that fits in them."""
@@ -162,9 +191,11 @@ class Placer:
     def fits_an_empty_agent(self, entry: Entry) -> bool:
         pool, need, lineage = self._pool, entry.shape_class.need, entry.client.role.lineage
         if entry.shape_class.shape is None:
-            return bool(pool.by_id if entry.selector is None else entry.selector.size)
+            return bool(pool.by_id if entry.selector is None else entry.selector.passing)
         if need is None:
             return False
+        if entry.is_gang:
+            return self.gangs.most_places(entry) >= entry.size
         scope = Scope(entry.scope.within)
 
         def would_fit(agent: Agent) -> bool:
@@ -172,7 +203,7 @@ class Placer:
                 return fits(need.vector, agent.total.vector)
             return self._codec.draw(agent.total, need, lineage) is not None
 
-        if entry.selector is not None and entry.selector.size <= _FEW_AGENTS:
+        if entry.selector is not None and entry.selector.passing <= _FEW_AGENTS:
             return any(map(would_fit, self._agents_in(entry.selector.agents, scope)))
         having = scope if need.is_plain else Scope(scope.within, reach=pool.with_members(need.named.members))
         if pool.by_total.find(need.vector, having.first) is not None:
@@ -186,7 +217,7 @@ class Placer:
             return self._tightest(need, scope)
         if (known := pool.known_candidates(selector, need.vector)) is not None:
             return _tightest_of(need, [agent for agent in known if scope.admits(agent.slot)]) if known else None
-        if selector.size <= _FEW_AGENTS:
+        if selector.passing <= _FEW_AGENTS:
             agent = _tightest_of(need, self._agents_in(selector.agents, scope))
         else:
             agent = self._tightest(need, scope)
@@ -212,7 +243,7 @@ class Placer:
             agent = self.best_unreserved_fit(entry, larger, entry.scope)
         return tightest
 
-    def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Blocker:
+    def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Room | Blocker:
         shape_class, need = entry.shape_class, entry.shape_class.need
         if entry.offered >= entry.count:
             return Blocker.SATISFIED
@@ -220,6 +251,9 @@ class Placer:
             return Blocker.ROOM
         if claim and not overlap(claim, need.vector):
             return Blocker.NOT_OWED
+        if entry.is_gang:
+            is_bound = allowance is not None or entry.client.member_limits
+            return self.fit(entry, entry.preemptible) or (_ROOM_OR_QUOTA if is_bound else Blocker.ROOM)
         if entry.client.member_limits and not fits(need.vector, member_room(entry.client)):
             return Blocker.QUOTA
         reservations = bool(self._pool.free_reservations)
@@ -255,8 +289,7 @@ class Placer:
             units = int(min(units, entry.count - entry.offered, times(need.vector, agent.free.total)))
             units = min(units, times(need.vector, member_room(client))) if client.member_limits else units
             while units > 1:
-                many = Need(Bundle(need.named.vector * units), need.ports * units)
-                drawn = self._codec.draw(agent.free, many, client.role.lineage)
+                drawn = self.gangs.draw(entry, agent.free, units)
                 if drawn and (allowance is None or fits(drawn.vector, allowance)):
                     return agent, drawn, units
                 units //= 2

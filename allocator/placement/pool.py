@@ -34,6 +34,8 @@ class Pool:
         self._spare_slots: list[int] = []
         self.selectors = Selectors()
         self.total: Vector = 0
+        # How often an agent has joined or left.
+        self.changes = 0
         # The rest covers active agents only.
         self.active = AgentSet()
         self.free: Vector = 0
@@ -58,6 +60,7 @@ class Pool:
         agent = Agent(slot, spec, total, self._codec.lanes.amount(total.total, "gpus") > 0, total)
         self.by_id[spec.id] = self.by_slot[slot] = agent
         self.total += total.total
+        self.changes += 1
         self.selectors.add_agent(slot, spec)
         self.by_total.add(slot, total.vector)
         _file_under(self._by_members, total.members, slot, True)
@@ -77,6 +80,7 @@ class Pool:
         _file_under(self._by_members, agent.total.members, agent.slot, False)
         self.selectors.remove_agent(agent.slot, agent.spec)
         self.total -= agent.total.total
+        self.changes += 1
         del self.by_id[agent.spec.id], self.by_slot[agent.slot]
         heapq.heappush(self._spare_slots, agent.slot)
 

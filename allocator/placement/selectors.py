@@ -15,7 +15,8 @@ _CACHED_MASKS = 1024
 class Selector:
     constraints: tuple[Constraint, ...]
     agents: AgentSet
-    size: int
+    # How many those are.
+    passing: int
     users: int = 0
     # Kept by Misses.
     misses: dict[Vector, int] = field(default_factory=dict)
@@ -63,7 +64,7 @@ class Selectors:
         for selector in self._selectors.values():
             if passes(values, selector.constraints):
                 selector.agents.add(slot)
-                selector.size += 1
+                selector.passing += 1
 
     def remove_agent(self, slot: int, spec: AgentSpec) -> None:
         for key, value in constraint_values(spec).items():
@@ -78,7 +79,7 @@ class Selectors:
         for selector in self._selectors.values():
             if selector.agents.has(slot):
                 selector.agents.discard(slot)
-                selector.size -= 1
+                selector.passing -= 1
 
     def _mask_of(self, rule: Constraint) -> int:
         if rule.negated:

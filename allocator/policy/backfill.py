@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
-from evenhand.allocator.policy.holds import Holds, goes_by_limits
-from evenhand.allocator.policy.openings import is_backlog
+from evenhand.allocator.policy.holds import Holds
+from evenhand.allocator.policy.openings import goes_by_limits, is_backlog
 from evenhand.allocator.policy.rounds import Round
-from evenhand.allocator.resources.vectors import fits, overlap
+from evenhand.allocator.resources.vectors import Vector, fits, overlap
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line
 from evenhand.allocator.state.quota import limits_of
@@ -32,6 +32,7 @@ class Backfill:
         # The entries whose turn has come, so that all who follow are behind them.
         self._passed: set[Entry] = set()
         self._grants: list[Grant] = []
+        self._most_free: Vector | None = None
 
     def run(self, entries: Sequence[Entry]) -> list[Grant]:
         entries = [each for each in entries if each.position is not None and each.client.enabled and each.is_open]
@@ -83,17 +84,26 @@ class Backfill:
 
     def _slots_of_use(self, entry: Entry) -> list[HoldSlot]:
         """Others' slots whose room, on their agent or under a limit, may be all that the entry lacks."""
-        need, limits = entry.need.vector, limits_of(entry.client)
+        need, limits = entry.whole, limits_of(entry.client)
+        if entry.is_gang and not self._ledger.pool.reservations and not fits(need, self._free_or_kept()):
+            return []
         short = {limit for limit in limits if not fits(limit.consumption + limit.held_back + need, limit.limit)}
         return [
             slot
             for slot in self._budget.over(self._holds.waiting)
             if slot.hold.entry is not entry
             and (
-                (slot.agent and slot.kept.total and fits(need, slot.agent.free.total + slot.kept.total))
+                _has_room_for_a_task(slot, entry)
                 or (limits and not short.isdisjoint(limits_of(slot.hold.entry.client)))
             )
         ]
+
+    def _free_or_kept(self) -> Vector:
+        """No offer adds to it, so it is worked out once."""
+        if self._most_free is None:
+            kept = (each.vector for slot in self._holds.waiting for each in self._budget.over(slot.kept).values())
+            self._most_free = self._ledger.pool.free + sum(kept)
+        return self._most_free
 
     def _offer(self, entry: Entry) -> Grant | None:
         ledger = self._ledger
@@ -104,14 +114,14 @@ class Backfill:
             return None
         own = [slot for slot in self._holds.slots_of(entry) if slot in self._holds.waiting]
         for slot in (*usable, *own):
-            self._budget.count_change()
+            self._budget.count_change(len(slot.kept) or 1)
             ledger.let_go(slot)
         grant = None
         if room := ledger.placer.fit(entry, entry.preemptible):
-            lender = next((slot for slot in lenders if slot.agent is room[0]), lenders[0] if lenders else None)
-            grant = ledger.offer(entry, *room, lender.hold.entry if lender else None)
+            lender = next((slot for slot in lenders if room.keys() & slot.places), lenders[0] if lenders else None)
+            grant = ledger.offer(entry, room, lender.hold.entry if lender else None)
         for slot in (*usable, *own):
-            if grant and slot.agent is grant.agent:
+            if room and room.keys() & (slot.compared or slot.places):
                 self._holds.expect_again(slot)
             self._holds.keep(slot)
         if grant:
@@ -154,3 +164,11 @@ class Backfill:
 
     def _is_owed(self, entry: Entry) -> bool:
         return overlap(self._ledger.quota.claim(entry.client.role), entry.need.vector)
+
+
+def _has_room_for_a_task(slot: HoldSlot, entry: Entry) -> bool:
+    need = entry.need.vector
+    for agent, kept in slot.kept.items():  # noqa: SIM110 - runs for every entry and slot, and any() is slower
+        if kept.total and fits(need, agent.free.total + kept.total):
+            return True
+    return False

@@ -11,17 +11,19 @@ from operator import attrgetter
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.fairness.order import Rivals
 from evenhand.allocator.placement.agent_sets import Scope
-from evenhand.allocator.policy.holds import Holds, goes_by_limits, room_to_keep
+from evenhand.allocator.placement.gangs import groups_of
+from evenhand.allocator.policy.holds import Holds, room_to_keep
 from evenhand.allocator.policy.openings import (
     Opening,
     Openings,
+    goes_by_limits,
     is_backlog,
     is_kept_out_by_guarantees,
     needs_gathering,
     within_limits,
 )
 from evenhand.allocator.policy.rounds import Round
-from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of
+from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of, times
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import EmptyCluster, limits_of
@@ -32,16 +34,17 @@ OVERDUE_SECONDS = 86400.0
 # An owner who has had more than its part still gets an overdue start this often.
 SURE_START_SECONDS = 7 * 86400.0
 AGENTS_PER_HOLD = 4
-MOST_HELD_AGENTS = 16
+MOST_ON_AGENTS = 16
 MOST_SLOTS = 64
 _AGENTS_COMPARED = 64
+_COMPARED_FOR_A_GANG = 256
 _OPENINGS_TRIED = 4
 # A hold gives up what it has gathered only for an agent that cuts its wait to this part.
 _WORTH_MOVING = 0.75
 # Holds last for hours, so a choice that took longer is not made again for each task that ends. They gather meanwhile.
 _QUICK_STEPS = 4000
 _LONGEST_PAUSE_SECONDS = 30.0
-# With all the agents that may be held in use, another choice can only swap one hold for another.
+# With as many holds on agents as there may be, another choice can only swap one hold for another.
 _PAUSES_WHEN_ALL_ARE_HELD = 4
 
 
@@ -63,21 +66,21 @@ class HoldPlanner:
             return self._paused_until
         ready_at = {entry: self._ready_at(entry) for entry in entries}
         ready = {entry: None for entry, at in ready_at.items() if at <= now}
-        times = [*ready_at.values(), *map(_overdue_at, ready)]
+        due = [*ready_at.values(), *map(_overdue_at, ready)]
         if ready or holds.waiting:
             with Plan(self._ledger, budget) as plan:
                 choice = _Choice(plan, holds, entries, ready, self._round, self._within_seconds)
                 slots = choice.make()
             holds.set_waiting(slots)
-            times += choice.times
+            due += choice.times
         if self._round.end_search():
             return now
         pause = min(self._after_seconds, _LONGEST_PAUSE_SECONDS)
-        if sum(slot.agent is not None for slot in holds.waiting) >= MOST_HELD_AGENTS:
+        if sum(slot.agent is not None for slot in holds.waiting) >= MOST_ON_AGENTS:
             self._paused_until = now + pause * _PAUSES_WHEN_ALL_ARE_HELD
         elif budget.steps - steps_before > _QUICK_STEPS:
             self._paused_until = now + pause
-        return min([time for time in times if time > now], default=math.inf)
+        return min([time for time in due if time > now], default=math.inf)
 
     def _ready_at(self, entry: Entry) -> float:
         """Demand whose tasks keep starting needs no hold, until one of them has waited a day."""
@@ -109,7 +112,7 @@ class _Choice:
         self._searched: set[Entry] = set()
         self._chosen: list[HoldSlot] = []
         self._counts = Counter(slot.hold.entry for slot in holds.evicting)
-        self._turns = 0
+        self._turns = self._turns_on_agents = 0
         self._had_overdue_turn: set[Member] = set()
         self._taken: set[Agent] = set()
         # Those of them on which room may be kept idle.
@@ -139,7 +142,7 @@ class _Choice:
 
     @property
     def _is_complete(self) -> bool:
-        has_no_agent_left = len(self._taken) >= min(len(self._ledger.pool.by_id), MOST_HELD_AGENTS)
+        has_no_agent_left = len(self._taken) >= len(self._ledger.pool.by_id) or self._turns_on_agents >= MOST_ON_AGENTS
         return self._turns >= MOST_SLOTS or (has_no_agent_left and not self._has_limited_demand)
 
     @functools.cached_property
@@ -187,12 +190,12 @@ class _Choice:
         if entry.offered + self._counts[entry] >= entry.count:
             return False
         hold = self._holds.waiting_hold(entry) or Hold(entry, HoldState.OPEN)
-        slot = HoldSlot(hold, None, HoldCause.LARGE_TASK, self._now, self._now, (), overdue)
+        slot = HoldSlot(hold, HoldCause.LARGE_TASK, {}, self._now, self._now, (), overdue)
         may_search = self._may_search(entry)
         if not may_search and self._counts[entry] >= len(hold.slots):
             return False
         # Even if it is preemptible, since room that was gathered from others' guarantees could go at any time.
-        if not fits(entry.need.vector, self._empty_cluster.most_for(entry.client)):
+        if not fits(entry.whole, self._empty_cluster.most_for(entry.client)):
             return False
         if overdue and line and not self._has_claim(entry):
             # Its owner's later entries wait too, or their starts would keep putting off its weekly one.
@@ -212,8 +215,8 @@ class _Choice:
 
     def _find(self, slot: HoldSlot, line: Line | None, *, may_search: bool) -> HoldSlot | None:
         plan, placer, entry = self._plan, self._ledger.placer, slot.hold.entry
-        by_limits, roomy = goes_by_limits(slot), placer.present_fit(entry)
-        is_capped = roomy is not None and not placer.fit_on(entry, roomy, entry.preemptible)
+        by_limits, roomy = goes_by_limits(slot), placer.present_places(entry)
+        is_capped = roomy is not None and not placer.fit_in(entry, roomy, entry.preemptible)
         # A hold that gave up its agent whenever only a limit was short could lack one or the other for ever.
         if roomy is None or (is_capped and any(each.agent for each in slot.hold.slots)):
             openings, needs_agent = self._soonest(slot, may_search=may_search), True
@@ -224,8 +227,9 @@ class _Choice:
             # It has refused that room, or may backfill a hold that is behind it. Otherwise that hold has to make way.
             takes_it = slot.overdue or entry in self._stand_ins
             openings, needs_agent = [Opening(self._now, roomy, [])] if takes_it else [], True
+        admits = _scope_of(entry).admits
         for on_agent in openings:
-            if needs_agent and (on_agent.agent in self._taken or not _scope_of(entry).admits(on_agent.agent.slot)):
+            if needs_agent and any(each in self._taken or not admits(each.slot) for each in on_agent.places):
                 continue
             with plan.trying():
                 opening = self._once_free(entry, on_agent, None if slot.overdue else line, by_limits=by_limits)
@@ -234,13 +238,11 @@ class _Choice:
             if not slot.overdue and opening.at - self._within_seconds > self._now:
                 self.times.append(opening.at - self._within_seconds)
                 return None
-            agent, allowed_at = (
-                opening.agent if needs_agent else None,
-                opening.at if opening is not on_agent else -math.inf,
-            )
-            return HoldSlot(
-                slot.hold, agent, slot.cause, self._now, opening.at, opening.awaited, slot.overdue, allowed_at
-            )
+            places = opening.places if needs_agent else {}
+            compared = (on_agent.compared or places) if entry.is_gang and places else ()
+            times = (self._now, opening.at, opening.awaited, slot.overdue)
+            allowed_at = opening.at if opening is not on_agent else -math.inf
+            return HoldSlot(slot.hold, slot.cause, places, *times, allowed_at, compared)
         return None
 
     def _once_free(self, entry: Entry, opening: Opening, line: Line | None, *, by_limits: bool) -> Opening | None:
@@ -271,27 +273,27 @@ class _Choice:
         if slot.overdue:
             self._had_overdue_turn.add(entry.client.member)
         self.times.append(slot.until)
-        if slot.agent:
-            self._taken.add(slot.agent)
-            self._gathering += [] if is_needless else [slot.agent]
+        self._turns_on_agents += bool(slot.places)
+        self._taken.update(slot.places)
+        self._gathering += () if is_needless else slot.places
         if not self._is_complete:
             self._plan.keep(slot, room_to_keep(self._ledger, slot))
 
     def _soonest(self, slot: HoldSlot, *, may_search: bool) -> list[Opening]:
         """On the agents that the entry may hold. One that it holds already is preferred."""
         entry, by_limits, scope = slot.hold.entry, goes_by_limits(slot), _scope_of(slot.hold.entry)
-        if len(self._taken) >= MOST_HELD_AGENTS:
+        if self._turns_on_agents >= MOST_ON_AGENTS:
             return []
+        if entry.is_gang:
+            return self._soonest_for_gang(slot, may_search=may_search)
         own = [each.agent for each in slot.hold.slots if each.agent and each.agent not in self._taken]
         openings = self._openings_on(entry, [agent for agent in own if scope.admits(agent.slot)], by_limits)
         if not may_search:
             return openings
         agents = self._agents_for(entry)
-        could_run = self._ledger.placer.could_ever_run_on
-        taken = {each for each in self._taken if scope.admits(each.slot) and could_run(entry, each)}
-        if not slot.overdue and len(taken.intersection(self._gathering)) >= max(1, len(agents) // AGENTS_PER_HOLD):
+        if self._are_enough_gathering(slot):
             return []
-        if all(agent in own or agent in taken for agent in agents):
+        if all(agent in own or agent in self._taken for agent in agents):
             return openings
 
         def rank(opening: Opening, held: Container[Agent] = ()) -> tuple[bool, float]:
@@ -304,6 +306,58 @@ class _Choice:
         others = (each for each in self._openings[key] if each.agent not in self._taken and each.agent not in own)
         most = _OPENINGS_TRIED + len(own)
         return sorted([*openings, *itertools.islice(others, most)], key=lambda each: rank(each, own))[:most]
+
+    def _soonest_for_gang(self, slot: HoldSlot, *, may_search: bool) -> list[Opening]:
+        entry, budget = slot.hold.entry, self._plan.budget
+        agents = [agent for each in slot.hold.slots for agent in each.places]
+        if may_search and self._are_enough_gathering(slot):
+            return []
+        if may_search:
+            agents += self._roomiest_for_gang(
+                entry, [each for each in self._agents_for(entry) if each not in self._taken]
+            )
+        # An agent on which tasks are being evicted is spoken for.
+        compared = {each: None for each in agents if each not in self._taken and not each.kept_for}
+        for agent in compared:
+            budget.over(agent.tasks)
+        opening = self._on_agents.for_gang(budget.over(compared), slot, self._now)
+        if opening is None and may_search and slot.overdue and self._lacks_only_taken_agents(entry):
+            # It is next for them, or smaller holds could follow each other there for ever.
+            self._taken.update(self._agents_for(entry))
+        return [opening] if opening else []
+
+    def _roomiest_for_gang(self, entry: Entry, agents: list[Agent]) -> list[Agent]:
+        """Enough to choose from, in the groups that have most of its places free."""
+        most, places_in = max(_COMPARED_FOR_A_GANG, 2 * entry.size), self._ledger.placer.gangs.places_in
+        if len(agents) <= most:
+            return agents
+        by_room = sorted(self._plan.budget.over(agents), key=attrgetter("free.total"), reverse=True)
+        groups = [group[:most] for group in groups_of(entry, by_room) if self._could_take(entry, group[:most])]
+        groups.sort(key=lambda group: -sum([places_in(entry, each.free) for each in group]))
+        return list(itertools.islice(itertools.chain.from_iterable(groups), most))
+
+    def _lacks_only_taken_agents(self, entry: Entry) -> bool:
+        agents = self._agents_for(entry)
+        is_crowded = not self._taken.isdisjoint(agents)
+        return is_crowded and any(self._could_take(entry, group) for group in groups_of(entry, agents))
+
+    def _could_take(self, entry: Entry, agents: list[Agent]) -> bool:
+        """Whether they have places for all of a gang beside the tasks that never end."""
+        places_in, need = self._ledger.placer.gangs.places_in, entry.need.vector
+        places = (
+            min(places_in(entry, each.total), times(need, each.total.total - each.used_for_good)) for each in agents
+        )
+        return any(total >= entry.size for total in itertools.accumulate(places))
+
+    def _are_enough_gathering(self, slot: HoldSlot) -> bool:
+        entry, could_run = slot.hold.entry, self._ledger.placer.could_ever_run_on
+        if slot.overdue:
+            return False
+        admits = _scope_of(entry).admits
+        gathering = sum(
+            admits(each.slot) and could_run(entry, each) for each in self._plan.budget.over(self._gathering)
+        )
+        return gathering >= max(1, len(self._agents_for(entry)) // AGENTS_PER_HOLD)
 
     def _openings_on(self, entry: Entry, agents: Sequence[Agent], by_limits: bool) -> list[Opening]:
         """The soonest first. An agent on which tasks are being evicted is spoken for."""

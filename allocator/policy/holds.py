@@ -11,12 +11,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from evenhand.allocator.placement.placer import cut_to
-from evenhand.allocator.policy.openings import Openings, is_backlog
+from evenhand.allocator.policy.openings import Openings, goes_by_limits, is_backlog
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
-from evenhand.allocator.resources.vectors import excess, fits, lane_min
+from evenhand.allocator.resources.vectors import Vector, excess, fits, lane_min
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.quota import limits_of
-from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, Hold, HoldSlot
+from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, Hold, HoldSlot, Places, Room
 from evenhand.model.backoff import Backoff
 from evenhand.model.errors import EvenhandError
 from evenhand.model.holds import HoldCause, HoldState, HoldStatus
@@ -101,11 +101,12 @@ class Holds:
         self.is_dirty = bool(self._holds)
 
     def set_waiting(self, planned: Sequence[HoldSlot]) -> None:
-        """Makes the slots that wait like these. One for the same entry and agent goes on."""
+        """Makes the slots that wait like these. One for the same task and agent, or the same gang, goes on."""
         matches: dict[HoldSlot, HoldSlot] = {}
         entries = {new.hold.entry for new in planned}
         for old in self.waiting:
-            alike = (new for new in planned if new.agent is old.agent and new.hold.entry is old.hold.entry)
+            entry = old.hold.entry
+            alike = (new for new in planned if new.hold.entry is entry and (entry.is_gang or new.agent is old.agent))
             if new := next((each for each in alike if each not in matches), None):
                 matches[new] = old
         ending = [old for old in self.waiting if old not in matches.values()]
@@ -119,15 +120,16 @@ class Holds:
         self.waiting = dict.fromkeys(slots)
         self.is_dirty |= bool(slots)
 
-    def evict_for(self, entry: Entry, agent: Agent, cause: HoldCause, victims: Sequence[Allocation]) -> None:
-        """Keeps what the victims free for one task. A slot that waits makes way for it, unless both are needed."""
+    def evict_for(self, entry: Entry, places: Places, cause: HoldCause, victims: Sequence[Allocation]) -> None:
+        """Keeps what the victims free for one unit. A slot that waits makes way for it, unless both are needed."""
         ledger, client = self._ledger, entry.client
-        for slot in [each for each in self.slots_of(entry) if each in self.waiting and each.agent in (agent, None)][:1]:
+        waiting = [each for each in self.slots_of(entry) if each in self.waiting]
+        for slot in [each for each in waiting if each.places.keys() <= places.keys()][:1]:
             self.end(slot, HoldOutcome.SUPERSEDED)
         # It may count on room that others' victims free.
-        awaited = [*(task for task in agent.tasks if task in ledger.evicting), *victims]
+        awaited = [*(task for agent in places for task in agent.tasks if task in ledger.evicting), *victims]
         hold, until = Hold(entry, HoldState.EVICTING), ledger.now + _EVICTION_SECONDS
-        slot = self._add(HoldSlot(hold, agent, cause, ledger.now, until, awaited), evicts=True)
+        slot = self._add(HoldSlot(hold, cause, places, ledger.now, until, awaited), evicts=True)
         self._notices.append(HoldBegan(self.status(slot)))
         self.end_unwanted(self.slots_of(entry), HoldOutcome.SUPERSEDED)
         self.is_dirty = True
@@ -166,16 +168,17 @@ class Holds:
                 self.end(slot, HoldOutcome.WITHDRAWN)
             elif entry.offered + wanted[entry] > entry.count:
                 self.end(slot, surplus)
-            elif slot.agent and not (slot.agent.active and self._is_in_reach(slot, slot.agent)):
+            elif not all(agent.active and self._is_in_reach(slot, agent) for agent in slot.places):
                 self.end(slot, HoldOutcome.AGENT_GONE)
 
     def end_spent_evictions(self) -> None:
         evicting = self._ledger.evicting.keys()
         for slot in list(self.evicting):
-            assert slot.agent is not None
             if self._ledger.now >= slot.until:
                 self.end(slot, HoldOutcome.EXPIRED)
-            elif not any(each.is_booked for each in slot.awaited) and evicting.isdisjoint(slot.agent.tasks):
+            elif not any(each.is_booked for each in slot.awaited) and all(
+                evicting.isdisjoint(each.tasks) for each in slot.places
+            ):
                 # Its victims are gone and it is still short, so something changed meanwhile, such as a limit.
                 self.end(slot, HoldOutcome.UNQUALIFIED)
                 self._back_off(slot.hold.entry.client)
@@ -195,8 +198,10 @@ class Holds:
 
     def gather(self) -> list[Grant]:
         """Gives holds what has come free, before anyone else. Returns the offers of those that are complete."""
-        ledger, grown = self._ledger, dict(self._ledger.pool.grown)
-        evicting = [slot for slot in self.evicting if self.is_dirty or slot.is_capped or slot.agent in grown]
+        ledger, grown = self._ledger, set(self._ledger.pool.grown)
+        evicting = [
+            slot for slot in self.evicting if self.is_dirty or slot.is_capped or not grown.isdisjoint(slot.places)
+        ]
         if not (self.is_dirty or evicting or self._may_serve_waiting()):
             return []
         self.is_dirty, grants = False, []
@@ -208,9 +213,9 @@ class Holds:
             if not entry.is_open:
                 self.end(slot, HoldOutcome.WITHDRAWN)
             elif room := self._whole_room(slot):
-                grants.append(self._serve(slot, *room))
+                grants.append(self._serve(slot, room))
             else:
-                if slot.agent in grown and slot in self.waiting:
+                if slot in self.waiting and not grown.isdisjoint(slot.compared or slot.places):
                     self.expect_again(slot)
                 self.keep(slot)
         return grants
@@ -218,9 +223,9 @@ class Holds:
     def keep(self, slot: HoldSlot) -> None:
         ledger, entry = self._ledger, slot.hold.entry
         allowance = ledger.placer.allowance(entry.client.role)
-        is_allowed = allowance is None or fits(entry.need.vector, allowance)
+        is_allowed = allowance is None or fits(entry.whole, allowance)
         slot.is_capped = not is_allowed or bool(entry.client.member_limits)
-        ledger.keep(slot, room_to_keep(ledger, slot), entry.need.vector)
+        ledger.keep(slot, room_to_keep(ledger, slot), entry.whole)
 
     def status(self, slot: HoldSlot) -> HoldStatus:
         hold, client, demand = slot.hold, slot.hold.entry.client, slot.hold.entry.demand
@@ -229,22 +234,23 @@ class Holds:
         return HoldStatus(
             client.framework.id,
             client.role.name,
-            dataclasses.replace(demand, count=1, owner=client.member.owner),
+            dataclasses.replace(demand, count=hold.entry.size, owner=client.member.owner),
             slot.agent.spec.id if slot.agent else "",
             slot.cause,
-            self._ledger.codec.lanes.unpack(slot.kept.total),
+            self._ledger.codec.lanes.unpack(sum([each.total for each in slot.kept.values()])),
             slot.since,
             slot.until,
             sum(each.is_booked for each in slot.awaited) if evicts else 0,
             client.framework.name,
             hold.state,
             slot.overdue,
+            len(slot.places),
         )
 
     def _add(self, planned: HoldSlot, *, evicts: bool) -> HoldSlot:
         entry = planned.hold.entry
         hold = self._holds.get((entry, evicts)) or Hold(entry, HoldState.EVICTING if evicts else HoldState.OPEN)
-        slot = dataclasses.replace(planned, hold=hold, counted_from=planned.since, kept=EMPTY, kept_under_limits=0)
+        slot = dataclasses.replace(planned, hold=hold, counted_from=planned.since, kept={}, kept_under_limits=0)
         hold.slots.append(slot)
         self._holds[entry, evicts] = hold
         (self.evicting if evicts else self.waiting)[slot] = None
@@ -254,6 +260,7 @@ class Holds:
         """A hold has been put off if all that it still waits for was let in after it began, or was last put off."""
         hold = slot.hold
         slot.until, slot.awaited = planned.until, planned.awaited
+        slot.places, slot.compared = planned.places, planned.compared
         slot.overdue, slot.allowed_at = planned.overdue, planned.allowed_at
         others = [each for each in slot.awaited if each.lent_by is not hold.entry]
         if others and all(each.started_at > slot.counted_from for each in others):
@@ -264,23 +271,28 @@ class Holds:
         return slot
 
     def expect_again(self, slot: HoldSlot) -> None:
-        agent = slot.agent
-        assert agent is not None
-        if opening := Openings(self._ledger).on(
-            agent, slot.hold.entry, slot.allowed_at, by_limits=goes_by_limits(slot)
-        ):
-            slot.until = opening.at
-            slot.awaited = [*opening.awaited, *(each for each in slot.awaited if each.agent is not agent)]
+        """For a slot with agents that keeps nothing now. A gang's may move to others that no hold has."""
+        openings, entry, before = Openings(self._ledger), slot.hold.entry, slot.places
+        if entry.is_gang:
+            taken = {agent for each in self.slots if each is not slot for agent in each.places}
+            usable = (each for each in slot.compared if each.active and self._is_in_reach(slot, each))
+            opening = openings.for_gang([each for each in usable if each not in taken], slot, slot.allowed_at)
+        else:
+            opening = openings.on(next(iter(before)), entry, slot.allowed_at, by_limits=goes_by_limits(slot))
+        if opening:
+            slot.until, slot.places = opening.at, opening.places
+            elsewhere = (each for each in slot.awaited if each.agent not in before and each.agent not in slot.places)
+            slot.awaited = [*opening.awaited, *elsewhere]
 
     def _may_serve_waiting(self) -> bool:
         pool = self._ledger.pool
         most = pool.most_grown() if self.waiting else 0
         for slot in self.waiting:
-            client, need = slot.hold.entry.client, slot.hold.entry.need.vector
-            if slot.agent in pool.grown:
+            entry = slot.hold.entry
+            if any(agent in slot.places for agent in pool.grown):
                 return True
-            is_within_limits = all(fits(limit.consumption + need, limit.limit) for limit in limits_of(client))
-            if (is_within_limits or pool.reservations) and (slot.is_capped or fits(need, most)):
+            is_within_limits = all(fits(each.consumption + entry.whole, each.limit) for each in limits_of(entry.client))
+            if (is_within_limits or pool.reservations) and (slot.is_capped or fits(entry.need.vector, most)):
                 return True
         return False
 
@@ -291,12 +303,12 @@ class Holds:
             is_backlog(entry) and not goes_by_limits(slot) and bool(self._ledger.placer.fit(entry, entry.preemptible))
         )
 
-    def _whole_room(self, slot: HoldSlot) -> tuple[Agent, Bundle] | None:
-        """Where its task fits now, best on the held agent. A preemptible one may count on idle guarantees too."""
+    def _whole_room(self, slot: HoldSlot) -> Room | None:
+        """Where its unit fits now, best on the held agents. A preemptible one may count on idle guarantees too."""
         placer, entry = self._ledger.placer, slot.hold.entry
         borrows = entry.preemptible and (slot in self.evicting or not self._is_anyone_owed_waiting(entry))
-        if slot.agent and (bundle := placer.fit_on(entry, slot.agent, borrows)):
-            return slot.agent, bundle
+        if slot.places and (room := placer.fit_in(entry, slot.places, borrows)):
+            return room
         return None if slot in self.evicting else placer.fit(entry, borrows)
 
     def _is_anyone_owed_waiting(self, beside: Entry) -> bool:
@@ -305,12 +317,12 @@ class Holds:
         roles = {client.role for client in self._ledger.demand.asking} if quota.owed else set()
         return any(role is not beside.client.role and quota.claim(role) for role in roles)
 
-    def _serve(self, slot: HoldSlot, agent: Agent, bundle: Bundle) -> Grant:
+    def _serve(self, slot: HoldSlot, room: Room) -> Grant:
         entry = slot.hold.entry
         if slot.overdue:
             self._ledger.usage.note_overdue_start(entry.client.member.account, self._ledger.now)
         self.end(slot, HoldOutcome.SERVED)
-        grant = self._ledger.offer(entry, agent, bundle)
+        grant = self._ledger.offer(entry, room)
         self._offered[grant] = None
         return grant
 
@@ -328,27 +340,30 @@ class Holds:
         return agent.shard == subscription.shard
 
 
-def goes_by_limits(slot: HoldSlot) -> bool:
-    """Whether a task's time limit counts for it in place of the guess, where there is one."""
-    return slot.overdue or slot.hold.state is HoldState.FIRM
+def room_to_keep(ledger: Ledger, slot: HoldSlot) -> Room:
+    """Of what is free on its agents, as much as the awaited tasks will not free. The rest is spare."""
+    entry, state, quota = slot.hold.entry, slot.hold.state, ledger.quota
+    role, coming = entry.client.role, dict.fromkeys(slot.places, 0)
+    for each in () if state is HoldState.EVICTING else slot.awaited:
+        if each.agent in coming and each.is_booked and (state is HoldState.OPEN or each.deadline < math.inf):
+            coming[each.agent] += (each.bundle.usable_by(role.lineage) if each.bundle.reserved else each.bundle).total
+    is_bound = quota.owed and state is not HoldState.EVICTING
+    allowed, room = quota.outside_guarantees(role, ledger.pool.free) if is_bound else None, {}
+    for agent, tasks in slot.places.items():
+        source = agent.free.usable_by(role.lineage) if agent.free.reserved else agent.free
+        short = excess(entry.need.vector * tasks, coming[agent])
+        room[agent] = kept = _part_of(ledger, entry, cut_to(source, allowed), short, tasks)
+        allowed = None if allowed is None else allowed - kept.vector
+    return room
 
 
-def room_to_keep(ledger: Ledger, slot: HoldSlot) -> Bundle:
-    """Of what is free on its agent, as much as the awaited tasks will not free. The rest is spare."""
-    entry, agent, quota = slot.hold.entry, slot.agent, ledger.quota
-    if agent is None:
-        return EMPTY
-    role, need, state = entry.client.role, entry.need, slot.hold.state
-    source = agent.free.usable_by(role.lineage) if agent.free.reserved else agent.free
-    awaited = [] if state is HoldState.EVICTING else [each for each in slot.awaited if each.agent is agent]
-    awaited = [each for each in awaited if each.is_booked and (state is HoldState.OPEN or each.deadline < math.inf)]
-    short = excess(need.vector, sum([each.bundle.usable_by(role.lineage).total for each in awaited]))
-    if quota.owed and state is not HoldState.EVICTING:
-        source = cut_to(source, quota.outside_guarantees(role, ledger.pool.free))
+def _part_of(ledger: Ledger, entry: Entry, source: Bundle, amounts: Vector, tasks: int) -> Bundle:
+    """As much as `source` has of the amounts, and of the ports and other members that so many tasks need."""
+    need = entry.need
     if need.is_plain and not need.ports and not source.reserved:
-        return Bundle(lane_min(short, source.vector))
+        return Bundle(lane_min(amounts, source.vector)) if amounts else EMPTY
     there = ledger.codec.unpack(source).flattened()
-    wanted = assemble(ledger.codec.lanes.unpack(short), {}, {}, {}) + need.named.members
+    wanted = assemble(ledger.codec.lanes.unpack(amounts), {}, {}, {}) + need.named.members
     part = wanted - (wanted - there)
-    kept = ledger.codec.need(part, min(need.ports, (there.ports - part.ports).size))
-    return (kept and ledger.codec.draw(source, kept, role.lineage)) or EMPTY
+    kept = ledger.codec.need(part, min(need.ports * tasks, (there.ports - part.ports).size))
+    return (kept and ledger.codec.draw(source, kept, entry.client.role.lineage)) or EMPTY

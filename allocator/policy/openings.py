@@ -3,15 +3,17 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from evenhand.allocator.resources.vectors import excess, fits, lanes_of
+from evenhand.allocator.placement.gangs import groups_of, most_per_agent, pack
+from evenhand.allocator.resources.vectors import excess, fits, lanes_of, times
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Plan
 from evenhand.allocator.state.quota import limits_of, short_limits
-from evenhand.allocator.state.records import Agent, Entry, Holding
+from evenhand.allocator.state.records import Agent, Entry, Holding, HoldSlot, Places
+from evenhand.model.holds import HoldState
 
 # Of the tasks under a limit, so many are looked at and so many may have to end. That bounds one step of a review.
 _MOST_LOOKED_AT = 20_000
@@ -22,11 +24,18 @@ _TIME = itemgetter(0)
 
 
 class Opening(NamedTuple):
-    """Room for one task at `at`, once the `awaited` have ended."""
+    """Room for one task or gang at `at`, once the `awaited` have ended."""
 
     at: float
-    agent: Agent
+    places: Places
     awaited: list[Holding]
+    # For a gang, the agents that its places were chosen from.
+    compared: Collection[Agent] = ()
+
+    @property
+    def agent(self) -> Agent:
+        """The first of them."""
+        return next(iter(self.places))
 
 
 def expected_end(ledger: Ledger, holding: Holding, *, by_limits: bool = False) -> float:
@@ -61,6 +70,46 @@ class Openings:
                 return opening
         return _first_opening(ledger, entry, agent, at, endings)
 
+    def for_gang(self, agents: Collection[Agent], slot: HoldSlot, not_before: float) -> Opening | None:
+        """Like `on`, for the soonest that all of a gang has places among these agents.
+
+        Of those that it would have by then, it takes the last to come free, which keeps least idle. A firm hold no
+        longer counts on guesses, so it takes the first.
+        """
+        entry, by_limits, at = slot.hold.entry, goes_by_limits(slot), max(self._ledger.now, not_before)
+        gains = [
+            sorted([each for agent in group for each in self._gains_on(agent, entry, at, by_limits)], key=_TIME)
+            for group in groups_of(entry, agents)
+        ]
+        soonest = [_time_of_enough(each, entry.size) for each in gains]
+        if (at := min(soonest, default=math.inf)) == math.inf:
+            return None
+        places: dict[Agent, int] = {}
+        for time, agent, more in gains[soonest.index(at)]:
+            if time > at:
+                break
+            places[agent] = places.pop(agent, 0) + more
+        chosen = pack(entry, places if slot.hold.state is HoldState.FIRM else dict(reversed(places.items())))
+        assert chosen is not None
+        endings = (each for agent in chosen for each in self._endings_on(agent, entry, by_limits))
+        return Opening(at, chosen, [holding for end, holding in endings if end <= at], agents)
+
+    def _gains_on(self, agent: Agent, entry: Entry, at: float, by_limits: bool) -> list[tuple[float, Agent, int]]:
+        """When the agent gains places for the gang, and how many."""
+        need, most, places_in = entry.need, most_per_agent(entry), self._ledger.placer.gangs.places_in
+        only_amounts_matter = need.is_plain and not agent.total.reserved
+        room, amounts, had, gains = agent.free, agent.free.total, 0, []
+        for end, holding in [(at, None), *self._endings_on(agent, entry, by_limits)]:
+            if end == math.inf or had == most:
+                break
+            if holding is not None:
+                amounts += holding.bundle.total
+                room = room if only_amounts_matter else room + holding.bundle
+            if (has := min(times(need.vector, amounts), most) if only_amounts_matter else places_in(entry, room)) > had:
+                gains.append((max(end, at), agent, has - had))
+                had = has
+        return gains
+
     def _endings_on(self, agent: Agent, entry: Entry, by_limits: bool) -> list[_Ending]:
         if (known := self._endings.get((agent, by_limits))) is None:
             holdings = [*agent.tasks, *agent.offers]
@@ -71,13 +120,26 @@ class Openings:
         return known[0]
 
 
+def _time_of_enough(gains: list[tuple[float, Agent, int]], size: int) -> float:
+    for time, _, more in gains:
+        size -= more
+        if size <= 0:
+            return time
+    return math.inf
+
+
+def goes_by_limits(slot: HoldSlot) -> bool:
+    """Whether a task's time limit counts for it in place of the guess, where there is one."""
+    return slot.overdue or slot.hold.state is HoldState.FIRM
+
+
 def is_backlog(entry: Entry) -> bool:
     return entry.count - entry.offered > 1
 
 
 def needs_gathering(entry: Entry, awaited: Iterable[Holding]) -> bool:
     """If one task's end frees all that the entry needs, no room has to be kept idle."""
-    need = entry.need.vector
+    need = entry.whole
     for each in awaited:  # noqa: SIM110 - runs for every agent that is compared, and all() takes twice as long
         if fits(need, each.bundle.total):
             return False
@@ -100,7 +162,7 @@ def _first_opening(ledger: Ledger, entry: Entry, agent: Agent, at: float, ending
         amounts += holding.bundle.total
         room = room if only_amounts_matter else room + holding.bundle
         awaited.append(holding)
-    return Opening(at, agent, awaited) if fits(need.vector, amounts) and has_room() else None
+    return Opening(at, {agent: 1}, awaited) if fits(need.vector, amounts) and has_room() else None
 
 
 def within_limits(plan: Plan, entry: Entry, opening: Opening, *, by_limits: bool) -> Opening | None:
@@ -109,9 +171,9 @@ def within_limits(plan: Plan, entry: Entry, opening: Opening, *, by_limits: bool
     The plan must have freed those that it awaits already.
     """
     ledger, client = plan.ledger, entry.client
-    if ledger.placer.fit_on(entry, opening.agent, entry.preemptible):
+    if ledger.placer.fit_in(entry, opening.places, entry.preemptible):
         return opening
-    short, clients = set(short_limits(client, entry.need.vector, entry.preemptible)), ledger.roles.all_clients
+    short, clients = set(short_limits(client, entry.whole, entry.preemptible)), ledger.roles.all_clients
     if short and not is_kept_out_by_guarantees(ledger, entry):
         clients = [each for each in plan.budget.over(clients) if not short.isdisjoint(limits_of(each))]
     holdings = (each for other in clients for each in itertools.chain(other.tasks, other.offers))
@@ -123,15 +185,15 @@ def within_limits(plan: Plan, entry: Entry, opening: Opening, *, by_limits: bool
             break
         plan.free(holding)
         awaited.append(holding)
-        if ledger.placer.fit_on(entry, opening.agent, entry.preemptible):
-            return Opening(max(opening.at, end), opening.agent, awaited)
+        if ledger.placer.fit_in(entry, opening.places, entry.preemptible):
+            return Opening(max(opening.at, end), opening.places, awaited)
     return None
 
 
 def is_kept_out_by_guarantees(ledger: Ledger, entry: Entry) -> bool:
     quota = ledger.quota
     is_bound = bool(quota.owed) and not entry.preemptible
-    return is_bound and not fits(entry.need.vector, quota.outside_guarantees(entry.client.role, ledger.pool.free))
+    return is_bound and not fits(entry.whole, quota.outside_guarantees(entry.client.role, ledger.pool.free))
 
 
 def _endings(ledger: Ledger, entry: Entry | None, holdings: Iterable[Holding], by_limits: bool) -> Iterator[_Ending]:

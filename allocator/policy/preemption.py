@@ -3,29 +3,35 @@
 docs/reference/allocation.md has the rules.
 """
 
+import dataclasses
+import functools
 import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.fairness.shares import is_below
-from evenhand.allocator.placement.agent_sets import Scope
+from evenhand.allocator.placement.agent_sets import AgentSet, Scope
+from evenhand.allocator.placement.gangs import groups_of, most_per_agent
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.rounds import Round
 from evenhand.allocator.policy.victims import Claim, branch_of, standing, start_of, youngest_first
-from evenhand.allocator.resources.vectors import excess, overlap
+from evenhand.allocator.resources.bundles import Bundle
+from evenhand.allocator.resources.vectors import excess, overlap, times
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
-from evenhand.allocator.state.records import Agent, Allocation, Entry, Holding, Role
+from evenhand.allocator.state.records import Agent, Allocation, Entry, Holding, Places, Role
 from evenhand.model.holds import HoldCause
 
 _MOST_SLOTS = 1024
 # Once one agent would do, so many more are tried for fewer or younger victims.
 _FURTHER_AGENTS = 16
+# Of the values of a gang's attribute.
+_GROUPS_TRIED = 8
 
 # Where a claim is known to find no victims.
 _Tried = set[tuple[Entry, HoldCause, tuple[Role, ...], Agent]]
@@ -34,7 +40,7 @@ _Tried = set[tuple[Entry, HoldCause, tuple[Role, ...], Agent]]
 @dataclass(frozen=True, slots=True)
 class _Choice:
     entry: Entry
-    agent: Agent
+    places: Places
     cause: HoldCause
     victims: list[Allocation]
 
@@ -59,7 +65,7 @@ class Preemption:
                 search = _Search(plan, holds, now - self._min_runtime_seconds, self._tried)
                 choices = [*search.recall_loans(), *self._claims(search, plan, entries)]
             for choice in choices:
-                holds.evict_for(choice.entry, choice.agent, choice.cause, choice.victims)
+                holds.evict_for(choice.entry, choice.places, choice.cause, choice.victims)
             times = [search.youngest_due + self._min_runtime_seconds, *(each.client.no_holds_until for each in entries)]
         if budget.is_spent:
             self.round.cut_short()
@@ -111,25 +117,32 @@ class _Search:
         self.youngest_due = math.inf
         # The budget ran out in the middle of a claim's search.
         self.was_stopped = False
-        self._held = {slot.agent: slot for slot in holds.waiting if slot.agent}
-        self._kept = {agent: slot.kept for agent, slot in self._held.items()}
+        self._held = {agent: slot for slot in holds.waiting for agent in slot.kept}
+        self._kept = {agent: slot.kept[agent] for agent, slot in self._held.items()}
+        # A gang's search cannot go on in another review, so it is not stopped.
+        self._may_stop = True
         plan.release(holds.slots)
         for task in self._ledger.evicting:
             plan.free(task)
         for slot in holds.evicting:
-            assert slot.agent is not None
-            self._book(slot.hold.entry, slot.agent)
+            self._book(slot.hold.entry, slot.places)
 
     def recall_loans(self) -> Iterator[_Choice]:
         for slot in self._holds.waiting:
             entry = slot.hold.entry
             lent = [each for each in slot.awaited if each.lent_by is entry and each.is_booked]
             borrowers = youngest_first(each for each in lent if isinstance(each, Allocation))
-            agent = slot.agent or self._ledger.placer.present_fit(entry) if borrowers else None
-            if agent and self._is_open(entry) and self._ledger.now >= entry.client.no_holds_until:
-                claim = Claim(self._plan, entry, slot.cause, {})
-                if victims := claim.victims_on(agent, set(borrowers).__contains__, borrowers):
-                    yield self._adopt(_Choice(entry, agent, slot.cause, victims))
+            places = slot.places or self._ledger.placer.present_places(entry) if borrowers else None
+            if places and self._is_open(entry) and self._ledger.now >= entry.client.no_holds_until:
+                recall = functools.partial(self._recall, entry, slot.cause, borrowers)
+                steps = (functools.partial(recall, agent) for agent, tasks in places.items() for _ in range(tasks))
+                if choice := self._adopt_all(entry, steps):
+                    yield choice
+
+    def _recall(self, entry: Entry, cause: HoldCause, borrowers: list[Allocation], agent: Agent) -> _Choice | None:
+        claim = Claim(self._plan, entry, cause, {})
+        victims = claim.victims_on(agent, set(borrowers).__contains__, borrowers) if claim.shortfall(agent) else []
+        return None if victims is None else _Choice(entry, {agent: 1}, cause, victims)
 
     def has_claim(self, entry: Entry) -> bool:
         group = entry.client.role.group
@@ -139,12 +152,91 @@ class _Search:
     def choose_for(self, entry: Entry) -> _Choice | None:
         if not self._ledger.placer.fits_an_empty_agent(entry):
             return None
+        if entry.is_gang:
+            return self._choose_for_gang(entry)
+        choice = self._choose_for_task(entry, entry)
+        return choice and self._adopt(choice)
+
+    def _choose_for_task(self, entry: Entry, holder: Entry) -> _Choice | None:
         for cause in [HoldCause.GUARANTEE] * self._is_owed(entry) + [HoldCause.FAIR_SHARE]:
-            # Only a guarantee may take what is held for another's large task.
-            others = {agent: kept for agent, kept in self._kept.items() if self._held[agent].hold.entry is not entry}
-            claim = Claim(self._plan, entry, cause, others if cause is HoldCause.FAIR_SHARE else {})
+            claim = Claim(self._plan, entry, cause, self._kept_from(holder) if cause is HoldCause.FAIR_SHARE else {})
             if choice := self._choose(entry, claim):
-                return self._adopt(choice)
+                return choice
+        return None
+
+    def _kept_from(self, entry: Entry) -> dict[Agent, Bundle]:
+        """Only a guarantee may take what is held for another."""
+        return {agent: kept for agent, kept in self._kept.items() if self._held[agent].hold.entry is not entry}
+
+    def _choose_for_gang(self, entry: Entry) -> _Choice | None:
+        """Each of its tasks in turn takes free room, or claims some as a single task would."""
+        pool, gangs = self._ledger.pool, self._ledger.placer.gangs
+        if not self._is_owed(entry) and Claim(self._plan, entry, HoldCause.FAIR_SHARE, {}).would_pass_entitlement(
+            branch_of(entry.client.role)[:1], entry.size
+        ):
+            return None
+        agents = self._plan.budget.over([pool.by_slot[slot] for slot in Scope(entry.scope.within).each(pool.active)])
+
+        def at_best(agent: Agent) -> int:
+            taken = (task.bundle for task in self._plan.budget.over(agent.tasks) if task.preemptible)
+            return min(
+                gangs.places_in(entry, agent.total),
+                times(entry.need.vector, agent.free.total + sum(each.total for each in taken)),
+            )
+
+        groups = [group for group in groups_of(entry, agents) if sum(map(at_best, group)) >= entry.size]
+        groups.sort(key=lambda group: -sum([gangs.places_in(entry, agent.free) for agent in group]))
+        self._may_stop = False
+        choices = (self._adopt_all(entry, self._steps_in(entry, group)) for group in groups[:_GROUPS_TRIED])
+        choice, self._may_stop = next(filter(None, choices), None), True
+        return choice
+
+    def _steps_in(self, entry: Entry, agents: list[Agent]) -> Iterator[Callable[[], _Choice | None]]:
+        within, scope, tasks, kept = AgentSet(), entry.scope, Counter[Agent](), self._kept_from(entry)
+        for agent in agents:
+            within.add(agent.slot)
+        narrowed = Scope(within, scope.withheld, scope.reach, scope.hidden)
+        task = dataclasses.replace(entry, is_gang=False, size=1, selector=None, scope=narrowed)
+
+        def step() -> _Choice | None:
+            room, free = (
+                self._ledger.placer.fit(task, task.preemptible),
+                Claim(self._plan, task, HoldCause.FAIR_SHARE, kept),
+            )
+            if room and free.shortfall(agent := next(iter(room))):
+                within.discard(agent.slot)
+                return step()
+            choice = (
+                _Choice(task, dict.fromkeys(room, 1), free.cause, []) if room else self._choose_for_task(task, entry)
+            )
+            for agent in choice.places if choice else ():
+                tasks[agent] += 1
+                if tasks[agent] == most_per_agent(entry):
+                    within.discard(agent.slot)
+            return choice
+
+        return itertools.repeat(step, entry.size)
+
+    def _adopt_all(self, entry: Entry, steps: Iterable[Callable[[], _Choice | None]]) -> _Choice | None:
+        """One unit from a choice for each of its tasks. Nothing stays if one fails, or none has victims."""
+        plan, choices, vacated, placed = self._plan, list[_Choice](), dict(self._vacated), len(self._plan.placed)
+        for step in steps:
+            if (choice := step()) is None:
+                break
+            choices.append(self._adopt(choice))
+        for choice in choices:
+            self._planned[choice.entry] -= 1
+        victims = [victim for choice in choices for victim in choice.victims]
+        places = Counter(agent for choice in choices for agent in choice.places)
+        if len(choices) == entry.size and (victims or (entry.is_gang and not vacated.keys().isdisjoint(places))):
+            self._planned[entry] += 1
+            return _Choice(entry, places, max(choices, key=lambda each: bool(each.victims)).cause, victims)
+        for task in list(plan.placed)[placed:]:
+            plan.free(task)
+        for victim in victims:
+            plan.restore(victim)
+        self._vacated = vacated
+        self._survivors.clear()
         return None
 
     def _is_open(self, entry: Entry) -> bool:
@@ -161,7 +253,7 @@ class _Search:
             scope = Scope(scope.within, scope.withheld, ledger.reach.widened(client.subscription), scope.hidden)
         for agent in budget.over(self._vacated):
             if agent.active and scope.admits(agent.slot) and claim.is_served_on(agent):
-                return _Choice(entry, agent, claim.cause, [])
+                return _Choice(entry, {agent: 1}, claim.cause, [])
         roomy = ledger.placer.present_fit(entry)
         if roomy is not None and roomy not in self._vacated and not claim.shortfall(roomy):
             # It has refused that room, or is about to get it from a hold, so evicting would gain it nothing.
@@ -203,7 +295,7 @@ class _Search:
 
         best, further, seen = None, _FURTHER_AGENTS, set[Agent]()
         stops: Iterable[tuple[Agent, float]] = map(attrgetter("agent", "started_at"), youngest())
-        if entry.selector is not None and entry.selector.size <= _FURTHER_AGENTS:
+        if entry.selector is not None and entry.selector.passing <= _FURTHER_AGENTS:
             stops = ((self._ledger.pool.by_slot[slot], math.inf) for slot in entry.selector.agents.slots())
         for agent, started_at in itertools.chain([(roomy, math.inf)] if roomy else [], stops):
             if best and (further <= 0 or (len(best.victims) == 1 and started_at <= best.victims[0].started_at)):
@@ -215,7 +307,7 @@ class _Search:
             key = (entry, claim.cause, roles, agent)
             if not agent.active or not scope.admits(agent.slot) or key in self._tried:
                 continue
-            if not self._plan.budget.allows_more():
+            if self._may_stop and not self._plan.budget.allows_more():
                 self.was_stopped = True
                 break
             further -= best is not None
@@ -224,9 +316,9 @@ class _Search:
             ):
                 continue
             if not (victims := claim.victims_on(agent, is_eligible, youngest())):
-                self._tried.add(key)
+                self._tried.update([key] if self._may_stop else [])
             elif best is None or _cost(victims) < _cost(best.victims):
-                best = _Choice(entry, agent, claim.cause, victims)
+                best = _Choice(entry, {agent: 1}, claim.cause, victims)
         return best
 
     def _survivors_in(self, role: Role, latest_start: float) -> "_Survivors":
@@ -241,14 +333,15 @@ class _Search:
         for victim in choice.victims:
             self._plan.free(victim)
             self._vacated[victim.agent] = None
-        self._book(choice.entry, choice.agent)
+        self._book(choice.entry, choice.places)
         return choice
 
-    def _book(self, entry: Entry, agent: Agent) -> None:
+    def _book(self, entry: Entry, places: Places) -> None:
         self._planned[entry] += 1
-        if drawn := self._ledger.placer.cut(entry, agent.free):
+        parts = ((agent, self._ledger.placer.gangs.draw(entry, agent.free, tasks)) for agent, tasks in places.items())
+        if room := {agent: drawn for agent, drawn in parts if drawn}:
             # As not preemptible, since no other claim can evict what has yet to start.
-            self._plan.place(entry, agent, drawn, self._ledger.now, preemptible=False)
+            self._plan.place(entry, room, self._ledger.now, preemptible=False)
 
 
 class _Survivors:

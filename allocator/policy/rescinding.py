@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 
 from evenhand.allocator.budget import parts_of
-from evenhand.allocator.resources.bundles import Bundle, Need
+from evenhand.allocator.resources.bundles import Bundle
 from evenhand.allocator.resources.vectors import Vector, excess, fits, times
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import Limit, limits_of, over_limit, owed_over_limit
-from evenhand.allocator.state.records import Agent, Entry, Grant
+from evenhand.allocator.state.records import Agent, Entry, Grant, with_their_gangs
 
 _ALTERNATIVE_AGENTS = 8
 _OFFERS_PER_STEP = 100
@@ -44,7 +44,7 @@ def offers_over_quota(ledger: Ledger) -> Generator[None, None, list[Grant]]:
             _free_until(plan, (grant for grant in part if grant.agent.active), lambda: _owed_over_free(ledger))
             yield
         yield from _keep_harmless(plan, offers[::-1])
-        return [grant for grant in offers if grant in plan.freed]
+        return list(with_their_gangs(grant for grant in offers if grant in plan.freed))
 
 
 def offers_in_the_way(ledger: Ledger, overdue: Collection[Grant]) -> list[Grant]:
@@ -56,7 +56,7 @@ def offers_in_the_way(ledger: Ledger, overdue: Collection[Grant]) -> list[Grant]
     starving = [entry for entry in entries if entry.shape_class.need and entry.is_open and not entry.is_too_long]
     if not starving:
         return []
-    overdue = [grant for grant in dict.fromkeys(overdue) if grant.is_booked]
+    asked, overdue = overdue, with_their_gangs(grant for grant in overdue if grant.is_booked)
     if ledger.quota.owed or any(limits_of(entry.client) for entry in starving):
         with Plan(ledger) as plan:
             for grant in overdue:
@@ -67,12 +67,13 @@ def offers_in_the_way(ledger: Ledger, overdue: Collection[Grant]) -> list[Grant]
         while plan.budget.allows_more() and (entry := line.first()):
             search.make_room(entry)
             line.drop(entry)
-        return [grant for grant in overdue if grant in plan.freed]
+        in_the_way = with_their_gangs(grant for grant in overdue if grant in plan.freed)
+        return [grant for grant in dict.fromkeys(asked) if grant in in_the_way]
 
 
 def _may_be_allowed(ledger: Ledger, entry: Entry) -> bool:
     has_reservations = any(name in ledger.pool.reservations for name in entry.client.role.lineage)
-    return has_reservations or not ledger.placer.not_allowed(entry, Bundle(entry.need.vector))
+    return has_reservations or not ledger.placer.not_allowed(entry, Bundle(entry.whole))
 
 
 def _owed_over_free(ledger: Ledger) -> Vector:
@@ -118,6 +119,9 @@ class _Search:
             self._by_room.setdefault(room, []).append(agent)
 
     def make_room(self, entry: Entry) -> None:
+        if entry.is_gang:
+            self._make_room_for_gang(entry)
+            return
         wanted = entry.count - entry.offered
         for candidate in self._budget.each(self._candidates(entry)):
             is_usable = candidate.active and entry.scope.admits(candidate.slot)
@@ -125,6 +129,22 @@ class _Search:
                 wanted -= self._promise(entry, agent, wanted)
                 if wanted <= 0:
                     return
+
+    def _make_room_for_gang(self, entry: Entry) -> None:
+        """Frees the offers that all of it needs, or none."""
+        plan, placer = self._plan, self._ledger.placer
+        others = (grant for grant in self._overdue if grant.client.framework is not entry.client.framework)
+        freed = [grant for grant in others if grant not in plan.freed]
+        for grant in freed:
+            plan.free(grant)
+        room = placer.fit(entry, entry.preemptible)
+        places = {agent: bundle.total // entry.need.vector for agent, bundle in (room or {}).items()}
+        unneeded = [grant for grant in freed if grant.agent not in places]
+        for grant in unneeded:
+            plan.restore(grant)
+        if room:
+            _free_until(plan, unneeded, lambda: not placer.fit_in(entry, places, entry.preemptible))
+            plan.place(entry, room, self._ledger.now, preemptible=entry.preemptible)
 
     def _candidates(self, entry: Entry) -> Iterator[Agent]:
         """Agents that have room already, if only the quota is in the way; then those that overdue offers fill."""
@@ -166,10 +186,9 @@ class _Search:
         room = agent.free.usable_by(lineage)
         within_reach = room.total - self._ledger.placer.not_allowed(entry, room)
         units = int(min(wanted, times(need.vector, within_reach))) if need.is_plain else 1
-        many = Need(Bundle(need.named.vector * units), need.ports * units) if units > 1 else need
-        drawn = self._ledger.codec.draw(room, many, lineage)
+        drawn = self._ledger.placer.gangs.draw(entry, room, units)
         assert drawn is not None
-        self._plan.place(entry, agent, drawn, self._ledger.now, preemptible=entry.preemptible)
+        self._plan.place(entry, {agent: drawn}, self._ledger.now, preemptible=entry.preemptible)
         return units
 
     def _others(self, entry: Entry, grants: Iterable[Grant]) -> Iterator[Grant]:

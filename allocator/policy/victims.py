@@ -33,8 +33,8 @@ class Claim:
         is_ahead = all(is_below(*reversed(standing(self._plan, node))) for node in other)
         return bool(own) and is_ahead and not self.would_pass_entitlement(own)
 
-    def would_pass_entitlement(self, nodes: Iterable[Node[Client]]) -> bool:
-        return any(is_below(*reversed(standing(self._plan, node, self._need.vector))) for node in nodes)
+    def would_pass_entitlement(self, nodes: Iterable[Node[Client]], tasks: int = 1) -> bool:
+        return any(is_below(*reversed(standing(self._plan, node, self._need.vector * tasks))) for node in nodes)
 
     def drawn_on(self, agent: Agent) -> Bundle | None:
         return self._ledger.codec.draw(self._free_on(agent), self._need, self._role.lineage)
@@ -82,8 +82,20 @@ class Claim:
             self._swap_for_younger(agent, here, victims, contested)
             is_enough = self.is_served_on(agent)
         for victim in victims:
-            plan.restore(victim)
-        return victims if is_enough else None
+            self._restore(victim)
+        return [each for victim in victims for each in self._going_with(victim)] if is_enough else None
+
+    def _going_with(self, task: Allocation) -> list[Allocation]:
+        """A gang is taken whole or not at all."""
+        return [each for each in task.together if each not in self._ledger.evicting]
+
+    def _free(self, task: Allocation) -> None:
+        for each in self._going_with(task):
+            self._plan.free(each)
+
+    def _restore(self, task: Allocation) -> None:
+        for each in self._going_with(task):
+            self._plan.restore(each)
 
     def _free_on(self, agent: Agent) -> Bundle:
         kept = self._kept.get(agent)
@@ -103,16 +115,19 @@ class Claim:
             covers = {size: fraction_covered(gap, size) for size in {task.bundle.total for task in self._over(left)}}
             if not (most := max(covers.values(), default=0)):
                 return
-            task = next(task for task in left if covers[task.bundle.total] == most)
-            left.remove(task)
+            task = min(
+                (task for task in left if covers[task.bundle.total] == most), key=lambda each: len(each.together)
+            )
+            going = task.together
+            left = [each for each in left if each not in going]
             if self._try_to_take(task, contested):
                 victims.append(task)
 
     def _spare_the_needless(self, agent: Agent, victims: list[Allocation]) -> None:
         for victim in youngest_first(victims)[::-1] if len(victims) > 1 else ():
-            self._plan.restore(victim)
+            self._restore(victim)
             if self.shortfall(agent):
-                self._plan.free(victim)
+                self._free(victim)
             else:
                 victims.remove(victim)
 
@@ -124,27 +139,29 @@ class Claim:
             younger = [each for each in candidates if each.started_at > old.started_at and each not in plan.freed]
             if not younger:
                 return
-            plan.restore(old)
+            self._restore(old)
             gap, chosen = self.shortfall(agent), old
-            for task in (task for task in younger if fits(gap, task.bundle.total)):
+            for task in (
+                task for task in younger if fits(gap, task.bundle.total) and len(task.together) <= len(old.together)
+            ):
                 if self._try_to_take(task, contested):
                     if not self.shortfall(agent):
                         chosen = task
                         break
-                    plan.restore(task)
+                    self._restore(task)
             if chosen is old:
-                plan.free(old)
+                self._free(old)
             victims[victims.index(old)] = chosen
 
     def _try_to_take(self, task: Allocation, contested: Vector) -> bool:
-        self._plan.free(task)
-        role = task.client.role
+        self._free(task)
+        role, taken = task.client.role, sum([each.bundle.vector for each in self._going_with(task)])
         guarantors = (each for each in role.guarantors if each not in self._role.guarantors or role is self._role)
-        is_harmless = not any(_is_harmed(guarantor, task.bundle.vector, contested) for guarantor in guarantors)
+        is_harmless = not any(_is_harmed(guarantor, taken, contested) for guarantor in guarantors)
         if is_harmless and self.cause is HoldCause.FAIR_SHARE:
             is_harmless = not any(is_below(*standing(self._plan, node)) for node in _branches(self._role, role)[1])
         if not is_harmless:
-            self._plan.restore(task)
+            self._restore(task)
         return is_harmless
 
     def _owed_against(self, victim: Role) -> Vector:

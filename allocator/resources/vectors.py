@@ -4,6 +4,7 @@ Adding and subtracting are the integer operations. A lane's top bit is always cl
 borrows shows up there, and whole vectors are compared at once.
 """
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 
@@ -65,6 +66,7 @@ def fraction_covered(need: Vector, have: Vector) -> float:
     )
 
 
+@functools.lru_cache(maxsize=4096)
 def times(need: Vector, have: Vector) -> int:
     """How many of `need`, which is not empty, fit in `have`."""
     shifts = range(0, need.bit_length(), LANE_BITS)

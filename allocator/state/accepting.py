@@ -1,5 +1,6 @@
 """Turns offers into tasks."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -8,11 +9,14 @@ from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec, as_ports
 from evenhand.allocator.resources.vectors import Vector, fits
 from evenhand.allocator.state.filters import DEFAULT_REFUSE_SECONDS, filter_end
 from evenhand.allocator.state.ledger import Ledger
-from evenhand.allocator.state.records import Allocation, Client, Entry, Grant, Subscription
+from evenhand.allocator.state.records import Allocation, Client, Entry, Gang, Grant, Subscription
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.phrases import span
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import MAX_PORT, NOTHING, Resources
+
+# The result for a task that would have been booked, but for another of its gang.
+NOT_ALONE = EvenhandError(ErrorCode.CONFLICT, "another task of its gang was refused")
 
 
 @dataclass(slots=True)
@@ -37,7 +41,8 @@ class TaskRequest:
 class Acceptance:
     """Offers that are pooled, and what is left of them. One client holds all that until `close`."""
 
-    def __init__(self, ledger: Ledger, grants: Sequence[Grant], holder: Client) -> None:
+    def __init__(self, ledger: Ledger, grants: Sequence[Grant], holder: Client, gang: Gang | None = None) -> None:
+        self._gang = gang
         self._ledger = ledger
         self._grants = grants
         self._holder = holder
@@ -104,7 +109,7 @@ class Acceptance:
 
     def _launch(self, task: TaskRequest) -> Allocation | EvenhandError:
         ledger, holder, first = self._ledger, self._holder, self._grants[0]
-        entry = _entry_of(task, holder.subscription, self._units, self._served)
+        entry = self._served[0] if self._gang else _entry_of(task, holder.subscription, self._units, self._served)
         drawn = _draw(ledger, self._left, holder.subscription, task, entry)
         if isinstance(drawn, EvenhandError):
             return drawn
@@ -119,9 +124,9 @@ class Acceptance:
             return error
         self._left, self._last_size = self._left - drawn, drawn.total
         ledger.transfer(holder, client, drawn, first.preemptible)
-        endless = task.endless or _is_endless(entry)
-        allocation = Allocation(ledger.codec, client, first.agent, drawn, first.preemptible, ledger.now, limit, endless)
-        if entry is not None:
+        times = (ledger.now, limit, task.endless or _is_endless(entry))
+        allocation = Allocation(ledger.codec, client, first.agent, drawn, first.preemptible, *times, self._gang)
+        if entry is not None and not self._gang:
             ledger.demand.count_launch(entry, ledger.now)
             if self._units.get(entry, 0) > 1:
                 self._units[entry] -= 1
@@ -152,6 +157,37 @@ class Acceptance:
         return None
 
 
+def accept_gang(
+    ledger: Ledger, offer: Grant, tasks: Sequence[TaskRequest], gang_id: str, refuse_seconds: float | None
+) -> list[Allocation | EvenhandError]:
+    """Books all the tasks, in the order of the offer's agents, or none."""
+    grants, [entry] = list(offer.gang), offer.units
+    check_gang_size(offer, len(tasks))
+    _check_sizes_are_known(offer.client.subscription, tasks, offer.units)
+    gang, left = Gang(gang_id, entry.size), iter(tasks)
+    acceptances = [Acceptance(ledger, [grant], offer.client, gang) for grant in grants]
+    results = [
+        result
+        for grant, acceptance in zip(grants, acceptances, strict=True)
+        for result in acceptance.launch(list(itertools.islice(left, grant.places)))
+    ]
+    if is_whole := len(gang.tasks) == entry.size:
+        ledger.demand.count_launch(entry, ledger.now)
+    for acceptance in acceptances:
+        acceptance.close(refuse_seconds, is_empty=not tasks)
+    if is_whole:
+        return results
+    for task in list(gang.tasks):
+        ledger.end_task(task, ran_its_course=False)
+    return [each if isinstance(each, EvenhandError) else NOT_ALONE for each in results]
+
+
+def check_gang_size(offer: Grant, tasks: int) -> None:
+    [entry] = offer.units
+    if tasks not in (0, entry.size):
+        raise invalid("tasks", f"there are {tasks}, but the offer is for a gang of {entry.size}")
+
+
 def check_booked(allocation: Allocation) -> None:
     if allocation not in allocation.agent.tasks:
         raise EvenhandError(ErrorCode.NOT_FOUND, "the allocation was already released")
@@ -162,6 +198,8 @@ def check_poolable(offers: Sequence[Grant]) -> None:
         raise invalid("offer_ids", "must list at least one offer, and none twice")
     for offer in offers:
         check_outstanding(offer)
+        if offer.gang and len(offers) > 1:
+            raise invalid("offer_ids", "a gang's offer cannot be pooled with others")
         if offer.client.subscription is not offers[0].client.subscription or offer.agent is not offers[0].agent:
             raise invalid("offer_ids", "offers can be pooled only if they are for the same agent and role")
         if offer.preemptible != offers[0].preemptible:

@@ -22,7 +22,9 @@ from evenhand.model.resources import Resources, assemble
 MinOffer = Sequence[Mapping[str, int]]
 
 _MOST_ARRIVALS = 256
-_NEED = attrgetter("shape", "ports", "constraints", "preemptible", "time_limit_seconds", "endless")
+_NEED = attrgetter(
+    "shape", "ports", "constraints", "preemptible", "time_limit_seconds", "endless", "gang", "per_agent", "same"
+)
 
 
 class DemandBook:
@@ -112,7 +114,7 @@ class DemandBook:
         for entry in before:
             assert entry.demand is not None
             shape = shapes.get(entry.demand.id, entry.demand.shape)
-            count = None if entry.count == math.inf else int(entry.count)
+            count = None if entry.count == math.inf else int(entry.count) * entry.size
             demands.append((entry.client, dataclasses.replace(entry.demand, shape=shape, count=count)))
         changed = {old for old, (_, new) in zip(before, demands, strict=True) if not _same_need(old.demand, new)}
         if changed:
@@ -267,9 +269,13 @@ class DemandBook:
     def _entry_for(self, client: Client, demand: Demand | None, serial: int, now: float) -> Entry:
         entry = None if demand is None else client.subscription.entries_by_id.get(demand.id)
         count = math.inf if demand is None or demand.count is None else demand.count
-        if entry is None or entry.client is not client or not _same_need(entry.demand, demand):
+        is_gang, size = demand is not None and demand.gang, 1
+        if is_gang:
+            count, size = min(count, 1), int(count) or (entry.size if entry else 1)
+        if entry is None or entry.client is not client or entry.size != size or not _same_need(entry.demand, demand):
             entry = Entry(client, demand, self._anything, Scope(withheld=client.framework.withheld), count=0)
             entry.preemptible = demand is not None and demand.preemptible
+            entry.is_gang, entry.size = is_gang, size
         if entry.position is None:
             entry.shape_class, entry.scope.reach = self._class_for(client, demand), client.subscription.own_agents
             if demand is not None and demand.constraints:

@@ -12,17 +12,30 @@ from evenhand.allocator.fairness.usage import Usage
 from evenhand.allocator.placement.placer import Blocker, Placer
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.placement.reach import Reach
-from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec
+from evenhand.allocator.resources.bundles import Bundle, Codec
 from evenhand.allocator.resources.vectors import Vector, fits
 from evenhand.allocator.state.demand import DemandBook
 from evenhand.allocator.state.quota import Quota, limits_of
-from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, HoldSlot, Role
+from evenhand.allocator.state.records import (
+    Agent,
+    Allocation,
+    Client,
+    Entry,
+    Gang,
+    Grant,
+    HoldSlot,
+    Role,
+    Room,
+    with_their_gangs,
+)
 from evenhand.allocator.state.roles import RoleTree
 from evenhand.allocator.state.waiting import Waiting
 from evenhand.model.agents import AgentSpec
 
 _KIND = attrgetter("client", "preemptible")
 _START = attrgetter("started_at")
+# A search for a gang may look at every agent, and so many of those cost as much as a grant.
+_LOOKS_PER_STEP = 10
 
 
 class Ledger:
@@ -47,6 +60,7 @@ class Ledger:
         self.preemptible: dict[Role, dict[Allocation, None]] = {}
         self._unsorted: set[Role] = set()
         self.evicting: dict[Allocation, None] = {}
+        self._gangs: dict[str, Gang] = {}
         self.keeping: dict[HoldSlot, None] = {}
         self._shares_of: tuple[Vector, int] = (0, 0)
 
@@ -74,7 +88,7 @@ class Ledger:
 
     def _next_task(self, client: Client) -> Vector:
         entry = next((each for each in client.entries if each.is_open and each.may_fit), None)
-        need = self.placer.least_need(entry) if entry and client.enabled else 0
+        need = self.placer.least_whole(entry) if entry and client.enabled else 0
         return need if all(fits(need, each.limit) for each in limits_of(client)) else 0
 
     # Offers
@@ -91,6 +105,7 @@ class Ledger:
         grants: list[Grant] = []
         # Ordinary offers, and preemptible ones.
         growing: list[defaultdict[Client, dict[Agent, Grant]]] = [defaultdict(dict), defaultdict(dict)]
+        last_look = self.placer.gangs.looks + len(steps) * _LOOKS_PER_STEP
         for _ in steps:
             if not waiting.runnable or (client := first()) is None:
                 waiting.runnable.clear()
@@ -102,8 +117,15 @@ class Ledger:
                 entry = client.entries[(client.owed or client.borrowing)[0]]
                 placement = self.placer.place_widely(entry, len(client.owed) > 0)
             if not isinstance(placement, tuple):
-                waiting.park(entry, placement)
+                if isinstance(placement, dict):
+                    # Parked first, as it is the first of its client only until the offer moves what is owed.
+                    waiting.park(entry, Blocker.SATISFIED)
+                    grants.append(self.offer(entry, placement))
+                else:
+                    waiting.park(entry, placement)
                 waiting.drop_unrunnable()
+                if entry.is_gang and self.placer.gangs.looks > last_look:
+                    break
                 continue
             agent, bundle, units = placement
             take(agent, bundle)
@@ -133,14 +155,19 @@ class Ledger:
                 waiting.park(entry, Blocker.SATISFIED)
         return grants
 
-    def offer(self, entry: Entry, agent: Agent, bundle: Bundle, lent_by: Entry | None = None) -> Grant:
-        """One unit, outside a cycle."""
+    def offer(self, entry: Entry, room: Room, lent_by: Entry | None = None) -> Grant:
+        """One unit. Of a gang's grants, it returns the first, which alone counts the unit."""
         self.last_serial += 1
-        grant = Grant(self.codec, entry.client, agent, bundle, self.last_serial, entry.preemptible, self.now)
-        self.take(entry.client, agent, bundle, entry.preemptible)
-        self.order.serve(entry.client.node, 0)
-        self.book_offer(grant, [(entry, 1)], lent_by)
-        return grant
+        client, grants = entry.client, list[Grant]()
+        for agent, bundle in room.items():
+            self.pool.take(agent, bundle)
+            grant = Grant(self.codec, client, agent, bundle, self.last_serial, entry.preemptible, self.now)
+            self.book_offer(grant, [(entry, 0 if grants else 1)], lent_by)
+            grant.gang = grants if entry.is_gang else ()
+            grants.append(grant)
+        self._debit(client, entry.whole, sum([each.vector for each in room.values()]), entry.preemptible)
+        self.order.serve(client.node, 0)
+        return grants[0]
 
     def book_offer(self, grant: Grant, units: Iterable[tuple[Entry, int]], lent_by: Entry | None) -> None:
         """Of resources that its client holds already."""
@@ -154,6 +181,8 @@ class Ledger:
     def close_offer(self, grant: Grant) -> None:
         """Ends the offer. The caller gives its resources back or books them."""
         del grant.client.offers[grant], grant.agent.offers[grant]
+        # A master's collector may never look at a reference cycle.
+        grant.gang = ()
         if grant.client.offered_units:
             for entry, units in grant.units.items():
                 entry.offered -= units
@@ -180,7 +209,7 @@ class Ledger:
     def take(self, client: Client, agent: Agent, bundle: Bundle, preemptible: bool) -> None:
         """Charges resources that were never on offer."""
         self.pool.take(agent, bundle)
-        self._debit(client, bundle, preemptible)
+        self._debit(client, bundle.total, bundle.vector, preemptible)
 
     def give_back(self, client: Client, agent: Agent, bundle: Bundle, preemptible: bool) -> None:
         self.pool.give_back(agent, bundle)
@@ -188,16 +217,16 @@ class Ledger:
 
     def transfer(self, old: Client, new: Client, bundle: Bundle, preemptible: bool) -> None:
         if old is not new:
-            self._debit(new, bundle, preemptible)
+            self._debit(new, bundle.total, bundle.vector, preemptible)
             self._credit(old, bundle.total, bundle.vector, preemptible)
 
     def remove_if_unused(self, client: Client) -> None:
         if not client.entries:
             self.roles.remove_if_unused(client, self.now)
 
-    def _debit(self, client: Client, bundle: Bundle, preemptible: bool) -> None:
-        self.order.adjust(client.node, bundle.total)
-        self.quota.charge(client, bundle.total, bundle.vector, preemptible)
+    def _debit(self, client: Client, total: Vector, unreserved: Vector, preemptible: bool) -> None:
+        self.order.adjust(client.node, total)
+        self.quota.charge(client, total, unreserved, preemptible)
         self.waiting.owed_changed(client.role)
 
     def _credit(self, client: Client, total: Vector, unreserved: Vector, preemptible: bool) -> None:
@@ -212,6 +241,8 @@ class Ledger:
         """Books resources that its client holds already."""
         self.tasks[task] = task.client.tasks[task] = task.agent.tasks[task] = None
         task.lent_by = lent_by
+        if gang := task.gang:
+            self._gangs[gang.id], gang.tasks[task] = gang, None
         self._count_use(task, 1)
         if task.preemptible:
             of_role = self.preemptible.setdefault(task.client.role, {})
@@ -220,6 +251,9 @@ class Ledger:
                 self._unsorted.add(task.client.role)
             of_role[task] = None
         return task
+
+    def gang(self, gang_id: str, size: int) -> Gang:
+        return self._gangs.get(gang_id) or Gang(gang_id, size)
 
     def change_task(self, task: Allocation, bundle: Bundle, time_limit: float) -> None:
         """Its client holds what it gains already, and is to give back what it loses."""
@@ -241,8 +275,11 @@ class Ledger:
         client, role = task.client, task.client.role
         del self.tasks[task], client.tasks[task], task.agent.tasks[task]
         self._count_use(task, -1)
-        if ran_its_course and not task.endless and task not in self.evicting:
-            client.member.account.run_times.record(task.bundle.total, task.time_limit, task.started_at, self.now)
+        ran_its_course, kind = ran_its_course and not task.endless and task not in self.evicting, task.bundle.total
+        if gang := task.gang:
+            ran_its_course, kind = self._leave_gang(task, gang, ran_its_course), task.kind
+        if ran_its_course:
+            client.member.account.run_times.record(kind, task.time_limit, task.started_at, self.now)
         if task.preemptible:
             self.evicting.pop(task, None)
             del self.preemptible[role][task]
@@ -258,6 +295,14 @@ class Ledger:
             self.preemptible[role] = dict.fromkeys(sorted(self.preemptible[role], key=_START))
         return reversed(self.preemptible[role])
 
+    def _leave_gang(self, task: Allocation, gang: Gang, ran_its_course: bool) -> bool:
+        """Returns whether the whole gang has now run its course."""
+        del gang.tasks[task]
+        gang.has_run_its_course &= ran_its_course
+        if not gang.tasks:
+            del self._gangs[gang.id]
+        return gang.has_run_its_course and not gang.tasks
+
     def _count_use(self, task: Allocation, sign: int) -> None:
         client, total, unreserved = task.client, sign * task.bundle.total, sign * task.bundle.vector
         task.agent.used += total
@@ -271,12 +316,12 @@ class Ledger:
 
     # Holds
 
-    def keep(self, slot: HoldSlot, bundle: Bundle, under_limits: Vector) -> None:
+    def keep(self, slot: HoldSlot, room: Room, under_limits: Vector) -> None:
         """Puts room out of everyone's sight. It counts in nobody's share."""
-        slot.kept, slot.kept_under_limits = bundle, under_limits
+        slot.kept, slot.kept_under_limits = room, under_limits
         self.keeping[slot] = None
         self.quota.hold_back(slot.hold.entry.client, under_limits)
-        if agent := slot.agent:
+        for agent, bundle in room.items():
             agent.kept_for += (slot,)
             if bundle.total:
                 self.pool.take(agent, bundle)
@@ -285,11 +330,12 @@ class Ledger:
         if slot in self.keeping:
             del self.keeping[slot]
             self.quota.hold_back(slot.hold.entry.client, -slot.kept_under_limits)
-            if agent := slot.agent:
-                agent.kept_for = tuple(each for each in agent.kept_for if each is not slot)
-                if slot.kept.total:
-                    self.pool.give_back(agent, slot.kept)
-            slot.kept, slot.kept_under_limits = EMPTY, 0
+            for agent, bundle in slot.kept.items():
+                others = agent.kept_for
+                agent.kept_for = tuple(each for each in others if each is not slot) if len(others) > 1 else ()
+                if bundle.total:
+                    self.pool.give_back(agent, bundle)
+            slot.kept, slot.kept_under_limits = {}, 0
 
     # Agents and policies
 
@@ -304,7 +350,7 @@ class Ledger:
 
     def remove_agent(self, agent: Agent) -> None:
         """It must be inactive, and held for nobody."""
-        self.withdraw_offers(list(agent.offers))
+        self.withdraw_offers(with_their_gangs(agent.offers))
         for task in list(agent.tasks):
             self.end_task(task, ran_its_course=False)
         self.reserve(agent, -1)

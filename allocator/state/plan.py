@@ -7,10 +7,9 @@ from typing import Self
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.fairness.order import OWED, Node, Order, path_of
-from evenhand.allocator.resources.bundles import Bundle
 from evenhand.allocator.resources.vectors import Vector, overlap
 from evenhand.allocator.state.ledger import Ledger
-from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Holding, HoldSlot
+from evenhand.allocator.state.records import Allocation, Client, Entry, Holding, HoldSlot, Room
 
 
 class Plan:
@@ -26,7 +25,7 @@ class Plan:
         self.placed: dict[Holding, None] = {}
         self.freed: dict[Holding, None] = {}
         self._exits = contextlib.ExitStack()
-        self._released: list[tuple[HoldSlot, Bundle, Vector]] = []
+        self._released: list[tuple[HoldSlot, Room, Vector]] = []
         self._keeping: list[HoldSlot] = []
         # Changes of share that the order has yet to hear of. Most plans never ask it.
         self._shifts: dict[Node[Client], Vector] = {}
@@ -60,14 +59,19 @@ class Plan:
                 order.shift(leaf, amount)
         return order
 
-    def place(self, entry: Entry, agent: Agent, bundle: Bundle, now: float, *, preemptible: bool) -> Allocation:
-        """Starts a task of the entry, or several as one."""
-        endless = entry.demand is not None and entry.demand.endless
-        task = Allocation(self.ledger.codec, entry.client, agent, bundle, preemptible, now, entry.time_limit, endless)
-        self.placed[task] = None
-        self._take(task)
-        self._serve(entry.client.node)
-        return task
+    def place(self, entry: Entry, room: Room, now: float, *, preemptible: bool) -> list[Allocation]:
+        """Starts tasks of the entry, those of each agent as one."""
+        client, endless = entry.client, entry.demand is not None and entry.demand.endless
+        codec, limit, guess = self.ledger.codec, entry.time_limit, entry.guess
+        tasks = [
+            Allocation(codec, client, agent, bundle, preemptible, now, limit, endless, None, guess)
+            for agent, bundle in room.items()
+        ]
+        for task in tasks:
+            self.placed[task] = None
+            self._take(task)
+        self._serve(client.node)
+        return tasks
 
     def free(self, holding: Holding) -> None:
         """Ends a task or an offer."""
@@ -95,18 +99,18 @@ class Plan:
         """Frees what these holds keep."""
         for slot in slots:
             if slot in self.ledger.keeping:
-                self.budget.count_change()
+                self.budget.count_change(len(slot.kept) or 1)
                 self._released.append((slot, slot.kept, slot.kept_under_limits))
                 self.ledger.let_go(slot)
 
-    def keep(self, slot: HoldSlot, bundle: Bundle) -> None:
+    def keep(self, slot: HoldSlot, room: Room) -> None:
         """For a slot that keeps nothing now. Its task counts in the order, as if it had started."""
         entry = slot.hold.entry
-        self.budget.count_change()
+        self.budget.count_change(len(room) or 1)
         self._keeping.append(slot)
-        self.ledger.keep(slot, bundle, entry.need.vector)
-        self._shift(entry.client.node, entry.need.vector)
-        self._exits.callback(self.ledger.order.shift, entry.client.node, -entry.need.vector)
+        self.ledger.keep(slot, room, entry.whole)
+        self._shift(entry.client.node, entry.whole)
+        self._exits.callback(self.ledger.order.shift, entry.client.node, -entry.whole)
         self._serve(entry.client.node)
 
     def _take(self, holding: Holding) -> None:

@@ -6,7 +6,7 @@ Each field that changes has one writer, which the comment above it names.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from evenhand.allocator.fairness.order import Node
@@ -24,6 +24,9 @@ from evenhand.model.roles import RolePolicy
 
 # Dicts stand in for sets wherever the order of iteration could change an outcome.
 Waitlist = dict["Entry", None]
+# Where one unit of demand goes: how many tasks on each agent, and what they take there. Only a gang has several.
+Places = Mapping["Agent", int]
+Room = dict["Agent", Bundle]
 
 # Of a guess. Each time that an expected end passes, holds are planned again.
 _LEAST_OVERRUN = 0.1
@@ -259,6 +262,9 @@ class Entry:
     scope: Scope
     selector: Selector | None = None
     preemptible: bool = False
+    # A gang is one unit of so many tasks, so its count is 1 or 0.
+    is_gang: bool = False
+    size: int = 1
     # Its index in the client's entries, or None once withdrawn.
     position: int | None = None
     count: float = math.inf
@@ -275,6 +281,10 @@ class Entry:
     # Written by Pool.
     # Some agents are hidden only because offers were cut to this allowance.
     cut_to: Vector | None = None
+
+    # Written by GangPlacer.
+    # How many of its tasks the agents would take if empty, as of `Pool.changes`.
+    most_places: tuple[int, int] = (0, -1)
 
     # Written by Waiting.
     # Some agent would have served it, if empty, when it was first woken.
@@ -294,6 +304,11 @@ class Entry:
         return self.shape_class.need
 
     @property
+    def whole(self) -> Vector:
+        """What one unit needs: a task, or all of a gang."""
+        return self.need.vector * self.size
+
+    @property
     def time_limit(self) -> float:
         """Of its tasks, with its role's default. Infinity for none."""
         demand = self.demand
@@ -308,12 +323,12 @@ class Entry:
         """How long one of its tasks is expected to run."""
         if self.demand is not None and self.demand.endless:
             return self.time_limit
-        return self.client.member.account.run_times.guess(self.need.vector, self.time_limit)
+        return self.client.member.account.run_times.guess(self.whole, self.time_limit)
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Hold:
-    """Room that is set aside for an entry, with a slot for each task."""
+    """Room that is set aside for an entry, with a slot for each unit."""
 
     entry: Entry
 
@@ -326,13 +341,13 @@ class Hold:
 
 @dataclass(slots=True, eq=False, repr=False)
 class HoldSlot:
-    """One task's room under its limits and, unless only a limit is short, on one agent."""
+    """The room of one task or gang under its limits and, unless only a limit is short, on its agents."""
 
     hold: Hold
-    agent: Agent | None
     cause: HoldCause
 
     # Written by Holds.
+    places: Places
     since: float
     # When the task is expected to start, and the holdings whose end that waits for.
     until: float
@@ -340,15 +355,34 @@ class HoldSlot:
     overdue: bool = False
     # When its limits are expected to allow it.
     allowed_at: float = -math.inf
+    # The agents among which a gang's places may move until the next review.
+    compared: Collection[Agent] = ()
     # When it began, or was last put off.
     counted_from: float = -math.inf
     # A limit or a guarantee is in its way, so room that comes free anywhere may help it.
     is_capped: bool = False
 
     # Written by Ledger.
-    # What it keeps of its agent's room, and under each of its limits.
-    kept: Bundle = EMPTY
+    # What it keeps of each agent's room, and under each of its limits.
+    kept: Room = field(default_factory=dict)
     kept_under_limits: Vector = 0
+
+    @property
+    def agent(self) -> Agent | None:
+        """The first of them."""
+        return next(iter(self.places), None)
+
+
+@dataclass(slots=True, eq=False, repr=False)
+class Gang:
+    """Running tasks that are of no use without each other."""
+
+    id: str
+    size: int
+
+    # Written by Ledger.
+    tasks: dict[Allocation, None] = field(default_factory=dict)
+    has_run_its_course: bool = True
 
 
 class Holding:
@@ -410,9 +444,11 @@ class Holding:
 class Grant(Holding):
     """An outstanding offer. Its public attributes are `serial`, `framework_id`, `role`, `agent_id`, `resources`,
     `entries` and `preemptible`.
+
+    A gang's offer is a grant on each of its agents, all with one serial and all in `gang`. The first stands for it.
     """
 
-    __slots__ = ("_first_entry", "_first_units", "_other_units", "classic", "serial")
+    __slots__ = ("_first_entry", "_first_units", "_other_units", "classic", "gang", "serial")
 
     def __init__(
         self, codec: Codec, client: Client, agent: Agent, bundle: Bundle, serial: int, preemptible: bool, now: float
@@ -425,6 +461,7 @@ class Grant(Holding):
         self.preemptible = preemptible
         self.started_at = now
         self.classic = False
+        self.gang: Sequence[Grant] = ()
         # Nearly every offer serves at most one entry, and a dict would be larger than all the rest of it.
         self._first_entry: Entry | None = None
         self._first_units = 0
@@ -445,10 +482,16 @@ class Grant(Holding):
 
     @property
     def entries(self) -> dict[str, int]:
-        """Units by the id of each shaped entry that it serves."""
+        """Tasks by the id of each shaped entry that it serves."""
         if self._first_entry is None:
             return {}
-        return {entry.demand.id: units for entry, units in self.units.items() if entry.demand}
+        return {entry.demand.id: units * entry.size for entry, units in self.units.items() if entry.demand}
+
+    @property
+    def places(self) -> int:
+        """How many of its gang's tasks it is for."""
+        [entry] = self.units
+        return self.bundle.total // entry.need.vector
 
     @property
     def time_limit(self) -> float:
@@ -465,7 +508,7 @@ class Allocation(Holding):
     `preemptible`.
     """
 
-    __slots__ = ("endless", "guess", "time_limit")
+    __slots__ = ("endless", "gang", "guess", "time_limit")
 
     time_limit: float
 
@@ -479,6 +522,7 @@ class Allocation(Holding):
         started_at: float,
         time_limit: float = math.inf,
         endless: bool = False,
+        gang: Gang | None = None,
         guess: float | None = None,
     ) -> None:
         self._codec = codec
@@ -490,9 +534,20 @@ class Allocation(Holding):
         self.lent_by = None
         self.time_limit = time_limit
         self.endless = endless
+        self.gang = gang
         if guess is None:
-            guess = time_limit if endless else client.member.account.run_times.guess(bundle.total, time_limit)
+            guess = time_limit if endless else client.member.account.run_times.guess(self.kind, time_limit)
         self.guess = guess
+
+    @property
+    def kind(self) -> Vector:
+        """The size under which its run time is filed."""
+        return self.bundle.total * self.gang.size if self.gang else self.bundle.total
+
+    @property
+    def together(self) -> Collection[Allocation]:
+        """It, and all that would be stopped with it."""
+        return self.gang.tasks if self.gang else (self,)
 
     def guessed_end(self, now: float) -> float:
         """A task that has outlived its guess is expected to run over by as much again."""
@@ -500,3 +555,11 @@ class Allocation(Holding):
         if now < end:
             return end
         return max(now, min(now + max(now - end, self.guess * _LEAST_OVERRUN), self.deadline))
+
+
+def with_their_gangs(grants: Iterable[Grant]) -> dict[Grant, None]:
+    whole: dict[Grant, None] = {}
+    for grant in grants:
+        if grant not in whole:
+            whole |= dict.fromkeys(grant.gang or (grant,))
+    return whole

@@ -190,13 +190,14 @@ class Waiting:
 
     def _await_allowance(self, entry: Entry) -> None:
         role, need = entry.client.role, entry.shape_class.need
+        whole = entry.whole if need else 0
         for limit in entry.client.member_limits:
-            if need is None or not fits(need.vector, room_under(limit, role, False)):
+            if need is None or not fits(whole, room_under(limit, role, False)):
                 limit.stopped_by_limit[entry] = None
         if need is not None and not self._pool.reservations:
             # One limit that stops the shape is enough: nothing else matters until that one gives way.
             for limiter in role.limiters:
-                if not fits(need.vector, room_under_limit(limiter, role, entry.preemptible)):
+                if not fits(whole, room_under_limit(limiter, role, entry.preemptible)):
                     limiter.stopped_by_limit[entry] = None
                     return
         else:

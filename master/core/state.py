@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -146,6 +146,8 @@ class OfferRecord:
     framework: FrameworkRecord
     agent: AgentRecord
     made_at: float
+    # More than one only for a gang.
+    agents: Sequence[AgentRecord]
 
 
 @dataclass(slots=True, eq=False, repr=False)

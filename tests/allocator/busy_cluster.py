@@ -126,6 +126,7 @@ class BusyCluster(Rig):
                 work.demand.count,
                 work.started if work.once else sum(each is work for each in self.tasks.values()),
             )
+            had = count if work.demand.gang and had else had
             entries.append(dataclasses.replace(work.demand, count=None if count is None else max(0, count - had)))
             role = work.role
         self.request(framework, role, entries)

@@ -79,7 +79,7 @@ class CheckedCluster(BusyCluster):
     def check_books(self):
         ledger = self._ledger
         for agent in ledger.pool.by_id.values():
-            parts = [*(task.bundle for task in agent.tasks), *(slot.kept for slot in agent.kept_for)]
+            parts = [*(task.bundle for task in agent.tasks), *(slot.kept[agent] for slot in agent.kept_for)]
             whole = sum(parts, agent.free)
             assert whole.contains(agent.total) and agent.total.contains(whole)
         assert not self.usage().offered

@@ -277,6 +277,7 @@ class Agents:
             del cluster.awaited[agent]
             if not cluster.awaited:
                 cluster.allocator.set_usage_known(True)
+                self._tasks.gangs.all_reported()
                 cluster.record("master.all_reported", "no agent is awaited any more")
 
     def _add_to_allocator(self, agent: AgentRecord, spec: AgentSpec) -> None:

@@ -38,6 +38,7 @@ _UNTRUE_IF_AWAY = (
     ReasonKind.FITS_NO_AGENT,
     ReasonKind.RESERVED,
     ReasonKind.AGENT_AWAY,
+    ReasonKind.GANG_TOO_LARGE,
 )
 
 # An entry's role and id.
@@ -290,7 +291,8 @@ class Inquiry:
         causes = {spec.id: _cause_for(spec, waiting.demand) for spec in self._unreachable}
         ruled_out, reasons = Counter(waiting.ruled_out) + Counter(causes.values()), list(waiting.reasons)
         away = [agent_id for agent_id, cause in causes.items() if cause is ReasonKind.AGENT_AWAY]
-        if away and not waiting.agents_with_room:
+        lacks_places = any(each.kind in (ReasonKind.GANG_SHORT, ReasonKind.GANG_TOO_LARGE) for each in reasons)
+        if away and (lacks_places or not waiting.agents_with_room):
             reasons = [each for each in reasons if each.kind not in _UNTRUE_IF_AWAY]
             reasons.append(Reason(ReasonKind.AGENT_AWAY, ruled_out[ReasonKind.AGENT_AWAY], agent_id=away[0]))
         return dataclasses.replace(

@@ -110,7 +110,7 @@ class Why:
             reasons.append(Reason(ReasonKind.DISCONNECTED, until=self._frameworks.failover_deadline(framework)))
         elif framework.offers:
             agents, until = (
-                len({offer.agent for offer in framework.offers.values()}),
+                len({agent for offer in framework.offers.values() for agent in offer.agents}),
                 self._offers.expiry_of_all(framework),
             )
             reasons.append(Reason(ReasonKind.IN_OFFER, agents, framework_id=framework.id, until=until))

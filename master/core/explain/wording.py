@@ -60,16 +60,18 @@ def demand_in_words(demand: Demand | None) -> str:
     if demand is None or demand.shape is None:
         return "any offer"
     amounts = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * demand.ports} if demand.ports else {})})
-    return f"{amounts} with {members}" if (members := _named_members(demand)) else amounts
+    each = f"{amounts} with {members}" if (members := _named_members(demand)) else amounts
+    return f"a gang of {demand.count} with {each} each" if demand.gang else each
 
 
 def _quota_words(cluster: Cluster, reason: Reason, waiting: Waiting) -> _Words | None:
     role, resource = reason.role, reason.resource
     held, bound = short_amount(resource, reason.held), amount_of(resource, reason.bound)
+    unit = "the gang" if waiting.demand and waiting.demand.gang else "one task"
     match reason.kind:
         case ReasonKind.LIMIT:
             if reason.needed > reason.bound:
-                message = f"role {role} is limited to {bound}, which is less than one task needs"
+                message = f"role {role} is limited to {bound}, which is less than {unit} needs"
             elif reason.held + reason.needed <= reason.bound:
                 message = f"the limit of role {role} has room for no more than that ({held} of {bound} in use)"
             else:
@@ -79,7 +81,7 @@ def _quota_words(cluster: Cluster, reason: Reason, waiting: Waiting) -> _Words |
         case ReasonKind.MEMBER_LIMIT:
             message = f"role {role} allows each member {bound}"
             message += (
-                ", which is less than one task needs"
+                f", which is less than {unit} needs"
                 if reason.needed > reason.bound
                 else f", and {reason.owner!r} has {held}"
             )
@@ -128,6 +130,12 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
                 misfit = f"it would not fit agent {reason.agent_id} even if that were empty"
             lacking = needed if reason.needed else members or "at least the minimum offer"
             return f"{misfit} (it needs {lacking})", "Ask for less, or add an agent that has it."
+        case ReasonKind.GANG_SHORT if demand := waiting.demand:
+            message = f"{reason.tasks} of its {demand.count} places {'is' if reason.tasks == 1 else 'are'} free"
+            return message + _bounds_of_gang(demand), ""
+        case ReasonKind.GANG_TOO_LARGE if demand := waiting.demand:
+            places = f"{reason.tasks} of its {demand.count} places{_bounds_of_gang(demand)}"
+            return f"it can never fit: even if empty, the agents have only {places}", "Ask for less, or add agents."
         case ReasonKind.RESERVED:
             return f"what it needs on {agents} is reserved for role {reason.role}", f"Run it in role {reason.role}."
         case ReasonKind.CLUSTER_FULL if not resource and members:
@@ -177,6 +185,7 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
             resource = reason.resource
             so_far = f" ({short_amount(resource, reason.held)} of {amount_of(resource, reason.needed)} so far)"
             where = f"on agent {reason.agent_id}" if reason.agent_id else "under its limit"
+            where = f"on {agents}" if reason.agents > 1 else where
             return (
                 f"room {where} is held for it{so_far if resource else ''}",
                 "It starts when enough tasks there have ended.",
@@ -243,6 +252,12 @@ def _role_remedy(advice: str, reason: Reason, waiting: Waiting) -> str:
 
 def _role_set(role: str, flags: list[str]) -> str:
     return shlex.join(["evenhand", "role", "set", role, *flags])
+
+
+def _bounds_of_gang(demand: Demand) -> str:
+    bounds = [f"at most {demand.per_agent} per agent"] * bool(demand.per_agent)
+    bounds += [f"all with the same {demand.same}"] * bool(demand.same)
+    return f" ({', '.join(bounds)})" if bounds else ""
 
 
 def _named_members(demand: Demand | None) -> str:

@@ -195,7 +195,9 @@ def _entries_in_words(entries: Sequence[Demand]) -> str:
         return counted(len(entries), "kind") + " of task" if entries else "nothing"
     count = entries[0].count
     return (
-        demand_in_words(entries[0]) if count is None else f"{counted(count, 'task')} of {demand_in_words(entries[0])}"
+        demand_in_words(entries[0])
+        if count is None or entries[0].gang
+        else f"{counted(count, 'task')} of {demand_in_words(entries[0])}"
     )
 
 

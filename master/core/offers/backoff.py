@@ -10,14 +10,12 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from operator import attrgetter
 
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord
 from evenhand.model.backoff import Backoff
 
 _BACKOFF_SECONDS = tuple(map(Backoff(0.05, 5.0).after, range(1, 9)))
 _MEMORY_SECONDS = 1.0
-_AGENT_OF = attrgetter("agent")
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -56,7 +54,7 @@ class AgentBackoff:
 
     def offered(self, offers: Iterable[OfferRecord]) -> None:
         if self._by_agent:
-            self._on_offer.update(map(_AGENT_OF, offers))
+            self._on_offer.update([agent for offer in offers for agent in offer.agents])
 
     def resources_returned(self, agent: AgentRecord) -> None:
         if agent in self._by_agent:

@@ -12,6 +12,7 @@ from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, Of
 from evenhand.model.backoff import Backoff
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.events import Offer, Rescinded
+from evenhand.model.gangs import GangPlace
 from evenhand.model.resources import Resources
 
 _OFFER_ID = re.compile(r"o-[0-9a-z]{1,32}-[0-9]{1,20}")
@@ -58,7 +59,8 @@ class Offers:
             if not framework.offers:
                 self._watch(framework, now)
             offer_id = f"{self._id_prefix}{grant.serial}"
-            framework.offers[offer_id] = offer = OfferRecord(offer_id, grant, framework, agent, now)
+            agents = [cluster.agents[each.agent_id] for each in grant.gang] if grant.gang else (agent,)
+            framework.offers[offer_id] = offer = OfferRecord(offer_id, grant, framework, agent, now, agents)
             made.append(offer)
             tell(framework.link, describe(offer))
         self._backoff.offered(made)
@@ -83,7 +85,8 @@ class Offers:
     def rescind(self, grants: Iterable[Grant], message: str) -> None:
         """Takes offers back through no fault of their holders."""
         for offer in self._take_back(map(self._offer_of, grants), message, "rescinded"):
-            self._backoff.resources_returned(offer.agent)
+            for agent in offer.agents:
+                self._backoff.resources_returned(agent)
 
     def review_agent(self, agent: AgentRecord, why_not: str) -> None:
         """Offers the agent if it is connected and in service, and otherwise takes its offers back."""
@@ -99,7 +102,8 @@ class Offers:
     def give_up(self, offers: Iterable[OfferRecord], message: str, outcome: str = "abandoned") -> None:
         """Takes back offers that their holder let go. That counts as declining, or it could hoard that way."""
         for offer in self._take_back(offers, message, outcome):
-            self._backoff.passed_over(offer.framework, offer.agent)
+            for agent in offer.agents:
+                self._backoff.passed_over(offer.framework, agent)
 
     def expiry_of_all(self, framework: FrameworkRecord) -> float:
         """When the last of the framework's offers expires. It must hold some."""
@@ -118,10 +122,11 @@ class Offers:
     def _answered(self, offer: OfferRecord, *, launched: bool) -> None:
         framework = offer.framework
         del framework.offers[offer.id]
-        if launched:
-            self._backoff.launched(framework, offer.agent)
-        else:
-            self._backoff.passed_over(framework, offer.agent)
+        for agent in offer.agents:
+            if launched:
+                self._backoff.launched(framework, agent)
+            else:
+                self._backoff.passed_over(framework, agent)
         if framework in self._penalties:
             self._lift_penalty(offer)
 
@@ -142,7 +147,7 @@ class Offers:
         return self._cluster.frameworks[grant.framework_id].offers[f"{self._id_prefix}{grant.serial}"]
 
     def _take_back(self, offers: Iterable[OfferRecord], message: str, outcome: str) -> list[OfferRecord]:
-        taken = list(offers)
+        taken = list(dict.fromkeys(offers))
         self._cluster.stats.offers[outcome] += len(taken)
         self._cluster.allocator.decline([offer.grant for offer in taken], self._cluster.now, 0)
         for offer in taken:
@@ -185,7 +190,7 @@ class Offers:
         cluster = self._cluster
         offers = (offer for each in self._slow for offer in self._older_than(each, self._allowance(each)))
         overdue = {offer.grant: offer for offer in offers}
-        with self._backoff.turns_ignored(dict.fromkeys(offer.agent for offer in overdue.values())):
+        with self._backoff.turns_ignored(dict.fromkeys(agent for offer in overdue.values() for agent in offer.agents)):
             in_the_way = cluster.allocator.offers_in_the_way(overdue) if overdue else []
         by_holder: dict[FrameworkRecord, list[OfferRecord]] = {}
         for grant in in_the_way:
@@ -239,7 +244,12 @@ def describe(offer: OfferRecord) -> Offer:
         spec.attributes,
         grant.entries,
         grant.preemptible,
+        places_of(grant) if grant.gang else (),
     )
+
+
+def places_of(grant: Grant) -> tuple[GangPlace, ...]:
+    return tuple(GangPlace(each.agent_id, each.agent.spec.hostname, each.places) for each in grant.gang)
 
 
 def outstanding(framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[OfferRecord]:

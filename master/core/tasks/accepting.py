@@ -1,23 +1,27 @@
 """Applies an ACCEPT: settles each task's owner and size, and launches it or says why not."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from evenhand.allocator import TaskRequest
+from evenhand.allocator import Allocation, TaskRequest
+from evenhand.allocator.state.accepting import NOT_ALONE, check_gang_size, check_poolable
 from evenhand.allocator.state.filters import check_refuse_seconds
 from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
-from evenhand.master.core.offers.lifecycle import Offers, outstanding
+from evenhand.master.core.offers.lifecycle import Offers, outstanding, places_of
 from evenhand.master.core.rights import forbidden, owner_of_launch
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord
 from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.default_sizes import DefaultSizes, lacking_in, needs_defaults
+from evenhand.master.core.tasks.gangs import variables_of
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model import calls
 from evenhand.model.access import Principal
+from evenhand.model.checks import check_process_text
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.events import LaunchResult, Reply
-from evenhand.model.resources import NOTHING, Resources
+from evenhand.model.gangs import GANG_VARIABLES, GangMember
+from evenhand.model.resources import MAX_PORT, NOTHING, Resources
 from evenhand.model.tasks import TaskReason, TaskSpec, TaskState, TaskUpdate, check_variables_free
 
 _MAX_UNACKNOWLEDGED_ENDINGS = 100_000
@@ -68,6 +72,10 @@ class Launcher:
             self._replace(caller, framework, call, offers, reply)
             return
         grants, agent = [offer.grant for offer in offers], offers[0].agent
+        if grants[0].gang and call.tasks:
+            check_poolable(grants)
+            self._launch_gang(caller, framework, call, offers[0], reply)
+            return
         admitted = self._admit(caller, call.tasks, grants[0].role, agent, (grant.resources for grant in grants))
         requests = [each.request for each in admitted if isinstance(each, _Admitted)]
         outcomes = iter(cluster.allocator.accept(grants, requests, cluster.now, call.refuse_seconds))
@@ -75,18 +83,67 @@ class Launcher:
         for index, (task, verdict) in enumerate(zip(call.tasks, admitted, strict=True)):
             if isinstance(verdict, _Refusal):
                 results.append(self._refuse(framework, task.id, *verdict.within(index)))
-            elif isinstance(outcome := next(outcomes), EvenhandError):
-                error = outcome.within(f"tasks[{index}]")
-                results.append(self._refuse(framework, task.id, TaskState.ERROR, _reason_for(outcome), error))
-            elif not task.resources and (lacking := lacking_in(outcome.resources, agent.spec)):
-                cluster.allocator.release(outcome, ran_its_course=False)
-                error = invalid(f"tasks[{index}].resources", f"is empty, and its entry's shape has no {lacking}")
-                results.append(self._refuse(framework, task.id, TaskState.ERROR, TaskReason.DOES_NOT_FIT, error))
+            elif isinstance(outcome := self._checked(task, agent, next(outcomes)), _Refusal):
+                results.append(self._refuse(framework, task.id, *outcome.within(index)))
             else:
                 launch = self._tasks.launch(framework, agent, task, verdict.owner, outcome, outcome.resources)
                 results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
         reply.launches = results
         self._offers_spent(framework, call, offers, reply)
+
+    def _launch_gang(
+        self, caller: Principal, framework: FrameworkRecord, call: calls.Accept, offer: OfferRecord, reply: Reply
+    ) -> None:
+        """Launches all the tasks, or none."""
+        cluster, tasks, grant, gang_id = self._cluster, call.tasks, offer.grant, self._tasks.next_launch_id
+        check_gang_size(grant, len(tasks))
+        places, agents, verdicts = places_of(grant), list[AgentRecord](), list[_Admitted | _Refusal]()
+        _check_gang_variables(tasks, variables_of(places, MAX_PORT, [False] * len(tasks))[-1])
+        for agent, part in zip(offer.agents, grant.gang, strict=True):
+            own = tasks[len(agents) : len(agents) + part.places]
+            verdicts += self._admit(caller, own, grant.role, agent, [part.resources])
+            agents += [agent] * part.places
+        admitted = [each for each in verdicts if isinstance(each, _Admitted)]
+        requests = [each.request for each in admitted] if len(admitted) == len(tasks) else []
+        outcomes = cluster.allocator.accept([grant], requests, cluster.now, call.refuse_seconds, gang_id)
+        checked = list(map(self._checked, tasks, agents, outcomes))
+        booked = [each for each in checked if isinstance(each, Allocation)]
+        if len(booked) < len(tasks):
+            for allocation in booked:
+                cluster.allocator.release(allocation, ran_its_course=False)
+            reply.launches = self._refuse_gang(framework, tasks, checked or verdicts)
+        else:
+            ports = booked[0].resources.flattened().ports - tasks[0].resources.ports
+            has_gpus = ["gpus" in each.resources.flattened().scalars for each in booked]
+            variables, results = variables_of(places, ports.spans[-1][1] if ports else None, has_gpus), []
+            for rank, (task, agent, verdict, room) in enumerate(zip(tasks, agents, admitted, booked, strict=True)):
+                part_in_gang = (GangMember(gang_id, rank, len(tasks)), variables[rank])
+                launch = self._tasks.launch(framework, agent, task, verdict.owner, room, room.resources, *part_in_gang)
+                results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
+            reply.launches = results
+        self._offers_spent(framework, call, [offer], reply)
+
+    def _refuse_gang(
+        self, framework: FrameworkRecord, tasks: Sequence[TaskSpec], verdicts: Sequence[object]
+    ) -> list[LaunchResult]:
+        own = {rank: each for rank, each in enumerate(verdicts) if isinstance(each, _Refusal)}
+        own = {rank: each.within(rank) for rank, each in own.items() if each.error is not NOT_ALONE}
+        first = min(own)
+        error = EvenhandError(ErrorCode.CONFLICT, f"task {tasks[first].id} was refused: {own[first].error.message}")
+        others = _Refusal(TaskState.DROPPED, TaskReason.GANG_BROKEN, error)
+        return [self._refuse(framework, task.id, *own.get(rank, others)) for rank, task in enumerate(tasks)]
+
+    def _checked(
+        self, task: TaskSpec, agent: AgentRecord, outcome: Allocation | EvenhandError
+    ) -> Allocation | _Refusal:
+        """The allocator's answer, unless the task would not be charged for all that it can use."""
+        if isinstance(outcome, EvenhandError):
+            return _Refusal(TaskState.ERROR, _reason_for(outcome), outcome)
+        if not task.resources and (lacking := lacking_in(outcome.resources, agent.spec)):
+            self._cluster.allocator.release(outcome, ran_its_course=False)
+            error = invalid("resources", f"is empty, and its entry's shape has no {lacking}")
+            return _Refusal(TaskState.ERROR, TaskReason.DOES_NOT_FIT, error)
+        return outcome
 
     def _replace(
         self, caller: Principal, framework: FrameworkRecord, call: calls.Accept, offers: list[OfferRecord], reply: Reply
@@ -186,6 +243,17 @@ class Launcher:
 
 def _reason_for(refusal: EvenhandError) -> TaskReason:
     return TaskReason.TIME_LIMIT if refusal.field == "time_limit_seconds" else TaskReason.DOES_NOT_FIT
+
+
+def _check_gang_variables(tasks: Sequence[TaskSpec], longest: Mapping[str, str]) -> None:
+    # The local rank may be longer in another task.
+    added = [*longest, *longest.values(), " " * 8]
+    for index, task in enumerate(tasks):
+        if task.env or not index:
+            check_variables_free(
+                f"tasks[{index}].env", dict.fromkeys(GANG_VARIABLES & task.env.keys(), ""), GANG_VARIABLES
+            )
+            check_process_text(f"tasks[{index}].env", [*added, *task.env, *task.env.values()])
 
 
 def _check_accept(tasks: Tasks, framework: FrameworkRecord, call: calls.Accept) -> None:

@@ -141,6 +141,8 @@ class Allocations:
             code, why = ErrorCode.UNAVAILABLE, "may be on an agent that the master has yet to hear from"
         elif task is None or group is None:
             code, why = ErrorCode.NOT_FOUND, "holds no room"
+        elif task.launch.gang:
+            code, why = ErrorCode.CONFLICT, "is in a gang, whose tasks start only together"
         elif task.agent.link is None or task.agent.removed or group.allocation is None:
             code, why = ErrorCode.UNAVAILABLE, "is on an agent that is away"
         elif task.agent.is_stopping:
@@ -181,7 +183,7 @@ class Allocations:
         self.remove_strays(agent)
 
     def add_stray(self, agent: AgentRecord, launch: Launch, role: str) -> None:
-        stray = dataclasses.replace(launch, framework_id=_NOBODY, role=role, preemptible=False)
+        stray = dataclasses.replace(launch, framework_id=_NOBODY, role=role, preemptible=False, gang=None)
         self.strays.setdefault(agent, {})[launch.launch_id] = stray
         self.add(agent, stray, self._cluster.now)
 
@@ -235,6 +237,7 @@ class Allocations:
             preemptible=payer.preemptible,
             time_limit_seconds=group.deadline - group.started_at,
             endless=payer.task.endless,
+            gang=payer.gang,
         )
 
     def _release(self, agent: AgentRecord, group: LaunchGroup, *, ran_its_course: bool = False) -> None:

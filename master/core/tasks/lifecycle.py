@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from evenhand.allocator import Allocation
@@ -11,12 +11,14 @@ from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_
 from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, TaskRecord
 from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.gangs import Gangs
 from evenhand.master.core.tasks.signatures import signature_of
 from evenhand.model.access import Principal
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
 from evenhand.model.backoff import Backoff
 from evenhand.model.checks import MAX_NAME_LENGTH
 from evenhand.model.errors import quoted
+from evenhand.model.gangs import GangMember
 from evenhand.model.resources import Resources
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskState, TaskUpdate, cut_short
@@ -44,6 +46,11 @@ class Tasks:
         self._ended_by_name: OrderedDict[tuple[str, str], TaskStatus] = OrderedDict()
         # Each is called with a removed framework once it has no tasks left.
         self.listeners: list[Callable[[FrameworkRecord], None]] = []
+        self.gangs = Gangs(cluster, self.kill, self._settle_if_ended)
+
+    @property
+    def next_launch_id(self) -> str:
+        return f"{self._id_prefix}{self._launches + 1}"
 
     def launch(
         self,
@@ -53,8 +60,13 @@ class Tasks:
         owner: Principal,
         allocation: Allocation,
         resources: Resources,
+        gang: GangMember | None = None,
+        variables: Mapping[str, str] | None = None,
     ) -> Launch:
-        """Sends the task to its agent. `resources` is its part of `allocation`: all, unless it replaces another."""
+        """Sends the task to its agent. `resources` is its part of `allocation`: all, unless it replaces another.
+
+        It gets the `variables` that it does not set itself.
+        """
         self._launches += 1
         launch = Launch(
             f"{self._id_prefix}{self._launches}",
@@ -68,7 +80,7 @@ class Tasks:
             owner.user,
             framework.owner,
         )
-        launch.preemptible = allocation.preemptible
+        launch.preemptible, launch.gang = allocation.preemptible, gang
         if spec.replaces:
             launch.first_launch_id = framework.tasks[spec.replaces].launch.group_id
         launch.signature = signature_of(self._cluster.secret, launch, agent.spec.id)
@@ -76,6 +88,10 @@ class Tasks:
         self._allocations.add(agent, kept, self._cluster.now, allocation)
         task = self._add(kept, framework, agent, self._cluster.now)
         self._cluster.history.add_task(task.launched_at, task.latest, launch)
+        if gang:
+            self.gangs.add(task, is_adopted=False)
+        if variables:
+            launch = dataclasses.replace(launch, task=dataclasses.replace(launch.task, env={**variables, **spec.env}))
         self._cluster.links.tell_agent(agent.link, launch)
         return launch
 
@@ -86,7 +102,10 @@ class Tasks:
         kept = _part_to_keep(launch)
         if not ended:
             self._allocations.add(agent, kept, started_at)
-        return self._add(kept, framework, agent, started_at, ended)
+        task = self._add(kept, framework, agent, started_at, ended)
+        if launch.gang:
+            self.gangs.add(task, is_adopted=True)
+        return task
 
     def move_to(self, task: TaskRecord, agent: AgentRecord) -> None:
         """Hands an ended task to the record of its agent, which is a new one if that has left and joined again."""
@@ -140,6 +159,8 @@ class Tasks:
                 # A typo or a change of mind says nothing of how long the next task will run.
                 ran_its_course = update.state is TaskState.FINISHED or update.reason is TaskReason.TIME_LIMIT
                 self._allocations.remove(task.agent, task.launch, ran_its_course=ran_its_course)
+            if task.launch.gang:
+                self.gangs.ended(task)
         if framework.removed:
             self._settle_if_ended(task)
             return
@@ -181,6 +202,8 @@ class Tasks:
             return
         task.kill = KillLaunch(task.launch.launch_id, grace, reason, message)
         task.kills += 1
+        if task.launch.gang:
+            self.gangs.killed(task, reason, grace_seconds, message)
         if task.kills <= _PROMPT_KILLS:
             self._send_kill(task)
         else:
@@ -203,6 +226,8 @@ class Tasks:
         """Tells the framework and the history that the task's agent has become unreachable, or is back."""
         self._cluster.history.add_task(self._cluster.now, _restated(task), task.launch)
         self.restate(task)
+        if task.launch.gang and task.agent.unreachable:
+            self.gangs.lost(task, "is lost: its agent is unreachable")
 
     def restate(self, task: TaskRecord) -> None:
         """Tells the framework the task's state, after the numbered updates that its stream has not had."""
@@ -241,7 +266,12 @@ class Tasks:
     def _seconds_to_keep_allocation(self, task: TaskRecord) -> float:
         launch, ending = task.launch, task.latest
         # A replacement would inherit the deadline that has just passed.
-        if ending.state not in _OWN_ENDINGS or task.kill is not None or ending.reason is TaskReason.TIME_LIMIT:
+        if (
+            launch.gang
+            or ending.state not in _OWN_ENDINGS
+            or task.kill is not None
+            or ending.reason is TaskReason.TIME_LIMIT
+        ):
             return 0.0
         # An earlier master may have kept it for some of the time already.
         is_ours = self._allocations.group_of(task.agent, launch) is not None
@@ -285,8 +315,10 @@ class Tasks:
         self._settle_if_ended(task)
 
     def _settle_if_ended(self, task: TaskRecord) -> None:
-        if not task.latest.state.is_terminal:
+        if not task.latest.state.is_terminal or (task.launch.gang and self.gangs.keeps(task)):
             return
+        if task.launch.gang:
+            self.gangs.remove(task)
         framework, launch_id, task_id = task.framework, task.launch.launch_id, task.launch.task.id
         del self._cluster.tasks[launch_id], framework.tasks[launch_id], task.agent.tasks[launch_id]
         self._limits.tasks.add(framework.owner, -weight_of_task(task.launch.task))

@@ -17,6 +17,8 @@ def signature_of(secret: bytes, launch: Launch, agent_id: str) -> bytes:
         text += f"\0{launch.first_launch_id}"
     if launch.preemptible:
         text += "\0\0preemptible"
+    if gang := launch.gang:
+        text += f"\0\0gang\0{gang.gang_id}\0{gang.rank}\0{gang.size}"
     return hashlib.blake2b(text.encode(), key=secret, digest_size=16).digest()
 
 

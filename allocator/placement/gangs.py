@@ -1,0 +1,136 @@
+"""Which agents a gang goes on: the fewest, within its bound for each agent and one value of its attribute."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+from evenhand.allocator.placement.agent_sets import AgentSet, Scope
+from evenhand.allocator.placement.fit_index import Pick
+from evenhand.allocator.placement.pool import Pool
+from evenhand.allocator.resources.bundles import Bundle, Codec, Need
+from evenhand.allocator.resources.vectors import fits, times
+from evenhand.allocator.state.records import Agent, Entry, Places
+from evenhand.model.agents import constraint_values
+
+
+class GangPlacer:
+    """It leaves limits to its caller."""
+
+    def __init__(self, codec: Codec, pool: Pool) -> None:
+        self._codec = codec
+        self._pool = pool
+        # The agents that all searches have looked at, which a caller may count as work.
+        self.looks = 0
+
+    def places_in(self, entry: Entry, bundle: Bundle) -> int:
+        """How many of its tasks one agent could take, if that had `bundle` free."""
+        need, lineage = entry.need, entry.client.role.lineage
+        if not need.is_plain:
+            return int(self._codec.draw(bundle, need, lineage) is not None)
+        usable = bundle.usable_by(lineage) if bundle.reserved else bundle
+        return min(times(need.vector, usable.total), most_per_agent(entry))
+
+    def draw(self, entry: Entry, source: Bundle, tasks: int) -> Bundle | None:
+        need = entry.need
+        many = Need(Bundle(need.named.vector * tasks), need.ports * tasks) if tasks > 1 else need
+        return self._codec.draw(source, many, entry.client.role.lineage)
+
+    def choices(self, entry: Entry, scope: Scope) -> Iterator[Places]:
+        """Where it fits now: on its own reservations, on agents without GPUs, and on any."""
+        if not self._pool.free_reservations and not fits(entry.whole, self._pool.free):
+            return
+        free = self._free(entry, scope)
+        reserved = self._pool.reserved_for(entry.client.role.lineage, scope, self._pool.free_reservations)
+        for part in ({each: free[each] for each in reserved}, {each: free[each] for each in free if not each.has_gpus}):
+            if len(part) < len(free) and (places := pack(entry, part)):
+                yield places
+        if places := pack(entry, free):
+            yield places
+
+    def free_places(self, entry: Entry, scope: Scope) -> int:
+        return _most_together(entry, self._free(entry, scope))
+
+    def most_places(self, entry: Entry) -> int:
+        """If every agent were empty."""
+        pool, scope = self._pool, Scope(entry.scope.within)
+        if entry.most_places[1] != pool.changes:
+            places = self._find(entry, scope, pool.by_total.find, pool.reservations, lambda agent: agent.total)
+            entry.most_places = _most_together(entry, places), pool.changes
+        return entry.most_places[0]
+
+    def _free(self, entry: Entry, scope: Scope) -> dict[Agent, int]:
+        return self._find(entry, scope, self._pool.best_fit, self._pool.free_reservations, lambda agent: agent.free)
+
+    def _find(
+        self,
+        entry: Entry,
+        scope: Scope,
+        search: Callable[[int, Pick], object],
+        reservations: dict[str, AgentSet],
+        bundle_of: Callable[[Agent], Bundle],
+    ) -> dict[Agent, int]:
+        """The places on each agent, tightest first. It leaves out agents that could not improve the choice."""
+        pool, need, most = self._pool, entry.need, most_per_agent(entry)
+        found: dict[Agent, int] = {}
+        wants_all, on_ample_agents = bool(same_of(entry)) or not need.is_plain, 0
+
+        def note(group: AgentSet) -> int | None:
+            nonlocal on_ample_agents
+            slots = scope.each(group) if wants_all else itertools.islice(scope.each(group), entry.size)
+            if not (agents := [pool.by_slot[slot] for slot in slots]):
+                return None
+            if not need.is_plain:
+                found.update({agent: self.places_in(entry, bundle_of(agent)) for agent in agents})
+                return None
+            places = min(times(need.vector, bundle_of(agents[0]).vector), most)
+            found.update(dict.fromkeys(agents, places))
+            on_ample_agents += most * len(agents) if places == most and not wants_all else 0
+            return agents[0].slot if on_ample_agents >= entry.size else None
+
+        search(need.vector, note)
+        for agent in pool.reserved_for(entry.client.role.lineage, scope, reservations):
+            found[agent] = self.places_in(entry, bundle_of(agent))
+        self.looks += len(found)
+        return found
+
+
+def most_per_agent(entry: Entry) -> int:
+    assert entry.demand is not None
+    return min(entry.demand.per_agent or entry.size, entry.size) if entry.need.is_plain else 1
+
+
+def same_of(entry: Entry) -> str:
+    return entry.demand.same if entry.demand else ""
+
+
+def groups_of(entry: Entry, agents: Iterable[Agent]) -> list[list[Agent]]:
+    """The agents that may be in its gang together."""
+    if not (key := same_of(entry)):
+        return [list(agents)]
+    groups: dict[str | None, list[Agent]] = {}
+    for agent in agents:
+        value = agent.spec.attributes.get(key) or constraint_values(agent.spec).get(key)
+        groups.setdefault(value, []).append(agent)
+    return [group for value, group in groups.items() if value is not None]
+
+
+def pack(entry: Entry, places: Mapping[Agent, int]) -> Places | None:
+    """The fewest agents, in the group with the least to spare. Of agents that are alike, the earlier are taken."""
+    ranked = ((sum([places[each] for each in group]), group) for group in groups_of(entry, places))
+    packed = [(_fill(entry.size, group, places), total) for total, group in ranked if total >= entry.size]
+    return min(packed, key=lambda each: (len(each[0]), each[1]))[0] if packed else None
+
+
+def _fill(size: int, agents: list[Agent], places: Mapping[Agent, int]) -> Places:
+    agents, chosen = sorted(agents, key=places.__getitem__, reverse=True), {}
+    for index, agent in enumerate(agents):
+        if places[agent] >= size:
+            # The rest goes where it leaves least, so that roomier agents stay whole.
+            enough = [each for each in agents[index:] if places[each] >= size]
+            chosen[min(enough, key=places.__getitem__)] = size
+            break
+        chosen[agent], size = places[agent], size - places[agent]
+    return chosen
+
+
+def _most_together(entry: Entry, places: Mapping[Agent, int]) -> int:
+    return max((sum([places[each] for each in group]) for group in groups_of(entry, places)), default=0)
