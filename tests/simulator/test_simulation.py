@@ -1,5 +1,6 @@
 """Small workloads whose figures can be worked out by hand, and random ones that must keep every rule."""
 
+import dataclasses
 import math
 import random
 from collections import Counter
@@ -14,7 +15,7 @@ from evenhand.simulator.simulation.figures import compare
 from evenhand.simulator.simulation.outcome import Cause, OfferStyle, Policy
 from evenhand.simulator.simulation.run import simulate
 from evenhand.simulator.simulation.virtual_master import VirtualMaster
-from evenhand.simulator.workload import Task, Workload
+from evenhand.simulator.workload import Gang, Task, Workload
 from tests.allocator.rig import policy
 
 BOTH_STYLES = pytest.mark.parametrize("style", OfferStyle)
@@ -27,6 +28,10 @@ def machine(name="m", resources="cpus:4;mem:4096", **attributes):
 def tasks(role="a", shape="cpus:1", copies=1, at=0, lasting=100, where=(), preemptible=False, owner="", limit=0):
     constraints = tuple(map(Constraint.parse, where))
     return Task(role, at, lasting, Resources.parse(shape), copies, constraints, preemptible, owner, limit)
+
+
+def gang(size, *arguments, per_agent=0, same="", **options):
+    return dataclasses.replace(tasks(*arguments, **options), gang=Gang(size, per_agent, same))
 
 
 def run(*work, machines=None, roles=None, style=OfferStyle.REQUESTS, period=0, **settings):
@@ -316,6 +321,49 @@ def test_progress_counts_the_tasks_that_have_started():
     assert told == sorted(told) and told[0] == (0, 1000) and told[-1][0] > 500
 
 
+THREE = [machine(f"m{number}", "cpus:4;mem:4096;gpus:4", rack=rack) for number, rack in enumerate("xxy")]
+
+
+def test_rival_gangs_run_one_after_the_other_and_each_counts_as_one_task():
+    figures = run(gang(3, "a", "cpus:4"), gang(3, "b", "cpus:4"), machines=THREE, period=200)
+    assert (figures.tally.started, figures.tally.waits.mean, figures.tally.waits.max) == (2, close(50), close(100))
+    assert figures.tally.bounded_slowdown == close(1.5, 0.01)
+    assert figures.utilisation["cpus"] == close(1, 0.001) and figures.timeline.utilisation["cpus"][150] == 1
+    assert figures.roles["a"].share == close(0.5, 0.001) and figures.timeline.waiting_tasks[50] == 1
+
+
+def test_with_classic_offers_the_members_of_a_gang_start_independently():
+    figures = run(gang(3, "a", "cpus:4"), machines=THREE[:2], style=OfferStyle.CLASSIC)
+    assert (figures.tally.started, figures.tally.waits.max) == (3, close(100))
+
+
+@pytest.mark.parametrize("work", [gang(4, "a", "cpus:4"), gang(4, per_agent=1), gang(3, "a", "cpus:4", same="rack")])
+def test_a_gang_that_can_never_fit_holds_nothing_up(work):
+    figures = run(work, tasks("a", at=1), machines=THREE)
+    assert [(cause.kind, count) for cause, count in figures.tally.never_started.items()] == [
+        (ReasonKind.GANG_TOO_LARGE, 1)
+    ]
+    assert figures.tally.waits.max == close(0)
+
+
+def test_a_gang_is_stopped_once_at_its_time_limit():
+    figures = run(gang(3, "a", "cpus:4", limit=40), gang(3, "a", "cpus:4", at=1), machines=THREE)
+    assert (figures.tally.timed_out, figures.tally.evictions, figures.finished_after_seconds) == (1, 0, close(140))
+
+
+def test_an_evicted_gang_starts_again_whole():
+    work = gang(3, "a", "cpus:4", lasting=5000, preemptible=True), tasks("b", "cpus:4", at=1000)
+    figures = run(*work, machines=THREE, roles={"b": policy(guarantee="cpus:4")})
+    assert (figures.tally.started, figures.tally.evictions, figures.launches) == (2, 1, 3)
+    assert figures.finished_after_seconds == close(6100 + figures.roles["b"].tally.waits.max, 1)
+
+
+def test_gpus_are_stranded_when_a_gang_has_enough_but_too_few_places():
+    scattered = gang(3, "a", "cpus:1;gpus:1", per_agent=1)
+    figures = run(scattered, gang(4, "b", "cpus:1;gpus:2", at=1), machines=THREE, period=200)
+    assert [figures.timeline.stranded_gpus[point] for point in (50, 150)] == [8, 0]
+
+
 def random_workload(rng):
     sizes = ["cpus:4;mem:4096", "cpus:8;mem:8192;gpus:2", "cpus:2;cpus(a):2;mem:8192;gpus:1"]
     machines = [machine(f"m{index}", rng.choice(sizes), rack=rng.choice("xy")) for index in range(4)]
@@ -331,6 +379,9 @@ def random_workload(rng):
         )
         for _ in range(40)
     ]
+    for index in rng.sample(range(len(work)), 10):
+        shape = Gang(rng.randint(1, 4), rng.choice([0, 0, 1]), rng.choice(["", "", "rack"]))
+        work[index] = dataclasses.replace(work[index], gang=shape)
     return Workload(machines, sorted(work, key=lambda task: task.arrival))
 
 
@@ -344,17 +395,24 @@ def test_every_task_runs_once_in_full_and_nothing_is_overbooked(seed, style):
     outcome = simulate(workload, Policy("p", ROLES, style), seed)
     machines, complete = {each.id: each for each in workload.machines}, Counter()
     for attempt in outcome.attempts:
-        now, spec, kind = attempt.started_at, machines[attempt.machine], attempt.kind
-        assert attempt.queued_at < now < math.inf
-        assert all(rule.allows(spec.attributes[rule.key]) for rule in kind.constraints)
+        now, specs, kind = attempt.started_at, [machines[each] for each in attempt.machines], attempt.kind
+        assert attempt.queued_at < now < math.inf and len(specs) == kind.members
+        assert all(rule.allows(spec.attributes[rule.key]) for rule in kind.constraints for spec in specs)
+        if kind.gang:
+            assert max(Counter(attempt.machines).values()) <= (kind.gang.per_agent or kind.members)
+            assert len({spec.attributes.get(kind.gang.same) for spec in specs}) == 1
         assert kind.preemptible if attempt.evicted else attempt.ended_at == now + attempt.duration
         complete[attempt.number] += not attempt.evicted
         running = [each for each in outcome.attempts if each.started_at <= now < each.ended_at]
-        beside = sum((each.kind.shape for each in running if each.machine == spec.id), Resources())
-        of_b = sum((each.kind.shape for each in running if is_within(each.kind.role, "b")), Resources())
-        assert spec.resources.flattened().contains(beside) and Resources.of(cpus=6, gpus=1, mem=1e6).contains(of_b)
+        members = [(each.kind, place) for each in running for place in each.machines]
+        for spec in specs:
+            beside = sum((each.shape for each, place in members if place == spec.id), Resources())
+            assert spec.resources.flattened().contains(beside)
+        of_b = sum((each.shape for each, _ in members if is_within(each.role, "b")), Resources())
+        assert Resources.of(cpus=6, gpus=1, mem=1e6).contains(of_b)
     never = sum(counts.total() for counts in outcome.never_started.values())
-    assert set(complete.values()) == {1} and len(complete) + never == sum(task.copies for task in workload.tasks)
+    expected = sum(task.launches if style is OfferStyle.CLASSIC else task.copies for task in workload.tasks)
+    assert set(complete.values()) == {1} and len(complete) + never == expected
 
 
 def test_the_same_seed_gives_the_same_run_and_another_gives_another():
