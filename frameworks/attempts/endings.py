@@ -81,14 +81,17 @@ def first_cause(endings: Sequence[Ending]) -> Ending:
     """The one ending by which a gang's attempt is judged, from those of its tasks in the order in which they came.
 
     A lost task counts before one that failed, since its peers often crash before the master learns of the loss.
+    For the same reason, one that ran out of memory or time counts before other failures.
     """
 
     def rank(ending: Ending) -> int:
         if ending.state is TaskState.FINISHED:
-            return 4
+            return 5
         if ending.reason in (TaskReason.GANG_BROKEN, TaskReason.KILLED_BY_FRAMEWORK):
-            return 3
-        return {Blame.PERSON: 0, Blame.TASK: 2}.get(ending.blame, 1)
+            return 4
+        if ending.blame is Blame.TASK:
+            return 2 if ending.reason in (TaskReason.OUT_OF_MEMORY, TaskReason.TIME_LIMIT) else 3
+        return 0 if ending.blame is Blame.PERSON else 1
 
     return min(endings, key=rank)
 

@@ -83,6 +83,8 @@ FINISHED, LOST = ending("finished", "exited", exit_code=0), ending("gone", "agen
     [
         ([FINISHED], STOPPED),
         ([FINISHED, STOPPED, ending("killed", "killed_by_framework")], CRASHED),
+        ([STOPPED, CRASHED], ending("failed", "out_of_memory")),
+        ([STOPPED, CRASHED], ending("failed", "time_limit")),
         ([STOPPED, CRASHED], LOST),
         ([STOPPED, CRASHED], ending("killed", "evicted")),
         ([CRASHED, LOST], ending("killed", "killed_by_operator")),
