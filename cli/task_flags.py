@@ -19,6 +19,7 @@ from evenhand.model.constraints import check_attribute_name
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.gangs import GANG_VARIABLES, MAX_GANG_SIZE
 from evenhand.model.resource_text import read_items
 from evenhand.model.resources import MAX_PORT, check_request
 from evenhand.model.roles import check_role
@@ -89,8 +90,15 @@ class TaskFlags:
         for flag, value in {"--per-agent": self.per_agent, "--same": self.same}.items():
             if value is not None and not self.gang:
                 raise invalid(flag, "is only for a gang: add --gang")
+        if self.gang and self.count > MAX_GANG_SIZE:
+            raise invalid("--count", f"a gang has at most {MAX_GANG_SIZE:,} copies, not {self.count:,}")
+        if self.gang and self.ports == MAX_PORT:
+            raise invalid("--ports", f"the maximum for a gang is {MAX_PORT - 1}, since it meets at one more")
         if self.same is not None:
             check_attribute_name("--same", self.same)
+        env = _read_environment(self.env)
+        if self.gang:
+            check_variables_free("--env", env, GANG_VARIABLES)
         folder = _read_folder(self.cwd)
         _check_program(self.command[0], folder)
         return {
@@ -99,7 +107,7 @@ class TaskFlags:
             "resources": _read_size(self.resources, cpus=self.cpus, mem=self.mem, gpus=self.gpus),
             "ports": self.ports,
             "constraints": _read_constraints(self.where),
-            "env": _read_environment(self.env),
+            "env": env,
             "preemptible": self.preemptible,
             "cwd": folder,
             "gang": self.gang,

@@ -50,6 +50,9 @@ async def run_command(
     A copy that is evicted, or lost through its machine's or the cluster's doing, runs again from the start as a batch
     job's would, and its status does not count. It fails instead if the start of piped input is no longer kept.
 
+    With `gang=True` the copies start together. If one ends badly the others are stopped, and either all run again or
+    the status is that of the first cause.
+
     A copy that passes its time limit gives 124. A limit above the role's maximum gives 1, without waiting.
 
     Setting `stop` kills them and gives 130; closing `stdout` kills them and gives 141. It raises EvenhandError for
@@ -62,6 +65,8 @@ async def run_command(
     config = find_config(master)
     template = TaskTemplate(name, command, role=role, resources=resources, **options)
     template.check_variables()
+    # Refuses a count that is too large, before any master is called.
+    template.demand("check", count)
 
     async def subscribe(stack: contextlib.AsyncExitStack, operator: Operator) -> Framework:
         roles = [role or template.with_role_for(await retry_if_overloaded(operator.authenticate)).charged_role]

@@ -5,8 +5,10 @@ import contextlib
 import math
 import signal
 import time
-from dataclasses import dataclass, field
+from collections.abc import Coroutine
+from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any, TypeVar
 
 from evenhand.client import ConnectionChanged, Framework, Operator
 from evenhand.frameworks.attempts import (
@@ -17,6 +19,7 @@ from evenhand.frameworks.attempts import (
     RetryPolicy,
     TaskTemplate,
     Verdict,
+    first_cause,
 )
 from evenhand.frameworks.rate_limit import retry_if_overloaded
 from evenhand.frameworks.run.notes import TaskNotes, WaitNotice
@@ -37,20 +40,35 @@ _LAST_OUTPUT_SECONDS = 1.0
 _MAX_UNRELAYED = 256
 _STARTED = (TaskState.RUNNING, TaskState.KILLING, TaskState.FINISHED, TaskState.FAILED, TaskState.KILLED)
 
+_Result = TypeVar("_Result")
+
+
+@dataclass(slots=True)
+class _Attempt:
+    """The tasks that are launched, judged and run again as one: a single copy, or all those of a gang."""
+
+    index: int
+    history: AttemptHistory
+    number: int
+    started_at: float | None = None
+    is_broken: bool = False
+    # In the order in which they came.
+    endings: dict[Ending, TaskUpdate] = field(default_factory=dict)
+    relays: list[Relay] = field(default_factory=list)
+    # By task id. Each tells why some of the output may be missing, if it may.
+    last_output: dict[str, asyncio.Task[str]] = field(default_factory=dict)
+
 
 @dataclass(slots=True)
 class _Copy:
-    """The fields after `history` are those of its present task."""
-
-    index: int
-    history: AttemptHistory = field(default_factory=AttemptHistory)
-    agent_id: str = ""
-    started_at: float | None = None
+    attempt: _Attempt
+    agent_id: str
     relay: Relay | None = None
+    was_unreachable: bool = False
 
 
 class Copies:
-    """`status` is the first exit status that is not 0, of a copy that does not run again.
+    """`status` is the first exit status that is not 0, of a copy that does not run again, or of a gang's first cause.
 
     Failing that it is 1 if a file or a pipe has had a lost attempt's stdout, which its reader would take for data.
     """
@@ -75,15 +93,17 @@ class Copies:
         self._notes = TaskNotes(err)
         self._feeds = None if source is None else Feeds(operator, source, err, self._may_start_more)
         self._wait_notice = WaitNotice(operator, err, lambda: bool(self._live))
-        self._queue = LaunchQueue(range(count))
+        # A gang takes one place in the queue.
+        self._tasks_per_attempt = count if template.gang else 1
+        self._queue = LaunchQueue(range(1 if template.gang else count))
         self._refusing = RefusingAgents()
         self._last_refusal: TaskUpdate | None = None
         # By index, those that run again. They are queued once their output is written, so that attempts do not mix.
-        self._returning: dict[int, _Copy] = {}
+        self._returning: dict[int, AttemptHistory] = {}
         # By task id.
         self._live: dict[str, _Copy] = {}
         self._relays: set[Relay] = set()
-        self._closings: set[asyncio.Task[None]] = set()
+        self._closings: set[asyncio.Task[Any]] = set()
         self._unrelayed = 0
         self._has_lost_stdout = False
         self._paused = False
@@ -122,12 +142,15 @@ class Copies:
         """Launches no more, and returns when the others have ended."""
         self._launch_no_more()
         if self._live:
-            await asyncio.gather(*(retry_if_overloaded(partial(self._framework.kill, each)) for each in self._live))
+            await self._kill_live()
             await self._all_ended.wait()
 
     @property
     def may_be_running(self) -> bool:
         return bool(self._live)
+
+    async def _kill_live(self) -> None:
+        await asyncio.gather(*(retry_if_overloaded(partial(self._framework.kill, each)) for each in self._live))
 
     def _may_start_more(self) -> bool:
         """Whether a copy is known to need the input from its start. That one may be lost is too rare to keep it all."""
@@ -140,7 +163,10 @@ class Copies:
                 async with self._turn_to_call:
                     await self._launch(event)
             elif isinstance(event, TaskUpdate) and event.task_id in self._live:
-                self._follow(self._live[event.task_id], event)
+                copy = self._live[event.task_id]
+                self._follow(copy, event)
+                if self._template.gang:
+                    await self._stop_if_broken(copy.attempt, event)
             elif isinstance(event, Waiting) and self._queue:
                 self._note_waiting(event)
             elif isinstance(event, ConnectionChanged):
@@ -165,10 +191,10 @@ class Copies:
         while True:
             queue, now = self._queue, time.monotonic()
             due_at = queue.advance(now, lambda: (copy.agent_id for copy in self._live.values()), hopeless.__contains__)
-            refusing, avoided = self._refusing.ids(now), queue.avoided
+            refusing, avoided, size = self._refusing.ids(now), queue.avoided, self._tasks_per_attempt
             entries = [
-                self._template.demand(_ELSEWHERE, queue.for_other_agents, sorted({*refusing, *avoided})),
-                self._template.demand(_ANYWHERE, queue.for_any_agent, refusing),
+                self._template.demand(_ELSEWHERE, queue.for_other_agents * size, sorted({*refusing, *avoided})),
+                self._template.demand(_ANYWHERE, queue.for_any_agent * size, refusing),
             ]
             request = partial(self._framework.request, [entry for entry in entries if entry.count])
             answers = {answer.id: answer for answer in await retry_if_overloaded(request)}
@@ -189,6 +215,9 @@ class Copies:
         reason = next((each for each in waiting.reasons if each.kind is ReasonKind.TIME_LIMIT), None)
         if reason is None:
             self._wait_notice.set_reason(waiting)
+            is_last_choice = waiting.demand is not None and waiting.demand.id == _ANYWHERE
+            if is_last_choice and waiting.reasons[0].kind is ReasonKind.GANG_TOO_LARGE:
+                self._wait_notice.hurry()
             return
         # No room that comes free would start it.
         self.status = self.status or 1
@@ -202,13 +231,14 @@ class Copies:
         self._check_all_ended()
 
     async def _launch(self, offer: Offer) -> None:
-        room = offer.entries
+        room = {entry_id: units // self._tasks_per_attempt for entry_id, units in offer.entries.items()}
         if self._unrelayed >= _MAX_UNRELAYED:
             self._paused, room = True, {}
             await retry_if_overloaded(self._framework.suppress)
         retries = self._queue.take_for(offer.agent_id, room.get(_ELSEWHERE, 0), time.monotonic())
-        tasks = [self._task_for(index, offer, _ELSEWHERE) for index in retries]
-        tasks += [self._task_for(index, offer, _ANYWHERE) for index in self._queue.take(room.get(_ANYWHERE, 0))]
+        others = self._queue.take(room.get(_ANYWHERE, 0))
+        tasks = [task for index in retries for task in self._tasks_for(index, offer, _ELSEWHERE)]
+        tasks += [task for index in others for task in self._tasks_for(index, offer, _ANYWHERE)]
         if retries:
             self._demand_changed.set()
         if not self._queue:
@@ -219,10 +249,14 @@ class Copies:
         else:
             await retry_if_overloaded(partial(self._framework.decline, offer, refuse_seconds=0))
 
-    def _task_for(self, index: int, offer: Offer, entry_id: str) -> TaskSpec:
-        earlier = self._returning.pop(index, None)
-        copy = _Copy(index, earlier.history if earlier else AttemptHistory(), offer.agent_id)
-        attempt = copy.history.count_launch()
+    def _tasks_for(self, index: int, offer: Offer, entry_id: str) -> list[TaskSpec]:
+        history = self._returning.pop(index, None) or AttemptHistory()
+        attempt = _Attempt(index, history, history.count_launch())
+        agent_ids = [place.agent_id for place in offer.gang for _ in range(place.tasks)] or [offer.agent_id]
+        return [self._task_for(index + rank, _Copy(attempt, each), entry_id) for rank, each in enumerate(agent_ids)]
+
+    def _task_for(self, index: int, copy: _Copy, entry_id: str) -> TaskSpec:
+        attempt = copy.attempt.number
         task_id = self._template.name[:_LONGEST_TASK_ID]
         task_id += (f"-{index}" if self._count > 1 else "") + (f".{attempt}" if attempt > 1 else "")
         self._live[task_id] = copy
@@ -240,8 +274,9 @@ class Copies:
 
     def _follow(self, copy: _Copy, update: TaskUpdate) -> None:
         self._notes.follow_agent(update)
-        if copy.started_at is None and update.state is TaskState.RUNNING:
-            copy.started_at = time.monotonic()
+        copy.was_unreachable |= update.state is TaskState.UNREACHABLE
+        if copy.attempt.started_at is None and update.state is TaskState.RUNNING:
+            copy.attempt.started_at = time.monotonic()
         if copy.relay is None and update.state in _STARTED and update.reason is not TaskReason.USER_REFUSED:
             copy.relay = Relay(
                 self._operator,
@@ -252,13 +287,23 @@ class Copies:
                 master_is_away=lambda: not self._framework.connected,
             )
             self._relays.add(copy.relay)
+            copy.attempt.relays.append(copy.relay)
         if update.state.is_terminal:
             self._end(copy, update)
         elif self._feeds is not None and copy.relay is not None:
             self._feeds.start(update.launch_id)
 
+    async def _stop_if_broken(self, attempt: _Attempt, update: TaskUpdate) -> None:
+        """The master stops a gang too, but one that has just taken over may not know yet that it is broken."""
+        if update.state.is_terminal and update.state is not TaskState.FINISHED and not attempt.is_broken:
+            attempt.is_broken = True
+            await self._kill_live()
+
     def _end(self, copy: _Copy, update: TaskUpdate) -> None:
-        now, ending = time.monotonic(), Ending.of(update, copy.agent_id)
+        now, attempt = time.monotonic(), copy.attempt
+        judged = _as_lost(update) if self._template.gang and copy.was_unreachable else update
+        ending = Ending.of(judged, copy.agent_id)
+        attempt.endings[ending] = judged
         del self._live[update.task_id]
         if self._feeds is not None:
             self._feeds.stop(update.launch_id)
@@ -267,56 +312,78 @@ class Copies:
         if update.reason is TaskReason.USER_REFUSED:
             self._refusing.note(copy.agent_id, update.message, now)
             self._last_refusal = update
-        verdict = copy.history.judge(ending, _POLICY, now, None if copy.started_at is None else now - copy.started_at)
-        has_input = self._feeds is None or self._feeds.can_start_over
-        if verdict is Verdict.AGAIN and has_input and not self._stopping:
-            self._returning[copy.index] = copy
-        else:
-            self.status = self.status or _exit_status(update)
-        if ending.was_turned_away:
-            self._requeue(copy)
-        else:
+        if not ending.was_turned_away:
             # Once a task's end is acknowledged, its agent may delete its output.
             self._framework.defer(update)
             self._unrelayed += 1
-            lacks_input = verdict is Verdict.AGAIN and not has_input
-            closing = asyncio.create_task(self._close(copy, update, lacks_input=lacks_input))
-            self._closings.add(closing)
-            closing.add_done_callback(self._closings.discard)
+            attempt.last_output[update.task_id] = self._start_closing(self._finish_output(copy, update))
+        if len(attempt.endings) == self._tasks_per_attempt:
+            self._judge(attempt, now)
         if self._queue.for_other_agents or update.state is TaskState.ERROR:
             self._demand_changed.set()
         self._check_all_ended()
 
-    async def _close(self, copy: _Copy, update: TaskUpdate, *, lacks_input: bool) -> None:
+    def _judge(self, attempt: _Attempt, now: float) -> None:
+        ending, history = first_cause(list(attempt.endings)), attempt.history
+        verdict = history.judge(ending, _POLICY, now, None if attempt.started_at is None else now - attempt.started_at)
+        has_input = self._feeds is None or self._feeds.can_start_over
+        if verdict is Verdict.AGAIN and has_input and not self._stopping:
+            self._returning[attempt.index] = history
+        else:
+            self.status = self.status or _exit_status(attempt.endings[ending])
+        if attempt.last_output:
+            # It counts even if it broke because one of its tasks was turned away.
+            history.launches = attempt.number
+            lacks_input = verdict is Verdict.AGAIN and not has_input
+            self._start_closing(self._close(attempt, attempt.endings[ending], lacks_input=lacks_input))
+        else:
+            self._requeue(attempt)
+
+    def _start_closing(self, work: Coroutine[Any, Any, _Result]) -> asyncio.Task[_Result]:
+        closing = asyncio.create_task(work)
+        self._closings.add(closing)
+        closing.add_done_callback(self._closings.discard)
+        return closing
+
+    async def _finish_output(self, copy: _Copy, update: TaskUpdate) -> str:
         fault = ""
         if copy.relay is not None:
             fault = await copy.relay.finish(_LAST_OUTPUT_SECONDS if _agent_is_gone(update) else None)
             self._relays.discard(copy.relay)
         self._framework.acknowledge(update)
-        runs_again = copy.index in self._returning
-        if runs_again and copy.relay is not None:
-            copy.relay.end_lines()
+        return fault
+
+    async def _close(self, attempt: _Attempt, cause: TaskUpdate, *, lacks_input: bool) -> None:
+        faults = {task_id: await output for task_id, output in attempt.last_output.items()}
+        runs_again = attempt.index in self._returning
+        for relay in attempt.relays if runs_again else ():
+            relay.end_lines()
             # Whoever asks for `preemptible` expects a copy to start over.
-            if update.reason is not TaskReason.EVICTED and not self._out.is_terminal:
-                self._has_lost_stdout |= copy.relay.has_stdout
+            if cause.reason is not TaskReason.EVICTED and not self._out.is_terminal:
+                self._has_lost_stdout |= relay.has_stdout
         self._notes.explain_ending(
-            update, runs_again=runs_again, lacks_input=lacks_input, is_lost_too_often=copy.history.is_lost_too_often
+            cause,
+            runs_again=runs_again,
+            lacks_input=lacks_input,
+            is_lost_too_often=attempt.history.is_lost_too_often,
+            ends_gang=self._tasks_per_attempt > 1 and not self._stopping,
         )
-        if fault:
-            self.status = self.status or int(not runs_again)
-            self._err.note(f"the output of {update.task_id} is not whole: {fault}")
+        for task_id, fault in faults.items():
+            if fault:
+                self.status = self.status or int(not runs_again)
+                self._err.note(f"the output of {task_id} is not whole: {fault}")
         # Last lines and notes are only queued so far, and a stalled reader would let them pile up.
         await asyncio.gather(self._out.write(b""), self._err.write(b""))
-        self._unrelayed -= 1
-        self._requeue(copy)
+        self._unrelayed -= len(faults)
+        self._requeue(attempt)
         if self._paused and self._queue and self._unrelayed <= _MAX_UNRELAYED // 2:
             self._paused = False
             # A request resumes offers.
             self._demand_changed.set()
 
-    def _requeue(self, copy: _Copy) -> None:
-        if copy.index in self._returning:
-            self._queue.add(copy.index, copy.history)
+    def _requeue(self, attempt: _Attempt) -> None:
+        if attempt.index in self._returning:
+            self._queue.add(attempt.index, attempt.history)
             self._demand_changed.set()
 
     def _check_all_ended(self) -> None:
@@ -335,6 +402,15 @@ def _exit_status(update: TaskUpdate) -> int:
     if update.signal:
         return SIGNALED + update.signal
     return update.exit_code or (SIGNALED + signal.SIGTERM if update.state is TaskState.KILLED else 1)
+
+
+def _as_lost(update: TaskUpdate) -> TaskUpdate:
+    """A gang's task that was out of reach broke the gang, even if it then crashed for want of its peers."""
+    effects = (TaskReason.EXITED, TaskReason.SIGNALED, TaskReason.GANG_BROKEN, TaskReason.KILLED_BY_FRAMEWORK)
+    if update.state is TaskState.FINISHED or update.reason not in effects:
+        return update
+    message = f"agent {update.agent_id} was unreachable"
+    return replace(update, state=TaskState.GONE, reason=TaskReason.AGENT_UNREACHABLE, message=message)
 
 
 def _agent_is_gone(update: TaskUpdate) -> bool:

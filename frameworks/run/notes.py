@@ -26,7 +26,13 @@ _SECONDS_BETWEEN_NOTES = 5.0
 # An expected start is told again when it has moved by this much, and by half of the wait that was told.
 _NOTABLE_MOVE_SECONDS = 300.0
 # To the user these are one cause, and on a busy cluster they follow each other all the time.
-_NO_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.IN_OFFER, ReasonKind.FAIR_SHARE)
+_NO_ROOM = (
+    ReasonKind.CLUSTER_FULL,
+    ReasonKind.FRAGMENTED,
+    ReasonKind.IN_OFFER,
+    ReasonKind.FAIR_SHARE,
+    ReasonKind.GANG_SHORT,
+)
 _ROOM_IS_COMING = (ReasonKind.HOLDING, ReasonKind.EVICTING)
 _NO_MASTER = ("no master",)
 
@@ -37,7 +43,7 @@ class TaskNotes:
     def __init__(self, err: Sink) -> None:
         self._err = err
         self._unreachable_agents: set[str] = set()
-        self._refusals: set[str] = set()
+        self._refusals: set[tuple[str, bool]] = set()
 
     def follow_agent(self, update: TaskUpdate) -> None:
         agent = update.agent_id
@@ -59,14 +65,16 @@ class TaskNotes:
         runs_again: bool = False,
         lacks_input: bool = False,
         is_lost_too_often: bool = False,
+        ends_gang: bool = False,
     ) -> None:
-        """Says nothing if the command ended by itself, or at this framework's wish."""
-        if update.state is TaskState.FINISHED or update.reason in (TaskReason.EXITED, TaskReason.KILLED_BY_FRAMEWORK):
+        """Says nothing if the command ended by itself, or at this framework's wish, unless that `ends_gang`."""
+        is_expected = update.reason in (TaskReason.EXITED, TaskReason.KILLED_BY_FRAMEWORK, TaskReason.GANG_BROKEN)
+        if update.state is TaskState.FINISHED or (is_expected and not ends_gang):
             return
         if could_not_start(update):
-            if update.message in self._refusals:
+            if (update.message, runs_again) in self._refusals:
                 return
-            self._refusals.add(update.message)
+            self._refusals.add((update.message, runs_again))
         line = f"{update.task_id} {Ending.of(update, update.agent_id).words}"
         if update.reason is TaskReason.OUT_OF_MEMORY:
             line += ": raise --mem"
@@ -78,7 +86,7 @@ class TaskNotes:
             line += "; it cannot run again, as the start of the piped input is no longer kept: redirect it from a file"
         elif is_lost_too_often:
             line += f"; it was lost {MAX_LOSSES} times, and will not run again"
-        self._err.note(line)
+        self._err.note(f"the gang stopped because {line}" if ends_gang else line)
 
     def explain_time_limit(self, seconds: float, reason: Reason) -> None:
         asked, most = format_duration(seconds), format_duration(reason.seconds)
@@ -114,11 +122,19 @@ class WaitNotice:
         self._stay_quiet(_QUIET_SECONDS)
         self._changed.set()
 
+    def hurry(self) -> None:
+        """The reason is not one that passes in a moment, so it is told at once."""
+        self._quiet_until = 0.0
+        self._changed.set()
+
     async def run(self) -> None:
         while True:
             await self._changed.wait()
             while (seconds := self._quiet_until - time.monotonic()) > 0:
-                await asyncio.sleep(seconds)
+                self._changed.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(seconds):
+                        await self._changed.wait()
             self._changed.clear()
             if not (self._is_connected or self._has_live_copies() or self._told == _NO_MASTER):
                 self._tell("the master cannot be reached; waiting for it", _NO_MASTER)

@@ -48,6 +48,14 @@ def test_size_flags_combine(user, flags, size):
         (["--where", "gpus>=2"], "--where"),
         (["--role", "a//b"], "--role"),
         (["--env", "NOT_SET_ANYWHERE"], "--env"),
+        (["--gang", "--count", "1025"], "--count: a gang has at most 1,024 copies"),
+        (["--per-agent", "2"], "--per-agent: is only for a gang"),
+        (["--same", "rack"], "--same: is only for a gang"),
+        (["--gang", "--per-agent", "0"], "--per-agent"),
+        (["--gang", "--same", "rack=a"], "--same"),
+        (["--gang", "--same", ""], "--same"),
+        (["--gang", "--ports", "65535"], "--ports"),
+        (["--gang", "--env", "EVENHAND_GANG_RANK=1"], "--env"),
     ],
 )
 def test_bad_flags_are_refused_by_name(shell, flags, named):
