@@ -59,6 +59,18 @@ async def test_commands_run_once_each_and_a_failure_shows(cluster, tmp_path, nam
     assert {"finished: true", "failed: exit 3"} <= set(lines)
 
 
+async def test_a_gang_meets_and_ends_with_its_first_failure(tmp_path):
+    async with LocalCluster(agents=2, resources="cpus:2;mem:1024") as cluster:
+        meet = f"echo $RANK >> {tmp_path}/log; until [ $(wc -l < {tmp_path}/log) = 3 ]; do sleep 0.02; done"
+        status, lines, errors = await example(cluster.config_path, "gang", "--count=3", meet)
+        assert (status, errors) == (0, "")
+        assert any(re.fullmatch(r"offered \d on agent-\d, \d on agent-\d", line) for line in lines)
+        assert sorted((tmp_path / "log").read_text().split()) == list("012")
+        status, lines, _ = await example(cluster.config_path, "gang", "--per-agent=1", "[ $RANK = 0 ] && sleep 600")
+    assert status == 1
+    assert [line.partition(":")[0] for line in lines[-2:]] == ["rank-1 failed", "rank-0 killed"]
+
+
 async def test_a_graph_runs_in_order_with_retries(cluster, tmp_path):
     (tmp_path / "graph.toml").write_text(f"""
         last = {{ command = "echo last >> {tmp_path}/log", needs = ["flaky", "first"] }}
