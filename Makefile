@@ -6,7 +6,7 @@ INSTALLED := $(VENV)/installed
 FOLDERS := agent allocator cli client frameworks local master model simulator store wire workqueue
 TREE := build/tree
 
-.PHONY: install demo test simulate bench lint format stubs check-stubs promise tree clean
+.PHONY: install install-recipes demo test simulate bench lint format stubs check-stubs promise tree clean
 
 install: $(INSTALLED)
 
@@ -18,6 +18,10 @@ $(RUNNABLE): pyproject.toml
 $(INSTALLED): $(RUNNABLE)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	@touch $@
+
+# PyTorch and Ray are large, so `make test` does not install them.
+install-recipes: $(INSTALLED)
+	$(BIN)/pip install --quiet --editable '.[recipes]'
 
 demo: $(RUNNABLE)
 	$(BIN)/evenhand demo

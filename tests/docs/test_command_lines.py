@@ -18,6 +18,8 @@ WRONG_WEB = {
     "docs/reference/job-rules.md": WEB.replace("600", "601") + 'min_available = "80%"\n',
     "docs/reference/job-file.md": WEB + "batchsize = 2\n",
 }
+# These have tests of their own. Gangs need several agents.
+RUN_APART = ("README.md", "docs/members/gangs.md")
 
 
 def why_it_is_only_parsed(words):
@@ -59,7 +61,7 @@ def without_times(text):
     return re.sub(r"(waited|in about) \d+s", r"\1", text)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page != "README.md" and runnable(page)])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in RUN_APART and runnable(page)])
 def test_a_pages_commands_run_in_order(page, cluster, tmp_path, capfd):
     write_files(tmp_path)
     for line in runnable(page):

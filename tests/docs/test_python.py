@@ -28,6 +28,7 @@ def reference(containing):
 
 FOR_A_CALLER = guide("operator.authenticate(")
 PREEMPTIBLE = guide("preemptible=True")
+GANG = guide("gang=True")
 SHARDS = guide("case ShardChanged")
 HEALTH = guide("HealthCheck(")
 REPLACING = guide("last_update_of_web_0")
@@ -36,7 +37,7 @@ PUBLISHING = guide("Endpoint(")
 EVENTS = reference("operator.events(")
 AGENT = reference("Agent(")
 MESOS = block("docs/reference/mesos-api.md", "python")
-FRAGMENTS = {FOR_A_CALLER, PREEMPTIBLE, SHARDS, HEALTH, REPLACING, RESTARTING, PUBLISHING, EVENTS, AGENT, MESOS}
+FRAGMENTS = {FOR_A_CALLER, PREEMPTIBLE, GANG, SHARDS, HEALTH, REPLACING, RESTARTING, PUBLISHING, EVENTS, AGENT, MESOS}
 
 BARE = block("docs/framework-authors/any-language.md", "python")
 RUN_ELSEWHERE = {
@@ -44,6 +45,7 @@ RUN_ELSEWHERE = {
     guide("# test_squares.py"): "frameworks/test_examples.py::test_the_code_in_the_guide_runs",
     BARE: "frameworks/test_any_language.py::test_the_documented_exchange",
     block("docs/members/dask.md", "python"): "frameworks/test_dask.py::test_the_documented_script",
+    **dict.fromkeys(blocks("python", page="docs/members/gangs.md"), "docs/test_gangs.py::test_a_recipe"),
 }
 
 
@@ -100,6 +102,13 @@ async def test_asking_for_preemptible_tasks(cluster):
     async with Framework("borrower") as framework:
         await run(PREEMPTIBLE, names_for(framework=framework))
         assert (await next_event(framework, Offer)).preemptible
+
+
+async def test_launching_a_gang(cluster):
+    async with Framework("trainer") as framework:
+        await run(GANG, names_for(framework=framework))
+        ended = [await next_event(framework, TaskUpdate, state=TaskState.FINISHED) for _ in range(2)]
+    assert {update.task_id for update in ended} == {"rank-0", "rank-1"}
 
 
 async def test_following_a_shard():
