@@ -38,8 +38,11 @@ class Cluster:
     def processes(self):
         return [*self.masters, *self.agents.values()]
 
-    async def start(self, *, masters=1, agents=1, flags=(), state_in=None):
-        """`flags` are the masters'. Their folders go in `state_in`, if that is given."""
+    async def start(self, *, masters=1, agents=1, flags=(), state_in=None, first_task_port=None):
+        """`flags` are the masters'. Their folders go in `state_in`, if that is given.
+
+        For tasks that listen, each agent gets ten ports of its own from `first_task_port` on.
+        """
         for number in range(masters):
             name, port = f"master{number}", self._ports.enter_context(reserved_port())
             self.masters.append(Master((state_in or self.folder) / name, self.folder / f"{name}.log", port, flags))
@@ -51,7 +54,9 @@ class Cluster:
         addresses = ",".join(master.address for master in self.masters)
         self.config = ClientConfig(addresses, (first.folder / "admin.token").read_text(), fingerprint)
         for number in range(agents):
-            self._add_agent(f"agent{number}", (first.folder / "agent.token").read_text().strip())
+            port = first_task_port and first_task_port + 10 * number
+            resources = f"{_AGENT_RESOURCES};ports:[{port}-{port + 9}]" if port else _AGENT_RESOURCES
+            self._add_agent(f"agent{number}", (first.folder / "agent.token").read_text().strip(), resources)
         for process in [*others, *self.agents.values()]:
             process.start()
         await self.until(lambda: all(master.is_listening() for master in others))
@@ -97,8 +102,8 @@ class Cluster:
                 process.end()
             end_tasks_under(self.folder)
 
-    def _add_agent(self, name, token):
-        flags = [f"--master={self.config.master}", f"--id={name}", f"--resources={_AGENT_RESOURCES}"]
+    def _add_agent(self, name, token, resources):
+        flags = [f"--master={self.config.master}", f"--id={name}", f"--resources={resources}"]
         if self.config.ca_fingerprint:
             flags.append(f"--ca-fingerprint={self.config.ca_fingerprint}")
         log_file = self.folder / f"{name}.log"

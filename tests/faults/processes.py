@@ -27,6 +27,10 @@ class Served:
     def log(self):
         return self._log_file.read_text() if self._log_file.exists() else ""
 
+    @property
+    def pid(self):
+        return self._process.pid
+
     def start(self):
         assert self._process is None
         with self._log_file.open("ab") as log:
