@@ -250,7 +250,7 @@ def _grouped(agents: Iterable[Agent]) -> list[_Alike]:
         # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
         key: tuple[object, ...] = (id(total), free.vector, id(free.members))
         if not is_simple:
-            key += (agent.used, agent.active, agent.kept_for)
+            key += (agent.used, agent.active, agent.kept_for, *[each.kept[agent].total for each in agent.kept_for])
             key += tuple([(role, part.vector, id(part.members)) for role, part in free.reserved.items()])
         if key in groups:
             groups[key].agents.append(agent)

@@ -99,7 +99,8 @@ class Allocations:
         if self._shards.watches_load:
             self._shards.load_changed()
         if len(group.launches) == 1:
-            self._release(agent, group, ran_its_course=ran_its_course)
+            had_finished = group.kept_for is not None and group.kept_for.latest.state is TaskState.FINISHED
+            self._release(agent, group, ran_its_course=ran_its_course or had_finished)
         else:
             group.launches = tuple(each for each in group.launches if each is not launch)
             self._fit(agent, group)

@@ -18,9 +18,9 @@ class _Gang:
     # How many of its tasks this master has yet to hear of, and how many of the others have yet to end.
     unseen: int
     live: int = 0
-    tasks: dict[TaskRecord, None] = field(default_factory=dict)
+    members: dict[TaskRecord, None] = field(default_factory=dict)
     # Once it is broken: the reason, the grace period and the message of its kills.
-    kill: tuple[TaskReason, float | None, str] | None = None
+    ending: tuple[TaskReason, float | None, str] | None = None
 
 
 class Gangs:
@@ -41,7 +41,7 @@ class Gangs:
         member = task.launch.gang
         assert member is not None
         gang = self._gangs.get(member.gang_id) or _Gang(member.gang_id, member.size)
-        self._gangs[gang.id], gang.tasks[task] = gang, None
+        self._gangs[gang.id], gang.members[task] = gang, None
         gang.unseen, gang.live = gang.unseen - 1, gang.live + 1
         if is_adopted:
             self._review_soon(gang)
@@ -74,12 +74,12 @@ class Gangs:
     def keeps(self, task: TaskRecord) -> bool:
         """Whether an ended task is still needed."""
         gang = self._gang_of(task)
-        return gang.kill is None and (gang.live > 0 or gang.unseen > 0)
+        return gang.ending is None and (gang.live > 0 or gang.unseen > 0)
 
     def remove(self, task: TaskRecord) -> None:
         gang = self._gang_of(task)
-        del gang.tasks[task]
-        if not gang.tasks:
+        del gang.members[task]
+        if not gang.members:
             del self._gangs[gang.id]
             self._cluster.cancel_wake(self._review, gang)
 
@@ -88,8 +88,8 @@ class Gangs:
         return self._gangs[task.launch.gang.gang_id]
 
     def _break(self, gang: _Gang, kill: tuple[TaskReason, float | None, str]) -> None:
-        if gang.kill is None:
-            gang.kill = kill
+        if gang.ending is None:
+            gang.ending = kill
             self._review_soon(gang)
 
     def _review_soon(self, gang: _Gang) -> None:
@@ -97,15 +97,15 @@ class Gangs:
         self._cluster.wake_at(self._cluster.now, self._review, gang)
 
     def _review(self, gang: _Gang) -> None:
-        if gang.kill is None and gang.unseen > 0 and not self._cluster.awaited:
-            gang.kill = TaskReason.GANG_BROKEN, None, "some of its tasks were not found after a restart of the master"
-        if gang.kill is not None:
-            for task in [each for each in gang.tasks if each.kill is None]:
-                self._kill(task, *gang.kill)
+        if gang.ending is None and gang.unseen > 0 and not self._cluster.awaited:
+            gang.ending = TaskReason.GANG_BROKEN, None, "some of its tasks were not found after a restart of the master"
+        if gang.ending is not None:
+            for task in [each for each in gang.members if each.kill is None]:
+                self._kill(task, *gang.ending)
             self._settle_others(gang, None)
 
     def _settle_others(self, gang: _Gang, task: TaskRecord | None) -> None:
-        for each in [each for each in gang.tasks if each is not task and not each.unacknowledged]:
+        for each in [each for each in gang.members if each is not task and not each.unacknowledged]:
             self._settle(each)
 
 

@@ -149,6 +149,19 @@ async def in_offer(stage):
     return "offers to framework 'sitter'"
 
 
+async def gang_short(stage):
+    await stage.agent()
+    await stage.occupy(1)
+    await (await stage.ask(9)).request([Demand("work", Resources.of(cpus=1), 2, gang=True)])
+    return "1 of its 2 places is free"
+
+
+async def gang_too_large(stage):
+    await stage.agent()
+    await (await stage.ask(9)).request([Demand("work", Resources.of(cpus=1), 2, gang=True, per_agent=1)])
+    return "only 1 of its 2 places (at most 1 per agent)"
+
+
 async def fragmented(stage):
     for name in ("a1", "a2"):
         await stage.agent(name)
