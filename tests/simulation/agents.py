@@ -150,14 +150,20 @@ class AgentNode:
     def _spawn(self, core, launch, time_left):
         seconds, code = launch.task.command
         self.processes[launch.launch_id] = self.running[launch.launch_id] = process = Process(launch, watcher=core)
-        self._checks.task_started(self, launch)
+        self._checks.task_started(self, process)
         self._world.after(0, self._handle, core, ProcessStarted(launch.launch_id))
-        self._world.after(float(seconds), self._end, process, Exited(exit_code=int(code)))
+        self._world.after(float(seconds), self._exit, process, int(code))
         if time_left:
             lingering = self._world.rng.choice([0, 0, 2])
             self._world.after(time_left + lingering, self._end, process, Exited(signal=15, timed_out=True))
         if launch.task.health:
             self._world.after(0.5, self._judge, process, True)
+
+    def _exit(self, process, code):
+        if process.outcome is None and self._checks.gangs.keeps_waiting(process.launch):
+            self._world.after(1, self._exit, process, code)
+        else:
+            self._end(process, Exited(exit_code=code))
 
     def _judge(self, process, healthy):
         if process.outcome is None:

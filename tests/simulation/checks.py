@@ -6,6 +6,7 @@ from collections import Counter
 from evenhand.master.core.stored import FRAMEWORK, decode_state
 from evenhand.model import TaskReason, TaskState
 from evenhand.model.roles import AMOUNT_SETTINGS, DEFAULT_POLICY, is_within
+from tests.simulation.gang_checks import GangChecks
 from tests.simulation.policy_checks import PolicyChecks
 
 
@@ -21,14 +22,17 @@ class Checks:
         self._lasting_frameworks = []
         self._killable, self._drained, self._lossy = set(), set(), set()
         self._checked_writes = 0
+        self.gangs = GangChecks(world, store, self.agents, self.policies.jobs, self._lossy)
 
     # No task starts twice, and each ends as it really did
 
-    def task_started(self, agent, launch):
+    def task_started(self, agent, process):
+        launch = process.launch
         self.starts[launch.task.id] += 1
         assert self.starts[launch.task.id] == 1, f"{launch.task.id} started twice"
         self.policies.task_started(launch)
-        running = [process.launch for process in agent.running.values()]
+        self.gangs.task_started(process)
+        running = [each.launch for each in agent.running.values()]
         assert sum(map(_cpus, running)) <= _cpus(agent.spec), f"{agent.spec.id} is overbooked"
         assert len({each.group_id for each in running}) == len(running), (
             f"{launch.task.id} runs beside what it replaces"
@@ -72,11 +76,13 @@ class Checks:
         for framework in cluster.frameworks.values():
             assert framework.live_tasks == sum(not task.latest.state.is_terminal for task in framework.tasks.values())
             for offer in framework.offers.values():
-                offered[offer.agent] += _cpus(offer.grant)
-        total, holds, held = 0, cluster.allocator.holds(), Counter()
+                for grant in offer.grant.gang or [offer.grant]:
+                    offered[cluster.agents[grant.agent_id]] += _cpus(grant)
+        total, holds, held = 0, cluster.allocator.holds(), _cpus_held_by_agent(cluster.allocator)
         for hold in holds:
-            held[hold.agent_id] += _cpus_held(hold)
-            assert _cpus_held(hold) <= hold.demand.shape.scalars["cpus"], f"{hold} has more than its task needs"
+            need = hold.demand.shape.scalars["cpus"] * (hold.demand.count if hold.demand.gang else 1)
+            assert _cpus_held(hold) <= need, f"{hold} has more than its task needs"
+        assert held.total() == sum(_cpus_held(hold) for hold in holds if hold.agent_id), "holds are not conserved"
         for agent in cluster.agents.values():
             assert not offered[agent] or (agent.link and agent.drain_deadline is None), "an absent agent is on offer"
             assert not (offered[agent] and agent.link.problem), "a sick agent is on offer"
@@ -93,10 +99,11 @@ class Checks:
                 assert booked == (used, offered[agent]) and fits, f"{agent.spec.id} is not conserved"
                 total += size
         assert cluster.allocator.total.get("cpus", 0) == total
-        assert not held.keys() - {""}, "room is held on an agent that is gone"
+        assert not held, "room is held on an agent that is gone"
         if holds:
             assert cluster.allocator.usage().offered.get("cpus", 0) == offered.total(), "shares are not conserved"
         self.policies.master_stepped(master)
+        self.gangs.master_stepped(master)
         if master is self._store.leader:
             self._check_facts(_facts_in_memory(master.core), "the master")
 
@@ -115,7 +122,9 @@ class Checks:
                 if policy.limit and is_within(role, limiter):
                     launches = self._launches_counted_by(master)
                     self._world.seen["grant under a limit"] += 1
-                    consumed = sum(_cpus(offer.grant) for offer in offers if is_within(offer.grant.role, limiter))
+                    consumed = sum(
+                        _cpus_offered(offer.grant) for offer in offers if is_within(offer.grant.role, limiter)
+                    )
                     consumed += _cpus_of_launches(each for each in launches if is_within(each.role, limiter))
                     assert consumed <= policy.limit["cpus"], f"{limiter} was granted past its limit"
         for role, owner in {(offer.grant.role, _owner_of(offer)) for offer in granted}:
@@ -127,7 +136,7 @@ class Checks:
                 self._world.seen["grant under a member limit"] += 1
                 grants = [offer.grant for offer in offers if _owner_of(offer) == owner]
                 launches = [launch for launch in self._launches_counted_by(master) if launch.owner == owner]
-                consumed = sum(_cpus(grant) for grant in grants if is_within(grant.role, limiter))
+                consumed = sum(_cpus_offered(grant) for grant in grants if is_within(grant.role, limiter))
                 consumed += _cpus_of_launches(each for each in launches if is_within(each.role, limiter))
                 assert consumed <= policy.member_limit["cpus"], f"{owner} was granted past {limiter}'s member limit"
 
@@ -189,6 +198,10 @@ def _cpus(holder):
     return holder.resources.scalars.get("cpus", 0)
 
 
+def _cpus_offered(grant):
+    return sum(map(_cpus, grant.gang or [grant]))
+
+
 def _owner_of(offer):
     return offer.grant.owner
 
@@ -200,6 +213,15 @@ def _surplus_kept(group):
 
 def _cpus_held(hold):
     return hold.held.get("cpus", 0)
+
+
+def _cpus_held_by_agent(allocator):
+    """The status of a gang's hold names only its first agent."""
+    ledger, held = allocator._ledger, Counter()
+    for slot in ledger.keeping:
+        for agent, bundle in slot.kept.items():
+            held[agent.spec.id] += ledger.codec.lanes.amount(bundle.total, "cpus")
+    return held
 
 
 def _cpus_of_launches(launches):

@@ -9,6 +9,7 @@ from tests.master.driver import ADMIN
 ROLES = ("eng", "eng/a", "ops")
 SHARDS = ("shards", "")
 _LARGEST_TASK = {"cpus": 2000}
+_LARGEST_GANG = {"cpus": 4000}
 _MEMBERS = {
     "east": [{"roles": ["eng"]}, {"roles": ["eng", "lab"]}, {"roles": ["ops", "lab"]}],
     "west": [{"roles": ["eng/a"]}, {"frameworks": ["other", "spare"]}, {"frameworks": ["classic"]}],
@@ -35,9 +36,9 @@ class OperatorNode:
         if not self.is_busy and (master := self._masters.pick()):
             action(rng, master)
 
-    def undo_next_obstacle(self):
-        """Whether there was one, among drains, quotas and shards, that could keep work from finishing."""
-        master = self._masters.leader
+    def undo_next_obstacle(self, *, for_gangs):
+        """Whether there was one, among drains, quotas and shards, that could keep tasks or gangs from finishing."""
+        master, largest = self._masters.leader, _LARGEST_GANG if for_gangs else _LARGEST_TASK
         if self.is_busy or master is None:
             return True
         for agent in master.core.cluster.agents.values():
@@ -49,11 +50,11 @@ class OperatorNode:
                 self._set_role(master, role, "guarantee", {})
                 return True
             for setting in ("limit", "member_limit"):
-                if (bound := getattr(policy, setting)) and bound["cpus"] < _LARGEST_TASK["cpus"]:
-                    self._set_role(master, role, setting, _LARGEST_TASK)
+                if (bound := getattr(policy, setting)) and bound["cpus"] < largest["cpus"]:
+                    self._set_role(master, role, setting, largest)
                     return True
         specs = master.core.cluster.shards.specs
-        if (harmless := list(map(_with_an_agent_for_everyone, specs))) != specs:
+        if (harmless := [] if for_gangs else list(map(_with_an_agent_for_everyone, specs))) != specs:
             self._set_shards(master, harmless)
             return True
         return False

@@ -19,6 +19,8 @@ class PolicyChecks:
     def event_recorded(self, master, event):
         if event.kind in ("hold.began", "hold.ended", "task.evicted"):
             self._world.seen[f"{event.kind} {event.details.get('outcome') or event.details['cause']}"] += 1
+        if event.kind == "hold.began" and "." in event.details["demand_id"]:
+            self._world.seen["hold for a gang"] += 1
 
     def offers_made(self, master, offers):
         cluster, seen = master.core.cluster, self._world.seen
@@ -73,11 +75,13 @@ class PolicyChecks:
             for agent_id in cluster.agents:
                 assert cluster.shards.owner_of(agent_id) == owners.get(agent_id, ""), f"{agent_id} has two owners"
             for framework in cluster.frameworks.values():
-                for offer in framework.offers.values():
-                    owner = owners.get(offer.grant.agent_id, "")
+                for grant in (
+                    each for offer in framework.offers.values() for each in offer.grant.gang or [offer.grant]
+                ):
+                    owner = owners.get(grant.agent_id, "")
                     is_soft = owner and cluster.shards.by_name[owner].spec.mode is ShardMode.SOFT
-                    home = _home_of(cluster.shards.specs, framework, offer.grant.role)
-                    assert is_soft or owner == home, f"{offer.grant} is out of reach"
+                    home = _home_of(cluster.shards.specs, framework, grant.role)
+                    assert is_soft or owner == home, f"{grant} is out of reach"
 
     # A version never falls, and rises exactly when the agents change
 

@@ -1,11 +1,14 @@
 """One seeded run: a cluster works through a storm of faults, and then must finish in the calm."""
 
+import dataclasses
+
 from evenhand.master.core.stored import KILL, ROLE, TOKEN, StoredToken, encode
 from evenhand.model import AgentSpec, FrameworkSpec, Principal, Resources, RolePolicy, TokenKind
 from evenhand.wire.tokens import digest_of
 from tests.master.driver import first_records
 from tests.simulation.agents import AgentNode
 from tests.simulation.checks import Checks
+from tests.simulation.gangs import Gang, GangSchedulerNode
 from tests.simulation.masters import Masters, Store
 from tests.simulation.operators import SHARDS, OperatorNode
 from tests.simulation.schedulers import FOR_EVER, Entry, Job, SchedulerNode
@@ -13,7 +16,10 @@ from tests.simulation.world import World, cut
 
 _STORM_SECONDS = 45
 _CALM_SECONDS = 1000
+# How long all gangs may wait, once nothing but a stream of short tasks is in their way.
+_STARVING_SECONDS = 120
 _ROLES = {"batch": "eng/a", "classic": "eng/b", "other": "ops", "spare": "lab", "deserter": "misc"}
+_ROLES |= {"mpi": "eng/a", "train": "ops", "sweep": "lab/gangs", "stream": "web"}
 # The framework `shared` is a delegate, which serves these in a role below the one that has the policy.
 _MEMBERS = ("ann", "bob")
 _TEAM = RolePolicy(member_limit={"cpus": 2000}, default_time_limit_seconds=8, max_time_limit_seconds=10)
@@ -29,12 +35,23 @@ _WORK = {
     "spare": ([_SPARE] * 6, [_SPARE, Entry(preemptible=True, large=True)]),
     "shared": ([_ANNS] * 3 + [_BOBS], [_ANNS._replace(large=True), _ANNS._replace(endless=True), _BOBS]),
 }
+# By framework, those from which each run picks a few. The smallest cluster has three agents of 2 CPUs, two in one rack.
+_GANGS = {
+    "mpi": [Gang("pair", 2, per_agent=1), Gang("trio", 3, Entry(time_limit=15)), Gang("spot", 4, _SPARE, per_agent=2)],
+    "train": [Gang("ring", 3, per_agent=1), Gang("heavy", 2, _LARGE), Gang("rack", 3, same="rack"), Gang("solo", 1)],
+    "sweep": [
+        Gang("wide", 6),
+        Gang("cheap", 3, _SPARE),
+        Gang("thin", 2, _SPARE, per_agent=1),
+        Gang("hopeless", 5, per_agent=1, can_fit=False),
+    ],
+}
 
 
 def run_seed(seed, trace=False, faults=()):
     """Raises if a check fails. Returns how often each kind of thing happened.
 
-    `faults` names the only ones to strike with, which then come thick and fast.
+    Odd seeds have gangs too. `faults` names the only ones to strike with, which then come thick and fast.
     """
     try:
         return _Run(seed, trace, faults).to_the_end()
@@ -55,16 +72,25 @@ class _Run:
         checks.expect(SHARDS, [])
         self.masters = Masters(world, self.store, checks)
         for number in range(1, world.rng.randint(3, 4) + 1):
-            spec = AgentSpec(f"a{number}", Resources.of(cpus=world.rng.randint(2, 3), mem=1024))
+            resources = Resources.of(cpus=world.rng.randint(2, 3), mem=1024)
+            spec = AgentSpec(f"a{number}", resources, attributes={"rack": "x" if number <= 2 else "y"})
             checks.agents[spec.id] = AgentNode(world, self.masters, checks, spec)
         self.agents = list(checks.agents.values())
         self.schedulers = [self._scheduler(name) for name in _WORK]
+        self.gang_schedulers = [self._gang_scheduler(name) for name in _GANGS if seed % 2]
+        self.schedulers += self.gang_schedulers
+        self._has_stream = bool(self.gang_schedulers) and world.rng.random() < 0.3
+        self._only_gangs_left = False
+        # When the last limit or shard that could keep a gang out was gone.
+        self._clear_since = None
         spec = FrameworkSpec("deserter", ["misc"], failover_seconds=20)
         job = Job("endless", FOR_EVER, 0, Entry(endless=True))
         self.deserter = SchedulerNode(world, self.masters, checks, spec, [job], classic=False)
         checks.may_kill(job.id)
         self.operator = OperatorNode(world, self.masters, checks, list(checks.agents))
         faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
+        if not self.gang_schedulers:
+            faults.remove(self.fault_amid_gang_launch)
         # Each run leaves some kinds out, so that the others get to pile up.
         self._faults = world.rng.sample(faults, world.rng.randint(3, len(faults)))
         self._fault_gap = world.rng.choice([0.5, 1.5, 4])
@@ -76,6 +102,7 @@ class _Run:
         self.operator.change_shards(world.rng, self.masters.leader)
         world.after(0, self._strike)
         world.after(1, self._operate)
+        world.after(1, self.checks.gangs.watch)
         world.after(world.rng.uniform(1, 8), self.deserter.crash)
         world.after(_STORM_SECONDS, self._calm_down)
         deadline = world.now + _STORM_SECONDS + _CALM_SECONDS
@@ -98,6 +125,14 @@ class _Run:
             self.world.after(rng.uniform(1, 25), node.submit, job)
         return node
 
+    def _gang_scheduler(self, name):
+        rng = self.world.rng
+        spec = FrameworkSpec(name, [_ROLES[name]], failover_seconds=3600)
+        node = GangSchedulerNode(self.world, self.masters, self.checks, spec)
+        for gang in rng.sample(_GANGS[name], rng.randint(1, 2)):
+            self.world.after(rng.choice([0, rng.uniform(1, 30)]), node.submit_gang, dataclasses.replace(gang))
+        return node
+
     def _strike(self):
         if not self.world.calm:
             fault = self.world.rng.choice(self._faults)
@@ -115,13 +150,54 @@ class _Run:
         for master in self.masters.alive:
             if master is not self.masters.leader:
                 master.crash()
-        self._finished = not self.operator.undo_next_obstacle() and not self._unfinished()
+        # Until then some gangs may not fit, which must hold up nobody else.
+        self._only_gangs_left = self._only_gangs_left or bool(self.gang_schedulers and not self._unfinished_jobs())
+        is_clear = not self.operator.undo_next_obstacle(for_gangs=self._only_gangs_left)
+        if is_clear and self._only_gangs_left:
+            self._watch_for_starvation()
+        self._finished = is_clear and not self._unfinished()
         self.world.after(2, self._calm_down)
+
+    def _watch_for_starvation(self):
+        if self._clear_since is None:
+            self._clear_since = self.world.now
+            if self._has_stream:
+                self._start_stream()
+        if not self._unfinished_gangs():
+            return
+        waited = self.world.now - max(self._clear_since, self.checks.gangs.last_start)
+        assert waited < _STARVING_SECONDS, f"gangs starve: {self._unfinished_gangs()}"
+        if self._has_stream:
+            self._feed_stream()
+
+    def _start_stream(self):
+        """Short tasks fill the cluster, and then each framework asks for one more gang."""
+        self.world.note("gangs among a stream of tasks")
+        spec = FrameworkSpec("stream", [_ROLES["stream"]], failover_seconds=3600)
+        self.schedulers.append(SchedulerNode(self.world, self.masters, self.checks, spec, [], classic=False))
+        self._feed_stream()
+        for node in self.gang_schedulers:
+            gang = self.world.rng.choice(_GANGS[node.spec.name])
+            self.world.after(1.5, node.submit_gang, dataclasses.replace(gang, name=f"late-{gang.name}"))
+
+    def _feed_stream(self):
+        """With more than the largest cluster gets through until the next time."""
+        stream = self.schedulers[-1]
+        for _ in range(24 - sum(not job.ending for job in stream.jobs.values())):
+            seconds = self.world.rng.uniform(2, 6)
+            stream.submit(Job(f"stream{len(stream.jobs)}", seconds, 0, _PLAIN, keep_room_seconds=0))
+
+    def _unfinished_jobs(self):
+        return [job for scheduler in self.schedulers for job in scheduler.jobs.values() if not job.ending]
+
+    def _unfinished_gangs(self):
+        return [gang for scheduler in self.gang_schedulers for gang in scheduler.unfinished_gangs]
 
     def _unfinished(self):
         cluster = self.masters.leader.core.cluster if self.masters.leader else None
         return (
-            [job for scheduler in self.schedulers for job in scheduler.jobs.values() if not job.ending]
+            self._unfinished_jobs()
+            or self._unfinished_gangs()
             or [process.launch for agent in self.agents for process in agent.running.values()]
             or list(cluster.tasks)
             or cluster.allocator.holds()
@@ -195,6 +271,20 @@ class _Run:
         if (scheduler := rng.choice(self.schedulers)).can_hand_over:
             scheduler.crash(rng.uniform(0.05, 3))
             return True
+
+    def fault_amid_gang_launch(self, rng):
+        rng.choice(self.gang_schedulers).on_launch = self._disturb_launch
+        return True
+
+    def _disturb_launch(self, gang):
+        """One of its agents is cut off, and the master may die before it knows."""
+        world, agent_id = self.world, self.world.rng.choice(gang.agent_ids)
+        if not world.calm:
+            for end in world.connections:
+                if end.open and end.name == agent_id:
+                    cut(world, end)
+            if world.rng.random() < 0.7:
+                self.fault_master_crash(world.rng)
 
     def fault_kill(self, rng):
         scheduler = rng.choice(self.schedulers)

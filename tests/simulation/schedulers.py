@@ -1,7 +1,7 @@
 """The real SDK session, under a framework that wants each of its jobs run once."""
 
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from evenhand.client.session import Session
@@ -65,6 +65,10 @@ class Job:
     # It is to be replaced by a larger one, with the next offer of its agent.
     growth_wanted: bool = False
     is_successor: bool = False
+    keep_room_seconds: float = 3
+    gang: object = field(default=None, repr=False)
+    # A member of a gang cannot finish while one of the others is missing.
+    needs_peers: bool = True
 
     @property
     def preemptible(self):
@@ -76,7 +80,7 @@ class Job:
             [str(self.seconds), str(self.code)],
             shape,
             health=_CHECK if self.seconds > 1 else None,
-            keep_room_seconds=3,
+            keep_room_seconds=self.keep_room_seconds,
             demand_id=demand_id,
             owner=self.entry.owner,
             time_limit_seconds=self.time_limit,
@@ -117,6 +121,9 @@ class SchedulerNode:
 
     def submit(self, job):
         self._add(job)
+        self._demand_changed()
+
+    def _demand_changed(self):
         if self.session is not None and self._stated:
             self._state_demand()
             self._pump()
@@ -206,8 +213,11 @@ class SchedulerNode:
 
     def _state_demand(self):
         if not self._classic:
-            used = sorted({job.entry for job in self.jobs.values()}, key=lambda e: (e.preemptible, not e.large, e))
-            self.session.request(None, [entry.demand(len(self._waiting(entry.id))) for entry in used])
+            self.session.request(None, self._demand())
+
+    def _demand(self):
+        used = sorted({job.entry for job in self.jobs.values()}, key=lambda e: (e.preemptible, not e.large, e))
+        return [entry.demand(len(self._waiting(entry.id))) for entry in used]
 
     def _use(self, offer):
         for job in self.jobs.values():
@@ -239,11 +249,17 @@ class SchedulerNode:
             assert job.last.healthy is None or update.time >= job.last.time, f"{update} came after {job.last}"
         if update.state not in (TaskState.UNKNOWN, TaskState.UNREACHABLE):
             job.last = update
+        if update.state.is_terminal:
+            self._ended(job, update)
+        elif update.state is TaskState.RUNNING and job.kill_wanted:
+            self.session.kill(calls.Kill(job.id))
+
+    def _ended(self, job, update):
         if update.state is TaskState.DROPPED:
             self._dropped.append(update)
             job.last = None
             self._state_demand()
-        elif update.state.is_terminal:
+        else:
             self._checks.task_ended(job, update)
             job.ending = update
             if update.reason is TaskReason.EVICTED or update.state is TaskState.GONE:
@@ -251,5 +267,3 @@ class SchedulerNode:
                 self._state_demand()
             elif update.state is TaskState.FAILED and self._world.rng.random() < 0.2:
                 self._replace(job, update)
-        elif update.state is TaskState.RUNNING and job.kill_wanted:
-            self.session.kill(calls.Kill(job.id))

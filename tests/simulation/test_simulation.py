@@ -4,15 +4,21 @@ import pytest
 
 from evenhand.agent.core import AgentCore
 from evenhand.allocator import Allocator, HoldOutcome
+from evenhand.allocator.placement import gangs
+from evenhand.allocator.policy.hold_planner import _Choice
 from evenhand.allocator.resources.bundles import EMPTY
+from evenhand.allocator.state.demand import DemandBook
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.isolation import Isolation
+from evenhand.master.core.offers import lifecycle as offers
 from evenhand.master.core.shards.planning import Planner
 from evenhand.master.core.state import AgentRecord
 from evenhand.master.core.stored.journal import Journal
+from evenhand.master.core.tasks.gangs import Gangs
+from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.reconciliation import Reconciliation
-from evenhand.model import HoldCause
+from evenhand.model import HoldCause, TaskReason, TaskState
 from evenhand.model.terms import Term
 from tests.simulation.run import run_seed
 
@@ -61,9 +67,20 @@ PATHS = [
     "shard move",
     "offer in its own shard",
     "offer in another's shard",
+    "gang offered on several agents",
+    "hold for a gang",
+    "gangs among a stream of tasks",
+    "incomplete gang stopped",
+    "gang with a finished member under a later master",
+    "gang member FAILED EXITED",
+    "gang member KILLED GANG_BROKEN",
+    "gang member KILLED EVICTED",
+    "gang member DROPPED GANG_BROKEN",
+    "gang member DROPPED AGENT_LOST_TASK",
 ]
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
 def test_seeds(first):
     seen = sum(map(run_seed, range(first, first + BATCH)), Counter())
@@ -91,7 +108,7 @@ def adopt_all_as_preemptible(allocator, *arguments, adopt=Allocator.adopt, **opt
 
 
 def forget_held_room(ledger, slot, let_go=Ledger.let_go):
-    slot.kept = EMPTY
+    slot.kept = dict.fromkeys(slot.kept, EMPTY)
     let_go(ledger, slot)
 
 
@@ -137,3 +154,57 @@ def test_it_finds_a_planted_bug(monkeypatch, kind, name, sabotage, words):
     with pytest.raises(AssertionError, match=words):
         for seed in range(SEEDS):
             run_seed(seed, faults=FAULTS_THAT_SHOW.get(name, ()))
+
+
+def offer_first_agent_only(grant, places_of=offers.places_of):
+    return places_of(grant)[:1]
+
+
+def launch_last_member_alone(tasks, *arguments, launch=Tasks.launch):
+    member = arguments[6] if len(arguments) > 6 else None
+    return launch(tasks, *(arguments[:6] if member and 0 < member.rank == member.size - 1 else arguments))
+
+
+def count_no_gang(book, entry, *arguments, count_launch=DemandBook.count_launch):
+    if not entry.is_gang:
+        count_launch(book, entry, *arguments)
+
+
+def withhold_gang_kills(tasks, task, send=Tasks._send_kill):
+    if task.kill.reason is not TaskReason.GANG_BROKEN:
+        send(tasks, task)
+
+
+def take_gang_kills_for_done(tasks, task, send=Tasks._send_kill):
+    if task.kill.reason is TaskReason.GANG_BROKEN:
+        tasks.end(task, TaskState.KILLED, TaskReason.GANG_BROKEN, "")
+    else:
+        send(tasks, task)
+
+
+def overlook_unreachable_members(gangs, task, how, lost=Gangs.lost):
+    if not task.agent.unreachable:
+        lost(gangs, task, how)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "sabotage", "words", "faults"),
+    [
+        (offers, "places_of", offer_first_agent_only, "is a part of a gang", ["kill"]),
+        (gangs, "same_of", lambda _: "", "is spread over", ["kill"]),
+        (Tasks, "launch", launch_last_member_alone, "is booked in part", ["kill"]),
+        (DemandBook, "count_launch", count_no_gang, "is offered twice", ["kill"]),
+        (Gangs, "lost", nothing, "the master has lost", ["kill"]),
+        (Gangs, "lost", overlook_unreachable_members, "the master has lost", ["agent_cut_off"]),
+        (Gangs, "all_reported", nothing, "lacks their peers|work is stuck", ["amid_gang_launch"]),
+        (Gangs, "keeps", nothing, "stopped for nothing", ["master_crash"]),
+        (Tasks, "_send_kill", withhold_gang_kills, "has run in part", ["kill"]),
+        (Tasks, "_send_kill", take_gang_kills_for_done, "runs beside|overbooked|past its limit", ["kill"]),
+        (_Choice, "_soonest_for_gang", lambda *_, **__: [], "gangs starve", ["kill"]),
+    ],
+)
+def test_it_finds_a_planted_bug_in_gangs(monkeypatch, kind, name, sabotage, words, faults):
+    monkeypatch.setattr(kind, name, sabotage)
+    with pytest.raises(AssertionError, match=words):
+        for seed in range(1, SEEDS, 2):
+            run_seed(seed, faults=faults)
