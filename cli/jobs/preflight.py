@@ -6,9 +6,10 @@ import contextlib
 from evenhand.cli.jobs.calling import Poller
 from evenhand.cli.jobs.output import argument
 from evenhand.cli.output.text import warn
+from evenhand.cli.output.why_text import sentence
 from evenhand.client import ClientConfig, Operator
 from evenhand.frameworks.jobs import Jobs, JobSpec, JobState, JobStatus
-from evenhand.model import EvenhandError
+from evenhand.model import EvenhandError, Reason, ReasonKind
 from evenhand.model.durations import format_duration
 from evenhand.model.roles import is_within
 
@@ -39,7 +40,13 @@ async def warn_if_gang_never_fits(jobs: Jobs, job: JobStatus) -> None:
                 if job.waiting or job.blocked or job.state is not JobState.PENDING:
                     break
                 await poller.pause()
-    if job.fits_nowhere and job.waiting:
-        cause, name = job.waiting[0].reasons[0].message.removesuffix("."), argument(job)
-        hint = f"It waits for more agents: see `evenhand why {name}`, or end it with `evenhand job kill {name}`."
-        warn(f"the gang can never start on the present agents: {cause}. {hint}")
+    reasons = [reason for waiting in job.waiting for reason in waiting.reasons]
+    causes = reasons if job.fits_nowhere else [each for each in reasons if _is_beyond_limit(each)]
+    if causes:
+        name = argument(job)
+        hint = f"See `evenhand why {name}`, or end it with `evenhand job kill {name}`."
+        warn(f"the gang waits until the cluster or its limits change. {sentence(causes[0])} {hint}")
+
+
+def _is_beyond_limit(reason: Reason) -> bool:
+    return reason.kind in (ReasonKind.LIMIT, ReasonKind.MEMBER_LIMIT) and reason.needed > reason.bound
