@@ -96,6 +96,50 @@ def read_until(stream, text):
     assert any(text in line for line in stream), f"it ended without saying {text!r}"
 
 
+def test_a_gang_that_fails_names_its_first_cause(evenhand):
+    flags = ("--name", "pair", "--gang", "--count", 2, "--per-agent", 2, "--wait-until", "finished")
+    error = evenhand.error("job", "submit", *flags, "sh", "-c", "[ $RANK = 1 ] && exit 3; exec sleep 300")
+    assert "exited with 3 (see `evenhand job logs pair --instance 1 --stderr`)" in error and "warning" not in error
+    text = " ".join(evenhand.output("job", "status", "pair").split())
+    assert "Gang: 2 instances together, at most 2 on an agent" in text and "the first cause is instance 1: " in text
+    job = evenhand.json("job", "status", "pair")
+    assert (job["gang"], job["per_agent"], job["first_cause"], job["failed"], job["killed"]) == (True, 2, 1, 1, 1)
+
+
+def test_the_output_of_a_member_that_has_finished_is_followed_into_the_gang_s_retry(evenhand, tmp_path):
+    fail_once = "until [ -e gate ]; do sleep 0.02; done; [ $EVENHAND_TASK_ATTEMPT = 2 ]"
+    script = f"echo attempt $EVENHAND_TASK_ATTEMPT; [ $RANK = 0 ] || {{ {fail_once}; }}"
+    flags = ("--name", "again", "--gang", "--count", 2, "--retries", 1, "--cwd", tmp_path)
+    evenhand.output("job", "submit", *flags, "sh", "-c", script)
+    wait_until(lambda: evenhand.json("job", "status", "again")["finished"])
+    reader = evenhand.start("job", "logs", "again", "--follow")
+    read_until(reader.stdout, "attempt 1")
+    (tmp_path / "gate").touch()
+    assert finish(reader).stdout == "attempt 2\n"
+
+
+@pytest.mark.parametrize("flags", [("--count", 4), ("--count", 2, "--per-agent", 1), ("--same", "row"), ("--gpus", 9)])
+def test_a_gang_that_can_never_fit_is_told_so_at_once(evenhand, flags):
+    result = evenhand.run("job", "submit", "--gang", *flags, "true")
+    assert result.returncode == 0 and "warning: the gang waits until the cluster or its limits change" in result.stderr
+    assert evenhand.json("job", "status", result.stdout.strip())["fits_nowhere"]
+
+
+def test_a_gang_that_is_larger_than_its_role_s_limit_is_told_so_at_once(evenhand):
+    evenhand.output("role", "set", "narrow", "--limit", "cpus:1")
+    result = evenhand.run("job", "submit", "--role", "narrow", "--gang", "--count", 2, "true")
+    assert result.returncode == 0 and "Role narrow is limited to 1 cpu" in result.stderr
+
+
+def test_flags_that_contradict_a_gang_are_refused(evenhand):
+    for flags, words in {
+        ("--gang", "--count", 1025): "--count: a gang has at most 1,024",
+        ("--gang", "--launch-rate", 1): "--launch-rate: is not for a gang",
+        ("--per-agent", 1): "--per-agent: is only for a gang: add --gang",
+    }.items():
+        assert words in evenhand.error("job", "submit", *flags, "true", status=2)
+
+
 def test_an_array_is_submitted_and_found_again(evenhand, tmp_path):
     script = "echo $EVENHAND_TASK_INDEX/$EVENHAND_TASK_COUNT $WORD $(pwd); echo oops >&2"
     flags = ("--count", 2, "--env", "WORD=hi", "--cwd", ".", "--role", "eng", "--cpus", "500m")

@@ -78,6 +78,7 @@ class Process:
     healthy: bool = False
     was_killed: bool = False
     ended: bool = False
+    has_finished: bool = False
 
     @property
     def command(self):
@@ -133,7 +134,7 @@ class Machine:
 
     def end(self, process, outcome):
         if not process.ended:
-            process.ended = True
+            process.ended, process.has_finished = True, outcome == Exited(exit_code=0)
             del self.running[process.launch.launch_id]
             self.handle(ProcessEnded(process.launch.launch_id, outcome))
 
@@ -199,7 +200,7 @@ class JobsNode:
 
     def __init__(self, rig, launch_rate):
         self.rig, self.launch_rate, self.clocks = rig, launch_rate, Clocks(rig)
-        self.records, self.inbox, self.done = {}, [], Counter()
+        self.records, self.inbox, self.done, self.given_up = {}, [], Counter(), set()
         self.scheduler = self.link = self.crash_at = None
         self._runs = itertools.count()
 
@@ -343,6 +344,7 @@ class JobsNode:
             case effects.Kill(task_id):
                 session.kill(calls.Kill(task_id))
             case effects.Abandon(task_id):
+                self.given_up.add(task_id)
                 session.abandon(task_id)
             case effects.Request(role, entries):
                 self._requests[session.request(role, entries)] = action

@@ -5,12 +5,11 @@ from fractions import Fraction
 
 from hypothesis import Phase, event, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
+from hypothesis.stateful import initialize, invariant, rule
 
-from evenhand.agent.core import Exited
-from evenhand.agent.core.events import SupervisorLost
 from evenhand.frameworks.jobs import UpdateState
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources, TaskReason
+from tests.jobs.fault_rules import Faults, jobs_is_up
 from tests.jobs.rig import CHECK, Rig, cpus, service
 
 MOST_INSTANCES, WATCH, DEADLINE, GRACE, LONGEST_DELAY = 6, 5, 20, 5, 300
@@ -42,8 +41,6 @@ versions = st.builds(
     max_per_agent=st.sampled_from([0, 0, 0, 2]),
     constraints=st.sampled_from([(), (), (), (Constraint.parse("rack=other"),)]),
 )
-picks = st.integers(0, 100)
-jobs_is_up = precondition(lambda self: self.rig.node.scheduler is not None)
 
 
 def promised(policy, sizes, serving):
@@ -56,7 +53,7 @@ def promised(policy, sizes, serving):
     return math.ceil(Fraction(int(policy.min_available[:-1]), 100) * size)
 
 
-class Updates(RuleBasedStateMachine):
+class Updates(Faults):
     @initialize(sizes=st.lists(st.integers(2, 5), min_size=2, max_size=3), rival=st.booleans(), spec=versions)
     def start(self, sizes, rival, spec):
         self.rig = Rig(*sizes)
@@ -107,8 +104,6 @@ class Updates(RuleBasedStateMachine):
         if len(twins) > 2 and not (self.was_drained or job.spec.max_per_agent):
             self.breaches.append(f"instance {process.index} is served three times, and is not moving")
 
-    is_disturbed = was_drained = False
-
     @jobs_is_up
     @rule(spec=versions)
     def apply(self, spec):
@@ -145,68 +140,6 @@ class Updates(RuleBasedStateMachine):
         except EvenhandError as error:
             assert error.code is ErrorCode.CONFLICT and self.rig.status().update.state.is_terminal
             self.minimum = minimum
-
-    @rule(seconds=st.sampled_from([0.5, 1, 3, 7, 30]))
-    def wait(self, seconds):
-        self.rig.advance(seconds)
-
-    @rule(pick=picks, how=st.sampled_from(["exit", "fall ill", "be lost"]))
-    def break_a_task(self, pick, how):
-        if processes := self.rig.processes():
-            process = processes[pick % len(processes)]
-            if how == "exit":
-                process.machine.end(process, Exited(exit_code=1))
-            elif how == "be lost":
-                process.machine.end(process, SupervisorLost("it was killed"))
-            else:
-                process.machine.judge(process, False)
-            self.rig.settle()
-
-    @jobs_is_up
-    @rule(moment=st.sampled_from(["now", "store", "act"]))
-    def crash_jobs(self, moment):
-        if moment == "now":
-            self.rig.node.crash()
-        else:
-            self.rig.node.crash_at = moment
-
-    @precondition(lambda self: self.rig.node.scheduler is None)
-    @rule()
-    def start_jobs(self):
-        self.rig.restart_jobs()
-
-    @rule(seconds=st.sampled_from([-3600, 3600]))
-    def step_the_clock(self, seconds):
-        self.rig.node.clocks.step += seconds
-        self.rig.settle()
-
-    @rule()
-    def restart_master(self):
-        self.rig.restart_master()
-
-    @rule(pick=picks)
-    def drain_or_activate(self, pick):
-        agent = self.rig.machines[pick % len(self.rig.machines)].spec.id
-        self.draining ^= {agent}
-        self.was_drained = True
-        if agent in self.draining:
-            self.rig.master.operations.drain_agent(agent, 40)
-        else:
-            self.rig.master.operations.activate_agent(agent)
-        self.rig.settle()
-
-    @rule(pick=picks, seconds=st.sampled_from([3, 90]))
-    def cut_off_an_agent(self, pick, seconds):
-        """The master's word on its tasks is out of date meanwhile, which no updater can make up for."""
-        machine = self.rig.machines[pick % len(self.rig.machines)]
-        self.is_disturbed = True
-        machine.disconnect()
-        self.rig.advance(seconds)
-        machine.connect()
-        if self.rig.node.scheduler is None:
-            self.rig.restart_jobs()
-        self.rig.settle()
-        self.is_disturbed = False
 
     @rule()
     def add_room(self):
