@@ -8,11 +8,13 @@ from evenhand.model import TaskReason, TaskState, TaskUpdate
 
 
 class Blame(enum.Enum):
-    TASK = enum.auto()
-    MACHINE = enum.auto()
+    """The jobs framework stores these numbers."""
+
+    TASK = 1
+    MACHINE = 2
     # Also a planned stop of an agent, and a kill by the task's own framework, which knows best what it meant by it.
-    CLUSTER = enum.auto()
-    PERSON = enum.auto()
+    CLUSTER = 3
+    PERSON = 4
 
 
 # None stands for any other reason.

@@ -45,7 +45,7 @@ def summary_of(waiting: Waiting) -> str:
     first, *others = shown = waiting.reasons[:_REASONS_IN_SUMMARY]
     sentences = [f"Waiting for {demand_in_words(waiting.demand)}: {first.message}."]
     sentences += (f"{each.message[:1].upper()}{each.message[1:]}." for each in others)
-    if waiting.agents_with_room:
+    if waiting.agents_with_room and not (waiting.demand and waiting.demand.gang):
         verb = "has" if waiting.agents_with_room == 1 else "have"
         sentences.append(f"{waiting.agents_with_room} of {counted(waiting.agents, 'agent')} {verb} room.")
     elif waiting.nearest_miss and first.kind in _LACK_OF_ROOM and not first.agent_id:
@@ -134,6 +134,9 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
             message = f"{reason.tasks} of its {demand.count} places {'is' if reason.tasks == 1 else 'are'} free"
             return message + _bounds_of_gang(demand), ""
         case ReasonKind.GANG_TOO_LARGE if demand := waiting.demand:
+            if demand.same and not reason.tasks:
+                message = f"no agent that could run it has the attribute {demand.same!r}"
+                return message, "Compare it with the attributes in: evenhand agent list"
             places = f"{reason.tasks} of its {demand.count} places{_bounds_of_gang(demand)}"
             return f"it can never fit: even if empty, the agents have only {places}", "Ask for less, or add agents."
         case ReasonKind.RESERVED:
@@ -142,6 +145,8 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
             return f"{members} is in use on the {agents} that could run it", "It starts when that task ends."
         case ReasonKind.CLUSTER_FULL:
             which = "the cluster is" if reason.agents == waiting.agents else f"the {could_run_it}"
+            if waiting.agents_with_room:
+                which = f"the other {'agent is' if reason.agents == 1 else f'{agents} are'}"
             if reason.agent_id:
                 which = f"agent {reason.agent_id} is"
             message = f"{which} {'too full' if reason.bound else 'full'}" + (f" ({bound} free)" if resource else "")

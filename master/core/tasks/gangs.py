@@ -47,9 +47,9 @@ class Gangs:
             self._review_soon(gang)
 
     def all_reported(self) -> None:
-        for gang in self._gangs.values():
-            if gang.unseen > 0:
-                self._review_soon(gang)
+        for gang in [each for each in self._gangs.values() if each.unseen > 0]:
+            self._review_soon(gang)
+            self._forget_if_over(gang)
 
     def ended(self, task: TaskRecord) -> None:
         gang, update = self._gang_of(task), task.latest
@@ -79,7 +79,11 @@ class Gangs:
     def remove(self, task: TaskRecord) -> None:
         gang = self._gang_of(task)
         del gang.members[task]
-        if not gang.members:
+        self._forget_if_over(gang)
+
+    def _forget_if_over(self, gang: _Gang) -> None:
+        """An agent that is awaited may yet report a task of a gang that is known to be broken."""
+        if not gang.members and not (gang.unseen > 0 and self._cluster.awaited):
             del self._gangs[gang.id]
             self._cluster.cancel_wake(self._review, gang)
 
