@@ -93,6 +93,7 @@ BENCHMARKS = {
     "demand": Benchmark(placement.demand, (_at_least("placements_per_second", 50_000),)),
     "openb": Benchmark(placement.openb, (_at_most("cpu_seconds", 0.5),), context=("placed",)),
     "growth": Benchmark(growth.growth, (_at_most("worst_ratio", 1.5),)),
+    "gang": Benchmark(placement.gang, (_at_most("worst_ms", 100),), context=("any_ms", "per_agent_ms", "same_ms")),
     "reclaim": Benchmark(
         reviews.reclaim, (_at_most("longest_review_ms", 100),), context=("median_review_ms", "reviews")
     ),

@@ -1,8 +1,10 @@
 """Placing declared demand. The time covers the requests and the cycle."""
 
+import functools
 import random
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from benchmarks.measure import Figures, Run, WrongResult, expect, median_of, timed
 from evenhand.allocator import Allocator, Grant
@@ -99,3 +101,31 @@ def _audit(offers: Iterable[Grant], agents: Sequence[AgentSpec], requests: Reque
     waiting = {entry.shape for key, entry in entries.items() if entry.shape and served[key] < (entry.count or 0)}
     expect("tasks left waiting that fit", [each for each in waiting if any(room.contains(each) for room in free)], [])
     return served.total(), booked
+
+
+def gang(run: Run) -> Figures:
+    """No two agents have the same free, and each has places for one to four tasks. The worst case counts."""
+    count, size = run.sized(10_000, 100), run.sized(1000, 10)
+    cases: dict[str, dict[str, Any]] = {"any": {}, "per_agent": {"per_agent": 1}, "same": {"same": "zone"}}
+    seconds = {
+        f"{name}_ms": 1000 * median_of(run, functools.partial(_place_gang, count, size, options))["cpu_seconds"]
+        for name, options in cases.items()
+    }
+    return seconds | {"worst_ms": max(seconds.values())}
+
+
+def _place_gang(count: int, size: int, options: Mapping[str, Any]) -> Figures:
+    allocator = Allocator()
+    allocator.add_framework("busy", ["busy"], suppressed=["busy"])
+    for number in range(count):
+        whole = Resources.parse("cpus:64;mem:512Gi;gpus:8;ports:[31000-32000]")
+        allocator.add_agent(AgentSpec(f"a{number}", whole, attributes={"zone": str(number // 4 % 8)}))
+        allocator.adopt("busy", "busy", f"a{number}", Resources.of(cpus=1, mem=1 + number, gpus=2 * (number % 4)))
+    allocator.add_framework("team", ["team"], suppressed=["team"])
+    # The agents are filed at the first search, which a running master has long behind it.
+    allocator.request("team", "team", [Demand("first", Resources.of(cpus=1), 1)])
+    allocator.allocate(0)
+    wanted = Demand("work", Resources.of(cpus=8, mem=32 * 1024, gpus=2), size, 1, gang=True, **options)
+    seconds, offers = timed(lambda: (allocator.request("team", "team", [wanted]), allocator.allocate(0))[1])
+    expect("tasks placed", [sum(each.places for each in offer.gang) for offer in offers], [size])
+    return {"cpu_seconds": seconds}

@@ -22,7 +22,8 @@ _HEADERS = ("AGENT", "FRAMEWORK", "OWNER", "ROLE", "CAUSE", "STATE", "AGE", "STA
 def list_holds(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     """Show each hold, with its resources as held/needed.
 
-    START is how soon its task is expected to start. A hold with (limit) for its agent keeps room only under a limit.
+    START is how soon its task is expected to start. A hold with (limit) for its agent keeps room only under a limit,
+    and one with +N is a gang's, on N more agents.
     """
     holds = call_master(master, lambda operator: operator.list_holds())
     if as_json:
@@ -34,12 +35,12 @@ def list_holds(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
 def _row(hold: HoldStatus) -> list[str]:
     now, needed = time.time(), hold.demand.shape.scalars if hold.demand.shape else {}
     progress = (
-        f"{name}:{short_amount(name, hold.held.get(name, 0))}/{short_amount(name, needed[name])}"
+        f"{name}:{short_amount(name, hold.held.get(name, 0))}/{short_amount(name, needed[name] * (hold.demand.count or 1))}"
         for name in sorted(needed, key=display_order)
     )
     state = hold.state.value + (f":{hold.evicting}" if hold.evicting else "")
     return [
-        hold.agent_id or "(limit)",
+        (hold.agent_id or "(limit)") + (f"+{hold.agents - 1}" if hold.agents > 1 else ""),
         hold.framework_name or hold.framework_id,
         hold.demand.owner or ABSENT,
         hold.role,

@@ -148,7 +148,7 @@ def _kept_under(ledger: Ledger, limit: Limit, role: Role, resource: str, needed:
 
 def _beyond_guarantees(ledger: Ledger, role: Role, need: Vector, free: Vector) -> Vector:
     quota = ledger.quota
-    return excess(need + quota.owed, quota.claim(role) + free + quota.evictable)
+    return excess(need + quota.owed + quota.held_back, quota.claim(role) + free + quota.evictable)
 
 
 def _lowered(ledger: Ledger, owed: Role, resource: str, too_much: Vector) -> int | None:

@@ -5,7 +5,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
@@ -115,9 +115,9 @@ class _Choice:
         self._turns = self._turns_on_agents = 0
         self._had_overdue_turn: set[Member] = set()
         self._taken: set[Agent] = set()
-        # Those of them on which room may be kept idle.
-        self._gathering: list[Agent] = []
-        self._agents: dict[object, list[Agent]] = {}
+        # Those of them on which room may be kept idle, and until when.
+        self._gathering: dict[Agent, float] = {}
+        self._agents: dict[object, dict[Agent, None]] = {}
         self._on_agents = Openings(plan.ledger)
         self._openings: dict[object, list[Opening]] = {}
         # When the choice could come out otherwise.
@@ -275,7 +275,7 @@ class _Choice:
         self.times.append(slot.until)
         self._turns_on_agents += bool(slot.places)
         self._taken.update(slot.places)
-        self._gathering += () if is_needless else slot.places
+        self._gathering |= {} if is_needless else dict.fromkeys(slot.places, slot.until)
         if not self._is_complete:
             self._plan.keep(slot, room_to_keep(self._ledger, slot))
 
@@ -311,6 +311,8 @@ class _Choice:
         entry, budget = slot.hold.entry, self._plan.budget
         agents = [agent for each in slot.hold.slots for agent in each.places]
         if may_search and self._are_enough_gathering(slot):
+            if slot.overdue:
+                self._taken.update(self._agents_for(entry))
             return []
         if may_search:
             agents += self._roomiest_for_gang(
@@ -318,8 +320,7 @@ class _Choice:
             )
         # An agent on which tasks are being evicted is spoken for.
         compared = {each: None for each in agents if each not in self._taken and not each.kept_for}
-        for agent in compared:
-            budget.over(agent.tasks)
+        budget.over(range(sum([len(agent.tasks) for agent in compared])))
         opening = self._on_agents.for_gang(budget.over(compared), slot, self._now)
         if opening is None and may_search and slot.overdue and self._lacks_only_taken_agents(entry):
             # It is next for them, or smaller holds could follow each other there for ever.
@@ -350,14 +351,19 @@ class _Choice:
         return any(total >= entry.size for total in itertools.accumulate(places))
 
     def _are_enough_gathering(self, slot: HoldSlot) -> bool:
-        entry, could_run = slot.hold.entry, self._ledger.placer.could_ever_run_on
-        if slot.overdue:
+        """Beside others, a gang counts with the fewest agents that it could do with."""
+        entry = slot.hold.entry
+        if not self._gathering or (slot.overdue and not entry.is_gang):
             return False
-        admits = _scope_of(entry).admits
-        gathering = sum(
-            admits(each.slot) and could_run(entry, each) for each in self._plan.budget.over(self._gathering)
-        )
-        return gathering >= max(1, len(self._agents_for(entry)) // AGENTS_PER_HOLD)
+        agents, own = self._agents_for(entry), 1
+        # An overdue gang waits for other holds, but not for very slow ones.
+        latest = self._now + SURE_START_SECONDS if slot.overdue else math.inf
+        if not (gathering := sum([each in agents and until <= latest for each, until in self._gathering.items()])):
+            return False
+        if entry.is_gang:
+            roomiest = max(agents, key=attrgetter("total.total")).total
+            own = math.ceil(entry.size / max(1, self._ledger.placer.gangs.places_in(entry, roomiest)))
+        return gathering + own > len(agents) // AGENTS_PER_HOLD
 
     def _openings_on(self, entry: Entry, agents: Sequence[Agent], by_limits: bool) -> list[Opening]:
         """The soonest first. An agent on which tasks are being evicted is spoken for."""
@@ -368,12 +374,12 @@ class _Choice:
                 openings.append(each)
         return sorted(openings, key=attrgetter("at"))
 
-    def _agents_for(self, entry: Entry) -> list[Agent]:
+    def _agents_for(self, entry: Entry) -> Collection[Agent]:
         """Those in service on which it could ever run."""
         if (key := self._key_of(entry)) not in self._agents:
             pool, scope, could_run = self._ledger.pool, _scope_of(entry), self._ledger.placer.could_ever_run_on
             agents = [pool.by_slot[slot] for slot in scope.each(pool.active)]
-            self._agents[key] = [agent for agent in self._plan.budget.over(agents) if could_run(entry, agent)]
+            self._agents[key] = {agent: None for agent in self._plan.budget.over(agents) if could_run(entry, agent)}
         return self._agents[key]
 
     def _key_of(self, entry: Entry) -> object:

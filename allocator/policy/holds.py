@@ -151,7 +151,7 @@ class Holds:
         hold = slot.hold
         self._notices.append(HoldEnded(self.status(slot), outcome))
         self._ledger.let_go(slot)
-        self._ledger.waiting.limits_eased(hold.entry.client)
+        self._ledger.waiting.hold_ended(hold.entry.client)
         evicts = slot in self.evicting
         del (self.evicting if evicts else self.waiting)[slot]
         hold.slots.remove(slot)
@@ -250,7 +250,9 @@ class Holds:
     def _add(self, planned: HoldSlot, *, evicts: bool) -> HoldSlot:
         entry = planned.hold.entry
         hold = self._holds.get((entry, evicts)) or Hold(entry, HoldState.EVICTING if evicts else HoldState.OPEN)
-        slot = dataclasses.replace(planned, hold=hold, counted_from=planned.since, kept={}, kept_under_limits=0)
+        slot = dataclasses.replace(
+            planned, hold=hold, counted_from=planned.since, kept={}, kept_under_limits=0, kept_beside_guarantees=0
+        )
         hold.slots.append(slot)
         self._holds[entry, evicts] = hold
         (self.evicting if evicts else self.waiting)[slot] = None

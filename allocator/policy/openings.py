@@ -7,12 +7,13 @@ from collections.abc import Collection, Iterable, Iterator
 from operator import itemgetter
 from typing import NamedTuple
 
-from evenhand.allocator.placement.gangs import groups_of, most_per_agent, pack
+from evenhand.allocator.placement.gangs import groups_of, pack
 from evenhand.allocator.resources.vectors import excess, fits, lanes_of, times
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Plan
 from evenhand.allocator.state.quota import limits_of, short_limits
 from evenhand.allocator.state.records import Agent, Entry, Holding, HoldSlot, Places
+from evenhand.model.gangs import MAX_GANG_SIZE
 from evenhand.model.holds import HoldState
 
 # Of the tasks under a limit, so many are looked at and so many may have to end. That bounds one step of a review.
@@ -20,6 +21,8 @@ _MOST_LOOKED_AT = 20_000
 _MOST_AWAITED = 1000
 
 _Ending = tuple[float, Holding]
+# When an agent gains places for a gang, and how many.
+_Gain = tuple[float, Agent, int]
 _TIME = itemgetter(0)
 
 
@@ -53,8 +56,9 @@ class Openings:
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        # The soonest first, with the entries that have lent to any of them.
-        self._endings: dict[tuple[Agent, bool], tuple[list[_Ending], set[Entry | None]]] = {}
+        # The soonest first: by guesses, and by time limits.
+        self._endings: tuple[dict[Agent, list[_Ending]], ...] = ({}, {})
+        self._gains: dict[object, dict[Agent, list[_Gain]]] = {}
 
     def on(self, agent: Agent, entry: Entry, not_before: float, *, by_limits: bool) -> Opening | None:
         """Limits aside. None if tasks that never end are in its way. It awaits all that end by its time.
@@ -77,10 +81,14 @@ class Openings:
         longer counts on guesses, so it takes the first.
         """
         entry, by_limits, at = slot.hold.entry, goes_by_limits(slot), max(self._ledger.now, not_before)
-        gains = [
-            sorted([each for agent in group for each in self._gains_on(agent, entry, at, by_limits)], key=_TIME)
-            for group in groups_of(entry, agents)
-        ]
+        most = entry.demand.per_agent if entry.demand and entry.demand.per_agent else MAX_GANG_SIZE
+        # Gangs of one shape share them, whatever their sizes. So no agent may be asked for once a plan has changed it.
+        is_special = self._ledger.pool.reservations or self._ledger.quota.has_preemptible or not entry.need.is_plain
+        known = self._gains.setdefault((entry if is_special else entry.shape_class, most, at, by_limits), {})
+        gains = []
+        for group in groups_of(entry, agents):
+            known |= {agent: self._gains_on(agent, entry, most, at, by_limits) for agent in group if agent not in known}
+            gains.append(sorted(itertools.chain(*map(known.__getitem__, group)), key=_TIME))
         soonest = [_time_of_enough(each, entry.size) for each in gains]
         if (at := min(soonest, default=math.inf)) == math.inf:
             return None
@@ -94,33 +102,35 @@ class Openings:
         endings = (each for agent in chosen for each in self._endings_on(agent, entry, by_limits))
         return Opening(at, chosen, [holding for end, holding in endings if end <= at], agents)
 
-    def _gains_on(self, agent: Agent, entry: Entry, at: float, by_limits: bool) -> list[tuple[float, Agent, int]]:
-        """When the agent gains places for the gang, and how many."""
-        need, most, places_in = entry.need, most_per_agent(entry), self._ledger.placer.gangs.places_in
+    def _gains_on(self, agent: Agent, entry: Entry, most: int, at: float, by_limits: bool) -> list[_Gain]:
+        need, places_in = entry.need, self._ledger.placer.gangs.places_in
         only_amounts_matter = need.is_plain and not agent.total.reserved
-        room, amounts, had, gains = agent.free, agent.free.total, 0, []
-        for end, holding in [(at, None), *self._endings_on(agent, entry, by_limits)]:
+        room, amounts = agent.free, agent.free.total
+        had = min(times(need.vector, amounts), most) if only_amounts_matter else places_in(entry, room)
+        gains = [(at, agent, had)] if had else []
+        for end, holding in self._endings_on(agent, entry, by_limits):
             if end == math.inf or had == most:
                 break
-            if holding is not None:
-                amounts += holding.bundle.total
-                room = room if only_amounts_matter else room + holding.bundle
+            amounts += holding.bundle.total
+            room = room if only_amounts_matter else room + holding.bundle
             if (has := min(times(need.vector, amounts), most) if only_amounts_matter else places_in(entry, room)) > had:
-                gains.append((max(end, at), agent, has - had))
+                gains.append((end if end > at else at, agent, has - had))
                 had = has
         return gains
 
     def _endings_on(self, agent: Agent, entry: Entry, by_limits: bool) -> list[_Ending]:
-        if (known := self._endings.get((agent, by_limits))) is None:
-            holdings = [*agent.tasks, *agent.offers]
-            endings = sorted(_endings(self._ledger, None, holdings, by_limits), key=_TIME)
-            known = self._endings[agent, by_limits] = endings, {each.lent_by for each in holdings}
-        if entry in known[1]:
-            return sorted(_endings(self._ledger, entry, [*agent.tasks, *agent.offers], by_limits), key=_TIME)
-        return known[0]
+        ledger, known = self._ledger, self._endings[by_limits]
+        if ledger.quota.has_preemptible and any(each.lent_by is entry for each in (*agent.tasks, *agent.offers)):
+            return sorted(_endings(ledger, entry, [*agent.tasks, *agent.offers], by_limits), key=_TIME)
+        if (endings := known.get(agent)) is None:
+            endings = known[agent] = []
+            for each in (*agent.tasks, *agent.offers):
+                endings.append((expected_end(ledger, each, by_limits=by_limits), each))
+            endings.sort(key=_TIME)
+        return endings
 
 
-def _time_of_enough(gains: list[tuple[float, Agent, int]], size: int) -> float:
+def _time_of_enough(gains: list[_Gain], size: int) -> float:
     for time, _, more in gains:
         size -= more
         if size <= 0:
@@ -196,10 +206,10 @@ def is_kept_out_by_guarantees(ledger: Ledger, entry: Entry) -> bool:
     return is_bound and not fits(entry.whole, quota.outside_guarantees(entry.client.role, ledger.pool.free))
 
 
-def _endings(ledger: Ledger, entry: Entry | None, holdings: Iterable[Holding], by_limits: bool) -> Iterator[_Ending]:
+def _endings(ledger: Ledger, entry: Entry, holdings: Iterable[Holding], by_limits: bool) -> Iterator[_Ending]:
     """What has borrowed the entry's room can be made to end at once."""
     for holding in holdings:
         yield (
-            ledger.now if entry and holding.lent_by is entry else expected_end(ledger, holding, by_limits=by_limits),
+            ledger.now if holding.lent_by is entry else expected_end(ledger, holding, by_limits=by_limits),
             holding,
         )

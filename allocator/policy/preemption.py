@@ -118,7 +118,9 @@ class _Search:
         # The budget ran out in the middle of a claim's search.
         self.was_stopped = False
         self._held = {agent: slot for slot in holds.waiting for agent in slot.kept}
-        self._kept = {agent: slot.kept[agent] for agent, slot in self._held.items()}
+        # Evictions on an overdue hold's agents could put it off for ever.
+        self._kept = {agent: agent.total if slot.overdue else slot.kept[agent] for agent, slot in self._held.items()}
+        self._overdue_beside_guarantees = {slot.hold.entry for slot in holds.waiting if slot.kept_beside_guarantees}
         # A gang's search cannot go on in another review, so it is not stopped.
         self._may_stop = True
         plan.release(holds.slots)
@@ -147,7 +149,12 @@ class _Search:
     def has_claim(self, entry: Entry) -> bool:
         group = entry.client.role.group
         assert group is not None
-        return self._is_open(entry) and (self._is_owed(entry) or is_below(*standing(self._plan, group)))
+        if not self._is_open(entry) or self._is_owed(entry):
+            return self._is_open(entry)
+        must_wait = (
+            not entry.preemptible and self._overdue_beside_guarantees and entry not in self._overdue_beside_guarantees
+        )
+        return not must_wait and is_below(*standing(self._plan, group))
 
     def choose_for(self, entry: Entry) -> _Choice | None:
         if not self._ledger.placer.fits_an_empty_agent(entry):

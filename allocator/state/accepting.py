@@ -132,7 +132,9 @@ class Acceptance:
                 self._units[entry] -= 1
             else:
                 self._units.pop(entry, None)
-        return ledger.start_task(allocation, self._lent_by)
+        # A hold cannot keep what a guarantee is owed, so whoever borrows that would otherwise stay in its way.
+        overdue = (slot.hold.entry for slot in first.agent.kept_for if slot.kept_beside_guarantees)
+        return ledger.start_task(allocation, self._lent_by or (next(overdue, None) if first.preemptible else None))
 
     def _time_limit(self, task: TaskRequest, entry: Entry | None) -> float | EvenhandError:
         """A task may not outlast what its offers were made for, since held room is lent on that word."""

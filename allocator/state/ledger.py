@@ -13,7 +13,7 @@ from evenhand.allocator.placement.placer import Blocker, Placer
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.placement.reach import Reach
 from evenhand.allocator.resources.bundles import Bundle, Codec
-from evenhand.allocator.resources.vectors import Vector, fits
+from evenhand.allocator.resources.vectors import Vector, excess, fits
 from evenhand.allocator.state.demand import DemandBook
 from evenhand.allocator.state.quota import Quota, limits_of
 from evenhand.allocator.state.records import (
@@ -321,6 +321,10 @@ class Ledger:
         slot.kept, slot.kept_under_limits = room, under_limits
         self.keeping[slot] = None
         self.quota.hold_back(slot.hold.entry.client, under_limits)
+        if slot.overdue and self.quota.owed and not slot.hold.entry.preemptible:
+            # What guarantees leave is like a limit, which small tasks on any agent could use up for ever.
+            slot.kept_beside_guarantees = excess(under_limits, sum([each.total for each in room.values()]))
+            self.quota.hold_back_beside_guarantees(slot.kept_beside_guarantees)
         for agent, bundle in room.items():
             agent.kept_for += (slot,)
             if bundle.total:
@@ -335,7 +339,8 @@ class Ledger:
                 agent.kept_for = tuple(each for each in others if each is not slot) if len(others) > 1 else ()
                 if bundle.total:
                     self.pool.give_back(agent, bundle)
-            slot.kept, slot.kept_under_limits = {}, 0
+            self.quota.hold_back_beside_guarantees(-slot.kept_beside_guarantees)
+            slot.kept, slot.kept_under_limits, slot.kept_beside_guarantees = {}, 0, 0
 
     # Agents and policies
 

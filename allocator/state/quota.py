@@ -18,6 +18,8 @@ class Quota:
         self.owed: Vector = 0
         # What evictions could free without taking any role below its guarantee. It counts as kept for those owed.
         self.evictable: Vector = 0
+        # What overdue holds have yet to gather. While anything is owed, it is kept back like that.
+        self.held_back: Vector = 0
         self.has_preemptible = False
         # If not, consumption may be higher than it shows.
         self.usage_known = True
@@ -100,6 +102,10 @@ class Quota:
         for limit in limits_of(client):
             limit.held_back += amount
 
+    def hold_back_beside_guarantees(self, amount: Vector) -> None:
+        """`amount` may be negated."""
+        self.held_back += amount
+
     @contextlib.contextmanager
     def lifted(self, limits: Mapping[Limit, Vector], guaranteed: Vector) -> Iterator[None]:
         """As if the limits were not there in the lanes of their masks, and `guaranteed` were not kept back."""
@@ -130,7 +136,7 @@ class Quota:
         if not self.usage_known:
             # Its own claim may be met already, so that does not entitle it to room that others are short of.
             return excess(free, self.owed - self.claim(role))
-        return self.claim(role) + excess(free + self.evictable, self.owed)
+        return self.claim(role) + excess(free + self.evictable, self.owed + self.held_back)
 
     def allowance(self, role: Role, free: Vector, preemptible: bool = False) -> Vector | None:
         """The most unreserved resources that `role` may be given, or None if nothing bounds them.

@@ -366,6 +366,7 @@ class HoldSlot:
     # What it keeps of each agent's room, and under each of its limits.
     kept: Room = field(default_factory=dict)
     kept_under_limits: Vector = 0
+    kept_beside_guarantees: Vector = 0
 
     @property
     def agent(self) -> Agent | None:

@@ -130,6 +130,10 @@ class Waiting:
             for limit in role.limits_by_owner.values():
                 limit.stopped_by_limit.clear()
 
+    def hold_ended(self, client: Client) -> None:
+        self.limits_eased(client)
+        self._wake_all(self._kept_out_by_guarantees)
+
     def limits_eased(self, client: Client) -> None:
         for limit in client.member_limits:
             self._wake_all(limit.stopped_by_limit)

@@ -131,11 +131,14 @@ def _demand_text(demand: Demand | None) -> str:
     ports = demand.ports + demand.shape.ports.size
     size = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * ports} if ports else {})})
     noun = "preemptible task" if demand.preemptible else "task"
+    if demand.gang:
+        return f"a gang of {counted(demand.count or 0, noun)} of {size}{where}"
     return f"{noun + 's' if demand.count is None else counted(demand.count, noun)} of {size}{where}"
 
 
 def _agent_counts(waiting: Waiting) -> str:
-    counts = [f"{waiting.agents_with_room} with room"] if waiting.agents_with_room else []
+    room = "room for one of its tasks or more" if waiting.demand and waiting.demand.gang else "room"
+    counts = [f"{waiting.agents_with_room} with {room}"] if waiting.agents_with_room else []
     for kind, agents in sorted(waiting.ruled_out.items(), key=lambda item: -item[1]):
         counts.append(f"{agents} {_RULED_OUT.get(kind, kind.value.replace('_', ' '))}")
     return f"Of {counted(waiting.agents, 'agent')}: {', '.join(counts)}"

@@ -509,3 +509,15 @@ def test_a_hold_expires_if_its_victim_does_not_end_and_nobody_is_evicted_twice()
     assert (len(cluster.evictions), cluster.outcomes()) == (1, [])
     cluster.advance(2)
     assert (len(cluster.evictions), cluster.outcomes()[0]) == (1, "EXPIRED")
+
+
+def test_small_tasks_do_not_use_up_for_ever_what_a_guarantee_leaves():
+    cluster = BusyCluster(a="cpus:4", b="cpus:2", c="cpus:2")
+    cluster.role("idle", guarantee="cpus:4")
+    cluster.want("borrower", "cpus:4", 1, preemptible=True, seconds=HOUR)
+    for number in range(2):
+        cluster.submit("small", "cpus:2", seconds=600 * (number + 1))
+    cluster.want("small", "cpus:2", seconds=HOUR)
+    large = cluster.submit("large", "cpus:3")
+    cluster.advance(3 * DAY)
+    assert large.started

@@ -20,6 +20,9 @@ const heldFor = ({ framework_id, framework_name, role, owner }) => [
   note(owner ? `${owner} in ${role}` : role),
 ];
 
+const where = ({ agent_id, agents }) =>
+  agent_id ? [whyLink(agent_id), agents > 1 && note(`and ${agents - 1} more`)] : note("none: room under a limit");
+
 function columns({ rows, now }) {
   const gauge = (name) => ({ title: resourceTitle(name), kind: "gauge", cell: (hold) => progress(hold, name) });
   const start = ({ since, until }) => [
@@ -30,7 +33,7 @@ function columns({ rows, now }) {
     { title: "Held for", cell: heldFor },
     { title: "Cause", cell: (hold) => badge("cause", words(hold.cause)) },
     { title: "State", cell: state },
-    { title: "Agent", cell: ({ agent_id }) => (agent_id ? whyLink(agent_id) : note("none: room under a limit")) },
+    { title: "Agent", cell: where },
     ...mainResources(rows.flatMap((hold) => Object.keys(hold.needed))).map(gauge),
     { title: "Expected start", kind: "figure", cell: start },
   ];
