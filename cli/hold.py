@@ -33,9 +33,9 @@ def list_holds(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
 
 
 def _row(hold: HoldStatus) -> list[str]:
-    now, needed = time.time(), hold.demand.shape.scalars if hold.demand.shape else {}
+    now, needed = time.time(), hold.needed
     progress = (
-        f"{name}:{short_amount(name, hold.held.get(name, 0))}/{short_amount(name, needed[name] * (hold.demand.count or 1))}"
+        f"{name}:{short_amount(name, hold.held.get(name, 0))}/{short_amount(name, needed[name])}"
         for name in sorted(needed, key=display_order)
     )
     state = hold.state.value + (f":{hold.evicting}" if hold.evicting else "")

@@ -34,8 +34,8 @@ class Demand:
     `time_limit_seconds` (0: the role's default), and one that is sure to end soon may start ahead of its turn. An
     `endless` task, such as a service's, is not expected to end by itself.
 
-    The `count` tasks of a `gang` come in one offer, on as many agents as it takes, and are launched by one call. At most
-    `per_agent` of them (0: any number) share an agent, and all its agents have one value of the attribute `same`.
+    The `count` tasks of a `gang` come in one offer, on as many agents as it takes, and are launched by one call. At
+    most `per_agent` of them (0: any number) share an agent, and all its agents have one value of the attribute `same`.
     """
 
     id: str

@@ -26,8 +26,8 @@ class HoldStatus:
     """A hold for one task of `demand`. `held` is what it keeps idle, and the task is expected to start at `until`.
 
     `agent_id` is empty if only a limit is short. `evicting` counts the tasks that have been told to make way for it and
-    have yet to end. An `overdue` hold gives way to nothing but a guarantee. A gang has one hold, on so many `agents`, of
-    which `agent_id` is the first.
+    have yet to end. An `overdue` hold gives way to nothing but a guarantee. A gang has one hold, on so many `agents`,
+    of which `agent_id` is the first.
     """
 
     framework_id: str
@@ -43,3 +43,9 @@ class HoldStatus:
     state: HoldState = HoldState.OPEN
     overdue: bool = False
     agents: int = 0
+
+    @property
+    def needed(self) -> dict[str, int]:
+        """What its task needs, or all of its gang."""
+        each = self.demand.shape.scalars if self.demand.shape else {}
+        return {name: amount * (self.demand.count or 1) for name, amount in each.items()}

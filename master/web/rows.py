@@ -1,6 +1,5 @@
 """The dashboard's rows, derived from the values' fields. Amounts are thousandths, and times are Unix seconds."""
 
-import dataclasses
 import enum
 import itertools
 import math
@@ -83,10 +82,7 @@ def shard_row(shard: ShardStatus) -> Row:
 
 
 def hold_row(number: int, hold: HoldStatus) -> Row:
-    shape, tasks = hold.demand.shape, hold.demand.count or 1
-    whole = Resources(scalars={name: amount * tasks for name, amount in shape.scalars.items()}) if shape else None
-    needed = row_of(dataclasses.replace(hold.demand, shape=whole))["shape"] or {}
-    return row_of(hold) | {"number": number, "owner": hold.demand.owner, "needed": needed}
+    return row_of(hold) | {"number": number, "owner": hold.demand.owner, "needed": hold.needed}
 
 
 def framework_row(framework: FrameworkStatus, waiting_tasks: float) -> Row:
