@@ -19,7 +19,7 @@ _HEADERS = ("ID", "FRAMEWORK", "ROLE", "AGENT", "AGE", "RESOURCES")
 
 @app.command("list")
 def list_offers(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
-    """Show the offers that await an answer."""
+    """Show the offers that await an answer. One with +N after its agent is a gang's, on N more."""
     offers = call_master(master, lambda operator: operator.list_offers())
     if as_json:
         print_json(offers)
@@ -30,4 +30,9 @@ def list_offers(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
 def _row(status: OfferStatus) -> list[str]:
     offer = status.offer
     age = duration(time.time() - status.made_at)
-    return [offer.id, status.framework_name, offer.role, offer.agent_id, age, short_amounts(offer.resources.scalars)]
+    agents, amounts = offer.agent_id, offer.resources.scalars
+    if len(offer.gang) > 1:
+        tasks = sum(place.tasks for place in offer.gang)
+        agents += f"+{len(offer.gang) - 1}"
+        amounts = {name: amount // offer.gang[0].tasks * tasks for name, amount in amounts.items()}
+    return [offer.id, status.framework_name, offer.role, agents, age, short_amounts(amounts)]

@@ -167,6 +167,13 @@ class FeasibilityCounter:
         """For an agent that is large enough."""
         if not agent.active:
             return found.inactive
+        if (
+            entry.is_gang
+            and agent.kept_for
+            and not _others_holds(entry, agent)
+            and fits(entry.need.vector, free_for(entry, agent))
+        ):
+            return found.roomy
         has_room = need is None or fits(need, agent.free.total)
         is_on_offer = bool(agent.offers) and (
             need is None

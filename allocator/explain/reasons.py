@@ -15,6 +15,7 @@ from evenhand.allocator.explain.quota_reasons import (
 )
 from evenhand.allocator.fairness.order import path_of
 from evenhand.allocator.fairness.shares import is_below
+from evenhand.allocator.placement.agent_sets import Scope
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.resources.vectors import Vector, excess, fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
@@ -72,6 +73,8 @@ class Explainer:
         on_agents = [*of_gang, *self._agent_reasons(entry, counts)] if of_gang or not with_room else []
         if of_gang and of_gang[0].kind is ReasonKind.GANG_TOO_LARGE:
             on_agents, could_ever_run = of_gang, False
+        elif of_gang:
+            on_agents = self._without_false_hope(entry, on_agents)
         own += [*holding, *limits] if is_gathering else [*limits]
         on_agents += [] if is_gathering else holding
         (own if counts.examples else on_agents).extend(guarantees)
@@ -92,7 +95,7 @@ class Explainer:
             1 if agent_id else len(pool.by_id),
             with_room,
             self._ruled_out(entry, counts),
-            None if with_room else self._nearest_miss(counts),
+            None if with_room or of_gang else self._nearest_miss(counts),
             expected_start=start,
         )
 
@@ -124,6 +127,19 @@ class Explainer:
         if most < entry.size:
             return [Reason(ReasonKind.GANG_TOO_LARGE, tasks=most)]
         return [Reason(ReasonKind.GANG_SHORT, tasks=free)] if free < entry.size else []
+
+    def _without_false_hope(self, entry: Entry, reasons: list[Reason]) -> list[Reason]:
+        """If no task's end would give a gang its places, it is not told to wait for one."""
+        pool, scope = (
+            self._ledger.pool,
+            Scope(entry.scope.within, reach=self._ledger.reach.widened(entry.client.subscription)),
+        )
+        agents = self._budget.over([pool.by_slot[slot] for slot in scope.each(pool.active)])
+        if self._ledger.placer.gangs.could_ever_take(entry, agents):
+            return reasons
+        lasting = [each for each in reasons if each.kind in (ReasonKind.GANG_SHORT, *_ABSENT, ReasonKind.OUTSIDE_SHARD)]
+        endless = sum([bool(each.used_for_good) for each in agents])
+        return [*lasting, Reason(ReasonKind.ENDLESS_TASKS, endless)] if endless else lasting
 
     def _own_hold(self, slot: HoldSlot) -> Reason:
         agent_id, lanes = slot.agent.spec.id if slot.agent else "", self._ledger.codec.lanes

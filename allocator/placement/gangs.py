@@ -1,15 +1,19 @@
 """Which agents a gang goes on: the fewest, within its bound for each agent and one value of its attribute."""
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from operator import itemgetter
 
 from evenhand.allocator.placement.agent_sets import AgentSet, Scope
 from evenhand.allocator.placement.fit_index import Pick
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.resources.bundles import Bundle, Codec, Need
-from evenhand.allocator.resources.vectors import fits, times
+from evenhand.allocator.resources.vectors import fits, lanes_of, times
 from evenhand.allocator.state.records import Agent, Entry, Places
 from evenhand.model.agents import constraint_values
+
+_LOOKS_AT_ONE_TIME = 100_000
 
 
 class GangPlacer:
@@ -20,6 +24,7 @@ class GangPlacer:
         self._pool = pool
         # The agents that all searches have looked at, which a caller may count as work.
         self.looks = 0
+        self._last_look = _LOOKS_AT_ONE_TIME
 
     def places_in(self, entry: Entry, bundle: Bundle) -> int:
         """How many of its tasks one agent could take, if that had `bundle` free."""
@@ -35,14 +40,17 @@ class GangPlacer:
         return self._codec.draw(source, many, entry.client.role.lineage)
 
     def choices(self, entry: Entry, scope: Scope) -> Iterator[Places]:
-        """Where it fits now: on its own reservations, on agents without GPUs, and on any."""
+        """Where it fits now: on as much of its reservations as can be, on agents without GPUs, and on any."""
         if not self._pool.free_reservations and not fits(entry.whole, self._pool.free):
             return
         free = self._free(entry, scope)
         reserved = self._pool.reserved_for(entry.client.role.lineage, scope, self._pool.free_reservations)
-        for part in ({each: free[each] for each in reserved}, {each: free[each] for each in free if not each.has_gpus}):
-            if len(part) < len(free) and (places := pack(entry, part)):
-                yield places
+        own = {each: min(free[each], _reserved_places(entry, each)) for each in reserved}
+        if own and (places := pack(entry, free, own)):
+            yield places
+        without_gpus = {each: free[each] for each in free if not each.has_gpus}
+        if len(without_gpus) < len(free) and (places := pack(entry, without_gpus)):
+            yield places
         if places := pack(entry, free):
             yield places
 
@@ -56,6 +64,24 @@ class GangPlacer:
             places = self._find(entry, scope, pool.by_total.find, pool.reservations, lambda agent: agent.total)
             entry.most_places = _most_together(entry, places), pool.changes
         return entry.most_places[0]
+
+    def might_fit(self, entry: Entry) -> bool:
+        """If every agent were empty. Of a flood of new gangs, the later are taken to, and left to paced searches."""
+        is_spent = entry.most_places[1] != self._pool.changes and self.looks > self._last_look
+        return is_spent or self.most_places(entry) >= entry.size
+
+    def note_time(self) -> None:
+        self._last_look = self.looks + _LOOKS_AT_ONE_TIME
+
+    def could_ever_take(self, entry: Entry, agents: Iterable[Agent]) -> bool:
+        """Whether some of them have places for all of it beside the tasks that never end."""
+        need = entry.need.vector
+
+        def places(agent: Agent) -> int:
+            return min(self.places_in(entry, agent.total), times(need, agent.total.total - agent.used_for_good))
+
+        totals = (total for group in groups_of(entry, agents) for total in itertools.accumulate(map(places, group)))
+        return any(total >= entry.size for total in totals)
 
     def _free(self, entry: Entry, scope: Scope) -> dict[Agent, int]:
         return self._find(entry, scope, self._pool.best_fit, self._pool.free_reservations, lambda agent: agent.free)
@@ -113,11 +139,27 @@ def groups_of(entry: Entry, agents: Iterable[Agent]) -> list[list[Agent]]:
     return [group for value, group in groups.items() if value is not None]
 
 
-def pack(entry: Entry, places: Mapping[Agent, int]) -> Places | None:
-    """The fewest agents, in the group with the least to spare. Of agents that are alike, the earlier are taken."""
-    ranked = ((sum([places[each] for each in group]), group) for group in groups_of(entry, places))
-    packed = [(_fill(entry.size, group, places), total) for total, group in ranked if total >= entry.size]
-    return min(packed, key=lambda each: (len(each[0]), each[1]))[0] if packed else None
+def pack(entry: Entry, places: Mapping[Agent, int], first: Mapping[Agent, int] | None = None) -> Places | None:
+    """The fewest agents, in the group with the least to spare. Of agents that are alike, the earlier are taken.
+
+    As many as can be of the places in `first` are taken before any other.
+    """
+    ranked = []
+    for group in groups_of(entry, places):
+        if (total := sum([places[each] for each in group])) >= entry.size:
+            chosen = Counter(_fill(entry.size, [each for each in group if first.get(each)], first) if first else ())
+            rest = {each: places[each] - chosen[each] for each in group} if chosen else places
+            left = entry.size - chosen.total()
+            chosen.update(_fill(left, group, rest) if left else ())
+            ranked.append(((left, len(chosen), total), chosen))
+    return dict(min(ranked, key=itemgetter(0))[1]) if ranked else None
+
+
+def _reserved_places(entry: Entry, agent: Agent) -> int:
+    """As far as the resources go that are reserved there."""
+    usable = agent.free.usable_by(entry.client.role.lineage)
+    reserved = usable.total - usable.vector
+    return times(need, reserved) if (need := entry.need.vector & lanes_of(reserved)) else 0
 
 
 def _fill(size: int, agents: list[Agent], places: Mapping[Agent, int]) -> Places:

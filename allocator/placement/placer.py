@@ -195,7 +195,7 @@ class Placer:
         if need is None:
             return False
         if entry.is_gang:
-            return self.gangs.most_places(entry) >= entry.size
+            return self.gangs.might_fit(entry)
         scope = Scope(entry.scope.within)
 
         def would_fit(agent: Agent) -> bool:

@@ -118,8 +118,7 @@ class Backfill:
             ledger.let_go(slot)
         grant = None
         if room := ledger.placer.fit(entry, entry.preemptible):
-            lender = next((slot for slot in lenders if room.keys() & slot.places), lenders[0] if lenders else None)
-            grant = ledger.offer(entry, room, lender.hold.entry if lender else None)
+            grant = ledger.offer(entry, room, lenders)
         for slot in (*usable, *own):
             if room and room.keys() & (slot.compared or slot.places):
                 self._holds.expect_again(slot)

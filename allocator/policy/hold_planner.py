@@ -23,7 +23,7 @@ from evenhand.allocator.policy.openings import (
     within_limits,
 )
 from evenhand.allocator.policy.rounds import Round
-from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of, times
+from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import EmptyCluster, limits_of
@@ -329,26 +329,18 @@ class _Choice:
 
     def _roomiest_for_gang(self, entry: Entry, agents: list[Agent]) -> list[Agent]:
         """Enough to choose from, in the groups that have most of its places free."""
-        most, places_in = max(_COMPARED_FOR_A_GANG, 2 * entry.size), self._ledger.placer.gangs.places_in
+        most, gangs = max(_COMPARED_FOR_A_GANG, 2 * entry.size), self._ledger.placer.gangs
         if len(agents) <= most:
             return agents
         by_room = sorted(self._plan.budget.over(agents), key=attrgetter("free.total"), reverse=True)
-        groups = [group[:most] for group in groups_of(entry, by_room) if self._could_take(entry, group[:most])]
-        groups.sort(key=lambda group: -sum([places_in(entry, each.free) for each in group]))
+        groups = [group[:most] for group in groups_of(entry, by_room) if gangs.could_ever_take(entry, group[:most])]
+        groups.sort(key=lambda group: -sum([gangs.places_in(entry, each.free) for each in group]))
         return list(itertools.islice(itertools.chain.from_iterable(groups), most))
 
     def _lacks_only_taken_agents(self, entry: Entry) -> bool:
         agents = self._agents_for(entry)
         is_crowded = not self._taken.isdisjoint(agents)
-        return is_crowded and any(self._could_take(entry, group) for group in groups_of(entry, agents))
-
-    def _could_take(self, entry: Entry, agents: list[Agent]) -> bool:
-        """Whether they have places for all of a gang beside the tasks that never end."""
-        places_in, need = self._ledger.placer.gangs.places_in, entry.need.vector
-        places = (
-            min(places_in(entry, each.total), times(need, each.total.total - each.used_for_good)) for each in agents
-        )
-        return any(total >= entry.size for total in itertools.accumulate(places))
+        return is_crowded and self._ledger.placer.gangs.could_ever_take(entry, agents)
 
     def _are_enough_gathering(self, slot: HoldSlot) -> bool:
         """Beside others, a gang counts with the fewest agents that it could do with."""

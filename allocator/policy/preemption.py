@@ -9,19 +9,18 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.fairness.shares import is_below
-from evenhand.allocator.placement.agent_sets import AgentSet, Scope
-from evenhand.allocator.placement.gangs import groups_of, most_per_agent
+from evenhand.allocator.placement.agent_sets import Scope
+from evenhand.allocator.policy.gang_claims import GangClaim
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.rounds import Round
-from evenhand.allocator.policy.victims import Claim, branch_of, standing, start_of, youngest_first
+from evenhand.allocator.policy.victims import Choice, Claim, branch_of, standing, start_of, youngest_first
 from evenhand.allocator.resources.bundles import Bundle
-from evenhand.allocator.resources.vectors import excess, overlap, times
+from evenhand.allocator.resources.vectors import excess, overlap
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.records import Agent, Allocation, Entry, Holding, Places, Role
@@ -30,19 +29,9 @@ from evenhand.model.holds import HoldCause
 _MOST_SLOTS = 1024
 # Once one agent would do, so many more are tried for fewer or younger victims.
 _FURTHER_AGENTS = 16
-# Of the values of a gang's attribute.
-_GROUPS_TRIED = 8
 
 # Where a claim is known to find no victims.
 _Tried = set[tuple[Entry, HoldCause, tuple[Role, ...], Agent]]
-
-
-@dataclass(frozen=True, slots=True)
-class _Choice:
-    entry: Entry
-    places: Places
-    cause: HoldCause
-    victims: list[Allocation]
 
 
 class Preemption:
@@ -77,7 +66,7 @@ class Preemption:
             [time for time in (*times, *(slot.until for slot in holds.evicting)) if time > now], default=math.inf
         )
 
-    def _claims(self, search: "_Search", plan: Plan, entries: Sequence[Entry]) -> Iterator[_Choice]:
+    def _claims(self, search: "_Search", plan: Plan, entries: Sequence[Entry]) -> Iterator[Choice]:
         """One task at a time, in the one order."""
         # Searches in vain are the costly ones, so a framework with many must not make the others wait for them all.
         late = set(self.round.tried_clients)
@@ -121,30 +110,27 @@ class _Search:
         # Evictions on an overdue hold's agents could put it off for ever.
         self._kept = {agent: agent.total if slot.overdue else slot.kept[agent] for agent, slot in self._held.items()}
         self._overdue_beside_guarantees = {slot.hold.entry for slot in holds.waiting if slot.kept_beside_guarantees}
-        # A gang's search cannot go on in another review, so it is not stopped.
-        self._may_stop = True
         plan.release(holds.slots)
         for task in self._ledger.evicting:
             plan.free(task)
         for slot in holds.evicting:
             self._book(slot.hold.entry, slot.places)
 
-    def recall_loans(self) -> Iterator[_Choice]:
+    def recall_loans(self) -> Iterator[Choice]:
         for slot in self._holds.waiting:
             entry = slot.hold.entry
             lent = [each for each in slot.awaited if each.lent_by is entry and each.is_booked]
             borrowers = youngest_first(each for each in lent if isinstance(each, Allocation))
             places = slot.places or self._ledger.placer.present_places(entry) if borrowers else None
             if places and self._is_open(entry) and self._ledger.now >= entry.client.no_holds_until:
-                recall = functools.partial(self._recall, entry, slot.cause, borrowers)
-                steps = (functools.partial(recall, agent) for agent, tasks in places.items() for _ in range(tasks))
-                if choice := self._adopt_all(entry, steps):
-                    yield choice
-
-    def _recall(self, entry: Entry, cause: HoldCause, borrowers: list[Allocation], agent: Agent) -> _Choice | None:
-        claim = Claim(self._plan, entry, cause, {})
-        victims = claim.victims_on(agent, set(borrowers).__contains__, borrowers) if claim.shortfall(agent) else []
-        return None if victims is None else _Choice(entry, {agent: 1}, cause, victims)
+                claim = Claim(self._plan, entry, slot.cause, {})
+                steps = (
+                    functools.partial(_on_free_room, entry, claim),
+                    functools.partial(_recall, entry, claim, borrowers),
+                )
+                choice = GangClaim(self._plan, entry, self._survivors.clear).within(dict(places), *steps)
+                if choice and choice.victims:
+                    yield self._adopt(choice)
 
     def has_claim(self, entry: Entry) -> bool:
         group = entry.client.role.group
@@ -156,18 +142,17 @@ class _Search:
         )
         return not must_wait and is_below(*standing(self._plan, group))
 
-    def choose_for(self, entry: Entry) -> _Choice | None:
+    def choose_for(self, entry: Entry) -> Choice | None:
         if not self._ledger.placer.fits_an_empty_agent(entry):
             return None
-        if entry.is_gang:
-            return self._choose_for_gang(entry)
-        choice = self._choose_for_task(entry, entry)
+        choice = self._choose_for_gang(entry) if entry.is_gang else self._choose_for_task(entry, self._kept_from(entry))
         return choice and self._adopt(choice)
 
-    def _choose_for_task(self, entry: Entry, holder: Entry) -> _Choice | None:
+    def _choose_for_task(self, entry: Entry, kept: dict[Agent, Bundle], on: Agent | None = None) -> Choice | None:
         for cause in [HoldCause.GUARANTEE] * self._is_owed(entry) + [HoldCause.FAIR_SHARE]:
-            claim = Claim(self._plan, entry, cause, self._kept_from(holder) if cause is HoldCause.FAIR_SHARE else {})
-            if choice := self._choose(entry, claim):
+            if choice := self._choose(
+                entry, Claim(self._plan, entry, cause, kept if cause is HoldCause.FAIR_SHARE else {}), on
+            ):
                 return choice
         return None
 
@@ -175,76 +160,26 @@ class _Search:
         """Only a guarantee may take what is held for another."""
         return {agent: kept for agent, kept in self._kept.items() if self._held[agent].hold.entry is not entry}
 
-    def _choose_for_gang(self, entry: Entry) -> _Choice | None:
-        """Each of its tasks in turn takes free room, or claims some as a single task would."""
-        pool, gangs = self._ledger.pool, self._ledger.placer.gangs
-        if not self._is_owed(entry) and Claim(self._plan, entry, HoldCause.FAIR_SHARE, {}).would_pass_entitlement(
-            branch_of(entry.client.role)[:1], entry.size
-        ):
+    def _choose_for_gang(self, entry: Entry) -> Choice | None:
+        """Each of its tasks takes free room, or claims some as a single task would."""
+        pool, kept, is_owed = self._ledger.pool, self._kept_from(entry), self._is_owed(entry)
+        claim = Claim(self._plan, entry, HoldCause.FAIR_SHARE, {} if is_owed else kept)
+        if not is_owed and claim.would_pass_entitlement(branch_of(entry.client.role)[:1], entry.size):
             return None
-        agents = self._plan.budget.over([pool.by_slot[slot] for slot in Scope(entry.scope.within).each(pool.active)])
-
-        def at_best(agent: Agent) -> int:
-            taken = (task.bundle for task in self._plan.budget.over(agent.tasks) if task.preemptible)
-            return min(
-                gangs.places_in(entry, agent.total),
-                times(entry.need.vector, agent.free.total + sum(each.total for each in taken)),
+        agents = [pool.by_slot[slot] for slot in self._scope_for(entry, is_owed=is_owed).each(pool.active)]
+        steps = (functools.partial(_on_free_room, entry, claim), functools.partial(self._choose_for_task, entry, kept))
+        choice = GangClaim(self._plan, entry, self._survivors.clear).anywhere(agents, *steps)
+        if choice and not choice.victims:
+            # It has refused that room, unless others' victims have yet to leave it.
+            is_new = not self._vacated.keys().isdisjoint(choice.places)
+            return (
+                dataclasses.replace(choice, cause=HoldCause.GUARANTEE if is_owed else choice.cause) if is_new else None
             )
-
-        groups = [group for group in groups_of(entry, agents) if sum(map(at_best, group)) >= entry.size]
-        groups.sort(key=lambda group: -sum([gangs.places_in(entry, agent.free) for agent in group]))
-        self._may_stop = False
-        choices = (self._adopt_all(entry, self._steps_in(entry, group)) for group in groups[:_GROUPS_TRIED])
-        choice, self._may_stop = next(filter(None, choices), None), True
         return choice
 
-    def _steps_in(self, entry: Entry, agents: list[Agent]) -> Iterator[Callable[[], _Choice | None]]:
-        within, scope, tasks, kept = AgentSet(), entry.scope, Counter[Agent](), self._kept_from(entry)
-        for agent in agents:
-            within.add(agent.slot)
-        narrowed = Scope(within, scope.withheld, scope.reach, scope.hidden)
-        task = dataclasses.replace(entry, is_gang=False, size=1, selector=None, scope=narrowed)
-
-        def step() -> _Choice | None:
-            room, free = (
-                self._ledger.placer.fit(task, task.preemptible),
-                Claim(self._plan, task, HoldCause.FAIR_SHARE, kept),
-            )
-            if room and free.shortfall(agent := next(iter(room))):
-                within.discard(agent.slot)
-                return step()
-            choice = (
-                _Choice(task, dict.fromkeys(room, 1), free.cause, []) if room else self._choose_for_task(task, entry)
-            )
-            for agent in choice.places if choice else ():
-                tasks[agent] += 1
-                if tasks[agent] == most_per_agent(entry):
-                    within.discard(agent.slot)
-            return choice
-
-        return itertools.repeat(step, entry.size)
-
-    def _adopt_all(self, entry: Entry, steps: Iterable[Callable[[], _Choice | None]]) -> _Choice | None:
-        """One unit from a choice for each of its tasks. Nothing stays if one fails, or none has victims."""
-        plan, choices, vacated, placed = self._plan, list[_Choice](), dict(self._vacated), len(self._plan.placed)
-        for step in steps:
-            if (choice := step()) is None:
-                break
-            choices.append(self._adopt(choice))
-        for choice in choices:
-            self._planned[choice.entry] -= 1
-        victims = [victim for choice in choices for victim in choice.victims]
-        places = Counter(agent for choice in choices for agent in choice.places)
-        if len(choices) == entry.size and (victims or (entry.is_gang and not vacated.keys().isdisjoint(places))):
-            self._planned[entry] += 1
-            return _Choice(entry, places, max(choices, key=lambda each: bool(each.victims)).cause, victims)
-        for task in list(plan.placed)[placed:]:
-            plan.free(task)
-        for victim in victims:
-            plan.restore(victim)
-        self._vacated = vacated
-        self._survivors.clear()
-        return None
+    def _scope_for(self, entry: Entry, *, is_owed: bool) -> Scope:
+        scope, wide = entry.scope, self._ledger.reach.widened(entry.client.subscription)
+        return Scope(scope.within, scope.withheld, wide, scope.hidden) if is_owed else scope
 
     def _is_open(self, entry: Entry) -> bool:
         return entry.offered + self._planned[entry] < entry.count
@@ -252,16 +187,16 @@ class _Search:
     def _is_owed(self, entry: Entry) -> bool:
         return overlap(self._ledger.quota.claim(entry.client.role), entry.need.vector)
 
-    def _choose(self, entry: Entry, claim: Claim) -> _Choice | None:
-        ledger, client, scope, budget = self._ledger, entry.client, entry.scope, self._plan.budget
-        if claim.cause is HoldCause.FAIR_SHARE and claim.would_pass_entitlement(branch_of(client.role)[:1]):
+    def _choose(self, entry: Entry, claim: Claim, on: Agent | None) -> Choice | None:
+        """With `on`, for one of a gang's tasks, and on that agent only."""
+        ledger, budget = self._ledger, self._plan.budget
+        if claim.cause is HoldCause.FAIR_SHARE and claim.would_pass_entitlement(branch_of(entry.client.role)[:1]):
             return None
-        if claim.cause is HoldCause.GUARANTEE:
-            scope = Scope(scope.within, scope.withheld, ledger.reach.widened(client.subscription), scope.hidden)
-        for agent in budget.over(self._vacated):
+        scope = self._scope_for(entry, is_owed=claim.cause is HoldCause.GUARANTEE)
+        for agent in () if on else budget.over(self._vacated):
             if agent.active and scope.admits(agent.slot) and claim.is_served_on(agent):
-                return _Choice(entry, {agent: 1}, claim.cause, [])
-        roomy = ledger.placer.present_fit(entry)
+                return Choice(entry, {agent: 1}, claim.cause, [])
+        roomy = on or ledger.placer.present_fit(entry)
         if roomy is not None and roomy not in self._vacated and not claim.shortfall(roomy):
             # It has refused that room, or is about to get it from a hold, so evicting would gain it nothing.
             return None
@@ -283,7 +218,7 @@ class _Search:
 
     def _best_choice(
         self, entry: Entry, claim: Claim, roles: tuple[Role, ...], scope: Scope, roomy: Agent | None
-    ) -> _Choice | None:
+    ) -> Choice | None:
         """Agents are tried in the order of their youngest tasks."""
         latest_start = self._old_enough_at if claim.cause is HoldCause.FAIR_SHARE else math.inf
 
@@ -302,7 +237,9 @@ class _Search:
 
         best, further, seen = None, _FURTHER_AGENTS, set[Agent]()
         stops: Iterable[tuple[Agent, float]] = map(attrgetter("agent", "started_at"), youngest())
-        if entry.selector is not None and entry.selector.passing <= _FURTHER_AGENTS:
+        if entry.is_gang:
+            stops = ()
+        elif entry.selector is not None and entry.selector.passing <= _FURTHER_AGENTS:
             stops = ((self._ledger.pool.by_slot[slot], math.inf) for slot in entry.selector.agents.slots())
         for agent, started_at in itertools.chain([(roomy, math.inf)] if roomy else [], stops):
             if best and (further <= 0 or (len(best.victims) == 1 and started_at <= best.victims[0].started_at)):
@@ -314,7 +251,7 @@ class _Search:
             key = (entry, claim.cause, roles, agent)
             if not agent.active or not scope.admits(agent.slot) or key in self._tried:
                 continue
-            if self._may_stop and not self._plan.budget.allows_more():
+            if not entry.is_gang and not self._plan.budget.allows_more():
                 self.was_stopped = True
                 break
             further -= best is not None
@@ -323,9 +260,9 @@ class _Search:
             ):
                 continue
             if not (victims := claim.victims_on(agent, is_eligible, youngest())):
-                self._tried.update([key] if self._may_stop else [])
+                self._tried.update([] if entry.is_gang else [key])
             elif best is None or _cost(victims) < _cost(best.victims):
-                best = _Choice(entry, {agent: 1}, claim.cause, victims)
+                best = Choice(entry, {agent: 1}, claim.cause, victims)
         return best
 
     def _survivors_in(self, role: Role, latest_start: float) -> "_Survivors":
@@ -336,7 +273,7 @@ class _Search:
         self._survivors[role, latest_start].drop_gone()
         return self._survivors[role, latest_start]
 
-    def _adopt(self, choice: _Choice) -> _Choice:
+    def _adopt(self, choice: Choice) -> Choice:
         for victim in choice.victims:
             self._plan.free(victim)
             self._vacated[victim.agent] = None
@@ -371,6 +308,15 @@ class _Survivors:
     def _from_the_front(self) -> Iterator[Allocation]:
         self._tasks, reader = itertools.tee(self._tasks)
         return reader
+
+
+def _on_free_room(entry: Entry, claim: Claim, agent: Agent) -> Choice | None:
+    return None if claim.shortfall(agent) else Choice(entry, {agent: 1}, claim.cause, [])
+
+
+def _recall(entry: Entry, claim: Claim, borrowers: list[Allocation], agent: Agent) -> Choice | None:
+    victims = claim.victims_on(agent, lambda task: task.lent_by is entry, borrowers)
+    return Choice(entry, {agent: 1}, claim.cause, victims) if victims else None
 
 
 def _cost(victims: Sequence[Allocation]) -> tuple[int, float]:

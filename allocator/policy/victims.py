@@ -3,17 +3,26 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from evenhand.allocator.fairness.order import Node, path_of
 from evenhand.allocator.fairness.shares import is_below
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
 from evenhand.allocator.resources.vectors import Vector, excess, fits, fraction_covered, lane_max, lanes_of, overlap
 from evenhand.allocator.state.plan import Plan
-from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Role
+from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Places, Role
 from evenhand.model.holds import HoldCause
 
 # How many tasks on other agents are considered when only a limit or a guarantee is in the way.
 _FROM_ELSEWHERE = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    entry: Entry
+    places: Places
+    cause: HoldCause
+    victims: list[Allocation]
 
 
 class Claim:
@@ -157,12 +166,22 @@ class Claim:
         self._free(task)
         role, taken = task.client.role, sum([each.bundle.vector for each in self._going_with(task)])
         guarantors = (each for each in role.guarantors if each not in self._role.guarantors or role is self._role)
-        is_harmless = not any(_is_harmed(guarantor, taken, contested) for guarantor in guarantors)
+        harmed = [guarantor for guarantor in guarantors if _is_harmed(guarantor, taken, contested)]
+        is_harmless = not harmed or (task.gang is not None and self._outranks_gang(harmed, taken, contested))
         if is_harmless and self.cause is HoldCause.FAIR_SHARE:
             is_harmless = not any(is_below(*standing(self._plan, node)) for node in _branches(self._role, role)[1])
         if not is_harmless:
             self._restore(task)
         return is_harmless
+
+    def _outranks_gang(self, harmed: list[Role], taken: Vector, contested: Vector) -> bool:
+        """A gang that passes a guarantee yields whole to what stays within one, so they cannot evict in turns."""
+        claim = self._ledger.quota.claim(self._role)
+        guaranteed = lanes_of(sum(each.guarantee for each in self._role.guarantors))
+        is_within = self.cause is HoldCause.GUARANTEE and fits(self._entry.whole & guaranteed, claim)
+        return is_within and all(
+            excess(each.consumption + taken, each.guarantee) & contested & lanes_of(each.guarantee) for each in harmed
+        )
 
     def _owed_against(self, victim: Role) -> Vector:
         """A guarantee that covers both is no better met for moving room between them."""

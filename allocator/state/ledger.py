@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
 
 from evenhand.allocator.fairness.order import Order
@@ -76,6 +76,7 @@ class Ledger:
         if now != self.now or not self.usage.knows_the_time:
             self.now = now
             self.usage.set_time(now)
+            self.placer.gangs.note_time()
 
     def update_order(self) -> None:
         """Brings waits, shares and weights up to date, before the order is asked."""
@@ -155,14 +156,15 @@ class Ledger:
                 waiting.park(entry, Blocker.SATISFIED)
         return grants
 
-    def offer(self, entry: Entry, room: Room, lent_by: Entry | None = None) -> Grant:
+    def offer(self, entry: Entry, room: Room, lenders: Sequence[HoldSlot] = ()) -> Grant:
         """One unit. Of a gang's grants, it returns the first, which alone counts the unit."""
         self.last_serial += 1
         client, grants = entry.client, list[Grant]()
         for agent, bundle in room.items():
             self.pool.take(agent, bundle)
             grant = Grant(self.codec, client, agent, bundle, self.last_serial, entry.preemptible, self.now)
-            self.book_offer(grant, [(entry, 0 if grants else 1)], lent_by)
+            lender = next((slot for slot in lenders if agent in slot.places), lenders[0] if lenders else None)
+            self.book_offer(grant, [(entry, 0 if grants else 1)], lender.hold.entry if lender else None)
             grant.gang = grants if entry.is_gang else ()
             grants.append(grant)
         self._debit(client, entry.whole, sum([each.vector for each in room.values()]), entry.preemptible)

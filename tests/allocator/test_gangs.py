@@ -6,6 +6,7 @@ import pytest
 
 from evenhand.allocator import Allocation, TaskRequest
 from evenhand.allocator.budget import finished
+from evenhand.allocator.policy.victims import Claim
 from evenhand.model import EvenhandError, ReasonKind, Resources
 from evenhand.model.gangs import GangMember
 from tests.allocator.busy_cluster import DAY, HOUR, BusyCluster
@@ -168,7 +169,7 @@ def test_it_has_one_hold_on_all_its_agents_and_why_says_when_it_will_start():
     assert (hold.agents, hold.demand.count, hold.held, hold.until) == (3, 3, {"cpus": 8000}, 1000)
     [waiting] = cluster.explain("team")
     assert [(each.kind.name, each.tasks) for each in waiting.reasons[:2]] == [("HOLDING", 0), ("GANG_SHORT", 2)]
-    assert waiting.expected_start.at == 1000
+    assert (waiting.expected_start.at, waiting.agents_with_room) == (1000, 2)
 
 
 @pytest.mark.parametrize("options", [{}, {"gang": True}])
@@ -243,3 +244,75 @@ def test_a_new_master_knows_which_tasks_go_together():
     cluster.submit("owner", "cpus:1")
     cluster.advance(1)
     assert {each.allocation.agent_id for each in cluster.evictions} == {"a", "b"}
+
+
+def test_it_fills_its_reservations_before_it_packs():
+    rig = Rig(c="cpus(team):2", **machines("ab", "cpus:4;cpus(team):2"))
+    rig.role("team", limit="cpus:8")
+    rig.join("team", gang(4))
+    assert sorted(places(rig.offer()).values()) == [1, 1, 2]
+
+
+@pytest.mark.parametrize(("count", "evicted"), [(1, 3), (2, 0)])
+def test_a_small_guarantee_shields_a_gang_only_from_what_passes_a_guarantee_too(count, evicted):
+    """Otherwise two such gangs would evict each other for ever."""
+    cluster = BusyCluster(**machines("abc"))
+    cluster.role("team", guarantee="cpus:1")
+    cluster.role("owner", guarantee="cpus:4")
+    cluster.want("team", "cpus:4", 3, gang=True, preemptible=True)
+    cluster.want("owner", "cpus:4", count, gang=True, preemptible=True)
+    cluster.advance(HOUR)
+    assert len(cluster.evictions) == evicted
+
+
+def test_a_gang_that_borrows_from_two_holds_yields_to_whichever_is_due_first():
+    cluster = BusyCluster(**machines("abcdefgh"))
+    cluster.submit("busy", "cpus:4", 6, limit=30 * DAY, where=["id!=a,b"])
+    for agent, seconds in {"a": DAY, "b": 1000}.items():
+        cluster.submit("busy", "cpus:2", limit=seconds, where=[f"id={agent}"])
+    _, sooner = (cluster.submit(f"on-{agent}", "cpus:4", where=[f"id={agent}"]) for agent in "ab")
+    cluster.advance(100)
+    cluster.submit("busy", "cpus:2", 2, gang=True, preemptible=True)
+    cluster.advance(DAY, until=lambda: sooner.started)
+    assert (cluster.now, len(cluster.evictions)) == (1005, 2)
+
+
+def test_reclaim_packs_it_and_takes_no_task_that_an_evicted_gang_makes_needless():
+    cluster = BusyCluster(**machines("abc"))
+    cluster.role("team", guarantee="cpus:8")
+    cluster.want("borrower", "cpus:4", 2, gang=True, preemptible=True, name="gang")
+    cluster.advance(10)
+    cluster.want("borrower", "cpus:1", 4, preemptible=True)
+    cluster.submit("team", "cpus:2", 4, gang=True)
+    cluster.advance(60)
+    assert [each.allocation.agent_id for each in cluster.evictions] == ["a", "b"]
+    assert Counter(each.agent_id for each in cluster.tasks if each.role == "team") == {"a": 2, "b": 2}
+
+
+def test_no_victims_are_sought_for_a_gang_that_its_limit_rules_out(monkeypatch):
+    cluster = BusyCluster(**machines("abcd"))
+    cluster.role("team", limit="cpus:7")
+    cluster.want("borrower", "cpus:4", preemptible=True)
+    cluster.advance(61)
+    monkeypatch.setattr(Claim, "victims_on", lambda *_: pytest.fail("it sought victims"))
+    cluster.submit("team", "cpus:4", 2, gang=True)
+    cluster.advance(60)
+    assert cluster.reasons("team")[0] == "LIMIT"
+
+
+def test_a_flood_of_gangs_is_not_all_compared_with_every_agent_at_once():
+    rig = Rig()
+    for number in range(500):
+        rig.agent(f"n{number}", "cpus:4", rack=str(number % 100))
+    statuses = rig.join("team", *(gang(11, name=f"g{number}", same="rack") for number in range(1000)))
+    assert statuses[0].fits_no_agent and rig._ledger.placer.gangs.looks < 500 * 1000 / 4
+    assert rig.explainer(None).explain(list(rig.open_entries("team"))[-1]).reasons[0].kind is ReasonKind.GANG_TOO_LARGE
+
+
+def test_why_does_not_tell_it_to_wait_for_tasks_whose_end_would_not_help():
+    cluster = BusyCluster(**machines("abc"))
+    cluster.submit("web", "cpus:1", endless=True)
+    cluster.submit("busy", "cpus:4", limit=HOUR)
+    cluster.submit("team", "cpus:4", 3, gang=True)
+    cluster.advance(60)
+    assert (cluster.reasons("team"), cluster.holds()) == (["GANG_SHORT", "ENDLESS_TASKS"], [])
