@@ -26,6 +26,7 @@ from evenhand.frameworks.run.notes import TaskNotes, WaitNotice
 from evenhand.frameworks.run.output import Relay, Sink
 from evenhand.frameworks.run.stdin import Feeds, Source
 from evenhand.model import Offer, OutputMode, ReasonKind, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
+from evenhand.model.gangs import by_rank
 
 SIGNALED = 128
 
@@ -252,7 +253,7 @@ class Copies:
     def _tasks_for(self, index: int, offer: Offer, entry_id: str) -> list[TaskSpec]:
         history = self._returning.pop(index, None) or AttemptHistory()
         attempt = _Attempt(index, history, history.count_launch())
-        agent_ids = [place.agent_id for place in offer.gang for _ in range(place.tasks)] or [offer.agent_id]
+        agent_ids = [place.agent_id for place in by_rank(offer.gang)] or [offer.agent_id]
         return [self._task_for(index + rank, _Copy(attempt, each), entry_id) for rank, each in enumerate(agent_ids)]
 
     def _task_for(self, index: int, copy: _Copy, entry_id: str) -> TaskSpec:
