@@ -108,7 +108,7 @@ def waiting_row(waiting: Waiting) -> Row:
     demand = waiting.demand
     return row_of(waiting, "reasons") | {
         "entry": demand.id if demand else "",
-        "count": demand.count if demand else None,
+        "count": (1 if demand.gang else demand.count) if demand else None,
         "needs": demand_in_words(demand),
         "owner": demand.owner if demand else "",
         "expected_start": start_in_words(waiting.expected_start, now()) if waiting.expected_start else "",

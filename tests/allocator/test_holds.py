@@ -521,3 +521,14 @@ def test_small_tasks_do_not_use_up_for_ever_what_a_guarantee_leaves():
     large = cluster.submit("large", "cpus:3")
     cluster.advance(3 * DAY)
     assert large.started
+
+
+def test_neither_borrowers_nor_evictions_for_fair_share_put_off_an_overdue_hold_for_ever():
+    cluster = BusyCluster(a="cpus:2", b="cpus:4", c="cpus:2")
+    cluster.role("idle", guarantee="cpus:4")
+    cluster.want("borrower", "cpus:1", preemptible=True, seconds=30 * HOUR, limit=60 * HOUR)
+    cluster.want("timed", "cpus:2", seconds=HOUR + 7, limit=2 * HOUR)
+    cluster.want("untimed", "cpus:2", seconds=HOUR)
+    large = cluster.submit("untimed", "cpus:4")
+    cluster.advance(14 * DAY, until=lambda: large.started)
+    assert large.started

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -118,3 +119,15 @@ def test_a_role_whose_entitlement_is_a_machine_and_a_half_has_the_second_half_of
     started = Counter(task.role for time, task in cluster.starts if time > 5 * DAY)
     large, sweep = started["large"] * 8 * 4, started["sweep"] * 5
     assert large / (large + sweep) == pytest.approx(0.75, abs=0.05)
+
+
+def test_a_backlog_has_no_claim_to_the_room_that_draining_for_its_rival_leaves_idle():
+    cluster, rng = BusyCluster(a="cpus:8"), Random(1)
+    timer = cluster.after
+    cluster.after = lambda seconds, *rest: timer(seconds * rng.uniform(0.3, 1), *rest)
+    cluster.want("large", "cpus:8", seconds=2 * HOUR)
+    cluster.want("sweep", "cpus:1", seconds=48 * HOUR)
+    cluster.advance(90 * DAY)
+    started = Counter(task.role for time, task in cluster.starts if time > 10 * DAY)
+    large, sweep = started["large"] * 8 * 2, started["sweep"] * 48
+    assert large / (large + sweep) > 0.42

@@ -79,6 +79,7 @@ def _worded(cluster: Cluster, preview: DemandPreview) -> DemandPreview:
 def _news(preview: DemandPreview) -> str:
     is_shaped = preview.demand is not None and preview.demand.shape is not None
     tasks = f"{counted(preview.tasks, 'task') if preview.tasks else 'tasks'} of {demand_in_words(preview.demand)}"
+    tasks = demand_in_words(preview.demand) if preview.demand and preview.demand.gang else tasks
     room = f"room for {tasks}" if is_shaped else amounts_in_words(preview.amounts)
     waiting = tasks if is_shaped else "classic offers"
     match preview.effect:

@@ -144,3 +144,14 @@ def test_a_new_master_kills_a_gang_only_if_a_task_never_reached_its_agent(gang, 
     assert not gang.kills()
     gang.b.register(rejoining=True)
     assert gang.kills().keys() == killed
+
+
+def test_a_new_master_remembers_a_broken_gang_until_all_agents_have_reported(gang):
+    gang.start().driver.agent("late", key="late")
+    gang.b.update(gang.ids[2], "FAILED", exit_code=3)
+    gang.kills()
+    gang.driver.restart()
+    gang.b.register(rejoining=True)
+    gang.driver.framework(demand=0, framework_id=gang.framework.id).acknowledge(gang.ids[2], 2)
+    gang.a.register(rejoining=True)
+    assert [each.message for each in gang.kills().values()] == ["task t2 on b exited with 3"] * 2

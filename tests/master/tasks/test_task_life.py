@@ -191,3 +191,14 @@ def test_a_long_grace_period_binds_only_the_tasks_own_framework(driver, killer, 
         "drain": lambda: driver.operations.drain_agent("a1", 0),
     }[killer]()
     assert [order.grace_seconds for order in agent.take(KillLaunch)] == [seconds]
+
+
+def test_a_task_that_kept_its_room_counts_towards_the_next_guess(driver):
+    agent, framework = driver.agent(resources="cpus:1;mem:128"), driver.framework(demand=0)
+    first = framework.launch("first", keep_room_seconds=60)
+    driver.advance(500)
+    framework.acknowledge(first, agent.update(first, "FINISHED").sequence)
+    framework.launch("second")
+    framework.request(1)
+    [waiting] = driver.core.cluster.allocator.explain(framework.id)
+    assert waiting.expected_start.at == driver.now + 500
