@@ -128,7 +128,8 @@ class GangChecks:
     def ended(self, gang):
         endings = [member.ending for member in gang.members]
         if any(ending.state is TaskState.ERROR for ending in endings):
-            assert all(ending.state in _REFUSALS for ending in endings), f"{gang.id} is booked in part"
+            # A refusal that was lost with its stream may end as GONE, but only a booking gives a launch id.
+            assert not any(ending.launch_id for ending in endings), f"{gang.id} is booked in part"
         if any(ending.reason is TaskReason.GANG_BROKEN for ending in endings) and gang not in self._stoppable:
             others = [ending.state for ending in endings if ending.reason is not TaskReason.GANG_BROKEN]
             assert set(others) - {TaskState.FINISHED}, f"{gang.id} was stopped for nothing"
