@@ -10,7 +10,7 @@ from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, ShardChanged
 from evenhand.model.frameworks import FrameworkSpec
-from evenhand.model.gangs import GangPlace
+from evenhand.model.gangs import GangPlace, by_rank
 from evenhand.model.health import HealthCheck
 from evenhand.model.history import ClusterEvent
 from evenhand.model.holds import HoldCause, HoldState, HoldStatus
@@ -111,6 +111,7 @@ __all__ = [
     "TokenStatus",
     "Waiting",
     "avoiding",
+    "by_rank",
     "check_variables_free",
     "format_amounts",
     "format_duration",

@@ -25,8 +25,7 @@ from evenhand.frameworks.rate_limit import retry_if_overloaded
 from evenhand.frameworks.run.notes import TaskNotes, WaitNotice
 from evenhand.frameworks.run.output import Relay, Sink
 from evenhand.frameworks.run.stdin import Feeds, Source
-from evenhand.model import Offer, OutputMode, ReasonKind, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting
-from evenhand.model.gangs import by_rank
+from evenhand.model import Offer, OutputMode, ReasonKind, TaskReason, TaskSpec, TaskState, TaskUpdate, Waiting, by_rank
 
 SIGNALED = 128
 

@@ -11,8 +11,7 @@ from evenhand.frameworks.jobs.core.batch import Batch
 from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, ShapeClass
 from evenhand.frameworks.jobs.core.records import Attempt, GangAttempt, Instance
 from evenhand.frameworks.jobs.status import InstanceState
-from evenhand.model import Offer, TaskReason, TaskSpec, TaskState, TaskUpdate
-from evenhand.model.gangs import by_rank
+from evenhand.model import Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, by_rank
 
 
 class Gang(Batch):
