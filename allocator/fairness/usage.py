@@ -1,6 +1,5 @@
 """The memory: what each owner and role has used, fading with time, and the weights that follow from it."""
 
-import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -136,14 +135,7 @@ class Usage:
         if not self._averages or 0 <= now - self._scaled_at < self._pause_seconds:
             return
         order, totals = self._order, self._lanes.unpack(total)
-
-        @functools.cache
-        def next_share(node: Node[Any]) -> float:
-            """Of the smallest task that is next under the node, or 0 if there is none."""
-            if node.client is not None:
-                return order.shares.dominant(next_task(node.client))
-            return min(filter(None, [next_share(child) for child in node.children if child.active]), default=0.0)
-
+        next_shares: dict[Node[Any], float] = {}
         parents: list[tuple[Node[Any], float]] = [(order.root, 1.0)]
         for parent, entitlement in parents:
             active = [child for child in parent.children if child.active and child.client is None]
@@ -154,7 +146,7 @@ class Usage:
                 own = entitlement * child.base_weight / weights
                 lead = round(STEPS_PER_DOUBLING * (use / own - usual))
                 if lead > 0 and largest is None:
-                    largest = max(map(next_share, active))
+                    largest = max([self._next_share(each, next_task, next_shares) for each in active])
                 shares = (use, largest) if lead > 0 and largest else (0.0, 0.0)
                 if lead != child.lead or shares != (child.past_share, child.task_share):
                     order.set_lead(child, lead, *shares)
@@ -194,6 +186,15 @@ class Usage:
         twin = Usage(order, self._lanes, self._half_life)
         twin._averages, twin._originals = dict(self._averages), self._accounts
         return twin
+
+    def _next_share(self, node: Node[Any], next_task: _NextTask, known: dict[Node[Any], float]) -> float:
+        """Of the smallest task that is next under the node, or 0 if there is none."""
+        if node.client is not None:
+            return self._order.shares.dominant(next_task(node.client))
+        if node not in known:
+            shares = [self._next_share(child, next_task, known) for child in node.children if child.active]
+            known[node] = min(filter(None, shares), default=0.0)
+        return known[node]
 
     def _accrue(self, account: Account, now: float) -> None:
         used, pending, seconds = account.used, account.pending, now - account.changed_at

@@ -260,7 +260,8 @@ class _Search:
             ):
                 continue
             if not (victims := claim.victims_on(agent, is_eligible, youngest())):
-                self._tried.update([] if entry.is_gang else [key])
+                if not entry.is_gang:
+                    self._tried.add(key)
             elif best is None or _cost(victims) < _cost(best.victims):
                 best = Choice(entry, {agent: 1}, claim.cause, victims)
         return best
