@@ -1,6 +1,6 @@
 """What `run`, jobs and Dask share: a template for tasks, and the rules for trying again. It does no I/O."""
 
-from evenhand.frameworks.attempts.endings import Blame, Ending, first_cause
+from evenhand.frameworks.attempts.endings import Blame, Ending, as_lost, first_cause
 from evenhand.frameworks.attempts.launch_queue import LaunchQueue
 from evenhand.frameworks.attempts.refusing_agents import RefusingAgents
 from evenhand.frameworks.attempts.retries import MAX_LOSSES, AttemptHistory, RetryPolicy, Verdict
@@ -16,5 +16,6 @@ __all__ = [
     "RetryPolicy",
     "TaskTemplate",
     "Verdict",
+    "as_lost",
     "first_cause",
 ]

@@ -98,6 +98,15 @@ def first_cause(endings: Sequence[Ending]) -> Ending:
     return min(endings, key=rank)
 
 
+def as_lost(update: TaskUpdate) -> TaskUpdate:
+    """A gang's task that was out of reach broke the gang, even if it then crashed for want of its peers."""
+    effects = (TaskReason.EXITED, TaskReason.SIGNALED, TaskReason.GANG_BROKEN, TaskReason.KILLED_BY_FRAMEWORK)
+    if update.state is TaskState.FINISHED or update.reason not in effects:
+        return update
+    message = f"agent {update.agent_id} was unreachable"
+    return replace(update, state=TaskState.GONE, reason=TaskReason.AGENT_UNREACHABLE, message=message)
+
+
 def could_not_start(update: TaskUpdate) -> bool:
     return update.state is TaskState.ERROR or update.reason in _START_FAILURES
 

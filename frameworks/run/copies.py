@@ -6,7 +6,7 @@ import math
 import signal
 import time
 from collections.abc import Coroutine
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from evenhand.frameworks.attempts import (
     RetryPolicy,
     TaskTemplate,
     Verdict,
+    as_lost,
     first_cause,
 )
 from evenhand.frameworks.rate_limit import retry_if_overloaded
@@ -301,7 +302,7 @@ class Copies:
 
     def _end(self, copy: _Copy, update: TaskUpdate) -> None:
         now, attempt = time.monotonic(), copy.attempt
-        judged = _as_lost(update) if self._template.gang and copy.was_unreachable else update
+        judged = as_lost(update) if self._template.gang and copy.was_unreachable else update
         ending = Ending.of(judged, copy.agent_id)
         attempt.endings[ending] = judged
         del self._live[update.task_id]
@@ -402,15 +403,6 @@ def _exit_status(update: TaskUpdate) -> int:
     if update.signal:
         return SIGNALED + update.signal
     return update.exit_code or (SIGNALED + signal.SIGTERM if update.state is TaskState.KILLED else 1)
-
-
-def _as_lost(update: TaskUpdate) -> TaskUpdate:
-    """A gang's task that was out of reach broke the gang, even if it then crashed for want of its peers."""
-    effects = (TaskReason.EXITED, TaskReason.SIGNALED, TaskReason.GANG_BROKEN, TaskReason.KILLED_BY_FRAMEWORK)
-    if update.state is TaskState.FINISHED or update.reason not in effects:
-        return update
-    message = f"agent {update.agent_id} was unreachable"
-    return replace(update, state=TaskState.GONE, reason=TaskReason.AGENT_UNREACHABLE, message=message)
 
 
 def _agent_is_gone(update: TaskUpdate) -> bool:

@@ -200,7 +200,7 @@ class JobsNode:
 
     def __init__(self, rig, launch_rate):
         self.rig, self.launch_rate, self.clocks = rig, launch_rate, Clocks(rig)
-        self.records, self.inbox, self.done, self.given_up = {}, [], Counter(), set()
+        self.records, self.inbox, self.done = {}, [], Counter()
         self.scheduler = self.link = self.crash_at = None
         self._runs = itertools.count()
 
@@ -344,7 +344,6 @@ class JobsNode:
             case effects.Kill(task_id):
                 session.kill(calls.Kill(task_id))
             case effects.Abandon(task_id):
-                self.given_up.add(task_id)
                 session.abandon(task_id)
             case effects.Request(role, entries):
                 self._requests[session.request(role, entries)] = action

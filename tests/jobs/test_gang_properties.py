@@ -36,11 +36,9 @@ class Gangs(Faults):
             self.rig.apply(JobSpec(name, gang=True, resources=cpus(1), **options))
 
     def check_start(self, process):
-        """A member that was given up with its agent does not count."""
         gang = process.launch.gang
         self.attempts[gang.gang_id].append(process)
-        others = [each for each in self.rig.processes(process.job) if each.launch.gang.gang_id != gang.gang_id]
-        if any(each.launch.task.id not in self.rig.node.given_up for each in others):
+        if any(each.launch.gang.gang_id != gang.gang_id for each in self.rig.processes(process.job)):
             self.breaches.append(f"{process.launch.task.id} started beside an earlier attempt")
         if gang.rank != process.index:
             self.breaches.append(f"instance {process.index} has the rank {gang.rank}")
@@ -87,8 +85,6 @@ class Gangs(Faults):
         for _ in range(200):
             if not let_all_finish():
                 rig.advance(GRACE)
-        # A member that was given up may be sitting out its grace period.
-        rig.advance(GRACE)
         for name in NAMES:
             self.check_outcome(name)
         assert not self.breaches

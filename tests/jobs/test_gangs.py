@@ -122,19 +122,59 @@ def test_losses_spend_no_retry_but_are_bounded():
     assert f"instance 1: it was lost {MAX_LOSSES} times" in status.notes[0]
 
 
-def test_a_member_on_an_unreachable_agent_is_given_up_and_is_the_cause_though_a_peer_crashed_first():
-    rig = Rig(1, 1, 1)
-    rig.apply(gang(instances=2))
+def cut_off_a_member(rig, *, peer_crashes=True):
+    """Of a gang of two, with a third agent free. Returns its process, long after its agent was called unreachable."""
+    rig.apply(gang("stubborn", instances=2))
     lost = rig.processes("work")[1]
     lost.machine.disconnect()
-    end(rig, 0, Exited(exit_code=1))
-    rig.advance(3)
-    assert len(rig.started) == 2
-    rig.run_until(lambda: len(rig.started) == 4)
-    assert f"was lost: its agent {lost.machine.spec.id} is unreachable" in rig.instances("work")[0].message
+    if peer_crashes:
+        end(rig, 0, Exited(exit_code=1))
+    rig.advance(3600)
+    assert (rig.processes("work"), len(rig.started)) == ([lost], 2)
+    return lost
+
+
+@pytest.mark.parametrize("peer_crashes", [False, True])
+def test_a_gang_waits_for_an_unreachable_agent_whose_member_is_the_cause_though_a_peer_crashed_first(peer_crashes):
+    rig = Rig(1, 1, 1)
+    lost = cut_off_a_member(rig, peer_crashes=peer_crashes)
+    assert "the whole gang waits until that agent is back or removed" in rig.status("work").notes[-1]
+    lost.machine.connect()
+    rig.run_until(lambda: len(rig.started) > 2)
+    assert lost.ended and attempts(rig) == [2, 2]
+    assert f"was lost: agent {lost.machine.spec.id} was unreachable" in rig.instances("work")[0].message
+
+
+@pytest.mark.parametrize("with_master", [False, True])
+def test_a_crash_out_of_reach_spends_no_retry_even_after_a_restart(with_master):
+    rig = Rig(1, 1, 1)
+    lost = cut_off_a_member(rig)
+    rig.node.crash()
+    lost.machine.end(lost, Exited(exit_code=1))
+    if with_master:
+        rig.restart_master()
     lost.machine.connect()
     rig.settle()
-    assert lost.ended and attempts(rig) == [2, 2] and states(rig) == ["running"] * 2
+    rig.restart_jobs()
+    rig.run_until(lambda: attempts(rig) == [2, 2])
+
+
+def test_removing_the_unreachable_agent_ends_the_wait():
+    rig = Rig(1, 1, 1)
+    lost = cut_off_a_member(rig)
+    rig.master.operations.remove_agent(lost.machine.spec.id, force=True)
+    rig.run_until(lambda: len(rig.started) == 4)
+    assert states(rig) == ["running"] * 2
+
+
+def test_a_gang_that_waits_for_an_unreachable_agent_can_be_killed():
+    rig = Rig(1, 1, 1)
+    lost = cut_off_a_member(rig)
+    rig.control("kill", "work")
+    assert rig.ended().state is JobState.KILLED
+    lost.machine.connect()
+    rig.run_until(lambda: lost.ended)
+    assert len(rig.started) == 2
 
 
 @pytest.mark.parametrize("command", ["good", "stubborn"])

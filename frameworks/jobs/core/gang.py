@@ -4,14 +4,12 @@ The members' launches are stored in one write. Once the last has ended, every in
 the first cause. So their histories stay alike, and they pass through the launch queue as one.
 """
 
-from dataclasses import replace
-
-from evenhand.frameworks.attempts import Blame, Ending, LaunchQueue, Verdict, first_cause
+from evenhand.frameworks.attempts import Blame, Ending, LaunchQueue, Verdict, as_lost, first_cause
 from evenhand.frameworks.jobs.core.batch import Batch
 from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, ShapeClass
 from evenhand.frameworks.jobs.core.records import Attempt, GangAttempt, Instance
 from evenhand.frameworks.jobs.status import InstanceState
-from evenhand.model import Offer, TaskReason, TaskSpec, TaskState, TaskUpdate, by_rank
+from evenhand.model import Offer, TaskSpec, TaskState, TaskUpdate, by_rank
 
 
 class Gang(Batch):
@@ -34,11 +32,8 @@ class Gang(Batch):
         self.save_record()
         return [self._launch_instance(index, place, queue) for index, place in enumerate(places)]
 
-    def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
-        is_given_up = update.state is TaskState.GONE and update.reason is TaskReason.NONE
-        if is_given_up and attempt.stand_in is TaskState.UNREACHABLE:
-            update = replace(update, message=f"its agent {attempt.agent_id} is unreachable")
-        super().take_update(instance, attempt, update)
+    def _ending_of(self, attempt: Attempt, update: TaskUpdate) -> Ending:
+        return super()._ending_of(attempt, as_lost(update) if attempt.was_unreachable else update)
 
     def _spend_rates(self, instance: Instance) -> None:
         """To the job's own rate, a gang is one launch."""
@@ -50,12 +45,9 @@ class Gang(Batch):
         return self.shape_class("gang", self.record.version, rank, serial=self.record.serial)
 
     def _advance(self) -> dict[ShapeClass, int]:
-        is_broken = self.outcomes.total() > self.outcomes[InstanceState.FINISHED]
-        for instance in self.active.values():
-            if is_broken:
+        if self.outcomes.total() > self.outcomes[InstanceState.FINISHED]:
+            for instance in self.active.values():
                 self.stop(instance, instance.attempts[0])
-            if not self.record.killed:
-                self._give_up_if_unreachable(instance.attempts[0])
         return super()._advance()
 
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:

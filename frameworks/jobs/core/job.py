@@ -149,6 +149,7 @@ class Job(abc.ABC):
         self.save(instance)
         attempt.launch_id = update.launch_id or attempt.launch_id
         attempt.stand_in = update.state if update.state in _STAND_INS else None
+        attempt.was_unreachable |= update.state is TaskState.UNREACHABLE
         if attempt.stand_in is None:
             attempt.state, attempt.message = update.state, update.message
         if update.state is TaskState.RUNNING:
@@ -158,9 +159,12 @@ class Job(abc.ABC):
             attempt.was_healthy |= bool(update.healthy)
         if update.state.is_terminal:
             attempt.ended_at, attempt.exit_code = self.shared.now, update.exit_code
-            self._task_ended(instance, attempt, Ending.of(update, attempt.agent_id))
+            self._task_ended(instance, attempt, self._ending_of(attempt, update))
         else:
             self.shared.effects.actions.append(Acknowledge(update))
+
+    def _ending_of(self, attempt: Attempt, update: TaskUpdate) -> Ending:
+        return Ending.of(update, attempt.agent_id)
 
     def note_booking(self, instance: Instance, attempt: Attempt, launch_id: str, resources: Resources) -> None:
         attempt.launch_id, attempt.ports, attempt.size = launch_id, list(resources.ports), dict(resources.scalars)

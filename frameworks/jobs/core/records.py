@@ -60,6 +60,8 @@ class Attempt:
     size: dict[str, int] = field(default_factory=dict)
     # `started_at` by the wall clock.
     shown_start: float | None = None
+    # Its agent was called unreachable at some time, which breaks a gang.
+    was_unreachable: bool = False
 
     @property
     def is_live(self) -> bool:

@@ -262,7 +262,7 @@ def _retry_notes(job: Job, tally: _Tally) -> Iterator[str]:
 def _task_notes(job: Job, tally: _Tally) -> Iterator[str]:
     instances = [] if job.has_ended else [instance for instance, _ in tally]
     if isinstance(job, Gang):
-        if_silent = "; if that agent is called unreachable, the whole gang runs again"
+        if_silent = "; it may still be running, so the whole gang waits until that agent is back or removed"
         if_drained = "the whole gang runs again if the drain kills it"
     elif isinstance(job, Batch):
         if_silent = "; it may still be running, so it waits until that agent is back or removed"
