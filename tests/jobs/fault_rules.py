@@ -11,7 +11,7 @@ jobs_is_up = precondition(lambda self: self.rig.node.scheduler is not None)
 
 
 class Faults(RuleBasedStateMachine):
-    """A subclass sets `rig`, whose job "web" has its tasks broken, and the set `draining`."""
+    """A subclass sets `rig`, whose job "web" has its tasks broken, and the set `draining`. It has `check_the_end`."""
 
     is_disturbed = was_drained = False
 
@@ -76,3 +76,12 @@ class Faults(RuleBasedStateMachine):
             self.rig.restart_jobs()
         self.rig.settle()
         self.is_disturbed = False
+
+    def teardown(self):
+        """Leaves the jobs framework up for good before the last checks."""
+        if not hasattr(self, "rig"):
+            return
+        self.rig.node.crash_at = None
+        if self.rig.node.scheduler is None:
+            self.rig.restart_jobs()
+        self.check_the_end()

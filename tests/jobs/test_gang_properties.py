@@ -66,13 +66,8 @@ class Gangs(Faults):
     def all_is_stored(self):
         self.rig.node.check_store()
 
-    def teardown(self):
-        if not hasattr(self, "rig"):
-            return
+    def check_the_end(self):
         rig = self.rig
-        rig.node.crash_at = None
-        if rig.node.scheduler is None:
-            rig.restart_jobs()
         for agent in self.draining:
             rig.master.operations.activate_agent(agent)
 

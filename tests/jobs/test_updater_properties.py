@@ -189,13 +189,8 @@ class Updates(Faults):
         assert rig.status().update.state.is_terminal
         event(rig.status().update.state.value)
 
-    def teardown(self):
-        if not hasattr(self, "rig"):
-            return
+    def check_the_end(self):
         rig = self.rig
-        rig.node.crash_at = None
-        if rig.node.scheduler is None:
-            rig.restart_jobs()
         self.let_it_end()
         rig.advance(2 * GRACE)
         if rig.rival is None:
