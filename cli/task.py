@@ -24,7 +24,10 @@ TaskName = Annotated[
     str, typer.Argument(metavar="TASK", help="Its launch id, or a task id that only one framework uses.")
 ]
 
-_HEADERS = ("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE", "PREEMPTIBLE", "AGE", "LIMIT", "COMMAND")
+_HEADERS = (
+    *("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE"),
+    *("GANG", "PREEMPTIBLE", "AGE", "LIMIT", "COMMAND"),
+)
 
 
 @app.command("list")
@@ -55,8 +58,8 @@ def list_tasks(
             _HEADERS,
             map(_row, tasks),
             right=("AGE", "LIMIT"),
-            whole=("LAUNCH", "STATE"),
-            optional=("PREEMPTIBLE", "LIMIT"),
+            whole=("LAUNCH", "STATE", "GANG"),
+            optional=("GANG", "PREEMPTIBLE", "LIMIT"),
             clip_last=True,
         )
 
@@ -104,6 +107,7 @@ def _row(task: TaskStatus) -> list[str]:
         task.role,
         update.agent_id,
         _state(update),
+        task.gang.gang_id if task.gang else ABSENT,
         "yes" if task.preemptible else ABSENT,
         age,
         format_duration(round(limit, 3)) if (limit := task.options.time_limit_seconds) else ABSENT,

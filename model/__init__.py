@@ -10,7 +10,7 @@ from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, ShardChanged
 from evenhand.model.frameworks import FrameworkSpec
-from evenhand.model.gangs import GangPlace, by_rank
+from evenhand.model.gangs import GangMember, GangPlace, by_rank
 from evenhand.model.health import HealthCheck
 from evenhand.model.history import ClusterEvent
 from evenhand.model.holds import HoldCause, HoldState, HoldStatus
@@ -73,6 +73,7 @@ __all__ = [
     "Explanation",
     "FrameworkSpec",
     "FrameworkStatus",
+    "GangMember",
     "GangPlace",
     "HealthCheck",
     "HoldCause",

@@ -20,11 +20,16 @@ class GangPlace:
 
 @dataclass(frozen=True, slots=True)
 class GangMember:
-    """A launch's part in its gang. `gang_id` is the launch id of rank 0."""
+    """A launch's part in its gang. `gang_id` is the launch id of rank 0.
+
+    `per_agent` and `same` are those of the gang's `Demand`, and are only for showing.
+    """
 
     gang_id: str
     rank: int
     size: int
+    per_agent: int = 0
+    same: str = ""
 
 
 def by_rank(places: Sequence[GangPlace]) -> list[GangPlace]:

@@ -11,6 +11,7 @@ from evenhand.model.demand import Demand, DemandStatus
 from evenhand.model.events import Offer
 from evenhand.model.fields import Amounts, Mark
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.gangs import GangMember
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy
 from evenhand.model.tasks import DEFAULT_OPTIONS, TaskOptions, TaskUpdate
@@ -119,6 +120,7 @@ class TaskStatus:
     owner: str
     preemptible: bool = False
     options: Annotated[TaskOptions, Mark.INLINE] = DEFAULT_OPTIONS
+    gang: GangMember | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -111,6 +111,7 @@ def fill_launch(message: agent_pb2.Launch, launch: Launch) -> None:
         message.preemptible = True
     if member := launch.gang:
         message.gang.gang_id, message.gang.rank, message.gang.size = member.gang_id, member.rank, member.size
+        message.gang.per_agent, message.gang.same = member.per_agent, member.same
 
 
 def read_launch(message: agent_pb2.Launch) -> Launch:
@@ -128,8 +129,12 @@ def read_launch(message: agent_pb2.Launch) -> Launch:
         message.seal,
         message.room,
         message.preemptible,
-        GangMember(message.gang.gang_id, message.gang.rank, message.gang.size) if message.HasField("gang") else None,
+        _read_gang_member(message.gang) if message.HasField("gang") else None,
     )
+
+
+def _read_gang_member(message: pb.GangMember) -> GangMember:
+    return GangMember(message.gang_id, message.rank, message.size, message.per_agent, message.same)
 
 
 def fill_task(message: pb.TaskSpec, task: TaskSpec) -> None:

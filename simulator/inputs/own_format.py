@@ -6,7 +6,7 @@ import enum
 import io
 from collections.abc import Iterable, Mapping, Sequence
 
-from evenhand.model import AgentStatus, EvenhandError, Resources, TaskStatus
+from evenhand.model import AgentStatus, EvenhandError, Resources, TaskState, TaskStatus
 from evenhand.model.agents import parse_attributes
 from evenhand.model.amounts import SCALAR_NAMES, format_amount
 from evenhand.model.fields import shown
@@ -15,13 +15,13 @@ from evenhand.simulator.inputs.formula_guard import guarded
 VERSION = 1
 VERSION_COLUMN = "format_version"
 RESOURCE_COLUMNS = ("cpus", "mem", "gpus", "disk", "resources")
+GANG_COLUMNS = ("gang", "per_agent", "same")
 TASK_COLUMNS = (
     *("launch_id", "name", "role", "arrival", "duration", *RESOURCE_COLUMNS, "count", "preemptible", "where"),
-    *("owner", "framework", "agent", "state", "time_limit", VERSION_COLUMN),
+    *("owner", "framework", "agent", "state", "time_limit", *GANG_COLUMNS, VERSION_COLUMN),
 )
-# Read, but not exported.
-GANG_COLUMNS = ("gang", "per_agent", "same")
 MACHINE_COLUMNS = ("name", "hostname", *RESOURCE_COLUMNS, "count", "attributes", "state", VERSION_COLUMN)
+UNSTARTED_STATES = (TaskState.DROPPED.value, TaskState.ERROR.value)
 
 _COLUMN_OF_KEY = {"id": "name", "framework_name": "framework", "agent_id": "agent"}
 
@@ -35,8 +35,11 @@ def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, str]]) -> str:
 
 
 def tasks_csv(tasks: Iterable[TaskStatus], now: float) -> str:
-    ordered = sorted(tasks, key=lambda task: task.launched_at)
-    return csv_text(TASK_COLUMNS, (_task_row(task, now) for task in ordered))
+    """A row for each task, but one for all the tasks of a gang."""
+    groups: dict[str | int, list[TaskStatus]] = {}
+    for number, task in enumerate(sorted(tasks, key=lambda task: task.launched_at)):
+        groups.setdefault(task.gang.gang_id if task.gang else number, []).append(task)
+    return csv_text(TASK_COLUMNS, (_task_row(group, now) for group in groups.values()))
 
 
 def machines_csv(agents: Iterable[AgentStatus]) -> str:
@@ -51,17 +54,43 @@ def is_writable(name: str, value: str) -> bool:
         return False
 
 
-def _task_row(task: TaskStatus, now: float) -> dict[str, str]:
-    end = task.update.time if task.update.state.is_terminal else now
-    limit = task.options.time_limit_seconds
-    return _plain_cells(task) | {
-        "arrival": _date(task.launched_at),
+def _task_row(tasks: Sequence[TaskStatus], now: float) -> dict[str, str]:
+    """Of one task, or of those members of a gang that are known, in the order of their launches."""
+    first = min(tasks, key=lambda task: task.gang.rank if task.gang else 0)
+    start = tasks[0].launched_at
+    end = max(task.update.time if task.update.state.is_terminal else now for task in tasks)
+    limit = first.options.time_limit_seconds
+    cells = _plain_cells(first) | {
+        "arrival": _date(start),
         # Never three decimals, which could be read as thousands.
-        "duration": f"{max(0.0, end - task.launched_at):.2f}",
+        "duration": f"{max(0.0, end - start):.2f}",
+        "state": _state_of_all(tasks).value,
         "time_limit": f"{limit:.2f}".removesuffix(".00") if limit else "",
-        # The ports and set members that a task happened to get are not what it asked for.
-        **_resource_cells(Resources(scalars=task.resources.flattened().scalars)),
+        **_resource_cells(_shape_for_any(tasks)),
     }
+    if gang := first.gang:
+        cells |= {"launch_id": gang.gang_id, "count": str(gang.size), "gang": "yes"}
+        cells |= {"per_agent": str(gang.per_agent or ""), "same": gang.same}
+    return cells
+
+
+def _state_of_all(tasks: Sequence[TaskStatus]) -> TaskState:
+    """That of a live one, or else of the first that did not finish. Any that started goes before those that did not."""
+
+    def order(task: TaskStatus) -> tuple[bool, bool, bool, float]:
+        state = task.update.state
+        return state.is_terminal, state.value in UNSTARTED_STATES, state is TaskState.FINISHED, task.update.time
+
+    return min(tasks, key=order).update.state
+
+
+def _shape_for_any(tasks: Sequence[TaskStatus]) -> Resources:
+    """Only amounts: the ports and set members that a task happened to get are not what it asked for."""
+    most: dict[str, int] = {}
+    for task in tasks:
+        for name, amount in task.resources.flattened().scalars.items():
+            most[name] = max(amount, most.get(name, 0))
+    return Resources(scalars=most)
 
 
 def _machine_row(agent: AgentStatus) -> dict[str, str]:

@@ -20,6 +20,7 @@ from evenhand.simulator.inputs.own_format import (
     MACHINE_COLUMNS,
     RESOURCE_COLUMNS,
     TASK_COLUMNS,
+    UNSTARTED_STATES,
     VERSION,
     VERSION_COLUMN,
 )
@@ -46,7 +47,6 @@ _WITH_UNIT = re.compile(
 _THOUSANDTHS = re.compile(r"([\d.]+)m", re.ASCII)
 _YES, _NO = ("yes", "y", "true", "1"), ("no", "n", "false", "0", "")
 _LIVE_STATES = ("staging", "running", "killing", "unreachable")
-_UNSTARTED_STATES = ("dropped", "error")
 
 _FRACTIONS = "Fractional GPUs: {} asked for a part of a GPU, which was rounded up, since GPUs are not shared."
 _NO_FRACTIONS = "Fractional GPUs: no task asked for one."
@@ -65,7 +65,7 @@ class _Read(NamedTuple):
 
 
 def read_tasks(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
-    known = (*TASK_COLUMNS, *GANG_COLUMNS, *role_columns)
+    known = (*TASK_COLUMNS, *role_columns)
     column_notes = _check_columns(table, "tasks", known, ("arrival", "duration"))
     arrival = table.cell("arrival")
     if are_spreadsheet_dates({arrival(row) for _, row in table.rows} - {""}):
@@ -128,7 +128,7 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
     def read_row(row: Row) -> _Read:
         arrival, duration, owner, time_limit, launch_id, state, version = cells(row)
         _check_version(version)
-        if state.lower() in _UNSTARTED_STATES:
+        if state.lower() in UNSTARTED_STATES:
             raise invalid("", "its state says that it never started")
         demand, is_fraction = demand_of(*demand_cells(row))
         assert demand.shape is not None and demand.count is not None

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import csv
+import dataclasses
+import json
 
 from evenhand.client import Framework
 from evenhand.local import LocalCluster
@@ -19,8 +21,10 @@ from evenhand.model import (
     TaskStatus,
     TaskUpdate,
 )
+from evenhand.model.gangs import GangMember
 from evenhand.simulator.inputs import read_workload
 from evenhand.simulator.inputs.own_format import machines_csv, tasks_csv
+from evenhand.simulator.workload import Gang
 from tests.cli.shell import Shell
 
 SHAPE = Resources.parse("cpus:1.125;mem:100.5;licences:1")
@@ -79,6 +83,65 @@ def test_exports_can_be_appended_to_one_file(tmp_path):
         ("its state says that it never started", (3,)),
         ("it repeats the header", (4,)),
     ]
+
+
+async def test_a_live_clusters_gang_is_listed_and_read_back_as_one(tmp_path):
+    async with LocalCluster(
+        resources=["cpus:4;mem:4Gi;ports:[31010-31019]", "cpus:4;mem:4Gi;ports:[31020-31029]"], attributes={"rack": "a"}
+    ) as cluster:
+        with contextlib.closing(Shell(tmp_path)) as shell:
+            shell.env["EVENHAND_CONFIG"] = str(cluster.config_path)
+
+            async def output(line):
+                return await asyncio.to_thread(shell.output, *line.split())
+
+            await output("run --gang --count 3 --per-agent 2 --same rack -- true")
+            await output("run -- true")
+            for noun in ("task", "agent"):
+                (tmp_path / noun).write_text(await output(f"{noun} list --csv"))
+            listed, table = json.loads(await output("task list --all --json")), await output("task list --all")
+
+    workload = read_workload(tmp_path / "task", tmp_path / "agent")
+    assert [task.gang for task in workload.tasks] == [Gang(3, 2, "rack"), None] and not workload.skipped
+    by_rank = {task["gang"]["rank"]: task for task in listed if task["gang"]}
+    shared = {"gang_id": by_rank[0]["launch_id"], "size": 3, "per_agent": 2, "same": "rack"}
+    assert [by_rank[rank]["gang"] for rank in range(3)] == [shared | {"rank": rank} for rank in range(3)]
+    assert "GANG" in table.split() and table.split().count(shared["gang_id"]) == 1 + 3
+
+
+def member(gang_id, rank, state, updated_at, **changes):
+    task = status(f"{gang_id}{rank}", state, 1000, updated_at)
+    return dataclasses.replace(task, gang=GangMember(f"{gang_id}0", rank, 2), **changes)
+
+
+def replayed(tmp_path, text):
+    (tmp_path / "tasks").write_text(text)
+    return read_workload(tmp_path / "tasks", [AgentSpec("m", SHAPE)])
+
+
+def test_a_gang_lasts_until_its_last_member_ends_and_counts_once_in_appended_exports(tmp_path):
+    first = tasks_csv([member("a", 0, TaskState.FINISHED, 1002), member("a", 1, TaskState.RUNNING, 1001)], now=1005)
+    workload = replayed(tmp_path, first)
+    assert [(task.gang, task.duration) for task in workload.tasks] == [(Gang(2), 5)]
+    assert "For 1 task still running" in " ".join(workload.notes)
+    # The master has forgotten rank 0 by now.
+    workload = replayed(tmp_path, first + tasks_csv([member("a", 1, TaskState.FINISHED, 1030)], now=1100))
+    assert [(task.gang, task.duration) for task in workload.tasks] == [(Gang(2), 30)]
+
+
+def test_a_gang_is_skipped_only_if_no_member_started(tmp_path):
+    tasks = [member("a", 0, TaskState.DROPPED, 1000), member("a", 1, TaskState.KILLED, 1003)]
+    tasks += [member("b", rank, TaskState.DROPPED, 1000) for rank in range(2)]
+    workload = replayed(tmp_path, tasks_csv(tasks, now=1005))
+    assert [(task.gang, task.duration) for task in workload.tasks] == [(Gang(2), 3)]
+    assert [each.cause for each in workload.skipped] == ["its state says that it never started"]
+
+
+def test_unlike_members_are_exported_with_the_most_that_any_has(tmp_path):
+    sizes = map(Resources.parse, ("cpus:2;mem:64", "cpus:1;mem:128;gpus:1"))
+    tasks = [member("a", rank, TaskState.FINISHED, 1001, resources=size) for rank, size in enumerate(sizes)]
+    [task] = replayed(tmp_path, tasks_csv(tasks, now=1005)).tasks
+    assert task.shape == Resources.parse("cpus:2;mem:128;gpus:1")
 
 
 def test_owners_and_time_limits_are_exported(tmp_path):

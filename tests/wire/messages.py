@@ -109,6 +109,7 @@ _shaped = {
     "endless": flags,
 }
 _gang_sizes = st.integers(1, MAX_GANG_SIZE)
+_gang_members = every_field(GangMember, gang_id=words, rank=counts, size=_gang_sizes, per_agent=counts, same=words)
 demands = (
     st.builds(model.Demand, words, constraints=few(values.constraints))
     | st.builds(model.Demand, **_shaped, count=maybe(counts), growth=flags)
@@ -273,7 +274,7 @@ launches = every_field(
     signature=st.binary(),
     first_launch_id=text,
     preemptible=flags,
-    gang=maybe(every_field(GangMember, gang_id=words, rank=counts, size=_gang_sizes)),
+    gang=maybe(_gang_members),
 )
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
 REPORTS = {
@@ -453,6 +454,7 @@ OPERATOR_MESSAGES = {
         options=every_field(model.TaskOptions, **_options),
         owner=words,
         preemptible=flags,
+        gang=maybe(_gang_members),
     ),
     operator_pb2.HoldStatus: every_field(
         model.HoldStatus,

@@ -97,6 +97,7 @@ class Launcher:
         """Launches all the tasks, or none."""
         cluster, tasks, grant, gang_id = self._cluster, call.tasks, offer.grant, self._tasks.next_launch_id
         check_gang_size(grant, len(tasks))
+        [demand] = [entry.demand for entry in grant.units if entry.demand]
         places, agents, verdicts = places_of(grant), list[AgentRecord](), list[_Admitted | _Refusal]()
         _check_gang_variables(tasks, variables_of(places, MAX_PORT, [False] * len(tasks))[-1])
         for agent, part in zip(offer.agents, grant.gang, strict=True):
@@ -117,7 +118,7 @@ class Launcher:
             has_gpus = ["gpus" in each.resources.flattened().scalars for each in booked]
             variables, results = variables_of(places, ports.spans[-1][1] if ports else None, has_gpus), []
             for rank, (task, agent, verdict, room) in enumerate(zip(tasks, agents, admitted, booked, strict=True)):
-                part_in_gang = (GangMember(gang_id, rank, len(tasks)), variables[rank])
+                part_in_gang = (GangMember(gang_id, rank, len(tasks), demand.per_agent, demand.same), variables[rank])
                 launch = self._tasks.launch(framework, agent, task, verdict.owner, room, room.resources, *part_in_gang)
                 results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
             reply.launches = results

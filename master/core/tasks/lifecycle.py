@@ -246,7 +246,9 @@ class Tasks:
         command = cut_short(launch.task.argv)
         name = task.framework.spec.name
         booking = (launch.resources, task.launched_at, launch.owner, launch.preemptible)
-        return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking, launch.task)
+        return TaskStatus(
+            _shown_state(task), launch.framework_id, name, launch.role, command, *booking, launch.task, launch.gang
+        )
 
     def _add(
         self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, started_at: float, ended: bool = False

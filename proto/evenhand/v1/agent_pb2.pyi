@@ -449,7 +449,7 @@ class Launch(_message.Message):
         """What was booked, with the ports picked and reservations named."""
 
     @_builtins.property
-    def gang(self) -> Global___GangMember:
+    def gang(self) -> _types_pb2.GangMember:
         """Its part in a gang, if any. Kept for a later master."""
 
     def __init__(
@@ -468,7 +468,7 @@ class Launch(_message.Message):
         seal: _builtins.bytes = ...,
         room: _builtins.str = ...,
         preemptible: _builtins.bool = ...,
-        gang: Global___GangMember | None = ...,
+        gang: _types_pb2.GangMember | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "resources", b"resources", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -477,36 +477,6 @@ class Launch(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Launch: _TypeAlias = Launch  # noqa: Y015
-
-@_typing.final
-class GangMember(_message.Message):
-    """A launch's part in its gang."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    GANG_ID_FIELD_NUMBER: _builtins.int
-    RANK_FIELD_NUMBER: _builtins.int
-    SIZE_FIELD_NUMBER: _builtins.int
-    gang_id: _builtins.str
-    """The launch id of rank 0."""
-    rank: _builtins.int
-    """From 0."""
-    size: _builtins.int
-    """How many tasks the gang has."""
-    def __init__(
-        self,
-        *,
-        gang_id: _builtins.str = ...,
-        rank: _builtins.int = ...,
-        size: _builtins.int = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "rank", b"rank", "size", b"size"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___GangMember: _TypeAlias = GangMember  # noqa: Y015
 
 @_typing.final
 class KillLaunch(_message.Message):

@@ -1731,6 +1731,7 @@ class TaskStatus(_message.Message):
     OWNER_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
+    GANG_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """Its framework."""
     framework_name: _builtins.str
@@ -1759,6 +1760,10 @@ class TaskStatus(_message.Message):
     def options(self) -> _types_pb2.TaskSpec:
         """Only the settings that say how it is run, such as `cwd`, and never `env` or `health`."""
 
+    @_builtins.property
+    def gang(self) -> _types_pb2.GangMember:
+        """Its part in a gang, if any."""
+
     def __init__(
         self,
         *,
@@ -1772,10 +1777,11 @@ class TaskStatus(_message.Message):
         owner: _builtins.str = ...,
         preemptible: _builtins.bool = ...,
         options: _types_pb2.TaskSpec | None = ...,
+        gang: _types_pb2.GangMember | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["options", b"options", "resources", b"resources", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "options", b"options", "resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "launched_at", b"launched_at", "options", b"options", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "gang", b"gang", "launched_at", b"launched_at", "options", b"options", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

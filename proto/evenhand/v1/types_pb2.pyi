@@ -1193,6 +1193,44 @@ class GangPlace(_message.Message):
 Global___GangPlace: _TypeAlias = GangPlace  # noqa: Y015
 
 @_typing.final
+class GangMember(_message.Message):
+    """A launch's part in its gang."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GANG_ID_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    PER_AGENT_FIELD_NUMBER: _builtins.int
+    SAME_FIELD_NUMBER: _builtins.int
+    gang_id: _builtins.str
+    """The launch id of rank 0."""
+    rank: _builtins.int
+    """From 0."""
+    size: _builtins.int
+    """How many tasks the gang has."""
+    per_agent: _builtins.int
+    """The most of its tasks on one agent, as its demand said. 0: any number."""
+    same: _builtins.str
+    """The attribute of which all its agents have one value, as its demand said. May be empty."""
+    def __init__(
+        self,
+        *,
+        gang_id: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        size: _builtins.int = ...,
+        per_agent: _builtins.int = ...,
+        same: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gang_id", b"gang_id", "per_agent", b"per_agent", "rank", b"rank", "same", b"same", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GangMember: _TypeAlias = GangMember  # noqa: Y015
+
+@_typing.final
 class HealthCheck(_message.Message):
     """How an agent tells whether a running task is well. Nothing is killed for failing it."""
 

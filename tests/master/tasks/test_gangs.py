@@ -4,7 +4,8 @@ import pytest
 
 from evenhand.model import Rescinded, TaskReason, TaskUpdate, calls
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch
-from tests.master.driver import ONE_CPU, task
+from evenhand.model.gangs import GangMember
+from tests.master.driver import ADMIN, ONE_CPU, task
 
 MACHINE = "cpus:2;mem:1024;gpus:2;ports:[7000-7009]"
 
@@ -144,6 +145,19 @@ def test_a_new_master_kills_a_gang_only_if_a_task_never_reached_its_agent(gang, 
     assert not gang.kills()
     gang.b.register(rejoining=True)
     assert gang.kills().keys() == killed
+
+
+def test_a_tasks_status_has_its_gang_as_it_was_asked_for_even_under_a_new_master(driver):
+    gang = Gang(driver, ports=1, per_agent=2).start()
+
+    def listed():
+        return {each.gang for each in driver.views.tasks(ADMIN, "", "", "", False)}
+
+    assert listed() == (members := {GangMember(gang.ids[0], rank, 3, per_agent=2) for rank in range(3)})
+    driver.restart()
+    gang.a.register(rejoining=True)
+    gang.b.register(rejoining=True)
+    assert listed() == members
 
 
 def test_a_new_master_remembers_a_broken_gang_until_all_agents_have_reported(gang):
