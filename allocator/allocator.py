@@ -431,7 +431,7 @@ class Allocator(AllocatorReader):
     def _make_way(self, agent: Agent, resources: Resources, own: Bundle) -> Bundle:
         """What runs already comes before what is held. The next cycle gathers again."""
         bundle = self._ledger.codec.pack(resources)
-        available = sum((each.kept[agent] for each in agent.kept_for), agent.free) + own
+        available = agent.free + agent.kept + own
         if bundle is None or not bundle.total or not available.contains(bundle):
             message = f"{resources!s:.200} is not free on {agent.spec.id}"
             raise EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")

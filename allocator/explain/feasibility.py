@@ -176,8 +176,7 @@ class FeasibilityCounter:
             return found.roomy
         has_room = need is None or fits(need, agent.free.total)
         is_on_offer = bool(agent.offers) and (
-            need is None
-            or fits(need, agent.total.total - agent.used - sum(slot.kept[agent].total for slot in agent.kept_for))
+            need is None or fits(need, agent.total.total - agent.used - agent.kept.total)
         )
         if (need is None or agent.total.reserved) and (has_room or is_on_offer):
             self._budget.count_change()

@@ -44,7 +44,7 @@ class AllocatorReader:
         return reports.usage(
             self._ledger,
             agent.used,
-            agent.total.total - agent.free.total - sum(slot.kept[agent].total for slot in agent.kept_for),
+            agent.total.total - agent.free.total - agent.kept.total,
         )
 
     def is_over_limit(self, allocation: Allocation) -> bool:

@@ -58,7 +58,7 @@ class Placer:
     def place(self, entry: Entry, first_pass: bool) -> Placement | Room | Blocker:
         """The agent, the resources, and how many units of the entry's shape they are (0 without); or a gang's room."""
         role = entry.client.role
-        claim = self._quota.claim(role) if first_pass else 0
+        claim = self._quota.open_claim(role) if first_pass else 0
         if first_pass and not claim:
             return Blocker.NOT_OWED
         allowance = self.allowance(role, entry.preemptible) if role.limiters or self._quota.owed else None

@@ -9,7 +9,7 @@ from evenhand.allocator.budget import Budget
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.openings import goes_by_limits, is_backlog
 from evenhand.allocator.policy.rounds import Round
-from evenhand.allocator.resources.vectors import Vector, fits, overlap
+from evenhand.allocator.resources.vectors import Vector, fits
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line
 from evenhand.allocator.state.quota import limits_of
@@ -153,16 +153,13 @@ class Backfill:
     def _is_ahead(self, entry: Entry, slot: HoldSlot) -> bool:
         holder = slot.hold.entry
         if slot.overdue:
-            return self._is_owed(entry) and not self._is_owed(holder)
+            return self._ledger.quota.is_owed(entry) and not self._ledger.quota.is_owed(holder)
         return holder not in self._passed
 
     def _may_borrow(self, entry: Entry, slot: HoldSlot) -> bool:
         """A loan must be recallable, so none goes towards a guarantee. None is made once the hold is due."""
-        is_loan = entry.preemptible and not self._is_owed(entry) and not self._is_ahead(entry, slot)
+        is_loan = entry.preemptible and not self._ledger.quota.is_owed(entry) and not self._is_ahead(entry, slot)
         return is_loan and slot.until > self._ledger.now
-
-    def _is_owed(self, entry: Entry) -> bool:
-        return overlap(self._ledger.quota.claim(entry.client.role), entry.need.vector)
 
 
 def _has_room_for_a_task(slot: HoldSlot, entry: Entry) -> bool:

@@ -23,7 +23,7 @@ from evenhand.allocator.policy.openings import (
     within_limits,
 )
 from evenhand.allocator.policy.rounds import Round
-from evenhand.allocator.resources.vectors import fits, lane_min, lanes_of
+from evenhand.allocator.resources.vectors import Vector, fits, lane_max, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import EmptyCluster, limits_of
@@ -119,6 +119,7 @@ class _Choice:
         self._gathering: dict[Agent, float] = {}
         self._agents: dict[object, dict[Agent, None]] = {}
         self._on_agents = Openings(plan.ledger)
+        self._empty_clusters: dict[bool, EmptyCluster] = {}
         self._openings: dict[object, list[Opening]] = {}
         # When the choice could come out otherwise.
         self.times: list[float] = []
@@ -149,9 +150,15 @@ class _Choice:
     def _has_limited_demand(self) -> bool:
         return any(entry.client.role.limiters or entry.client.member_limits for entry in self._ready)
 
-    @functools.cached_property
-    def _empty_cluster(self) -> EmptyCluster:
-        return EmptyCluster(self._plan.budget.over(self._ledger.roles.by_name), self._ledger.pool.total)
+    def _most_for(self, entry: Entry) -> Vector:
+        """A preemptible one may count on guarantees too, but not on those in use, whose room would never come free."""
+        most = 0
+        for borrowing in {False, entry.preemptible}:
+            if borrowing not in self._empty_clusters:
+                roles, total = self._plan.budget.over(self._ledger.roles.by_name), self._ledger.pool.total
+                self._empty_clusters[borrowing] = EmptyCluster(roles, total, borrowing=borrowing)
+            most = lane_max(most, self._empty_clusters[borrowing].most_for(entry.client))
+        return most
 
     def _overdue_entries(self) -> list[Entry]:
         """First those that have gone longest without a start, so that no backlog takes every turn."""
@@ -167,7 +174,7 @@ class _Choice:
         if now - member.account.last_overdue_start >= SURE_START_SECONDS:
             return True
         reachable = sum([agent.total.total for agent in self._plan.budget.over(self._agents_for(entry))])
-        whole = lane_min(reachable, self._empty_cluster.most_for(entry.client)) & lanes_of(entry.need.vector)
+        whole = lane_min(reachable, self._most_for(entry)) & lanes_of(entry.need.vector)
         lately, in_the_long_run = (rivals.entitlement(member.node) for rivals in self._rivals)
         is_within_lately = usage.recent_share(member.account, whole, now) <= lately
         # Gathering leaves room idle, so two backlogs can both have less than their parts of the whole cluster.
@@ -194,8 +201,7 @@ class _Choice:
         may_search = self._may_search(entry)
         if not may_search and self._counts[entry] >= len(hold.slots):
             return False
-        # Even if it is preemptible, since room that was gathered from others' guarantees could go at any time.
-        if not fits(entry.whole, self._empty_cluster.most_for(entry.client)):
+        if not fits(entry.whole, self._most_for(entry)):
             return False
         if overdue and line and not self._has_claim(entry):
             # Its owner's later entries wait too, or their starts would keep putting off its weekly one.
@@ -277,7 +283,7 @@ class _Choice:
         self._taken.update(slot.places)
         self._gathering |= {} if is_needless else dict.fromkeys(slot.places, slot.until)
         if not self._is_complete:
-            self._plan.keep(slot, room_to_keep(self._ledger, slot))
+            self._plan.keep(slot, room_to_keep(self._ledger, slot, borrows=entry.preemptible))
 
     def _soonest(self, slot: HoldSlot, *, may_search: bool) -> list[Opening]:
         """On the agents that the entry may hold. One that it holds already is preferred."""

@@ -75,6 +75,8 @@ class Holds:
         self.waiting: dict[HoldSlot, None] = {}
         # They are all to be looked at before the next cycle.
         self.is_dirty = False
+        # Preemptible ones, which are to `borrow` once the roles that are owed have had their turn.
+        self.to_borrow: list[HoldSlot] = []
         self._offered: dict[Grant, None] = {}
         self._notices: list[Notice] = []
 
@@ -123,13 +125,14 @@ class Holds:
     def evict_for(self, entry: Entry, places: Places, cause: HoldCause, victims: Sequence[Allocation]) -> None:
         """Keeps what the victims free for one unit. A slot that waits makes way for it, unless both are needed."""
         ledger, client = self._ledger, entry.client
-        waiting = [each for each in self.slots_of(entry) if each in self.waiting]
-        for slot in [each for each in waiting if each.places.keys() <= places.keys()][:1]:
-            self.end(slot, HoldOutcome.SUPERSEDED)
+        waiting = (each for each in self.slots_of(entry) if each in self.waiting)
+        if old := next((each for each in waiting if each.places.keys() <= places.keys()), None):
+            self.end(old, HoldOutcome.SUPERSEDED)
         # It may count on room that others' victims free.
         awaited = [*(task for agent in places for task in agent.tasks if task in ledger.evicting), *victims]
         hold, until = Hold(entry, HoldState.EVICTING), ledger.now + _EVICTION_SECONDS
-        slot = self._add(HoldSlot(hold, cause, places, ledger.now, until, awaited), evicts=True)
+        planned = HoldSlot(hold, cause, places, ledger.now, until, awaited, overdue=old is not None and old.overdue)
+        slot = self._add(planned, evicts=True)
         self._notices.append(HoldBegan(self.status(slot)))
         self.end_unwanted(self.slots_of(entry), HoldOutcome.SUPERSEDED)
         self.is_dirty = True
@@ -202,12 +205,24 @@ class Holds:
         evicting = [
             slot for slot in self.evicting if self.is_dirty or slot.is_capped or not grown.isdisjoint(slot.places)
         ]
-        if not (self.is_dirty or evicting or self._may_serve_waiting()):
+        borrowers = [slot for slot in self.waiting if slot.hold.entry.preemptible] if ledger.quota.owed else []
+        is_asked_back = borrowers and not self.to_borrow and ledger.waiting.has_owed
+        if not (self.is_dirty or evicting or is_asked_back or self._may_serve_waiting()):
             return []
-        self.is_dirty, grants = False, []
-        slots = [*evicting, *(slot for slot in self.waiting if not self._is_left_to_the_order(slot))]
+        self.is_dirty = False
+        waiting = [slot for slot in self.waiting if not self._is_left_to_the_order(slot)]
+        self.to_borrow = [slot for slot in waiting if slot in borrowers]
+        return self._gather([*evicting, *waiting], grown)
+
+    def borrow(self) -> list[Grant]:
+        """Like `gather`, from the guarantees that their owners have left."""
+        slots, self.to_borrow = self.to_borrow, []
+        return self._gather([slot for slot in slots if slot in self.waiting], set())
+
+    def _gather(self, slots: list[HoldSlot], grown: set[Agent]) -> list[Grant]:
+        grants = []
         for slot in slots:
-            ledger.let_go(slot)
+            self._ledger.let_go(slot)
         for slot in slots:
             entry = slot.hold.entry
             if not entry.is_open:
@@ -221,11 +236,14 @@ class Holds:
         return grants
 
     def keep(self, slot: HoldSlot) -> None:
-        ledger, entry = self._ledger, slot.hold.entry
+        ledger, entry, yields = self._ledger, slot.hold.entry, slot in self.to_borrow
         allowance = ledger.placer.allowance(entry.client.role)
-        is_allowed = allowance is None or fits(entry.whole, allowance)
-        slot.is_capped = not is_allowed or bool(entry.client.member_limits)
-        ledger.keep(slot, room_to_keep(ledger, slot), entry.whole)
+        allowed = entry.whole if allowance is None else lane_min(entry.whole, allowance)
+        slot.is_capped = allowed != entry.whole or bool(entry.client.member_limits)
+        room = room_to_keep(ledger, slot, borrows=entry.preemptible and not yields)
+        ledger.keep(slot, room, allowed if yields else entry.whole)
+        if yields:
+            ledger.waiting.limits_eased(entry.client)
 
     def status(self, slot: HoldSlot) -> HoldStatus:
         hold, client, demand = slot.hold, slot.hold.entry.client, slot.hold.entry.demand
@@ -308,16 +326,10 @@ class Holds:
     def _whole_room(self, slot: HoldSlot) -> Room | None:
         """Where its unit fits now, best on the held agents. A preemptible one may count on idle guarantees too."""
         placer, entry = self._ledger.placer, slot.hold.entry
-        borrows = entry.preemptible and (slot in self.evicting or not self._is_anyone_owed_waiting(entry))
+        borrows = entry.preemptible and slot not in self.to_borrow
         if slot.places and (room := placer.fit_in(entry, slot.places, borrows)):
             return room
         return None if slot in self.evicting else placer.fit(entry, borrows)
-
-    def _is_anyone_owed_waiting(self, beside: Entry) -> bool:
-        """Holds are served first, so a borrower would take the room from under its owner, and be evicted for that."""
-        quota = self._ledger.quota
-        roles = {client.role for client in self._ledger.demand.asking} if quota.owed else set()
-        return any(role is not beside.client.role and quota.claim(role) for role in roles)
 
     def _serve(self, slot: HoldSlot, room: Room) -> Grant:
         entry = slot.hold.entry
@@ -342,14 +354,14 @@ class Holds:
         return agent.shard == subscription.shard
 
 
-def room_to_keep(ledger: Ledger, slot: HoldSlot) -> Room:
+def room_to_keep(ledger: Ledger, slot: HoldSlot, *, borrows: bool) -> Room:
     """Of what is free on its agents, as much as the awaited tasks will not free. The rest is spare."""
     entry, state, quota = slot.hold.entry, slot.hold.state, ledger.quota
     role, coming = entry.client.role, dict.fromkeys(slot.places, 0)
     for each in () if state is HoldState.EVICTING else slot.awaited:
         if each.agent in coming and each.is_booked and (state is HoldState.OPEN or each.deadline < math.inf):
             coming[each.agent] += (each.bundle.usable_by(role.lineage) if each.bundle.reserved else each.bundle).total
-    is_bound = quota.owed and state is not HoldState.EVICTING
+    is_bound = quota.owed and state is not HoldState.EVICTING and not borrows
     allowed, room = quota.outside_guarantees(role, ledger.pool.free) if is_bound else None, {}
     for agent, tasks in slot.places.items():
         source = agent.free.usable_by(role.lineage) if agent.free.reserved else agent.free

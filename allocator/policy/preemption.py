@@ -20,7 +20,7 @@ from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.rounds import Round
 from evenhand.allocator.policy.victims import Choice, Claim, branch_of, standing, start_of, youngest_first
 from evenhand.allocator.resources.bundles import Bundle
-from evenhand.allocator.resources.vectors import excess, overlap
+from evenhand.allocator.resources.vectors import excess
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.records import Agent, Allocation, Entry, Holding, Places, Role
@@ -51,7 +51,7 @@ class Preemption:
         now, holds, times = self._ledger.now, self._holds, []
         if entries and self._ledger.preemptible:
             with Plan(self._ledger, budget) as plan:
-                search = _Search(plan, holds, now - self._min_runtime_seconds, self._tried)
+                search = _Search(plan, holds, entries, now - self._min_runtime_seconds, self._tried)
                 choices = [*search.recall_loans(), *self._claims(search, plan, entries)]
             for choice in choices:
                 holds.evict_for(choice.entry, choice.places, choice.cause, choice.victims)
@@ -94,7 +94,7 @@ class _Search:
     Its plan has the books as they will be once the evictions under way are through.
     """
 
-    def __init__(self, plan: Plan, holds: Holds, old_enough_at: float, tried: _Tried) -> None:
+    def __init__(self, plan: Plan, holds: Holds, entries: Iterable[Entry], old_enough_at: float, tried: _Tried) -> None:
         self._plan, self._ledger, self._holds = plan, plan.ledger, holds
         self._old_enough_at = old_enough_at
         self._tried = tried
@@ -110,6 +110,10 @@ class _Search:
         # Evictions on an overdue hold's agents could put it off for ever.
         self._kept = {agent: agent.total if slot.overdue else slot.kept[agent] for agent, slot in self._held.items()}
         self._overdue_beside_guarantees = {slot.hold.entry for slot in holds.waiting if slot.kept_beside_guarantees}
+        # What their roles are owed is for overdue holds.
+        quota, overdue = self._ledger.quota, {slot.hold.entry for slot in holds.waiting if slot.overdue}
+        others = [each for each in entries if each not in overdue] if overdue else []
+        self._spoken_for = {each for each in others if not quota.is_owed(each, beside_holds=True)}
         plan.release(holds.slots)
         for task in self._ledger.evicting:
             plan.free(task)
@@ -185,7 +189,7 @@ class _Search:
         return entry.offered + self._planned[entry] < entry.count
 
     def _is_owed(self, entry: Entry) -> bool:
-        return overlap(self._ledger.quota.claim(entry.client.role), entry.need.vector)
+        return entry not in self._spoken_for and self._ledger.quota.is_owed(entry)
 
     def _choose(self, entry: Entry, claim: Claim, on: Agent | None) -> Choice | None:
         """With `on`, for one of a gang's tasks, and on that agent only."""

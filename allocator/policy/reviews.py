@@ -53,7 +53,7 @@ class Reviews:
     @property
     def has_work(self) -> bool:
         """For the next cycle."""
-        return self.holds.is_dirty or bool(self._to_backfill)
+        return self.holds.is_dirty or bool(self._to_backfill or self.holds.to_borrow)
 
     def note_change(self, only: Subscription | None = None) -> None:
         """Of agents or demand, after which some holds may have to end."""
@@ -100,6 +100,11 @@ class Reviews:
         # A cycle that only follows a review must not bring on the next, which would bring on the next such cycle.
         self._is_dirty |= bool(ledger.pool.grown or ledger.waiting.runnable)
         grants = holds.gather() if holds.is_dirty or holds.waiting or holds.evicting else []
+        if holds.to_borrow:
+            grants += ledger.run_cycle(range(max_steps), owed_only=True)
+            if ledger.waiting.has_owed:
+                return grants
+            grants += holds.borrow()
         if self._to_backfill:
             entries, self._to_backfill, budget = self._to_backfill, [], Budget()
             grants += Backfill(ledger, holds, self._backfill_round, budget).run(entries)

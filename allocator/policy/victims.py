@@ -165,7 +165,7 @@ class Claim:
     def _try_to_take(self, task: Allocation, contested: Vector) -> bool:
         self._free(task)
         role, taken = task.client.role, sum([each.bundle.vector for each in self._going_with(task)])
-        guarantors = (each for each in role.guarantors if each not in self._role.guarantors or role is self._role)
+        guarantors = (each for each in role.guarantors if each not in self._role.guarantors)
         harmed = [guarantor for guarantor in guarantors if _is_harmed(guarantor, taken, contested)]
         is_harmless = not harmed or (task.gang is not None and self._outranks_gang(harmed, taken, contested))
         if is_harmless and self.cause is HoldCause.FAIR_SHARE:

@@ -94,7 +94,7 @@ class Ledger:
 
     # Offers
 
-    def run_cycle(self, steps: range) -> list[Grant]:
+    def run_cycle(self, steps: range, *, owed_only: bool = False) -> list[Grant]:
         """Each step gives the first in line one grant, or finds that it can be given none."""
         waiting = self.waiting
         if self.pool.grown:
@@ -110,6 +110,8 @@ class Ledger:
         for _ in steps:
             if not waiting.runnable or (client := first()) is None:
                 waiting.runnable.clear()
+                break
+            if owed_only and not client.owed:
                 break
             if client.awake and not client.owed:
                 entry = client.entries[client.awake[0]]
@@ -320,9 +322,9 @@ class Ledger:
 
     def keep(self, slot: HoldSlot, room: Room, under_limits: Vector) -> None:
         """Puts room out of everyone's sight. It counts in nobody's share."""
-        slot.kept, slot.kept_under_limits = room, under_limits
+        slot.kept, slot.kept_under_limits, slot.kept_as_overdue = room, under_limits, slot.overdue
         self.keeping[slot] = None
-        self.quota.hold_back(slot.hold.entry.client, under_limits)
+        self.quota.hold_back(slot.hold.entry.client, under_limits, slot.overdue)
         if slot.overdue and self.quota.owed and not slot.hold.entry.preemptible:
             # What guarantees leave is like a limit, which small tasks on any agent could use up for ever.
             slot.kept_beside_guarantees = excess(under_limits, sum([each.total for each in room.values()]))
@@ -335,7 +337,7 @@ class Ledger:
     def let_go(self, slot: HoldSlot) -> None:
         if slot in self.keeping:
             del self.keeping[slot]
-            self.quota.hold_back(slot.hold.entry.client, -slot.kept_under_limits)
+            self.quota.hold_back(slot.hold.entry.client, -slot.kept_under_limits, slot.kept_as_overdue)
             for agent, bundle in slot.kept.items():
                 others = agent.kept_for
                 agent.kept_for = tuple(each for each in others if each is not slot) if len(others) > 1 else ()
@@ -379,6 +381,6 @@ class Ledger:
         self.waiting.forget_bounds(roles)
         self.quota.rebuild(roles)
         for slot in self.keeping:
-            self.quota.hold_back(slot.hold.entry.client, slot.kept_under_limits)
+            self.quota.hold_back(slot.hold.entry.client, slot.kept_under_limits, slot.kept_as_overdue)
         for client in clients:
             self.demand.refresh(client)

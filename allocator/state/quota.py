@@ -5,8 +5,18 @@ import math
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from evenhand.allocator.resources.vectors import LANE_MAX, Lanes, Vector, excess, fits, lane_max, lane_min
-from evenhand.allocator.state.records import Client, MemberLimit, Role
+from evenhand.allocator.resources.vectors import (
+    LANE_MAX,
+    Lanes,
+    Vector,
+    excess,
+    fits,
+    lane_max,
+    lane_min,
+    lanes_of,
+    overlap,
+)
+from evenhand.allocator.state.records import Client, Entry, MemberLimit, Role
 
 Limit = Role | MemberLimit
 
@@ -97,10 +107,12 @@ class Quota:
             self.has_preemptible = True
             self._recount_evictable(role, amount if preemptible else 0)
 
-    def hold_back(self, client: Client, amount: Vector) -> None:
+    def hold_back(self, client: Client, amount: Vector, overdue: bool) -> None:
         """Keeps that much free under each of the client's limits; `amount` may be negated."""
         for limit in limits_of(client):
             limit.held_back += amount
+        for guarantor in client.role.guarantors if overdue else ():
+            guarantor.claimed_by_holds += amount
 
     def hold_back_beside_guarantees(self, amount: Vector) -> None:
         """`amount` may be negated."""
@@ -131,12 +143,29 @@ class Quota:
             claim += guarantor.owed - guarantor.owed_below
         return claim
 
+    def open_claim(self, role: Role) -> Vector:
+        """Less what overdue holds count on, or the role's small tasks could have its guarantee for ever."""
+        claim = 0
+        for each in role.guarantors:
+            claim += excess(each.owed - each.owed_below, each.claimed_by_holds)
+        return claim
+
+    def is_owed(self, entry: Entry, *, beside_holds: bool = False) -> bool:
+        """Whether a task of the shaped entry would go towards a guarantee."""
+        return overlap((self.open_claim if beside_holds else self.claim)(entry.client.role), entry.need.vector)
+
     def outside_guarantees(self, role: Role, free: Vector) -> Vector:
         """How much `role` can take of `free` and leave enough for what everyone else is owed."""
         if not self.usage_known:
             # Its own claim may be met already, so that does not entitle it to room that others are short of.
             return excess(free, self.owed - self.claim(role))
-        return self.claim(role) + excess(free + self.evictable, self.owed + self.held_back)
+        most = excess(free + self.evictable, self.owed + self.held_back)
+        for each in role.guarantors:
+            # Preemptible tasks within the guarantee become evictable as it takes more, unless others under it are owed.
+            shielded = each.evictable_below - each.evictable
+            shielded &= ~lanes_of(role.guarantors[-1].owed - self.claim(role)) if shielded else 0
+            most += excess(each.owed - each.owed_below + shielded, each.claimed_by_holds)
+        return most
 
     def allowance(self, role: Role, free: Vector, preemptible: bool = False) -> Vector | None:
         """The most unreserved resources that `role` may be given, or None if nothing bounds them.
@@ -162,7 +191,7 @@ class Quota:
         self.forget(role)
         self.inherit(role)
         role.limit = role.guarantee = role.consumption = role.held_back = role.owed = role.owed_below = 0
-        role.evictable = role.evictable_below = 0
+        role.evictable = role.evictable_below = role.claimed_by_holds = 0
         role.limits_by_owner.clear()
         if (policy := role.policy) is None:
             return
@@ -193,9 +222,12 @@ class _Kept:
 
 
 class EmptyCluster:
-    """What the books would allow if no task ran. Good until a policy or an agent next changes."""
+    """What the books would allow if no task ran. Good until a policy or an agent next changes.
 
-    def __init__(self, roles: Mapping[str, Role], total: Vector) -> None:
+    With `borrowing`, a guarantee counts only as far as it is in use now.
+    """
+
+    def __init__(self, roles: Mapping[str, Role], total: Vector, *, borrowing: bool = False) -> None:
         self._roles = roles
         self._total = total
         # By subtree, and under None for the whole cluster. One without guarantees or reservations is left out.
@@ -204,7 +236,8 @@ class EmptyCluster:
             if role.guarantee or role.reservation or role in self._kept:
                 own, above = self._kept.setdefault(role, _Kept()), self._kept.setdefault(role.parent, _Kept())
                 own.reserved += role.reservation
-                own.owed = lane_max(excess(role.guarantee, own.reserved), own.owed_below)
+                guarantee = lane_min(role.guarantee, role.consumption) if borrowing else role.guarantee
+                own.owed = lane_max(excess(guarantee, own.reserved), own.owed_below)
                 above.reserved += own.reserved
                 above.owed_below += own.owed
 

@@ -59,6 +59,11 @@ class Agent:
     # Written by Reach.
     shard: str = ""
 
+    @property
+    def kept(self) -> Bundle:
+        """For all its holds."""
+        return sum([slot.kept[self] for slot in self.kept_for], EMPTY)
+
 
 @dataclass(slots=True, eq=False, repr=False)
 class Role:
@@ -90,8 +95,9 @@ class Role:
     unlimited_lanes: Vector = 0
     guarantee: Vector = 0
     consumption: Vector = 0
-    # What holds keep free under the limit.
+    # What holds keep free under the limit, and what overdue ones count on having of the guarantee.
     held_back: Vector = 0
+    claimed_by_holds: Vector = 0
     owed: Vector = 0
     owed_below: Vector = 0
     # What preemptible holdings under it could give up: with every guarantee from it down kept, and those below it.
@@ -367,6 +373,7 @@ class HoldSlot:
     kept: Room = field(default_factory=dict)
     kept_under_limits: Vector = 0
     kept_beside_guarantees: Vector = 0
+    kept_as_overdue: bool = False
 
     @property
     def agent(self) -> Agent | None:

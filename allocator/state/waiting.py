@@ -34,6 +34,12 @@ class Waiting:
         # The most of each resource on the agents that have joined since the last cycle, if any have.
         self._joined: Vector | None = None
 
+    @property
+    def has_owed(self) -> bool:
+        """Whether the next step of a cycle would be for a guarantee."""
+        first = self._order.first() if self.runnable else None
+        return first is not None and bool(first.owed)
+
     def wake(self, entry: Entry) -> None:
         client, position = entry.client, entry.position
         if position is None or not client.enabled or entry.offered >= entry.count:

@@ -67,7 +67,10 @@ class Gangs(RuleBasedStateMachine):
     def lose_agent(self, index):
         self.cluster.lose(list(self.cluster.racks)[index % len(self.cluster.racks)])
 
-    @rule(role=st.sampled_from(["a", "lab", "lab/x"]), bound=st.sampled_from(["limit", "member_limit", "guarantee"]))
+    @rule(
+        role=st.sampled_from(["a", "lab", "lab/x", "idle"]),
+        bound=st.sampled_from(["limit", "member_limit", "guarantee"]),
+    )
     def bound_role(self, role, bound):
         changes = {role: policy(**{bound: "cpus:4" if bound == "guarantee" else "cpus:8"})}
         with contextlib.suppress(EvenhandError):
@@ -120,7 +123,10 @@ class Gangs(RuleBasedStateMachine):
             places[demand.same and rack] += min(
                 agents[name].spec.resources.scalars["cpus"] // cpus, demand.per_agent or 9
             )
-        most = cluster.total["cpus"] - sum(each.guarantee.get("cpus", 0) for each in cluster.policies.values())
+        # Others' guarantees are out of its reach, unless it is preemptible and they have no work.
+        busy = {name for each in cluster.work.values() for name in (each.role, each.role.partition("/")[0])}
+        others = [name for name in cluster.policies if name != work.role and (name in busy or not demand.preemptible)]
+        most = cluster.total["cpus"] - sum(cluster.policy(name).guarantee.get("cpus", 0) for name in others)
         for name in (work.role, work.role.partition("/")[0]):
             most = min(
                 most,

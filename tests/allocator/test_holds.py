@@ -532,3 +532,55 @@ def test_neither_borrowers_nor_evictions_for_fair_share_put_off_an_overdue_hold_
     large = cluster.submit("untimed", "cpus:4")
     cluster.advance(14 * DAY, until=lambda: large.started)
     assert large.started
+
+
+def borrower_waiting_for_a_whole_agent(**options):
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("idle", guarantee="cpus:4")
+    small_stream(cluster, preemptible=True)
+    return cluster, cluster.submit("large", **{"shape": "cpus:8", "preemptible": True} | options)
+
+
+@pytest.mark.parametrize("options", [{}, {"shape": "cpus:2", "count": 4, "gang": True}])
+def test_a_hold_gathers_an_idle_guarantee_for_preemptible_demand(options):
+    cluster, large = borrower_waiting_for_a_whole_agent(**options)
+    cluster.advance(60)
+    assert large.started
+
+
+def borrowing_hold():
+    cluster = BusyCluster(a="cpus:8")
+    cluster.role("idle", guarantee="cpus:4")
+    cluster.submit("small", "cpus:2", seconds=2 * DAY, limit=2 * DAY)
+    cluster.submit("large", "cpus:8", preemptible=True)
+    cluster.advance(1.5 * DAY)
+    assert [hold.held for hold in cluster.holds()] == [{"cpus": 6000}]
+    return cluster
+
+
+def test_the_owner_of_a_guarantee_takes_it_from_a_hold_at_once_and_the_hold_ends_while_it_is_in_use():
+    cluster = borrowing_hold()
+    cluster.want("idle", "cpus:1", 4, seconds=HOUR)
+    assert cluster.running("idle") == 4
+    cluster.advance(2)
+    assert (cluster.holds(), cluster.evictions) == ([], [])
+
+
+def test_a_classic_framework_is_offered_its_guarantee_from_a_hold_which_gets_back_what_it_declines():
+    cluster = borrowing_hold()
+    cluster.add_framework("classic", ["idle"], min_offer=[])
+    [offer] = cluster.allocate(cluster.now)
+    assert (offer.role, str(offer.resources)) == ("idle", "cpus:4")
+    cluster.decline(offer, cluster.now)
+    assert (cluster.allocate(cluster.now), [hold.held for hold in cluster.holds()]) == ([], [{"cpus": 6000}])
+
+
+def test_cycles_that_are_cut_short_finish_with_the_owed_before_a_hold_borrows():
+    cluster = borrowing_hold()
+    cluster.add_framework("owner", ["idle"])
+    cluster.request("owner", "idle", [entry(f"job{number}", "cpus:1", 1) for number in range(3)])
+    offers = []
+    for _ in range(20):
+        offers += cluster.allocate(cluster.now, max_steps=1)
+    assert (len(offers), cluster.has_work) == (3, False)
+    assert [hold.held for hold in cluster.holds()] == [{"cpus": 3000}]

@@ -14,6 +14,8 @@ pytestmark = [*TIME_LIMIT, pytest.mark.parametrize("batch", range(30 if DEEP els
 MACHINES = [(4, 0), (8, 0), (16, 0), (8, 2), (16, 4)]
 # A task lacks an agent and room under a limit in turns; an owner's small tasks use up its overdue starts.
 HARD_SEEDS = (53, 81, 290)
+# Small tasks take a guarantee back, use it up while borrowers are evicted, or are shielded by it.
+GUARANTEE_SEEDS = (28, 77, 142)
 # An entitlement lies midway between two numbers of tasks.
 COARSE_SEEDS = (46, 69)
 
@@ -63,6 +65,22 @@ def test_no_demand_that_can_fit_starves_while_tasks_end(batch):
         ]
         cluster.advance(30 * DAY, until=lambda large=large: all(work.started for work in large))
         assert all(work.started for work in large)
+
+
+def test_nor_does_demand_that_needs_a_guarantee_whether_its_own_or_a_borrowed_one(batch):
+    for rng in [*seeds(batch, 8), *map(Random, () if batch else GUARANTEE_SEEDS)]:
+        cluster, preemptible = UnlikeAgents(rng, 1, 3), rng.random() < 0.7
+        cpus = max(cpus for cpus, _ in cluster.machines)
+        spare = sum(cpus for cpus, _ in cluster.machines) - cpus
+        cluster.role("idle", guarantee=f"cpus:{spare + 2 * preemptible}")
+        cluster.role("lab", guarantee=rng.choice(["", "cpus:2"]))
+        for role in ("lab", "other"):
+            seconds, borrows = rng.choice([4, 12, 30]) * HOUR, rng.random() < 0.5
+            cluster.want(role, cluster.small_shape(), seconds=seconds, preemptible=borrows, framework=f"small-{role}")
+        cluster.advance(rng.uniform(0, 2 * DAY))
+        large = cluster.submit("lab", f"cpus:{cpus};mem:{cpus}", seconds=HOUR, preemptible=preemptible)
+        cluster.advance(30 * DAY, until=lambda large=large: large.started)
+        assert large.started
 
 
 class Exact(UnlikeAgents):
