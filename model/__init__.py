@@ -11,6 +11,7 @@ from evenhand.model.errors import ErrorCause, ErrorCode, EvenhandError
 from evenhand.model.events import DrainNotice, LaunchResult, Offer, Rescinded, ShardChanged
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.gangs import GangMember, GangPlace, by_rank
+from evenhand.model.gpus import Gpu, GpuName
 from evenhand.model.health import HealthCheck
 from evenhand.model.history import ClusterEvent
 from evenhand.model.holds import HoldCause, HoldState, HoldStatus
@@ -75,6 +76,8 @@ __all__ = [
     "FrameworkStatus",
     "GangMember",
     "GangPlace",
+    "Gpu",
+    "GpuName",
     "HealthCheck",
     "HoldCause",
     "HoldState",

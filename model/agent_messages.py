@@ -1,6 +1,6 @@
 """What master and agent send each other. The .proto file says when."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
@@ -10,6 +10,7 @@ from evenhand.model.errors import EvenhandError
 from evenhand.model.events import Closed
 from evenhand.model.fields import AtMost
 from evenhand.model.gangs import GangMember
+from evenhand.model.gpus import GpuParts
 from evenhand.model.resources import Resources
 from evenhand.model.tasks import LogStream, TaskReason, TaskSpec, TaskUpdate
 from evenhand.model.terms import NO_TERM, Term
@@ -20,7 +21,7 @@ class Launch:
     """`resources` is what was booked, with the ports picked and reservations named. No `user` means the agent's own.
 
     Only a replacing launch has a `first_launch_id`, which began its line of replacements. By the `signature`, a later
-    master believes the agent's report of the launch.
+    master believes the agent's report of the launch. `gpus` has the devices that its amount of `gpus` is on.
     """
 
     launch_id: str
@@ -37,6 +38,7 @@ class Launch:
     first_launch_id: str = ""
     preemptible: bool = False
     gang: GangMember | None = None
+    gpus: GpuParts = field(default_factory=dict)
 
     @property
     def group_id(self) -> str:
@@ -116,6 +118,7 @@ class Register:
     term: Term = NO_TERM
     sent_at: float = 0.0
     problem: str = ""
+    lost_gpus: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -152,9 +155,10 @@ class LaunchesFound:
 
 @dataclass(slots=True)
 class Condition:
-    """`problem` is why the agent cannot start tasks, and empty if it can."""
+    """`problem` is why the agent cannot start tasks, and empty if it can. `lost_gpus` has a cause by device id."""
 
     problem: str
+    lost_gpus: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(slots=True)

@@ -1,12 +1,15 @@
 """What an agent says about itself."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Annotated
 
 from evenhand.model.checks import check_name
 from evenhand.model.constraints import Constraint, check_attribute_name
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.fields import AtMost
+from evenhand.model.gpus import MAX_GPUS, WHOLE_GPU, Gpu, check_agent_gpus, numbered_gpus
 from evenhand.model.resources import NOTHING, Resources, check_pieces
 
 MAX_ATTRIBUTES = 128
@@ -14,12 +17,16 @@ MAX_ATTRIBUTES = 128
 
 @dataclass(frozen=True, slots=True)
 class AgentSpec:
-    """`hostname` defaults to the id. Attributes are always text, so `rack:01` and `cuda:12.10` stay as written."""
+    """`hostname` defaults to the id. Attributes are always text, so `rack:01` and `cuda:12.10` stay as written.
+
+    `gpus` describes each GPU in the resources. Without it they are numbered from 0.
+    """
 
     id: str
     resources: Resources
     hostname: str = ""
     attributes: Mapping[str, str] = field(default_factory=dict)
+    gpus: Annotated[Sequence[Gpu], AtMost(MAX_GPUS)] = ()
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -29,6 +36,13 @@ class AgentSpec:
         check_pieces("resources", self.resources.flattened())
         if self.resources.reserved:
             _check_reserved_once(self.resources)
+        object.__setattr__(self, "gpus", tuple(self.gpus))
+        parts = (self.resources, *self.resources.reserved.values())
+        check_agent_gpus([part.scalars.get("gpus", 0) for part in parts], self.gpus)
+
+
+def gpus_of(spec: AgentSpec) -> Sequence[Gpu]:
+    return spec.gpus or numbered_gpus(spec.resources.flattened().scalars.get("gpus", 0) // WHOLE_GPU)
 
 
 def constraint_values(spec: AgentSpec) -> dict[str, str]:

@@ -75,8 +75,6 @@ def check_amount(name: str, thousandths: int) -> None:
         raise invalid(name, f"must be a whole number of thousandths, not negative; got {quoted(thousandths)}")
     if thousandths > MAX_THOUSANDTHS:
         raise _too_large(name)
-    if name == "gpus" and thousandths % 1000:
-        raise invalid(name, f"must be whole, not {format_amount(thousandths)}")
 
 
 def checked_amounts(amounts: Mapping[str, int]) -> dict[str, int]:

@@ -9,12 +9,14 @@ from evenhand.model.constraints import MAX_VALUES, Constraint, ConstraintTest, c
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
 from evenhand.model.gangs import MAX_GANG_SIZE
+from evenhand.model.gpus import GpuName
 from evenhand.model.resources import MAX_PORT, Resources, check_request
 
 MAX_COUNT = 10**9
 MAX_ENTRIES = 10_000
 MAX_CONSTRAINTS = 32
 MAX_PATTERNS = 16
+MAX_AVOIDED_GPUS = 64
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +38,8 @@ class Demand:
 
     The `count` tasks of a `gang` come in one offer, on as many agents as it takes, and are launched by one call. At
     most `per_agent` of them (0: any number) share an agent, and all its agents have one value of the attribute `same`.
+
+    Its tasks keep off the devices in `avoid_gpus`, as long as another device in service could ever take them.
     """
 
     id: str
@@ -52,6 +56,7 @@ class Demand:
     gang: bool = False
     per_agent: int = 0
     same: str = ""
+    avoid_gpus: Annotated[Sequence[GpuName], AtMost(MAX_AVOIDED_GPUS)] = ()
 
     def __post_init__(self) -> None:
         check_name("id", self.id)
@@ -78,6 +83,20 @@ class Demand:
             raise invalid("shape", "is needed with a count or a number of ports")
         if self.gang or self.per_agent != 0 or self.same != "":
             self._check_gang()
+        if self.avoid_gpus != ():
+            self._check_avoided_gpus()
+
+    def _check_avoided_gpus(self) -> None:
+        object.__setattr__(self, "avoid_gpus", tuple(self.avoid_gpus))
+        if len(self.avoid_gpus) > MAX_AVOIDED_GPUS:
+            raise invalid("avoid_gpus", f"there are {len(self.avoid_gpus)}; the maximum is {MAX_AVOIDED_GPUS}")
+        for name in self.avoid_gpus:
+            if not isinstance(name, GpuName):
+                raise invalid("avoid_gpus", f'must be such as GpuName("node1", "0"), not {quoted(name)}')
+            for text in name:
+                check_name("avoid_gpus", text)
+        if self.avoid_gpus and not (self.shape and "gpus" in self.shape.scalars):
+            raise invalid("avoid_gpus", "is only for a shape with gpus")
 
     def _check_gang(self) -> None:
         if not self.gang:

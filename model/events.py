@@ -1,12 +1,12 @@
 """What the master sends on a framework's stream. The .proto file says when."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated
 
 from evenhand.model.demand import DemandStatus
 from evenhand.model.errors import EvenhandError
-from evenhand.model.fields import Mark
+from evenhand.model.fields import Amounts, Mark
 from evenhand.model.gangs import GangPlace
 from evenhand.model.reasons import Waiting
 from evenhand.model.resources import Resources
@@ -21,7 +21,7 @@ class Offer:
 
     `resources` is everything on offer, and `reservations` tells which part of that is reserved for which role.
     `entries` gives the units for each demand entry that a shaped offer serves, and is empty in a classic one.
-    Tasks that are launched from a `preemptible` offer may be evicted.
+    Tasks that are launched from a `preemptible` offer may be evicted. `gpus` has how much of each device it holds.
 
     An offer for a gang lists all its agents in `gang`, in the order of the ranks. The other fields describe the first.
     """
@@ -36,6 +36,7 @@ class Offer:
     entries: Mapping[str, int]
     preemptible: bool = False
     gang: Sequence[GangPlace] = ()
+    gpus: Amounts = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,12 +70,13 @@ class ShardChanged:
 
 @dataclass(frozen=True, slots=True)
 class LaunchResult:
-    """One task of an ACCEPT: booked under `launch_id` with `resources`, or refused with `error`."""
+    """One task of an ACCEPT: booked under `launch_id` with `resources` on the `gpus`, or refused with `error`."""
 
     task_id: str
     launch_id: str = ""
     resources: Resources | None = None
     error: EvenhandError | None = None
+    gpus: Amounts = field(default_factory=dict)
 
 
 @dataclass(slots=True)

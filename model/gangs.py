@@ -1,7 +1,9 @@
 """Tasks that start together or not at all."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from evenhand.model.fields import Amounts
 
 # Each member is told all the hosts, so a launch grows with the square of this.
 MAX_GANG_SIZE = 1024
@@ -11,11 +13,12 @@ GANG_VARIABLES = frozenset(f"EVENHAND_GANG_{name}" for name in ("RANK", "SIZE", 
 
 @dataclass(frozen=True, slots=True)
 class GangPlace:
-    """An agent in a gang's offer, and how many of the tasks go there."""
+    """An agent in a gang's offer, and how many of the tasks go there, and how much of each device is on offer."""
 
     agent_id: str
     hostname: str
     tasks: int
+    gpus: Amounts = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True, slots=True)

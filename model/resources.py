@@ -18,6 +18,7 @@ from evenhand.model.amounts import (
 )
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.gpus import check_task_gpus
 from evenhand.model.ranges import Ranges
 from evenhand.model.resource_text import Item, read_items
 from evenhand.model.roles import check_role
@@ -195,6 +196,8 @@ def check_request(field: str, resources: Resources) -> None:
         raise invalid(field, f"must be Resources, such as Resources.of(cpus=1), not {quoted(resources)}")
     if resources._reserved:
         raise invalid(field, "cannot name a reservation: ask for plain amounts, and reserved ones are used first")
+    if gpus := resources._scalars.get("gpus"):
+        check_task_gpus(f"{field}.gpus", gpus)
     if resources._ranges or resources._sets:
         check_pieces(field, resources)
 

@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, NamedTuple
 
 from evenhand.model.access import Principal
@@ -121,6 +121,7 @@ class TaskStatus:
     preemptible: bool = False
     options: Annotated[TaskOptions, Mark.INLINE] = DEFAULT_OPTIONS
     gang: GangMember | None = None
+    gpus: Amounts = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)

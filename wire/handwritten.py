@@ -42,7 +42,9 @@ def fill_offer(message: pb.Offer, offer: Offer) -> None:
     if offer.preemptible:
         message.preemptible = True
     for place in offer.gang:
-        message.gang.add(agent_id=place.agent_id, hostname=place.hostname, tasks=place.tasks)
+        message.gang.add(agent_id=place.agent_id, hostname=place.hostname, tasks=place.tasks, gpus=place.gpus)
+    if offer.gpus:
+        message.gpus.update(offer.gpus)
 
 
 def read_offer(message: pb.Offer) -> Offer:
@@ -56,8 +58,13 @@ def read_offer(message: pb.Offer) -> Offer:
         dict(message.attributes) if message.attributes else {},
         dict(message.entries) if message.entries else {},
         message.preemptible,
-        tuple(GangPlace(each.agent_id, each.hostname, each.tasks) for each in message.gang) if message.gang else (),
+        tuple(map(_read_place, message.gang)) if message.gang else (),
+        dict(message.gpus) if message.gpus else {},
     )
+
+
+def _read_place(message: pb.GangPlace) -> GangPlace:
+    return GangPlace(message.agent_id, message.hostname, message.tasks, dict(message.gpus))
 
 
 def fill_update(message: pb.TaskUpdate, update: TaskUpdate) -> None:
@@ -112,6 +119,8 @@ def fill_launch(message: agent_pb2.Launch, launch: Launch) -> None:
     if member := launch.gang:
         message.gang.gang_id, message.gang.rank, message.gang.size = member.gang_id, member.rank, member.size
         message.gang.per_agent, message.gang.same = member.per_agent, member.same
+    if launch.gpus:
+        message.gpus.update(launch.gpus)
 
 
 def read_launch(message: agent_pb2.Launch) -> Launch:
@@ -130,6 +139,7 @@ def read_launch(message: agent_pb2.Launch) -> Launch:
         message.room,
         message.preemptible,
         _read_gang_member(message.gang) if message.HasField("gang") else None,
+        dict(message.gpus) if message.gpus else {},
     )
 
 

@@ -215,6 +215,26 @@ class Register(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LostGpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     REJOINING_FIELD_NUMBER: _builtins.int
@@ -223,6 +243,7 @@ class Register(_message.Message):
     TERM_FIELD_NUMBER: _builtins.int
     SENT_AT_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    LOST_GPUS_FIELD_NUMBER: _builtins.int
     rejoining: _builtins.bool
     """This agent process has been registered before. If it was removed meanwhile, it is refused."""
     more_tasks: _builtins.bool
@@ -247,6 +268,10 @@ class Register(_message.Message):
     def term(self) -> _types_pb2.Term:
         """The latest term that the agent has seen. A master of an earlier one refuses with NOT_LEADER."""
 
+    @_builtins.property
+    def lost_gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As in Condition."""
+
     def __init__(
         self,
         *,
@@ -258,10 +283,11 @@ class Register(_message.Message):
         term: _types_pb2.Term | None = ...,
         sent_at: _builtins.float = ...,
         problem: _builtins.str = ...,
+        lost_gpus: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "more_tasks", b"more_tasks", "problem", b"problem", "rejoining", b"rejoining", "sent_at", b"sent_at", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "lost_gpus", b"lost_gpus", "more_tasks", b"more_tasks", "problem", b"problem", "rejoining", b"rejoining", "sent_at", b"sent_at", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -365,17 +391,43 @@ class Condition(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class LostGpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     PROBLEM_FIELD_NUMBER: _builtins.int
+    LOST_GPUS_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why it cannot, for people. Empty if it can."""
+    @_builtins.property
+    def lost_gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By device id, why each GPU that does not answer is lost."""
+
     def __init__(
         self,
         *,
         problem: _builtins.str = ...,
+        lost_gpus: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["problem", b"problem"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lost_gpus", b"lost_gpus", "problem", b"problem"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -404,6 +456,26 @@ class Launch(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class GpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     LAUNCH_ID_FIELD_NUMBER: _builtins.int
     FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
     FRAMEWORK_NAME_FIELD_NUMBER: _builtins.int
@@ -418,6 +490,7 @@ class Launch(_message.Message):
     ROOM_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     launch_id: _builtins.str
     """Unique in the cluster; letters, digits and dashes only."""
     framework_id: _builtins.str
@@ -452,6 +525,10 @@ class Launch(_message.Message):
     def gang(self) -> _types_pb2.GangMember:
         """Its part in a gang, if any. Kept for a later master."""
 
+    @_builtins.property
+    def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By device id, the thousandths of each GPU that were booked. To be reported back."""
+
     def __init__(
         self,
         *,
@@ -469,10 +546,11 @@ class Launch(_message.Message):
         room: _builtins.str = ...,
         preemptible: _builtins.bool = ...,
         gang: _types_pb2.GangMember | None = ...,
+        gpus: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "resources", b"resources", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "gang", b"gang", "launch_id", b"launch_id", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "room", b"room", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failover_seconds", b"failover_seconds", "framework_id", b"framework_id", "framework_name", b"framework_name", "framework_owner", b"framework_owner", "gang", b"gang", "gpus", b"gpus", "launch_id", b"launch_id", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "room", b"room", "seal", b"seal", "task", b"task", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

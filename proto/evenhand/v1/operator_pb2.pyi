@@ -1721,6 +1721,26 @@ class TaskStatus(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class GpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     UPDATE_FIELD_NUMBER: _builtins.int
     FRAMEWORK_ID_FIELD_NUMBER: _builtins.int
     FRAMEWORK_NAME_FIELD_NUMBER: _builtins.int
@@ -1732,6 +1752,7 @@ class TaskStatus(_message.Message):
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     framework_id: _builtins.str
     """Its framework."""
     framework_name: _builtins.str
@@ -1764,6 +1785,10 @@ class TaskStatus(_message.Message):
     def gang(self) -> _types_pb2.GangMember:
         """Its part in a gang, if any."""
 
+    @_builtins.property
+    def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By device id, the thousandths of each GPU that it has."""
+
     def __init__(
         self,
         *,
@@ -1778,10 +1803,11 @@ class TaskStatus(_message.Message):
         preemptible: _builtins.bool = ...,
         options: _types_pb2.TaskSpec | None = ...,
         gang: _types_pb2.GangMember | None = ...,
+        gpus: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["gang", b"gang", "options", b"options", "resources", b"resources", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "gang", b"gang", "launched_at", b"launched_at", "options", b"options", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command", b"command", "framework_id", b"framework_id", "framework_name", b"framework_name", "gang", b"gang", "gpus", b"gpus", "launched_at", b"launched_at", "options", b"options", "owner", b"owner", "preemptible", b"preemptible", "resources", b"resources", "role", b"role", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

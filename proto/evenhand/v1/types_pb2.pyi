@@ -678,7 +678,7 @@ class Resources(_message.Message):
     RESERVED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def scalars(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Thousandths by name: "cpus", "mem", "disk", "gpus" (whole) or a custom one."""
+        """Thousandths by name: "cpus", "mem", "disk", "gpus" or a custom one. A task's "gpus" is whole, or a part of one."""
 
     @_builtins.property
     def ranges(self) -> _containers.MessageMap[_builtins.str, Global___Ranges]:
@@ -763,6 +763,7 @@ class Demand(_message.Message):
     GANG_FIELD_NUMBER: _builtins.int
     PER_AGENT_FIELD_NUMBER: _builtins.int
     SAME_FIELD_NUMBER: _builtins.int
+    AVOID_GPUS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework; unique within the role."""
     count: _builtins.int
@@ -801,6 +802,10 @@ class Demand(_message.Message):
     def constraints(self) -> _containers.RepeatedCompositeFieldContainer[Global___Constraint]:
         """An agent must pass all of these."""
 
+    @_builtins.property
+    def avoid_gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuName]:
+        """Devices that its tasks keep off, as long as another in service could ever take them. At most 64."""
+
     def __init__(
         self,
         *,
@@ -817,10 +822,11 @@ class Demand(_message.Message):
         gang: _builtins.bool = ...,
         per_agent: _builtins.int = ...,
         same: _builtins.str = ...,
+        avoid_gpus: _abc.Iterable[Global___GpuName] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "count", b"count", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "constraints", b"constraints", "count", b"count", "endless", b"endless", "gang", b"gang", "growth", b"growth", "id", b"id", "owner", b"owner", "per_agent", b"per_agent", "ports", b"ports", "preemptible", b"preemptible", "same", b"same", "shape", b"shape", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_count", b"_count", "avoid_gpus", b"avoid_gpus", "constraints", b"constraints", "count", b"count", "endless", b"endless", "gang", b"gang", "growth", b"growth", "id", b"id", "owner", b"owner", "per_agent", b"per_agent", "ports", b"ports", "preemptible", b"preemptible", "same", b"same", "shape", b"shape", "time_limit_seconds", b"time_limit_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__count: _TypeAlias = _typing.Literal["count"]  # noqa: Y015
     _WhichOneofArgType__count: _TypeAlias = _typing.Literal["_count", b"_count"]  # noqa: Y015
@@ -974,6 +980,66 @@ class FrameworkSpec(_message.Message):
 Global___FrameworkSpec: _TypeAlias = FrameworkSpec  # noqa: Y015
 
 @_typing.final
+class Gpu(_message.Message):
+    """A card or a MIG slice. One that is only declared has nothing but its id."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    UUID_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
+    MEMORY_MIB_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Unique on its agent, such as "0"."""
+    uuid: _builtins.str
+    """The maker's identifier, which stays the same when devices are numbered anew."""
+    model: _builtins.str
+    """Such as "NVIDIA H100 80GB HBM3"."""
+    memory_mib: _builtins.int
+    """Its memory."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        uuid: _builtins.str = ...,
+        model: _builtins.str = ...,
+        memory_mib: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "memory_mib", b"memory_mib", "model", b"model", "uuid", b"uuid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Gpu: _TypeAlias = Gpu  # noqa: Y015
+
+@_typing.final
+class GpuName(_message.Message):
+    """A device anywhere in the cluster."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_ID_FIELD_NUMBER: _builtins.int
+    GPU_ID_FIELD_NUMBER: _builtins.int
+    agent_id: _builtins.str
+    """Its agent's id."""
+    gpu_id: _builtins.str
+    """Its id on that agent."""
+    def __init__(
+        self,
+        *,
+        agent_id: _builtins.str = ...,
+        gpu_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "gpu_id", b"gpu_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuName: _TypeAlias = GpuName  # noqa: Y015
+
+@_typing.final
 class AgentSpec(_message.Message):
     """What an agent says about itself."""
 
@@ -1003,6 +1069,7 @@ class AgentSpec(_message.Message):
     HOSTNAME_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     ATTRIBUTES_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unique in the cluster, and kept across reconnections."""
     hostname: _builtins.str
@@ -1015,6 +1082,10 @@ class AgentSpec(_message.Message):
     def attributes(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Text by name, for constraints."""
 
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___Gpu]:
+        """One for each GPU in `resources`. An agent that lists none has them numbered from 0, and gives out only whole ones."""
+
     def __init__(
         self,
         *,
@@ -1022,10 +1093,11 @@ class AgentSpec(_message.Message):
         hostname: _builtins.str = ...,
         resources: Global___Resources | None = ...,
         attributes: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        gpus: _abc.Iterable[Global___Gpu] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "hostname", b"hostname", "id", b"id", "resources", b"resources"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attributes", b"attributes", "gpus", b"gpus", "hostname", b"hostname", "id", b"id", "resources", b"resources"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1098,6 +1170,26 @@ class Offer(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class GpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     AGENT_ID_FIELD_NUMBER: _builtins.int
     HOSTNAME_FIELD_NUMBER: _builtins.int
@@ -1108,6 +1200,7 @@ class Offer(_message.Message):
     ENTRIES_FIELD_NUMBER: _builtins.int
     PREEMPTIBLE_FIELD_NUMBER: _builtins.int
     GANG_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Names the offer in ACCEPT and DECLINE."""
     agent_id: _builtins.str
@@ -1140,6 +1233,10 @@ class Offer(_message.Message):
         It cannot be pooled with other offers.
         """
 
+    @_builtins.property
+    def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By device id, the thousandths of each GPU that it holds."""
+
     def __init__(
         self,
         *,
@@ -1153,10 +1250,11 @@ class Offer(_message.Message):
         entries: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         preemptible: _builtins.bool = ...,
         gang: _abc.Iterable[Global___GangPlace] | None = ...,
+        gpus: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "gang", b"gang", "hostname", b"hostname", "id", b"id", "preemptible", b"preemptible", "reservations", b"reservations", "resources", b"resources", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "attributes", b"attributes", "entries", b"entries", "gang", b"gang", "gpus", b"gpus", "hostname", b"hostname", "id", b"id", "preemptible", b"preemptible", "reservations", b"reservations", "resources", b"resources", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1168,25 +1266,51 @@ class GangPlace(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class GpusEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     AGENT_ID_FIELD_NUMBER: _builtins.int
     HOSTNAME_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     agent_id: _builtins.str
     """The agent's id."""
     hostname: _builtins.str
     """The agent's hostname."""
     tasks: _builtins.int
     """How many of the gang's tasks go there."""
+    @_builtins.property
+    def gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """By device id, the thousandths of each GPU that is on offer there."""
+
     def __init__(
         self,
         *,
         agent_id: _builtins.str = ...,
         hostname: _builtins.str = ...,
         tasks: _builtins.int = ...,
+        gpus: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "hostname", b"hostname", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent_id", b"agent_id", "gpus", b"gpus", "hostname", b"hostname", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
