@@ -1,5 +1,6 @@
 """Finds where under the agent's own cgroup its tasks' cgroups can go, and plans each one's settings."""
 
+import errno
 import math
 import os
 import re
@@ -7,11 +8,14 @@ import secrets
 import subprocess
 import threading
 from collections import Counter
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from evenhand.agent.isolation.devices import Node, deny_program, deny_rules
 from evenhand.agent.supervisor.cgroups import CgroupPlan, Setting, create_cgroups, remove_cgroups, write_control
+from evenhand.agent.supervisor.devices import Denial, count_programs, deny_devices
 
 # Version 2 lets a group hold either processes or limited groups, so the agent moves into one of this name.
 AGENT_LEAF = "evenhand-agent"
@@ -37,9 +41,15 @@ class Cgroups:
     version: int
     memory: Path
     cpu: Path | None
+    devices: Path | None
 
-    def plan(self, launch_id: str, memory_mib: int, millicpus: int) -> tuple[CgroupPlan, str]:
-        """The groups, and the file that will count their out-of-memory kills. No CPU means no quota."""
+    def plan(
+        self, launch_id: str, memory_mib: int, millicpus: int, denied: Collection[Node] = ()
+    ) -> tuple[CgroupPlan, str, Denial | None]:
+        """The groups, the file that will count their out-of-memory kills, and how the nodes are to be denied.
+
+        No CPU means no quota. Raises OSError if the nodes cannot be denied.
+        """
         # Two clusters on one machine may use the same launch id.
         name = f"evenhand-task-{launch_id[:100]}-{secrets.token_hex(4)}"
         # Moving one thread, which is all there is before exec, spares the kernel a slow lock.
@@ -47,7 +57,27 @@ class Cgroups:
         plan: CgroupPlan = {str(self.memory / name): (join_file, self._memory_settings(str(memory_mib * 2**20)))}
         if self.cpu is not None:
             plan.setdefault(str(self.cpu / name), (join_file, []))[1].extend(self._cpu_settings(millicpus))
-        return plan, str(self.memory / name / ("memory.oom_control" if self.version == 1 else "memory.events"))
+        oom_counter = str(self.memory / name / ("memory.oom_control" if self.version == 1 else "memory.events"))
+        if not denied:
+            return plan, oom_counter, None
+        if self.devices is None:
+            raise OSError(errno.ENOENT, "no cgroup file system with a devices controller is mounted")
+        plan.setdefault(folder := str(self.devices / name), (join_file, []))
+        rules = deny_rules(self.devices, denied) if self.version == 1 else deny_program(denied)
+        return plan, oom_counter, (folder, rules)
+
+    def try_one(self, denied: Collection[Node] = ()) -> None:
+        """Sets up and removes the groups of a task that is never started. Raises OSError if that fails."""
+        plan, _, denial = self.plan("trial", 64, 1000, denied)
+        try:
+            create_cgroups(plan)
+            if denial is not None:
+                deny_devices(denial)
+                # A program above that was attached as one to be overridden would no longer bind the task.
+                if self.version == 2 and count_programs(denial[0]) <= count_programs(str(self.devices)):
+                    raise OSError(errno.EEXIST, "a task's device rules would displace this group's", str(self.devices))
+        finally:
+            remove_cgroups(list(plan))
 
     def close(self) -> None:
         with _leaf_lock:
@@ -88,7 +118,7 @@ def open_cgroups(proc: Path = Path("/proc/self")) -> Cgroups:
         own = _own_groups(proc)
         if "memory" in own:
             cpu = own.get("cpu")
-            cgroups = Cgroups(1, own["memory"], cpu if cpu and os.access(cpu, os.W_OK) else None)
+            cgroups = Cgroups(1, own["memory"], cpu if cpu and os.access(cpu, os.W_OK) else None, own.get("devices"))
         elif "" in own:
             with _leaf_lock:
                 cgroups = _open_unified(own[""])
@@ -125,12 +155,8 @@ def _numbers(folder: Path, *names: str) -> list[int]:
 
 
 def _try_a_cgroup(cgroups: Cgroups) -> None:
-    plan, _ = cgroups.plan("trial", 64, 1000)
     try:
-        try:
-            create_cgroups(plan)
-        finally:
-            remove_cgroups(list(plan))
+        cgroups.try_one()
     except OSError:
         cgroups.close()
         raise
@@ -176,7 +202,7 @@ def _open_unified(own: Path) -> Cgroups:
         if _leaf_users.pop(base, None):
             _leave_leaf(base)
         raise
-    return Cgroups(2, base, base if "cpu" in wanted else None)
+    return Cgroups(2, base, base if "cpu" in wanted else None, base)
 
 
 def _enter_leaf(base: Path) -> None:

@@ -41,6 +41,7 @@ _MODULES = (
     "input",
     "tree",
     "cgroups",
+    "devices",
     "memory",
     "diagnosis",
     "options",
@@ -127,6 +128,7 @@ class Spawner:
             reserve_bytes=self._reserve_bytes,
             credentials=credentials,
             cgroups=limits.cgroups,
+            denial=limits.denial,
             memory_mib=limits.memory_mib,
             oom_counter=limits.oom_counter,
         )

@@ -4,6 +4,7 @@ import errno
 import os
 
 from evenhand.agent.supervisor.cgroups import CgroupPlan, join_cgroups, write_control
+from evenhand.agent.supervisor.devices import Denial
 from evenhand.agent.supervisor.diagnosis import diagnose, is_broken_by_crlf
 from evenhand.agent.supervisor.loop import fork_with_signals_blocked, signal
 from evenhand.agent.supervisor.options import Credentials, Options, apply_options, become_user, failure_report
@@ -41,6 +42,8 @@ class Instructions(TypedDict):
     # None if the supervisor's own will do.
     credentials: Credentials | None
     cgroups: CgroupPlan
+    # For one of those cgroups. None if there is no GPU that the task must be kept from.
+    denial: Denial | None
     # 0 for no limit. It is enforced by polling unless there is an `oom_counter`, the kernel's file of kills.
     memory_mib: int
     oom_counter: str

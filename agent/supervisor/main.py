@@ -7,6 +7,7 @@ import time
 
 from evenhand.agent.supervisor.cgroups import create_cgroups, lift_cpu_quota, remove_cgroups
 from evenhand.agent.supervisor.child import Instructions, start
+from evenhand.agent.supervisor.devices import deny_devices
 from evenhand.agent.supervisor.health import Health
 from evenhand.agent.supervisor.input import Input
 from evenhand.agent.supervisor.link import AgentLink
@@ -111,10 +112,19 @@ class Supervisor:
                 while output.is_held:
                     self._loop.handle(NEVER)
 
+    def _make_cgroups(self) -> None:
+        create_cgroups(self._instructions["cgroups"])
+        if denial := self._instructions["denial"]:
+            try:
+                deny_devices(denial)
+            except OSError as error:
+                self._link.state(f"cause it cannot be denied the GPUs that it has not booked: {error.strerror}")
+                raise
+
     def _start(self) -> None:
         instructions = self._instructions
         become_subreaper()
-        create_cgroups(instructions["cgroups"])
+        self._make_cgroups()
         if instructions["oom_counter"]:
             self._memory = KernelWatch(self._loop, instructions["oom_counter"], instructions["memory_mib"])
         elif instructions["memory_mib"]:

@@ -113,7 +113,7 @@ def folders(group):
 
 
 def make_group(found, millicpus=1500):
-    plan, counter = found.plan("a", 64, millicpus)
+    plan, counter, _ = found.plan("a", 64, millicpus)
     task_cgroups.create_cgroups(plan)
     return Path(counter).parent
 
