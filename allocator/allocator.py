@@ -17,8 +17,10 @@ from evenhand.allocator.resources.vectors import MAX_SUM, fits
 from evenhand.allocator.state import role_changes
 from evenhand.allocator.state.accepting import (
     Acceptance,
+    Booking,
     TaskRequest,
     accept_gang,
+    adopted,
     check_booked,
     check_outstanding,
     check_poolable,
@@ -34,6 +36,7 @@ from evenhand.model.demand import Demand, DemandStatus, check_entries
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import checked_minimum, checked_roles
 from evenhand.model.gangs import GangMember
+from evenhand.model.gpus import GpuParts, check_task_gpus
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, check_role
@@ -41,6 +44,8 @@ from evenhand.model.shards import ShardSpec, check_shards
 from evenhand.model.usage import PastUse
 
 DEFAULT_MIN_OFFER: MinOffer = ({"cpus": 10, "mem": 32_000},)
+
+_UNNAMED: GpuParts = {}
 
 
 class Allocator(AllocatorReader):
@@ -75,7 +80,8 @@ class Allocator(AllocatorReader):
 
     # Agents
 
-    def add_agent(self, spec: AgentSpec) -> None:
+    def add_agent(self, spec: AgentSpec, *, splits_gpus: bool = True) -> None:
+        """Without `splits_gpus`, no part of a GPU is booked there."""
         ledger = self._ledger
         if spec.id in ledger.pool.by_id:
             raise EvenhandError(ErrorCode.CONFLICT, f"agent {quoted(spec.id)} already exists")
@@ -85,7 +91,7 @@ class Allocator(AllocatorReader):
         assert total is not None
         if not fits(ledger.pool.total + total.total, ledger.codec.lanes.largest_sum):
             raise invalid("resources", f"the cluster's total would pass the maximum of {format_amount(MAX_SUM)}")
-        ledger.add_agent(spec, total)
+        ledger.add_agent(spec, ledger.codec.on_devices(total), splits_gpus=splits_gpus)
 
     def remove_agent(self, agent_id: str) -> None:
         """Its offers, tasks and filters vanish."""
@@ -99,6 +105,14 @@ class Allocator(AllocatorReader):
         """An inactive agent gets no new offers, but still counts in the cluster's total."""
         self._ledger.pool.set_active(self._agent(agent_id), active)
         self._reviews.note_change()
+
+    def set_gpus_disabled(self, agent_id: str, gpu_ids: Collection[str]) -> None:
+        """These, and no others, go into no new offer. Tasks and offers stay, and they still count in the total."""
+        agent = self._agent(agent_id)
+        if (mask := agent.mask_of(set(gpu_ids))) != agent.disabled:
+            self._reviews.make_way_on(agent)
+            self._ledger.pool.set_disabled(agent, mask)
+            self._reviews.note_change()
 
     # Shards
 
@@ -117,6 +131,7 @@ class Allocator(AllocatorReader):
             ledger.reach.remove(agent)
             ledger.reach.add(agent, name)
             ledger.pool.note_growth(agent)
+            ledger.pool.note_service_change()
             self._reviews.note_change()
 
     def set_framework_name(self, framework_id: str, name: str) -> None:
@@ -352,8 +367,9 @@ class Allocator(AllocatorReader):
         task: TaskRequest,
         now: float,
         refuse_seconds: float | None = None,
-    ) -> Resources | EvenhandError:
-        """Like `accept`, for a task that takes what it can of `room`, `old_ports` first. Gives the task's resources.
+        old_gpus: GpuParts = _UNNAMED,
+    ) -> Booking | EvenhandError:
+        """Like `accept`, for a task that takes what it can of `room`, `old_ports` and `old_gpus` first.
 
         The rest comes from the offers, of which there may be none, and is added to `room`. That never shrinks here,
         and its deadline never gets later.
@@ -370,10 +386,11 @@ class Allocator(AllocatorReader):
                 raise invalid("offer_ids", "must be preemptible exactly if the task that is replaced is")
         if not task.resources.scalars:
             raise invalid("tasks[0].resources", "must hold all that a replacing task needs, such as its cpus")
+        check_task_gpus("tasks[0].resources.gpus", task.resources.scalars.get("gpus", 0))
         check_refuse_seconds(refuse_seconds)
         self._ledger.set_time(now)
         acceptance = Acceptance(self._ledger, offers, room.client)
-        result = acceptance.replace(room, old_ports, task)
+        result = acceptance.replace(room, old_ports, old_gpus, task)
         acceptance.close(refuse_seconds)
         self._reviews.note_acceptance(offers, [result])
         return result
@@ -391,27 +408,29 @@ class Allocator(AllocatorReader):
         time_limit_seconds: float = 0.0,
         endless: bool = False,
         gang: GangMember | None = None,
+        gpus: GpuParts = _UNNAMED,
     ) -> Allocation:
         """Books a task that has run since `started_at`, or since now. Its time limit counts from then.
 
-        Limits and holds do not apply, and the framework need not have the role.
+        Limits and holds do not apply, and the framework need not have the role. `gpus` names its devices, and counts
+        in place of the amount in `resources`. Without it, free ones are picked.
         """
         ledger, framework, agent = self._ledger, self._framework(framework_id), self._agent(agent_id)
         check_role("role", role)
-        bundle = self._make_way(agent, resources, EMPTY)
+        bundle = self._make_way(agent, resources, gpus, EMPTY)
         client = ledger.roles.client(ledger.roles.subscription(framework, role), owner, ledger.now)
         ledger.take(client, agent, bundle, preemptible)
         times = (ledger.now if started_at is None else started_at, time_limit_seconds or math.inf, endless)
         peers = ledger.gang(gang.gang_id, gang.size) if gang else None
         return ledger.start_task(Allocation(ledger.codec, client, agent, bundle, preemptible, *times, peers))
 
-    def resize(self, allocation: Allocation, resources: Resources) -> None:
+    def resize(self, allocation: Allocation, resources: Resources, gpus: GpuParts = _UNNAMED) -> None:
         """Books `resources` for a running task in place of what it has. It keeps its start, deadline and any loan.
 
         As in `adopt`, limits and holds do not apply.
         """
         check_booked(allocation)
-        self._ledger.resize_task(allocation, self._make_way(allocation.agent, resources, allocation.bundle))
+        self._ledger.resize_task(allocation, self._make_way(allocation.agent, resources, gpus, allocation.bundle))
 
     def release(self, allocation: Allocation, now: float | None = None, *, ran_its_course: bool = True) -> None:
         """The task has ended. If it ran its course, its run time goes into later guesses."""
@@ -428,13 +447,9 @@ class Allocator(AllocatorReader):
         """Those of `overdue` that keep another framework's shaped demand waiting."""
         return rescinding.offers_in_the_way(self._ledger, overdue)
 
-    def _make_way(self, agent: Agent, resources: Resources, own: Bundle) -> Bundle:
+    def _make_way(self, agent: Agent, resources: Resources, gpus: GpuParts, own: Bundle) -> Bundle:
         """What runs already comes before what is held. The next cycle gathers again."""
-        bundle = self._ledger.codec.pack(resources)
-        available = agent.free + agent.kept + own
-        if bundle is None or not bundle.total or not available.contains(bundle):
-            message = f"{resources!s:.200} is not free on {agent.spec.id}"
-            raise EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")
+        bundle = adopted(self._ledger.codec, agent, resources, gpus, own)
         self._reviews.make_way_on(agent)
         return bundle
 
@@ -484,6 +499,7 @@ class Allocator(AllocatorReader):
             for subscription in framework.subscriptions.values():
                 self._ledger.reach.place(subscription)
             self._ledger.demand.refresh_all(framework.clients)
+        self._ledger.pool.note_service_change()
         self._reviews.note_change()
 
     def _repack(self) -> None:

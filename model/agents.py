@@ -46,8 +46,26 @@ def gpus_of(spec: AgentSpec) -> Sequence[Gpu]:
 
 
 def constraint_values(spec: AgentSpec) -> dict[str, str]:
-    """What constraints can test, by key."""
-    return {"id": spec.id, "hostname": spec.hostname, **spec.attributes}
+    """What constraints can test of the agent as a whole, by key."""
+    return {"id": spec.id, "hostname": spec.hostname, **common_attributes(spec.gpus), **spec.attributes}
+
+
+def common_attributes(gpus: Sequence[Gpu]) -> dict[str, str]:
+    first, *others = [gpu.attributes for gpu in gpus] or [{}]
+    return {key: value for key, value in first.items() if all(each.get(key) == value for each in others)}
+
+
+def values_by_gpu(spec: AgentSpec) -> list[dict[str, str]]:
+    """What constraints can test of each GPU. Empty unless that differs between them."""
+    common = constraint_values(spec)
+    values = [gpu.attributes | common for gpu in spec.gpus]
+    return values if any(each != common for each in values) else []
+
+
+def agent_passes(spec: AgentSpec, constraints: Iterable[Constraint]) -> bool:
+    """Where its GPUs differ, each constraint must pass on one of them."""
+    views = values_by_gpu(spec) or [constraint_values(spec)]
+    return all(any(rule.allows(values.get(rule.key)) for values in views) for rule in constraints)
 
 
 def passes(values: Mapping[str, str], constraints: Iterable[Constraint]) -> bool:

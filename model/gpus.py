@@ -12,6 +12,7 @@ from evenhand.model.errors import invalid, quoted
 # In thousandths, like every amount.
 WHOLE_GPU = 1000
 MAX_GPUS = 4096
+GPU_ATTRIBUTES = ("gpu_model", "gpu_memory")
 
 _MAX_MEMORY_MIB = 2**31 - 1
 
@@ -41,7 +42,7 @@ class Gpu:
     def attributes(self) -> dict[str, str]:
         """What constraints can test. Makers round the memory, and so does this."""
         memory = f"{round(self.memory_mib / 1024)}Gi" if self.memory_mib else ""
-        return {key: value for key, value in (("gpu_model", self.model), ("gpu_memory", memory)) if value}
+        return {key: value for key, value in zip(GPU_ATTRIBUTES, (self.model, memory), strict=True) if value}
 
 
 class GpuName(NamedTuple):

@@ -1,8 +1,9 @@
 """Counts, for one entry, which agents could serve it and what rules out the others."""
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from evenhand.allocator.budget import Budget
@@ -31,6 +32,8 @@ class _Alike:
     free: Vector
     # Active, with nothing reserved, held or on offer.
     is_simple: bool
+    # Some entry may not have all its GPUs. It is then alone.
+    has_odd_gpus: bool = False
 
 
 @dataclass(slots=True)
@@ -78,10 +81,15 @@ class FeasibilityCounter:
         self._holders = {slot.hold.entry for slot in ledger.keeping}
         self._over, self._budget = budget.over, budget
 
+    @functools.cached_property
+    def _with_odd_gpus(self) -> set[Agent]:
+        pool, avoided = self._ledger.pool, (agent for entry in self._ledger.demand.avoiding for agent in entry.avoided)
+        return {*avoided, *map(pool.by_slot.__getitem__, pool.selectors.mixed)}
+
     def of_all(self, entry: Entry) -> Feasibility:
         framework = entry.client.framework
         role = entry.client.role if self._ledger.pool.reservations else None
-        is_own = entry.filters.by_slot or framework.withheld or entry in self._holders
+        is_own = entry.filters.by_slot or framework.withheld or entry in self._holders or entry.avoided
         key = (
             entry
             if is_own
@@ -101,7 +109,7 @@ class FeasibilityCounter:
     def of_one(self, entry: Entry, agent: Agent) -> Feasibility:
         passes = entry.selector is None or entry.selector.agents.has(agent.slot)
         passes = passes and self._ledger.reach.may_use(entry.client.subscription, agent)
-        return self._with_failures(self._take(entry, _grouped([agent] * passes)), entry, agent.slot)
+        return self._with_failures(self._take(entry, _grouped([agent] * passes, {agent})), entry, agent.slot)
 
     def _with_failures(self, counts: Feasibility, entry: Entry, slot: int | None = None) -> Feasibility:
         if entry.selector is not None:
@@ -123,7 +131,7 @@ class FeasibilityCounter:
             )
             if subscription.own_agents is not None:
                 agents = [agent for agent in agents if self._ledger.reach.may_use(subscription, agent)]
-            self._groups[selector, subscription.shard] = _grouped(self._over(agents))
+            self._groups[selector, subscription.shard] = _grouped(self._over(agents), self._with_odd_gpus)
         return self._groups[selector, subscription.shard]
 
     def _take(self, entry: Entry, groups: Sequence[_Alike]) -> Feasibility:
@@ -147,14 +155,13 @@ class FeasibilityCounter:
         return counts
 
     def _sort(self, entry: Entry, groups: Sequence[_Alike]) -> _Sorted:
-        cut, found = self._ledger.placer.cut, _Sorted()
+        would_serve, found = self._ledger.placer.would_serve_if_empty, _Sorted()
         need, total, is_large = self._ledger.placer.plain_need(entry), None, False
         for group in groups:
-            if group.total is not total:
-                total = group.total
-                # Where only amounts matter, `cut` comes down to `fits`, which is ten times as quick.
-                is_plain = need is not None and not total.reserved
-                is_large = (need is None or fits(need, total.total)) and (is_plain or bool(cut(entry, total)))
+            if group.total is not total or group.has_odd_gpus:
+                total = None if group.has_odd_gpus else group.total
+                is_large = need is None or fits(need, group.total.total)
+                is_large = is_large and would_serve(entry, group.agents[0], group.total)
             if not is_large:
                 found.too_small.append(group)
             elif need is not None and group.is_simple:
@@ -178,24 +185,28 @@ class FeasibilityCounter:
         is_on_offer = bool(agent.offers) and (
             need is None or fits(need, agent.total.total - agent.used - agent.kept.total)
         )
-        if (need is None or agent.total.reserved) and (has_room or is_on_offer):
+        if (need is None or agent.total.reserved or agent.has_gpus) and (has_room or is_on_offer):
             self._budget.count_change()
             cut = self._ledger.placer.cut
-            has_room = bool(cut(entry, agent.free))
-            is_on_offer = is_on_offer and bool(cut(entry, sum((each.bundle for each in agent.offers), agent.free)))
+            has_room = bool(cut(entry, agent))
+            is_on_offer = is_on_offer and bool(
+                cut(entry, agent, sum((each.bundle for each in agent.offers), agent.free))
+            )
         if has_room or is_on_offer:
             return found.roomy if has_room else found.on_offer
         holds = _others_holds(entry, agent)
-        is_held = holds and self._ledger.placer.cut(entry, sum((hold.kept[agent] for hold in holds), agent.free))
+        is_held = holds and self._ledger.placer.cut(entry, agent, sum((hold.kept[agent] for hold in holds), agent.free))
         return found.held if is_held else found.full
 
     def _count_too_small(self, entry: Entry, groups: Sequence[_Alike], counts: Feasibility) -> None:
-        lineage, cut = entry.client.role.lineage, self._ledger.placer.cut
+        lineage, would_serve = entry.client.role.lineage, self._ledger.placer.would_serve_if_empty
         for group in (each for each in groups if each.total.reserved):
             total = group.total
             self._budget.count_change()
             others = (role for role in total.reserved if role not in lineage)
-            if role := next((role for role in others if cut(entry, _as_unreserved(total, role))), ""):
+            if role := next(
+                (role for role in others if would_serve(entry, group.agents[0], _as_unreserved(total, role))), ""
+            ):
                 counts.ruled_out[ReasonKind.RESERVED] += len(group.agents)
                 counts.reserved_for = counts.reserved_for or role
         counts.ruled_out[ReasonKind.FITS_NO_AGENT] = _count(groups) - counts.ruled_out[ReasonKind.RESERVED]
@@ -231,7 +242,9 @@ class FeasibilityCounter:
                 offer = agent.free
                 # A shaped entry's filters do not look at the amounts.
                 if entry.shape_class.shape is None:
-                    offer = placer.cut(entry, offer, allowance) or placer.cut(entry, offer, lifted) or offer
+                    offer = (
+                        placer.cut(entry, agent, offer, allowance) or placer.cut(entry, agent, offer, lifted) or offer
+                    )
                 if (end := filters.withholds_until(agent.slot, offer)) is not None:
                     ends[agent] = end
         return ends
@@ -248,27 +261,30 @@ class FeasibilityCounter:
             counts.nearest = groups[index].agents[0], lacks
 
 
-def _grouped(agents: Iterable[Agent]) -> list[_Alike]:
+def _grouped(agents: Iterable[Agent], with_odd_gpus: Container[Agent]) -> list[_Alike]:
     groups: dict[object, _Alike] = {}
     for agent in agents:
         total, free = agent.total, agent.free
+        if agent.has_gpus and (agent.disabled or not agent.splits_gpus or agent in with_odd_gpus):
+            groups[agent] = _Alike([agent], total, free.for_one_task, is_simple=False, has_odd_gpus=True)
+            continue
         is_simple = agent.active and not agent.offers and not total.reserved and not agent.kept_for
         # By identity where hashing is slow. Equal values are mostly shared, and a split group does no harm.
-        key: tuple[object, ...] = (id(total), free.vector, id(free.members))
+        key: tuple[object, ...] = (id(total), free.vector, id(free.members), free.devices)
         if not is_simple:
             key += (agent.used, agent.active, agent.kept_for, *[each.kept[agent].total for each in agent.kept_for])
             key += tuple([(role, part.vector, id(part.members)) for role, part in free.reserved.items()])
         if key in groups:
             groups[key].agents.append(agent)
         else:
-            groups[key] = _Alike([agent], total, free.vector, is_simple)
+            groups[key] = _Alike([agent], total, free.for_one_task, is_simple)
     return list(groups.values())
 
 
 def free_for(entry: Entry, agent: Agent) -> Vector:
     """With what is held for the entry."""
-    kept = sum([slot.kept[agent].total for slot in agent.kept_for if slot.hold.entry is entry])
-    return agent.free.usable_by(entry.client.role.lineage).total + kept
+    free = sum([slot.kept[agent] for slot in agent.kept_for if slot.hold.entry is entry], agent.free)
+    return entry.usable(agent, free.usable_by(entry.client.role.lineage)).with_gpus_for_one_task().total
 
 
 def _others_holds(entry: Entry, agent: Agent) -> list[HoldSlot]:
@@ -286,4 +302,4 @@ def _count(groups: Sequence[_Alike]) -> int:
 def _as_unreserved(bundle: Bundle, role: str) -> Bundle:
     """What `role` could use of it."""
     parts = (part for name, part in bundle.reserved.items() if is_within(role, name))
-    return sum(parts, Bundle(bundle.vector, bundle.members))
+    return sum(parts, Bundle(bundle.vector, bundle.members, devices=bundle.devices))

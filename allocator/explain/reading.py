@@ -44,7 +44,7 @@ class AllocatorReader:
         return reports.usage(
             self._ledger,
             agent.used,
-            agent.total.total - agent.free.total - agent.kept.total,
+            agent.total.total - agent.free.total - agent.kept.total - agent.set_aside.total,
         )
 
     def is_over_limit(self, allocation: Allocation) -> bool:

@@ -15,7 +15,6 @@ from evenhand.allocator.explain.quota_reasons import (
 )
 from evenhand.allocator.fairness.order import path_of
 from evenhand.allocator.fairness.shares import is_below
-from evenhand.allocator.placement.agent_sets import Scope
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.resources.vectors import Vector, excess, fits, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
@@ -63,9 +62,8 @@ class Explainer:
         own, slots = list(self._standing(entry)), self._holds.slots_of(entry)
         is_stopped = bool(own)
         with Plan(self._ledger, self._budget) as plan:
-            holding = [self._own_hold(each) for each in slots if not agent_id or pool.by_id[agent_id] in each.places][
-                :1
-            ]
+            here = [each for each in slots if not agent_id or pool.by_id[agent_id] in each.places]
+            holding = [self._own_hold(each) for each in here[:1]]
             is_gathering = bool(holding) and (slots[0] in self._holds.evicting or _has_some_of_everything(slots[0]))
             plan.release(slots)
             limits, guarantees = self._quota_reasons(entry, counts)
@@ -130,15 +128,12 @@ class Explainer:
 
     def _without_false_hope(self, entry: Entry, reasons: list[Reason]) -> list[Reason]:
         """If no task's end would give a gang its places, it is not told to wait for one."""
-        pool, scope = (
-            self._ledger.pool,
-            Scope(entry.scope.within, reach=self._ledger.reach.widened(entry.client.subscription)),
-        )
+        pool, scope = self._ledger.pool, self._ledger.placer.widest_scope(entry)
         agents = self._budget.over([pool.by_slot[slot] for slot in scope.each(pool.active)])
         if self._ledger.placer.gangs.could_ever_take(entry, agents):
             return reasons
         lasting = [each for each in reasons if each.kind in (ReasonKind.GANG_SHORT, *_ABSENT, ReasonKind.OUTSIDE_SHARD)]
-        endless = sum([bool(each.used_for_good) for each in agents])
+        endless = sum([bool(each.used_for_good.total) for each in agents])
         return [*lasting, Reason(ReasonKind.ENDLESS_TASKS, endless)] if endless else lasting
 
     def _own_hold(self, slot: HoldSlot) -> Reason:
@@ -180,7 +175,7 @@ class Explainer:
         if entry.size > 1:
             is_allowed = fits(placer.least_whole(entry), allowance) or (roomy and placer.fit(entry, entry.preemptible))
             return None if is_allowed else placer.least_whole(entry)
-        if any(placer.cut(entry, agent.free, allowance) for agent in self._budget.over(roomy)):
+        if any(placer.cut(entry, agent, allowance=allowance) for agent in self._budget.over(roomy)):
             return None
         return self._unreserved_need(entry, roomy[0]) if roomy else placer.least_need(entry)
 

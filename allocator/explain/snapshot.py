@@ -46,7 +46,7 @@ class Snapshot:
         self.codec, self.settings = ledger.codec, reviews.settings
         # One for the copy with the change, and one for that without.
         self.ledgers = [ledger.empty_twin(), ledger.empty_twin()]
-        self.agents = _Noted(pool.by_slot.values(), "free", "active", "shard", "kept_for")
+        self.agents = _Noted(pool.by_slot.values(), "free", "active", "shard", "set_aside", "disabled", "kept_for")
         self.grown = list(pool.grown)
         self.roles = _Noted(ledger.roles.by_name.values(), "policy")
         self.frameworks = _Noted(frameworks, "name", "min_offer", "paused")
@@ -105,9 +105,11 @@ class Copy:
 
     def _add_agents(self) -> Iterator[None]:
         ledger, pool, snapshot = self.ledger, self.ledger.pool, self._snapshot
-        for count, (original, free, active, shard, kept_for) in enumerate(snapshot.agents):
-            agent = self._agents[original] = pool.add(original.spec, original.total, original.slot)
-            pool.take(agent, agent.total - sum((snapshot.slots[slot][0].kept[original] for slot in kept_for), free))
+        for count, (original, free, active, shard, set_aside, disabled, kept_for) in enumerate(snapshot.agents):
+            agent = pool.add(original.spec, original.total, original.slot, splits_gpus=original.splits_gpus)
+            self._agents[original], kept = agent, (snapshot.slots[slot][0].kept[original] for slot in kept_for)
+            pool.take(agent, agent.total - sum(kept, free + set_aside))
+            pool.set_disabled(agent, disabled)
             ledger.reach.add(agent, shard)
             ledger.reserve(agent, 1)
             pool.set_active(agent, active)

@@ -8,7 +8,7 @@ from operator import itemgetter
 from evenhand.allocator.placement.agent_sets import AgentSet, Scope
 from evenhand.allocator.placement.fit_index import Pick
 from evenhand.allocator.placement.pool import Pool
-from evenhand.allocator.resources.bundles import Bundle, Codec, Need
+from evenhand.allocator.resources.bundles import Bundle, Codec
 from evenhand.allocator.resources.vectors import fits, lanes_of, times
 from evenhand.allocator.state.records import Agent, Entry, Places
 from evenhand.model.agents import constraint_values
@@ -27,17 +27,15 @@ class GangPlacer:
         self._last_look = _LOOKS_AT_ONE_TIME
 
     def places_in(self, entry: Entry, bundle: Bundle) -> int:
-        """How many of its tasks one agent could take, if that had `bundle` free."""
+        """How many of its tasks one agent could take, if that had `bundle` free for it."""
         need, lineage = entry.need, entry.client.role.lineage
         if not need.is_plain:
             return int(self._codec.draw(bundle, need, lineage) is not None)
-        usable = bundle.usable_by(lineage) if bundle.reserved else bundle
-        return min(times(need.vector, usable.total), most_per_agent(entry))
+        return min(need.places_in(bundle.usable_by(lineage) if bundle.reserved else bundle), most_per_agent(entry))
 
-    def draw(self, entry: Entry, source: Bundle, tasks: int) -> Bundle | None:
-        need = entry.need
-        many = Need(Bundle(need.named.vector * tasks), need.ports * tasks) if tasks > 1 else need
-        return self._codec.draw(source, many, entry.client.role.lineage)
+    def places_on(self, entry: Entry, agent: Agent, bundle: Bundle | None = None) -> int:
+        """In what is free there, or in `bundle`."""
+        return self.places_in(entry, entry.usable(agent, bundle or agent.free))
 
     def choices(self, entry: Entry, scope: Scope) -> Iterator[Places]:
         """Where it fits now: on as much of its reservations as can be, on agents without GPUs, and on any."""
@@ -61,7 +59,13 @@ class GangPlacer:
         """If every agent were empty."""
         pool, scope = self._pool, Scope(entry.scope.within)
         if entry.most_places[1] != pool.changes:
-            places = self._find(entry, scope, pool.by_total.find, pool.reservations, lambda agent: agent.total)
+            places = self._find(
+                entry,
+                scope,
+                pool.by_total.find,
+                pool.reservations,
+                lambda agent: agent.total.without(entry.never_uses(agent)),
+            )
             entry.most_places = _most_together(entry, places), pool.changes
         return entry.most_places[0]
 
@@ -75,16 +79,21 @@ class GangPlacer:
 
     def could_ever_take(self, entry: Entry, agents: Iterable[Agent]) -> bool:
         """Whether some of them have places for all of it beside the tasks that never end."""
-        need = entry.need.vector
 
         def places(agent: Agent) -> int:
-            return min(self.places_in(entry, agent.total), times(need, agent.total.total - agent.used_for_good))
+            return self.places_on(entry, agent, agent.total - agent.used_for_good)
 
         totals = (total for group in groups_of(entry, agents) for total in itertools.accumulate(map(places, group)))
         return any(total >= entry.size for total in totals)
 
     def _free(self, entry: Entry, scope: Scope) -> dict[Agent, int]:
-        return self._find(entry, scope, self._pool.best_fit, self._pool.free_reservations, lambda agent: agent.free)
+        return self._find(
+            entry,
+            scope,
+            self._pool.best_fit,
+            self._pool.free_reservations,
+            lambda agent: entry.usable(agent, agent.free),
+        )
 
     def _find(
         self,
@@ -97,17 +106,18 @@ class GangPlacer:
         """The places on each agent, tightest first. It leaves out agents that could not improve the choice."""
         pool, need, most = self._pool, entry.need, most_per_agent(entry)
         found: dict[Agent, int] = {}
-        wants_all, on_ample_agents = bool(same_of(entry)) or not need.is_plain, 0
+        goes_by_index = need.is_plain and not entry.is_picky
+        wants_all, on_ample_agents = bool(same_of(entry)) or not goes_by_index, 0
 
         def note(group: AgentSet) -> int | None:
             nonlocal on_ample_agents
             slots = scope.each(group) if wants_all else itertools.islice(scope.each(group), entry.size)
             if not (agents := [pool.by_slot[slot] for slot in slots]):
                 return None
-            if not need.is_plain:
+            if not goes_by_index:
                 found.update({agent: self.places_in(entry, bundle_of(agent)) for agent in agents})
                 return None
-            places = min(times(need.vector, bundle_of(agents[0]).vector), most)
+            places = min(times(need.vector, bundle_of(agents[0]).for_one_task), most)
             found.update(dict.fromkeys(agents, places))
             on_ample_agents += most * len(agents) if places == most and not wants_all else 0
             return agents[0].slot if on_ample_agents >= entry.size else None

@@ -19,7 +19,6 @@ from evenhand.allocator.resources.vectors import (
     excess,
     fits,
     lane_max,
-    lane_min,
     overlap,
     times,
 )
@@ -95,11 +94,16 @@ class Placer:
             return None
         room = {}
         for agent, tasks in places.items():
-            if (bundle := self.gangs.draw(entry, agent.free, tasks)) is None:
+            if (bundle := self.draw(entry, agent, tasks)) is None:
                 return None
             room[agent] = bundle
         allowance = self.allowance(entry.client.role, preemptible) if self._pool.reservations else None
         return room if allowance is None or fits(sum([each.vector for each in room.values()]), allowance) else None
+
+    def draw(self, entry: Entry, agent: Agent, tasks: int = 1, source: Bundle | None = None) -> Bundle | None:
+        """What so many tasks of a shaped entry would take of what is free on the agent, or of `source`."""
+        usable = entry.usable(agent, source or agent.free)
+        return self._codec.draw(usable, entry.need.times(tasks), entry.client.role.lineage)
 
     def _may_be_allowed(self, entry: Entry, preemptible: bool) -> bool:
         """Without reservations, that is certain."""
@@ -118,9 +122,20 @@ class Placer:
     def could_ever_run_on(self, entry: Entry, agent: Agent) -> bool:
         """Whether a shaped entry would fit once every task that is expected to end has ended."""
         need = entry.need
-        if not fits(need.vector, agent.total.total - agent.used_for_good):
+        if not fits(need.vector, agent.total.total - agent.used_for_good.total):
             return False
-        return (need.is_plain and not agent.total.reserved) or self.cut(entry, agent.total) is not None
+        return only_amounts_matter(need, agent) or self.cut(entry, agent, agent.total - agent.used_for_good) is not None
+
+    def could_ever_run(self, entry: Entry) -> bool:
+        """Like `could_ever_run_on`, for all of a unit on the agents in service."""
+        pool, scope = self._pool, self.widest_scope(entry)
+        if entry.is_gang:
+            return self.gangs.could_ever_take(entry, self._agents_in(pool.active, scope))
+        return self._any_agent(entry, scope, lambda agent: agent.active and self.could_ever_run_on(entry, agent))
+
+    def widest_scope(self, entry: Entry) -> Scope:
+        """All that it may use, whatever its filters and back-off."""
+        return Scope(entry.scope.within, reach=self._reach.widened(entry.client.subscription))
 
     def note_room(self, shape_class: ShapeClass) -> None:
         """Some agent may fit it again."""
@@ -134,27 +149,38 @@ class Placer:
         need, pool = entry.shape_class.need, self._pool
         if need is None:
             return None
-        scope = Scope(entry.scope.within, reach=self._reach.widened(entry.client.subscription))
+        scope = self.widest_scope(entry)
         reserved = pool.reserved_for(entry.client.role.lineage, scope, pool.free_reservations)
-        agent = next((agent for agent in reserved if self.cut(entry, agent.free)), None)
+        agent = next((agent for agent in reserved if self.cut(entry, agent)), None)
         return agent or self.best_unreserved_fit(entry, need, scope)
 
     def present_places(self, entry: Entry) -> Places | None:
         """Like `present_fit`, for a gang too."""
         if entry.is_gang:
-            scope = Scope(entry.scope.within, reach=self._reach.widened(entry.client.subscription))
-            return next(self.gangs.choices(entry, scope), None)
+            return next(self.gangs.choices(entry, self.widest_scope(entry)), None)
         agent = self.present_fit(entry)
         return {agent: 1} if agent else None
 
-    def cut(self, entry: Entry, source: Bundle, allowance: Vector | None = None) -> Bundle | None:
-        """What one grant to the entry would take of `source`, filters aside. None if that is too little."""
+    def cut(
+        self, entry: Entry, agent: Agent, source: Bundle | None = None, allowance: Vector | None = None
+    ) -> Bundle | None:
+        """What one grant would take of what is free on the agent, or of `source`, filters aside. None if too little."""
+        if entry.shape_class.shape is None:
+            bundle = _as_classic_offer(
+                entry, agent, (source or agent.free).usable_by(entry.client.role.lineage), allowance
+            )
+            return bundle if _is_large_enough(entry, bundle) else None
+        drawn = entry.shape_class.need and self.draw(entry, agent, 1, source)
+        return drawn if drawn and (allowance is None or fits(drawn.vector, allowance)) else None
+
+    def would_serve_if_empty(self, entry: Entry, agent: Agent, total: Bundle) -> bool:
+        """With all its GPUs in service."""
         need, lineage = entry.shape_class.need, entry.client.role.lineage
         if entry.shape_class.shape is None:
-            bundle = cut_to(source.usable_by(lineage) if source.reserved else source, allowance)
-            return bundle if _is_large_enough(entry, bundle) else None
-        drawn = None if need is None else self._codec.draw(source, need, lineage)
-        return drawn if drawn and (allowance is None or fits(drawn.vector, allowance)) else None
+            return _is_large_enough(entry, total.usable_by(lineage))
+        if need is not None and only_amounts_matter(need, agent):
+            return fits(need.vector, total.vector)
+        return need is not None and self._codec.draw(total.without(entry.never_uses(agent)), need, lineage) is not None
 
     def least_need(self, entry: Entry) -> Vector:
         """Its shape, or for classic offers the first alternative of the minimum."""
@@ -189,46 +215,52 @@ class Placer:
         return not shape_class.full
 
     def fits_an_empty_agent(self, entry: Entry) -> bool:
-        pool, need, lineage = self._pool, entry.shape_class.need, entry.client.role.lineage
         if entry.shape_class.shape is None:
-            return bool(pool.by_id if entry.selector is None else entry.selector.passing)
-        if need is None:
+            return bool(self._pool.by_id if entry.selector is None else entry.selector.passing)
+        if entry.shape_class.need is None:
             return False
         if entry.is_gang:
             return self.gangs.might_fit(entry)
         scope = Scope(entry.scope.within)
+        return self._any_agent(entry, scope, lambda agent: self.would_serve_if_empty(entry, agent, agent.total))
 
-        def would_fit(agent: Agent) -> bool:
-            if need.is_plain and not agent.total.reserved:
-                return fits(need.vector, agent.total.vector)
-            return self._codec.draw(agent.total, need, lineage) is not None
-
+    def _any_agent(self, entry: Entry, scope: Scope, passes: Callable[[Agent], bool]) -> bool:
+        """It may leave out those that are too small for a task."""
+        pool, need = self._pool, entry.need
         if entry.selector is not None and entry.selector.passing <= _FEW_AGENTS:
-            return any(map(would_fit, self._agents_in(entry.selector.agents, scope)))
+            return any(map(passes, self._agents_in(entry.selector.agents, scope)))
         having = scope if need.is_plain else Scope(scope.within, reach=pool.with_members(need.named.members))
-        if pool.by_total.find(need.vector, having.first) is not None:
+        if (
+            pool.by_total.find(
+                need.vector, self._first_that(lambda each: scope.admits(each.slot) and passes(each), having)
+            )
+            is not None
+        ):
             return True
-        return any(map(would_fit, pool.reserved_for(lineage, scope, pool.reservations)))
+        return any(map(passes, pool.reserved_for(entry.client.role.lineage, scope, pool.reservations)))
 
     def best_unreserved_fit(self, entry: Entry, need: Need, scope: Scope) -> Agent | None:
         """The tightest, whatever it does to GPUs. `scope` is within the entry's constraints."""
         pool, selector = self._pool, entry.selector
         if selector is None:
-            return self._tightest(need, scope)
+            return self._tightest(entry, need, scope)
         if (known := pool.known_candidates(selector, need.vector)) is not None:
-            return _tightest_of(need, [agent for agent in known if scope.admits(agent.slot)]) if known else None
+            return _tightest_of(entry, need, [agent for agent in known if scope.admits(agent.slot)]) if known else None
         if selector.passing <= _FEW_AGENTS:
-            agent = _tightest_of(need, self._agents_in(selector.agents, scope))
+            agent = _tightest_of(entry, need, self._agents_in(selector.agents, scope))
         else:
-            agent = self._tightest(need, scope)
-        if agent is None and need.is_plain and not (scope.hidden or scope.withheld) and scope.reach is None:
+            agent = self._tightest(entry, need, scope)
+        is_narrowed = scope.hidden or scope.withheld or scope.reach is not None or entry.avoided or selector.barred
+        if agent is None and need.is_plain and not is_narrowed:
             pool.misses.note_miss(selector, need.vector)
         return agent
 
-    def _tightest(self, need: Need, scope: Scope) -> Agent | None:
-        if need.is_plain:
+    def _tightest(self, entry: Entry, need: Need, scope: Scope) -> Agent | None:
+        if need.is_plain and not entry.is_picky:
             return self._pool.best_fit(need.vector, scope.first)
-        return self._pool.best_fit(need.vector, self._first_that(functools.partial(_has_unreserved, need), scope))
+        return self._pool.best_fit(
+            need.vector, self._first_that(functools.partial(_has_unreserved, entry, need), scope)
+        )
 
     def _sparing_gpus(self, entry: Entry, need: Need, tightest: Agent) -> Agent:
         """A roomier agent, if that keeps the grant from stranding GPUs."""
@@ -277,7 +309,7 @@ class Placer:
         best = None
         for agent in pool.reserved_for(lineage, entry.scope, pool.free_reservations):
             if fits(need.vector, agent.free.total) and (best is None or _tightness(agent) < _tightness(best)):
-                drawn = self.cut(entry, agent.free, allowance)
+                drawn = self.cut(entry, agent, allowance=allowance)
                 if drawn and drawn.reserved:
                     best = agent
         return best
@@ -286,16 +318,16 @@ class Placer:
         client = entry.client
         units = client.offered_units // _GRANTS_PER_DOUBLING
         if units > 1 and need.is_plain:
-            units = int(min(units, entry.count - entry.offered, times(need.vector, agent.free.total)))
+            units = int(min(units, entry.count - entry.offered, need.places_in(agent.free)))
             units = min(units, times(need.vector, member_room(client))) if client.member_limits else units
             while units > 1:
-                drawn = self.gangs.draw(entry, agent.free, units)
+                drawn = self.draw(entry, agent, units)
                 if drawn and (allowance is None or fits(drawn.vector, allowance)):
                     return agent, drawn, units
                 units //= 2
-        if need.is_plain and not need.ports and not agent.free.reserved:
+        if need.is_plain and not (need.ports or need.gpus or agent.free.reserved):
             return agent, need.named, 1
-        drawn = self._codec.draw(agent.free, need, client.role.lineage)
+        drawn = self.draw(entry, agent)
         assert drawn is not None
         return agent, drawn, 1
 
@@ -331,7 +363,8 @@ class Placer:
         if not meets(entry.client.framework.minimum, room):
             return Blocker.QUOTA
         for agent in self._classic_candidates(entry, True):
-            bundle = _total_cut_to(cut_to(agent.free.usable_by(entry.client.role.lineage), allowance), room)
+            usable = entry.usable(agent, agent.free.usable_by(entry.client.role.lineage))
+            bundle = _total_cut_to(usable.cut_to(allowance), room).with_gpus_for_one_task()
             is_wanted = _is_large_enough(entry, bundle) and not entry.filters.withholds(agent.slot, bundle)
             if is_wanted and (not claim or overlap(claim, bundle.vector)):
                 return agent, bundle, 0
@@ -354,9 +387,9 @@ class Placer:
         if bundle.reserved:
             bundle = bundle.usable_by(entry.client.role.lineage)
         is_cut = allowance is not None and not fits(bundle.vector, allowance)
-        if is_cut:
-            bundle = cut_to(bundle, allowance)
-        if is_cut or not large_enough:
+        if is_cut or agent.has_gpus:
+            bundle = _as_classic_offer(entry, agent, bundle, allowance if is_cut else None)
+        if bundle is not agent.free or not large_enough:
             large_enough = _is_large_enough(entry, bundle)
         if large_enough and not (agent.slot in entry.filters.by_slot and entry.filters.withholds(agent.slot, bundle)):
             return bundle
@@ -370,30 +403,37 @@ class Placer:
         return map(self._pool.by_slot.__getitem__, scope.each(agents))
 
 
-def cut_to(bundle: Bundle, allowance: Vector | None) -> Bundle:
-    return bundle if allowance is None else Bundle(lane_min(bundle.vector, allowance), bundle.members, bundle.reserved)
+def only_amounts_matter(need: Need, agent: Agent) -> bool:
+    """Whether it fits in any of the agent's resources in which its vector does."""
+    return need.is_plain and not (need.gpus or agent.total.reserved)
+
+
+def _as_classic_offer(entry: Entry, agent: Agent, bundle: Bundle, allowance: Vector | None) -> Bundle:
+    """A framework that sees only the amount must be able to use all its GPUs for one task."""
+    return entry.usable(agent, bundle).cut_to(allowance).with_gpus_for_one_task()
 
 
 def _total_cut_to(bundle: Bundle, most: Vector) -> Bundle:
     """Reservations are kept before the rest. No limit names ranges or sets, so those all stay."""
     reserved = {}
     for role, part in bundle.reserved.items():
-        if (kept := cut_to(part, most)).total:
+        if (kept := part.cut_to(most)).total:
             reserved[role], most = kept, most - kept.total
-    return Bundle(lane_min(bundle.vector, most), bundle.members, reserved)
+    return Bundle(bundle.vector, bundle.members, reserved, bundle.devices).cut_to(most)
 
 
 def _is_large_enough(entry: Entry, bundle: Bundle) -> bool:
     return bundle.total != 0 and meets(entry.client.framework.minimum, bundle.total)
 
 
-def _has_unreserved(need: Need, agent: Agent) -> bool:
-    return agent.active and fits(need.vector, agent.free.vector) and agent.free.members.contains(need.named.members)
+def _has_unreserved(entry: Entry, need: Need, agent: Agent) -> bool:
+    free = entry.usable(agent, agent.free)
+    return agent.active and fits(need.vector, free.for_one_task) and free.members.contains(need.named.members)
 
 
-def _tightest_of(need: Need, agents: Iterable[Agent]) -> Agent | None:
-    fitting = filter(functools.partial(_has_unreserved, need), agents)
-    return min(fitting, key=lambda agent: (agent.has_gpus, agent.free.vector, agent.slot), default=None)
+def _tightest_of(entry: Entry, need: Need, agents: Iterable[Agent]) -> Agent | None:
+    fitting = filter(functools.partial(_has_unreserved, entry, need), agents)
+    return min(fitting, key=lambda agent: (agent.has_gpus, agent.free.for_one_task, agent.slot), default=None)
 
 
 def _tightness(agent: Agent) -> tuple[bool, Vector, int]:

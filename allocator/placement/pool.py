@@ -10,8 +10,9 @@ from evenhand.allocator.placement.agent_sets import AgentSet, Scope
 from evenhand.allocator.placement.fit_index import FitIndex, Pick
 from evenhand.allocator.placement.misses import Misses
 from evenhand.allocator.placement.selectors import Selector, Selectors
-from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec
-from evenhand.allocator.resources.vectors import Vector, fits, lane_max
+from evenhand.allocator.resources.bundles import EMPTY, Bundle
+from evenhand.allocator.resources.devices import Mask
+from evenhand.allocator.resources.vectors import Vector, fits, gpus_in, lane_max
 from evenhand.allocator.state.records import Agent, Entry
 from evenhand.model.agents import AgentSpec
 from evenhand.model.resources import Resources
@@ -27,8 +28,7 @@ def meets(minimum: tuple[Vector, ...], vector: Vector) -> bool:
 
 
 class Pool:
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
+    def __init__(self) -> None:
         self.by_id: dict[str, Agent] = {}
         self.by_slot: dict[int, Agent] = {}
         self._spare_slots: list[int] = []
@@ -36,6 +36,8 @@ class Pool:
         self.total: Vector = 0
         # How often an agent has joined or left.
         self.changes = 0
+        # How often anything has changed that bears on where a task could ever run.
+        self.service_changes = 0
         # The rest covers active agents only.
         self.active = AgentSet()
         self.free: Vector = 0
@@ -53,11 +55,11 @@ class Pool:
         self._by_members: dict[Resources, AgentSet] = {}
         self.reservations: dict[str, AgentSet] = {}
 
-    def add(self, spec: AgentSpec, total: Bundle, slot: int | None = None) -> Agent:
+    def add(self, spec: AgentSpec, total: Bundle, slot: int | None = None, *, splits_gpus: bool = True) -> Agent:
         """The agent starts inactive. A copy of a pool gives each agent the `slot` that it has in the original."""
         if slot is None:
             slot = heapq.heappop(self._spare_slots) if self._spare_slots else len(self.by_slot)
-        agent = Agent(slot, spec, total, self._codec.lanes.amount(total.total, "gpus") > 0, total)
+        agent = Agent(slot, spec, total, gpus_in(total.total) > 0, splits_gpus, total)
         self.by_id[spec.id] = self.by_slot[slot] = agent
         self.total += total.total
         self.changes += 1
@@ -81,25 +83,44 @@ class Pool:
         self.selectors.remove_agent(agent.slot, agent.spec)
         self.total -= agent.total.total
         self.changes += 1
+        self.note_service_change()
         del self.by_id[agent.spec.id], self.by_slot[agent.slot]
         heapq.heappush(self._spare_slots, agent.slot)
 
     def set_active(self, agent: Agent, active: bool) -> None:
         if agent.active != active:
             agent.active = active
+            self.note_service_change()
             (self.active.add if active else self.active.discard)(agent.slot)
             self.free += agent.free.vector if active else -agent.free.vector
             self._file(agent, agent.free if active else EMPTY)
             if active:
                 self.grown[agent] = None
 
+    def set_disabled(self, agent: Agent, gpus: Mask) -> None:
+        if agent.disabled != gpus:
+            unbooked = agent.free + agent.set_aside
+            self.take(agent, unbooked)
+            agent.disabled = gpus
+            self.give_back(agent, unbooked)
+            self.note_service_change()
+
+    def note_service_change(self) -> None:
+        self.service_changes += 1
+
     def take(self, agent: Agent, bundle: Bundle) -> None:
+        if agent.disabled:
+            in_service = bundle.without(agent.disabled)
+            agent.set_aside, bundle = agent.set_aside - (bundle - in_service), in_service
         agent.free = free = EMPTY if bundle is agent.free else agent.free - bundle
         if agent.active:
             self.free -= bundle.vector
             self._file(agent, free)
 
     def give_back(self, agent: Agent, bundle: Bundle) -> None:
+        if agent.disabled:
+            in_service = bundle.without(agent.disabled)
+            agent.set_aside, bundle = agent.set_aside + (bundle - in_service), in_service
         agent.free = free = bundle if agent.free is EMPTY else agent.free + bundle
         if agent.hiders and not agent.ceiling.contains(free):
             self._unhide_everyone(agent)
@@ -203,7 +224,7 @@ class Pool:
         self._unindexed.clear()
 
     def _reindex(self, agent: Agent) -> None:
-        vector = agent.free.vector if agent.active else 0
+        vector = agent.free.for_one_task if agent.active else 0
         if vector != agent.indexed_as:
             index = self._by_free[agent.has_gpus]
             if agent.indexed_as:

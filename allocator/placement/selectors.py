@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from evenhand.allocator.placement.agent_sets import AgentSet
+from evenhand.allocator.resources import devices
 from evenhand.allocator.resources.vectors import Vector
-from evenhand.model.agents import AgentSpec, constraint_values, passes
+from evenhand.model.agents import AgentSpec, agent_passes, constraint_values, passes, values_by_gpu
 from evenhand.model.constraints import Constraint, ConstraintTest
+from evenhand.model.gpus import GPU_ATTRIBUTES
 
 _CACHED_MASKS = 1024
 
@@ -18,6 +20,8 @@ class Selector:
     # How many those are.
     passing: int
     users: int = 0
+    # By slot, the GPUs that fail on an agent that passes with others.
+    barred: dict[int, devices.Mask] = field(default_factory=dict)
     # Kept by Misses.
     misses: dict[Vector, int] = field(default_factory=dict)
 
@@ -27,6 +31,8 @@ class Selectors:
         self._selectors: dict[tuple[Constraint, ...], Selector] = {}
         self._slots_by_value: dict[str, dict[str, list[int]]] = {}
         self._everyone = 0
+        # The values of each GPU, on the agents where they differ.
+        self.mixed: dict[int, list[dict[str, str]]] = {}
         # Whole-cluster bit masks, good until an agent joins or leaves.
         self._masks: dict[Constraint, int] = {}
 
@@ -38,6 +44,8 @@ class Selectors:
                 mask &= self._mask_of(constraint)
             selector = Selector(constraints, AgentSet.from_mask(mask), mask.bit_count())
             self._selectors[constraints] = selector
+            for slot in self.mixed if any(rule.key in GPU_ATTRIBUTES for rule in constraints) else ():
+                self._bar(selector, slot)
         selector.users += 1
         return selector
 
@@ -61,10 +69,13 @@ class Selectors:
             self._slots_by_value.setdefault(key, {}).setdefault(value, []).append(slot)
         self._everyone |= 1 << slot
         self._masks.clear()
+        if mixed := values_by_gpu(spec):
+            self.mixed[slot] = mixed
         for selector in self._selectors.values():
-            if passes(values, selector.constraints):
+            if agent_passes(spec, selector.constraints) if mixed else passes(values, selector.constraints):
                 selector.agents.add(slot)
                 selector.passing += 1
+                self._bar(selector, slot)
 
     def remove_agent(self, slot: int, spec: AgentSpec) -> None:
         for key, value in constraint_values(spec).items():
@@ -75,15 +86,29 @@ class Selectors:
             if not by_value:
                 del self._slots_by_value[key]
         self._everyone ^= 1 << slot
+        self.mixed.pop(slot, None)
         self._masks.clear()
         for selector in self._selectors.values():
             if selector.agents.has(slot):
                 selector.agents.discard(slot)
                 selector.passing -= 1
+                selector.barred.pop(slot, None)
+
+    def _bar(self, selector: Selector, slot: int) -> None:
+        by_gpu = enumerate(self.mixed.get(slot, ()) if selector.agents.has(slot) else ())
+        if failing := [index for index, values in by_gpu if not passes(values, selector.constraints)]:
+            selector.barred[slot] = devices.mask_of(failing)
 
     def _mask_of(self, rule: Constraint) -> int:
+        mask = self._mask_by_agents_values(rule)
+        if rule.key not in GPU_ATTRIBUTES:
+            return mask
+        passing = (slot for slot, gpus in self.mixed.items() if any(rule.allows(each.get(rule.key)) for each in gpus))
+        return mask & ~_mask(self.mixed) | _mask(passing)
+
+    def _mask_by_agents_values(self, rule: Constraint) -> int:
         if rule.negated:
-            return ~self._mask_of(Constraint(rule.key, rule.test, rule.values))
+            return ~self._mask_by_agents_values(Constraint(rule.key, rule.test, rule.values))
         mask = self._masks.pop(rule, None)
         if mask is None:
             by_value = self._slots_by_value.get(rule.key, {})

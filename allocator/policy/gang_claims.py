@@ -31,11 +31,11 @@ class GangClaim:
 
     def anywhere(self, agents: Sequence[Agent], on_free_room: Step, by_eviction: Step) -> Choice | None:
         """Free places come first, and then the agents that could take most, of those the one with the youngest task."""
-        entry, places_in = self._entry, self._ledger.placer.gangs.places_in
+        entry, places_on = self._entry, self._ledger.placer.gangs.places_on
         if not self._could_be_within_limits():
             return None
         prospects = {agent: self._prospect(agent) for agent in self._plan.budget.over(agents)}
-        free = {agent: places_in(entry, agent.free) for agent, (places, _) in prospects.items() if places}
+        free = {agent: places_on(entry, agent) for agent, (places, _) in prospects.items() if places}
         groups = [each for each in groups_of(entry, free) if sum([prospects[one][0] for one in each]) >= entry.size]
         for group in sorted(groups, key=lambda group: -sum(map(free.__getitem__, group)))[:_GROUPS_TRIED]:
             group.sort(key=lambda agent: (free[agent], *prospects[agent]), reverse=True)
@@ -63,7 +63,7 @@ class GangClaim:
             for agent, bound in most.items():
                 while left and places[agent] < bound and plan.budget.steps < self._last_step and (each := step(agent)):
                     self._free(each.victims)
-                    drawn = self._ledger.placer.cut(entry, agent.free)
+                    drawn = self._ledger.placer.cut(entry, agent)
                     assert drawn is not None
                     placed += plan.place(entry, {agent: drawn}, self._ledger.now, preemptible=False)
                     choices.append(each)

@@ -340,7 +340,7 @@ class _Choice:
             return agents
         by_room = sorted(self._plan.budget.over(agents), key=attrgetter("free.total"), reverse=True)
         groups = [group[:most] for group in groups_of(entry, by_room) if gangs.could_ever_take(entry, group[:most])]
-        groups.sort(key=lambda group: -sum([gangs.places_in(entry, each.free) for each in group]))
+        groups.sort(key=lambda group: -sum([gangs.places_on(entry, each) for each in group]))
         return list(itertools.islice(itertools.chain.from_iterable(groups), most))
 
     def _lacks_only_taken_agents(self, entry: Entry) -> bool:
@@ -384,7 +384,9 @@ class _Choice:
         """Entries with the same key could run on the same agents."""
         role = entry.client.role if self._ledger.pool.reservations else None
         return (
-            entry if entry.scope.hidden else (entry.shape_class, entry.selector, entry.client.subscription.shard, role)
+            entry
+            if entry.scope.hidden or entry.avoided
+            else (entry.shape_class, entry.selector, entry.client.subscription.shard, role)
         )
 
 

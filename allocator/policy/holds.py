@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from evenhand.allocator.placement.placer import cut_to
 from evenhand.allocator.policy.openings import Openings, goes_by_limits, is_backlog
+from evenhand.allocator.resources import devices
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
-from evenhand.allocator.resources.vectors import Vector, excess, fits, lane_min
+from evenhand.allocator.resources.vectors import WITHOUT_GPUS, Vector, excess, fits, lane_min
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.quota import limits_of
 from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, Hold, HoldSlot, Places, Room
@@ -357,17 +357,28 @@ class Holds:
 def room_to_keep(ledger: Ledger, slot: HoldSlot, *, borrows: bool) -> Room:
     """Of what is free on its agents, as much as the awaited tasks will not free. The rest is spare."""
     entry, state, quota = slot.hold.entry, slot.hold.state, ledger.quota
-    role, coming = entry.client.role, dict.fromkeys(slot.places, 0)
-    for each in () if state is HoldState.EVICTING else slot.awaited:
-        if each.agent in coming and each.is_booked and (state is HoldState.OPEN or each.deadline < math.inf):
-            coming[each.agent] += (each.bundle.usable_by(role.lineage) if each.bundle.reserved else each.bundle).total
+    need, role, coming = entry.need, entry.client.role, dict.fromkeys(slot.places, 0)
+    # Of each agent's GPUs: what it counts on coming free, and all that it waits for.
+    sure_gpus, awaited_gpus = (dict.fromkeys(slot.places if need.gpus else (), 0) for _ in range(2))
+    for each in slot.awaited:
+        if each.agent in coming and each.is_booked:
+            is_sure = state is HoldState.OPEN or (state is HoldState.FIRM and each.deadline < math.inf)
+            bundle = each.bundle.usable_by(role.lineage) if each.bundle.reserved else each.bundle
+            coming[each.agent] += bundle.total if is_sure else 0
+            if need.gpus:
+                awaited_gpus[each.agent] += (gpus := entry.usable(each.agent, bundle).all_devices)
+                sure_gpus[each.agent] += gpus if is_sure else 0
     is_bound = quota.owed and state is not HoldState.EVICTING and not borrows
     allowed, room = quota.outside_guarantees(role, ledger.pool.free) if is_bound else None, {}
     for agent, tasks in slot.places.items():
         source = agent.free.usable_by(role.lineage) if agent.free.reserved else agent.free
-        short = excess(entry.need.vector * tasks, coming[agent])
-        room[agent] = kept = _part_of(ledger, entry, cut_to(source, allowed), short, tasks)
-        allowed = None if allowed is None else allowed - kept.vector
+        short = excess(need.vector * tasks, coming[agent])
+        kept = _part_of(ledger, entry, source.cut_to(allowed), short & WITHOUT_GPUS, tasks)
+        if need.gpus:
+            gpus = (entry.usable(agent, source).all_devices, sure_gpus[agent], awaited_gpus[agent])
+            wanted = devices.to_keep(*gpus, need.gpu_piece, need.gpus * tasks // need.gpu_piece)
+            kept += source.within(wanted).gpus_alone().cut_to(allowed)
+        room[agent], allowed = kept, None if allowed is None else allowed - kept.vector
     return room
 
 

@@ -8,6 +8,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from evenhand.allocator.placement.gangs import groups_of, pack
+from evenhand.allocator.placement.placer import only_amounts_matter
 from evenhand.allocator.resources.vectors import excess, fits, lanes_of, times
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Plan
@@ -83,7 +84,12 @@ class Openings:
         entry, by_limits, at = slot.hold.entry, goes_by_limits(slot), max(self._ledger.now, not_before)
         most = entry.demand.per_agent if entry.demand and entry.demand.per_agent else MAX_GANG_SIZE
         # Gangs of one shape share them, whatever their sizes. So no agent may be asked for once a plan has changed it.
-        is_special = self._ledger.pool.reservations or self._ledger.quota.has_preemptible or not entry.need.is_plain
+        is_special = (
+            self._ledger.pool.reservations
+            or self._ledger.quota.has_preemptible
+            or not entry.need.is_plain
+            or entry.is_picky
+        )
         known = self._gains.setdefault((entry if is_special else entry.shape_class, most, at, by_limits), {})
         gains = []
         for group in groups_of(entry, agents):
@@ -103,17 +109,17 @@ class Openings:
         return Opening(at, chosen, [holding for end, holding in endings if end <= at], agents)
 
     def _gains_on(self, agent: Agent, entry: Entry, most: int, at: float, by_limits: bool) -> list[_Gain]:
-        need, places_in = entry.need, self._ledger.placer.gangs.places_in
-        only_amounts_matter = need.is_plain and not agent.total.reserved
+        need, places_on = entry.need, self._ledger.placer.gangs.places_on
+        is_simple = only_amounts_matter(need, agent)
         room, amounts = agent.free, agent.free.total
-        had = min(times(need.vector, amounts), most) if only_amounts_matter else places_in(entry, room)
+        had = min(times(need.vector, amounts), most) if is_simple else places_on(entry, agent, room)
         gains = [(at, agent, had)] if had else []
         for end, holding in self._endings_on(agent, entry, by_limits):
             if end == math.inf or had == most:
                 break
             amounts += holding.bundle.total
-            room = room if only_amounts_matter else room + holding.bundle
-            if (has := min(times(need.vector, amounts), most) if only_amounts_matter else places_in(entry, room)) > had:
+            room = room if is_simple else room + holding.bundle
+            if (has := min(times(need.vector, amounts), most) if is_simple else places_on(entry, agent, room)) > had:
                 gains.append((end if end > at else at, agent, has - had))
                 had = has
         return gains
@@ -158,11 +164,11 @@ def needs_gathering(entry: Entry, awaited: Iterable[Holding]) -> bool:
 
 def _first_opening(ledger: Ledger, entry: Entry, agent: Agent, at: float, endings: Iterable[_Ending]) -> Opening | None:
     need = entry.need
-    only_amounts_matter = need.is_plain and not agent.total.reserved
+    is_simple = only_amounts_matter(need, agent)
     room, amounts, awaited = agent.free, agent.free.total, []
 
     def has_room() -> bool:
-        return only_amounts_matter or ledger.codec.draw(room, need, entry.client.role.lineage) is not None
+        return is_simple or ledger.placer.draw(entry, agent, 1, room) is not None
 
     for end, holding in endings:
         if end > at:
@@ -170,7 +176,7 @@ def _first_opening(ledger: Ledger, entry: Entry, agent: Agent, at: float, ending
                 break
             at = end
         amounts += holding.bundle.total
-        room = room if only_amounts_matter else room + holding.bundle
+        room = room if is_simple else room + holding.bundle
         awaited.append(holding)
     return Opening(at, {agent: 1}, awaited) if fits(need.vector, amounts) and has_room() else None
 

@@ -287,7 +287,7 @@ class _Search:
 
     def _book(self, entry: Entry, places: Places) -> None:
         self._planned[entry] += 1
-        parts = ((agent, self._ledger.placer.gangs.draw(entry, agent.free, tasks)) for agent, tasks in places.items())
+        parts = ((agent, self._ledger.placer.draw(entry, agent, tasks)) for agent, tasks in places.items())
         if room := {agent: drawn for agent, drawn in parts if drawn}:
             # As not preemptible, since no other claim can evict what has yet to start.
             self._plan.place(entry, room, self._ledger.now, preemptible=False)

@@ -161,11 +161,11 @@ class _Search:
         plan, placer = self._plan, self._ledger.placer
 
         def shortfall(agent: Agent = candidate) -> Vector:
-            drawn = placer.cut(entry, agent.free)
+            drawn = placer.cut(entry, agent)
             return entry.need.vector if drawn is None else placer.not_allowed(entry, drawn)
 
         freed = _free_until(plan, self._others(entry, self._on_agent.get(candidate, ())), shortfall)
-        if placer.cut(entry, candidate.free):
+        if placer.cut(entry, candidate):
             freed += _free_until(plan, self._others(entry, self._overdue), shortfall)
         if shortfall():
             for grant in freed:
@@ -183,10 +183,10 @@ class _Search:
     def _promise(self, entry: Entry, agent: Agent, wanted: float) -> int:
         """Sets aside as many units as the agent would take, so that the next entry does not count on them too."""
         need, lineage = entry.need, entry.client.role.lineage
-        room = agent.free.usable_by(lineage)
+        room = entry.usable(agent, agent.free.usable_by(lineage))
         within_reach = room.total - self._ledger.placer.not_allowed(entry, room)
-        units = int(min(wanted, times(need.vector, within_reach))) if need.is_plain else 1
-        drawn = self._ledger.placer.gangs.draw(entry, room, units)
+        units = int(min(wanted, times(need.vector, within_reach), need.places_in(room))) if need.is_plain else 1
+        drawn = self._ledger.placer.draw(entry, agent, units)
         assert drawn is not None
         self._plan.place(entry, {agent: drawn}, self._ledger.now, preemptible=entry.preemptible)
         return units

@@ -7,10 +7,21 @@ from dataclasses import dataclass
 
 from evenhand.allocator.fairness.order import Node, path_of
 from evenhand.allocator.fairness.shares import is_below
+from evenhand.allocator.resources import devices
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
-from evenhand.allocator.resources.vectors import Vector, excess, fits, fraction_covered, lane_max, lanes_of, overlap
+from evenhand.allocator.resources.vectors import (
+    Vector,
+    excess,
+    fits,
+    fraction_covered,
+    gpus_in,
+    lane_max,
+    lanes_of,
+    overlap,
+)
 from evenhand.allocator.state.plan import Plan
 from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Places, Role
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.model.holds import HoldCause
 
 # How many tasks on other agents are considered when only a limit or a guarantee is in the way.
@@ -46,14 +57,14 @@ class Claim:
         return any(is_below(*reversed(standing(self._plan, node, self._need.vector * tasks))) for node in nodes)
 
     def drawn_on(self, agent: Agent) -> Bundle | None:
-        return self._ledger.codec.draw(self._free_on(agent), self._need, self._role.lineage)
+        return self._ledger.placer.draw(self._entry, agent, 1, self._free_on(agent))
 
     def shortfall(self, agent: Agent) -> Vector:
         """What the agent lacks for it, or else what its role is not allowed."""
         if (drawn := self.drawn_on(agent)) is not None:
             return self._ledger.placer.not_allowed(self._entry, drawn)
-        usable = self._free_on(agent).usable_by(self._role.lineage)
-        return excess(self._need.vector, usable.total) or self._need.vector
+        usable = self._entry.usable(agent, self._free_on(agent).usable_by(self._role.lineage))
+        return excess(self._need.vector, usable.with_gpus_for_one_task().total) or self._need.vector
 
     def is_served_on(self, agent: Agent) -> bool:
         """A task in a reservation meets no more of a guarantee, so evicting for it would never stop."""
@@ -78,13 +89,13 @@ class Claim:
         if self.cause is HoldCause.GUARANTEE and self._has_its_guarantee_of(contested):
             return None
         victims: list[Allocation] = []
-        self._gather(agent, here, victims, contested, lambda: self.drawn_on(agent) is not None)
+        self._gather(agent, here, victims, contested, self._gpus_of_no_use(agent, here))
         if self.drawn_on(agent) is not None and (gap := self.shortfall(agent)):
             others = (task for task in itertools.islice(elsewhere, _FROM_ELSEWHERE) if task not in plan.freed)
             others = (task for task in others if is_eligible(task))
             here = youngest_first(dict.fromkeys([*here, *others]))
             contested |= lanes_of(gap)
-            self._gather(agent, here, victims, contested, lambda: False)
+            self._gather(agent, here, victims, contested, None)
         is_enough = not self.shortfall(agent)
         if is_enough:
             self._spare_the_needless(agent, victims)
@@ -93,6 +104,16 @@ class Claim:
         for victim in victims:
             self._restore(victim)
         return [each for victim in victims for each in self._going_with(victim)] if is_enough else None
+
+    def _gpus_of_no_use(self, agent: Agent, candidates: Sequence[Allocation]) -> devices.Mask:
+        """All but those that the fewest victims would clear for it. `candidates` has the youngest first."""
+        if not (need := self._need).gpus:
+            return 0
+        free = self._entry.usable(agent, self._free_on(agent).usable_by(self._role.lineage)).all_devices
+        freed = [self._entry.usable(agent, task.bundle.usable_by(self._role.lineage)) for task in candidates]
+        useful = devices.cheapest_to_clear(free, [each.all_devices for each in freed], need.gpu_piece)
+        is_shared = need.gpus < WHOLE_GPU or any(0 < gpus_in(each.total) < WHOLE_GPU for each in freed)
+        return ~devices.mask_of(useful[: need.gpus // need.gpu_piece] if is_shared else useful)
 
     def _going_with(self, task: Allocation) -> list[Allocation]:
         """A gang is taken whole or not at all."""
@@ -116,17 +137,19 @@ class Claim:
         candidates: Sequence[Allocation],
         victims: list[Allocation],
         contested: Vector,
-        is_done: Callable[[], bool],
+        useless: devices.Mask | None,
     ) -> None:
-        """Takes whatever covers most of what is still short, which gives the fewest if one resource is."""
+        """Takes whatever covers most of what is still short, which gives the fewest if one resource is.
+
+        With `useless` it only makes room on the agent, for which those GPUs do not count.
+        """
         left = [task for task in candidates if task not in self._plan.freed]
-        while (gap := self.shortfall(agent)) and not is_done():
-            covers = {size: fraction_covered(gap, size) for size in {task.bundle.total for task in self._over(left)}}
+        sizes = {task: task.bundle.without(useless or 0).total for task in left}
+        while (gap := self.shortfall(agent)) and (useless is None or self.drawn_on(agent) is None):
+            covers = {size: fraction_covered(gap, size) for size in {sizes[task] for task in self._over(left)}}
             if not (most := max(covers.values(), default=0)):
                 return
-            task = min(
-                (task for task in left if covers[task.bundle.total] == most), key=lambda each: len(each.together)
-            )
+            task = min((task for task in left if covers[sizes[task]] == most), key=lambda each: len(each.together))
             going = task.together
             left = [each for each in left if each not in going]
             if self._try_to_take(task, contested):

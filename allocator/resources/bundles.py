@@ -1,10 +1,23 @@
-"""Resources in the allocator's own form: a packed vector, with ports and reservations beside it."""
+"""Resources in the allocator's own form: a packed vector, with ports, devices and reservations beside it."""
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from evenhand.allocator.resources.vectors import MAX_LANES, Lanes, Vector, fits, lane_min
+from evenhand.allocator.resources import devices as gpu
+from evenhand.allocator.resources.devices import Devices, Mask
+from evenhand.allocator.resources.vectors import (
+    MAX_LANES,
+    WITHOUT_GPUS,
+    Lanes,
+    Vector,
+    fits,
+    gpus_in,
+    lane_min,
+    times,
+    with_gpus,
+)
 from evenhand.model.errors import invalid
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import NOTHING, Resources, assemble
 
@@ -13,24 +26,45 @@ _UNRESERVED: "Mapping[str, Bundle]" = {}
 
 
 class Bundle:
-    """Immutable. `vector` and `members` (ranges and sets) are the unreserved part; `total` counts everything."""
+    """Immutable. `vector`, `members` (ranges and sets) and `devices` are the unreserved part; `total` counts all.
 
-    __slots__ = ("members", "reserved", "total", "unpacked", "vector")
+    On an agent, the devices add up to the vector's GPUs. A shape has only the amount.
+    """
+
+    __slots__ = ("devices", "members", "reserved", "total", "unpacked", "vector")
 
     def __init__(
-        self, vector: Vector, members: Resources = NOTHING, reserved: "Mapping[str, Bundle]" = _UNRESERVED
+        self,
+        vector: Vector,
+        members: Resources = NOTHING,
+        reserved: "Mapping[str, Bundle]" = _UNRESERVED,
+        devices: Devices = 0,
     ) -> None:
         self.vector = vector
         self.members = members
         self.reserved = reserved
+        self.devices = devices
         self.unpacked: Resources | None = None
         self.total: Vector = vector + sum(part.vector for part in reserved.values()) if reserved else vector
 
+    @property
+    def all_devices(self) -> Devices:
+        return sum([part.devices for part in self.reserved.values()], self.devices)
+
+    @property
+    def for_one_task(self) -> Vector:
+        """A task's amounts fit in the unreserved part exactly if they fit in this."""
+        return with_gpus(self.vector, gpu.largest_task(self.devices)) if self.devices else self.vector
+
     def contains(self, other: "Bundle") -> bool:
+        return self.is_no_smaller_than(other) and gpu.contains(self.all_devices, other.all_devices)
+
+    def is_no_smaller_than(self, other: "Bundle") -> bool:
+        """Whichever devices they are on."""
         return self is other or (
             fits(other.vector, self.vector)
             and (other.members is NOTHING or self.members.contains(other.members))
-            and all(self.reserved.get(role, EMPTY).contains(part) for role, part in other.reserved.items())
+            and all(self.reserved.get(role, EMPTY).is_no_smaller_than(part) for role, part in other.reserved.items())
         )
 
     def __add__(self, other: "Bundle") -> "Bundle":
@@ -41,7 +75,7 @@ class Bundle:
             added = {role: reserved.get(role, EMPTY) + part for role, part in other.reserved.items()}
             reserved = {**reserved, **added}
         members = self.members if other.members is NOTHING else self.members + other.members
-        return Bundle(self.vector + other.vector, members, reserved)
+        return Bundle(self.vector + other.vector, members, reserved, self.devices + other.devices)
 
     def __sub__(self, other: "Bundle") -> "Bundle":
         """`other` must be contained in this one."""
@@ -52,28 +86,75 @@ class Bundle:
             left = {role: part - other.reserved.get(role, EMPTY) for role, part in reserved.items()}
             reserved = {role: part for role, part in left.items() if part.total}
         members = self.members if other.members is NOTHING else (self.members - other.members) or NOTHING
-        return Bundle(self.vector - other.vector, members, reserved)
+        return Bundle(self.vector - other.vector, members, reserved, self.devices - other.devices)
 
     def usable_by(self, lineage: Sequence[str]) -> "Bundle":
         """Without the reservations of roles outside `lineage`."""
         usable = {role: self.reserved[role] for role in lineage if role in self.reserved}
-        return self if len(usable) == len(self.reserved) else Bundle(self.vector, self.members, usable)
+        return self if len(usable) == len(self.reserved) else Bundle(self.vector, self.members, usable, self.devices)
+
+    def cut_to(self, most: Vector | None) -> "Bundle":
+        """Its unreserved part."""
+        if most is None:
+            return self
+        vector = lane_min(self.vector, most)
+        return Bundle(vector, self.members, self.reserved, self.devices and gpu.trim(self.devices, gpus_in(vector)))
+
+    def without(self, mask: Mask) -> "Bundle":
+        return self._with_devices(lambda devices: devices & ~mask) if mask and self.all_devices & mask else self
+
+    def within(self, most: Devices) -> "Bundle":
+        """With no more of each device than that."""
+        return self._with_devices(lambda devices: gpu.least_of(devices, most))
+
+    def gpus_alone(self) -> "Bundle":
+        return self - self.without(gpu.ALL)
+
+    def with_gpus_for_one_task(self) -> "Bundle":
+        """Its whole GPUs, or else its largest part of one."""
+        devices = self.all_devices
+        if (most := gpu.largest_task(devices)) == gpus_in(self.total):
+            return self
+        return self.within(gpu.trim(devices, most))
+
+    def _with_devices(self, change: Callable[[Devices], Devices]) -> "Bundle":
+        parts = ((role, part._with_devices(change)) for role, part in self.reserved.items())
+        devices = change(self.devices)
+        vector = with_gpus(self.vector, sum(gpu.amounts_of(devices)))
+        return Bundle(vector, self.members, {role: part for role, part in parts if part.total}, devices)
 
 
 EMPTY = Bundle(0)
 
 
 class Need:
-    """What one task needs, reserved or not: `named` exactly, and `ports` more ports of any number."""
+    """What `tasks` tasks need, reserved or not: `named` exactly, and `ports` more ports of any number."""
 
-    __slots__ = ("is_plain", "named", "ports", "vector")
+    __slots__ = ("beside_gpus", "gpus", "is_plain", "named", "ports", "vector")
 
-    def __init__(self, named: Bundle, ports: int) -> None:
+    def __init__(self, named: Bundle, ports: int, tasks: int = 1) -> None:
         self.named = named
         self.ports = ports
         self.vector: Vector = named.vector + ports * 1000
-        # Whether it fits wherever its vector does.
+        # Whether it names no port or other member.
         self.is_plain = named.members is NOTHING
+        # Of each task.
+        self.gpus = gpus_in(named.vector) // tasks
+        self.beside_gpus = Need(Bundle(named.vector & WITHOUT_GPUS, named.members), ports) if self.gpus else None
+
+    @property
+    def gpu_piece(self) -> int:
+        """How much of its GPUs must be on one device."""
+        return min(self.gpus, WHOLE_GPU)
+
+    def times(self, tasks: int) -> "Need":
+        """For several, it must be plain."""
+        return Need(Bundle(self.named.vector * tasks), self.ports * tasks, tasks) if tasks > 1 else self
+
+    def places_in(self, bundle: Bundle) -> int:
+        """How many of a plain one fit."""
+        places = times(self.vector, bundle.total)
+        return min(places, gpu.places_for(bundle.all_devices, self.gpus)) if self.gpus and places else places
 
 
 class Codec:
@@ -82,6 +163,8 @@ class Codec:
     def __init__(self, lanes: Lanes | None = None) -> None:
         self.lanes = lanes or Lanes()
         self.pack = functools.lru_cache(maxsize=_CACHED_VALUES)(self._pack)
+        # Equal agents share one bundle, by which explanations group them.
+        self.on_devices = functools.lru_cache(maxsize=_CACHED_VALUES)(with_numbered_gpus)
         self._unpack_part = functools.lru_cache(maxsize=_CACHED_VALUES)(self._unpack_part_uncached)
 
     def learn(self, resources: Resources, total: Vector) -> bool:
@@ -128,7 +211,11 @@ class Codec:
         return bundle.unpacked
 
     def draw(self, source: Bundle, need: Need, lineage: Sequence[str]) -> Bundle | None:
-        """What `need` takes of `source`: reservations along `lineage` first, and the lowest ports."""
+        """What `need` takes of `source`: reservations along `lineage` first, the lowest ports, the fullest GPUs."""
+        if need.beside_gpus:
+            gpus = _draw_gpus(source, need, lineage)
+            rest = gpus and self.draw(source, need.beside_gpus, lineage)
+            return gpus and rest and gpus + rest
         if not source.reserved:
             if not fits(need.vector, source.vector):
                 return None
@@ -183,6 +270,44 @@ class Codec:
 
     def _unpack_part_uncached(self, vector: Vector, members: Resources) -> Resources:
         return assemble(self.lanes.unpack(vector), {}, {}, {}) + members
+
+
+def _draw_gpus(source: Bundle, need: Need, lineage: Sequence[str]) -> Bundle | None:
+    piece, left, taken = need.gpu_piece, gpus_in(need.vector), {}
+    for role in (*lineage, "") if source.reserved else ("",):
+        if devices := gpu.take((source.reserved.get(role, EMPTY) if role else source).devices, piece, left // piece):
+            amount = sum(gpu.amounts_of(devices))
+            taken[role], left = Bundle(with_gpus(0, amount), devices=devices), left - amount
+    unreserved = taken.pop("", EMPTY)
+    return None if left else Bundle(unreserved.vector, NOTHING, taken, unreserved.devices)
+
+
+def with_devices_from(source: Bundle, shape: Bundle) -> Bundle | None:
+    """The shape, with the GPUs of each part of it on the fullest devices in that part of `source`."""
+    parts = {}
+    for role, part in [("", shape), *shape.reserved.items()]:
+        amount, there = gpus_in(part.vector), source.reserved.get(role, EMPTY) if role else source
+        if amount > gpu.largest_task(there.devices):
+            return None
+        piece = min(amount, WHOLE_GPU)
+        parts[role] = Bundle(
+            part.vector, part.members, devices=amount and gpu.take(there.devices, piece, amount // piece)
+        )
+    unreserved = parts.pop("")
+    return Bundle(unreserved.vector, unreserved.members, parts, unreserved.devices)
+
+
+def with_numbered_gpus(total: Bundle) -> Bundle:
+    """An agent's resources on its devices: the unreserved first, and then each reservation's by the role's name."""
+    if not gpus_in(total.total):
+        return total
+    parts, first = {}, 0
+    for role, part in [("", total), *sorted(total.reserved.items())]:
+        count = gpus_in(part.vector) // WHOLE_GPU
+        parts[role] = Bundle(part.vector, part.members, devices=gpu.pack([0] * first + [WHOLE_GPU] * count))
+        first += count
+    unreserved = parts.pop("")
+    return Bundle(unreserved.vector, unreserved.members, parts, unreserved.devices)
 
 
 def as_ports(ports: Ranges) -> Resources:

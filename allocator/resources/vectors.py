@@ -16,6 +16,7 @@ _FIRST_LANES = ("ports", "disk", "mem", "cpus", "gpus")
 MEM_SHIFT, CPU_SHIFT, GPU_SHIFT = (_FIRST_LANES.index(name) * LANE_BITS for name in ("mem", "cpus", "gpus"))
 LANE_MASK = (1 << LANE_BITS) - 1
 LANE_MAX = LANE_MASK >> 1
+WITHOUT_GPUS = ~(LANE_MASK << GPU_SHIFT)
 # Half of a lane, so that two sums can still be added.
 MAX_SUM = LANE_MAX >> 1
 
@@ -56,6 +57,14 @@ def overlap(a: Vector, b: Vector) -> bool:
 def lanes_of(vector: Vector) -> int:
     """A mask of the lanes that are not zero."""
     return _at_least(vector, _TOP_BITS[vector.bit_length() // LANE_BITS] >> (LANE_BITS - 1))
+
+
+def gpus_in(vector: Vector) -> int:
+    return vector >> GPU_SHIFT & LANE_MASK
+
+
+def with_gpus(vector: Vector, amount: int) -> Vector:
+    return vector & WITHOUT_GPUS | amount << GPU_SHIFT
 
 
 def fraction_covered(need: Vector, have: Vector) -> float:

@@ -2,15 +2,19 @@
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
-from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec, as_ports
-from evenhand.allocator.resources.vectors import Vector, fits
+from evenhand.allocator.resources import devices
+from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec, Need, as_ports, with_devices_from
+from evenhand.allocator.resources.vectors import Vector, fits, gpus_in
 from evenhand.allocator.state.filters import DEFAULT_REFUSE_SECONDS, filter_end
 from evenhand.allocator.state.ledger import Ledger
-from evenhand.allocator.state.records import Allocation, Client, Entry, Gang, Grant, Subscription
+from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Gang, Grant, Subscription
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
+from evenhand.model.gpus import WHOLE_GPU, GpuParts, check_task_gpus
 from evenhand.model.phrases import span
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import MAX_PORT, NOTHING, Resources
@@ -38,6 +42,13 @@ class TaskRequest:
     endless: bool = False
 
 
+class Booking(NamedTuple):
+    """What a task that replaces another is given. `gpus` has thousandths by device id."""
+
+    resources: Resources
+    gpus: dict[str, int]
+
+
 class Acceptance:
     """Offers that are pooled, and what is left of them. One client holds all that until `close`."""
 
@@ -55,6 +66,10 @@ class Acceptance:
             for entry, count in grant.units.items():
                 self._units[entry] = self._units.get(entry, 0) + count
         self._served = list(self._units)
+        # Where each entry's units were placed. Tasks that chose afresh could take each other's room.
+        self._devices = Counter[Entry]()
+        for grant in grants if grants and grants[0].agent.has_gpus else ():
+            self._devices.update(grant.devices_by_entry)
         self._last_size: Vector = 0
         # Other clients that it has touched. Their offers were not made within the holder's member limits.
         self._others: dict[Client, None] = {}
@@ -64,14 +79,16 @@ class Acceptance:
         self._gather()
         return [self._launch(task) for task in tasks]
 
-    def replace(self, old: Allocation, old_ports: Ranges, task: TaskRequest) -> Resources | EvenhandError:
+    def replace(
+        self, old: Allocation, old_ports: Ranges, old_gpus: GpuParts, task: TaskRequest
+    ) -> Booking | EvenhandError:
         """The new task has what remains of the old one's time limit, if that is less than its own."""
         ledger = self._ledger
         self._gather()
         limit = self._time_limit(task, None)
         if isinstance(limit, EvenhandError):
             return limit
-        drawn = _draw_replacement(ledger.codec, old, self._left, task.resources, task.ports, old_ports)
+        drawn = _draw_replacement(ledger.codec, old, self._left, task, old_ports, old_gpus)
         if isinstance(drawn, EvenhandError):
             return drawn
         kept, growth = drawn
@@ -81,7 +98,7 @@ class Acceptance:
         self._left -= growth
         if self._grants and (entry := _entry_of(task, self._holder.subscription, self._units, self._served)):
             ledger.demand.count_launch(entry, ledger.now)
-        return ledger.codec.unpack(kept + growth)
+        return Booking(ledger.codec.unpack(kept + growth), old.agent.gpus_in(kept + growth))
 
     def close(self, refuse_seconds: float | None, *, is_empty: bool = False) -> None:
         """Ends the offers and returns what is left of them. An empty answer is filtered like a decline."""
@@ -110,7 +127,7 @@ class Acceptance:
     def _launch(self, task: TaskRequest) -> Allocation | EvenhandError:
         ledger, holder, first = self._ledger, self._holder, self._grants[0]
         entry = self._served[0] if self._gang else _entry_of(task, holder.subscription, self._units, self._served)
-        drawn = _draw(ledger, self._left, holder.subscription, task, entry)
+        drawn = self._draw(task, entry)
         if isinstance(drawn, EvenhandError):
             return drawn
         limit = self._time_limit(task, entry)
@@ -123,6 +140,8 @@ class Acceptance:
         if error := self._over_member_limit(client, drawn.total):
             return error
         self._left, self._last_size = self._left - drawn, drawn.total
+        if entry is not None and self._devices:
+            self._devices[entry] -= devices.least_of(self._devices[entry], drawn.all_devices)
         ledger.transfer(holder, client, drawn, first.preemptible)
         times = (ledger.now, limit, task.endless or _is_endless(entry))
         allocation = Allocation(ledger.codec, client, first.agent, drawn, first.preemptible, *times, self._gang)
@@ -135,6 +154,26 @@ class Acceptance:
         # A hold cannot keep what a guarantee is owed, so whoever borrows that would otherwise stay in its way.
         overdue = (slot.hold.entry for slot in first.agent.kept_for if slot.kept_beside_guarantees)
         return ledger.start_task(allocation, self._lent_by or (next(overdue, None) if first.preemptible else None))
+
+    def _draw(self, task: TaskRequest, entry: Entry | None) -> Bundle | EvenhandError:
+        codec, agent, left = self._ledger.codec, self._grants[0].agent, self._left
+        resources, ports = task.resources, task.ports
+        if not (resources or task.exact) and entry is not None and entry.shape_class.shape is not None:
+            resources, ports = entry.shape_class.shape, ports or entry.shape_class.ports
+        if task.exact:
+            drawn = _draw_exactly(codec, _for_task(agent, left, resources.flattened()), resources)
+        elif resources and (need := codec.need(resources, ports)):
+            lineage, placed = self._holder.role.lineage, self._devices[entry] if entry and need.gpus else 0
+            source = _for_task(agent, left, resources) if need.gpus else left
+            drawn = codec.draw(source.within(placed), need, lineage) if placed else None
+            drawn = drawn or codec.draw(entry.usable(agent, source) if entry else source, need, lineage)
+        else:
+            drawn = None
+        if drawn is not None:
+            return drawn
+        wanted = f"{resources} and {ports} more ports" if ports else str(resources)
+        remaining = str(codec.unpack(left.with_gpus_for_one_task()).flattened()) or "nothing"
+        return EvenhandError(ErrorCode.DOES_NOT_FIT, f"needs {wanted:.200}, but {remaining:.200} is left", "resources")
 
     def _time_limit(self, task: TaskRequest, entry: Entry | None) -> float | EvenhandError:
         """A task may not outlast what its offers were made for, since held room is lent on that word."""
@@ -184,6 +223,22 @@ def accept_gang(
     return [each if isinstance(each, EvenhandError) else NOT_ALONE for each in results]
 
 
+def adopted(codec: Codec, agent: Agent, resources: Resources, gpus: GpuParts, own: Bundle) -> Bundle:
+    """What a task that runs already takes of the agent, on which it has `own` now."""
+    available, bundle = agent.free + agent.kept + agent.set_aside + own, codec.pack(resources)
+    if bundle and gpus:
+        named = agent.devices_of(gpus)
+        bundle = bundle.within(0) + agent.total.within(named).gpus_alone() if named else None
+    elif bundle and gpus_in(bundle.total):
+        sources = (own, available.without(agent.disabled), available)
+        bundle = next(filter(None, (with_devices_from(source, bundle) for source in sources)), None)
+    if bundle is None or not bundle.total or not available.contains(bundle):
+        on_gpus = f" on GPU {', '.join(gpus):.200}" if gpus else ""
+        message = f"{resources!s:.200}{on_gpus} is not free on {agent.spec.id}"
+        raise EvenhandError(ErrorCode.DOES_NOT_FIT, message, "resources")
+    return bundle
+
+
 def check_gang_size(offer: Grant, tasks: int) -> None:
     [entry] = offer.units
     if tasks not in (0, entry.size):
@@ -223,6 +278,8 @@ def _too_long(seconds: float, who: str, most: float) -> EvenhandError:
 
 def _check_sizes_are_known(subscription: Subscription, tasks: Sequence[TaskRequest], units: dict[Entry, int]) -> None:
     for index, task in enumerate(tasks):
+        if gpus := task.resources.flattened().scalars.get("gpus"):
+            check_task_gpus(f"tasks[{index}].resources.gpus", gpus)
         if task.resources.scalars or task.exact:
             continue
         field = f"tasks[{index}].resources"
@@ -255,44 +312,52 @@ def _entry_of(
     return next(iter(units or served), None)
 
 
-def _draw(
-    ledger: Ledger, left: Bundle, subscription: Subscription, task: TaskRequest, entry: Entry | None
-) -> Bundle | EvenhandError:
-    codec = ledger.codec
-    resources, ports = task.resources, task.ports
-    if task.exact:
-        named = codec.pack(resources)
-        drawn = named if named is not None and named.total and left.contains(named) else None
-    else:
-        if not resources and entry is not None and entry.shape_class.shape is not None:
-            resources, ports = entry.shape_class.shape, ports or entry.shape_class.ports
-        need = codec.need(resources, ports) if resources else None
-        drawn = None if need is None else codec.draw(left, need, subscription.role.lineage)
-    if drawn is not None:
-        return drawn
-    wanted = f"{resources} and {ports} more ports" if ports else str(resources)
-    remaining = str(codec.unpack(left).flattened()) or "nothing"
-    return EvenhandError(ErrorCode.DOES_NOT_FIT, f"needs {wanted:.200}, but {remaining:.200} is left", "resources")
+def _for_task(agent: Agent, bundle: Bundle, resources: Resources) -> Bundle:
+    is_refused = not agent.splits_gpus and resources.scalars.get("gpus", 0) % WHOLE_GPU
+    return bundle.without(devices.ALL if is_refused else agent.disabled)
+
+
+def _draw_exactly(codec: Codec, source: Bundle, resources: Resources) -> Bundle | None:
+    named = codec.pack(resources)
+    drawn = named and with_devices_from(source, named)
+    return drawn if drawn and drawn.total and source.contains(drawn) else None
 
 
 def _draw_replacement(
-    codec: Codec, old: Allocation, offered: Bundle, resources: Resources, ports: int, old_ports: Ranges
+    codec: Codec, old: Allocation, offered: Bundle, task: TaskRequest, old_ports: Ranges, old_gpus: GpuParts
 ) -> tuple[Bundle, Bundle] | EvenhandError:
     """What the task takes of the old one's resources, and what of `offered`."""
     held, spare, lineage = old.resources.flattened(), codec.unpack(offered).flattened(), old.client.role.lineage
+    resources, ports = task.resources, task.ports
     picked = _pick_ports(ports, resources.ports, old_ports, held.ports, spare.ports)
     needed = resources + as_ports(picked)
     growth = needed - held
-    kept, grown = codec.need(needed - growth, 0), codec.need(growth, 0)
-    if picked.size == ports and kept is not None and grown is not None:
-        of_old, of_offers = codec.draw(old.bundle, kept, lineage), codec.draw(offered, grown, lineage)
-        if of_old is not None and of_offers is not None:
-            return of_old, of_offers
+    kept, grown, whole = codec.need(needed - growth, 0), codec.need(growth, 0), codec.need(needed, 0)
+    if picked.size == ports and kept and grown and whole:
+        of_old = codec.draw(old.bundle, kept.beside_gpus or kept, lineage)
+        of_offers = codec.draw(offered, grown.beside_gpus or grown, lineage)
+        gpus = _pick_gpus(old, offered, whole, old_gpus, resources) if whole.gpus else (EMPTY, EMPTY)
+        if of_old and of_offers and gpus:
+            return of_old + gpus[0], of_offers + gpus[1]
     wanted = f"{resources} and {ports} more ports" if ports else str(resources)
     message = f"needs {wanted:.200}, but the task that it replaces holds {held!s:.200}"
     return EvenhandError(
         ErrorCode.DOES_NOT_FIT, f"{message}, and the offers {str(spare) or 'nothing':.200}", "resources"
     )
+
+
+def _pick_gpus(
+    old: Allocation, offered: Bundle, need: Need, old_gpus: GpuParts, resources: Resources
+) -> tuple[Bundle, Bundle] | None:
+    """Of the old one's and of the offered. The devices of the task that it replaces come first."""
+    held, both = (_for_task(old.agent, each, resources).all_devices for each in (old.bundle, old.bundle + offered))
+    own = held & old.agent.mask_of(old_gpus.keys())
+    picked, pieces = 0, need.gpus // need.gpu_piece
+    for source in (own, held, both & devices.in_use(held), both):
+        more = devices.take(source & ~devices.in_use(picked), need.gpu_piece, pieces)
+        picked, pieces = picked + more, pieces - devices.places_for(more, need.gpu_piece)
+    kept = devices.least_of(picked, held)
+    return None if pieces else (old.bundle.within(kept).gpus_alone(), offered.within(picked - kept).gpus_alone())
 
 
 def _pick_ports(count: int, named: Ranges, kept: Ranges, held: Ranges, spare: Ranges) -> Ranges:

@@ -23,7 +23,16 @@ MinOffer = Sequence[Mapping[str, int]]
 
 _MOST_ARRIVALS = 256
 _NEED = attrgetter(
-    "shape", "ports", "constraints", "preemptible", "time_limit_seconds", "endless", "gang", "per_agent", "same"
+    "shape",
+    "ports",
+    "constraints",
+    "preemptible",
+    "time_limit_seconds",
+    "endless",
+    "gang",
+    "per_agent",
+    "same",
+    "avoid_gpus",
 )
 
 
@@ -44,6 +53,9 @@ class DemandBook:
         self.classic_sizes: dict[Client, Vector] = {}
         # Those that came after the allocator was last told the time.
         self._undated: list[Arrival] = []
+        # The entries that name GPUs to avoid, and those of them that came since they were last taken.
+        self.avoiding: dict[Entry, None] = {}
+        self._newly_avoiding: list[Entry] = []
 
     def describe(self, framework: Framework, min_offer: MinOffer | None) -> None:
         """Sets its least classic offer, or reads it again after the lanes or the default have changed."""
@@ -128,6 +140,10 @@ class DemandBook:
         """Makes an entry of a copy of the books like its original."""
         entry.client.unfinished_entries += (count > 0) - (entry.count > 0)
         entry.count, entry.arrivals, entry.launched_at = count, arrivals, launched_at
+
+    def take_newly_avoiding(self) -> list[Entry]:
+        new, self._newly_avoiding = self._newly_avoiding, []
+        return [entry for entry in new if entry in self.avoiding]
 
     def date_arrivals(self, now: float) -> None:
         while self._undated:
@@ -281,6 +297,9 @@ class DemandBook:
             if demand is not None and demand.constraints:
                 entry.selector = self._pool.selectors.acquire(tuple(demand.constraints))
                 entry.scope.within = entry.selector.agents
+            if demand is not None and demand.avoid_gpus:
+                self.avoiding[entry] = None
+                self._newly_avoiding.append(entry)
             entry.filters_after = serial
         elif count and not entry.count:
             self._clear_filters(entry)
@@ -316,6 +335,7 @@ class DemandBook:
 
     def _retire(self, entry: Entry) -> None:
         self._clear_filters(entry)
+        self.avoiding.pop(entry, None)
         if entry.selector is not None:
             self._pool.selectors.release(entry.selector)
         shape_class = entry.shape_class

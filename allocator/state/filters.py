@@ -63,7 +63,9 @@ class Filters:
 
     def withholds_until(self, slot: int, candidate: Bundle) -> float | None:
         filters = self.by_slot.get(slot, ())
-        return max((end for end, refused in filters if refused is None or refused.contains(candidate)), default=None)
+        return max(
+            (end for end, refused in filters if refused is None or refused.is_no_smaller_than(candidate)), default=None
+        )
 
     def drop_agent(self, slot: int) -> None:
         if self.by_slot.pop(slot, None):
@@ -103,4 +105,6 @@ class Filters:
 
 
 def _covers(wide: _Filter, narrow: _Filter) -> bool:
-    return wide[0] >= narrow[0] and (wide[1] is None or (narrow[1] is not None and wide[1].contains(narrow[1])))
+    return wide[0] >= narrow[0] and (
+        wide[1] is None or (narrow[1] is not None and wide[1].is_no_smaller_than(narrow[1]))
+    )

@@ -9,6 +9,7 @@ from operator import attrgetter
 from evenhand.allocator.fairness.order import Order
 from evenhand.allocator.fairness.shares import Shares
 from evenhand.allocator.fairness.usage import Usage
+from evenhand.allocator.placement.avoidance import Avoidance
 from evenhand.allocator.placement.placer import Blocker, Placer
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.placement.reach import Reach
@@ -48,12 +49,13 @@ class Ledger:
         )
         self.now = 0.0
         self.last_serial = 0
-        self.pool = Pool(self.codec)
+        self.pool = Pool()
         self.quota = Quota(self.codec.lanes)
         self.roles = RoleTree(self.order, self.usage, self.quota)
         self.placer = Placer(self.codec, self.pool, self.quota, self.reach)
         self.waiting = Waiting(self.order, self.pool, self.quota, self.placer, self.reach)
         self.demand = DemandBook(self.codec, self.pool, self.quota, self.order, self.waiting)
+        self._avoidance = Avoidance(self.pool, self.placer)
         # In the order in which they were booked.
         self.tasks: dict[Allocation, None] = {}
         # By role, the oldest first unless the role is among the unsorted.
@@ -79,8 +81,11 @@ class Ledger:
             self.placer.gangs.note_time()
 
     def update_order(self) -> None:
-        """Brings waits, shares and weights up to date, before the order is asked."""
+        """Brings waits, shares, weights and avoided GPUs up to date, before the order is asked."""
         self.demand.date_arrivals(self.now)
+        if self.demand.avoiding:
+            for entry in self._avoidance.review(self.demand.avoiding, self.demand.take_newly_avoiding()):
+                self.waiting.wake(entry)
         if self._shares_of != (basis := (self.pool.total, len(self.codec.lanes.scalar))):
             self._shares_of = basis
             self.order.rescale(Shares(self.pool.total, self.codec.lanes.scalar.values()))
@@ -151,7 +156,7 @@ class Ledger:
             if not units:
                 grant.classic = True
                 continue
-            grant.add_units(entry, units)
+            grant.add_units(entry, units, bundle)
             entry.offered += units
             client.offered_units += units
             if entry.offered >= entry.count:
@@ -315,7 +320,10 @@ class Ledger:
         if task.preemptible:
             client.used_preemptible += unreserved
         if task.guess == math.inf:
-            task.agent.used_for_good += total
+            before = task.agent.used_for_good
+            task.agent.used_for_good = before + task.bundle if sign > 0 else before - task.bundle
+            if task.agent.has_gpus:
+                self.pool.note_service_change()
         self.usage.charge(client.member.account, total, self.now)
 
     # Holds
@@ -348,10 +356,10 @@ class Ledger:
 
     # Agents and policies
 
-    def add_agent(self, spec: AgentSpec, total: Bundle) -> None:
+    def add_agent(self, spec: AgentSpec, total: Bundle, *, splits_gpus: bool) -> None:
         if total.reserved and not self.pool.reservations:
             self.waiting.reservations_appeared(self.roles.by_name.values())
-        agent = self.pool.add(spec, total)
+        agent = self.pool.add(spec, total, splits_gpus=splits_gpus)
         self.waiting.agent_joined(total.total)
         self.reach.add(agent)
         self.reserve(agent, 1)

@@ -13,11 +13,14 @@ from evenhand.allocator.fairness.order import Node
 from evenhand.allocator.fairness.usage import Account
 from evenhand.allocator.placement.agent_sets import AgentSet, Scope
 from evenhand.allocator.placement.selectors import Selector
+from evenhand.allocator.resources import devices
 from evenhand.allocator.resources.bundles import EMPTY, Bundle, Codec, Need
+from evenhand.allocator.resources.devices import Devices, Mask
 from evenhand.allocator.resources.vectors import Vector
 from evenhand.allocator.state.filters import Filters
-from evenhand.model.agents import AgentSpec
+from evenhand.model.agents import AgentSpec, gpus_of
 from evenhand.model.demand import Demand
+from evenhand.model.gpus import WHOLE_GPU, GpuParts
 from evenhand.model.holds import HoldCause, HoldState
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy
@@ -38,6 +41,8 @@ class Agent:
     spec: AgentSpec
     total: Bundle
     has_gpus: bool
+    # Whether it takes parts of a GPU.
+    splits_gpus: bool = True
 
     # Written by Pool.
     free: Bundle = EMPTY
@@ -47,11 +52,14 @@ class Agent:
     # Classic entries that found nothing here, and need not look again while `free` stays within `ceiling`.
     hiders: set[Entry] | None = None
     ceiling: Bundle = EMPTY
+    # The GPUs that are out of service, and what would otherwise be free of them.
+    disabled: Mask = 0
+    set_aside: Bundle = EMPTY
 
     # Written by Ledger.
     used: Vector = 0
     # The part of that which is never expected to come free.
-    used_for_good: Vector = 0
+    used_for_good: Bundle = EMPTY
     offers: dict[Grant, None] = field(default_factory=dict)
     tasks: dict[Allocation, None] = field(default_factory=dict)
     kept_for: tuple[HoldSlot, ...] = ()
@@ -63,6 +71,21 @@ class Agent:
     def kept(self) -> Bundle:
         """For all its holds."""
         return sum([slot.kept[self] for slot in self.kept_for], EMPTY)
+
+    def mask_of(self, gpu_ids: Collection[str]) -> Mask:
+        return devices.mask_of(index for index, gpu in enumerate(gpus_of(self.spec)) if gpu.id in gpu_ids)
+
+    def devices_of(self, gpus: GpuParts) -> Devices | None:
+        """None if one is not its own, or has an impossible amount."""
+        amounts = [gpus.get(gpu.id, 0) for gpu in gpus_of(self.spec)]
+        return devices.pack(amounts) if sum([0 < each <= WHOLE_GPU for each in amounts]) == len(gpus) else None
+
+    def gpus_in(self, bundle: Bundle) -> dict[str, int]:
+        """Thousandths by device id."""
+        if not self.has_gpus:
+            return {}
+        amounts = zip(gpus_of(self.spec), devices.amounts_of(bundle.all_devices), strict=False)
+        return {gpu.id: amount for gpu, amount in amounts if amount}
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -288,6 +311,9 @@ class Entry:
     # Some agents are hidden only because offers were cut to this allowance.
     cut_to: Vector | None = None
 
+    # Written by Avoidance.
+    avoided: Mapping[Agent, Mask] = field(default_factory=dict)
+
     # Written by GangPlacer.
     # How many of its tasks the agents would take if empty, as of `Pool.changes`.
     most_places: tuple[int, int] = (0, -1)
@@ -313,6 +339,26 @@ class Entry:
     def whole(self) -> Vector:
         """What one unit needs: a task, or all of a gang."""
         return self.need.vector * self.size
+
+    @property
+    def is_picky(self) -> bool:
+        """Whether a count of free GPUs cannot tell if it has room."""
+        need = self.shape_class.need
+        is_bound = self.avoided or (self.selector and self.selector.barred)
+        return need is not None and need.gpus > 0 and (bool(is_bound) or need.gpus < WHOLE_GPU)
+
+    def never_uses(self, agent: Agent) -> Mask:
+        """The GPUs that fail its constraints, or cannot be shared as it would."""
+        need = self.shape_class.need
+        if not agent.splits_gpus and need and need.gpus % WHOLE_GPU:
+            return devices.ALL
+        return self.selector.barred.get(agent.slot, 0) if self.selector else 0
+
+    def usable(self, agent: Agent, bundle: Bundle) -> Bundle:
+        """Some of the agent's resources, without the GPUs that it may not have now."""
+        if not agent.has_gpus:
+            return bundle
+        return bundle.without(self.never_uses(agent) | agent.disabled | self.avoided.get(agent, 0))
 
     @property
     def time_limit(self) -> float:
@@ -430,6 +476,11 @@ class Holding:
         return self._codec.unpack(self.bundle)
 
     @property
+    def gpus(self) -> dict[str, int]:
+        """Thousandths by device id."""
+        return self.agent.gpus_in(self.bundle)
+
+    @property
     def is_booked(self) -> bool:
         return self in self.agent.tasks or self in self.agent.offers
 
@@ -451,12 +502,12 @@ class Holding:
 
 class Grant(Holding):
     """An outstanding offer. Its public attributes are `serial`, `framework_id`, `role`, `agent_id`, `resources`,
-    `entries` and `preemptible`.
+    `gpus`, `entries`, `demand` and `preemptible`.
 
     A gang's offer is a grant on each of its agents, all with one serial and all in `gang`. The first stands for it.
     """
 
-    __slots__ = ("_first_entry", "_first_units", "_other_units", "classic", "gang", "serial")
+    __slots__ = ("_first_entry", "_first_units", "_other_devices", "_other_units", "classic", "gang", "serial")
 
     def __init__(
         self, codec: Codec, client: Client, agent: Agent, bundle: Bundle, serial: int, preemptible: bool, now: float
@@ -474,15 +525,33 @@ class Grant(Holding):
         self._first_entry: Entry | None = None
         self._first_units = 0
         self._other_units: dict[Entry, int] | None = None
+        self._other_devices: dict[Entry, Devices] | None = None
         self.lent_by = None
 
-    def add_units(self, entry: Entry, units: int) -> None:
+    def add_units(self, entry: Entry, units: int, bundle: Bundle = EMPTY) -> None:
         if self._first_entry is None or self._first_entry is entry:
             self._first_entry = entry
             self._first_units += units
         else:
             others = self._other_units = self._other_units or {}
             others[entry] = others.get(entry, 0) + units
+            if drawn := bundle.all_devices:
+                by_entry = self._other_devices = self._other_devices or {}
+                by_entry[entry] = by_entry.get(entry, 0) + drawn
+
+    @property
+    def devices_by_entry(self) -> dict[Entry, Devices]:
+        """Where each entry's units were placed."""
+        others = self._other_devices or {}
+        return (
+            {self._first_entry: self.bundle.all_devices - sum(others.values()), **others} if self._first_entry else {}
+        )
+
+    @property
+    def demand(self) -> Demand:
+        """That of its gang."""
+        assert self._first_entry is not None and self._first_entry.demand is not None
+        return self._first_entry.demand
 
     @property
     def units(self) -> dict[Entry, int]:
@@ -512,8 +581,8 @@ class Grant(Holding):
 
 
 class Allocation(Holding):
-    """What one task uses. Its public attributes are `framework_id`, `role`, `agent_id`, `resources` and
-    `preemptible`.
+    """What one task uses. Its public attributes are `framework_id`, `role`, `agent_id`, `resources`, `gpus`
+    and `preemptible`.
     """
 
     __slots__ = ("endless", "gang", "guess", "time_limit")

@@ -17,7 +17,7 @@ from evenhand.master.core.explain.wording import demand_in_words, summary_of, wo
 from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.state import Cluster, FrameworkRecord, OfferRecord
-from evenhand.model.agents import AgentSpec, constraint_values, passes
+from evenhand.model.agents import AgentSpec, agent_passes
 from evenhand.model.checks import MAX_NAME_LENGTH
 from evenhand.model.demand import Demand
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
@@ -341,7 +341,7 @@ def _gist_of(reason: Reason) -> str:
 
 
 def _cause_for(unreachable: AgentSpec, demand: Demand | None) -> ReasonKind:
-    if demand is not None and not passes(constraint_values(unreachable), demand.constraints):
+    if demand is not None and not agent_passes(unreachable, demand.constraints):
         return ReasonKind.CONSTRAINT
     fits = demand is None or demand.shape is None or unreachable.resources.flattened().contains(demand.shape)
     return ReasonKind.AGENT_AWAY if fits else ReasonKind.FITS_NO_AGENT
