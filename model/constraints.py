@@ -2,18 +2,20 @@
 
 import enum
 import functools
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import re2
 
+from evenhand.model.amounts import parse_amount
 from evenhand.model.checks import check_name
-from evenhand.model.errors import invalid, quoted
+from evenhand.model.errors import EvenhandError, invalid, quoted
 
 MAX_VALUES = 1024
 _PATTERN_MEMORY_BYTES = 1 << 18
-_TEXT = re.compile(r"(?P<key>[^=!~]*)(?P<negated>!?)(?P<test>=?~|==?)(?P<value>.*)", re.DOTALL)
+_TEXT = re.compile(r"(?P<key>[^=!~<>]*)(?P<negated>!?)(?P<test>=?~|==?|[<>]=?)(?P<value>.*)", re.DOTALL)
 
 
 class ConstraintTest(enum.Enum):
@@ -21,11 +23,27 @@ class ConstraintTest(enum.Enum):
     EQUALS = "equals"
     ONE_OF = "one_of"
     MATCHES = "matches"
+    AT_LEAST = "at_least"
+    AT_MOST = "at_most"
+    ABOVE = "above"
+    BELOW = "below"
+
+
+_COMPARISONS: dict[ConstraintTest, tuple[str, Callable[[int, int], bool]]] = {
+    ConstraintTest.AT_LEAST: (">=", operator.ge),
+    ConstraintTest.AT_MOST: ("<=", operator.le),
+    ConstraintTest.ABOVE: (">", operator.gt),
+    ConstraintTest.BELOW: ("<", operator.lt),
+}
+_COMPARISON_OF_SIGN = {sign: test for test, (sign, _) in _COMPARISONS.items()}
 
 
 @dataclass(frozen=True, slots=True)
 class Constraint:
-    """`key` is `id`, `hostname` or an attribute's name. An agent without the attribute passes only negations."""
+    """`key` is `id`, `hostname` or an attribute's name. An agent without the attribute passes only negations.
+
+    So does one whose value is no number, in a comparison. Sizes compare as in `mem`, where a bare number is MiB.
+    """
 
     key: str
     test: ConstraintTest = ConstraintTest.EXISTS
@@ -43,16 +61,23 @@ class Constraint:
             check_name("values", value)
         if self.test is ConstraintTest.MATCHES:
             _matcher(self.values[0])
+        elif self.test in _COMPARISONS and _number(self.values[0]) is None:
+            raise invalid("values", f"{quoted(self.values[0])} is not a number such as 8.6, or a size such as 40Gi")
 
     @staticmethod
     def parse(text: str) -> "Constraint":
-        """Reads `KEY`, `KEY=VALUE`, `KEY=A,B` or `KEY~PATTERN`, or their negations `!KEY`, `KEY!=...`, `KEY!~...`."""
+        """Reads `KEY`, `KEY=VALUE`, `KEY=A,B`, `KEY~PATTERN` or `KEY>=NUMBER`, also with `<=`, `>` and `<`.
+
+        The negations are `!KEY`, `KEY!=...`, `KEY!~...`, `KEY!>=...` and so on.
+        """
         match = _TEXT.fullmatch(text)
         if match is None:
             key = text.strip()
             return Constraint(key.removeprefix("!").strip(), negated=key.startswith("!"))
         if match["test"].endswith("~"):
             test, values = ConstraintTest.MATCHES, [match["value"]]
+        elif match["test"] in _COMPARISON_OF_SIGN:
+            test, values = _COMPARISON_OF_SIGN[match["test"]], [match["value"]]
         else:
             values = match["value"].split(",")
             test = ConstraintTest.EQUALS if len(values) == 1 else ConstraintTest.ONE_OF
@@ -64,6 +89,9 @@ class Constraint:
             found = value is not None
         elif self.test is ConstraintTest.MATCHES:
             found = _matcher(self.values[0])(value) is not None
+        elif self.test in _COMPARISONS:
+            number, bound = _number(value), _number(self.values[0])
+            found = number is not None and bound is not None and _COMPARISONS[self.test][1](number, bound)
         else:
             found = value in self.values
         return found != self.negated
@@ -72,6 +100,8 @@ class Constraint:
         negation = "!" if self.negated else ""
         if self.test is ConstraintTest.EXISTS:
             return negation + self.key
+        if self.test in _COMPARISONS:
+            return f"{self.key}{negation}{_COMPARISONS[self.test][0]}{self.values[0]}"
         sign = "~" if self.test is ConstraintTest.MATCHES else "==" if self.values[0][0] in "=~" else "="
         return f"{self.key}{negation}{sign}{','.join(self.values)}"
 
@@ -80,6 +110,15 @@ def check_attribute_name(field: str, name: str) -> None:
     check_name(field, name)
     if any(mark in name for mark in " =!~:;,<>"):
         raise invalid(field, f"{quoted(name)} is not an attribute name: it holds a space or one of =!~:;,<>")
+
+
+@functools.lru_cache(maxsize=4096)
+def _number(text: str) -> int | None:
+    """In thousandths, or None if it is none."""
+    try:
+        return -parse_amount("mem", text[1:]) if text.startswith("-") else parse_amount("mem", text)
+    except EvenhandError:
+        return None
 
 
 @functools.lru_cache(maxsize=256)

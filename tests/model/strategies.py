@@ -40,10 +40,14 @@ def _constraints(test, values):
     return st.builds(Constraint, words, st.just(test), values.map(tuple), st.booleans())
 
 
-_values = st.text("ab01=~!. ", min_size=1, max_size=5).filter(lambda value: value == value.strip())
+_values = st.text("ab01=~!<>. ", min_size=1, max_size=5).filter(lambda value: value == value.strip())
 constraints = st.one_of(
     _constraints(ConstraintTest.EXISTS, st.just([])),
     _constraints(ConstraintTest.EQUALS, st.lists(_values, min_size=1, max_size=1)),
     _constraints(ConstraintTest.ONE_OF, st.lists(_values, min_size=2, max_size=4)),
     _constraints(ConstraintTest.MATCHES, st.sampled_from([["a.*"], ["[a-c]{1,2}"], ["x=y|~z"]])),
+    *(
+        _constraints(ConstraintTest[name], st.sampled_from([["8.6"], ["-1"], ["40Gi"]]))
+        for name in ("AT_LEAST", "AT_MOST", "ABOVE", "BELOW")
+    ),
 )

@@ -167,6 +167,14 @@ class _ConstraintTestEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Constr
     """It equals one of the values."""
     CONSTRAINT_TEST_MATCHES: _ConstraintTest.ValueType  # 4
     """The one value, an RE2 pattern, matches all of it."""
+    CONSTRAINT_TEST_AT_LEAST: _ConstraintTest.ValueType  # 5
+    """It is a number, and at least the one value. Either may be a size such as "40Gi"; a bare number then counts as MiB."""
+    CONSTRAINT_TEST_AT_MOST: _ConstraintTest.ValueType  # 6
+    """It is a number, and at most the one value."""
+    CONSTRAINT_TEST_ABOVE: _ConstraintTest.ValueType  # 7
+    """It is a number, and above the one value."""
+    CONSTRAINT_TEST_BELOW: _ConstraintTest.ValueType  # 8
+    """It is a number, and below the one value."""
 
 class ConstraintTest(_ConstraintTest, metaclass=_ConstraintTestEnumTypeWrapper):
     """How a constraint tests a value."""
@@ -181,6 +189,14 @@ CONSTRAINT_TEST_ONE_OF: ConstraintTest.ValueType  # 3
 """It equals one of the values."""
 CONSTRAINT_TEST_MATCHES: ConstraintTest.ValueType  # 4
 """The one value, an RE2 pattern, matches all of it."""
+CONSTRAINT_TEST_AT_LEAST: ConstraintTest.ValueType  # 5
+"""It is a number, and at least the one value. Either may be a size such as "40Gi"; a bare number then counts as MiB."""
+CONSTRAINT_TEST_AT_MOST: ConstraintTest.ValueType  # 6
+"""It is a number, and at most the one value."""
+CONSTRAINT_TEST_ABOVE: ConstraintTest.ValueType  # 7
+"""It is a number, and above the one value."""
+CONSTRAINT_TEST_BELOW: ConstraintTest.ValueType  # 8
+"""It is a number, and below the one value."""
 Global___ConstraintTest: _TypeAlias = ConstraintTest  # noqa: Y015
 
 class _OutputMode:
