@@ -63,7 +63,7 @@ def test_cpu_amounts(value, thousandths):
         ("cpus", "0.0001", "too small"),
         ("cpus", "1 5", "not a number"),
         ("cpus", "\N{ARABIC-INDIC DIGIT FOUR}", "not a number"),
-        ("gpus", "0.5", "whole"),
+        ("gpus", "0,5", "not a number"),
         ("fpga", "1k", "bare number"),
         ("ports", "2", "range"),
     ],

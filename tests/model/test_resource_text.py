@@ -70,7 +70,7 @@ def test_ports(text, spans, size):
 @pytest.mark.parametrize(
     ("text", "field", "cause"),
     [
-        ("gpus:0.5", "gpus", "whole"),
+        ("gpus:0,5", "gpus", "not a number"),
         ("cpus:-1", "cpus", "negative"),
         ("cpus:nan", "cpus", "not a number"),
         ("cpus:inf", "cpus", "not a number"),
