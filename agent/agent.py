@@ -24,7 +24,7 @@ from evenhand.agent.runtime.tasks import Tasks
 from evenhand.agent.storage.records import RecordStore
 from evenhand.agent.storage.sandboxes import Sandboxes
 from evenhand.agent.storage.work_dir import WorkDir
-from evenhand.model import AgentSpec, ErrorCode, EvenhandError
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Gpu
 from evenhand.model.agent_messages import Registered
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid, quoted
@@ -94,12 +94,12 @@ class Agent:
             try:
                 identity = self._work_dir.prepare(hostname)
                 agent_id = identity.id if agent_id is None else agent_id
-                self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
+                self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}), [*map(Gpu, devices)])
                 users = Users(self._work_dir.tasks, share_account)
                 spawner = Spawner(self.spec, self._isolation, users, max_log_bytes)
                 self._self_check = SelfCheck(self._work_dir, spawner, self._handle)
                 self._tasks = Tasks(self._work_dir, spawner, self._self_check, self._handle)
-                self._recover(identity.key, devices, keep_sandboxes_seconds)
+                self._recover(identity.key, keep_sandboxes_seconds)
                 self._work_dir.upgrade(identity)
             except OSError as error:
                 raise self._work_dir.unusable(error) from None
@@ -160,13 +160,13 @@ class Agent:
         if not self._was_registered:
             raise self._core.refusal or EvenhandError(ErrorCode.UNAVAILABLE, "the agent stopped before it registered")
 
-    def _recover(self, key: str, gpu_devices: Sequence[str], keep_sandboxes_seconds: float) -> None:
+    def _recover(self, key: str, keep_sandboxes_seconds: float) -> None:
         store = RecordStore(self._work_dir, self.spec.id)
         stored = store.load()
-        check_still_offered(self.spec, gpu_devices, self._tasks.recover(stored.tasks, store.before_boot))
+        check_still_offered(self.spec, self._tasks.recover(stored.tasks, store.before_boot))
         self._sandboxes = Sandboxes(self._work_dir, store, keep_sandboxes_seconds, stored.tasks)
         stored = replace(stored, forgotten=[each for each in self._sandboxes.forgotten() if each not in stored.tasks])
-        self._core = AgentCore(self.spec, gpu_devices, key=key, stored=stored, linger=True)
+        self._core = AgentCore(self.spec, key=key, stored=stored, linger=True)
         self._effects = EffectQueue(store, self._tasks, self._sandboxes.add, lambda: self.stop(keep_tasks=True))
 
     def _new_connection(self) -> MasterConnection:

@@ -34,10 +34,9 @@ class SimulatedAgent:
     """An agent that stores nothing. Each task runs for `task_seconds`, or until it is killed if that is None."""
 
     def __init__(self, spec: AgentSpec, task_seconds: float | None = None, *, key: str | None = None) -> None:
-        gpus = spec.resources.flattened().scalars.get("gpus", 0) // 1000
         # Following from the id, it lets a new fleet stand in for an earlier one.
         key = f"key-of-{spec.id}" if key is None else key
-        self._core = AgentCore(spec, [str(device) for device in range(gpus)], key=key, durable=False)
+        self._core = AgentCore(spec, key=key, durable=False)
         self._task_seconds = task_seconds
         self._running: dict[str, asyncio.TimerHandle | None] = {}
         self._call: grpc.aio.StreamStreamCall[AttachRequest, AttachResponse] | None = None

@@ -1,10 +1,11 @@
 """What goes into the agent's core and what comes out, besides the messages of `model.agent_messages`."""
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from evenhand.agent.core.records import StoreEffect
-from evenhand.model import TaskReason
+from evenhand.model import AgentSpec, TaskReason
 from evenhand.model.agent_messages import (
     Condition,
     Confirm,
@@ -127,6 +128,14 @@ class ProcessEnded:
 
 
 @dataclass(frozen=True, slots=True)
+class GpusChanged:
+    """The agent as it is after a look at its GPUs, and why each of those that are `lost` cannot be used."""
+
+    spec: AgentSpec
+    lost: Mapping[str, str]
+
+
+@dataclass(frozen=True, slots=True)
 class Stop:
     """The agent is to kill its tasks and leave the cluster."""
 
@@ -138,10 +147,9 @@ class LogsQuiet:
 
 @dataclass(frozen=True, slots=True)
 class StartProcess:
-    """Starts the task's command, with those GPUs, and stops it after `time_left_seconds` unless that is 0."""
+    """Starts the task's command, and stops it after `time_left_seconds` unless that is 0."""
 
     launch: Launch
-    gpu_devices: tuple[str, ...]
     time_left_seconds: float = 0.0
 
 
@@ -169,7 +177,17 @@ class KillProcess:
 
 Order = Registered | Launch | KillLaunch | Forget | Closed
 Event = (
-    Order | Refused | Resume | Connected | ProcessStarted | HealthChanged | ProcessEnded | Condition | Stop | LogsQuiet
+    Order
+    | Refused
+    | Resume
+    | Connected
+    | ProcessStarted
+    | HealthChanged
+    | ProcessEnded
+    | Condition
+    | GpusChanged
+    | Stop
+    | LogsQuiet
 )
 # These are to be sent on the open stream, in order.
 Report = Register | Confirm | TaskUpdate | Condition | Stopping | Leave

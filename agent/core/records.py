@@ -1,11 +1,12 @@
 """What the core asks to have stored, which is all that a restarted core knows."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from evenhand.model import AgentSpec, TaskReason, TaskUpdate
+from evenhand.model import AgentSpec, Resources, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Launch
+from evenhand.model.agents import gpus_of
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.resources import NOTHING
 from evenhand.model.terms import NO_TERM, Term
@@ -22,7 +23,6 @@ class TaskRecord:
     """
 
     launch: Launch
-    gpu_devices: tuple[str, ...] = ()
     updates: tuple[TaskUpdate, ...] = ()
     kill_reason: TaskReason = TaskReason.NONE
     kill_deadline: float = math.inf
@@ -79,14 +79,21 @@ class Stored:
             self.term = effect.term
 
 
-def check_still_offered(spec: AgentSpec, gpu_devices: Sequence[str], running: Iterable[TaskRecord]) -> None:
+def without_gpus(resources: Resources) -> Resources:
+    """What is judged by amount. GPUs are judged by device, whatever reservation a launch names for them."""
+    reserved = {role: without_gpus(part) for role, part in resources.reserved.items()}
+    scalars = {name: amount for name, amount in resources.scalars.items() if name != "gpus"}
+    return Resources(scalars=scalars, ranges=resources.ranges, sets=resources.sets, reserved=reserved)
+
+
+def check_still_offered(spec: AgentSpec, running: Iterable[TaskRecord]) -> None:
     """Refuses a restart that takes away what running tasks hold."""
     held, devices = NOTHING, set[str]()
     for record in running:
         held += record.launch.resources
-        devices.update(record.gpu_devices)
+        devices.update(record.launch.gpus)
     hint = "start the agent with its earlier resources, and take them away once those tasks have ended"
-    if missing := held - spec.resources:
+    if missing := without_gpus(held) - spec.resources:
         raise invalid("resources", f"running tasks hold {quoted(str(missing))} more than is now given: {hint}")
-    if gone := sorted(devices.difference(gpu_devices)):
+    if gone := sorted(devices.difference(gpu.id for gpu in gpus_of(spec))):
         raise invalid("resources", f"running tasks hold GPU {', '.join(gone)}, which is no longer given: {hint}")

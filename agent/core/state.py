@@ -19,7 +19,7 @@ Then no launch starts twice, and no update that was sent is ever replaced by ano
 import math
 import re
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import assert_never
 
@@ -30,6 +30,7 @@ from evenhand.agent.core.events import (
     Disconnect,
     Effect,
     Event,
+    GpusChanged,
     HealthChanged,
     KillProcess,
     LogsQuiet,
@@ -42,7 +43,8 @@ from evenhand.agent.core.events import (
     StartProcess,
     Stop,
 )
-from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord
+from evenhand.agent.core.gpus import booked_parts, gpu_refusal
+from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord, without_gpus
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import (
     Condition,
@@ -56,6 +58,7 @@ from evenhand.model.agent_messages import (
     ReportedTask,
     Stopping,
 )
+from evenhand.model.agents import gpus_of
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
 from evenhand.model.tasks import SHOWN_CHARACTERS, cut_short
@@ -87,7 +90,6 @@ class _Task:
     launch: Launch
     updates: list[TaskUpdate] = field(default_factory=list)
     ports: Ranges = field(default_factory=Ranges)
-    gpu_devices: tuple[str, ...] = ()
     kill_reason: TaskReason = TaskReason.NONE
     kill_deadline: float = math.inf
     awaits: str = ""
@@ -127,7 +129,7 @@ class _Task:
     def record(self) -> TaskRecord:
         launch = self.launch if self.outlasts_restart else _abridged(self.launch)
         kill = (self.kill_reason, self.kill_deadline)
-        return TaskRecord(launch, self.gpu_devices, tuple(self.updates), *kill, self.awaits, self.arrived_at)
+        return TaskRecord(launch, tuple(self.updates), *kill, self.awaits, self.arrived_at)
 
     def report(self) -> ReportedTask:
         return ReportedTask(_abridged(self.as_successor()), tuple(self.updates))
@@ -144,14 +146,13 @@ class AgentCore:
     def __init__(
         self,
         spec: AgentSpec,
-        gpu_devices: Sequence[str],
         *,
         key: str = "",
         stored: Stored | None = None,
         durable: bool = True,
         linger: bool = False,
     ) -> None:
-        self.spec = spec
+        self.spec = _listing_gpus(spec)
         self.stopping = False
         self.refusal: EvenhandError | None = None
         # Why it cannot start tasks.
@@ -160,8 +161,7 @@ class AgentCore:
         self._durable = durable
         self._term = NO_TERM
         self._free_ports = spec.resources.flattened().ports
-        self._gpu_devices = tuple(gpu_devices)
-        self._free_gpus = list(gpu_devices)
+        self._lost_gpus: Mapping[str, str] = {}
         self._tasks: dict[str, _Task] = {}
         self._live: dict[str, _Task] = {}
         # Those of the live tasks that wait for another's end.
@@ -188,6 +188,11 @@ class AgentCore:
     def finished(self) -> bool:
         """Whether it is stopping, and no task is left."""
         return self.stopping and not self._live
+
+    @property
+    def held_gpus(self) -> set[str]:
+        """The devices of its live tasks."""
+        return {device for task in self._live.values() for device in task.launch.gpus}
 
     def knows(self, launch_id: str) -> bool:
         return launch_id in self._tasks or launch_id in self._forgotten
@@ -228,7 +233,9 @@ class AgentCore:
                 return self._launch(event.launch, now, refusal)
             case Condition():
                 is_news, self.problem = event.problem != self.problem, event.problem
-                return [event] if is_news and self._connected else []
+                return [Condition(self.problem, self._lost_gpus)] if is_news and self._connected else []
+            case GpusChanged():
+                return self._note_gpus(event)
             case Connected():
                 return self._register(now)
             case Closed():
@@ -257,7 +264,7 @@ class AgentCore:
             task.arrived_at = record.arrived_at
             if not record.ended:
                 # What was taken from the agent while it was down must not come back when the task ends.
-                self._hold(task, record.launch.resources.flattened().ports & offered_ports, record.gpu_devices)
+                self._hold(task, record.launch.resources.flattened().ports & offered_ports)
 
     def _resume(self, now: float) -> list[Effect]:
         effects: list[Effect] = []
@@ -284,13 +291,30 @@ class AgentCore:
         for task in self._live.values():
             if not task.awaits and task.id != waiting.awaits:
                 free -= task.launch.resources.flattened()
-        return free.contains(waiting.launch.resources.flattened()) and {*waiting.gpu_devices} <= {*self._gpu_devices}
+        has_devices = waiting.launch.gpus.keys() <= {gpu.id for gpu in self.spec.gpus}
+        return has_devices and free.contains(without_gpus(waiting.launch.resources.flattened()))
+
+    def _note_gpus(self, change: GpusChanged) -> list[Effect]:
+        spec, lost = self.spec, self._lost_gpus
+        self.spec, self._lost_gpus = _listing_gpus(change.spec), change.lost
+        if self._connected and self.spec != spec and not self.stopping:
+            # A stream has one Register.
+            self._connected = self._registered = False
+            return [Disconnect(EvenhandError(ErrorCode.UNAVAILABLE, "its GPUs have changed, so it registers again"))]
+        return [Condition(self.problem, self._lost_gpus)] if self._connected and self._lost_gpus != lost else []
 
     def _register(self, now: float) -> list[Effect]:
         self._connected, self._registered = True, False
         tasks = [task.report() for task in self._tasks.values()]
         register = Register(
-            self.spec, tasks, self._was_registered, key=self._key, term=self._term, sent_at=now, problem=self.problem
+            self.spec,
+            tasks,
+            self._was_registered,
+            key=self._key,
+            term=self._term,
+            sent_at=now,
+            problem=self.problem,
+            lost_gpus=self._lost_gpus,
         )
         return [register, Stopping()] if self.stopping else [register]
 
@@ -336,25 +360,23 @@ class AgentCore:
             return []
         task = self._tasks[launch.launch_id] = _Task(launch, arrived_at=now)
         resources = launch.resources.flattened()
-        gpus = resources.scalars.get("gpus", 0) // 1000
-        ports, devices = self._free_ports, self._free_gpus
+        ports = self._free_ports
         if (old := self._replaced_by(task)) is None and (old := self._last_in_allocation(launch)):
             task.launch = _with_replaces(launch, old.id)
         if old:
             task.awaits = old.awaits or old.id
-            running = self._live[task.awaits]
-            ports = ports | running.ports | old.ports
-            devices = list(dict.fromkeys([*running.gpu_devices, *old.gpu_devices, *devices]))
+            ports = ports | self._live[task.awaits].ports | old.ports
         refusal = (
             self._launch_refusal(launch, resources.ports)
             or (old and self._replacing_refusal(launch, old))
-            or _shortage(resources.ports - ports, gpus, len(devices))
+            or _port_refusal(resources.ports - ports)
+            or (self._gpu_refusal(task) if launch.gpus or "gpus" in resources.scalars else None)
             or refusal
         )
         if refusal:
             task.awaits = ""
             return self._change(task, refusal, now)
-        self._hold(task, resources.ports, tuple(devices[:gpus]))
+        self._hold(task, resources.ports)
         return self._store(task) + self._displace(task, now) if old else self._start(task, now)
 
     def _replaced_by(self, task: _Task) -> _Task | None:
@@ -389,13 +411,11 @@ class AgentCore:
             return self._conclude(task, change, now)
         if self._waiting.pop(task.id, None):
             task.launch, task.awaits = task.as_successor(), ""
-        return [*self._store(task), StartProcess(task.launch, task.gpu_devices, time_left)]
+        return [*self._store(task), StartProcess(task.launch, time_left)]
 
-    def _hold(self, task: _Task, ports: Ranges, gpu_devices: tuple[str, ...]) -> None:
-        task.ports, task.gpu_devices = ports, gpu_devices
+    def _hold(self, task: _Task, ports: Ranges) -> None:
+        task.ports = ports
         self._free_ports -= ports
-        if gpu_devices:
-            self._free_gpus = [device for device in self._free_gpus if device not in gpu_devices]
         self._live[task.id] = task
         if task.awaits:
             self._waiting[task.id] = task
@@ -403,16 +423,12 @@ class AgentCore:
     def _release(self, task: _Task) -> None:
         del self._live[task.id]
         self._waiting.pop(task.id, None)
-        ports, devices = task.ports, set(task.gpu_devices)
+        ports = task.ports
         running = task.awaits or task.id
         for sharer in (self._live.get(running), *self._waiting_for(running)):
             if sharer is not None:
                 ports -= sharer.ports
-                devices.difference_update(sharer.gpu_devices)
         self._free_ports |= ports
-        if devices:
-            devices.update(self._free_gpus)
-            self._free_gpus = [device for device in self._gpu_devices if device in devices]
 
     def _waiting_for(self, launch_id: str) -> list[_Task]:
         return [task for task in self._waiting.values() if task.awaits == launch_id]
@@ -431,6 +447,11 @@ class AgentCore:
         if self.problem:
             return Change(TaskState.DROPPED, TaskReason.AGENT_FAULT, f"the agent cannot start tasks: {self.problem}")
         return None
+
+    def _gpu_refusal(self, task: _Task) -> Change | None:
+        holders = ((each.awaits or each.id, each.launch.gpus) for each in self._live.values() if each.launch.gpus)
+        others = booked_parts((running, parts) for running, parts in holders if running != task.awaits)
+        return gpu_refusal(task.launch, self.spec.gpus, self._lost_gpus, others)
 
     def _replacing_refusal(self, launch: Launch, old: _Task) -> Change | None:
         if old.launch.framework_id != launch.framework_id:
@@ -510,13 +531,16 @@ class AgentCore:
         return [*self._store(task), update] if self._connected else self._store(task)
 
 
-def _shortage(taken_ports: Ranges, gpus: int, free_gpus: int) -> Change | None:
-    if taken_ports:
-        message = f"the ports {quoted(str(taken_ports))} are not free on the agent"
-    elif gpus > free_gpus:
-        message = f"the task needs {gpus} of the agent's GPUs, which has {free_gpus} free"
-    else:
+def _listing_gpus(spec: AgentSpec) -> AgentSpec:
+    """The master takes an agent that lists none of its GPUs for one that picks devices itself."""
+    gpus = gpus_of(spec)
+    return spec if gpus == spec.gpus else replace(spec, gpus=gpus)
+
+
+def _port_refusal(taken_ports: Ranges) -> Change | None:
+    if not taken_ports:
         return None
+    message = f"the ports {quoted(str(taken_ports))} are not free on the agent"
     return Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, message)
 
 

@@ -37,7 +37,7 @@ def task_environment(start: StartProcess, agent: AgentSpec, sandbox: Path, accou
         SANDBOX_VARIABLE: str(sandbox),
         # A task from the Mesos gateway asks for this by leaving it empty.
         **({"MESOS_SANDBOX": str(sandbox)} if launch.task.env.get("MESOS_SANDBOX") == "" else {}),
-        "CUDA_VISIBLE_DEVICES": ",".join(start.gpu_devices),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpu.id for gpu in agent.gpus if gpu.id in launch.gpus),
         # CUDA numbers the fastest device first unless told to count as nvidia-smi does.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }

@@ -80,7 +80,7 @@ class SelfCheck:
         except OSError as error:
             return f"it cannot write to {str(self._work_dir.records)!r}: {error.strerror}"
         process = TaskProcess(folder, launch, lambda _: None)
-        outcome = await process.start(StartProcess(launch, ()), self._spawner, asyncio.Semaphore())
+        outcome = await process.start(StartProcess(launch), self._spawner, asyncio.Semaphore())
         with contextlib.suppress(OSError):
             await in_thread(folder.delete)
         match outcome:

@@ -23,6 +23,7 @@ from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.model import EvenhandError, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import invalid, quoted
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.model.terms import NO_TERM, Term
 from evenhand.store.files import sync
 from evenhand.v1 import agent_pb2, types_pb2
@@ -30,7 +31,7 @@ from evenhand.wire.agent import read_orders, write_orders
 from evenhand.wire.values import codec
 
 VERSION = 4
-# That of 0.1.0. It has no time limits, and so no `arrived_at`.
+# That of 0.1.0. It has no time limits, and so no `arrived_at`. Its launches name no devices: a list `gpus` does.
 _OLDEST_VERSION = 3
 _TERM_VERSION = 1
 
@@ -112,16 +113,16 @@ class RecordStore:
     def _create(self, path: Path, record: TaskRecord, progress: bytes) -> None:
         launch = base64.b64encode(write_orders([record.launch]).SerializeToString()).decode()
         boot_id = "earlier" if record.launch.launch_id in self.before_boot else self._boot_id
-        head = _entry({"agent": self._agent_id, "boot": boot_id, "launch": launch, "gpus": record.gpu_devices})
+        head = _entry({"agent": self._agent_id, "boot": boot_id, "launch": launch})
         journal.create(path, VERSION, [head, progress], _RESERVED_BYTES, sync=True)
 
     def _load_task(self, launch_id: str) -> TaskRecord:
         path = self._work_dir.records / launch_id
         try:
             head, progress = _read_record(path)
-            record = TaskRecord(_read_launch(head["launch"], launch_id), tuple(head["gpus"]))
-            record = replace(
-                record,
+            launch = _read_launch(head["launch"], launch_id)
+            record = TaskRecord(
+                replace(launch, gpus=dict.fromkeys(head["gpus"], WHOLE_GPU)) if head.get("gpus") else launch,
                 updates=tuple(map(_read_update, progress["updates"])),
                 kill_reason=TaskReason(progress["kill_reason"]),
                 kill_deadline=float(progress["kill_deadline"]),

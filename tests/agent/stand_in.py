@@ -25,9 +25,12 @@ WAITER = f"echo $$; exec sleep {FOREVER}"
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
 
 
-def launch_of(launch_id, command="true", resources="cpus:1", user="", **task):
+def launch_of(launch_id, command="true", resources="cpus:1", user="", gpus=(), **task):
+    """`gpus` has thousandths by device, or is the ids of whole ones."""
     spec = TaskSpec(f"task-{launch_id}", command, **task)
-    return Launch(launch_id, "framework-1", "tests", 60.0, "eng/ml", spec, Resources.parse(resources), user=user)
+    gpus = gpus if isinstance(gpus, dict) else dict.fromkeys(gpus, 1000)
+    size = Resources.parse(resources)
+    return Launch(launch_id, "framework-1", "tests", 60.0, "eng/ml", spec, size, user=user, gpus=gpus)
 
 
 def gate(path):

@@ -15,17 +15,19 @@ from evenhand.agent.core import (
     StartProcess,
     Stop,
 )
-from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Resources, TaskReason, TaskState, TaskUpdate
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Gpu, Resources, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import Forget, KillLaunch, Leave, Register, Registered, Stopping
 from evenhand.model.events import Closed
 from tests.agent.stand_in import launch_of
 
-SPEC = AgentSpec("agent", Resources.parse("cpus:4;gpus:2;gpus(ml):1;ports:[10-19];ports(ml):[20-29]"))
+SPEC = AgentSpec(
+    "agent", Resources.parse("cpus:4;gpus:2;gpus(ml):1;ports:[10-19];ports(ml):[20-29]"), gpus=[*map(Gpu, "538")]
+)
 BROKEN = Closed(EvenhandError(ErrorCode.UNAVAILABLE, "the stream broke"))
 
 
 def new_core():
-    return AgentCore(SPEC, ["5", "3", "8"], durable=False)
+    return AgentCore(SPEC, durable=False)
 
 
 @pytest.fixture
@@ -48,12 +50,12 @@ def ended(launch_id):
 
 
 def test_gpus_are_exclusive_until_the_tree_is_gone(core):
-    first, second = feed(core, launch_of("a", resources="gpus:1;gpus(ml):1"), launch_of("b", resources="gpus:1"))
-    assert (first.gpu_devices, second.gpu_devices) == (("5", "3"), ("8",))
-    *_, refusal = feed(core, kill("a", 1), launch_of("c", resources="gpus:1"))
+    launches = launch_of("a", resources="gpus:1;gpus(ml):1", gpus="53"), launch_of("b", resources="gpus:1", gpus="8")
+    assert feed(core, *launches) == [*map(StartProcess, launches)]
+    *_, refusal = feed(core, kill("a", 1), launch_of("c", resources="gpus:1", gpus="3"))
     assert (refusal.state, refusal.reason) == (TaskState.DROPPED, TaskReason.DOES_NOT_FIT)
-    *_, start = feed(core, ended("b"), ended("a"), launch_of("d", resources="gpus:3"))
-    assert start.gpu_devices == ("5", "3", "8")
+    *_, start = feed(core, ended("b"), ended("a"), launch_of("d", resources="gpus:3", gpus="538"))
+    assert list(start.launch.gpus) == ["5", "3", "8"]
 
 
 @pytest.mark.parametrize(("ports", "named"), [("[19-21]", "[20-21]"), ("[80]", "[80-80]")])
@@ -107,7 +109,7 @@ def test_only_an_ended_task_is_forgotten(core):
 
 
 def test_register_is_a_snapshot(core):
-    assert feed(core, launch_of("a"), BROKEN, ProcessStarted("a")) == [StartProcess(launch_of("a"), ())]
+    assert feed(core, launch_of("a"), BROKEN, ProcessStarted("a")) == [StartProcess(launch_of("a"))]
     register, ending = feed(core, Connected(), ended("a"))
     assert [update.sequence for update in [*register.tasks[0].updates, ending]] == [1, 2]
 
@@ -143,7 +145,11 @@ def test_under_any_order_of_events_nothing_is_shared_repeated_or_skipped(steps):
         if step in ("start", "end") and name not in live:
             continue
         event = {
-            "launch": launch_of(name, resources=f"gpus:{number % 3};ports:[{10 + number % 4}]"),
+            "launch": launch_of(
+                name,
+                resources=f"gpus:{number % 3};ports:[{10 + number % 4}]",
+                gpus="538538"[number // 2 :][: number % 3],
+            ),
             "start": ProcessStarted(name),
             "end": ended(name),
             "kill": kill(name, 1),
@@ -157,7 +163,7 @@ def test_under_any_order_of_events_nothing_is_shared_repeated_or_skipped(steps):
             if isinstance(effect, StartProcess):
                 assert name not in started
                 started.add(name)
-                live[name] = [*effect.gpu_devices, *effect.launch.resources.ports]
+                live[name] = [*effect.launch.gpus, *effect.launch.resources.ports]
             elif isinstance(effect, Register):
                 heard = {task.launch.launch_id: list(task.updates) for task in effect.tasks}
                 assert live.keys() <= heard.keys()

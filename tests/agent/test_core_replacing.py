@@ -29,7 +29,8 @@ NO_USER = StartFailed("no such user", 126)
 
 
 def successor(launch_id, old, resources=HOLDING, **task):
-    return launch_of(launch_id, resources=resources, replaces=old, env={"NAME": launch_id}, **task)
+    gpus = "358"[: int(Resources.parse(resources).amount("gpus"))]
+    return launch_of(launch_id, resources=resources, gpus=gpus, replaces=old, env={"NAME": launch_id}, **task)
 
 
 def killed(launch_id):
@@ -53,7 +54,8 @@ def told(effects):
 def machine():
     """It runs `a`, on the second of its two GPUs."""
     machine = Machine()
-    machine.feed(launch_of("first", resources="gpus:1"), launch_of("a", resources=HOLDING, grace_seconds=7))
+    machine.feed(launch_of("first", resources="gpus:1", gpus="5"))
+    machine.feed(launch_of("a", resources=HOLDING, gpus="3", grace_seconds=7))
     machine.feed(ProcessStarted("a"), killed("first"), Forget("first"))
     return machine
 
@@ -63,13 +65,14 @@ def test_the_new_task_starts_on_the_old_ones_gpu_once_that_is_gone(machine):
     assert (killing.reason, kill) == (TaskReason.REPLACED, KillProcess("a", 7))
     ending, start = machine.feed(killed("a"))
     assert (ending.state, ending.reason) == (TaskState.KILLED, TaskReason.REPLACED)
-    assert start == StartProcess(successor("b", "a"), ("3",))
+    assert start == StartProcess(successor("b", "a"))
     assert told(machine.feed(launch_of("c", resources="ports:[10]"))) == ["c dropped/does_not_fit"]
 
 
 def test_growth_is_held_at_once_and_the_surplus_until_the_old_task_is_gone(machine):
     machine.feed(successor("b", "a", "gpus:2;ports:[11]"))
-    others = [launch_of(f"n{n}", resources=each) for n, each in enumerate(["gpus:1", "ports:[10]", "ports:[11]"])]
+    others = [launch_of(f"n{port}", resources=f"ports:[{port}]") for port in (10, 11)]
+    others.append(launch_of("n", resources="gpus:1", gpus="5"))
     assert [effect.state for effect in machine.feed(*others)] == [TaskState.DROPPED] * 3
     assert told(machine.feed(killed("a"), launch_of("c", resources="ports:[10]")))[1:] == ["start b", "start c"]
 
@@ -86,7 +89,7 @@ def test_growth_is_held_at_once_and_the_surplus_until_the_old_task_is_gone(machi
 )
 def test_a_refusal_kills_nothing_and_frees_nothing(machine, event, expected):
     assert told(machine.feed(event)) == [f"b {expected}"]
-    assert told(machine.feed(launch_of("c", resources=HOLDING))) == ["c dropped/does_not_fit"]
+    assert told(machine.feed(launch_of("c", resources=HOLDING, gpus="3"))) == ["c dropped/does_not_fit"]
 
 
 @pytest.mark.parametrize("old", ["a", "first", "unknown", "b"])
@@ -103,7 +106,9 @@ def test_an_earlier_kill_keeps_its_reason_and_grace(machine):
 def test_a_waiting_task_is_killed_at_once_and_gives_back_only_its_growth(machine):
     machine.feed(successor("b", "a", "gpus:2;ports:[10-11]"))
     assert told(machine.feed(KillLaunch("b", 5, TaskReason.KILLED_BY_FRAMEWORK))) == ["b killed/killed_by_framework"]
-    effects = machine.feed(launch_of("c", resources="ports:[10]"), launch_of("d", resources="gpus:1;ports:[11]"))
+    effects = machine.feed(
+        launch_of("c", resources="ports:[10]"), launch_of("d", resources="gpus:1;ports:[11]", gpus="5")
+    )
     assert told(effects + machine.feed(killed("a"))) == ["c dropped/does_not_fit", "start d", "a killed/replaced"]
 
 
@@ -115,7 +120,7 @@ def test_of_a_chain_only_the_last_starts_and_it_is_reported_as_replacing_the_fir
     *_, register = machine.restart()
     assert [(task.launch.task.replaces, task.launch.task.env) for task in register.tasks] == [("", {}), ("a", {})]
     _, start = machine.feed(killed("a"))
-    assert (start.launch.task.env, start.gpu_devices) == ({"NAME": "d"}, ("3",))
+    assert (start.launch.task.env, start.launch.gpus) == ({"NAME": "d"}, {"3": 1000})
 
 
 def test_replacing_a_launch_that_was_just_refused_replaces_the_task_that_it_left_running(machine):

@@ -23,7 +23,7 @@ from evenhand.agent.core import (
     StoreEffect,
     StoreTerm,
 )
-from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Resources, TaskReason, TaskState, TaskUpdate
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Gpu, Resources, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import Confirm, Forget, KillLaunch, Register, Registered
 from evenhand.model.events import Closed
 from evenhand.model.terms import Term
@@ -41,7 +41,7 @@ class Machine:
         self.restart()
 
     def restart(self, spec=SPEC, gpu_devices=("5", "3"), now=0.0):
-        self.core = AgentCore(spec, gpu_devices, key="secret", stored=self.stored)
+        self.core = AgentCore(replace(spec, gpus=[*map(Gpu, gpu_devices)]), key="secret", stored=self.stored)
         return self.feed(Resume(), Connected(), Registered(TERM), now=now)
 
     def feed(self, *events, now=0.0):
@@ -79,17 +79,19 @@ def test_a_kill_survives_with_its_reason_and_earliest_deadline(machine):
 
 
 def test_gpus_and_ports_stay_held(machine):
-    machine.feed(launch_of("a", resources="gpus:1;ports:[10]"))
+    machine.feed(launch_of("a", resources="gpus:1;ports:[10]", gpus="5"))
     machine.restart()
-    refusal, start = machine.feed(launch_of("b", resources="ports:[10]"), launch_of("c", resources="gpus:1"))
-    assert (refusal.state, start.gpu_devices) == (TaskState.DROPPED, ("3",))
+    refusals = machine.feed(launch_of("b", resources="ports:[10]"), launch_of("c", resources="gpus:1", gpus="5"))
+    assert [refusal.state for refusal in refusals] == [TaskState.DROPPED] * 2
+    free = launch_of("d", resources="gpus:1", gpus="3")
+    assert machine.feed(free) == [StartProcess(free)]
 
 
 def test_what_was_taken_away_does_not_return_with_a_lost_task(machine):
-    machine.feed(launch_of("a", resources="gpus:1;ports:[10]"))
+    machine.feed(launch_of("a", resources="gpus:1;ports:[10]", gpus="5"))
     machine.restart(AgentSpec("agent", Resources.parse("gpus:1")), ["3"])
     machine.feed(ProcessEnded("a", MachineRestarted()))
-    refusals = machine.feed(launch_of("b", resources="ports:[10]"), launch_of("c", resources="gpus:2"))
+    refusals = machine.feed(launch_of("b", resources="ports:[10]"), launch_of("c", resources="gpus:1", gpus="5"))
     assert [refusal.state for refusal in refusals] == [TaskState.DROPPED] * 2
 
 

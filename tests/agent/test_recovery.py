@@ -149,7 +149,7 @@ async def test_a_stranger_with_the_supervisors_id_is_spared(
 ):
     agent = start_agent(isolation="none")
     await agent.wait_registered()
-    master.send(launch_of("a", BOTH, resources="gpus:1"))
+    master.send(launch_of("a", BOTH, resources="gpus:1", gpus="4"))
     tree = await master.processes("a", 2)
     status = tmp_path / "work/tasks/a/status"
 
@@ -173,15 +173,15 @@ async def test_a_stranger_with_the_supervisors_id_is_spared(
 
 
 async def test_attributes_and_resources_may_be_added_and_gpus_stay_assigned(master, agent, restart):
-    master.send(launch_of("a", WAITER, resources="gpus:1"))
+    master.send(launch_of("a", WAITER, resources="gpus:1", gpus="4"))
     [process] = await master.processes("a", 1)
     await restart(agent, resources=f"{RESOURCES};licences:3", attributes={"rack": "b"}, gpu_devices=["4", "7", "9"])
-    await master.run("b", "echo $CUDA_VISIBLE_DEVICES", resources="gpus:2")
+    await master.run("b", "echo $CUDA_VISIBLE_DEVICES", resources="gpus:2", gpus="79")
     assert await master.output("b") == "7,9\n" and is_alive(process)
 
 
 async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent, start_agent, tmp_path):
-    master.send(launch_of("a", WAITER, resources="cpus:3;gpus:1;ports:[2000]"))
+    master.send(launch_of("a", WAITER, resources="cpus:3;gpus:1;ports:[2000]", gpus="4"))
     [process] = await master.processes("a", 1)
     await eventually(lambda: master.updates("a"))
     agent.stop(keep_tasks=True)
@@ -201,7 +201,7 @@ async def test_a_refused_restart_kills_nothing_and_changes_nothing(master, agent
         check_refused(f"ran on agent '{agent.spec.id}': keep that id", agent_id="another")
         for name, old, new, cause in [
             ("records/a", b"version 4", b"version 5", "newer"),
-            ("records/a", b'"4"', b'"7"', "damaged"),
+            ("records/a", b'"boot"', b'"boat"', "damaged"),
             ("records/a", b"\n", b"\0", "damaged"),
             ("tasks/a/status", b"version 3", b"version 4", "newer"),
             ("tasks/a/status", b"version 3", b"version 1", "older than the first release"),

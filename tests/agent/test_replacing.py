@@ -20,7 +20,7 @@ def slow_to_die(master, tmp_path):
 
     async def start():
         child = f"trap '' TERM; echo $$; {gate(tmp_path / 'go')}".replace("$", r"\$")
-        master.send(launch_of("a", f'echo $PPID; sh -c "{child}" & wait', HOLDING, grace_seconds=FOREVER))
+        master.send(launch_of("a", f'echo $PPID; sh -c "{child}" & wait', HOLDING, gpus="4", grace_seconds=FOREVER))
         return await master.processes("a", 2)
 
     return start
@@ -34,9 +34,9 @@ async def test_the_new_task_and_its_followers_wait_until_the_old_tree_is_gone(ma
     _, child = await slow_to_die()
     command = f"kill -0 {child.pid} || echo $PORT0 $CUDA_VISIBLE_DEVICES"
     followers = [master.query(name, wait_seconds=FOREVER) for name in "bc"]
-    master.send(launch_of("b", "echo never", HOLDING, replaces="a"), followers[0])
+    master.send(launch_of("b", "echo never", HOLDING, gpus="4", replaces="a"), followers[0])
     await being_killed(master)
-    master.send(launch_of("c", command, HOLDING, replaces="b"), followers[1])
+    master.send(launch_of("c", command, HOLDING, gpus="4", replaces="b"), followers[1])
     assert (await master.ending("b")).reason is TaskReason.REPLACED
     assert (await master.answer(followers[0])).complete
     assert not (await master.read("c")).complete and not master.history("c")
@@ -47,7 +47,7 @@ async def test_the_new_task_and_its_followers_wait_until_the_old_tree_is_gone(ma
 
 @needs_root
 async def test_what_can_be_refused_up_front_kills_nothing(master, agent, tmp_path):
-    master.send(launch_of("a", WAITER, HOLDING))
+    master.send(launch_of("a", WAITER, HOLDING, gpus="4"))
     [process] = await master.processes("a", 1)
     (tmp_path / "closed").mkdir(0o700)
     for name, options, cause in [
@@ -55,11 +55,13 @@ async def test_what_can_be_refused_up_front_kills_nothing(master, agent, tmp_pat
         ("c", {"cwd": "/no/such/folder"}, "working folder '/no/such/folder': No such file"),
         ("d", {"cwd": str(tmp_path / "closed"), "user": "nobody"}, "Permission denied"),
     ]:
-        ending = await master.run(name, "true", resources=HOLDING, replaces="a", **options)
+        ending = await master.run(name, "true", resources=HOLDING, gpus="4", replaces="a", **options)
         reason = TaskReason.START_FAILED if "cwd" in options else TaskReason.USER_REFUSED
         assert ending.reason is reason and cause in ending.message
     assert is_alive(process) and [update.state for update in master.history("a")] == [TaskState.RUNNING]
-    assert (await master.run("e", "true", resources=HOLDING, replaces="a", cwd="/", user="nobody")).exit_code == 0
+    assert (
+        await master.run("e", "true", resources=HOLDING, gpus="4", replaces="a", cwd="/", user="nobody")
+    ).exit_code == 0
 
 
 async def test_slow_preflight_holds_up_only_orders_about_its_tasks_and_has_an_end(master, agent, monkeypatch):
@@ -91,7 +93,7 @@ async def test_a_waiting_task_outlasts_a_restart_with_its_environment(
 ):
     supervisor, _ = await slow_to_die()
     command = f"echo $SECRET >> {tmp_path}/ran; {WAITER}"
-    master.send(launch_of("b", command, HOLDING, replaces="a", env={"SECRET": "kept"}))
+    master.send(launch_of("b", command, HOLDING, gpus="4", replaces="a", env={"SECRET": "kept"}))
     await being_killed(master)
 
     async def end_the_old_task():

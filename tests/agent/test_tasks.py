@@ -124,7 +124,9 @@ async def test_the_environment_is_clean_and_a_task_cannot_change_who_it_is(maste
     monkeypatch.setenv("CLOUD_SECRET", "hush")
     monkeypatch.setenv("LC_TIME", "C")
     given = {"HOME": "/elsewhere", "EVENHAND_ROLE": "boss", "CUDA_VISIBLE_DEVICES": "0,1", "PORT": "1"}
-    found = await environment_of(master, "a", env=given, resources="cpus(eng):1;gpus(eng):1;ports:[2000-2001]")
+    found = await environment_of(
+        master, "a", env=given, resources="cpus(eng):1;gpus(eng):1;ports:[2000-2001]", gpus="4"
+    )
     expected = {
         "HOME": "/elsewhere",
         "LC_TIME": "C",

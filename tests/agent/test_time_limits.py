@@ -111,8 +111,8 @@ async def test_a_replacing_launch_remembers_its_wait_across_a_restart(master, ag
 def machine():
     """At the time 100, `b` with a limit of 30 s has begun to wait for `a`."""
     machine = Machine()
-    machine.feed(launch_of("a", resources="gpus:2"), ProcessStarted("a"))
-    machine.feed(launch_of("b", resources="gpus:2", replaces="a", time_limit_seconds=30), now=100)
+    machine.feed(launch_of("a", resources="gpus:2", gpus="53"), ProcessStarted("a"))
+    machine.feed(launch_of("b", resources="gpus:2", gpus="53", replaces="a", time_limit_seconds=30), now=100)
     return machine
 
 
@@ -127,8 +127,8 @@ def test_a_replacing_launch_that_has_no_time_left_fails_without_starting(machine
     _, ending = machine.feed(ProcessEnded("a", Exited(signal=15, killed=True)), now=130)
     assert (ending.launch_id, ending.state, ending.reason) == ("b", *OUT_OF_TIME)
     assert ending.message == "passed its time limit of 30s while it waited for the task that it replaces to end"
-    assert machine.feed(launch_of("c", resources="gpus:2")) == [
-        StartProcess(launch_of("c", resources="gpus:2"), ("5", "3"))
+    assert machine.feed(launch_of("c", resources="gpus:2", gpus="53")) == [
+        StartProcess(launch_of("c", resources="gpus:2", gpus="53"))
     ]
 
 

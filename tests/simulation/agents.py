@@ -78,7 +78,7 @@ class AgentNode:
 
     def _start(self):
         disk = Stored(self._disk.term, dict(self._disk.tasks), list(self._disk.forgotten))
-        self._core = core = AgentCore(self.spec, [], key=f"key of {self.spec.id}", stored=disk)
+        self._core = core = AgentCore(self.spec, key=f"key of {self.spec.id}", stored=disk)
         self._handle(core, Resume())
         self._check_up()
         self._dial(core)
