@@ -24,6 +24,9 @@ class FitIndex:
         self._rows: list[list[Vector]] = []
         self._groups: dict[Vector, AgentSet] = {}
 
+    def __bool__(self) -> bool:
+        return bool(self._groups)
+
     def add(self, slot: int, vector: Vector) -> None:
         group = self._groups.get(vector)
         if group is None:

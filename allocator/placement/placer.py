@@ -4,17 +4,14 @@ import enum
 import functools
 from collections.abc import Callable, Iterable, Iterator
 
-from evenhand.allocator.placement.agent_sets import ANYWHERE, AgentSet, Scope
-from evenhand.allocator.placement.fit_index import Pick
+from evenhand.allocator.placement.agent_sets import ANYWHERE, Scope
 from evenhand.allocator.placement.gangs import GangPlacer
+from evenhand.allocator.placement.gpu_mix import GpuMix
+from evenhand.allocator.placement.packing import Packer
 from evenhand.allocator.placement.pool import Pool, meets
 from evenhand.allocator.placement.reach import Reach
 from evenhand.allocator.resources.bundles import Bundle, Codec, Need
 from evenhand.allocator.resources.vectors import (
-    CPU_SHIFT,
-    GPU_SHIFT,
-    LANE_MASK,
-    MEM_SHIFT,
     Vector,
     excess,
     fits,
@@ -24,10 +21,10 @@ from evenhand.allocator.resources.vectors import (
 )
 from evenhand.allocator.state.quota import Quota, member_room
 from evenhand.allocator.state.records import Agent, Entry, Places, Role, Room, ShapeClass
+from evenhand.model.gpus import WHOLE_GPU
 
 # Up to this many agents that pass an entry's constraints are compared directly, without the index.
 _FEW_AGENTS = 32
-_TRIES_TO_SPARE_GPUS = 4
 # Once a client has this many units on offer, a grant is that fraction of them rather than one. Otherwise a
 # request for endless specks would take a billion grants to catch up with the others, who would wait for it.
 _GRANTS_PER_DOUBLING = 1024
@@ -47,12 +44,13 @@ Placement = tuple[Agent, Bundle, int]
 
 
 class Placer:
-    def __init__(self, codec: Codec, pool: Pool, quota: Quota, reach: Reach) -> None:
+    def __init__(self, codec: Codec, pool: Pool, quota: Quota, reach: Reach, mix: GpuMix) -> None:
         self._reach = reach
         self._codec = codec
         self._pool = pool
         self._quota = quota
         self.gangs = GangPlacer(codec, pool)
+        self.packer = Packer(pool, mix)
 
     def place(self, entry: Entry, first_pass: bool) -> Placement | Room | Blocker:
         """The agent, the resources, and how many units of the entry's shape they are (0 without); or a gang's room."""
@@ -85,7 +83,7 @@ class Placer:
         agent = self._best_reserved_fit(entry, need, allowance) if self._pool.free_reservations else None
         if agent is None and (allowance is None or fits(need.vector, allowance)):
             agent = self.best_unreserved_fit(entry, need, entry.scope)
-            agent = self._sparing_gpus(entry, need, agent) if agent and agent.has_gpus else agent
+            agent = self._best_packed(entry, agent) if agent and agent.has_gpus else agent
         return self.fit_in(entry, {agent: 1}, preemptible) if agent else None
 
     def fit_in(self, entry: Entry, places: Places, preemptible: bool) -> Room | None:
@@ -103,6 +101,8 @@ class Placer:
     def draw(self, entry: Entry, agent: Agent, tasks: int = 1, source: Bundle | None = None) -> Bundle | None:
         """What so many tasks of a shaped entry would take of what is free on the agent, or of `source`."""
         usable = entry.usable(agent, source or agent.free)
+        if 0 < entry.need.gpus < WHOLE_GPU and tasks == 1 and not usable.reserved:
+            usable = self.packer.on_best_device(usable, entry.need.gpus)
         return self._codec.draw(usable, entry.need.times(tasks), entry.client.role.lineage)
 
     def _may_be_allowed(self, entry: Entry, preemptible: bool) -> bool:
@@ -130,7 +130,7 @@ class Placer:
         """Like `could_ever_run_on`, for all of a unit on the agents in service."""
         pool, scope = self._pool, self.widest_scope(entry)
         if entry.is_gang:
-            return self.gangs.could_ever_take(entry, self._agents_in(pool.active, scope))
+            return self.gangs.could_ever_take(entry, self._pool.agents_in(pool.active, scope))
         return self._any_agent(entry, scope, lambda agent: agent.active and self.could_ever_run_on(entry, agent))
 
     def widest_scope(self, entry: Entry) -> Scope:
@@ -228,11 +228,11 @@ class Placer:
         """It may leave out those that are too small for a task."""
         pool, need = self._pool, entry.need
         if entry.selector is not None and entry.selector.passing <= _FEW_AGENTS:
-            return any(map(passes, self._agents_in(entry.selector.agents, scope)))
+            return any(map(passes, self._pool.agents_in(entry.selector.agents, scope)))
         having = scope if need.is_plain else Scope(scope.within, reach=pool.with_members(need.named.members))
         if (
             pool.by_total.find(
-                need.vector, self._first_that(lambda each: scope.admits(each.slot) and passes(each), having)
+                need.vector, self._pool.first_that(lambda each: scope.admits(each.slot) and passes(each), having)
             )
             is not None
         ):
@@ -247,7 +247,7 @@ class Placer:
         if (known := pool.known_candidates(selector, need.vector)) is not None:
             return _tightest_of(entry, need, [agent for agent in known if scope.admits(agent.slot)]) if known else None
         if selector.passing <= _FEW_AGENTS:
-            agent = _tightest_of(entry, need, self._agents_in(selector.agents, scope))
+            agent = _tightest_of(entry, need, self._pool.agents_in(selector.agents, scope))
         else:
             agent = self._tightest(entry, need, scope)
         is_narrowed = scope.hidden or scope.withheld or scope.reach is not None or entry.avoided or selector.barred
@@ -259,21 +259,17 @@ class Placer:
         if need.is_plain and not entry.is_picky:
             return self._pool.best_fit(need.vector, scope.first)
         return self._pool.best_fit(
-            need.vector, self._first_that(functools.partial(_has_unreserved, entry, need), scope)
+            need.vector, self._pool.first_that(functools.partial(_has_unreserved, entry, need), scope)
         )
 
-    def _sparing_gpus(self, entry: Entry, need: Need, tightest: Agent) -> Agent:
-        """A roomier agent, if that keeps the grant from stranding GPUs."""
-        agent: Agent | None = tightest
-        for _ in range(_TRIES_TO_SPARE_GPUS):
-            if agent is None:
-                break
-            ample = _with_room_for_other_gpus(agent, need.vector)
-            if fits(ample, agent.free.vector):
-                return agent
-            larger = Need(need.named + Bundle(ample - need.vector), need.ports)
-            agent = self.best_unreserved_fit(entry, larger, entry.scope)
-        return tightest
+    def _best_packed(self, entry: Entry, tightest: Agent) -> Agent:
+        need = entry.need
+
+        def search(vector: Vector) -> Agent | None:
+            larger = Need(Bundle(need.named.vector + vector - need.vector, need.named.members), need.ports)
+            return self.best_unreserved_fit(entry, larger, entry.scope)
+
+        return self.packer.best_agent(entry, tightest, search, functools.partial(_has_unreserved, entry, need))
 
     def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Room | Blocker:
         shape_class, need = entry.shape_class, entry.shape_class.need
@@ -300,7 +296,7 @@ class Placer:
             self.has_room(shape_class)  # Spares the other entries of this shape the search, if it fits nowhere.
             return _ROOM_OR_QUOTA if reservations and allowance is not None else Blocker.ROOM
         if agent.has_gpus:
-            agent = self._sparing_gpus(entry, need, agent)
+            agent = self._best_packed(entry, agent)
         return self._cut_units(entry, need, agent, allowance)
 
     def _best_reserved_fit(self, entry: Entry, need: Need, allowance: Vector | None) -> Agent | None:
@@ -375,9 +371,9 @@ class Placer:
         if pool.free_reservations:
             yield from pool.reserved_for(entry.client.role.lineage, entry.scope, pool.free_reservations)
         if affordable:
-            yield from self._agents_in(pool.offerable, entry.scope)
+            yield from self._pool.agents_in(pool.offerable, entry.scope)
             if entry.shape_class.takes_scraps:
-                yield from self._agents_in(pool.scraps, entry.scope)
+                yield from self._pool.agents_in(pool.scraps, entry.scope)
 
     def _classic_offer(self, entry: Entry, agent: Agent, allowance: Vector | None) -> Bundle | None:
         """Everything that the entry may have on the agent, unless that is too little or filtered."""
@@ -395,12 +391,6 @@ class Placer:
             return bundle
         self._pool.hide(agent, entry, allowance if is_cut else None)
         return None
-
-    def _first_that(self, passes: Callable[[Agent], bool], scope: Scope) -> Pick:
-        return lambda group: next((agent.slot for agent in self._agents_in(group, scope) if passes(agent)), None)
-
-    def _agents_in(self, agents: AgentSet, scope: Scope) -> Iterator[Agent]:
-        return map(self._pool.by_slot.__getitem__, scope.each(agents))
 
 
 def only_amounts_matter(need: Need, agent: Agent) -> bool:
@@ -438,17 +428,3 @@ def _tightest_of(entry: Entry, need: Need, agents: Iterable[Agent]) -> Agent | N
 
 def _tightness(agent: Agent) -> tuple[bool, Vector, int]:
     return agent.has_gpus, agent.free.total, agent.slot
-
-
-def _with_room_for_other_gpus(agent: Agent, need: Vector) -> Vector:
-    """`need`, and for each GPU that it would leave free, half of a GPU's part of the agent's CPUs and memory.
-
-    A resource of which the grant takes no more than that for its own GPUs is left out, since it makes nothing worse.
-    """
-    total, own = agent.total.vector, need >> GPU_SHIFT & LANE_MASK
-    left, halves = (agent.free.vector >> GPU_SHIFT & LANE_MASK) - own, 2 * (total >> GPU_SHIFT & LANE_MASK)
-    for shift in (CPU_SHIFT, MEM_SHIFT) if left > 0 else ():
-        whole = total >> shift & LANE_MASK
-        if (need >> shift & LANE_MASK) * halves > whole * own:
-            need += whole * left // halves << shift
-    return need

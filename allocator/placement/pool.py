@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import heapq
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from evenhand.allocator.placement.agent_sets import AgentSet, Scope
@@ -11,8 +11,8 @@ from evenhand.allocator.placement.fit_index import FitIndex, Pick
 from evenhand.allocator.placement.misses import Misses
 from evenhand.allocator.placement.selectors import Selector, Selectors
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
-from evenhand.allocator.resources.devices import Mask
-from evenhand.allocator.resources.vectors import Vector, fits, gpus_in, lane_max
+from evenhand.allocator.resources.devices import Mask, parts_in
+from evenhand.allocator.resources.vectors import WITHOUT_GPUS, Vector, fits, gpus_in, lane_max
 from evenhand.allocator.state.records import Agent, Entry
 from evenhand.model.agents import AgentSpec
 from evenhand.model.resources import Resources
@@ -49,6 +49,8 @@ class Pool:
         self.grown: dict[Agent, None] = {}
         # Agents without GPUs, then those with. Classic offers need no index, so it is updated only when read.
         self._by_free = (FitIndex(), FitIndex())
+        # By what is free of a shared GPU: the agents that have such a one, by their other resources.
+        self.by_free_part: dict[int, FitIndex] = {}
         self._unindexed: dict[Agent, None] = {}
         self.misses = Misses()
         self.by_total = FitIndex()
@@ -185,6 +187,12 @@ class Pool:
                 return self.by_slot[slot]
         return None
 
+    def agents_in(self, agents: AgentSet, scope: Scope) -> Iterator[Agent]:
+        return map(self.by_slot.__getitem__, scope.each(agents))
+
+    def first_that(self, passes: Callable[[Agent], bool], scope: Scope) -> Pick:
+        return lambda group: next((agent.slot for agent in self.agents_in(group, scope) if passes(agent)), None)
+
     def known_candidates(self, selector: Selector, need: Vector) -> list[Agent] | None:
         if self._unindexed:
             self.update_index()
@@ -225,6 +233,8 @@ class Pool:
 
     def _reindex(self, agent: Agent) -> None:
         vector = agent.free.for_one_task if agent.active else 0
+        if agent.has_gpus:
+            self._reindex_parts(agent, vector)
         if vector != agent.indexed_as:
             index = self._by_free[agent.has_gpus]
             if agent.indexed_as:
@@ -234,6 +244,19 @@ class Pool:
                 if not fits(vector, agent.indexed_as):
                     self.misses.note_gain(agent.slot)
             agent.indexed_as = vector
+
+    def _reindex_parts(self, agent: Agent, vector: Vector) -> None:
+        old, new = agent.indexed_as & WITHOUT_GPUS, vector & WITHOUT_GPUS
+        parts = parts_in(agent.free.devices if agent.active else 0)
+        if old == new and parts == agent.indexed_parts:
+            return
+        for part in agent.indexed_parts:
+            self.by_free_part[part].remove(agent.slot, old)
+            if not self.by_free_part[part]:
+                del self.by_free_part[part]
+        for part in parts:
+            self.by_free_part.setdefault(part, FitIndex()).add(agent.slot, new)
+        agent.indexed_parts = parts
 
     def _unhide_everyone(self, agent: Agent) -> None:
         for entry in agent.hiders or ():

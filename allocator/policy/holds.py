@@ -375,8 +375,8 @@ def room_to_keep(ledger: Ledger, slot: HoldSlot, *, borrows: bool) -> Room:
         short = excess(need.vector * tasks, coming[agent])
         kept = _part_of(ledger, entry, source.cut_to(allowed), short & WITHOUT_GPUS, tasks)
         if need.gpus:
-            gpus = (entry.usable(agent, source).all_devices, sure_gpus[agent], awaited_gpus[agent])
-            wanted = devices.to_keep(*gpus, need.gpu_piece, need.gpus * tasks // need.gpu_piece)
+            there = (entry.usable(agent, source).all_devices, sure_gpus[agent], awaited_gpus[agent])
+            wanted = devices.to_keep(*there, need.gpu_piece, need.gpus * tasks // need.gpu_piece)
             kept += source.within(wanted).gpus_alone().cut_to(allowed)
         room[agent], allowed = kept, None if allowed is None else allowed - kept.vector
     return room

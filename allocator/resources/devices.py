@@ -63,6 +63,12 @@ def largest_task(devices: Devices) -> int:
     return amounts.count(WHOLE_GPU) * WHOLE_GPU or max(amounts, default=0)
 
 
+@functools.lru_cache(maxsize=_CACHED)
+def parts_in(devices: Devices) -> frozenset[int]:
+    """The amounts that are not whole."""
+    return frozenset(amounts_of(devices)) - {0, WHOLE_GPU}
+
+
 def places_for(devices: Devices, size: int) -> int:
     """How many tasks of that size fit."""
     if size >= WHOLE_GPU:

@@ -55,7 +55,7 @@ class DemandBook:
         self._undated: list[Arrival] = []
         # The entries that name GPUs to avoid, and those of them that came since they were last taken.
         self.avoiding: dict[Entry, None] = {}
-        self._newly_avoiding: list[Entry] = []
+        self._newly_avoiding: dict[Entry, None] = {}
 
     def describe(self, framework: Framework, min_offer: MinOffer | None) -> None:
         """Sets its least classic offer, or reads it again after the lanes or the default have changed."""
@@ -141,9 +141,9 @@ class DemandBook:
         entry.client.unfinished_entries += (count > 0) - (entry.count > 0)
         entry.count, entry.arrivals, entry.launched_at = count, arrivals, launched_at
 
-    def take_newly_avoiding(self) -> list[Entry]:
-        new, self._newly_avoiding = self._newly_avoiding, []
-        return [entry for entry in new if entry in self.avoiding]
+    def take_newly_avoiding(self) -> Iterable[Entry]:
+        new, self._newly_avoiding = self._newly_avoiding, {}
+        return new
 
     def date_arrivals(self, now: float) -> None:
         while self._undated:
@@ -298,8 +298,7 @@ class DemandBook:
                 entry.selector = self._pool.selectors.acquire(tuple(demand.constraints))
                 entry.scope.within = entry.selector.agents
             if demand is not None and demand.avoid_gpus:
-                self.avoiding[entry] = None
-                self._newly_avoiding.append(entry)
+                self.avoiding[entry] = self._newly_avoiding[entry] = None
             entry.filters_after = serial
         elif count and not entry.count:
             self._clear_filters(entry)
@@ -336,6 +335,7 @@ class DemandBook:
     def _retire(self, entry: Entry) -> None:
         self._clear_filters(entry)
         self.avoiding.pop(entry, None)
+        self._newly_avoiding.pop(entry, None)
         if entry.selector is not None:
             self._pool.selectors.release(entry.selector)
         shape_class = entry.shape_class

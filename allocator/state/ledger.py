@@ -10,11 +10,12 @@ from evenhand.allocator.fairness.order import Order
 from evenhand.allocator.fairness.shares import Shares
 from evenhand.allocator.fairness.usage import Usage
 from evenhand.allocator.placement.avoidance import Avoidance
+from evenhand.allocator.placement.gpu_mix import GpuMix
 from evenhand.allocator.placement.placer import Blocker, Placer
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.placement.reach import Reach
 from evenhand.allocator.resources.bundles import Bundle, Codec
-from evenhand.allocator.resources.vectors import Vector, excess, fits
+from evenhand.allocator.resources.vectors import Vector, excess, fits, gpus_in
 from evenhand.allocator.state.demand import DemandBook
 from evenhand.allocator.state.quota import Quota, limits_of
 from evenhand.allocator.state.records import (
@@ -52,7 +53,8 @@ class Ledger:
         self.pool = Pool()
         self.quota = Quota(self.codec.lanes)
         self.roles = RoleTree(self.order, self.usage, self.quota)
-        self.placer = Placer(self.codec, self.pool, self.quota, self.reach)
+        self.gpu_mix: GpuMix = original.gpu_mix.frozen() if original else GpuMix()
+        self.placer = Placer(self.codec, self.pool, self.quota, self.reach, self.gpu_mix)
         self.waiting = Waiting(self.order, self.pool, self.quota, self.placer, self.reach)
         self.demand = DemandBook(self.codec, self.pool, self.quota, self.order, self.waiting)
         self._avoidance = Avoidance(self.pool, self.placer)
@@ -253,6 +255,8 @@ class Ledger:
         if gang := task.gang:
             self._gangs[gang.id], gang.tasks[task] = gang, None
         self._count_use(task, 1)
+        if task.agent.has_gpus and gpus_in(task.bundle.total):
+            self.gpu_mix.observe(task.bundle.total)
         if task.preemptible:
             of_role = self.preemptible.setdefault(task.client.role, {})
             # Launches come in order. Tasks that a new master adopts do not.

@@ -49,6 +49,7 @@ class Agent:
     active: bool = False
     shelf: AgentSet | None = None
     indexed_as: Vector = 0
+    indexed_parts: frozenset[int] = frozenset()
     # Classic entries that found nothing here, and need not look again while `free` stays within `ceiling`.
     hiders: set[Entry] | None = None
     ceiling: Bundle = EMPTY

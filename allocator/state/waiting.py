@@ -17,6 +17,9 @@ from evenhand.allocator.resources.vectors import Vector, fits, lane_max
 from evenhand.allocator.state.quota import Quota, room_under, room_under_limit
 from evenhand.allocator.state.records import Client, Entry, Role, ShapeClass, Waitlist
 
+# Of a new entry. Placement also learns from each task that starts, so no mere request can drown out the rest.
+_MOST_TASKS_SEEN = 16
+
 
 class Waiting:
     def __init__(self, order: Order[Client], pool: Pool, quota: Quota, placer: Placer, reach: Reach) -> None:
@@ -51,6 +54,9 @@ class Waiting:
                 self._fitting_no_agent[entry] = None
                 return
             entry.may_fit = True
+            if (need := entry.shape_class.need) and need.gpus:
+                tasks = int(min(entry.count * entry.size, _MOST_TASKS_SEEN))
+                self._placer.packer.mix.observe(need.vector, tasks)
         if not entry.is_awake:
             entry.is_awake = True
             heapq.heappush(client.awake, position)

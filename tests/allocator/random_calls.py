@@ -212,6 +212,7 @@ class RandomCalls:
             self.spent_offers += grants
             if isinstance(result, EvenhandError):
                 continue
+            result = result.resources
             assert holds(result, task.resources, task.ports) and offered.contains(result - old)
             assert quantities(result) == quantities(task.resources) + Counter(ports=task.ports * 1000)
             assert Counter((result - old).flattened().scalars) == Counter((task.resources - old.flattened()).scalars)
