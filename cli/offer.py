@@ -8,13 +8,13 @@ from evenhand.cli.calling import call_master
 from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
-from evenhand.cli.output.text import short_amounts
+from evenhand.cli.output.text import short_amounts, short_gpus
 from evenhand.model import OfferStatus
 from evenhand.model.phrases import duration
 
 app = typer.Typer(name="offer", help="See which framework holds which offer.")
 
-_HEADERS = ("ID", "FRAMEWORK", "ROLE", "AGENT", "AGE", "RESOURCES")
+_HEADERS = ("ID", "FRAMEWORK", "ROLE", "AGENT", "GPUS", "AGE", "RESOURCES")
 
 
 @app.command("list")
@@ -24,7 +24,7 @@ def list_offers(as_json: JsonFlag = False, master: MasterFlag = None) -> None:
     if as_json:
         print_json(offers)
     else:
-        print_table(_HEADERS, map(_row, offers), right=("AGE",), whole=("ID",))
+        print_table(_HEADERS, map(_row, offers), right=("AGE",), whole=("ID",), optional=("GPUS",))
 
 
 def _row(status: OfferStatus) -> list[str]:
@@ -35,4 +35,4 @@ def _row(status: OfferStatus) -> list[str]:
         tasks = sum(place.tasks for place in offer.gang)
         agents += f"+{len(offer.gang) - 1}"
         amounts = {name: amount // offer.gang[0].tasks * tasks for name, amount in amounts.items()}
-    return [offer.id, status.framework_name, offer.role, agents, age, short_amounts(amounts)]
+    return [offer.id, status.framework_name, offer.role, agents, short_gpus(offer.gpus), age, short_amounts(amounts)]

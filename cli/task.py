@@ -12,7 +12,7 @@ from evenhand.cli.output.csv_output import check_one_format, print_tasks_csv
 from evenhand.cli.output.json_output import print_json
 from evenhand.cli.output.tables import print_table
 from evenhand.cli.output.task_logs import StderrFlag, print_log, read_whole
-from evenhand.cli.output.text import ABSENT, say
+from evenhand.cli.output.text import ABSENT, say, short_gpus
 from evenhand.model import LogStream, TaskReason, TaskState, TaskStatus, TaskUpdate
 from evenhand.model.checks import check_seconds
 from evenhand.model.durations import format_duration, parse_duration
@@ -25,7 +25,7 @@ TaskName = Annotated[
 ]
 
 _HEADERS = (
-    *("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "STATE"),
+    *("LAUNCH", "TASK", "FRAMEWORK", "OWNER", "ROLE", "AGENT", "GPUS", "STATE"),
     *("GANG", "PREEMPTIBLE", "AGE", "LIMIT", "COMMAND"),
 )
 
@@ -59,7 +59,7 @@ def list_tasks(
             map(_row, tasks),
             right=("AGE", "LIMIT"),
             whole=("LAUNCH", "STATE", "GANG"),
-            optional=("GANG", "PREEMPTIBLE", "LIMIT"),
+            optional=("GPUS", "GANG", "PREEMPTIBLE", "LIMIT"),
             clip_last=True,
         )
 
@@ -106,6 +106,7 @@ def _row(task: TaskStatus) -> list[str]:
         task.owner,
         task.role,
         update.agent_id,
+        short_gpus(task.gpus),
         _state(update),
         task.gang.gang_id if task.gang else ABSENT,
         "yes" if task.preemptible else ABSENT,

@@ -130,13 +130,25 @@ class Operator:
         pages = await self._pages("ListAgents", pb.ListAgentsRequest)
         return [codec.read(AgentStatus, agent) for page in pages for agent in page.agents]
 
-    async def drain_agent(self, agent: str, *, deadline_seconds: float | None = None) -> AgentStatus:
-        """Stops the agent's offers, and kills what still runs at the deadline (by default after 600 s)."""
-        reply = await self._change("DrainAgent", pb.DrainAgentRequest, agent=agent, deadline_seconds=deadline_seconds)
+    async def drain_agent(self, agent: str, *, deadline_seconds: float | None = None, reason: str = "") -> AgentStatus:
+        """Stops the agent's offers. Its tasks go on until they end, or are killed at the deadline if there is one."""
+        reply = await self._change(
+            "DrainAgent", pb.DrainAgentRequest, agent=agent, deadline_seconds=deadline_seconds, reason=reason
+        )
         return codec.read(AgentStatus, reply.agent)
 
     async def activate_agent(self, agent: str) -> AgentStatus:
         reply = await self._change("ActivateAgent", pb.ActivateAgentRequest, agent=agent)
+        return codec.read(AgentStatus, reply.agent)
+
+    async def disable_gpu(self, agent: str, *gpus: str, reason: str = "") -> AgentStatus:
+        """Takes devices, named by id or uuid, out of service until they are enabled. Tasks on them run on."""
+        reply = await self._change("DisableGpus", pb.DisableGpusRequest, agent=agent, gpus=gpus, reason=reason)
+        return codec.read(AgentStatus, reply.agent)
+
+    async def enable_gpu(self, agent: str, *gpus: str) -> AgentStatus:
+        """Puts devices back that were disabled or set aside."""
+        reply = await self._change("EnableGpus", pb.EnableGpusRequest, agent=agent, gpus=gpus)
         return codec.read(AgentStatus, reply.agent)
 
     async def remove_agent(self, agent: str, *, force: bool = False) -> None:

@@ -36,6 +36,7 @@ ALLOWED_KINDS = {
     **dict.fromkeys(("ListHolds", "ListShards"), READERS),
     **dict.fromkeys(("KillTask", "TeardownFramework", "WriteInput"), SCHEDULERS),
     **dict.fromkeys(("UpdateRoles", "DeleteRole", "DrainAgent", "ActivateAgent", "RemoveAgent"), ADMINS),
+    **dict.fromkeys(("DisableGpus", "EnableGpus"), ADMINS),
     **dict.fromkeys(("CreateToken", "ListTokens", "RevokeToken", "Backup", "SetShards"), ADMINS),
     # A dry run is refused whenever the change would be.
     "PreviewRoles": ADMINS,
@@ -96,12 +97,24 @@ class OperatorService:
 
     async def DrainAgent(self, caller: Principal, request: pb.DrainAgentRequest) -> pb.DrainAgentResponse:
         seconds = request.deadline_seconds if request.HasField("deadline_seconds") else None
-        agent = await self._change(lambda: self._operations.drain_agent(request.agent, seconds, caller.name))
+        agent = await self._change(
+            lambda: self._operations.drain_agent(request.agent, seconds, request.reason, caller.name)
+        )
         return pb.DrainAgentResponse(agent=codec.write(pb.AgentStatus, agent))
 
     async def ActivateAgent(self, caller: Principal, request: pb.ActivateAgentRequest) -> pb.ActivateAgentResponse:
         agent = await self._change(lambda: self._operations.activate_agent(request.agent, caller.name))
         return pb.ActivateAgentResponse(agent=codec.write(pb.AgentStatus, agent))
+
+    async def DisableGpus(self, caller: Principal, request: pb.DisableGpusRequest) -> pb.DisableGpusResponse:
+        agent = await self._change(
+            lambda: self._operations.disable_gpus(request.agent, request.gpus, request.reason, caller.name)
+        )
+        return pb.DisableGpusResponse(agent=codec.write(pb.AgentStatus, agent))
+
+    async def EnableGpus(self, caller: Principal, request: pb.EnableGpusRequest) -> pb.EnableGpusResponse:
+        agent = await self._change(lambda: self._operations.enable_gpus(request.agent, request.gpus, caller.name))
+        return pb.EnableGpusResponse(agent=codec.write(pb.AgentStatus, agent))
 
     async def RemoveAgent(self, caller: Principal, request: pb.RemoveAgentRequest) -> pb.RemoveAgentResponse:
         await self._change(lambda: self._operations.remove_agent(request.agent, force=request.force, actor=caller.name))

@@ -47,7 +47,10 @@ class Rescinded:
 
 @dataclass(frozen=True, slots=True)
 class DrainNotice:
-    """Tasks still on the agent at `deadline` (Unix time) are killed. None means the drain was called off."""
+    """Tasks still on the agent at `deadline` (Unix time) are killed.
+
+    It is infinite if the drain waits for them. None means the drain was called off.
+    """
 
     agent_id: str
     deadline: float | None

@@ -22,7 +22,8 @@ KINDS = tuple(
         "shard": "configured dropped changed agent_moved short filled",
         "framework": "subscribed updated disconnected removed refused",
         "role": "changed",
-        "agent": "registered disconnected unreachable draining activated removed refused",
+        "agent": "registered disconnected unreachable sick recovered draining activated removed refused"
+        " gpu_disabled gpu_enabled gpu_lost gpu_recovered gpu_set_aside",
         "token": "created revoked",
         "master": "leading all_reported",
     }.items()

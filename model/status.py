@@ -9,9 +9,10 @@ from evenhand.model.access import Principal
 from evenhand.model.agents import AgentSpec
 from evenhand.model.demand import Demand, DemandStatus
 from evenhand.model.events import Offer
-from evenhand.model.fields import Amounts, Mark
+from evenhand.model.fields import Amount, Amounts, Mark
 from evenhand.model.frameworks import FrameworkSpec
 from evenhand.model.gangs import GangMember
+from evenhand.model.gpus import Gpu
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy
 from evenhand.model.tasks import DEFAULT_OPTIONS, TaskOptions, TaskUpdate
@@ -62,8 +63,26 @@ class AgentState(enum.Enum):
     OTHER = "other"  # a state that only a newer master knows
 
 
+class GpuState(enum.Enum):
+    ACTIVE = "active"
+    DISABLED = "disabled"  # by an operator
+    LOST = "lost"  # does not answer its agent
+    SET_ASIDE = "set_aside"  # by the master, because tasks kept failing on it
+    OTHER = "other"  # a state that only a newer master knows
+
+
+@dataclass(frozen=True, slots=True)
+class GpuStatus:
+    gpu: Annotated[Gpu, Mark.INLINE]
+    state: GpuState
+    used: Amount
+    reason: str = ""  # why it is out of service
+
+
 @dataclass(frozen=True, slots=True)
 class AgentStatus:
+    """A drain that waits for the tasks has no deadline. `gpus` is shown in place of the spec's, which it includes."""
+
     spec: Annotated[AgentSpec, Mark.INLINE]
     state: AgentState
     connected: bool
@@ -73,6 +92,9 @@ class AgentStatus:
     drain_deadline: float | None
     shard: str = ""  # empty in the shared pool
     problem: str = ""  # why it cannot start tasks
+    draining: bool = False  # in whatever state
+    drain_reason: str = ""
+    gpus: Sequence[GpuStatus] = ()
 
 
 class DemandEntry(NamedTuple):

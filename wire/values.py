@@ -12,7 +12,7 @@ from evenhand.model.reasons import ReasonKind, StartBasis, SubjectKind, Waiting
 from evenhand.model.resources import Resources
 from evenhand.model.role_previews import DemandEffect, RolesPreview
 from evenhand.model.shards import ShardMode, ShardSpec, ShardStatus
-from evenhand.model.status import AgentState, DemandEntry, RoleDemand
+from evenhand.model.status import AgentState, DemandEntry, GpuState, RoleDemand
 from evenhand.model.tasks import LogStream, OutputMode, TaskReason, TaskSpec, TaskUpdate
 from evenhand.v1 import operator_pb2, reasons_pb2
 from evenhand.v1 import types_pb2 as pb
@@ -23,7 +23,7 @@ from evenhand.wire.resources import fill_ranges, fill_resources, read_ranges, re
 codec = Codec(
     open_enums=[
         *(AgentState.OTHER, DemandEffect.OTHER, HoldCause.OTHER, HoldState.OTHER, ReasonKind.OTHER, StartBasis.OTHER),
-        *(ErrorCause.NONE, ErrorCode.INTERNAL, LogStream.STDOUT, OutputMode.WHOLE, TaskReason.NONE),
+        *(ErrorCause.NONE, ErrorCode.INTERNAL, GpuState.OTHER, LogStream.STDOUT, OutputMode.WHOLE, TaskReason.NONE),
     ]
 )
 codec.give(Resources, fill_resources, read_resources)

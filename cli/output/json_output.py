@@ -3,6 +3,7 @@
 import enum
 import functools
 import json
+import math
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -75,6 +76,12 @@ def _content_json(field: Field, content: Any) -> Any:
 def _amount(thousandths: int) -> float:
     # An amount has at most 15 digits, which a float prints back exactly.
     return thousandths / 1000 if thousandths % 1000 else thousandths // 1000
+
+
+@to_json.register
+def _float_json(number: float) -> float | None:
+    # JSON has no infinity, which stands for "never".
+    return number if math.isfinite(number) else None
 
 
 @to_json.register

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 
 from evenhand.model.amounts import display_order
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.model.phrases import short_amount
 
 ABSENT = "-"
@@ -49,6 +50,13 @@ def _to_stderr(level: int, label: str, message: str) -> None:
         return
     with contextlib.suppress(OSError):
         print(printable(label + message), file=sys.stderr, flush=True)
+
+
+def short_gpus(parts: Mapping[str, int]) -> str:
+    """Such as "0,1" for whole devices, and "2:0.25" for a part of one."""
+    ids = sorted(parts, key=lambda gpu_id: (len(gpu_id), gpu_id))
+    words = (each if parts[each] == WHOLE_GPU else f"{each}:{short_amount('gpus', parts[each])}" for each in ids)
+    return ",".join(words) or ABSENT
 
 
 def short_amounts(amounts: Mapping[str, int]) -> str:

@@ -4,6 +4,8 @@ import functools
 from typing import TypeVar
 
 from evenhand.master.core.agents.drains import Drains
+from evenhand.master.core.agents.gpu_watch import GpuWatch
+from evenhand.master.core.agents.gpus import Gpus
 from evenhand.master.core.agents.membership import Agents
 from evenhand.master.core.agents.reports import AgentReports
 from evenhand.master.core.explain.waits import Waits
@@ -96,13 +98,27 @@ class MasterCore:
         self._frameworks = frameworks = Frameworks(
             cluster, saver, offers, waits, tasks, reconciliation, shards, sizes, limits, stored.removed_frameworks
         )
+        gpus = Gpus(cluster, offers, backoff, stored.gpus)
+        self._gpu_watch = GpuWatch(cluster, tasks, gpus)
         self._reports = reports = AgentReports(cluster, allocations, tasks, frameworks)
         self._agents = agents = Agents(
-            cluster, saver, offers, backoff, allocations, tasks, reports, reconciliation, shards, drains, kills, sizes
+            cluster,
+            saver,
+            offers,
+            backoff,
+            allocations,
+            tasks,
+            reports,
+            reconciliation,
+            shards,
+            drains,
+            gpus,
+            kills,
+            sizes,
         )
-        self.views = views = Views(cluster, tasks, frameworks)
+        self.views = views = Views(cluster, allocations, tasks, frameworks)
         roles = RoleChanges(cluster, offers, allocations, sizes, views)
-        self.operations = Operations(roles, frameworks, agents, drains, kills, shards, views)
+        self.operations = Operations(roles, frameworks, agents, drains, gpus, kills, shards, views)
         launcher = Launcher(cluster, offers, allocations, tasks, waits, sizes, limits)
         self.call = SchedulerCalls(
             cluster, offers, launcher, tasks, frameworks, drains, reconciliation, waits, sizes, limits
@@ -167,7 +183,7 @@ class MasterCore:
             elif isinstance(report, Confirm):
                 self._agents.term_confirmed(agent)
             elif isinstance(report, Condition):
-                self._agents.set_problem(link, agent, report.problem)
+                self._agents.set_condition(link, agent, report)
             elif isinstance(report, Stopping):
                 self._agents.stopping(link, agent)
             else:

@@ -10,7 +10,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from evenhand.allocator import Allocator, Grant
 from evenhand.allocator.state.deadlines import Deadlines
@@ -30,6 +30,7 @@ from evenhand.model.agent_messages import KillLaunch, Launch
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.status import GpuState
 from evenhand.model.tasks import TaskUpdate
 from evenhand.model.terms import Term
 
@@ -81,6 +82,13 @@ class FrameworkRecord:
         return StoredFramework(self.spec, self.owner, self.created_at, self.instance, self.deadline)
 
 
+class Outage(NamedTuple):
+    """Why a GPU takes no new task. Only an operator may have left the `reason` empty."""
+
+    state: GpuState
+    reason: str
+
+
 @dataclass(slots=True, eq=False, repr=False)
 class AgentRecord:
     """An agent that the master knows, connected or not."""
@@ -106,7 +114,15 @@ class AgentRecord:
     stored: StoredAgent | None = None
 
     # Written by Drains.
+    # Infinite if the drain waits for the tasks.
     drain_deadline: float | None = None
+    drain_reason: str = ""
+
+    # Written by Gpus.
+    # By device id, in the order of the spec: all that are out of service.
+    gpu_outages: Mapping[str, Outage] = field(default_factory=dict)
+    # What it last reported: a cause by device id.
+    lost_gpus: Mapping[str, str] = field(default_factory=dict)
 
     # Written by Tasks.
     # Tasks that are live or have unacknowledged updates, by launch id.
@@ -129,7 +145,9 @@ class AgentRecord:
         return AGENT + self.spec.id
 
     def to_store(self) -> StoredAgent:
-        return StoredAgent(self.spec, self.key_digest, self.reborn_at, self.drain_deadline, self.unreachable)
+        return StoredAgent(
+            self.spec, self.key_digest, self.reborn_at, self.drain_deadline, self.unreachable, self.drain_reason
+        )
 
     def check_not_removed(self) -> None:
         if self.removed:

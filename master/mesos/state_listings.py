@@ -165,14 +165,13 @@ def _agent_info(agent: AgentStatus) -> Json:
 
 def _agent(agent: AgentStatus, registered_at: float) -> Json:
     resources = agent.spec.resources
-    draining = agent.drain_deadline is not None
     return {
         **_agent_info(agent),
         "pid": f"slave(1)@{agent.spec.hostname}:0",
         "registered_time": registered_at,
         "active": agent.connected and agent.state is AgentState.ACTIVE,
-        "deactivated": draining,
-        **({"drain_info": {"state": agent.state.name}} if draining else {}),
+        "deactivated": agent.draining,
+        **({"drain_info": {"state": agent.state.name}} if agent.draining else {}),
         "capabilities": ["MULTI_ROLE", "HIERARCHICAL_ROLE"],
         "resources": summarize_resources(resources),
         "used_resources": summarize_amounts(agent.used),

@@ -1,4 +1,4 @@
-"""Sorted, searchable lists of roles, agents, shards, holds, frameworks and tasks, from which pages are cut."""
+"""Sorted, searchable lists of roles, agents, GPUs, shards, holds, frameworks and tasks, to cut pages from."""
 
 import heapq
 import operator
@@ -10,10 +10,11 @@ from typing import Any, TypeVar
 from evenhand.master.core.machine import MasterCore
 from evenhand.master.web.steps import Work, listed
 from evenhand.model.access import Principal
+from evenhand.model.agents import AgentSpec
 from evenhand.model.holds import HoldStatus
 from evenhand.model.roles import lineage_of
 from evenhand.model.shards import ShardStatus
-from evenhand.model.status import AgentState, AgentStatus, FrameworkStatus, RoleStatus, TaskStatus
+from evenhand.model.status import AgentState, AgentStatus, FrameworkStatus, GpuState, GpuStatus, RoleStatus, TaskStatus
 from evenhand.model.tasks import TaskReason
 
 _Item = TypeVar("_Item")
@@ -38,13 +39,30 @@ def agent_index(core: MasterCore, order: str) -> Work[Index[str]]:
         spec = agent.spec
         attributes = (f"{name}={value}" for name, value in spec.attributes.items())
         shard = [f"shard={agent.shard}"] if agent.shard else []
-        text = " ".join([spec.id, spec.hostname, state_in_words(agent), *shard, *attributes]).casefold()
+        words = [spec.id, spec.hostname, state_in_words(agent), agent.drain_reason, *shard, *attributes]
+        text = " ".join(filter(None, words)).casefold()
         if order == "name":
             return spec.id, text, spec.id
         load = dominant_share(agent.used, spec.resources.flattened().scalars)
         return -load if order == "busiest" else load, text, spec.id
 
     rows = yield from listed(row(agent) if agent else None for agent in core.views.agents())
+    return (yield from _sorted(rows))
+
+
+def gpu_index(core: MasterCore) -> Work[Index[tuple[str, GpuStatus]]]:
+    """The GPUs, each with its agent's id. Those that are out of service come first."""
+
+    def row(spec: AgentSpec, status: GpuStatus) -> tuple[Any, str, tuple[str, GpuStatus]]:
+        gpu, state = status.gpu, status.state
+        words = [spec.id, spec.hostname, gpu.id, gpu.uuid, gpu.model, state.value.replace("_", " "), status.reason]
+        return (state is GpuState.ACTIVE, spec.id), " ".join(words).casefold(), (spec.id, status)
+
+    rows = []
+    for agent in core.views.agents():
+        if agent is not None:
+            rows += [row(agent.spec, status) for status in agent.gpus]
+        yield
     return (yield from _sorted(rows))
 
 
@@ -95,13 +113,15 @@ def task_index(core: MasterCore, caller: Principal, include_ended: bool) -> Work
     return (yield from _sorted(list(rows.values())))
 
 
-def agents_by_state(core: MasterCore) -> Work[Counter[str]]:
-    states: Counter[str] = Counter()
+def counts_by_state(core: MasterCore) -> Work[tuple[Counter[str], Counter[GpuState]]]:
+    """How many agents and how many GPUs are in each state."""
+    states, gpu_states = Counter[str](), Counter[GpuState]()
     for agent in core.views.agents():
         if agent is not None:
             states[state_in_words(agent)] += 1
+            gpu_states.update(gpu.state for gpu in agent.gpus)
         yield
-    return states
+    return states, gpu_states
 
 
 def page_of(

@@ -20,7 +20,7 @@ from evenhand.model.amounts import SCALAR_NAMES
 from evenhand.model.holds import HoldCause
 from evenhand.model.roles import RolePolicy
 from evenhand.model.shards import ShardStatus
-from evenhand.model.status import AgentState, RoleStatus
+from evenhand.model.status import AgentState, GpuState, RoleStatus
 from evenhand.model.tasks import TaskState
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.workqueue import Lane
@@ -75,6 +75,7 @@ class ClusterCollector(Collector):
     cluster: pb.GetClusterResponse
     roles: Iterable[RoleStatus]
     agents_by_state: Mapping[str, int]
+    gpus_by_state: Counter[GpuState]
     claims: Claims
 
     def collect(self) -> Iterator[Metric]:
@@ -120,6 +121,8 @@ class ClusterCollector(Collector):
         states = [*(state.value for state in AgentState if state is not AgentState.OTHER), "disconnected"]
         agents = {state: self.agents_by_state.get(state, 0) for state in states}
         yield _by(GaugeMetricFamily, "agents", "Agents, by state.", "state", agents)
+        gpus = {state.value: self.gpus_by_state[state] for state in GpuState if state is not GpuState.OTHER}
+        yield _by(GaugeMetricFamily, "gpus", "GPUs, by state.", "state", gpus)
         yield GaugeMetricFamily("evenhand_frameworks", "Frameworks, connected or not.", cluster.frameworks)
         yield GaugeMetricFamily("evenhand_tasks", "Live tasks.", cluster.tasks)
         yield GaugeMetricFamily("evenhand_offers", "Outstanding offers.", cluster.offers)

@@ -14,6 +14,8 @@ from evenhand.model import (
     AgentStatus,
     Explanation,
     FrameworkStatus,
+    GpuState,
+    GpuStatus,
     HoldStatus,
     Resources,
     RoleStatus,
@@ -50,6 +52,9 @@ def row_of(value: object, *without: str) -> Row:
             row[field.key] = dict(itertools.islice(content.items(), MOST_LISTED))
         elif isinstance(content, list | tuple):
             row[field.key], row[f"more_{field.key}"] = content[:MOST_LISTED], max(0, len(content) - MOST_LISTED)
+        elif content == math.inf:
+            # JSON has no infinity, which stands for "never".
+            row[field.key] = None
         elif not is_value(content):
             row[field.key] = content.value if isinstance(content, enum.Enum) else content
     return row
@@ -66,15 +71,20 @@ def role_row(role: RoleStatus) -> Row:
 
 
 def agent_row(agent: AgentStatus, shard_reason: str) -> Row:
-    row = row_of(agent)
+    row = row_of(agent, "gpus")
     total = row.pop("resources")
     return row | {
         "attributes": [f"{name}={value}" for name, value in row["attributes"].items()],
         "state": state_in_words(agent),
+        "gpus_out_of_service": sum(gpu.state is not GpuState.ACTIVE for gpu in agent.gpus),
         "shard_reason": shard_reason,
         "utilisation": dominant_share(agent.used, total),
         "total": total,
     }
+
+
+def gpu_row(agent_id: str, gpu: GpuStatus) -> Row:
+    return row_of(gpu) | {"agent_id": agent_id}
 
 
 def shard_row(shard: ShardStatus) -> Row:

@@ -81,6 +81,7 @@ class WebServer:
             ("GET", "/api/shares", "ListRoles", views.shares),
             ("GET", "/api/why", "Explain", views.why),
             ("GET", "/api/agents", "ListAgents", views.agents),
+            ("GET", "/api/gpus", "ListAgents", views.gpus),
             ("GET", "/api/shards", "ListShards", views.shards),
             ("GET", "/api/holds", "ListHolds", views.holds),
             ("GET", "/api/frameworks", "ListFrameworks", views.frameworks),

@@ -67,6 +67,10 @@ class Views:
             call, await self._shared(call, ("agents", order), indexes.agent_index(core, order)), show
         )
 
+    async def gpus(self, call: Call) -> web.Response:
+        index = await self._shared(call, "gpus", indexes.gpu_index(call.term.engine.core))
+        return await answer_with_page(call, index, lambda item: rows.gpu_row(*item))
+
     async def shards(self, call: Call) -> web.Response:
         index = await self._shared(call, "shards", indexes.shard_index(call.term.engine.core))
         return await answer_with_page(call, index, rows.shard_row)
@@ -112,9 +116,9 @@ class Views:
     async def metrics(self, call: Call) -> web.Response:
         engine = call.term.engine
         cluster, roles = await self._cluster(call), await self._roles(call)
-        agents = await self._shared(call, "agents by state", indexes.agents_by_state(engine.core))
+        agents, gpus = await self._shared(call, "by state", indexes.counts_by_state(engine.core))
         claims = await self._claims(call)
-        collector = metrics.ClusterCollector(engine, cluster, (role for _, role in roles), agents, claims)
+        collector = metrics.ClusterCollector(engine, cluster, (role for _, role in roles), agents, gpus, claims)
         body = await self._shared(call, "metrics", metrics.exposition(collector))
         return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
 

@@ -116,8 +116,8 @@ class Driver:
             self.settle()
         self.core.set_time(end)
 
-    def agent(self, agent_id="a1", resources="cpus:4;mem:4096", *, token="admin", key="", **attributes):
-        agent = Agent(self, AgentSpec(agent_id, Resources.parse(resources), attributes=attributes), token, key)
+    def agent(self, agent_id="a1", resources="cpus:4;mem:4096", *, token="admin", key="", gpus=(), **attributes):
+        agent = Agent(self, AgentSpec(agent_id, Resources.parse(resources), "", attributes, gpus), token, key)
         agent.register()
         return agent
 

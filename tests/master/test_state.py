@@ -13,6 +13,7 @@ NAMESAKES = (
     "limits.tasks",
     "limits.frameworks",
     "plan.removed",
+    "record.drain_reason",
     "timeout.deadline",
     "wait.latest",
 )

@@ -1,6 +1,7 @@
 """Hypothesis strategies for everything that crosses the wire, each drawing every field."""
 
 import dataclasses
+import math
 
 from hypothesis import strategies as st
 
@@ -67,15 +68,32 @@ framework_specs = every_field(
     endpoint=maybe(endpoints),
     ends_with_token=st.booleans(),
 )
-agent_specs = every_field(
-    model.AgentSpec,
-    id=words,
-    resources=st.builds(
-        lambda plain, ads: plain + model.Resources(reserved={"ads": ads}), plain_resources, values.scalar_resources
-    ),
-    hostname=words,
-    attributes=by(words, words),
-)
+gpus = every_field(model.Gpu, id=words, uuid=words | st.just(""), model=words | st.just(""), memory_mib=counts)
+gpu_parts = by(words, st.integers(1, 1000))
+
+
+def _without_gpus(resources):
+    return resources - model.Resources(scalars={"gpus": resources.scalars.get("gpus", 0)})
+
+
+def _agent_specs(devices):
+    """With a GPU for each device. One that lists none has a GPU too."""
+    others = st.builds(
+        lambda plain, ads: _without_gpus(plain) + model.Resources(reserved={"ads": _without_gpus(ads)}),
+        plain_resources,
+        values.scalar_resources,
+    )
+    return every_field(
+        model.AgentSpec,
+        id=words,
+        resources=others.map(lambda each: each + model.Resources.of(gpus=len(devices) or 1)),
+        hostname=words,
+        attributes=by(words, words),
+        gpus=st.just(devices),
+    )
+
+
+agent_specs = st.lists(gpus, max_size=2, unique_by=lambda gpu: gpu.id).flatmap(_agent_specs)
 _options = {
     "ports": counts,
     "env": by(words, words | st.just("")),
@@ -115,7 +133,8 @@ demands = (
     | st.builds(model.Demand, **_shaped, count=maybe(counts), growth=flags)
     | every_field(
         model.Demand,
-        **_shaped,
+        **_shaped | {"shape": st.sampled_from([0.25, 1, 2]).map(lambda amount: model.Resources.of(gpus=amount))},
+        avoid_gpus=few(every_field(model.GpuName, agent_id=words, gpu_id=words)),
         count=_gang_sizes,
         growth=st.just(False),
         gang=st.just(True),
@@ -151,7 +170,8 @@ offers = every_field(
     attributes=by(words, words),
     entries=by(words, counts),
     preemptible=flags,
-    gang=few(every_field(model.GangPlace, agent_id=words, hostname=words, tasks=_gang_sizes)),
+    gang=few(every_field(model.GangPlace, agent_id=words, hostname=words, tasks=_gang_sizes, gpus=gpu_parts)),
+    gpus=gpu_parts,
 )
 closings = every_field(events.Closed, error=errors)
 
@@ -185,7 +205,7 @@ CALLS = {
 }
 
 launch_results = st.builds(model.LaunchResult, words, error=errors) | every_field(
-    model.LaunchResult, task_id=words, launch_id=words, resources=resources, error=st.none()
+    model.LaunchResult, task_id=words, launch_id=words, resources=resources, error=st.none(), gpus=gpu_parts
 )
 reason_kinds = st.sampled_from(model.ReasonKind)
 reasons = every_field(
@@ -252,7 +272,7 @@ EVENTS = {
     model.Rescinded: every_field(model.Rescinded, offer_id=words, message=text),
     model.TaskUpdate: updates,
     events.Reconciled: every_field(events.Reconciled, call_id=large),
-    model.DrainNotice: every_field(model.DrainNotice, agent_id=words, deadline=maybe(times)),
+    model.DrainNotice: every_field(model.DrainNotice, agent_id=words, deadline=maybe(times | st.just(math.inf))),
     model.ShardChanged: every_field(
         model.ShardChanged, shard=words, version=large, added=few(words), removed=few(words), complete=flags
     ),
@@ -275,6 +295,7 @@ launches = every_field(
     first_launch_id=text,
     preemptible=flags,
     gang=maybe(_gang_members),
+    gpus=gpu_parts,
 )
 reported_tasks = every_field(agent_messages.ReportedTask, launch=launches, updates=few(updates))
 REPORTS = {
@@ -287,10 +308,11 @@ REPORTS = {
         key=text,
         sent_at=times,
         problem=text,
+        lost_gpus=by(words, text),
         term=terms,
     ),
     model.TaskUpdate: updates,
-    agent_messages.Condition: every_field(agent_messages.Condition, problem=text),
+    agent_messages.Condition: every_field(agent_messages.Condition, problem=text, lost_gpus=by(words, text)),
     agent_messages.InputTaken: every_field(
         agent_messages.InputTaken, request_id=large, offset=large, closed=flags, error=maybe(errors)
     ),
@@ -429,6 +451,11 @@ OPERATOR_MESSAGES = {
         drain_deadline=maybe(times),
         shard=text,
         problem=text,
+        draining=flags,
+        drain_reason=text,
+        gpus=few(
+            every_field(model.GpuStatus, gpu=gpus, state=st.sampled_from(model.GpuState), used=counts, reason=text)
+        ),
         **_holdings,
     ),
     operator_pb2.FrameworkStatus: every_field(
@@ -455,6 +482,7 @@ OPERATOR_MESSAGES = {
         owner=words,
         preemptible=flags,
         gang=maybe(_gang_members),
+        gpus=gpu_parts,
     ),
     operator_pb2.HoldStatus: every_field(
         model.HoldStatus,

@@ -1,5 +1,7 @@
 """Takes an agent out of service, giving its frameworks time to move their tasks."""
 
+import math
+
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord
@@ -19,29 +21,30 @@ class Drains:
         self._shards = shards
         self._draining: dict[AgentRecord, None] = {}
 
-    def change(self, agent: AgentRecord, seconds: float | None, actor: str) -> Steps[None]:
-        """Stores and applies a drain that gives the tasks `seconds`. None ends the drain."""
+    def change(self, agent: AgentRecord, seconds: float | None, reason: str, actor: str) -> Steps[None]:
+        """Stores and applies a drain that gives the tasks `seconds`, which may be infinite. None ends the drain."""
         agent.check_not_removed()
         if seconds is None and agent.drain_deadline is None:
             return
         deadline = None if seconds is None else self._cluster.now + seconds
-        yield from self._saver.save(agent, agent.to_store()._replace(drain_deadline=deadline))
-        self.set_deadline(agent, deadline)
-        news = "is active again" if seconds is None else f"is draining, and its tasks have {seconds:g} s"
-        self._cluster.record(
-            "agent.activated" if seconds is None else "agent.draining",
-            f"agent {agent.spec.id!r} {news}",
-            agent,
-            actor=actor,
-        )
+        reason = "" if seconds is None else reason or agent.drain_reason
+        yield from self._saver.save(agent, agent.to_store()._replace(drain_deadline=deadline, drain_reason=reason))
+        self.apply(agent, deadline, reason)
+        if seconds is None:
+            self._cluster.record("agent.activated", f"agent {agent.spec.id!r} is active again", agent, actor=actor)
+            return
+        terms = "waits for its tasks" if seconds == math.inf else f"its tasks have {seconds:g} s"
+        news = f"agent {agent.spec.id!r} is draining, and {terms}" + (f": {reason}" if reason else "")
+        self._cluster.record("agent.draining", news, agent, {"reason": reason} if reason else {}, actor=actor)
 
-    def set_deadline(self, agent: AgentRecord, deadline: float | None) -> None:
-        """Applies a deadline that is stored already. None ends the drain."""
+    def apply(self, agent: AgentRecord, deadline: float | None, reason: str) -> None:
+        """Applies a drain that is stored already. A `deadline` of None ends it."""
         self.forget(agent)
-        agent.drain_deadline = deadline
+        agent.drain_deadline, agent.drain_reason = deadline, reason
         if deadline is not None:
             self._draining[agent] = None
-            self._cluster.wake_at(deadline, self._kill_stragglers, agent)
+            if deadline < math.inf:
+                self._cluster.wake_at(deadline, self._kill_stragglers, agent)
         self._offers.review_agent(agent, "the agent is being drained")
         self._shards.agents_changed()
         for framework in dict.fromkeys(task.framework for task in agent.live_tasks):

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Mapping
 
 from evenhand.master.core.agents.drains import Drains
+from evenhand.master.core.agents.gpus import Gpus
 from evenhand.master.core.agents.reports import AgentReports, has_ended
 from evenhand.master.core.links import AgentLink
 from evenhand.master.core.offers.backoff import AgentBackoff
@@ -20,12 +21,12 @@ from evenhand.master.core.state import AgentRecord, Cluster
 from evenhand.master.core.stored import AGENT, Removal, StoredAgent
 from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.master.core.stored.saver import Saver
-from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.allocations import Allocations, Moves
 from evenhand.master.core.tasks.default_sizes import DefaultSizes
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.reconciliation import Reconciliation
 from evenhand.master.core.timeouts import ReturnTimeouts
-from evenhand.model.agent_messages import Register, Registered
+from evenhand.model.agent_messages import Condition, Register, Registered
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import ErrorCode, EvenhandError, needs_force
 from evenhand.model.phrases import counted
@@ -52,6 +53,7 @@ class Agents:
         reconciliation: Reconciliation,
         shards: Shards,
         drains: Drains,
+        gpus: Gpus,
         kills: OperatorKills,
         sizes: DefaultSizes,
     ) -> None:
@@ -65,6 +67,7 @@ class Agents:
         self._reconciliation = reconciliation
         self._shards = shards
         self._drains = drains
+        self._gpus = gpus
         self._kills = kills
         self._sizes = sizes
         self._timeouts = ReturnTimeouts(cluster, self._timed_out)
@@ -75,8 +78,9 @@ class Agents:
             self._sizes.count_agent(row.spec, 1)
             if not row.unreachable:
                 self._expect(agent)
+            self._gpus.review(agent)
             if row.drain_deadline is not None:
-                self._drains.set_deadline(agent, row.drain_deadline)
+                self._drains.apply(agent, row.drain_deadline, row.drain_reason)
 
     def register(self, link: AgentLink, message: Register) -> StoredChange | None:
         """The change that registers the agent, or None until the message's last part has come."""
@@ -100,9 +104,10 @@ class Agents:
         link.is_stopping = True
         self._offers.review_agent(agent, "the agent is stopping")
 
-    def set_problem(self, link: AgentLink, agent: AgentRecord, problem: str) -> None:
-        """Notes why the agent cannot start tasks. `problem` is empty if it can."""
-        problem = "".join(filter(str.isprintable, problem[:SHOWN_CHARACTERS]))
+    def set_condition(self, link: AgentLink, agent: AgentRecord, condition: Condition | Register) -> None:
+        """Notes which of the agent's GPUs are lost, and why it cannot start tasks."""
+        self._gpus.set_lost(agent, condition.lost_gpus)
+        problem = "".join(filter(str.isprintable, condition.problem[:SHOWN_CHARACTERS]))
         was_sick, link.problem = bool(link.problem), problem
         self._offers.review_agent(agent, "the agent cannot start tasks")
         if problem and not was_sick:
@@ -136,11 +141,12 @@ class Agents:
     ) -> Steps[None]:
         cluster, agent_id = self._cluster, agent.spec.id
         removal = Removal(cluster.now, why, agent.key_digest if reason is TaskReason.AGENT_STOPPED else "")
+        gpus = self._gpus.records_to_forget(agent, is_for_good=reason is TaskReason.AGENT_REMOVED)
         try:
             # Nothing is launched on it while the write is under way.
             agent.removed = True
             self._offers.review_agent(agent, why)
-            yield {agent.key: None} | cluster.removed_agents.records(agent_id, removal)
+            yield {agent.key: None, **gpus, **cluster.removed_agents.records(agent_id, removal)}
         except EvenhandError:
             agent.removed = False
             self._offers.review_agent(agent, "")
@@ -148,6 +154,7 @@ class Agents:
             raise
         cluster.removed_agents.add(agent_id, removal)
         del cluster.agents[agent_id]
+        self._gpus.forget(gpus)
         self._sizes.count_agent(agent.spec, -1)
         if agent.link is not None:
             cluster.links.close(agent.link, error)
@@ -167,7 +174,8 @@ class Agents:
         predecessor = agent or cluster.removed_agents.get(spec.id)
         agent = agent or AgentRecord(spec, key_digest)
         reborn_at = cluster.now if predecessor and predecessor.key_digest != key_digest else agent.reborn_at
-        before, row = agent.stored, StoredAgent(spec, key_digest, reborn_at, agent.drain_deadline, unreachable=False)
+        before = agent.stored
+        row = agent.to_store()._replace(spec=spec, key_digest=key_digest, reborn_at=reborn_at, unreachable=False)
         if row != before:
             try:
                 yield from self._saver.save(agent, row, cluster.removed_agents.records(spec.id, None))
@@ -211,7 +219,7 @@ class Agents:
             self._detach(agent, "the agent reconnected")
         self._reports.catch_up(agent, message.tasks, remembers=remembers)
         before = agent.spec if spec.id in cluster.agents else None
-        self._add_to_allocator(agent, spec)
+        self._add_to_allocator(agent, spec, self._reports.moves(message))
         if spec != before:
             self._sizes.count_agent(spec, 1)
             if before is not None:
@@ -229,10 +237,10 @@ class Agents:
             self._reports.take(agent, reported)
         self._kills.agent_reported(spec.id)
         if agent.drain_deadline is not None:
-            self._drains.set_deadline(agent, agent.drain_deadline)
+            self._drains.apply(agent, agent.drain_deadline, agent.drain_reason)
         tasks = counted(len(message.tasks), "task")
         cluster.record("agent.registered", f"agent {spec.id!r} registered with {tasks}", agent)
-        self.set_problem(link, agent, message.problem)
+        self.set_condition(link, agent, message)
         self._stop_waiting(agent)
         if link.closed:
             self.disconnected(agent)
@@ -280,14 +288,18 @@ class Agents:
                 self._tasks.gangs.all_reported()
                 cluster.record("master.all_reported", "no agent is awaited any more")
 
-    def _add_to_allocator(self, agent: AgentRecord, spec: AgentSpec) -> None:
-        """Gives the allocator the agent as `spec`, with its tasks. If that is refused, it stays as it was."""
+    def _add_to_allocator(self, agent: AgentRecord, spec: AgentSpec, moves: Moves = ()) -> None:
+        """Gives the allocator the agent as `spec`, with its tasks. If that is refused, it stays as it was.
+
+        Tasks may have changed places among the GPUs, so with any `moves` all are booked anew.
+        """
         allocator, was_counted = self._cluster.allocator, not agent.unreachable
-        if was_counted and spec == agent.spec:
+        if was_counted and spec == agent.spec and not moves:
             return
         self._remove_from_allocator(agent)
         try:
-            allocator.add_agent(spec)
+            # One that lists no GPUs picks them itself, and gives each task whole ones.
+            allocator.add_agent(spec, splits_gpus=bool(spec.gpus))
         except EvenhandError:
             if was_counted:
                 self._add_to_allocator(agent, agent.spec)
@@ -296,7 +308,8 @@ class Agents:
         allocator.set_agent_active(spec.id, False)
         if shard := self._cluster.shards.owner_of(spec.id):
             allocator.set_shard_of_agent(spec.id, shard)
-        self._allocations.agent_added(agent)
+        self._gpus.review(agent)
+        self._allocations.agent_added(agent, moves)
 
     def _remove_from_allocator(self, agent: AgentRecord) -> None:
         if not agent.unreachable:

@@ -1,18 +1,56 @@
 """Brings the master's tasks into agreement with what an agent says that it runs."""
 
+import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 
 from evenhand.master.core.frameworks.membership import Frameworks, spec_of_owner
 from evenhand.master.core.state import AgentRecord, Cluster
-from evenhand.master.core.tasks.allocations import Allocations
+from evenhand.master.core.tasks.allocations import Allocations, Moves, without_gpus
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.signatures import is_signed
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, ReportedTask
+from evenhand.model.agents import AgentSpec
+from evenhand.model.amounts import format_amount
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted
+from evenhand.model.gpus import WHOLE_GPU, GpuParts
 from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, TaskReason, TaskState, TaskUpdate
+
+
+class _Space:
+    """What an agent has left beside the launches that it has reported so far."""
+
+    def __init__(self, spec: AgentSpec) -> None:
+        self._spec = spec
+        self._free = spec.resources
+        self._used = Counter[str]()
+        # By group, what its launches share.
+        self._sizes: dict[str, Resources] = {}
+        self._gpus: dict[str, Counter[str]] = {}
+
+    def take(self, launch: Launch, gpus: GpuParts) -> None:
+        # A reservation is tied to devices, but a task that began under an earlier release may be on any.
+        size = without_gpus(launch.resources) if self._spec.gpus else launch.resources
+        shared = self._sizes.get(launch.group_id, NOTHING)
+        growth = size - shared
+        if not launch.resources or not self._free.contains(growth):
+            raise invalid("resources", f"the agent's resources leave no {quoted(str(growth))}")
+        self._free, self._sizes[launch.group_id] = self._free - growth, shared + growth
+        if fault := _fault_in_gpus(self._spec, launch, gpus):
+            raise invalid("gpus", fault)
+        if gpus:
+            self._take_gpus(self._gpus.setdefault(launch.group_id, Counter()), gpus)
+
+    def _take_gpus(self, shared: Counter[str], gpus: GpuParts) -> None:
+        for gpu_id, growth in (Counter(gpus) - shared).items():
+            shared[gpu_id] += growth
+            self._used[gpu_id] += growth
+            if self._used[gpu_id] > WHOLE_GPU:
+                held = format_amount(self._used[gpu_id])
+                raise invalid("gpus", f"GPU {quoted(gpu_id)} is overbooked: its tasks would hold {held} of it")
 
 
 class AgentReports:
@@ -24,8 +62,7 @@ class AgentReports:
 
     def check(self, message: Register) -> None:
         """Raises whatever could refuse a reported task, before anything changes."""
-        free, seen = message.agent.resources, set()
-        shared_sizes: dict[str, Resources] = {}
+        space, seen = _Space(message.agent), set()
         for index, reported in enumerate(message.tasks):
             launch = reported.launch
             try:
@@ -36,14 +73,16 @@ class AgentReports:
                     raise invalid("launch_id", f"{quoted(launch.launch_id)} is listed twice, or is another agent's")
                 seen.add(launch.launch_id)
                 if not has_ended(reported):
-                    booked = launch if known is None else known.launch
-                    shared = shared_sizes.get(booked.group_id, NOTHING)
-                    growth = booked.resources - shared
-                    if not booked.resources or not free.contains(growth):
-                        raise invalid("resources", f"the agent's resources leave no {quoted(str(growth))}")
-                    free, shared_sizes[booked.group_id] = free - growth, shared + growth
+                    space.take(launch if known is None else known.launch, launch.gpus)
             except EvenhandError as error:
                 raise error.within(f"tasks[{index}].launch") from None
+
+    def moves(self, message: Register) -> Moves:
+        """The known launches that are on other GPUs than the master believed. Their agent knows best."""
+        tasks, reported = self._cluster.tasks, (each.launch for each in message.tasks)
+        pairs = ((tasks[each.launch_id].launch, each.gpus) for each in reported if each.launch_id in tasks)
+        # Only a launch that has ended gets here with a fault.
+        return [pair for pair in pairs if pair[0].gpus != pair[1] and not _fault_in_gpus(message.agent, *pair)]
 
     def catch_up(self, agent: AgentRecord, reports: Sequence[ReportedTask], *, remembers: bool) -> None:
         """Updates the tasks that the master has. With `remembers`, the agent would know of any that it had started."""
@@ -60,6 +99,9 @@ class AgentReports:
                 self._tasks.end(task, TaskState.GONE, TaskReason.AGENT_LOST_TASK, "its agent returned without it")
 
     def take(self, agent: AgentRecord, reported: ReportedTask) -> None:
+        if reported.launch.gpus and _fault_in_gpus(agent.spec, reported.launch, reported.launch.gpus):
+            # It has ended, perhaps on a device that has gone since.
+            reported = ReportedTask(dataclasses.replace(reported.launch, gpus={}), reported.updates)
         cluster, launch = self._cluster, reported.launch
         task, ended = cluster.tasks.get(launch.launch_id), has_ended(reported)
         if task is not None and not task.latest.state.is_terminal:
@@ -109,6 +151,20 @@ class AgentReports:
 
 def has_ended(reported: ReportedTask) -> bool:
     return any(update.state.is_terminal for update in _without_old_verdicts(reported))
+
+
+def _fault_in_gpus(spec: AgentSpec, launch: Launch, gpus: GpuParts) -> str:
+    """Why the launch cannot be on those devices of the agent. Empty if it can."""
+    amount = launch.resources.flattened().scalars.get("gpus", 0)
+    if not (amount or gpus):
+        return ""
+    if unknown := gpus.keys() - {gpu.id for gpu in spec.gpus}:
+        return f"the agent lists no GPU {quoted(min(unknown))}"
+    if not spec.gpus:
+        return "a part of a GPU needs an agent that lists its devices" if amount % WHOLE_GPU else ""
+    if sum(gpus.values()) != amount or any(part != min(amount, WHOLE_GPU) or not part for part in gpus.values()):
+        return f"must name the devices that its {format_amount(amount)} gpus are on"
+    return ""
 
 
 def _start_of(reported: ReportedTask, now: float) -> float:

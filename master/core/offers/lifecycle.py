@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass
 
 from evenhand.allocator import Grant
@@ -98,6 +98,16 @@ class Offers:
             allocator.set_agent_active(agent.spec.id, in_service)
             if not in_service:
                 self.rescind(allocator.offers_on(agent.spec.id), why_not)
+
+    def rescind_gpus(self, agent: AgentRecord, gpu_ids: Set[str]) -> None:
+        """Takes back the offers that hold any of these devices of the agent."""
+        agent_id = agent.spec.id
+        holding = [
+            grant
+            for grant in self._cluster.allocator.offers_on(agent_id)
+            if any(part.agent_id == agent_id and not gpu_ids.isdisjoint(part.gpus) for part in grant.gang or [grant])
+        ]
+        self.rescind(holding, "one of its GPUs is out of service")
 
     def give_up(self, offers: Iterable[OfferRecord], message: str, outcome: str = "abandoned") -> None:
         """Takes back offers that their holder let go. That counts as declining, or it could hoard that way."""
@@ -245,11 +255,17 @@ def describe(offer: OfferRecord) -> Offer:
         grant.entries,
         grant.preemptible,
         places_of(grant) if grant.gang else (),
+        _gpus_in(grant.gang[0] if grant.gang else grant),
     )
 
 
 def places_of(grant: Grant) -> tuple[GangPlace, ...]:
-    return tuple(GangPlace(each.agent_id, each.agent.spec.hostname, each.places) for each in grant.gang)
+    return tuple(GangPlace(each.agent_id, each.agent.spec.hostname, each.places, _gpus_in(each)) for each in grant.gang)
+
+
+def _gpus_in(grant: Grant) -> dict[str, int]:
+    """An agent that lists no GPUs picks its own, so the allocator's are only a guess."""
+    return grant.gpus if grant.agent.spec.gpus else {}
 
 
 def outstanding(framework: FrameworkRecord, offer_ids: Sequence[str]) -> list[OfferRecord]:

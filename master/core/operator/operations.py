@@ -1,6 +1,10 @@
 """What operators change. Each method refuses at once, or gives a change for the journal to run."""
 
+import math
+from collections.abc import Sequence
+
 from evenhand.master.core.agents.drains import Drains
+from evenhand.master.core.agents.gpus import Gpus
 from evenhand.master.core.agents.membership import Agents
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.operator.kills import OperatorKills
@@ -10,10 +14,10 @@ from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.state import AgentRecord, FrameworkRecord
 from evenhand.master.core.stored.journal import Steps, StoredChange
 from evenhand.model.access import Principal
-from evenhand.model.checks import check_seconds
+from evenhand.model.checks import check_name, check_seconds
+from evenhand.model.errors import invalid
+from evenhand.model.gpus import MAX_GPUS
 from evenhand.model.status import AgentStatus
-
-DEFAULT_DRAIN_SECONDS = 600.0
 
 
 class Operations:
@@ -23,6 +27,7 @@ class Operations:
         frameworks: Frameworks,
         agents: Agents,
         drains: Drains,
+        gpus: Gpus,
         kills: OperatorKills,
         shards: Shards,
         views: Views,
@@ -33,18 +38,33 @@ class Operations:
         self._frameworks = frameworks
         self._agents = agents
         self._drains = drains
+        self._gpus = gpus
         self._kills = kills
         self._views = views
 
-    def drain_agent(self, name: str, deadline_seconds: float | None, actor: str = "") -> StoredChange:
-        seconds = DEFAULT_DRAIN_SECONDS if deadline_seconds is None else deadline_seconds
-        check_seconds("deadline_seconds", seconds)
-        agent = self._views.find_agent(name)
-        return StoredChange(agent.key, self._set_drain(agent, seconds, actor))
+    def drain_agent(self, name: str, deadline_seconds: float | None, reason: str = "", actor: str = "") -> StoredChange:
+        if deadline_seconds is not None:
+            check_seconds("deadline_seconds", deadline_seconds)
+        if reason:
+            check_name("reason", reason)
+        agent, seconds = self._views.find_agent(name), math.inf if deadline_seconds is None else deadline_seconds
+        return self._change_agent(agent, self._drains.change(agent, seconds, reason, actor))
 
     def activate_agent(self, name: str, actor: str = "") -> StoredChange:
         agent = self._views.find_agent(name)
-        return StoredChange(agent.key, self._set_drain(agent, None, actor))
+        return self._change_agent(agent, self._drains.change(agent, None, "", actor))
+
+    def disable_gpus(self, name: str, gpus: Sequence[str], reason: str = "", actor: str = "") -> StoredChange:
+        _check_gpu_count(gpus)
+        if reason:
+            check_name("reason", reason)
+        agent = self._views.find_agent(name)
+        return self._change_agent(agent, self._gpus.disable(agent, gpus, reason, actor))
+
+    def enable_gpus(self, name: str, gpus: Sequence[str], actor: str = "") -> StoredChange:
+        _check_gpu_count(gpus)
+        agent = self._views.find_agent(name)
+        return self._change_agent(agent, self._gpus.enable(agent, gpus, actor))
 
     def remove_agent(self, name: str, *, force: bool = False, actor: str = "") -> StoredChange:
         agent = self._views.find_agent(name)
@@ -59,10 +79,18 @@ class Operations:
             check_seconds("grace_seconds", grace_seconds)
         return self._kills.kill(self._views.find_task(caller, name), grace_seconds, caller.name)
 
-    def _set_drain(self, agent: AgentRecord, seconds: float | None, actor: str) -> Steps[AgentStatus]:
-        yield from self._drains.change(agent, seconds, actor)
-        return self._views.agent(agent)
+    def _change_agent(self, agent: AgentRecord, steps: Steps[None]) -> StoredChange:
+        def then_describe() -> Steps[AgentStatus]:
+            yield from steps
+            return self._views.agent(agent)
+
+        return StoredChange(agent.key, then_describe())
 
     def _teardown(self, framework: FrameworkRecord, actor: str) -> Steps[None]:
         yield from self._frameworks.store_removal(framework, "was torn down by an operator")
         self._frameworks.remove(framework, actor)
+
+
+def _check_gpu_count(gpus: Sequence[str]) -> None:
+    if not 0 < len(gpus) <= MAX_GPUS:
+        raise invalid("gpus", f"must name from 1 to {MAX_GPUS} devices, not {len(gpus)}")

@@ -1,13 +1,16 @@
 """Finds what an operator names, and describes it."""
 
 import dataclasses
+import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.offers.lifecycle import describe
 from evenhand.master.core.rights import OVERSEERS, forbidden
-from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord, TaskRecord
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord, Outage, TaskRecord
+from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
@@ -16,9 +19,20 @@ from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.holds import HoldStatus
 from evenhand.model.roles import check_role, is_within
 from evenhand.model.shards import ShardStatus
-from evenhand.model.status import AgentState, AgentStatus, ClusterStatus, FrameworkStatus, OfferStatus, TaskStatus
+from evenhand.model.status import (
+    AgentState,
+    AgentStatus,
+    ClusterStatus,
+    FrameworkStatus,
+    GpuState,
+    GpuStatus,
+    OfferStatus,
+    TaskStatus,
+)
 
 _Found = TypeVar("_Found")
+
+_NO_OUTAGE = Outage(GpuState.ACTIVE, "")
 
 # A listing fixes its members when it is made, and describes each as it is read; None stands for one that has gone
 # or is filtered out, so that every step is short.
@@ -34,8 +48,9 @@ class LogSource(NamedTuple):
 
 
 class Views:
-    def __init__(self, cluster: Cluster, tasks: Tasks, frameworks: Frameworks) -> None:
+    def __init__(self, cluster: Cluster, allocations: Allocations, tasks: Tasks, frameworks: Frameworks) -> None:
         self._cluster = cluster
+        self._allocations = allocations
         self._tasks = tasks
         self._frameworks = frameworks
         self.task = tasks.status
@@ -102,24 +117,21 @@ class Views:
         )
 
     def agent(self, agent: AgentRecord) -> AgentStatus:
-        tasks, shard = len(agent.live_tasks), self._cluster.shards.owner_of(agent.spec.id)
-        if agent.unreachable:
-            return AgentStatus(agent.spec, AgentState.UNREACHABLE, False, {}, {}, tasks, agent.drain_deadline, shard)
-        usage = self._cluster.allocator.agent_usage(agent.spec.id)
-        drained = AgentState.DRAINING if tasks else AgentState.DRAINED
-        in_service = AgentState.SICK if agent.problem else AgentState.ACTIVE
-        known = in_service if agent.drain_deadline is None else drained
-        state = known if agent.has_reported else AgentState.AWAITED
+        tasks = len(agent.live_tasks)
+        usage = None if agent.unreachable else self._cluster.allocator.agent_usage(agent.spec.id)
         return AgentStatus(
             agent.spec,
-            state,
+            _state_of(agent, tasks),
             agent.link is not None,
-            usage.used,
-            usage.offered,
+            usage.used if usage else {},
+            usage.offered if usage else {},
             tasks,
-            agent.drain_deadline,
-            shard,
+            None if agent.drain_deadline == math.inf else agent.drain_deadline,
+            self._cluster.shards.owner_of(agent.spec.id),
             agent.problem,
+            agent.drain_deadline is not None,
+            agent.drain_reason,
+            tuple(self._gpus(agent)) if agent.spec.gpus else (),
         )
 
     def agents(self) -> Listing[AgentStatus]:
@@ -164,6 +176,15 @@ class Views:
 
         return map(shown, members)
 
+    def _gpus(self, agent: AgentRecord) -> Iterator[GpuStatus]:
+        used: Counter[str] = Counter()
+        for group in self._allocations.groups_on(agent):
+            if group.allocation is not None:
+                used.update(group.allocation.gpus)
+        for gpu in agent.spec.gpus:
+            state, reason = agent.gpu_outages.get(gpu.id, _NO_OUTAGE)
+            yield GpuStatus(gpu, state, used[gpu.id], reason)
+
     def _anyones_tasks_called(self, name: str) -> Iterator[Sequence[TaskStatus]]:
         cluster, ended = self._cluster, self._tasks.ended
         if name in cluster.tasks:
@@ -199,6 +220,16 @@ class Views:
     def offer(self, offer: OfferRecord) -> OfferStatus:
         framework, expires_at = offer.framework, offer.made_at + self._cluster.settings.offer_timeout_seconds
         return OfferStatus(describe(offer), framework.id, framework.spec.name, offer.made_at, expires_at)
+
+
+def _state_of(agent: AgentRecord, live_tasks: int) -> AgentState:
+    if agent.unreachable:
+        return AgentState.UNREACHABLE
+    if not agent.has_reported:
+        return AgentState.AWAITED
+    if agent.drain_deadline is not None:
+        return AgentState.DRAINING if live_tasks else AgentState.DRAINED
+    return AgentState.SICK if agent.problem else AgentState.ACTIVE
 
 
 def reader_of(caller: Principal) -> str:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from evenhand.model.access import Principal
 from evenhand.model.agents import AgentSpec
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.gpus import Gpu
 from evenhand.model.roles import RolePolicy
 from evenhand.model.shards import ShardSpec
 from evenhand.model.terms import Term
@@ -20,6 +21,7 @@ ROLE = "role/"
 TOKEN = "token/"
 FRAMEWORK = "framework/"
 AGENT = "agent/"
+DISABLED_GPUS = "disabled-gpus/"
 KILL = "kill/"
 SHARD = "shard/"
 SHARD_VERSION = "shard-version/"
@@ -63,11 +65,33 @@ class StoredFramework(NamedTuple):
 
 
 class StoredAgent(NamedTuple):
+    """An agent as it is stored. `drain_deadline` is infinite if the drain waits for its tasks."""
+
     spec: AgentSpec
     key_digest: str
     reborn_at: float
     drain_deadline: float | None
     unreachable: bool
+    drain_reason: str = ""
+
+
+class DisabledGpu(NamedTuple):
+    """A device that is out of service until an operator enables it. If it was `set_aside`, the master disabled it."""
+
+    id: str
+    uuid: str
+    set_aside: bool
+    reason: str
+
+    def is_for(self, gpu: Gpu) -> bool:
+        """Devices may be numbered anew, so the id counts only where a uuid is missing."""
+        return self.uuid == gpu.uuid if self.uuid and gpu.uuid else self.id == gpu.id
+
+
+class StoredGpus(NamedTuple):
+    """An agent's, oldest first. They are apart from its record, which goes when it is shut down."""
+
+    disabled: tuple[DisabledGpu, ...]
 
 
 class StoredKill(NamedTuple):
@@ -109,6 +133,7 @@ class StoredState:
     tokens: dict[str, StoredToken] = field(default_factory=dict)
     frameworks: dict[str, StoredFramework] = field(default_factory=dict)
     agents: dict[str, StoredAgent] = field(default_factory=dict)
+    gpus: dict[str, StoredGpus] = field(default_factory=dict)
     kills: dict[str, StoredKill] = field(default_factory=dict)
     removed_frameworks: dict[str, Removal] = field(default_factory=dict)
     removed_agents: dict[str, Removal] = field(default_factory=dict)
@@ -129,6 +154,7 @@ Value = (
     | StoredToken
     | StoredFramework
     | StoredAgent
+    | StoredGpus
     | StoredKill
     | StoredShard
     | int

@@ -1,15 +1,17 @@
 """The JSON of each of the master's records. Field names here are the stored format."""
 
 import abc
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, Field, FiniteFloat, ValidationError
 
 from evenhand.master.core.stored import (
     AGENT,
     CLUSTER,
+    DISABLED_GPUS,
     FRAMEWORK,
     KILL,
     PLACE,
@@ -20,11 +22,13 @@ from evenhand.master.core.stored import (
     SHARD_VERSION,
     TOKEN,
     USAGE,
+    DisabledGpu,
     Place,
     Removal,
     StoredAgent,
     StoredCluster,
     StoredFramework,
+    StoredGpus,
     StoredKill,
     StoredShard,
     StoredState,
@@ -36,6 +40,7 @@ from evenhand.model.agents import AgentSpec
 from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.gpus import Gpu
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import Resources
 from evenhand.model.roles import RolePolicy, check_role
@@ -43,7 +48,8 @@ from evenhand.model.shards import ShardMode, ShardSpec, check_shards
 from evenhand.model.terms import Term
 from evenhand.model.usage import PastUse
 
-# Version 2 had no `missed`, no `ends_with_token`, no member or time limits, and no usage.
+# Version 2 had no `missed`, no `ends_with_token`, no member or time limits, no usage, no devices, and only
+# drains with a deadline and no reason.
 VERSION = 3
 OLDEST_VERSION = 2
 
@@ -208,30 +214,65 @@ class _Resources(BaseModel):
         )
 
 
+class _Gpu(BaseModel):
+    id: str
+    uuid: str
+    model: str
+    memory_mib: int
+
+
 class _Agent(_Format):
     hostname: str
     resources: _Resources
     attributes: dict[str, str]
     key_sha256: str
     reborn_at: float
-    drain_deadline: float | None
+    # JSON has no infinity.
+    drain_deadline: float | Literal["never"] | None
     unreachable: bool
+    drain_reason: str = ""
+    gpus: Sequence[_Gpu] = ()
 
     @classmethod
     def of(cls, row: StoredAgent) -> Self:
-        return cls(
+        record = cls(
             hostname=row.spec.hostname,
             resources=_Resources.of(row.spec.resources),
             attributes=dict(row.spec.attributes),
             key_sha256=row.key_digest,
             reborn_at=row.reborn_at,
-            drain_deadline=row.drain_deadline,
+            drain_deadline="never" if row.drain_deadline == math.inf else row.drain_deadline,
             unreachable=row.unreachable,
         )
+        if row.drain_reason:
+            record.drain_reason = row.drain_reason
+        if row.spec.gpus:
+            record.gpus = [_Gpu(**asdict(gpu)) for gpu in row.spec.gpus]
+        return record
 
     def value(self, name: str) -> StoredAgent:
-        spec = AgentSpec(name, self.resources.value(), self.hostname, self.attributes)
-        return StoredAgent(spec, self.key_sha256, self.reborn_at, self.drain_deadline, self.unreachable)
+        gpus = [Gpu(**gpu.model_dump()) for gpu in self.gpus]
+        spec = AgentSpec(name, self.resources.value(), self.hostname, self.attributes, gpus)
+        deadline = math.inf if self.drain_deadline == "never" else self.drain_deadline
+        return StoredAgent(spec, self.key_sha256, self.reborn_at, deadline, self.unreachable, self.drain_reason)
+
+
+class _DisabledGpu(BaseModel):
+    id: str
+    uuid: str
+    set_aside: bool
+    reason: str
+
+
+class _Gpus(_Format):
+    disabled: Sequence[_DisabledGpu]
+
+    @classmethod
+    def of(cls, row: StoredGpus) -> Self:
+        return cls(disabled=[_DisabledGpu(**gpu._asdict()) for gpu in row.disabled])
+
+    def value(self, name: str) -> StoredGpus:
+        return StoredGpus(tuple(DisabledGpu(**gpu.model_dump()) for gpu in self.disabled))
 
 
 class _Kill(_Format):
@@ -310,6 +351,7 @@ _BY_TYPE: dict[type, type[_Format]] = {
     StoredToken: _Token,
     StoredFramework: _Framework,
     StoredAgent: _Agent,
+    StoredGpus: _Gpus,
     StoredKill: _Kill,
     StoredShard: _Shard,
     int: _Version,
@@ -333,6 +375,7 @@ def decode_state(records: Mapping[str, bytes]) -> StoredState:
         TOKEN: (_Token, state.tokens),
         FRAMEWORK: (_Framework, state.frameworks),
         AGENT: (_Agent, state.agents),
+        DISABLED_GPUS: (_Gpus, state.gpus),
         KILL: (_Kill, state.kills),
         SHARD: (_Shard, state.shards),
         SHARD_VERSION: (_Version, state.shard_versions),

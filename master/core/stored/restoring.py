@@ -16,7 +16,6 @@ from evenhand.master.core.stored import (
     encode,
 )
 from evenhand.model.access import TokenKind
-from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.errors import EvenhandError
 
 _Tokens = dict[str, StoredToken]
@@ -30,7 +29,7 @@ def restorable(records: Mapping[str, bytes], now: float) -> dict[str, bytes]:
         safe[FRAMEWORK + framework_id] = encode(framework._replace(instance="", deadline=None))
     for agent_id, agent in state.agents.items():
         if agent.drain_deadline is not None and agent.drain_deadline <= now:
-            safe[AGENT + agent_id] = encode(agent._replace(drain_deadline=now + YEAR_SECONDS))
+            safe[AGENT + agent_id] = encode(agent._replace(drain_deadline=math.inf))
     return safe
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from evenhand.allocator import Allocation, TaskRequest
+from evenhand.allocator import Allocation, Booking, TaskRequest
 from evenhand.allocator.state.accepting import NOT_ALONE, check_gang_size, check_poolable
 from evenhand.allocator.state.filters import check_refuse_seconds
 from evenhand.master.core.explain.waits import Waits
@@ -17,6 +17,7 @@ from evenhand.master.core.tasks.gangs import variables_of
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model import calls
 from evenhand.model.access import Principal
+from evenhand.model.agent_messages import Launch
 from evenhand.model.checks import check_process_text
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.events import LaunchResult, Reply
@@ -86,8 +87,8 @@ class Launcher:
             elif isinstance(outcome := self._checked(task, agent, next(outcomes)), _Refusal):
                 results.append(self._refuse(framework, task.id, *outcome.within(index)))
             else:
-                launch = self._tasks.launch(framework, agent, task, verdict.owner, outcome, outcome.resources)
-                results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
+                launch = self._tasks.launch(framework, agent, task, verdict.owner, outcome, _all_of(outcome))
+                results.append(_result_of(launch))
         reply.launches = results
         self._offers_spent(framework, call, offers, reply)
 
@@ -119,8 +120,8 @@ class Launcher:
             variables, results = variables_of(places, ports.spans[-1][1] if ports else None, has_gpus), []
             for rank, (task, agent, verdict, room) in enumerate(zip(tasks, agents, admitted, booked, strict=True)):
                 part_in_gang = (GangMember(gang_id, rank, len(tasks), demand.per_agent, demand.same), variables[rank])
-                launch = self._tasks.launch(framework, agent, task, verdict.owner, room, room.resources, *part_in_gang)
-                results.append(LaunchResult(task.id, launch.launch_id, launch.resources.flattened()))
+                launch = self._tasks.launch(framework, agent, task, verdict.owner, room, _all_of(room), *part_in_gang)
+                results.append(_result_of(launch))
             reply.launches = results
         self._offers_spent(framework, call, [offer], reply)
 
@@ -172,13 +173,13 @@ class Launcher:
             return
         old_ports = old.launch.resources.flattened().ports
         outcome = cluster.allocator.replace(
-            booked, old_ports, grants, verdict.request, cluster.now, call.refuse_seconds
+            booked, old_ports, grants, verdict.request, cluster.now, call.refuse_seconds, old.launch.gpus
         )
         if isinstance(outcome, EvenhandError):
             refuse(TaskState.ERROR, _reason_for(outcome), outcome)
         else:
             launch = self._tasks.launch(framework, old.agent, task, verdict.owner, booked, outcome)
-            reply.launches = [LaunchResult(task.id, launch.launch_id, outcome.flattened())]
+            reply.launches = [_result_of(launch)]
         if offers:
             self._offers_spent(framework, call, offers, reply)
 
@@ -240,6 +241,14 @@ class Launcher:
         update = TaskUpdate(task_id, state, time=self._cluster.now, reason=reason, message=error.message)
         self._tasks.refuse(framework, update)
         return LaunchResult(task_id, error=error)
+
+
+def _all_of(allocation: Allocation) -> Booking:
+    return Booking(allocation.resources, allocation.gpus)
+
+
+def _result_of(launch: Launch) -> LaunchResult:
+    return LaunchResult(launch.task.id, launch.launch_id, launch.resources.flattened(), None, launch.gpus)
 
 
 def _reason_for(refusal: EvenhandError) -> TaskReason:

@@ -1,13 +1,14 @@
 """Which launches share each of the allocator's allocations. What is booked is recorded there, and not here.
 
 A launch has an allocation to itself until another replaces it. The two then share it, since they never run at once,
-and it is as large as the larger of them in each resource. A task that has ended may keep its allocation for a while.
+and it is as large as the larger of them in each resource and on each GPU.
+A task that has ended may keep its allocation for a while.
 A stray is a launch that an agent runs although the master had written it off; it is booked to nobody until it ends.
 """
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from evenhand.allocator import Allocation
@@ -16,6 +17,7 @@ from evenhand.master.core.shards.rounds import Shards
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, TaskRecord
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.gpus import GpuParts
 from evenhand.model.resources import NOTHING, Resources
 from evenhand.model.tasks import TaskState
 
@@ -25,6 +27,9 @@ _NOBODY = ""
 _MAX_LAUNCHES = 16
 # A replacement with less of the time limit left would hardly start.
 _LEAST_SECONDS_LEFT = 1.0
+
+# Launches, each with the devices that it is really on.
+Moves = Sequence[tuple[Launch, GpuParts]]
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -152,6 +157,8 @@ class Allocations:
             code, why = ErrorCode.CONFLICT, f"is on an agent that cannot start tasks: {task.agent.problem}"
         elif task.agent.drain_deadline is not None:
             code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
+        elif broken := task.launch.gpus.keys() & task.agent.gpu_outages.keys():
+            code, why = ErrorCode.CONFLICT, f"is on GPU {min(broken)}, which is out of service"
         elif group.evicting:
             code, why = ErrorCode.CONFLICT, "is being evicted"
         elif group.allocation.deadline < cluster.now + _LEAST_SECONDS_LEFT:
@@ -172,8 +179,10 @@ class Allocations:
             return group.allocation
         return EvenhandError(code, f"launch {quoted(launch_id)} {why}", "replaces")
 
-    def agent_added(self, agent: AgentRecord) -> None:
+    def agent_added(self, agent: AgentRecord, moves: Moves) -> None:
         """Books all that runs on an agent which the allocator has just been given."""
+        for launch, gpus in moves:
+            launch.gpus = gpus
         for group in sorted(self.groups_on(agent), key=lambda group: group.kept_for is not None):
             self._fit(agent, group)
 
@@ -202,13 +211,13 @@ class Allocations:
         """Makes the group's allocation as large as its launches need."""
         if agent.unreachable:
             return
-        size = _size_of(group.launches)
+        size, gpus = _size_of(group.launches), _gpus_of(group.launches)
         # All that is being evicted is promised to its claimant, so none of it is freed early.
-        if group.evicting and group.allocation and group.allocation.resources.contains(size):
+        if group.evicting and group.allocation and _covers(group.allocation, size, gpus):
             return
         while True:
             try:
-                self._book(agent, group, size)
+                self._book(agent, group, size, gpus)
                 return
             except EvenhandError:
                 # A kept allocation may have been given away by an earlier master, so it yields to whatever runs.
@@ -220,15 +229,15 @@ class Allocations:
                     raise
                 self._release(agent, kept[0])
 
-    def _book(self, agent: AgentRecord, group: LaunchGroup, size: Resources) -> None:
+    def _book(self, agent: AgentRecord, group: LaunchGroup, size: Resources, gpus: GpuParts) -> None:
         allocator, booked = self._cluster.allocator, group.allocation
         payer = next((each for each in group.launches if each.framework_id != _NOBODY), group.launches[0])
         if booked is not None:
             # Only an agent's report changes who pays, by a stray, or brings an earlier start to light.
             is_same_payer = (booked.framework_id, booked.role) == (payer.framework_id, payer.role)
             if is_same_payer and payer.owner in ("", booked.owner) and group.started_at >= booked.started_at:
-                if booked.resources != size:
-                    allocator.resize(booked, size)
+                if booked.resources != size or (gpus and booked.gpus != gpus):
+                    allocator.resize(booked, size, gpus)
                 return
             group.allocation = None
             allocator.release(booked, ran_its_course=False)
@@ -239,6 +248,7 @@ class Allocations:
             time_limit_seconds=group.deadline - group.started_at,
             endless=payer.task.endless,
             gang=payer.gang,
+            gpus=gpus,
         )
 
     def _release(self, agent: AgentRecord, group: LaunchGroup, *, ran_its_course: bool = False) -> None:
@@ -269,6 +279,27 @@ def _size_of(launches: Iterable[Launch]) -> Resources:
     for launch in launches:
         size += launch.resources - size
     return size
+
+
+def _gpus_of(launches: Iterable[Launch]) -> GpuParts:
+    gpus: dict[str, int] = {}
+    for launch in launches:
+        for gpu_id, part in launch.gpus.items():
+            gpus[gpu_id] = max(part, gpus.get(gpu_id, 0))
+    return gpus
+
+
+def _covers(allocation: Allocation, size: Resources, gpus: GpuParts) -> bool:
+    on_devices = all(part <= allocation.gpus.get(gpu_id, 0) for gpu_id, part in gpus.items())
+    return on_devices and allocation.resources.contains(without_gpus(size) if gpus else size)
+
+
+def without_gpus(resources: Resources) -> Resources:
+    def gpus_in(part: Resources) -> Mapping[str, int]:
+        return {"gpus": part.scalars.get("gpus", 0)}
+
+    reserved = {role: Resources(scalars=gpus_in(part)) for role, part in resources.reserved.items()}
+    return resources - Resources(scalars=gpus_in(resources), reserved=reserved)
 
 
 def _is_latest(task: TaskRecord, group: LaunchGroup) -> bool:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from evenhand.allocator import Allocation
+from evenhand.allocator import Allocation, Booking
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
 from evenhand.master.core.links import FrameworkLink
 from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, TaskRecord
@@ -19,7 +19,6 @@ from evenhand.model.backoff import Backoff
 from evenhand.model.checks import MAX_NAME_LENGTH
 from evenhand.model.errors import quoted
 from evenhand.model.gangs import GangMember
-from evenhand.model.resources import Resources
 from evenhand.model.status import TaskStatus
 from evenhand.model.tasks import SHOWN_CHARACTERS, TaskReason, TaskSpec, TaskState, TaskUpdate, cut_short
 
@@ -46,6 +45,8 @@ class Tasks:
         self._ended_by_name: OrderedDict[tuple[str, str], TaskStatus] = OrderedDict()
         # Each is called with a removed framework once it has no tasks left.
         self.listeners: list[Callable[[FrameworkRecord], None]] = []
+        # Each is called with a task that is on known devices, after each of its updates.
+        self.gpu_listeners: list[Callable[[TaskRecord], None]] = []
         self.gangs = Gangs(cluster, self.kill, self._settle_if_ended)
 
     @property
@@ -59,11 +60,11 @@ class Tasks:
         spec: TaskSpec,
         owner: Principal,
         allocation: Allocation,
-        resources: Resources,
+        booking: Booking,
         gang: GangMember | None = None,
         variables: Mapping[str, str] | None = None,
     ) -> Launch:
-        """Sends the task to its agent. `resources` is its part of `allocation`: all, unless it replaces another.
+        """Sends the task to its agent. `booking` is its part of `allocation`: all, unless it replaces another.
 
         It gets the `variables` that it does not set itself.
         """
@@ -75,12 +76,14 @@ class Tasks:
             framework.spec.failover_seconds,
             allocation.role,
             _as_booked(spec, allocation, self._cluster.now),
-            resources,
+            booking.resources,
             owner.name,
             owner.user,
             framework.owner,
         )
         launch.preemptible, launch.gang = allocation.preemptible, gang
+        if agent.spec.gpus:
+            launch.gpus = booking.gpus
         if spec.replaces:
             launch.first_launch_id = framework.tasks[spec.replaces].launch.group_id
         launch.signature = signature_of(self._cluster.secret, launch, agent.spec.id)
@@ -161,6 +164,9 @@ class Tasks:
                 self._allocations.remove(task.agent, task.launch, ran_its_course=ran_its_course)
             if task.launch.gang:
                 self.gangs.ended(task)
+        if task.launch.gpus:
+            for listener in self.gpu_listeners:
+                listener(task)
         if framework.removed:
             self._settle_if_ended(task)
             return
@@ -246,9 +252,8 @@ class Tasks:
         command = cut_short(launch.task.argv)
         name = task.framework.spec.name
         booking = (launch.resources, task.launched_at, launch.owner, launch.preemptible)
-        return TaskStatus(
-            _shown_state(task), launch.framework_id, name, launch.role, command, *booking, launch.task, launch.gang
-        )
+        details = (launch.task, launch.gang, launch.gpus)
+        return TaskStatus(_shown_state(task), launch.framework_id, name, launch.role, command, *booking, *details)
 
     def _add(
         self, launch: Launch, framework: FrameworkRecord, agent: AgentRecord, started_at: float, ended: bool = False

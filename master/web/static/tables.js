@@ -1,10 +1,10 @@
-// The pages of agents, frameworks and tasks.
+// The pages of agents with their GPUs, frameworks and tasks.
 
 import { h } from "./dom.js";
-import { amounts, counted, duration, number, percent, resourceTitle } from "./format.js";
+import { amount, amounts, counted, duration, number, percent, resourceTitle } from "./format.js";
 import { listing } from "./listing.js";
 import { shardLink, shards } from "./shards.js";
-import { badge, mainResources, note, route, taskBadges, tasksLink, usage, whyLink } from "./widgets.js";
+import { badge, bar, mainResources, note, route, taskBadges, tasksLink, usage, whyLink } from "./widgets.js";
 
 const tasksOf = ({ id, tasks }) => tasksLink(id, number(tasks));
 
@@ -18,9 +18,16 @@ export function agents(page) {
   const gauge = (name) => ({ title: resourceTitle(name), kind: "gauge", cell: (agent) => usage(agent, name) });
   const about = ({ id, hostname, attributes }) => [...(hostname === id ? [] : [hostname]), ...attributes].join(" · ");
   const owner = ({ shard, shard_reason }) => (shard ? [shardLink(shard), note(shard_reason)] : note("none"));
-  const columns = ({ rows }) => [
+  const drain = ({ state, drain_deadline }, now) =>
+    state === "draining" && (drain_deadline ? `kills its tasks in ${duration(drain_deadline - now)}` : "waits for its tasks");
+  const outages = ({ gpus_out_of_service: count }) => count > 0 && `${counted(count, "GPU")} out of service`;
+  const state = (agent, now) => [
+    badge(agent.state),
+    [agent.problem, agent.drain_reason, drain(agent, now), outages(agent)].filter(Boolean).map((text) => note(text)),
+  ];
+  const columns = ({ rows, now }) => [
     { title: "Agent", cell: (agent) => [whyLink(agent.id), note(about(agent))] },
-    { title: "State", kind: "prose", cell: (agent) => [badge(agent.state), note(agent.problem)] },
+    { title: "State", kind: "prose", cell: (agent) => state(agent, now) },
     ...(rows.some((agent) => agent.shard) ? [{ title: "Shard", kind: "owner", cell: owner }] : []),
     { title: "Tasks", kind: "figure", cell: tasksOf },
     { title: "Utilisation", kind: "figure", cell: (agent) => h("strong", {}, percent(agent.utilisation)) },
@@ -28,7 +35,20 @@ export function agents(page) {
   ];
   const shard = page.query.has("shard") ? `"shard=${page.query.get("shard")}"` : null;
   const [choice, search] = [{ name: "order", label: "Order", options }, shard ?? page.query.get("search")];
-  return [shards(page, shard), table("Agents", page, { columns, choice, search })];
+  return [shards(page, shard), table("Agents", page, { columns, choice, search }), gpus(page)];
+}
+
+function gpus({ until }) {
+  const memory = ({ memory_mib }) => (memory_mib ? amount("mem", 1000 * memory_mib) : "–");
+  const columns = () => [
+    { title: "GPU", cell: (gpu) => [whyLink(gpu.agent_id), ` · ${gpu.id}`, note(gpu.uuid)] },
+    { title: "State", kind: "prose", cell: (gpu) => [badge(gpu.state), note(gpu.reason)] },
+    { title: "Model", cell: (gpu) => gpu.model || "–" },
+    { title: "Memory", kind: "figure", cell: memory },
+    { title: "Used", kind: "gauge", cell: ({ used }) => [bar(1000, { used }), note(`${amount("gpus", used)} of 1`)] },
+  ];
+  const [heading, keyOf] = [h("h2", {}, "GPUs"), (gpu) => JSON.stringify([gpu.agent_id, gpu.id])];
+  return listing({ name: "gpus", heading, keyOf, columns, isOptional: true }, until).element;
 }
 
 export function frameworks(page) {
@@ -54,11 +74,12 @@ export function tasks(page) {
     h("a", { href: route("log", { task: launch_id }), title: "Output" }, id),
     h("code", { class: "note command" }, command),
   ];
+  const devices = ({ gpus }) => Object.keys(gpus).length > 0 && note(`GPU ${Object.keys(gpus).join(", ")}`);
   const columns = ({ now }) => [
     { title: "Task", cell: name },
     { title: "State", kind: "prose", cell: (task) => [taskBadges(task), note(task.message)] },
     { title: "Framework", cell: (task) => [task.framework_name, note(`${task.role} · ${task.owner}`)] },
-    { title: "Agent", cell: (task) => whyLink(task.agent_id) },
+    { title: "Agent", cell: (task) => [whyLink(task.agent_id), devices(task)] },
     { title: "Resources", cell: (task) => amounts(task.resources) },
     { title: "Launched", kind: "figure", cell: (task) => `${duration(now - task.launched_at)} ago` },
   ];

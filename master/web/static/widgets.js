@@ -7,9 +7,9 @@ const TONES = {
   good: "active connected running ready healthy rolled_forward",
   warn: "draining drained awaited disconnected staging killing limit guarantee waiting unanswered gap new_master " +
     "pending delayed starting stopping unknown paused rolling_back rolled_back aborted " +
-    "evicted shortfall outside_shard held overdue member_limit past_use",
+    "evicted shortfall outside_shard held overdue member_limit past_use disabled gpu_disabled",
   bad: "unreachable failed error gone refused fits_no_agent no_agents agent_away unhealthy sick agent_sick " +
-    "time_limit endless_tasks",
+    "time_limit endless_tasks lost set_aside gpu_lost gpu_set_aside",
   busy: "rolling_forward holding evicting firm",
 };
 

@@ -97,6 +97,38 @@ AGENT_STATE_SICK: AgentState.ValueType  # 6
 """It cannot start tasks, and is not offered until it can. Its tasks go on."""
 Global___AgentState: _TypeAlias = AgentState  # noqa: Y015
 
+class _GpuState:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _GpuStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_GpuState.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    GPU_STATE_UNSPECIFIED: _GpuState.ValueType  # 0
+    """Never sent. Later releases may add values, so allow for one that you do not know."""
+    GPU_STATE_ACTIVE: _GpuState.ValueType  # 1
+    """It is offered whenever its agent is."""
+    GPU_STATE_DISABLED: _GpuState.ValueType  # 2
+    """An operator took it out of service."""
+    GPU_STATE_LOST: _GpuState.ValueType  # 3
+    """Its agent reports that it does not answer."""
+    GPU_STATE_SET_ASIDE: _GpuState.ValueType  # 4
+    """The master took it out of service, because tasks kept failing on it."""
+
+class GpuState(_GpuState, metaclass=_GpuStateEnumTypeWrapper):
+    """Whether a GPU takes work. In every state, the tasks that are on it run on."""
+
+GPU_STATE_UNSPECIFIED: GpuState.ValueType  # 0
+"""Never sent. Later releases may add values, so allow for one that you do not know."""
+GPU_STATE_ACTIVE: GpuState.ValueType  # 1
+"""It is offered whenever its agent is."""
+GPU_STATE_DISABLED: GpuState.ValueType  # 2
+"""An operator took it out of service."""
+GPU_STATE_LOST: GpuState.ValueType  # 3
+"""Its agent reports that it does not answer."""
+GPU_STATE_SET_ASIDE: GpuState.ValueType  # 4
+"""The master took it out of service, because tasks kept failing on it."""
+Global___GpuState: _TypeAlias = GpuState  # noqa: Y015
+
 class _HoldCause:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -1102,6 +1134,42 @@ class DeleteRoleResponse(_message.Message):
 Global___DeleteRoleResponse: _TypeAlias = DeleteRoleResponse  # noqa: Y015
 
 @_typing.final
+class GpuStatus(_message.Message):
+    """A GPU of an agent."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GPU_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    state: Global___GpuState.ValueType
+    """Whether it takes work."""
+    used: _builtins.int
+    """The thousandths of it that tasks hold."""
+    reason: _builtins.str
+    """Why it is out of service, for people."""
+    @_builtins.property
+    def gpu(self) -> _types_pb2.Gpu:
+        """What its agent says about it."""
+
+    def __init__(
+        self,
+        *,
+        gpu: _types_pb2.Gpu | None = ...,
+        state: Global___GpuState.ValueType = ...,
+        used: _builtins.int = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu", b"gpu", "reason", b"reason", "state", b"state", "used", b"used"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GpuStatus: _TypeAlias = GpuStatus  # noqa: Y015
+
+@_typing.final
 class AgentStatus(_message.Message):
     """An agent."""
 
@@ -1156,6 +1224,9 @@ class AgentStatus(_message.Message):
     DRAIN_DEADLINE_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    DRAIN_REASON_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     state: Global___AgentState.ValueType
     """Whether it takes work."""
     connected: _builtins.bool
@@ -1163,11 +1234,15 @@ class AgentStatus(_message.Message):
     tasks: _builtins.int
     """How many tasks are live on it."""
     drain_deadline: _builtins.float
-    """When a drain kills the remaining tasks."""
+    """When a drain kills the remaining tasks. Absent if it waits for them, too."""
     shard: _builtins.str
     """Its shard. Empty in the shared pool."""
     problem: _builtins.str
     """Why it cannot start tasks. Empty if it can."""
+    draining: _builtins.bool
+    """An operator has drained it, whatever its state."""
+    drain_reason: _builtins.str
+    """Why, in the operator's words."""
     @_builtins.property
     def spec(self) -> _types_pb2.AgentSpec:
         """What it says about itself."""
@@ -1179,6 +1254,10 @@ class AgentStatus(_message.Message):
     @_builtins.property
     def offered(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What offers hold."""
+
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedCompositeFieldContainer[Global___GpuStatus]:
+        """One for each that its spec lists."""
 
     def __init__(
         self,
@@ -1192,10 +1271,13 @@ class AgentStatus(_message.Message):
         drain_deadline: _builtins.float | None = ...,
         shard: _builtins.str = ...,
         problem: _builtins.str = ...,
+        draining: _builtins.bool = ...,
+        drain_reason: _builtins.str = ...,
+        gpus: _abc.Iterable[Global___GpuStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "drain_deadline", b"drain_deadline", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "offered", b"offered", "problem", b"problem", "shard", b"shard", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "drain_reason", b"drain_reason", "draining", b"draining", "gpus", b"gpus", "offered", b"offered", "problem", b"problem", "shard", b"shard", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drain_deadline: _TypeAlias = _typing.Literal["drain_deadline"]  # noqa: Y015
     _WhichOneofArgType__drain_deadline: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline"]  # noqa: Y015
@@ -1265,19 +1347,23 @@ class DrainAgentRequest(_message.Message):
 
     AGENT_FIELD_NUMBER: _builtins.int
     DEADLINE_SECONDS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
     agent: _builtins.str
     """Its id, or a hostname that only it has."""
     deadline_seconds: _builtins.float
-    """How long its tasks may go on. Absent: 600."""
+    """How long its tasks may go on. Absent: until they end."""
+    reason: _builtins.str
+    """Why, for people: one line of at most 255 characters. Empty keeps that of a drain that is under way."""
     def __init__(
         self,
         *,
         agent: _builtins.str = ...,
         deadline_seconds: _builtins.float | None = ...,
+        reason: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "deadline_seconds", b"deadline_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "agent", b"agent", "deadline_seconds", b"deadline_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds", "agent", b"agent", "deadline_seconds", b"deadline_seconds", "reason", b"reason"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_seconds: _TypeAlias = _typing.Literal["deadline_seconds"]  # noqa: Y015
     _WhichOneofArgType__deadline_seconds: _TypeAlias = _typing.Literal["_deadline_seconds", b"_deadline_seconds"]  # noqa: Y015
@@ -1354,6 +1440,114 @@ class ActivateAgentResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ActivateAgentResponse: _TypeAlias = ActivateAgentResponse  # noqa: Y015
+
+@_typing.final
+class DisableGpusRequest(_message.Message):
+    """Asks to take GPUs out of service, all or none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    """Its id, or a hostname that only it has."""
+    reason: _builtins.str
+    """Why, for people: one line of at most 255 characters. Empty keeps the one that a GPU has."""
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each by its id or its uuid."""
+
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        gpus: _abc.Iterable[_builtins.str] | None = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "gpus", b"gpus", "reason", b"reason"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DisableGpusRequest: _TypeAlias = DisableGpusRequest  # noqa: Y015
+
+@_typing.final
+class DisableGpusResponse(_message.Message):
+    """The GPUs take no new task."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def agent(self) -> Global___AgentStatus:
+        """The agent now."""
+
+    def __init__(
+        self,
+        *,
+        agent: Global___AgentStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DisableGpusResponse: _TypeAlias = DisableGpusResponse  # noqa: Y015
+
+@_typing.final
+class EnableGpusRequest(_message.Message):
+    """Asks to put GPUs back into service, all or none."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
+    agent: _builtins.str
+    """Its id, or a hostname that only it has."""
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Each by its id or its uuid."""
+
+    def __init__(
+        self,
+        *,
+        agent: _builtins.str = ...,
+        gpus: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "gpus", b"gpus"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EnableGpusRequest: _TypeAlias = EnableGpusRequest  # noqa: Y015
+
+@_typing.final
+class EnableGpusResponse(_message.Message):
+    """The GPUs are in service, unless they are lost."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    AGENT_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def agent(self) -> Global___AgentStatus:
+        """The agent now."""
+
+    def __init__(
+        self,
+        *,
+        agent: Global___AgentStatus | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EnableGpusResponse: _TypeAlias = EnableGpusResponse  # noqa: Y015
 
 @_typing.final
 class RemoveAgentRequest(_message.Message):

@@ -81,6 +81,16 @@ class OperatorServiceStub:
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.ActivateAgentRequest.SerializeToString,
                 response_deserializer=evenhand_dot_v1_dot_operator__pb2.ActivateAgentResponse.FromString,
                 _registered_method=True)
+        self.DisableGpus = channel.unary_unary(
+                '/evenhand.v1.OperatorService/DisableGpus',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.DisableGpusRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.DisableGpusResponse.FromString,
+                _registered_method=True)
+        self.EnableGpus = channel.unary_unary(
+                '/evenhand.v1.OperatorService/EnableGpus',
+                request_serializer=evenhand_dot_v1_dot_operator__pb2.EnableGpusRequest.SerializeToString,
+                response_deserializer=evenhand_dot_v1_dot_operator__pb2.EnableGpusResponse.FromString,
+                _registered_method=True)
         self.RemoveAgent = channel.unary_unary(
                 '/evenhand.v1.OperatorService/RemoveAgent',
                 request_serializer=evenhand_dot_v1_dot_operator__pb2.RemoveAgentRequest.SerializeToString,
@@ -233,7 +243,7 @@ class OperatorServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def DrainAgent(self, request, context):
-        """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline.
+        """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline, if there is one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -241,6 +251,20 @@ class OperatorServiceServicer:
 
     def ActivateAgent(self, request, context):
         """Ends a drain.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DisableGpus(self, request, context):
+        """Takes GPUs out of service. Tasks on them run on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EnableGpus(self, request, context):
+        """Puts GPUs back that were disabled or set aside.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -426,6 +450,16 @@ def add_OperatorServiceServicer_to_server(servicer, server):
                     servicer.ActivateAgent,
                     request_deserializer=evenhand_dot_v1_dot_operator__pb2.ActivateAgentRequest.FromString,
                     response_serializer=evenhand_dot_v1_dot_operator__pb2.ActivateAgentResponse.SerializeToString,
+            ),
+            'DisableGpus': grpc.unary_unary_rpc_method_handler(
+                    servicer.DisableGpus,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.DisableGpusRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.DisableGpusResponse.SerializeToString,
+            ),
+            'EnableGpus': grpc.unary_unary_rpc_method_handler(
+                    servicer.EnableGpus,
+                    request_deserializer=evenhand_dot_v1_dot_operator__pb2.EnableGpusRequest.FromString,
+                    response_serializer=evenhand_dot_v1_dot_operator__pb2.EnableGpusResponse.SerializeToString,
             ),
             'RemoveAgent': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveAgent,
@@ -768,6 +802,60 @@ class OperatorService:
             '/evenhand.v1.OperatorService/ActivateAgent',
             evenhand_dot_v1_dot_operator__pb2.ActivateAgentRequest.SerializeToString,
             evenhand_dot_v1_dot_operator__pb2.ActivateAgentResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DisableGpus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/DisableGpus',
+            evenhand_dot_v1_dot_operator__pb2.DisableGpusRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.DisableGpusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EnableGpus(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/evenhand.v1.OperatorService/EnableGpus',
+            evenhand_dot_v1_dot_operator__pb2.EnableGpusRequest.SerializeToString,
+            evenhand_dot_v1_dot_operator__pb2.EnableGpusResponse.FromString,
             options,
             channel_credentials,
             insecure,

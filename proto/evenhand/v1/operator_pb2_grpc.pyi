@@ -50,9 +50,13 @@ class OperatorServiceStub:
     ListAgents: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListAgentsRequest, _operator_pb2.ListAgentsResponse]
     """Every agent."""
     DrainAgent: _grpc.UnaryUnaryMultiCallable[_operator_pb2.DrainAgentRequest, _operator_pb2.DrainAgentResponse]
-    """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline."""
+    """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline, if there is one."""
     ActivateAgent: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ActivateAgentRequest, _operator_pb2.ActivateAgentResponse]
     """Ends a drain."""
+    DisableGpus: _grpc.UnaryUnaryMultiCallable[_operator_pb2.DisableGpusRequest, _operator_pb2.DisableGpusResponse]
+    """Takes GPUs out of service. Tasks on them run on."""
+    EnableGpus: _grpc.UnaryUnaryMultiCallable[_operator_pb2.EnableGpusRequest, _operator_pb2.EnableGpusResponse]
+    """Puts GPUs back that were disabled or set aside."""
     RemoveAgent: _grpc.UnaryUnaryMultiCallable[_operator_pb2.RemoveAgentRequest, _operator_pb2.RemoveAgentResponse]
     """Takes an agent out of the cluster."""
     ListFrameworks: _grpc.UnaryUnaryMultiCallable[_operator_pb2.ListFrameworksRequest, _operator_pb2.ListFrameworksResponse]
@@ -114,9 +118,13 @@ class OperatorServiceAsyncStub(OperatorServiceStub):
     ListAgents: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListAgentsRequest, _operator_pb2.ListAgentsResponse]  # type: ignore[assignment]
     """Every agent."""
     DrainAgent: _aio.UnaryUnaryMultiCallable[_operator_pb2.DrainAgentRequest, _operator_pb2.DrainAgentResponse]  # type: ignore[assignment]
-    """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline."""
+    """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline, if there is one."""
     ActivateAgent: _aio.UnaryUnaryMultiCallable[_operator_pb2.ActivateAgentRequest, _operator_pb2.ActivateAgentResponse]  # type: ignore[assignment]
     """Ends a drain."""
+    DisableGpus: _aio.UnaryUnaryMultiCallable[_operator_pb2.DisableGpusRequest, _operator_pb2.DisableGpusResponse]  # type: ignore[assignment]
+    """Takes GPUs out of service. Tasks on them run on."""
+    EnableGpus: _aio.UnaryUnaryMultiCallable[_operator_pb2.EnableGpusRequest, _operator_pb2.EnableGpusResponse]  # type: ignore[assignment]
+    """Puts GPUs back that were disabled or set aside."""
     RemoveAgent: _aio.UnaryUnaryMultiCallable[_operator_pb2.RemoveAgentRequest, _operator_pb2.RemoveAgentResponse]  # type: ignore[assignment]
     """Takes an agent out of the cluster."""
     ListFrameworks: _aio.UnaryUnaryMultiCallable[_operator_pb2.ListFrameworksRequest, _operator_pb2.ListFrameworksResponse]  # type: ignore[assignment]
@@ -223,7 +231,7 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _operator_pb2.DrainAgentRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.DrainAgentResponse, _abc.Awaitable[_operator_pb2.DrainAgentResponse]]:
-        """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline."""
+        """Stops an agent's offers, tells its frameworks, and kills what still runs at the deadline, if there is one."""
 
     @_abc_1.abstractmethod
     def ActivateAgent(
@@ -232,6 +240,22 @@ class OperatorServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_operator_pb2.ActivateAgentResponse, _abc.Awaitable[_operator_pb2.ActivateAgentResponse]]:
         """Ends a drain."""
+
+    @_abc_1.abstractmethod
+    def DisableGpus(
+        self,
+        request: _operator_pb2.DisableGpusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.DisableGpusResponse, _abc.Awaitable[_operator_pb2.DisableGpusResponse]]:
+        """Takes GPUs out of service. Tasks on them run on."""
+
+    @_abc_1.abstractmethod
+    def EnableGpus(
+        self,
+        request: _operator_pb2.EnableGpusRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_operator_pb2.EnableGpusResponse, _abc.Awaitable[_operator_pb2.EnableGpusResponse]]:
+        """Puts GPUs back that were disabled or set aside."""
 
     @_abc_1.abstractmethod
     def RemoveAgent(

@@ -786,7 +786,7 @@ class DrainNotice(_message.Message):
     agent_id: _builtins.str
     """The agent."""
     deadline: _builtins.float
-    """When the remaining tasks will be killed. Absent: the drain was called off."""
+    """When the remaining tasks will be killed: infinity if never. Absent: the drain was called off."""
     def __init__(
         self,
         *,

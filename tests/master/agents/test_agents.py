@@ -1,4 +1,5 @@
 import dataclasses
+import math
 
 import pytest
 
@@ -104,8 +105,34 @@ def test_a_drain_stops_offers_warns_and_kills_only_at_the_deadline(driver, agent
     assert len(bystander.offers()) == 1
 
 
+def test_a_drain_without_a_deadline_is_announced_and_waits_through_a_restart(driver, agent, framework, running):
+    driver.operations.drain_agent("a1", 5, "new fans")
+    status = driver.operations.drain_agent("a1", None)
+    assert (status.state, status.drain_deadline, status.drain_reason) == (AgentState.DRAINING, None, "new fans")
+    assert framework.take(DrainNotice)[-1] == DrainNotice("a1", math.inf)
+    driver.restart()
+    [status] = driver.views.agents()
+    assert (status.state, status.draining, status.drain_reason) == (AgentState.AWAITED, True, "new fans")
+    agent.register(rejoining=True)
+    successor = driver.framework(framework_id=framework.id)
+    assert (successor.take(DrainNotice), successor.offers()) == ([DrainNotice("a1", math.inf)], [])
+    driver.advance(10**8)
+    assert (agent.take(KillLaunch), state_of(driver)) == ([], AgentState.DRAINING)
+    agent.update(running, "FINISHED")
+    assert state_of(driver) is AgentState.DRAINED
+    status = driver.operations.activate_agent("a1")
+    assert (status.draining, status.drain_reason) == (False, "")
+
+
+@pytest.mark.parametrize("reason", ["two\nlines", "\x1b[2J", "x" * 256])
+def test_a_drains_reason_is_one_short_line(driver, agent, reason):
+    with pytest.raises(EvenhandError) as refusal:
+        driver.operations.drain_agent("a1", None, reason)
+    assert (refusal.value.field, state_of(driver)) == ("reason", AgentState.ACTIVE)
+
+
 def test_a_drain_survives_reconnections_and_can_be_called_off(driver, agent, framework, running):
-    deadline = driver.operations.drain_agent("a1", None).drain_deadline
+    deadline = driver.operations.drain_agent("a1", 600).drain_deadline
     agent.register(rejoining=True)
     successor = driver.framework(framework_id=framework.id)
     assert (successor.take(DrainNotice), successor.offers()) == ([DrainNotice("a1", deadline)], [])

@@ -9,6 +9,7 @@ import pytest
 from evenhand.master.core.events import history
 from evenhand.master.core.events.reader import HistoryReader
 from evenhand.model import AgentSpec, EvenhandError, FrameworkSpec, Resources, RoleChange, calls
+from evenhand.model.agent_messages import Condition
 from evenhand.model.history import GAP, KINDS, NEW_MASTER
 from evenhand.v1 import operator_pb2 as pb
 from evenhand.v1 import operator_pb2_grpc
@@ -82,6 +83,8 @@ def test_every_kind_is_made_and_is_in_the_manual(driver):
     set_weight(driver, "eng", 2)
     driver.operations.drain_agent("a1", 500)
     driver.operations.activate_agent("a1")
+    for problem in ("the disk is full", ""):
+        driver.core.report(agent.link, Condition(problem))
     driver.core.drop(agent.link, framework.try_call(calls.Kill("")).error)
     driver.advance(61)
     driver.operations.remove_agent("a1", force=True)
@@ -91,8 +94,8 @@ def test_every_kind_is_made_and_is_in_the_manual(driver):
     seen = set(kinds(driver))
     driver.restart()
     driver.advance(61)
-    # Those about tokens are tested over gRPC, and holds and shards have tests of their own.
-    elsewhere = ("token.", "hold.", "task.evicted", "shard.")
+    # Those about tokens are tested over gRPC, and holds, shards and GPUs have tests of their own.
+    elsewhere = ("token.", "hold.", "task.evicted", "shard.", "agent.gpu_")
     assert seen | set(kinds(driver)) == {kind for kind in KINDS if not kind.startswith(elsewhere)}
     manual = (Path(__file__).parents[3] / "docs/reference/events.md").read_text()
     assert set(KINDS) <= set(re.findall(r"`([a-z_.]+)`", manual))

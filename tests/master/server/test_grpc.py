@@ -92,7 +92,7 @@ def accept_of(**task):
         ({}, "kind", "empty"),
         (request_of(shape={"scalars": {"mem": -1}}), "entries[1].shape.mem", "negative"),
         (request_of(shape={"scalars": {"mem": 2**63 - 1}}), "entries[1].shape.mem", "maximum is 1000000000000 MiB"),
-        (request_of(shape={"scalars": {"gpus": 500}}), "entries[1].shape.gpus", "whole"),
+        (request_of(shape={"scalars": {"gpus": 1500}}), "entries[1].shape.gpus", "whole"),
         (request_of(shape={"scalars": {"a b": 1}}), "entries[1].shape", "not a resource name"),
         (request_of(shape={}), "entries[1].shape", "must hold"),
         (request_of(count=3), "entries[1].shape", "needed with a count"),

@@ -16,6 +16,10 @@ RECORDS = {
     "agent/a1": '{"hostname":"h","resources":{"scalars":{"cpus":1000},"ranges":{"ports":[[1,2],[5,5]]},'
     '"sets":{"disks":["a","b"]},"reserved":{"eng":{"scalars":{"mem":1000}}}},"attributes":{"rack":"01"},'
     '"key_sha256":"cd","reborn_at":0.0,"drain_deadline":8.5,"unreachable":true}',
+    "agent/a3": '{"hostname":"h","resources":{"scalars":{"gpus":1000}},"attributes":{},"key_sha256":"cd",'
+    '"reborn_at":0.0,"drain_deadline":"never","unreachable":false,"drain_reason":"fans",'
+    '"gpus":[{"id":"0","uuid":"GPU-a","model":"T4","memory_mib":15360}]}',
+    "disabled-gpus/a3": '{"disabled":[{"id":"0","uuid":"GPU-a","set_aside":false,"reason":"ECC"}]}',
     "kill/t-1": '{"agent_id":"a1","grace":5.0}',
     "shard/quick": '{"position":0,"roles":["eng"],"frameworks":["f"],"utilization":[0.0,0.5],'
     '"prefer_warm":true,"min_agents":1,"max_agents":null,"mode":"soft"}',
@@ -30,6 +34,7 @@ TABLES = {
     "token": "tokens",
     "framework": "frameworks",
     "agent": "agents",
+    "disabled-gpus": "gpus",
     "kill": "kills",
     "shard": "shards",
     "shard-version": "shard_versions",

@@ -1,0 +1,270 @@
+"""A GPU is set aside when it fails tasks, and never for what users' programs do."""
+
+import functools
+import heapq
+import itertools
+import random
+
+import pytest
+
+from evenhand.master.core.agents import gpu_blame
+from evenhand.master.core.agents.gpu_blame import QUICK_SECONDS, Blame, Like
+from evenhand.model import Demand, ErrorCode, GpuName, TaskReason, TaskSpec, calls
+from tests.master.agents.gpu_scenes import cards, gpu_agent, gpu_events, launch, size, states, statuses
+from tests.master.driver import Driver
+
+CRASH = {"reason": TaskReason.EXITED, "exit_code": 1}
+
+
+class Scene:
+    """Users who run tasks on the device that the test chooses."""
+
+    def __init__(self, driver, gpus):
+        self.driver, self.agent, self._numbers = driver, gpu_agent(driver, gpus=gpus), itertools.count()
+        for name in ("ann", "bob"):
+            driver.token(name, roles=["*"], user=name)
+        self.users = {name: driver.framework(name, token=name, demand=0) for name in ("ann", "bob")}
+
+    def start(self, user, on, gpus=1, command="train"):
+        others = [GpuName("a1", gpu.id) for gpu in self.agent.spec.gpus if gpu.id not in on]
+        result = launch(self.users[user], f"t{next(self._numbers)}", gpus, command, others)
+        assert set(result.gpus) == set(on)
+        self.agent.update(result.launch_id, "RUNNING")
+        return result.launch_id
+
+    def run(self, user, on, ending=None, seconds=1, **options):
+        launch_id = self.start(user, on, **options)
+        self.driver.advance(seconds)
+        self.agent.update(launch_id, "FAILED" if ending else "FINISHED", **ending or {})
+
+    def accuse(self, user, on="1", ending=CRASH, seconds=1, control=(), **options):
+        """Just enough for one owner."""
+        for _ in range(3):
+            self.run(user, on, ending, seconds, **options)
+        for _ in range(2):
+            self.run(user, **{"on": "0", **options, **dict(control)})
+
+
+@pytest.fixture
+def scene(driver):
+    return Scene(driver, cards(3))
+
+
+def test_it_is_set_aside_once_two_owners_accuse_it_and_until_it_is_enabled(driver, scene):
+    for _ in range(5):
+        scene.accuse("ann")
+    assert gpu_events(driver) == []
+    scene.accuse("bob")
+    [event] = gpu_events(driver)
+    assert (event.kind, event.details["gpu"]) == ("agent.gpu_set_aside", "1")
+    assert "18 tasks in a row failed on it at once" in event.message
+    driver.restart()
+    scene.agent.register(rejoining=True)
+    assert (states(driver), statuses(driver)[1].reason) == (["active", "set_aside", "active"], event.details["reason"])
+    driver.operations.enable_gpus("a1", ["1"])
+    assert states(driver) == ["active"] * 3
+
+
+def test_enabling_it_wipes_the_slate(driver, scene):
+    for _ in range(2):
+        scene.accuse("ann")
+        assert states(driver)[1] == "active"
+        scene.accuse("bob")
+        assert states(driver)[1] == "set_aside"
+        driver.operations.enable_gpus("a1", ["1"])
+
+
+def test_tasks_that_go_on_running_elsewhere_have_run_well(driver):
+    scene = Scene(driver, cards(5))
+    for user in ("ann", "bob") * 3:
+        scene.run(user, "4", CRASH)
+    for user, on in zip(("ann", "bob") * 2, "0123", strict=True):
+        scene.start(user, on)
+    driver.advance(QUICK_SECONDS - 1)
+    assert states(driver)[4] == "active"
+    driver.advance(2)
+    assert states(driver)[4] == "set_aside"
+
+
+def test_two_broken_gpus_do_not_shield_each_other(driver, scene):
+    for user in ("ann", "bob") * 3:
+        scene.run(user, "2", CRASH)
+    scene.accuse("ann"), scene.accuse("bob")
+    assert states(driver) == ["active", "set_aside", "set_aside"]
+
+
+def test_a_full_disk_only_delays_it(driver, scene):
+    driver.disk_is_full = True
+    scene.accuse("ann"), scene.accuse("bob")
+    assert states(driver)[1] == "active"
+    driver.disk_is_full = False
+    scene.run("ann", "1", {"reason": TaskReason.SIGNALED, "signal": 6})
+    assert states(driver)[1] == "set_aside"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ending": {"reason": TaskReason.OUT_OF_MEMORY, "signal": 9}},
+        {"ending": {"reason": TaskReason.SIGNALED, "signal": 9}},
+        {"ending": {"reason": TaskReason.START_FAILED}},
+        {"ending": {"reason": TaskReason.TIME_LIMIT}},
+        {"seconds": QUICK_SECONDS + 1},
+        {"control": {"command": "another"}},
+        {"gpus": 0.25, "control": {"gpus": 0.5}},
+        {"gpus": 2, "on": "12", "control": {"on": "02"}},
+    ],
+    ids=str,
+)
+def test_these_say_nothing_about_a_device(driver, scene, options):
+    scene.accuse("ann", **options), scene.accuse("bob", **options)
+    assert states(driver) == ["active"] * 3
+
+
+def test_a_task_that_was_killed_says_nothing(driver, scene):
+    scene.accuse("ann")
+    for _ in range(3):
+        launch_id = scene.start("bob", "1")
+        scene.users["bob"].call(calls.Kill("t", launch_id=launch_id))
+        scene.agent.update(launch_id, "FAILED", **CRASH)
+    scene.run("bob", "0"), scene.run("bob", "0")
+    assert states(driver) == ["active"] * 3
+
+
+def test_a_smaller_card_is_not_judged_by_a_larger(driver):
+    scene = Scene(driver, [cards(1, "A100", 81920)[0], cards(2, "A100", 40960)[1]])
+    scene.accuse("ann"), scene.accuse("bob")
+    assert states(driver) == ["active"] * 2
+
+
+def test_a_neighbour_that_takes_all_the_memory_does_not_get_it_set_aside(driver, scene):
+    scene.accuse("ann", gpus=0.25)
+    hog = scene.start("ann", "1", 0.25, "hog")
+    scene.accuse("bob", gpus=0.25)
+    scene.agent.update(hog, "FAILED", **CRASH)
+    assert states(driver) == ["active"] * 3
+
+
+def test_one_good_run_clears_it(driver, scene):
+    scene.accuse("ann")
+    scene.run("bob", "1", command="another")
+    scene.accuse("bob")
+    assert states(driver) == ["active"] * 3
+
+
+@pytest.mark.parametrize("then_runs_well_there", [False, True])
+def test_a_program_that_also_fails_on_a_good_device_accuses_none(driver, scene, then_runs_well_there):
+    scene.run("bob", "2", CRASH)
+    if then_runs_well_there:
+        scene.run("bob", "2")
+    scene.accuse("ann"), scene.accuse("bob")
+    assert states(driver) == ["active"] * 3
+    driver.advance(86400)
+    scene.accuse("ann"), scene.accuse("bob")
+    assert states(driver)[1] == "set_aside"
+
+
+def test_the_last_device_of_its_kind_stays(driver):
+    scene = Scene(driver, cards(2))
+    driver.disk_is_full = True
+    scene.accuse("ann"), scene.accuse("bob")
+    driver.disk_is_full = False
+    driver.operations.disable_gpus("a1", ["0"])
+    scene.run("ann", "1", CRASH)
+    assert states(driver) == ["disabled", "active"]
+
+
+class Sweep:
+    """A user's tasks, each retried once off its device. `crashes` says so by index, device and a random number."""
+
+    def __init__(self, framework, crashes, tasks):
+        self.framework, self.crashes = framework, crashes
+        # The indexes that wait, by the device that they avoid.
+        self.waiting = {"": list(range(tasks))}
+        self.request()
+
+    def request(self):
+        entries = [
+            Demand(f"off {gpu}", size(1), len(indexes), avoid_gpus=[GpuName("a1", gpu)] if gpu else ())
+            for gpu, indexes in sorted(self.waiting.items(), reverse=True)
+        ]
+        self.framework.call(calls.RequestResources("", entries))
+
+    def launch(self):
+        """Yields the index, whether it is a retry, and the result."""
+        while offers := self.framework.offers():
+            for offer in offers:
+                entries = [entry for entry, units in offer.entries.items() for _ in range(units)]
+                picked = [(self.waiting[entry[4:]].pop(0), entry[4:]) for entry in entries]
+                specs = [TaskSpec(f"{index} {gpu}", "train", demand_id=f"off {gpu}") for index, gpu in picked]
+                results = self.framework.accept([offer], *specs, seconds=0).launches
+                for (index, gpu), result in zip(picked, results, strict=True):
+                    if result.error is None:
+                        yield index, bool(gpu), result
+                    else:
+                        assert result.error.code is ErrorCode.OFFER_GONE
+                        self.retry(index, gpu)
+
+    def retry(self, index, gpu):
+        self.waiting.setdefault(gpu, []).append(index)
+        self.request()
+
+
+def run_sweeps(seed, anns, bobs, tasks=40):
+    """The tasks go wherever the master puts them. Returns the devices' states at the end."""
+    rng, driver = random.Random(seed), Driver()
+    scene = Scene(driver, cards(rng.choice([2, 4, 8])))
+    sweeps = [Sweep(user, crashes, tasks) for user, crashes in zip(scene.users.values(), (anns, bobs), strict=True)]
+    seconds, endings = rng.choice([5, 600]), []
+    while True:
+        for sweep in sweeps * 2:
+            for index, is_retry, result in sweep.launch():
+                scene.agent.update(result.launch_id, "RUNNING")
+                crashes = sweep.crashes(index, *result.gpus, rng.random())
+                end = driver.now + rng.uniform(0.5, 1.5) * (2 if crashes else seconds)
+                retry = None if is_retry else functools.partial(sweep.retry, index, *result.gpus)
+                heapq.heappush(endings, (end, result.launch_id, crashes, retry))
+        if not endings:
+            assert not any(indexes for sweep in sweeps for indexes in sweep.waiting.values())
+            return states(driver)
+        end, launch_id, crashes, retry = heapq.heappop(endings)
+        driver.advance(end - driver.now)
+        scene.agent.update(launch_id, "FAILED" if crashes else "FINISHED", **CRASH if crashes else {})
+        if crashes and retry:
+            retry()
+
+
+PROGRAMS = {
+    "sound": lambda index, gpu, chance: False,
+    "always": lambda index, gpu, chance: True,
+    "at random": lambda index, gpu, chance: chance < 0.5,
+    "odd indexes": lambda index, gpu, chance: index % 2,
+    "a run of bad parameters": lambda index, gpu, chance: 5 <= index < 30,
+    "on one device": lambda index, gpu, chance: gpu == "1",
+}
+
+
+# All but two sound ones, and two that fail on one device, as they would if it were broken.
+PAIRS = list(itertools.combinations_with_replacement(PROGRAMS, 2))[1:-1]
+
+
+@pytest.mark.parametrize(("anns", "bobs"), PAIRS)
+def test_users_programs_set_nothing_aside(anns, bobs):
+    for seed in range(2):
+        assert set(run_sweeps(f"{anns} {bobs} {seed}", PROGRAMS[anns], PROGRAMS[bobs])) == {"active"}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_device_that_fails_everyones_tasks_is_found_among_sweeps(seed):
+    found = run_sweeps(seed, PROGRAMS["on one device"], PROGRAMS["on one device"])
+    assert [index for index, state in enumerate(found) if state != "active"] == [1]
+
+
+def test_what_it_keeps_is_bounded(monkeypatch):
+    monkeypatch.setattr(gpu_blame, "_MOST_KEPT", 50)
+    blame = Blame(lambda device: True)
+    for number in range(500):
+        for like in (Like("ann", number), Like("ann", "the same")):
+            blame.failed(GpuName(f"a{number}", "0"), like, 0)
+    assert len(blame._streaks) == len(blame._records) == 50
+    assert max(len(record.failures) for record in blame._records.values()) <= 16
