@@ -5,15 +5,28 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from evenhand.agent.connection import MasterConnection
-from evenhand.agent.core import STOP_GRACE_SECONDS, AgentCore, Event, LogsQuiet, Resume, Stop, check_still_offered
-from evenhand.agent.detect import detect_gpus, devices_to_assign, with_detected
+from evenhand.agent.core import (
+    STOP_GRACE_SECONDS,
+    AgentCore,
+    Event,
+    GpusChanged,
+    LogsQuiet,
+    Resume,
+    Stop,
+    check_still_offered,
+)
+from evenhand.agent.detect import mentioned_in, with_detected
 from evenhand.agent.effects import EffectQueue
+from evenhand.agent.gpus import MachineGpus
+from evenhand.agent.gpus.inventory import Inventory
+from evenhand.agent.gpus.offering import check_device_ids
+from evenhand.agent.gpus.watch import GpuWatch
 from evenhand.agent.isolation.limits import Isolation, IsolationMode
 from evenhand.agent.isolation.users import Users
 from evenhand.agent.queries import Queries
@@ -24,7 +37,7 @@ from evenhand.agent.runtime.tasks import Tasks
 from evenhand.agent.storage.records import RecordStore
 from evenhand.agent.storage.sandboxes import Sandboxes
 from evenhand.agent.storage.work_dir import WorkDir
-from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Gpu
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError
 from evenhand.model.agent_messages import Registered
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid, quoted
@@ -59,6 +72,9 @@ class Agent:
 
     With `max_log_bytes`, only that much of any output is kept. With `share_account`, users' tasks may run as the
     agent's own user, and so read all that it can.
+
+    With `gpu_devices`, only the GPUs with those ids are its own. Agents that share a machine share a `find_gpus`,
+    which is called from any thread in place of the agent's own detection.
     """
 
     def __init__(
@@ -72,6 +88,7 @@ class Agent:
         agent_id: str | None = None,
         hostname: str | None = None,
         gpu_devices: Sequence[str] | None = None,
+        find_gpus: Callable[[], MachineGpus] | None = None,
         max_log_bytes: int | None = None,
         keep_sandboxes_seconds: float = DEFAULT_KEEP_SANDBOXES_SECONDS,
         isolation: IsolationMode = "auto",
@@ -81,12 +98,11 @@ class Agent:
         self._config = config
         hostname = socket.gethostname() if hostname is None else hostname
         check_name("hostname", hostname)
-        devices = detect_gpus() if gpu_devices is None else gpu_devices
+        check_device_ids(gpu_devices or ())
         try:
-            total = with_detected(resources, work_dir, devices)
+            total = with_detected(resources, work_dir)
         except EvenhandError as error:
             raise error.within("resources") from None
-        devices = devices_to_assign(total, devices)
         self._isolation = Isolation(isolation, total)
         self._work_dir = WorkDir(work_dir)
         with ExitStack() as on_failure:
@@ -94,12 +110,14 @@ class Agent:
             try:
                 identity = self._work_dir.prepare(hostname)
                 agent_id = identity.id if agent_id is None else agent_id
-                self.spec = AgentSpec(agent_id, total, hostname, dict(attributes or {}), [*map(Gpu, devices)])
+                stated = AgentSpec(agent_id, total, hostname, dict(attributes or {}))
+                find_gpus = find_gpus or Inventory(self._work_dir.path).look
+                self._gpus = GpuWatch(find_gpus, gpu_devices, stated, offers_all="gpus" not in mentioned_in(resources))
                 users = Users(self._work_dir.tasks, share_account)
-                spawner = Spawner(self.spec, self._isolation, users, max_log_bytes)
+                spawner = Spawner(stated, self._isolation, users, max_log_bytes, lambda: self._gpus.gpus)
                 self._self_check = SelfCheck(self._work_dir, spawner, self._handle)
                 self._tasks = Tasks(self._work_dir, spawner, self._self_check, self._handle)
-                self._recover(identity.key, keep_sandboxes_seconds)
+                self._recover(agent_id, identity.key, keep_sandboxes_seconds)
                 self._work_dir.upgrade(identity)
             except OSError as error:
                 raise self._work_dir.unusable(error) from None
@@ -116,6 +134,11 @@ class Agent:
         self._delays = retry_delays()
         self._last_warning = ""
 
+    @property
+    def spec(self) -> AgentSpec:
+        """What it offers. Its GPUs may change while it runs."""
+        return self._core.spec
+
     async def run(self) -> None:
         """Serves until `stop`, or raises the master's refusal. Only REMOVED and REPLACED cost the tasks."""
         if self._loop is not None:
@@ -126,11 +149,14 @@ class Agent:
             cleanup.callback(self._work_dir.close)
             cleanup.callback(self._isolation.close)
             self._isolation.open()
+            self._note_gpus(self._first_look)
             self._handle(Resume())
             cleanup.push_async_callback(_cancel, asyncio.create_task(self._sandboxes.run()))
             cleanup.push_async_callback(self._effects.drain)
             cleanup.push_async_callback(self._tasks.detach)
             cleanup.push_async_callback(_cancel, asyncio.create_task(self._self_check.run()))
+            watching = asyncio.create_task(self._gpus.run(lambda: self._core.held_gpus, self._note_gpus))
+            cleanup.push_async_callback(_cancel, watching)
             connecting = asyncio.create_task(self._stay_connected())
             connecting.add_done_callback(lambda _: self.stop(keep_tasks=True))
             cleanup.push_async_callback(_cancel, connecting)
@@ -160,14 +186,21 @@ class Agent:
         if not self._was_registered:
             raise self._core.refusal or EvenhandError(ErrorCode.UNAVAILABLE, "the agent stopped before it registered")
 
-    def _recover(self, key: str, keep_sandboxes_seconds: float) -> None:
-        store = RecordStore(self._work_dir, self.spec.id)
+    def _recover(self, agent_id: str, key: str, keep_sandboxes_seconds: float) -> None:
+        store = RecordStore(self._work_dir, agent_id)
         stored = store.load()
-        check_still_offered(self.spec, self._tasks.recover(stored.tasks, store.before_boot))
+        running = self._tasks.recover(stored.tasks, store.before_boot)
+        self._first_look = self._gpus.start({device for record in running for device in record.launch.gpus})
+        check_still_offered(self._first_look.spec, running)
         self._sandboxes = Sandboxes(self._work_dir, store, keep_sandboxes_seconds, stored.tasks)
         stored = replace(stored, forgotten=[each for each in self._sandboxes.forgotten() if each not in stored.tasks])
-        self._core = AgentCore(self.spec, key=key, stored=stored, linger=True)
+        self._core = AgentCore(self._first_look.spec, key=key, stored=stored, linger=True)
         self._effects = EffectQueue(store, self._tasks, self._sandboxes.add, lambda: self.stop(keep_tasks=True))
+
+    def _note_gpus(self, look: GpusChanged) -> None:
+        gpus = self._gpus.gpus
+        self._isolation.set_gpu_nodes({device.id: device.nodes for device in gpus.devices}, gpus.nodes)
+        self._handle(look)
 
     def _new_connection(self) -> MasterConnection:
         return MasterConnection(

@@ -55,6 +55,7 @@ class MasterConnection:
         self._on_event = on_event
         self._takes_orders = takes_orders
         self._dropped_for: EvenhandError | None = None
+        self._reader: asyncio.Task[EvenhandError] | None = None
         self._outbox: deque[tuple[FromAgent, asyncio.Event | None]] = deque()
         self._outbox_filled = asyncio.Event()
         self._queries: set[asyncio.Task[None]] = set()
@@ -66,8 +67,10 @@ class MasterConnection:
         self._outbox_filled.set()
 
     def drop(self, error: EvenhandError) -> None:
-        """Ends the stream. Only for use from `on_event`, in answer to an order."""
+        """Ends the open stream."""
         self._dropped_for = error
+        if self._reader is not None:
+            self._reader.cancel()
 
     async def run(self) -> EvenhandError:
         """Returns why the stream ended."""
@@ -82,14 +85,17 @@ class MasterConnection:
             try:
                 await call.wait_for_connection()
                 self._on_event(Connected())
-                return await self._read(call)
+                self._reader = asyncio.create_task(self._read(call))
+                await asyncio.wait([self._reader])
+                return self._dropped_for or self._reader.result()
             except grpc.aio.AioRpcError as failure:
                 return read_status(failure, self.address)
             finally:
-                helpers = [writer, *self._gate.held, *self._queries]
+                helpers = [writer, *filter(None, [self._reader]), *self._gate.held, *self._queries]
                 for helper in helpers:
                     helper.cancel()
                 await asyncio.wait(helpers)
+                self._reader = None
 
     async def _read(self, call: _Call) -> EvenhandError:
         # `async for` would tie the call into a cycle, which keeps its connection open until a garbage collection.

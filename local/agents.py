@@ -1,6 +1,7 @@
 """The agents of a local cluster, which take over what those of its last run left."""
 
 import asyncio
+import functools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any
 
 from evenhand.agent import Agent
 from evenhand.client import ClientConfig
+from evenhand.local.gpus import SharedGpus
 from evenhand.local.last_run import AgentPlan
 from evenhand.local.stale_agents import has_tasks
 from evenhand.model import ErrorCode, EvenhandError
@@ -21,10 +23,11 @@ _log = logging.getLogger(__name__)
 class LocalAgents:
     """Makes, starts and stops the agents, each in a subfolder named after it."""
 
-    def __init__(self, config: ClientConfig, folder: Path, *, share_account: bool) -> None:
+    def __init__(self, config: ClientConfig, folder: Path, gpus: SharedGpus, *, share_account: bool) -> None:
         self._config = config
         self._share_account = share_account
         self._folder = folder
+        self._gpus = gpus
         self._agents: list[Agent] = []
         self._runs: dict[Agent, asyncio.Task[None]] = {}
 
@@ -33,7 +36,7 @@ class LocalAgents:
         if not any(has_tasks(self._folder / plan.id) for plan in earlier[len(wanted) :]):
             try:
                 self._make(wanted)
-                return wanted
+                return self._gpus.plans
             except EvenhandError as error:
                 if not earlier or error.field != "resources":
                     raise
@@ -43,7 +46,7 @@ class LocalAgents:
             "tasks from before have no place on the agents asked for, so the last run's agents and resources are kept; "
             "to change them, stop the cluster, which kills its tasks, and start it again"
         )
-        return earlier
+        return self._gpus.plans
 
     async def start(self) -> None:
         # One at a time, so that the master lists them in order.
@@ -65,14 +68,15 @@ class LocalAgents:
         return self._runs[agent]
 
     def _make(self, plans: Sequence[AgentPlan]) -> None:
-        for plan in plans:
+        self._gpus.use(plans)
+        for position, plan in enumerate(plans):
             agent = Agent(
                 self._config,
                 self._folder / plan.id,
                 resources=plan.resources,
                 attributes=plan.attributes,
                 agent_id=plan.id,
-                gpu_devices=plan.gpu_devices,
+                find_gpus=functools.partial(self._gpus.share_of, position),
                 share_account=self._share_account,
             )
             self._agents.append(agent)

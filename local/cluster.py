@@ -9,11 +9,14 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Self, TypeVar
 
-from evenhand.agent.detect import detect_gpus, with_detected
+from evenhand.agent.detect import with_detected
+from evenhand.agent.gpus import MachineGpus
+from evenhand.agent.threads import in_daemon_thread
 from evenhand.client import ClientConfig
 from evenhand.local.agents import LocalAgents
 from evenhand.local.background import in_background
 from evenhand.local.config_file import CONFIG_NAME, check_replaceable, publish_config, withdraw_config
+from evenhand.local.gpus import SharedGpus
 from evenhand.local.jobs_token import JOBS, delegate_config
 from evenhand.local.last_run import AgentPlan, LastRun, read_last_run, write_last_run
 from evenhand.local.machine import divide_machine
@@ -206,17 +209,26 @@ class LocalCluster:
     @contextlib.asynccontextmanager
     async def _agents_running(self, master: Master, folder: Path) -> AsyncIterator[None]:
         port, last_run = split_address(master.address)[1], read_last_run(folder)
-        wanted = self._plan_agents(folder)
-        agents = LocalAgents(master.agent_config, folder, share_account=self._share_account)
+
+        def remember(plans: Sequence[AgentPlan]) -> None:
+            # If this fails, the next start deals the same devices out afresh.
+            with contextlib.suppress(EvenhandError):
+                write_last_run(folder, LastRun(port, plans))
+
+        gpus = SharedGpus(folder)
+        wanted = self._plan_agents(folder, await in_daemon_thread(gpus.look) or gpus.look(), last_run.agents)
+        agents = LocalAgents(master.agent_config, folder, gpus, share_account=self._share_account)
         try:
             # Before the first run here, the state may come from a backup of a cluster with any number of agents.
             await remove_lost_agents(master.config, folder, len(wanted) if last_run.port else MAX_AGENTS)
             plans = await agents.prepare(wanted, last_run.agents)
             await remove_unwanted_agents(master.config, folder, len(plans))
             write_last_run(folder, LastRun(port, plans))
+            gpus.on_dealt = remember
             await agents.start()
             yield
         finally:
+            gpus.on_dealt = None
             keep_tasks = self.keep_tasks and self._dir is not None
             await agents.stop(keep_tasks=keep_tasks)
             if not keep_tasks:
@@ -224,12 +236,15 @@ class LocalCluster:
                 with contextlib.suppress(EvenhandError):
                     write_last_run(folder, LastRun(port))
 
-    def _plan_agents(self, folder: Path) -> list[AgentPlan]:
-        devices = detect_gpus()
+    def _plan_agents(self, folder: Path, gpus: MachineGpus, earlier: Sequence[AgentPlan]) -> list[AgentPlan]:
         try:
-            portions = divide_machine(self._texts, with_detected("", folder, devices), devices)
+            portions = divide_machine(self._texts, with_detected("", folder), gpus)
         except EvenhandError as error:
             raise (error if error.field == "resources" else error.within("resources")) from None
+        if gpus.failure and not gpus.devices:
+            # Running tasks may hold any of an agent's last devices, so those return to it with the driver.
+            for portion, plan in zip(portions, earlier, strict=False):
+                portion.gpu_devices.extend(plan.gpu_devices)
         return [
             AgentPlan(f"agent-{number}", portion.text, portion.gpu_devices, dict(attributes))
             for number, (portion, attributes) in enumerate(zip(portions, self._attributes, strict=True), start=1)

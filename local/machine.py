@@ -4,14 +4,17 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evenhand.agent.detect import MAX_GPUS, check_gpus_exist
+from evenhand.agent.core import without_gpus
+from evenhand.agent.detect import mentioned_in
+from evenhand.agent.gpus import MachineGpus
+from evenhand.agent.gpus.offering import check_gpus_exist, count_gpus, declared_ids
 from evenhand.model import AgentSpec, Ranges, Resources
 from evenhand.model.errors import invalid
-from evenhand.model.resource_text import read_items
+from evenhand.model.gpus import MAX_GPUS
 
 _DIVISIBLE = ("cpus", "mem", "disk")
-# An agent detects whatever its text leaves out. Entries add up, so this ending mentions everything and adds nothing.
-_NOTHING_MORE = "cpus:0;mem:0;disk:0;gpus:0;ports:[]"
+# An agent detects whatever its text leaves out. Entries add up, so this ending mentions all but GPUs, adding nothing.
+_NOTHING_MORE = "cpus:0;mem:0;disk:0;ports:[]"
 
 # An agent's position, and the role that it reserves the ports for, if any.
 _Claimant = tuple[int, str | None]
@@ -19,29 +22,32 @@ _Claimant = tuple[int, str | None]
 
 @dataclass(frozen=True, slots=True)
 class Portion:
-    """One agent's part of the machine."""
+    """One agent's part of the machine. Unless it `states_gpus`, it offers as many as it is dealt."""
 
     resources: Resources
     gpu_devices: list[str]
+    states_gpus: bool
 
     @property
     def text(self) -> str:
-        return f"{self.resources};{_NOTHING_MORE}"
+        stated = f"{self.resources};gpus:0" if self.states_gpus else without_gpus(self.resources)
+        return f"{stated};{_NOTHING_MORE}"
 
 
-def divide_machine(texts: Sequence[str], machine: Resources, gpu_devices: Sequence[str]) -> list[Portion]:
+def divide_machine(texts: Sequence[str], machine: Resources, gpus: MachineGpus) -> list[Portion]:
     """Each agent gets what its text says and an even part of the rest. Ports that several texts name are split."""
     asked = [AgentSpec("agent", Resources.parse(text)).resources for text in texts]
-    named = [{item.name for item in read_items(text)} for text in texts]
+    named = [mentioned_in(text) for text in texts]
     ports = _divide_ports(asked, named, machine.ports)
-    devices = _divide_gpus(asked, named, gpu_devices)
+    devices = _divide_gpus(asked, named, gpus)
     portions = []
     for index, resources in enumerate(asked):
         detected = {name: machine.scalars.get(name, 0) // len(texts) for name in _DIVISIBLE}
         detected["gpus"] = len(devices[index]) * 1000
         unnamed = Resources(scalars={name: amount for name, amount in detected.items() if name not in named[index]})
         own_ports = [_ports_for(role, spans) for (agent, role), spans in ports.items() if agent == index]
-        portions.append(Portion(sum(own_ports, _without_ports(resources) + unnamed), devices[index]))
+        total = sum(own_ports, _without_ports(resources) + unnamed)
+        portions.append(Portion(total, devices[index], "gpus" in named[index]))
     return portions
 
 
@@ -74,17 +80,22 @@ def _group_by_claimants(claims: dict[_Claimant, Ranges]) -> dict[tuple[_Claimant
     return groups
 
 
-def _divide_gpus(asked: Sequence[Resources], named: Sequence[set[str]], devices: Sequence[str]) -> list[list[str]]:
-    counts = [resources.flattened().scalars.get("gpus", 0) // 1000 for resources in asked]
-    if sum(counts) > MAX_GPUS:
-        raise invalid("gpus", f"the agents have {sum(counts)} in all; the maximum on one machine is {MAX_GPUS}")
-    check_gpus_exist("gpus", sum(counts), devices)
-    silent = [index for index, names in enumerate(named) if "gpus" not in names]
-    for index, count in zip(silent, _even_counts(max(0, len(devices) - sum(counts)), len(silent)), strict=True):
-        counts[index] = count
+def _divide_gpus(asked: Sequence[Resources], named: Sequence[set[str]], gpus: MachineGpus) -> list[list[str]]:
+    total = sum(map(count_gpus, asked))
+    if total > MAX_GPUS:
+        raise invalid("gpus", f"the agents have {total} in all; the maximum on one machine is {MAX_GPUS}")
+    check_gpus_exist("gpus", total, gpus)
     # A machine without GPUs may pretend, so that GPU scheduling can be tried on it.
-    supply = iter(devices or [str(number) for number in range(sum(counts))])
-    return [list(itertools.islice(supply, count)) for count in counts]
+    devices = [device.id for device in gpus.devices] if gpus.vendors else declared_ids(total)
+    counts = [count_gpus(each) if "gpus" in names else None for each, names in zip(asked, named, strict=True)]
+    return deal_gpus(counts, devices)
+
+
+def deal_gpus(counts: Sequence[int | None], devices: Sequence[str]) -> list[list[str]]:
+    """So many devices for each agent, while they last. Those with no count share what the others leave."""
+    shares = iter(_even_counts(max(0, len(devices) - sum(filter(None, counts))), counts.count(None)))
+    supply = iter(devices)
+    return [list(itertools.islice(supply, next(shares) if count is None else count)) for count in counts]
 
 
 def _even_counts(total: int, parts: int) -> list[int]:

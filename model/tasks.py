@@ -22,7 +22,8 @@ SHOWN_CHARACTERS = 1024
 # They tell a task who it is and which GPUs are its own, so no user's value can stand in for the agent's.
 AGENT_VARIABLES = frozenset(
     [f"EVENHAND_{name}" for name in ("TASK_ID", "LAUNCH_ID", "FRAMEWORK_ID", "AGENT_ID", "HOSTNAME", "ROLE")]
-    + ["EVENHAND_RESOURCES", "EVENHAND_SANDBOX", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"]
+    + ["EVENHAND_RESOURCES", "EVENHAND_SANDBOX", "EVENHAND_GPUS", "EVENHAND_GPU_FRACTION", "EVENHAND_GPU_MEMORY_MIB"]
+    + ["CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"]
 )
 
 
@@ -229,7 +230,7 @@ def check_variables_free(field: str, env: Mapping[str, str], taken: Collection[s
     """Refuses the variables that the agent sets, and those in `taken`, which the framework does."""
     for name in env:
         if name in AGENT_VARIABLES or name in taken:
-            hint = "ask for gpus instead" if name.startswith("CUDA_") else "choose another name"
+            hint = "ask for gpus instead" if name.startswith(("CUDA_", "ROCR_", "HIP_")) else "choose another name"
             raise invalid(field, f"{name} is set by Evenhand for each task: {hint}")
 
 

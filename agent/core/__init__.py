@@ -33,6 +33,7 @@ from evenhand.agent.core.records import (
     StoreTerm,
     TaskRecord,
     check_still_offered,
+    without_gpus,
 )
 from evenhand.agent.core.state import REMEMBERED_LAUNCHES, STOP_GRACE_SECONDS, AgentCore, is_launch_id
 
@@ -71,4 +72,5 @@ __all__ = [
     "TaskRecord",
     "check_still_offered",
     "is_launch_id",
+    "without_gpus",
 ]

@@ -87,7 +87,7 @@ Outcome = Exited | StartFailed | SetupFailed | NeverStarted | SupervisorLost | M
 
 @dataclass(frozen=True, slots=True)
 class Resume:
-    """The first event of a core that was made from what an earlier one stored."""
+    """The first event, but for GpusChanged, of a core that was made from what an earlier one stored."""
 
 
 @dataclass(frozen=True, slots=True)

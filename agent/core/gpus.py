@@ -37,6 +37,11 @@ def gpu_refusal(launch: Launch, gpus: Sequence[Gpu], lost: Mapping[str, str], ot
         if part > (free := max(WHOLE_GPU - others[device], 0)):
             needs = f"{format_amount(part)} of GPU {device}"
             return _does_not_fit(f"the task needs {needs}, of which {format_amount(free)} is free")
+    return loss_refusal(launch, lost)
+
+
+def loss_refusal(launch: Launch, lost: Mapping[str, str]) -> Change | None:
+    for device in launch.gpus:
         if device in lost:
             return Change(TaskState.DROPPED, TaskReason.AGENT_FAULT, f"GPU {device} is lost: {lost[device]}")
     return None

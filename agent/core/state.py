@@ -43,7 +43,7 @@ from evenhand.agent.core.events import (
     StartProcess,
     Stop,
 )
-from evenhand.agent.core.gpus import booked_parts, gpu_refusal
+from evenhand.agent.core.gpus import booked_parts, gpu_refusal, loss_refusal
 from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord, without_gpus
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import (
@@ -409,6 +409,8 @@ class AgentCore:
         if limit and time_left <= 0:
             change = out_of_time(task.launch.task, " while it waited for the task that it replaces to end")
             return self._conclude(task, change, now)
+        if loss := loss_refusal(task.launch, self._lost_gpus):
+            return self._conclude(task, loss, now)
         if self._waiting.pop(task.id, None):
             task.launch, task.awaits = task.as_successor(), ""
         return [*self._store(task), StartProcess(task.launch, time_left)]

@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from importlib.abc import InspectLoader
 from itertools import islice
@@ -16,6 +16,7 @@ from types import CodeType
 from typing import Any
 
 from evenhand.agent.core import StartProcess
+from evenhand.agent.gpus import MachineGpus
 from evenhand.agent.isolation.limits import Isolation
 from evenhand.agent.isolation.open_files import ORDINARY_LIMIT
 from evenhand.agent.isolation.users import Users
@@ -73,7 +74,15 @@ _CODE = {name: _code_of(f"evenhand.agent.supervisor.{name}") for name in _MODULE
 class Spawner:
     """Turns a launch into a task folder and a supervisor. `max_log_bytes` caps every output, if it is given."""
 
-    def __init__(self, spec: AgentSpec, isolation: Isolation, users: Users, max_log_bytes: int | None) -> None:
+    def __init__(
+        self,
+        spec: AgentSpec,
+        isolation: Isolation,
+        users: Users,
+        max_log_bytes: int | None,
+        gpus: Callable[[], MachineGpus],
+    ) -> None:
+        self._gpus = gpus
         self._spec = spec
         self._isolation = isolation
         self._users = users
@@ -112,8 +121,10 @@ class Spawner:
 
     def _instruct(self, start: StartProcess, folder: TaskFolder) -> Instructions:
         account, credentials = self._users.admit(start.launch.user)
-        environment = task_environment(start, self._spec, folder.sandbox, account)
         limits = self._isolation.limits_for(start.launch)
+        environment = task_environment(
+            start, self._spec, folder.sandbox, account, self._gpus(), confined=limits.is_confined
+        )
         mode = start.launch.task.output
         return Instructions(
             argv=[argument.encode(errors="surrogateescape") for argument in start.launch.task.argv],

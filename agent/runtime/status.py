@@ -97,7 +97,7 @@ def _outcome(ending: dict[str, int], program: str, options: TaskOptions, cause: 
     if not ending:
         return NeverStarted()
     if number := ending.get("setup_errno"):
-        return SetupFailed(os.strerror(number))
+        return SetupFailed(cause or os.strerror(number))
     for name in STEPS:
         if number := ending.get(f"{name}_errno"):
             return option_failure(options, name, number)

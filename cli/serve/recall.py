@@ -6,7 +6,9 @@ import socket
 from collections import defaultdict
 from pathlib import Path
 
-from evenhand.agent.detect import detect_gpus, with_detected
+from evenhand.agent.detect import with_detected
+from evenhand.agent.gpus.inventory import Inventory
+from evenhand.agent.gpus.offering import common_attributes
 from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.cli.output.text import warn
 from evenhand.cli.serve.joining import JoinConfig
@@ -24,6 +26,7 @@ async def registered_flags(join_config: JoinConfig, folder: Path) -> dict[str, s
     hostname = socket.gethostname()
     with contextlib.closing(WorkDir(folder)) as work_dir:
         identity = work_dir.prepare(hostname)
+        gpus = Resources.of(gpus=len(Inventory(work_dir.path).look().devices))
     try:
         spec = await _recall_when_master_answers(join_config.config, join_config.agent_id or identity.id, identity.key)
     except EvenhandError as error:
@@ -32,9 +35,11 @@ async def registered_flags(join_config: JoinConfig, folder: Path) -> dict[str, s
         cause = f"{folder} holds no settings, and the master cannot tell what this agent offered before ({error})"
         warn(f"{cause}, so it offers all that it detects: give --resources and --attributes if it had them")
         return {}
+    # What its GPUs say of themselves must follow them.
+    attributes = spec.attributes.items() - common_attributes(spec.gpus).items()
     return {
-        "--resources": stated_resources(spec.resources, with_detected("", folder, detect_gpus())),
-        "--attributes": ";".join(f"{name}:{value}" for name, value in sorted(spec.attributes.items())),
+        "--resources": stated_resources(spec.resources, with_detected("", folder) + gpus),
+        "--attributes": ";".join(f"{name}:{value}" for name, value in sorted(attributes)),
         "--hostname": "" if spec.hostname == hostname else spec.hostname,
     }
 

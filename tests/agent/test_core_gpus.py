@@ -85,6 +85,11 @@ def test_a_lost_device_keeps_its_task_and_takes_no_other(machine):
     assert machine.feed(BROKEN, Connected())[0].lost_gpus == lost
 
 
+def test_a_task_does_not_start_on_a_device_that_was_lost_while_it_waited(machine):
+    machine.feed(on("a", {"5": 500}), on("b", {"5": 500}, replaces="a"), GpusChanged(machine.core.spec, {"5": "gone"}))
+    assert told(machine.feed(killed("a"))) == ["a killed/replaced", "b dropped/agent_fault"]
+
+
 def test_other_devices_are_registered_on_a_new_stream(machine):
     spec = replace(SPEC, gpus=[Gpu("5"), Gpu("9")])
     disconnect, register = machine.feed(GpusChanged(spec, {}), on("a", {"5": 1000}), BROKEN, Connected())

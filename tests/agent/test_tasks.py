@@ -143,6 +143,8 @@ async def test_the_environment_is_clean_and_a_task_cannot_change_who_it_is(maste
         "PORT0": "2000",
         "PORT1": "2001",
         "PORTS": "2000,2001",
+        "EVENHAND_GPUS": "4",
+        "EVENHAND_GPU_FRACTION": "1",
         "CUDA_VISIBLE_DEVICES": "4",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
     }

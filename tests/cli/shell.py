@@ -26,7 +26,7 @@ class Shell:
         self.home = home
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("EVENHAND", "PYTHON"))}
         self.env = inherited | {"HOME": str(home), "TMPDIR": str(home), "CUDA_VISIBLE_DEVICES": ""}
-        self.env["PATH"] = f"{Path(__file__).with_name('no_gpus')}:{os.environ['PATH']}"
+        self.env["PYTHONPATH"] = str(Path(__file__).with_name("no_gpus"))
         self._started = []
 
     def start(self, *arguments, program=(EVENHAND,), **options):
