@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +26,12 @@ class Node(NamedTuple):
         return f"{self.type} {self.major}:{self.minor}"
 
 
-def node_at(path: Path | str) -> Node | None:
+def nodes_at(paths: Iterable[Path]) -> frozenset[Node]:
+    """The devices at these paths. A path that is missing, or is no device, is left out."""
+    return frozenset(filter(None, map(_node_at, paths)))
+
+
+def _node_at(path: Path) -> Node | None:
     try:
         found = os.stat(path)
     except (FileNotFoundError, NotADirectoryError, PermissionError):

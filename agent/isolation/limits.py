@@ -2,13 +2,14 @@
 
 import logging
 import os
+import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 
 from evenhand.agent.isolation.cgroups import Cgroups, NoCgroups, open_cgroups
-from evenhand.agent.isolation.devices import Node, node_at
+from evenhand.agent.isolation.devices import Node, nodes_at
 from evenhand.agent.supervisor.cgroups import CgroupPlan
 from evenhand.agent.supervisor.devices import Denial
 from evenhand.model import Resources
@@ -35,18 +36,6 @@ class Limits:
     is_confined: bool = False
 
 
-@dataclass(frozen=True, slots=True)
-class _GpuNodes:
-    """The nodes that each GPU on offer needs, by its id, and those of all the machine's GPUs."""
-
-    by_id: Mapping[str, frozenset[Node]] = field(default_factory=dict)
-    machine: frozenset[Node] = frozenset()
-
-    def not_booked_by(self, launch: Launch) -> frozenset[Node]:
-        # MIG slices share their card's node, so a node that any booked GPU needs is allowed.
-        return self.machine.difference(*(self.by_id.get(gpu_id, ()) for gpu_id in launch.gpus))
-
-
 class Isolation:
     """The agent's way of limiting tasks, with the cgroups that it holds from `open` until `close`."""
 
@@ -58,8 +47,10 @@ class Isolation:
         self._cgroups: Cgroups | None = None
         self._why_no_cgroups = ""
         # Replaced whole, since tasks are planned in other threads.
-        self._gpu_nodes = _GpuNodes()
-        self._confines = False
+        self._gpu_paths: tuple[Mapping[str, Collection[Path]], frozenset[Path]] = {}, frozenset()
+        # None until it has been tried.
+        self._denies: bool | None = None
+        self._trial_lock = threading.Lock()
 
     def open(self) -> None:
         if self._mode != "auto":
@@ -74,15 +65,12 @@ class Isolation:
         else:
             if self._cgroups.cpu is None:
                 _warn_once("tasks' CPU is not limited: %s", "the agent's cgroup has no cpu controller that it may use")
-        self._begin_confining()
+        self._warn_early()
 
-    def set_gpu_nodes(self, by_id: Mapping[str, Collection[Path | str]], machine: Collection[Path | str]) -> None:
+    def set_gpu_nodes(self, by_id: Mapping[str, Collection[Path]], machine: Collection[Path]) -> None:
         """Takes the nodes of the GPUs on offer, and those of all the machine's GPUs. It affects only later tasks."""
-        offered = {gpu_id: _nodes_at(paths) for gpu_id, paths in by_id.items()}
-        nodes = _GpuNodes(offered, _nodes_at(machine).union(*offered.values()))
-        if nodes != self._gpu_nodes:
-            self._gpu_nodes = nodes
-            self._begin_confining()
+        self._gpu_paths = dict(by_id), frozenset(machine).union(*by_id.values())
+        self._warn_early()
 
     def close(self) -> None:
         if self._cgroups is not None:
@@ -97,29 +85,45 @@ class Isolation:
         memory_mib = min(-(-memory // 1000), _MOST_MEMORY_MIB)
         if self._cgroups is None:
             return Limits(memory_mib)
-        is_confined = self._confines
-        denied = self._gpu_nodes.not_booked_by(launch) if is_confined else ()
-        cgroups, oom_counter, denial = self._cgroups.plan(launch.launch_id, memory_mib, booked.get("cpus", 0), denied)
-        return Limits(memory_mib, cgroups, oom_counter, denial, is_confined)
+        denied = self._nodes_to_deny(launch.gpus)
+        cgroups, oom_counter, denial = self._cgroups.plan(
+            launch.launch_id, memory_mib, booked.get("cpus", 0), denied or ()
+        )
+        return Limits(memory_mib, cgroups, oom_counter, denial, is_confined=denied is not None)
 
-    def _begin_confining(self) -> None:
-        """Once this has worked there is no way back: a task that cannot be confined does not start."""
-        if self._confines or not self._gpu_nodes.machine:
-            return
-        cause = self._why_no_cgroups
-        if self._cgroups is not None:
-            try:
-                self._cgroups.try_one(self._gpu_nodes.machine)
-                self._confines = True
-            except OSError as error:
-                cause = f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
-        if cause:
-            hint = " (the agent is not root)" if os.geteuid() else ""
-            _warn_once("tasks can open GPUs that they have not booked: %s", cause + hint)
+    def _nodes_to_deny(self, gpu_ids: Collection[str]) -> frozenset[Node] | None:
+        """For a task with these GPUs. None if the machine has none, or the agent cannot deny any."""
+        by_id, machine = self._gpu_paths
+        # They are looked up each time, since a driver makes its nodes only once they are needed.
+        nodes = nodes_at(machine)
+        if not nodes or not self._can_deny(nodes):
+            return None
+        # MIG slices share their card's node, so a node that any booked GPU needs is allowed.
+        return nodes - nodes_at(path for gpu_id in gpu_ids for path in by_id.get(gpu_id, ()))
+
+    def _can_deny(self, nodes: frozenset[Node]) -> bool:
+        """Tries it once. If that has worked there is no way back, and a task that cannot be confined does not start."""
+        with self._trial_lock:
+            if self._denies is None:
+                cause = self._why_no_cgroups if self._cgroups is None else _try_denying(self._cgroups, nodes)
+                if cause:
+                    hint = " (the agent is not root)" if os.geteuid() else ""
+                    _warn_once("tasks can open GPUs that they have not booked: %s", cause + hint)
+                self._denies = not cause
+            return self._denies
+
+    def _warn_early(self) -> None:
+        """If GPUs cannot be denied, the log is to say so now, and not with the first task."""
+        if self._cgroups is not None or self._why_no_cgroups:
+            self._nodes_to_deny(())
 
 
-def _nodes_at(paths: Collection[Path | str]) -> frozenset[Node]:
-    return frozenset(filter(None, map(node_at, paths)))
+def _try_denying(cgroups: Cgroups, nodes: frozenset[Node]) -> str:
+    try:
+        cgroups.try_one(nodes)
+    except OSError as error:
+        return f"{error.filename}: {error.strerror}" if error.filename else str(error.strerror)
+    return ""
 
 
 def _warn_once(message: str, cause: object) -> None:

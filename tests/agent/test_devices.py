@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from evenhand.agent.isolation import cgroups as agent_cgroups
-from evenhand.agent.isolation.devices import Node, deny_program, deny_rules, node_at
+from evenhand.agent.isolation.devices import Node, deny_program, deny_rules, nodes_at
 from evenhand.agent.supervisor import devices
 from evenhand.agent.supervisor.cgroups import remove_cgroups
 from evenhand.agent.supervisor.devices import count_programs, deny_devices
@@ -89,7 +89,7 @@ def test_a_node_is_known_by_its_numbers_and_not_its_path(tmp_path):
     (tmp_path / "plain").touch()
     block = Node("b", SPARE_MAJORS[0], 2**20 - 1)
     paths = [tmp_path / "link", make_node(tmp_path / "block", block), tmp_path / "plain", tmp_path / "absent"]
-    assert list(map(node_at, paths)) == [FULL, block, None, None]
+    assert nodes_at(paths) == {FULL, block}
 
 
 @pytest.mark.parametrize("seed", range(3))
