@@ -281,8 +281,7 @@ class Allocator(AllocatorReader):
     @property
     def has_work(self) -> bool:
         """Whether `allocate` could make an offer now. Time alone changes that only at `next_filter_end`."""
-        ledger = self._ledger
-        return bool(ledger.waiting.runnable or ledger.pool.grown or self._regained_agents or self._reviews.has_work)
+        return self._ledger.has_work or bool(self._regained_agents) or self._reviews.has_work
 
     @property
     def next_filter_end(self) -> float:

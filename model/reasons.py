@@ -41,6 +41,8 @@ class ReasonKind(enum.Enum):
     ENDLESS_TASKS = "endless_tasks"
     GANG_SHORT = "gang_short"
     GANG_TOO_LARGE = "gang_too_large"
+    GPU_DISABLED = "gpu_disabled"
+    GPU_AVOIDED = "gpu_avoided"
     # A kind that only a newer master knows. The message still says what it is.
     OTHER = "other"
 

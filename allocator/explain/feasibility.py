@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.placement.selectors import Selector
 from evenhand.allocator.resources.bundles import Bundle
-from evenhand.allocator.resources.vectors import Vector, closest_to, excess, fits, lane_max
+from evenhand.allocator.resources.vectors import Vector, closest_to, excess, fits, gpus_in, lane_max
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.records import Agent, Entry, HoldSlot
 from evenhand.model.constraints import Constraint
@@ -48,7 +48,7 @@ class Feasibility:
     # One of the holds that have the room.
     hold: HoldSlot | None = None
     reserved_for: str = ""
-    # By cause, the id of one inactive agent.
+    # By cause, the id of one agent that is inactive, or has GPUs that the entry may not have for now.
     absent: dict[ReasonKind, str] = field(default_factory=dict)
     # By constraint, the agents that it is the first to rule out.
     failures: dict[Constraint, int] = field(default_factory=dict)
@@ -68,6 +68,8 @@ class _Sorted:
     held: list[_Alike] = field(default_factory=list)
     full: list[_Alike] = field(default_factory=list)
     roomy: list[_Alike] = field(default_factory=list)
+    # Those that would not do even if empty, with the GPUs that it may have for now.
+    barred: list[_Alike] = field(default_factory=list)
 
 
 class FeasibilityCounter:
@@ -146,6 +148,7 @@ class FeasibilityCounter:
         counts.hold = next((hold for agent in _members(found.held) for hold in _others_holds(entry, agent)), None)
         counts.ruled_out[ReasonKind.CLUSTER_FULL] = _count(found.full)
         self._count_roomy(entry, found.roomy, counts)
+        self._count_barred(entry, found, counts)
         if entry.is_gang or not counts.with_room:
             self._find_nearest(entry, found, counts)
         could_come_free = counts.with_room or found.on_offer or found.held or found.inactive
@@ -174,6 +177,8 @@ class FeasibilityCounter:
         """For an agent that is large enough."""
         if not agent.active:
             return found.inactive
+        if (agent.disabled or agent in entry.avoided) and not self._ledger.placer.cut(entry, agent, agent.total):
+            return found.barred
         if (
             entry.is_gang
             and agent.kept_for
@@ -210,6 +215,18 @@ class FeasibilityCounter:
                 counts.ruled_out[ReasonKind.RESERVED] += len(group.agents)
                 counts.reserved_for = counts.reserved_for or role
         counts.ruled_out[ReasonKind.FITS_NO_AGENT] = _count(groups) - counts.ruled_out[ReasonKind.RESERVED]
+
+    def _count_barred(self, entry: Entry, found: _Sorted, counts: Feasibility) -> None:
+        would_serve = self._ledger.placer.would_serve_if_empty
+        for agent in _members(found.barred):
+            is_avoided = would_serve(entry, agent, agent.total.without(agent.disabled))
+            counts.ruled_out[kind := ReasonKind.GPU_AVOIDED if is_avoided else ReasonKind.GPU_DISABLED] += 1
+            counts.absent.setdefault(kind, agent.spec.id)
+        for agent in _members([each for each in found.full if each.has_odd_gpus]):
+            if would_serve(entry, agent, agent.free):
+                counts.absent.setdefault(ReasonKind.GPU_AVOIDED, agent.spec.id)
+            elif would_serve(entry, agent, agent.free + agent.set_aside):
+                counts.absent.setdefault(ReasonKind.GPU_DISABLED, agent.spec.id)
 
     def _count_roomy(self, entry: Entry, groups: Sequence[_Alike], counts: Feasibility) -> None:
         usable, refused = _members(groups), list[Agent]()
@@ -253,7 +270,8 @@ class FeasibilityCounter:
         lineage, need = entry.client.role.lineage, self._ledger.placer.least_need(entry)
         groups = [*found.full, *found.on_offer, *found.held]
         vectors = [each.free if each.is_simple else free_for(entry, each.agents[0]) for each in groups]
-        counts.free = sum([len(group.agents) * vector for group, vector in zip(groups, vectors, strict=True)])
+        sums = [_free_in_all(entry, each.agents[0]).total for each in groups] if gpus_in(need) else vectors
+        counts.free = sum([len(group.agents) * vector for group, vector in zip(groups, sums, strict=True)])
         if not groups:
             groups = list({each.total: each for each in reversed(found.too_small)}.values())[::-1]
             vectors = [each.total.usable_by(lineage).total for each in groups]
@@ -282,9 +300,13 @@ def _grouped(agents: Iterable[Agent], with_odd_gpus: Container[Agent]) -> list[_
 
 
 def free_for(entry: Entry, agent: Agent) -> Vector:
-    """With what is held for the entry."""
+    """What one of its tasks could have, with what is held for it."""
+    return _free_in_all(entry, agent).with_gpus_for_one_task().total
+
+
+def _free_in_all(entry: Entry, agent: Agent) -> Bundle:
     free = sum([slot.kept[agent] for slot in agent.kept_for if slot.hold.entry is entry], agent.free)
-    return entry.usable(agent, free.usable_by(entry.client.role.lineage)).with_gpus_for_one_task().total
+    return entry.usable(agent, free.usable_by(entry.client.role.lineage))
 
 
 def _others_holds(entry: Entry, agent: Agent) -> list[HoldSlot]:

@@ -26,7 +26,10 @@ from evenhand.model.reasons import ExpectedStart, NearestMiss, Reason, ReasonKin
 
 # What rules out an agent, nearest to serving first.
 _PASSING = (ReasonKind.FILTERED, ReasonKind.BACKED_OFF, ReasonKind.IN_OFFER, ReasonKind.HELD, ReasonKind.CLUSTER_FULL)
-_ABSENT = (ReasonKind.AGENT_SICK, ReasonKind.DRAINING, ReasonKind.AGENT_AWAY)
+_ABSENT = (
+    *(ReasonKind.GPU_AVOIDED, ReasonKind.GPU_DISABLED),
+    *(ReasonKind.AGENT_SICK, ReasonKind.DRAINING, ReasonKind.AGENT_AWAY),
+)
 _LASTING = (ReasonKind.OUTSIDE_SHARD, ReasonKind.RESERVED, ReasonKind.FITS_NO_AGENT, ReasonKind.CONSTRAINT)
 _MOST_HOLDERS = 3
 # Demand that waits for one of these starts when other tasks end.
@@ -208,7 +211,8 @@ class Explainer:
         if ruled_out[ReasonKind.CLUSTER_FULL]:
             yield self._lack_of_room(entry, counts)
             yield from self._rival(entry.client)
-        yield from (Reason(kind, ruled_out[kind], agent_id=counts.absent[kind]) for kind in _ABSENT if ruled_out[kind])
+        for kind in filter(counts.absent.__contains__, _ABSENT):
+            yield Reason(kind, ruled_out[kind], agent_id=counts.absent[kind])
         if ruled_out[ReasonKind.OUTSIDE_SHARD]:
             yield Reason(
                 ReasonKind.OUTSIDE_SHARD, ruled_out[ReasonKind.OUTSIDE_SHARD], shard=entry.client.subscription.shard

@@ -14,9 +14,13 @@ class Avoidance:
         self._placer = placer
         self._as_of = pool.service_changes
 
+    @property
+    def is_stale(self) -> bool:
+        return self._as_of != self._pool.service_changes
+
     def review(self, avoiding: Iterable[Entry], new: Iterable[Entry]) -> list[Entry]:
         """Returns those that may use devices which they could not."""
-        entries = new if self._as_of == self._pool.service_changes else avoiding
+        entries = avoiding if self.is_stale else new
         self._as_of, eased = self._pool.service_changes, []
         for entry in entries:
             before, entry.avoided = entry.avoided, self._masks_of(entry)

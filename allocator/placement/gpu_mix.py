@@ -30,9 +30,8 @@ class GpuMix:
 
     def frozen(self) -> "GpuMix":
         """A copy that learns no more."""
-        self.update()
         twin = copy.copy(self)
-        twin._unlearnt_tasks, twin._is_frozen = 0, True
+        twin._is_frozen = True
         return twin
 
     def observe(self, shape: Vector, tasks: int = 1) -> None:
@@ -40,12 +39,10 @@ class GpuMix:
         if not self._is_frozen:
             self._unlearnt[shape] += tasks
             self._unlearnt_tasks += tasks
-            if self._unlearnt_tasks > _MOST_UNLEARNT:
-                self.update()
+            if self._unlearnt_tasks > self._learns_after:
+                self._learn()
 
-    def update(self) -> None:
-        if self._unlearnt_tasks <= self._learns_after:
-            return
+    def _learn(self) -> None:
         kept = _FADING if self._learns_after >= _MOST_UNLEARNT else 1
         sizes = {size: tasks * kept for size, tasks in self._sizes.items()}
         self._sums, self._gpus = {lane: amount * kept for lane, amount in self._sums.items()}, self._gpus * kept

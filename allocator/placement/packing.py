@@ -29,7 +29,6 @@ class Packer:
 
     def best_agent(self, entry: Entry, tightest: Agent, search: Search, has_room: Callable[[Agent], bool]) -> Agent:
         """`tightest` fits, and has GPUs. A part goes on a whole one only if no shared one can take it."""
-        self.mix.update()
         need = entry.need
         if 0 < need.gpus < WHOLE_GPU and (agent := self._best_sharing(entry, has_room)):
             return agent

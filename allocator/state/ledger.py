@@ -82,6 +82,11 @@ class Ledger:
             self.usage.set_time(now)
             self.placer.gangs.note_time()
 
+    @property
+    def has_work(self) -> bool:
+        """For the next cycle."""
+        return bool(self.waiting.runnable or self.pool.grown or (self.demand.avoiding and self._avoidance.is_stale))
+
     def update_order(self) -> None:
         """Brings waits, shares, weights and avoided GPUs up to date, before the order is asked."""
         self.demand.date_arrivals(self.now)

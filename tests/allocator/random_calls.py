@@ -10,6 +10,7 @@ import pytest
 
 from evenhand.allocator import Allocator, TaskRequest
 from evenhand.allocator.fairness.shares import Shares
+from evenhand.allocator.placement.gpu_mix import GpuMix
 from evenhand.allocator.resources.bundles import Codec
 from evenhand.model import Demand, ErrorCode, EvenhandError, Resources, RolePolicy
 from evenhand.model.resources import NOTHING
@@ -353,14 +354,14 @@ class RandomCalls:
 
 
 def _contents(allocator):
-    """Counts its records and the filled containers in it, leaving out the codec and its bounded caches."""
+    """Counts its records and the filled containers in it, leaving out the codec's bounded caches and the GPU mix."""
     # Slots wait to be used again, the masks are one more bounded cache, and the two classic wants last for ever.
     pool, waiting = allocator._ledger.pool, allocator._ledger.waiting
     assert all(want.shape is None for want in waiting._needing_room)
     seen = set(map(id, (allocator, pool._spare_slots, pool.selectors._masks, waiting._needing_room)))
     found = [allocator]
     for each in found:
-        if not isinstance(each, type | types.FunctionType | Codec | Shares):
+        if not isinstance(each, type | types.FunctionType | Codec | Shares | GpuMix):
             fresh = {id(other): other for other in gc.get_referents(each) if id(other) not in seen}
             seen.update(fresh)
             found += fresh.values()

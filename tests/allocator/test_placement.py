@@ -34,9 +34,12 @@ def gpu_rig(crowd, **agents):
         ("cpus:32;mem:320;gpus:4", "small"),
     ],
 )
-def test_a_grant_leaves_each_free_gpu_half_of_its_part(shape, agent, where, crowd):
+def test_a_grant_leaves_each_free_gpu_what_gpu_tasks_usually_need(shape, agent, where, crowd):
     rig = gpu_rig(crowd, small=f"{FOUR_GPUS};ports:[80]", large="cpus:64;mem:640;gpus:4;ports:[80]")
-    rig.join("a", entry("e", shape, 1, where=where))
+    rig.join("a", entry("e", "cpus:1", 0))
+    for _ in range(20):
+        rig.release(rig.run("a", "small", "cpus:4;mem:40;gpus:1"))
+    rig.ask("a", entry("e", shape, 1, where=where))
     assert rig.offer().agent_id == agent
 
 

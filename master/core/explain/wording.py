@@ -152,7 +152,8 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
             message = f"{which} {'too full' if reason.bound else 'full'}" + (f" ({bound} free)" if resource else "")
             return message, "It starts when tasks end, or agents are added."
         case ReasonKind.FRAGMENTED:
-            message = f"the free room is fragmented ({bound} in all, but not enough on any one of {agents})"
+            where = "device or agent" if resource == "gpus" else f"of {agents}"
+            message = f"the free room is fragmented ({bound} in all, but not enough on any one {where})"
             return message, "It starts when tasks end; smaller tasks would start now."
         case ReasonKind.DRAINING:
             return (
@@ -179,6 +180,11 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
             among = "" if reason.agents == 1 else f", {reason.agent_id} among them"
             problem = cluster.agents[reason.agent_id].problem
             return f"{agents} could run it, but cannot start tasks{among}: {problem}", SICK_AGENT_REMEDY
+        case ReasonKind.GPU_DISABLED:
+            message = f"GPUs that it could use on agent {reason.agent_id} are out of service"
+            return message, f"See why with: evenhand agent gpus {shlex.quote(reason.agent_id)}"
+        case ReasonKind.GPU_AVOIDED:
+            return f"it waits for another GPU than those on agent {reason.agent_id} that it was asked to avoid", ""
         case ReasonKind.HELD:
             claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
             where = f"the room on {agents}" if reason.agents else "room under its limit"

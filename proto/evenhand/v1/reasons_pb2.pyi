@@ -51,7 +51,7 @@ class _ReasonKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonKind
     REASON_KIND_IN_OFFER: _ReasonKind.ValueType  # 11
     """The room on `agents` sits in offers to `framework_id`, which have all expired at `until`."""
     REASON_KIND_FRAGMENTED: _ReasonKind.ValueType  # 12
-    """`bound` of `resource` is free in all, which is more than is `needed`, but not on any one of `agents`."""
+    """`bound` of `resource` is free in all, which is more than is `needed`, but not on any one of `agents` or GPUs."""
     REASON_KIND_CLUSTER_FULL: _ReasonKind.ValueType  # 13
     """Only `bound` of the `resource` of which it has `needed` is free on the `agents` that could run it."""
     REASON_KIND_FAIR_SHARE: _ReasonKind.ValueType  # 14
@@ -90,6 +90,10 @@ class _ReasonKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonKind
     """A gang has free places for only so many `tasks`."""
     REASON_KIND_GANG_TOO_LARGE: _ReasonKind.ValueType  # 29
     """Even if they were empty, the agents would have places for only so many of a gang's `tasks`."""
+    REASON_KIND_GPU_DISABLED: _ReasonKind.ValueType  # 30
+    """It could have GPUs on `agent_id`, but they are out of service. `agents` have too few others."""
+    REASON_KIND_GPU_AVOIDED: _ReasonKind.ValueType  # 31
+    """It could have GPUs on `agent_id`, but they are among its `avoid_gpus`. `agents` have too few others."""
 
 class ReasonKind(_ReasonKind, metaclass=_ReasonKindEnumTypeWrapper):
     """What keeps work waiting. Each names the fields of Reason that it fills."""
@@ -119,7 +123,7 @@ REASON_KIND_BACKED_OFF: ReasonKind.ValueType  # 10
 REASON_KIND_IN_OFFER: ReasonKind.ValueType  # 11
 """The room on `agents` sits in offers to `framework_id`, which have all expired at `until`."""
 REASON_KIND_FRAGMENTED: ReasonKind.ValueType  # 12
-"""`bound` of `resource` is free in all, which is more than is `needed`, but not on any one of `agents`."""
+"""`bound` of `resource` is free in all, which is more than is `needed`, but not on any one of `agents` or GPUs."""
 REASON_KIND_CLUSTER_FULL: ReasonKind.ValueType  # 13
 """Only `bound` of the `resource` of which it has `needed` is free on the `agents` that could run it."""
 REASON_KIND_FAIR_SHARE: ReasonKind.ValueType  # 14
@@ -158,6 +162,10 @@ REASON_KIND_GANG_SHORT: ReasonKind.ValueType  # 28
 """A gang has free places for only so many `tasks`."""
 REASON_KIND_GANG_TOO_LARGE: ReasonKind.ValueType  # 29
 """Even if they were empty, the agents would have places for only so many of a gang's `tasks`."""
+REASON_KIND_GPU_DISABLED: ReasonKind.ValueType  # 30
+"""It could have GPUs on `agent_id`, but they are out of service. `agents` have too few others."""
+REASON_KIND_GPU_AVOIDED: ReasonKind.ValueType  # 31
+"""It could have GPUs on `agent_id`, but they are among its `avoid_gpus`. `agents` have too few others."""
 Global___ReasonKind: _TypeAlias = ReasonKind  # noqa: Y015
 
 class _StartBasis:

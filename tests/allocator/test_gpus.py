@@ -1,0 +1,263 @@
+"""GPUs as devices: parts of one, unlike ones, and those that are out of service or avoided."""
+
+import pytest
+
+from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Gpu, GpuName, Ranges, Resources
+from tests.allocator.busy_cluster import DAY, HOUR, BusyCluster
+from tests.allocator.rig import Rig, entry, task
+
+SMALL, LARGE = Gpu("0", "GPU-a", "T4", 15360), Gpu("1", "GPU-b", "A100", 81920)
+
+
+def devices_of(tasks):
+    return [(each.agent_id, each.gpus) for each in tasks]
+
+
+def start(rig, shape, count=1, role="a", **options):
+    rig.ask(role, entry("e", shape, count, **options))
+    return [each for offer in rig.allocate(0) for each in rig.launch(offer)]
+
+
+def joined(**agents):
+    rig = Rig(**agents)
+    rig.join("a", entry("e", "cpus:1", 0))
+    return rig
+
+
+def adopt(rig, agent, **gpus):
+    named = {name.removeprefix("_"): round(1000 * part) for name, part in gpus.items()}
+    return rig.adopt("a", "a", agent, Resources.of(gpus=sum(gpus.values())), gpus=named)
+
+
+def kinds(rig, role="a"):
+    return [reason.kind.name for waiting in rig.explain(role) for reason in waiting.reasons]
+
+
+def test_a_part_is_never_across_two_devices():
+    rig = joined(n="gpus:2")
+    assert devices_of(start(rig, "gpus:0.6", 3)) == [("n", {"0": 600}), ("n", {"1": 600})]
+    [reason] = rig.explain("a")[0].reasons
+    assert (reason.kind.name, reason.bound, rig.explain("a")[0].nearest_miss.lacks) == (
+        "FRAGMENTED",
+        800,
+        {"gpus": 200},
+    )
+
+
+def test_parts_pack_together_over_agents_so_that_whole_ones_stay_whole():
+    rig = joined(m="gpus:2", n="gpus:2")
+    adopt(rig, "n", _1=0.25)
+    assert devices_of(start(rig, "gpus:0.25", 3)) == [("n", {"1": 250})] * 3
+    assert len(start(rig, "gpus:1", 4)) == 3
+
+
+def test_a_part_goes_where_it_leaves_what_the_usual_tasks_can_use():
+    rig = joined(m="gpus:1", n="gpus:1")
+    for _ in range(50):
+        rig.release(adopt(rig, "m", _0=0.4))
+    adopt(rig, "m", _0=0.6), adopt(rig, "n", _0=0.5)
+    assert devices_of(start(rig, "gpus:0.1")) == [("n", {"0": 100})]
+
+
+def test_a_part_counts_as_its_part_in_limits_and_shares():
+    rig = joined(n="gpus:4")
+    rig.role("a", limit="gpus:1.5")
+    assert len(start(rig, "gpus:0.25", 9)) == 6
+    assert next(role.share for role in rig.roles() if role.name == "a") == pytest.approx(1.5 / 4)
+
+
+def test_more_than_one_gpu_must_be_whole():
+    rig = Rig(n="gpus:2")
+    rig.join("a")
+    with pytest.raises(EvenhandError, match=r"must be whole, or a part of one GPU such as 0\.25, not 1\.5"):
+        rig.accept([rig.offer()], [task("gpus:1.5")], 0)
+
+
+@pytest.mark.parametrize("order", ["abcc", "cbac", "ccab", "bcca"])
+def test_the_tasks_of_an_offer_fit_in_any_order(order):
+    rig = Rig(n="gpus:2")
+    rig.join("a", entry("a", "gpus:0.6", 1), entry("b", "gpus:0.4", 1), entry("c", "gpus:0.5", 2))
+    tasks = rig.accept([rig.offer()], [task(demand_id=name) for name in order], 0)
+    assert sorted(each.gpus.popitem() for each in tasks) == [("0", 400), ("0", 600), ("1", 500), ("1", 500)]
+
+
+def test_a_classic_offer_holds_only_what_one_task_could_use():
+    rig = joined(n="gpus:3")
+    adopt(rig, "n", _0=0.5), adopt(rig, "n", _1=0.25)
+    rig.join("classic")
+    assert [offer.gpus for offer in rig.allocate(0)] == [{"2": 1000}, {"1": 750}, {"0": 500}]
+
+
+def test_a_filter_withholds_as_much_of_another_device():
+    rig = joined(n="cpus:1;gpus:2")
+    running = adopt(rig, "n", _0=1)
+    rig.join("classic")
+    rig.decline(rig.offer(), 0, 60)
+    rig.release(running), adopt(rig, "n", _1=1)
+    assert rig.offers() == []
+
+
+def test_parts_of_others_never_break_up_a_reserved_gpu():
+    rig = joined(n="gpus:2;gpus(own):1")
+    assert len(start(rig, "gpus:0.6", 3)) == 2
+    rig.join("own")
+    assert devices_of(start(rig, "gpus:1", role="own")) == [("n", {"2": 1000})]
+
+
+def test_a_running_task_keeps_its_device_whichever_reservation_that_is_in():
+    rig = joined(n="gpus:1;gpus(own):1")
+    assert adopt(rig, "n", _1=1).gpus == {"1": 1000}
+    for taken in ({"_1": 0.5}, {"_7": 1}):
+        with pytest.raises(EvenhandError, match=r"on GPU \d is not free"):
+            adopt(rig, "n", **taken)
+
+
+def test_an_agent_that_cannot_split_gets_no_part():
+    rig = joined()
+    rig.add_agent(AgentSpec("old", Resources.of(gpus=2)), splits_gpus=False)
+    assert rig.ask("a", entry("e", "gpus:0.5", 1))[0].fits_no_agent
+    rig.join("classic")
+    half, whole = rig.accept([rig.offer()], [task("gpus:0.5"), task("gpus:1")], 0)
+    assert (half.code, whole.gpus) == (ErrorCode.DOES_NOT_FIT, {"0": 1000})
+
+
+@pytest.mark.parametrize("asks_first", [False, True])
+@pytest.mark.parametrize(
+    ("where", "ids"),
+    [
+        (["gpu_model=A100"], ["1"]),
+        (["gpu_model!=A100"], ["0"]),
+        (["gpu_memory>=40Gi"], ["1"]),
+        (["gpu_memory=15Gi"], ["0"]),
+        (["gpu_model"], ["0", "1"]),
+        (["gpu_model=T4", "gpu_memory=80Gi"], []),
+    ],
+)
+def test_constraints_choose_among_the_unlike_cards_of_one_agent(where, ids, asks_first):
+    rig = Rig()
+    rig.join("a", entry("e", "gpus:1", 2 * asks_first, where=where * asks_first))
+    rig.add_agent(AgentSpec("n", Resources.of(gpus=2), gpus=[SMALL, LARGE]))
+    assert [name for each in start(rig, "gpus:1", 2, where=where) for name in each.gpus] == ids
+
+
+def test_a_disabled_gpu_keeps_its_task_and_takes_no_more_until_it_is_enabled():
+    rig = joined(n="gpus:1")
+    running = adopt(rig, "n", _0=0.5)
+    rig.set_gpus_disabled("n", ["0"])
+    assert (start(rig, "gpus:0.5", 2), kinds(rig)) == ([], ["GPU_DISABLED"])
+    rig.release(running)
+    assert (rig.offers(), rig.agent_usage("n").offered) == ([], {})
+    rig.set_gpus_disabled("n", [])
+    assert rig.offer().gpus == {"0": 1000}
+
+
+def test_a_task_is_told_of_a_disabled_gpu_while_it_waits_for_the_other():
+    rig = joined(n="gpus:2")
+    rig.set_gpus_disabled("n", ["0"])
+    assert (devices_of(start(rig, "gpus:1", 2)), kinds(rig)) == ([("n", {"1": 1000})], ["CLUSTER_FULL", "GPU_DISABLED"])
+
+
+def avoiding_the_free_gpu():
+    rig = joined(n="gpus:2")
+    running = adopt(rig, "n", _1=1)
+    assert start(rig, "gpus:1", avoid_gpus=[GpuName("n", "0")]) == []
+    return rig, running
+
+
+def test_demand_waits_for_another_gpu_than_the_one_that_it_avoids():
+    rig, running = avoiding_the_free_gpu()
+    assert kinds(rig) == ["CLUSTER_FULL", "GPU_AVOIDED"]
+    rig.release(running)
+    assert rig.offer().gpus == {"1": 1000}
+
+
+@pytest.mark.parametrize("cause", ["disabled", "service"])
+def test_it_stops_avoiding_a_gpu_once_no_other_could_take_it(cause):
+    rig, running = avoiding_the_free_gpu()
+    if cause == "disabled":
+        rig.set_gpus_disabled("n", ["1"])
+    else:
+        rig.release(running)
+        rig.adopt("a", "a", "n", Resources.of(gpus=1), endless=True, gpus={"1": 1000})
+    assert (rig.has_work, rig.offer().gpus) == (True, {"0": 1000})
+
+
+def test_it_stops_avoiding_a_gpu_when_the_other_agent_goes_out_of_service():
+    rig = joined(m="gpus:1", n="gpus:1")
+    adopt(rig, "m", _0=1)
+    assert start(rig, "gpus:1", avoid_gpus=[GpuName("n", "0")]) == []
+    rig.set_agent_active("m", False)
+    assert (rig.has_work, rig.offer().agent_id) == (True, "n")
+
+
+def test_a_retry_that_is_launched_first_does_not_take_the_gpu_that_it_avoids():
+    rig = Rig(n="gpus:2")
+    rig.join("a", entry("new", "gpus:1", 1), entry("retry", "gpus:1", 1, avoid_gpus=[GpuName("n", "0")]))
+    tasks = rig.accept([rig.offer()], [task(demand_id="retry"), task(demand_id="new")], 0)
+    assert [each.gpus for each in tasks] == [{"1": 1000}, {"0": 1000}]
+
+
+@pytest.mark.parametrize(
+    ("size", "growth", "gpus", "room"),
+    [
+        (0.25, 0, {"1": 250}, {"1": 500}),
+        (0.75, 0.25, {"1": 750}, {"1": 750}),
+        (1, 0.5, {"1": 1000}, {"1": 1000}),
+        (0.75, 0.75, {"0": 750}, {"0": 750, "1": 500}),
+    ],
+)
+def test_a_replacement_stays_on_its_device_if_it_can(size, growth, gpus, room):
+    rig = joined(n="gpus:2")
+    old = adopt(rig, "n", _1=0.5)
+    rig.ask("a", entry("e", f"gpus:{growth or 1}", int(growth > 0)))
+    booking = rig.replace(old, Ranges(), rig.allocate(0), task(f"gpus:{size}"), 0, old_gpus=old.gpus)
+    assert (booking.gpus, booking.resources, old.gpus) == (gpus, Resources.of(gpus=size), room)
+
+
+def crowded():
+    """Two GPUs of four quarters each, whose tasks end in turns."""
+    cluster = BusyCluster(n="gpus:2")
+    for number in range(8):
+        cluster.submit("small", "gpus:0.25", limit=HOUR * (1 + 2 * (number % 4) + number // 4))
+    cluster.want("small", "gpus:0.25", limit=9 * HOUR)
+    return cluster
+
+
+@pytest.mark.parametrize("size", [0.75, 1, 2])
+def test_a_hold_gathers_parts_on_no_more_devices_than_it_needs(size):
+    cluster = crowded()
+    cluster.role("large", weight=100)
+    large, most = cluster.submit("large", f"gpus:{size}"), 0
+    while not large.started and cluster.now < DAY:
+        cluster.advance(HOUR / 2)
+        most = max([most, *(hold.held.get("gpus", 0) for hold in cluster.holds() if hold.role == "large")])
+    assert cluster.now <= 8 * HOUR and most == 1000 * size - 250
+
+
+def test_only_the_parts_on_one_device_are_evicted_for_a_whole_gpu():
+    cluster = BusyCluster(n="gpus:2")
+    cluster.add_framework("spot", ["spot"])
+    for number in range(8):
+        part = Resources.of(gpus=0.25)
+        cluster.adopt("spot", "spot", "n", part, number - 100, preemptible=True, gpus={str(number % 2): 250})
+    cluster.want("large", "gpus:1", 1)
+    cluster.advance(1)
+    assert [each.allocation.gpus for each in cluster.evictions] == [{"1": 250}] * 4
+
+
+def test_nothing_is_evicted_from_a_disabled_gpu():
+    cluster = BusyCluster(n="gpus:2")
+    cluster.want("spot", "gpus:1", preemptible=True)
+    cluster.set_gpus_disabled("n", ["1"])
+    cluster.role("owner", guarantee="gpus:1")
+    cluster.want("owner", "gpus:1", 1)
+    cluster.advance(10)
+    assert ([each.allocation.gpus for each in cluster.evictions], cluster.running("owner")) == ([{"0": 1000}], 1)
+
+
+def test_a_gang_of_parts_counts_places_by_device():
+    rig = joined(m="gpus:2", n="gpus:2")
+    assert rig.ask("a", entry("e", "gpus:0.6", 5, gang=True))[0].fits_no_agent
+    assert sorted(map(str, devices_of(start(rig, "gpus:0.6", 4, gang=True)))) == [
+        str((agent, {gpu: 600})) for agent in "mn" for gpu in "01"
+    ]
