@@ -1,7 +1,7 @@
 """Whose doing the end of a task is, and how it is put in words."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from evenhand.model import TaskReason, TaskState, TaskUpdate
@@ -47,7 +47,7 @@ _START_FAILURES = (TaskReason.START_FAILED, TaskReason.USER_REFUSED, TaskReason.
 
 @dataclass(frozen=True, slots=True)
 class Ending:
-    """How one attempt ended. `words` follow the task's name, as in "exited with 3"."""
+    """How one attempt ended. `words` follow the task's name, as in "exited with 3". `gpus` are its devices."""
 
     task_id: str
     agent_id: str
@@ -55,12 +55,14 @@ class Ending:
     blame: Blame = Blame.TASK
     state: TaskState = TaskState.FAILED
     reason: TaskReason = TaskReason.NONE
+    gpus: tuple[str, ...] = ()
 
     @staticmethod
-    def of(update: TaskUpdate, agent_id: str) -> "Ending":
+    def of(update: TaskUpdate, agent_id: str, gpus: Iterable[str] = ()) -> "Ending":
         """From a terminal update, which names no agent if the master refused the launch."""
         blame = _BLAME.get((update.state, update.reason)) or _BLAME[update.state, None]
-        return Ending(update.task_id, agent_id, _in_words(update, blame), blame, update.state, update.reason)
+        words = _in_words(update, blame)
+        return Ending(update.task_id, agent_id, words, blame, update.state, update.reason, tuple(gpus))
 
     def with_hint(self, hint: str) -> "Ending":
         return replace(self, words=self.words + hint)

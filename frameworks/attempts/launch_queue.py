@@ -7,17 +7,22 @@ from collections import deque
 from collections.abc import Callable, Iterable
 
 from evenhand.frameworks.attempts.retries import AttemptHistory
+from evenhand.model import GpuName
 
 # How long retries wait for another agent than those that they failed on, and how long while the command has tasks on
 # one: that room is sure to come free.
 ELSEWHERE_SECONDS = 10.0
 LONG_ELSEWHERE_SECONDS = 300.0
+# How many different sets of GPUs one command's demand avoids at a time, each in an entry of its own.
+MOST_GPU_ENTRIES = 4
 # How far down the retries an offer is tried.
 _MOST_PASSED_OVER = 100
 
 
 class LaunchQueue:
     """One that runs again is delayed, then waits for another agent if it has failed on some, and then takes any.
+
+    Even then it keeps off the GPUs that it failed on, unless the master knows no others that could take it.
 
     Those that were never launched are only a range of indexes, so a queue of any length costs nothing.
     """
@@ -27,13 +32,16 @@ class LaunchQueue:
         # Heaps, by when they are due and by index.
         self._delayed: list[tuple[float, int, AttemptHistory]] = []
         self._ready: list[int] = []
-        # Each with since when it waits, and the agents that it has failed on.
-        self._elsewhere: deque[tuple[float, int, list[str]]] = deque()
+        # Each with since when it waits, and its history, which has the agents that it has failed on.
+        self._elsewhere: deque[tuple[float, int, AttemptHistory]] = deque()
         # When one of those last got room, or a task gave back room that the first could use.
         self._room_elsewhere_at = 0.0
+        # Heaps of indexes, by the GPUs that they avoid. The one that has waited longest is first.
+        self._off_gpus: dict[tuple[GpuName, ...], list[int]] = {}
+        self.for_other_gpus = 0
 
     def __len__(self) -> int:
-        return len(self._delayed) + self.for_other_agents + self.for_any_agent
+        return len(self._delayed) + self.for_other_agents + self.for_other_gpus + self.for_any_agent
 
     @property
     def for_any_agent(self) -> int:
@@ -46,7 +54,12 @@ class LaunchQueue:
     @property
     def avoided(self) -> tuple[str, ...]:
         """One demand entry serves all that wait for other agents. It leaves out those on which the first failed."""
-        return tuple(sorted(self._elsewhere[0][2])) if self._elsewhere else ()
+        return tuple(sorted(self._elsewhere[0][2].failed_on)) if self._elsewhere else ()
+
+    @property
+    def avoided_gpus(self) -> dict[tuple[GpuName, ...], int]:
+        """The first few sets of GPUs to avoid, each with how many wait for others. The rest follow in their turn."""
+        return {gpus: len(each) for gpus, each in itertools.islice(self._off_gpus.items(), MOST_GPU_ENTRIES)}
 
     def first_delayed(self) -> list[tuple[int, int]]:
         """The index of the one that is due first, if any, with the number of all that are delayed."""
@@ -57,7 +70,7 @@ class LaunchQueue:
 
     def note_room(self, agent_id: str, now: float) -> None:
         """One of the command's tasks has ended there."""
-        if self._elsewhere and agent_id not in self._elsewhere[0][2]:
+        if self._elsewhere and agent_id not in self._elsewhere[0][2].failed_on:
             self._room_elsewhere_at = now
 
     def advance(
@@ -71,9 +84,9 @@ class LaunchQueue:
         while self._delayed and self._delayed[0][0] <= now:
             _, index, history = heapq.heappop(self._delayed)
             if history.failed_on:
-                self._elsewhere.append((now, index, history.failed_on))
+                self._elsewhere.append((now, index, history))
             else:
-                heapq.heappush(self._ready, index)
+                self._let_take_any_agent(index, history)
         due_at = self._delayed[0][0] if self._delayed else math.inf
         while self._elsewhere:
             since, avoided = max(self._elsewhere[0][0], self._room_elsewhere_at), self.avoided
@@ -81,8 +94,15 @@ class LaunchQueue:
             until = since + (LONG_ELSEWHERE_SECONDS if runs_elsewhere else ELSEWHERE_SECONDS)
             if now < until and not fits_nowhere(avoided):
                 return min(due_at, until)
-            heapq.heappush(self._ready, self._elsewhere.popleft()[1])
+            self._let_take_any_agent(*self._elsewhere.popleft()[1:])
         return due_at
+
+    def _let_take_any_agent(self, index: int, history: AttemptHistory) -> None:
+        if history.failed_gpus:
+            heapq.heappush(self._off_gpus.setdefault(history.avoided_gpus, []), index)
+            self.for_other_gpus += 1
+        else:
+            heapq.heappush(self._ready, index)
 
     def take(self, most: int) -> list[int]:
         """Indexes of those that take any agent, retries first."""
@@ -94,8 +114,17 @@ class LaunchQueue:
     def take_for(self, agent_id: str, most: int, now: float) -> list[int]:
         """Indexes of those that wait for other agents, and have not failed on this one."""
         first = itertools.islice(self._elsewhere, most + _MOST_PASSED_OVER)
-        taken = [each for each in first if agent_id not in each[2]][:most]
+        taken = [each for each in first if agent_id not in each[2].failed_on][:most]
         for each in taken:
             self._elsewhere.remove(each)
             self._room_elsewhere_at = now
         return [index for _, index, _ in taken]
+
+    def take_avoiding(self, gpus: tuple[GpuName, ...], most: int) -> list[int]:
+        """Indexes of those that wait for other GPUs than just these."""
+        waiting = self._off_gpus.get(gpus, [])
+        taken = [heapq.heappop(waiting) for _ in range(min(most, len(waiting)))]
+        self.for_other_gpus -= len(taken)
+        if not waiting:
+            self._off_gpus.pop(gpus, None)
+        return taken

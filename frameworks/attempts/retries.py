@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass, field
 
 from evenhand.frameworks.attempts.endings import Blame, Ending
-from evenhand.model import TaskReason, TaskState
+from evenhand.model import GpuName, TaskReason, TaskState
 from evenhand.model.backoff import Backoff
+from evenhand.model.demand import MAX_AVOIDED_GPUS
 
 # A task that takes its machine down with it must not be tried on all of them.
 MAX_LOSSES = 10
@@ -47,6 +48,8 @@ class AttemptHistory:
     losses: int = 0
     # The agents on which it last failed or was lost.
     failed_on: list[str] = field(default_factory=list)
+    # The devices on which it last failed by its own fault. A broken one looks no different.
+    failed_gpus: list[GpuName] = field(default_factory=list)
     not_before: float = 0.0
     # What last went wrong.
     message: str = ""
@@ -54,6 +57,11 @@ class AttemptHistory:
     @property
     def is_lost_too_often(self) -> bool:
         return self.losses >= MAX_LOSSES
+
+    @property
+    def avoided_gpus(self) -> tuple[GpuName, ...]:
+        """The same for all that failed on the same devices, so that they can share a demand entry."""
+        return tuple(sorted(self.failed_gpus))
 
     def count_launch(self) -> int:
         """The number of the new attempt, from 1."""
@@ -95,12 +103,15 @@ class AttemptHistory:
         self.not_before = max(self.not_before, time)
 
     def clear_setbacks(self) -> None:
-        self.failures, self.losses, self.failed_on, self.not_before = 0, 0, [], 0.0
+        self.failures, self.losses, self.failed_on, self.failed_gpus, self.not_before = 0, 0, [], [], 0.0
 
     def _count_failure(self, ending: Ending, policy: RetryPolicy, now: float, was_steady: bool) -> Verdict:
         self.failures += not was_steady
         self.not_before = now + policy.backoff.after(self.failures)
         self.avoid(ending.agent_id)
+        if not was_steady:
+            latest = [GpuName(ending.agent_id, gpu_id) for gpu_id in ending.gpus]
+            self.failed_gpus = [*(each for each in self.failed_gpus if each not in latest), *latest][-MAX_AVOIDED_GPUS:]
         if policy.keeps_running:
             self.losses = 0
             return Verdict.AGAIN

@@ -37,6 +37,7 @@ from evenhand.model import (
     TaskUpdate,
     Waiting,
 )
+from evenhand.model.gpus import GpuParts
 from evenhand.model.history import GAP
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.workqueue import Lane, WorkQueue
@@ -148,7 +149,8 @@ class Scheduler:
         self.is_connected = False
         self.shared.queues.forget_reasons()
         # The master repeats the drains that still stand.
-        self._mark_draining(None, False)
+        self.shared.drains.clear()
+        self._mark_draining()
 
     def caught_up(self) -> None:
         self.is_connected = True
@@ -181,15 +183,15 @@ class Scheduler:
             case Rescinded():
                 self._offers.remove(event.offer_id)
             case DrainNotice():
-                self._mark_draining(event.agent_id, event.deadline is not None)
+                self._take_drain(event)
             case Waiting() if event.demand and (queue := self.shared.queues.by_id.get(event.demand.id)):
                 queue.learn(event)
                 self._touch_queue(queue)
 
-    def booked(self, task_id: str, launch_id: str, resources: Resources) -> None:
+    def booked(self, task_id: str, launch_id: str, resources: Resources, gpus: GpuParts) -> None:
         if found := self.shared.tasks.get(task_id):
             job, instance, attempt = found
-            job.note_booking(instance, attempt, launch_id, resources)
+            job.note_booking(instance, attempt, launch_id, resources, gpus)
             self._touch(job)
 
     def requested(self, request: Request, statuses: Sequence[DemandStatus]) -> None:
@@ -305,7 +307,15 @@ class Scheduler:
             self.shared.effects.actions.append(Kill(update.task_id))
         self.shared.effects.actions.append(Acknowledge(update))
 
-    def _mark_draining(self, agent_id: str | None, draining: bool) -> None:
+    def _take_drain(self, notice: DrainNotice) -> None:
+        if notice.deadline is None:
+            self.shared.drains.pop(notice.agent_id, None)
+        else:
+            self.shared.drains[notice.agent_id] = notice.deadline
+        self._mark_draining(notice.agent_id)
+
+    def _mark_draining(self, agent_id: str | None = None) -> None:
+        draining = agent_id in self.shared.drains
         for job, _, attempt in self.shared.tasks.values():
             if agent_id in (None, attempt.agent_id) and job.note_drain(attempt, is_draining=draining):
                 self._touch(job)

@@ -103,13 +103,13 @@ class Machine:
     good: healthy after a second. sick: never healthy. stubborn: good, but sits out its grace period.
     exit SECONDS CODE: good until it exits.
 
-    With a `fault`, that is how every task on this machine ends at once.
+    With a `fault`, that is how every task on this machine ends at once. One on any of its `broken_gpus` exits with 1.
     """
 
     def __init__(self, rig, spec):
         self.rig, self.spec, self.inbox, self.link = rig, spec, [], None
-        self.core = AgentCore(spec, [], key=spec.id)
-        self.running, self.fault = {}, None
+        self.core = AgentCore(spec, key=spec.id)
+        self.running, self.fault, self.broken_gpus = {}, None, set()
 
     def connect(self):
         self.inbox, self.link = [], self.rig.master.core.open_agent_link("admin", self)
@@ -154,6 +154,8 @@ class Machine:
             self.rig.after(0, self.handle, ProcessStarted(launch.launch_id))
         if self.fault:
             self.rig.after(0, self.end, process, self.fault)
+        if self.broken_gpus & launch.gpus.keys():
+            self.rig.after(0, self.end, process, Exited(exit_code=1))
         behaviour, *numbers = process.command.split()
         self.rig.after(HEALTHY_AFTER, self.judge, process, behaviour != "sick")
         if behaviour == "exit":
@@ -244,7 +246,7 @@ class JobsNode:
             assert ticket.error is None, ticket.error
             for result in ticket.result if isinstance(ticket.order, calls.Accept) else ():
                 if result.resources is not None:
-                    scheduler.booked(result.task_id, result.launch_id, result.resources)
+                    scheduler.booked(result.task_id, result.launch_id, result.resources, result.gpus)
             if request := self._requests.pop(ticket, None):
                 scheduler.requested(request, ticket.result)
         while event := session.next_event():
@@ -383,10 +385,11 @@ class Rig:
     def now(self):
         return self.master.now
 
-    def add_machine(self, size, mem=1_000_000):
-        resources = Resources.parse(f"cpus:{size};mem:{mem};ports:[1000-2000]")
+    def add_machine(self, size, mem=1_000_000, gpus=()):
+        resources = Resources.parse(f"cpus:{size};mem:{mem};gpus:{len(gpus)};ports:[1000-2000]")
         attributes = {"rack": "other" if self.machines else "first"}
-        self.machines.append(Machine(self, AgentSpec(f"a{len(self.machines)}", resources, attributes=attributes)))
+        spec = AgentSpec(f"a{len(self.machines)}", resources, attributes=attributes, gpus=gpus)
+        self.machines.append(Machine(self, spec))
         self.machines[-1].connect()
 
     def add_rival(self):

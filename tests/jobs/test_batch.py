@@ -175,3 +175,17 @@ def test_a_running_instance_tells_of_its_last_failure_as_an_earlier_one():
     assert (instance.state, instance.message) == (InstanceState.RUNNING, "earlier, task work.0.1@1 exited with 3")
     rig.ended()
     assert rig.instances("work")[0].message == "task work.0.2@1 exited with 3"
+
+
+@pytest.mark.parametrize("gang", [False, True])
+@pytest.mark.parametrize(
+    ("deadline", "words", "launches"), [(None, "runs to its end there", 1), (600, "if the drain kills it", 2)]
+)
+def test_a_drain_stops_a_task_only_if_it_has_a_deadline(gang, deadline, words, launches):
+    rig = Rig(1)
+    rig.apply(JobSpec("work", "exit 2000 0", gang=gang))
+    rig.master.operations.drain_agent("a0", deadline)
+    rig.add_machine(1)
+    rig.restart_jobs()
+    assert words in rig.status("work").notes[-1]
+    assert (rig.ended().state, len(rig.started)) == (JobState.FINISHED, launches)

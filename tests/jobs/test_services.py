@@ -94,10 +94,11 @@ def test_the_most_per_agent_holds_and_lowering_it_moves_instances_without_a_gap(
     assert (rig.serving(), set(rig.per_agent().values())) == (4, {1})
 
 
-def test_instances_leave_a_draining_agent_only_once_their_successors_serve():
+@pytest.mark.parametrize("deadline", [600, None])
+def test_instances_leave_a_draining_agent_only_once_their_successors_serve(deadline):
     rig = Rig(3)
     rig.roll_out(service(update={"min_available": "100%"}))
-    rig.master.operations.drain_agent("a0", 600)
+    rig.master.operations.drain_agent("a0", deadline)
     rig.advance(100)
     assert (rig.kills, "is draining, and moves once it has room" in rig.status().notes[0]) == ([], True)
     rig.restart_jobs()

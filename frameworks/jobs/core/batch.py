@@ -43,7 +43,9 @@ class Batch(Job):
 
     def place(self, queue: DemandQueue, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
         units = min(units, self.launches_allowed)
-        if queue.shape.serial:
+        if avoided_gpus := tuple(queue.shape.demand.avoid_gpus):
+            indexes = self.waiting.take_avoiding(avoided_gpus, units)
+        elif queue.shape.serial:
             indexes = self.waiting.take_for(offer.agent_id, units, self.shared.now)
         else:
             indexes = self.waiting.take(units)
@@ -79,6 +81,8 @@ class Batch(Job):
             )
         )
         demand = {elsewhere(queue.avoided): queue.for_other_agents} if queue.for_other_agents else {}
+        for gpus, count in queue.avoided_gpus.items():
+            demand[self.shape_class("retry", version, rank, serial=self.record.serial, avoided_gpus=gpus)] = count
         if queue.for_any_agent:
             demand[self._for_any_agent(rank)] = queue.for_any_agent
         return demand

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from evenhand.frameworks.attempts import Ending
@@ -15,7 +15,8 @@ from evenhand.frameworks.jobs.core.records import Attempt, Counters, Instance, J
 from evenhand.frameworks.jobs.core.refusals import Refusals
 from evenhand.frameworks.jobs.spec import JobKind, JobSpec, is_whole
 from evenhand.frameworks.jobs.status import JobState
-from evenhand.model import Demand, GangPlace, Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.model import Demand, GangPlace, GpuName, Offer, Resources, TaskSpec, TaskState, TaskUpdate
+from evenhand.model.gpus import GpuParts
 
 _STAND_INS = (TaskState.UNKNOWN, TaskState.UNREACHABLE)
 
@@ -32,6 +33,8 @@ class Shared:
     wall: float = 0.0
     # After an outage, deadlines wait until then, so that what was held up has a chance.
     judge_from: float = 0.0
+    # By agent id, the deadlines of the drains that stand. One that waits for its tasks has infinity.
+    drains: dict[str, float] = field(default_factory=dict)
     queues: Queues = field(default_factory=Queues)
     effects: Effects = field(default_factory=Effects)
     tasks: dict[str, tuple[Job, Instance, Attempt]] = field(default_factory=dict)
@@ -90,7 +93,14 @@ class Job(abc.ABC):
         return self.shared.refusals.of(self.record.owner, self.specs[version].charged_role)
 
     def shape_class(
-        self, label: str, version: int, rank: int, *, serial: int = 0, avoided: tuple[str, ...] = ()
+        self,
+        label: str,
+        version: int,
+        rank: int,
+        *,
+        serial: int = 0,
+        avoided: tuple[str, ...] = (),
+        avoided_gpus: tuple[GpuName, ...] = (),
     ) -> ShapeClass:
         """Room for whole tasks of this version, on agents that do not refuse the owner."""
         spec, owner = self.specs[version], self.record.owner
@@ -100,6 +110,8 @@ class Job(abc.ABC):
         else:
             demand = self._demands.get((label, version)) or spec.demand(label, 0, owner=owner, endless=self.is_endless)
             self._demands[label, version] = demand
+        if avoided_gpus:
+            demand = replace(demand, avoid_gpus=avoided_gpus)
         return ShapeClass(demand, spec.charged_role, rank, serial, avoided)
 
     def whole_size(self, version: int) -> Resources | None:
@@ -164,9 +176,12 @@ class Job(abc.ABC):
             self.shared.effects.actions.append(Acknowledge(update))
 
     def _ending_of(self, attempt: Attempt, update: TaskUpdate) -> Ending:
-        return Ending.of(update, attempt.agent_id)
+        return Ending.of(update, attempt.agent_id, attempt.gpus)
 
-    def note_booking(self, instance: Instance, attempt: Attempt, launch_id: str, resources: Resources) -> None:
+    def note_booking(
+        self, instance: Instance, attempt: Attempt, launch_id: str, resources: Resources, gpus: GpuParts
+    ) -> None:
+        attempt.gpus = dict(gpus)
         attempt.launch_id, attempt.ports, attempt.size = launch_id, list(resources.ports), dict(resources.scalars)
         self.save(instance)
 
@@ -192,6 +207,8 @@ class Job(abc.ABC):
         shared.effects.counters = shared.counters
         task_id = f"{spec.name}.{instance.index}.{shared.counters.launches}@{self.record.serial}"
         attempt = Attempt(task_id, instance.version, where.agent_id, where.hostname, is_checked=spec.health is not None)
+        if "gpus" in spec.resources.scalars:
+            attempt.gpus = dict(where.gpus)
         instance.attempts.append(attempt)
         shared.tasks[task_id] = (self, instance, attempt)
         self.save(instance)

@@ -62,6 +62,10 @@ class Attempt:
     shown_start: float | None = None
     # Its agent was called unreachable at some time, which breaks a gang.
     was_unreachable: bool = False
+    # Thousandths by device id. Until the master has said which it booked, all that it may have been given.
+    gpus: dict[str, int] = field(default_factory=dict)
+    # The master would not pass them on to the instance's present version, as when one is out of service.
+    gpus_withheld: bool = False
 
     @property
     def is_live(self) -> bool:

@@ -1,5 +1,6 @@
 """How a job stands, as its owner is shown it."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 
@@ -72,6 +73,7 @@ def job_status(
             *([f"It launches nothing until this is mended: {blocked}."] if blocked else ()),
             *_agent_notes(job),
             *(_gang_notes(job) if isinstance(job, Gang) else _retry_notes(job, tally)),
+            *_gpu_notes(job),
             *_task_notes(job, tally),
             *_queue_notes(job, is_left_out, with_place_in_queue),
         ],
@@ -259,6 +261,16 @@ def _retry_notes(job: Job, tally: _Tally) -> Iterator[str]:
         yield _about([first], sum(delayed.values()), what)
 
 
+def _gpu_notes(job: Job) -> Iterator[str]:
+    if not isinstance(job, Batch) or job.record.killed or not job.waiting.for_other_gpus:
+        return
+    first, *others = next(iter(job.waiting.avoided_gpus))
+    where = f"GPU {first.gpu_id} of {first.agent_id}" + (f" and {counted(len(others), 'other')}" if others else "")
+    count = 1 if isinstance(job, Gang) else job.waiting.for_other_gpus
+    who, verb = ("Its retry", "waits") if count == 1 else (f"{count:,} retries", "wait")
+    yield f"{who} {verb} for another GPU if there is one, after a failure on {where}."
+
+
 def _task_notes(job: Job, tally: _Tally) -> Iterator[str]:
     instances = [] if job.has_ended else [instance for instance, _ in tally]
     if isinstance(job, Gang):
@@ -273,8 +285,10 @@ def _task_notes(job: Job, tally: _Tally) -> Iterator[str]:
         what = f"is on {silent[0].attempts[0].agent_id}, from which the master has no word"
         yield _about(silent, len(silent), what + if_silent)
     if moving := [each for each in instances if any(attempt.draining for attempt in each.attempts)]:
-        what = f"is on {moving[0].attempts[0].agent_id}, which is draining, and {if_drained}"
-        yield _about(moving, len(moving), what)
+        agent_id = moving[0].attempts[0].agent_id
+        if isinstance(job, Batch) and job.shared.drains.get(agent_id) == math.inf:
+            if_drained = "runs to its end there"
+        yield _about(moving, len(moving), f"is on {agent_id}, which is draining, and {if_drained}")
 
 
 def _about(instances: list[Instance], count: int, what: str) -> str:

@@ -105,7 +105,7 @@ class Dispatcher:
         try:
             for result in await call():
                 if result.resources is not None:
-                    self._scheduler.booked(result.task_id, result.launch_id, result.resources)
+                    self._scheduler.booked(result.task_id, result.launch_id, result.resources, result.gpus)
         except EvenhandError as error:
             # The whole call was refused, so no update will come.
             state = TaskState.ERROR if error.code is ErrorCode.INVALID else TaskState.DROPPED

@@ -136,7 +136,7 @@ class Runner:
             await self._operator.list_tasks(framework=self._framework.id, include_ended=True) if missing else ()
         ):
             if task.update.task_id in missing:
-                self.scheduler.booked(task.update.task_id, task.update.launch_id, task.resources.flattened())
+                self.scheduler.booked(task.update.task_id, task.update.launch_id, task.resources.flattened(), task.gpus)
 
     def _take(self, event: Event) -> None:
         if isinstance(event, TaskUpdate):

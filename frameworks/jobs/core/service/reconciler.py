@@ -10,15 +10,17 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from evenhand.frameworks.attempts.launch_queue import MOST_GPU_ENTRIES
 from evenhand.frameworks.jobs.core.demand.queues import DemandQueue, ShapeClass
 from evenhand.frameworks.jobs.core.effects import Replace
 from evenhand.frameworks.jobs.core.records import NO_VERSION, Attempt, Instance
+from evenhand.frameworks.jobs.core.service.gpu_growth import OwnDevice, holds, outgrows_part
 from evenhand.frameworks.jobs.core.service.roster import Group
 from evenhand.frameworks.jobs.spec import MAX_PRIORITY
-from evenhand.model import Constraint, ConstraintTest, Offer, ReasonKind, Resources, TaskSpec
+from evenhand.model import Constraint, ConstraintTest, GpuName, Offer, ReasonKind, Resources, TaskSpec
+from evenhand.model.gpus import WHOLE_GPU
 
 if TYPE_CHECKING:
     from evenhand.frameworks.jobs.core.service.service import Service
@@ -27,18 +29,26 @@ if TYPE_CHECKING:
 _BEST_WAY_SECONDS = 1.0
 _RANK = -MAX_PRIORITY - 1
 _LIMITS = (ReasonKind.LIMIT, ReasonKind.MEMBER_LIMIT)
+# An agent whose devices differ has no such attributes, and the master tests each device.
+_OF_DEVICES = ("gpu_model", "gpu_memory")
+# The label of the rest of an old task's device, if the new one needs whole ones beside that. No launch is made on it.
+_REST = "rest"
 
 
 class Reconciler:
-    """One pass over a service, good until its next event. `waiting_since` is by instance, for room."""
+    """One pass over a service, good until its next event. It takes over the waits of the `previous` pass."""
 
-    def __init__(self, service: Service, waiting_since: dict[int, float]) -> None:
+    def __init__(self, service: Service, previous: Reconciler | None) -> None:
         self._service = service
         self._serial = service.record.serial
         self._budget = service.updater.budget()
-        self._waited_before = waiting_since
-        self.waiting_since: dict[int, float] = {}
-        # The instances that wait for another agent than those that they failed on.
+        # By instance, since when it waits for room.
+        self._waiting_since: dict[int, float] = {}
+        self._waited_before: dict[int, float] = previous._waiting_since if previous else {}
+        # By the old task whose part of a GPU is to grow.
+        self._own_devices: dict[Attempt, OwnDevice] = {}
+        self._own_devices_before: dict[Attempt, OwnDevice] = previous._own_devices if previous else {}
+        # The instances that wait for another agent or GPU than those that they failed on.
         self.trying_elsewhere: set[int] = set()
         self._busy = service.roster.busy()
         self._needs: dict[ShapeClass, list[Instance]] = {}
@@ -49,7 +59,8 @@ class Reconciler:
         self._crowded: set[Attempt] = set()
         self._count_per_agent()
         self._fresh_shapes: dict[int, ShapeClass] = {}
-        self._retry_shapes: dict[int, ShapeClass] = {}
+        # By version and the GPUs to avoid. The one that avoids none avoids agents.
+        self._retry_shapes: dict[tuple[int, tuple[GpuName, ...]], ShapeClass] = {}
         self._is_stopping = any(attempt.killed for each in self._busy for attempt in each.attempts)
 
     def converge(self) -> None:
@@ -77,25 +88,37 @@ class Reconciler:
         }
 
     def place(self, queue: DemandQueue, offer: Offer, units: int, *, is_first: bool) -> list[TaskSpec]:
-        shape = queue.shape
+        shape, avoided_gpus = queue.shape, tuple(queue.shape.demand.avoid_gpus)
         tasks: list[TaskSpec] = []
         idle = [each for group in self._idle.get(shape, ()) for each in itertools.islice(group.values(), units)]
         for instance in itertools.chain(self._needs.get(shape, ()), idle):
             if len(tasks) >= units or not self._service.launches_allowed:
                 break
             if instance.index in self._placed or (
-                instance.index in self.trying_elsewhere and offer.agent_id in instance.failed_on
+                instance.index in self.trying_elsewhere and not avoided_gpus and offer.agent_id in instance.failed_on
             ):
                 continue
             old = self._replaceable_task(instance)
-            if old is not None and old.agent_id == offer.agent_id:
-                if is_first and not tasks:
+            if old is not None and old.agent_id == offer.agent_id and not _leaves_gpus(instance, shape, offer):
+                if self._has_gpus_to_grow(instance, old, offer) and is_first and not tasks and shape.demand.id != _REST:
                     return [self._launch(instance, old, queue.id)]
-            elif shape in (self._fresh_shapes.get(instance.version), self._retry_shapes.get(instance.version)):
+            elif shape in (
+                self._fresh_shapes.get(instance.version),
+                self._retry_shapes.get((instance.version, avoided_gpus)),
+            ):
                 if self._is_full(offer.agent_id):
                     break
                 tasks.append(self._launch(instance, offer, queue.id))
         return tasks
+
+    def _has_gpus_to_grow(self, instance: Instance, old: Attempt, offer: Offer) -> bool:
+        search = self._own_devices.get(old)
+        if search is None or holds(
+            self._service.specs[instance.version].resources.scalars["gpus"], old.gpus, offer.gpus
+        ):
+            return True
+        search.note_useless(offer, old, self._service.shared.now)
+        return False
 
     def _will_do(self, instance: Instance, attempt: Attempt) -> bool:
         return (
@@ -139,8 +162,8 @@ class Reconciler:
         if old is not None and growth is None:
             self._replace(instance, old)
             return
-        if growth is not None:
-            self._need(instance, growth)
+        for shape in growth or ():
+            self._need(instance, shape)
         if growth is None or self._has_waited(instance):
             self._need(instance, fresh := self._fresh_shape(instance.version))
             if serving and serving.draining:
@@ -150,19 +173,24 @@ class Reconciler:
                     self._stop(instance, serving)
 
     def _tries_elsewhere(self, instance: Instance, old: Attempt | None) -> bool:
-        """Briefly, and keeping its room. After a failure of its own, that room and its ports are worth more."""
+        """Briefly, and keeping its room. After a failure of its own, that room and its ports are worth more.
+
+        But if that failure came soon after the start, its GPUs may be broken, and it tries others.
+        """
         is_agent_unwell = old and old.agent_id in instance.failed_on and (instance.losses or old.withheld)
-        if not instance.failed_on or (old and not is_agent_unwell):
+        gpus = () if is_agent_unwell or (instance.losses and not old) else instance.avoided_gpus
+        if not gpus and (not instance.failed_on or (old and not is_agent_unwell)):
             return False
-        if instance.version not in self._retry_shapes:
-            fresh = self._fresh_shape(instance.version)
-            avoided = tuple(sorted({*fresh.avoided, *instance.failed_on}))
-            self._retry_shapes[instance.version] = self._service.shape_class(
-                "retry", instance.version, _RANK, serial=self._serial, avoided=avoided
+        if (key := (instance.version, gpus)) not in self._retry_shapes:
+            if gpus and len(self._retry_shapes) >= MOST_GPU_ENTRIES:
+                return False
+            avoided = {*self._fresh_shape(instance.version).avoided, *(() if gpus else instance.failed_on)}
+            self._retry_shapes[key] = self._service.shape_class(
+                "retry", instance.version, _RANK, serial=self._serial, avoided=tuple(sorted(avoided)), avoided_gpus=gpus
             )
-        shape = self._retry_shapes[instance.version]
+        shape = self._retry_shapes[key]
         if self._service.shared.queues.fits_nowhere(shape) or self._has_waited(instance):
-            self.waiting_since[instance.index] = self._waited_before[instance.index] = -math.inf
+            self._waiting_since[instance.index] = self._waited_before[instance.index] = -math.inf
             return False
         self._need(instance, shape)
         self.trying_elsewhere.add(instance.index)
@@ -175,38 +203,62 @@ class Reconciler:
             attempt
             for attempt in instance.attempts
             if attempt.launch_id
+            and not attempt.gpus_withheld
             and not (attempt.is_leaving or attempt.stand_in or attempt.draining or attempt in self._crowded)
             and self._service.specs[attempt.version].charged_role == spec.charged_role
-            and _suits(self._fresh_shape(instance.version).demand.constraints, attempt)
+            and self._suits(instance.version, attempt)
             and not (attempt.may_be_serving and step and step.surges)
             and self._may_stop(instance, attempt)
         ]
         return min(candidates, key=lambda attempt: attempt.may_be_serving, default=None)
 
-    def _growth(self, instance: Instance, old: Attempt) -> ShapeClass | None:
-        """What must be free beside the old task's room. None if that is enough."""
+    def _suits(self, version: int, attempt: Attempt) -> bool:
+        """What only the master can test of its devices is known only if it was launched under the same rule."""
+        values = {**attempt.attributes, "id": attempt.agent_id, "hostname": attempt.hostname}
+        return all(
+            rule in self._service.specs[attempt.version].constraints
+            if rule.key in _OF_DEVICES and rule.key not in values
+            else rule.allows(values.get(rule.key))
+            for rule in self._fresh_shape(version).demand.constraints
+        )
+
+    def _growth(self, instance: Instance, old: Attempt) -> list[ShapeClass] | None:
+        """What to ask for beside the old task's room. None if that is enough."""
         service, spec = self._service, self._service.specs[instance.version]
         size = service.kept_size(instance, old) or service.whole_size(instance.version)
         ports = max(0, spec.ports - service.specs[old.version].ports)
 
-        def beside_it(label: str, shape: Resources, *, growth: bool) -> ShapeClass:
+        def beside_it(label: str, shape: Resources, ports: int = ports, **fields: Any) -> ShapeClass:
             here = [Constraint("id", ConstraintTest.EQUALS, (old.agent_id,))]
+            here += [rule for rule in spec.constraints if rule.key in _OF_DEVICES]
             whole = self._fresh_shape(instance.version).demand
-            demand = dataclasses.replace(whole, id=label, shape=shape, ports=ports, constraints=here, growth=growth)
+            demand = dataclasses.replace(whole, id=label, shape=shape, ports=ports, constraints=here, **fields)
             return ShapeClass(demand, spec.charged_role, _RANK - 1, self._serial)
 
         if size is None:
             # Asking for a whole task brings either room enough, or reasons that give its size.
-            whole = beside_it("size", spec.resources, growth=False)
+            whole = beside_it("size", spec.resources)
             self._to_explain.add(whole)
-            return whole
+            return [whole]
         more = size - service.booked_size(old)
         if not more and not ports:
             return None
         if not more.scalars:
             # Demand must hold an amount. Memory is the least likely to be exactly at a limit.
             more += Resources(scalars={"mem" if "mem" in size.scalars else min(size.scalars): 1})
-        return beside_it("growth", more, growth=True)
+        if not outgrows_part(old, gpus := size.scalars.get("gpus", 0)):
+            return [beside_it("growth", more, growth=True)]
+        # Best is more of its own device, which may be the only one. Failing that, all that it needs is found on others.
+        search = self._own_devices[old] = self._own_devices_before.get(old) or OwnDevice()
+        shapes = [beside_it("growth", _with_gpus(more, gpus), growth=True)] if self._has_waited(instance) else []
+        if service.shared.now < search.paused_until:
+            service.wake_by(search.paused_until)
+            return shapes
+        if gpus <= WHOLE_GPU:
+            return [beside_it("growth", more, growth=True, avoid_gpus=search.others), *shapes]
+        rest = Resources(scalars={"gpus": WHOLE_GPU - old.size["gpus"]})
+        whole_ones = beside_it("growth", _with_gpus(more, gpus - WHOLE_GPU), growth=True)
+        return [beside_it(_REST, rest, 0, growth=True, avoid_gpus=search.others), whole_ones, *shapes]
 
     def _fresh_shape(self, version: int) -> ShapeClass:
         if version not in self._fresh_shapes:
@@ -218,7 +270,7 @@ class Reconciler:
 
     def _need(self, instance: Instance, shape: ShapeClass) -> None:
         self._needs.setdefault(shape, []).append(instance)
-        self.waiting_since[instance.index] = self._waited_before.get(instance.index, self._service.shared.now)
+        self._waiting_since[instance.index] = self._waited_before.get(instance.index, self._service.shared.now)
 
     def _has_waited(self, instance: Instance) -> bool:
         now = self._service.shared.now
@@ -275,6 +327,12 @@ class Reconciler:
                     self._per_agent[attempt.agent_id] += 1
 
 
-def _suits(constraints: Sequence[Constraint], attempt: Attempt) -> bool:
-    values = {**attempt.attributes, "id": attempt.agent_id, "hostname": attempt.hostname}
-    return all(rule.allows(values.get(rule.key)) for rule in constraints)
+def _leaves_gpus(instance: Instance, shape: ShapeClass, offer: Offer) -> bool:
+    """Whether it is offered other devices than those that it failed on, which a replacing launch would keep."""
+    is_retry = bool(shape.demand.avoid_gpus) and not shape.demand.growth
+    return is_retry and any(GpuName(offer.agent_id, gpu_id) not in instance.failed_gpus for gpu_id in offer.gpus)
+
+
+def _with_gpus(resources: Resources, thousandths: int) -> Resources:
+    others = resources - Resources(scalars={"gpus": resources.scalars["gpus"]})
+    return others + Resources(scalars={"gpus": thousandths})

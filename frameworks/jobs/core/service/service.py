@@ -15,7 +15,7 @@ from evenhand.frameworks.jobs.core.service.roster import Roster
 from evenhand.frameworks.jobs.core.service.updater import Updater
 from evenhand.frameworks.jobs.spec import JobSpec, is_whole, runs_the_same
 from evenhand.frameworks.jobs.status import JobState, UpdateState
-from evenhand.model import Offer, OutputMode, Resources, TaskReason, TaskSpec, TaskState
+from evenhand.model import Offer, OutputMode, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
 
 # A task that ran for this long did not flap.
 STEADY_SECONDS = 300.0
@@ -88,6 +88,7 @@ class Service(Job):
             instance.message = "" if version else instance.message
         instance.version = version
         for attempt in instance.attempts:
+            attempt.gpus_withheld = False
             if self.runs_the_same(attempt.version, version):
                 attempt.version = version
         self.save(instance)
@@ -133,14 +134,14 @@ class Service(Job):
     # One pass over the busy instances
 
     def _advance(self) -> dict[ShapeClass, int]:
-        waiting_since, self._reconciler = self._reconciler.waiting_since if self._reconciler else {}, None
+        previous, self._reconciler = self._reconciler, None
         self.wake_by(self.roster.end_delays(self.shared.now))
         for instance in self.roster.busy():
             for attempt in list(instance.attempts):
                 self._check(instance, attempt)
         if not self.record.killed:
             self.updater.advance()
-            self._reconciler = Reconciler(self, waiting_since)
+            self._reconciler = Reconciler(self, previous)
             self._reconciler.converge()
         update = self.updater.update
         was_undone = update.outcome is UpdateState.ROLLED_BACK and update.from_version == NO_VERSION
@@ -194,9 +195,17 @@ class Service(Job):
         self.save(instance)
         if attempt.version == instance.version:
             words = f"{what}: {attempt.message or 'no check passed'}"
-            self._judge(instance, attempt, Ending(attempt.task_id, attempt.agent_id, words))
+            self._judge(instance, attempt, Ending(attempt.task_id, attempt.agent_id, words, gpus=tuple(attempt.gpus)))
 
     # Endings
+
+    def take_update(self, instance: Instance, attempt: Attempt, update: TaskUpdate) -> None:
+        """Only a refusal tells that an old task's GPU is out of service. That is no fault of the new one."""
+        if update.reason is TaskReason.DOES_NOT_FIT and "gpus" in self.specs[attempt.version].resources.scalars:
+            for old in (each for each in instance.attempts if each.replaced_by == attempt.task_id):
+                old.gpus_withheld = True
+                update = dataclasses.replace(update, state=TaskState.DROPPED, reason=TaskReason.NOTHING_TO_REPLACE)
+        super().take_update(instance, attempt, update)
 
     def _task_ended(self, instance: Instance, attempt: Attempt, ending: Ending) -> None:
         self._restore_predecessor(instance, attempt, ending)
