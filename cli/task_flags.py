@@ -20,6 +20,7 @@ from evenhand.model.demand import MAX_COUNT
 from evenhand.model.durations import parse_duration
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.gangs import GANG_VARIABLES, MAX_GANG_SIZE
+from evenhand.model.gpus import check_task_gpus
 from evenhand.model.resource_text import read_items
 from evenhand.model.resources import MAX_PORT, check_request
 from evenhand.model.roles import check_role
@@ -58,11 +59,12 @@ class TaskFlags:
     mem: Annotated[
         str | None, typer.Option(metavar="SIZE", help="MiB, or such as 8Gi.  [default: its CPUs' share]")
     ] = None
-    gpus: Annotated[str | None, typer.Option(metavar="N", help="Whole GPUs.")] = None
+    gpus: Annotated[str | None, typer.Option(metavar="N", help="Whole GPUs, or a part of one such as 0.25.")] = None
     resources: Annotated[list[str] | None, typer.Option(metavar="TEXT", help="Such as 'disk:10Gi;fpga:1'.")] = None
     ports: Annotated[int, typer.Option(metavar="N", min=0, max=MAX_PORT, help="How many ports to assign.")] = 0
     where: Annotated[
-        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Only on such agents; also KEY!=A,B or KEY~PATTERN.")
+        list[str] | None,
+        typer.Option(metavar="KEY=VALUE", help="Only on such agents; also KEY!=A,B, KEY~PATTERN or 'KEY>=N'."),
     ] = None
     env: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Set a variable; NAME alone passes on yours.")
@@ -144,6 +146,7 @@ def _read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
     text = joined(texts)
     with blaming("--resources"):
         size = Resources.parse(text)
+        check_task_gpus("gpus", size.scalars.get("gpus", 0))
         check_request("", size)
     in_text = {item.name for item in read_items(text)}
     for name, amount in flags.items():
@@ -151,6 +154,7 @@ def _read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
             raise invalid(f"--{name}", f"--resources also gives {name}: keep one of the two")
         with blaming(f"--{name}"):
             size += Resources.of(**{name: "0" if amount is None else amount})
+            check_task_gpus("", size.scalars.get("gpus", 0))
         if name in DEFAULTED and name not in size.scalars and (name in in_text or amount is not None):
             flag = "--resources" if name in in_text else f"--{name}"
             raise invalid(

@@ -24,6 +24,7 @@ from evenhand.frameworks.dask import worker_template
 from evenhand.frameworks.dask.fleet import Dask, Fleet
 from evenhand.frameworks.dask.guarded_scheduler import GuardedScheduler
 from evenhand.model import Constraint, ErrorCode, EvenhandError, Resources, TaskOptions
+from evenhand.model.gpus import check_task_gpus
 
 _ANY_LOOPBACK_PORT = "127.0.0.1:0"
 _POLL_SECONDS = 0.05
@@ -77,7 +78,7 @@ class EvenhandCluster(SpecCluster):
         role: str | None = None,
         cpus: float | str = 1,
         mem: float | str = "1Gi",
-        gpus: int = 0,
+        gpus: float | str = 0,
         where: str | Constraint | Iterable[str | Constraint] = (),
         preemptible: bool = False,
         env: Mapping[str, str] | None = None,
@@ -296,8 +297,9 @@ def _count(field: str, count: Any) -> int:
     return int(float(count))
 
 
-def _shape(cpus: float | str, mem: float | str, gpus: int) -> Resources:
+def _shape(cpus: float | str, mem: float | str, gpus: float | str) -> Resources:
     shape = Resources.of(cpus=cpus, mem=mem, gpus=gpus)
+    check_task_gpus("gpus", shape.scalars.get("gpus", 0))
     for name in ("cpus", "mem"):
         if not shape.scalars.get(name):
             raise EvenhandError(ErrorCode.INVALID, "must be more than 0", name)

@@ -94,7 +94,7 @@ def worker_settings(booked: Mapping[str, int], given: Mapping[str, Any]) -> dict
         **given,
     }
     if "gpus" in booked:
-        options["resources"] = {"GPU": booked["gpus"] // _THOUSANDTHS, **given.get("resources", {})}
+        options["resources"] = {"GPU": booked["gpus"] / _THOUSANDTHS, **given.get("resources", {})}
     return options
 
 

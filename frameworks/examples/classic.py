@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import math
 import sys
 
 from evenhand.client import Framework
@@ -11,10 +12,16 @@ from evenhand.model import EvenhandError, Offer, Resources, TaskSpec, TaskState,
 REFUSE_SECONDS = 3600
 
 
+def gpu_places(offer: Offer, task: TaskSpec) -> float:
+    """A part of a GPU must fit on one device, so two devices hold two tasks of 0.6 and not three."""
+    part = task.resources.scalars.get("gpus", 0) % 1000
+    return sum(free // part for free in offer.gpus.values()) if part else math.inf
+
+
 async def answer(framework: Framework, offer: Offer, waiting: list[TaskSpec]) -> None:
     """Launches as many waiting tasks as the offer holds."""
-    free, tasks = offer.resources, []
-    while waiting and free.contains(waiting[0].resources):
+    free, tasks = offer.resources, list[TaskSpec]()
+    while waiting and free.contains(waiting[0].resources) and len(tasks) < gpu_places(offer, waiting[0]):
         tasks.append(waiting.pop(0))
         free -= tasks[-1].resources
     if not tasks:

@@ -150,6 +150,7 @@ def test_the_manual_s_examples_are_read(read):
         ("env.EVENHAND_JOB = 'x'", "env: EVENHAND_JOB is set by Evenhand"),
         ("env.CUDA_VISIBLE_DEVICES = 0", "env: CUDA_VISIBLE_DEVICES is set by Evenhand"),
         ("resources = 'cpus:1;memory:0'", "resources.mem: no task runs without memory"),
+        ("resources = 'gpus:1.5'", "resources.gpus: must be whole, or a part of one GPU"),
         ("resources = 'cpus:0;gpus:1'", "resources.cpus: no task runs without CPU time"),
         ("kind = 'daemon'", 'kind: must be "batch" or "service"'),
         ("kind = ['batch']", 'kind: must be "batch" or "service"'),

@@ -31,6 +31,7 @@ def test_output_and_status_are_the_commands(user):
     [
         ([], "cpus:1;mem:1024"),
         (["--cpus", "500m", "--gpus", "1"], "cpus:0.5;mem:512;gpus:1"),
+        (["--gpus", "0.25"], "cpus:1;mem:1024;gpus:0.25"),
         (["--resources", "cpu:2", "--resources", "disk:10", "--mem", "1Gi"], "cpus:2;mem:1024;disk:10"),
     ],
 )
@@ -44,8 +45,9 @@ def test_size_flags_combine(user, flags, size):
         (["--mem", "1", "--resources", "memory:2"], "--mem: --resources also gives mem"),
         (["--resources", "cpus(ads):1"], "--resources: cannot name a reservation"),
         (["--cpus", "0", "--mem", "0"], "--cpus"),
-        (["--gpus", "0.5"], "--gpus: must be whole"),
-        (["--where", "gpus>=2"], "--where"),
+        (["--gpus", "1.5"], "--gpus: must be whole, or a part of one"),
+        (["--resources", "gpus:1.5"], "--resources: gpus: must be whole, or a part of one"),
+        (["--where", "gpu_memory>=lots"], "--where"),
         (["--role", "a//b"], "--role"),
         (["--env", "NOT_SET_ANYWHERE"], "--env"),
         (["--gang", "--count", "1025"], "--count: a gang has at most 1,024 copies"),

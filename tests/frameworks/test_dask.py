@@ -20,8 +20,9 @@ import psutil
 import pytest
 
 from evenhand.client import Operator
+from evenhand.frameworks.dask.worker_template import worker_settings
 from evenhand.local import LocalCluster
-from evenhand.model import ErrorCode, EvenhandError, TaskReason, TaskState
+from evenhand.model import ErrorCode, EvenhandError, Resources, TaskReason, TaskState
 from tests.client.rig import wait_for_file
 from tests.frameworks.background_run import Run
 from tests.waiting import PATIENCE_SECONDS, eventually
@@ -233,6 +234,7 @@ async def test_bad_options_are_refused_and_leave_nothing_behind(site):
     for field, value in [
         ("n_workers", -1),
         ("cpus", 0),
+        ("gpus", 1.5),
         ("mem", "lots"),
         ("where", {"rack": "a"}),
         ("env", {"THREADS": 1}),
@@ -283,6 +285,11 @@ def test_a_worker_spills_to_a_sandbox_that_it_cannot_reach_by_its_path(monkeypat
     folder = Path(scratch_folder(starts_in_sandbox=True))
     assert folder.is_absolute() and folder.samefile(tmp_path)
     os.close(int(folder.name))
+
+
+@pytest.mark.parametrize("gpus", [0.25, 2])
+def test_a_workers_gpus_are_its_resource_in_dask(gpus):
+    assert worker_settings(Resources.of(cpus=1, mem=64, gpus=gpus).scalars, {})["resources"] == {"GPU": gpus}
 
 
 async def test_further_task_options_reach_the_workers_tasks(site, tmp_path):

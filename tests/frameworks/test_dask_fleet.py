@@ -42,7 +42,9 @@ async def fleet_of(rig, workers, retire=None, config=None, role="science", **opt
 
 
 async def test_a_dropped_worker_is_replaced_only_after_a_delay(rig, monkeypatch):
-    monkeypatch.setattr(state, "_shortage", lambda *_: Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, "no ports"))
+    monkeypatch.setattr(
+        state, "_port_refusal", lambda *_: Change(TaskState.DROPPED, TaskReason.DOES_NOT_FIT, "no ports")
+    )
     monkeypatch.setattr(fleet_module, "_POLICY", dataclasses.replace(fleet_module._POLICY, backoff=Backoff(600, 600)))
     await rig.add_agent()
     async with fleet_of(rig, 1) as fleet:

@@ -59,6 +59,12 @@ async def test_commands_run_once_each_and_a_failure_shows(cluster, tmp_path, nam
     assert {"finished: true", "failed: exit 3"} <= set(lines)
 
 
+async def test_the_classic_example_puts_no_part_of_a_gpu_across_two_devices():
+    async with LocalCluster(resources="cpus:4;mem:1024;gpus:2") as cluster:
+        outcome = await example(cluster.config_path, "classic", "--resources=cpus:1;mem:64;gpus:0.6", *["true"] * 3)
+    assert (outcome[0], outcome[1].count("finished: true")) == (0, 3)
+
+
 async def test_a_gang_meets_and_ends_with_its_first_failure(tmp_path):
     async with LocalCluster(agents=2, resources="cpus:2;mem:1024") as cluster:
         meet = f"echo $RANK >> {tmp_path}/log; until [ $(wc -l < {tmp_path}/log) = 3 ]; do sleep 0.02; done"
