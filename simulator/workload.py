@@ -56,7 +56,7 @@ class Skipped:
 
 @dataclass(frozen=True)
 class Workload:
-    """Machines, and tasks in order of arrival. `notes` say how the rows were read, such as what was rounded."""
+    """Machines, and tasks in order of arrival. `notes` say how the rows were read, such as what was assumed."""
 
     machines: Sequence[AgentSpec]
     tasks: Sequence[Task]

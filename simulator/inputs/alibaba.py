@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from evenhand.model import AgentSpec, Constraint, ConstraintTest, Resources
 from evenhand.model.errors import invalid
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.simulator.inputs.numbers import Numbers
 from evenhand.simulator.inputs.rows import ParsedMachines, ParsedTasks, TaskRow, distinct_machines, notes_on
 from evenhand.simulator.inputs.table import Row, Table
@@ -22,8 +23,6 @@ NODE_COLUMNS = ("sn", *_NODE_SIZES, "model")
 # pandas writes an empty cell of these files as nan.
 _EMPTY = ("", "nan", "NaN")
 
-_FRACTIONS = "Fractional GPUs: {} asked for a part of a GPU and got a whole one, since GPUs are not shared."
-_NO_FRACTIONS = "Fractional GPUs: no task asked for one."
 _ONE_MACHINE = "Multi-machine jobs: there are none, since each pod is one task on one machine."
 _UNSCHEDULED = "For {} that the trace never scheduled, the duration runs from creation to deletion."
 _RUNNING = "For {} still running when the trace was taken, the duration ends at the given deletion time."
@@ -38,18 +37,24 @@ def read_pods(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
     counts = Counter[str]()
 
     @functools.cache
-    def shape_of(cpus: str, mem: str, gpus: str, part: str) -> tuple[Resources, bool]:
+    def shape_of(cpus: str, mem: str, gpus: str, part: str) -> Resources:
         shape = _resources(numbers, _SIZES[:3], (cpus, mem, gpus))
-        thousandths = 1000 if part in _EMPTY else numbers.integer("gpu_milli", part)
-        if thousandths > 1000:
+        thousandths = WHOLE_GPU if part in _EMPTY else numbers.integer("gpu_milli", part)
+        if thousandths > WHOLE_GPU:
             raise invalid("gpu_milli", f"{thousandths} is more than one GPU")
-        return shape, "gpus" in shape.scalars and thousandths < 1000
+        if "gpus" not in shape.scalars or thousandths == WHOLE_GPU:
+            return shape
+        if not thousandths:
+            raise invalid("gpu_milli", "is 0, but num_gpu is not")
+        if shape.scalars["gpus"] > WHOLE_GPU:
+            raise invalid("gpu_milli", "is a part of one GPU, but num_gpu asks for several")
+        return Resources(scalars={**shape.scalars, "gpus": thousandths})
 
     def seconds(column: str, text: str) -> float:
         return checked_seconds(column, numbers.number(column, text))
 
     def read_pod(row: Row) -> TaskRow:
-        shape, is_fraction = shape_of(*sizes(row))
+        shape = shape_of(*sizes(row))
         created, deleted, scheduled = times(row)
         arrival = seconds("creation_time", created)
         start = arrival if scheduled in _EMPTY else seconds("scheduled_time", scheduled)
@@ -57,15 +62,13 @@ def read_pods(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
         if duration < 0:
             raise invalid("deletion_time", "is before the pod's start")
         constraints = _constraints(models(row))
-        counts[_FRACTIONS] += is_fraction
         counts[_UNSCHEDULED] += scheduled in _EMPTY
         counts[_RUNNING] += phase(row).lower() == "running"
         counts[_MODELS] += bool(constraints)
         return TaskRow(roles(row), arrival, duration, shape, 1, constraints)
 
     rows = [row for _, row in table.read(read_pod)]
-    fractions = notes_on({_FRACTIONS: counts.pop(_FRACTIONS, 0)}) or [_NO_FRACTIONS]
-    return ParsedTasks(rows, [*fractions, _ONE_MACHINE, *notes_on(counts)])
+    return ParsedTasks(rows, [_ONE_MACHINE, *notes_on(counts)])
 
 
 def read_nodes(table: Table) -> ParsedMachines:

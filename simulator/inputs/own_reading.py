@@ -13,8 +13,9 @@ from evenhand.model.constraints import check_attribute_name
 from evenhand.model.demand import MAX_COUNT
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.gangs import MAX_GANG_SIZE
+from evenhand.model.gpus import check_task_gpus
 from evenhand.model.phrases import many
-from evenhand.simulator.inputs.numbers import Numbers, parse_number
+from evenhand.simulator.inputs.numbers import Numbers
 from evenhand.simulator.inputs.own_format import (
     GANG_COLUMNS,
     MACHINE_COLUMNS,
@@ -48,8 +49,6 @@ _THOUSANDTHS = re.compile(r"([\d.]+)m", re.ASCII)
 _YES, _NO = ("yes", "y", "true", "1"), ("no", "n", "false", "0", "")
 _LIVE_STATES = ("staging", "running", "killing", "unreachable")
 
-_FRACTIONS = "Fractional GPUs: {} asked for a part of a GPU, which was rounded up, since GPUs are not shared."
-_NO_FRACTIONS = "Fractional GPUs: no task asked for one."
 _COPIES = "Multi-machine jobs: rows with a count make {}, which start independently, not as a gang."
 _GANGS = "Multi-machine jobs: there {verb} {gangs}, of {members:,} members in all. A gang counts as one task."
 _NO_COPIES = "Multi-machine jobs: there are none, since each row is one task on one machine."
@@ -60,7 +59,6 @@ _LAUNCHES = "The arrival of {} exported from a cluster is the launch, so it leav
 class _Read(NamedTuple):
     task: TaskRow
     launch_id: str
-    is_fraction: bool
     is_live: bool
 
 
@@ -73,7 +71,6 @@ def read_tasks(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
         raise table.error(f"the arrivals look like a spreadsheet's numbers for dates: {hint}")
     read = _latest_of_each_launch(table, table.read(_task_reader(table, role_columns)))
     tasks = [each.task for each in read]
-    fractions = notes_on({_FRACTIONS: sum(each.task.copies for each in read if each.is_fraction)})
     copies = notes_on({_COPIES: sum(task.copies for task in tasks if task.copies > 1)})
     if sizes := [task.gang.size for task in tasks if task.gang]:
         verb = "is" if len(sizes) == 1 else "are"
@@ -82,7 +79,7 @@ def read_tasks(table: Table, role_columns: Sequence[str]) -> ParsedTasks:
         _LAUNCHES: sum(each.task.copies for each in read if each.launch_id),
         _LIVE: sum(each.task.copies for each in read if each.is_live),
     }
-    notes = [*(fractions or [_NO_FRACTIONS]), *(copies or [_NO_COPIES]), *notes_on(exported), *column_notes]
+    notes = [*(copies or [_NO_COPIES]), *notes_on(exported), *column_notes]
     return ParsedTasks(tasks, notes)
 
 
@@ -116,21 +113,19 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
     gang_cells, gang_of = table.cells("count", *GANG_COLUMNS), functools.cache(functools.partial(_gang, numbers))
 
     @functools.cache
-    def demand_of(count: str, preemptible: str, where: str, *amounts: str) -> tuple[Demand, bool]:
-        cpus, mem, gpus, *others = amounts
-        asked = _gpus(numbers.plain("gpus", gpus or "0"))
-        whole = -(-asked // 1)
-        shape = _resources(numbers, cpus, mem, f"{whole:.0f}", *others)
+    def demand_of(count: str, preemptible: str, where: str, *amounts: str) -> Demand:
+        shape = _resources(numbers, *amounts)
+        check_task_gpus("gpus", shape.scalars.get("gpus", 0))
         copies = _count(numbers, count, MAX_COPIES)
         may_borrow = _yes_or_no("preemptible", preemptible)
-        return Demand("row", shape, copies, 0, _constraints(where), may_borrow), whole != asked
+        return Demand("row", shape, copies, 0, _constraints(where), may_borrow)
 
     def read_row(row: Row) -> _Read:
         arrival, duration, owner, time_limit, launch_id, state, version = cells(row)
         _check_version(version)
         if state.lower() in UNSTARTED_STATES:
             raise invalid("", "its state says that it never started")
-        demand, is_fraction = demand_of(*demand_cells(row))
+        demand = demand_of(*demand_cells(row))
         assert demand.shape is not None and demand.count is not None
         gang = gang_of(*gang_cells(row))
         task = TaskRow(
@@ -145,7 +140,7 @@ def _task_reader(table: Table, role_columns: Sequence[str]) -> Callable[[Row], _
             times.limit("time_limit", time_limit),
             gang,
         )
-        return _Read(task, launch_id, is_fraction, state.lower() in _LIVE_STATES)
+        return _Read(task, launch_id, state.lower() in _LIVE_STATES)
 
     return read_row
 
@@ -188,7 +183,7 @@ def _check_version(text: str) -> None:
 def _resources(numbers: Numbers, *cells: str) -> Resources:
     *amounts, text = cells
     named = zip(RESOURCE_COLUMNS, amounts, strict=False)
-    common = Resources(scalars={name: parse_amount(name, numbers.plain(name, cell)) for name, cell in named if cell})
+    common = Resources(scalars={name: _amount(name, numbers.plain(name, cell)) for name, cell in named if cell})
     try:
         others = Resources.parse(text)
     except EvenhandError as error:
@@ -200,10 +195,10 @@ def _resources(numbers: Numbers, *cells: str) -> Resources:
     return common + others
 
 
-def _gpus(text: str) -> float:
-    """A number of GPUs. Unlike `parse_amount`, it admits a part of one."""
-    match = _THOUSANDTHS.fullmatch(text)
-    return parse_number("gpus", match[1]) / 1000 if match else parse_number("gpus", text)
+def _amount(name: str, text: str) -> int:
+    """Traces from Kubernetes write a part of a GPU as they do one of a CPU: 500m."""
+    match = _THOUSANDTHS.fullmatch(text) if name == "gpus" else None
+    return parse_amount(name, f"{match[1]}e-3" if match else text)
 
 
 def _count(numbers: Numbers, text: str, most: int) -> int:

@@ -33,7 +33,6 @@ _MAX_MEMORY_KB = 2**32
 _MIN_MEMORY = 1024 * 1000
 _LINES_SEARCHED = 50
 
-_NO_GPUS = "Fractional GPUs: there are none, since the format has no GPUs."
 _WHOLE = "Multi-machine jobs: each job is one task that starts whole on one machine, including {} on several CPUs."
 _NONE_SPLIT = "Multi-machine jobs: none was split, since every job fits the processors of one machine."
 _GANGS = (
@@ -79,7 +78,7 @@ def read_swf(
     jobs = list(_jobs(source, role_columns, counts))
     if not jobs:
         raise source.nothing_usable("jobs")
-    notes = [_NO_GPUS]
+    notes: list[str] = []
     if machines is None:
         machines = [_whole_computer(source, max(job.memory for job in jobs))]
         cpus = machines[0].resources.amount("cpus")

@@ -66,7 +66,9 @@ def _cluster_plots(comparison: Comparison) -> Iterator[str]:
     yield _section("Utilisation", "The part of the cluster that tasks use.", _legend(colours) + plots)
     yield _count_plots(comparison, "Tasks waiting", "", lambda run: run.timeline.waiting_tasks)
     if "gpus" in comparison.workload.total:
-        about = "GPUs that are free while tasks wait for them, because no one machine has all that such a task needs."
+        about = (
+            "GPUs that are free while tasks wait for them, because no machine or device has all that such a task needs."
+        )
         yield _count_plots(comparison, "GPUs stranded", about, lambda run: run.timeline.stranded_gpus)
 
 

@@ -5,6 +5,7 @@ import itertools
 from collections import Counter, deque
 from collections.abc import Callable
 
+from evenhand.allocator.resources import devices
 from evenhand.allocator.resources.vectors import fits
 from evenhand.master.core.links import FrameworkLink
 from evenhand.model import Demand, Offer, TaskSpec, TaskUpdate, calls
@@ -12,6 +13,7 @@ from evenhand.model.checks import YEAR_SECONDS
 from evenhand.model.demand import MAX_ENTRIES
 from evenhand.model.events import Closed, Event, Reply
 from evenhand.model.gangs import by_rank
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.simulator.simulation.machine_index import MachineIndex
 from evenhand.simulator.simulation.machines import Machines
 from evenhand.simulator.simulation.outcome import Attempt, Kind
@@ -186,12 +188,16 @@ class ClassicFramework(Framework):
 
     def _fill(self, offer: Offer, queues: list[Queue]) -> list[TaskSpec]:
         free, tasks = offer.resources, []
-        amounts = self._index.pack(free)
+        amounts, free_gpus = self._index.pack(free), self._index.devices(offer.agent_id, offer.gpus)
         for queue in queues:
             shape = queue.kind.shape
             while fits(queue.need, amounts) and offer.agent_id in queue.machines and queue.attempts:
-                if not free.contains(shape):
+                gpus = shape.scalars.get("gpus", 0)
+                if not free.contains(shape) or gpus > devices.largest_task(free_gpus):
                     break
+                if piece := min(gpus, WHOLE_GPU):
+                    # As the master will pick them.
+                    free_gpus -= devices.take(free_gpus, piece, gpus // piece)
                 tasks += self._take(queue, offer)
                 free, amounts = free - shape, amounts - queue.need
         return tasks

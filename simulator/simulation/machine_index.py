@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from evenhand.allocator.resources.devices import Devices, on_device
 from evenhand.allocator.resources.vectors import Lanes, Vector
 from evenhand.model import AgentSpec, Constraint, Resources
-from evenhand.model.agents import constraint_values, passes
+from evenhand.model.agents import constraint_values, gpus_of, passes
+from evenhand.model.gpus import WHOLE_GPU, GpuParts
 
 
 class MachineIndex:
@@ -18,6 +20,13 @@ class MachineIndex:
             for name in machine.resources.flattened().scalars:
                 self.lanes.add(name, counted=False)
         self.sizes = {machine.id: self.pack(machine.resources.flattened()) for machine in machines}
+        self._gpu_ids = {machine.id: [gpu.id for gpu in gpus_of(machine)] for machine in machines}
+
+    def devices(self, machine: str, parts: GpuParts) -> Devices:
+        return sum(on_device(self._gpu_ids[machine].index(gpu_id), amount) for gpu_id, amount in parts.items())
+
+    def all_devices(self, machine: str) -> Devices:
+        return sum(on_device(index, WHOLE_GPU) for index in range(len(self._gpu_ids[machine])))
 
     def pack(self, resources: Resources) -> Vector:
         return self.lanes.pack(resources.scalars)

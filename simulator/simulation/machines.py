@@ -9,15 +9,21 @@ from evenhand.master.core.links import AgentLink
 from evenhand.model import AgentSpec, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import KillLaunch, Launch, ToAgent
 from evenhand.model.events import Closed
+from evenhand.simulator.simulation.machine_index import MachineIndex
 from evenhand.simulator.simulation.outcome import Attempt
 from evenhand.simulator.simulation.virtual_master import VirtualMaster
 
 
 class Machines:
     def __init__(
-        self, master: VirtualMaster, specs: Sequence[AgentSpec], on_eviction: Callable[[Attempt], None]
+        self,
+        master: VirtualMaster,
+        specs: Sequence[AgentSpec],
+        index: MachineIndex,
+        on_eviction: Callable[[Attempt], None],
     ) -> None:
         self._master = master
+        self._index = index
         self._on_eviction = on_eviction
         # By task id: what a framework has accepted an offer for.
         self._expected: dict[str, Attempt] = {}
@@ -69,6 +75,9 @@ class Machines:
             heapq.heappush(self._endings, (attempt.ended_at, next(self._serials), attempt))
         if not attempt.evicted:
             self._launch_ids[attempt].append(launch.launch_id)
+        if launch.gpus:
+            machine = _machine(launch, attempt)
+            attempt.gpus += ((machine, self._index.devices(machine, launch.gpus)),)
         self._running[launch.launch_id] = link, launch, attempt
         # No decision depends on this update, which for each member would make large gangs slow to replay.
         if launch.gang is None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from evenhand.allocator.resources.devices import Devices
 from evenhand.master.core.settings import MasterSettings
 from evenhand.model import Constraint, Demand, Reason, ReasonKind, Resources, RolePolicy
 from evenhand.simulator.workload import Gang, Task
@@ -97,6 +98,8 @@ class Attempt:
     waited_before: float = 0.0
     # Of each member.
     machines: Sequence[str] = ()
+    # For each member that has GPUs, its machine and how much it has of each device there.
+    gpus: tuple[tuple[str, Devices], ...] = ()
     started_at: float = math.inf
     ended_at: float = math.inf
     evicted: bool = False

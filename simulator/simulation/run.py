@@ -101,12 +101,12 @@ class _Run:
         roles = dict.fromkeys(attempt.kind.role for attempt in arrivals)
         owners = dict.fromkeys(attempt.kind.owner for attempt in arrivals if attempt.kind.owner)
         self._master = master = VirtualMaster(policy.settings, policy.roles, roles, owners)
-        self._machines = Machines(master, machines, self._queue_again)
+        index = MachineIndex(machines)
+        self._machines = Machines(master, machines, index, self._queue_again)
         self._answers: deque[tuple[float, Framework]] = deque()
         self._asking: dict[Framework, None] = {}
         self._waiting: dict[Framework, None] = {}
         framework = RequestingFramework if policy.offers is OfferStyle.REQUESTS else ClassicFramework
-        index = MachineIndex(machines)
         self.frameworks = {role: framework(master, role, index, self._machines, self._answer_soon) for role in roles}
         self.causes = CauseSampler(master.allocator, max(1, len(roles)), rng)
 

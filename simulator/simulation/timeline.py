@@ -9,6 +9,7 @@ from statistics import fmean
 
 from evenhand.allocator import Allocator
 from evenhand.allocator.fairness.shares import Shares
+from evenhand.allocator.resources.devices import Devices, places_for
 from evenhand.allocator.resources.vectors import Vector, fits
 from evenhand.model import AgentSpec, RolePolicy
 from evenhand.model.roles import lineage_of
@@ -76,6 +77,7 @@ class _State:
         self._gpus = functools.partial(index.lanes.amount, name="gpus")
         self._total = sum(index.sizes.values())
         self._free = dict(index.sizes)
+        self._free_gpus = {machine: index.all_devices(machine) for machine in index.sizes}
         self.shares = Shares(self._total, index.lanes.scalar.values())
         self.waiting: Counter[Kind] = Counter()
         # By role, the tasks that wait or run.
@@ -106,7 +108,7 @@ class _State:
         return {name: used.get(name, 0) / amount for name, amount in total.items()}
 
     def stranded_gpus(self) -> float:
-        """Free GPUs that would be enough for waiting tasks, if they and all else were on the right machines."""
+        """Free GPUs that would be enough for waiting tasks, if they and all else were on the right devices."""
         if not self._gpus(self._total):
             return 0.0
         headroom = self._headroom_under_limits()
@@ -115,7 +117,7 @@ class _State:
         unplaced, usable = set[Kind](), set[str]()
         for constraints in {kind.constraints for kind in wanting}:
             machines = self._index.allowed(constraints) & spare.keys()
-            sizes = Counter(map(spare.__getitem__, machines))
+            sizes = Counter((spare[machine], self._free_gpus[machine]) for machine in machines)
             gpus = self._gpus(sum(map(spare.__getitem__, machines)))
             for kind in (each for each in wanting if each.constraints == constraints):
                 if self._gpus(self._need(kind)) * kind.members <= gpus and not self._has_places(kind, sizes):
@@ -124,12 +126,12 @@ class _State:
         wanted = self._gpus_within(headroom, [kind for kind in wanting if kind in unplaced])
         return min(wanted, sum(self._gpus(spare[machine]) for machine in usable)) / 1000
 
-    def _has_places(self, kind: Kind, sizes: Mapping[Vector, int]) -> bool:
+    def _has_places(self, kind: Kind, sizes: Mapping[tuple[Vector, Devices], int]) -> bool:
         """Whether a task of the kind fits, on so many machines with each amount free. It overlooks a gang's `same`."""
         need, left = self._need(kind), kind.members
         most = (kind.gang and kind.gang.per_agent) or left
-        for free, machines in sizes.items():
-            for _ in range(most):
+        for (free, free_gpus), machines in sizes.items():
+            for _ in range(min(most, places_for(free_gpus, self._gpus(need)))):
                 if not fits(need, free):
                     break
                 free, left = free - need, left - machines
@@ -172,6 +174,8 @@ class _State:
         change = self._need(kind) if step == _STARTED else -self._need(kind)
         for machine in attempt.machines:
             self._free[machine] -= change
+        for machine, gpus in attempt.gpus:
+            self._free_gpus[machine] -= gpus if step == _STARTED else -gpus
         for role in ("", *lineage_of(kind.role)):
             self.used[role] += change * kind.members
 

@@ -11,6 +11,7 @@ from evenhand.master.core.settings import MasterSettings
 from evenhand.master.core.stored import StoredCluster, StoredState, StoredToken
 from evenhand.model import AgentSpec, FrameworkSpec, Principal, RolePolicy, TokenKind, calls
 from evenhand.model.agent_messages import Confirm, Register
+from evenhand.model.agents import gpus_of
 from evenhand.model.terms import Term
 from evenhand.wire.tokens import digest_of
 
@@ -45,7 +46,8 @@ class VirtualMaster:
 
     def attach(self, spec: AgentSpec, peer: Peer) -> AgentLink:
         link = self.core.open_agent_link(_TOKEN, peer)
-        for report in (Register(spec), Confirm()):
+        # An agent that lists no GPUs would be given only whole ones.
+        for report in (Register(dataclasses.replace(spec, gpus=gpus_of(spec))), Confirm()):
             self.core.report(link, report)
             self.settle()
         return link

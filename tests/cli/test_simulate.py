@@ -178,13 +178,24 @@ def test_equal_teams_get_equal_shares_whatever_the_length_of_their_tasks(shell):
     assert [roles[name]["share"] for name in ("long", "short")] == [pytest.approx(0.5, abs=0.05)] * 2
 
 
-def test_alibabas_trace_at_once_leaves_hardly_a_gpu_stranded(shell):
+def alibaba_at_once(shell, tmp_path, *, with_parts):
     if not TRACES.is_dir():
         pytest.skip("the traces are not beside this checkout")
-    files = (TRACES / "openb_pod_list_default.csv", "--machines", TRACES / "openb_node_list_all_node.csv")
+    pods = (TRACES / "openb_pod_list_default.csv").read_text()
+    (tmp_path / "pods.csv").write_text(pods if with_parts else pods.replace("gpu_milli", "unread", 1))
+    files = (tmp_path / "pods.csv", "--machines", TRACES / "openb_node_list_all_node.csv")
     # A slow machine also prints its progress, on standard error.
     result = json.loads(shell.run("simulate", *files, "--compress", "inf", "--period", "1m", "--json").stdout)
     [run] = result["runs"]
     assert (run["started"], run["never_started"], result["total"]["gpus"]) == (8152, [], 6212)
-    assert run["stranded_gpus"] < 5 and run["utilization"]["gpus"] > 0.999
-    assert any("3,078 tasks asked for a part of a GPU" in note for note in result["notes"])
+    return run["stranded_gpus"], run["utilization"]["gpus"]
+
+
+def test_alibabas_trace_at_once_leaves_hardly_a_gpu_stranded_if_all_are_whole(shell, tmp_path):
+    stranded, in_use = alibaba_at_once(shell, tmp_path, with_parts=False)
+    assert stranded < 5 and in_use > 0.999
+
+
+def test_alibabas_trace_at_once_strands_no_more_than_its_waiting_parts_ask_for(shell, tmp_path):
+    stranded, in_use = alibaba_at_once(shell, tmp_path, with_parts=True)
+    assert in_use > 0.85 and 0 < stranded <= 6086.8 - 6212 * in_use

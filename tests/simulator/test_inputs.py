@@ -77,12 +77,12 @@ def test_a_gang_is_one_task_of_so_many_members(read):
 def test_every_column_of_a_task(read):
     workload = read(
         "role,arrival,duration,cpus,mem,gpus,disk,resources,count,preemptible,where,format_version,colour\n"
-        'a,0,0,500m,1Gi,1.5,2Gi,licences:2,3,Yes,"rack=a,b; !spot",1,red\n'
+        'a,0,0,500m,1Gi,0.25,2Gi,licences:2,3,Yes,"rack=a,b; !spot",1,red\n'
     )
-    shape = Resources.parse("cpus:0.5;mem:1024;gpus:2;disk:2048;licences:2")
+    shape = Resources.parse("cpus:0.5;mem:1024;gpus:0.25;disk:2048;licences:2")
     constraints = (Constraint.parse("rack=a,b"), Constraint.parse("!spot"))
     assert workload.tasks == [Task("a", 0, 0, shape, 3, constraints, True)]
-    for words in ("GPUs: 3 tasks", "make 3 tasks", "3 tasks is 0 seconds", "not used: 'colour'"):
+    for words in ("make 3 tasks", "3 tasks is 0 seconds", "not used: 'colour'"):
         assert words in " ".join(workload.notes)
 
 
@@ -110,11 +110,11 @@ def test_a_time_limits_unit_belongs_in_its_cells(read):
         read("role,arrival,duration,cpus,time_limit_minutes\na,0,1,1,5\n")
 
 
-@pytest.mark.parametrize(("gpus", "whole", "note"), [("500m", 1, "GPUs: 1 task asked"), ("2000m", 2, "GPUs: no task")])
-def test_gpus_may_be_given_in_thousandths(read, gpus, whole, note):
-    workload = read(f"role,arrival,duration,gpus\na,0,1,{gpus}\n")
-    assert workload.tasks == [Task("a", 0, 1, Resources.of(gpus=whole))]
-    assert note in " ".join(workload.notes)
+@pytest.mark.parametrize(("gpus", "amount"), [("500m", 0.5), ("2000m", 2), ('"0,25"', 0.25), ('"0,125"', 0.125)])
+def test_gpus_are_whole_or_a_part_of_one_however_that_is_written(read, gpus, amount):
+    workload = read(f"role,arrival,duration,gpus\na,0,1,{gpus}\na,0,1,1.5\n")
+    assert workload.tasks == [Task("a", 0, 1, Resources.of(gpus=amount))]
+    assert skips(workload) == [("gpus: must be whole, or a part of one GPU such as 0.25, not 1.5", 1, (3,))]
 
 
 @pytest.mark.parametrize("units", [("", ""), ("s", "Mi"), (" s", " Mi")])
@@ -139,7 +139,7 @@ def test_every_column_of_a_machine(read):
     ]
     assert skips(workload) == [
         ("an earlier machine is already called 'a-2'", 1, (4,)),
-        ("gpus: must be whole, not 0.5", 1, (5,)),
+        ("resources.gpus: must be whole for an agent, not 0.5", 1, (5,)),
         ("it is a row of totals", 1, (6,)),
     ]
 

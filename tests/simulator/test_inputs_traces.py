@@ -37,7 +37,7 @@ def test_alibaba(file):
     models = Constraint("model", ConstraintTest.ONE_OF, ("A10", "T4"))
     assert workload.tasks == [
         Task("BE", 0, 30, Resources.of(cpus=1)),
-        Task("LS", 10, 50, Resources.of(cpus=1.5, mem=1024, gpus=1), constraints=(models,)),
+        Task("LS", 10, 50, Resources.of(cpus=1.5, mem=1024, gpus=0.25), constraints=(models,)),
     ]
     assert workload.machines == [
         AgentSpec("x", Resources.of(cpus=8, mem=4096)),
@@ -46,7 +46,12 @@ def test_alibaba(file):
     assert [(each.cause, each.lines) for each in workload.skipped] == [
         ("deletion_time: is before the pod's start", (4,))
     ]
-    assert workload.notes[0].startswith("Fractional GPUs: 1 task asked")
+
+
+@pytest.mark.parametrize("gpus", ["1,1001", "1,0", "2,500"])
+def test_a_pod_has_whole_gpus_or_a_part_of_one(file, gpus):
+    workload = read_workload(file(f"{PODS}d,1000,1,{gpus},,BE,Failed,100,130,\n"), file(NODES, "nodes"))
+    assert [each.lines for each in workload.skipped if each.cause.startswith("gpu_milli: ")] == [(5,)]
 
 
 def test_a_point_in_a_format_of_whole_numbers_is_not_taken_for_a_fraction(file):
@@ -124,12 +129,13 @@ def test_swf_refusals(file, text, column, message):
 def test_the_public_traces_give_their_known_totals():
     pods = read_workload(TRACES / "openb_pod_list_gpuspec33.csv", TRACES / "openb_node_list_all_node.csv")
     assert sum((task.shape for task in pods.tasks), Resources()) == Resources.of(
-        cpus=85436.012, mem=303546211, gpus=7433
+        cpus=85436.012, mem=303546211, gpus=6086.8
     )
     assert sum((each.resources for each in pods.machines), Resources()) == Resources.of(
         cpus=125514, mem=612028416, gpus=6212
     )
-    assert sum(bool(task.constraints) for task in pods.tasks) == 2388 and "3,078 tasks" in pods.notes[0]
+    assert sum(bool(task.constraints) for task in pods.tasks) == 2388
+    assert sum(0 < task.shape.amount("gpus") < 1 for task in pods.tasks) == 3078
     jobs = read_workload(TRACES / "NASA-iPSC-1993-3.1-cln.swf.gz", None)
     assert (len(jobs.tasks), sum(task.role == "group-2" for task in jobs.tasks)) == (18239, 3287)
     assert not pods.skipped and not jobs.skipped

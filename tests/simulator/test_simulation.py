@@ -285,6 +285,17 @@ def test_no_more_gpus_are_stranded_than_the_limits_leave_for_all_that_wait(limit
     assert figures.timeline.stranded_gpus[100] == stranded
 
 
+@BOTH_STYLES
+def test_a_part_fits_on_one_device_and_what_is_left_on_several_is_stranded(style):
+    machines = [machine(resources="cpus:4;mem:4096;gpus:2")]
+    figures = run(tasks(shape="cpus:1;gpus:0.6", copies=3), machines=machines, style=style, period=200)
+    timeline = figures.timeline
+    assert figures.tally.waits.max == close(100)
+    assert [timeline.utilisation["gpus"][point] for point in (50, 150)] == pytest.approx([0.6, 0.3])
+    assert [timeline.stranded_gpus[point] for point in (50, 150)] == pytest.approx([0.6, 0])
+    assert next(iter(figures.tally.causes)).kind in (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED)
+
+
 def test_classic_offers_cost_an_offer_for_each_machine_and_requests_one_for_each_task():
     machines, work = [machine(f"m{index}") for index in range(20)], [tasks(at=200 * index) for index in range(5)]
     assert [run(*work, machines=machines, style=style).offers for style in OfferStyle] == [5, 100]
@@ -370,7 +381,7 @@ def random_workload(rng):
     work = [
         tasks(
             rng.choice(["a/x", "a/y", "b", "*"]),
-            f"cpus:{rng.choice([0.5, 1, 4])};mem:{rng.choice([64, 2048])};gpus:{rng.choice([0, 0, 1])}",
+            f"cpus:{rng.choice([0.5, 1, 4])};mem:{rng.choice([64, 2048])};gpus:{rng.choice([0, 0, 0, 0.3, 0.6, 1])}",
             rng.randint(1, 3),
             at=rng.randrange(0, 1000, 50),
             lasting=rng.choice([0, 30, 200, 900]),
