@@ -116,7 +116,7 @@ async def test_what_fails_one_task_alone_ends_it_and_leaves_the_agent_in_service
     monkeypatch.setattr(
         spawn,
         "task_environment",
-        lambda start, *rest: no_space() if start.launch.launch_id == "odd" else usual(start, *rest),
+        lambda start, *rest, **named: no_space() if start.launch.launch_id == "odd" else usual(start, *rest, **named),
     )
     ending = await master.run("odd", "true")
     assert (ending.state, ending.reason, master.received(Condition)) == (TaskState.FAILED, TaskReason.AGENT_FAULT, [])
