@@ -83,6 +83,21 @@ def test_a_framework_is_listed_and_torn_down(user):
     wait_until(lambda: not alive(processes))
 
 
+def test_a_gpu_is_disabled_under_its_task_and_enabled(user):
+    running_task(user, "--where", "id=agent-2", "--gpus", "0.25")
+    assert " 1:0.25 " in user.output("task", "list")
+    disabled = user.output("agent", "disable-gpu", "agent-2", "1", "--reason", "ECC errors")
+    try:
+        assert disabled == "GPU 1 of agent-2 is disabled: ECC errors (its tasks run on)\n"
+        assert user.output("agent", "list").endswith(" GPU 1 disabled: ECC errors\n")
+        assert user.output("agent", "gpus").split()[-6:] == ["agent-2", "1", "disabled", "0.25", "ECC", "errors"]
+        [gpu] = user.json("agent", "gpus", "agent-2")
+        assert (gpu["agent_id"], gpu["state"], gpu["used"]) == ("agent-2", "disabled", 0.25)
+        assert "has no GPU '7': its GPUs are 1" in user.error("agent", "enable-gpu", "agent-2", "1", "7", status=1)
+    finally:
+        assert user.output("agent", "enable-gpu", "agent-2", "1") == "GPU 1 of agent-2 is active\n"
+
+
 def test_an_agent_is_listed_drained_and_activated(user):
     run, _, _ = running_task(user, "--where", "id=agent-2")
     agent = user.json("agent", "list")[1]
@@ -100,11 +115,20 @@ def test_an_agent_is_listed_drained_and_activated(user):
         "drain_deadline": None,
         "shard": None,
         "problem": None,
+        "draining": False,
+        "drain_reason": None,
+        "gpus": [
+            {"id": "1", "uuid": None, "model": None, "memory_mib": 0, "state": "active", "used": 0, "reason": None}
+        ],
     }
     assert user.output("agent", "list").split()[-6:] == ["active", "1", "1/4", "1Gi/4Gi", "0/1", "rack:01"]
     refusal = user.error("agent", "remove", "agent-2", status=1)
     assert refusal.count("--force") == 1
-    assert "agent-2 is draining: 1 task" in user.output("agent", "drain", "agent-2")
+    drained = user.output("agent", "drain", "agent-2", "--reason", "[b]new fans")
+    assert drained == "agent-2 is draining: 1 task may go on with no deadline\n"
+    assert user.output("agent", "list").endswith(" [b]new fans\n")
+    assert user.json("agent", "list")[1]["drain_deadline"] is None
+    assert "Infinity" not in user.output("why", "agent-2", "--json")
     user.output("agent", "drain", "agent-2", "--deadline", 0)
     assert any("was killed because its agent was drained" in line for line in run.stderr)
     assert user.output("agent", "activate", "agent-2") == "agent-2 is active\n"

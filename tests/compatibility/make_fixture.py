@@ -161,7 +161,8 @@ async def _run_cluster(work, made, command, facts):
         async with running(new_agent(configs["node-1"], work / "agent", "node-1"), keep_tasks=True):
             spare = new_agent(master.agent_config, work / "drained", "drained", _PLAIN_AGENT)
             await parts.enter_async_context(running(spare, keep_tasks=True))
-            await operator.drain_agent("drained", deadline_seconds=0)
+            await operator.drain_agent("drained", deadline_seconds=0, reason="new fans")
+            await operator.disable_gpu("node-1", "1", reason="ECC errors")
             await command("role", "apply", made / "files/roles.toml")
             await command("shard", "apply", made / "files/shards.toml")
             (made / "files/exported-roles.toml").write_text(await command("role", "export"))

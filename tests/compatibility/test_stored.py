@@ -17,6 +17,7 @@ from evenhand.model import (
     ErrorCode,
     EvenhandError,
     FrameworkSpec,
+    Gpu,
     LogStream,
     Principal,
     Resources,
@@ -77,7 +78,7 @@ async def refusal_of(call):
     return caught.value
 
 
-async def assert_whole_cluster(old, master, more_roles=()):
+async def assert_whole_cluster(old, master, more_roles=(), gpus=()):
     await master.wait_leading()
     async with Operator(old.config(master)) as operator:
         roles = {role.name: role.policy for role in await operator.list_roles() if role.configured}
@@ -96,13 +97,13 @@ async def assert_whole_cluster(old, master, more_roles=()):
         assert (await refusal_of(operator.authenticate(old.tokens["revoked"]))).code is ErrorCode.NOT_FOUND
 
         agents = {agent.spec.id: agent for agent in await operator.list_agents()}
-        assert {name: (each.state, each.drain_deadline is not None, each.shard) for name, each in agents.items()} == {
+        assert {name: (each.state, each.draining, each.shard) for name, each in agents.items()} == {
             "node-1": (AgentState.AWAITED, False, "warm"),
             "drained": (AgentState.AWAITED, True, ""),
             "silent": (AgentState.UNREACHABLE, False, ""),
         }
         resources = Resources.parse(NODE_RESOURCES)
-        assert agents["node-1"].spec == AgentSpec("node-1", resources, "node-1.example", NODE_ATTRIBUTES)
+        assert agents["node-1"].spec == AgentSpec("node-1", resources, "node-1.example", NODE_ATTRIBUTES, gpus)
         shards = [(shard.spec, shard.version, list(shard.agents)) for shard in await operator.list_shards()]
         assert shards == [(user_files.SHARDS[0], 1, ["node-1"]), (user_files.SHARDS[1], 1, [])]
 
@@ -138,7 +139,11 @@ async def test_a_fixture_that_is_made_now_restores_whole(tmp_path):
     old = Copy(tmp_path / "next", tmp_path / "copy")
     await commands.call("restore", old / "whole.backup", "--dir", old / "restored")
     async with old.master("restored") as master:
-        await assert_whole_cluster(old, master)
+        await assert_whole_cluster(old, master, gpus=[Gpu("0"), Gpu("1")])
+        async with Operator(old.config(master)) as operator:
+            agents = {agent.spec.id: agent for agent in await operator.list_agents()}
+        assert agents["drained"].drain_reason == "new fans"
+        assert [gpu.reason for gpu in agents["node-1"].gpus] == ["", "ECC errors"]
         async with jobs_server(old.config(master, "jobs"), old / "restored/jobs"), Jobs(old.config(master)) as jobs:
             assert (await jobs.get("web")).spec == user_files.SERVICE
 

@@ -106,6 +106,15 @@ async def test_a_task_that_leaves_out_cpus_or_mem_runs_and_is_charged_for_both(s
     }
 
 
+async def test_parts_of_a_gpu_are_launched_and_the_rest_is_offered():
+    with LocalCluster(resources="cpus:4;mem:1024;gpus:1", mesos_port=0) as cluster:
+        async with MesosFramework(cluster.mesos_url, cluster.config.token) as framework:
+            part = task_info("part", "sleep 600") | {"resources": scalars(cpus=1, mem=32, gpus=0.25)}
+            await framework.launch(await framework.offer(), part)
+            assert (await framework.update())["state"] == "TASK_RUNNING"
+            assert amount(await framework.offer(), "gpus") == 0.75
+
+
 async def test_a_task_without_mem_cannot_pass_its_roles_limit_of_it(subscribed, operator, tmp_path):
     await operator.set_role("tight", limit="mem:64")
     async with subscribed(role="tight") as framework:

@@ -8,6 +8,7 @@ from evenhand.agent.core import (
     Connected,
     Disconnect,
     Exited,
+    GpusChanged,
     HealthChanged,
     KillProcess,
     MachineRestarted,
@@ -45,6 +46,7 @@ class AgentNode:
         self.running = {}
         self.offline_until = 0.0
         self._sick_until = 0.0
+        self._lost_until = {}
         self._disk = Stored()
         self._core = self._stream = None
         self._start()
@@ -72,6 +74,16 @@ class AgentNode:
         for look_in in (self._world.rng.uniform(0, 2 * seconds), seconds):
             self._world.after(look_in, self._check_up)
 
+    def lose_gpu(self, gpu_id, seconds):
+        self._lost_until[gpu_id] = self._world.now + seconds
+        for look_in in (0, seconds):
+            self._world.after(look_in, self._check_gpus)
+
+    def _check_gpus(self):
+        if self._core is not None and self._lost_until:
+            lost = {gpu_id: "it is lost" for gpu_id, until in self._lost_until.items() if self._world.now < until}
+            self._handle(self._core, GpusChanged(self.spec, lost))
+
     def _check_up(self):
         if self._core is not None:
             self._handle(self._core, Condition("it is sick" if self._world.now < self._sick_until else ""))
@@ -81,6 +93,7 @@ class AgentNode:
         self._core = core = AgentCore(self.spec, key=f"key of {self.spec.id}", stored=disk)
         self._handle(core, Resume())
         self._check_up()
+        self._check_gpus()
         self._dial(core)
 
     def _dial(self, core):

@@ -4,9 +4,10 @@ import contextlib
 from collections import Counter
 
 from evenhand.master.core.stored import FRAMEWORK, decode_state
-from evenhand.model import TaskReason, TaskState
+from evenhand.model import GpuState, TaskReason, TaskState
 from evenhand.model.roles import AMOUNT_SETTINGS, DEFAULT_POLICY, is_within
 from tests.simulation.gang_checks import GangChecks
+from tests.simulation.gpu_checks import GpuChecks
 from tests.simulation.policy_checks import PolicyChecks
 
 
@@ -23,6 +24,7 @@ class Checks:
         self._killable, self._drained, self._lossy = set(), set(), set()
         self._checked_writes = 0
         self.gangs = GangChecks(world, store, self.agents, self.policies.jobs, self._lossy)
+        self._gpus = GpuChecks(world, store, self.agents)
 
     # No task starts twice, and each ends as it really did
 
@@ -32,6 +34,7 @@ class Checks:
         assert self.starts[launch.task.id] == 1, f"{launch.task.id} started twice"
         self.policies.task_started(launch)
         self.gangs.task_started(process)
+        self._gpus.task_started(agent, launch)
         running = [each.launch for each in agent.running.values()]
         assert sum(map(_cpus, running)) <= _cpus(agent.spec), f"{agent.spec.id} is overbooked"
         assert len({each.group_id for each in running}) == len(running), (
@@ -104,6 +107,7 @@ class Checks:
             assert cluster.allocator.usage().offered.get("cpus", 0) == offered.total(), "shares are not conserved"
         self.policies.master_stepped(master)
         self.gangs.master_stepped(master)
+        self._gpus.master_stepped(master)
         if master is self._store.leader:
             self._check_facts(_facts_in_memory(master.core), "the master")
 
@@ -176,7 +180,9 @@ class Checks:
             self._checked_writes = self._store.writes
             state = decode_state(self._store.records)
             drains = {agent_id: row.drain_deadline for agent_id, row in state.agents.items()}
-            self._check_facts(_facts(state.roles, "guest" in state.tokens, drains, state.shard_specs), "the store")
+            gpus = {(agent_id, gpu.id) for agent_id, row in state.gpus.items() for gpu in row.disabled}
+            facts = _facts(state.roles, "guest" in state.tokens, drains, gpus, state.shard_specs)
+            self._check_facts(facts, "the store")
             self.policies.store_changed(state)
             assert all(each in state.frameworks for each in self._lasting_frameworks), "a framework was lost"
 
@@ -192,6 +198,10 @@ class Checks:
         for fact, values in self._possible.items():
             value = value_of(*fact)
             assert value in values or (fact, value) == self._in_flight, f"{where} has {value} for {fact}, not {values}"
+
+
+def disabled_on(agent):
+    return [gpu_id for gpu_id, outage in agent.gpu_outages.items() if outage.state is not GpuState.LOST]
 
 
 def _cpus(holder):
@@ -232,7 +242,7 @@ def _cpus_of_launches(launches):
     return shared.total()
 
 
-def _facts(policies, has_guest, drains, shards):
+def _facts(policies, has_guest, drains, disabled_gpus, shards):
     def value_of(kind, name):
         if kind == "shards":
             return shards
@@ -240,6 +250,8 @@ def _facts(policies, has_guest, drains, shards):
             return has_guest
         if kind == "drain":
             return drains.get(name) is not None
+        if kind == "gpu":
+            return name in disabled_gpus
         return dict(getattr(policies.get(name, DEFAULT_POLICY), kind))
 
     return value_of
@@ -248,4 +260,5 @@ def _facts(policies, has_guest, drains, shards):
 def _facts_in_memory(core):
     drains = {agent_id: agent.drain_deadline for agent_id, agent in core.cluster.agents.items()}
     has_guest = core.tokens.principal("guest") is not None
-    return _facts(core.cluster.allocator.policies, has_guest, drains, core.cluster.shards.specs)
+    gpus = {(agent_id, gpu_id) for agent_id, agent in core.cluster.agents.items() for gpu_id in disabled_on(agent)}
+    return _facts(core.cluster.allocator.policies, has_guest, drains, gpus, core.cluster.shards.specs)

@@ -22,6 +22,8 @@ SETTINGS = MasterSettings(
 )
 _HANG_UP = object()
 
+_COUNTED_EVENTS = ("master.isolated", "master.reached", "agent.sick", "agent.recovered", "agent.gpu_")
+
 
 class Store:
     def __init__(self, records):
@@ -151,7 +153,7 @@ class MasterNode:
                 break
         for event in core.take_events_to_log():
             world.log(self.name, event.message)
-            if event.kind in ("master.isolated", "master.reached", "agent.sick", "agent.recovered"):
+            if event.kind.startswith(_COUNTED_EVENTS):
                 world.seen[event.kind] += 1
             # A pause can spread the losses over so long that they no longer seem to be one.
             if event.kind == "agent.unreachable" and world.now < self.cut_off_until and not self.paused_until:

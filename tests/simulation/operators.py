@@ -5,6 +5,7 @@ import dataclasses
 from evenhand.master.core.stored import StoredToken
 from evenhand.model import EvenhandError, Principal, RoleChange, ShardMode, ShardSpec, TokenKind
 from tests.master.driver import ADMIN
+from tests.simulation.checks import disabled_on
 
 ROLES = ("eng", "eng/a", "ops")
 SHARDS = ("shards", "")
@@ -32,18 +33,22 @@ class OperatorNode:
             self.change_shards,
             self.change_shards,
         ]
-        action = rng.choice([*policies, self._token, self._drain, self._kill, self._remove])
+        gpus = [self._switch_gpu] * 3 if self._checks.agents[self._agent_ids[0]].spec.gpus else []
+        action = rng.choice([*policies, *gpus, self._token, self._drain, self._kill, self._remove])
         if not self.is_busy and (master := self._masters.pick()):
             action(rng, master)
 
     def undo_next_obstacle(self, *, for_gangs):
-        """Whether there was one, among drains, quotas and shards, that could keep tasks or gangs from finishing."""
+        """Whether there was one, among drains, GPUs, quotas and shards, that could keep work from finishing."""
         master, largest = self._masters.leader, _LARGEST_GANG if for_gangs else _LARGEST_TASK
         if self.is_busy or master is None:
             return True
         for agent in master.core.cluster.agents.values():
             if agent.drain_deadline is not None:
                 self._set_drain(master, agent.spec.id, None)
+                return True
+            for gpu_id in disabled_on(agent):
+                self._set_gpu(master, agent.spec.id, gpu_id, is_disabled=False)
                 return True
         for role, policy in master.core.cluster.allocator.policies.items():
             if policy.guarantee:
@@ -110,6 +115,15 @@ class OperatorNode:
         # Only the last agent is ever removed, which takes its drain with it.
         fact = None if agent_id == self._agent_ids[-1] else ("drain", agent_id)
         self._ask(master, begin, fact, seconds is not None)
+
+    def _switch_gpu(self, rng, master):
+        self._set_gpu(master, rng.choice(self._agent_ids), rng.choice("01"), is_disabled=rng.random() < 0.6)
+
+    def _set_gpu(self, master, agent_id, gpu_id, *, is_disabled):
+        def begin(core):
+            return (core.operations.disable_gpus if is_disabled else core.operations.enable_gpus)(agent_id, [gpu_id])
+
+        self._ask(master, begin, None if agent_id == self._agent_ids[-1] else ("gpu", (agent_id, gpu_id)), is_disabled)
 
     def _kill(self, rng, master):
         if tasks := list(master.core.cluster.tasks.values()):

@@ -3,7 +3,7 @@
 import dataclasses
 
 from evenhand.master.core.stored import KILL, ROLE, TOKEN, StoredToken, encode
-from evenhand.model import AgentSpec, FrameworkSpec, Principal, Resources, RolePolicy, TokenKind
+from evenhand.model import AgentSpec, FrameworkSpec, Gpu, Principal, Resources, RolePolicy, TokenKind
 from evenhand.wire.tokens import digest_of
 from tests.master.driver import first_records
 from tests.simulation.agents import AgentNode
@@ -19,7 +19,7 @@ _CALM_SECONDS = 1000
 # How long all gangs may wait, once nothing but a stream of short tasks is in their way.
 _STARVING_SECONDS = 120
 _ROLES = {"batch": "eng/a", "classic": "eng/b", "other": "ops", "spare": "lab", "deserter": "misc"}
-_ROLES |= {"mpi": "eng/a", "train": "ops", "sweep": "lab/gangs", "stream": "web"}
+_ROLES |= {"mpi": "eng/a", "train": "ops", "sweep": "lab/gangs", "stream": "web", "vision": "ml"}
 # The framework `shared` is a delegate, which serves these in a role below the one that has the policy.
 _MEMBERS = ("ann", "bob")
 _TEAM = RolePolicy(member_limit={"cpus": 2000}, default_time_limit_seconds=8, max_time_limit_seconds=10)
@@ -35,6 +35,11 @@ _WORK = {
     "spare": ([_SPARE] * 6, [_SPARE, Entry(preemptible=True, large=True)]),
     "shared": ([_ANNS] * 3 + [_BOBS], [_ANNS._replace(large=True), _ANNS._replace(endless=True), _BOBS]),
 }
+_GPU_WORK = (
+    [Entry(gpus=gpus) for gpus in (250, 500, 500, 750, 1000)] + [Entry(preemptible=True, gpus=500)],
+    [Entry(gpus=gpus) for gpus in (250, 1000, 1000, 2000)],
+)
+_GPU_GANG = Gang("halves", 3, Entry(gpus=500))
 # By framework, those from which each run picks a few. The smallest cluster has three agents of 2 CPUs, two in one rack.
 _GANGS = {
     "mpi": [Gang("pair", 2, per_agent=1), Gang("trio", 3, Entry(time_limit=15)), Gang("spot", 4, _SPARE, per_agent=2)],
@@ -51,7 +56,8 @@ _GANGS = {
 def run_seed(seed, trace=False, faults=()):
     """Raises if a check fails. Returns how often each kind of thing happened.
 
-    Odd seeds have gangs too. `faults` names the only ones to strike with, which then come thick and fast.
+    Odd seeds have gangs too, and every third has GPUs. `faults` names the only ones to strike with, which then come
+    thick and fast.
     """
     try:
         return _Run(seed, trace, faults).to_the_end()
@@ -71,14 +77,22 @@ class _Run:
         checks.expect(("member_limit", "team"), _TEAM.member_limit)
         checks.expect(SHARDS, [])
         self.masters = Masters(world, self.store, checks)
+        has_gpus = seed % 3 == 2
         for number in range(1, world.rng.randint(3, 4) + 1):
             resources = Resources.of(cpus=world.rng.randint(2, 3), mem=1024)
-            spec = AgentSpec(f"a{number}", resources, attributes={"rack": "x" if number <= 2 else "y"})
+            gpus = [Gpu(each, f"GPU-{number}-{each}") for each in "01" if has_gpus]
+            if gpus:
+                resources += Resources.parse("gpus:1;gpus(ml):1" if number == 3 else "gpus:2")
+            spec = AgentSpec(f"a{number}", resources, attributes={"rack": "x" if number <= 2 else "y"}, gpus=gpus)
             checks.agents[spec.id] = AgentNode(world, self.masters, checks, spec)
         self.agents = list(checks.agents.values())
-        self.schedulers = [self._scheduler(name) for name in _WORK]
+        self.schedulers = [self._scheduler(name, *work) for name, work in _WORK.items()]
+        self._gpu_scheduler = self._scheduler("vision", *_GPU_WORK) if has_gpus else None
+        self.schedulers += [self._gpu_scheduler] * has_gpus
         self.gang_schedulers = [self._gang_scheduler(name) for name in _GANGS if seed % 2]
         self.schedulers += self.gang_schedulers
+        if has_gpus and self.gang_schedulers:
+            world.after(world.rng.uniform(0, 20), self.gang_schedulers[1].submit_gang, dataclasses.replace(_GPU_GANG))
         self._has_stream = bool(self.gang_schedulers) and world.rng.random() < 0.3
         self._only_gangs_left = False
         # When the last limit or shard that could keep a gang out was gone.
@@ -91,6 +105,8 @@ class _Run:
         faults = [getattr(self, name) for name in dir(self) if name.startswith("fault_")]
         if not self.gang_schedulers:
             faults.remove(self.fault_amid_gang_launch)
+        if not has_gpus:
+            faults = [each for each in faults if "gpu" not in each.__name__]
         # Each run leaves some kinds out, so that the others get to pile up.
         self._faults = world.rng.sample(faults, world.rng.randint(3, len(faults)))
         self._fault_gap = world.rng.choice([0.5, 1.5, 4])
@@ -113,9 +129,9 @@ class _Run:
             self.checks.check_store()
         return world.seen
 
-    def _scheduler(self, name):
-        rng, (early, late) = self.world.rng, _WORK[name]
-        lengths = [3, 12, 30] if name == "spare" else [0.01, 1, 3, 12]
+    def _scheduler(self, name, early, late):
+        rng = self.world.rng
+        lengths = [3, 12, 30] if name in ("spare", "vision") else [0.01, 1, 3, 12]
         jobs = [Job(f"{name}{n}", rng.choice(lengths), rng.choice([0, n + 1]), e) for n, e in enumerate(early + late)]
         for job in jobs:
             job.time_limit = rng.choice([0, 0, 0, 0, 0, 1.5])
@@ -260,6 +276,10 @@ class _Run:
         rng.choice(self.agents).fall_sick(rng.choice([0.5, 3, 15]))
         return True
 
+    def fault_lost_gpu(self, rng):
+        rng.choice(self.agents).lose_gpu(rng.choice("01"), rng.choice([0.5, 3, 15]))
+        return True
+
     def fault_master_cut_off(self, rng):
         """With standbys or without."""
         if (leader := self.masters.leader) and leader.cut_off_until < self.world.now:
@@ -292,8 +312,11 @@ class _Run:
             scheduler.kill(rng.choice(launched))
             return True
 
-    def fault_replacement(self, rng):
-        scheduler = rng.choice(self.schedulers)
+    def fault_gpu_replacement(self, rng):
+        return self.fault_replacement(rng, self._gpu_scheduler)
+
+    def fault_replacement(self, rng, scheduler=None):
+        scheduler = scheduler or rng.choice(self.schedulers)
         launched = [job for job in scheduler.jobs.values() if job.last and not job.ending]
         for job in rng.sample(launched, min(2, len(launched))):
             job.growth_wanted = rng.random() < 0.4

@@ -34,6 +34,8 @@ class Entry(NamedTuple):
     owner: str = ""
     time_limit: float = 0
     endless: bool = False
+    # In thousandths.
+    gpus: int = 0
 
     @property
     def id(self):
@@ -43,7 +45,7 @@ class Entry(NamedTuple):
 
     @property
     def shape(self):
-        return LARGE if self.large else SHAPE
+        return (LARGE if self.large else SHAPE) + Resources(scalars={"gpus": self.gpus})
 
     def demand(self, count):
         options = {"owner": self.owner, "time_limit_seconds": self.time_limit, "endless": self.endless}
@@ -147,13 +149,21 @@ class SchedulerNode:
         """The successor is a job of its own, which waits for an offer like any other if it is dropped."""
         if not old.launch_id or len(self.jobs) >= _MOST_JOBS:
             return False
-        entry = job.entry._replace(large=False)
+        entry = job.entry._replace(large=False, gpus=self._gpus_after(job, offers))
         successor = Job(f"{job.id}+{len(self.jobs)}", self._world.rng.choice([1, 3]), 0, entry, is_successor=True)
         successor.last = TaskUpdate(successor.id, TaskState.STAGING, agent_id=old.agent_id)
         self._add(successor)
         self._checks.may_kill(job.id)
-        self.session.replace(old, successor.spec(LARGE if offers else SHAPE), offers)
+        self.session.replace(old, successor.spec(entry._replace(large=bool(offers)).shape), offers)
         return True
+
+    def _gpus_after(self, job, offers):
+        """As much as the job has, or less, or a whole GPU if one is on offer."""
+        if not job.entry.gpus:
+            return 0
+        if any(1000 in offer.gpus.values() for offer in offers):
+            return 1000
+        return self._world.rng.choice([job.entry.gpus, 250])
 
     def _start(self):
         self.session = Session(self.spec, self.framework_id, f"run{next(self._instances)}", lambda: self._world.now)

@@ -9,12 +9,14 @@ from evenhand.allocator.policy.hold_planner import _Choice
 from evenhand.allocator.resources.bundles import EMPTY
 from evenhand.allocator.state.demand import DemandBook
 from evenhand.allocator.state.ledger import Ledger
+from evenhand.master.core.agents.gpus import Gpus
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.isolation import Isolation
 from evenhand.master.core.offers import lifecycle as offers
 from evenhand.master.core.shards.planning import Planner
 from evenhand.master.core.state import AgentRecord
 from evenhand.master.core.stored.journal import Journal
+from evenhand.master.core.tasks import allocations
 from evenhand.master.core.tasks.gangs import Gangs
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.reconciliation import Reconciliation
@@ -77,6 +79,17 @@ PATHS = [
     "gang member KILLED EVICTED",
     "gang member DROPPED GANG_BROKEN",
     "gang member DROPPED AGENT_LOST_TASK",
+    "shared GPU",
+    "gang on GPUs",
+    "replacement on the same GPUs",
+    "replacement on other parts",
+    "GPU task under a later master",
+    "GPU task under a restarted agent",
+    "task on a GPU that is out of service",
+    "agent.gpu_disabled",
+    "agent.gpu_enabled",
+    "agent.gpu_lost",
+    "agent.gpu_recovered",
 ]
 
 
@@ -207,4 +220,36 @@ def test_it_finds_a_planted_bug_in_gangs(monkeypatch, kind, name, sabotage, word
     monkeypatch.setattr(kind, name, sabotage)
     with pytest.raises(AssertionError, match=words):
         for seed in range(1, SEEDS, 2):
+            run_seed(seed, faults=faults)
+
+
+def adopt_on_any_gpus(allocator, *arguments, adopt=Allocator.adopt, **options):
+    return adopt(allocator, *arguments, **options | {"gpus": {}})
+
+
+def launch_on_the_first_gpu(tasks, *arguments, launch=Tasks.launch):
+    booking = arguments[5]
+    gpus = {"0": sum(booking.gpus.values())} if len(booking.gpus) == 1 else booking.gpus
+    return launch(tasks, *arguments[:5], booking._replace(gpus=gpus), *arguments[6:])
+
+
+def forget_disabled_gpus(gpus, *arguments, start=Gpus.__init__):
+    start(gpus, *arguments[:-1], {})
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "sabotage", "words", "faults"),
+    [
+        (Allocator, "adopt", adopt_on_any_gpus, "GPUs are not conserved", ["master_crash"]),
+        (Tasks, "launch", launch_on_the_first_gpu, "GPUs are not conserved", ["kill"]),
+        (allocations, "_gpus_of", lambda launches: launches[-1].gpus, "GPUs are not conserved", ["gpu_replacement"]),
+        (Allocator, "set_gpus_disabled", nothing, "out of service is on offer", ["lost_gpu"]),
+        (offers.Offers, "rescind_gpus", nothing, "out of service is on offer", ["lost_gpu"]),
+        (Gpus, "__init__", forget_disabled_gpus, "the master has False for .'gpu'", []),
+    ],
+)
+def test_it_finds_a_planted_bug_in_gpus(monkeypatch, kind, name, sabotage, words, faults):
+    monkeypatch.setattr(kind, name, sabotage)
+    with pytest.raises(AssertionError, match=words):
+        for seed in range(2, SEEDS, 3):
             run_seed(seed, faults=faults)

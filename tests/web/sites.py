@@ -53,7 +53,13 @@ class Site:
 
     async def simulate_agents(self, resources_by_id, **attributes):
         specs = [AgentSpec(id, Resources.parse(text), attributes=attributes) for id, text in resources_by_id.items()]
-        fleet = Fleet([SimulatedAgent(spec) for spec in specs])
+        return await self._connect(Fleet([SimulatedAgent(spec) for spec in specs]))
+
+    async def simulate_gpu_agent(self, id, *gpus):
+        spec = AgentSpec(id, Resources.of(cpus=8, mem="8Gi", gpus=len(gpus)), gpus=gpus)
+        await self._connect(Fleet([SimulatedAgent(spec)]))
+
+    async def _connect(self, fleet):
         connection = await self._stack.enter_async_context(await dial(self.master.agent_config))
         self._stack.push_async_callback(fleet.disconnect)
         await fleet.connect([connection])

@@ -10,7 +10,7 @@ from tests.etcd_server import EtcdServer
 from tests.web.sites import next_row, open_site
 
 READING = ["/metrics", *(f"/api/{each}" for each in ("cluster", "roles", "shares", "why", "agents", "frameworks"))]
-READING += ["/api/shards", "/api/holds", "/api/tasks", "/api/events", "/api/log?task=none"]
+READING += ["/api/gpus", "/api/shards", "/api/holds", "/api/tasks", "/api/events", "/api/log?task=none"]
 EDIT = {"name": "lab", "weight": "2"}
 
 

@@ -10,7 +10,7 @@ from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, UpdatePolicy, UpdateState
-from evenhand.model import ErrorCode, EvenhandError, HealthCheck, TokenKind
+from evenhand.model import ErrorCode, EvenhandError, Gpu, HealthCheck, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
 from tests.waiting import PATIENCE_SECONDS, eventually
 from tests.web.chromium import open_chromium
@@ -112,6 +112,21 @@ async def test_every_view_shows_markup_as_text_and_fits_a_narrow_screen(site, pa
     await page.keyboard.press("Enter")
     await expect(page.locator("h2")).to_have_text([f"{kind} {name}" for kind in ("Framework", "Role", "Agent")])
     await check(".entry")
+
+
+async def test_gpus_and_the_reasons_of_operators_show_as_text_on_a_narrow_screen(site, page):
+    await site.simulate_gpu_agent("a", Gpu("0", "GPU-" + "f" * 36, MARKUP, 81920), Gpu("1"))
+    await site.run("f", "lab", 1, fit=1, shape="gpus:0.25")
+    await site.operator.disable_gpu("a", "1", reason=MARKUP)
+    await site.operator.drain_agent("a", reason=MARKUP)
+    await page.set_viewport_size({"width": 360, "height": 740})
+    await page.goto(site.master.sign_in_url())
+    await page.get_by_role("navigation").get_by_role("link", name="Agents").click()
+    await check_markup_and_width(page, ".agents .note", ".gpus .note", ".gpus [data-label=Model]")
+    await expect(page.locator(".agents")).to_contain_text("waits for its tasks1 GPU out of service")
+    await expect(page.locator(".gpus")).to_contain_text("80Gi0.25 of 1")
+    await page.get_by_role("navigation").get_by_role("link", name="Tasks").click()
+    await expect(page.locator(".tasks")).to_contain_text("GPU 0")
 
 
 @pytest.mark.parametrize("site", [EAGER_TO_HOLD], indirect=True)

@@ -1,4 +1,5 @@
 import asyncio
+import json
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -6,7 +7,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from evenhand.master.core.events.stats import MOST_EVICTED_ROLES, Stats
 from evenhand.master.web import cache, indexes, metrics, share_history
 from evenhand.master.web.share_history import SPAN_SECONDS, Sample, ShareHistory
-from evenhand.model import HoldCause, ShardSpec
+from evenhand.model import Gpu, HoldCause, ShardSpec
 from evenhand.model.roles import RoleChange
 from tests.waiting import eventually
 from tests.web.sites import EAGER_TO_HOLD, open_site
@@ -55,6 +56,25 @@ async def test_metrics_give_roles_in_base_units(site):
         return {key: found.get(key) for key in expected} == expected
 
     await eventually(matches)
+
+
+async def test_gpus_are_listed_and_counted_by_state(site):
+    await site.simulate_gpu_agent("a", Gpu("0", "GPU-a", "T4", 15360), Gpu("1", "GPU-b", "T4", 15360))
+    await site.run("f", "lab", 1, fit=1, shape="gpus:0.25")
+    await site.operator.disable_gpu("a", "GPU-b", reason="ECC errors")
+    rows = (await site.get("/api/gpus"))["rows"]
+    assert [(row["id"], row["state"], row["used"]) for row in rows] == [("1", "disabled", 0), ("0", "active", 250)]
+    assert (await site.get("/api/gpus?search=ecc"))["matches"] == 1
+    found = await scrape(site)
+    assert [found["gpus", state] for state in ("active", "disabled", "lost", "set_aside")] == [1, 1, 0, 0]
+    assert found["role_used", "gpus", "lab", "count"] == 0.25
+
+
+async def test_a_drain_without_a_deadline_is_valid_json(site):
+    await site.simulate_agents({"a": "cpus:1;mem:128"})
+    await site.operator.drain_agent("a")
+    for path in ("/api/agents", "/api/why?name=a"):
+        assert "drain" in json.dumps(await site.get(path), allow_nan=False)
 
 
 async def test_metrics_cap_roles_and_resources_and_keep_configured_roles(site):

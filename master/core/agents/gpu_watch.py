@@ -33,9 +33,9 @@ class GpuWatch:
             if state is TaskState.FINISHED:
                 self._ran_well(task)
             elif self._tells_of_its_device(task):
-                [(device, like)] = _likes_of(task).items()
-                self._blame.failed(device, like, cluster.now)
-                self._judge(device)
+                for device, like in _likes_of(task).items():
+                    self._blame.failed(device, like, cluster.now)
+                    self._judge(device)
 
     def _lasted(self, task: TaskRecord) -> None:
         # While its agent is away, it may have failed long ago.

@@ -202,7 +202,7 @@ class Sweep:
                     if result.error is None:
                         yield index, bool(gpu), result
                     else:
-                        assert result.error.code is ErrorCode.OFFER_GONE
+                        assert result.error.code is ErrorCode.OFFER_GONE, result
                         self.retry(index, gpu)
 
     def retry(self, index, gpu):
