@@ -12,6 +12,7 @@ from benchmarks import (
     failover,
     growth,
     jobs,
+    packing,
     placement,
     previewing,
     restart,
@@ -92,6 +93,11 @@ BENCHMARKS = {
     "full-50k": Benchmark(cycles.full_50k, (_at_most("times_10k", 6),)),
     "demand": Benchmark(placement.demand, (_at_least("placements_per_second", 50_000),)),
     "openb": Benchmark(placement.openb, (_at_most("cpu_seconds", 0.5),), context=("placed",)),
+    "gpu-packing": Benchmark(
+        packing.gpu_packing,
+        (_at_least("percent_filled", 95), _at_most("cpu_seconds", 10)),
+        context=("more_parts_percent", "more_large_percent", "more_without_gpus_percent"),
+    ),
     "growth": Benchmark(growth.growth, (_at_most("worst_ratio", 1.5),)),
     "gang": Benchmark(placement.gang, (_at_most("worst_ms", 100),), context=("any_ms", "per_agent_ms", "same_ms")),
     "reclaim": Benchmark(

@@ -9,6 +9,8 @@ from typing import Any
 from benchmarks.measure import Figures, Run, WrongResult, expect, median_of, timed
 from evenhand.allocator import Allocator, Grant
 from evenhand.model import AgentSpec, Demand, Resources
+from evenhand.model.agents import gpus_of
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.simulator.inputs import read_workload
 
 Requests = Mapping[str, Sequence[Demand]]
@@ -86,18 +88,23 @@ def _audit(offers: Iterable[Grant], agents: Sequence[AgentSpec], requests: Reque
     entries = {(role, entry.id): entry for role, listed in requests.items() for entry in listed}
     on_agent: dict[str, Counter[str]] = {agent.id: Counter() for agent in agents}
     served: Counter[tuple[str, str]] = Counter()
+    on_gpus: dict[str, Counter[str]] = {agent.id: Counter() for agent in agents}
     for offer in offers:
+        on_gpus[offer.agent_id].update(offer.gpus)
         for entry_id, units in offer.entries.items():
             served[offer.role, entry_id] += units
             for name, amount in (entries[offer.role, entry_id].shape or Resources()).scalars.items():
                 on_agent[offer.agent_id][name] += amount * units
-    booked: Counter[str] = Counter()
+    booked, free = Counter[str](), set[Resources]()
     for agent in agents:
-        if not agent.resources.contains(Resources(scalars=on_agent[agent.id])):
+        used, gpus = on_agent[agent.id], [WHOLE_GPU - on_gpus[agent.id][gpu.id] for gpu in gpus_of(agent)]
+        if not agent.resources.contains(Resources(scalars=used)) or min(gpus, default=0) < 0:
             raise WrongResult(f"{agent.id} is overbooked")
-        booked.update(on_agent[agent.id])
+        expect("the GPUs that offers name", on_gpus[agent.id].total(), used["gpus"])
+        booked.update(used)
+        for_one_task = WHOLE_GPU * gpus.count(WHOLE_GPU) or max(gpus, default=0)
+        free.add(Resources(scalars={**(agent.resources - Resources(scalars=used)).scalars, "gpus": for_one_task}))
     expect("entries served beyond their count", [key for key in served if served[key] > (entries[key].count or 0)], [])
-    free = {agent.resources - Resources(scalars=on_agent[agent.id]) for agent in agents}
     waiting = {entry.shape for key, entry in entries.items() if entry.shape and served[key] < (entry.count or 0)}
     expect("tasks left waiting that fit", [each for each in waiting if any(room.contains(each) for room in free)], [])
     return served.total(), booked

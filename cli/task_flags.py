@@ -146,7 +146,6 @@ def _read_size(texts: Sequence[str] | None, **flags: str | None) -> Resources:
     text = joined(texts)
     with blaming("--resources"):
         size = Resources.parse(text)
-        check_task_gpus("gpus", size.scalars.get("gpus", 0))
         check_request("", size)
     in_text = {item.name for item in read_items(text)}
     for name, amount in flags.items():

@@ -197,7 +197,7 @@ def check_request(field: str, resources: Resources) -> None:
     if resources._reserved:
         raise invalid(field, "cannot name a reservation: ask for plain amounts, and reserved ones are used first")
     if gpus := resources._scalars.get("gpus"):
-        check_task_gpus(f"{field}.gpus", gpus)
+        check_task_gpus(f"{field}.gpus" if field else "gpus", gpus)
     if resources._ranges or resources._sets:
         check_pieces(field, resources)
 
