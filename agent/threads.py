@@ -16,7 +16,7 @@ async def in_thread(work: Callable[[], _Result], *, finish: bool = False) -> _Re
     """
     result: Future[_Result] = Future()
     try:
-        asyncio.get_running_loop().run_in_executor(None, _attempt, work, result)
+        asyncio.get_running_loop().run_in_executor(None, lambda: _attempt(work, result))
     except RuntimeError:
         # The executor has queued the attempt all the same, and an older thread may take it, or already has.
         if result.cancel():

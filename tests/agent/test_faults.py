@@ -14,7 +14,7 @@ from tests.waiting import eventually
 pytestmark = pytest.mark.usefixtures("agent")
 
 
-def fail(*_):
+def fail(*_, **__):
     raise RuntimeError("unforeseen")
 
 
