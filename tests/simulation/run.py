@@ -116,6 +116,9 @@ class _Run:
     def to_the_end(self):
         world = self.world
         self.operator.change_shards(world.rng, self.masters.leader)
+        # Few gangs are launched in a run, and many of those before the first fault.
+        if self.fault_amid_gang_launch in self._faults:
+            self.fault_amid_gang_launch(world.rng)
         world.after(0, self._strike)
         world.after(1, self._operate)
         world.after(1, self.checks.gangs.watch)
@@ -293,7 +296,8 @@ class _Run:
             return True
 
     def fault_amid_gang_launch(self, rng):
-        rng.choice(self.gang_schedulers).on_launch = self._disturb_launch
+        for scheduler in self.gang_schedulers:
+            scheduler.on_launch = self._disturb_launch
         return True
 
     def _disturb_launch(self, gang):
