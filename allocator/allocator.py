@@ -36,7 +36,7 @@ from evenhand.model.demand import Demand, DemandStatus, check_entries
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
 from evenhand.model.frameworks import checked_minimum, checked_roles
 from evenhand.model.gangs import GangMember
-from evenhand.model.gpus import GpuParts, check_task_gpus
+from evenhand.model.gpus import GpuName, GpuParts, check_task_gpus
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import Resources
 from evenhand.model.roles import DEFAULT_POLICY, RolePolicy, check_role
@@ -104,6 +104,12 @@ class Allocator(AllocatorReader):
     def set_agent_active(self, agent_id: str, active: bool) -> None:
         """An inactive agent gets no new offers, but still counts in the cluster's total."""
         self._ledger.pool.set_active(self._agent(agent_id), active)
+        self._reviews.note_change()
+
+    def set_avoided_gpus(self, owner: str, gpus: Collection[GpuName]) -> None:
+        """All the owner's shaped demand takes these as more of its `avoid_gpus`."""
+        self._ledger.demand.set_avoided_gpus(owner, tuple(gpus), self._ledger.roles.all_clients)
+        self._ledger.pool.note_service_change()
         self._reviews.note_change()
 
     def set_gpus_disabled(self, agent_id: str, gpu_ids: Collection[str]) -> None:

@@ -39,6 +39,10 @@ class Gpu:
         check_count("memory_mib", self.memory_mib, _MAX_MEMORY_MIB)
 
     @property
+    def is_slice(self) -> bool:
+        return self.uuid.startswith("MIG-")
+
+    @property
     def attributes(self) -> dict[str, str]:
         """What constraints can test. Makers round the memory, and so does this."""
         memory = f"{round(self.memory_mib / 1024)}Gi" if self.memory_mib else ""

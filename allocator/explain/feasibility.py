@@ -283,7 +283,7 @@ def _grouped(agents: Iterable[Agent], with_odd_gpus: Container[Agent]) -> list[_
     groups: dict[object, _Alike] = {}
     for agent in agents:
         total, free = agent.total, agent.free
-        if agent.has_gpus and (agent.disabled or not agent.splits_gpus or agent in with_odd_gpus):
+        if agent.has_gpus and (agent.disabled or agent.slices or not agent.splits_gpus or agent in with_odd_gpus):
             groups[agent] = _Alike([agent], total, free.for_one_task, is_simple=False, has_odd_gpus=True)
             continue
         is_simple = agent.active and not agent.offers and not total.reserved and not agent.kept_for

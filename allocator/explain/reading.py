@@ -47,6 +47,10 @@ class AllocatorReader:
             agent.total.total - agent.free.total - agent.kept.total - agent.set_aside.total,
         )
 
+    def free_on(self, agent_id: str) -> dict[str, int]:
+        """The amounts that are neither used, offered, held nor out of service."""
+        return self._ledger.codec.lanes.unpack(self._agent(agent_id).free.total)
+
     def is_over_limit(self, allocation: Allocation) -> bool:
         """Whether its owner, its role or one above that holds more than its limit."""
         return any(map(over_limit, limits_of(allocation.client)))

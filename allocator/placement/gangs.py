@@ -106,7 +106,7 @@ class GangPlacer:
         """The places on each agent, tightest first. It leaves out agents that could not improve the choice."""
         pool, need, most = self._pool, entry.need, most_per_agent(entry)
         found: dict[Agent, int] = {}
-        goes_by_index = need.is_plain and not entry.is_picky
+        goes_by_index = need.is_plain and not pool.is_picky(entry)
         wants_all, on_ample_agents = bool(same_of(entry)) or not goes_by_index, 0
 
         def note(group: AgentSet) -> int | None:

@@ -10,6 +10,7 @@ from evenhand.allocator.placement.gpu_mix import GpuMix
 from evenhand.allocator.placement.packing import Packer
 from evenhand.allocator.placement.pool import Pool, meets
 from evenhand.allocator.placement.reach import Reach
+from evenhand.allocator.resources import devices
 from evenhand.allocator.resources.bundles import Bundle, Codec, Need
 from evenhand.allocator.resources.vectors import (
     Vector,
@@ -250,13 +251,20 @@ class Placer:
             agent = _tightest_of(entry, need, self._pool.agents_in(selector.agents, scope))
         else:
             agent = self._tightest(entry, need, scope)
-        is_narrowed = scope.hidden or scope.withheld or scope.reach is not None or entry.avoided or selector.barred
+        is_narrowed = (
+            scope.hidden
+            or scope.withheld
+            or scope.reach is not None
+            or entry.avoided
+            or selector.barred
+            or (need.gpus > WHOLE_GPU and pool.is_picky(entry))
+        )
         if agent is None and need.is_plain and not is_narrowed:
             pool.misses.note_miss(selector, need.vector)
         return agent
 
     def _tightest(self, entry: Entry, need: Need, scope: Scope) -> Agent | None:
-        if need.is_plain and not entry.is_picky:
+        if need.is_plain and not (need.gpus and self._pool.is_picky(entry)):
             return self._pool.best_fit(need.vector, scope.first)
         return self._pool.best_fit(
             need.vector, self._pool.first_that(functools.partial(_has_unreserved, entry, need), scope)
@@ -359,8 +367,8 @@ class Placer:
         if not meets(entry.client.framework.minimum, room):
             return Blocker.QUOTA
         for agent in self._classic_candidates(entry, True):
-            usable = entry.usable(agent, agent.free.usable_by(entry.client.role.lineage))
-            bundle = _total_cut_to(usable.cut_to(allowance), room).with_gpus_for_one_task()
+            usable = _as_classic_offer(entry, agent, agent.free.usable_by(entry.client.role.lineage), allowance)
+            bundle = _total_cut_to(usable, room).with_gpus_for_one_task()
             is_wanted = _is_large_enough(entry, bundle) and not entry.filters.withholds(agent.slot, bundle)
             if is_wanted and (not claim or overlap(claim, bundle.vector)):
                 return agent, bundle, 0
@@ -400,7 +408,11 @@ def only_amounts_matter(need: Need, agent: Agent) -> bool:
 
 def _as_classic_offer(entry: Entry, agent: Agent, bundle: Bundle, allowance: Vector | None) -> Bundle:
     """A framework that sees only the amount must be able to use all its GPUs for one task."""
-    return entry.usable(agent, bundle).cut_to(allowance).with_gpus_for_one_task()
+    bundle = entry.usable(agent, bundle)
+    if agent.slices:
+        cards = bundle.without(agent.slices)
+        bundle = cards if cards.all_devices else bundle.within(devices.trim(bundle.all_devices, WHOLE_GPU))
+    return bundle.cut_to(allowance).with_gpus_for_one_task()
 
 
 def _total_cut_to(bundle: Bundle, most: Vector) -> Bundle:

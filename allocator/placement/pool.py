@@ -11,10 +11,11 @@ from evenhand.allocator.placement.fit_index import FitIndex, Pick
 from evenhand.allocator.placement.misses import Misses
 from evenhand.allocator.placement.selectors import Selector, Selectors
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
-from evenhand.allocator.resources.devices import Mask, parts_in
+from evenhand.allocator.resources.devices import Mask, mask_of, parts_in
 from evenhand.allocator.resources.vectors import WITHOUT_GPUS, Vector, fits, gpus_in, lane_max
 from evenhand.allocator.state.records import Agent, Entry
 from evenhand.model.agents import AgentSpec
+from evenhand.model.gpus import WHOLE_GPU
 from evenhand.model.resources import Resources
 
 _Key = TypeVar("_Key")
@@ -34,6 +35,7 @@ class Pool:
         self._spare_slots: list[int] = []
         self.selectors = Selectors()
         self.total: Vector = 0
+        self._agents_with_slices = 0
         # How often an agent has joined or left.
         self.changes = 0
         # How often anything has changed that bears on where a task could ever run.
@@ -61,7 +63,9 @@ class Pool:
         """The agent starts inactive. A copy of a pool gives each agent the `slot` that it has in the original."""
         if slot is None:
             slot = heapq.heappop(self._spare_slots) if self._spare_slots else len(self.by_slot)
-        agent = Agent(slot, spec, total, gpus_in(total.total) > 0, splits_gpus, total)
+        slices = mask_of(index for index, gpu in enumerate(spec.gpus) if gpu.is_slice)
+        agent = Agent(slot, spec, total, gpus_in(total.total) > 0, splits_gpus, slices, total)
+        self._agents_with_slices += bool(slices)
         self.by_id[spec.id] = self.by_slot[slot] = agent
         self.total += total.total
         self.changes += 1
@@ -84,6 +88,7 @@ class Pool:
         _file_under(self._by_members, agent.total.members, agent.slot, False)
         self.selectors.remove_agent(agent.slot, agent.spec)
         self.total -= agent.total.total
+        self._agents_with_slices -= bool(agent.slices)
         self.changes += 1
         self.note_service_change()
         del self.by_id[agent.spec.id], self.by_slot[agent.slot]
@@ -177,6 +182,13 @@ class Pool:
         for slot in list(entry.scope.hidden.slots()):
             self.unhide(slot, entry)
         entry.cut_to = None
+
+    def is_picky(self, entry: Entry) -> bool:
+        """Whether a count of an agent's free GPUs cannot tell how many of a shaped entry's tasks they would take."""
+        if not (gpus := entry.need.gpus):
+            return False
+        is_bound = entry.avoided or (entry.selector and entry.selector.barred)
+        return bool(is_bound or gpus < WHOLE_GPU or (gpus > WHOLE_GPU and self._agents_with_slices))
 
     def best_fit(self, need: Vector, pick: Pick) -> Agent | None:
         """Of the agents whose unreserved free resources fit `need`: those without GPUs first, then the tightest."""

@@ -88,7 +88,7 @@ class Openings:
             self._ledger.pool.reservations
             or self._ledger.quota.has_preemptible
             or not entry.need.is_plain
-            or entry.is_picky
+            or self._ledger.pool.is_picky(entry)
         )
         known = self._gains.setdefault((entry if is_special else entry.shape_class, most, at, by_limits), {})
         gains = []

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from evenhand.allocator.state.filters import DEFAULT_REFUSE_SECONDS, filter_end
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Gang, Grant, Subscription
 from evenhand.model.errors import ErrorCode, EvenhandError, invalid, quoted
-from evenhand.model.gpus import WHOLE_GPU, GpuParts, check_task_gpus
+from evenhand.model.gpus import GpuParts, check_task_gpus
 from evenhand.model.phrases import span
 from evenhand.model.ranges import Ranges
 from evenhand.model.resources import MAX_PORT, NOTHING, Resources
@@ -162,18 +162,26 @@ class Acceptance:
             resources, ports = entry.shape_class.shape, ports or entry.shape_class.ports
         if task.exact:
             drawn = _draw_exactly(codec, _for_task(agent, left, resources.flattened()), resources)
-        elif resources and (need := codec.need(resources, ports)):
-            lineage, placed = self._holder.role.lineage, self._devices[entry] if entry and need.gpus else 0
-            source = _for_task(agent, left, resources) if need.gpus else left
-            drawn = codec.draw(source.within(placed), need, lineage) if placed else None
-            drawn = drawn or codec.draw(entry.usable(agent, source) if entry else source, need, lineage)
-        else:
+        elif not (need := codec.need(resources, ports) if resources else None):
             drawn = None
+        elif not need.gpus:
+            drawn = codec.draw(left, need, self._holder.role.lineage)
+        else:
+            sources = self._sources(entry, _for_task(agent, left, resources))
+            drawn = next(filter(None, (codec.draw(each, need, self._holder.role.lineage) for each in sources)), None)
         if drawn is not None:
             return drawn
         wanted = f"{resources} and {ports} more ports" if ports else str(resources)
         remaining = str(codec.unpack(left.with_gpus_for_one_task()).flattened()) or "nothing"
         return EvenhandError(ErrorCode.DOES_NOT_FIT, f"needs {wanted:.200}, but {remaining:.200} is left", "resources")
+
+    def _sources(self, entry: Entry | None, left: Bundle) -> Iterator[Bundle]:
+        """Of a task's GPUs, the best first. One that it would avoid was offered all the same, so it may have that."""
+        agent = self._grants[0].agent
+        if entry is not None:
+            yield left.within(self._devices[entry])
+            yield entry.usable(agent, left)
+        yield left.without(entry.never_uses(agent)) if entry else left
 
     def _time_limit(self, task: TaskRequest, entry: Entry | None) -> float | EvenhandError:
         """A task may not outlast what its offers were made for, since held room is lent on that word."""
@@ -313,8 +321,7 @@ def _entry_of(
 
 
 def _for_task(agent: Agent, bundle: Bundle, resources: Resources) -> Bundle:
-    is_refused = not agent.splits_gpus and resources.scalars.get("gpus", 0) % WHOLE_GPU
-    return bundle.without(devices.ALL if is_refused else agent.disabled)
+    return bundle.without(agent.unfit_for(resources.scalars.get("gpus", 0)) | agent.disabled)
 
 
 def _draw_exactly(codec: Codec, source: Bundle, resources: Resources) -> Bundle | None:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from operator import attrgetter
 
 from evenhand.allocator.fairness.order import Order
@@ -17,6 +17,7 @@ from evenhand.allocator.state.quota import Quota
 from evenhand.allocator.state.records import Agent, Arrival, Client, Entry, Framework, Grant, ShapeClass, Subscription
 from evenhand.allocator.state.waiting import Waiting
 from evenhand.model.demand import Demand
+from evenhand.model.gpus import GpuName
 from evenhand.model.resources import Resources, assemble
 
 MinOffer = Sequence[Mapping[str, int]]
@@ -53,7 +54,8 @@ class DemandBook:
         self.classic_sizes: dict[Client, Vector] = {}
         # Those that came after the allocator was last told the time.
         self._undated: list[Arrival] = []
-        # The entries that name GPUs to avoid, and those of them that came since they were last taken.
+        self.avoided_by_owner: dict[str, Collection[GpuName]] = {}
+        # The entries that have, or have had, GPUs to avoid, and those of them that came since they were last taken.
         self.avoiding: dict[Entry, None] = {}
         self._newly_avoiding: dict[Entry, None] = {}
 
@@ -140,6 +142,13 @@ class DemandBook:
         """Makes an entry of a copy of the books like its original."""
         entry.client.unfinished_entries += (count > 0) - (entry.count > 0)
         entry.count, entry.arrivals, entry.launched_at = count, arrivals, launched_at
+
+    def set_avoided_gpus(self, owner: str, gpus: Collection[GpuName], clients: Iterable[Client]) -> None:
+        self.avoided_by_owner[owner] = gpus
+        for entry in (each for client in clients if client.member.owner == owner for each in client.entries):
+            self._note_avoiding(entry, entry.demand)
+        if not gpus:
+            del self.avoided_by_owner[owner]
 
     def take_newly_avoiding(self) -> Iterable[Entry]:
         new, self._newly_avoiding = self._newly_avoiding, {}
@@ -257,6 +266,11 @@ class DemandBook:
                     entry.filters.drop_agent(agent.slot)
                     self._pool.unhide(agent.slot, entry)
 
+    def _note_avoiding(self, entry: Entry, demand: Demand | None) -> None:
+        has_some = demand and (demand.avoid_gpus or entry.client.member.owner in self.avoided_by_owner)
+        if has_some and demand and demand.shape and "gpus" in demand.shape.scalars:
+            self.avoiding[entry] = self._newly_avoiding[entry] = None
+
     def _note_wanting(self, client: Client) -> None:
         wants = client.enabled and client.unfinished_entries > 0
         self._order.set_wants(client.node, wants)
@@ -297,8 +311,7 @@ class DemandBook:
             if demand is not None and demand.constraints:
                 entry.selector = self._pool.selectors.acquire(tuple(demand.constraints))
                 entry.scope.within = entry.selector.agents
-            if demand is not None and demand.avoid_gpus:
-                self.avoiding[entry] = self._newly_avoiding[entry] = None
+            self._note_avoiding(entry, demand)
             entry.filters_after = serial
         elif count and not entry.count:
             self._clear_filters(entry)

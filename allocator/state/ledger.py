@@ -9,13 +9,13 @@ from operator import attrgetter
 from evenhand.allocator.fairness.order import Order
 from evenhand.allocator.fairness.shares import Shares
 from evenhand.allocator.fairness.usage import Usage
-from evenhand.allocator.placement.avoidance import Avoidance
 from evenhand.allocator.placement.gpu_mix import GpuMix
 from evenhand.allocator.placement.placer import Blocker, Placer
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.placement.reach import Reach
 from evenhand.allocator.resources.bundles import Bundle, Codec
 from evenhand.allocator.resources.vectors import Vector, excess, fits, gpus_in
+from evenhand.allocator.state.avoidance import Avoidance
 from evenhand.allocator.state.demand import DemandBook
 from evenhand.allocator.state.quota import Quota, limits_of
 from evenhand.allocator.state.records import (
@@ -57,7 +57,7 @@ class Ledger:
         self.placer = Placer(self.codec, self.pool, self.quota, self.reach, self.gpu_mix)
         self.waiting = Waiting(self.order, self.pool, self.quota, self.placer, self.reach)
         self.demand = DemandBook(self.codec, self.pool, self.quota, self.order, self.waiting)
-        self._avoidance = Avoidance(self.pool, self.placer)
+        self._avoidance = Avoidance(self.pool, self.placer, self.demand, self.waiting)
         # In the order in which they were booked.
         self.tasks: dict[Allocation, None] = {}
         # By role, the oldest first unless the role is among the unsorted.
@@ -73,6 +73,7 @@ class Ledger:
         twin = Ledger(0, self)
         twin.now, twin.last_serial, twin.order.clock = self.now, self.last_serial, self.order.clock
         twin.quota.usage_known, twin.quota.has_preemptible = self.quota.usage_known, self.quota.has_preemptible
+        twin.demand.avoided_by_owner.update(self.demand.avoided_by_owner)
         twin.pool.set_minimum(self.pool.minimum)
         return twin
 
@@ -85,14 +86,13 @@ class Ledger:
     @property
     def has_work(self) -> bool:
         """For the next cycle."""
-        return bool(self.waiting.runnable or self.pool.grown or (self.demand.avoiding and self._avoidance.is_stale))
+        return bool(self.waiting.runnable or self.pool.grown or self._avoidance.is_stale)
 
     def update_order(self) -> None:
         """Brings waits, shares, weights and avoided GPUs up to date, before the order is asked."""
         self.demand.date_arrivals(self.now)
         if self.demand.avoiding:
-            for entry in self._avoidance.review(self.demand.avoiding, self.demand.take_newly_avoiding()):
-                self.waiting.wake(entry)
+            self._avoidance.review()
         if self._shares_of != (basis := (self.pool.total, len(self.codec.lanes.scalar))):
             self._shares_of = basis
             self.order.rescale(Shares(self.pool.total, self.codec.lanes.scalar.values()))

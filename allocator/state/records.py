@@ -43,6 +43,7 @@ class Agent:
     has_gpus: bool
     # Whether it takes parts of a GPU.
     splits_gpus: bool = True
+    slices: Mask = 0
 
     # Written by Pool.
     free: Bundle = EMPTY
@@ -72,6 +73,12 @@ class Agent:
     def kept(self) -> Bundle:
         """For all its holds."""
         return sum([slot.kept[self] for slot in self.kept_for], EMPTY)
+
+    def unfit_for(self, gpus: int) -> Mask:
+        """The devices that a task of so many thousandths cannot have. A process can use only one MIG slice."""
+        if gpus > WHOLE_GPU:
+            return self.slices
+        return devices.ALL if gpus % WHOLE_GPU and not self.splits_gpus else 0
 
     def mask_of(self, gpu_ids: Collection[str]) -> Mask:
         return devices.mask_of(index for index, gpu in enumerate(gpus_of(self.spec)) if gpu.id in gpu_ids)
@@ -341,19 +348,10 @@ class Entry:
         """What one unit needs: a task, or all of a gang."""
         return self.need.vector * self.size
 
-    @property
-    def is_picky(self) -> bool:
-        """Whether a count of free GPUs cannot tell if it has room."""
-        need = self.shape_class.need
-        is_bound = self.avoided or (self.selector and self.selector.barred)
-        return need is not None and need.gpus > 0 and (bool(is_bound) or need.gpus < WHOLE_GPU)
-
     def never_uses(self, agent: Agent) -> Mask:
-        """The GPUs that fail its constraints, or cannot be shared as it would."""
-        need = self.shape_class.need
-        if not agent.splits_gpus and need and need.gpus % WHOLE_GPU:
-            return devices.ALL
-        return self.selector.barred.get(agent.slot, 0) if self.selector else 0
+        """The GPUs that fail its constraints, or are unfit for its size."""
+        need, barred = self.shape_class.need, self.selector.barred.get(agent.slot, 0) if self.selector else 0
+        return barred | agent.unfit_for(need.gpus) if need else barred
 
     def usable(self, agent: Agent, bundle: Bundle) -> Bundle:
         """Some of the agent's resources, without the GPUs that it may not have now."""

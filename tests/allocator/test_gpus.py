@@ -140,6 +140,19 @@ def test_constraints_choose_among_the_unlike_cards_of_one_agent(where, ids, asks
     assert [name for each in start(rig, "gpus:1", 2, where=where) for name in each.gpus] == ids
 
 
+def test_no_task_gets_a_mig_slice_beside_another_device():
+    rig, slices = joined(), [Gpu(f"MIG-{name}", f"MIG-{name}") for name in "ab"]
+    rig.add_agent(AgentSpec("m", Resources.of(gpus=2), gpus=slices))
+    assert rig.ask("a", entry("e", "gpus:2", 1))[0].fits_no_agent
+    rig.add_agent(AgentSpec("n", Resources.of(gpus=4), gpus=[*slices, SMALL, LARGE]))
+    assert devices_of(start(rig, "gpus:2", 2)) == [("n", {"0": 1000, "1": 1000})]
+    rig.join("classic")
+    offers = rig.allocate(0)
+    assert [len(offer.gpus) for offer in offers] == [1] * 4
+    [refused] = rig.accept([each for each in offers if each.agent_id == "m"], [task("gpus:2")], 0)
+    assert refused.code is ErrorCode.DOES_NOT_FIT
+
+
 def test_a_disabled_gpu_keeps_its_task_and_takes_no_more_until_it_is_enabled():
     rig = joined(n="gpus:1")
     running = adopt(rig, "n", _0=0.5)
@@ -188,6 +201,22 @@ def test_it_stops_avoiding_a_gpu_when_the_other_agent_goes_out_of_service():
     assert start(rig, "gpus:1", avoid_gpus=[GpuName("n", "0")]) == []
     rig.set_agent_active("m", False)
     assert (rig.has_work, rig.offer().agent_id) == (True, "n")
+
+
+def test_an_offer_can_be_used_after_its_entry_has_come_to_avoid_the_gpu():
+    rig = Rig(n="gpus:2")
+    rig.join("a", entry("e", "gpus:1", 1))
+    offer = rig.offer()
+    rig.ask("a", entry("e", "gpus:1", 1, avoid_gpus=[GpuName("n", "0")]))
+    rig.allocate(0)
+    assert rig.accept([offer], [task(demand_id="e")], 0)[0].gpus == {"0": 1000}
+
+
+def test_what_an_owner_avoids_counts_before_what_one_retry_does():
+    rig = joined(n="gpus:2")
+    rig.set_avoided_gpus("ann", [GpuName("n", "0")])
+    assert devices_of(start(rig, "gpus:1", 2, owner="ann", avoid_gpus=[GpuName("n", "1")])) == [("n", {"1": 1000})]
+    assert devices_of(start(rig, "gpus:1", owner="bob")) == [("n", {"0": 1000})]
 
 
 def test_a_retry_that_is_launched_first_does_not_take_the_gpu_that_it_avoids():

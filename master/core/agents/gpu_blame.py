@@ -2,7 +2,6 @@
 
 A streak is the quick failures on a device since anything last ran well on it. Tasks that are alike accuse the device
 if enough of them are in its streak, others that began later have run well elsewhere, and they fail nowhere else.
-A device is to blame once the tasks of two owners accuse it.
 """
 
 import math
@@ -16,10 +15,9 @@ from evenhand.model.gpus import GpuName
 # A task that fails within this time has failed at once, and one that lasts longer has run well.
 QUICK_SECONDS = 60.0
 
-_OWNERS = 2
 _FAILURES = 3
 _CONTROLS = 2
-_MEMORY_SECONDS = 86400.0
+MEMORY_SECONDS = 86400.0
 _MOST_KEPT = 4096
 # Tasks that fail on more devices than this are at fault themselves.
 _MOST_DEVICES = 16
@@ -36,8 +34,10 @@ class Like(NamedTuple):
 
 
 class Verdict(NamedTuple):
+    """How long a device's streak is, and whose tasks accuse it."""
+
     failures: int
-    owners: int
+    owners: list[str]
 
 
 @dataclass(slots=True, eq=False)
@@ -110,8 +110,8 @@ class Blame:
         streak = self._streaks.get(device)
         if streak is None:
             return None
-        owners = sum(self._accuses(like, device, now) for like in streak.accusers.values())
-        return Verdict(streak.length, owners) if owners >= _OWNERS else None
+        owners = [like.owner for like in streak.accusers.values() if self._accuses(like, device, now)]
+        return Verdict(streak.length, owners) if owners else None
 
     def acquit(self, device: GpuName) -> None:
         """Forgets the failures on a device that has been mended, which say nothing about the tasks either."""
@@ -121,7 +121,7 @@ class Blame:
 
     def _accuses(self, like: Like, device: GpuName, now: float) -> bool:
         record = self._records.get(like)
-        if record is None or now < record.flaky_at + _MEMORY_SECONDS:
+        if record is None or now < record.flaky_at + MEMORY_SECONDS:
             return False
         elsewhere = _recent(record, now)
         here = elsewhere.pop(device, None)
@@ -143,7 +143,7 @@ def _is_enough(failures: _Failures) -> bool:
 
 
 def _recent(record: _Record, now: float) -> dict[GpuName, _Failures]:
-    return {device: each for device, each in record.failures.items() if now < each.last_at + _MEMORY_SECONDS}
+    return {device: each for device, each in record.failures.items() if now < each.last_at + MEMORY_SECONDS}
 
 
 def _touch(table: OrderedDict[_Key, _Value], key: _Key, new: Callable[[], _Value]) -> _Value:

@@ -1,8 +1,8 @@
-"""Follows how tasks fare on each GPU, and has one set aside when it is to blame for their failures."""
+"""Follows how tasks fare on each GPU. An owner whose tasks accuse one is kept off it, and two have it set aside."""
 
 import signal
 
-from evenhand.master.core.agents.gpu_blame import QUICK_SECONDS, Blame, Like
+from evenhand.master.core.agents.gpu_blame import MEMORY_SECONDS, QUICK_SECONDS, Blame, Like
 from evenhand.master.core.agents.gpus import Gpus
 from evenhand.master.core.state import AgentRecord, Cluster, TaskRecord
 from evenhand.master.core.stored.journal import StoredChange
@@ -10,6 +10,8 @@ from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.gpus import GpuName
 from evenhand.model.tasks import TaskReason, TaskState
 
+# One alone could have a script that fails on one device on purpose.
+_OWNERS_TO_SET_ASIDE = 2
 # Any other signal was somebody's doing, or the kernel's for want of memory.
 _CRASHES = (signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV)
 
@@ -21,8 +23,9 @@ class GpuWatch:
         self._blame = Blame(self._is_in_service)
         # Those that are being stored as set aside.
         self._leaving: set[GpuName] = set()
+        self._avoiders: dict[GpuName, set[str]] = {}
         tasks.gpu_listeners.append(self._follow)
-        gpus.listeners.append(self._blame.acquit)
+        gpus.listeners.append(self._acquit)
 
     def _follow(self, task: TaskRecord) -> None:
         cluster, state = self._cluster, task.latest.state
@@ -45,6 +48,7 @@ class GpuWatch:
     def _ran_well(self, task: TaskRecord) -> None:
         cluster = self._cluster
         for device, like in _likes_of(task).items():
+            self._stop_avoiding(device)
             for suspect in self._blame.ran_well(device, like, task.launch.launch_id, task.launched_at, cluster.now):
                 # A task that is on it may yet clear it.
                 if self._is_in_service(suspect) and not _tasks_on(cluster.agents[suspect.agent_id], suspect.gpu_id):
@@ -68,16 +72,38 @@ class GpuWatch:
         return self._cluster.now - task.launched_at > QUICK_SECONDS
 
     def _judge(self, device: GpuName) -> None:
-        if self._is_in_service(device) and (verdict := self._blame.verdict(device, self._cluster.now)):
-            agent = self._cluster.agents[device.agent_id]
-            reason = (
-                f"{verdict.failures} tasks in a row failed on it at once, "
-                f"while the same commands of {verdict.owners} owners ran well on other GPUs"
-            )
-            self._leaving.add(device)
-            # If it cannot be stored, the next failure tries again.
-            change = StoredChange(agent.key, self._gpus.set_aside(agent, device.gpu_id, reason))
-            self._cluster.journal.run(change, lambda _: self._leaving.discard(device))
+        if not (self._is_in_service(device) and (verdict := self._blame.verdict(device, self._cluster.now))):
+            return
+        agent = self._cluster.agents[device.agent_id]
+        failures = f"{verdict.failures} tasks in a row failed on it at once"
+        if len(verdict.owners) < _OWNERS_TO_SET_ASIDE:
+            self._avoid(agent, device, verdict.owners[0], f"{failures}, while the same command ran well on other GPUs")
+            return
+        reason = f"{failures}, while the same commands of {len(verdict.owners)} owners ran well on other GPUs"
+        self._leaving.add(device)
+        # If it cannot be stored, the next failure tries again.
+        change = StoredChange(agent.key, self._gpus.set_aside(agent, device.gpu_id, reason))
+        self._cluster.journal.run(change, lambda _: self._leaving.discard(device))
+
+    def _avoid(self, agent: AgentRecord, device: GpuName, owner: str, reason: str) -> None:
+        if owner not in (owners := self._avoiders.setdefault(device, set())):
+            owners.add(owner)
+            self._tell_allocator(owner)
+            self._cluster.wake_at(self._cluster.now + MEMORY_SECONDS, self._stop_avoiding, device)
+            self._gpus.record_avoided(agent, device.gpu_id, owner, reason)
+
+    def _acquit(self, device: GpuName) -> None:
+        self._blame.acquit(device)
+        self._stop_avoiding(device)
+
+    def _stop_avoiding(self, device: GpuName) -> None:
+        for owner in self._avoiders.pop(device, ()):
+            self._cluster.cancel_wake(self._stop_avoiding, device)
+            self._tell_allocator(owner)
+
+    def _tell_allocator(self, owner: str) -> None:
+        devices = [device for device, owners in self._avoiders.items() if owner in owners]
+        self._cluster.allocator.set_avoided_gpus(owner, devices)
 
     def _is_in_service(self, device: GpuName) -> bool:
         agent = self._cluster.agents.get(device.agent_id)

@@ -25,7 +25,7 @@ class Gpus:
         self._backoff = backoff
         # By agent id. A device that its agent no longer lists stays, since a broken one comes and goes.
         self._disabled = {agent_id: row.disabled for agent_id, row in stored.items()}
-        # Each is called with a device that is back in service.
+        # Each is called with a device that is enabled, or back in service.
         self.listeners: list[Callable[[GpuName], None]] = []
 
     def disable(self, agent: AgentRecord, names: Sequence[str], reason: str, actor: str) -> Steps[None]:
@@ -47,6 +47,9 @@ class Gpus:
             yield from self._add(agent, [DisabledGpu(gpu.id, gpu.uuid, True, reason)])
             self._record("set_aside", "is set aside", agent, gpu, reason)
 
+    def record_avoided(self, agent: AgentRecord, gpu_id: str, owner: str, reason: str) -> None:
+        self._record("avoided", f"is set aside for the tasks of {owner!r}", agent, _by_name(agent)[gpu_id], reason)
+
     def enable(self, agent: AgentRecord, names: Sequence[str], actor: str) -> Steps[None]:
         agent.check_not_removed()
         before, listed = self._disabled.get(agent.spec.id, ()), _by_name(agent)
@@ -57,6 +60,8 @@ class Gpus:
         yield from self._store(agent, [each for each in before if each not in absent and not _is_among(each, enabled)])
         for gpu in (*enabled, *(Gpu(each.id, each.uuid) for each in absent)):
             self._record("enabled", "is enabled", agent, gpu, actor=actor)
+        for gpu in gpus:
+            self._clear(agent, gpu.id)
 
     def set_lost(self, agent: AgentRecord, causes: Mapping[str, str]) -> None:
         """Takes the agent's word on which of its devices do not answer."""
@@ -83,8 +88,7 @@ class Gpus:
         for gpu_id in before.keys() - agent.gpu_outages.keys():
             if not agent.unreachable:
                 self._backoff.resources_returned(agent)
-            for listener in self.listeners:
-                listener(GpuName(spec.id, gpu_id))
+            self._clear(agent, gpu_id)
 
     def records_to_forget(self, agent: AgentRecord, *, is_for_good: bool) -> Records:
         """What to delete with an agent that goes. After that write, pass them to `forget`."""
@@ -98,6 +102,10 @@ class Gpus:
     def forget(self, records: Records) -> None:
         for key in records:
             self._disabled.pop(key.removeprefix(DISABLED_GPUS), None)
+
+    def _clear(self, agent: AgentRecord, gpu_id: str) -> None:
+        for listener in self.listeners:
+            listener(GpuName(agent.spec.id, gpu_id))
 
     def _entry_for(self, agent: AgentRecord, gpu: Gpu) -> DisabledGpu | None:
         return next((each for each in self._disabled.get(agent.spec.id, ()) if each.is_for(gpu)), None)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import shlex
 from collections.abc import Callable, Iterable, Iterator
 
@@ -131,12 +132,12 @@ class Why:
 
     def _agent(self, agent: AgentRecord) -> Explanation:
         status, subject = self._views.agent(agent), (SubjectKind.AGENT, agent.spec.id, agent.spec.hostname)
-        total = agent.spec.resources.flattened().scalars
-        free = {name: amount - status.used.get(name, 0) - status.offered.get(name, 0) for name, amount in total.items()}
+        free = self._cluster.allocator.free_on(agent.spec.id) if not agent.unreachable else {}
         holds = [hold for hold in self._views.holds() if hold.agent_id == agent.spec.id]
-        free = {name: max(0, amount - sum(each.held.get(name, 0) for each in holds)) for name, amount in free.items()}
         summary = f"Agent {agent.spec.id} runs {counted(status.tasks, 'task')}, and has {amounts_in_words(free)} free."
-        summary = " ".join([summary, *self._place_of(agent.spec.id), *map(_hold_in_words, holds)])
+        outages = [f"GPU {gpu} is out of service{_because(each.reason)}." for gpu, each in agent.gpu_outages.items()]
+        notes = [*outages[:_MOST_SUBJECTS], *self._place_of(agent.spec.id), *map(_hold_in_words, holds)]
+        summary = " ".join([summary, *notes])
         if reasons := self._absence_of(agent):
             return self._explanation(subject, summary, (), reasons)
         for hold in holds:
@@ -168,19 +169,10 @@ class Why:
         if agent.is_stopping:
             reasons.append(Reason(ReasonKind.AGENT_AWAY, 1, message=f"agent {name} is stopping, so it is not offered"))
         if agent.drain_deadline is not None:
-            message, remedy = (
-                f"agent {name} is draining, so it is not offered",
-                "End that with: evenhand agent activate ",
-            )
-            reasons.append(
-                Reason(
-                    ReasonKind.DRAINING,
-                    1,
-                    until=agent.drain_deadline,
-                    message=message,
-                    remedy=remedy + shlex.quote(name),
-                )
-            )
+            message = f"agent {name} is draining, so it is not offered{_because(agent.drain_reason)}"
+            remedy = f"End that with: evenhand agent activate {shlex.quote(name)}"
+            until = agent.drain_deadline if agent.drain_deadline < math.inf else None
+            reasons.append(Reason(ReasonKind.DRAINING, 1, until=until, message=message, remedy=remedy))
         return reasons
 
     def _tasks_called(self, caller: Principal, name: str) -> Iterator[Explanation]:
@@ -216,6 +208,10 @@ class Why:
         for hold in self._views.holds():
             if hold.agent_id == update.agent_id:
                 yield f"Room that comes free on its agent is held for framework {hold.framework_name!r}."
+
+
+def _because(reason: str) -> str:
+    return f": {reason}" if reason else ""
 
 
 def _hold_in_words(hold: HoldStatus) -> str:

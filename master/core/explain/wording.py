@@ -184,7 +184,10 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
             message = f"GPUs that it could use on agent {reason.agent_id} are out of service"
             return message, f"See why with: evenhand agent gpus {shlex.quote(reason.agent_id)}"
         case ReasonKind.GPU_AVOIDED:
-            return f"it waits for another GPU than those on agent {reason.agent_id} that it was asked to avoid", ""
+            return (
+                f"it keeps off a GPU on agent {reason.agent_id} on which tasks have failed, and waits for another",
+                "",
+            )
         case ReasonKind.HELD:
             claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
             where = f"the room on {agents}" if reason.agents else "room under its limit"

@@ -27,6 +27,7 @@ class Scene:
 
     def start(self, user, on, gpus=1, command="train"):
         others = [GpuName("a1", gpu.id) for gpu in self.agent.spec.gpus if gpu.id not in on]
+        self.driver.core.cluster.allocator.set_avoided_gpus(user, ())
         result = launch(self.users[user], f"t{next(self._numbers)}", gpus, command, others)
         assert set(result.gpus) == set(on)
         self.agent.update(result.launch_id, "RUNNING")
@@ -53,7 +54,7 @@ def scene(driver):
 def test_it_is_set_aside_once_two_owners_accuse_it_and_until_it_is_enabled(driver, scene):
     for _ in range(5):
         scene.accuse("ann")
-    assert gpu_events(driver) == []
+    assert ([each.kind for each in gpu_events(driver)], states(driver)) == (["agent.gpu_avoided"], ["active"] * 3)
     scene.accuse("bob")
     [event] = gpu_events(driver)
     assert (event.kind, event.details["gpu"]) == ("agent.gpu_set_aside", "1")
@@ -63,6 +64,24 @@ def test_it_is_set_aside_once_two_owners_accuse_it_and_until_it_is_enabled(drive
     assert (states(driver), statuses(driver)[1].reason) == (["active", "set_aside", "active"], event.details["reason"])
     driver.operations.enable_gpus("a1", ["1"])
     assert states(driver) == ["active"] * 3
+
+
+@pytest.mark.parametrize("end", ["enabled", "ran well", "a day"])
+def test_one_owner_is_kept_off_it_alone_and_for_a_while(driver, end):
+    scene = Scene(driver, cards(2))
+    scene.accuse("ann")
+    assert "is set aside for the tasks of 'ann': 3 tasks in a row failed" in gpu_events(driver)[0].message
+    ann = scene.users["ann"]
+    assert launch(ann, "good").gpus == {"0": 1000}
+    ann.request(1, size(1))
+    assert ann.offers() == []
+    if end == "enabled":
+        driver.operations.enable_gpus("a1", ["1"])
+    elif end == "ran well":
+        scene.run("bob", "1")
+    else:
+        driver.advance(86400)
+    assert ann.offers()[-1].gpus == {"1": 1000}
 
 
 def test_enabling_it_wipes_the_slate(driver, scene):

@@ -12,6 +12,7 @@ from evenhand.master import Master, MasterSettings
 from evenhand.model import (
     Constraint,
     Demand,
+    GpuName,
     Offer,
     ReasonKind,
     Resources,
@@ -196,6 +197,23 @@ async def agent_sick(stage):
     core.report(core.cluster.agents["a1"].link, Condition("its disk is full"))
     await stage.ask()
     return "agent a1 could run it, but cannot start tasks: its disk is full"
+
+
+async def gpu_disabled(stage):
+    await stage.agent(resources="cpus:2;gpus:1")
+    await stage.operator.disable_gpu("a1", "0", reason="ECC errors")
+    await (await stage.ask(3)).request([Demand("work", Resources.of(cpus=1, gpus=0.5), 1)])
+    [answer] = await stage.operator.why("a1")
+    assert "GPU 0 is out of service: ECC errors." in answer.summary and "gpu free" not in answer.summary
+    return "GPUs that it could use on agent a1 are out of service"
+
+
+async def gpu_avoided(stage):
+    await stage.agent(resources="cpus:2;gpus:2")
+    framework, shape = await stage.ask(3), Resources.of(cpus=1, gpus=1)
+    await framework.request([Demand("work", shape, 2, avoid_gpus=[GpuName("a1", "0")])])
+    await framework.accept(await offer_to(framework), [TaskSpec("first", ("sleep", "600"))])
+    return "it keeps off a GPU on agent a1"
 
 
 async def agent_away(stage):
