@@ -20,7 +20,7 @@ from evenhand.frameworks.jobs.core.service.gpu_growth import OwnDevice, holds, o
 from evenhand.frameworks.jobs.core.service.roster import Group
 from evenhand.frameworks.jobs.spec import MAX_PRIORITY
 from evenhand.model import Constraint, ConstraintTest, GpuName, Offer, ReasonKind, Resources, TaskSpec
-from evenhand.model.gpus import WHOLE_GPU
+from evenhand.model.gpus import GPU_ATTRIBUTES, WHOLE_GPU
 
 if TYPE_CHECKING:
     from evenhand.frameworks.jobs.core.service.service import Service
@@ -29,8 +29,6 @@ if TYPE_CHECKING:
 _BEST_WAY_SECONDS = 1.0
 _RANK = -MAX_PRIORITY - 1
 _LIMITS = (ReasonKind.LIMIT, ReasonKind.MEMBER_LIMIT)
-# An agent whose devices differ has no such attributes, and the master tests each device.
-_OF_DEVICES = ("gpu_model", "gpu_memory")
 # The label of the rest of an old task's device, if the new one needs whole ones beside that. No launch is made on it.
 _REST = "rest"
 
@@ -217,7 +215,7 @@ class Reconciler:
         values = {**attempt.attributes, "id": attempt.agent_id, "hostname": attempt.hostname}
         return all(
             rule in self._service.specs[attempt.version].constraints
-            if rule.key in _OF_DEVICES and rule.key not in values
+            if rule.key in GPU_ATTRIBUTES and rule.key not in values
             else rule.allows(values.get(rule.key))
             for rule in self._fresh_shape(version).demand.constraints
         )
@@ -230,7 +228,7 @@ class Reconciler:
 
         def beside_it(label: str, shape: Resources, ports: int = ports, **fields: Any) -> ShapeClass:
             here = [Constraint("id", ConstraintTest.EQUALS, (old.agent_id,))]
-            here += [rule for rule in spec.constraints if rule.key in _OF_DEVICES]
+            here += [rule for rule in spec.constraints if rule.key in GPU_ATTRIBUTES]
             whole = self._fresh_shape(instance.version).demand
             demand = dataclasses.replace(whole, id=label, shape=shape, ports=ports, constraints=here, **fields)
             return ShapeClass(demand, spec.charged_role, _RANK - 1, self._serial)
