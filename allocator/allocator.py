@@ -20,12 +20,12 @@ from evenhand.allocator.state.accepting import (
     Booking,
     TaskRequest,
     accept_gang,
-    adopted,
     check_booked,
     check_outstanding,
     check_poolable,
 )
 from evenhand.allocator.state.demand import MinOffer
+from evenhand.allocator.state.drawing import adopted
 from evenhand.allocator.state.filters import DEFAULT_REFUSE_SECONDS, check_refuse_seconds, filter_end
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.records import Agent, Allocation, Framework, Grant, Subscription, with_their_gangs
