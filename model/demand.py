@@ -40,6 +40,7 @@ class Demand:
     most `per_agent` of them (0: any number) share an agent, and all its agents have one value of the attribute `same`.
 
     Its tasks keep off the devices in `avoid_gpus`, as long as another device in service could ever take them.
+    If they cannot keep off all, the last in the list count first.
     """
 
     id: str

@@ -50,6 +50,8 @@ class Feasibility:
     reserved_for: str = ""
     # By cause, the id of one agent that is inactive, or has GPUs that the entry may not have for now.
     absent: dict[ReasonKind, str] = field(default_factory=dict)
+    # By cause, the id of one full agent on which it would start now, if it could have all the GPUs.
+    idle_gpus: dict[ReasonKind, str] = field(default_factory=dict)
     # By constraint, the agents that it is the first to rule out.
     failures: dict[Constraint, int] = field(default_factory=dict)
     # Summed over the active agents that lack room, but would do if they were empty.
@@ -223,10 +225,10 @@ class FeasibilityCounter:
             counts.ruled_out[kind := ReasonKind.GPU_AVOIDED if is_avoided else ReasonKind.GPU_DISABLED] += 1
             counts.absent.setdefault(kind, agent.spec.id)
         for agent in _members([each for each in found.full if each.has_odd_gpus]):
-            if would_serve(entry, agent, agent.free):
-                counts.absent.setdefault(ReasonKind.GPU_AVOIDED, agent.spec.id)
-            elif would_serve(entry, agent, agent.free + agent.set_aside):
-                counts.absent.setdefault(ReasonKind.GPU_DISABLED, agent.spec.id)
+            if agent in entry.avoided and would_serve(entry, agent, agent.free):
+                counts.idle_gpus.setdefault(ReasonKind.GPU_AVOIDED, agent.spec.id)
+            elif agent.disabled and would_serve(entry, agent, agent.free + agent.set_aside):
+                counts.idle_gpus.setdefault(ReasonKind.GPU_DISABLED, agent.spec.id)
 
     def _count_roomy(self, entry: Entry, groups: Sequence[_Alike], counts: Feasibility) -> None:
         usable, refused = _members(groups), list[Agent]()
@@ -251,7 +253,7 @@ class FeasibilityCounter:
 
     def _filter_ends(self, entry: Entry, agents: Sequence[Agent]) -> dict[Agent, float]:
         placer, filters, ends = self._ledger.placer, entry.filters, {}
-        allowance = placer.allowance(entry.client.role, entry.preemptible)
+        allowance = placer.allowance(entry, entry.preemptible)
         # Where that is too little, the offer to test is the one that the least lifting of it would bring.
         lifted = None if allowance is None else lane_max(allowance, placer.least_need(entry))
         for agent in agents:
@@ -306,7 +308,7 @@ def free_for(entry: Entry, agent: Agent) -> Vector:
 
 def _free_in_all(entry: Entry, agent: Agent) -> Bundle:
     free = sum([slot.kept[agent] for slot in agent.kept_for if slot.hold.entry is entry], agent.free)
-    return entry.usable(agent, free.usable_by(entry.client.role.lineage))
+    return entry.usable(agent, free)
 
 
 def _others_holds(entry: Entry, agent: Agent) -> list[HoldSlot]:

@@ -105,9 +105,9 @@ class _Reasons:
     def _work_out(self, entry: Entry, need: Vector) -> Iterator[Reason]:
         ledger, quota, client, role = self._ledger, self._ledger.quota, entry.client, entry.client.role
         yield from policy_reasons(ledger, entry)
-        free = lane_max(ledger.pool.free, need)
+        free = lane_max(ledger.placer.free_beside_guarantees(entry), need)
         if (allowance := quota.allowance(role, free, entry.preemptible)) is not None and not fits(need, allowance):
             yield from limit_reasons(ledger, client, role.limiters, need, entry.preemptible)
-            if not (entry.preemptible and quota.usage_known):
+            if not (entry.preemptible and quota.may_borrow(role)):
                 yield from guarantee_reasons(ledger, role, need, free, has_room=False)
         yield from limit_reasons(ledger, client, client.member_limits, ledger.placer.least_whole(entry), False)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from evenhand.allocator.budget import Budget
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.reviews import open_entries
-from evenhand.allocator.resources.vectors import Vector, excess, lane_min, lanes_of
+from evenhand.allocator.resources.vectors import Vector, excess, lane_max, lane_min, lanes_of
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line, Plan
 from evenhand.allocator.state.quota import Limit, limit_needed, limits_of, room_under, short_limits
@@ -58,7 +58,11 @@ def limit_reasons(
 def guarantee_reasons(ledger: Ledger, role: Role, need: Vector, free: Vector, *, has_room: bool) -> Iterator[Reason]:
     """For what is kept back over the whole cluster. What is not free at all is for the agents to explain."""
     lanes, quota = ledger.codec.lanes, ledger.quota
-    kept = excess(lane_min(need, free), quota.outside_guarantees(role, free)) if quota.owed else 0
+    kept = (
+        excess(lane_min(need, lane_max(free, ledger.pool.free)), quota.outside_guarantees(role, free))
+        if quota.owed
+        else 0
+    )
     for resource in lanes.unpack(kept):
         if owed := _most_owed(ledger, role, resource, None):
             enough = (
@@ -89,7 +93,9 @@ def with_working_remedies(
                 for limit in short:
                     needed = limit_needed(limit, client.role, entry.whole, entry.preemptible)
                     enough |= {(*_name_of(limit), name): amount for name, amount in lanes.unpack(needed).items()}
-                too_much = _beyond_guarantees(ledger, client.role, entry.whole + guaranteed, ledger.pool.free)
+                too_much = _beyond_guarantees(
+                    ledger, client.role, entry.whole + guaranteed, ledger.placer.free_beside_guarantees(entry)
+                )
                 for each in lowered:
                     owed = ledger.roles.by_name[each.role]
                     enough[each.kind, each.role, each.resource] = _lowered(ledger, owed, each.resource, too_much)

@@ -85,7 +85,8 @@ class Explainer:
             demand = dataclasses.replace(demand, count=int(entry.count) * entry.size)
         if entry.shape_class.need and not self._is_brief:
             reasons = with_working_remedies(self._ledger, self._holds, entry, reasons, self._budget.part())
-            awaits_tasks = not agent_id and not is_stopped and reasons[0].kind in _FOR_OTHER_TASKS
+            first = next((each for each in reasons if each.kind not in counts.idle_gpus), reasons[0])
+            awaits_tasks = not agent_id and not is_stopped and first.kind in _FOR_OTHER_TASKS
             if awaits_tasks and could_start(entry, self._empty_cluster):
                 start = self._expected_starts.get(entry)
         return Waiting(
@@ -164,16 +165,18 @@ class Explainer:
         if (need := self._need_beyond_allowance(entry, counts)) is None:
             return by_members, []
         limits = [*limit_reasons(ledger, client, client.role.limiters, need, entry.preemptible), *by_members]
-        if entry.preemptible and ledger.quota.usage_known:
+        if entry.preemptible and ledger.quota.may_borrow(client.role):
             return limits, []
         return limits, list(
-            guarantee_reasons(ledger, client.role, need, ledger.pool.free, has_room=bool(counts.examples))
+            guarantee_reasons(
+                ledger, client.role, need, ledger.placer.free_beside_guarantees(entry), has_room=bool(counts.examples)
+            )
         )
 
     def _need_beyond_allowance(self, entry: Entry, counts: Feasibility) -> Vector | None:
         """What to hold against limits and guarantees, unless they allow a grant."""
         placer, roomy = self._ledger.placer, counts.examples
-        if (allowance := placer.allowance(entry.client.role, entry.preemptible)) is None:
+        if (allowance := placer.allowance(entry, entry.preemptible)) is None:
             return None
         if entry.size > 1:
             is_allowed = fits(placer.least_whole(entry), allowance) or (roomy and placer.fit(entry, entry.preemptible))
@@ -184,7 +187,9 @@ class Explainer:
 
     def _unreserved_need(self, entry: Entry, agent: Agent) -> Vector:
         """The least that a grant on the agent would count against a limit."""
-        lanes, usable = self._ledger.codec.lanes, agent.free.usable_by(entry.client.role.lineage)
+        if entry.shape_class.shape is not None and (drawn := self._ledger.placer.cut(entry, agent)):
+            return drawn.vector
+        lanes, usable = self._ledger.codec.lanes, entry.usable(agent, agent.free)
         need = self._ledger.placer.least_need(entry)
         if entry.shape_class.shape is None:
             need = next(each for each in entry.client.framework.minimum if fits(each, usable.total))
@@ -206,12 +211,14 @@ class Explainer:
             claimant = counts.hold.hold.entry.client
             whose = (claimant.role.name, claimant.framework.id, counts.hold.agent.spec.id if counts.hold.agent else "")
             yield Reason(ReasonKind.HELD, ruled_out[ReasonKind.HELD], *whose, until=counts.hold.until)
+        for kind, agent_id in counts.idle_gpus.items():
+            yield Reason(kind, ruled_out[kind], agent_id=agent_id)
         if counts.is_blocked_for_good:
             yield Reason(ReasonKind.ENDLESS_TASKS, ruled_out[ReasonKind.CLUSTER_FULL])
         if ruled_out[ReasonKind.CLUSTER_FULL]:
             yield self._lack_of_room(entry, counts)
             yield from self._rival(entry.client)
-        for kind in filter(counts.absent.__contains__, _ABSENT):
+        for kind in (each for each in _ABSENT if ruled_out[each] and each not in counts.idle_gpus):
             yield Reason(kind, ruled_out[kind], agent_id=counts.absent[kind])
         if ruled_out[ReasonKind.OUTSIDE_SHARD]:
             yield Reason(

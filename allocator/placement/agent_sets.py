@@ -23,6 +23,9 @@ class AgentSet(dict[int, int]):
         number = slot >> _CHUNK_SHIFT
         self[number] = self.get(number, 0) | _BITS[slot % _CHUNK_SLOTS]
 
+    def add_all(self, others: "AgentSet") -> None:
+        self.update({number: self.get(number, 0) | bits for number, bits in others.items()})
+
     def discard(self, slot: int) -> None:
         number = slot >> _CHUNK_SHIFT
         bits, bit = self.get(number, 0), _BITS[slot % _CHUNK_SLOTS]

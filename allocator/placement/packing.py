@@ -11,9 +11,8 @@ from evenhand.allocator.placement.gpu_mix import GpuMix
 from evenhand.allocator.placement.pool import Pool
 from evenhand.allocator.resources import devices
 from evenhand.allocator.resources.bundles import Bundle, Need
-from evenhand.allocator.resources.vectors import CPU_SHIFT, LANE_MASK, MEM_SHIFT, Vector, gpus_in, with_gpus
+from evenhand.allocator.resources.vectors import CPU_SHIFT, LANE_MASK, MEM_SHIFT, Vector, fits, gpus_in, with_gpus
 from evenhand.allocator.state.records import Agent, Entry
-from evenhand.model.gpus import WHOLE_GPU
 
 _TRIES_FOR_ROOMIER = 6
 _MOST_COMPARED = 32
@@ -27,12 +26,24 @@ class Packer:
         self._pool = pool
         self.mix = mix
 
-    def best_agent(self, entry: Entry, tightest: Agent, search: Search, has_room: Callable[[Agent], bool]) -> Agent:
-        """`tightest` fits, and has GPUs. A part goes on a whole one only if no shared one can take it."""
-        need = entry.need
-        if 0 < need.gpus < WHOLE_GPU and (agent := self._best_sharing(entry, has_room)):
-            return agent
+    def least_stranding(self, need: Need, tightest: Agent, search: Search) -> Agent:
+        """`tightest` fits, and has GPUs."""
         return min(self._ever_roomier(need, search, tightest), key=itemgetter(1))[0]
+
+    def best_sharing(self, entry: Entry, has_room: Callable[[Agent], bool], among: list[Agent] | None) -> Agent | None:
+        """For a part, an agent with a shared GPU that can take it. `among` has all that it may use, if they are few."""
+        self._pool.update_index()
+        need, best, least, compared = entry.need, None, math.inf, 0
+        parts = self._pool.by_free_part if among is None else {part for each in among for part in each.indexed_parts}
+        for waste, free in self._ranked(parts, need.gpus):
+            if waste >= least or compared >= _MOST_COMPARED:
+                break
+            search = _with_free_part(self._pool, entry, free, has_room, among)
+            for agent, stranded in self._ever_roomier(need, search, search(need.vector)):
+                compared += 1
+                if waste + stranded < least:
+                    best, least = agent, waste + stranded
+        return best
 
     def on_best_device(self, free: Bundle, size: int) -> Bundle:
         """Without the other devices, if a shared one can take that part."""
@@ -45,19 +56,6 @@ class Packer:
         fitting = [each for each in free_parts if each >= size]
         waste = self.mix.waste if fitting else []
         return sorted([(waste[free - size] - waste[free], free) for free in fitting])
-
-    def _best_sharing(self, entry: Entry, has_room: Callable[[Agent], bool]) -> Agent | None:
-        self._pool.update_index()
-        need, best, least, compared = entry.need, None, math.inf, 0
-        for waste, free in self._ranked(self._pool.by_free_part, need.gpus):
-            if waste >= least or compared >= _MOST_COMPARED:
-                break
-            search = _with_free_part(self._pool, entry, free, has_room)
-            for agent, stranded in self._ever_roomier(need, search, search(need.vector)):
-                compared += 1
-                if waste + stranded < least:
-                    best, least = agent, waste + stranded
-        return best
 
     def _ever_roomier(self, need: Need, search: Search, agent: Agent | None) -> Iterator[tuple[Agent, float]]:
         """It, and then other agents, each with what the task would strand there, until it is nothing."""
@@ -75,11 +73,16 @@ class Packer:
             agent = search(need.vector + sum([math.ceil(left * each) << lane for lane, each in per_gpu.items()]))
 
 
-def _with_free_part(pool: Pool, entry: Entry, free: int, has_room: Callable[[Agent], bool]) -> Search:
+def _with_free_part(
+    pool: Pool, entry: Entry, free: int, has_room: Callable[[Agent], bool], among: list[Agent] | None
+) -> Search:
     def passes(agent: Agent) -> bool:
         return has_room(agent) and free in devices.amounts_of(entry.usable(agent, agent.free).devices)
 
     def search(vector: Vector) -> Agent | None:
+        if among is not None:
+            fitting = (each for each in among if fits(with_gpus(vector, 0), each.free.vector) and passes(each))
+            return min(fitting, key=lambda each: with_gpus(each.free.vector, 0), default=None)
         slot = pool.by_free_part[free].find(with_gpus(vector, 0), pool.first_that(passes, entry.scope))
         return None if slot is None else pool.by_slot[slot]
 

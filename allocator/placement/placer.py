@@ -16,12 +16,14 @@ from evenhand.allocator.resources.vectors import (
     Vector,
     excess,
     fits,
+    gpus_in,
     lane_max,
     overlap,
     times,
+    with_gpus,
 )
 from evenhand.allocator.state.quota import Quota, member_room
-from evenhand.allocator.state.records import Agent, Entry, Places, Role, Room, ShapeClass
+from evenhand.allocator.state.records import Agent, Entry, Places, Room, ShapeClass
 from evenhand.model.gpus import WHOLE_GPU
 
 # Up to this many agents that pass an entry's constraints are compared directly, without the index.
@@ -59,7 +61,7 @@ class Placer:
         claim = self._quota.open_claim(role) if first_pass else 0
         if first_pass and not claim:
             return Blocker.NOT_OWED
-        allowance = self.allowance(role, entry.preemptible) if role.limiters or self._quota.owed else None
+        allowance = self.allowance(entry, entry.preemptible) if role.limiters or self._quota.owed else None
         if entry.shape_class.shape is None:
             return self._place_classic(entry, allowance, claim)
         return self._place_shaped(entry, allowance, claim)
@@ -80,7 +82,7 @@ class Placer:
         if entry.is_gang:
             choices = self.gangs.choices(entry, entry.scope) if self._may_be_allowed(entry, preemptible) else ()
             return next(filter(None, (self.fit_in(entry, places, preemptible) for places in choices)), None)
-        need, allowance = entry.need, self.allowance(entry.client.role, preemptible)
+        need, allowance = entry.need, self.allowance(entry, preemptible)
         agent = self._best_reserved_fit(entry, need, allowance) if self._pool.free_reservations else None
         if agent is None and (allowance is None or fits(need.vector, allowance)):
             agent = self.best_unreserved_fit(entry, need, entry.scope)
@@ -96,7 +98,7 @@ class Placer:
             if (bundle := self.draw(entry, agent, tasks)) is None:
                 return None
             room[agent] = bundle
-        allowance = self.allowance(entry.client.role, preemptible) if self._pool.reservations else None
+        allowance = self.allowance(entry, preemptible) if self._pool.reservations else None
         return room if allowance is None or fits(sum([each.vector for each in room.values()]), allowance) else None
 
     def draw(self, entry: Entry, agent: Agent, tasks: int = 1, source: Bundle | None = None) -> Bundle | None:
@@ -111,28 +113,32 @@ class Placer:
         client = entry.client
         if client.member_limits and not fits(entry.whole, member_room(client)):
             return False
-        allowance = None if self._pool.reservations else self.allowance(client.role, preemptible)
+        allowance = None if self._pool.reservations else self.allowance(entry, preemptible)
         return allowance is None or fits(entry.whole, allowance)
 
     def not_allowed(self, entry: Entry, bundle: Bundle) -> Vector:
         """By how much a grant would pass the entry's limits, or take what is kept for guarantees."""
-        client, allowance = entry.client, self.allowance(entry.client.role, entry.preemptible)
+        client, allowance = entry.client, self.allowance(entry, entry.preemptible)
         over = 0 if allowance is None else excess(bundle.vector, allowance)
         return lane_max(over, excess(bundle.total, member_room(client))) if client.member_limits else over
 
-    def could_ever_run_on(self, entry: Entry, agent: Agent) -> bool:
+    def could_ever_run_on(self, entry: Entry, agent: Agent, allowance: Vector | None = None) -> bool:
         """Whether a shaped entry would fit once every task that is expected to end has ended."""
         need = entry.need
         if not fits(need.vector, agent.total.total - agent.used_for_good.total):
             return False
-        return only_amounts_matter(need, agent) or self.cut(entry, agent, agent.total - agent.used_for_good) is not None
+        return only_amounts_matter(need, agent) or bool(
+            self.cut(entry, agent, agent.total - agent.used_for_good, allowance)
+        )
 
-    def could_ever_run(self, entry: Entry) -> bool:
+    def could_ever_run(self, entry: Entry, allowance: Vector | None) -> bool:
         """Like `could_ever_run_on`, for all of a unit on the agents in service."""
         pool, scope = self._pool, self.widest_scope(entry)
         if entry.is_gang:
             return self.gangs.could_ever_take(entry, self._pool.agents_in(pool.active, scope))
-        return self._any_agent(entry, scope, lambda agent: agent.active and self.could_ever_run_on(entry, agent))
+        return self._any_agent(
+            entry, scope, lambda agent: agent.active and self.could_ever_run_on(entry, agent, allowance)
+        )
 
     def widest_scope(self, entry: Entry) -> Scope:
         """All that it may use, whatever its filters and back-off."""
@@ -142,8 +148,21 @@ class Placer:
         """Some agent may fit it again."""
         shape_class.full = False
 
-    def allowance(self, role: Role, preemptible: bool = False) -> Vector | None:
-        return self._quota.allowance(role, self._pool.free, preemptible)
+    def allowance(self, entry: Entry, preemptible: bool = False) -> Vector | None:
+        return self._quota.allowance(entry.client.role, self.free_beside_guarantees(entry), preemptible)
+
+    def free_beside_guarantees(self, entry: Entry) -> Vector:
+        """What is free, to weigh against what is owed. Rests of shared GPUs meet no guarantee of whole ones.
+
+        So they count only for a part that goes on one, and only while whole ones cover what is owed.
+        """
+        pool, quota, need = self._pool, self._quota, entry.shape_class.need
+        if not (pool.gpu_rests and gpus_in(quota.owed)):
+            return pool.free
+        whole = gpus_in(pool.free) - pool.gpu_rests
+        is_covered = whole + gpus_in(quota.evictable + quota.claim(entry.client.role)) >= gpus_in(quota.owed)
+        may_share = is_covered and need is not None and 0 < need.gpus < WHOLE_GPU and not entry.is_gang
+        return pool.free if may_share and self._best_sharing(entry) else with_gpus(pool.free, whole)
 
     def present_fit(self, entry: Entry) -> Agent | None:
         """An agent that has room for its shape now, whatever its limits, filters and back-off."""
@@ -167,9 +186,7 @@ class Placer:
     ) -> Bundle | None:
         """What one grant would take of what is free on the agent, or of `source`, filters aside. None if too little."""
         if entry.shape_class.shape is None:
-            bundle = _as_classic_offer(
-                entry, agent, (source or agent.free).usable_by(entry.client.role.lineage), allowance
-            )
+            bundle = _as_classic_offer(entry, agent, (source or agent.free), allowance)
             return bundle if _is_large_enough(entry, bundle) else None
         drawn = entry.shape_class.need and self.draw(entry, agent, 1, source)
         return drawn if drawn and (allowance is None or fits(drawn.vector, allowance)) else None
@@ -231,6 +248,7 @@ class Placer:
         if entry.selector is not None and entry.selector.passing <= _FEW_AGENTS:
             return any(map(passes, self._pool.agents_in(entry.selector.agents, scope)))
         having = scope if need.is_plain else Scope(scope.within, reach=pool.with_members(need.named.members))
+        having = pool.narrowed(entry, having)
         if (
             pool.by_total.find(
                 need.vector, self._pool.first_that(lambda each: scope.admits(each.slot) and passes(each), having)
@@ -267,7 +285,8 @@ class Placer:
         if need.is_plain and not (need.gpus and self._pool.is_picky(entry)):
             return self._pool.best_fit(need.vector, scope.first)
         return self._pool.best_fit(
-            need.vector, self._pool.first_that(functools.partial(_has_unreserved, entry, need), scope)
+            need.vector,
+            self._pool.first_that(functools.partial(_has_unreserved, entry, need), self._pool.narrowed(entry, scope)),
         )
 
     def _best_packed(self, entry: Entry, tightest: Agent) -> Agent:
@@ -277,7 +296,15 @@ class Placer:
             larger = Need(Bundle(need.named.vector + vector - need.vector, need.named.members), need.ports)
             return self.best_unreserved_fit(entry, larger, entry.scope)
 
-        return self.packer.best_agent(entry, tightest, search, functools.partial(_has_unreserved, entry, need))
+        sharing = self._best_sharing(entry) if 0 < need.gpus < WHOLE_GPU else None
+        return sharing or self.packer.least_stranding(need, tightest, search)
+
+    def _best_sharing(self, entry: Entry) -> Agent | None:
+        """A part goes on a whole GPU only if no shared one can take it."""
+        few = None
+        if entry.selector is not None and entry.selector.passing <= _FEW_AGENTS:
+            few = list(self._pool.agents_in(entry.selector.agents, entry.scope))
+        return self.packer.best_sharing(entry, functools.partial(_has_unreserved, entry, entry.need), few)
 
     def _place_shaped(self, entry: Entry, allowance: Vector | None, claim: Vector) -> Placement | Room | Blocker:
         shape_class, need = entry.shape_class, entry.shape_class.need
@@ -367,7 +394,7 @@ class Placer:
         if not meets(entry.client.framework.minimum, room):
             return Blocker.QUOTA
         for agent in self._classic_candidates(entry, True):
-            usable = _as_classic_offer(entry, agent, agent.free.usable_by(entry.client.role.lineage), allowance)
+            usable = _as_classic_offer(entry, agent, agent.free, allowance)
             bundle = _total_cut_to(usable, room).with_gpus_for_one_task()
             is_wanted = _is_large_enough(entry, bundle) and not entry.filters.withholds(agent.slot, bundle)
             if is_wanted and (not claim or overlap(claim, bundle.vector)):
@@ -411,8 +438,10 @@ def _as_classic_offer(entry: Entry, agent: Agent, bundle: Bundle, allowance: Vec
     bundle = entry.usable(agent, bundle)
     if agent.slices:
         cards = bundle.without(agent.slices)
-        bundle = cards if cards.all_devices else bundle.within(devices.trim(bundle.all_devices, WHOLE_GPU))
-    return bundle.cut_to(allowance).with_gpus_for_one_task()
+        has_whole_card = devices.largest_task(cards.all_devices) >= WHOLE_GPU
+        bundle = cards if has_whole_card else bundle.within(devices.trim(bundle.all_devices, WHOLE_GPU))
+    bundle = bundle.cut_to(allowance).with_gpus_for_one_task()
+    return bundle.without(agent.unfit_for(gpus_in(bundle.total)))
 
 
 def _total_cut_to(bundle: Bundle, most: Vector) -> Bundle:

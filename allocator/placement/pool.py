@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import heapq
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from evenhand.allocator.placement.agent_sets import AgentSet, Scope
@@ -11,10 +11,10 @@ from evenhand.allocator.placement.fit_index import FitIndex, Pick
 from evenhand.allocator.placement.misses import Misses
 from evenhand.allocator.placement.selectors import Selector, Selectors
 from evenhand.allocator.resources.bundles import EMPTY, Bundle
-from evenhand.allocator.resources.devices import Mask, mask_of, parts_in
+from evenhand.allocator.resources.devices import Mask, mask_of, parts_in, rests_of
 from evenhand.allocator.resources.vectors import WITHOUT_GPUS, Vector, fits, gpus_in, lane_max
 from evenhand.allocator.state.records import Agent, Entry
-from evenhand.model.agents import AgentSpec
+from evenhand.model.agents import AgentSpec, gpus_of
 from evenhand.model.gpus import WHOLE_GPU
 from evenhand.model.resources import Resources
 
@@ -36,6 +36,7 @@ class Pool:
         self.selectors = Selectors()
         self.total: Vector = 0
         self._agents_with_slices = 0
+        self._not_splitting = AgentSet()
         # How often an agent has joined or left.
         self.changes = 0
         # How often anything has changed that bears on where a task could ever run.
@@ -43,6 +44,8 @@ class Pool:
         # The rest covers active agents only.
         self.active = AgentSet()
         self.free: Vector = 0
+        # The thousandths in that which are on shared GPUs.
+        self.gpu_rests = 0
         self.minimum: tuple[Vector, ...] = ()
         # Agents whose unreserved free resources meet the default minimum, and those that have less.
         self.offerable = AgentSet()
@@ -64,7 +67,11 @@ class Pool:
         if slot is None:
             slot = heapq.heappop(self._spare_slots) if self._spare_slots else len(self.by_slot)
         slices = mask_of(index for index, gpu in enumerate(spec.gpus) if gpu.is_slice)
-        agent = Agent(slot, spec, total, gpus_in(total.total) > 0, splits_gpus, slices, total)
+        has_gpus = gpus_in(total.total) > 0
+        indexes = _indexes_of(tuple([gpu.id for gpu in gpus_of(spec)]) if has_gpus else ())
+        agent = Agent(slot, spec, total, has_gpus, indexes, splits_gpus, slices, total)
+        if has_gpus and not splits_gpus:
+            self._not_splitting.add(slot)
         self._agents_with_slices += bool(slices)
         self.by_id[spec.id] = self.by_slot[slot] = agent
         self.total += total.total
@@ -88,6 +95,7 @@ class Pool:
         _file_under(self._by_members, agent.total.members, agent.slot, False)
         self.selectors.remove_agent(agent.slot, agent.spec)
         self.total -= agent.total.total
+        self._not_splitting.discard(agent.slot)
         self._agents_with_slices -= bool(agent.slices)
         self.changes += 1
         self.note_service_change()
@@ -183,6 +191,14 @@ class Pool:
             self.unhide(slot, entry)
         entry.cut_to = None
 
+    def narrowed(self, entry: Entry, scope: Scope) -> Scope:
+        """Without the agents that take no part of a GPU, if a shaped entry needs one."""
+        if not (self._not_splitting and entry.need.gpus % WHOLE_GPU):
+            return scope
+        withheld = AgentSet(self._not_splitting)
+        withheld.add_all(scope.withheld)
+        return Scope(scope.within, withheld, scope.reach, scope.hidden)
+
     def is_picky(self, entry: Entry) -> bool:
         """Whether a count of an agent's free GPUs cannot tell how many of a shaped entry's tasks they would take."""
         if not (gpus := entry.need.gpus):
@@ -215,7 +231,7 @@ class Pool:
         found = AgentSet()
         for present, agents in self._by_members.items():
             if present.contains(members):
-                found.update({number: found.get(number, 0) | bits for number, bits in agents.items()})
+                found.add_all(agents)
         return found
 
     def reserved_for(self, lineage: Sequence[str], scope: Scope, filed: dict[str, AgentSet]) -> Iterator[Agent]:
@@ -234,6 +250,9 @@ class Pool:
                 shelf.add(agent.slot)
             agent.shelf = shelf
         self._unindexed[agent] = None
+        if agent.has_gpus:
+            rests = rests_of(free.devices)
+            self.gpu_rests, agent.gpu_rests = self.gpu_rests + rests - agent.gpu_rests, rests
         if agent.total.reserved:
             for role in agent.total.reserved:
                 _file_under(self.free_reservations, role, agent.slot, role in free.reserved)
@@ -274,6 +293,11 @@ class Pool:
         for entry in agent.hiders or ():
             entry.scope.hidden.discard(agent.slot)
         agent.hiders = None
+
+
+@functools.lru_cache(maxsize=64)
+def _indexes_of(gpu_ids: tuple[str, ...]) -> Mapping[str, int]:
+    return {gpu_id: index for index, gpu_id in enumerate(gpu_ids)}
 
 
 def _file_under(filed: dict[_Key, AgentSet], key: _Key, slot: int, present: bool) -> None:

@@ -237,7 +237,7 @@ class Holds:
 
     def keep(self, slot: HoldSlot) -> None:
         ledger, entry, yields = self._ledger, slot.hold.entry, slot in self.to_borrow
-        allowance = ledger.placer.allowance(entry.client.role)
+        allowance = ledger.placer.allowance(entry)
         allowed = entry.whole if allowance is None else lane_min(entry.whole, allowance)
         slot.is_capped = allowed != entry.whole or bool(entry.client.member_limits)
         room = room_to_keep(ledger, slot, borrows=entry.preemptible and not yields)
@@ -363,19 +363,22 @@ def room_to_keep(ledger: Ledger, slot: HoldSlot, *, borrows: bool) -> Room:
     for each in slot.awaited:
         if each.agent in coming and each.is_booked:
             is_sure = state is HoldState.OPEN or (state is HoldState.FIRM and each.deadline < math.inf)
-            bundle = each.bundle.usable_by(role.lineage) if each.bundle.reserved else each.bundle
+            bundle = entry.usable(each.agent, each.bundle)
             coming[each.agent] += bundle.total if is_sure else 0
             if need.gpus:
-                awaited_gpus[each.agent] += (gpus := entry.usable(each.agent, bundle).all_devices)
+                awaited_gpus[each.agent] += (gpus := bundle.all_devices)
                 sure_gpus[each.agent] += gpus if is_sure else 0
     is_bound = quota.owed and state is not HoldState.EVICTING and not borrows
-    allowed, room = quota.outside_guarantees(role, ledger.pool.free) if is_bound else None, {}
+    allowed, room = (
+        quota.outside_guarantees(role, ledger.placer.free_beside_guarantees(entry)) if is_bound else None,
+        {},
+    )
     for agent, tasks in slot.places.items():
-        source = agent.free.usable_by(role.lineage) if agent.free.reserved else agent.free
+        source = entry.usable(agent, agent.free)
         short = excess(need.vector * tasks, coming[agent])
         kept = _part_of(ledger, entry, source.cut_to(allowed), short & WITHOUT_GPUS, tasks)
         if need.gpus:
-            there = (entry.usable(agent, source).all_devices, sure_gpus[agent], awaited_gpus[agent])
+            there = (source.all_devices, sure_gpus[agent], awaited_gpus[agent])
             wanted = devices.to_keep(*there, need.gpu_piece, need.gpus * tasks // need.gpu_piece)
             kept += source.within(wanted).gpus_alone().cut_to(allowed)
         room[agent], allowed = kept, None if allowed is None else allowed - kept.vector

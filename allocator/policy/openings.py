@@ -209,7 +209,9 @@ def within_limits(plan: Plan, entry: Entry, opening: Opening, *, by_limits: bool
 def is_kept_out_by_guarantees(ledger: Ledger, entry: Entry) -> bool:
     quota = ledger.quota
     is_bound = bool(quota.owed) and not entry.preemptible
-    return is_bound and not fits(entry.whole, quota.outside_guarantees(entry.client.role, ledger.pool.free))
+    return is_bound and not fits(
+        entry.whole, quota.outside_guarantees(entry.client.role, ledger.placer.free_beside_guarantees(entry))
+    )
 
 
 def _endings(ledger: Ledger, entry: Entry, holdings: Iterable[Holding], by_limits: bool) -> Iterator[_Ending]:

@@ -109,11 +109,12 @@ class _Search:
         self._held = {agent: slot for slot in holds.waiting for agent in slot.kept}
         # Evictions on an overdue hold's agents could put it off for ever.
         self._kept = {agent: agent.total if slot.overdue else slot.kept[agent] for agent, slot in self._held.items()}
-        self._overdue_beside_guarantees = {slot.hold.entry for slot in holds.waiting if slot.kept_beside_guarantees}
-        # What their roles are owed is for overdue holds.
+        # Overdue holds count on their roles' guarantees, and on what others' leave. No later claim may take either.
         quota, overdue = self._ledger.quota, {slot.hold.entry for slot in holds.waiting if slot.overdue}
-        others = [each for each in entries if each not in overdue] if overdue else []
-        self._spoken_for = {each for each in others if not quota.is_owed(each, beside_holds=True)}
+        later = [each for each in entries if each not in overdue] if overdue else []
+        self._not_owed = {each for each in later if not quota.is_owed(each, beside_holds=True)}
+        bound = later if any(slot.kept_beside_guarantees for slot in holds.waiting) else []
+        self._must_wait = {each for each in bound if not (each.preemptible and quota.may_borrow(each.client.role))}
         plan.release(holds.slots)
         for task in self._ledger.evicting:
             plan.free(task)
@@ -141,10 +142,7 @@ class _Search:
         assert group is not None
         if not self._is_open(entry) or self._is_owed(entry):
             return self._is_open(entry)
-        must_wait = (
-            not entry.preemptible and self._overdue_beside_guarantees and entry not in self._overdue_beside_guarantees
-        )
-        return not must_wait and is_below(*standing(self._plan, group))
+        return entry not in self._must_wait and is_below(*standing(self._plan, group))
 
     def choose_for(self, entry: Entry) -> Choice | None:
         if not self._ledger.placer.fits_an_empty_agent(entry):
@@ -189,7 +187,7 @@ class _Search:
         return entry.offered + self._planned[entry] < entry.count
 
     def _is_owed(self, entry: Entry) -> bool:
-        return entry not in self._spoken_for and self._ledger.quota.is_owed(entry)
+        return entry not in self._not_owed and self._ledger.quota.is_owed(entry)
 
     def _choose(self, entry: Entry, claim: Claim, on: Agent | None) -> Choice | None:
         """With `on`, for one of a gang's tasks, and on that agent only."""

@@ -182,8 +182,8 @@ class _Search:
 
     def _promise(self, entry: Entry, agent: Agent, wanted: float) -> int:
         """Sets aside as many units as the agent would take, so that the next entry does not count on them too."""
-        need, lineage = entry.need, entry.client.role.lineage
-        room = entry.usable(agent, agent.free.usable_by(lineage))
+        need = entry.need
+        room = entry.usable(agent, agent.free)
         within_reach = room.total - self._ledger.placer.not_allowed(entry, room)
         units = int(min(wanted, times(need.vector, within_reach), need.places_in(room))) if need.is_plain else 1
         drawn = self._ledger.placer.draw(entry, agent, units)

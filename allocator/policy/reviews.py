@@ -44,6 +44,7 @@ class Reviews:
         # The demand that the next cycle is to try on held room.
         self._to_backfill: list[Entry] = []
         self._backfill_round = Round()
+        self._was_cut_short = False
 
     @property
     def next_at(self) -> float:
@@ -99,7 +100,9 @@ class Reviews:
         ledger, holds = self._ledger, self.holds
         # A cycle that only follows a review must not bring on the next, which would bring on the next such cycle.
         self._is_dirty |= bool(ledger.pool.grown or ledger.waiting.runnable)
-        grants = holds.gather() if holds.is_dirty or holds.waiting or holds.evicting else []
+        # Gathering wakes what has been tried, so a cycle that gathered for each of its parts might never end.
+        goes_on, self._was_cut_short = self._was_cut_short and not ledger.pool.grown, True
+        grants = holds.gather() if holds.is_dirty or (not goes_on and (holds.waiting or holds.evicting)) else []
         if holds.to_borrow:
             grants += ledger.run_cycle(range(max_steps), owed_only=True)
             if ledger.waiting.has_owed:
@@ -111,7 +114,9 @@ class Reviews:
             self._is_dirty |= self._backfill_round.end_search()
             self._paused_until = max(self._paused_until, ledger.now + budget.pause_seconds(_TIME_FOR_HOLDS))
         self._is_dirty |= bool(grants)
-        return grants + ledger.run_cycle(range(max_steps))
+        grants += ledger.run_cycle(range(max_steps))
+        self._was_cut_short = bool(ledger.waiting.runnable)
+        return grants
 
 
 def open_entries(ledger: Ledger, budget: Budget) -> list[Entry]:

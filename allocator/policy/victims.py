@@ -63,7 +63,7 @@ class Claim:
         """What the agent lacks for it, or else what its role is not allowed."""
         if (drawn := self.drawn_on(agent)) is not None:
             return self._ledger.placer.not_allowed(self._entry, drawn)
-        usable = self._entry.usable(agent, self._free_on(agent).usable_by(self._role.lineage))
+        usable = self._entry.usable(agent, self._free_on(agent))
         return excess(self._need.vector, usable.with_gpus_for_one_task().total) or self._need.vector
 
     def is_served_on(self, agent: Agent) -> bool:
@@ -89,7 +89,7 @@ class Claim:
         if self.cause is HoldCause.GUARANTEE and self._has_its_guarantee_of(contested):
             return None
         victims: list[Allocation] = []
-        self._gather(agent, here, victims, contested, self._gpus_of_no_use(agent, here))
+        self._gather(agent, here, victims, contested, useless := self._gpus_of_no_use(agent, here))
         if self.drawn_on(agent) is not None and (gap := self.shortfall(agent)):
             others = (task for task in itertools.islice(elsewhere, _FROM_ELSEWHERE) if task not in plan.freed)
             others = (task for task in others if is_eligible(task))
@@ -99,6 +99,8 @@ class Claim:
         is_enough = not self.shortfall(agent)
         if is_enough:
             self._spare_the_needless(agent, victims)
+            # A task on other devices cannot stand in for a victim, and trying them all would take long.
+            here = [each for each in here if each.agent is not agent or not each.bundle.all_devices & useless]
             self._swap_for_younger(agent, here, victims, contested)
             is_enough = self.is_served_on(agent)
         for victim in victims:
@@ -109,8 +111,8 @@ class Claim:
         """All but those that the fewest victims would clear for it. `candidates` has the youngest first."""
         if not (need := self._need).gpus:
             return 0
-        free = self._entry.usable(agent, self._free_on(agent).usable_by(self._role.lineage)).all_devices
-        freed = [self._entry.usable(agent, task.bundle.usable_by(self._role.lineage)) for task in candidates]
+        free = self._entry.usable(agent, self._free_on(agent)).all_devices
+        freed = [self._entry.usable(agent, task.bundle) for task in candidates]
         useful = devices.cheapest_to_clear(free, [each.all_devices for each in freed], need.gpu_piece)
         is_shared = need.gpus < WHOLE_GPU or any(0 < gpus_in(each.total) < WHOLE_GPU for each in freed)
         return ~devices.mask_of(useful[: need.gpus // need.gpu_piece] if is_shared else useful)

@@ -247,8 +247,7 @@ class Codec:
                 taken[role] = Bundle(vector + self._count(members), members)
         if amounts or named or ports:
             return None
-        unreserved = taken.pop("", EMPTY)
-        return Bundle(unreserved.vector, unreserved.members, taken)
+        return _joined(taken)
 
     def _pack(self, resources: Resources) -> Bundle | None:
         """None if it names something that has no lane."""
@@ -278,8 +277,13 @@ def _draw_gpus(source: Bundle, need: Need, lineage: Sequence[str]) -> Bundle | N
         if devices := gpu.take((source.reserved.get(role, EMPTY) if role else source).devices, piece, left // piece):
             amount = sum(gpu.amounts_of(devices))
             taken[role], left = Bundle(with_gpus(0, amount), devices=devices), left - amount
-    unreserved = taken.pop("", EMPTY)
-    return None if left else Bundle(unreserved.vector, NOTHING, taken, unreserved.devices)
+    return None if left else _joined(taken)
+
+
+def _joined(parts: dict[str, Bundle]) -> Bundle:
+    """From its parts by role, with the unreserved under the empty name."""
+    unreserved = parts.pop("", EMPTY)
+    return Bundle(unreserved.vector, unreserved.members, parts, unreserved.devices)
 
 
 def with_devices_from(source: Bundle, shape: Bundle) -> Bundle | None:
@@ -287,14 +291,14 @@ def with_devices_from(source: Bundle, shape: Bundle) -> Bundle | None:
     parts = {}
     for role, part in [("", shape), *shape.reserved.items()]:
         amount, there = gpus_in(part.vector), source.reserved.get(role, EMPTY) if role else source
-        if amount > gpu.largest_task(there.devices):
+        is_across_devices = amount % WHOLE_GPU and (amount > WHOLE_GPU or amount < gpus_in(shape.total))
+        if is_across_devices or amount > gpu.largest_task(there.devices):
             return None
         piece = min(amount, WHOLE_GPU)
         parts[role] = Bundle(
             part.vector, part.members, devices=amount and gpu.take(there.devices, piece, amount // piece)
         )
-    unreserved = parts.pop("")
-    return Bundle(unreserved.vector, unreserved.members, parts, unreserved.devices)
+    return _joined(parts)
 
 
 def with_numbered_gpus(total: Bundle) -> Bundle:
@@ -306,8 +310,7 @@ def with_numbered_gpus(total: Bundle) -> Bundle:
         count = gpus_in(part.vector) // WHOLE_GPU
         parts[role] = Bundle(part.vector, part.members, devices=gpu.pack([0] * first + [WHOLE_GPU] * count))
         first += count
-    unreserved = parts.pop("")
-    return Bundle(unreserved.vector, unreserved.members, parts, unreserved.devices)
+    return _joined(parts)
 
 
 def as_ports(ports: Ranges) -> Resources:

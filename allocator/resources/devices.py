@@ -17,7 +17,7 @@ ALL: Mask = -1
 _BITS = 16
 _ONE = (1 << _BITS) - 1
 _TOP_BITS = int.from_bytes(b"\x00\x80" * MAX_GPUS, "little")
-_CACHED = 1 << 14
+_CACHED = 2048
 
 
 def pack(amounts: Sequence[int]) -> Devices:
@@ -69,6 +69,12 @@ def parts_in(devices: Devices) -> frozenset[int]:
     return frozenset(amounts_of(devices)) - {0, WHOLE_GPU}
 
 
+@functools.lru_cache(maxsize=_CACHED)
+def rests_of(devices: Devices) -> int:
+    """The sum of what is not whole."""
+    return sum([amount for amount in amounts_of(devices) if amount < WHOLE_GPU])
+
+
 def places_for(devices: Devices, size: int) -> int:
     """How many tasks of that size fit."""
     if size >= WHOLE_GPU:
@@ -107,11 +113,16 @@ def to_keep(free: Devices, sure: Devices, awaited: Devices, piece: int, count: i
 
 def cheapest_to_clear(free: Devices, holdings: Sequence[Devices], piece: int) -> list[int]:
     """The devices that could have room for the piece: by how few holdings must go, then how early those come."""
+    by_device: list[list[tuple[int, int]]] = [[] for _ in amounts_of(free + sum(holdings))]
+    for place, holding in enumerate(holdings):
+        while holding:
+            index = (holding.bit_length() - 1) // _BITS
+            by_device[index].append((-(size := amount_on(holding, index)), place))
+            holding -= on_device(index, size)
     costs = {}
-    for index in range(len(amounts_of(free + sum(holdings)))):
+    for index, sizes in enumerate(by_device):
         amount, going = amount_on(free, index), []
-        sizes = sorted((-size, place) for place, each in enumerate(holdings) if (size := amount_on(each, index)))
-        for negated, place in sizes:
+        for negated, place in sorted(sizes):
             if amount < piece:
                 amount -= negated
                 going.append(place)

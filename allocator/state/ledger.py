@@ -57,7 +57,7 @@ class Ledger:
         self.placer = Placer(self.codec, self.pool, self.quota, self.reach, self.gpu_mix)
         self.waiting = Waiting(self.order, self.pool, self.quota, self.placer, self.reach)
         self.demand = DemandBook(self.codec, self.pool, self.quota, self.order, self.waiting)
-        self._avoidance = Avoidance(self.pool, self.placer, self.demand, self.waiting)
+        self._avoidance = Avoidance(self.pool, self.placer, self.roles, self.demand, self.waiting)
         # In the order in which they were booked.
         self.tasks: dict[Allocation, None] = {}
         # By role, the oldest first unless the role is among the unsorted.
@@ -91,7 +91,7 @@ class Ledger:
     def update_order(self) -> None:
         """Brings waits, shares, weights and avoided GPUs up to date, before the order is asked."""
         self.demand.date_arrivals(self.now)
-        if self.demand.avoiding:
+        if self.demand.avoiding or self._avoidance.is_stale:
             self._avoidance.review()
         if self._shares_of != (basis := (self.pool.total, len(self.codec.lanes.scalar))):
             self._shares_of = basis
@@ -262,6 +262,8 @@ class Ledger:
         self._count_use(task, 1)
         if task.agent.has_gpus and gpus_in(task.bundle.total):
             self.gpu_mix.observe(task.bundle.total)
+            if task.agent.gpu_rests:
+                self.waiting.guarantees_eased()
         if task.preemptible:
             of_role = self.preemptible.setdefault(task.client.role, {})
             # Launches come in order. Tasks that a new master adopts do not.
@@ -397,6 +399,7 @@ class Ledger:
         roles, clients = self.roles.by_name.values(), self.roles.all_clients
         self.waiting.forget_bounds(roles)
         self.quota.rebuild(roles)
+        self.pool.note_service_change()
         for slot in self.keeping:
             self.quota.hold_back(slot.hold.entry.client, slot.kept_under_limits, slot.kept_as_overdue)
         for client in clients:

@@ -13,7 +13,6 @@ from evenhand.allocator.resources.vectors import (
     fits,
     lane_max,
     lane_min,
-    lanes_of,
     overlap,
 )
 from evenhand.allocator.state.records import Client, Entry, MemberLimit, Role
@@ -159,22 +158,19 @@ class Quota:
         if not self.usage_known:
             # Its own claim may be met already, so that does not entitle it to room that others are short of.
             return excess(free, self.owed - self.claim(role))
-        most = excess(free + self.evictable, self.owed + self.held_back)
-        for each in role.guarantors:
-            # Preemptible tasks within the guarantee become evictable as it takes more, unless others under it are owed.
-            shielded = each.evictable_below - each.evictable
-            shielded &= ~lanes_of(role.guarantors[-1].owed - self.claim(role)) if shielded else 0
-            most += excess(each.owed - each.owed_below + shielded, each.claimed_by_holds)
-        return most
+        return self.open_claim(role) + excess(free + self.evictable, self.owed + self.held_back)
+
+    def may_borrow(self, role: Role) -> bool:
+        """Its preemptible tasks would use up the guarantee that an overdue hold counts on, and be shielded by it."""
+        return self.usage_known and not any(each.claimed_by_holds for each in role.guarantors)
 
     def allowance(self, role: Role, free: Vector, preemptible: bool = False) -> Vector | None:
         """The most unreserved resources that `role` may be given, or None if nothing bounds them.
 
-        What is preemptible may borrow what others are owed, except while that is not known.
+        What is preemptible may borrow what others are owed, if it `may_borrow`.
         """
-        allowance = (
-            self.outside_guarantees(role, free) if self.owed and not (preemptible and self.usage_known) else None
-        )
+        is_bound = self.owed and not (preemptible and self.may_borrow(role))
+        allowance = self.outside_guarantees(role, free) if is_bound else None
         for limiter in role.limiters:
             room = room_under_limit(limiter, role, preemptible)
             allowance = room if allowance is None else lane_min(allowance, room)

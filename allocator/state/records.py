@@ -41,6 +41,7 @@ class Agent:
     spec: AgentSpec
     total: Bundle
     has_gpus: bool
+    gpu_indexes: Mapping[str, int]
     # Whether it takes parts of a GPU.
     splits_gpus: bool = True
     slices: Mask = 0
@@ -57,6 +58,8 @@ class Agent:
     # The GPUs that are out of service, and what would otherwise be free of them.
     disabled: Mask = 0
     set_aside: Bundle = EMPTY
+    # Its part of `Pool.gpu_rests`.
+    gpu_rests: int = 0
 
     # Written by Ledger.
     used: Vector = 0
@@ -81,7 +84,7 @@ class Agent:
         return devices.ALL if gpus % WHOLE_GPU and not self.splits_gpus else 0
 
     def mask_of(self, gpu_ids: Collection[str]) -> Mask:
-        return devices.mask_of(index for index, gpu in enumerate(gpus_of(self.spec)) if gpu.id in gpu_ids)
+        return devices.mask_of(self.gpu_indexes[each] for each in gpu_ids if each in self.gpu_indexes)
 
     def devices_of(self, gpus: GpuParts) -> Devices | None:
         """None if one is not its own, or has an impossible amount."""
@@ -354,7 +357,9 @@ class Entry:
         return barred | agent.unfit_for(need.gpus) if need else barred
 
     def usable(self, agent: Agent, bundle: Bundle) -> Bundle:
-        """Some of the agent's resources, without the GPUs that it may not have now."""
+        """Some of the agent's resources, without others' reservations and the GPUs that it may not have now."""
+        if bundle.reserved:
+            bundle = bundle.usable_by(self.client.role.lineage)
         if not agent.has_gpus:
             return bundle
         return bundle.without(self.never_uses(agent) | agent.disabled | self.avoided.get(agent, 0))

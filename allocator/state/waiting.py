@@ -144,6 +144,9 @@ class Waiting:
 
     def hold_ended(self, client: Client) -> None:
         self.limits_eased(client)
+        self.guarantees_eased()
+
+    def guarantees_eased(self) -> None:
         self._wake_all(self._kept_out_by_guarantees)
 
     def limits_eased(self, client: Client) -> None:

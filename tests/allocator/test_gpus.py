@@ -167,7 +167,7 @@ def test_a_disabled_gpu_keeps_its_task_and_takes_no_more_until_it_is_enabled():
 def test_a_task_is_told_of_a_disabled_gpu_while_it_waits_for_the_other():
     rig = joined(n="gpus:2")
     rig.set_gpus_disabled("n", ["0"])
-    assert (devices_of(start(rig, "gpus:1", 2)), kinds(rig)) == ([("n", {"1": 1000})], ["CLUSTER_FULL", "GPU_DISABLED"])
+    assert (devices_of(start(rig, "gpus:1", 2)), kinds(rig)) == ([("n", {"1": 1000})], ["GPU_DISABLED", "CLUSTER_FULL"])
 
 
 def avoiding_the_free_gpu():
@@ -179,7 +179,7 @@ def avoiding_the_free_gpu():
 
 def test_demand_waits_for_another_gpu_than_the_one_that_it_avoids():
     rig, running = avoiding_the_free_gpu()
-    assert kinds(rig) == ["CLUSTER_FULL", "GPU_AVOIDED"]
+    assert kinds(rig) == ["GPU_AVOIDED", "CLUSTER_FULL"]
     rig.release(running)
     assert rig.offer().gpus == {"1": 1000}
 
@@ -290,3 +290,49 @@ def test_a_gang_of_parts_counts_places_by_device():
     assert sorted(map(str, devices_of(start(rig, "gpus:0.6", 4, gang=True)))) == [
         str((agent, {gpu: 600})) for agent in "mn" for gpu in "01"
     ]
+
+
+def test_parts_leave_whole_gpus_for_a_guarantee_and_may_fill_those_that_they_share():
+    rig = joined(n="gpus:8")
+    rig.role("owner", guarantee="gpus:4")
+    assert (len(start(rig, "gpus:0.55", 9)), kinds(rig)) == (4, ["GUARANTEE"])
+    assert (start(rig, "gpus:1"), kinds(rig)) == ([], ["GUARANTEE"])
+    assert len(start(rig, "gpus:0.2", 20)) == 8
+    rig.join("owner")
+    assert len(start(rig, "gpus:1", 4, role="owner")) == 4
+
+
+def test_what_cannot_avoid_all_avoids_the_last_that_it_can():
+    rig = joined(n="gpus:3")
+    [retry] = start(rig, "gpus:2", avoid_gpus=[GpuName("n", "1"), GpuName("n", "0")])
+    assert retry.gpus == {"1": 1000, "2": 1000}
+
+
+@pytest.mark.parametrize("bound", [{"a": {"limit": "gpus:1"}}, {"other": {"guarantee": "gpus:1"}}])
+def test_a_retry_does_not_wait_for_a_gpu_that_its_role_may_never_have(bound):
+    rig = joined(n="gpus:1;gpus(a):1")
+    for role, settings in bound.items():
+        rig.role(role, **settings)
+    assert devices_of(start(rig, "gpus:1", avoid_gpus=[GpuName("n", "1")])) == [("n", {"1": 1000})]
+
+
+def test_many_entries_stop_avoiding_over_several_cycles():
+    rig = joined(n="gpus:1")
+    rig.ask("a", *(entry(f"e{number}", "gpus:0.005", 1, avoid_gpus=[GpuName("n", "0")]) for number in range(120)))
+    offers = []
+    while rig.has_work:
+        offers += rig.allocate(0)
+    assert sum(offer.gpus["0"] for offer in offers) == 600
+
+
+def test_the_rest_of_a_reserved_gpu_does_not_hide_a_limit():
+    rig = joined(n="gpus:1;gpus(a):1")
+    rig.role("a", limit="gpus:1")
+    assert (len(start(rig, "gpus:0.6", 2)), kinds(rig)) == (1, ["LIMIT"])
+
+
+@pytest.mark.parametrize("resources", ["gpus:1.5;gpus(a):0.5", "gpus:0.25;gpus(a):0.25"])
+def test_an_exact_task_cannot_lie_across_devices(resources):
+    rig = Rig(n="gpus:2;gpus(a):1")
+    rig.join("a")
+    assert rig.accept([rig.offer()], [task(resources, exact=True)], 0)[0].code is ErrorCode.DOES_NOT_FIT

@@ -584,3 +584,30 @@ def test_cycles_that_are_cut_short_finish_with_the_owed_before_a_hold_borrows():
         offers += cluster.allocate(cluster.now, max_steps=1)
     assert (len(offers), cluster.has_work) == (3, False)
     assert [hold.held for hold in cluster.holds()] == [{"cpus": 3000}]
+
+
+@pytest.mark.parametrize("preemptible", [False, True])
+def test_a_cycle_in_short_parts_ends_beside_a_hold_that_a_guarantee_caps(preemptible):
+    cluster = BusyCluster(a="cpus:8;mem:8")
+    cluster.role("owed", guarantee="cpus:4")
+    for hours in (10, 20):
+        cluster.submit("old", "cpus:2", limit=hours * HOUR)
+    cluster.submit("large", "cpus:7" if preemptible else "cpus:4", preemptible=preemptible)
+    cluster.advance(60)
+    assert [hold.role for hold in cluster.holds()] == ["large"]
+    cluster.add_framework("many", ["owed"])
+    cluster.request("many", "owed", [entry(f"e{number}", "cpus:1", 1) for number in range(30)])
+    cluster.set_withheld("many", "a", True)
+    for _ in range(30):
+        cluster.allocate(cluster.now, max_steps=5)
+    assert not cluster.has_work
+
+
+def test_a_preemptible_task_within_a_guarantee_does_not_let_its_role_take_anothers():
+    cluster = BusyCluster(n="cpus:8")
+    for role in "ab":
+        cluster.role(role, guarantee="cpus:4")
+    cluster.want("a", "cpus:4", 1, preemptible=True, name="spot")
+    cluster.want("a", "cpus:1", 3)
+    cluster.want("b", "cpus:1", 4)
+    assert cluster.running("b") == 4

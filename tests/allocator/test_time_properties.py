@@ -15,7 +15,7 @@ MACHINES = [(4, 0), (8, 0), (16, 0), (8, 2), (16, 4)]
 # A task lacks an agent and room under a limit in turns; an owner's small tasks use up its overdue starts.
 HARD_SEEDS = (53, 81, 290)
 # Small tasks take a guarantee back, use it up while borrowers are evicted, or are shielded by it.
-GUARANTEE_SEEDS = (28, 77, 142)
+GUARANTEE_SEEDS = (28, 77, 142, 381)
 # An entitlement lies midway between two numbers of tasks.
 COARSE_SEEDS = (46, 69)
 
