@@ -598,9 +598,10 @@ def test_a_cycle_in_short_parts_ends_beside_a_hold_that_a_guarantee_caps(preempt
     cluster.add_framework("many", ["owed"])
     cluster.request("many", "owed", [entry(f"e{number}", "cpus:1", 1) for number in range(30)])
     cluster.set_withheld("many", "a", True)
-    for _ in range(30):
+    cycles = 0
+    while cluster.has_work:
         cluster.allocate(cluster.now, max_steps=5)
-    assert not cluster.has_work
+        assert (cycles := cycles + 1) < 30
 
 
 def test_a_preemptible_task_within_a_guarantee_does_not_let_its_role_take_anothers():
