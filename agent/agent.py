@@ -5,7 +5,7 @@ import logging
 import socket
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,13 +20,13 @@ from evenhand.agent.core import (
     Resume,
     Stop,
     check_still_offered,
+    gpus_held_by,
 )
 from evenhand.agent.detect import mentioned_in, with_detected
 from evenhand.agent.effects import EffectQueue
-from evenhand.agent.gpus import MachineGpus
 from evenhand.agent.gpus.inventory import Inventory
 from evenhand.agent.gpus.offering import check_device_ids
-from evenhand.agent.gpus.watch import GpuWatch
+from evenhand.agent.gpus.watch import FindGpus, GpuWatch
 from evenhand.agent.isolation.limits import Isolation, IsolationMode
 from evenhand.agent.isolation.users import Users
 from evenhand.agent.queries import Queries
@@ -88,7 +88,7 @@ class Agent:
         agent_id: str | None = None,
         hostname: str | None = None,
         gpu_devices: Sequence[str] | None = None,
-        find_gpus: Callable[[], MachineGpus] | None = None,
+        find_gpus: FindGpus | None = None,
         max_log_bytes: int | None = None,
         keep_sandboxes_seconds: float = DEFAULT_KEEP_SANDBOXES_SECONDS,
         isolation: IsolationMode = "auto",
@@ -190,7 +190,7 @@ class Agent:
         store = RecordStore(self._work_dir, agent_id)
         stored = store.load()
         running = self._tasks.recover(stored.tasks, store.before_boot)
-        self._first_look = self._gpus.start({device for record in running for device in record.launch.gpus})
+        self._first_look = self._gpus.start(gpus_held_by(running))
         check_still_offered(self._first_look.spec, running)
         self._sandboxes = Sandboxes(self._work_dir, store, keep_sandboxes_seconds, stored.tasks)
         stored = replace(stored, forgotten=[each for each in self._sandboxes.forgotten() if each not in stored.tasks])
@@ -238,10 +238,13 @@ class Agent:
             self._handle(Closed(error))
             if self._core.finished or self._core.refusal is not None:
                 return
-            if str(error) != self._last_warning:
-                self._last_warning = str(error)
-                logger.warning("agent %r keeps trying to connect: %s", self.spec.id, error)
-            await asyncio.sleep(next(self._delays))
+            if self._connection.rejoining:
+                logger.info("agent %r registers again, since its GPUs have changed", self.spec.id)
+            else:
+                if str(error) != self._last_warning:
+                    self._last_warning = str(error)
+                    logger.warning("agent %r keeps trying to connect: %s", self.spec.id, error)
+                await asyncio.sleep(next(self._delays))
             self._connection = self._new_connection()
 
     def _handle(self, event: Event) -> None:

@@ -19,6 +19,7 @@ from evenhand.model.agent_messages import (
     Query,
     ReadLog,
     Registered,
+    Rejoin,
     WriteInput,
 )
 from evenhand.model.events import Closed
@@ -59,10 +60,13 @@ class MasterConnection:
         self._outbox: deque[tuple[FromAgent, asyncio.Event | None]] = deque()
         self._outbox_filled = asyncio.Event()
         self._queries: set[asyncio.Task[None]] = set()
+        # Each says that the stream's last report has been queued.
         self.leaving = False
+        self.rejoining = False
 
     def send(self, report: FromAgent, written: asyncio.Event | None = None) -> None:
         self.leaving = self.leaving or isinstance(report, Leave)
+        self.rejoining = self.rejoining or isinstance(report, Rejoin)
         self._outbox.append((report, written))
         self._outbox_filled.set()
 
@@ -123,7 +127,7 @@ class MasterConnection:
     async def _write(self, call: _Call) -> None:
         # The reader learns of a broken stream too, and with its cause.
         with suppress(grpc.aio.AioRpcError, asyncio.InvalidStateError):
-            while self._outbox or not self.leaving:
+            while self._outbox or not (self.leaving or self.rejoining):
                 await self._outbox_filled.wait()
                 batch = [self._outbox.popleft() for _ in range(min(len(self._outbox), _MAX_BATCH))]
                 if not self._outbox:
@@ -151,7 +155,7 @@ class MasterConnection:
         answering.add_done_callback(self._queries.discard)
 
     async def _deliver(self, answer: Answer) -> None:
-        if not self.leaving:
+        if not (self.leaving or self.rejoining):
             written = asyncio.Event()
             self.send(answer, written)
             await written.wait()

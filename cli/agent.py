@@ -12,7 +12,7 @@ from evenhand.cli.options import JsonFlag, MasterFlag
 from evenhand.cli.output.csv_output import check_one_format, print_machines_csv
 from evenhand.cli.output.json_output import print_json, to_json
 from evenhand.cli.output.tables import print_table
-from evenhand.cli.output.text import ABSENT, inform, say
+from evenhand.cli.output.text import ABSENT, inform, say, warn
 from evenhand.model import AgentState, AgentStatus, ErrorCode, EvenhandError, GpuState, GpuStatus
 from evenhand.model.checks import check_name, check_seconds
 from evenhand.model.durations import parse_duration
@@ -65,6 +65,9 @@ def list_gpus(
     else:
         rows = (_gpu_row(*each) for each in gpus)
         print_table(_GPU_HEADERS, rows, right=("USED", "MEMORY"), whole=("AGENT", "GPU"), optional=_GPU_HEADERS[4:])
+    for each in agents:
+        if each.gpu_failure:
+            warn(f"the GPU driver of {each.spec.id} fails, so its GPUs may be missing here: {each.gpu_failure}")
     if unlisted := [each.spec.id for each in agents if not each.gpus and "gpus" in _totals(each)]:
         others = f" and {counted(len(unlisted) - 1, 'other agent')}" if len(unlisted) > 1 else ""
         inform(f"the GPUs of {unlisted[0]}{others} are left out until Evenhand is upgraded there")
@@ -144,10 +147,13 @@ def _state_and_reason(gpu: GpuStatus) -> str:
 
 def _problems(agent: AgentStatus) -> Iterator[str]:
     yield from filter(None, (agent.problem, agent.drain_reason))
+    if agent.gpu_failure:
+        yield f"GPU driver fails: {agent.gpu_failure}"
     alike: dict[str, list[str]] = {}
     for gpu in agent.gpus:
         if gpu.state is not GpuState.ACTIVE:
-            alike.setdefault(_state_and_reason(gpu), []).append(gpu.gpu.id)
+            is_said = gpu.state is GpuState.LOST and gpu.reason == agent.gpu_failure
+            alike.setdefault(gpu.state.value if is_said else _state_and_reason(gpu), []).append(gpu.gpu.id)
     yield from (f"GPU {','.join(ids)} {words}" for words, ids in alike.items())
 
 

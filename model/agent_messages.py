@@ -119,6 +119,7 @@ class Register:
     sent_at: float = 0.0
     problem: str = ""
     lost_gpus: Mapping[str, str] = field(default_factory=dict)
+    gpu_failure: str = ""
 
 
 @dataclass(slots=True)
@@ -155,10 +156,14 @@ class LaunchesFound:
 
 @dataclass(slots=True)
 class Condition:
-    """`problem` is why the agent cannot start tasks, and empty if it can. `lost_gpus` has a cause by device id."""
+    """`problem` is why the agent cannot start tasks, and empty if it can. `lost_gpus` has a cause by device id.
+
+    `gpu_failure` is the driver's message, while the agent may have GPUs that it cannot find.
+    """
 
     problem: str
     lost_gpus: Mapping[str, str] = field(default_factory=dict)
+    gpu_failure: str = ""
 
 
 @dataclass(slots=True)
@@ -172,6 +177,11 @@ class Stopping:
 
 
 @dataclass(slots=True)
+class Rejoin:
+    pass
+
+
+@dataclass(slots=True)
 class Leave:
     pass
 
@@ -180,5 +190,5 @@ class Leave:
 Query = ReadLog | WriteInput | FindLaunches
 Answer = LogChunk | InputTaken | LaunchesFound
 
-FromAgent = Register | Confirm | TaskUpdate | Condition | Stopping | Leave | Answer
+FromAgent = Register | Confirm | TaskUpdate | Condition | Stopping | Rejoin | Leave | Answer
 ToAgent = Registered | Launch | KillLaunch | Forget | Closed | Query

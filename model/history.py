@@ -23,7 +23,8 @@ KINDS = tuple(
         "framework": "subscribed updated disconnected removed refused",
         "role": "changed",
         "agent": "registered disconnected unreachable sick recovered draining activated removed refused"
-        " gpu_avoided gpu_disabled gpu_enabled gpu_lost gpu_recovered gpu_set_aside",
+        " gpu_avoided gpu_disabled gpu_enabled gpu_lost gpu_recovered gpu_set_aside"
+        " gpu_driver_failed gpu_driver_recovered",
         "token": "created revoked",
         "master": "leading all_reported",
     }.items()

@@ -95,6 +95,7 @@ class AgentStatus:
     draining: bool = False  # in whatever state
     drain_reason: str = ""
     gpus: Sequence[GpuStatus] = ()
+    gpu_failure: str = ""  # the driver's message, while it may have GPUs that it cannot find
 
 
 class DemandEntry(NamedTuple):

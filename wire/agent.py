@@ -27,6 +27,7 @@ _REPORTS = OneOf[FromAgent](
     condition=messages.Condition,
     confirm=messages.Confirm,
     stopping=messages.Stopping,
+    rejoin=messages.Rejoin,
     leave=messages.Leave,
 )
 _ORDERS = OneOf[ToAgent](

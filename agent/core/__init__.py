@@ -33,6 +33,7 @@ from evenhand.agent.core.records import (
     StoreTerm,
     TaskRecord,
     check_still_offered,
+    gpus_held_by,
     without_gpus,
 )
 from evenhand.agent.core.state import REMEMBERED_LAUNCHES, STOP_GRACE_SECONDS, AgentCore, is_launch_id
@@ -71,6 +72,7 @@ __all__ = [
     "SupervisorLost",
     "TaskRecord",
     "check_still_offered",
+    "gpus_held_by",
     "is_launch_id",
     "without_gpus",
 ]

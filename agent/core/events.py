@@ -15,6 +15,7 @@ from evenhand.model.agent_messages import (
     Leave,
     Register,
     Registered,
+    Rejoin,
     Stopping,
 )
 from evenhand.model.errors import EvenhandError
@@ -129,10 +130,14 @@ class ProcessEnded:
 
 @dataclass(frozen=True, slots=True)
 class GpusChanged:
-    """The agent as it is after a look at its GPUs, and why each of those that are `lost` cannot be used."""
+    """The agent as it is after a look at its GPUs, and why each of those that are `lost` cannot be used.
+
+    `failure` is the driver's message, if that keeps the agent from finding its GPUs.
+    """
 
     spec: AgentSpec
     lost: Mapping[str, str]
+    failure: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,5 +195,5 @@ Event = (
     | LogsQuiet
 )
 # These are to be sent on the open stream, in order.
-Report = Register | Confirm | TaskUpdate | Condition | Stopping | Leave
+Report = Register | Confirm | TaskUpdate | Condition | Stopping | Rejoin | Leave
 Effect = Report | Disconnect | StartProcess | AdoptProcess | KillProcess | StoreEffect

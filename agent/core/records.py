@@ -1,7 +1,7 @@
 """What the core asks to have stored, which is all that a restarted core knows."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 from evenhand.model import AgentSpec, Resources, TaskReason, TaskUpdate
@@ -20,6 +20,8 @@ class TaskRecord:
 
     With `awaits`, it has no process: it waits, or did until it ended, for that launch's tree to be gone.
     The time limit of a launch that replaces another counts from `arrived_at`.
+
+    `gpu_uuids` says which card each of its device ids stood for when it started, for those that have a UUID.
     """
 
     launch: Launch
@@ -28,6 +30,7 @@ class TaskRecord:
     kill_deadline: float = math.inf
     awaits: str = ""
     arrived_at: float = 0.0
+    gpu_uuids: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def ended(self) -> bool:
@@ -84,6 +87,14 @@ def without_gpus(resources: Resources) -> Resources:
     reserved = {role: without_gpus(part) for role, part in resources.reserved.items()}
     scalars = {name: amount for name, amount in resources.scalars.items() if name != "gpus"}
     return Resources(scalars=scalars, ranges=resources.ranges, sets=resources.sets, reserved=reserved)
+
+
+def gpus_held_by(records: Iterable[TaskRecord]) -> dict[str, str]:
+    """The ids of the tasks' devices, each with its UUID. That is empty where none is known."""
+    held: dict[str, str] = {}
+    for record in records:
+        held |= {device: record.gpu_uuids.get(device) or held.get(device, "") for device in record.launch.gpus}
+    return held
 
 
 def check_still_offered(spec: AgentSpec, running: Iterable[TaskRecord]) -> None:

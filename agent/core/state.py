@@ -44,7 +44,7 @@ from evenhand.agent.core.events import (
     Stop,
 )
 from evenhand.agent.core.gpus import booked_parts, gpu_refusal, loss_refusal
-from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord, without_gpus
+from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord, gpus_held_by, without_gpus
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import (
     Condition,
@@ -55,6 +55,7 @@ from evenhand.model.agent_messages import (
     Leave,
     Register,
     Registered,
+    Rejoin,
     ReportedTask,
     Stopping,
 )
@@ -94,6 +95,7 @@ class _Task:
     kill_deadline: float = math.inf
     awaits: str = ""
     arrived_at: float = 0.0
+    gpu_uuids: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def id(self) -> str:
@@ -129,7 +131,7 @@ class _Task:
     def record(self) -> TaskRecord:
         launch = self.launch if self.outlasts_restart else _abridged(self.launch)
         kill = (self.kill_reason, self.kill_deadline)
-        return TaskRecord(launch, tuple(self.updates), *kill, self.awaits, self.arrived_at)
+        return TaskRecord(launch, tuple(self.updates), *kill, self.awaits, self.arrived_at, self.gpu_uuids)
 
     def report(self) -> ReportedTask:
         return ReportedTask(_abridged(self.as_successor()), tuple(self.updates))
@@ -162,6 +164,7 @@ class AgentCore:
         self._term = NO_TERM
         self._free_ports = spec.resources.flattened().ports
         self._lost_gpus: Mapping[str, str] = {}
+        self._gpu_failure = ""
         self._tasks: dict[str, _Task] = {}
         self._live: dict[str, _Task] = {}
         # Those of the live tasks that wait for another's end.
@@ -190,9 +193,9 @@ class AgentCore:
         return self.stopping and not self._live
 
     @property
-    def held_gpus(self) -> set[str]:
-        """The devices of its live tasks."""
-        return {device for task in self._live.values() for device in task.launch.gpus}
+    def held_gpus(self) -> dict[str, str]:
+        """The devices of its live tasks: by id, the UUID if that is known."""
+        return gpus_held_by(task.record() for task in self._live.values() if task.launch.gpus)
 
     def knows(self, launch_id: str) -> bool:
         return launch_id in self._tasks or launch_id in self._forgotten
@@ -233,9 +236,9 @@ class AgentCore:
                 return self._launch(event.launch, now, refusal)
             case Condition():
                 is_news, self.problem = event.problem != self.problem, event.problem
-                return [Condition(self.problem, self._lost_gpus)] if is_news and self._connected else []
+                return [self._condition()] if is_news and self._connected else []
             case GpusChanged():
-                return self._note_gpus(event)
+                return self._note_gpus(event) + self._learn_uuids()
             case Connected():
                 return self._register(now)
             case Closed():
@@ -261,7 +264,7 @@ class AgentCore:
         for launch_id, record in stored.tasks.items():
             task = self._tasks[launch_id] = _Task(record.launch, list(record.updates), awaits=record.awaits)
             task.kill_reason, task.kill_deadline = record.kill_reason, record.kill_deadline
-            task.arrived_at = record.arrived_at
+            task.arrived_at, task.gpu_uuids = record.arrived_at, record.gpu_uuids
             if not record.ended:
                 # What was taken from the agent while it was down must not come back when the task ends.
                 self._hold(task, record.launch.resources.flattened().ports & offered_ports)
@@ -295,13 +298,28 @@ class AgentCore:
         return has_devices and free.contains(without_gpus(waiting.launch.resources.flattened()))
 
     def _note_gpus(self, change: GpusChanged) -> list[Effect]:
-        spec, lost = self.spec, self._lost_gpus
-        self.spec, self._lost_gpus = _listing_gpus(change.spec), change.lost
+        spec, condition = self.spec, self._condition()
+        self.spec, self._lost_gpus, self._gpu_failure = _listing_gpus(change.spec), change.lost, change.failure
         if self._connected and self.spec != spec and not self.stopping:
             # A stream has one Register.
             self._connected = self._registered = False
-            return [Disconnect(EvenhandError(ErrorCode.UNAVAILABLE, "its GPUs have changed, so it registers again"))]
-        return [Condition(self.problem, self._lost_gpus)] if self._connected and self._lost_gpus != lost else []
+            return [Rejoin()]
+        return [self._condition()] if self._connected and self._condition() != condition else []
+
+    def _condition(self) -> Condition:
+        return Condition(self.problem, self._lost_gpus, self._gpu_failure)
+
+    def _learn_uuids(self) -> list[Effect]:
+        """Completes the records of running tasks that lack a device's UUID, as those of 0.1.0 do."""
+        effects: list[Effect] = []
+        for task in self._live.values():
+            if task.updates and (uuids := {**self._uuids_of(task.launch), **task.gpu_uuids}) != task.gpu_uuids:
+                task.gpu_uuids = uuids
+                effects += self._store(task)
+        return effects
+
+    def _uuids_of(self, launch: Launch) -> dict[str, str]:
+        return {gpu.id: gpu.uuid for gpu in self.spec.gpus if gpu.uuid and gpu.id in launch.gpus} if launch.gpus else {}
 
     def _register(self, now: float) -> list[Effect]:
         self._connected, self._registered = True, False
@@ -315,6 +333,7 @@ class AgentCore:
             sent_at=now,
             problem=self.problem,
             lost_gpus=self._lost_gpus,
+            gpu_failure=self._gpu_failure,
         )
         return [register, Stopping()] if self.stopping else [register]
 
@@ -413,6 +432,7 @@ class AgentCore:
             return self._conclude(task, loss, now)
         if self._waiting.pop(task.id, None):
             task.launch, task.awaits = task.as_successor(), ""
+        task.gpu_uuids = self._uuids_of(task.launch)
         return [*self._store(task), StartProcess(task.launch, time_left)]
 
     def _hold(self, task: _Task, ports: Ranges) -> None:

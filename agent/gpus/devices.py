@@ -72,6 +72,7 @@ class MachineGpus:
     """The `devices` that this process may use, lost ones too, and the `nodes` of all GPUs, hidden ones too.
 
     Without `vendors` the machine has no GPUs, and may pretend. With a `failure`, there may be more than it lists.
+    That is also a `driver_failure`, unless it is only one card's, or concerns no card that the masks could leave.
     With a `share`, only the devices with those ids are this agent's.
     """
 
@@ -80,6 +81,7 @@ class MachineGpus:
     vendors: frozenset[Vendor] = frozenset()
     failure: str = ""
     share: tuple[str, ...] | None = None
+    driver_failure: str = ""
 
 
 def as_name(text: str) -> str:

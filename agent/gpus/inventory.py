@@ -1,13 +1,14 @@
 """The machine's cards, under ids that outlast a failing driver, a lost card and a restart.
 
 A card's id is its index when it was first seen. When one drops out of the driver's list the later indexes shift, and
-tasks, disabled devices and the agent's masks must go on meaning the same cards.
+tasks, disabled devices and the agent's masks must go on meaning the same cards. The file may be deleted or damaged, so
+what running tasks hold overrides it.
 """
 
 import itertools
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -37,12 +38,14 @@ class Inventory:
         self._cards = self._load()
         self._saved = _as_json(self._cards)
 
-    def look(self) -> MachineGpus:
-        """It blocks for as long as a driver may take to answer."""
+    def look(self, held: Mapping[str, str]) -> MachineGpus:
+        """It blocks for as long as a driver may take to answer. `held` has the UUIDs of tasks' devices, by id."""
         surveys = {vendor: driver.survey() for vendor, driver in self._drivers.items()}
         unlisted = f"the driver no longer lists it; if it was taken out, delete {self._path} and restart the agent"
         for vendor, survey in surveys.items():
-            self._cards[vendor] = _identify(survey, self._cards.get(vendor, ()), survey.failure or unlisted)
+            others = [(*surveys[each].cards, *self._cards.get(each, ())) for each in surveys if each is not vendor]
+            pins = _pins(held, itertools.chain(*others))
+            self._cards[vendor] = _identify(survey, self._cards.get(vendor, ()), pins, survey.failure or unlisted)
         self._save()
         vendors = [key for key, each in surveys.items() if self._cards[key] or each.is_faulty]
         machine = MachineGpus((), frozenset().union(*(surveys[each].nodes for each in vendors)), frozenset(vendors))
@@ -53,7 +56,7 @@ class Inventory:
             failure = survey.failure or next((card.device.lost for card in cards if card.device.lost), survey.doubt)
             machine = replace(machine, devices=tuple(devices), failure=failure or machine.failure)
             if devices or (failure and mask_entries("CUDA_VISIBLE_DEVICES") != []):
-                break
+                return replace(machine, driver_failure=survey.failure or survey.doubt)
         return machine
 
     def _load(self) -> dict[Vendor, Sequence[Card]]:
@@ -78,9 +81,20 @@ class Inventory:
                 logger.warning("cannot write %s: %s", self._path, error.strerror)
 
 
-def _identify(survey: Survey, known: Sequence[Card], absence: str) -> list[Card]:
+def _pins(held: Mapping[str, str], foreign: Iterable[Card]) -> dict[str, str]:
+    """By key, the ids that cards must have. Each maker's are numbered apart, and a slice is not numbered at all."""
+    keys = {card.key for card in foreign}
+    return {uuid: held_id for held_id, uuid in held.items() if uuid and uuid not in keys and held_id.isdecimal()}
+
+
+def _identify(survey: Survey, known: Sequence[Card], pins: Mapping[str, str], absence: str) -> list[Card]:
     """The survey's cards under their ids, and those of the `known` that it lacks, which are lost for that cause."""
-    absent = {card.device.id: card for card in known}
+
+    def may_have(card: Card, card_id: str) -> bool:
+        # One that cannot say which it is may be the pinned one, and takes no tasks meanwhile.
+        return pins[card.key] == card_id if card.key in pins else not card.key or card_id not in pins.values()
+
+    absent = {card.device.id: card for card in known if may_have(card, card.device.id)}
     cards: dict[str, Card] = {}
 
     def place(card: Card, card_id: str) -> None:
@@ -91,14 +105,16 @@ def _identify(survey: Survey, known: Sequence[Card], absence: str) -> list[Card]
 
     strangers = []
     for card in survey.cards:
-        if same := [card_id for card_id, each in absent.items() if card.key and each.key == card.key]:
+        if card.key in pins:
+            place(card, pins[card.key])
+        elif same := [card_id for card_id, each in absent.items() if card.key and each.key == card.key]:
             place(card, same[0])
         else:
             strangers.append(card)
     # One that was put in for another takes its id, and so does one that is too broken to say which it is.
     for card in strangers:
         candidates = itertools.chain([card.device.id], list(absent), map(str, itertools.count()))
-        place(card, next(each for each in candidates if each not in cards))
+        place(card, next(each for each in candidates if each not in cards and may_have(card, each)))
     cards |= {card_id: _as_lost(card, absence) for card_id, card in absent.items()}
     return [cards[card_id] for card_id in sorted(cards, key=int)]
 

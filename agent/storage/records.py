@@ -31,7 +31,8 @@ from evenhand.wire.agent import read_orders, write_orders
 from evenhand.wire.values import codec
 
 VERSION = 4
-# That of 0.1.0. It has no time limits, and so no `arrived_at`. Its launches name no devices: a list `gpus` does.
+# That of 0.1.0. It has no time limits, and so no `arrived_at`. Its launches name no devices: a list `gpus` does,
+# and no `gpu_uuids` go with it.
 _OLDEST_VERSION = 3
 _TERM_VERSION = 1
 
@@ -95,7 +96,8 @@ class RecordStore:
         path = self._work_dir.records / record.launch.launch_id
         updates = [_write_update(update) for update in record.updates]
         kill = {"kill_reason": record.kill_reason.value, "kill_deadline": record.kill_deadline}
-        progress = _entry({"updates": updates, **kill, "awaits": record.awaits, "arrived_at": record.arrived_at})
+        wait = {"awaits": record.awaits, "arrived_at": record.arrived_at}
+        progress = _entry({"updates": updates, **kill, **wait, "gpu_uuids": dict(record.gpu_uuids)})
         if not record.updates:
             # It has yet to start, so it will run in this boot even if it has waited since an earlier one.
             self.before_boot.discard(record.launch.launch_id)
@@ -128,6 +130,7 @@ class RecordStore:
                 kill_deadline=float(progress["kill_deadline"]),
                 awaits=str(progress["awaits"]),
                 arrived_at=float(progress.get("arrived_at", 0.0)),
+                gpu_uuids=dict(progress.get("gpu_uuids", {})),
             )
             agent_id, boot_id = head["agent"], head["boot"]
         except journal.UnsupportedVersion:

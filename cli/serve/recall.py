@@ -26,7 +26,7 @@ async def registered_flags(join_config: JoinConfig, folder: Path) -> dict[str, s
     hostname = socket.gethostname()
     with contextlib.closing(WorkDir(folder)) as work_dir:
         identity = work_dir.prepare(hostname)
-        gpus = Resources.of(gpus=len(Inventory(work_dir.path).look().devices))
+        gpus = Resources.of(gpus=len(Inventory(work_dir.path).look({}).devices))
     try:
         spec = await _recall_when_master_answers(join_config.config, join_config.agent_id or identity.id, identity.key)
     except EvenhandError as error:

@@ -35,7 +35,7 @@ from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.reconciliation import Reconciliation
 from evenhand.master.core.tokens import HEAVY_CALL, Holder
 from evenhand.model.access import Principal
-from evenhand.model.agent_messages import Condition, Confirm, Leave, Register, Stopping
+from evenhand.model.agent_messages import Condition, Confirm, Leave, Register, Rejoin, Stopping
 from evenhand.model.errors import ErrorCode, EvenhandError
 from evenhand.model.history import ClusterEvent
 from evenhand.model.phrases import counted, duration
@@ -165,7 +165,9 @@ class MasterCore:
             caller, name, kind, most
         )
 
-    def report(self, link: AgentLink, report: Register | Confirm | TaskUpdate | Condition | Stopping | Leave) -> None:
+    def report(
+        self, link: AgentLink, report: Register | Confirm | TaskUpdate | Condition | Stopping | Rejoin | Leave
+    ) -> None:
         """Applies an agent's report. One that makes no sense closes the link."""
         if link.closed:
             return
@@ -186,6 +188,8 @@ class MasterCore:
                 self._agents.set_condition(link, agent, report)
             elif isinstance(report, Stopping):
                 self._agents.stopping(link, agent)
+            elif isinstance(report, Rejoin):
+                self._agents.await_rejoining(link, agent)
             else:
                 self._agents.leave(link, agent)
         except EvenhandError as error:

@@ -226,6 +226,10 @@ class Cluster:
         self.awaited: dict[AgentRecord, None] = {}
         self.removed_agents = Tombstones(REMOVED_AGENT, stored.removed_agents)
 
+        # Written by Gpus.
+        # The driver's message, of each agent that last said that it cannot find its GPUs.
+        self.gpu_failures: dict[AgentRecord, str] = {}
+
         # Written by Frameworks.
         self.frameworks: dict[str, FrameworkRecord] = {}
 

@@ -44,7 +44,7 @@ class Machine:
             "(: <> $node && echo $node) 2>&1 | grep -v 'Operation not permitted'; done)"
         )
 
-    def find(self):
+    def find(self, held):
         found = [
             Device(Gpu(gpu_id, f"GPU-{gpu_id}"), Vendor.NVIDIA, tuple(self.paths[name] for name in names), index)
             for index, (gpu_id, names) in enumerate(self.needs.items())

@@ -10,14 +10,14 @@ from hypothesis import strategies as st
 from evenhand.agent.core import (
     AgentCore,
     Connected,
-    Disconnect,
     GpusChanged,
+    ProcessStarted,
     StartProcess,
     TaskRecord,
     check_still_offered,
 )
 from evenhand.model import AgentSpec, Gpu, Resources, TaskReason, TaskState
-from evenhand.model.agent_messages import Condition, KillLaunch
+from evenhand.model.agent_messages import Condition, KillLaunch, Rejoin
 from tests.agent.stand_in import launch_of
 from tests.agent.test_core import BROKEN
 from tests.agent.test_core_replacing import killed, told
@@ -92,8 +92,27 @@ def test_a_task_does_not_start_on_a_device_that_was_lost_while_it_waited(machine
 
 def test_other_devices_are_registered_on_a_new_stream(machine):
     spec = replace(SPEC, gpus=[Gpu("5"), Gpu("9")])
-    disconnect, register = machine.feed(GpusChanged(spec, {}), on("a", {"5": 1000}), BROKEN, Connected())
-    assert isinstance(disconnect, Disconnect) and (register.agent, register.tasks) == (spec, [])
+    last, register = machine.feed(GpusChanged(spec, {}), on("a", {"5": 1000}), BROKEN, Connected())
+    assert last == Rejoin() and (register.agent, register.tasks) == (spec, [])
+
+
+def test_a_drivers_failure_is_reported_when_it_changes_and_at_each_registration(machine):
+    failure = GpusChanged(machine.core.spec, {}, "mismatch")
+    assert machine.feed(failure, failure) == [Condition("", {}, "mismatch")]
+    assert machine.feed(BROKEN, Connected())[0].gpu_failure == "mismatch"
+    assert machine.feed(GpusChanged(machine.core.spec, {})) == [Condition("")]
+
+
+def test_a_task_that_was_stored_without_uuids_learns_them_once(machine):
+    def look(*uuids):
+        machine.feed(GpusChanged(replace(SPEC, gpus=[*map(Gpu, "53", uuids)]), {}))
+
+    machine.feed(on("a", {"5": 500}), ProcessStarted("a"))
+    assert machine.core.held_gpus == {"5": ""}
+    look("GPU-a", "GPU-b")
+    look("GPU-c", "GPU-b")
+    machine.restart()
+    assert machine.core.held_gpus == {"5": "GPU-a"}
 
 
 def test_a_restart_judges_gpus_by_device_and_not_by_reservation(machine):

@@ -115,6 +115,7 @@ def test_an_agent_is_listed_drained_and_activated(user):
         "drain_deadline": None,
         "shard": None,
         "problem": None,
+        "gpu_failure": None,
         "draining": False,
         "drain_reason": None,
         "gpus": [

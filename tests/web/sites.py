@@ -65,9 +65,10 @@ class Site:
         await fleet.connect([connection])
         return fleet
 
-    async def start_agent(self, id, **attributes):
+    async def start_agent(self, id, find_gpus=None, **attributes):
         folder, config = self._folder / "agent", self.master.agent_config
-        agent = Agent(config, folder, resources="cpus:4;mem:4096", agent_id=id, hostname=id, attributes=attributes)
+        options = {"agent_id": id, "hostname": id, "attributes": attributes, "find_gpus": find_gpus}
+        agent = Agent(config, folder, resources="cpus:4;mem:4096", **options)
         running = asyncio.create_task(agent.run())
         self._stack.push_async_callback(asyncio.wait_for, running, None)
         self._stack.callback(agent.stop)

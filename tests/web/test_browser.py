@@ -9,6 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from playwright.async_api import expect
 
+from evenhand.agent.gpus import MachineGpus
 from evenhand.frameworks.jobs import JobKind, Jobs, JobSpec, UpdatePolicy, UpdateState
 from evenhand.model import ErrorCode, EvenhandError, Gpu, HealthCheck, TokenKind
 from evenhand.v1 import jobs_pb2 as pb
@@ -127,6 +128,13 @@ async def test_gpus_and_the_reasons_of_operators_show_as_text_on_a_narrow_screen
     await expect(page.locator(".gpus")).to_contain_text("80Gi0.25 of 1")
     await page.get_by_role("navigation").get_by_role("link", name="Tasks").click()
     await expect(page.locator(".tasks")).to_contain_text("GPU 0")
+
+
+async def test_a_failing_gpu_driver_shows_beside_its_agent(site, page):
+    await site.start_agent("a", lambda held: MachineGpus(driver_failure=MARKUP))
+    await page.goto(site.master.sign_in_url())
+    await page.get_by_role("navigation").get_by_role("link", name="Agents").click()
+    await expect(page.locator(".agents")).to_contain_text(f"GPU driver fails: {MARKUP}")
 
 
 @pytest.mark.parametrize("site", [EAGER_TO_HOLD], indirect=True)

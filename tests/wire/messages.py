@@ -309,10 +309,13 @@ REPORTS = {
         sent_at=times,
         problem=text,
         lost_gpus=by(words, text),
+        gpu_failure=text,
         term=terms,
     ),
     model.TaskUpdate: updates,
-    agent_messages.Condition: every_field(agent_messages.Condition, problem=text, lost_gpus=by(words, text)),
+    agent_messages.Condition: every_field(
+        agent_messages.Condition, problem=text, lost_gpus=by(words, text), gpu_failure=text
+    ),
     agent_messages.InputTaken: every_field(
         agent_messages.InputTaken, request_id=large, offset=large, closed=flags, error=maybe(errors)
     ),
@@ -334,6 +337,7 @@ REPORTS = {
     ),
     agent_messages.Confirm: every_field(agent_messages.Confirm),
     agent_messages.Stopping: every_field(agent_messages.Stopping),
+    agent_messages.Rejoin: every_field(agent_messages.Rejoin),
     agent_messages.Leave: every_field(agent_messages.Leave),
 }
 ORDERS = {
@@ -453,6 +457,7 @@ OPERATOR_MESSAGES = {
         problem=text,
         draining=flags,
         drain_reason=text,
+        gpu_failure=text,
         gpus=few(
             every_field(model.GpuStatus, gpu=gpus, state=st.sampled_from(model.GpuState), used=counts, reason=text)
         ),

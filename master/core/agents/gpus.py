@@ -76,6 +76,17 @@ class Gpus:
             elif gpu.id in before and gpu.id not in causes:
                 self._record("recovered", "answers again", agent, gpu)
 
+    def set_failure(self, agent: AgentRecord, failure: str) -> None:
+        """Takes the agent's word on whether its driver lets it find its devices."""
+        cluster, driver = self._cluster, f"the GPU driver of agent {agent.spec.id!r}"
+        if failure:
+            is_news = agent not in cluster.gpu_failures
+            cluster.gpu_failures[agent] = reason = _as_shown(failure)
+            if is_news:
+                cluster.record("agent.gpu_driver_failed", f"{driver} fails: {reason}", agent, {"reason": reason})
+        elif cluster.gpu_failures.pop(agent, ""):
+            cluster.record("agent.gpu_driver_recovered", f"{driver} works again", agent)
+
     def review(self, agent: AgentRecord) -> None:
         """Works out which of the agent's devices are out of service, and keeps those from being offered."""
         spec, before = agent.spec, agent.gpu_outages
@@ -99,7 +110,8 @@ class Gpus:
         absent = [each for each in self._disabled if each not in self._cluster.agents]
         return {DISABLED_GPUS + absent[0]: None} if len(absent) >= _MOST_ABSENT else {}
 
-    def forget(self, records: Records) -> None:
+    def forget(self, agent: AgentRecord, records: Records) -> None:
+        self._cluster.gpu_failures.pop(agent, None)
         for key in records:
             self._disabled.pop(key.removeprefix(DISABLED_GPUS), None)
 

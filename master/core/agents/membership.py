@@ -96,6 +96,11 @@ class Agents:
         self._detach(agent, "the agent disconnected")
         self._cluster.record("agent.disconnected", f"agent {agent.spec.id!r} disconnected", agent)
 
+    def await_rejoining(self, link: AgentLink, agent: AgentRecord) -> None:
+        """Ends the stream of an agent that is about to register anew. If it does not, it times out like any other."""
+        self._cluster.links.close(link)
+        self._detach(agent, "the agent registers again")
+
     def term_confirmed(self, agent: AgentRecord) -> None:
         agent.knows_term = True
         self._reconciliation.agent_changed(agent.spec.id)
@@ -105,7 +110,8 @@ class Agents:
         self._offers.review_agent(agent, "the agent is stopping")
 
     def set_condition(self, link: AgentLink, agent: AgentRecord, condition: Condition | Register) -> None:
-        """Notes which of the agent's GPUs are lost, and why it cannot start tasks."""
+        """Notes what is wrong with the agent's GPUs, and why it cannot start tasks."""
+        self._gpus.set_failure(agent, condition.gpu_failure)
         self._gpus.set_lost(agent, condition.lost_gpus)
         problem = "".join(filter(str.isprintable, condition.problem[:SHOWN_CHARACTERS]))
         was_sick, link.problem = bool(link.problem), problem
@@ -154,7 +160,7 @@ class Agents:
             raise
         cluster.removed_agents.add(agent_id, removal)
         del cluster.agents[agent_id]
-        self._gpus.forget(gpus)
+        self._gpus.forget(agent, gpus)
         self._sizes.count_agent(agent.spec, -1)
         if agent.link is not None:
             cluster.links.close(agent.link, error)

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from evenhand.allocator.state.records import Entry
-from evenhand.master.core.explain.wording import demand_in_words, summary_of, worded
+from evenhand.master.core.explain.wording import MISFITS, demand_in_words, summary_of, worded
 from evenhand.master.core.offers.backoff import AgentBackoff
 from evenhand.master.core.offers.lifecycle import Offers
 from evenhand.master.core.state import Cluster, FrameworkRecord, OfferRecord
@@ -327,6 +327,10 @@ def _has_other_prospects(old: Waiting, new: Waiting, now: float) -> bool:
     if [(each.enough, each.tasks) for each in old.reasons if each.tasks] != [
         (each.enough, each.tasks) for each in new.reasons if each.tasks
     ]:
+        return True
+    if {each.remedy for each in old.reasons if each.kind in MISFITS} != {
+        each.remedy for each in new.reasons if each.kind in MISFITS
+    }:
         return True
     before, after = old.expected_start, new.expected_start
     if before is None or after is None:

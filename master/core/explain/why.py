@@ -136,6 +136,8 @@ class Why:
         holds = [hold for hold in self._views.holds() if hold.agent_id == agent.spec.id]
         summary = f"Agent {agent.spec.id} runs {counted(status.tasks, 'task')}, and has {amounts_in_words(free)} free."
         outages = [f"GPU {gpu} is out of service{_because(each.reason)}." for gpu, each in agent.gpu_outages.items()]
+        if status.gpu_failure:
+            outages.insert(0, f"Its GPU driver fails: {status.gpu_failure}.")
         notes = [*outages[:_MOST_SUBJECTS], *self._place_of(agent.spec.id), *map(_hold_in_words, holds)]
         summary = " ".join([summary, *notes])
         if reasons := self._absence_of(agent):

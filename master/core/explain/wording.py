@@ -4,16 +4,19 @@ import dataclasses
 import math
 import shlex
 
-from evenhand.master.core.state import Cluster
+from evenhand.master.core.state import AgentRecord, Cluster
 from evenhand.model.amounts import format_amounts
 from evenhand.model.demand import Demand
 from evenhand.model.durations import format_duration
+from evenhand.model.gpus import GPU_ATTRIBUTES
 from evenhand.model.holds import HoldCause
 from evenhand.model.phrases import amount_of, amounts_in_words, counted, duration, percent, short_amount, span
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
 from evenhand.model.resources import Resources
 
 _LACK_OF_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.FITS_NO_AGENT)
+# A GPU driver that fails may be behind these.
+MISFITS = (ReasonKind.FITS_NO_AGENT, ReasonKind.GANG_TOO_LARGE, ReasonKind.CONSTRAINT)
 _REASONS_IN_SUMMARY = 3
 _SHOWN_CHARACTERS = 60
 _SHORTEST_GAP_SECONDS = 60.0
@@ -38,6 +41,9 @@ def worded(cluster: Cluster, reason: Reason, waiting: Waiting | None = None, own
     if waiting and not words:
         words = _quota_words(cluster, reason, waiting) or _room_words(reason, waiting)
     message, remedy = words or _offer_words(cluster, reason, waiting.framework_id if waiting else own_framework_id)
+    if waiting and (agent := _agent_with_failing_driver(cluster, reason, waiting.demand)):
+        message += f", but the GPU driver of agent {agent.spec.id} fails: {cluster.gpu_failures[agent]}"
+        remedy = f"It may fit once the driver on {agent.spec.id} is mended. Otherwise, {remedy[0].lower()}{remedy[1:]}"
     return dataclasses.replace(reason, message=message, remedy=remedy)
 
 
@@ -62,6 +68,17 @@ def demand_in_words(demand: Demand | None) -> str:
     amounts = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * demand.ports} if demand.ports else {})})
     each = f"{amounts} with {members}" if (members := _named_members(demand)) else amounts
     return f"a gang of {demand.count} with {each} each" if demand.gang else each
+
+
+def _agent_with_failing_driver(cluster: Cluster, reason: Reason, demand: Demand | None) -> AgentRecord | None:
+    """An agent whose missing GPUs may be why the demand has no place."""
+    if reason.kind not in MISFITS or demand is None or demand.shape is None or "gpus" not in demand.shape.scalars:
+        return None
+    on_gpus = [str(rule) for rule in demand.constraints if rule.key in GPU_ATTRIBUTES]
+    if reason.kind is ReasonKind.CONSTRAINT and reason.constraint not in on_gpus:
+        return None
+    present = (agent for agent in cluster.gpu_failures if not agent.unreachable)
+    return next((agent for agent in present if reason.agent_id in ("", agent.spec.id)), None)
 
 
 def _quota_words(cluster: Cluster, reason: Reason, waiting: Waiting) -> _Words | None:

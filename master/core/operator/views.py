@@ -132,6 +132,7 @@ class Views:
             agent.drain_deadline is not None,
             agent.drain_reason,
             tuple(self._gpus(agent)) if agent.spec.gpus else (),
+            self._cluster.gpu_failures.get(agent, ""),
         )
 
     def agents(self) -> Listing[AgentStatus]:

@@ -21,9 +21,12 @@ export function agents(page) {
   const drain = ({ state, drain_deadline }, now) =>
     state === "draining" && (drain_deadline ? `kills its tasks in ${duration(drain_deadline - now)}` : "waits for its tasks");
   const outages = ({ gpus_out_of_service: count }) => count > 0 && `${counted(count, "GPU")} out of service`;
+  const driver = ({ gpu_failure }) => gpu_failure && `GPU driver fails: ${gpu_failure}`;
   const state = (agent, now) => [
     badge(agent.state),
-    [agent.problem, agent.drain_reason, drain(agent, now), outages(agent)].filter(Boolean).map((text) => note(text)),
+    [agent.problem, agent.drain_reason, drain(agent, now), driver(agent), outages(agent)]
+      .filter(Boolean)
+      .map((text) => note(text)),
   ];
   const columns = ({ rows, now }) => [
     { title: "Agent", cell: (agent) => [whyLink(agent.id), note(about(agent))] },

@@ -82,6 +82,7 @@ class AgentReport(_message.Message):
     CONDITION_FIELD_NUMBER: _builtins.int
     INPUT_TAKEN_FIELD_NUMBER: _builtins.int
     LAUNCHES_FOUND_FIELD_NUMBER: _builtins.int
+    REJOIN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register(self) -> Global___Register:
         """It joins, or rejoins."""
@@ -118,6 +119,10 @@ class AgentReport(_message.Message):
     def launches_found(self) -> Global___LaunchesFound:
         """The answer to a LaunchQuery."""
 
+    @_builtins.property
+    def rejoin(self) -> Global___Rejoin:
+        """It is about to register again, on a new stream."""
+
     def __init__(
         self,
         *,
@@ -130,12 +135,13 @@ class AgentReport(_message.Message):
         condition: Global___Condition | None = ...,
         input_taken: Global___InputTaken | None = ...,
         launches_found: Global___LaunchesFound | None = ...,
+        rejoin: Global___Rejoin | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "confirm", b"confirm", "input_taken", b"input_taken", "kind", b"kind", "launches_found", b"launches_found", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "confirm", b"confirm", "input_taken", b"input_taken", "kind", b"kind", "launches_found", b"launches_found", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "rejoin", b"rejoin", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "confirm", b"confirm", "input_taken", b"input_taken", "kind", b"kind", "launches_found", b"launches_found", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "confirm", b"confirm", "input_taken", b"input_taken", "kind", b"kind", "launches_found", b"launches_found", "leave", b"leave", "log_chunk", b"log_chunk", "register", b"register", "rejoin", b"rejoin", "stopping", b"stopping", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave", "confirm", "stopping", "condition", "input_taken", "launches_found"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register", "update", "log_chunk", "leave", "confirm", "stopping", "condition", "input_taken", "launches_found", "rejoin"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -244,6 +250,7 @@ class Register(_message.Message):
     SENT_AT_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
     LOST_GPUS_FIELD_NUMBER: _builtins.int
+    GPU_FAILURE_FIELD_NUMBER: _builtins.int
     rejoining: _builtins.bool
     """This agent process has been registered before. If it was removed meanwhile, it is refused."""
     more_tasks: _builtins.bool
@@ -255,6 +262,8 @@ class Register(_message.Message):
     sent_at: _builtins.float
     """By the agent's clock. It keeps a registration that was held up from undoing a later one."""
     problem: _builtins.str
+    """As in Condition."""
+    gpu_failure: _builtins.str
     """As in Condition."""
     @_builtins.property
     def agent(self) -> _types_pb2.AgentSpec:
@@ -284,10 +293,11 @@ class Register(_message.Message):
         sent_at: _builtins.float = ...,
         problem: _builtins.str = ...,
         lost_gpus: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        gpu_failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "term", b"term"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "key", b"key", "lost_gpus", b"lost_gpus", "more_tasks", b"more_tasks", "problem", b"problem", "rejoining", b"rejoining", "sent_at", b"sent_at", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "gpu_failure", b"gpu_failure", "key", b"key", "lost_gpus", b"lost_gpus", "more_tasks", b"more_tasks", "problem", b"problem", "rejoining", b"rejoining", "sent_at", b"sent_at", "tasks", b"tasks", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -413,8 +423,11 @@ class Condition(_message.Message):
 
     PROBLEM_FIELD_NUMBER: _builtins.int
     LOST_GPUS_FIELD_NUMBER: _builtins.int
+    GPU_FAILURE_FIELD_NUMBER: _builtins.int
     problem: _builtins.str
     """Why it cannot, for people. Empty if it can."""
+    gpu_failure: _builtins.str
+    """The driver's message, while the agent may have GPUs that it cannot find. It is offered all the same."""
     @_builtins.property
     def lost_gpus(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By device id, why each GPU that does not answer is lost."""
@@ -424,14 +437,34 @@ class Condition(_message.Message):
         *,
         problem: _builtins.str = ...,
         lost_gpus: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        gpu_failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lost_gpus", b"lost_gpus", "problem", b"problem"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_failure", b"gpu_failure", "lost_gpus", b"lost_gpus", "problem", b"problem"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Condition: _TypeAlias = Condition  # noqa: Y015
+
+@_typing.final
+class Rejoin(_message.Message):
+    """The stream's last report from an agent whose description has changed. The master ends the stream, and counts
+    that as no fault. The agent takes no further order from it, and dials again at once.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rejoin: _TypeAlias = Rejoin  # noqa: Y015
 
 @_typing.final
 class Leave(_message.Message):

@@ -1148,7 +1148,7 @@ class GpuStatus(_message.Message):
     used: _builtins.int
     """The thousandths of it that tasks hold."""
     reason: _builtins.str
-    """Why it is out of service, for people."""
+    """For people: why it is out of service, or while it is active, for which owners it is set aside and why."""
     @_builtins.property
     def gpu(self) -> _types_pb2.Gpu:
         """What its agent says about it."""
@@ -1227,6 +1227,7 @@ class AgentStatus(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     DRAIN_REASON_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
+    GPU_FAILURE_FIELD_NUMBER: _builtins.int
     state: Global___AgentState.ValueType
     """Whether it takes work."""
     connected: _builtins.bool
@@ -1243,6 +1244,8 @@ class AgentStatus(_message.Message):
     """An operator has drained it, whatever its state."""
     drain_reason: _builtins.str
     """Why, in the operator's words."""
+    gpu_failure: _builtins.str
+    """The driver's message, while it may have GPUs that it cannot find."""
     @_builtins.property
     def spec(self) -> _types_pb2.AgentSpec:
         """What it says about itself."""
@@ -1274,10 +1277,11 @@ class AgentStatus(_message.Message):
         draining: _builtins.bool = ...,
         drain_reason: _builtins.str = ...,
         gpus: _abc.Iterable[Global___GpuStatus] | None = ...,
+        gpu_failure: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "drain_deadline", b"drain_deadline", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "drain_reason", b"drain_reason", "draining", b"draining", "gpus", b"gpus", "offered", b"offered", "problem", b"problem", "shard", b"shard", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline", "connected", b"connected", "drain_deadline", b"drain_deadline", "drain_reason", b"drain_reason", "draining", b"draining", "gpu_failure", b"gpu_failure", "gpus", b"gpus", "offered", b"offered", "problem", b"problem", "shard", b"shard", "spec", b"spec", "state", b"state", "tasks", b"tasks", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__drain_deadline: _TypeAlias = _typing.Literal["drain_deadline"]  # noqa: Y015
     _WhichOneofArgType__drain_deadline: _TypeAlias = _typing.Literal["_drain_deadline", b"_drain_deadline"]  # noqa: Y015

@@ -66,9 +66,9 @@ class StandIn:
             self.write(f"{drm}/{path}", text)
         self.write(f"dev/dri/renderD{127 + node}")
 
-    def look(self):
+    def look(self, held=None):
         """As a newly started agent would."""
-        return Inventory(self.folder).look()
+        return Inventory(self.folder).look(held or {})
 
     def ids(self):
         return [device.id for device in self.look().devices]

@@ -158,6 +158,34 @@ def test_a_new_card_takes_the_id_of_the_one_that_it_was_put_in_for_or_else_a_new
     assert not losses(machine) and masks(machine, "02")[0] == "1,0"
 
 
+def ids_by_name(machine):
+    return {device.gpu.uuid.removeprefix("GPU-"): device.id for device in machine.devices}
+
+
+def test_a_held_card_keeps_its_id_whatever_the_list_says(drivers):
+    _, b, c = cards(3)
+    drivers.install(b, c)
+    assert ids_by_name(drivers.look()) == {"bbbb": "0", "cccc": "1"}
+    assert ids_by_name(drivers.look({"1": "GPU-bbbb"})) == ids_by_name(drivers.look()) == {"cccc": "0", "bbbb": "1"}
+
+
+def test_no_other_card_takes_the_id_of_a_held_one_that_is_away(drivers):
+    a, b, c = cards(3)
+    for installed in [(a, b), (a, c), (a, c, b)]:
+        drivers.install(*installed)
+        machine = drivers.look({"1": "GPU-bbbb"})
+    assert ids_by_name(machine) == {"aaaa": "0", "bbbb": "1", "cccc": "2"}
+
+
+def test_a_held_card_moves_none_of_the_other_maker(drivers, monkeypatch):
+    drivers.install(Card("aaaa"))
+    drivers.add_amd(1, unique_id=7)
+    drivers.look({"0": "GPU-aaaa"})
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "0")
+    assert drivers.ids() == ["0"]
+
+
 def test_a_damaged_list_is_passed_over_and_a_newer_one_refused(drivers, caplog):
     drivers.install(*cards(2))
     (drivers.folder / "gpus.json").write_text('{"version": 1, "nvidia": [{}]}')

@@ -3,15 +3,16 @@
 import asyncio
 import contextlib
 import functools
+import logging
 from dataclasses import replace
 
 import psutil
 import pytest
 
-from evenhand.client import Operator
+from evenhand.client import Framework, Operator
 from evenhand.local import LocalCluster
 from evenhand.local.last_run import read_last_run
-from evenhand.model import Resources, TaskReason, TaskState
+from evenhand.model import Demand, Offer, Resources, TaskReason, TaskSpec, TaskState, TaskUpdate
 from evenhand.model.agent_messages import Condition, Register
 from tests.agent.gpus.drivers import A100, HANG, LOST, MISMATCH, Card, cards
 from tests.agent.stand_in import RESOURCES, WAITER, is_alive, launch_of
@@ -145,6 +146,46 @@ async def test_a_restart_during_a_fault_keeps_the_task_and_its_device(
     assert (await master.run("c", "true", resources="gpus:1", gpus="2")).reason is TaskReason.DOES_NOT_FIT
 
 
+def spoil(path, how):
+    path.unlink() if how == "deleted" else path.write_text("{")
+
+
+@pytest.mark.parametrize("how", ["deleted", "damaged"])
+@pytest.mark.parametrize("init", [0, MISMATCH])
+async def test_a_task_keeps_its_card_when_the_rest_are_numbered_afresh(
+    master, drivers, start_agent, restart, tmp_path, how, init
+):
+    a, b, c = cards(3)
+    drivers.install(a, b, c)
+    agent = start_agent()
+    await agent.wait_registered()
+    await hold(master, "1")
+
+    async def forget_the_first():
+        drivers.install(b, c, init=init)
+        spoil(tmp_path / "work/gpus.json", how)
+
+    agent = await restart(agent, forget_the_first)
+    drivers.install(b, c)
+    await reported(master, "01")
+    assert [gpu.uuid for gpu in agent.spec.gpus] == ["GPU-cccc", "GPU-bbbb"]
+    assert await visible_to(master, "b", "0", agent) == "1"
+    assert (await master.run("c", "true", resources="gpus:1", gpus="1")).reason is TaskReason.DOES_NOT_FIT
+
+
+@pytest.mark.parametrize(
+    ("stated", "mask", "failure"), [("", None, MISMATCHED), (";gpus:0", None, ""), ("", "", ""), ("", "1", MISMATCHED)]
+)
+async def test_a_failing_driver_is_reported_by_an_agent_that_could_have_gpus(
+    master, drivers, start_agent, monkeypatch, stated, mask, failure
+):
+    if mask is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mask)
+    drivers.install(init=MISMATCH)
+    start_agent(resources=RESOURCES + stated)
+    assert (await master.registration(1)).gpu_failure == failure
+
+
 async def test_a_card_that_is_lost_and_returns_is_reported_on_the_same_stream(master, drivers, start_agent):
     a, b = cards(2)
     drivers.install(a, b)
@@ -153,6 +194,7 @@ async def test_a_card_that_is_lost_and_returns_is_reported_on_the_same_stream(ma
     task = await hold(master, "0")
     drivers.install(replace(a, handle_error=LOST), b)
     assert await reported(master, "01", lost="0") == {"0": "NVML: GPU is lost"}
+    assert not master.received(Condition)[-1].gpu_failure
     assert await visible_to(master, "b", "1", agent) == "GPU-bbbb"
     drivers.install(a, b)
     await reported(master, "01")
@@ -205,3 +247,58 @@ async def test_a_local_cluster_deals_out_the_gpus_once_the_driver_answers(driver
     drivers.install(init=MISMATCH)
     async with LocalCluster(resources=resources, dir=tmp_path / "up") as cluster:
         assert await has_all()
+
+
+async def hold_in(cluster, gpu_id):
+    """Starts a task on the device, and leaves it to outlast the cluster."""
+    size = Resources.of(cpus=0.1, mem=64, gpus=1)
+    async with Operator(cluster.config) as operator:
+        agents = await operator.list_agents()
+        others = [(each.spec.id, gpu.id) for each in agents for gpu in each.spec.gpus if gpu.id != gpu_id]
+        for other in others:
+            await operator.disable_gpu(*other)
+        async with Framework("holder", master=cluster.config, keep_tasks=True) as framework:
+            await framework.request([Demand("holder", size, 1)])
+            async for event in framework:
+                if isinstance(event, Offer):
+                    await framework.accept(event, [TaskSpec("holder", WAITER, size)])
+                elif isinstance(event, TaskUpdate) and event.state is TaskState.RUNNING:
+                    break
+        for other in others:
+            await operator.enable_gpu(*other)
+    cluster.keep_tasks = True
+
+
+@pytest.mark.parametrize("how", ["deleted", "damaged"])
+@pytest.mark.parametrize(("agents", "is_away"), [(1, False), (2, False), (2, True)])
+async def test_a_local_cluster_keeps_a_held_card_under_its_id_and_with_its_agent(
+    drivers, tmp_path, how, agents, is_away
+):
+    async def entries_of_b():
+        async with Operator(cluster.config) as operator:
+            listed = [(each.spec.id, gpu) for each in await operator.list_agents() for gpu in each.gpus]
+        return [(name, each.gpu.id, each.used) for name, each in listed if each.gpu.uuid == "GPU-bbbb"]
+
+    a, b = cards(2)
+    drivers.install(a, b)
+    async with LocalCluster(agents=agents, dir=tmp_path / "up") as cluster:
+        await hold_in(cluster, "1")
+    drivers.install(a if is_away else b)
+    spoil(tmp_path / "up/gpus.json", how)
+    async with LocalCluster(agents=agents, dir=tmp_path / "up") as cluster:
+        drivers.install(a, b)
+        assert await eventually(entries_of_b) == [(f"agent-{agents}", "1", 1000)]
+
+
+async def test_a_change_of_gpus_looks_like_no_fault(drivers, caplog):
+    async def has_both():
+        return await agents_gpus(cluster) == [["0", "1"]]
+
+    caplog.set_level(logging.INFO)
+    drivers.install(Card("aaaa"))
+    async with LocalCluster() as cluster, Operator(cluster.config) as operator:
+        caplog.clear()
+        drivers.install(Card("aaaa"), Card("bbbb"))
+        await eventually(has_both)
+        assert {event.kind async for event in operator.events(kinds=["agent"])} == {"agent.registered"}
+        assert [each.message for each in caplog.records if each.levelno >= logging.WARNING] == []

@@ -7,8 +7,8 @@ import pytest
 from evenhand.master.core.agents import gpus as gpus_module
 from evenhand.master.core.stored import DISABLED_GPUS
 from evenhand.master.core.stored.restoring import restorable
-from evenhand.model import Demand, ErrorCode, EvenhandError, Gpu, Rescinded, calls
-from evenhand.model.agent_messages import Condition, KillLaunch, Leave
+from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, Gpu, Rescinded, Resources, Waiting, calls
+from evenhand.model.agent_messages import Condition, KillLaunch, Leave, Rejoin
 from tests.master.agents.gpu_scenes import cards, gpu_agent, gpu_events, launch, size, states, statuses, used
 
 
@@ -147,6 +147,56 @@ def test_a_lost_gpu_is_out_of_service_while_it_is_reported(driver, agent):
         "GPU 1 of agent 'a1' is lost: GPU is lost: Xid 79",
         "GPU 1 of agent 'a1' answers again",
     ]
+
+
+def test_a_failing_driver_is_told_once_and_leaves_the_agent_in_service(driver, framework):
+    agent = gpu_agent(driver, gpus=[])
+    driver.core.report(agent.link, Condition("", {}, "NVML:\n\x1bmismatch"))
+    agent.register(rejoining=True, gpu_failure="NVML: mismatch")
+    status = driver.views.agent(driver.views.find_agent("a1"))
+    assert (status.state.value, status.gpu_failure) == ("active", "NVML: mismatch")
+    launch(framework, "cpu work", 0)
+    agent.register(rejoining=True)
+    assert not driver.views.agent(driver.views.find_agent("a1")).gpu_failure
+    assert [(each.kind, each.details.get("reason")) for each in gpu_events(driver)] == [
+        ("agent.gpu_driver_failed", "NVML: mismatch"),
+        ("agent.gpu_driver_recovered", None),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("demand", "is_blamed"),
+    [
+        (Demand("d", size(1), 1), True),
+        (Demand("d", size(1), 2, gang=True), True),
+        (Demand("d", size(1), 1, constraints=[Constraint.parse("gpu_model=T4")]), True),
+        (Demand("d", size(1), 1, constraints=[Constraint.parse("rack=a")]), False),
+        (Demand("d", size(0) + Resources.of(cpus=99), 1), False),
+    ],
+)
+def test_demand_that_lacks_gpus_is_told_of_a_failing_driver_while_it_fails(driver, framework, demand, is_blamed):
+    def is_told():
+        driver.advance(10)
+        return ["driver of agent a1 fails: mismatch" in each.summary for each in framework.take(Waiting)]
+
+    agent = gpu_agent(driver, gpus=[])
+    framework.call(calls.RequestResources("", [demand]))
+    assert is_told() == [False]
+    driver.core.report(agent.link, Condition("", {}, "mismatch"))
+    assert is_told() == [True] * is_blamed
+    driver.core.report(agent.link, Condition(""))
+    assert is_told() == [False] * is_blamed
+
+
+def test_an_agent_that_says_it_will_register_again_is_missed_only_if_it_does_not(driver, agent, framework):
+    framework.request(1, size(1))
+    assert offered(framework)
+    driver.core.take_events_to_log()
+    driver.core.report(agent.link, Rejoin())
+    assert agent.link.closed and not offered(framework)
+    driver.advance(driver.core.cluster.settings.agent_timeout_seconds + 1)
+    kinds = [each.kind for each in driver.core.take_events_to_log() if each.kind.startswith("agent.")]
+    assert kinds == ["agent.unreachable"]
 
 
 def test_a_lost_gpu_that_is_disabled_stays_so_when_it_answers_again(driver, agent):
