@@ -2,6 +2,7 @@
 
 import enum
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 
 from evenhand.frameworks.attempts.endings import Blame, Ending
@@ -48,7 +49,7 @@ class AttemptHistory:
     losses: int = 0
     # The agents on which it last failed or was lost.
     failed_on: list[str] = field(default_factory=list)
-    # The devices on which it last failed by its own fault. A broken one looks no different.
+    # The devices on which it last failed by its own fault, once for each time. A broken one looks no different.
     failed_gpus: list[GpuName] = field(default_factory=list)
     not_before: float = 0.0
     # What last went wrong.
@@ -60,8 +61,8 @@ class AttemptHistory:
 
     @property
     def avoided_gpus(self) -> tuple[GpuName, ...]:
-        """The same for all that failed on the same devices, so that they can share a demand entry."""
-        return tuple(sorted(self.failed_gpus))
+        """Those that it failed on most often, and then most lately, are last: the master avoids them first."""
+        return tuple(gpu for gpu, _ in reversed(Counter(reversed(self.failed_gpus)).most_common()))
 
     def count_launch(self) -> int:
         """The number of the new attempt, from 1."""
@@ -110,8 +111,9 @@ class AttemptHistory:
         self.not_before = now + policy.backoff.after(self.failures)
         self.avoid(ending.agent_id)
         if not was_steady:
-            latest = [GpuName(ending.agent_id, gpu_id) for gpu_id in ending.gpus]
-            self.failed_gpus = [*(each for each in self.failed_gpus if each not in latest), *latest][-MAX_AVOIDED_GPUS:]
+            # Sorted, so that instances with the same history can share a demand entry.
+            latest = [GpuName(ending.agent_id, gpu_id) for gpu_id in sorted(ending.gpus)]
+            self.failed_gpus = [*self.failed_gpus, *latest][-MAX_AVOIDED_GPUS:]
         if policy.keeps_running:
             self.losses = 0
             return Verdict.AGAIN

@@ -56,6 +56,14 @@ def test_only_the_tasks_own_doing_spends_a_retry():
             assert verdicts([end], ONE_RETRY)[0].failures == (end.blame is Blame.TASK)
 
 
+@pytest.mark.parametrize(
+    ("attempts", "order"), [(["10"], "01"), (["1", "0"], "10"), (["01", "20"], "120"), (["0", "0", "1"], "10")]
+)
+def test_the_gpus_that_it_failed_on_most_often_and_then_most_lately_are_avoided_last(attempts, order):
+    history, _ = verdicts([Ending("t", "a0", "failed", gpus=tuple(gpus)) for gpus in attempts], LASTING)
+    assert "".join(each.gpu_id for each in history.avoided_gpus) == order
+
+
 def test_losses_are_bounded_but_evictions_and_drops_are_not():
     assert verdicts([ending("gone")] * MAX_LOSSES, ONE_RETRY)[1][-2:] == [Verdict.AGAIN, Verdict.FAILED]
     history, all_verdicts = verdicts([ending("killed", "evicted"), ending("dropped")] * 50, ONE_RETRY)

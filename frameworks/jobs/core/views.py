@@ -264,8 +264,8 @@ def _retry_notes(job: Job, tally: _Tally) -> Iterator[str]:
 def _gpu_notes(job: Job) -> Iterator[str]:
     if not isinstance(job, Batch) or job.record.killed or not job.waiting.for_other_gpus:
         return
-    first, *others = next(iter(job.waiting.avoided_gpus))
-    where = f"GPU {first.gpu_id} of {first.agent_id}" + (f" and {counted(len(others), 'other')}" if others else "")
+    *others, worst = next(iter(job.waiting.avoided_gpus))
+    where = f"GPU {worst.gpu_id} of {worst.agent_id}" + (f" and {counted(len(others), 'other')}" if others else "")
     count = 1 if isinstance(job, Gang) else job.waiting.for_other_gpus
     who, verb = ("Its retry", "waits") if count == 1 else (f"{count:,} retries", "wait")
     yield f"{who} {verb} for another GPU if there is one, after a failure on {where}."

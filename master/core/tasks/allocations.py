@@ -157,8 +157,6 @@ class Allocations:
             code, why = ErrorCode.CONFLICT, f"is on an agent that cannot start tasks: {task.agent.problem}"
         elif task.agent.drain_deadline is not None:
             code, why = ErrorCode.CONFLICT, "is on an agent that is draining"
-        elif broken := task.launch.gpus.keys() & task.agent.gpu_outages.keys():
-            code, why = ErrorCode.CONFLICT, f"is on GPU {min(broken)}, which is out of service"
         elif group.evicting:
             code, why = ErrorCode.CONFLICT, "is being evicted"
         elif group.allocation.deadline < cluster.now + _LEAST_SECONDS_LEFT:

@@ -31,7 +31,7 @@ def test_a_disabled_gpu_keeps_its_task_and_takes_no_other_until_it_is_enabled(dr
     driver.operations.disable_gpus("a1", ["GPU-T4-0"], "ECC errors", "boss")
     assert (states(driver), used(driver), agent.take(KillLaunch)) == (["disabled", "active"], [500, 0], [])
     refusal = framework.replace(running.launch_id, "u", size(0.5)).error
-    assert (refusal.code, "GPU 0, which is out of service" in refusal.message) == (ErrorCode.CONFLICT, True)
+    assert (refusal.code, used(driver), agent.take(KillLaunch)) == (ErrorCode.DOES_NOT_FIT, [500, 0], [])
     launch(framework, "whole")
     framework.request(1, size(0.5))
     assert offered(framework) == set()

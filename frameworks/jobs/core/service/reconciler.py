@@ -160,6 +160,8 @@ class Reconciler:
         if old is not None and growth is None:
             self._replace(instance, old)
             return
+        # Also while the search for its own GPU pauses, and so asks for nothing.
+        self._keep_waiting(instance)
         for shape in growth or ():
             self._need(instance, shape)
         if growth is None or self._has_waited(instance):
@@ -190,6 +192,7 @@ class Reconciler:
         if self._service.shared.queues.fits_nowhere(shape) or self._has_waited(instance):
             self._waiting_since[instance.index] = self._waited_before[instance.index] = -math.inf
             return False
+        self._keep_waiting(instance)
         self._need(instance, shape)
         self.trying_elsewhere.add(instance.index)
         return True
@@ -268,6 +271,8 @@ class Reconciler:
 
     def _need(self, instance: Instance, shape: ShapeClass) -> None:
         self._needs.setdefault(shape, []).append(instance)
+
+    def _keep_waiting(self, instance: Instance) -> None:
         self._waiting_since[instance.index] = self._waited_before.get(instance.index, self._service.shared.now)
 
     def _has_waited(self, instance: Instance) -> bool:
