@@ -142,6 +142,8 @@ def _say_states(agent: AgentStatus, names: Sequence[str]) -> None:
 
 
 def _state_and_reason(gpu: GpuStatus) -> str:
+    if gpu.state is GpuState.ACTIVE and gpu.reason:
+        return gpu.reason
     return gpu.state.value.replace("_", " ") + (f": {gpu.reason}" if gpu.reason else "")
 
 
@@ -151,7 +153,7 @@ def _problems(agent: AgentStatus) -> Iterator[str]:
         yield f"GPU driver fails: {agent.gpu_failure}"
     alike: dict[str, list[str]] = {}
     for gpu in agent.gpus:
-        if gpu.state is not GpuState.ACTIVE:
+        if gpu.state is not GpuState.ACTIVE or gpu.reason:
             is_said = gpu.state is GpuState.LOST and gpu.reason == agent.gpu_failure
             alike.setdefault(gpu.state.value if is_said else _state_and_reason(gpu), []).append(gpu.gpu.id)
     yield from (f"GPU {','.join(ids)} {words}" for words, ids in alike.items())

@@ -76,7 +76,7 @@ class GpuStatus:
     gpu: Annotated[Gpu, Mark.INLINE]
     state: GpuState
     used: Amount
-    reason: str = ""  # why it is out of service
+    reason: str = ""  # why it is out of service, or while it is active, for which owners it is set aside and why
 
 
 @dataclass(frozen=True, slots=True)

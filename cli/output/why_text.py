@@ -30,6 +30,8 @@ _RULED_OUT = {
     ReasonKind.OUTSIDE_SHARD: "out of reach because of shards",
     ReasonKind.HELD: "held for another task",
     ReasonKind.ENDLESS_TASKS: "taken by tasks that never end",
+    ReasonKind.GPU_DISABLED: "with GPUs out of service",
+    ReasonKind.GPU_AVOIDED: "with GPUs that it keeps off",
 }
 
 

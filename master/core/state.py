@@ -30,6 +30,7 @@ from evenhand.model.agent_messages import KillLaunch, Launch
 from evenhand.model.agents import AgentSpec
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.frameworks import FrameworkSpec
+from evenhand.model.gpus import GpuName
 from evenhand.model.status import GpuState
 from evenhand.model.tasks import TaskUpdate
 from evenhand.model.terms import Term
@@ -235,6 +236,10 @@ class Cluster:
 
         # Written by Tasks.
         self.tasks: dict[str, TaskRecord] = {}
+
+        # Written by GpuWatch.
+        # For each device that is set aside for some owners only, the reason by owner.
+        self.gpu_probations: dict[GpuName, dict[str, str]] = {}
 
     def set_time(self, now: float, was_paused: bool) -> None:
         if was_paused:

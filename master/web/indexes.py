@@ -56,7 +56,7 @@ def gpu_index(core: MasterCore) -> Work[Index[tuple[str, GpuStatus]]]:
     def row(spec: AgentSpec, status: GpuStatus) -> tuple[Any, str, tuple[str, GpuStatus]]:
         gpu, state = status.gpu, status.state
         words = [spec.id, spec.hostname, gpu.id, gpu.uuid, gpu.model, state.value.replace("_", " "), status.reason]
-        return (state is GpuState.ACTIVE, spec.id), " ".join(words).casefold(), (spec.id, status)
+        return (state is GpuState.ACTIVE, not status.reason, spec.id), " ".join(words).casefold(), (spec.id, status)
 
     rows = []
     for agent in core.views.agents():

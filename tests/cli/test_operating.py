@@ -98,6 +98,18 @@ def test_a_gpu_is_disabled_under_its_task_and_enabled(user):
         assert user.output("agent", "enable-gpu", "agent-2", "1") == "GPU 1 of agent-2 is active\n"
 
 
+def test_a_gpu_that_is_set_aside_for_one_owner_is_listed_until_it_is_enabled(user):
+    try:
+        for _ in range(3):
+            assert user.run("run", "--where", "id=agent-2", "--gpus", 1, "false").returncode == 1
+        words = "set aside for 'admin' (3 runs in a row of one command failed on it at once; next try after 10m)"
+        assert user.output("agent", "list").endswith(f" GPU 1 {words}\n")
+        [gpu] = user.json("agent", "gpus", "agent-2")
+        assert (gpu["state"], gpu["reason"]) == ("active", words)
+    finally:
+        assert user.output("agent", "enable-gpu", "agent-2", "1") == "GPU 1 of agent-2 is active\n"
+
+
 def test_an_agent_is_listed_drained_and_activated(user):
     run, _, _ = running_task(user, "--where", "id=agent-2")
     agent = user.json("agent", "list")[1]

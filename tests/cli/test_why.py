@@ -45,6 +45,17 @@ def test_the_remedy_that_run_and_why_give_works_as_pasted(user):
     assert user.output("why", "eng", "--kind", "role").endswith(" Nothing is waiting.\n")
 
 
+def test_why_counts_the_agents_whose_gpus_are_out_of_service(user):
+    user.output("agent", "disable-gpu", "agent-2", "1")
+    try:
+        run = user.start("run", "--where", "id=agent-2", "--gpus", 1, "true")
+        run.stderr.readline()
+        assert "1 with GPUs out of service" in user.output("why")
+    finally:
+        user.output("agent", "enable-gpu", "agent-2", "1")
+    assert finish(run).returncode == 0
+
+
 def test_why_fits_a_terminal_and_shows_what_users_wrote_as_text(user):
     with in_background(choosy_framework(read_config(user.config_path))), Terminal(user, columns=60) as terminal:
         assert finish(terminal.start("why", "[bold]choosy")).returncode == 0

@@ -50,6 +50,13 @@ def test_with_one_of_two_gpus_broken_one_retry_is_enough(gpus, broken, restart_a
     assert max(each.launches for each in rig.instances("work")) == 2
 
 
+@pytest.mark.parametrize("broken", "01")
+def test_without_retries_a_broken_gpu_fails_three_tasks_and_not_the_whole_queue(broken):
+    rig = rig_with(2, broken=broken)
+    rig.apply(JobSpec("work", "exit 45 0", instances=12, resources=size(1)))
+    assert rig.ended().finished == 9
+
+
 def test_a_retry_and_fresh_work_that_share_an_offer_each_get_their_own_device():
     rig = rig_with(2, broken="0")
     rig.apply(JobSpec("work", "exit 1 0", retries=1, resources=size(1)))
@@ -83,6 +90,17 @@ def test_each_retry_avoids_all_the_devices_that_it_failed_on():
     rig.ended()
     starts = devices_of_starts(rig)
     assert (len(starts), sorted(starts[:3])) == (4, ["0", "1", "2"])
+
+
+@pytest.mark.parametrize("broken", "012")
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_task_of_two_gpus_finds_the_two_sound_ones_of_three(broken, restarts):
+    rig = rig_with(3, broken=broken)
+    rig.apply(JobSpec("work", "exit 20 0", retries=2, resources=size(2)))
+    if restarts:
+        rig.run_until(lambda: len(rig.started) == 2 or rig.status("work").ended_at)
+        rig.restart_jobs()
+    assert rig.ended().state is JobState.FINISHED
 
 
 def test_a_retry_waits_for_as_long_as_another_job_has_the_other_gpu_and_says_why():
@@ -169,7 +187,7 @@ def test_a_services_next_task_leaves_a_gpu_that_is_out_of_service(has_ended):
     rig.roll_out(service(instances=1, resources=size(1)))
     rig.advance(400)
     [old] = rig.processes()
-    rig.master.core.cluster.allocator.set_gpus_disabled("a0", list(old.launch.gpus))
+    rig.master.operations.disable_gpus("a0", list(old.launch.gpus))
     if has_ended:
         old.machine.end(old, Exited(exit_code=1))
         rig.run_until(lambda: rig.serving() == 1, 5)
@@ -206,6 +224,16 @@ def test_a_part_moves_to_another_device_if_its_own_is_full(after):
     assert len({gpu for each in rig.processes() for gpu in each.launch.gpus}) == 1
     assert rig.roll_out(service(instances=2, resources=size(after))).state is UpdateState.ROLLED_FORWARD
     assert sorted(gpu for each in rig.processes() for gpu in each.launch.gpus) == ["0", "1"]
+
+
+def test_a_part_moves_although_tasks_come_and_go_on_its_agent():
+    rig = rig_with(2)
+    rig.roll_out(service(instances=2, resources=size(0.5)))
+    for number in range(200):
+        rig.after(0.4 * number, rig.apply, JobSpec(f"brief{number}", "exit 0.3 0", resources=size(0)))
+    rig.apply(service(instances=2, resources=size(0.75)))
+    rig.run_until(lambda: "1" in devices_of_starts(rig, "web") + devices_of_starts(rig, "web", 1), 5)
+    assert rig.finish().state is UpdateState.ROLLED_FORWARD
 
 
 @pytest.mark.parametrize("after", [0.75, 2])

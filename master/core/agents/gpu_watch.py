@@ -1,13 +1,15 @@
-"""Follows how tasks fare on each GPU. An owner whose tasks accuse one is kept off it, and two have it set aside."""
+"""Follows how tasks fare on each GPU. An owner who suspects one is kept off it, and two accusers set it aside."""
 
 import signal
+from collections.abc import Hashable
 
-from evenhand.master.core.agents.gpu_blame import MEMORY_SECONDS, QUICK_SECONDS, Blame, Like
+from evenhand.master.core.agents.gpu_blame import QUICK_SECONDS, Blame, Like
 from evenhand.master.core.agents.gpus import Gpus
 from evenhand.master.core.state import AgentRecord, Cluster, TaskRecord
 from evenhand.master.core.stored.journal import StoredChange
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.model.gpus import GpuName
+from evenhand.model.phrases import duration
 from evenhand.model.tasks import TaskReason, TaskState
 
 # One alone could have a script that fails on one device on purpose.
@@ -23,7 +25,8 @@ class GpuWatch:
         self._blame = Blame(self._is_in_service)
         # Those that are being stored as set aside.
         self._leaving: set[GpuName] = set()
-        self._avoiders: dict[GpuName, set[str]] = {}
+        # By owner, the devices on probation, each with the tasks that put it there.
+        self._suspected: dict[str, dict[GpuName, Like]] = {}
         tasks.gpu_listeners.append(self._follow)
         gpus.listeners.append(self._acquit)
 
@@ -36,9 +39,8 @@ class GpuWatch:
             if state is TaskState.FINISHED:
                 self._ran_well(task)
             elif self._tells_of_its_device(task):
-                for device, like in _likes_of(task).items():
-                    self._blame.failed(device, like, cluster.now)
-                    self._judge(device)
+                for device, kind in _kinds_of(task).items():
+                    self._failed(device, kind, _like_of(task))
 
     def _lasted(self, task: TaskRecord) -> None:
         # While its agent is away, it may have failed long ago.
@@ -46,13 +48,24 @@ class GpuWatch:
             self._ran_well(task)
 
     def _ran_well(self, task: TaskRecord) -> None:
-        cluster = self._cluster
-        for device, like in _likes_of(task).items():
-            self._stop_avoiding(device)
-            for suspect in self._blame.ran_well(device, like, task.launch.launch_id, task.launched_at, cluster.now):
-                # A task that is on it may yet clear it.
-                if self._is_in_service(suspect) and not _tasks_on(cluster.agents[suspect.agent_id], suspect.gpu_id):
-                    self._judge(suspect)
+        like, launch_id = _like_of(task), task.launch.launch_id
+        for device, kind in _kinds_of(task).items():
+            self._blame.ran_well(device, kind, like, launch_id, task.launched_at, self._cluster.now)
+            self._end_probations(device)
+
+    def _failed(self, device: GpuName, kind: Hashable, like: Like) -> None:
+        blame, now = self._blame, self._cluster.now
+        blame.failed(device, kind, like, now)
+        suspected = dict(self._suspected.get(like.owner, {}))
+        for other, cause in suspected.items():
+            if cause == like and not blame.suspects(like, other, now):
+                self._end_probation((other, like.owner))
+        if not self._is_in_service(device):
+            return
+        if len(accusations := blame.accusations(device, now)) >= _OWNERS_TO_SET_ASIDE:
+            self._set_aside(device, accusations)
+        elif device not in suspected and blame.suspects(like, device, now) and self._has_alternative(device):
+            self._begin_probation(device, like)
 
     def _tells_of_its_device(self, task: TaskRecord) -> bool:
         """Whether it has failed at once, with nothing to blame but itself and one device."""
@@ -71,39 +84,46 @@ class GpuWatch:
     def _is_old(self, task: TaskRecord) -> bool:
         return self._cluster.now - task.launched_at > QUICK_SECONDS
 
-    def _judge(self, device: GpuName) -> None:
-        if not (self._is_in_service(device) and (verdict := self._blame.verdict(device, self._cluster.now))):
-            return
+    def _set_aside(self, device: GpuName, accusations: list[int]) -> None:
         agent = self._cluster.agents[device.agent_id]
-        failures = f"{verdict.failures} tasks in a row failed on it at once"
-        if len(verdict.owners) < _OWNERS_TO_SET_ASIDE:
-            self._avoid(agent, device, verdict.owners[0], f"{failures}, while the same command ran well on other GPUs")
-            return
-        reason = f"{failures}, while the same commands of {len(verdict.owners)} owners ran well on other GPUs"
+        failures = f"{sum(accusations)} tasks of {len(accusations)} owners failed on it at once"
+        reason = f"{failures}, while the same commands ran well on other GPUs"
         self._leaving.add(device)
         # If it cannot be stored, the next failure tries again.
         change = StoredChange(agent.key, self._gpus.set_aside(agent, device.gpu_id, reason))
         self._cluster.journal.run(change, lambda _: self._leaving.discard(device))
 
-    def _avoid(self, agent: AgentRecord, device: GpuName, owner: str, reason: str) -> None:
-        if owner not in (owners := self._avoiders.setdefault(device, set())):
-            owners.add(owner)
-            self._tell_allocator(owner)
-            self._cluster.wake_at(self._cluster.now + MEMORY_SECONDS, self._stop_avoiding, device)
-            self._gpus.record_avoided(agent, device.gpu_id, owner, reason)
+    def _begin_probation(self, device: GpuName, like: Like) -> None:
+        cluster, owner = self._cluster, like.owner
+        failures, seconds = self._blame.begin_probation(like, device, cluster.now)
+        reason = f"{failures} runs in a row of one command failed on it at once; next try after {duration(seconds)}"
+        cluster.gpu_probations.setdefault(device, {})[owner] = reason
+        self._suspected.setdefault(owner, {})[device] = like
+        cluster.allocator.set_avoided_gpus(owner, self._suspected[owner])
+        cluster.wake_at(cluster.now + seconds, self._end_probation, (device, owner))
+        self._gpus.record_avoided(cluster.agents[device.agent_id], device.gpu_id, owner, reason)
+
+    def _end_probation(self, probation: tuple[GpuName, str]) -> None:
+        cluster, (device, owner) = self._cluster, probation
+        cluster.cancel_wake(self._end_probation, probation)
+        del cluster.gpu_probations[device][owner], self._suspected[owner][device]
+        cluster.allocator.set_avoided_gpus(owner, self._suspected[owner])
+        if not cluster.gpu_probations[device]:
+            del cluster.gpu_probations[device]
+        if not self._suspected[owner]:
+            del self._suspected[owner]
+
+    def _end_probations(self, device: GpuName) -> None:
+        for owner in list(self._cluster.gpu_probations.get(device, ())):
+            self._end_probation((device, owner))
 
     def _acquit(self, device: GpuName) -> None:
         self._blame.acquit(device)
-        self._stop_avoiding(device)
+        self._end_probations(device)
 
-    def _stop_avoiding(self, device: GpuName) -> None:
-        for owner in self._avoiders.pop(device, ()):
-            self._cluster.cancel_wake(self._stop_avoiding, device)
-            self._tell_allocator(owner)
-
-    def _tell_allocator(self, owner: str) -> None:
-        devices = [device for device, owners in self._avoiders.items() if owner in owners]
-        self._cluster.allocator.set_avoided_gpus(owner, devices)
+    def _has_alternative(self, device: GpuName) -> bool:
+        devices = (GpuName(each.spec.id, gpu.id) for each in self._cluster.agents.values() for gpu in each.spec.gpus)
+        return any(each != device and self._is_in_service(each) for each in devices)
 
     def _is_in_service(self, device: GpuName) -> bool:
         agent = self._cluster.agents.get(device.agent_id)
@@ -117,12 +137,14 @@ def _tasks_on(agent: AgentRecord, gpu_id: str) -> list[TaskRecord]:
     return [task for task in agent.live_tasks if gpu_id in task.launch.gpus]
 
 
-def _likes_of(task: TaskRecord) -> dict[GpuName, Like]:
-    """For each of its devices. Those of no known model are taken to be alike only on one agent."""
-    launch, spec = task.launch, task.agent.spec
-    work = (*launch.task.argv, launch.task.cwd, frozenset(launch.resources.flattened().scalars.items()))
-    return {
-        GpuName(spec.id, gpu.id): Like(launch.owner, hash((work, gpu.model or spec.id, gpu.memory_mib)))
-        for gpu in spec.gpus
-        if gpu.id in launch.gpus
-    }
+def _like_of(task: TaskRecord) -> Like:
+    launch = task.launch
+    size = frozenset(launch.resources.flattened().scalars.items())
+    return Like(launch.owner, hash((*launch.task.argv, launch.task.cwd, size)))
+
+
+def _kinds_of(task: TaskRecord) -> dict[GpuName, Hashable]:
+    """Of each of its devices. Those of no known model are taken to be of one kind only on one agent."""
+    spec = task.agent.spec
+    gpus = (gpu for gpu in spec.gpus if gpu.id in task.launch.gpus)
+    return {GpuName(spec.id, gpu.id): (gpu.model or spec.id, gpu.memory_mib) for gpu in gpus}

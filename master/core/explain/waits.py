@@ -267,7 +267,7 @@ class Inquiry:
         framework = self._cluster.frameworks[waiting.framework_id]
         waiting = dataclasses.replace(
             waiting,
-            reasons=[self._completed(reason, waiting) for reason in waiting.reasons],
+            reasons=[self._completed(reason, waiting, entry) for reason in waiting.reasons],
             framework_name=framework.spec.name,
             since=self._waits.since(framework, entry),
             declined=self._waits.reason_for_declining(framework),
@@ -299,7 +299,9 @@ class Inquiry:
             waiting, reasons=reasons, agents=len(self._cluster.agents), ruled_out=dict(ruled_out)
         )
 
-    def _completed(self, reason: Reason, waiting: Waiting) -> Reason:
+    def _completed(self, reason: Reason, waiting: Waiting, entry: Entry) -> Reason:
+        if reason.kind is ReasonKind.GPU_AVOIDED:
+            reason = dataclasses.replace(reason, owner=entry.client.member.owner)
         if (until := self._end_of(reason, self._cluster.frameworks[waiting.framework_id])) is not None:
             reason = dataclasses.replace(reason, until=until)
         return worded(self._cluster, reason, waiting)

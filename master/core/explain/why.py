@@ -20,7 +20,7 @@ from evenhand.model.holds import HoldStatus
 from evenhand.model.phrases import amounts_in_words, counted, duration
 from evenhand.model.reasons import Explanation, Reason, ReasonKind, SubjectKind, Waiting
 from evenhand.model.roles import is_within
-from evenhand.model.status import AgentState, TaskStatus
+from evenhand.model.status import AgentState, GpuState, GpuStatus, TaskStatus
 from evenhand.model.tasks import TaskReason
 
 DEFAULT_ENTRIES = 10
@@ -135,7 +135,7 @@ class Why:
         free = self._cluster.allocator.free_on(agent.spec.id) if not agent.unreachable else {}
         holds = [hold for hold in self._views.holds() if hold.agent_id == agent.spec.id]
         summary = f"Agent {agent.spec.id} runs {counted(status.tasks, 'task')}, and has {amounts_in_words(free)} free."
-        outages = [f"GPU {gpu} is out of service{_because(each.reason)}." for gpu, each in agent.gpu_outages.items()]
+        outages = [_gpu_in_words(each) for each in status.gpus if each.reason or each.state is not GpuState.ACTIVE]
         if status.gpu_failure:
             outages.insert(0, f"Its GPU driver fails: {status.gpu_failure}.")
         notes = [*outages[:_MOST_SUBJECTS], *self._place_of(agent.spec.id), *map(_hold_in_words, holds)]
@@ -214,6 +214,11 @@ class Why:
 
 def _because(reason: str) -> str:
     return f": {reason}" if reason else ""
+
+
+def _gpu_in_words(status: GpuStatus) -> str:
+    how = status.reason if status.state is GpuState.ACTIVE else f"out of service{_because(status.reason)}"
+    return f"GPU {status.gpu.id} is {how}."
 
 
 def _hold_in_words(hold: HoldStatus) -> str:

@@ -1,6 +1,7 @@
 """Puts reasons into words, with what would help."""
 
 import dataclasses
+import itertools
 import math
 import shlex
 
@@ -8,7 +9,7 @@ from evenhand.master.core.state import AgentRecord, Cluster
 from evenhand.model.amounts import format_amounts
 from evenhand.model.demand import Demand
 from evenhand.model.durations import format_duration
-from evenhand.model.gpus import GPU_ATTRIBUTES
+from evenhand.model.gpus import GPU_ATTRIBUTES, GpuName
 from evenhand.model.holds import HoldCause
 from evenhand.model.phrases import amount_of, amounts_in_words, counted, duration, percent, short_amount, span
 from evenhand.model.reasons import Reason, ReasonKind, Waiting
@@ -19,6 +20,7 @@ _LACK_OF_ROOM = (ReasonKind.CLUSTER_FULL, ReasonKind.FRAGMENTED, ReasonKind.FITS
 MISFITS = (ReasonKind.FITS_NO_AGENT, ReasonKind.GANG_TOO_LARGE, ReasonKind.CONSTRAINT)
 _REASONS_IN_SUMMARY = 3
 _SHOWN_CHARACTERS = 60
+_SHOWN_OWNERS = 3
 _SHORTEST_GAP_SECONDS = 60.0
 _FLAGS = {ReasonKind.LIMIT: "--limit", ReasonKind.MEMBER_LIMIT: "--member-limit", ReasonKind.GUARANTEE: "--guarantee"}
 _TOO_FULL = "Raising that alone would not start it yet."
@@ -68,6 +70,15 @@ def demand_in_words(demand: Demand | None) -> str:
     amounts = amounts_in_words({**demand.shape.scalars, **({"ports": 1000 * demand.ports} if demand.ports else {})})
     each = f"{amounts} with {members}" if (members := _named_members(demand)) else amounts
     return f"a gang of {demand.count} with {each} each" if demand.gang else each
+
+
+def probations_in_words(cluster: Cluster, device: GpuName) -> str:
+    """For which owners the device is set aside, and why. Empty if for none."""
+    if not (reasons := cluster.gpu_probations.get(device)):
+        return ""
+    shown = [f"for {owner!r} ({reason})" for owner, reason in itertools.islice(reasons.items(), _SHOWN_OWNERS)]
+    others = [f"for {counted(len(reasons) - len(shown), 'other owner')}"] * (len(reasons) > len(shown))
+    return f"set aside {' and '.join([*shown, *others])}"
 
 
 def _agent_with_failing_driver(cluster: Cluster, reason: Reason, demand: Demand | None) -> AgentRecord | None:
@@ -139,6 +150,9 @@ def _room_words(reason: Reason, waiting: Waiting) -> _Words | None:
             return "the cluster has no agents", "Start one with: evenhand serve agent"
         case ReasonKind.CONSTRAINT:
             message = f"the constraint {reason.constraint} rules out {agents}"
+            rules = waiting.demand.constraints if waiting.demand else ()
+            if any(each.key in GPU_ATTRIBUTES and str(each) == reason.constraint for each in rules):
+                return message, "Compare it with the models and memory in: evenhand agent gpus"
             return message, "Compare it with the attributes in: evenhand agent list"
         case ReasonKind.FITS_NO_AGENT:
             which = "no agent that meets its constraints" if ReasonKind.CONSTRAINT in waiting.ruled_out else "no agent"
@@ -201,10 +215,7 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
             message = f"GPUs that it could use on agent {reason.agent_id} are out of service"
             return message, f"See why with: evenhand agent gpus {shlex.quote(reason.agent_id)}"
         case ReasonKind.GPU_AVOIDED:
-            return (
-                f"it keeps off a GPU on agent {reason.agent_id} on which tasks have failed, and waits for another",
-                "",
-            )
+            return _avoidance_words(cluster, reason)
         case ReasonKind.HELD:
             claimant = f"{_framework(cluster, reason.framework_id)} in role {reason.role}"
             where = f"the room on {agents}" if reason.agents else "room under its limit"
@@ -228,6 +239,18 @@ def _claim_words(cluster: Cluster, reason: Reason, waiting: Waiting | None) -> _
             message = f"preemptible tasks on agent {reason.agent_id} are being evicted for it"
             return message, "It starts when they have ended, after their grace period of at most a minute."
     return None
+
+
+def _avoidance_words(cluster: Cluster, reason: Reason) -> _Words:
+    agent = cluster.agents[reason.agent_id]
+    gpus = (gpu.id for gpu in agent.spec.gpus if gpu.id not in agent.gpu_outages)
+    ids = [each for each in gpus if reason.owner in cluster.gpu_probations.get(GpuName(reason.agent_id, each), ())]
+    if not ids:
+        return f"it keeps off a GPU on agent {reason.agent_id} on which tasks have failed, and waits for another", ""
+    which = f"GPU {','.join(ids)} of agent {reason.agent_id} {'is' if len(ids) == 1 else 'are'}"
+    command = shlex.join(["evenhand", "agent", "enable-gpu", reason.agent_id, *ids])
+    message = f"{which} set aside for {reason.owner!r}, whose tasks kept failing there at once"
+    return message, f"If the tasks were at fault, end that with: {command}"
 
 
 def _shard_words(cluster: Cluster, reason: Reason, agents_are: str) -> _Words:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
+from evenhand.master.core.explain.wording import probations_in_words
 from evenhand.master.core.frameworks.membership import Frameworks
 from evenhand.master.core.offers.lifecycle import describe
 from evenhand.master.core.rights import OVERSEERS, forbidden
@@ -16,6 +17,7 @@ from evenhand.model.access import Principal, TokenKind
 from evenhand.model.checks import check_name
 from evenhand.model.endpoints import Endpoint
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
+from evenhand.model.gpus import GpuName
 from evenhand.model.holds import HoldStatus
 from evenhand.model.roles import check_role, is_within
 from evenhand.model.shards import ShardStatus
@@ -184,6 +186,8 @@ class Views:
                 used.update(group.allocation.gpus)
         for gpu in agent.spec.gpus:
             state, reason = agent.gpu_outages.get(gpu.id, _NO_OUTAGE)
+            if state is GpuState.ACTIVE:
+                reason = probations_in_words(self._cluster, GpuName(agent.spec.id, gpu.id))
             yield GpuStatus(gpu, state, used[gpu.id], reason)
 
     def _anyones_tasks_called(self, name: str) -> Iterator[Sequence[TaskStatus]]:

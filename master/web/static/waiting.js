@@ -8,6 +8,7 @@ import { keepFresh } from "./live.js";
 import { badge, card, empty, jobLink, note, route, tasksLink, whyLink } from "./widgets.js";
 
 const NOTHING = "Nothing is waiting.";
+const ruledOutBy = (kind) => (kind === "gpu_disabled" ? "GPUs out of service" : words(kind));
 
 export function waitingInBrief({ until }) {
   const body = h("div");
@@ -101,7 +102,7 @@ function entry(waiting, now) {
   const [{ remedy }, ...others] = waiting.reasons;
   const story = remedy && waiting.summary.endsWith(remedy) ? waiting.summary.slice(0, -remedy.length) : waiting.summary;
   const untold = others.filter(({ message }) => !story.includes(message.slice(1)));
-  const counts = Object.entries(waiting.ruled_out).map(([kind, agents]) => `${words(kind)} (${number(agents)})`);
+  const counts = Object.entries(waiting.ruled_out).map(([kind, agents]) => `${ruledOutBy(kind)} (${number(agents)})`);
   const room = `Room on ${number(waiting.agents_with_room)} of ${counted(waiting.agents, "agent")}.`;
   return h(
     "article",

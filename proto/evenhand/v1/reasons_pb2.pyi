@@ -93,7 +93,7 @@ class _ReasonKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ReasonKind
     REASON_KIND_GPU_DISABLED: _ReasonKind.ValueType  # 30
     """It could have GPUs on `agent_id`, but they are out of service. `agents` have too few others."""
     REASON_KIND_GPU_AVOIDED: _ReasonKind.ValueType  # 31
-    """It could have GPUs on `agent_id`, but it or its owner avoids them. `agents` have too few others."""
+    """It could have GPUs on `agent_id`, but it or its `owner` avoids them. `agents` have too few others."""
 
 class ReasonKind(_ReasonKind, metaclass=_ReasonKindEnumTypeWrapper):
     """What keeps work waiting. Each names the fields of Reason that it fills."""
@@ -165,7 +165,7 @@ REASON_KIND_GANG_TOO_LARGE: ReasonKind.ValueType  # 29
 REASON_KIND_GPU_DISABLED: ReasonKind.ValueType  # 30
 """It could have GPUs on `agent_id`, but they are out of service. `agents` have too few others."""
 REASON_KIND_GPU_AVOIDED: ReasonKind.ValueType  # 31
-"""It could have GPUs on `agent_id`, but it or its owner avoids them. `agents` have too few others."""
+"""It could have GPUs on `agent_id`, but it or its `owner` avoids them. `agents` have too few others."""
 Global___ReasonKind: _TypeAlias = ReasonKind  # noqa: Y015
 
 class _StartBasis:

@@ -339,3 +339,12 @@ def test_a_look_does_bounded_work_and_a_newcomer_does_not_wait_for_a_whole_round
     newcomer = driver.framework(demand=1)
     driver.advance(1)
     assert len(newcomer.take(Waiting)) == 1
+
+
+@pytest.mark.parametrize(
+    ("rule", "command"), [("gpu_model=T4", "gpus"), ("gpu_memory>=40Gi", "gpus"), ("rack", "list")]
+)
+def test_a_failed_constraint_points_to_the_command_that_shows_its_values(driver, rule, command):
+    driver.agent(resources="cpus:4;mem:4096;gpus:1")
+    driver.framework(demand=0).request(1, Resources.of(gpus=1), constraints=[Constraint.parse(rule)])
+    assert waiting_of(driver).summary.endswith(f"evenhand agent {command}")
