@@ -10,7 +10,7 @@ from evenhand.master.core.explain.waits import Waits
 from evenhand.master.core.frameworks.owner_limits import OwnerLimits, weight_of_task
 from evenhand.master.core.offers.lifecycle import Offers, outstanding, places_of
 from evenhand.master.core.rights import forbidden, owner_of_launch
-from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord
+from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, OfferRecord, TaskRecord
 from evenhand.master.core.tasks.allocations import Allocations
 from evenhand.master.core.tasks.default_sizes import DefaultSizes, lacking_in, needs_defaults
 from evenhand.master.core.tasks.gangs import variables_of
@@ -176,7 +176,7 @@ class Launcher:
             booked, old_ports, grants, verdict.request, cluster.now, call.refuse_seconds, old.launch.gpus
         )
         if isinstance(outcome, EvenhandError):
-            refuse(TaskState.ERROR, _reason_for(outcome), outcome)
+            refuse(*_refusal_to_replace(old, task, outcome))
         else:
             launch = self._tasks.launch(framework, old.agent, task, verdict.owner, booked, outcome)
             reply.launches = [_result_of(launch)]
@@ -249,6 +249,15 @@ def _all_of(allocation: Allocation) -> Booking:
 
 def _result_of(launch: Launch) -> LaunchResult:
     return LaunchResult(launch.task.id, launch.launch_id, launch.resources.flattened(), None, launch.gpus)
+
+
+def _refusal_to_replace(old: TaskRecord, task: TaskSpec, error: EvenhandError) -> _Refusal:
+    """It is not the new task's fault if the old one's GPU is out of service."""
+    reason, broken = _reason_for(error), old.launch.gpus.keys() & old.agent.gpu_outages.keys()
+    if reason is not TaskReason.DOES_NOT_FIT or not broken or "gpus" not in task.resources.scalars:
+        return _Refusal(TaskState.ERROR, reason, error)
+    message = f"launch {quoted(task.replaces)} is on GPU {min(broken)}, which is out of service"
+    return _Refusal(TaskState.DROPPED, reason, EvenhandError(ErrorCode.DOES_NOT_FIT, message, "replaces"))
 
 
 def _reason_for(refusal: EvenhandError) -> TaskReason:

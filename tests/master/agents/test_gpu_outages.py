@@ -7,7 +7,19 @@ import pytest
 from evenhand.master.core.agents import gpus as gpus_module
 from evenhand.master.core.stored import DISABLED_GPUS
 from evenhand.master.core.stored.restoring import restorable
-from evenhand.model import Constraint, Demand, ErrorCode, EvenhandError, Gpu, Rescinded, Resources, Waiting, calls
+from evenhand.model import (
+    Constraint,
+    Demand,
+    ErrorCode,
+    EvenhandError,
+    Gpu,
+    Rescinded,
+    Resources,
+    TaskState,
+    TaskUpdate,
+    Waiting,
+    calls,
+)
 from evenhand.model.agent_messages import Condition, KillLaunch, Leave, Rejoin
 from tests.master.agents.gpu_scenes import cards, gpu_agent, gpu_events, launch, size, states, statuses, used
 
@@ -31,7 +43,8 @@ def test_a_disabled_gpu_keeps_its_task_and_takes_no_other_until_it_is_enabled(dr
     driver.operations.disable_gpus("a1", ["GPU-T4-0"], "ECC errors", "boss")
     assert (states(driver), used(driver), agent.take(KillLaunch)) == (["disabled", "active"], [500, 0], [])
     refusal = framework.replace(running.launch_id, "u", size(0.5)).error
-    assert (refusal.code, used(driver), agent.take(KillLaunch)) == (ErrorCode.DOES_NOT_FIT, [500, 0], [])
+    assert (refusal.code, "GPU 0, which is out of service" in refusal.message) == (ErrorCode.DOES_NOT_FIT, True)
+    assert framework.take(TaskUpdate)[-1].state is TaskState.DROPPED
     launch(framework, "whole")
     framework.request(1, size(0.5))
     assert offered(framework) == set()
