@@ -16,7 +16,18 @@ from evenhand.allocator.resources.bundles import EMPTY, Bundle
 from evenhand.allocator.resources.vectors import WITHOUT_GPUS, Vector, excess, fits, lane_min
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.quota import limits_of
-from evenhand.allocator.state.records import Agent, Allocation, Client, Entry, Grant, Hold, HoldSlot, Places, Room
+from evenhand.allocator.state.records import (
+    Agent,
+    Allocation,
+    Client,
+    Entry,
+    Grant,
+    Hold,
+    Holding,
+    HoldSlot,
+    Places,
+    Room,
+)
 from evenhand.model.backoff import Backoff
 from evenhand.model.errors import EvenhandError
 from evenhand.model.holds import HoldCause, HoldState, HoldStatus
@@ -358,30 +369,35 @@ def room_to_keep(ledger: Ledger, slot: HoldSlot, *, borrows: bool) -> Room:
     """Of what is free on its agents, as much as the awaited tasks will not free. The rest is spare."""
     entry, state, quota = slot.hold.entry, slot.hold.state, ledger.quota
     need, role, coming = entry.need, entry.client.role, dict.fromkeys(slot.places, 0)
-    # Of each agent's GPUs: what it counts on coming free, and all that it waits for.
-    sure_gpus, awaited_gpus = (dict.fromkeys(slot.places if need.gpus else (), 0) for _ in range(2))
-    for each in slot.awaited:
-        if each.agent in coming and each.is_booked:
-            is_sure = state is HoldState.OPEN or (state is HoldState.FIRM and each.deadline < math.inf)
-            bundle = entry.usable(each.agent, each.bundle)
-            coming[each.agent] += bundle.total if is_sure else 0
-            if need.gpus:
-                awaited_gpus[each.agent] += (gpus := bundle.all_devices)
-                sure_gpus[each.agent] += gpus if is_sure else 0
-    is_bound = quota.owed and state is not HoldState.EVICTING and not borrows
-    allowed, room = (
-        quota.outside_guarantees(role, ledger.placer.free_beside_guarantees(entry)) if is_bound else None,
-        {},
-    )
+    awaited = [each for each in slot.awaited if each.agent in coming and each.is_booked]
+    sure = awaited if state is HoldState.OPEN else [each for each in awaited if each.deadline < math.inf]
+    sure = [] if state is HoldState.EVICTING else sure
+    for each in sure:
+        coming[each.agent] += (each.bundle.usable_by(role.lineage) if each.bundle.reserved else each.bundle).total
+    gpus = _gpus_to_keep(slot, sure, awaited) if need.gpus else {}
+    allowed, room = None, {}
+    if quota.owed and state is not HoldState.EVICTING and not borrows:
+        allowed = quota.outside_guarantees(role, ledger.placer.free_beside_guarantees(entry))
     for agent, tasks in slot.places.items():
-        source = entry.usable(agent, agent.free)
+        source = agent.free.usable_by(role.lineage) if agent.free.reserved else agent.free
         short = excess(need.vector * tasks, coming[agent])
-        kept = _part_of(ledger, entry, source.cut_to(allowed), short & WITHOUT_GPUS, tasks)
-        if need.gpus:
-            there = (source.all_devices, sure_gpus[agent], awaited_gpus[agent])
-            wanted = devices.to_keep(*there, need.gpu_piece, need.gpus * tasks // need.gpu_piece)
-            kept += source.within(wanted).gpus_alone().cut_to(allowed)
-        room[agent], allowed = kept, None if allowed is None else allowed - kept.vector
+        kept = _part_of(ledger, entry, source.cut_to(allowed), short & WITHOUT_GPUS if gpus else short, tasks)
+        room[agent] = kept = kept + gpus[agent].cut_to(allowed) if gpus else kept
+        allowed = None if allowed is None else allowed - kept.vector
+    return room
+
+
+def _gpus_to_keep(slot: HoldSlot, sure: Sequence[Holding], awaited: Sequence[Holding]) -> Room:
+    """On the devices where it will fit. Amounts alone would gather parts of devices that never come free."""
+    entry, room = slot.hold.entry, {}
+    need, coming = entry.need, (Counter[Agent](), Counter[Agent]())
+    for by_agent, holdings in zip(coming, (sure, awaited), strict=True):
+        for each in holdings:
+            by_agent[each.agent] += entry.usable(each.agent, each.bundle).all_devices
+    for agent, tasks in slot.places.items():
+        free, pieces = entry.usable(agent, agent.free), need.gpus * tasks // need.gpu_piece
+        wanted = devices.to_keep(free.all_devices, coming[0][agent], coming[1][agent], need.gpu_piece, pieces)
+        room[agent] = free.within(wanted).gpus_alone()
     return room
 
 
