@@ -13,12 +13,12 @@ from evenhand.agent.core import gpus_held_by
 from evenhand.agent.detect import mentioned_in
 from evenhand.agent.gpus import MachineGpus, watch
 from evenhand.agent.gpus.inventory import Inventory
-from evenhand.agent.gpus.offering import count_gpus
 from evenhand.agent.storage.records import RecordStore
 from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.local.last_run import AgentPlan
 from evenhand.local.machine import deal_gpus
 from evenhand.model import EvenhandError, Resources
+from evenhand.model.resources import count_gpus
 
 
 class SharedGpus:

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from evenhand.agent.core import without_gpus
 from evenhand.agent.detect import mentioned_in
 from evenhand.agent.gpus import MachineGpus
-from evenhand.agent.gpus.offering import check_gpus_exist, count_gpus, declared_ids
+from evenhand.agent.gpus.offering import check_gpus_exist, declared_ids
 from evenhand.model import AgentSpec, Ranges, Resources
 from evenhand.model.errors import invalid
 from evenhand.model.gpus import MAX_GPUS
+from evenhand.model.resources import count_gpus, without_gpus
 
 _DIVISIBLE = ("cpus", "mem", "disk")
 # An agent detects whatever its text leaves out. Entries add up, so this ending mentions all but GPUs, adding nothing.

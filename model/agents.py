@@ -9,8 +9,8 @@ from evenhand.model.checks import check_name
 from evenhand.model.constraints import Constraint, check_attribute_name
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.fields import AtMost
-from evenhand.model.gpus import MAX_GPUS, WHOLE_GPU, Gpu, check_agent_gpus, numbered_gpus
-from evenhand.model.resources import NOTHING, Resources, check_pieces
+from evenhand.model.gpus import MAX_GPUS, Gpu, check_agent_gpus, numbered_gpus
+from evenhand.model.resources import NOTHING, Resources, check_pieces, count_gpus
 
 MAX_ATTRIBUTES = 128
 
@@ -42,7 +42,7 @@ class AgentSpec:
 
 
 def gpus_of(spec: AgentSpec) -> Sequence[Gpu]:
-    return spec.gpus or numbered_gpus(spec.resources.flattened().scalars.get("gpus", 0) // WHOLE_GPU)
+    return spec.gpus or numbered_gpus(count_gpus(spec.resources))
 
 
 def constraint_values(spec: AgentSpec) -> dict[str, str]:

@@ -18,7 +18,7 @@ from evenhand.model.amounts import (
 )
 from evenhand.model.checks import check_name
 from evenhand.model.errors import invalid, quoted
-from evenhand.model.gpus import check_task_gpus
+from evenhand.model.gpus import WHOLE_GPU, check_task_gpus
 from evenhand.model.ranges import Ranges
 from evenhand.model.resource_text import Item, read_items
 from evenhand.model.roles import check_role
@@ -200,6 +200,17 @@ def check_request(field: str, resources: Resources) -> None:
         check_task_gpus(f"{field}.gpus" if field else "gpus", gpus)
     if resources._ranges or resources._sets:
         check_pieces(field, resources)
+
+
+def count_gpus(resources: Resources) -> int:
+    """The whole ones, reserved or not."""
+    return resources.flattened().scalars.get("gpus", 0) // WHOLE_GPU
+
+
+def without_gpus(resources: Resources) -> Resources:
+    scalars = {name: amount for name, amount in resources._scalars.items() if name != "gpus"}
+    reserved = {role: without_gpus(part) for role, part in resources._reserved.items()}
+    return assemble(scalars, resources._ranges, resources._sets, _without_empty(reserved))
 
 
 def check_pieces(field: str, resources: Resources) -> None:

@@ -34,7 +34,6 @@ from evenhand.agent.core.records import (
     TaskRecord,
     check_still_offered,
     gpus_held_by,
-    without_gpus,
 )
 from evenhand.agent.core.state import REMEMBERED_LAUNCHES, STOP_GRACE_SECONDS, AgentCore, is_launch_id
 
@@ -74,5 +73,4 @@ __all__ = [
     "check_still_offered",
     "gpus_held_by",
     "is_launch_id",
-    "without_gpus",
 ]

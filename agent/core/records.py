@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from evenhand.model import AgentSpec, Resources, TaskReason, TaskUpdate
+from evenhand.model import AgentSpec, TaskReason, TaskUpdate
 from evenhand.model.agent_messages import Launch
 from evenhand.model.agents import gpus_of
 from evenhand.model.errors import invalid, quoted
-from evenhand.model.resources import NOTHING
+from evenhand.model.resources import NOTHING, without_gpus
 from evenhand.model.terms import NO_TERM, Term
 
 
@@ -80,13 +80,6 @@ class Stored:
             self.forgotten.append(effect.launch.launch_id)
         else:
             self.term = effect.term
-
-
-def without_gpus(resources: Resources) -> Resources:
-    """What is judged by amount. GPUs are judged by device, whatever reservation a launch names for them."""
-    reserved = {role: without_gpus(part) for role, part in resources.reserved.items()}
-    scalars = {name: amount for name, amount in resources.scalars.items() if name != "gpus"}
-    return Resources(scalars=scalars, ranges=resources.ranges, sets=resources.sets, reserved=reserved)
 
 
 def gpus_held_by(records: Iterable[TaskRecord]) -> dict[str, str]:

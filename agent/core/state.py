@@ -44,7 +44,7 @@ from evenhand.agent.core.events import (
     Stop,
 )
 from evenhand.agent.core.gpus import booked_parts, gpu_refusal, loss_refusal
-from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord, gpus_held_by, without_gpus
+from evenhand.agent.core.records import DropTask, Stored, StoreTask, StoreTerm, TaskRecord, gpus_held_by
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Ranges, TaskReason, TaskState, TaskUpdate
 from evenhand.model.agent_messages import (
     Condition,
@@ -62,6 +62,7 @@ from evenhand.model.agent_messages import (
 from evenhand.model.agents import gpus_of
 from evenhand.model.errors import quoted
 from evenhand.model.events import Closed
+from evenhand.model.resources import without_gpus
 from evenhand.model.tasks import SHOWN_CHARACTERS, cut_short
 from evenhand.model.terms import NO_TERM, Term
 

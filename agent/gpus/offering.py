@@ -3,17 +3,13 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from evenhand.agent.core import without_gpus
 from evenhand.agent.gpus.devices import Device, MachineGpus
 from evenhand.agent.gpus.masks import mask_entries
 from evenhand.model import AgentSpec, Gpu, Resources
-from evenhand.model.agents import MAX_ATTRIBUTES
+from evenhand.model.agents import MAX_ATTRIBUTES, common_attributes
 from evenhand.model.errors import invalid, quoted
 from evenhand.model.gpus import WHOLE_GPU
-
-
-def count_gpus(resources: Resources) -> int:
-    return resources.flattened().scalars.get("gpus", 0) // WHOLE_GPU
+from evenhand.model.resources import count_gpus, without_gpus
 
 
 def check_device_ids(ids: Sequence[str]) -> None:
@@ -74,11 +70,6 @@ def spec_with(stated: AgentSpec, devices: Sequence[Device]) -> AgentSpec:
         reserved[role], left = Resources(scalars={"gpus": count * WHOLE_GPU}), left - count
     resources = without_gpus(stated.resources) + Resources(scalars={"gpus": left * WHOLE_GPU}, reserved=reserved)
     return replace(stated, resources=resources, attributes=attributes, gpus=gpus)
-
-
-def common_attributes(gpus: Sequence[Gpu]) -> dict[str, str]:
-    first = gpus[0].attributes if gpus else {}
-    return {name: value for name, value in first.items() if all(gpu.attributes.get(name) == value for gpu in gpus)}
 
 
 def _own_devices(machine: MachineGpus) -> list[Device]:

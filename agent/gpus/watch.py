@@ -9,9 +9,10 @@ from dataclasses import replace
 
 from evenhand.agent.core import GpusChanged
 from evenhand.agent.gpus.devices import MachineGpus
-from evenhand.agent.gpus.offering import check_gpus_exist, choose_devices, count_gpus, spec_with
+from evenhand.agent.gpus.offering import check_gpus_exist, choose_devices, spec_with
 from evenhand.agent.threads import in_daemon_thread
 from evenhand.model import AgentSpec
+from evenhand.model.resources import count_gpus
 
 POLL_SECONDS = 10.0
 

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from evenhand.agent.detect import with_detected
 from evenhand.agent.gpus.inventory import Inventory
-from evenhand.agent.gpus.offering import common_attributes
 from evenhand.agent.storage.work_dir import WorkDir
 from evenhand.cli.output.text import warn
 from evenhand.cli.serve.joining import JoinConfig
 from evenhand.client import ClientConfig
 from evenhand.client.access import recall_agent
 from evenhand.model import AgentSpec, ErrorCode, EvenhandError, Resources
+from evenhand.model.agents import common_attributes
 from evenhand.model.errors import OUTAGES
 from evenhand.model.resource_text import read_items
 from evenhand.wire.backoff import delays

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from evenhand.master.core.frameworks.membership import Frameworks, spec_of_owner
 from evenhand.master.core.state import AgentRecord, Cluster
-from evenhand.master.core.tasks.allocations import Allocations, Moves, without_gpus
+from evenhand.master.core.tasks.allocations import Allocations, Moves
 from evenhand.master.core.tasks.lifecycle import Tasks
 from evenhand.master.core.tasks.signatures import is_signed
 from evenhand.model.agent_messages import Forget, KillLaunch, Launch, Register, ReportedTask
@@ -15,7 +15,7 @@ from evenhand.model.amounts import format_amount
 from evenhand.model.checks import check_name
 from evenhand.model.errors import EvenhandError, invalid, quoted
 from evenhand.model.gpus import WHOLE_GPU, GpuParts
-from evenhand.model.resources import NOTHING, Resources
+from evenhand.model.resources import NOTHING, Resources, without_gpus
 from evenhand.model.roles import DEFAULT_ROLE
 from evenhand.model.tasks import DEFAULT_GRACE_SECONDS, TaskReason, TaskState, TaskUpdate
 

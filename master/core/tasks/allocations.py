@@ -8,7 +8,7 @@ A stray is a launch that an agent runs although the master had written it off; i
 
 import dataclasses
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from evenhand.allocator import Allocation
@@ -18,7 +18,7 @@ from evenhand.master.core.state import AgentRecord, Cluster, FrameworkRecord, Ta
 from evenhand.model.agent_messages import Launch
 from evenhand.model.errors import ErrorCode, EvenhandError, quoted
 from evenhand.model.gpus import GpuParts
-from evenhand.model.resources import NOTHING, Resources
+from evenhand.model.resources import NOTHING, Resources, without_gpus
 from evenhand.model.tasks import TaskState
 
 # The allocator's name for the owner of strays; no framework's id can be empty.
@@ -290,14 +290,6 @@ def _gpus_of(launches: Iterable[Launch]) -> GpuParts:
 def _covers(allocation: Allocation, size: Resources, gpus: GpuParts) -> bool:
     on_devices = all(part <= allocation.gpus.get(gpu_id, 0) for gpu_id, part in gpus.items())
     return on_devices and allocation.resources.contains(without_gpus(size) if gpus else size)
-
-
-def without_gpus(resources: Resources) -> Resources:
-    def gpus_in(part: Resources) -> Mapping[str, int]:
-        return {"gpus": part.scalars.get("gpus", 0)}
-
-    reserved = {role: Resources(scalars=gpus_in(part)) for role, part in resources.reserved.items()}
-    return resources - Resources(scalars=gpus_in(resources), reserved=reserved)
 
 
 def _is_latest(task: TaskRecord, group: LaunchGroup) -> bool:
