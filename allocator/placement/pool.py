@@ -263,8 +263,9 @@ class Pool:
         self._unindexed.clear()
 
     def _reindex(self, agent: Agent) -> None:
-        vector = agent.free.for_one_task if agent.active else 0
+        vector = agent.free.vector if agent.active else 0
         if agent.has_gpus:
+            vector = vector and agent.free.for_one_task
             self._reindex_parts(agent, vector)
         if vector != agent.indexed_as:
             index = self._by_free[agent.has_gpus]

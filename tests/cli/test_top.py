@@ -85,7 +85,6 @@ def test_ctrl_c_restores_the_terminal(user):
 
 def test_json_has_the_objects_of_the_list_commands(user):
     user.ask(lambda operator: operator.set_role("eng/web", limit="cpus:1"))
-    user.output("run", "--role", "eng/web", "--", "true")
     snapshot = user.json("top")
     assert (snapshot["agents"], snapshot["total"]["cpus"], snapshot["waiting"], snapshot["holds"]) == (2, 8, [], [])
     roles = user.json("role", "list")
