@@ -108,6 +108,12 @@ class Placer:
             usable = self.packer.on_best_device(usable, entry.need.gpus)
         return self._codec.draw(usable, entry.need.times(tasks), entry.client.role.lineage)
 
+    def has_room_in(self, entry: Entry, agent: Agent, source: Bundle, allowance: Vector | None = None) -> bool:
+        """Whether `cut` would give a shaped entry anything, which is mostly much quicker to tell."""
+        if entry.need.is_plain and not source.reserved and allowance is None:
+            return fits(entry.need.vector, entry.usable(agent, source).for_one_task)
+        return self.cut(entry, agent, source, allowance) is not None
+
     def _may_be_allowed(self, entry: Entry, preemptible: bool) -> bool:
         """Without reservations, that is certain."""
         client = entry.client
@@ -127,8 +133,8 @@ class Placer:
         need = entry.need
         if not fits(need.vector, agent.total.total - agent.used_for_good.total):
             return False
-        return only_amounts_matter(need, agent) or bool(
-            self.cut(entry, agent, agent.total - agent.used_for_good, allowance)
+        return only_amounts_matter(need, agent) or self.has_room_in(
+            entry, agent, agent.total - agent.used_for_good, allowance
         )
 
     def could_ever_run(self, entry: Entry, allowance: Vector | None) -> bool:

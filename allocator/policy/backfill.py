@@ -9,11 +9,13 @@ from evenhand.allocator.budget import Budget
 from evenhand.allocator.policy.holds import Holds
 from evenhand.allocator.policy.openings import goes_by_limits, is_backlog
 from evenhand.allocator.policy.rounds import Round
-from evenhand.allocator.resources.vectors import Vector, fits
+from evenhand.allocator.resources.bundles import Bundle
+from evenhand.allocator.resources.devices import largest_task
+from evenhand.allocator.resources.vectors import Vector, fits, with_gpus
 from evenhand.allocator.state.ledger import Ledger
 from evenhand.allocator.state.plan import Line
 from evenhand.allocator.state.quota import limits_of
-from evenhand.allocator.state.records import Allocation, Entry, Grant, HoldSlot
+from evenhand.allocator.state.records import Agent, Allocation, Entry, Grant, HoldSlot
 from evenhand.model.holds import HoldState
 
 _GUESS = attrgetter("guess")
@@ -33,6 +35,8 @@ class Backfill:
         self._passed: set[Entry] = set()
         self._grants: list[Grant] = []
         self._most_free: Vector | None = None
+        # What one task could have on each slot's agents, until room next changes hands.
+        self._rooms: dict[HoldSlot, set[Vector]] = {}
 
     def run(self, entries: Sequence[Entry]) -> list[Grant]:
         entries = [each for each in entries if each.position is not None and each.client.enabled and each.is_open]
@@ -84,7 +88,7 @@ class Backfill:
 
     def _slots_of_use(self, entry: Entry) -> list[HoldSlot]:
         """Others' slots whose room, on their agent or under a limit, may be all that the entry lacks."""
-        need, limits = entry.whole, limits_of(entry.client)
+        task, need, limits = entry.need.vector, entry.whole, limits_of(entry.client)
         if entry.is_gang and not self._ledger.pool.reservations and not fits(need, self._free_or_kept()):
             return []
         short = {limit for limit in limits if not fits(limit.consumption + limit.held_back + need, limit.limit)}
@@ -93,10 +97,18 @@ class Backfill:
             for slot in self._budget.over(self._holds.waiting)
             if slot.hold.entry is not entry
             and (
-                _has_room_for_a_task(slot, entry)
+                self._has_room_for_a_task(slot, task)
                 or (limits and not short.isdisjoint(limits_of(slot.hold.entry.client)))
             )
         ]
+
+    def _has_room_for_a_task(self, slot: HoldSlot, need: Vector) -> bool:
+        if (rooms := self._rooms.get(slot)) is None:
+            rooms = self._rooms[slot] = {_for_one_task(agent, kept) for agent, kept in slot.kept.items() if kept.total}
+        for room in rooms:  # noqa: SIM110 - runs for every entry and slot, and any() is slower
+            if fits(need, room):
+                return True
+        return False
 
     def _free_or_kept(self) -> Vector:
         """No offer adds to it, so it is worked out once."""
@@ -117,6 +129,7 @@ class Backfill:
             self._budget.count_change(len(slot.kept) or 1)
             ledger.let_go(slot)
         grant = None
+        self._rooms.clear()
         if room := ledger.placer.fit(entry, entry.preemptible):
             grant = ledger.offer(entry, room, lenders)
         for slot in (*usable, *own):
@@ -162,9 +175,6 @@ class Backfill:
         return is_loan and slot.until > self._ledger.now
 
 
-def _has_room_for_a_task(slot: HoldSlot, entry: Entry) -> bool:
-    need = entry.need.vector
-    for agent, kept in slot.kept.items():  # noqa: SIM110 - runs for every entry and slot, and any() is slower
-        if kept.total and fits(need, agent.free.total + kept.total):
-            return True
-    return False
+def _for_one_task(agent: Agent, kept: Bundle) -> Vector:
+    amounts = agent.free.total + kept.total
+    return with_gpus(amounts, largest_task(agent.free.all_devices + kept.all_devices)) if agent.has_gpus else amounts

@@ -168,7 +168,7 @@ def _first_opening(ledger: Ledger, entry: Entry, agent: Agent, at: float, ending
     room, amounts, awaited = agent.free, agent.free.total, []
 
     def has_room() -> bool:
-        return is_simple or ledger.placer.draw(entry, agent, 1, room) is not None
+        return is_simple or ledger.placer.has_room_in(entry, agent, room)
 
     for end, holding in endings:
         if end > at:

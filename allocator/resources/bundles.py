@@ -49,7 +49,7 @@ class Bundle:
 
     @property
     def all_devices(self) -> Devices:
-        return sum([part.devices for part in self.reserved.values()], self.devices)
+        return sum([part.devices for part in self.reserved.values()], self.devices) if self.reserved else self.devices
 
     @property
     def for_one_task(self) -> Vector:
@@ -81,6 +81,8 @@ class Bundle:
         """`other` must be contained in this one."""
         if self.total == other.total:
             return EMPTY
+        if other is EMPTY:
+            return self
         reserved = self.reserved
         if other.reserved:
             left = {role: part - other.reserved.get(role, EMPTY) for role, part in reserved.items()}

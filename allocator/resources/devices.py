@@ -52,6 +52,7 @@ def contains(have: Devices, need: Devices) -> bool:
     return left >= 0 and not left & _TOP_BITS
 
 
+@functools.lru_cache(maxsize=_CACHED)
 def least_of(one: Devices, other: Devices) -> Devices:
     return pack(list(map(min, amounts_of(one), amounts_of(other))))
 
@@ -101,6 +102,7 @@ def trim(devices: Devices, most: int) -> Devices:
     return kept
 
 
+@functools.lru_cache(maxsize=_CACHED)
 def to_keep(free: Devices, sure: Devices, awaited: Devices, piece: int, count: int) -> Devices:
     """What must stay free for the pieces to fit once the `awaited` is free too, of which `sure` is counted on."""
     kept, indexes = 0, range(len(amounts_of(free + awaited)))
