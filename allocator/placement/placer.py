@@ -104,7 +104,7 @@ class Placer:
     def draw(self, entry: Entry, agent: Agent, tasks: int = 1, source: Bundle | None = None) -> Bundle | None:
         """What so many tasks of a shaped entry would take of what is free on the agent, or of `source`."""
         usable = entry.usable(agent, source or agent.free)
-        if 0 < entry.need.gpus < WHOLE_GPU and tasks == 1 and not usable.reserved:
+        if entry.need.shares_a_gpu and tasks == 1 and not usable.reserved:
             usable = self.packer.on_best_device(usable, entry.need.gpus)
         return self._codec.draw(usable, entry.need.times(tasks), entry.client.role.lineage)
 
@@ -133,9 +133,9 @@ class Placer:
         need = entry.need
         if not fits(need.vector, agent.total.total - agent.used_for_good.total):
             return False
-        return only_amounts_matter(need, agent) or self.has_room_in(
-            entry, agent, agent.total - agent.used_for_good, allowance
-        )
+        if only_amounts_matter(need, agent):
+            return True
+        return self.has_room_in(entry, agent, agent.total - agent.used_for_good, allowance)
 
     def could_ever_run(self, entry: Entry, allowance: Vector | None) -> bool:
         """Like `could_ever_run_on`, for all of a unit on the agents in service."""
@@ -167,7 +167,7 @@ class Placer:
             return pool.free
         whole = gpus_in(pool.free) - pool.gpu_rests
         is_covered = whole + gpus_in(quota.evictable + quota.claim(entry.client.role)) >= gpus_in(quota.owed)
-        may_share = is_covered and need is not None and 0 < need.gpus < WHOLE_GPU and not entry.is_gang
+        may_share = is_covered and need is not None and need.shares_a_gpu and not entry.is_gang
         return pool.free if may_share and self._best_sharing(entry) else with_gpus(pool.free, whole)
 
     def present_fit(self, entry: Entry) -> Agent | None:
@@ -192,7 +192,7 @@ class Placer:
     ) -> Bundle | None:
         """What one grant would take of what is free on the agent, or of `source`, filters aside. None if too little."""
         if entry.shape_class.shape is None:
-            bundle = _as_classic_offer(entry, agent, (source or agent.free), allowance)
+            bundle = _as_classic_offer(entry, agent, source or agent.free, allowance)
             return bundle if _is_large_enough(entry, bundle) else None
         drawn = entry.shape_class.need and self.draw(entry, agent, 1, source)
         return drawn if drawn and (allowance is None or fits(drawn.vector, allowance)) else None
@@ -254,13 +254,8 @@ class Placer:
         if entry.selector is not None and entry.selector.passing <= _FEW_AGENTS:
             return any(map(passes, self._pool.agents_in(entry.selector.agents, scope)))
         having = scope if need.is_plain else Scope(scope.within, reach=pool.with_members(need.named.members))
-        having = pool.narrowed(entry, having)
-        if (
-            pool.by_total.find(
-                need.vector, self._pool.first_that(lambda each: scope.admits(each.slot) and passes(each), having)
-            )
-            is not None
-        ):
+        pick = pool.first_that(lambda each: scope.admits(each.slot) and passes(each), pool.narrowed(entry, having))
+        if pool.by_total.find(need.vector, pick) is not None:
             return True
         return any(map(passes, pool.reserved_for(entry.client.role.lineage, scope, pool.reservations)))
 
@@ -275,25 +270,17 @@ class Placer:
             agent = _tightest_of(entry, need, self._pool.agents_in(selector.agents, scope))
         else:
             agent = self._tightest(entry, need, scope)
-        is_narrowed = (
-            scope.hidden
-            or scope.withheld
-            or scope.reach is not None
-            or entry.avoided
-            or selector.barred
-            or (need.gpus > WHOLE_GPU and pool.is_picky(entry))
-        )
-        if agent is None and need.is_plain and not is_narrowed:
+        is_narrowed = scope.hidden or scope.withheld or scope.reach is not None
+        bars_gpus = entry.avoided or selector.barred or (need.gpus > WHOLE_GPU and pool.is_picky(entry))
+        if agent is None and need.is_plain and not (is_narrowed or bars_gpus):
             pool.misses.note_miss(selector, need.vector)
         return agent
 
     def _tightest(self, entry: Entry, need: Need, scope: Scope) -> Agent | None:
         if need.is_plain and not (need.gpus and self._pool.is_picky(entry)):
             return self._pool.best_fit(need.vector, scope.first)
-        return self._pool.best_fit(
-            need.vector,
-            self._pool.first_that(functools.partial(_has_unreserved, entry, need), self._pool.narrowed(entry, scope)),
-        )
+        has_room = functools.partial(_has_unreserved, entry, need)
+        return self._pool.best_fit(need.vector, self._pool.first_that(has_room, self._pool.narrowed(entry, scope)))
 
     def _best_packed(self, entry: Entry, tightest: Agent) -> Agent:
         need = entry.need
@@ -302,7 +289,7 @@ class Placer:
             larger = Need(Bundle(need.named.vector + vector - need.vector, need.named.members), need.ports)
             return self.best_unreserved_fit(entry, larger, entry.scope)
 
-        sharing = self._best_sharing(entry) if 0 < need.gpus < WHOLE_GPU else None
+        sharing = self._best_sharing(entry) if need.shares_a_gpu else None
         return sharing or self.packer.least_stranding(need, tightest, search)
 
     def _best_sharing(self, entry: Entry) -> Agent | None:

@@ -114,7 +114,7 @@ class Claim:
         free = self._entry.usable(agent, self._free_on(agent)).all_devices
         freed = [self._entry.usable(agent, task.bundle) for task in candidates]
         useful = devices.cheapest_to_clear(free, [each.all_devices for each in freed], need.gpu_piece)
-        is_shared = need.gpus < WHOLE_GPU or any(0 < gpus_in(each.total) < WHOLE_GPU for each in freed)
+        is_shared = need.shares_a_gpu or any(0 < gpus_in(each.total) < WHOLE_GPU for each in freed)
         return ~devices.mask_of(useful[: need.gpus // need.gpu_piece] if is_shared else useful)
 
     def _going_with(self, task: Allocation) -> list[Allocation]:

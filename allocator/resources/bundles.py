@@ -145,6 +145,10 @@ class Need:
         self.beside_gpus = Need(Bundle(named.vector & WITHOUT_GPUS, named.members), ports) if self.gpus else None
 
     @property
+    def shares_a_gpu(self) -> bool:
+        return 0 < self.gpus < WHOLE_GPU
+
+    @property
     def gpu_piece(self) -> int:
         """How much of its GPUs must be on one device."""
         return min(self.gpus, WHOLE_GPU)

@@ -267,8 +267,9 @@ class DemandBook:
                     self._pool.unhide(agent.slot, entry)
 
     def _note_avoiding(self, entry: Entry, demand: Demand | None) -> None:
-        has_some = demand and (demand.avoid_gpus or entry.client.member.owner in self.avoided_by_owner)
-        if has_some and demand and demand.shape and "gpus" in demand.shape.scalars:
+        if demand is None or not (demand.avoid_gpus or entry.client.member.owner in self.avoided_by_owner):
+            return
+        if demand.shape and "gpus" in demand.shape.scalars:
             self.avoiding[entry] = self._newly_avoiding[entry] = None
 
     def _note_wanting(self, client: Client) -> None:
